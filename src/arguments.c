@@ -1,0 +1,153 @@
+#include "arguments.h"
+
+#include "context.h"
+#include "dtype.h"
+#include "tensor.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#define KIND(name) (1u << MOTH_KIND_##name)
+#define NUMBERS (KIND(BOOL) | KIND(INT) | KIND(FLOAT))
+
+/* The kinds that each type takes as they are. A string as a dim is a name, for a wrapper to resolve. */
+static const unsigned accepted[] = {[TYPE_TENSOR] = KIND(TENSOR),
+                                    [TYPE_OPERAND] = KIND(TENSOR) | NUMBERS,
+                                    [TYPE_SCALAR] = NUMBERS,
+                                    [TYPE_INT] = KIND(INT),
+                                    [TYPE_FLOAT] = KIND(FLOAT),
+                                    [TYPE_BOOL] = KIND(BOOL),
+                                    [TYPE_STRING] = KIND(STRING),
+                                    [TYPE_DIM] = KIND(INT) | KIND(STRING),
+                                    [TYPE_DTYPE] = 0,
+                                    [TYPE_DEVICE] = 0,
+                                    [TYPE_ANY] = KIND(SCRIPT)};
+
+moth_status arguments_reject(moth_context *context, const moth_op *op, int index, const char *got) {
+    const parameter *arg = &op->schema->args[index];
+    return context_fail(context, "%s: argument '%s' must be %s, got %s", op->name, arg->name, arg->type_text,
+                        got);
+}
+
+static moth_status reject(moth_context *context, const moth_op *op, int index, const moth_value *value) {
+    static const char *const kinds[] = {"nil",
+                                        "a boolean",
+                                        "",
+                                        "",
+                                        "",
+                                        "a dtype",
+                                        "a device",
+                                        "a tensor",
+                                        "a list of integers",
+                                        "a list of numbers",
+                                        "a list of tensors",
+                                        "a table"};
+    char got[64];
+    if (value->kind == MOTH_KIND_INT)
+        snprintf(got, sizeof got, "%" PRId64, value->integer);
+    else if (value->kind == MOTH_KIND_FLOAT)
+        snprintf(got, sizeof got, "%.14g", value->real);
+    else if (value->kind == MOTH_KIND_STRING)
+        snprintf(got, sizeof got, "\"%.40s\"", value->string);
+    else
+        snprintf(got, sizeof got, "%s", kinds[value->kind]);
+    return arguments_reject(context, op, index, got);
+}
+
+/* Turns one item into a list. Gives false if the item does not suit it. */
+static bool make_list(const parameter *arg, arguments *args, int index) {
+    moth_value *value = &args->values[index];
+    int count = arg->length ? arg->length : 1;
+    if (arg->type == TYPE_FLOAT && (value->kind == MOTH_KIND_INT || value->kind == MOTH_KIND_FLOAT)) {
+        for (int i = 0; i < count; i++)
+            args->lists[index].reals[i] = value_as_number(value);
+        *value = (moth_value){MOTH_KIND_FLOATS, count, .reals = args->lists[index].reals};
+        return true;
+    }
+    if (arg->type == TYPE_TENSOR || value->kind != MOTH_KIND_INT)
+        return false;
+    for (int i = 0; i < count; i++)
+        args->lists[index].integers[i] = value->integer;
+    *value = (moth_value){MOTH_KIND_INTS, count, .integers = args->lists[index].integers};
+    return true;
+}
+
+static moth_status bind_list(moth_context *context, const moth_op *op, arguments *args, int index) {
+    const parameter *arg = &op->schema->args[index];
+    const moth_value *value = &args->values[index];
+    if (arg->type == TYPE_DIM && value->kind == MOTH_KIND_SCRIPT) /* a list with names in it */
+        return MOTH_OK;
+    moth_kind wanted = arg->type == TYPE_TENSOR  ? MOTH_KIND_TENSORS
+                       : arg->type == TYPE_FLOAT ? MOTH_KIND_FLOATS
+                                                 : MOTH_KIND_INTS;
+    if (value->kind != wanted && !make_list(arg, args, index))
+        return reject(context, op, index, value);
+    if (arg->length && value->count && value->count != arg->length) {
+        char got[32];
+        snprintf(got, sizeof got, "a list of %d", value->count);
+        return arguments_reject(context, op, index, got);
+    }
+    for (int i = 0; wanted == MOTH_KIND_TENSORS && !arg->optional_items && i < value->count; i++) {
+        if (!value->tensors[i])
+            return arguments_reject(context, op, index, "a list with a gap");
+    }
+    return MOTH_OK;
+}
+
+static moth_status bind_device(moth_context *context, const moth_op *op, moth_value *value) {
+    const moth_device *device = value->kind == MOTH_KIND_DEVICE ? value->device : device_find(value->string);
+    if (!device) {
+        context_fail(context, "%s: there is no device '%.40s'; the devices are", op->name, value->string);
+        for (const moth_backend *each = backend_first(); each; each = each->next)
+            context_explain(context, "%s %s", each->index ? "," : "", each->device.name);
+        return MOTH_ERROR;
+    }
+    const char *failure = device_load(device);
+    if (failure)
+        return context_fail(context, "%s: cannot use the device %s: %s", op->name, device->name, failure);
+    *value = (moth_value){.kind = MOTH_KIND_DEVICE, .device = device};
+    return MOTH_OK;
+}
+
+static moth_status convert(moth_context *context, const moth_op *op, arguments *args, int index) {
+    const parameter *arg = &op->schema->args[index];
+    moth_value *value = &args->values[index];
+    if (value->kind == MOTH_KIND_NONE) {
+        if (!arg->has_default && !arg->optional && arg->type != TYPE_ANY)
+            return context_fail(context, "%s: argument '%s' (%s) is missing or nil", op->name, arg->name,
+                                arg->type_text);
+        *value = arg->default_value;
+        return value->kind == MOTH_KIND_DEVICE ? bind_device(context, op, value) : MOTH_OK;
+    }
+    if (arg->list)
+        return bind_list(context, op, args, index);
+    if (arg->type == TYPE_FLOAT && value->kind == MOTH_KIND_INT) {
+        *value = (moth_value){.kind = MOTH_KIND_FLOAT, .real = (double)value->integer};
+        return MOTH_OK;
+    }
+    if (arg->type == TYPE_DEVICE && (value->kind == MOTH_KIND_STRING || value->kind == MOTH_KIND_DEVICE))
+        return bind_device(context, op, value);
+    if (arg->type == TYPE_DTYPE && value->kind == MOTH_KIND_STRING) {
+        moth_dtype dtype;
+        if (!dtype_from_name(value->string, &dtype))
+            return context_fail(context, "%s: there is no dtype '%.40s'; the dtypes are " DTYPE_NAMES,
+                                op->name, value->string);
+        *value = (moth_value){.kind = MOTH_KIND_DTYPE, .dtype = dtype};
+    }
+    if (arg->type == TYPE_DTYPE && value->kind == MOTH_KIND_DTYPE && (unsigned)value->dtype < DTYPE_COUNT)
+        return MOTH_OK;
+    return reject(context, op, index, value);
+}
+
+moth_status arguments_bind(moth_context *context, const moth_op *op, arguments *args) {
+    const schema *signature = op->schema;
+    for (int i = 0; i < signature->arg_count; i++) {
+        const parameter *arg = &signature->args[i];
+        moth_kind kind = args->values[i].kind;
+        if (kind == MOTH_KIND_NONE && arg->has_default && arg->type != TYPE_DEVICE)
+            args->values[i] = arg->default_value;
+        else if (arg->list || !(accepted[arg->type] & 1u << kind))
+            MOTH_TRY(convert(context, op, args, i));
+    }
+    return MOTH_OK;
+}

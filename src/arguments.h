@@ -1,0 +1,45 @@
+/* Fits the values that a caller gives to an op's schema. Calls from C and from Lua all pass through here. */
+#ifndef MOTH_ARGUMENTS_H
+#define MOTH_ARGUMENTS_H
+
+#include "op.h"
+
+typedef struct arguments {
+    moth_value values[MAX_ARGS];
+    union { /* where a number becomes a list */
+        int64_t integers[MOTH_MAX_DIMS];
+        double reals[MOTH_MAX_DIMS];
+    } lists[MAX_ARGS];
+} arguments;
+
+/* Gives each of the op's values its schema's type, or its default if it is MOTH_KIND_NONE. */
+moth_status arguments_bind(moth_context *context, const moth_op *op, arguments *args);
+
+/* Fails with "argument 'x' must be Tensor, got ...". */
+moth_status arguments_reject(moth_context *context, const moth_op *op, int index, const char *got);
+
+/* A number is an integer if it is whole and within 2^53. */
+static inline moth_value value_of_number(double number) {
+    if (number >= -0x1p53 && number <= 0x1p53 && number == (double)(int64_t)number)
+        return (moth_value){.kind = MOTH_KIND_INT, .integer = (int64_t)number};
+    return (moth_value){.kind = MOTH_KIND_FLOAT, .real = number};
+}
+
+static inline moth_value value_of_tensor(moth_tensor *given) {
+    return (moth_value){.kind = MOTH_KIND_TENSOR, .tensor = given};
+}
+
+/* Of a bool, an integer or a float. */
+static inline double value_as_number(const moth_value *value) {
+    if (value->kind == MOTH_KIND_BOOL)
+        return value->boolean;
+    return value->kind == MOTH_KIND_INT ? (double)value->integer : value->real;
+}
+
+/* The tensors in a value, as a list, in which some may be NULL. Returns their count. */
+static inline int value_tensors(const moth_value *value, moth_tensor *const **tensors) {
+    *tensors = value->kind == MOTH_KIND_TENSORS ? value->tensors : &value->tensor;
+    return value->kind == MOTH_KIND_TENSORS ? value->count : value->kind == MOTH_KIND_TENSOR;
+}
+
+#endif

@@ -1,0 +1,229 @@
+#include "call.h"
+
+#include "context.h"
+#include "dtype.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* Scratch memory, or a tensor, that lasts until the call ends. Scratch memory follows this header. */
+typedef struct temporary {
+    _Alignas(64) struct temporary *next;
+    moth_tensor *tensor;
+    int64_t bytes;
+} temporary;
+
+typedef struct running_call {
+    moth_call public;
+    moth_value *args;
+    const moth_backend *backend;
+    const moth_device *device;
+    temporary *temporaries;
+} running_call;
+
+static running_call *running(const moth_call *call) {
+    return (running_call *)call;
+}
+
+const moth_device *call_device(const moth_call *call) {
+    return running(call)->device;
+}
+
+void call_replace(moth_call *call, int index, moth_value value) {
+    running(call)->args[index] = value;
+}
+
+static temporary *add_temporary(moth_call *call, int64_t bytes) {
+    temporary *added = pool_take(call->context->pool, sizeof *added + (size_t)bytes, (charge){0, bytes});
+    if (added) {
+        *added = (temporary){.next = running(call)->temporaries, .bytes = bytes};
+        running(call)->temporaries = added;
+    }
+    return added;
+}
+
+moth_status moth_call_scratch(moth_call *call, int64_t count, int size, void **memory) {
+    int64_t bytes;
+    if (__builtin_mul_overflow(count, size, &bytes) || bytes < 0)
+        return moth_fail_memory(call, INT64_MAX);
+    temporary *added = add_temporary(call, bytes);
+    if (!added)
+        return moth_fail_memory(call, bytes);
+    *memory = added + 1;
+    return MOTH_OK;
+}
+
+moth_status call_temporary_view(moth_call *call, const moth_tensor *base, const layout *where,
+                                moth_tensor **view) {
+    temporary *holder = add_temporary(call, 0);
+    if (!holder || !(*view = holder->tensor = tensor_view(call->context->pool, base, where)))
+        return moth_fail_memory(call, sizeof(tensor));
+    return MOTH_OK;
+}
+
+moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **result) {
+    const running_call *outer = running(call);
+    if (!call_has_kernel(outer->backend, op))
+        return moth_fail(call, "it needs %s, for which the backend '%s' has no kernel", op->name,
+                         outer->backend->options.name);
+    temporary *holder = add_temporary(call, 0);
+    if (!holder)
+        return moth_fail_memory(call, sizeof *holder);
+    moth_value made;
+    moth_status status = call_native(call->context, op, outer->backend, outer->device, args, &made);
+    if (status != MOTH_OK) { /* the message is to name the op that the caller knows */
+        char cause[sizeof call->context->error];
+        snprintf(cause, sizeof cause, "%s", call->context->error + strlen(op->name) + 2);
+        moth_fail(call, "%s", cause);
+        return status;
+    }
+    *result = holder->tensor = made.tensor;
+    return MOTH_OK;
+}
+
+uint64_t moth_call_random(moth_call *call, int64_t count, uint64_t *seed) {
+    uint64_t first = call->context->drawn;
+    call->context->drawn += (uint64_t)count;
+    *seed = call->context->seed;
+    return first;
+}
+
+static moth_status output_in_place(moth_call *call, moth_dtype dtype, int ndim, const int64_t *shape) {
+    moth_tensor *target = call->args[0].tensor;
+    if (!tensor_has_shape(target, ndim, shape))
+        return moth_fail(call, "cannot write a result of shape %s into a tensor of shape %s",
+                         shape_show(ndim, shape).text, SHAPE_OF(target));
+    if (dtype_category(dtype) > dtype_category(target->dtype))
+        return moth_fail(call, "cannot write a %s result into a tensor of %s", moth_dtype_name(dtype),
+                         moth_dtype_name(target->dtype));
+    call->results[0] = value_of_tensor(moth_tensor_retain(target));
+    return MOTH_OK;
+}
+
+static moth_status check_shape(const moth_call *call, int ndim, const int64_t *shape, int64_t *numel) {
+    const char *fault = shape_check(ndim, shape, numel);
+    if (fault && ndim > MOTH_MAX_DIMS)
+        return moth_fail(call, "%s, got %d", fault, ndim);
+    return fault ? moth_fail(call, "bad shape %s: %s", shape_show(ndim, shape).text, fault) : MOTH_OK;
+}
+
+moth_status moth_call_output(moth_call *call, int index, moth_dtype dtype, int ndim, const int64_t *shape) {
+    if (call->op->tags & TAG_INPLACE)
+        return output_in_place(call, dtype, ndim, shape);
+    int64_t numel;
+    MOTH_TRY(check_shape(call, ndim, shape, &numel));
+    moth_tensor *made = tensor_new(call->context->pool, running(call)->device, dtype, ndim, shape);
+    if (!made)
+        return moth_fail_memory(call, numel * dtype_size(dtype));
+    call->results[index] = value_of_tensor(made);
+    return MOTH_OK;
+}
+
+moth_status call_output_view(moth_call *call, const moth_tensor *base, const layout *where) {
+    int64_t numel;
+    MOTH_TRY(check_shape(call, where->ndim, where->shape, &numel));
+    moth_tensor *made = tensor_view(call->context->pool, base, where);
+    if (!made)
+        return moth_fail_memory(call, sizeof(tensor));
+    call->results[0] = value_of_tensor(made);
+    return MOTH_OK;
+}
+
+/* Replaces `*read` by a copy if writing `target` could change it before it has been read. */
+static moth_status copy_if_overlapping(moth_call *call, const moth_tensor *target, moth_tensor **read) {
+    if (!*read || !tensors_may_overlap(target, *read) ||
+        (call->op->tags & TAG_POINTWISE && tensors_coincide(target, *read)))
+        return MOTH_OK;
+    moth_value source = value_of_tensor(*read);
+    return call_inner(call, op_clone, &source, read);
+}
+
+static moth_status protect_list(moth_call *call, const moth_tensor *target, moth_value *list) {
+    void *memory = NULL;
+    MOTH_TRY(moth_call_scratch(call, list->count, sizeof(moth_tensor *), &memory));
+    moth_tensor **items = memory;
+    for (int i = 0; i < list->count; i++) {
+        items[i] = list->tensors[i];
+        MOTH_TRY(copy_if_overlapping(call, target, &items[i]));
+    }
+    list->tensors = items;
+    return MOTH_OK;
+}
+
+/* Sees that a kernel can write argument `written` element by element, in any order. */
+static moth_status prepare_write(moth_call *call, int written) {
+    const parameter *parameters = call->op->schema->args;
+    moth_value *args = running(call)->args;
+    const moth_tensor *target = args[written].tensor;
+    if (tensor_overlaps_itself(target))
+        return moth_fail(call,
+                         "cannot write to '%s', whose elements share memory, as after expand; clone it first",
+                         parameters[written].name);
+    for (int i = 0; i < call->count; i++) {
+        if (args[i].kind == MOTH_KIND_TENSORS)
+            MOTH_TRY(protect_list(call, target, &args[i]));
+        if (args[i].kind != MOTH_KIND_TENSOR || i == written)
+            continue;
+        if (!parameters[i].written)
+            MOTH_TRY(copy_if_overlapping(call, target, &args[i].tensor));
+        else if (tensors_may_overlap(target, args[i].tensor))
+            return moth_fail(call, "cannot write to both '%s' and '%s', which share memory",
+                             parameters[written].name, parameters[i].name);
+    }
+    return MOTH_OK;
+}
+
+static bool is_written(const moth_call *call, int index) {
+    return call->op->schema->args[index].written && call->args[index].kind == MOTH_KIND_TENSOR;
+}
+
+static inline moth_status run_kernel(moth_call *call) {
+    const moth_op *op = call->op;
+    const moth_value *result = &call->results[0];
+    if (result->kind == MOTH_KIND_TENSOR ? result->tensor->device->shapes_only
+                                         : call_device(call)->shapes_only) {
+        if (op->tags & TAG_DATA_DEPENDENT)
+            return moth_fail(call, "it needs the elements, which a tensor on %s does not have",
+                             call_device(call)->name);
+        return MOTH_OK;
+    }
+    const moth_kernel_options *found = call_find_kernel(running(call)->backend, op);
+    call->data = found ? found->data : NULL;
+    return found ? found->kernel(call) : op->portable(call);
+}
+
+static moth_status run_in_place(moth_call *call) {
+    for (int i = 0; i < call->count; i++) {
+        if (is_written(call, i))
+            MOTH_TRY(prepare_write(call, i));
+    }
+    MOTH_TRY(run_kernel(call));
+    for (int i = 0; i < call->count; i++) {
+        if (is_written(call, i))
+            tensor_of(call->args[i].tensor)->storage->version++;
+    }
+    return MOTH_OK;
+}
+
+moth_status call_native(moth_context *context, const moth_op *op, const moth_backend *backend,
+                        const moth_device *device, moth_value *args, moth_value *results) {
+    running_call call = {{context, op, args, op->schema->arg_count, results}, args, backend, device};
+    int result_count = op->schema->result_count;
+    for (int i = 0; i < result_count; i++)
+        results[i].kind = MOTH_KIND_NONE;
+    moth_status status = op->rule(&call.public);
+    if (status == MOTH_OK)
+        status = op->tags & TAG_INPLACE ? run_in_place(&call.public) : run_kernel(&call.public);
+    while (call.temporaries) {
+        temporary *each = call.temporaries;
+        call.temporaries = each->next;
+        moth_tensor_release(each->tensor);
+        pool_give(context->pool, each, sizeof *each + (size_t)each->bytes, (charge){0, each->bytes});
+    }
+    for (int i = 0; status != MOTH_OK && i < result_count; i++) {
+        if (results[i].kind == MOTH_KIND_TENSOR)
+            moth_tensor_release(results[i].tensor);
+        results[i].kind = MOTH_KIND_NONE;
+    }
+    return status;
+}

@@ -1,0 +1,45 @@
+/* Running an op natively: its shape rule, then its kernel. */
+#ifndef MOTH_CALL_H
+#define MOTH_CALL_H
+
+#include "arguments.h"
+#include "tensor.h"
+
+/* NULL if the backend has not registered one. */
+static inline const moth_kernel_options *call_find_kernel(const moth_backend *backend, const moth_op *op) {
+    for (; op; op = op->functional) {
+        if (op->id < backend->kernel_capacity && backend->kernels[op->id].kernel)
+            return &backend->kernels[op->id];
+    }
+    return NULL;
+}
+
+static inline bool call_has_kernel(const moth_backend *backend, const moth_op *op) {
+    if (backend->options.shapes_only)
+        return op->rule;
+    return call_find_kernel(backend, op) || op->portable;
+}
+
+/* `args` have been bound, and may be changed. The results go to `device`, and the caller releases them. */
+moth_status call_native(moth_context *context, const moth_op *op, const moth_backend *backend,
+                        const moth_device *device, moth_value *args, moth_value *results);
+
+/* The rest is for shape rules and portable kernels. */
+
+const moth_device *call_device(const moth_call *call);
+
+/* Makes result 0 a view of `base`. */
+moth_status call_output_view(moth_call *call, const moth_tensor *base, const layout *where);
+
+/* Makes a view that lasts until the call ends. */
+moth_status call_temporary_view(moth_call *call, const moth_tensor *base, const layout *where,
+                                moth_tensor **view);
+
+/* Runs another op on the same backend, with all of its arguments. Its one result lasts until the call ends.
+ */
+moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **result);
+
+/* Gives the kernel another argument than the caller gave. */
+void call_replace(moth_call *call, int index, moth_value value);
+
+#endif

@@ -1,0 +1,129 @@
+#include "context.h"
+
+#include "array.h"
+#include "os.h"
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+const char *moth_version(void) {
+    return MOTH_VERSION;
+}
+
+/* Nothing runs as the library loads, so a host's own static initialisers may call Moth. */
+static bool start_library(moth_context *context) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    static enum { NEW, READY, FAILED } state;
+    pthread_mutex_lock(&mutex);
+    if (state == NEW) {
+        bool ready = op_table_load(context) == MOTH_OK && moth_add_builtin_backends(context) == MOTH_OK;
+        state = ready ? READY : FAILED;
+    }
+    bool ready = state == READY;
+    pthread_mutex_unlock(&mutex);
+    return ready;
+}
+
+moth_context *moth_context_new(void) {
+    moth_context *self = calloc(1, sizeof *self);
+    if (!self)
+        return NULL;
+    blocks_init(&self->blocks);
+    moth_set_threads(self, 0);
+    self->pool = pool_new();
+    self->autograd = key_new(KEY_AUTOGRAD, "autograd", 0, NULL);
+    if (self->pool && self->autograd && start_library(self))
+        return self;
+    moth_context_free(self);
+    return NULL;
+}
+
+void moth_context_free(moth_context *self) {
+    if (!self)
+        return;
+    blocks_destroy(&self->blocks);
+    for (int i = 0; i < self->backend_key_capacity; i++)
+        key_release(self->backend_keys[i]);
+    free(self->backend_keys);
+    key_release(self->autograd);
+    free(self->composites.by_op);
+    op_list_free(&self->ops);
+    if (self->pool)
+        pool_close(self->pool);
+    free(self);
+}
+
+key *context_add_backend_key(moth_context *self, const moth_backend *backend) {
+    if (!ARRAY_RESERVE(self->backend_keys, self->backend_key_capacity, backend->index + 1))
+        return NULL;
+    key *added = key_new(KEY_BACKEND, backend->options.name, backend->index, NULL);
+    if (added)
+        added->backend = backend;
+    return self->backend_keys[backend->index] = added;
+}
+
+void moth_set_threads(moth_context *self, int threads) {
+    self->threads = threads > 0 ? threads : os_processors();
+}
+
+void moth_set_max_bytes(moth_context *self, int64_t bytes) {
+    pool_set_limit(self->pool, bytes > 0 ? bytes : 0);
+}
+
+void moth_seed(moth_context *self, uint64_t seed) {
+    self->seed = seed;
+    self->drawn = 0;
+}
+
+moth_memory moth_memory_used(const moth_context *self) {
+    return pool_used(self->pool);
+}
+
+const char *moth_error(const moth_context *self) {
+    return self->error;
+}
+
+static void append(moth_context *self, const char *format, va_list details) {
+    size_t used = strlen(self->error);
+    vsnprintf(self->error + used, sizeof self->error - used, format, details);
+}
+
+void context_explain(moth_context *self, const char *format, ...) {
+    va_list details;
+    va_start(details, format);
+    append(self, format, details);
+    va_end(details);
+}
+
+moth_status context_fail(moth_context *self, const char *format, ...) {
+    va_list details;
+    va_start(details, format);
+    self->error[0] = '\0';
+    append(self, format, details);
+    va_end(details);
+    return MOTH_ERROR;
+}
+
+moth_status context_no_memory(moth_context *self) {
+    context_fail(self, "out of memory");
+    return MOTH_NO_MEMORY;
+}
+
+moth_status moth_fail(const moth_call *call, const char *format, ...) {
+    va_list details;
+    va_start(details, format);
+    context_fail(call->context, "%s: ", call->op->name);
+    append(call->context, format, details);
+    va_end(details);
+    return MOTH_ERROR;
+}
+
+moth_status moth_fail_memory(const moth_call *call, int64_t bytes) {
+    pool *memory = call->context->pool;
+    moth_fail(call, "out of memory: %lld bytes were asked for, with %lld in use", (long long)bytes,
+              (long long)pool_used(memory).bytes);
+    if (memory->max_bytes)
+        context_explain(call->context, " and max_bytes at %lld", (long long)memory->max_bytes);
+    return MOTH_NO_MEMORY;
+}

@@ -1,0 +1,63 @@
+#include "key.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+key *key_new(key_kind kind, const char *name, int64_t serial, key *below) {
+    size_t size = strlen(name) + 1;
+    key *self = malloc(sizeof(key) + size);
+    if (!self)
+        return NULL;
+    *self = (key){.kind = kind, .references = 1, .serial = serial, .parent = key_retain(below)};
+    memcpy(self->name, name, size);
+    return self;
+}
+
+void key_release(key *self) {
+    while (self && --self->references == 0) {
+        key *parent = self->parent;
+        free(self->handlers.by_op);
+        free(self);
+        self = parent;
+    }
+}
+
+static int depth_of(const key *self) {
+    int depth = 0;
+    while ((self = self->parent))
+        depth++;
+    return depth;
+}
+
+/* `below` makes the keys a forest, in which a key is just above its descendants. */
+int key_compare(const key *a, const key *b) {
+    int deeper = depth_of(a) - depth_of(b);
+    for (int i = deeper; i > 0; i--)
+        a = a->parent;
+    for (int i = deeper; i < 0; i++)
+        b = b->parent;
+    if (a == b)
+        return -deeper;
+    while (a->parent != b->parent) {
+        a = a->parent;
+        b = b->parent;
+    }
+    if (a->kind != b->kind)
+        return (int)a->kind - (int)b->kind;
+    return a->serial > b->serial ? 1 : -1;
+}
+
+bool answers_set(answers *self, int id, answer value) {
+    if (id >= self->size) {
+        if (value == ANSWER_NONE)
+            return true;
+        int size = id + id / 2 + 64;
+        unsigned char *grown = realloc(self->by_op, (size_t)size);
+        if (!grown)
+            return false;
+        memset(grown + self->size, ANSWER_NONE, (size_t)(size - self->size));
+        *self = (answers){grown, size};
+    }
+    self->by_op[id] = (unsigned char)value;
+    return true;
+}

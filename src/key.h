@@ -1,0 +1,64 @@
+/* Dispatch keys and their order. A key belongs to one context; a backend has one key in each. */
+#ifndef MOTH_KEY_H
+#define MOTH_KEY_H
+
+#include "moth.h"
+
+/* From the lowest to the highest. */
+typedef enum key_kind { KEY_BACKEND, KEY_AUTOGRAD, KEY_WRAPPER, KEY_LEVEL, KEY_MODE } key_kind;
+
+/* What a script has registered. The functions themselves stay with the script. */
+typedef enum answer { ANSWER_NONE, ANSWER_SCRIPT, ANSWER_FALLTHROUGH } answer;
+
+/* An answer for each op, by the op's id. */
+typedef struct answers {
+    unsigned char *by_op;
+    int size;
+} answers;
+
+typedef struct key {
+    key_kind kind;
+    int references;
+    int64_t serial;              /* among equals, the later is the higher */
+    struct key *parent;          /* the key that it was placed just below */
+    const moth_backend *backend; /* of a KEY_BACKEND */
+    answers handlers;
+    answer fallback;
+    char name[];
+} key;
+
+/* A position in the order of keys. A wrapper tensor that holds a higher tensor stands `lift` steps above that
+ * tensor's key, and still below the next key. */
+typedef struct place {
+    key *anchor;
+    int height; /* of a mode or level: the depth of the block that included it; else 0 */
+    int lift;
+} place;
+
+/* `below` may be NULL. Returns NULL if memory ran out. */
+key *key_new(key_kind kind, const char *name, int64_t serial, key *below);
+void key_release(key *self);
+
+static inline key *key_retain(key *self) {
+    if (self)
+        self->references++;
+    return self;
+}
+
+/* Both give a negative number, zero or a positive number, as `a` is lower than, level with or above `b`. */
+int key_compare(const key *a, const key *b);
+
+static inline int place_compare(place a, place b) {
+    if (a.height != b.height)
+        return a.height - b.height;
+    return a.anchor == b.anchor ? a.lift - b.lift : key_compare(a.anchor, b.anchor);
+}
+
+static inline answer answers_get(const answers *self, int id) {
+    return id < self->size ? (answer)self->by_op[id] : ANSWER_NONE;
+}
+
+/* Returns false if memory ran out, which setting ANSWER_NONE never does. */
+bool answers_set(answers *self, int id, answer value);
+
+#endif

@@ -1,0 +1,123 @@
+/* Ops that copy, convert or read elements. A backend needs kernels for copy_, fill_ and item only. */
+#include "rules.h"
+
+static moth_status check_source(const moth_call *call, const moth_tensor *source, const moth_device *target) {
+    if (source->device->shapes_only && !target->shapes_only)
+        return moth_fail(call, "a tensor on %s has no elements to copy", source->device->name);
+    return MOTH_OK;
+}
+
+static moth_status copy(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor, *source = call->args[1].tensor;
+    layout where;
+    if (!broadcast_to(source, x->ndim, x->shape, &where))
+        return moth_fail(call, "cannot copy %s into %s", SHAPE_OF(source), SHAPE_OF(x));
+    MOTH_TRY(check_source(call, source, x->device));
+    return output_like(call, x);
+}
+
+static moth_status fill(moth_call *call) {
+    const moth_value *value = &call->args[1];
+    if (value->kind == MOTH_KIND_TENSOR && value->tensor->ndim)
+        return moth_fail(call, "the value must be a number or a 0-d tensor, got %s; use copy_",
+                         SHAPE_OF(value->tensor));
+    MOTH_TRY(check_fits(call, value, call->args[0].tensor->dtype));
+    return output_like(call, call->args[0].tensor);
+}
+
+static moth_status clone(moth_call *call) {
+    return output_like(call, call->args[0].tensor);
+}
+
+static moth_status output_alias(moth_call *call) {
+    layout where = tensor_layout(call->args[0].tensor);
+    return call_output_view(call, call->args[0].tensor, &where);
+}
+
+static moth_status contiguous(moth_call *call) {
+    return call->args[0].tensor->contiguous ? output_alias(call) : clone(call);
+}
+
+static moth_status to(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    moth_dtype dtype = dtype_or(&call->args[call->count - 2], x->dtype);
+    if (dtype == x->dtype && call_device(call) == x->device && !call->args[call->count - 1].boolean)
+        return output_alias(call);
+    MOTH_TRY(check_source(call, x, call_device(call)));
+    return moth_call_output(call, 0, dtype, x->ndim, x->shape);
+}
+
+static moth_status copy_unless_alias(moth_call *call) {
+    moth_tensor *out = call->results[0].tensor;
+    if (tensor_of(out)->storage == tensor_of(call->args[0].tensor)->storage)
+        return MOTH_OK;
+    return write_into(call, out, call->args[0]);
+}
+
+static moth_status item(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    if (x->numel != 1)
+        return moth_fail(call, "needs a tensor of one element, got %s; use totable", SHAPE_OF(x));
+    return MOTH_OK;
+}
+
+/* As in PyTorch, an empty 1-d tensor joins with anything. */
+static bool is_placeholder(const moth_tensor *part) {
+    return part->ndim == 1 && part->numel == 0;
+}
+
+static moth_status cat(moth_call *call) {
+    moth_tensor *const *parts = call->args[0].tensors;
+    int count = call->args[0].count, model = 0, dim;
+    if (count == 0)
+        return moth_fail(call, "needs at least one tensor");
+    while (model < count - 1 && is_placeholder(parts[model]))
+        model++;
+    if (parts[model]->ndim == 0)
+        return moth_fail(call, "cannot join 0-d tensors; use stack");
+    MOTH_TRY(resolve_dim(call, call->args[1].integer, parts[model]->ndim, &dim));
+    layout out = tensor_layout(parts[model]);
+    moth_dtype dtype = parts[model]->dtype;
+    int64_t total = 0;
+    for (int i = 0; i < count; i++) {
+        dtype = dtype_promote(dtype, parts[i]->dtype);
+        if (is_placeholder(parts[i]))
+            continue;
+        out.shape[dim] = dim < parts[i]->ndim ? parts[i]->shape[dim] : 0;
+        if (!tensor_has_shape(parts[i], out.ndim, out.shape))
+            return moth_fail(call, "cannot join %s and %s (tensor %d) along dimension %d",
+                             SHAPE_OF(parts[model]), SHAPE_OF(parts[i]), i + 1, dim + 1);
+        total += total <= MAX_ELEMENTS ? out.shape[dim] : 0;
+    }
+    out.shape[dim] = total;
+    return moth_call_output(call, 0, dtype, out.ndim, out.shape);
+}
+
+static moth_status copy_parts(moth_call *call) {
+    moth_tensor *out = call->results[0].tensor, *target;
+    int dim = moth_dim_offset(call->args[1].integer, out->ndim);
+    layout where = tensor_layout(out);
+    for (int i = 0; i < call->args[0].count; i++) {
+        moth_tensor *part = call->args[0].tensors[i];
+        if (part->numel == 0)
+            continue;
+        where.shape[dim] = part->shape[dim];
+        MOTH_TRY(call_temporary_view(call, out, &where, &target));
+        MOTH_TRY(write_into(call, target, value_of_tensor(part)));
+        where.offset += part->shape[dim] * out->strides[dim];
+    }
+    return MOTH_OK;
+}
+
+const op_row copy_ops[] = {
+    OP("copy_(Tensor(a!) x, Tensor src) -> Tensor(a!)", TAG_POINTWISE | CROSS_DEVICE, copy),
+    OP("fill_(Tensor(a!) x, Tensor|Scalar value) -> Tensor(a!)", TAG_POINTWISE, fill),
+    OP("item(Tensor x) -> Scalar", TAG_DATA_DEPENDENT, item),
+    PORTABLE_OP("clone(Tensor x) -> Tensor", 0, clone, copy_unless_alias),
+    PORTABLE_OP("contiguous(Tensor(a) x) -> Tensor(a)", 0, contiguous, copy_unless_alias),
+    PORTABLE_OP("to(Tensor(a) x, dtype dtype, *, bool copy=False) -> Tensor(a)", 0, to, copy_unless_alias),
+    PORTABLE_OP("to.device(Tensor(a) x, device device, dtype? dtype=None, *, bool copy=False) -> Tensor(a)",
+                CROSS_DEVICE, to, copy_unless_alias),
+    PORTABLE_OP("cat(Tensor[] tensors, dim dim=1) -> Tensor", 0, cat, copy_parts),
+    {0},
+};

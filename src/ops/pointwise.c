@@ -1,0 +1,252 @@
+/* Ops that work element by element. The arguments of type Tensor or Tensor|Scalar are the operands, which
+ * broadcast and promote; the others are parameters. The scalar functions are in backends/scalar_ops.h. */
+#include "rules.h"
+
+#include <string.h>
+
+enum { NO_DTYPE = -1 };
+
+static inline bool is_operand(const moth_call *call, int index) {
+    return call->op->schema->args[index].type <= TYPE_OPERAND && call->args[index].kind != MOTH_KIND_NONE;
+}
+
+/* The weaker side counts only if it is of a higher category. */
+static inline int combine(int strong, int weak) {
+    if (strong == NO_DTYPE || weak == NO_DTYPE)
+        return strong == NO_DTYPE ? weak : strong;
+    return dtype_category((moth_dtype)weak) > dtype_category((moth_dtype)strong) ? weak : strong;
+}
+
+/* PyTorch's promotion over the operands from `first` on: tensors outweigh 0-d tensors, and those numbers. */
+static inline moth_dtype promoted(const moth_call *call, int first) {
+    int found[3] = {NO_DTYPE, NO_DTYPE, NO_DTYPE};
+    for (int i = first; i < call->count; i++) {
+        if (!is_operand(call, i))
+            continue;
+        const moth_value *arg = &call->args[i];
+        int weight = arg->kind != MOTH_KIND_TENSOR ? 2 : arg->tensor->ndim == 0;
+        moth_dtype dtype = arg->kind == MOTH_KIND_TENSOR ? arg->tensor->dtype
+                           : arg->kind == MOTH_KIND_BOOL ? MOTH_BOOL
+                           : arg->kind == MOTH_KIND_INT  ? MOTH_INT64
+                                                         : MOTH_FLOAT32;
+        bool same = found[weight] == NO_DTYPE || found[weight] == (int)dtype;
+        found[weight] = (int)(same ? dtype : dtype_promote((moth_dtype)found[weight], dtype));
+    }
+    if (found[0] == NO_DTYPE && found[1] == NO_DTYPE) /* numbers alone */
+        return found[2] == MOTH_BOOL ? MOTH_BOOL : MOTH_FLOAT32;
+    return (moth_dtype)combine(found[0], combine(found[1], found[2]));
+}
+
+static moth_status output_widened(moth_call *call, moth_dtype dtype) {
+    layout shape = {0};
+    for (int i = 0; i < call->count; i++) {
+        if (call->args[i].kind == MOTH_KIND_TENSOR)
+            MOTH_TRY(broadcast_with(call, &shape, call->args[i].tensor->ndim, call->args[i].tensor->shape));
+    }
+    return moth_call_output(call, 0, dtype, shape.ndim, shape.shape);
+}
+
+static inline moth_status output_broadcast(moth_call *call, moth_dtype dtype) {
+    const moth_tensor *model = NULL;
+    for (int i = 0; i < call->count; i++) {
+        if (call->args[i].kind != MOTH_KIND_TENSOR)
+            continue;
+        if (model && !tensor_has_shape(call->args[i].tensor, model->ndim, model->shape))
+            return output_widened(call, dtype);
+        model = call->args[i].tensor;
+    }
+    return model ? moth_call_output(call, 0, dtype, model->ndim, model->shape) : output_widened(call, dtype);
+}
+
+static moth_status any_dtype(moth_call *call) {
+    call->dtype = promoted(call, 0);
+    return output_broadcast(call, call->dtype);
+}
+
+static moth_status reject_bool(const moth_call *call) {
+    return moth_fail(call, "is not defined for bool; convert with :to(), or use a logical_ op");
+}
+
+static moth_status numeric(moth_call *call) {
+    call->dtype = promoted(call, 0);
+    return call->dtype == MOTH_BOOL ? reject_bool(call) : output_broadcast(call, call->dtype);
+}
+
+static moth_status square(moth_call *call) {
+    call->dtype = call->args[0].tensor->dtype == MOTH_BOOL ? MOTH_INT64 : call->args[0].tensor->dtype;
+    return output_broadcast(call, call->dtype);
+}
+
+static moth_status to_float(moth_call *call) {
+    call->dtype = promoted(call, 0);
+    if (!moth_dtype_is_float(call->dtype))
+        call->dtype = MOTH_FLOAT32;
+    return output_broadcast(call, call->dtype);
+}
+
+static moth_status floats_only(moth_call *call) {
+    call->dtype = promoted(call, 0);
+    MOTH_TRY(check_float(call, call->dtype));
+    return output_broadcast(call, call->dtype);
+}
+
+static moth_status predicate(moth_call *call) {
+    call->dtype = promoted(call, 0);
+    return output_broadcast(call, MOTH_BOOL);
+}
+
+static moth_status add(moth_call *call) {
+    call->dtype = promoted(call, 0);
+    if (call->args[2].kind == MOTH_KIND_FLOAT && !moth_dtype_is_float(call->dtype))
+        return moth_fail(call, "alpha must be an integer for %s, got %g", moth_dtype_name(call->dtype),
+                         call->args[2].real);
+    return output_broadcast(call, call->dtype);
+}
+
+static moth_status subtract(moth_call *call) {
+    return promoted(call, 0) == MOTH_BOOL ? reject_bool(call) : add(call);
+}
+
+static moth_status power(moth_call *call) {
+    const moth_value *exponent = &call->args[1];
+    if (exponent->kind == MOTH_KIND_INT && exponent->integer < 0 && !moth_dtype_is_float(promoted(call, 0)))
+        return moth_fail(call, "cannot raise integers to the negative power %" PRId64, exponent->integer);
+    return numeric(call);
+}
+
+/* For an op that may return an operand as it is, so that each number must fit the result. */
+static moth_status output_selected(moth_call *call, moth_dtype dtype) {
+    call->dtype = dtype;
+    for (int i = 0; i < call->count; i++)
+        MOTH_TRY(check_fits(call, &call->args[i], dtype));
+    return output_broadcast(call, dtype);
+}
+
+static moth_status selecting(moth_call *call) {
+    return output_selected(call, promoted(call, 0));
+}
+
+static moth_status clamp(moth_call *call) {
+    if (!is_operand(call, 1) && !is_operand(call, 2))
+        return moth_fail(call, "needs min or max");
+    return selecting(call);
+}
+
+static moth_status check_mask(const moth_call *call, int index) {
+    if (call->args[index].tensor->dtype != MOTH_BOOL)
+        return moth_fail(call, "'%s' must be bool, got %s", call->op->schema->args[index].name,
+                         moth_dtype_name(call->args[index].tensor->dtype));
+    return MOTH_OK;
+}
+
+static moth_status where(moth_call *call) {
+    MOTH_TRY(check_mask(call, 0));
+    return output_selected(call, promoted(call, 1));
+}
+
+static moth_status masked_fill(moth_call *call) {
+    const moth_value *value = &call->args[2];
+    moth_dtype dtype = call->args[0].tensor->dtype;
+    MOTH_TRY(check_mask(call, 1));
+    if (value->kind == MOTH_KIND_TENSOR && dtype_category(value->tensor->dtype) > dtype_category(dtype))
+        return moth_fail(call, "cannot fill %s with %s", moth_dtype_name(dtype),
+                         moth_dtype_name(value->tensor->dtype));
+    if (value->kind != MOTH_KIND_TENSOR && dtype == MOTH_BOOL)
+        call_replace(call, 2, value_of_number(value_as_number(value) != 0));
+    return output_selected(call, dtype);
+}
+
+static moth_status gelu(moth_call *call) {
+    const char *approximate = call->args[1].string;
+    if (strcmp(approximate, "none") != 0 && strcmp(approximate, "tanh") != 0)
+        return moth_fail(call, "approximate must be \"none\" or \"tanh\", got \"%.40s\"", approximate);
+    return floats_only(call);
+}
+
+static moth_status adam_step(moth_call *call) {
+    const moth_tensor *param = call->args[0].tensor;
+    MOTH_TRY(check_float(call, param->dtype));
+    for (int i = 1; i < 4; i++) {
+        const moth_tensor *other = call->args[i].tensor;
+        MOTH_TRY(check_same_dtype(call, param, other));
+        if (!tensor_has_shape(other, param->ndim, param->shape))
+            return moth_fail(call, "'%s' is %s, but the parameter is %s", call->op->schema->args[i].name,
+                             SHAPE_OF(other), SHAPE_OF(param));
+    }
+    if (call->args[4].integer < 1)
+        return moth_fail(call, "steps start at 1, got %" PRId64, call->args[4].integer);
+    call->dtype = param->dtype;
+    return output_like(call, param);
+}
+
+#define POINTWISE(schema, rule) OP(schema " -> Tensor", TAG_POINTWISE, rule)
+#define UNARY(name, rule) POINTWISE(#name "(Tensor x)", rule)
+#define BINARY(name, rule) POINTWISE(#name "(Tensor|Scalar a, Tensor|Scalar b)", rule)
+
+const op_row pointwise_ops[] = {
+    UNARY(abs, numeric),
+    UNARY(neg, numeric),
+    UNARY(sign, any_dtype),
+    UNARY(square, square),
+    UNARY(relu, numeric),
+    UNARY(floor, numeric),
+    UNARY(ceil, numeric),
+    UNARY(round, numeric),
+    UNARY(trunc, numeric),
+    UNARY(sqrt, to_float),
+    UNARY(rsqrt, to_float),
+    UNARY(reciprocal, to_float),
+    UNARY(exp, to_float),
+    UNARY(expm1, to_float),
+    UNARY(log, to_float),
+    UNARY(log1p, to_float),
+    UNARY(log2, to_float),
+    UNARY(sin, to_float),
+    UNARY(cos, to_float),
+    UNARY(tan, to_float),
+    UNARY(asin, to_float),
+    UNARY(acos, to_float),
+    UNARY(atan, to_float),
+    UNARY(sinh, to_float),
+    UNARY(cosh, to_float),
+    UNARY(tanh, to_float),
+    UNARY(erf, to_float),
+    UNARY(sigmoid, to_float),
+    UNARY(silu, floats_only),
+    UNARY(isnan, predicate),
+    UNARY(isinf, predicate),
+    UNARY(isfinite, predicate),
+    UNARY(logical_not, predicate),
+    POINTWISE("leaky_relu(Tensor x, float negative_slope=0.01)", floats_only),
+    POINTWISE("elu(Tensor x, float alpha=1)", floats_only),
+    POINTWISE("gelu(Tensor x, str approximate=\"none\")", gelu),
+    POINTWISE("softplus(Tensor x, float beta=1, float threshold=20)", floats_only),
+    POINTWISE("add(Tensor|Scalar a, Tensor|Scalar b, *, Scalar alpha=1)", add),
+    POINTWISE("sub(Tensor|Scalar a, Tensor|Scalar b, *, Scalar alpha=1)", subtract),
+    BINARY(mul, any_dtype),
+    BINARY(div, to_float),
+    BINARY(pow, power),
+    BINARY(remainder, numeric),
+    BINARY(floor_divide, numeric),
+    BINARY(atan2, to_float),
+    BINARY(maximum, selecting),
+    BINARY(minimum, selecting),
+    BINARY(eq, predicate),
+    BINARY(ne, predicate),
+    BINARY(lt, predicate),
+    BINARY(le, predicate),
+    BINARY(gt, predicate),
+    BINARY(ge, predicate),
+    BINARY(logical_and, predicate),
+    BINARY(logical_or, predicate),
+    BINARY(logical_xor, predicate),
+    POINTWISE("where(Tensor condition, Tensor|Scalar a, Tensor|Scalar b)", where),
+    POINTWISE("clamp(Tensor x, Tensor|Scalar? min=None, Tensor|Scalar? max=None)", clamp),
+    POINTWISE("lerp(Tensor a, Tensor|Scalar b, Tensor|Scalar weight)", floats_only),
+    POINTWISE("masked_fill(Tensor x, Tensor mask, Tensor|Scalar value)", masked_fill),
+    OP("adam_step_(Tensor(a!) param, Tensor grad, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, int step, *, "
+       "float lr=0.001, float beta1=0.9, float beta2=0.999, float eps=1e-8, float weight_decay=0) -> "
+       "Tensor(a!)",
+       0, adam_step),
+    {0},
+};

@@ -1,0 +1,49 @@
+/* What the rows of the op table, and their shape rules, are written with. */
+#ifndef MOTH_RULES_H
+#define MOTH_RULES_H
+
+#include "../call.h"
+#include "../dtype.h"
+
+#include <inttypes.h>
+
+/* An op that each backend gives a kernel. */
+#define OP(schema, tags, rule)                                                                               \
+    { schema, tags, rule, NULL, MOTH_SOURCE }
+/* An op that runs on every backend, by `kernel`. */
+#define PORTABLE_OP(schema, tags, rule, kernel)                                                              \
+    { schema, tags, rule, kernel, MOTH_SOURCE }
+
+/* The portable kernel of an op whose rule does all the work. */
+moth_status nothing_to_compute(moth_call *call);
+
+/* Turns a 1-based or negative dimension into an offset into the shape. A 0-d tensor counts as 1-d. */
+moth_status resolve_dim(const moth_call *call, int64_t dim, int ndim, int *offset);
+
+/* The same for a dim[]?, as one bit for each offset. None, or an empty list, means all of them. */
+moth_status resolve_dims(const moth_call *call, const moth_value *dims, int ndim, unsigned *chosen);
+
+/* Widens a shape so that `other` broadcasts to it. */
+moth_status broadcast_with(const moth_call *call, layout *shape, int ndim, const int64_t *other);
+
+/* Lays `source` over a shape that it broadcasts to. Gives false if it does not. */
+bool broadcast_to(const moth_tensor *source, int ndim, const int64_t *shape, layout *where);
+
+/* Fails if `value` is a number that `dtype` cannot hold. */
+moth_status check_fits(const moth_call *call, const moth_value *value, moth_dtype dtype);
+
+moth_status check_same_dtype(const moth_call *call, const moth_tensor *a, const moth_tensor *b);
+moth_status check_float(const moth_call *call, moth_dtype dtype);
+
+/* Runs copy_ or fill_, as `source` is a tensor or a number. */
+moth_status write_into(moth_call *call, moth_tensor *target, moth_value source);
+
+static inline moth_dtype dtype_or(const moth_value *option, moth_dtype otherwise) {
+    return option->kind == MOTH_KIND_DTYPE ? option->dtype : otherwise;
+}
+
+static inline moth_status output_like(moth_call *call, const moth_tensor *model) {
+    return moth_call_output(call, 0, model->dtype, model->ndim, model->shape);
+}
+
+#endif

@@ -1,0 +1,43 @@
+/* The caching allocator, and the count of what is alive. Each context has a pool. Any thread may give a block
+ * back, also after the context has gone: the pool stays until its last block returns. */
+#ifndef MOTH_POOL_H
+#define MOTH_POOL_H
+
+#include "moth.h"
+
+#include <stdatomic.h>
+
+enum { POOL_CLASSES = 200 };
+
+typedef struct pool {
+    atomic_bool locked;
+    bool closed;
+    int64_t blocks; /* given out */
+    int64_t held;   /* bytes that the host allocator has given, in use or not */
+    int64_t cached; /* the part of `held` that is on the free lists */
+    int64_t max_bytes;
+    moth_memory used;
+    _Atomic int64_t in_use; /* held - cached, for readers without the lock */
+    void *free_lists[POOL_CLASSES];
+} pool;
+
+/* What a block adds to the counts of moth_memory. */
+typedef struct charge {
+    int64_t tensors, bytes;
+} charge;
+
+pool *pool_new(void);
+void pool_close(pool *self);
+void pool_set_limit(pool *self, int64_t max_bytes);
+moth_memory pool_used(pool *self);
+
+/* Returns NULL if the host has no memory, or if the charge would pass the limit. */
+void *pool_take(pool *self, size_t size, charge cost);
+/* With a NULL block, only takes `cost` off the counts. */
+void pool_give(pool *self, void *block, size_t size, charge cost);
+
+static inline int64_t pool_in_use(pool *self) {
+    return atomic_load_explicit(&self->in_use, memory_order_relaxed);
+}
+
+#endif

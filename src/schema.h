@@ -1,0 +1,49 @@
+/* Schemas: "name.overload(type name=default, *, ...) -> results". */
+#ifndef MOTH_SCHEMA_H
+#define MOTH_SCHEMA_H
+
+#include "moth.h"
+
+enum { MAX_ARGS = 32, MAX_RESULTS = 16 };
+
+/* The types that can hold a tensor come first. */
+typedef enum base_type {
+    TYPE_TENSOR,
+    TYPE_OPERAND, /* Tensor|Scalar */
+    TYPE_SCALAR,
+    TYPE_INT,
+    TYPE_FLOAT,
+    TYPE_BOOL,
+    TYPE_STRING,
+    TYPE_DIM,
+    TYPE_DTYPE,
+    TYPE_DEVICE,
+    TYPE_ANY
+} base_type;
+
+/* An argument or a result. */
+typedef struct parameter {
+    const char *name;      /* NULL for a result without one */
+    const char *type_text; /* as written */
+    base_type type;
+    bool optional, list, optional_items;
+    bool written, keyword_only, has_default;
+    char alias; /* the letter in Tensor(a), or 0 */
+    int length; /* the 2 in int[2], or 0 */
+    moth_value default_value;
+} parameter;
+
+typedef struct schema {
+    const char *text;
+    const char *name;     /* with its namespace, if the text has one */
+    const char *overload; /* empty if there is none */
+    int arg_count, positional_count, result_count;
+    parameter *args, *results;
+} schema;
+
+/* On success the schema is one allocation, for free(). */
+moth_status schema_parse(moth_context *context, const char *text, schema **parsed);
+
+const char *schema_type_name(base_type type);
+
+#endif

@@ -1,0 +1,298 @@
+#include "tensor.h"
+
+#include "context.h"
+#include "dtype.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { INLINE_BYTES = 64 };
+
+/* The first tensor over a storage shares one block with it, and with its elements if they are few, so a small
+ * op allocates once. The block lasts as long as the storage. */
+typedef struct block {
+    tensor first;
+    storage storage;
+    _Alignas(16) char elements[INLINE_BYTES];
+} block;
+
+static block *block_of(storage *self) {
+    return (block *)((char *)self - offsetof(block, storage));
+}
+
+shape_text shape_show(int ndim, const int64_t *shape) {
+    shape_text shown = {"0-d"};
+    for (int d = 0, used = 0; d < ndim && d < MOTH_MAX_DIMS; d++)
+        used += snprintf(shown.text + used, sizeof shown.text - used, "%s%" PRId64, d ? "x" : "", shape[d]);
+    return shown;
+}
+
+const char *shape_check(int ndim, const int64_t *shape, int64_t *numel) {
+    if (ndim < 0 || ndim > MOTH_MAX_DIMS)
+        return "a tensor has at most " MOTH_QUOTE(MOTH_MAX_DIMS) " dimensions";
+    int64_t span = 1;
+    bool empty = false;
+    for (int d = 0; d < ndim; d++) {
+        if (shape[d] < 0)
+            return "a size cannot be negative";
+        if (shape[d] == 0)
+            empty = true;
+        else if (__builtin_mul_overflow(span, shape[d], &span) || span > MAX_ELEMENTS)
+            return "it is too large: a tensor has at most 2^53 elements";
+    }
+    *numel = empty ? 0 : span;
+    return NULL;
+}
+
+bool tensor_has_shape(const moth_tensor *self, int ndim, const int64_t *shape) {
+    if (self->ndim != ndim)
+        return false;
+    for (int d = 0; d < ndim; d++) {
+        if (self->shape[d] != shape[d])
+            return false;
+    }
+    return true;
+}
+
+layout tensor_layout(const moth_tensor *self) {
+    layout where = {.ndim = self->ndim};
+    memcpy(where.shape, self->shape, sizeof where.shape);
+    memcpy(where.strides, self->strides, sizeof where.strides);
+    return where;
+}
+
+layout layout_contiguous(int ndim, const int64_t *shape) {
+    layout where = {.ndim = ndim};
+    int64_t stride = 1;
+    for (int d = ndim - 1; d >= 0; d--) {
+        where.shape[d] = shape[d];
+        where.strides[d] = stride;
+        stride *= shape[d] ? shape[d] : 1;
+    }
+    return where;
+}
+
+/* `strides` may be NULL for contiguous ones. */
+static inline void set_shape(moth_tensor *self, int ndim, const int64_t *shape, const int64_t *strides) {
+    int64_t numel = 1, dense = 1;
+    bool contiguous = true;
+    for (int d = ndim - 1; d >= 0; d--) {
+        self->shape[d] = shape[d];
+        self->strides[d] = strides ? strides[d] : dense;
+        contiguous &= shape[d] == 1 || self->strides[d] == dense;
+        numel *= shape[d];
+        dense *= shape[d] ? shape[d] : 1;
+    }
+    self->ndim = ndim;
+    self->numel = numel;
+    self->contiguous = contiguous || numel == 0;
+}
+
+static inline void init(tensor *self, pool *memory, storage *over) {
+    atomic_init(&self->references, 1);
+    self->requires_grad = self->detached = false;
+    self->lift = 0;
+    self->epoch = over->epoch;
+    self->storage = over;
+    self->pool = memory;
+    self->wrapper = self->anchor = NULL;
+}
+
+/* Makes a tensor, still without a shape, over a new storage of `bytes`. */
+static inline moth_tensor *allocate(pool *memory, const moth_device *device, moth_dtype dtype,
+                                    int64_t bytes) {
+    bool fits = bytes <= INLINE_BYTES;
+    block *home = pool_take(memory, sizeof *home, (charge){1, fits ? bytes : 0});
+    if (!home)
+        return NULL;
+    void *data = fits ? home->elements : pool_take(memory, (size_t)bytes, (charge){0, bytes});
+    if (!data) {
+        pool_give(memory, home, sizeof *home, (charge){1, 0});
+        return NULL;
+    }
+    home->storage = (storage){.references = 1, .bytes = bytes, .data = data};
+    init(&home->first, memory, &home->storage);
+    home->first.public.data = device->shapes_only ? NULL : data;
+    home->first.public.device = device;
+    home->first.public.dtype = dtype;
+    return &home->first.public;
+}
+
+moth_tensor *tensor_new(pool *memory, const moth_device *device, moth_dtype dtype, int ndim,
+                        const int64_t *shape) {
+    int64_t bytes = device->shapes_only ? 0 : dtype_size(dtype);
+    for (int d = 0; d < ndim; d++)
+        bytes *= shape[d];
+    moth_tensor *self = allocate(memory, device, dtype, bytes);
+    if (self)
+        set_shape(self, ndim, shape, NULL);
+    return self;
+}
+
+moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *where) {
+    tensor *view = pool_take(memory, sizeof *view, (charge){1, 0});
+    if (!view)
+        return NULL;
+    const tensor *source = tensor_of(base);
+    atomic_fetch_add_explicit(&source->storage->references, 1, memory_order_relaxed);
+    init(view, memory, source->storage);
+    view->detached = source->detached;
+    moth_tensor *self = &view->public;
+    self->device = base->device;
+    self->dtype = base->dtype;
+    set_shape(self, where->ndim, where->shape, where->strides);
+    self->data = base->data;
+    if (self->data && self->numel)
+        self->data = (char *)base->data + where->offset * dtype_size(base->dtype);
+    return self;
+}
+
+moth_tensor *tensor_wrapper(pool *memory, const moth_tensor *like, const moth_tensor *inner, key *wrapper,
+                            place at) {
+    moth_tensor *self;
+    if (inner) {
+        layout where = tensor_layout(inner);
+        self = tensor_view(memory, inner, &where);
+    } else if ((self = allocate(memory, like->device, like->dtype, 0))) {
+        set_shape(self, like->ndim, like->shape, NULL);
+    }
+    if (self) {
+        self->data = NULL;
+        tensor_of(self)->wrapper = key_retain(wrapper);
+        tensor_of(self)->anchor = key_retain(at.anchor);
+        tensor_of(self)->lift = at.lift;
+    }
+    return self;
+}
+
+moth_tensor *moth_tensor_retain(moth_tensor *self) {
+    atomic_fetch_add_explicit(&tensor_of(self)->references, 1, memory_order_relaxed);
+    return self;
+}
+
+/* The only holder of a reference has no one to race with, and skips the locked instruction. */
+static inline bool was_last(atomic_int *references) {
+    return atomic_load_explicit(references, memory_order_acquire) == 1 ||
+           atomic_fetch_sub_explicit(references, 1, memory_order_acq_rel) == 1;
+}
+
+static void free_storage(storage *self, int tensors) {
+    block *home = block_of(self);
+    charge cost = {tensors, self->bytes};
+    if (self->release)
+        self->release(self->owner);
+    if (self->bytes > INLINE_BYTES) {
+        pool_give(home->first.pool, self->data, (size_t)self->bytes, (charge){0, self->bytes});
+        cost.bytes = 0;
+    }
+    pool_give(home->first.pool, home, sizeof *home, cost);
+}
+
+void moth_tensor_release(moth_tensor *public) {
+    tensor *self = tensor_of(public);
+    if (!self || !was_last(&self->references))
+        return;
+    if (self->wrapper) {
+        key_release(self->wrapper);
+        key_release(self->anchor);
+    }
+    storage *over = self->storage;
+    bool is_first = self == &block_of(over)->first;
+    if (is_first && atomic_load_explicit(&over->references, memory_order_acquire) == 1) {
+        free_storage(over, 1);
+        return;
+    }
+    pool_give(self->pool, is_first ? NULL : self, sizeof *self, (charge){1, 0});
+    if (was_last(&over->references))
+        free_storage(over, 0);
+}
+
+static moth_status element_strides(moth_context *context, moth_dtype dtype, const int64_t *byte_strides,
+                                   layout *where) {
+    int64_t reach = 0;
+    for (int d = 0; d < where->ndim; d++) {
+        int64_t step = byte_strides[d], span;
+        if (step < 0 || step % dtype_size(dtype) != 0)
+            return context_fail(context, "a byte stride of %s must be a multiple of %d from 0, got %" PRId64,
+                                moth_dtype_name(dtype), dtype_size(dtype), step);
+        if (__builtin_mul_overflow(step, where->shape[d], &span) || span > MAX_ELEMENTS - reach)
+            return context_fail(context, "a byte stride of %" PRId64 " is too large", step);
+        reach += span;
+        where->strides[d] = step / dtype_size(dtype);
+    }
+    return MOTH_OK;
+}
+
+moth_status moth_tensor_borrow(moth_context *context, void *data, moth_dtype dtype, int ndim,
+                               const int64_t *shape, const moth_borrow_options *options,
+                               moth_tensor **borrowed) {
+    moth_borrow_options given = options ? *options : (moth_borrow_options){0};
+    int64_t numel;
+    const char *fault = shape_check(ndim, shape, &numel);
+    if (fault)
+        return context_fail(context, "bad shape %s: %s", shape_show(ndim, shape).text, fault);
+    if ((unsigned)dtype >= DTYPE_COUNT)
+        return context_fail(context, "there is no dtype %d", (int)dtype);
+    if (!data && numel)
+        return context_fail(context, "the pointer is null");
+    if ((uintptr_t)data % (uintptr_t)dtype_size(dtype) != 0)
+        return context_fail(context, "the pointer is not aligned to the %d bytes of %s", dtype_size(dtype),
+                            moth_dtype_name(dtype));
+    layout where = layout_contiguous(ndim, shape);
+    if (given.byte_strides)
+        MOTH_TRY(element_strides(context, dtype, given.byte_strides, &where));
+    moth_tensor *self = allocate(context->pool, device_default(), dtype, 0);
+    if (!self)
+        return context_no_memory(context);
+    set_shape(self, ndim, where.shape, where.strides);
+    if (data)
+        self->data = data;
+    storage *over = tensor_of(self)->storage;
+    over->borrowed = true;
+    over->release = given.release;
+    over->owner = given.owner;
+    *borrowed = self;
+    return MOTH_OK;
+}
+
+moth_status moth_tensor_revoke(moth_context *context, moth_tensor *self) {
+    storage *over = tensor_of(self)->storage;
+    if (!over->borrowed)
+        return context_fail(context, "only borrowed memory can be revoked, and Moth owns this tensor's");
+    over->revoked = true;
+    return MOTH_OK;
+}
+
+/* The elements are distinct if each stride passes all that the smaller strides reach. */
+bool tensor_overlaps_itself(const moth_tensor *self) {
+    if (self->contiguous)
+        return false;
+    for (int d = 0; d < self->ndim; d++) {
+        int64_t reach = 0;
+        for (int other = 0; other < self->ndim; other++) {
+            if (other != d && self->strides[other] <= self->strides[d])
+                reach += (self->shape[other] - 1) * self->strides[other];
+        }
+        if (self->shape[d] > 1 && self->strides[d] <= reach)
+            return true;
+    }
+    return false;
+}
+
+static uintptr_t end_of(const moth_tensor *self) {
+    int64_t last = 0;
+    for (int d = 0; d < self->ndim; d++)
+        last += (self->shape[d] - 1) * self->strides[d];
+    return (uintptr_t)self->data + (uintptr_t)((last + 1) * dtype_size(self->dtype));
+}
+
+bool tensors_may_overlap(const moth_tensor *a, const moth_tensor *b) {
+    return a->data && b->data && a->numel && b->numel && (uintptr_t)a->data < end_of(b) &&
+           (uintptr_t)b->data < end_of(a);
+}
+
+bool tensors_coincide(const moth_tensor *a, const moth_tensor *b) {
+    return a->data == b->data && a->dtype == b->dtype && tensor_has_shape(a, b->ndim, b->shape) &&
+           memcmp(a->strides, b->strides, (size_t)a->ndim * sizeof *a->strides) == 0;
+}

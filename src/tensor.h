@@ -1,0 +1,81 @@
+/* Tensors and their storage, both counted by reference. */
+#ifndef MOTH_TENSOR_H
+#define MOTH_TENSOR_H
+
+#include "backend.h"
+#include "key.h"
+#include "pool.h"
+
+/* Counts of elements stay exact as Lua numbers, and counts of bytes fit in 64 bits. */
+#define MAX_ELEMENTS (INT64_C(1) << 53)
+
+typedef struct storage {
+    atomic_int references;
+    bool borrowed, revoked;
+    int64_t version; /* the number of writes */
+    int64_t epoch;   /* the number of writes that autograd has recorded */
+    int64_t bytes;   /* that Moth allocated */
+    void *data;
+    void (*release)(void *owner);
+    void *owner;
+} storage;
+
+typedef struct tensor {
+    moth_tensor public;
+    atomic_int references;
+    bool requires_grad;
+    bool detached; /* from the history of its storage */
+    int lift;      /* with `anchor`, its place */
+    int64_t epoch; /* of its storage, when its own history was last right */
+    storage *storage;
+    pool *pool;
+    key *wrapper, *anchor; /* NULL for a plain tensor */
+} tensor;
+
+static inline tensor *tensor_of(const moth_tensor *public) {
+    return (tensor *)public;
+}
+
+/* Whether a recorded write through another view has changed it, so that its own history is wrong. */
+static inline bool tensor_is_outdated(const tensor *self) {
+    return self->epoch != self->storage->epoch && !self->detached;
+}
+
+/* Where the elements of a view lie, relative to the first one of its base. */
+typedef struct layout {
+    int ndim;
+    int64_t offset;
+    int64_t shape[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
+} layout;
+
+typedef struct shape_text {
+    char text[MOTH_MAX_DIMS * 21 + 8];
+} shape_text;
+
+/* "2x3", for messages. */
+shape_text shape_show(int ndim, const int64_t *shape);
+#define SHAPE_OF(t) shape_show((t)->ndim, (t)->shape).text
+
+/* Returns NULL and sets `numel` if a tensor can have this shape, or else the reason why not. */
+const char *shape_check(int ndim, const int64_t *shape, int64_t *numel);
+
+bool tensor_has_shape(const moth_tensor *self, int ndim, const int64_t *shape);
+layout tensor_layout(const moth_tensor *self);
+layout layout_contiguous(int ndim, const int64_t *shape);
+
+/* These take a shape that has been checked, and return NULL if memory ran out. */
+moth_tensor *tensor_new(pool *memory, const moth_device *device, moth_dtype dtype, int ndim,
+                        const int64_t *shape);
+moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *where);
+
+/* A wrapper tensor has no elements. It shares the versions of `inner`, or has its own if that is NULL. */
+moth_tensor *tensor_wrapper(pool *memory, const moth_tensor *like, const moth_tensor *inner, key *wrapper,
+                            place at);
+
+/* Whether two of its indices may name the same element. */
+bool tensor_overlaps_itself(const moth_tensor *self);
+/* Whether the addresses from the first to the last element of each meet. */
+bool tensors_may_overlap(const moth_tensor *a, const moth_tensor *b);
+bool tensors_coincide(const moth_tensor *a, const moth_tensor *b);
+
+#endif

@@ -1,0 +1,22 @@
+/* OpenBLAS, run on Moth's threads: each call of it is one tile of a product, on one thread. */
+#ifndef MOTH_BLAS_H
+#define MOTH_BLAS_H
+
+#include "moth.h"
+
+/* One of the strides is 1, and the other at least the size along it. */
+typedef struct matrix {
+    char *data;
+    int64_t row_stride, column_stride;
+} matrix;
+
+/* Loads the library on first need, and sees that `threads` calls can run at once. */
+moth_status blas_prepare(const moth_call *call, int threads);
+
+/* c = a b, or c += a b. c is m by n with contiguous rows, and a is m by k. The sizes and strides fit an int.
+ */
+void blas_multiply(moth_dtype dtype, matrix c, matrix a, matrix b, int m, int n, int k, bool accumulate);
+
+const char *blas_describe(void);
+
+#endif

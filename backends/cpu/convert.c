@@ -1,0 +1,79 @@
+#include "convert.h"
+
+#include "../scalar.h"
+
+/* For each dtype: the type in memory, how to read one, and how to make one from any C number. */
+typedef uint8_t stored_BOOL, stored_UINT8;
+typedef int8_t stored_INT8;
+typedef int32_t stored_INT32;
+typedef int64_t stored_INT64;
+typedef uint16_t stored_FLOAT16, stored_BFLOAT16;
+typedef float stored_FLOAT32;
+typedef double stored_FLOAT64;
+
+#define LOAD_BOOL(x) ((x) != 0)
+#define LOAD_UINT8(x) (x)
+#define LOAD_INT8(x) (x)
+#define LOAD_INT32(x) (x)
+#define LOAD_INT64(x) (x)
+#define LOAD_FLOAT16(x) float16_to_float(x)
+#define LOAD_BFLOAT16(x) bfloat16_to_float(x)
+#define LOAD_FLOAT32(x) (x)
+#define LOAD_FLOAT64(x) (x)
+
+#define WHOLE(x)                                                                                             \
+    _Generic(x, float                                                                                        \
+             : integer_from_float((double)(x)), double                                                       \
+             : integer_from_float((double)(x)), default                                                      \
+             : (x))
+#define STORE_BOOL(x) ((x) != 0)
+#define STORE_UINT8(x) ((uint8_t)WHOLE(x))
+#define STORE_INT8(x) ((int8_t)WHOLE(x))
+#define STORE_INT32(x) ((int32_t)WHOLE(x))
+#define STORE_INT64(x) ((int64_t)WHOLE(x))
+#define STORE_FLOAT16(x) float16_from_float((float)(x))
+#define STORE_BFLOAT16(x) bfloat16_from_float((float)(x))
+#define STORE_FLOAT32(x) ((float)(x))
+#define STORE_FLOAT64(x) ((double)(x))
+
+#define CONVERTED(from, to, x)                                                                               \
+    (MOTH_##from == MOTH_##to && MOTH_##to != MOTH_BOOL ? (stored_##to)(x) : STORE_##to(LOAD_##from(x)))
+
+/* A contiguous row and a repeated element get loops of their own, which the compiler vectorises. */
+#define DEFINE_CONVERTER(from, to)                                                                           \
+    static void from##_to_##to(const plane *target, const plane *source, int64_t rows, int64_t columns) {    \
+        int64_t out_stride = target->step / (int64_t)sizeof(stored_##to);                                    \
+        int64_t in_stride = source->step / (int64_t)sizeof(stored_##from);                                   \
+        for (int64_t row = 0; row < rows; row++) {                                                           \
+            stored_##to *out = (stored_##to *)(target->data + row * target->row_step);                       \
+            const stored_##from *in = (const stored_##from *)(source->data + row * source->row_step);        \
+            if (out_stride == 1 && in_stride == 1 && columns >= 8) {                                         \
+                for (int64_t i = 0; i < columns; i++)                                                        \
+                    out[i] = CONVERTED(from, to, in[i]);                                                     \
+            } else if (out_stride == 1 && in_stride == 0 && columns >= 8) {                                  \
+                stored_##to repeated = CONVERTED(from, to, in[0]);                                           \
+                for (int64_t i = 0; i < columns; i++)                                                        \
+                    out[i] = repeated;                                                                       \
+            } else {                                                                                         \
+                for (int64_t i = 0; i < columns; i++)                                                        \
+                    out[i * out_stride] = CONVERTED(from, to, in[i * in_stride]);                            \
+            }                                                                                                \
+        }                                                                                                    \
+    }
+
+#define LIST_CONVERTER(from, to) [MOTH_##from][MOTH_##to] = from##_to_##to,
+
+/* clang-format off */
+#define EACH_TARGET(X, from) X(from, BOOL) X(from, UINT8) X(from, INT8) X(from, INT32) X(from, INT64) \
+    X(from, FLOAT16) X(from, BFLOAT16) X(from, FLOAT32) X(from, FLOAT64)
+#define EACH_PAIR(X) EACH_TARGET(X, BOOL) EACH_TARGET(X, UINT8) EACH_TARGET(X, INT8) EACH_TARGET(X, INT32) \
+    EACH_TARGET(X, INT64) EACH_TARGET(X, FLOAT16) EACH_TARGET(X, BFLOAT16) EACH_TARGET(X, FLOAT32) \
+    EACH_TARGET(X, FLOAT64)
+/* clang-format on */
+
+EACH_PAIR(DEFINE_CONVERTER)
+
+converter converter_for(moth_dtype from, moth_dtype to) {
+    static const converter converters[MOTH_FLOAT64 + 1][MOTH_FLOAT64 + 1] = {EACH_PAIR(LIST_CONVERTER)};
+    return converters[from][to];
+}

@@ -1,0 +1,75 @@
+#include "cpu.h"
+
+#include "blas.h"
+#include "loops.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+const loop_set *loops;
+static char description[256];
+
+/* The environment variable MOTH_SIMD names the highest level to use. */
+static const loop_set *choose_loops(void) {
+#ifdef __x86_64__
+    const char *limit = getenv("MOTH_SIMD");
+    __builtin_cpu_init();
+    if ((limit && strcmp(limit, "portable") == 0) || !__builtin_cpu_supports("avx2") ||
+        !__builtin_cpu_supports("fma"))
+        return &loops_portable;
+    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+    return has_avx512 && !(limit && strcmp(limit, "avx2") == 0) ? &loops_avx512 : &loops_avx2;
+#else
+    return &loops_portable;
+#endif
+}
+
+static void write_description(void) {
+    snprintf(description, sizeof description, "SIMD %s; BLAS %s", loops->name, blas_describe());
+}
+
+static const char *describe(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, write_description);
+    return description;
+}
+
+moth_status cpu_add_backend(moth_context *context) {
+    static const moth_kernel_options *const families[] = {cpu_adam_kernels,
+                                                          cpu_copy_kernels,
+                                                          cpu_index_kernels,
+                                                          cpu_make_kernels,
+                                                          cpu_matmul_kernels,
+                                                          cpu_reduce_kernels,
+                                                          NULL};
+    loops = choose_loops();
+    moth_backend *backend;
+    MOTH_TRY(
+        moth_backend_add(context, &(moth_backend_options){.name = "cpu", .describe = describe}, &backend));
+    for (int i = 0; families[i]; i++) {
+        for (const moth_kernel_options *row = families[i]; row->op; row++)
+            MOTH_TRY(moth_kernel_add(context, backend, row));
+    }
+    return cpu_add_pointwise_kernels(context, backend);
+}
+
+typedef struct ranges {
+    range_work work;
+    const void *data;
+    int64_t count, grain;
+} ranges;
+
+static void run_range(void *data, int64_t index) {
+    const ranges *job = data;
+    job->work(job->data, index * job->grain, smaller((index + 1) * job->grain, job->count));
+}
+
+void cpu_for_ranges(const moth_call *call, int64_t count, int64_t grain, range_work work, const void *data) {
+    if (count > grain)
+        moth_call_parallel(call, divide_up(count, grain), run_range, &(ranges){work, data, count, grain});
+    else if (count > 0)
+        work(data, 0, count);
+}

@@ -1,0 +1,62 @@
+/* The inner loops, over contiguous elements. loops.c is compiled once for each SIMD level. They compute in
+ * int32, int64, float32 or float64, and the iterator converts the other dtypes on the way in and out. */
+#ifndef MOTH_LOOPS_H
+#define MOTH_LOOPS_H
+
+#include "moth.h"
+
+typedef enum pointwise_id {
+#define ANY_OP(name, ...) POINTWISE_##name,
+#define SPLIT_OP(name, ...) POINTWISE_##name,
+#define FLOAT_OP(name, ...) POINTWISE_##name,
+#define TEST_OP(name, ...) POINTWISE_##name,
+#include "../scalar_ops.h"
+    POINTWISE_COUNT
+} pointwise_id;
+
+typedef enum fold_id { FOLD_SUM, FOLD_PROD, FOLD_MAX, FOLD_MIN, FOLD_ANY, FOLD_ALL, FOLD_COUNT } fold_id;
+
+/* No vector is longer than this, so a loop over a multiple of it has no scalar tail. */
+enum { LANES = 16 };
+
+/* `out` may be one of the inputs. `parameters` has two elements. */
+typedef void (*pointwise_loop)(void *out, const void *const *in, const void *parameters, int64_t count);
+
+/* Folds a matrix into `totals`, which are int64 or float64. */
+typedef void (*fold_loop)(void *totals, const void *in, int64_t rows, int64_t columns);
+
+/* Adds to `out`, of n, the product of `vector`, of k, and a matrix whose rows are `stride` apart. */
+typedef void (*product_loop)(void *out, const void *vector, const void *matrix, int64_t stride, int64_t n,
+                             int64_t k);
+
+typedef struct adam_factors {
+    double step_size, beta1, beta2, correction, eps, weight_decay;
+} adam_factors;
+
+typedef struct typed_loops {
+    pointwise_loop pointwise[POINTWISE_COUNT];
+    fold_loop fold_rows[FOLD_COUNT];    /* one total for each row */
+    fold_loop fold_columns[FOLD_COUNT]; /* one total for each column */
+    product_loop times_matrix;          /* the matrix is k by n */
+    product_loop times_transposed;      /* the matrix is n by k */
+    /* The tensors are the parameter, its gradient and its two averages. For floats only. */
+    void (*adam)(void *const *tensors, const adam_factors *factors, int64_t count);
+} typed_loops;
+
+typedef struct loop_set {
+    const char *name;
+    const typed_loops *of[MOTH_FLOAT64 + 1];
+} loop_set;
+
+extern const loop_set loops_portable, loops_avx2, loops_avx512;
+
+/* The best set for this processor. */
+extern const loop_set *loops;
+
+static inline moth_dtype computing_dtype(moth_dtype dtype) {
+    return dtype <= MOTH_INT32                               ? MOTH_INT32
+           : dtype == MOTH_FLOAT16 || dtype == MOTH_BFLOAT16 ? MOTH_FLOAT32
+                                                             : dtype;
+}
+
+#endif

@@ -1,0 +1,226 @@
+/* Matrix products. Large ones of floats go to BLAS in tiles. Products with a vector, small ones and those of
+ * integers go a row at a time through Moth's own loops, where BLAS would spend longer packing than
+ * multiplying. */
+#include "blas.h"
+#include "loops.h"
+#include "strided.h"
+
+#include <limits.h>
+#include <string.h>
+
+enum {
+    SMALL_PRODUCT = 2048,   /* multiplications, up to which BLAS is not worth a call */
+    TASK_PRODUCT = 1 << 21, /* multiplications, from which a second thread is worth waking */
+    TILE = 512              /* smaller tiles would pack the factors too often */
+};
+
+/* A stack of matrices. The last two dimensions are rows and columns. */
+typedef struct factor {
+    char *data;
+    int ndim;
+    int64_t shape[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
+} factor;
+
+typedef struct product {
+    factor a, b;
+    char *out;
+    moth_dtype dtype;
+    int size; /* of an element */
+    int64_t batch, m, n, k;
+    int64_t tile_m, tile_n, tiles_m, tiles_n;
+    bool use_blas, accumulate;
+} product;
+
+static void transpose(factor *self) {
+    int row = self->ndim - 2, column = row + 1;
+    int64_t rows = self->shape[row], row_stride = self->strides[row];
+    self->shape[row] = self->shape[column];
+    self->strides[row] = self->strides[column];
+    self->shape[column] = rows;
+    self->strides[column] = row_stride;
+}
+
+/* A vector becomes one row. */
+static factor factor_of(const moth_tensor *x) {
+    factor self = {x->data, x->ndim > 1 ? x->ndim : 2, {1}, {0}};
+    for (int d = 0; d < x->ndim; d++) {
+        self.shape[self.ndim - x->ndim + d] = x->shape[d];
+        self.strides[self.ndim - x->ndim + d] = x->strides[d];
+    }
+    return self;
+}
+
+/* Whether dimension `inner` is contiguous, with `outer` stepping over it. If so, tidies strides that are
+ * moot. */
+static bool runs_along(factor *self, int inner, int outer) {
+    int64_t *shape = self->shape, *strides = self->strides;
+    if ((shape[inner] > 1 && strides[inner] != 1) || (shape[outer] > 1 && strides[outer] < shape[inner]))
+        return false;
+    strides[inner] = 1;
+    strides[outer] = shape[outer] > 1 ? strides[outer] : shape[inner];
+    return true;
+}
+
+/* Copies a factor unless it is of the computing dtype and has contiguous rows or, if allowed, columns. */
+static moth_status make_usable(moth_call *call, factor *self, moth_dtype dtype, bool columns_will_do) {
+    moth_dtype stored = call->results[0].tensor->dtype;
+    int column = self->ndim - 1, row = column - 1;
+    if (stored == dtype &&
+        (runs_along(self, column, row) || (columns_will_do && runs_along(self, row, column))))
+        return MOTH_OK;
+    strided source = strided_make(self->data, stored, self->ndim, self->shape, self->strides);
+    int64_t count = 1;
+    for (int d = column; d >= 0; count *= self->shape[d--])
+        self->strides[d] = count;
+    void *dense;
+    MOTH_TRY(strided_dense(call, &source, count, dtype, &dense));
+    self->data = dense;
+    return MOTH_OK;
+}
+
+/* Against a single matrix, a stack whose rows are evenly spaced is one tall matrix. */
+static void merge_rows(factor *self) {
+    strided rows = strided_make(NULL, MOTH_UINT8, self->ndim - 1, self->shape, self->strides);
+    int last = self->ndim - 1;
+    if (rows.ndim == 1)
+        *self =
+            (factor){self->data, 2, {rows.shape[0], self->shape[last]}, {rows.steps[0], self->strides[last]}};
+}
+
+static int64_t batch_size(const factor *self, int back) {
+    return back + 2 <= self->ndim ? self->shape[self->ndim - 2 - back] : 1;
+}
+
+/* The part from `row` and `column` on of the matrix that `self` brings to product number `item`. */
+static matrix matrix_at(const product *job, const factor *self, int64_t item, int64_t row, int64_t column) {
+    const int64_t *strides = self->strides + self->ndim - 2;
+    int64_t offset = row * strides[0] + column * strides[1];
+    for (int back = 1; item > 0; back++) {
+        int64_t own = batch_size(self, back),
+                size = own > 1 ? own : batch_size(self == &job->a ? &job->b : &job->a, back);
+        offset += own > 1 ? item % size * strides[-back] : 0;
+        item /= size;
+    }
+    return (matrix){self->data + offset * job->size, strides[0], strides[1]};
+}
+
+static void multiply_tile(const product *job, int64_t tile) {
+    int64_t item = tile / (job->tiles_m * job->tiles_n);
+    int64_t row = tile / job->tiles_n % job->tiles_m * job->tile_m,
+            column = tile % job->tiles_n * job->tile_n;
+    int64_t m = smaller(job->tile_m, job->m - row), n = smaller(job->tile_n, job->n - column);
+    matrix a = matrix_at(job, &job->a, item, row, 0), b = matrix_at(job, &job->b, item, 0, column);
+    matrix c = {job->out + ((item * job->m + row) * job->n + column) * job->size, job->n, 1};
+    if (job->use_blas) {
+        blas_multiply(job->dtype, c, a, b, (int)m, (int)n, (int)job->k, job->accumulate);
+        return;
+    }
+    const typed_loops *typed = loops->of[job->dtype];
+    bool by_columns = b.row_stride == 1;
+    product_loop loop = by_columns ? typed->times_transposed : typed->times_matrix;
+    for (int64_t i = 0; i < m; i++, a.data += a.row_stride * job->size, c.data += c.row_stride * job->size) {
+        if (!job->accumulate)
+            memset(c.data, 0, (size_t)(n * job->size));
+        loop(c.data, a.data, b.data, by_columns ? b.column_stride : b.row_stride, n, job->k);
+    }
+}
+
+static void multiply_tiles(const void *job, int64_t start, int64_t end) {
+    for (int64_t tile = start; tile < end; tile++)
+        multiply_tile(job, tile);
+}
+
+static bool fits_blas(const product *job) {
+    const int64_t *a = job->a.strides + job->a.ndim - 2, *b = job->b.strides + job->b.ndim - 2;
+    return (job->m | job->n | job->k | a[0] | a[1] | b[0] | b[1]) <= INT_MAX;
+}
+
+/* Cuts a side into even tiles that start at whole vectors. */
+static int64_t tile_size(int64_t size, int64_t tiles) {
+    return smaller(divide_up(divide_up(size, tiles), LANES) * LANES, size);
+}
+
+/* The tiles depend on the shapes alone, so that any number of threads gives the same bits. */
+static moth_status run_tiles(moth_call *call, product *job) {
+    int64_t across = divide_up(job->n, job->m > 1 || job->b.strides[job->b.ndim - 2] == 1 ? TILE : 4 * TILE);
+    int64_t down = divide_up(job->m, TILE);
+    if (job->batch * down * across == 1 && (double)(job->m * job->n) * (double)job->k >= 2.0 * TASK_PRODUCT)
+        *(job->m > job->n ? &down : &across) = 2;
+    job->tile_m = tile_size(job->m, down);
+    job->tile_n = tile_size(job->n, across);
+    job->tiles_m = divide_up(job->m, job->tile_m);
+    job->tiles_n = divide_up(job->n, job->tile_n);
+    int64_t tiles = job->batch * job->tiles_m * job->tiles_n;
+    int64_t grain =
+        divide_up(divide_up(job->use_blas ? TASK_PRODUCT : 2 * GRAIN, job->tile_m * job->tile_n), job->k);
+    if (job->use_blas)
+        MOTH_TRY(blas_prepare(call, (int)smaller(moth_call_threads(call), divide_up(tiles, grain))));
+    cpu_for_ranges(call, tiles, grain, multiply_tiles, job);
+    return MOTH_OK;
+}
+
+static moth_status multiply_into(moth_call *call, product *job, int64_t numel) {
+    if (job->b.ndim == 2 && job->a.ndim > 2)
+        merge_rows(&job->a);
+    if (job->b.shape[job->b.ndim - 1] ==
+        1) { /* a column of results is also a row, of the transposed product */
+        factor left = job->b;
+        job->b = job->a;
+        job->a = left;
+        transpose(&job->a);
+        transpose(&job->b);
+    }
+    job->m = job->a.shape[job->a.ndim - 2];
+    job->n = job->b.shape[job->b.ndim - 1];
+    job->batch = numel / (job->m * job->n);
+    job->use_blas = moth_dtype_is_float(job->dtype) && job->m > 1 && fits_blas(job) &&
+                    (double)(job->m * job->n) * (double)job->k > SMALL_PRODUCT;
+    MOTH_TRY(make_usable(call, &job->a, job->dtype, job->use_blas));
+    MOTH_TRY(make_usable(call, &job->b, job->dtype, true));
+    return run_tiles(call, job);
+}
+
+/* `bias` may be NULL. */
+static moth_status multiply(moth_call *call, bool transpose_b, const moth_value *bias) {
+    const moth_tensor *out = call->results[0].tensor;
+    if (out->numel == 0)
+        return MOTH_OK;
+    product job = {factor_of(call->args[0].tensor), factor_of(call->args[1].tensor),
+                   .dtype = computing_dtype(out->dtype)};
+    if (transpose_b)
+        transpose(&job.b);
+    job.size = moth_dtype_size(job.dtype);
+    job.k = job.a.shape[job.a.ndim - 1];
+    job.accumulate = bias || job.k == 0;
+    void *totals = out->data;
+    if (job.dtype != out->dtype)
+        MOTH_TRY(moth_call_scratch(call, out->numel, job.size, &totals));
+    job.out = totals;
+    strided computed = strided_flat(totals, job.dtype, out->numel);
+    if (job.accumulate) {
+        static const moth_value zero = {.kind = MOTH_KIND_INT};
+        strided start = strided_broadcast(bias ? bias : &zero, out->ndim, out->shape, NULL);
+        strided_copy(call, &computed, &start, out->numel);
+    }
+    if (job.k > 0)
+        MOTH_TRY(multiply_into(call, &job, out->numel));
+    if (totals != out->data) {
+        strided narrow = strided_of(out);
+        strided_copy(call, &narrow, &computed, out->numel);
+    }
+    return MOTH_OK;
+}
+
+static moth_status matmul(moth_call *call) {
+    return multiply(call, call->args[1].tensor->ndim == 1, NULL);
+}
+
+static moth_status linear(moth_call *call) {
+    return multiply(call, true, call->args[2].kind == MOTH_KIND_TENSOR ? &call->args[2] : NULL);
+}
+
+const moth_kernel_options cpu_matmul_kernels[] = {
+    KERNEL("matmul", matmul, NULL),
+    KERNEL("linear", linear, NULL),
+    {0},
+};

@@ -1,0 +1,240 @@
+/* Runs the scalar functions of scalar_ops.h over tensors. */
+#include "convert.h"
+#include "loops.h"
+#include "strided.h"
+
+#include <string.h>
+
+enum { MAX_OPERANDS = 3 };
+
+typedef struct pointwise_op {
+    const char *name;
+    pointwise_id id;
+    int operands;
+    bool gives_bool;
+    bool uses_libm; /* its vector and scalar forms may differ in the last bit */
+} pointwise_op;
+
+static const pointwise_op ops[POINTWISE_COUNT] = {
+#define ANY_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false, false},
+#define SPLIT_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false, true},
+#define FLOAT_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false, true},
+#define TEST_OP(name, operands, ...) {#name, POINTWISE_##name, operands, true, false},
+#include "../scalar_ops.h"
+};
+
+typedef union two_numbers {
+    int32_t int32[2];
+    int64_t int64[2];
+    float float32[2];
+    double float64[2];
+} two_numbers;
+
+typedef struct plan {
+    const pointwise_op *op;
+    pointwise_loop loop;
+    moth_dtype dtype, out_dtype; /* what the loop takes and gives */
+    two_numbers parameters;
+} plan;
+
+/* Writes a number `count` times, in one of the dtypes that loops compute in. */
+static inline void repeat_number(void *into, moth_dtype dtype, const moth_value *number, int64_t count) {
+    bool real = number->kind == MOTH_KIND_FLOAT;
+    int64_t whole = number->kind == MOTH_KIND_BOOL ? number->boolean : number->integer;
+    if (dtype == MOTH_FLOAT32) {
+        float value = real ? (float)number->real : (float)whole;
+        for (int64_t i = 0; i < count; i++)
+            ((float *)into)[i] = value;
+    } else {
+        plane target = {into, 0, moth_dtype_size(dtype)}, source = {.data = (char *)&number->integer};
+        converter_for(number_dtype(number), dtype)(&target, &source, 1, count);
+    }
+}
+
+/* Runs the last few elements as a whole vector, so that a result does not depend on its position. */
+static void run_padded(const plan *how, char *out, const void *const *in, int64_t count) {
+    int64_t size = moth_dtype_size(how->dtype), body = count - count % LANES;
+    _Alignas(64) char padded[MAX_OPERANDS][LANES * sizeof(double)];
+    const void *tails[MAX_OPERANDS] = {padded[0], padded[1], padded[2]};
+    for (int i = 0; i < how->op->operands; i++) {
+        repeat_number(padded[i], how->dtype, &(moth_value){.kind = MOTH_KIND_FLOAT, .real = 0.5}, LANES);
+        memcpy(padded[i], (const char *)in[i] + body * size, (size_t)((count - body) * size));
+    }
+    how->loop(out, in, &how->parameters, body);
+    how->loop(padded[0], tails, &how->parameters, LANES);
+    memcpy(out + body * size, padded[0], (size_t)((count - body) * size));
+}
+
+static inline void run_loop(const plan *how, void *out, const void *const *in, int64_t count) {
+    if (how->op->uses_libm && count % LANES && how->dtype >= MOTH_FLOAT32)
+        run_padded(how, out, in, count);
+    else
+        how->loop(out, in, &how->parameters, count);
+}
+
+typedef struct job {
+    const plan *how;
+    strided out, in[MAX_OPERANDS];
+    int64_t block;
+    bool repeats[MAX_OPERANDS]; /* every block of it is the same, so it is read once */
+} job;
+
+static void run_range(const void *data, int64_t start, int64_t end) {
+    const job *work = data;
+    const plan *how = work->how;
+    block_buffer buffers[MAX_OPERANDS], result;
+    const void *in[MAX_OPERANDS] = {0};
+    for (int64_t count; (count = smaller(work->block, end - start)) > 0; start += count) {
+        for (int i = 0; i < how->op->operands; i++) {
+            if (!in[i] || !work->repeats[i])
+                in[i] = strided_read(&work->in[i], start, count, how->dtype, &buffers[i]);
+        }
+        void *direct = strided_direct(&work->out, start, count, how->out_dtype);
+        run_loop(how, direct ? direct : &result, in, count);
+        if (!direct)
+            strided_scatter(&work->out, start, count, how->out_dtype, &result);
+    }
+}
+
+/* After how many elements a broadcast operand starts again, or 0 if it never does. */
+static int64_t period_of(const strided *operand) {
+    int64_t period = operand->steps[0] == 0;
+    for (int d = 1; d < operand->ndim; d++)
+        period *= operand->shape[d];
+    return period;
+}
+
+static void run_strided(const moth_call *call, const plan *how, const moth_value *operands) {
+    const moth_tensor *out = call->results[0].tensor;
+    int order[MOTH_MAX_DIMS];
+    strided_memory_order(out, order);
+    job work = {how, strided_broadcast(&call->results[0], out->ndim, out->shape, order)};
+    int64_t unit = 1; /* a multiple of the periods, and of the vector length if there is room */
+    for (int i = 0; i < how->op->operands; i++) {
+        work.in[i] = strided_broadcast(&operands[i], out->ndim, out->shape, order);
+        int64_t period = period_of(&work.in[i]);
+        work.repeats[i] = period > 0 && period <= BLOCK; /* periods are trailing sizes, so they nest */
+        unit = work.repeats[i] && period > unit ? period : unit;
+    }
+    while (unit % LANES && 2 * unit <= BLOCK)
+        unit *= 2;
+    work.block = BLOCK / unit * unit;
+    cpu_for_ranges(call, out->numel, GRAIN / work.block * work.block, run_range, &work);
+}
+
+/* The short way for small tensors that need no iterator. Gives false if these do. */
+static inline bool run_direct(const moth_tensor *out, const plan *how, const moth_value *operands) {
+    if (!out->contiguous || out->dtype != how->out_dtype || out->numel > BLOCK)
+        return false;
+    block_buffer buffers[MAX_OPERANDS];
+    const void *in[MAX_OPERANDS];
+    for (int i = 0; i < how->op->operands; i++) {
+        const moth_tensor *x = operands[i].kind == MOTH_KIND_TENSOR ? operands[i].tensor : NULL;
+        if (x && (x->numel != out->numel || !x->contiguous || x->dtype != how->dtype))
+            return false;
+        if (!x)
+            repeat_number(&buffers[i], how->dtype, &operands[i], out->numel);
+        in[i] = x ? x->data : &buffers[i];
+    }
+    run_loop(how, out->data, in, out->numel);
+    return true;
+}
+
+/* An operand may be wider than the dtype that it promotes to, and a comparison must see all of it. */
+static moth_dtype integer_dtype(const moth_value *operands, int count) {
+    for (int i = 0; i < count; i++) {
+        const moth_value *each = &operands[i];
+        if (each->kind == MOTH_KIND_TENSOR
+                ? each->tensor->dtype == MOTH_INT64
+                : each->kind == MOTH_KIND_INT && each->integer != (int32_t)each->integer)
+            return MOTH_INT64;
+    }
+    return MOTH_INT32;
+}
+
+/* `args` are the op's operands, then its parameters. */
+static inline moth_status run(moth_call *call, const pointwise_op *op, const moth_value *args, int count) {
+    plan how = {op, .dtype = computing_dtype(call->dtype)};
+    if (how.dtype == MOTH_INT32)
+        how.dtype = integer_dtype(args, op->operands);
+    how.out_dtype = op->gives_bool ? MOTH_BOOL : how.dtype;
+    how.loop = loops->of[how.dtype]->pointwise[op->id];
+    if (count > op->operands)
+        repeat_number(&how.parameters, how.dtype, &args[op->operands], 1);
+    if (count > op->operands + 1)
+        repeat_number((char *)&how.parameters + moth_dtype_size(how.dtype), how.dtype, &args[count - 1], 1);
+    if (!run_direct(call->results[0].tensor, &how, args))
+        run_strided(call, &how, args);
+    return MOTH_OK;
+}
+
+static moth_status pointwise(moth_call *call) {
+    return run(call, call->data, call->args, call->count);
+}
+
+/* A number is compared as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in a float16 tensor. */
+static moth_status comparison(moth_call *call) {
+    moth_value args[] = {call->args[0], call->args[call->count - 1]};
+    for (int i = 0; i < 2 && (call->dtype == MOTH_FLOAT16 || call->dtype == MOTH_BFLOAT16); i++) {
+        uint16_t narrow;
+        if (args[i].kind != MOTH_KIND_TENSOR) {
+            convert_one(&narrow, call->dtype, &args[i].integer, number_dtype(&args[i]));
+            convert_one(&args[i].real, MOTH_FLOAT64, &narrow, call->dtype);
+            args[i].kind = MOTH_KIND_FLOAT;
+        }
+    }
+    return run(call, call->data, args, call->count);
+}
+
+static bool has_zero(const moth_value *operand, const moth_tensor *out) {
+    strided divisor = strided_broadcast(operand, out->ndim, out->shape, NULL);
+    int64_t period = period_of(&divisor), end = period ? smaller(period, out->numel) : out->numel;
+    block_buffer buffer;
+    for (int64_t start = 0, count; (count = smaller(BLOCK, end - start)) > 0; start += count) {
+        if (memchr(strided_read(&divisor, start, count, MOTH_BOOL, &buffer), 0, (size_t)count))
+            return true;
+    }
+    return false;
+}
+
+static moth_status division(moth_call *call) {
+    if (!moth_dtype_is_float(call->dtype) && has_zero(&call->args[1], call->results[0].tensor))
+        return moth_fail(call, "integer division by zero");
+    return pointwise(call);
+}
+
+static moth_status power(moth_call *call) {
+    const moth_value *exponent = &call->args[1];
+    if (exponent->kind == MOTH_KIND_INT && exponent->integer == 2)
+        return run(call, &ops[POINTWISE_square], call->args, 1);
+    if (exponent->kind == MOTH_KIND_FLOAT && exponent->real == 0.5)
+        return run(call, &ops[POINTWISE_sqrt], call->args, 1);
+    return pointwise(call);
+}
+
+static moth_status clamp(moth_call *call) {
+    const moth_value *args = call->args;
+    if (args[1].kind == MOTH_KIND_NONE)
+        return run(call, &ops[POINTWISE_minimum], (moth_value[]){args[0], args[2]}, 2);
+    return args[2].kind == MOTH_KIND_NONE ? run(call, &ops[POINTWISE_maximum], args, 2) : pointwise(call);
+}
+
+static moth_status gelu(moth_call *call) {
+    bool approximate = strcmp(call->args[1].string, "tanh") == 0;
+    return run(call, &ops[approximate ? POINTWISE_gelu_tanh : POINTWISE_gelu], call->args, 1);
+}
+
+moth_status cpu_add_pointwise_kernels(moth_context *context, moth_backend *backend) {
+    static const moth_kernel special[POINTWISE_COUNT] = {
+        [POINTWISE_remainder] = division, [POINTWISE_floor_divide] = division,
+        [POINTWISE_pow] = power,          [POINTWISE_clamp] = clamp,
+        [POINTWISE_gelu] = gelu,
+    };
+    for (int id = 0; id < POINTWISE_COUNT; id++) {
+        moth_kernel kernel = special[id] ? special[id] : ops[id].gives_bool ? comparison : pointwise;
+        if (id != POINTWISE_gelu_tanh) /* a form of gelu, not an op */
+            MOTH_TRY(moth_kernel_add(context, backend,
+                                     &(moth_kernel_options)KERNEL(ops[id].name, kernel, &ops[id])));
+    }
+    return MOTH_OK;
+}

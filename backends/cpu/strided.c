@@ -1,0 +1,126 @@
+#include "strided.h"
+
+#include "convert.h"
+
+strided strided_make(void *data, moth_dtype dtype, int ndim, const int64_t *shape, const int64_t *strides) {
+    int size = moth_dtype_size(dtype), last = -1;
+    strided self = {.data = data, .dtype = dtype, .shape = {1}, .steps = {size}};
+    for (int d = 0; d < ndim; d++) {
+        if (shape[d] == 1)
+            continue;
+        int64_t step = strides[d] * size;
+        if (last >= 0 && self.steps[last] == step * shape[d])
+            self.shape[last] *= shape[d];
+        else
+            self.shape[++last] = shape[d];
+        self.steps[last] = step;
+    }
+    self.ndim = last < 0 ? 1 : last + 1;
+    return self;
+}
+
+strided strided_broadcast(const moth_value *operand, int ndim, const int64_t *shape, const int *order) {
+    const moth_tensor *x = operand->kind == MOTH_KIND_TENSOR ? operand->tensor : NULL;
+    int64_t sizes[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
+    for (int i = 0; i < ndim; i++) {
+        int d = order ? order[i] : i, own = x ? d - (ndim - x->ndim) : -1;
+        sizes[i] = shape[d];
+        strides[i] = own >= 0 && x->shape[own] != 1 ? x->strides[own] : 0;
+    }
+    if (x)
+        return strided_make(x->data, x->dtype, ndim, sizes, strides);
+    return strided_make((void *)&operand->integer, number_dtype(operand), ndim, sizes, strides);
+}
+
+void strided_memory_order(const moth_tensor *x, int *order) {
+    for (int d = 0; d < x->ndim; d++) {
+        int i = d;
+        for (; i > 0 && x->strides[order[i - 1]] < x->strides[d]; i--)
+            order[i] = order[i - 1];
+        order[i] = d;
+    }
+}
+
+/* The address of element `position`, and its index in each dimension. */
+static inline char *locate(const strided *self, int64_t position, int64_t *index) {
+    char *address = self->data;
+    for (int d = self->ndim - 1; d > 0; d--) {
+        index[d] = position % self->shape[d];
+        position /= self->shape[d];
+        address += index[d] * self->steps[d];
+    }
+    index[0] = position;
+    return address + position * self->steps[0];
+}
+
+void *strided_direct(const strided *self, int64_t start, int64_t count, moth_dtype dtype) {
+    int last = self->ndim - 1;
+    if (self->dtype != dtype || self->steps[last] != moth_dtype_size(dtype) || count > self->shape[last])
+        return NULL;
+    int64_t index[MOTH_MAX_DIMS];
+    char *address = locate(self, start, index);
+    return index[last] + count <= self->shape[last] ? address : NULL;
+}
+
+/* Moves elements between the tensor and a buffer, in rectangles of the last two dimensions. */
+static void transfer(const strided *self, int64_t start, int64_t count, moth_dtype dtype, char *buffer,
+                     bool writing) {
+    converter convert = writing ? converter_for(dtype, self->dtype) : converter_for(self->dtype, dtype);
+    int last = self->ndim - 1, size = moth_dtype_size(dtype);
+    while (count > 0) {
+        int64_t index[MOTH_MAX_DIMS], rows = 1;
+        plane own = {locate(self, start, index), 0, self->steps[last]};
+        int64_t columns = smaller(self->shape[last] - index[last], count);
+        if (last > 0 && columns == self->shape[last]) {
+            rows = smaller(count / columns, self->shape[last - 1] - index[last - 1]);
+            own.row_step = self->steps[last - 1];
+        }
+        plane flat = {buffer, columns * size, size};
+        convert(writing ? &own : &flat, writing ? &flat : &own, rows, columns);
+        buffer += rows * columns * size;
+        start += rows * columns;
+        count -= rows * columns;
+    }
+}
+
+void strided_gather(const strided *self, int64_t start, int64_t count, moth_dtype dtype, void *buffer) {
+    transfer(self, start, count, dtype, buffer, false);
+}
+
+void strided_scatter(const strided *self, int64_t start, int64_t count, moth_dtype dtype,
+                     const void *buffer) {
+    transfer(self, start, count, dtype, (char *)buffer, true);
+}
+
+typedef struct copy_job {
+    const strided *target, *source;
+} copy_job;
+
+static void copy_range(const void *data, int64_t start, int64_t end) {
+    const copy_job *job = data;
+    moth_dtype dtype = job->target->dtype;
+    void *direct = strided_direct(job->target, start, end - start, dtype);
+    if (direct) {
+        strided_gather(job->source, start, end - start, dtype, direct);
+        return;
+    }
+    block_buffer buffer;
+    for (int64_t count; (count = smaller(BLOCK, end - start)) > 0; start += count)
+        strided_scatter(job->target, start, count, dtype,
+                        strided_read(job->source, start, count, dtype, &buffer));
+}
+
+void strided_copy(const moth_call *call, const strided *target, const strided *source, int64_t count) {
+    cpu_for_ranges(call, count, GRAIN, copy_range, &(copy_job){target, source});
+}
+
+moth_status strided_dense(moth_call *call, const strided *self, int64_t count, moth_dtype dtype,
+                          void **data) {
+    *data = count ? strided_direct(self, 0, count, dtype) : self->data;
+    if (*data)
+        return MOTH_OK;
+    MOTH_TRY(moth_call_scratch(call, count, moth_dtype_size(dtype), data));
+    strided dense = strided_flat(*data, dtype, count);
+    strided_copy(call, &dense, self, count);
+    return MOTH_OK;
+}

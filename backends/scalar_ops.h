@@ -1,0 +1,80 @@
+/* The scalar function of each pointwise op, for all backends. The file that includes this one defines
+ *
+ *     ANY_OP(name, operands, result)           for floats and integers
+ *     SPLIT_OP(name, operands, real, integer)  likewise, with a result for each
+ *     FLOAT_OP(name, operands, result)         for floats
+ *     TEST_OP(name, operands, result)          for floats and integers, giving a bool
+ *
+ * The operands are a, b and c and the parameters p and q, in schema order, all of the type T in which the op
+ * computes. The maths functions are generic: by <tgmath.h> in C, and by overloading in CUDA. */
+
+/* clang-format off */
+SPLIT_OP(abs, 1, fabs(a), a < 0 ? -a : a)
+ANY_OP(neg, 1, -a)
+ANY_OP(sign, 1, (T)((a > 0) - (a < 0)))
+ANY_OP(square, 1, a * a)
+ANY_OP(relu, 1, a < 0 ? 0 : a)
+SPLIT_OP(floor, 1, floor(a), a)
+SPLIT_OP(ceil, 1, ceil(a), a)
+SPLIT_OP(round, 1, rint(a), a)
+SPLIT_OP(trunc, 1, trunc(a), a)
+FLOAT_OP(sqrt, 1, sqrt(a))
+FLOAT_OP(rsqrt, 1, 1 / sqrt(a))
+FLOAT_OP(reciprocal, 1, 1 / a)
+FLOAT_OP(exp, 1, exp(a))
+FLOAT_OP(expm1, 1, expm1(a))
+FLOAT_OP(log, 1, log(a))
+FLOAT_OP(log1p, 1, log1p(a))
+FLOAT_OP(log2, 1, log2(a))
+FLOAT_OP(sin, 1, sin(a))
+FLOAT_OP(cos, 1, cos(a))
+FLOAT_OP(tan, 1, tan(a))
+FLOAT_OP(asin, 1, asin(a))
+FLOAT_OP(acos, 1, acos(a))
+FLOAT_OP(atan, 1, atan(a))
+FLOAT_OP(sinh, 1, sinh(a))
+FLOAT_OP(cosh, 1, cosh(a))
+FLOAT_OP(tanh, 1, tanh(a))
+FLOAT_OP(erf, 1, erf(a))
+FLOAT_OP(sigmoid, 1, 1 / (1 + exp(-a)))
+FLOAT_OP(silu, 1, a / (1 + exp(-a)))
+FLOAT_OP(leaky_relu, 1, a > 0 ? a : p * a)
+FLOAT_OP(elu, 1, a > 0 ? a : p * expm1(a))
+FLOAT_OP(gelu, 1, a / 2 * (1 + erf(a * (T)M_SQRT1_2)))
+FLOAT_OP(gelu_tanh, 1, a / 2 * (1 + tanh((T)(M_2_SQRTPI * M_SQRT1_2) * (a + (T)0.044715 * a * a * a))))
+FLOAT_OP(softplus, 1, a * p > q ? a : log1p(exp(a * p)) / p)
+TEST_OP(isnan, 1, a != a)
+TEST_OP(isinf, 1, (a == a) & (a - a != 0))
+TEST_OP(isfinite, 1, a - a == 0)
+TEST_OP(logical_not, 1, a == 0)
+
+ANY_OP(add, 2, a + p * b)
+ANY_OP(sub, 2, a - p * b)
+ANY_OP(mul, 2, a * b)
+FLOAT_OP(div, 2, a / b)
+SPLIT_OP(pow, 2, pow(a, b), integer_power(a, b))
+SPLIT_OP(remainder, 2, float_remainder(a, b), integer_remainder(a, b))
+SPLIT_OP(floor_divide, 2, float_floor_divide(a, b), integer_floor_divide(a, b))
+FLOAT_OP(atan2, 2, atan2(a, b))
+ANY_OP(maximum, 2, LARGER(a, b))
+ANY_OP(minimum, 2, SMALLER(a, b))
+TEST_OP(eq, 2, a == b)
+TEST_OP(ne, 2, a != b)
+TEST_OP(lt, 2, a < b)
+TEST_OP(le, 2, a <= b)
+TEST_OP(gt, 2, a > b)
+TEST_OP(ge, 2, a >= b)
+TEST_OP(logical_and, 2, (a != 0) & (b != 0))
+TEST_OP(logical_or, 2, (a != 0) | (b != 0))
+TEST_OP(logical_xor, 2, (a != 0) ^ (b != 0))
+
+ANY_OP(where, 3, a != 0 ? b : c)
+ANY_OP(clamp, 3, SMALLER(LARGER(a, b), c))
+FLOAT_OP(lerp, 3, c < (T)0.5 ? a + c * (b - a) : b - (1 - c) * (b - a))
+ANY_OP(masked_fill, 3, b != 0 ? c : a)
+/* clang-format on */
+
+#undef ANY_OP
+#undef SPLIT_OP
+#undef FLOAT_OP
+#undef TEST_OP

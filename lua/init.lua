@@ -1,0 +1,66 @@
+--- Moth: tensors, ops, and scripts that intercept them. Each op is also a function here, such as `moth.add`.
+local blocks = require("moth.internal.blocks")
+local call = require("moth.internal.call")
+local foreign = require("moth.internal.foreign")
+local keys = require("moth.internal.keys")
+local layers = require("moth.internal.layers")
+local library = require("moth.internal.library")
+local memory = require("moth.internal.memory")
+local ops = require("moth.internal.ops")
+local scope = require("moth.internal.scope")
+local tensor = require("moth.internal.tensor")
+
+---@class moth
+---@field nn moth.nn
+---@field optim moth.optim
+---@field [string] function
+local moth = {
+  version = foreign.version,
+  is_tensor = tensor.is_tensor,
+  from_pointer = require("moth.internal.host").from_pointer,
+
+  mode = keys.mode,
+  wrapper = keys.wrapper,
+  fallthrough = layers.fallthrough,
+  with = blocks.with,
+  without = blocks.without,
+  map = call.map,
+  explain = require("moth.internal.explain").explain,
+
+  library = library.open,
+  ops = library.namespaces,
+  op = ops.find,
+  list_ops = ops.list,
+
+  scope = scope.scope,
+  unscoped = scope.unscoped,
+  memory = memory.report,
+  configure = memory.configure,
+  seed = memory.seed,
+  clock = foreign.clock,
+}
+
+local LOADED_ON_USE = { nn = "moth.nn", optim = "moth.optim" }
+setmetatable(moth, {
+  __index = function(_, name)
+    if not LOADED_ON_USE[name] then return nil end
+    moth[name] = require(LOADED_ON_USE[name])
+    return moth[name]
+  end,
+})
+
+-- The scripts below are written against the module, as a user's are.
+package.loaded.moth = moth
+library.publish_builtins(moth)
+require("moth.internal.sugar")
+require("moth.internal.composites.shapes")
+require("moth.internal.composites.maths")
+
+local autograd = require("moth.wrappers.autograd")
+
+--- Calls `fn` without recording gradients, and returns its results.
+---@param fn function
+---@return any ...
+function moth.no_grad(fn, ...) return blocks.without(autograd, fn, ...) end
+
+return moth

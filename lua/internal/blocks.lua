@@ -1,0 +1,65 @@
+--- Blocks: functions that run with a key included or excluded.
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local layers = require("moth.internal.layers")
+
+local pcall, leave = pcall, foreign.leave
+
+local blocks = {}
+
+---@return any ...
+local function pass(...) return ... end
+
+--- Calls `fn`, but not as a tail call, which would make the pcall around it several times slower.
+---@param fn function
+---@return any ...
+function blocks.shim(fn, ...) return pass(fn(...)) end
+
+local shim = blocks.shim
+
+--- The third argument is the block's layer, which is passed only to keep it from the collector until now.
+---@param ok boolean
+---@return any ...
+local function finish(track, depth, _, ok, ...)
+  leave(track, depth)
+  if not ok then error((...), 0) end
+  return ...
+end
+
+--- Calls `fn` in a frame that has been entered, and leaves the frame, also on an error.
+---@param layer moth.Layer?
+---@param fn function
+---@return any ...
+function blocks.run(track, depth, layer, fn, ...) return finish(track, depth, layer, pcall(shim, fn, ...)) end
+
+--- Calls `fn` with `key` included, and returns its results.
+---@param key moth.Key
+---@param fn function
+---@return any ...
+function blocks.with(key, fn, ...)
+  local layer = layers.of(key)
+  errors.check(layer, "with", "the first argument", "a mode or a wrapper", key)
+  errors.check(errors.is_callable(fn), "with", "the second argument", "a function", fn)
+  local track, depth = foreign.enter(layer --[[@as moth.Layer]].native, true)
+  return blocks.run(track, depth, layer, fn, ...)
+end
+
+--- Calls `fn` with `key` excluded, and returns its results. A name stands for every key that has it.
+---@param key moth.Key|string
+---@param fn function
+---@return any ...
+function blocks.without(key, fn, ...)
+  local found = layers.find(key)
+  errors.check(found[1], "without", "the first argument", "a mode, a wrapper or the name of one", key)
+  errors.check(errors.is_callable(fn), "without", "the second argument", "a function", fn)
+  if not found[2] and found[1].kind == "backend" then
+    errors.raise("without: the backend '%s' cannot be excluded", key)
+  end
+  local track, depth = foreign.enter(found[1].native, false)
+  for i = 2, #found do
+    foreign.enter(found[i].native, false)
+  end
+  return blocks.run(track, depth, nil, fn, ...)
+end
+
+return blocks

@@ -1,0 +1,126 @@
+--- The boxed call that a handler gets, and `moth.map`.
+local blocks = require("moth.internal.blocks")
+local dispatch = require("moth.internal.dispatch")
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local ops = require("moth.internal.ops")
+
+local getmetatable, setmetatable, type = getmetatable, setmetatable, type
+local Tensor = foreign.Tensor
+
+--- The arguments are `call[1]` to `call[call.n]`, in schema order, with defaults filled in.
+---@class moth.Call
+---@field op moth.Op
+---@field n integer
+---@field _written table?
+---@field [integer] any
+local Call = ops.call_methods
+
+Call.forward = dispatch.forward
+
+---@param name string
+---@return any
+function Call:arg(name)
+  for i, arg in ipairs(self.op.args) do
+    if arg.name == name then return self[i] end
+  end
+  self:error("there is no argument %s in %s", errors.show(name), self.op.schema)
+end
+
+--- The tensors among the arguments, those in lists too.
+---@return moth.Tensor[]
+function Call:tensors()
+  local found = {}
+  for _, i in ipairs(getmetatable(self).tensor_args) do
+    local arg = self[i]
+    for _, item in ipairs(errors.is_table(arg) and arg or { arg }) do
+      if getmetatable(item) == Tensor then found[#found + 1] = item end
+    end
+  end
+  return found
+end
+
+--- Runs a composite op as its parts. They start again at the key whose handler has this call.
+---@return any
+function Call:decompose()
+  if not self.op.tags.composite then self:error("it is a primitive, and has no parts") end
+  local track, depth = foreign.resume(getmetatable(self).id)
+  if not track then return (dispatch.expand(self)) end
+  return (blocks.run(track, depth, nil, dispatch.expand, self))
+end
+
+--- Raises an error that names the op, at the line that called it.
+---@param format string
+function Call:error(format, ...) errors.raise("%s: %s", self.op.name, format:format(...)) end
+
+--- The script line that called the op, as "file:line".
+---@return string
+function Call:source() return errors.position() or "?" end
+
+errors.roles[Call.error], errors.roles[Call.source], errors.roles[Call.decompose] = "proxy", "proxy", "proxy"
+
+local call = {}
+
+---@param value any
+---@param seen table<table, table>? the tables that are being copied, in case of a cycle
+---@return any
+local function map_table(value, fn, a, b, seen)
+  local copy = {}
+  if seen then seen[value] = copy end
+  for key, item in pairs(value) do
+    if type(item) == "table" and not getmetatable(item) then
+      seen = seen or { [value] = copy }
+      copy[key] = seen[item] or map_table(item, fn, a, b, seen)
+    else
+      copy[key] = call.transform(item, fn, a, b)
+    end
+  end
+  return copy
+end
+
+---@param boxed moth.Call
+---@param details moth.OpDetails
+---@return moth.Call
+local function map_call(boxed, details, fn, a, b)
+  local copy = { boxed[1], boxed[2], boxed[3], boxed[4] }
+  for i = 5, boxed.n do
+    copy[i] = boxed[i]
+  end
+  local positions = details.tensor_args
+  for k = 1, #positions do
+    local i = positions[k]
+    copy[i] = call.transform(boxed[i], fn, a, b)
+  end
+  if details.written_args then copy._written = boxed._written end
+  setmetatable(copy, details)
+  return copy
+end
+
+--- Like `map`, with `fn(t, a, b)`, which saves the caller a closure.
+---@param value any
+---@param fn fun(t: moth.Tensor, a: any, b: any): any
+---@return any
+function call.transform(value, fn, a, b)
+  if type(value) ~= "table" then return value end
+  local metatable = getmetatable(value)
+  if metatable == Tensor then return (fn(value, a, b)) end
+  if not metatable then return (map_table(value, fn, a, b)) end
+  if type(metatable) == "table" and metatable.tensor_args then return (map_call(value, metatable, fn, a, b)) end
+  return value
+end
+
+---@param t moth.Tensor
+---@param fn function
+local function apply(t, fn) return (fn(t)) end
+
+--- Copies a call, a plain table or a result, with `fn` applied to each tensor in it.
+---@generic T
+---@param value T
+---@param fn fun(t: moth.Tensor): any
+---@return T
+function call.map(value, fn)
+  errors.check(errors.is_callable(fn), "map", "the second argument", "a function", fn)
+  return (call.transform(value, apply, fn))
+end
+
+return call

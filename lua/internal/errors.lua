@@ -1,0 +1,107 @@
+--- Errors that blame the script's line, and the checks that the public functions share.
+local foreign = require("moth.internal.foreign")
+
+local getinfo, getlocal = debug.getinfo, debug.getlocal
+
+local errors = {}
+
+--- What the dispatcher's own functions mean on the stack. A "proxy" acts for the caller of the op, so the frames
+--- from it to the next "handler" are passed over. A "composite" has its call as its first local.
+---@type table<function, "proxy"|"handler"|"composite">
+errors.roles = {}
+
+--- The innermost line that is not Moth's, and the outermost composite on the way to it.
+---@return string? position
+---@return string? composite
+function errors.position()
+  local level, passing, first_passed, composite = 2, false, nil, nil
+  while true do
+    local frame = getinfo(level, "Slf")
+    if not frame then return first_passed, composite end
+    local role = errors.roles[frame.func]
+    if role == "composite" then
+      local _, call = getlocal(level, 1)
+      composite = call.op.name
+    elseif role then
+      passing = role == "proxy"
+    elseif frame.currentline > 0 and not frame.source:find("^=moth/") then
+      local position = frame.short_src .. ":" .. frame.currentline
+      if not passing then return position, composite end
+      first_passed = first_passed or position
+    end
+    level = level + 1
+  end
+end
+
+---@param format string
+function errors.raise(format, ...)
+  local message = format:format(...)
+  local position, composite = errors.position()
+  if composite and message:sub(1, #composite + 1) ~= composite .. ":" then message = composite .. ": " .. message end
+  error(position and position .. ": " .. message or message, 0)
+end
+
+foreign.raise = errors.raise
+
+--- A short form of any value, for a message.
+---@param value any
+---@return string
+function errors.show(value)
+  local kind = type(value)
+  if kind == "string" then return ("%q"):format(value:sub(1, 60)) end
+  if kind == "number" or kind == "boolean" or kind == "nil" then return tostring(value) end
+  return getmetatable(value) == foreign.Tensor and "a tensor" or "a " .. kind
+end
+
+--- Raises "who: what must be wanted, got value" unless `ok`.
+---@param ok any
+---@param who string
+---@param what string
+---@param wanted string
+---@param value any
+function errors.check(ok, who, what, wanted, value)
+  if not ok then errors.raise("%s: %s must be %s, got %s", who, what, wanted, errors.show(value)) end
+end
+
+---@param value any
+---@return boolean
+function errors.is_callable(value)
+  local metatable = type(value) ~= "function" and getmetatable(value)
+  return type(value) == "function" or (type(metatable) == "table" and metatable.__call ~= nil)
+end
+
+---@param value any
+---@return boolean
+function errors.is_table(value) return type(value) == "table" and getmetatable(value) ~= foreign.Tensor end
+
+--- Whether `value` is a whole number from `least` to 2^53.
+---@param value any
+---@param least number
+---@return boolean
+function errors.is_whole(value, least)
+  return type(value) == "number" and value >= least and value <= 2 ^ 53 and value % 1 == 0
+end
+
+--- Checks a table of options against the Lua type of each, and returns it; an empty one if it is nil.
+---@param who string
+---@param options any
+---@param types table<string, string> a type's name, or "any"
+---@return table
+function errors.options(who, options, types)
+  if options == nil then return {} end
+  errors.check(errors.is_table(options), who, "the options", "a table", options)
+  for name, value in pairs(options) do
+    if not types[name] then
+      local known = {}
+      for each in pairs(types) do
+        known[#known + 1] = each
+      end
+      table.sort(known)
+      errors.raise("%s: there is no option %s; the options are %s", who, errors.show(name), table.concat(known, ", "))
+    end
+    errors.check(types[name] == "any" or type(value) == types[name], who, name, "a " .. types[name], value)
+  end
+  return options
+end
+
+return errors

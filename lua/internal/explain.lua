@@ -1,0 +1,100 @@
+--- Which layers a call reaches, and what is registered for an op.
+local blocks = require("moth.internal.blocks")
+local dispatch = require("moth.internal.dispatch")
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local layers = require("moth.internal.layers")
+local ops = require("moth.internal.ops")
+
+local explain = {}
+
+---@class moth.Explanation
+---@field key string
+---@field how "handler"|"fallback"|"composite"|"kernel"
+---@field source string
+
+-- As in src/dispatch.h.
+local NATIVE, HANDLER, FALLBACK = 0, 1, 2
+
+---@param fn any
+---@return string
+local function source_of(fn)
+  local info = type(fn) == "function" and debug.getinfo(fn, "S")
+  return info and info.short_src .. ":" .. info.linedefined or tostring(fn)
+end
+
+---@param layer moth.Layer
+---@param route integer
+---@param id integer
+---@return moth.Explanation
+local function describe(layer, route, id)
+  if route == NATIVE then
+    return { key = layer.name, how = "kernel", source = foreign.kernel_source(id, layer.name) }
+  end
+  if route == FALLBACK then return { key = layer.name, how = "fallback", source = source_of(layer.fallback) } end
+  local how = route ~= HANDLER and "composite" or layer.kind == "backend" and "kernel" or "handler"
+  local registered = assert(layers.registered(route == HANDLER and layer or layers.composites, id))
+  return { key = layer.name, how = how, source = source_of(registered.origin) }
+end
+
+--- Enters each layer's frame as a real call would, but runs no handler.
+---@param call moth.Call
+---@param found moth.Explanation[]
+local function descend(call, found)
+  local id = getmetatable(call).id
+  local _, layer, route, track, depth = foreign.explain(id, call)
+  blocks.run(track, depth, layer, function()
+    found[#found + 1] = describe(layer, route, id)
+    if layer.kind == "backend" or found[#found].how == "composite" then return end
+    if layer.kind == "mode" or layer.kind == "autograd" then return descend(call, found) end
+    for _, t in ipairs(call:tensors()) do -- what lies under a tensor without storage, only its handler knows
+      if layer.key:is(t) and not rawget(t, "inner") then return end
+    end
+    descend(layer.key:unwrap(call), found)
+  end)
+end
+
+--- Lists the layers that a call would reach if each forwarded it, the highest first.
+---@param name string
+---@return moth.Explanation[]
+function explain.explain(name, ...)
+  ops.outline("explain", name)
+  local family, found = ops.matching(name), {}
+  descend(dispatch.box({ name = name, unpack(family) }, ...), found)
+  return found
+end
+
+---@param id integer
+---@return string[]
+local function registrations(id)
+  local lines = {}
+  local function add(key, how, source) lines[#lines + 1] = ("  %-12s %-10s %s"):format(key, how, source) end
+  for _, layer in pairs(layers.all) do
+    local registered = layers.registered(layer, id)
+    local native = layer.kind == "backend" and foreign.kernel_source(id, layer.name)
+    if registered then
+      add(layer.name, layer.kind == "backend" and "kernel" or "handler", source_of(registered.origin))
+    end
+    if native then add(layer.name, registered and "overridden" or "kernel", native) end
+  end
+  table.sort(lines)
+  local composite = layers.registered(layers.composites, id)
+  if composite then add("(any)", "composite", source_of(composite.origin)) end
+  return lines
+end
+
+---@param name string
+---@return string
+function explain.dump(name)
+  local parts = {}
+  for _, outline in ipairs(ops.matching(name)) do
+    parts[#parts + 1] = ops.details[outline.id].op.schema
+    for _, line in ipairs(registrations(outline.id)) do
+      parts[#parts + 1] = line
+    end
+  end
+  if not parts[1] then errors.raise("dump: %s has gone, as its library was closed", name) end
+  return table.concat(parts, "\n")
+end
+
+return explain

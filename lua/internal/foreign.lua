@@ -1,0 +1,19 @@
+--- The C half of the binding (src/lua), with its FFI functions made callable.
+local ffi = require("ffi")
+
+---@class moth.Foreign
+---@field [string] any
+local foreign = require("moth.internal.native")
+
+for name, row in pairs(foreign.ffi) do
+  foreign[name] = ffi.cast(row.type, row.address)
+end
+foreign.state = ffi.cast("void *", foreign.bridge)
+
+local clock = foreign.clock
+
+--- Seconds on a clock that never goes back.
+---@return number
+function foreign.clock() return (clock()) end
+
+return foreign

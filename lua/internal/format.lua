@@ -1,0 +1,131 @@
+--- A tensor as text: aligned columns, with the middle of a large tensor left out.
+local errors = require("moth.internal.errors")
+local moth = require("moth")
+local tensor = require("moth.internal.tensor")
+
+local SUMMARY_FROM, EDGE, LINE_WIDTH, GAP = 1000, 3, 80, "..."
+
+--- The elements as nested lists. In a summary, GAP stands for the middle of each long dimension.
+---@param t moth.Tensor
+---@param summary boolean
+---@return any
+local function visible(t, summary)
+  if not summary or t:ndim() == 0 then return t:totable() end
+  local size, items = t:size(1), {}
+  for i = 1, math.min(size, 2 * EDGE + 1) do
+    local shortened = size > 2 * EDGE
+    items[i] = shortened and i == EDGE + 1 and GAP or visible(t[shortened and i > EDGE and i - 2 * EDGE - 2 or i], true)
+  end
+  return items
+end
+
+---@param items any
+---@param visit fun(element: number|boolean)
+local function each_element(items, visit)
+  if type(items) ~= "table" then return items ~= GAP and visit(items) end
+  for _, item in ipairs(items) do
+    each_element(item, visit)
+  end
+end
+
+--- Chooses one notation for all the elements, as PyTorch does.
+---@param items any
+---@param is_float boolean
+---@return fun(element: number|boolean): string
+local function notation(items, is_float)
+  local least, most, whole = math.huge, 0, true
+  each_element(is_float and items or {}, function(x)
+    local size = math.abs(x --[[@as number]])
+    if size > 0 and size < math.huge then
+      least, most, whole = math.min(least, size), math.max(most, size), whole and size % 1 == 0
+    end
+  end)
+  local pattern = whole and "%.0f." or "%.4f"
+  if most > 1e8 or most / least > 1000 or least < 1e-4 then pattern = "%.4e" end
+  return function(x)
+    if type(x) == "boolean" or x ~= x or math.abs(x) == math.huge then return tostring(x) end
+    return (is_float and pattern or "%.0f"):format(x)
+  end
+end
+
+---@param items any
+---@param ndim integer
+---@param indent integer
+---@param show fun(element: any): string
+---@return string
+local function layout(items, ndim, indent, show)
+  if items == GAP then return GAP end
+  if ndim == 0 then return show(items) end
+  local text, column, margin = {}, indent + 1, (" "):rep(indent + 1)
+  for i, item in ipairs(items) do
+    local piece = layout(item, ndim - 1, indent + 1, show)
+    if i > 1 and (ndim > 1 or column + #piece + 3 > LINE_WIDTH) then
+      piece, column = "," .. ("\n"):rep(math.max(ndim - 1, 1)) .. margin .. piece, indent + 1 + #piece
+    else
+      piece = (i > 1 and ", " or "") .. piece
+      column = column + #piece
+    end
+    text[i] = piece
+  end
+  return "{" .. table.concat(text) .. "}"
+end
+
+---@param t moth.Tensor
+---@param indent integer
+---@return string
+local function elements(t, indent)
+  local items = visible(t, t:numel() > SUMMARY_FROM)
+  local show, width = notation(items, t:is_floating_point()), 0
+  each_element(items, function(x) width = math.max(width, #show(x)) end)
+  return layout(items, t:ndim(), indent, function(x) return (" "):rep(width - #show(x)) .. show(x) end)
+end
+
+---@param value any
+---@return string
+local function brief(value)
+  if not errors.is_table(value) or getmetatable(value) then return errors.show(value) end
+  local parts = {}
+  for i = 1, math.min(#value, 8) do
+    parts[i] = errors.show(value[i])
+  end
+  return "{" .. table.concat(parts, ", ") .. (next(value) and #parts ~= math.max(#value, 1) and " ...}" or "}")
+end
+
+---@param t moth.Tensor
+---@return string[]
+local function fields_of(t)
+  local fields = {}
+  for name, value in next, t do
+    if name ~= "inner" and not tensor.is_reserved(name) then fields[#fields + 1] = name .. "=" .. brief(value) end
+  end
+  table.sort(fields)
+  return fields
+end
+
+---@param t moth.Tensor
+---@param indent integer
+---@return string
+local function format(t, indent)
+  if tensor.is_freed(t) then return "tensor(freed)" end
+  if tensor.is(t, "revoked", "print") then return "tensor(revoked)" end
+  local layer, inner = rawget(t, "_layer"), rawget(t, "inner")
+  local name, parts = layer and layer.name or "tensor", {}
+  local shown = tensor.is(t, "has_data", "print") and t:numel() > 0
+  if layer and tensor.is_tensor(inner) then
+    parts[1] = format(inner, indent + #name + 1)
+  else
+    parts[1] = shown and moth.no_grad(elements, t, indent + #name + 1) or "shape=" .. brief(t:shape())
+    local evident = t:dtype() == "float32" or (shown and (t:dtype() == "int64" or t:dtype() == "bool"))
+    if not evident then parts[#parts + 1] = "dtype=" .. brief(t:dtype()) end
+    if t:device() ~= "cpu" then parts[#parts + 1] = "device=" .. brief(t:device()) end
+  end
+  if rawget(t, "_node") then parts[#parts + 1] = "requires_grad=true" end
+  for _, field in ipairs(layer and fields_of(t) or {}) do
+    parts[#parts + 1] = field
+  end
+  return name .. "(" .. table.concat(parts, ", ") .. ")"
+end
+
+---@param t moth.Tensor
+---@return string
+return function(t) return format(t, 0) end

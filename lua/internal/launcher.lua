@@ -1,0 +1,205 @@
+--- The command line of `moth`.
+local foreign = require("moth.internal.foreign")
+local layers = require("moth.internal.layers")
+local moth = require("moth")
+
+local USAGE = [=[
+usage: moth [--mode NAME|FILE]... [-e CODE]... [script.lua [args]]
+
+  --mode NAME|FILE  run under a built-in mode (%s) or the one that FILE returns;
+                    a later mode is inside an earlier one. Options follow a colon:
+                    --mode profile:by_line,trace=run.json
+  -e CODE           run CODE, before the script if there is one
+  --version         print the versions, the SIMD level and the BLAS in use
+  --help            print this
+]=]
+
+--- Ends the run with a message and no traceback.
+---@param format string
+local function refuse(format, ...) error({ refusal = format:format(...) }, 0) end
+
+---@return string
+local function builtin_modes()
+  local names = {}
+  for module in pairs(package.preload) do
+    names[#names + 1] = module:match("^moth%.modes%.(.*)")
+  end
+  table.sort(names)
+  return table.concat(names, ", ")
+end
+
+local function print_version()
+  print(("moth %s, on %s"):format(moth.version, jit.version))
+  for _, backend in ipairs(layers.backends) do
+    local description = foreign.describe_backend(backend.name)
+    if description then print(("%s: %s"):format(backend.name, description)) end
+  end
+end
+
+--- Reads "a,b=2,c=text" as { a = true, b = 2, c = "text" }.
+---@param text string
+---@return table
+local function parse_options(text)
+  local options = {}
+  for item in text:gmatch("[^,]+") do
+    local name, value = item:match("^([^=]*)=(.*)$")
+    options[name or item] = not name or value == "true" or (value ~= "false" and (tonumber(value) or value))
+  end
+  return options
+end
+
+---@param path string
+---@return boolean
+local function exists(path)
+  local file = io.open(path)
+  return file ~= nil and file:close() == true
+end
+
+---@param given string
+---@return moth.Mode
+local function load_mode(given)
+  local name, options = given:match("^(.-):([%a_].*)$")
+  if not name or exists(given) then
+    name, options = given, nil
+  end
+  local made
+  if package.preload["moth.modes." .. name] then
+    made = require("moth.modes." .. name)
+  elseif exists(name) then
+    local chunk, fault = loadfile(name)
+    made = (chunk or refuse("%s", fault))()
+  else
+    refuse("'%s' is neither a file nor a built-in mode (%s)", name, builtin_modes())
+  end
+  if type(made) == "function" then
+    made = made(options and parse_options(options))
+  elseif options then
+    refuse("%s returns no function, so it takes no options", name)
+  end
+  return layers.of(made) and made or refuse("%s must return a mode, or a function that makes one", name)
+end
+
+---@class moth.Command
+---@field modes string[]
+---@field code string[]
+---@field script integer? the position of its name
+---@field query "--help"|"--version"?
+
+---@param words string[]
+---@return moth.Command
+local function parse(words)
+  local command, i = { modes = {}, code = {} }, 1
+  while words[i] and words[i]:find("^%-.") and words[i] ~= "--" do
+    local word = words[i] == "-h" and "--help" or words[i]
+    local list = word == "--mode" and command.modes or word == "-e" and command.code
+    if list then
+      i = i + 1
+      list[#list + 1] = words[i] or refuse("%s needs a value; see moth --help", word)
+    elseif word:find("^%-%-mode=") then
+      table.insert(command.modes, word:sub(#"--mode=" + 1))
+    elseif word == "--help" or word == "--version" then
+      command.query = word
+    else
+      refuse("there is no option %s; see moth --help", word)
+    end
+    i = i + 1
+  end
+  i = words[i] == "--" and i + 1 or i
+  command.script = words[i] and i
+  return command
+end
+
+--- The modes that are on, the innermost last.
+---@type moth.Mode[]
+local active = {}
+
+--- Switches the modes off and has each report, once.
+local function finish()
+  local modes = active
+  active = {}
+  for _, mode in ipairs(modes) do
+    mode:include(false)
+  end
+  for _, mode in ipairs(modes) do
+    if mode.report then mode:report() end
+  end
+end
+
+--- Compiles the code and the script, so that a syntax error comes before any work.
+---@param command moth.Command
+---@param words string[]
+---@return function[]
+local function compile(command, words)
+  local chunks = {}
+  local function add(chunk, fault) chunks[#chunks + 1] = chunk or refuse("%s", fault) end
+  for _, code in ipairs(command.code) do
+    add(loadstring(code, "=(command line)"))
+  end
+  local path = command.script and words[command.script]
+  if path then
+    add(loadfile(path ~= "-" and path or nil))
+    package.path = (path:match("^(.*/)") or "./") .. "?.lua;" .. package.path
+  end
+  return chunks
+end
+
+---@param words string[]
+local function run(words)
+  local command = parse(words)
+  if command.query == "--version" then return print_version() end
+  if command.query then return io.write(USAGE:format(builtin_modes())) end
+  if not command.script and not command.code[1] then refuse("give a script, or -e CODE; see moth --help") end
+  local arg = {}
+  for i = 0, #words do
+    arg[i - (command.script or #words + 1)] = words[i]
+  end
+  rawset(_G, "arg", arg)
+  local chunks, modes = compile(command, words), {}
+  for i, name in ipairs(command.modes) do
+    modes[i] = load_mode(name)
+  end
+  for _, mode in ipairs(modes) do
+    mode:include(true)
+  end
+  active = modes
+  for _, chunk in ipairs(chunks) do
+    chunk(unpack(arg))
+  end
+end
+
+---@param fault any
+---@return string
+local function explain(fault)
+  if type(fault) == "table" and fault.refusal then return fault.refusal end
+  local lines = { tostring(fault) }
+  for line in debug.traceback("", 2):gmatch("\n\t([^\n]*)") do
+    if not line:find("^moth/") and not line:find("^%[") then lines[#lines + 1] = "  from " .. line end
+  end
+  return table.concat(lines, "\n")
+end
+
+---@param fn function
+---@return boolean
+local function attempt(fn, ...)
+  local ok, fault = xpcall(fn, explain, ...)
+  if not ok then
+    io.stdout:flush()
+    io.stderr:write("moth: ", fault, "\n")
+  end
+  return ok
+end
+
+--- Runs a command line, and returns the exit status.
+---@param words string[] from 0
+---@return integer
+return function(words)
+  -- The default 512 KB of machine code runs out at about a thousand hot call sites.
+  require("jit.opt").start("maxmcode=16384", "maxtrace=16000")
+  local exit = os.exit
+  rawset(os, "exit", function(...)
+    if attempt(finish) then exit(...) end
+    exit(1)
+  end)
+  local ran = attempt(run, words)
+  return attempt(finish) and ran and 0 or 1
+end

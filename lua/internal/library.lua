@@ -1,0 +1,278 @@
+--- Libraries: ops, kernels, composites and derivatives that scripts define.
+local dispatch = require("moth.internal.dispatch")
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local layers = require("moth.internal.layers")
+local ops = require("moth.internal.ops")
+local tensor = require("moth.internal.tensor")
+
+local library = {
+  --- The function of each op, by namespace: `moth.ops.game.damp`.
+  ---@type table<string, table<string, function>>
+  namespaces = { core = {} },
+}
+
+--- Where the library that owns each namespace was opened.
+local owners = { core = "Moth" }
+
+--- The module `moth`, which also has the ops of `core`.
+local module
+
+--- The names whose overloads never change, so that their functions can be the faster kind.
+local builtin = {}
+
+---@param list table
+---@param item any
+local function remove_from(list, item)
+  for i = #list, 1, -1 do
+    if list[i] == item then table.remove(list, i) end
+  end
+end
+
+--- Makes the places that hold an op's function agree with whether the op exists.
+---@param family moth.Family
+local function publish(family)
+  local namespace, name = family.name:match("^(.*)::(.*)$")
+  namespace, name = namespace or "core", name or family.name
+  family.entry = family.entry or dispatch.entry(family, builtin[name] and namespace == "core")
+  library.namespaces[namespace][name] = family[1] and family.entry
+  if namespace == "core" then
+    module[name] = family[1] and family.entry
+    tensor.methods[name] = family[1] and family[1].method and family.entry or nil
+  end
+end
+
+---@param moth table
+function library.publish_builtins(moth)
+  module = moth
+  for name, family in pairs(ops.families) do
+    builtin[name] = true
+    publish(family)
+  end
+end
+
+---@class moth.Registration
+---@field private undo function?
+local Registration = {}
+Registration.__index = Registration
+
+--- Undoes the registration. Doing so twice is harmless.
+function Registration:remove()
+  local undo = self.undo
+  self.undo = nil
+  if undo then undo() end
+end
+
+---@class moth.Library
+---@field namespace string
+---@field package _owner boolean
+---@field package _registrations moth.Registration[]? nil once closed
+local Library = {}
+Library.__index = Library
+
+---@param self moth.Library
+---@param who string
+local function check_open(self, who)
+  if getmetatable(self) ~= Library then errors.raise("%s: call it on a library, with a colon", who) end
+  if not self._registrations then errors.raise("%s: the library '%s' is closed", who, self.namespace) end
+end
+
+---@param self moth.Library
+---@param undo function
+---@return moth.Registration
+local function register(self, undo)
+  local registrations, registration = assert(self._registrations), setmetatable({}, Registration)
+  rawset(registration, "undo", function()
+    remove_from(registrations, registration)
+    undo()
+  end)
+  registrations[#registrations + 1] = registration
+  return registration
+end
+
+--- Puts the library's namespace before a name or a schema. Built-in ops have none.
+---@param self moth.Library
+---@param who string
+---@param text any
+---@return string
+local function qualify(self, who, text)
+  check_open(self, who)
+  errors.check(type(text) == "string" and not text:find("%z"), who, "the first argument", "a string", text)
+  local namespace, rest = text:match("^%s*([%w_]+)::(.*)$")
+  if namespace and namespace ~= self.namespace then
+    errors.raise("%s: %s is not in the namespace '%s' of this library", who, errors.show(text), self.namespace)
+  end
+  return (self.namespace == "core" and "" or self.namespace .. "::") .. (rest or text:match("^%s*(.*)$"))
+end
+
+local TAGS = foreign.tag_names()
+
+---@param tags table<string, boolean>?
+---@return integer
+local function tag_bits(tags)
+  local bits = 0
+  for name, on in pairs(tags or {}) do
+    errors.check(TAGS[name] or name == "composite", "def", "each key of tags", "a tag, such as pointwise", name)
+    bits = bits + (on and TAGS[name] or 0)
+  end
+  return bits
+end
+
+---@param schema string
+local function check_free(schema)
+  local name, overload = schema:match("^([%w_:]*)%s*%.?%s*([%w_]*)")
+  local family = ops.families[name] or {}
+  for _, outline in ipairs(family) do
+    if outline.overload == overload or builtin[name] then
+      local schema_there = ops.details[outline.id].op.schema
+      errors.raise("def: %s is defined already, at %s, as %s", name, outline.source or "start-up", schema_there)
+    end
+  end
+  if not family[1] and not name:find("::") and (module[name] or tensor.methods[name] or tensor.properties[name]) then
+    errors.raise("def: moth or its tensors already have something named %s", name)
+  end
+end
+
+--- Declares an op.
+---@param schema string
+---@param options { tags: table<string, boolean>? }?
+---@return moth.Registration
+function Library:def(schema, options)
+  schema = qualify(self, "def", schema)
+  local bits = tag_bits(errors.options("def", options, { tags = "table" }).tags)
+  check_free(schema)
+  local outline = foreign.define(schema, bits)
+  outline.source = errors.position()
+  local family = ops.add(outline)
+  layers.notice(outline.id)
+  publish(family)
+  return register(self, function()
+    foreign.undefine(outline.id)
+    remove_from(family, outline)
+    publish(family)
+  end)
+end
+
+--- Makes a handler of a function that takes and returns plain values.
+---@param fn function
+---@param outline moth.Outline
+---@return moth.Handler
+local function boxed(fn, outline)
+  local count = outline.arg_count
+  if outline.result_count > 1 then
+    return function(_, call) return { fn(unpack(call, 1, count)) } end
+  end
+  return function(_, call) return (fn(unpack(call, 1, count))) end
+end
+
+---@param key any
+---@return moth.Layer
+local function layer_for(key)
+  local found = layers.find(key)
+  if found[2] then errors.raise("impl: %d keys are named '%s'; pass the key itself", #found, key) end
+  return found[1] or errors.raise("impl: there is no key %s", errors.show(key))
+end
+
+--- Implements an op for one key or, without a key, as a composite of other ops. The newest wins.
+---@param name string
+---@param key moth.Key|string|function
+---@param fn function|table?
+---@return moth.Registration
+function Library:impl(name, key, fn)
+  local outline, layer = ops.outline("impl", qualify(self, "impl", name)), layers.composites
+  if fn == nil and type(key) ~= "string" and not layers.of(key) then
+    fn = key
+  else
+    layer = layer_for(key)
+  end
+  local skips = fn == layers.fallthrough and layer.kind == "mode"
+  errors.check(skips or errors.is_callable(fn), "impl", "the last argument", "a function", fn)
+  local stack = layer.stacks[outline.id] or {}
+  local added = {
+    handler = skips and fn or boxed(fn --[[@as function]], outline),
+    origin = fn,
+  }
+  layer.stacks[outline.id], stack[#stack + 1] = stack, added
+  layers.refresh(layer, outline.id)
+  return register(self, function()
+    remove_from(stack, added)
+    layers.refresh(layer, outline.id)
+  end)
+end
+
+--- Gives an op its derivative: for each tensor argument, by name, `function(grad, out, ...)`. The newest wins.
+---@param name string
+---@param rules table<string, function>
+---@return moth.Registration
+function Library:derivative(name, rules)
+  local id = ops.outline("derivative", qualify(self, "derivative", name)).id
+  errors.check(errors.is_table(rules), "derivative", "the rules", "a table", rules)
+  local details, tensor_names, added = ops.details[id], {}, { rules = {} }
+  for _, i in ipairs(details.tensor_args) do
+    tensor_names[details.op.args[i].name] = true
+  end
+  for arg, rule in pairs(rules) do
+    if not tensor_names[arg] then
+      errors.raise("derivative: there is no tensor argument %s in %s", errors.show(arg), details.op.schema)
+    end
+    errors.check(errors.is_callable(rule), "derivative", "the rule for " .. arg, "a function", rule)
+    added.rules[arg] = rule
+  end
+  local stack = ops.derivatives[id] or {}
+  ops.derivatives[id], stack[#stack + 1] = stack, added
+  return register(self, function() remove_from(stack, added) end)
+end
+
+--- Undoes all of the library's registrations, and gives up its namespace. Doing so twice is harmless.
+function Library:close()
+  if getmetatable(self) == Library and not self._registrations then return end
+  check_open(self, "close")
+  local registrations = assert(self._registrations)
+  while registrations[1] do
+    registrations[#registrations]:remove()
+  end
+  self._registrations = nil
+  if self._owner then owners[self.namespace] = nil end
+end
+
+--- Opens a library that owns a namespace or, as a fragment, adds to one. It lasts until it is closed.
+---@param namespace string
+---@param options { fragment: boolean? }?
+---@return moth.Library
+function library.open(namespace, options)
+  local is_name = type(namespace) == "string" and namespace:find("^[%a_][%w_]*$")
+  errors.check(is_name, "library", "the namespace", "a name of letters, digits and underscores", namespace)
+  local owner = not errors.options("library", options, { fragment = "boolean" }).fragment
+  if owner and owners[namespace] then
+    errors.raise(
+      "library: '%s' is owned already, by %s; pass { fragment = true } to add to it",
+      namespace,
+      owners[namespace]
+    )
+  end
+  if owner then owners[namespace] = "the library opened at " .. (errors.position() or "?") end
+  library.namespaces[namespace] = library.namespaces[namespace] or {}
+  return setmetatable({ namespace = namespace, _owner = owner, _registrations = {} }, Library)
+end
+
+--- Defines built-in ops, each by its schema and, unless it is a primitive, its composite. A bare name in place of
+--- the schema gives the composite of an op that is in the op table, and has fused kernels.
+---@param overloads { [1]: string, [2]: function?, tags: table<string, boolean>? }[]
+function library.define_builtins(overloads)
+  local added = {}
+  for _, row in ipairs(overloads) do
+    local outline = row[1]:find("(", 1, true) and foreign.define(row[1], tag_bits(row.tags))
+    if outline then added[ops.add(outline)] = true end
+    outline = outline or ops.outline("define", row[1])
+    if row[2] then
+      layers.composites.stacks[outline.id] = { { handler = boxed(row[2], outline), origin = row[2] } }
+      layers.refresh(layers.composites, outline.id)
+    end
+  end
+  for family in pairs(added) do
+    builtin[family.name] = true
+    publish(family)
+  end
+end
+
+return library

@@ -1,0 +1,60 @@
+--- Settings, statistics, and the sweep that follows each cycle of the collector.
+local dispatch = require("moth.internal.dispatch")
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local host = require("moth.internal.host")
+
+local memory = {}
+
+local entry = "auto"
+
+local function choose_entry() dispatch.use_ffi(entry == "ffi" or (entry == "auto" and (jit.status()))) end
+
+--- Each sentinel is garbage at once, so its finalizer runs as the next cycle ends, and makes another.
+local sentinel = newproxy(true)
+getmetatable(sentinel).__gc = function()
+  if not foreign.sweep() then return end
+  host.drop_released()
+  choose_entry() -- a host may switch the compiler on or off at any time
+  newproxy(sentinel)
+end
+newproxy(sentinel)
+choose_entry()
+
+---@return { tensors: integer, bytes: integer, peak_bytes: integer, allocations: integer }
+function memory.report()
+  local tensors, bytes, peak_bytes, allocations = foreign.memory()
+  return { tensors = tensors, bytes = bytes, peak_bytes = peak_bytes, allocations = allocations }
+end
+
+local SETTINGS = { threads = "number", max_bytes = "number", gc = "string", entry = "string" }
+
+--- Changes the settings that are given. For `threads` and `max_bytes`, 0 is the default: all processors, no limit.
+---@param settings { threads: integer?, max_bytes: number?, gc: "auto"|"manual"?, entry: "auto"|"ffi"|"c"? }
+function memory.configure(settings)
+  settings = errors.options("configure", settings, SETTINGS)
+  local threads, max_bytes, gc, way = settings.threads, settings.max_bytes, settings.gc, settings.entry
+  if max_bytes and max_bytes > 2 ^ 53 then max_bytes = 0 end
+  errors.check(not threads or errors.is_whole(threads, 0), "configure", "threads", "an integer from 0", threads)
+  errors.check(not max_bytes or errors.is_whole(max_bytes, 0), "configure", "max_bytes", "an integer from 0", max_bytes)
+  errors.check(not gc or gc == "auto" or gc == "manual", "configure", "gc", '"auto" or "manual"', gc)
+  errors.check(
+    not way or way == "auto" or way == "ffi" or way == "c",
+    "configure",
+    "entry",
+    '"auto", "ffi" or "c"',
+    way
+  )
+  foreign.configure(threads and math.min(threads, 2 ^ 30), max_bytes, gc and gc == "manual")
+  entry = way or entry
+  choose_entry()
+end
+
+--- Starts the random stream again.
+---@param seed integer
+function memory.seed(seed)
+  errors.check(errors.is_whole(seed, -2 ^ 53), "seed", "the seed", "an integer", seed)
+  foreign.seed(seed)
+end
+
+return memory

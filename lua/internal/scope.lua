@@ -1,0 +1,140 @@
+--- Scopes: freeing the tensors that a function made, except those that are still needed.
+local blocks = require("moth.internal.blocks")
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local tensor = require("moth.internal.tensor")
+
+local next, pcall, rawget, select, type = next, pcall, rawget, select, type
+local Tensor, shim, enter_scope, leave_scope = foreign.Tensor, blocks.shim, foreign.enter_scope, foreign.leave_scope
+
+local scope = {
+  --- How many scopes have been opened. A table that never changes, such as a node of a graph, may note this in
+  --- its field `_made_at`: it then holds nothing of a later scope, which therefore need not search it.
+  clock = 0,
+}
+
+local any_open = false
+
+--- Tensors that have come to hold others, by a graph or a gradient, while a scope was open.
+---@type table<moth.Tensor, true>
+local holders = setmetatable({}, { __mode = "k" })
+
+--- Notes that `t` now reaches tensors that it did not reach when it was made.
+---@param t moth.Tensor
+function scope.note_holder(t)
+  if any_open then holders[t] = true end
+end
+
+--- Lists the handles of all tensors that the tables in `pending` reach.
+---@param pending table[]
+---@param opened_at integer
+---@param keeping boolean? they are all about to leave their scopes
+---@return number[]
+local function reachable(pending, opened_at, keeping)
+  local handles, seen, count = {}, {}, #pending
+  while count > 0 do
+    local value = pending[count]
+    count = count - 1
+    local made_at = rawget(value, "_made_at")
+    if not seen[value] and not (made_at and made_at < opened_at) then
+      seen[value] = true
+      if made_at and keeping then value._made_at = -1 end
+      if getmetatable(value) == Tensor then handles[#handles + 1] = value._handle end
+      for key, item in next, value do
+        if type(item) == "table" and key ~= "_layer" then
+          pending[count + 1], count = item, count + 1
+        end
+        if type(key) == "table" then
+          pending[count + 1], count = key, count + 1
+        end
+      end
+    end
+  end
+  return handles
+end
+
+--- The tables among a scope's results, and the tensors from outside that may hold some of its own.
+---@return table[]?
+local function roots_of(id, ...)
+  local roots
+  for i = 1, select("#", ...) do
+    local value = select(i, ...)
+    if type(value) == "table" then
+      roots = roots or {}
+      roots[#roots + 1] = value
+    end
+  end
+  for holder in next, holders do
+    if foreign.outlives(holder._handle, id) then
+      roots = roots or {}
+      roots[#roots + 1] = holder
+    end
+  end
+  return roots
+end
+
+---@param ok boolean
+---@return any ...
+local function finish(track, depth, id, opened_at, ok, ...)
+  local roots = (select("#", ...) > 0 or next(holders)) and roots_of(id, ...)
+  any_open = leave_scope(track, depth, roots and reachable(roots, opened_at))
+  if roots and not any_open then
+    for holder in next, holders do
+      holders[holder] = nil
+    end
+  end
+  if not ok then error((...), 0) end
+  return ...
+end
+
+--- Calls `fn`, and frees the tensors that were made meanwhile, except for its results, those that were kept, and
+--- what a survivor reaches.
+---@param fn function
+---@return any ...
+function scope.scope(fn, ...)
+  errors.check(errors.is_callable(fn), "scope", "the first argument", "a function", fn)
+  local track, depth, id = enter_scope()
+  local opened_at = scope.clock + 1
+  scope.clock, any_open = opened_at, true
+  return finish(track, depth, id, opened_at, pcall(shim, fn, ...))
+end
+
+--- Takes the tensors that the values reach out of their scopes, and returns the values.
+---@return any ...
+local function keep_all(...)
+  local roots = {}
+  for i = 1, any_open and select("#", ...) or 0 do
+    local value = select(i, ...)
+    if type(value) == "table" then roots[#roots + 1] = value end
+  end
+  for _, handle in ipairs(reachable(roots, 0, true)) do
+    foreign.keep(handle)
+  end
+  return ...
+end
+
+--- Calls `fn` outside every scope: what it makes, and what its results reach, is left to the collector.
+---@param fn function
+---@return any ...
+function scope.unscoped(fn, ...)
+  errors.check(errors.is_callable(fn), "unscoped", "the first argument", "a function", fn)
+  local track, depth = foreign.enter_unscoped()
+  return keep_all(blocks.run(track, depth, nil, fn, ...))
+end
+
+--- Leaves the tensor, and what it reaches, to the collector instead of any scope.
+---@param t moth.Tensor
+---@return moth.Tensor t
+function tensor.methods.keep(t)
+  foreign.check_tensor(t, "keep")
+  return (keep_all(t))
+end
+
+--- Frees the tensor now. Its storage lasts as long as a view of it does.
+---@param t moth.Tensor
+function tensor.methods.free(t)
+  if not tensor.is_tensor(t) then tensor.reject(t, "free") end
+  foreign.free(t._handle)
+end
+
+return scope

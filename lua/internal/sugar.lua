@@ -1,0 +1,80 @@
+--- Operators, indexing and printing of tensors, in terms of ops.
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local moth = require("moth")
+local tensor = require("moth.internal.tensor")
+
+local rawget, type = rawget, type
+local Tensor, methods, properties = foreign.Tensor, tensor.methods, tensor.properties
+local neg, select_op = moth.neg, moth.select
+
+Tensor.__add, Tensor.__sub, Tensor.__mul, Tensor.__div = moth.add, moth.sub, moth.mul, moth.div
+Tensor.__mod, Tensor.__pow = moth.remainder, moth.pow
+
+function Tensor.__unm(t) return (neg(t)) end
+
+function Tensor.__lt() errors.raise("tensors have no order; use :lt(), :le(), :gt() or :ge(), or compare :item()") end
+
+Tensor.__le = Tensor.__lt
+
+function Tensor.__tostring(t) return require("moth.internal.format")(t) end
+
+---@param key any
+local function check_key(key)
+  errors.check(type(key) == "string", "a tensor", "the index", "a number (for index tensors, use :index)", key)
+end
+
+function Tensor.__index(t, key)
+  local layer = rawget(t, "_layer")
+  local found = layer and layer.methods[key] or methods[key]
+  if found then return found end
+  if type(key) == "number" then return (select_op(t, 1, key)) end
+  check_key(key)
+  return properties[key] and properties[key].get(t)
+end
+
+---@param target moth.Tensor
+---@param value moth.Tensor|number|boolean|table
+local function assign(target, value)
+  if errors.is_table(value) then value = moth.tensor(value, { dtype = target:dtype(), device = target:device() }) end
+  if tensor.is_tensor(value) then
+    moth.copy_(target, value)
+  else
+    moth.fill_(target, value)
+  end
+end
+
+function Tensor.__newindex(t, key, value)
+  if type(key) == "number" then
+    assign(select_op(t, 1, key), value)
+  elseif properties[key] then
+    properties[key].set(t, value)
+  else
+    check_key(key)
+    rawset(t, key, value)
+  end
+end
+
+---@param who string
+---@param t moth.Tensor
+---@param count integer how many of the further arguments are indices
+---@return moth.Tensor
+local function element(who, t, count, ...)
+  if not tensor.is_tensor(t) then tensor.reject(t, who) end
+  if count ~= t:ndim() then
+    errors.raise("%s: needs an index for each of %d dimensions, got %d", who, t:ndim(), math.max(count, 0))
+  end
+  for dim = count, 1, -1 do -- from the last, so that an error names the dimension that the caller means
+    t = select_op(t, dim, (select(dim, ...)))
+  end
+  return t
+end
+
+--- One element: `x:get(row, column)`.
+---@param t moth.Tensor
+---@return number|boolean
+function methods.get(t, ...) return (moth.item(element("get", t, select("#", ...), ...))) end
+
+--- Sets one element: `x:set(row, column, value)`.
+---@param t moth.Tensor
+function methods.set(t, ...) moth.fill_(element("set", t, select("#", ...) - 1, ...), (select(-1, ...))) end

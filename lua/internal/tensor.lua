@@ -1,0 +1,145 @@
+--- The tensor object: a table that holds a handle, and the methods that describe it.
+--
+-- Compiled code may collect a tensor whose handle is still in use. So pass tensors around, and read `_handle` only
+-- on the way into a native function.
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+
+local band, getmetatable, setmetatable, rawget = bit.band, getmetatable, setmetatable, rawget
+local Tensor, owners, INDEX_MASK = foreign.Tensor, foreign.owners, foreign.index_mask
+local inspect, state = foreign.inspect, foreign.state
+
+--- Each op whose first argument is a tensor is a method too.
+---@class moth.Tensor
+---@field grad moth.Tensor?
+---@field inner moth.Tensor? what a wrapper tensor wraps
+---@field _handle number
+---@field _layer moth.Layer? of its wrapper
+---@field [string] any
+---@field [integer] moth.Tensor
+---@operator add(moth.Tensor|number): moth.Tensor
+---@operator sub(moth.Tensor|number): moth.Tensor
+---@operator mul(moth.Tensor|number): moth.Tensor
+---@operator div(moth.Tensor|number): moth.Tensor
+---@operator mod(moth.Tensor|number): moth.Tensor
+---@operator pow(moth.Tensor|number): moth.Tensor
+---@operator unm: moth.Tensor
+local methods = {}
+
+local tensor = {
+  methods = methods,
+  --- Fields that are computed, such as `grad`.
+  ---@type table<string, { get: fun(t: moth.Tensor): any, set: fun(t: moth.Tensor, value: any) }>
+  properties = {},
+}
+
+-- As in src/lua/tensors.c.
+local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION, ASK_FLAGS, ASK_BACKEND = 0, -1, -2, -3, -4, -5
+local FLAGS = { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16 }
+
+local DTYPES, FLOATS = foreign.dtypes(), 2
+local BACKENDS = foreign.backends()
+
+---@param value any
+---@return boolean
+function tensor.is_tensor(value) return getmetatable(value) == Tensor end
+
+--- Makes a table with a new handle in it the tensor that owns that handle.
+---@param fields table
+---@return moth.Tensor
+function tensor.adopt(fields)
+  owners[band(fields._handle, INDEX_MASK)] = setmetatable(fields, Tensor)
+  return fields
+end
+
+--- Raises, saying why `t` is not a live tensor.
+---@param t any
+---@param who string
+function tensor.reject(t, who) foreign.check_tensor(t, who) end
+
+---@param t moth.Tensor
+---@param question integer
+---@param who string
+---@return integer
+local function ask(t, question, who)
+  local answer = getmetatable(t) == Tensor and inspect(state, t._handle, question) or -1
+  if answer < 0 then tensor.reject(t, who) end
+  return answer
+end
+
+---@param t moth.Tensor
+---@return boolean
+function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
+
+---@param t moth.Tensor
+---@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"
+---@param who string
+---@return boolean
+function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]) ~= 0 end
+
+--- Another tensor over the same elements, with the same wrapper and fields, that autograd knows nothing of.
+---@param t moth.Tensor
+---@return moth.Tensor
+function tensor.alias(t)
+  local alias = foreign.alias(t)
+  if rawget(t, "_layer") then
+    for name, value in next, t do
+      if name == "_layer" or not tensor.is_reserved(name) then rawset(alias, name, value) end
+    end
+  end
+  return alias
+end
+
+local RESERVED = { _handle = true, _layer = true, _node = true, _output = true, _grad = true }
+
+--- Whether Moth keeps a field of this name on tensors.
+---@param name any
+---@return boolean
+function tensor.is_reserved(name) return RESERVED[name] or false end
+
+---@return integer
+function methods:ndim() return (ask(self, ASK_NDIM, "ndim")) end
+
+---@return integer
+function methods:numel() return (ask(self, ASK_NUMEL, "numel")) end
+
+---@return integer[]
+function methods:shape() return (foreign.shape(self)) end
+
+--- In elements.
+---@return integer[]
+function methods:strides() return (foreign.strides(self)) end
+
+---@param dim integer
+---@return integer
+function methods:size(dim)
+  local ndim = ask(self, ASK_NDIM, "size")
+  errors.check(type(dim) == "number" and dim % 1 == 0, "size", "the dimension", "an integer (shape() gives all)", dim)
+  if dim == 0 then errors.raise("size: dimensions start at 1, got 0") end
+  if dim > ndim or dim < -ndim then
+    errors.raise("size: dimension %.14g is out of range for %d dimensions", dim, ndim)
+  end
+  return (ask(self, dim > 0 and dim or dim + ndim + 1, "size"))
+end
+
+---@return string
+function methods:dtype() return DTYPES[ask(self, ASK_DTYPE, "dtype")].name end
+
+--- In bytes.
+---@return integer
+function methods:element_size() return DTYPES[ask(self, ASK_DTYPE, "element_size")].size end
+
+---@return boolean
+function methods:is_floating_point() return DTYPES[ask(self, ASK_DTYPE, "is_floating_point")].category == FLOATS end
+
+---@return boolean
+function methods:is_contiguous() return (tensor.is(self, "contiguous", "is_contiguous")) end
+
+---@return string
+function methods:device() return BACKENDS[ask(self, ASK_BACKEND, "device") + 1] end
+
+--- How many times its storage has been written.
+---@return integer
+function methods:version() return (ask(self, ASK_VERSION, "version")) end
+
+return tensor

@@ -1,0 +1,311 @@
+--- The derivatives of the built-in ops: for each tensor argument, `function(grad, out, ...)` of the op's arguments.
+--- Autograd undoes broadcasting and promotion. An op that is composite and not here is differentiated by its parts,
+--- and false says that the result does not depend on the values of the arguments.
+local moth = require("moth")
+
+local is_tensor, where = moth.is_tensor, moth.where
+
+---@type table<string, table<string, function>|false>
+local derivatives = {}
+
+for _, name in ipairs({ "detach", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like" }) do
+  derivatives[name] = false
+end
+
+local function same(grad) return grad end
+
+local function zero(grad) return moth.zeros_like(grad) end
+
+--- Zeros of the shape of `x`, to receive parts of `grad`.
+local function blank(grad, x) return moth.zeros(x:shape(), { dtype = grad:dtype(), device = grad:device() }) end
+
+--- A number beside a float64 tensor must not be rounded to float32 by an op of its own.
+local function as_tensor(value, like)
+  return is_tensor(value) and value or moth.full({}, value, { dtype = like:dtype(), device = like:device() })
+end
+
+-- Unary
+
+local ROOT_HALF, ROOT_2_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
+
+local function gelu_slope(x, approximate)
+  if approximate == "none" then return (1 + (x * ROOT_HALF):erf() + x * (-0.5 * x * x):exp() * ROOT_2_OVER_PI) / 2 end
+  local t = (ROOT_2_OVER_PI * (x + 0.044715 * x * x * x)):tanh()
+  return (1 + t + x * (1 - t * t) * ROOT_2_OVER_PI * (1 + 3 * 0.044715 * x * x)) / 2
+end
+
+for name, rule in pairs({
+  abs = function(grad, _, x) return grad * x:sign() end,
+  neg = function(grad) return -grad end,
+  square = function(grad, _, x) return grad * 2 * x end,
+  sqrt = function(grad, out) return grad / (2 * out) end,
+  rsqrt = function(grad, out) return -0.5 * grad * out * out * out end,
+  reciprocal = function(grad, out) return -grad * out * out end,
+  exp = function(grad, out) return grad * out end,
+  expm1 = function(grad, out) return grad * (out + 1) end,
+  log = function(grad, _, x) return grad / x end,
+  log1p = function(grad, _, x) return grad / (x + 1) end,
+  log2 = function(grad, _, x) return grad / (x * math.log(2)) end,
+  sin = function(grad, _, x) return grad * x:cos() end,
+  cos = function(grad, _, x) return -grad * x:sin() end,
+  tan = function(grad, out) return grad * (1 + out * out) end,
+  asin = function(grad, _, x) return grad * (1 - x * x):rsqrt() end,
+  acos = function(grad, _, x) return -grad * (1 - x * x):rsqrt() end,
+  atan = function(grad, _, x) return grad / (1 + x * x) end,
+  sinh = function(grad, _, x) return grad * x:cosh() end,
+  cosh = function(grad, _, x) return grad * x:sinh() end,
+  tanh = function(grad, out) return grad * (1 - out * out) end,
+  erf = function(grad, _, x) return grad * (-x * x):exp() * (2 / math.sqrt(math.pi)) end,
+  sigmoid = function(grad, out) return grad * out * (1 - out) end,
+  relu = function(grad, out) return where(out:le(0), 0, grad) end,
+  leaky_relu = function(grad, _, x, slope) return where(x:gt(0), grad, grad * slope) end,
+  elu = function(grad, _, x, alpha) return where(x:le(0), grad * alpha * x:exp(), grad) end,
+  gelu = function(grad, _, x, approximate) return grad * gelu_slope(x, approximate) end,
+  silu = function(grad, out, x) return grad * (out + x:sigmoid() * (1 - out)) end,
+  softplus = function(grad, _, x, beta, limit) return where((x * beta):gt(limit), grad, grad * (x * beta):sigmoid()) end,
+  sign = zero,
+  floor = zero,
+  ceil = zero,
+  round = zero,
+  trunc = zero,
+  clone = same,
+  contiguous = same,
+  to = same,
+}) do
+  derivatives[name] = { x = rule }
+end
+
+-- Binary and ternary
+
+local function scaled(grad, alpha) return alpha == 1 and grad or grad * alpha end
+
+derivatives.add = { a = same, b = function(grad, _, _, _, alpha) return scaled(grad, alpha) end }
+derivatives.sub = { a = same, b = function(grad, _, _, _, alpha) return -scaled(grad, alpha) end }
+derivatives.mul = {
+  a = function(grad, _, _, b) return grad * b end,
+  b = function(grad, _, a) return grad * a end,
+}
+derivatives.div = {
+  a = function(grad, _, _, b) return grad / b end,
+  b = function(grad, _, a, b) return -grad * (a / b) / b end,
+}
+derivatives.pow = {
+  a = function(grad, _, a, b)
+    if not is_tensor(b) then return b == 0 and zero(grad) or grad * b * (b == 2 and a or a ^ (b - 1)) end
+    return where(b:eq(0), 0, grad * b * a ^ (b - 1))
+  end,
+  b = function(grad, out, a, b)
+    a = as_tensor(a, out):to(out:dtype())
+    return where(a:eq(0):logical_and(b:ge(0)), 0, grad * out * a:log())
+  end,
+}
+derivatives.remainder = { a = same, b = function(grad, _, a, b) return -grad * moth.floor_divide(a, b) end }
+derivatives.floor_divide = { a = zero, b = zero }
+derivatives.atan2 = {
+  a = function(grad, _, a, b) return grad * b / (a * a + b * b) end,
+  b = function(grad, _, a, b) return -grad * a / (a * a + b * b) end,
+}
+
+--- The gradient of the side that won, and half of it in a tie.
+local function share(grad, a, b, lost) return where(moth.eq(a, b), grad / 2, grad):masked_fill(lost(a, b), 0) end
+
+derivatives.maximum = {
+  a = function(grad, _, a, b) return share(grad, a, b, moth.lt) end,
+  b = function(grad, _, a, b) return share(grad, a, b, moth.gt) end,
+}
+derivatives.minimum = {
+  a = function(grad, _, a, b) return share(grad, a, b, moth.gt) end,
+  b = function(grad, _, a, b) return share(grad, a, b, moth.lt) end,
+}
+derivatives.where = {
+  a = function(grad, _, condition) return where(condition, grad, 0) end,
+  b = function(grad, _, condition) return where(condition, 0, grad) end,
+}
+derivatives.clamp = {
+  x = function(grad, _, x, min, max) return where(x:ge(min or -math.huge):logical_and(x:le(max or math.huge)), grad, 0) end,
+  min = function(grad, _, x, min, max) return where(x:lt(min):logical_and(min:lt(max or math.huge)), grad, 0) end,
+  max = function(grad, _, x, min, max) return where(x:gt(max):logical_or(max:lt(min or -math.huge)), grad, 0) end,
+}
+derivatives.lerp = {
+  a = function(grad, _, _, _, weight) return grad * (1 - weight) end,
+  b = function(grad, _, _, _, weight) return grad * weight end,
+  weight = function(grad, _, a, b) return grad * (b - a) end,
+}
+derivatives.masked_fill = {
+  x = function(grad, _, _, mask) return grad:masked_fill(mask, 0) end,
+  value = function(grad, _, _, mask) return where(mask, grad, 0) end,
+}
+
+-- Reductions
+
+--- The set of dimensions that a reduction takes away.
+local function reduced(x, dims)
+  local chosen = {}
+  dims = type(dims) == "number" and { dims } or dims
+  for _, dim in ipairs(dims or chosen) do
+    chosen[dim > 0 and dim or dim + x:ndim() + 1] = true
+  end
+  for dim = 1, next(chosen) and 0 or x:ndim() do
+    chosen[dim] = true
+  end
+  return chosen
+end
+
+--- A reduction's result with its dimensions kept, so that it broadcasts against the input.
+local function kept(result, x, dims)
+  local shape, chosen = x:shape(), reduced(x, dims)
+  for dim = 1, #shape do
+    shape[dim] = chosen[dim] and 1 or shape[dim]
+  end
+  return result:reshape(shape)
+end
+
+--- Equal extremes share the gradient.
+local function extreme(grad, out, x, dims)
+  local winners = x:eq(kept(out, x, dims))
+  return kept(grad, x, dims) / winners:sum(dims, true) * winners
+end
+
+local function chosen_extreme(grads, outs, x, dim)
+  if not dim then
+    return blank(grads[1], x):view({ -1 }):scatter(1, outs[2]:view({ 1 }), grads[1]:reshape({ 1 })):view(x:shape())
+  end
+  return blank(grads[1], x):scatter(dim, kept(outs[2], x, dim), kept(grads[1], x, dim))
+end
+
+--- The product of the others, without dividing by a zero.
+local function product_of_others(grad, _, x, dims)
+  local is_zero = x:eq(0)
+  local factors = x:masked_fill(is_zero, 1)
+  local other_zeros = is_zero:sum(dims, true) - is_zero:to("int64")
+  return kept(grad, x, dims) * where(other_zeros:eq(0), factors:prod(dims, true) / factors, 0)
+end
+
+derivatives.sum = { x = function(grad, _, x, dims) return kept(grad, x, dims):expand(x:shape()) end }
+derivatives.mean = {
+  x = function(grad, out, x, dims) return kept(grad / (x:numel() / out:numel()), x, dims):expand(x:shape()) end,
+}
+derivatives.prod = { x = product_of_others }
+derivatives.amax, derivatives.amin = { x = extreme }, { x = extreme }
+derivatives.max, derivatives.min = { x = chosen_extreme }, { x = chosen_extreme }
+
+-- Views and copies
+
+local function unflatten(grad, _, x) return grad:reshape(x:shape()) end
+
+local function positions(x, dim) return moth.range(1, x:size(dim), { device = x:device() }) end
+
+for _, name in ipairs({ "view", "reshape", "squeeze", "unsqueeze" }) do
+  derivatives[name] = { x = unflatten }
+end
+derivatives.expand = { x = same }
+derivatives.transpose = { x = function(grad, _, _, dim0, dim1) return grad:transpose(dim0, dim1) end }
+derivatives.permute = {
+  x = function(grad, _, _, dims)
+    local inverse = {}
+    for i, dim in ipairs(dims) do
+      inverse[dim > 0 and dim or dim + #dims + 1] = i
+    end
+    return grad:permute(inverse)
+  end,
+}
+derivatives.select = {
+  x = function(grad, _, x, dim, index)
+    local position = moth.full({ 1 }, index, { dtype = "int64", device = x:device() })
+    return blank(grad, x):index_add(dim, position, grad:unsqueeze(dim))
+  end,
+}
+derivatives.slice = {
+  x = function(grad, _, x, dim, first, last, step)
+    return blank(grad, x):index_add(dim, positions(x, dim):slice(1, first, last, step), grad)
+  end,
+}
+derivatives.diagonal = {
+  x = function(grad, _, x, offset, dim1, dim2)
+    local result = blank(grad, x)
+    result:diagonal(offset, dim1, dim2):copy_(grad)
+    return result
+  end,
+}
+derivatives.copy_ = { x = zero, src = same }
+derivatives.fill_ = { x = zero, value = same }
+derivatives.cat = {
+  tensors = function(grad, _, tensors, dim)
+    local parts, first = {}, 1
+    for i, t in ipairs(tensors) do
+      local size = t:ndim() == grad:ndim() and t:size(dim) or 0
+      parts[i], first = t:numel() > 0 and grad:narrow(dim, first, size) or blank(grad, t), first + size
+    end
+    return parts
+  end,
+}
+
+-- Indexing. Where indices repeat in a write that does not add, only the last value counts.
+
+--- The source of a scatter may be larger than its index, and then only its leading corner is used.
+local function into_corner(gathered, src)
+  if src:numel() == gathered:numel() then return gathered:reshape(src:shape()) end
+  local result = blank(gathered, src)
+  local corner = result
+  for dim = 1, src:ndim() do
+    corner = corner:narrow(dim, 1, gathered:ndim() > 0 and gathered:size(dim) or 1)
+  end
+  corner:copy_(gathered)
+  return result
+end
+
+derivatives.index = { x = function(grad, _, x, indices) return blank(grad, x):index_put(indices, grad, true) end }
+derivatives.index_put = {
+  x = function(grad, _, _, indices, _, accumulate) return accumulate and grad or grad:index_put(indices, 0) end,
+  values = function(grad, _, _, indices) return grad:index(indices) end,
+}
+derivatives.index_select =
+  { x = function(grad, _, x, dim, index) return blank(grad, x):index_add(dim, index, grad) end }
+derivatives.index_add = { x = same, source = function(grad, _, _, dim, index) return grad:index_select(dim, index) end }
+derivatives.gather = { x = function(grad, _, x, dim, index) return blank(grad, x):scatter_add(dim, index, grad) end }
+derivatives.scatter_add = {
+  x = same,
+  src = function(grad, _, _, dim, index, src) return into_corner(grad:gather(dim, index), src) end,
+}
+derivatives.scatter = {
+  x = function(grad, _, _, dim, index) return grad:scatter(dim, index, 0) end,
+  src = derivatives.scatter_add.src,
+}
+
+-- Products
+
+--- All the rows of a stack, as one matrix.
+local function rows(x)
+  local shape, count = x:shape(), 1
+  for dim = 1, #shape - 1 do
+    count = count * shape[dim]
+  end
+  return #shape == 2 and x or x:reshape({ count, shape[#shape] })
+end
+
+--- A product's gradient with the dimensions that vector factors took away.
+local function as_matrix(grad, a, b)
+  grad = b:ndim() == 1 and grad:unsqueeze(-1) or grad
+  return a:ndim() == 1 and grad:unsqueeze(-2) or grad
+end
+
+derivatives.matmul = {
+  a = function(grad, _, a, b)
+    return as_matrix(grad, a, b):matmul(b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2))
+  end,
+  b = function(grad, _, a, b)
+    grad = as_matrix(grad, a, b)
+    local result = b:ndim() <= 2 and rows(a):transpose(1, 2):matmul(rows(grad))
+      or (a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2)):matmul(grad)
+    return b:ndim() == 1 and result:squeeze(-1) or result
+  end,
+}
+derivatives.linear = {
+  x = function(grad, _, _, weight) return weight:ndim() == 1 and grad:unsqueeze(-1) * weight or grad:matmul(weight) end,
+  weight = function(grad, _, x, weight)
+    return rows(weight:ndim() == 1 and grad:unsqueeze(-1) or grad):transpose(1, 2):matmul(rows(x))
+  end,
+  bias = same,
+}
+
+return derivatives

@@ -1,0 +1,145 @@
+/* The C half of the Lua binding: the module moth.internal.native.
+ *
+ * A call has two ways in. The FFI entry takes numbers and tensor handles, and never touches the Lua state: a
+ * callback inside a compiled FFI call would kill the process. It runs a native kernel or declines. The
+ * lua_CFunction entry takes any arguments. If a script is to answer, it enters the handler's frame and
+ * returns the boxed call, for Lua to run. So no C frame lies under a handler, and handlers can yield. */
+#ifndef MOTH_BRIDGE_H
+#define MOTH_BRIDGE_H
+
+#include "../arguments.h"
+#include "../dispatch.h"
+#include "handles.h"
+
+#include <lauxlib.h>
+#include <lua.h>
+
+/* The upvalues that every function of the module shares. */
+#define UP_BRIDGE lua_upvalueindex(1)
+#define UP_SHARED lua_upvalueindex(2)      /* the module itself; Lua adds `raise` to it */
+#define UP_TENSOR lua_upvalueindex(3)      /* the metatable of tensors */
+#define UP_HANDLE_NAME lua_upvalueindex(4) /* "_handle" */
+#define UP_OWNERS lua_upvalueindex(5)      /* weak: from a handle's index to its tensor */
+#define UP_LAYERS lua_upvalueindex(6)      /* weak: from a key's address to its layer */
+#define UP_CALLS lua_upvalueindex(7)       /* from an op's id to the metatable of its calls */
+#define UP_TRACKS lua_upvalueindex(8)      /* weak: from a coroutine to its track */
+enum { UPVALUES = 8 };
+
+typedef struct bridge {
+    moth_context *context; /* NULL once the state is closing */
+    handles handles;
+    const void *tensor_metatable;
+    const moth_op *empty, *to;
+    bool manual_gc;
+    int64_t paced_at; /* the pool's bytes in use when the collector last caught up with them */
+} bridge;
+
+/* The functions of the module, by the file that has them. */
+extern const luaL_Reg call_functions[], definition_functions[], memory_functions[], table_functions[],
+    tensor_functions[], track_functions[];
+
+/* Raises the context's last error at the script's line. */
+int bridge_raise(lua_State *L);
+#define BRIDGE_FAIL(L, self, ...) (context_fail((self)->context, __VA_ARGS__), bridge_raise(L))
+#define BRIDGE_NO_MEMORY(L, self) (context_no_memory((self)->context), bridge_raise(L))
+
+static inline bridge *bridge_of(lua_State *L) {
+    bridge *self = lua_touserdata(L, UP_BRIDGE);
+    if (!self->context)
+        luaL_error(L, "moth has shut down, as its Lua state is closing");
+    return self;
+}
+
+/* Pushes a new metatable whose __gc shares the module's upvalues. */
+void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
+
+/* The functions that Lua calls through the FFI. Their C types go to ffi.cast, as text. */
+#define FFI_FUNCTIONS(X)                                                                                     \
+    X(quick_call, double, void *, int, int, double, double, double, double)                                  \
+    X(inspect, double, void *, double, int)                                                                  \
+    X(data, void *, void *, double)                                                                          \
+    X(wrap, double, void *, void *, double)                                                                  \
+    X(hold, void, void *, double, double)                                                                    \
+    X(clock, double, void)
+#define DECLARE(name, result, ...) result ffi_##name(__VA_ARGS__);
+FFI_FUNCTIONS(DECLARE)
+#undef DECLARE
+
+/* ---- values.c ---- */
+
+typedef struct list_memory list_memory;
+
+/* The arguments of a call, read from the Lua stack. */
+typedef struct lua_arguments {
+    arguments args;
+    int origins[MAX_ARGS]; /* where on the stack each came from; 0 if it was not given */
+    list_memory *long_lists;
+    int short_lists_used;
+    int64_t short_lists[64];
+} lua_arguments;
+
+/* Reads and binds the stack from `first` on. In a `boxed` call every argument is positional. It allocates no
+ * Lua object, so no finalizer can free a tensor meanwhile. values_free must follow, also after a failure. */
+moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first, bool boxed,
+                        lua_arguments *into);
+void values_free(bridge *self, lua_arguments *read);
+
+/* Pushes the boxed call. */
+void values_box(lua_State *L, const moth_op *op, const lua_arguments *read);
+
+/* Pushes a native result, and takes over a tensor's reference. Fails only if memory ran out. */
+moth_status values_push(lua_State *L, bridge *self, const moth_value *value);
+
+/* Whether the value is a tensor, and if so its handle. `index` is absolute. */
+bool values_handle(lua_State *L, const bridge *self, int index, double *handle);
+
+/* The live tensor at `index`, or an error that starts with `who`. */
+tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *who);
+
+#define FREED_ADVICE "was freed, by free() or by the end of its scope; return it from the scope, or keep() it"
+
+/* ---- tracks.c ---- */
+
+/* Brings the blocks up to date with the coroutines that are running. */
+moth_status tracks_update(lua_State *L, bridge *self);
+
+/* Whether the blocks are sure to be up to date. This much is safe under the FFI. */
+static inline bool tracks_are_current(const bridge *self) {
+    const blocks *state = &self->context->blocks;
+    int running = 0;
+    for (const track *each = state->open; each; each = each->next) {
+        if ((lua_status(each->thread) == 0) != each->running)
+            return false;
+        running += each->running;
+    }
+    return !state->stale && running < 2; /* two could have changed places unseen */
+}
+
+/* Enters a frame, and pushes the two values that `leave` takes: the track and its former depth. */
+moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered);
+
+/* ---- memory.c ---- */
+
+enum { PACE_BYTES = 1 << 20 };
+
+static inline bool memory_needs_pacing(const bridge *self) {
+    return pool_in_use(self->context->pool) > self->paced_at + PACE_BYTES;
+}
+
+void memory_pace(lua_State *L, bridge *self);
+
+/* Notes that tensors were freed without the collector. */
+void memory_note_freed(bridge *self);
+
+/* Runs a full collection, unless the host has taken charge of the collector. Says whether it did. */
+bool memory_collect(lua_State *L, const bridge *self);
+
+/* ---- definitions.c ---- */
+
+const moth_op *check_op(lua_State *L, const bridge *self, int index);
+
+static inline key *key_at(lua_State *L, int index) {
+    return *(key **)lua_touserdata(L, index);
+}
+
+#endif

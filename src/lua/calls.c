@@ -1,0 +1,181 @@
+/* The ways from Lua into the dispatcher. */
+#include "../call.h"
+#include "bridge.h"
+
+/* Handlers of wrappers, kernels and composites that are nested deeper than this are taken for a loop. */
+enum { MAX_NESTING = 500 };
+
+/* As in lua/internal/dispatch.lua. */
+enum { QUICK_ARGS = 4, QUICK_NIL = 0, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN };
+static const double DECLINED = -1;
+
+/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument.
+ * Gives the result's handle, or 0 for the first argument. It declines if a script is to answer and on any
+ * failure, which changes nothing, and leaves it to `call` to fail again and report it. */
+double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
+    bridge *self = state;
+    moth_context *context = self->context;
+    if (!context || !tracks_are_current(self) || memory_needs_pacing(self) ||
+        !handles_reserve(&self->handles))
+        return DECLINED;
+    const moth_op *op = op_by_id(context, id);
+    const double given[QUICK_ARGS] = {a, b, c, d};
+    arguments args;
+    for (int i = 0; i < op->schema->arg_count; i++, kinds >>= 2) {
+        moth_value *value = &args.values[i];
+        if ((kinds & 3) == QUICK_TENSOR) {
+            *value = value_of_tensor(handles_get(&self->handles, given[i]));
+            if (!value->tensor)
+                return DECLINED;
+        } else if ((kinds & 3) == QUICK_NUMBER) {
+            *value = value_of_number(given[i]);
+        } else {
+            *value = (moth_value){(kinds & 3) == QUICK_NIL ? MOTH_KIND_NONE : MOTH_KIND_BOOL,
+                                  .boolean = given[i] != 0};
+        }
+    }
+    choice chosen;
+    moth_value result;
+    if (arguments_bind(context, op, &args) != MOTH_OK ||
+        dispatch_choose(context, op, args.values, &chosen) != MOTH_OK || chosen.route != ROUTE_NATIVE ||
+        call_native(context, op, chosen.key->backend, chosen.device, args.values, &result) != MOTH_OK)
+        return DECLINED;
+    if (!(op->tags & TAG_INPLACE))
+        return handles_add(&self->handles, result.tensor, context->blocks.now.scope);
+    moth_tensor_release(result.tensor);
+    return 0;
+}
+
+/* Pushes one value: the result, or a list of them. */
+static moth_status push_results(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
+                                const moth_value *results) {
+    int count = op->schema->result_count;
+    if (op->tags & TAG_INPLACE) {
+        moth_tensor_release(results[0].tensor);
+        lua_pushvalue(L, read->origins[0]);
+        return MOTH_OK;
+    }
+    if (count == 1)
+        return values_push(L, self, results);
+    moth_status status = MOTH_OK;
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        if (values_push(L, self, &results[i]) == MOTH_OK)
+            lua_rawseti(L, -2, i + 1);
+        else
+            status = MOTH_NO_MEMORY;
+    }
+    return status;
+}
+
+typedef enum purpose { CALLING, FORWARDING, EXPLAINING } purpose;
+
+static moth_status check_progress(bridge *self, const moth_op *op, const choice *chosen, purpose why) {
+    const blocks *state = &self->context->blocks;
+    const frame *handler = why == FORWARDING && chosen->opened ? blocks_handler_of(state->top, op) : NULL;
+    if (handler && handler->opened == chosen->opened && handler->key == chosen->key)
+        return context_fail(self->context,
+                            "%s: the wrapper '%s' forwarded the call with its own tensor still in it; "
+                            "unwrap it first",
+                            op->name, chosen->key->name);
+    if (state->now.nesting >= MAX_NESTING)
+        return context_fail(self->context,
+                            "%s: handlers are nested %d deep at '%s'; does one call the op that it "
+                            "handles?",
+                            op->name, MAX_NESTING, chosen->key->name);
+    return MOTH_OK;
+}
+
+/* Pushes what Lua needs to run the handler: the call, the layer, the route, the track and its former depth.
+ */
+static moth_status hand_over(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
+                             const choice *chosen) {
+    frame entered = {chosen->route == ROUTE_COMPOSITE ? FRAME_SPLIT : FRAME_HANDLER, .key = chosen->key,
+                     .at = chosen->at, .op = op, .opened = chosen->opened};
+    values_box(L, op, read);
+    lua_pushlightuserdata(L, chosen->key);
+    lua_rawget(L, UP_LAYERS);
+    lua_pushinteger(L, chosen->route);
+    return tracks_enter(L, self, &entered);
+}
+
+/* The arguments are on the stack from index 2. */
+static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpose why, lua_arguments *read,
+                            int *pushed) {
+    choice chosen;
+    MOTH_TRY(values_read(L, self, op, 2, why != CALLING, read));
+    MOTH_TRY(tracks_update(L, self));
+    MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
+    if (chosen.route != ROUTE_NATIVE || why == EXPLAINING) {
+        *pushed = 5;
+        MOTH_TRY(check_progress(self, op, &chosen, why));
+        return hand_over(L, self, op, read, &chosen);
+    }
+    moth_value results[MAX_RESULTS];
+    *pushed = 1;
+    MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, read->args.values, results));
+    return push_results(L, self, op, read, results);
+}
+
+/* Makes room for the arguments. The op's id is at index 1. */
+static const moth_op *begin(lua_State *L, bridge *self) {
+    const moth_op *op = check_op(L, self, 1);
+    if (op->schema->arg_count > LUA_MINSTACK / 4)
+        luaL_checkstack(L, op->schema->arg_count + LUA_MINSTACK, "the arguments of an op");
+    return op;
+}
+
+static int run(lua_State *L, purpose why) {
+    bridge *self = bridge_of(L);
+    const moth_op *op = begin(L, self);
+    if (memory_needs_pacing(self))
+        memory_pace(L, self);
+    if (why != CALLING) { /* the boxed call gives way to its arguments, and its caller keeps it alive */
+        for (int i = 1; i <= op->schema->arg_count; i++)
+            lua_rawgeti(L, 2, i);
+        lua_remove(L, 2);
+    }
+    for (int attempt = 0, top = lua_gettop(L), pushed = 0;; attempt++) {
+        lua_arguments read;
+        moth_status status = dispatch(L, self, op, why, &read, &pushed);
+        values_free(self, &read);
+        if (status == MOTH_OK)
+            return pushed;
+        lua_settop(L, top);
+        if (status != MOTH_NO_MEMORY || attempt > 0 || !memory_collect(L, self))
+            return bridge_raise(L);
+    }
+}
+
+/* call(id, ...) and forward(id, call) return a native result, or what hand_over pushes. */
+static int call(lua_State *L) {
+    return run(L, CALLING);
+}
+
+static int forward(lua_State *L) {
+    return run(L, FORWARDING);
+}
+
+/* Like forward, but hands over even where a native kernel would run. */
+static int explain(lua_State *L) {
+    return run(L, EXPLAINING);
+}
+
+/* box(id, ...) returns the boxed call, or nil and why the arguments do not suit the op. */
+static int box(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const moth_op *op = begin(L, self);
+    lua_arguments read;
+    moth_status status = values_read(L, self, op, 2, false, &read);
+    if (status == MOTH_OK)
+        values_box(L, op, &read);
+    values_free(self, &read);
+    if (status == MOTH_OK)
+        return 1;
+    lua_pushnil(L);
+    lua_pushstring(L, moth_error(self->context));
+    return 2;
+}
+
+const luaL_Reg call_functions[] = {
+    {"call", call}, {"forward", forward}, {"explain", explain}, {"box", box}, {0}};

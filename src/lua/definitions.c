@@ -1,0 +1,226 @@
+/* Keys, ops and answers, as Lua defines and inspects them. */
+#include "../call.h"
+#include "../dtype.h"
+#include "bridge.h"
+
+static void set_string(lua_State *L, const char *field, const char *value) {
+    lua_pushstring(L, value);
+    lua_setfield(L, -2, field);
+}
+
+static void set_integer(lua_State *L, const char *field, int value) {
+    lua_pushinteger(L, value);
+    lua_setfield(L, -2, field);
+}
+
+static void set_boolean(lua_State *L, const char *field, bool value) {
+    lua_pushboolean(L, value);
+    lua_setfield(L, -2, field);
+}
+
+const moth_op *check_op(lua_State *L, const bridge *self, int index) {
+    const moth_op *op = op_by_id(self->context, (int)lua_tointeger(L, index));
+    luaL_argcheck(L, op, index, "no op has this id");
+    return op;
+}
+
+static int collect_key(lua_State *L) {
+    key_release(key_at(L, 1));
+    return 0;
+}
+
+static key **push_key_box(lua_State *L) {
+    key **box = lua_newuserdata(L, sizeof(key *));
+    *box = NULL;
+    bridge_push_finalizer(L, collect_key);
+    lua_setmetatable(L, -2);
+    return box;
+}
+
+/* Gives the key in the box on top of the stack its layer, which is at index 1. */
+static int attach_layer(lua_State *L, bridge *self) {
+    if (!key_at(L, -1))
+        return BRIDGE_NO_MEMORY(L, self);
+    lua_pushlightuserdata(L, key_at(L, -1));
+    lua_pushvalue(L, 1);
+    lua_rawset(L, UP_LAYERS);
+    return 1;
+}
+
+/* key(layer, kind, name, below) returns the layer's key, as a userdata. A backend's and autograd's exist
+ * already. */
+static int make_key(lua_State *L) {
+    static const char *const kinds[] = {"backend", "autograd", "wrapper", "level", "mode", NULL};
+    bridge *self = bridge_of(L);
+    moth_context *context = self->context;
+    key_kind kind = (key_kind)luaL_checkoption(L, 2, NULL, kinds);
+    const char *name = luaL_checkstring(L, 3);
+    key *below = lua_isuserdata(L, 4) ? key_at(L, 4) : NULL, **box = push_key_box(L);
+    if (kind == KEY_BACKEND)
+        *box = key_retain(context_backend_key(context, device_find(name)->backend));
+    else if (kind == KEY_AUTOGRAD)
+        *box = key_retain(context->autograd);
+    else
+        *box = key_new(kind, name, ++context->keys_made, below);
+    return attach_layer(L, self);
+}
+
+/* answer(key, id, answer): without a key, for the op's composite; without an op, for the key's fallback. */
+static int set_answer(lua_State *L) {
+    bridge *self = bridge_of(L);
+    answer value = (answer)lua_tointeger(L, 3);
+    if (lua_isnil(L, 2)) {
+        key_at(L, 1)->fallback = value;
+        return 0;
+    }
+    answers *table = lua_isnil(L, 1) ? &self->context->composites : &key_at(L, 1)->handlers;
+    return answers_set(table, check_op(L, self, 2)->id, value) ? 0 : BRIDGE_NO_MEMORY(L, self);
+}
+
+/* Returns the backends' names, from the lowest, and the default one's. */
+static int backends(lua_State *L) {
+    lua_newtable(L);
+    for (const moth_backend *each = backend_first(); each; each = each->next) {
+        lua_pushstring(L, each->options.name);
+        lua_rawseti(L, -2, each->index + 1);
+    }
+    lua_pushstring(L, device_default()->name);
+    return 2;
+}
+
+static const moth_backend *check_backend(lua_State *L, int index) {
+    const moth_device *device = device_find(luaL_checkstring(L, index));
+    luaL_argcheck(L, device, index, "no backend has this name");
+    return device->backend;
+}
+
+static int describe_backend(lua_State *L) {
+    const moth_backend *backend = check_backend(L, 1);
+    lua_pushstring(L, backend->options.describe ? backend->options.describe() : NULL);
+    return 1;
+}
+
+/* kernel_source(id, backend) returns where the native kernel is registered, or nil if there is none. */
+static int kernel_source(lua_State *L) {
+    const moth_op *op = check_op(L, bridge_of(L), 1);
+    const moth_backend *backend = check_backend(L, 2);
+    const moth_kernel_options *kernel = call_find_kernel(backend, op);
+    const char *source = !kernel ? op->source : kernel->source ? kernel->source : "?";
+    bool usable = atomic_load(&backend->loaded) && call_has_kernel(backend, op);
+    lua_pushstring(L, usable ? source : NULL);
+    return 1;
+}
+
+static int dtypes(lua_State *L) {
+    lua_newtable(L);
+    for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+        lua_createtable(L, 0, 3);
+        set_string(L, "name", moth_dtype_name((moth_dtype)dtype));
+        set_integer(L, "size", dtype_size((moth_dtype)dtype));
+        set_integer(L, "category", dtype_category((moth_dtype)dtype));
+        lua_rawseti(L, -2, dtype);
+    }
+    return 1;
+}
+
+static int tag_names(lua_State *L) {
+    lua_newtable(L);
+    for (int i = 0; i < TAG_COUNT; i++)
+        set_integer(L, op_tag_names[i], 1 << i);
+    return 1;
+}
+
+/* The little that Lua needs of every op at start-up. */
+static int push_outline(lua_State *L, const moth_op *op) {
+    const schema *signature = op->schema;
+    lua_createtable(L, 0, 8);
+    set_integer(L, "id", op->id);
+    set_string(L, "name", op->name);
+    set_string(L, "overload", signature->overload);
+    set_integer(L, "arg_count", signature->arg_count);
+    set_integer(L, "positional_count", signature->positional_count);
+    set_integer(L, "result_count", signature->result_count);
+    set_boolean(L, "quick",
+                op->rule && signature->result_count == 1 && signature->results[0].type == TYPE_TENSOR);
+    set_boolean(L, "method",
+                signature->arg_count && signature->args[0].type <= TYPE_OPERAND && !signature->args[0].list);
+    if (op->functional)
+        set_integer(L, "functional", op->functional->id);
+    return 1;
+}
+
+static int builtin_ops(lua_State *L) {
+    const op_list *all = op_table();
+    lua_createtable(L, all->count, 0);
+    for (int i = 0; i < all->count; i++) {
+        push_outline(L, all->items[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 1;
+}
+
+static void set_parameters(lua_State *L, const char *field, const parameter *list, int count) {
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        lua_createtable(L, 0, 8);
+        set_string(L, "name", list[i].name);
+        set_string(L, "type", list[i].type_text);
+        set_string(L, "base", schema_type_name(list[i].type));
+        set_string(L, "alias", list[i].alias ? (char[]){list[i].alias, '\0'} : NULL);
+        set_boolean(L, "optional", list[i].optional);
+        set_boolean(L, "list", list[i].list);
+        set_boolean(L, "written", list[i].written);
+        set_boolean(L, "keyword_only", list[i].keyword_only);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_setfield(L, -2, field);
+}
+
+static int describe_op(lua_State *L) {
+    const moth_op *op = check_op(L, bridge_of(L), 1);
+    lua_newtable(L);
+    set_string(L, "name", op->name);
+    set_string(L, "overload", op->schema->overload);
+    set_string(L, "schema", op->schema->text);
+    set_string(L, "source", op->source);
+    set_parameters(L, "args", op->schema->args, op->schema->arg_count);
+    set_parameters(L, "returns", op->schema->results, op->schema->result_count);
+    lua_newtable(L);
+    for (int i = 0; i < TAG_COUNT; i++) {
+        if (op->tags & 1U << i)
+            set_boolean(L, op_tag_names[i], true);
+    }
+    lua_setfield(L, -2, "tags");
+    return 1;
+}
+
+/* define(schema, tags) returns the new op's outline. */
+static int define(lua_State *L) {
+    bridge *self = bridge_of(L);
+    moth_op *op;
+    if (op_define(self->context, luaL_checkstring(L, 1), (unsigned)lua_tointeger(L, 2), &op) != MOTH_OK)
+        return bridge_raise(L);
+    return push_outline(L, op);
+}
+
+/* The op itself stays, since a script may have kept a call of it. */
+static int undefine(lua_State *L) {
+    bridge *self = bridge_of(L);
+    op_by_id(self->context, check_op(L, self, 1)->id)->removed = true;
+    return 0;
+}
+
+const luaL_Reg definition_functions[] = {
+    {"key", make_key},
+    {"answer", set_answer},
+    {"backends", backends},
+    {"describe_backend", describe_backend},
+    {"kernel_source", kernel_source},
+    {"dtypes", dtypes},
+    {"tag_names", tag_names},
+    {"builtin_ops", builtin_ops},
+    {"describe_op", describe_op},
+    {"define", define},
+    {"undefine", undefine},
+    {0},
+};

@@ -1,0 +1,91 @@
+#include "handles.h"
+
+#include "../array.h"
+
+bool handles_grow(handles *self) {
+    int index = self->count ? self->count : 1;
+    if (index == 1 << INDEX_BITS || !ARRAY_RESERVE(self->slots, self->capacity, index + 1))
+        return false;
+    self->first_free = (uint32_t)index;
+    self->count = index + 1;
+    return true;
+}
+
+static inline uint32_t take_slot(handles *self) {
+    uint32_t index = self->first_free;
+    self->first_free = self->slots[index].next;
+    return index;
+}
+
+/* A slot whose generations are used up is never given out again. */
+static inline void give_slot(handles *self, uint32_t index) {
+    slot *freed = &self->slots[index];
+    freed->tensor = NULL;
+    if (++freed->generation < 1 << GENERATION_BITS) {
+        freed->next = self->first_free;
+        self->first_free = index;
+    }
+}
+
+static inline void join(slot *slots, uint32_t index, uint32_t scope) {
+    slots[index].scope = scope;
+    if (scope) {
+        slots[index].previous = scope;
+        slots[index].next = slots[scope].next;
+        slots[slots[scope].next].previous = index;
+        slots[scope].next = index;
+    }
+}
+
+static inline void part(slot *slots, uint32_t index) {
+    if (slots[index].scope) {
+        slots[slots[index].previous].next = slots[index].next;
+        slots[slots[index].next].previous = slots[index].previous;
+    }
+}
+
+double handles_add(handles *self, moth_tensor *tensor, uint32_t scope) {
+    uint32_t index = self->newest = take_slot(self);
+    self->slots[index].tensor = tensor;
+    join(self->slots, index, scope);
+    return (double)((int64_t)self->slots[index].generation << INDEX_BITS | index);
+}
+
+void handles_free(handles *self, uint32_t index) {
+    moth_tensor *tensor = self->slots[index].tensor;
+    part(self->slots, index);
+    give_slot(self, index);
+    moth_tensor_release(tensor);
+}
+
+void handles_move(handles *self, uint32_t index, uint32_t scope) {
+    part(self->slots, index);
+    join(self->slots, index, scope);
+}
+
+uint32_t handles_open_scope(handles *self) {
+    if (!handles_reserve(self))
+        return 0;
+    uint32_t scope = take_slot(self);
+    self->slots[scope].previous = self->slots[scope].next = scope;
+    self->scopes++;
+    return scope;
+}
+
+void handles_close_scope(handles *self, uint32_t scope, bool free_tensors) {
+    for (uint32_t index = self->slots[scope].next, next; index != scope; index = next) {
+        next = self->slots[index].next;
+        self->slots[index].scope = 0;
+        if (free_tensors)
+            handles_free(self, index);
+    }
+    give_slot(self, scope);
+    self->scopes--;
+}
+
+void handles_destroy(handles *self) {
+    for (int index = 1; index < self->count; index++)
+        moth_tensor_release(self->slots[index].tensor);
+    free(self->slots);
+    *self = (handles){0};
+}

@@ -1,0 +1,59 @@
+/* Lua holds a tensor by a handle: a slot's index and its generation, in one number. A freed slot moves to its
+ * next generation, so a stale handle finds nothing. The slots of a scope form a ring through a slot of its
+ * own, whose index names the scope. */
+#ifndef MOTH_HANDLES_H
+#define MOTH_HANDLES_H
+
+#include "../moth.h"
+
+/* Together they stay under 2^51, up to which Lua's bit.band is exact. */
+enum { INDEX_BITS = 26, GENERATION_BITS = 24 };
+
+typedef struct slot {
+    moth_tensor *tensor; /* NULL in a free slot, and in a scope's own */
+    uint32_t generation;
+    uint32_t scope, previous, next; /* `next` also links the free slots */
+} slot;
+
+typedef struct handles {
+    slot *slots; /* slot 0 stands for "none" */
+    int count, capacity;
+    uint32_t first_free;
+    uint32_t newest; /* its tensor may not have reached the table of owners yet */
+    int scopes;      /* how many are open */
+} handles;
+
+static inline uint32_t handle_index(double handle) {
+    return (uint32_t)((int64_t)handle & ((1 << INDEX_BITS) - 1));
+}
+
+/* NULL if the tensor was freed. */
+static inline moth_tensor *handles_get(const handles *self, double handle) {
+    if (!(handle > 0 && handle < 0x1p51))
+        return NULL;
+    uint32_t index = handle_index(handle);
+    if (index >= (uint32_t)self->count || self->slots[index].generation != (int64_t)handle >> INDEX_BITS)
+        return NULL;
+    return self->slots[index].tensor;
+}
+
+/* Makes sure of a free slot. Gives false if memory or indices ran out. */
+bool handles_grow(handles *self);
+
+static inline bool handles_reserve(handles *self) {
+    return self->first_free || handles_grow(self);
+}
+
+/* After handles_reserve. Takes over the reference; `scope` may be 0. */
+double handles_add(handles *self, moth_tensor *tensor, uint32_t scope);
+void handles_free(handles *self, uint32_t index);
+void handles_move(handles *self, uint32_t index, uint32_t scope);
+
+/* Gives 0 if memory ran out. */
+uint32_t handles_open_scope(handles *self);
+/* Its tensors are freed, or else left to the collector. */
+void handles_close_scope(handles *self, uint32_t scope, bool free_tensors);
+
+void handles_destroy(handles *self);
+
+#endif

@@ -1,0 +1,121 @@
+/* Freeing tensors from Lua, and pacing the collector by native bytes, which it cannot see. */
+#include "../os.h"
+#include "bridge.h"
+
+/* The collector finishes a cycle for every so many native bytes, or four times the Lua heap if that is more.
+ */
+static const double CYCLE_BYTES = 32 << 20;
+
+static bool may_collect(lua_State *L, const bridge *self) {
+    return !self->manual_gc && lua_gc(L, LUA_GCISRUNNING, 0); /* a step would restart a stopped collector */
+}
+
+void memory_pace(lua_State *L, bridge *self) {
+    int64_t in_use = pool_in_use(self->context->pool);
+    double grown = (double)(in_use - self->paced_at), heap = 1024.0 * lua_gc(L, LUA_GCCOUNT, 0);
+    double share = grown / (4 * heap > CYCLE_BYTES ? 4 * heap : CYCLE_BYTES);
+    self->paced_at = in_use;
+    if (may_collect(L, self)) /* a step ends with its cycle, and one of twice the heap always gets there */
+        lua_gc(L, LUA_GCSTEP, (int)((share < 2 ? share : 2) * heap / 1024) + 1);
+}
+
+/* The mark comes down late, so that a frame which makes and frees the same bytes does not drive the
+ * collector. */
+void memory_note_freed(bridge *self) {
+    int64_t highest = pool_in_use(self->context->pool) + (int64_t)CYCLE_BYTES;
+    if (self->paced_at > highest)
+        self->paced_at = highest;
+}
+
+bool memory_collect(lua_State *L, const bridge *self) {
+    if (!may_collect(L, self))
+        return false;
+    lua_gc(L, LUA_GCCOLLECT, 0);
+    return true;
+}
+
+static void free_if_collected(lua_State *L, handles *all, uint32_t index) {
+    if (!all->slots[index].tensor)
+        return;
+    lua_rawgeti(L, UP_OWNERS, (int)index);
+    if (lua_isnil(L, -1))
+        handles_free(all, index);
+    lua_pop(L, 1);
+}
+
+/* Frees the tensors whose Lua objects have gone, once in each cycle: far cheaper than a finalizer on each. It
+ * goes downwards, so that slots are given out upwards. Returns false once the state is closing. */
+static int sweep(lua_State *L) {
+    bridge *self = lua_touserdata(L, UP_BRIDGE);
+    for (int index = self->handles.count - 1; index > 0; index--) {
+        if ((uint32_t)index != self->handles.newest)
+            free_if_collected(L, &self->handles, (uint32_t)index);
+    }
+    if (self->context)
+        self->paced_at = pool_in_use(self->context->pool);
+    lua_pushboolean(L, self->context != NULL);
+    return 1;
+}
+
+/* free(handle) */
+static int free_tensor(lua_State *L) {
+    bridge *self = bridge_of(L);
+    if (handles_get(&self->handles, lua_tonumber(L, 1)))
+        handles_free(&self->handles, handle_index(lua_tonumber(L, 1)));
+    memory_note_freed(self);
+    return 0;
+}
+
+/* keep(handle) takes a tensor out of its scope. */
+static int keep(lua_State *L) {
+    bridge *self = bridge_of(L);
+    if (handles_get(&self->handles, lua_tonumber(L, 1)))
+        handles_move(&self->handles, handle_index(lua_tonumber(L, 1)), 0);
+    return 0;
+}
+
+/* outlives(handle, scope) says whether a tensor is alive, and not of that scope. */
+static int outlives(lua_State *L) {
+    const handles *all = &bridge_of(L)->handles;
+    double handle = lua_tonumber(L, 1);
+    lua_pushboolean(L, handles_get(all, handle) &&
+                           all->slots[handle_index(handle)].scope != lua_tointeger(L, 2));
+    return 1;
+}
+
+static int report(lua_State *L) {
+    bridge *self = bridge_of(L);
+    if (self->handles.newest)
+        free_if_collected(L, &self->handles, self->handles.newest);
+    moth_memory used = moth_memory_used(self->context);
+    const int64_t counts[] = {used.tensors, used.bytes, used.peak_bytes, used.allocations};
+    for (int i = 0; i < 4; i++)
+        lua_pushnumber(L, (double)counts[i]);
+    return 4;
+}
+
+/* configure(threads, max_bytes, manual_gc); nil leaves a setting as it is. */
+static int configure(lua_State *L) {
+    bridge *self = bridge_of(L);
+    if (!lua_isnil(L, 1))
+        moth_set_threads(self->context, (int)lua_tointeger(L, 1));
+    if (!lua_isnil(L, 2))
+        moth_set_max_bytes(self->context, (int64_t)lua_tonumber(L, 2));
+    if (!lua_isnil(L, 3))
+        self->manual_gc = lua_toboolean(L, 3);
+    return 0;
+}
+
+static int seed(lua_State *L) {
+    moth_seed(bridge_of(L)->context, (uint64_t)(int64_t)lua_tonumber(L, 1));
+    return 0;
+}
+
+double ffi_clock(void) {
+    return os_clock();
+}
+
+const luaL_Reg memory_functions[] = {
+    {"sweep", sweep},         {"free", free_tensor}, {"keep", keep},         {"memory", report},
+    {"configure", configure}, {"seed", seed},        {"outlives", outlives}, {0},
+};

@@ -1,0 +1,161 @@
+/* Opening and closing the module `moth`. */
+#include "bridge.h"
+#include "scripts.h"
+
+#include <string.h>
+
+static const char REGISTRY_NAME[] = "moth";
+
+int bridge_raise(lua_State *L) {
+    lua_settop(L, 0);
+    lua_getfield(L, UP_SHARED, "raise");
+    lua_pushliteral(L, "%s");
+    lua_pushstring(L, moth_error(bridge_of(L)->context));
+    lua_call(L, 2, 0);
+    return 0;
+}
+
+void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer) {
+    lua_createtable(L, 1, 1);
+    lua_pushvalue(L, UP_BRIDGE);
+    lua_pushcclosure(L, finalizer, 1);
+    lua_setfield(L, -2, "__gc");
+}
+
+/* The struct outlasts this, as the state frees no userdata until all finalizers have run. */
+static int close_bridge(lua_State *L) {
+    bridge *self = lua_touserdata(L, 1);
+    handles_destroy(&self->handles);
+    moth_context_free(self->context);
+    self->context = NULL;
+    return 0;
+}
+
+static bridge *push_bridge(lua_State *L) {
+    bridge *self = lua_newuserdata(L, sizeof *self);
+    *self = (bridge){0};
+    lua_createtable(L, 0, 1);
+    lua_pushcfunction(L, close_bridge);
+    lua_setfield(L, -2, "__gc");
+    lua_setmetatable(L, -2);
+    self->context = moth_context_new();
+    if (!self->context || moth_op_find(self->context, "empty", &self->empty) != MOTH_OK ||
+        moth_op_find(self->context, "to", &self->to) != MOTH_OK)
+        luaL_error(L, "moth: out of memory while starting");
+    return self;
+}
+
+static void push_weak_table(lua_State *L, const char *mode) {
+    lua_newtable(L);
+    lua_createtable(L, 0, 1);
+    lua_pushstring(L, mode);
+    lua_setfield(L, -2, "__mode");
+    lua_setmetatable(L, -2);
+}
+
+/* Lua gets addresses rather than symbols, so the binding works when it is linked statically, and declares
+ * nothing in the state's one FFI namespace. */
+static void push_ffi_functions(lua_State *L) {
+    static const struct {
+        const char *name, *type;
+        void *address;
+    } functions[] = {
+#define ROW(name, result, ...) {#name, #result " (*)(" #__VA_ARGS__ ")", (void *)ffi_##name},
+        FFI_FUNCTIONS(ROW)
+#undef ROW
+    };
+    lua_newtable(L);
+    for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
+        lua_createtable(L, 0, 2);
+        lua_pushstring(L, functions[i].type);
+        lua_setfield(L, -2, "type");
+        lua_pushlightuserdata(L, functions[i].address);
+        lua_setfield(L, -2, "address");
+        lua_setfield(L, -2, functions[i].name);
+    }
+}
+
+static int open_native(lua_State *L) {
+    static const luaL_Reg *const files[] = {call_functions,
+                                            definition_functions,
+                                            memory_functions,
+                                            table_functions,
+                                            tensor_functions,
+                                            track_functions,
+                                            NULL};
+    enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, LAYERS, CALLS };
+    static const char *const exported[] = {[BRIDGE] = "bridge",
+                                           [TENSOR] = "Tensor",
+                                           [OWNERS] = "owners",
+                                           [LAYERS] = "layers",
+                                           [CALLS] = "calls"};
+    lua_settop(L, 0);
+    bridge *self = push_bridge(L);
+    lua_newtable(L);
+    lua_newtable(L);
+    self->tensor_metatable = lua_topointer(L, TENSOR);
+    lua_pushliteral(L, "_handle");
+    push_weak_table(L, "v");
+    push_weak_table(L, "v");
+    lua_newtable(L);
+    push_weak_table(L, "kv");
+    for (int i = 0; files[i]; i++) {
+        for (const luaL_Reg *each = files[i]; each->name; each++) {
+            for (int upvalue = 1; upvalue <= UPVALUES; upvalue++)
+                lua_pushvalue(L, upvalue);
+            lua_pushcclosure(L, each->func, UPVALUES);
+            lua_setfield(L, MODULE, each->name);
+        }
+    }
+    for (int i = BRIDGE; i <= CALLS; i++) {
+        if (exported[i]) {
+            lua_pushvalue(L, i);
+            lua_setfield(L, MODULE, exported[i]);
+        }
+    }
+    push_ffi_functions(L);
+    lua_setfield(L, MODULE, "ffi");
+    lua_pushliteral(L, MOTH_VERSION);
+    lua_setfield(L, MODULE, "version");
+    lua_pushinteger(L, (1 << INDEX_BITS) - 1);
+    lua_setfield(L, MODULE, "index_mask");
+    lua_settop(L, MODULE);
+    return 1;
+}
+
+static int run_script(lua_State *L, const script *which) {
+    if (luaL_loadbuffer(L, (const char *)which->text, which->size, which->chunk_name) != 0)
+        return lua_error(L);
+    lua_call(L, 0, 1);
+    return 1;
+}
+
+static int load_script(lua_State *L) {
+    return run_script(L, lua_touserdata(L, lua_upvalueindex(1)));
+}
+
+/* A state has one runtime, however often the module is opened. */
+int luaopen_moth(lua_State *L) {
+    lua_getfield(L, LUA_REGISTRYINDEX, REGISTRY_NAME);
+    if (lua_istable(L, -1))
+        return 1;
+    const script *init = NULL;
+    luaL_findtable(L, LUA_REGISTRYINDEX, "_PRELOAD", 0);
+    for (const script *each = embedded_scripts; each->module; each++) {
+        if (strcmp(each->module, "moth") == 0) {
+            init = each;
+            continue;
+        }
+        lua_pushlightuserdata(L, (void *)each);
+        lua_pushcclosure(L, load_script, 1);
+        lua_setfield(L, -2, each->module);
+    }
+    lua_pushcfunction(L, open_native);
+    lua_setfield(L, -2, "moth.internal.native");
+    if (!init)
+        return luaL_error(L, "moth: the library was built without its Lua modules");
+    run_script(L, init);
+    lua_pushvalue(L, -1);
+    lua_setfield(L, LUA_REGISTRYINDEX, REGISTRY_NAME);
+    return 1;
+}

@@ -1,0 +1,16 @@
+/* The Lua modules that are built into the library. tools/embed.sh writes the table. */
+#ifndef MOTH_SCRIPTS_H
+#define MOTH_SCRIPTS_H
+
+#include <stddef.h>
+
+typedef struct script {
+    const char *module, *chunk_name;
+    const unsigned char *text;
+    size_t size;
+} script;
+
+/* Ends with an empty row. */
+extern const script embedded_scripts[];
+
+#endif

@@ -1,0 +1,169 @@
+/* Tensors from nested Lua tables, and back. Both ways pass through a contiguous float64 tensor on the host.
+ */
+#include "../call.h"
+#include "../dtype.h"
+#include "bridge.h"
+
+#include <stdio.h>
+
+typedef struct filler {
+    lua_State *L;
+    bridge *bridge;
+    const moth_tensor *numbers;
+    moth_dtype dtype;
+    double *next;
+    bool only_booleans;
+    int path[MOTH_MAX_DIMS];
+} filler;
+
+/* Starts an error about the value at `depth` on the path. */
+static moth_status fail_at(const filler *self, int depth) {
+    context_fail(self->bridge->context, "tensor: data");
+    for (int d = 0; d < depth; d++)
+        context_explain(self->bridge->context, "[%d]", self->path[d]);
+    return MOTH_ERROR;
+}
+
+static bool is_list(lua_State *L, const bridge *self) {
+    double handle;
+    return lua_istable(L, -1) && !values_handle(L, self, lua_gettop(L), &handle);
+}
+
+static moth_status reject(const filler *self, int depth, const char *wanted) {
+    lua_State *L = self->L;
+    bool is_tensor = lua_istable(L, -1) && !is_list(L, self->bridge);
+    fail_at(self, depth);
+    context_explain(self->bridge->context, " must be %s, got %s", wanted,
+                    is_tensor ? "a tensor; use stack, or clone" : luaL_typename(L, -1));
+    return MOTH_ERROR;
+}
+
+static moth_status fill_element(filler *self, int depth) {
+    int type = lua_type(self->L, -1);
+    if (type != LUA_TNUMBER && type != LUA_TBOOLEAN)
+        return reject(self, depth, "a number or a boolean");
+    double number = type == LUA_TNUMBER ? lua_tonumber(self->L, -1) : lua_toboolean(self->L, -1);
+    if (!dtype_holds(self->dtype, number)) {
+        fail_at(self, depth);
+        context_explain(self->bridge->context, " is %.17g, which does not fit in %s", number,
+                        moth_dtype_name(self->dtype));
+        return MOTH_ERROR;
+    }
+    self->only_booleans &= type == LUA_TBOOLEAN;
+    *self->next++ = number;
+    return MOTH_OK;
+}
+
+static int64_t count_keys(lua_State *L) {
+    int64_t count = 0;
+    for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1))
+        count++;
+    return count;
+}
+
+/* Takes the elements of the value on top of the stack. */
+static moth_status fill(filler *self, int depth) {
+    lua_State *L = self->L;
+    if (depth == self->numbers->ndim)
+        return fill_element(self, depth);
+    if (!is_list(L, self->bridge))
+        return reject(self, depth, "a list");
+    int64_t size = self->numbers->shape[depth], count = count_keys(L);
+    if (count != size) {
+        fail_at(self, depth);
+        if (count != (int64_t)lua_objlen(L, -1))
+            context_explain(self->bridge->context, " is not a list: it has a gap, or other keys");
+        else
+            context_explain(self->bridge->context, " has %d items, but the first list at its depth has %d",
+                            (int)count, (int)size);
+        return MOTH_ERROR;
+    }
+    for (int i = 1; i <= size; i++, lua_pop(L, 1)) {
+        self->path[depth] = i;
+        lua_rawgeti(L, -1, i);
+        MOTH_TRY(fill(self, depth + 1));
+    }
+    return MOTH_OK;
+}
+
+/* The shape follows the first item at each depth. */
+static moth_status measure(lua_State *L, bridge *self, layout *shape) {
+    for (lua_pushvalue(L, 1); is_list(L, self); lua_rawgeti(L, -1, 1), lua_remove(L, -2)) {
+        if (shape->ndim == MOTH_MAX_DIMS)
+            return context_fail(self->context, "tensor: data is nested deeper than %d dimensions",
+                                MOTH_MAX_DIMS);
+        shape->shape[shape->ndim++] = (int64_t)lua_objlen(L, -1);
+    }
+    int64_t numel;
+    const char *fault = shape_check(shape->ndim, shape->shape, &numel);
+    return fault ? context_fail(self->context, "tensor: bad shape %s: %s", SHAPE_OF(shape), fault) : MOTH_OK;
+}
+
+static moth_status convert(lua_State *L, bridge *self, moth_value *result) {
+    layout shape = {0};
+    MOTH_TRY(measure(L, self, &shape));
+    const moth_device *host = device_default();
+    moth_tensor *numbers = tensor_new(self->context->pool, host, MOTH_FLOAT64, shape.ndim, shape.shape);
+    if (!numbers) {
+        context_fail(self->context, "tensor: out of memory for %s elements", SHAPE_OF(&shape));
+        return MOTH_NO_MEMORY;
+    }
+    filler work = {L, self, numbers, MOTH_FLOAT32, numbers->data, numbers->numel > 0};
+    bool chosen = lua_isstring(L, 2) && dtype_from_name(lua_tostring(L, 2), &work.dtype);
+    lua_pushvalue(L, 1);
+    moth_status status = fill(&work, 0);
+    moth_value args[] = {
+        value_of_tensor(numbers),
+        {.kind = MOTH_KIND_DTYPE, .dtype = !chosen && work.only_booleans ? MOTH_BOOL : work.dtype},
+        {.kind = MOTH_KIND_BOOL}};
+    if (status == MOTH_OK)
+        status = call_native(self->context, self->to, host->backend, host, args, result);
+    moth_tensor_release(numbers);
+    return status;
+}
+
+/* from_table(data, dtype) */
+static int from_table(lua_State *L) {
+    bridge *self = bridge_of(L);
+    luaL_checkstack(L, 4 * MOTH_MAX_DIMS, "a tensor's dimensions");
+    moth_value result;
+    moth_status status = convert(L, self, &result);
+    lua_settop(L, 2);
+    if (status == MOTH_NO_MEMORY && memory_collect(L, self))
+        status = convert(L, self, &result);
+    return status == MOTH_OK && values_push(L, self, &result) == MOTH_OK ? 1 : bridge_raise(L);
+}
+
+static const double *push_nested(lua_State *L, const moth_tensor *x, int depth, const double *next,
+                                 bool booleans) {
+    if (depth == x->ndim) {
+        if (booleans)
+            lua_pushboolean(L, *next != 0);
+        else
+            lua_pushnumber(L, *next);
+        return next + 1;
+    }
+    lua_createtable(L, (int)x->shape[depth], 0);
+    for (int i = 1; i <= x->shape[depth]; i++) {
+        next = push_nested(L, x, depth + 1, next, booleans);
+        lua_rawseti(L, -2, i);
+    }
+    return next;
+}
+
+/* to_table(numbers, as_booleans) */
+static int to_table(lua_State *L) {
+    enum { LONGEST_TABLE = 1 << 27 };
+    bridge *self = bridge_of(L);
+    const moth_tensor *x = &values_check_tensor(L, self, 1, "totable")->public;
+    if (x->dtype != MOTH_FLOAT64 || !x->contiguous || !x->data)
+        return BRIDGE_FAIL(L, self, "totable: the kernel of `to` did not give contiguous float64 elements");
+    for (int d = 0; d < x->ndim; d++) {
+        if (x->shape[d] > LONGEST_TABLE)
+            return BRIDGE_FAIL(L, self, "totable: %s is too large for Lua tables", SHAPE_OF(x));
+    }
+    push_nested(L, x, 0, x->data, lua_toboolean(L, 2));
+    return 1;
+}
+
+const luaL_Reg table_functions[] = {{"from_table", from_table}, {"to_table", to_table}, {0}};

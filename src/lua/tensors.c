@@ -1,0 +1,253 @@
+/* What Lua asks of a tensor outside of ops: its description, wrappers, host memory and autograd's marks. */
+#include "../dtype.h"
+#include "bridge.h"
+
+/* As in lua/internal/tensor.lua. From 1 up, a question asks for that dimension's size. */
+enum { ASK_NDIM = 0, ASK_NUMEL = -1, ASK_DTYPE = -2, ASK_VERSION = -3, ASK_FLAGS = -4, ASK_BACKEND = -5 };
+enum {
+    FLAG_CONTIGUOUS = 1,
+    FLAG_OUTDATED = 2,
+    FLAG_ABOVE_AUTOGRAD = 4,
+    FLAG_REVOKED = 8,
+    FLAG_HAS_DATA = 16
+};
+static const double FREED = -1, NO_MEMORY = -2;
+
+static int flags_of(const bridge *self, const tensor *which) {
+    place autograd = {.anchor = self->context->autograd};
+    bool above = which->wrapper && place_compare(dispatch_place_of(self->context, which), autograd) > 0;
+    return which->public.contiguous * FLAG_CONTIGUOUS + tensor_is_outdated(which) * FLAG_OUTDATED +
+           above * FLAG_ABOVE_AUTOGRAD + which->storage->revoked * FLAG_REVOKED +
+           (which->public.data != NULL) * FLAG_HAS_DATA;
+}
+
+double ffi_inspect(void *state, double handle, int question) {
+    const bridge *self = state;
+    const moth_tensor *x = handles_get(&self->handles, handle);
+    if (!x)
+        return FREED;
+    switch (question) {
+    case ASK_NDIM:
+        return x->ndim;
+    case ASK_NUMEL:
+        return (double)x->numel;
+    case ASK_DTYPE:
+        return x->dtype;
+    case ASK_VERSION:
+        return (double)tensor_of(x)->storage->version;
+    case ASK_FLAGS:
+        return flags_of(self, tensor_of(x));
+    case ASK_BACKEND:
+        return x->device->backend->index;
+    default:
+        return (double)x->shape[question - 1];
+    }
+}
+
+void *ffi_data(void *state, double handle) {
+    const moth_tensor *x = handles_get(&((bridge *)state)->handles, handle);
+    return x ? x->data : NULL;
+}
+
+/* The place of a wrapper tensor that stands at `own` and comes to hold `held`. */
+static place above(const moth_context *context, place own, const tensor *held) {
+    place inner = dispatch_place_of(context, held);
+    if (!inner.anchor || place_compare(inner, own) < 0)
+        return own;
+    inner.lift++;
+    return inner;
+}
+
+/* Gives the handle of a wrapper tensor like `handle`. `key_box` is the userdata of the wrapper's key. */
+double ffi_wrap(void *state, void *key_box, double handle) {
+    bridge *self = state;
+    key *wrapper = *(key **)key_box;
+    const moth_tensor *inner = handles_get(&self->handles, handle);
+    if (!inner)
+        return FREED;
+    if (!handles_reserve(&self->handles))
+        return NO_MEMORY;
+    moth_context *context = self->context;
+    place at = above(context, dispatch_place_of_key(context, wrapper), tensor_of(inner));
+    moth_tensor *made = tensor_wrapper(context->pool, inner, inner, wrapper, at);
+    return made ? handles_add(&self->handles, made, context->blocks.now.scope) : NO_MEMORY;
+}
+
+/* Ranks a wrapper tensor above one that it holds. */
+void ffi_hold(void *state, double holder_handle, double held_handle) {
+    bridge *self = state;
+    tensor *holder = tensor_of(handles_get(&self->handles, holder_handle));
+    const tensor *held = tensor_of(handles_get(&self->handles, held_handle));
+    if (!holder || !held)
+        return;
+    place at = above(self->context, dispatch_place_of(self->context, holder), held);
+    key_retain(at.anchor);
+    key_release(holder->anchor);
+    holder->anchor = at.anchor;
+    holder->lift = at.lift;
+}
+
+static int push_made(lua_State *L, bridge *self, moth_tensor *made) {
+    if (!made)
+        return BRIDGE_NO_MEMORY(L, self);
+    moth_value value = value_of_tensor(made);
+    return values_push(L, self, &value) == MOTH_OK ? 1 : bridge_raise(L);
+}
+
+/* Reads a shape, a dtype and a device from index `first` on, as `empty` takes them. Errors name `who`. */
+static moth_tensor read_description(lua_State *L, bridge *self, int first, const char *who) {
+    moth_op renamed = *self->empty;
+    renamed.name = who;
+    lua_arguments read;
+    moth_status status = values_read(L, self, &renamed, first, true, &read);
+    const moth_value *args = read.args.values;
+    moth_tensor like = {0};
+    if (status == MOTH_OK) {
+        const char *fault = shape_check(args[0].count, args[0].integers, &like.numel);
+        if (fault)
+            status = context_fail(self->context, "%s: bad shape %s: %s", who,
+                                  shape_show(args[0].count, args[0].integers).text, fault);
+        for (; !fault && like.ndim < args[0].count; like.ndim++)
+            like.shape[like.ndim] = args[0].integers[like.ndim];
+        like.dtype = args[1].kind == MOTH_KIND_DTYPE ? args[1].dtype : MOTH_FLOAT32;
+        like.device = args[2].kind == MOTH_KIND_DEVICE ? args[2].device : device_default();
+    }
+    values_free(self, &read);
+    if (status != MOTH_OK || tracks_update(L, self) != MOTH_OK)
+        bridge_raise(L);
+    return like;
+}
+
+/* blank(key, shape, dtype, device) makes a wrapper tensor that holds nothing. */
+static int blank(lua_State *L) {
+    bridge *self = bridge_of(L);
+    moth_tensor like = read_description(L, self, 2, "new");
+    place at = dispatch_place_of_key(self->context, key_at(L, 1));
+    return push_made(L, self, tensor_wrapper(self->context->pool, &like, NULL, key_at(L, 1), at));
+}
+
+/* alias(t) makes another tensor over the same elements, or of the same wrapper, that does not require grad.
+ */
+static int alias(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const tensor *x = values_check_tensor(L, self, 1, "alias");
+    layout where = tensor_layout(&x->public);
+    if (tracks_update(L, self) != MOTH_OK)
+        return bridge_raise(L);
+    place at = {.anchor = x->anchor, .lift = x->lift};
+    pool *memory = self->context->pool;
+    return push_made(L, self,
+                     x->wrapper ? tensor_wrapper(memory, &x->public, &x->public, x->wrapper, at)
+                                : tensor_view(memory, &x->public, &where));
+}
+
+static void note_released(void *flag) {
+    atomic_store((atomic_bool *)flag, true);
+}
+
+/* borrow(pointer_box, byte_strides, shape, dtype, nil) returns the tensor, and a lease for is_released. The
+ * lease must be kept until then. `pointer_box` is a void *[1]. */
+static int borrow(lua_State *L) {
+    bridge *self = bridge_of(L);
+    moth_tensor like = read_description(L, self, 3, "from_pointer"), *made;
+    int64_t byte_strides[MOTH_MAX_DIMS];
+    for (int d = 0; d < like.ndim && lua_istable(L, 2); d++, lua_pop(L, 1)) {
+        lua_rawgeti(L, 2, d + 1);
+        byte_strides[d] = (int64_t)lua_tonumber(L, -1);
+    }
+    atomic_bool *lease = lua_newuserdata(L, sizeof *lease);
+    atomic_init(lease, false);
+    moth_borrow_options options = {lua_istable(L, 2) ? byte_strides : NULL};
+    void *data = *(void *const *)lua_topointer(L, 1);
+    if (moth_tensor_borrow(self->context, data, like.dtype, like.ndim, like.shape, &options, &made) !=
+        MOTH_OK) {
+        lua_pushstring(L, moth_error(self->context));
+        return BRIDGE_FAIL(L, self, "from_pointer: %s", lua_tostring(L, -1));
+    }
+    push_made(L, self, made);
+    tensor_of(made)->storage->release = note_released;
+    tensor_of(made)->storage->owner = lease;
+    lua_insert(L, -2);
+    return 2;
+}
+
+static int is_released(lua_State *L) {
+    lua_pushboolean(L, atomic_load((atomic_bool *)lua_touserdata(L, 1)));
+    return 1;
+}
+
+/* The lease ends here, so that the owner may go while revoked tensors are still about. */
+static int revoke(lua_State *L) {
+    bridge *self = bridge_of(L);
+    tensor *x = values_check_tensor(L, self, 1, "revoke");
+    if (moth_tensor_revoke(self->context, &x->public) != MOTH_OK) {
+        lua_pushstring(L, moth_error(self->context));
+        return BRIDGE_FAIL(L, self, "revoke: %s", lua_tostring(L, -1));
+    }
+    if (x->storage->release == note_released) {
+        note_released(x->storage->owner);
+        x->storage->release = NULL;
+    }
+    return 0;
+}
+
+static int push_sizes(lua_State *L, const char *who, bool strides) {
+    moth_tensor x = values_check_tensor(L, bridge_of(L), 1, who)->public;
+    moth_value list = {MOTH_KIND_INTS, x.ndim, .integers = strides ? x.strides : x.shape};
+    values_push(L, bridge_of(L), &list);
+    return 1;
+}
+
+static int shape(lua_State *L) {
+    return push_sizes(L, "shape", false);
+}
+
+static int strides(lua_State *L) {
+    return push_sizes(L, "strides", true);
+}
+
+/* check_tensor(value, who) */
+static int check_tensor(lua_State *L) {
+    values_check_tensor(L, bridge_of(L), 1, luaL_checkstring(L, 2));
+    return 0;
+}
+
+static int shares_storage(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const moth_tensor *a = handles_get(&self->handles, lua_tonumber(L, 1));
+    const moth_tensor *b = handles_get(&self->handles, lua_tonumber(L, 2));
+    lua_pushboolean(L, a && b && tensor_of(a)->storage == tensor_of(b)->storage);
+    return 1;
+}
+
+/* mark_written(t) counts a write that a script made. */
+static int mark_written(lua_State *L) {
+    values_check_tensor(L, bridge_of(L), 1, "write")->storage->version++;
+    return 0;
+}
+
+/* mark_grad(t, requires_grad, written) says that the history of t is right. After a write, no other view's
+ * is. */
+static int mark_grad(lua_State *L) {
+    tensor *x = values_check_tensor(L, bridge_of(L), 1, "requires_grad_");
+    x->requires_grad = lua_toboolean(L, 2);
+    x->detached &= !x->requires_grad;
+    x->storage->epoch += lua_toboolean(L, 3);
+    x->epoch = x->storage->epoch;
+    return 0;
+}
+
+const luaL_Reg tensor_functions[] = {
+    {"check_tensor", check_tensor},
+    {"blank", blank},
+    {"alias", alias},
+    {"borrow", borrow},
+    {"is_released", is_released},
+    {"revoke", revoke},
+    {"shape", shape},
+    {"strides", strides},
+    {"shares_storage", shares_storage},
+    {"mark_written", mark_written},
+    {"mark_grad", mark_grad},
+    {0},
+};

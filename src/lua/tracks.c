@@ -1,0 +1,187 @@
+/* Blocks and coroutines.
+ *
+ * Lua has no hook on resume, and patching coroutine.resume would miss a host's lua_resume. So each coroutine
+ * with an open frame has a track, which counts while the coroutine's status is 0. The track is a userdata
+ * that only the coroutine's own stack holds, and that holds the coroutine in turn. If the coroutine is
+ * abandoned, the track's finalizer unlinks it before the coroutine's memory goes. */
+#include "bridge.h"
+
+#include <stdlib.h>
+
+/* Leaves frames. A scope among them was cut short, and its tensors go to the collector. */
+static void unwind(bridge *self, track *which, int depth) {
+    for (int i = depth; i < which->depth; i++) {
+        if (which->frames[i].scope)
+            handles_close_scope(&self->handles, which->frames[i].scope, false);
+    }
+    blocks_leave(&self->context->blocks, which, depth);
+}
+
+static int collect_track(lua_State *L) {
+    bridge *self = lua_touserdata(L, UP_BRIDGE);
+    track *abandoned = lua_touserdata(L, 1);
+    if (self->context)
+        unwind(self, abandoned, 0);
+    free(abandoned->frames);
+    *abandoned = (track){.thread = abandoned->thread}; /* another finalizer may yet resume the coroutine */
+    return 0;
+}
+
+static track *push_track(lua_State *L, bridge *self) {
+    if (lua_pushthread(L)) {
+        lua_pop(L, 1);
+        lua_pushlightuserdata(L, &self->context->blocks.main);
+        return &self->context->blocks.main;
+    }
+    lua_rawget(L, UP_TRACKS);
+    track *found = lua_touserdata(L, -1);
+    if (found)
+        return found;
+    lua_pop(L, 1);
+    found = lua_newuserdata(L, sizeof *found);
+    *found = (track){.thread = L};
+    bridge_push_finalizer(L, collect_track);
+    lua_pushthread(L);
+    lua_rawseti(L, -2, 1);
+    lua_setmetatable(L, -2);
+    lua_pushthread(L);
+    lua_pushvalue(L, -2);
+    lua_rawset(L, UP_TRACKS);
+    return found;
+}
+
+/* The coroutine that `thread` has resumed: the argument of coroutine.resume, or the upvalue of what
+ * coroutine.wrap made. NULL if a host resumed it. */
+static lua_State *resumed_by(lua_State *thread) {
+    lua_Debug call;
+    if (!lua_getstack(thread, 0, &call) || !lua_checkstack(thread, 3) || !lua_getinfo(thread, "f", &call))
+        return NULL;
+    int before = lua_gettop(thread) - 1;
+    if (!lua_getupvalue(thread, -1, 1))
+        lua_getlocal(thread, &call, 1);
+    lua_State *resumed = lua_tothread(thread, -1);
+    lua_settop(thread, before);
+    return resumed;
+}
+
+/* How many resumes lie between a running coroutine and the innermost one, `L`. */
+static int distance_to(lua_State *thread, lua_State *L) {
+    enum { MORE_THAN_LUA_NESTS = 1000 };
+    int distance = 0;
+    for (; thread && thread != L && distance < MORE_THAN_LUA_NESTS; distance++)
+        thread = resumed_by(thread);
+    return thread ? distance : MORE_THAN_LUA_NESTS;
+}
+
+moth_status tracks_update(lua_State *L, bridge *self) {
+    if (tracks_are_current(self))
+        return MOTH_OK;
+    blocks *state = &self->context->blocks;
+    state->top = &state->main;
+    for (track *each = state->open; each; each = each->next) {
+        each->running = lua_status(each->thread) == 0;
+        if (!each->running)
+            continue;
+        track **link = &state->top;
+        while (*link != &state->main && distance_to((*link)->thread, L) <= distance_to(each->thread, L))
+            link = &(*link)->outer;
+        each->outer = *link;
+        *link = each;
+    }
+    return blocks_refresh(state) ? MOTH_OK : context_no_memory(self->context);
+}
+
+moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered) {
+    track *current = push_track(L, self);
+    lua_pushinteger(L, current->depth);
+    MOTH_TRY(tracks_update(L, self));
+    return blocks_push(&self->context->blocks, current, entered) ? MOTH_OK : context_no_memory(self->context);
+}
+
+static int enter(lua_State *L, bridge *self, frame entered) {
+    return tracks_enter(L, self, &entered) == MOTH_OK ? 2 : bridge_raise(L);
+}
+
+/* enter(key, included) returns what leave takes. */
+static int enter_block(lua_State *L) {
+    return enter(L, bridge_of(L),
+                 (frame){lua_toboolean(L, 2) ? FRAME_INCLUDE : FRAME_EXCLUDE, .key = key_at(L, 1)});
+}
+
+/* resume(id) turns the key whose handler has this op on again. It returns nothing if there is no such key. */
+static int resume(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const track *current = push_track(L, self);
+    if (tracks_update(L, self) != MOTH_OK)
+        return bridge_raise(L);
+    const frame *handler = blocks_handler_of(current, check_op(L, self, 1));
+    if (!handler || !blocks_was_included(&self->context->blocks, current, handler))
+        return 0;
+    return enter(L, self, (frame){FRAME_INCLUDE, .resumed = true, .key = handler->key});
+}
+
+/* leave(track, depth) */
+static int leave(lua_State *L) {
+    unwind(bridge_of(L), lua_touserdata(L, 1), (int)lua_tointeger(L, 2));
+    return 0;
+}
+
+/* switch(key, exclude, on) */
+static int set_switch(lua_State *L) {
+    bridge *self = bridge_of(L);
+    if (!blocks_switch(&self->context->blocks, key_at(L, 1), lua_toboolean(L, 2), lua_toboolean(L, 3)))
+        return BRIDGE_NO_MEMORY(L, self);
+    return 0;
+}
+
+static int enter_unscoped(lua_State *L) {
+    return enter(L, bridge_of(L), (frame){FRAME_SCOPE});
+}
+
+/* Returns what leave takes, and the scope. */
+static int enter_scope(lua_State *L) {
+    bridge *self = bridge_of(L);
+    uint32_t scope = handles_open_scope(&self->handles);
+    if (!scope)
+        return BRIDGE_NO_MEMORY(L, self);
+    if (tracks_enter(L, self, &(frame){FRAME_SCOPE, scope}) != MOTH_OK) {
+        handles_close_scope(&self->handles, scope, false);
+        return bridge_raise(L);
+    }
+    lua_pushinteger(L, scope);
+    return 3;
+}
+
+/* leave_scope(track, depth, survivors) frees the scope's tensors, but for those in the list, which pass to
+ * the enclosing scope. It returns whether any scope is still open. */
+static int leave_scope(lua_State *L) {
+    bridge *self = bridge_of(L);
+    track *current = lua_touserdata(L, 1);
+    int depth = (int)lua_tointeger(L, 2), survivors = lua_istable(L, 3) ? (int)lua_objlen(L, 3) : 0;
+    luaL_argcheck(L, depth < current->depth, 2, "the scope has been collected");
+    uint32_t scope = current->frames[depth].scope;
+    current->frames[depth].scope = 0;
+    unwind(self, current, depth);
+    uint32_t outer = survivors && tracks_update(L, self) == MOTH_OK ? self->context->blocks.now.scope : 0;
+    for (int i = 1; i <= survivors; i++, lua_pop(L, 1)) {
+        lua_rawgeti(L, 3, i);
+        double handle = lua_tonumber(L, -1);
+        if (handles_get(&self->handles, handle) && self->handles.slots[handle_index(handle)].scope == scope)
+            handles_move(&self->handles, handle_index(handle), outer);
+    }
+    handles_close_scope(&self->handles, scope, true);
+    memory_note_freed(self);
+    lua_pushboolean(L, self->handles.scopes > 0);
+    return 1;
+}
+
+const luaL_Reg track_functions[] = {
+    {"enter", enter_block},
+    {"resume", resume},
+    {"leave", leave},
+    {"switch", set_switch},
+    {"enter_scope", enter_scope},
+    {"enter_unscoped", enter_unscoped},
+    {"leave_scope", leave_scope},
+    {0},
+};

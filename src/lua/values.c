@@ -1,0 +1,325 @@
+/* Values between Lua and C. */
+#include "bridge.h"
+
+#include <stdio.h>
+#include <string.h>
+
+struct list_memory {
+    list_memory *next;
+    size_t size;
+    int64_t items[];
+};
+
+bool values_handle(lua_State *L, const bridge *self, int index, double *handle) {
+    if (lua_type(L, index) != LUA_TTABLE || !lua_getmetatable(L, index))
+        return false;
+    bool is_tensor = lua_topointer(L, -1) == self->tensor_metatable;
+    lua_pushvalue(L, UP_HANDLE_NAME);
+    lua_rawget(L, index);
+    *handle = lua_tonumber(L, -1);
+    lua_pop(L, 2);
+    return is_tensor;
+}
+
+tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *who) {
+    double handle = 0;
+    if (!values_handle(L, self, index, &handle))
+        BRIDGE_FAIL(L, self, "%s: expected a tensor, got %s", who, luaL_typename(L, index));
+    tensor *found = tensor_of(handles_get(&self->handles, handle));
+    if (!found)
+        BRIDGE_FAIL(L, self, "%s: the tensor " FREED_ADVICE, who);
+    return found;
+}
+
+/* Room for a list of integers, numbers or pointers. NULL if memory ran out. */
+static void *list_room(bridge *self, lua_arguments *into, int count) {
+    int room = (int)(sizeof into->short_lists / sizeof(int64_t)) - into->short_lists_used;
+    if (count <= room) {
+        into->short_lists_used += count;
+        return into->short_lists + into->short_lists_used - count;
+    }
+    size_t size = sizeof(list_memory) + (size_t)count * sizeof(int64_t);
+    list_memory *added = pool_take(self->context->pool, size, (charge){0});
+    if (!added)
+        return NULL;
+    added->next = into->long_lists;
+    added->size = size;
+    into->long_lists = added;
+    return added->items;
+}
+
+void values_free(bridge *self, lua_arguments *read) {
+    while (read->long_lists) {
+        list_memory *each = read->long_lists;
+        read->long_lists = each->next;
+        pool_give(self->context->pool, each, each->size, (charge){0});
+    }
+}
+
+typedef struct reader {
+    lua_State *L;
+    bridge *bridge;
+    const moth_op *op;
+    lua_arguments *into;
+} reader;
+
+static moth_status find_tensor(const reader *from, int arg, double handle, moth_tensor **found) {
+    *found = handles_get(&from->bridge->handles, handle);
+    if (*found)
+        return MOTH_OK;
+    return context_fail(from->bridge->context, "%s: argument '%s' " FREED_ADVICE, from->op->name,
+                        from->op->schema->args[arg].name);
+}
+
+static moth_status reject(const reader *from, int arg, const char *format, const char *detail) {
+    char got[96];
+    snprintf(got, sizeof got, format, detail);
+    return arguments_reject(from->bridge->context, from->op, arg, got);
+}
+
+/* Reads the item on top of the stack. */
+static moth_status read_item(const reader *from, int arg, void *items, int position) {
+    lua_State *L = from->L;
+    base_type type = from->op->schema->args[arg].type;
+    int given = lua_type(L, -1);
+    double number = 0;
+    if (values_handle(L, from->bridge, lua_gettop(L), &number)) {
+        if (type == TYPE_TENSOR)
+            return find_tensor(from, arg, number, (moth_tensor **)items + position);
+        return reject(from, arg, "a list with a %s in it", "tensor");
+    }
+    if (type == TYPE_TENSOR && given == LUA_TBOOLEAN && !lua_toboolean(L, -1)) {
+        ((moth_tensor **)items)[position] = NULL;
+        return MOTH_OK;
+    }
+    if (type == TYPE_DIM && given == LUA_TSTRING) {
+        from->into->args.values[arg].kind = MOTH_KIND_SCRIPT;
+        return MOTH_OK;
+    }
+    if (type == TYPE_TENSOR || given != LUA_TNUMBER)
+        return reject(from, arg, "a list with a %s in it", lua_typename(L, given));
+    number = lua_tonumber(L, -1);
+    moth_value value = value_of_number(number);
+    if (type == TYPE_FLOAT) {
+        ((double *)items)[position] = number;
+    } else if (value.kind == MOTH_KIND_INT) {
+        ((int64_t *)items)[position] = value.integer;
+    } else {
+        char text[32];
+        snprintf(text, sizeof text, "%.14g", number);
+        return reject(from, arg, "a list with %s in it", text);
+    }
+    return MOTH_OK;
+}
+
+/* Walks the table by its keys, so that neither a gap nor a stray key passes unnoticed. */
+static moth_status read_list(const reader *from, int arg, int index) {
+    lua_State *L = from->L;
+    base_type type = from->op->schema->args[arg].type;
+    int count = (int)lua_objlen(L, index), seen = 0;
+    void *items = list_room(from->bridge, from->into, count);
+    if (!items)
+        return context_no_memory(from->bridge->context);
+    moth_kind kind = type == TYPE_TENSOR  ? MOTH_KIND_TENSORS
+                     : type == TYPE_FLOAT ? MOTH_KIND_FLOATS
+                                          : MOTH_KIND_INTS;
+    from->into->args.values[arg] = (moth_value){kind, count, .integers = items};
+    for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1), seen++) {
+        double position = lua_type(L, -2) == LUA_TNUMBER ? lua_tonumber(L, -2) : 0;
+        if (!(position >= 1 && position <= count && position == (int)position)) {
+            seen = -1;
+            break;
+        }
+        MOTH_TRY(read_item(from, arg, items, (int)position - 1));
+    }
+    if (seen != count)
+        return reject(from, arg, "a table that is not a list%s",
+                      from->op->schema->args[arg].optional_items ? "; write false for none" : "");
+    return MOTH_OK;
+}
+
+static inline moth_status read_value(const reader *from, int arg, int index) {
+    lua_State *L = from->L;
+    const parameter *wanted = &from->op->schema->args[arg];
+    moth_value *value = &from->into->args.values[arg];
+    int given = index ? lua_type(L, index) : LUA_TNIL;
+    double handle;
+    if (given == LUA_TNIL) {
+        value->kind = MOTH_KIND_NONE;
+    } else if (wanted->type == TYPE_ANY ||
+               (given == LUA_TSTRING && wanted->type == TYPE_DIM && wanted->list)) {
+        value->kind = MOTH_KIND_SCRIPT;
+    } else if (given == LUA_TNUMBER) {
+        *value = value_of_number(lua_tonumber(L, index));
+    } else if (values_handle(L, from->bridge, index, &handle)) {
+        value->kind = MOTH_KIND_TENSOR;
+        return find_tensor(from, arg, handle, &value->tensor);
+    } else if (given == LUA_TTABLE && wanted->list) {
+        return read_list(from, arg, index);
+    } else if (given == LUA_TBOOLEAN) {
+        *value = (moth_value){.kind = MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
+    } else if (given == LUA_TSTRING) {
+        *value = (moth_value){.kind = MOTH_KIND_STRING, .string = lua_tostring(L, index)};
+    } else {
+        return reject(from, arg, "a %s", lua_typename(L, given));
+    }
+    return MOTH_OK;
+}
+
+static int find_argument(const schema *signature, const char *name) {
+    for (int i = 0; i < signature->arg_count; i++) {
+        if (strcmp(signature->args[i].name, name) == 0)
+            return i;
+    }
+    return -1;
+}
+
+/* Whether the last value given, in position `arg`, names arguments. It may instead be an empty list, or the
+ * value of an Any. */
+static bool names_arguments(lua_State *L, const schema *signature, int arg, int index) {
+    if (lua_type(L, index) != LUA_TTABLE)
+        return false;
+    if (lua_getmetatable(L, index)) {
+        lua_pop(L, 1);
+        return false;
+    }
+    const parameter *wanted = arg < signature->positional_count ? &signature->args[arg] : NULL;
+    bool is_any = wanted && wanted->type == TYPE_ANY;
+    lua_pushnil(L);
+    if (!lua_next(L, index))
+        return !is_any && !(wanted && wanted->list);
+    do {
+        lua_pop(L, 1);
+        if (lua_type(L, -1) != LUA_TSTRING || (is_any && find_argument(signature, lua_tostring(L, -1)) < 0)) {
+            lua_pop(L, 1);
+            return false;
+        }
+    } while (lua_next(L, index));
+    return true;
+}
+
+/* Leaves each named value on the stack, and notes where. */
+static moth_status place_named(const reader *from, int index) {
+    lua_State *L = from->L;
+    const moth_op *op = from->op;
+    for (lua_pushnil(L); lua_next(L, index); lua_insert(L, -2)) {
+        const char *name = lua_tostring(L, -2);
+        int arg = find_argument(op->schema, name);
+        if (arg < 0)
+            return context_fail(from->bridge->context, "%s: there is no argument '%.40s' in %s", op->name,
+                                name, op->schema->text);
+        if (from->into->origins[arg] && !lua_isnil(L, from->into->origins[arg]))
+            return context_fail(from->bridge->context, "%s: argument '%s' is given twice", op->name, name);
+        from->into->origins[arg] = lua_gettop(L) - 1;
+    }
+    return MOTH_OK;
+}
+
+moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first, bool boxed,
+                        lua_arguments *into) {
+    const schema *signature = op->schema;
+    reader from = {L, self, op, into};
+    into->long_lists = NULL;
+    into->short_lists_used = 0;
+    int count = lua_gettop(L) - first + 1;
+    while (!boxed && count > 0 && lua_isnil(L, first + count - 1))
+        count--;
+    bool named = !boxed && count > 0 && names_arguments(L, signature, count - 1, first + count - 1);
+    int positional = count - named;
+    while (!boxed && positional > signature->positional_count && lua_isnil(L, first + positional - 1))
+        positional--;
+    if (!boxed && positional > signature->positional_count)
+        return context_fail(self->context, "%s: got %d arguments, too many for %s", op->name, positional,
+                            signature->text);
+    for (int i = 0; i < signature->arg_count; i++)
+        into->origins[i] = i < positional ? first + i : 0;
+    if (named)
+        MOTH_TRY(place_named(&from, first + count - 1));
+    for (int i = 0; i < signature->arg_count; i++)
+        MOTH_TRY(read_value(&from, i, into->origins[i]));
+    return arguments_bind(self->context, op, &into->args);
+}
+
+static void push_plain(lua_State *L, const moth_value *value) {
+    switch (value->kind) {
+    case MOTH_KIND_BOOL:
+        lua_pushboolean(L, value->boolean);
+        break;
+    case MOTH_KIND_INT:
+    case MOTH_KIND_FLOAT:
+        lua_pushnumber(L, value_as_number(value));
+        break;
+    case MOTH_KIND_STRING:
+        lua_pushstring(L, value->string);
+        break;
+    case MOTH_KIND_DTYPE:
+        lua_pushstring(L, moth_dtype_name(value->dtype));
+        break;
+    case MOTH_KIND_DEVICE:
+        lua_pushstring(L, value->device->name);
+        break;
+    case MOTH_KIND_INTS:
+    case MOTH_KIND_FLOATS:
+        lua_createtable(L, value->count, 0);
+        for (int i = 0; i < value->count; i++) {
+            lua_pushnumber(L, value->kind == MOTH_KIND_INTS ? (double)value->integers[i] : value->reals[i]);
+            lua_rawseti(L, -2, i + 1);
+        }
+        break;
+    default:
+        lua_pushnil(L);
+    }
+}
+
+/* A call may be kept, so it gets its own copy of each list. */
+static void push_list_copy(lua_State *L, int origin) {
+    bool is_table = origin && lua_istable(L, origin);
+    int count = is_table ? (int)lua_objlen(L, origin) : origin && !lua_isnil(L, origin);
+    lua_createtable(L, count, 0);
+    for (int i = 1; i <= count; i++) {
+        if (is_table)
+            lua_rawgeti(L, origin, i);
+        else
+            lua_pushvalue(L, origin);
+        lua_rawseti(L, -2, i);
+    }
+}
+
+void values_box(lua_State *L, const moth_op *op, const lua_arguments *read) {
+    lua_createtable(L, op->schema->arg_count, 0);
+    for (int i = 0; i < op->schema->arg_count; i++) {
+        const moth_value *value = &read->args.values[i];
+        bool from_stack = value->kind >= MOTH_KIND_TENSORS || value->kind == MOTH_KIND_TENSOR;
+        if (!from_stack)
+            push_plain(L, value);
+        else if (op->schema->args[i].list)
+            push_list_copy(L, read->origins[i]);
+        else
+            lua_pushvalue(L, read->origins[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_pushinteger(L, op->id);
+    lua_gettable(L, UP_CALLS);
+    lua_setmetatable(L, -2);
+}
+
+moth_status values_push(lua_State *L, bridge *self, const moth_value *value) {
+    if (value->kind != MOTH_KIND_TENSOR) {
+        push_plain(L, value);
+        return MOTH_OK;
+    }
+    if (!handles_reserve(&self->handles)) {
+        moth_tensor_release(value->tensor);
+        return context_no_memory(self->context);
+    }
+    double handle = handles_add(&self->handles, value->tensor, self->context->blocks.now.scope);
+    lua_createtable(L, 0, 1);
+    lua_pushvalue(L, UP_HANDLE_NAME);
+    lua_pushnumber(L, handle);
+    lua_rawset(L, -3);
+    lua_pushvalue(L, UP_TENSOR);
+    lua_setmetatable(L, -2);
+    lua_pushvalue(L, -1);
+    lua_rawseti(L, UP_OWNERS, (int)handle_index(handle));
+    return MOTH_OK;
+}

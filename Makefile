@@ -1,0 +1,88 @@
+# make         the library and the launcher, in $(BUILD); installs nothing
+# make demo    trains on Fashion-MNIST under the profiler
+# make test    the C and Lua tests; also test-sanitized, test-luajit and test-arm
+# make bench   Moth beside PyTorch
+# make lint    the formatters, linters and type checker; make format rewrites the files
+#
+# All but the first install what they lack, by tools/setup.sh.
+
+BUILD ?= build
+TOOLS ?= build/tools
+CFLAGS ?= -O3 -g
+PKG_CONFIG ?= pkg-config
+OBJCOPY ?= objcopy
+JOBS ?= $(shell nproc)
+
+MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
+SIMD_LEVELS := portable $(if $(filter x86_64-%,$(MACHINE)),avx2 avx512)
+SIMD_FLAGS_avx2 := -mavx2 -mfma
+SIMD_FLAGS_avx512 := -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprefer-vector-width=512
+
+# Debian keeps each build of OpenBLAS in a folder of its own. The OpenMP one starts no threads as it loads and
+# may be called from several at once, so it is preferred.
+BLAS_SEARCH = $(PKG_CONFIG_PATH):/usr/lib/$(MACHINE)/openblas-openmp/pkgconfig
+BLAS_FOLDER = $(shell PKG_CONFIG_PATH=$(BLAS_SEARCH) $(PKG_CONFIG) --variable=libdir openblas 2>/dev/null)
+LUAJIT_CFLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags luajit 2>/dev/null))
+LUAJIT_LIBS = $(shell $(PKG_CONFIG) --libs luajit)
+
+# Integers wrap, as in PyTorch. Without contraction, a result is the same with and without FMA.
+LANGUAGE = -std=c11 -D_GNU_SOURCE -Isrc $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -ffp-contract=off \
+	-fno-math-errno -fno-trapping-math
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-interposition -pthread -MMD -MP \
+	$(CPPFLAGS) $(CFLAGS)
+LINK = $(CC) -pthread $(CFLAGS) $(LDFLAGS)
+LIBS := -lm -ldl
+
+CORE_SOURCES := $(filter-out %/loops.c,$(wildcard src/*.c src/ops/*.c backends/*.c backends/cpu/*.c))
+SCRIPTS := $(sort $(shell find lua -name '*.lua'))
+LOOP_OBJECTS := $(SIMD_LEVELS:%=$(BUILD)/objects/loops-%.o)
+CORE_OBJECTS := $(CORE_SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)
+BRIDGE_OBJECTS := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard src/lua/*.c))
+OBJECTS := $(CORE_OBJECTS) $(BRIDGE_OBJECTS) $(BUILD)/objects/scripts.o
+
+.PHONY: all requirements
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+all: $(BUILD)/moth $(BUILD)/libmoth.so $(BUILD)/moth.so
+
+requirements:
+	@CC='$(CC)' PKG_CONFIG='$(PKG_CONFIG)' PKG_CONFIG_PATH='$(BLAS_SEARCH)' tools/requirements.sh
+
+$(BUILD)/objects/%.o: %.c Makefile | requirements
+	@mkdir -p $(@D)
+	@echo 'CC $<'
+	@$(COMPILE) -c $< -o $@
+
+$(LOOP_OBJECTS): $(BUILD)/objects/loops-%.o: backends/cpu/loops.c Makefile | requirements
+	@mkdir -p $(@D)
+	@echo 'CC $< ($*)'
+	@$(COMPILE) -DLEVEL=$* $(SIMD_FLAGS_$*) -c $< -o $@
+
+$(BUILD)/objects/backends/cpu/blas.o: CPPFLAGS += -DBLAS_PATH='"$(BLAS_FOLDER:/=)/libopenblas.so.0"'
+
+$(BUILD)/objects/scripts.o: $(SCRIPTS) $(sort $(dir $(SCRIPTS))) tools/embed.sh | requirements
+	@mkdir -p $(@D)
+	@echo 'EMBED lua/'
+	@tools/embed.sh $(SCRIPTS) >$(@:.o=.c)
+	@$(COMPILE) -c $(@:.o=.c) -o $@
+
+$(BUILD)/moth: $(BUILD)/objects/src/launcher/main.o $(OBJECTS)
+	@echo 'LINK $@'
+	@$(LINK) $^ $(LUAJIT_LIBS) $(LIBS) -o $@
+
+# One library serves C hosts and Lua. Its references to Lua are weak, so it needs LuaJIT only where the host has
+# it, and it is never unloaded, since its threads would outlive it.
+$(BUILD)/libmoth.so: $(OBJECTS)
+	@echo 'LINK $@'
+	@$(CC) -r -nostdlib $(BRIDGE_OBJECTS) -o $(BUILD)/objects/bridge.o
+	@$(OBJCOPY) --wildcard --weaken-symbol='lua_*' --weaken-symbol='luaL_*' $(BUILD)/objects/bridge.o
+	@$(LINK) -shared -Wl,-z,nodelete,-soname,libmoth.so $(filter-out $(BRIDGE_OBJECTS),$^) \
+		$(BUILD)/objects/bridge.o $(LIBS) -o $@
+
+$(BUILD)/moth.so: $(BUILD)/libmoth.so
+	@ln -sf libmoth.so $@
+
+include tools/tasks.mk
+-include $(shell find $(BUILD)/objects -name '*.d' 2>/dev/null)

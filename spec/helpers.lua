@@ -1,0 +1,99 @@
+--- What the specs share.
+local assert = require("luassert")
+local moth = require("moth")
+
+local helpers = {}
+
+local function show(value)
+  if type(value) ~= "table" then return tostring(value) end
+  local parts = {}
+  for i, item in ipairs(value) do
+    parts[i] = show(item)
+  end
+  return "{" .. table.concat(parts, ", ") .. "}"
+end
+
+local function near(a, b, tolerance)
+  if type(a) == "number" and type(b) == "number" then
+    return a == b
+      or (a ~= a and b ~= b)
+      or (math.abs(b) < math.huge and math.abs(a - b) <= tolerance * (1 + math.abs(b)))
+  end
+  if type(a) ~= "table" or type(b) ~= "table" then return a == b end
+  for i = 1, math.max(#a, #b) do
+    if not near(a[i], b[i], tolerance) then return false end
+  end
+  return true
+end
+
+local function plain(value)
+  return moth.map(value, function(t) return t:totable() end)
+end
+
+--- Asserts that tensors, nested lists or plain values agree. NaN agrees with NaN.
+function helpers.close(expected, got, tolerance)
+  expected, got = plain(expected), plain(got)
+  if not near(got, expected, tolerance or 1e-5) then
+    error(("expected %s, got %s"):format(show(expected), show(got)), 2)
+  end
+end
+
+--- Asserts that `fn` raises, with each of the given texts in the message, and returns the message.
+function helpers.raises(fn, ...)
+  local ok, message = pcall(fn)
+  assert.is_false(ok, "no error was raised")
+  for _, text in ipairs({ ... }) do
+    assert.matches(text, tostring(message), 1, true)
+  end
+  return message
+end
+
+function helpers.ints(list) return moth.tensor(list, { dtype = "int64" }) end
+
+--- A mode that appends "name:op" to `log` for each call.
+function helpers.spy(name, log)
+  return moth.mode({
+    name = name,
+    fallback = function(_, call)
+      log[#log + 1] = name .. ":" .. call.op.name
+      return call:forward()
+    end,
+  })
+end
+
+--- A wrapper that counts its calls, and otherwise changes nothing.
+function helpers.forwarding_wrapper(name, below)
+  return moth.wrapper({
+    name = name,
+    below = below,
+    calls = 0,
+    fallback = function(self, call)
+      self.calls = self.calls + 1
+      return self:wrap(self:unwrap(call):forward())
+    end,
+  })
+end
+
+--- The folder of the build under test.
+helpers.build = os.getenv("MOTH_BUILD") or "build"
+
+function helpers.quote(word) return "'" .. word:gsub("'", "'\\''") .. "'" end
+
+--- Runs a shell command, and returns all that it printed and its exit status.
+function helpers.shell(command)
+  local pipe = assert(io.popen(command .. ' 2>&1; echo ":$?"'))
+  local output, status = pipe:read("*a"):match("^(.*):(%d+)\n$")
+  pipe:close()
+  return output, tonumber(status)
+end
+
+--- Runs the launcher with a list of arguments. `prefix` may set variables, as in "MOTH_SIMD=portable".
+function helpers.launch(words, prefix)
+  local command = { prefix or "", helpers.quote(helpers.build .. "/moth") }
+  for _, word in ipairs(words) do
+    command[#command + 1] = helpers.quote(word)
+  end
+  return helpers.shell(table.concat(command, " "))
+end
+
+return helpers

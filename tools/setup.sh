@@ -1,0 +1,61 @@
+#!/bin/sh
+# usage: setup.sh TASK TOOLS
+# Installs what a task of the Makefile lacks, and says so: Debian's packages on the system, and conda-forge's in
+# the folder TOOLS.
+set -eu
+
+task=$1
+tools=$2
+
+debian() {
+    command -v dpkg-query >/dev/null || {
+        echo "This is not Debian, so nothing is installed. '$task' needs the like of: $*"
+        return
+    }
+    missing=''
+    for package; do
+        dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
+    done
+    [ -n "$missing" ] || return 0
+    echo "Installing from Debian:$missing"
+    sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+    $sudo apt-get update -qq
+    # shellcheck disable=SC2086
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $missing >/dev/null
+}
+
+# conda NAME PACKAGE...: makes the environment TOOLS/NAME.
+conda() {
+    prefix=$tools/$1
+    shift
+    [ "$(cat "$prefix/.packages" 2>/dev/null)" != "$*" ] || return 0
+    manager=$(command -v micromamba || command -v mamba || command -v conda) || {
+        echo "'$task' needs micromamba, mamba or conda, to install from conda-forge: $*" >&2
+        exit 1
+    }
+    echo "Installing from conda-forge into $prefix: $*"
+    rm -rf "$prefix"
+    mkdir -p "$tools"
+    "$manager" create -q -y -p "$(realpath -m "$prefix")" --override-channels -c conda-forge "$@"
+    echo "$*" >"$prefix/.packages"
+}
+
+build='gcc libc6-dev binutils pkg-config libluajit-5.1-dev libopenblas-openmp-dev'
+data='dataset-fashion-mnist zlib1g'
+tests='libcmocka-dev lua-busted lua-dkjson luajit'
+
+# shellcheck disable=SC2086
+case $task in
+demo) debian $build $data ;;
+test) debian $build $data $tests ;;
+test-luajit) debian $build $data $tests && conda luajit luajit ;;
+test-arm) debian $build gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
+lint) debian $build $tests clang-format clang-tidy lua-check && conda lint stylua lua-language-server ;;
+bench)
+    debian $build $data python3-venv time
+    if [ ! -e "$tools/torch/.ready" ]; then
+        echo "Installing PyTorch from PyPI into $tools/torch"
+    fi
+    ;;
+*) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;
+esac

@@ -51,11 +51,6 @@ test) debian $build $data $tests ;;
 test-luajit) debian $build $data $tests && conda luajit luajit ;;
 test-arm) debian $build gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
 lint) debian $build $tests clang-format clang-tidy lua-check && conda lint stylua lua-language-server ;;
-bench)
-    debian $build $data python3-venv time
-    if [ ! -e "$tools/torch/.ready" ]; then
-        echo "Installing PyTorch from PyPI into $tools/torch"
-    fi
-    ;;
+bench) debian $build $data && conda torch pytorch-cpu numpy ;;
 *) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;
 esac

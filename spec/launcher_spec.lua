@@ -1,0 +1,166 @@
+local helpers = require("spec.helpers")
+
+local launch, quote = helpers.launch, helpers.quote
+
+local NEG = "require('moth').ones({ 2 }):neg()"
+
+--- A mode's file, which prints its label and how many calls it saw.
+local COUNTER = [[
+  return function(options)
+    return require("moth").mode({
+      name = "counter", count = 0, label = options and options.label or "count",
+      fallback = function(self, call)
+        self.count = self.count + 1
+        if options and options.loud then io.write(self.label, " ") end
+        return call:forward()
+      end,
+      report = function(self) print(self.label .. "=" .. self.count) end,
+    })
+  end
+]]
+
+local folder
+
+local function file(name, text)
+  local path = folder .. "/" .. name
+  local out = assert(io.open(path, "w"))
+  out:write(text)
+  out:close()
+  return path
+end
+
+describe("the launcher", function()
+  setup(function() folder = helpers.shell("mktemp -d"):match("[^\n]+") end)
+  teardown(function() helpers.shell("rm -r " .. quote(folder)) end)
+
+  it("runs each -e and then the script, with its arguments", function()
+    local script = file("args.lua", "print(Greeting, #arg, arg[0]:match('args.lua'), arg[1], ...)")
+    local words = { "-e", "Greeting = 'a'", "-e", "Greeting = Greeting .. 'b'", script, "-e", "two words" }
+    assert.same({ "ab\t2\targs.lua\t-e\t-e\ttwo words\n", 0 }, { launch(words) })
+  end)
+
+  it(
+    "reads a script from standard input",
+    function()
+      assert.same({ "tensor(7.)\n", 0 }, { launch({ "-", "7" }, "echo 'print(require[[moth]].tensor(... + 0))' |") })
+    end
+  )
+
+  it("finds modules beside the script", function()
+    file("sibling.lua", "return 42")
+    assert.same({ "42\n", 0 }, { launch({ file("main.lua", "print((require('sibling')))") }) })
+  end)
+
+  it("answers --help and --version", function()
+    assert.matches("^usage: moth .*profile", (launch({ "--help" })))
+    assert.matches("moth " .. require("moth").version, launch({ "--version" }), 1, true)
+  end)
+
+  it("shows an error with the script's lines and none of its own", function()
+    local output, status = launch({ file("bad.lua", "local moth = require('moth')\nmoth.ones({ 2 }):softmax(5)") })
+    assert.equal(1, status)
+    assert.matches("^moth: [^\n]*bad%.lua:2: softmax: ", output)
+    assert.not_matches("internal", output)
+  end)
+
+  it("runs a built-in mode with options", function()
+    local trace = folder .. "/run.json"
+    local output, status = launch({ "--mode", "profile:by_line,trace=" .. trace, "-e", NEG })
+    assert.equal(0, status)
+    assert.matches("\nneg +1 [^\n]*%(command line%):1\n", output)
+    assert.matches('"name":"neg"', (helpers.shell("cat " .. quote(trace))))
+  end)
+
+  it("runs a file that returns a mode", function()
+    local mode =
+      file("plain.lua", "return require('moth').mode({ name = 'm', ops = { item = function() return 5 end } })")
+    assert.same({ "5\n", 0 }, { launch({ "--mode=" .. mode, "-e", "print(" .. NEG .. ":item())" }) })
+  end)
+
+  it("puts a later mode inside an earlier one", function()
+    local mode = file("counter.lua", COUNTER)
+    local words = { "--mode", mode .. ":label=a,loud", "--mode", mode .. ":label=b,loud", "-e", NEG }
+    assert.same({ "b a b a a=2\nb=2\n", 0 }, { launch(words) })
+  end)
+
+  for _, case in ipairs({ { "", 0 }, { "os.exit(3)", 3 }, { "os.exit(0, true)", 0 }, { "error('boom')", 1 } }) do
+    it(("reports once, and ends with status %d, after '%s'"):format(case[2], case[1]), function()
+      local output, status = launch({ "--mode", file("counter.lua", COUNTER), "-e", NEG, "-e", case[1] })
+      assert.same({ 1, case[2] }, { select(2, output:gsub("count=2\n", "")), status })
+    end)
+  end
+
+  it("ends cleanly with blocks open and finalizers that use tensors", function()
+    local code = [[
+      local moth = require("moth")
+      Late, Job = newproxy(true), coroutine.wrap(moth.scope)
+      Job(moth.no_grad, coroutine.yield, moth.ones({ 2 }))
+      getmetatable(Late).__gc = function() print((pcall(moth.ones, { 2 }))) end]]
+    assert.same({ "true\n", 0 }, { launch({ "-e", code }) })
+  end)
+
+  for _, case in ipairs({
+    { {}, "--help" },
+    { { "--fast" }, "--fast" },
+    { { "-e" }, "-e needs" },
+    { { "no_such_script.lua" }, "no_such_script.lua" },
+    { { "-e", "print(1)", "-e", "end" }, "(command line):1" },
+    { { "--mode", "profiel", "-e", "print(1)" }, "profile" },
+    { { "--mode", "profile:fast", "-e", "print(1)" }, "by_line" },
+    { { "--mode", "/dev/null", "-e", "print(1)" }, "must return a mode" },
+  }) do
+    it("refuses in one line: moth " .. table.concat(case[1], " "), function()
+      local output, status = launch(case[1])
+      assert.equal(1, status)
+      assert.matches("^moth: [^\n]*\n$", output)
+      assert.matches(case[2], output, 1, true)
+    end)
+  end
+end)
+
+describe("the module in plain LuaJIT", function()
+  local library = helpers.build .. "/moth.so"
+
+  local function luajit(code)
+    -- A sanitized library loads only if the sanitizer's runtime came first.
+    local runtime = helpers.shell("ldd " .. quote(library)):match("libasan%S* => (%S+)")
+    local preload = runtime and "LD_PRELOAD=" .. quote(runtime) or ""
+    return helpers.shell(
+      ("%s LUA_PATH= LUA_CPATH=%s luajit -e %s"):format(preload, quote(helpers.build .. "/?.so"), quote(code))
+    )
+  end
+
+  it("needs no other file, and sets no global", function()
+    local code = [[
+      setmetatable(_G, { __newindex = function(_, name) error(name) end })
+      local moth = require("moth")
+      local x = moth.tensor({ 1, 2 }):requires_grad_()
+      moth.with(require("moth.modes.profile")(), function() moth.nn.ReLU()(x * x):sum():backward() end)
+      print(x.grad)]]
+    assert.same({ "tensor({2., 4.})\n", 0 }, { luajit(code) })
+  end)
+
+  it("is the same runtime when opened twice", function()
+    local code = [[
+      local first = require("moth")
+      local x = first.ones({ 1 })
+      package.loaded.moth = nil
+      local second, third = require("moth"), package.loadlib(%q, "luaopen_moth")()
+      collectgarbage()
+      print(first == second, first == third, third.neg(x))]]
+    assert.same({ "true\ttrue\ttensor({-1.})\n", 0 }, { luajit(code:format(library)) })
+  end)
+
+  it("leaves the compiler and the collector as the host set them", function()
+    local code = "jit.off() collectgarbage('stop') " .. NEG .. " print((jit.status()), collectgarbage('isrunning'))"
+    assert.same({ "false\tfalse\n", 0 }, { luajit(code) })
+  end)
+
+  it("raises in a finalizer that runs after it has closed", function()
+    local code = [[
+      Early = newproxy(true)
+      local x = require("moth").ones({ 2 })
+      getmetatable(Early).__gc = function() print((pcall(x.neg, x)), (pcall(x.numel, x)), (pcall(x.totable, x))) end]]
+    assert.same({ "false\tfalse\tfalse\n", 0 }, { luajit(code) })
+  end)
+end)

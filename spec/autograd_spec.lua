@@ -19,7 +19,8 @@ describe("autograd", function()
 
   it("follows float results of what requires grad", function()
     assert.is_true((x + 1):requires_grad())
-    for _, t in ipairs({ T(1), x:detach(), x:gt(1), x:to("int32"), x:argmax(), x:zeros_like(), no_grad(moth.neg, x) }) do
+    assert.is_false(no_grad(moth.neg, x):requires_grad())
+    for _, t in ipairs({ T(1), x:detach(), x:gt(1), x:to("int32"), x:argmax(), x:zeros_like() }) do
       assert.is_false(t:requires_grad())
     end
     assert.is_false((x:requires_grad_(false) + 1):requires_grad())
@@ -188,6 +189,17 @@ describe("autograd", function()
         close({ 6, 12 }, x.grad)
       end)
 
+      it("is right or raises if what is wrapped " .. place .. " it comes to require grad", function()
+        local inner = T({ 3, 4 })
+        local wrapped = wrap(inner)
+        local ok, message = pcall(function()
+          inner:requires_grad_()
+          moth.sum(wrapped * x):backward()
+        end)
+        if ok then return close({ 1, 2 }, inner.grad) end
+        assert.matches("wrap", message)
+      end)
+
       it("notices a saved tensor that changes under a wrapper " .. place .. " it", function()
         local factor = T({ 3, 4 })
         local loss = moth.sum(wrap(factor) * x)
@@ -247,6 +259,29 @@ describe("autograd", function()
       local loss
       moth.scope(function() loss = (x * T({ 3, 4 })):sum():keep() end)
       loss:backward()
+      close({ 3, 4 }, x.grad)
+    end)
+
+    it("keeps what the graph of an unscoped tensor reaches", function()
+      local loss
+      moth.scope(function()
+        local factor = T({ 3, 4 })
+        moth.unscoped(function() loss = (x * factor):sum() end)
+      end)
+      loss:backward()
+      close({ 3, 4 }, x.grad)
+    end)
+
+    it("keeps what the graph of a waiting job reaches", function()
+      local job = coroutine.wrap(function(factor)
+        moth.scope(function()
+          local loss = (x * factor):sum()
+          coroutine.yield()
+          loss:backward()
+        end)
+      end)
+      moth.scope(function() job(T({ 3, 4 })) end)
+      job()
       close({ 3, 4 }, x.grad)
     end)
 

@@ -83,9 +83,15 @@ describe("the launcher", function()
     assert.same({ "b a b a a=2\nb=2\n", 0 }, { launch(words) })
   end)
 
-  for _, case in ipairs({ { "", 0 }, { "os.exit(3)", 3 }, { "os.exit(0, true)", 0 }, { "error('boom')", 1 } }) do
+  for _, case in ipairs({
+    { "", 0 },
+    { "os.exit(3)", 3, env = "ASAN_OPTIONS=detect_leaks=0" }, -- this leaves the state open
+    { "os.exit(0, true)", 0 },
+    { "error('boom')", 1 },
+  }) do
     it(("reports once, and ends with status %d, after '%s'"):format(case[2], case[1]), function()
-      local output, status = launch({ "--mode", file("counter.lua", COUNTER), "-e", NEG, "-e", case[1] })
+      local words = { "--mode", file("counter.lua", COUNTER), "-e", NEG, "-e", case[1] }
+      local output, status = launch(words, case.env)
       assert.same({ 1, case[2] }, { select(2, output:gsub("count=2\n", "")), status })
     end)
   end

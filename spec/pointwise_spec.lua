@@ -229,9 +229,11 @@ describe("pointwise", function()
     close({ 0, 1, -1 }, of("int64", 2, 1, -1) ^ of("int64", -3), 0)
   end)
 
-  it("compares a number as the tensor would hold it", function()
+  it("compares a number or a 0-d tensor as the tensor would hold it", function()
     for _, dtype in ipairs(reference.FLOATS) do
-      assert.is_true(moth.tensor({ 0.1 }, { dtype = dtype }):eq(0.1):item(), dtype)
+      local x = moth.tensor({ 0.1 }, { dtype = dtype })
+      assert.is_true(x:eq(0.1):item(), dtype)
+      assert.is_true(x:eq(moth.tensor(0.1, { dtype = "float64" })):item(), dtype)
     end
   end)
 end)

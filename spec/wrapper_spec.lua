@@ -119,6 +119,29 @@ describe("wrappers", function()
     close({ -1, -2 }, -logged("w"):wrap(x))
   end)
 
+  -- LuaJIT of early 2022 may end a compiled `pairs` early (LuaJIT/LuaJIT#827): by chance, and once in a process.
+  if jit.status() then
+    it("lose no item of a list while the compiler warms up", function()
+      local code = [[
+        local moth, helpers = require("moth"), require("spec.helpers")
+        local x, W = moth.ones({ 1 }), helpers.forwarding_wrapper("w")
+        local values = { { x, x, x }, { x, { x, x }, x }, { { 1, 2 }, x, 3, a = x }, { x, false, 3 } }
+        local function same(t) return t end
+        math.randomseed(%d)
+        jit.flush()
+        for _ = 1, 400 do
+          local value = values[math.random(#values)]
+          local _, count = pcall(function()
+            return #moth.map(value, same) + moth.cat({ x, W:wrap(x), W:wrap(x) }):numel()
+          end)
+          if count ~= 6 then print(count) end
+        end]]
+      for seed = 1, 24 do
+        assert.same({ "", 0 }, { helpers.launch({ "-e", code:format(seed) }) })
+      end
+    end)
+  end
+
   it("refuse bad definitions and values", function()
     local W = logged("w")
     raises(function() moth.wrapper({ name = "w", fallback = moth.fallthrough }) end, "only a mode")

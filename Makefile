@@ -9,6 +9,8 @@
 BUILD ?= build
 TOOLS ?= build/tools
 CFLAGS ?= -O3 -g
+# A small op crosses many files, so the library is optimised as a whole. Other compilers than GCC need LTO= here.
+LTO ?= -flto=auto
 PKG_CONFIG ?= pkg-config
 OBJCOPY ?= objcopy
 JOBS ?= $(shell nproc)
@@ -34,12 +36,11 @@ COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-
 LINK = $(CC) -pthread $(CFLAGS) $(LDFLAGS)
 LIBS := -lm -ldl
 
-CORE_SOURCES := $(filter-out %/loops.c,$(wildcard src/*.c src/ops/*.c backends/*.c backends/cpu/*.c))
+SOURCES := $(filter-out %/loops.c,$(wildcard src/*.c src/ops/*.c src/lua/*.c backends/*.c backends/cpu/*.c))
 SCRIPTS := $(sort $(shell find lua -name '*.lua'))
 LOOP_OBJECTS := $(SIMD_LEVELS:%=$(BUILD)/objects/loops-%.o)
-CORE_OBJECTS := $(CORE_SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)
-BRIDGE_OBJECTS := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard src/lua/*.c))
-OBJECTS := $(CORE_OBJECTS) $(BRIDGE_OBJECTS) $(BUILD)/objects/scripts.o
+OBJECTS := $(SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)
+LIBRARY := $(BUILD)/objects/moth.o $(BUILD)/objects/scripts.o
 
 .PHONY: all requirements
 .DELETE_ON_ERROR:
@@ -53,7 +54,7 @@ requirements:
 $(BUILD)/objects/%.o: %.c Makefile | requirements
 	@mkdir -p $(@D)
 	@echo 'CC $<'
-	@$(COMPILE) -c $< -o $@
+	@$(COMPILE) $(LTO) -c $< -o $@
 
 $(LOOP_OBJECTS): $(BUILD)/objects/loops-%.o: backends/cpu/loops.c Makefile | requirements
 	@mkdir -p $(@D)
@@ -68,18 +69,20 @@ $(BUILD)/objects/scripts.o: $(SCRIPTS) $(sort $(dir $(SCRIPTS))) tools/embed.sh 
 	@tools/embed.sh $(SCRIPTS) >$(@:.o=.c)
 	@$(COMPILE) -c $(@:.o=.c) -o $@
 
-$(BUILD)/moth: $(BUILD)/objects/src/launcher/main.o $(OBJECTS)
+# One library serves C hosts and Lua. Its references to Lua are weak, so it needs LuaJIT only where the host has it.
+$(BUILD)/objects/moth.o: $(OBJECTS)
 	@echo 'LINK $@'
-	@$(LINK) $^ $(LUAJIT_LIBS) $(LIBS) -o $@
+	@$(CC) $(CFLAGS) -fPIC $(if $(LTO),$(LTO) -flinker-output=nolto-rel) -r -nostdlib $^ -o $@
+	@$(OBJCOPY) --wildcard --weaken-symbol='lua_*' --weaken-symbol='luaL_*' $@
 
-# One library serves C hosts and Lua. Its references to Lua are weak, so it needs LuaJIT only where the host has
-# it, and it is never unloaded, since its threads would outlive it.
-$(BUILD)/libmoth.so: $(OBJECTS)
+$(BUILD)/moth: $(BUILD)/objects/src/launcher/main.o $(LIBRARY)
 	@echo 'LINK $@'
-	@$(CC) -r -nostdlib $(BRIDGE_OBJECTS) -o $(BUILD)/objects/bridge.o
-	@$(OBJCOPY) --wildcard --weaken-symbol='lua_*' --weaken-symbol='luaL_*' $(BUILD)/objects/bridge.o
-	@$(LINK) -shared -Wl,-z,nodelete,-soname,libmoth.so $(filter-out $(BRIDGE_OBJECTS),$^) \
-		$(BUILD)/objects/bridge.o $(LIBS) -o $@
+	@$(LINK) $(LTO) $^ $(LUAJIT_LIBS) $(LIBS) -o $@
+
+# It is never unloaded, since its threads would outlive it.
+$(BUILD)/libmoth.so: $(LIBRARY)
+	@echo 'LINK $@'
+	@$(LINK) -shared -Wl,-z,nodelete,-soname,libmoth.so $^ $(LIBS) -o $@
 
 $(BUILD)/moth.so: $(BUILD)/libmoth.so
 	@ln -sf libmoth.so $@

@@ -9,7 +9,7 @@ moth.configure({ threads = 1 })
 local FRAME = 20 -- ops in one scope
 local a, b = moth.rand({ 4 }), moth.rand({ 4 })
 
---- The best of several batches, each of about 50 ms, after a warm-up.
+--- The best of 100 batches, each of about 5 ms, after a warm-up.
 ---@param fn function
 ---@param repetitions integer that one call of `fn` makes
 ---@return number
@@ -20,8 +20,8 @@ local function best_time(fn, repetitions)
     fn()
     calls = calls + 1
   end
-  calls = math.ceil(calls / 6)
-  for _ = 1, 6 do
+  calls = math.ceil(calls / 60)
+  for _ = 1, 100 do
     local start = moth.clock()
     for _ = 1, calls do
       fn()

@@ -26,8 +26,8 @@ def best_time(fn: Callable[[], object], repetitions: int) -> float:
     while time.perf_counter() < deadline:
         fn()
         calls += 1
-    calls = calls // 6 + 1
-    for _ in range(6):
+    calls = calls // 60 + 1
+    for _ in range(100):
         start = time.perf_counter()
         for _ in range(calls):
             fn()

@@ -102,22 +102,19 @@ static moth_status bind_device(moth_context *context, const moth_op *op, moth_va
             context_explain(context, "%s %s", each->index ? "," : "", each->device.name);
         return MOTH_ERROR;
     }
-    const char *failure = device_load(device);
-    if (failure)
-        return context_fail(context, "%s: cannot use the device %s: %s", op->name, device->name, failure);
+    
     *value = (moth_value){.kind = MOTH_KIND_DEVICE, .device = device};
     return MOTH_OK;
 }
 
-static moth_status convert(moth_context *context, const moth_op *op, arguments *args, int index) {
+__attribute__((noinline)) static moth_status convert(moth_context *context, const moth_op *op, arguments *args, int index) {
     const parameter *arg = &op->schema->args[index];
     moth_value *value = &args->values[index];
     if (value->kind == MOTH_KIND_NONE) {
-        if (!arg->has_default && !arg->optional && arg->type != TYPE_ANY)
+        if (!arg->optional && arg->type != TYPE_ANY)
             return context_fail(context, "%s: argument '%s' (%s) is missing or nil", op->name, arg->name,
                                 arg->type_text);
-        *value = arg->default_value;
-        return value->kind == MOTH_KIND_DEVICE ? bind_device(context, op, value) : MOTH_OK;
+        return MOTH_OK;
     }
     if (arg->list)
         return bind_list(context, op, args, index);
@@ -144,7 +141,7 @@ moth_status arguments_bind(moth_context *context, const moth_op *op, arguments *
     for (int i = 0; i < signature->arg_count; i++) {
         const parameter *arg = &signature->args[i];
         moth_kind kind = args->values[i].kind;
-        if (kind == MOTH_KIND_NONE && arg->has_default && arg->type != TYPE_DEVICE)
+        if (kind == MOTH_KIND_NONE && arg->has_default )
             args->values[i] = arg->default_value;
         else if (arg->list || !(accepted[arg->type] & 1u << kind))
             MOTH_TRY(convert(context, op, args, i));

@@ -36,10 +36,4 @@ static inline double value_as_number(const moth_value *value) {
     return value->kind == MOTH_KIND_INT ? (double)value->integer : value->real;
 }
 
-/* The tensors in a value, as a list, in which some may be NULL. Returns their count. */
-static inline int value_tensors(const moth_value *value, moth_tensor *const **tensors) {
-    *tensors = value->kind == MOTH_KIND_TENSORS ? value->tensors : &value->tensor;
-    return value->kind == MOTH_KIND_TENSORS ? value->count : value->kind == MOTH_KIND_TENSOR;
-}
-
 #endif

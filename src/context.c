@@ -110,7 +110,7 @@ moth_status context_no_memory(moth_context *self) {
     return MOTH_NO_MEMORY;
 }
 
-moth_status moth_fail(const moth_call *call, const char *format, ...) {
+__attribute__((cold)) moth_status moth_fail(const moth_call *call, const char *format, ...) {
     va_list details;
     va_start(details, format);
     context_fail(call->context, "%s: ", call->op->name);
@@ -119,7 +119,7 @@ moth_status moth_fail(const moth_call *call, const char *format, ...) {
     return MOTH_ERROR;
 }
 
-moth_status moth_fail_memory(const moth_call *call, int64_t bytes) {
+__attribute__((cold)) moth_status moth_fail_memory(const moth_call *call, int64_t bytes) {
     pool *memory = call->context->pool;
     moth_fail(call, "out of memory: %lld bytes were asked for, with %lld in use", (long long)bytes,
               (long long)pool_used(memory).bytes);

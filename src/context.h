@@ -22,8 +22,9 @@ struct moth_context {
     char error[1024];
 };
 
-moth_status context_fail(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);
-moth_status context_no_memory(moth_context *self);
+/* Marked cold, so that the compiler moves each failing path out of the way of the usual one. */
+__attribute__((cold)) moth_status context_fail(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);
+__attribute__((cold)) moth_status context_no_memory(moth_context *self);
 
 /* Adds to the message of the last failure, as far as there is room. */
 void context_explain(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);

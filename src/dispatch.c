@@ -31,7 +31,7 @@ place dispatch_place_of(const moth_context *context, const tensor *which) {
     return which->requires_grad && (!at.anchor || place_compare(at, autograd) < 0) ? autograd : at;
 }
 
-static void note_wrapper(const moth_context *context, const tensor *each, carried *keys) {
+__attribute__((noinline)) static void note_wrapper(const moth_context *context, const tensor *each, carried *keys) {
     place at = place_of_key(context, each->anchor, each->lift);
     int order = keys->wrapped ? place_compare(at, keys->at) : 1;
     if (order > 0 || (order == 0 && key_compare(each->wrapper, keys->wrapped->wrapper) > 0)) {
@@ -51,34 +51,36 @@ static inline void note_device(const moth_device *device, carried *keys) {
     }
 }
 
+/* Gives false if the tensor's memory was revoked. */
+static inline bool note_tensor(const moth_context *context, const tensor *each, bool written, carried *keys) {
+    if (__builtin_expect(each->wrapper != NULL, false))
+        note_wrapper(context, each, keys);
+    keys->autograd |= each->requires_grad | tensor_is_outdated(each);
+    if (each->public.device != keys->device && (each->public.ndim || written || each->public.device != device_default()))
+        note_device(each->public.device, keys);
+    return !each->storage->revoked;
+}
+
 static inline moth_status gather_keys(moth_context *context, const moth_op *op, const moth_value *args,
                                       carried *keys) {
-    for (int i = 0; i < op->schema->arg_count; i++) {
-        const parameter *arg = &op->schema->args[i];
-        if (arg->type > TYPE_OPERAND) {
-            keys->names |= arg->type == TYPE_DIM &&
-                           (args[i].kind == MOTH_KIND_STRING || args[i].kind == MOTH_KIND_SCRIPT);
-            continue;
+    const parameter *arg = op->schema->args;
+    for (const moth_value *value = args, *end = args + op->schema->arg_count; value < end; value++, arg++) {
+        bool usable = true;
+        if (value->kind == MOTH_KIND_TENSOR) {
+            usable = note_tensor(context, tensor_of(value->tensor), arg->written, keys);
+        } else if (value->kind == MOTH_KIND_TENSORS) {
+            for (int k = 0; k < value->count; k++)
+                usable &= !value->tensors[k] || note_tensor(context, tensor_of(value->tensors[k]), arg->written, keys);
+        } else if (arg->type == TYPE_DIM) {
+            keys->names |= value->kind == MOTH_KIND_STRING || value->kind == MOTH_KIND_SCRIPT;
         }
-        moth_tensor *const *tensors;
-        for (int k = 0, count = value_tensors(&args[i], &tensors); k < count; k++) {
-            const tensor *each = tensor_of(tensors[k]);
-            if (!each)
-                continue;
-            if (each->storage->revoked)
-                return context_fail(context, "%s: argument '%s' is over host memory that was revoked",
-                                    op->name, arg->name);
-            if (each->wrapper)
-                note_wrapper(context, each, keys);
-            keys->autograd |= each->requires_grad || tensor_is_outdated(each);
-            if (each->public.ndim || arg->written || each->public.device != device_default())
-                note_device(each->public.device, keys);
-        }
+        if (!usable)
+            return context_fail(context, "%s: argument '%s' is over host memory that was revoked", op->name, arg->name);
     }
     return MOTH_OK;
 }
 
-static moth_status unanswered(moth_context *context, const moth_op *op, const key *silent) {
+__attribute__((noinline)) static moth_status unanswered(moth_context *context, const moth_op *op, const key *silent) {
     context_fail(context, "%s: the %s '%s' has no %s", op->name, silent->backend ? "backend" : "key",
                  silent->name, silent->backend ? "kernel for it" : "handler for it, and no fallback");
     int count = 0;
@@ -109,7 +111,7 @@ static inline bool scripted(const moth_context *context, const moth_op *op, cons
 }
 
 /* Chooses among the keys above the backends. Leaves `chosen->key` NULL if none of them takes the call. */
-static moth_status choose_layer(moth_context *context, const moth_op *op, const carried *keys,
+__attribute__((noinline)) static moth_status choose_layer(moth_context *context, const moth_op *op, const carried *keys,
                                 choice *chosen) {
     const outlook *now = &context->blocks.now;
     if (keys->wrapped) {
@@ -140,6 +142,9 @@ static inline moth_status choose_backend(moth_context *context, const moth_op *o
     const moth_device *asked = NULL;
     if (op->device_arg >= 0 && args[op->device_arg].kind == MOTH_KIND_DEVICE)
         asked = args[op->device_arg].device;
+    const char *failure = asked ? device_load(asked) : NULL;
+    if (failure)
+        return context_fail(context, "%s: cannot use the device %s: %s", op->name, asked->name, failure);
     if (keys->other && !(op->tags & CROSS_DEVICE))
         return context_fail(context, "%s: got tensors on different devices, %s and %s; move one with :to()",
                             op->name, keys->device->name, keys->other->name);

@@ -73,6 +73,8 @@ static moth_status add(moth_context *context, op_list *list, const op_row *row, 
         if (parsed->args[i].type == TYPE_DEVICE)
             op->device_arg = i;
     }
+    while (op->operand_count < parsed->arg_count && parsed->args[op->operand_count].type <= TYPE_OPERAND)
+        op->operand_count++;
     *added = list->items[list->count++] = op;
     return MOTH_OK;
 }

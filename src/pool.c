@@ -38,7 +38,7 @@ static inline void unlock(pool *self) {
 }
 
 /* Frees cached blocks, the largest first, until the pool holds at most `target` bytes. */
-static void trim(pool *self, int64_t target) {
+__attribute__((noinline)) static void trim(pool *self, int64_t target) {
     for (int class = POOL_CLASSES - 1; class >= 0 && self->held > target; class --) {
         while (self->free_lists[class] && self->held > target) {
             void **block = self->free_lists[class];
@@ -52,7 +52,7 @@ static void trim(pool *self, int64_t target) {
 
 /* The cache may grow to twice the peak, so that a program whose sizes keep changing does not keep them all.
  */
-static void *take_from_host(pool *self, int64_t size) {
+__attribute__((noinline)) static void *take_from_host(pool *self, int64_t size) {
     int64_t allowed = 2 * (self->used.peak_bytes + size) + CACHE_ALLOWANCE;
     if (self->max_bytes && self->max_bytes < allowed)
         allowed = self->max_bytes;

@@ -21,7 +21,7 @@ static block *block_of(storage *self) {
     return (block *)((char *)self - offsetof(block, storage));
 }
 
-shape_text shape_show(int ndim, const int64_t *shape) {
+__attribute__((noinline)) shape_text shape_show(int ndim, const int64_t *shape) {
     shape_text shown = {"0-d"};
     for (int d = 0, used = 0; d < ndim && d < MOTH_MAX_DIMS; d++)
         used += snprintf(shown.text + used, sizeof shown.text - used, "%s%" PRId64, d ? "x" : "", shape[d]);

@@ -17,7 +17,7 @@ test:
 
 test-sanitized:
 	@tools/setup.sh test $(TOOLS)
-	@$(SUBMAKE) run-tests BUILD=$(BUILD)/sanitized CFLAGS='-O1 -g $(SANITIZERS)'
+	@$(SUBMAKE) run-tests BUILD=$(BUILD)/sanitized LTO= CFLAGS='-O1 -g $(SANITIZERS)'
 
 # The same launcher on a current LuaJIT, which has the same soname as Debian's.
 test-luajit:
@@ -37,10 +37,10 @@ run-tests: all $(TEST_PROGRAMS)
 	@tools/test.sh $(BUILD) $(TEST_PROGRAMS)
 
 # The C tests link the objects rather than the library, so that they can reach the core's own functions.
-$(BUILD)/tests/%: $(BUILD)/objects/tests/%.o $(OBJECTS)
+$(BUILD)/tests/%: $(BUILD)/objects/tests/%.o $(LIBRARY)
 	@mkdir -p $(@D)
 	@echo 'LINK $@'
-	@$(LINK) $^ $(shell $(PKG_CONFIG) --libs cmocka) $(LUAJIT_LIBS) $(LIBS) -o $@
+	@$(LINK) $(LTO) $^ $(shell $(PKG_CONFIG) --libs cmocka) $(LUAJIT_LIBS) $(LIBS) -o $@
 
 bench:
 	@tools/setup.sh bench $(TOOLS)

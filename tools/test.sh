@@ -16,15 +16,15 @@ run() {
     shift
     "$@" >"$log" 2>&1
     status=$?
-    skips=$(grep -ciE '^(not )?ok .*# skip' "$log")
-    good=$(grep -viE '# skip' "$log" | grep -c '^ok ')
-    bad=$(grep -viE '# skip' "$log" | grep -c '^not ok ')
+    skips=$(grep -aciE '^(not )?ok .*# skip' "$log")
+    good=$(grep -aviE '# skip' "$log" | grep -ac '^ok ')
+    bad=$(grep -aviE '# skip' "$log" | grep -ac '^not ok ')
     if [ "$bad" = 0 ] && { [ "$status" != 0 ] || [ "$good" = 0 ]; }; then
         bad=1
         echo "$title: ended with status $status after $good tests"
     fi
-    [ "$bad" = 0 ] || grep -v '^ok ' "$log"
-    grep -iE '^(not )?ok .*# skip' "$log"
+    [ "$bad" = 0 ] || grep -av '^ok ' "$log"
+    grep -aiE '^(not )?ok .*# skip' "$log"
     printf '%-32s %d of %d\n' "$title" "$good" $((good + bad))
     passed=$((passed + good)) failed=$((failed + bad)) skipped=$((skipped + skips))
 }

@@ -52,7 +52,7 @@ static inline void repeat_number(void *into, moth_dtype dtype, const moth_value 
 }
 
 /* Runs the last few elements as a whole vector, so that a result does not depend on its position. */
-static void run_padded(const plan *how, char *out, const void *const *in, int64_t count) {
+__attribute__((noinline)) static void run_padded(const plan *how, char *out, const void *const *in, int64_t count) {
     int64_t size = moth_dtype_size(how->dtype), body = count - count % LANES;
     _Alignas(64) char padded[MAX_OPERANDS][LANES * sizeof(double)];
     const void *tails[MAX_OPERANDS] = {padded[0], padded[1], padded[2]};
@@ -104,7 +104,7 @@ static int64_t period_of(const strided *operand) {
     return period;
 }
 
-static void run_strided(const moth_call *call, const plan *how, const moth_value *operands) {
+__attribute__((noinline)) static void run_strided(const moth_call *call, const plan *how, const moth_value *operands) {
     const moth_tensor *out = call->results[0].tensor;
     int order[MOTH_MAX_DIMS];
     strided_memory_order(out, order);
@@ -168,22 +168,24 @@ static inline moth_status run(moth_call *call, const pointwise_op *op, const mot
     return MOTH_OK;
 }
 
-static moth_status pointwise(moth_call *call) {
+__attribute__((flatten)) static moth_status pointwise(moth_call *call) {
     return run(call, call->data, call->args, call->count);
 }
 
-/* A number is compared as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in a float16 tensor. */
+/* A number or a 0-d tensor is compared as the other side would hold it, so that x:eq(0.1) finds the 0.1 in a
+ * float16 tensor. */
 static moth_status comparison(moth_call *call) {
-    moth_value args[] = {call->args[0], call->args[call->count - 1]};
+    moth_value args[] = {call->args[0], call->args[1]};
     for (int i = 0; i < 2 && (call->dtype == MOTH_FLOAT16 || call->dtype == MOTH_BFLOAT16); i++) {
+        const moth_tensor *x = args[i].kind == MOTH_KIND_TENSOR ? args[i].tensor : NULL;
         uint16_t narrow;
-        if (args[i].kind != MOTH_KIND_TENSOR) {
-            convert_one(&narrow, call->dtype, &args[i].integer, number_dtype(&args[i]));
+        if (!x || x->ndim == 0) {
+            convert_one(&narrow, call->dtype, x ? x->data : &args[i].integer, x ? x->dtype : number_dtype(&args[i]));
             convert_one(&args[i].real, MOTH_FLOAT64, &narrow, call->dtype);
             args[i].kind = MOTH_KIND_FLOAT;
         }
     }
-    return run(call, call->data, args, call->count);
+    return run(call, call->data, args, 2);
 }
 
 static bool has_zero(const moth_value *operand, const moth_tensor *out) {
@@ -228,10 +230,10 @@ moth_status cpu_add_pointwise_kernels(moth_context *context, moth_backend *backe
     static const moth_kernel special[POINTWISE_COUNT] = {
         [POINTWISE_remainder] = division, [POINTWISE_floor_divide] = division,
         [POINTWISE_pow] = power,          [POINTWISE_clamp] = clamp,
-        [POINTWISE_gelu] = gelu,
+        [POINTWISE_gelu] = gelu, [POINTWISE_eq] = comparison, [POINTWISE_ne] = comparison, [POINTWISE_lt] = comparison, [POINTWISE_le] = comparison, [POINTWISE_gt] = comparison, [POINTWISE_ge] = comparison,
     };
     for (int id = 0; id < POINTWISE_COUNT; id++) {
-        moth_kernel kernel = special[id] ? special[id] : ops[id].gives_bool ? comparison : pointwise;
+        moth_kernel kernel = special[id] ? special[id] : pointwise;
         if (id != POINTWISE_gelu_tanh) /* a form of gelu, not an op */
             MOTH_TRY(moth_kernel_add(context, backend,
                                      &(moth_kernel_options)KERNEL(ops[id].name, kernel, &ops[id])));

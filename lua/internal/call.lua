@@ -45,13 +45,13 @@ end
 function Call:decompose()
   if not self.op.tags.composite then self:error("it is a primitive, and has no parts") end
   local track, depth = foreign.resume(getmetatable(self).id)
-  if not track then return (dispatch.expand(self)) end
+  if not depth then return (dispatch.expand(self)) end
   return (blocks.run(track, depth, nil, dispatch.expand, self))
 end
 
 --- Raises an error that names the op, at the line that called it.
 ---@param format string
-function Call:error(format, ...) errors.raise("%s: %s", self.op.name, format:format(...)) end
+function Call:error(format, ...) errors.raise("%s: %s", self.op.name, select("#", ...) > 0 and format:format(...) or format) end
 
 --- The script line that called the op, as "file:line".
 ---@return string

@@ -2,25 +2,35 @@
 --
 -- The code here is shaped for the trace compiler. Each op's function is a closure of one small prototype with a
 -- fixed number of parameters, and all that is scripted shares one slow path. Code that is generated for each op, or
--- that takes varargs, makes a large program flush the trace cache over and over, the host's traces too.
-local check_result = require("moth.internal.results")
+-- that takes varargs, makes a large program flush the trace cache over and over, the host's traces too. And what is
+-- done for each argument is written out: a helper would get hot before its caller, and split the caller's traces.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
 local ops = require("moth.internal.ops")
+local results = require("moth.internal.results")
 local tensor = require("moth.internal.tensor")
+local writes = require("moth.internal.writes")
 
-local getmetatable, pcall, type, unpack = getmetatable, pcall, type, unpack
-local Tensor, state, adopt, is_freed = foreign.Tensor, foreign.state, tensor.adopt, tensor.is_freed
+local getmetatable, setmetatable, pcall, rawget, type, unpack = getmetatable, setmetatable, pcall, rawget, type, unpack
+local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
+local quick_leave, take_pending, all_details = foreign.quick_leave, foreign.take_pending, ops.details
 local composites = layers.composites.handlers
 
 local dispatch = {}
 
 -- As in src/dispatch.h and src/lua/calls.c.
 local FALLBACK, COMPOSITE = 2, 3
-local QUICK_ARGS, QUICK_NIL, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN = 4, 0, 1, 2, 3
-local NOT_QUICK = 256 -- more than the kinds of four quick arguments add up to
+local QUICK_ARGS, TENSOR, NUMBER, BOOLEAN = 4, 1, 2, 3
+local IN_PLACE, SCRIPTED = 0, 2
+
+-- A table that is no tensor has no handle, and C declines it. OTHER is more than four kinds add up to.
+local OTHER = 256
+local KINDS = { ["nil"] = 0, table = TENSOR, number = NUMBER, boolean = BOOLEAN }
+for _, name in ipairs({ "string", "function", "userdata", "cdata", "thread" }) do
+  KINDS[name] = OTHER
+end
 
 local use_ffi = true
 
@@ -28,109 +38,51 @@ local use_ffi = true
 ---@param enabled boolean
 function dispatch.use_ffi(enabled) use_ffi = enabled end
 
----@param value any
----@return integer kind
----@return number payload
-local function classify(value)
-  if value == nil then return QUICK_NIL, 0 end
-  if getmetatable(value) == Tensor then return QUICK_TENSOR, value._handle end
-  if type(value) == "number" then return QUICK_NUMBER, value end
-  if type(value) == "boolean" then return QUICK_BOOLEAN, value and 1 or 0 end
-  return NOT_QUICK, 0
-end
-
---- Tries the FFI entry. Gives nil if it declines.
+--- Tries the FFI entry. Gives its result, or else whether it has left the call to a script.
 ---@param id integer
 ---@param limit integer 4 to the power of the number of arguments that may be given
----@return moth.Tensor?
+---@return moth.Tensor? result
+---@return boolean? scripted
 local function try_quick(id, limit, a, b, c, d)
-  local kind_a, payload_a = classify(a)
-  local kind_b, payload_b = classify(b)
-  local kind_c, payload_c = classify(c)
-  local kind_d, payload_d = classify(d)
-  local kinds = kind_a + 4 * kind_b + 16 * kind_c + 64 * kind_d
+  local ka, kb, kc, kd = KINDS[type(a)], KINDS[type(b)], KINDS[type(c)], KINDS[type(d)]
+  local pa = ka == TENSOR and rawget(a, "_handle") or ka == NUMBER and a or ka == BOOLEAN and a and 1 or 0
+  local pb = kb == TENSOR and rawget(b, "_handle") or kb == NUMBER and b or kb == BOOLEAN and b and 1 or 0
+  local pc = kc == TENSOR and rawget(c, "_handle") or kc == NUMBER and c or kc == BOOLEAN and c and 1 or 0
+  local pd = kd == TENSOR and rawget(d, "_handle") or kd == NUMBER and d or kd == BOOLEAN and d and 1 or 0
+  local kinds = ka + 4 * kb + 16 * kc + 64 * kd
   if kinds >= limit then return nil end
-  local handle = quick_call(state, id, kinds, payload_a, payload_b, payload_c, payload_d)
-  if handle > 0 then return (adopt({ _handle = handle })) end
-  if handle == 0 then return a end
+  local outcome = quick_call(state, id, kinds, pa, pb, pc, pd)
+  if outcome > SCRIPTED then return (adopt({ _handle = outcome })) end
+  if outcome < 0 then return (setmetatable({ _handle = -outcome }, Tensor)) end
+  if outcome == IN_PLACE then return a end
+  return nil, outcome == SCRIPTED
 end
 
---- Runs an op's composite. Only an in-place op returns its own argument, so any other gives a view of it.
+--- Runs an op's composite.
 ---@param call moth.Call
----@return any
-function dispatch.expand(call)
-  local details = getmetatable(call)
-  local result = composites[details.id](nil, call)
-  if details.returns_tensor and not details.written_args then
-    for _, i in ipairs(details.tensor_args) do
-      if result ~= nil and rawequal(call[i], result) then result = result:view(result:shape()) end
-    end
-  end
-  return result
-end
+---@return any result
+---@return moth.Call call which so stays on the stack, where an error finds the composite's name
+function dispatch.expand(call) return composites[getmetatable(call).id](nil, call), call end
 
+--- Leaves the handler's frame, and checks what it returned. No trace can return through the pcall of a handler that
+--- has reached another script, so this is a function of its own, where the compiler can start again.
+---@param details moth.OpDetails
 ---@param layer moth.Layer
 ---@param route integer
----@return string
-local function describe(layer, route)
-  if route == COMPOSITE then return "its composite" end
-  return (layer.kind == "backend" and "its kernel for '%s'" or "the handler of '%s'"):format(layer.name)
-end
-
---- Notes the arguments that an op writes, and their versions, before a handler can replace them.
----@param call moth.Call
----@param layer moth.Layer
----@return table
-local function note_written(call, layer)
-  local written = { versions = {}, mode = layer.kind == "mode" and layer.name }
-  for _, i in ipairs(getmetatable(call).written_args) do
-    local arg = call[i]
-    written[i] = errors.is_table(arg) and { unpack(arg) } or arg
-    for _, t in ipairs(errors.is_table(arg) and arg or { arg }) do
-      if t then written.versions[t] = t:version() end
-    end
-  end
-  call._written = written
-  return written
-end
-
---- Gives the caller its own arguments back, and counts a write that a script made without an op.
----@param details moth.OpDetails
----@param written table
----@param result any
----@param by_script boolean
----@return any
-local function restore_written(details, written, result, by_script)
-  for t, version in pairs(written.versions) do
-    if by_script and not is_freed(t) and t:version() == version then foreign.mark_written(t) end
-  end
-  for index, i in pairs(details.returned_args) do
-    if #details.op.returns == 1 then return written[i] end
-    result[index] = written[i]
-  end
-  return result
-end
-
---- A kernel's results are new tensors, even where a script returns an argument or one that it keeps.
----@param value any a tensor, a list of them, or nil
----@return any
-local function renew(value)
-  if not errors.is_table(value) then return value and tensor.alias(value) end
-  local renewed = {}
-  for i, item in ipairs(value) do
-    renewed[i] = renew(item)
-  end
-  return renewed
-end
-
----@param types string[]
+---@param ok boolean
 ---@param result any
 ---@return any
-local function renew_results(types, result)
-  if #types == 1 then return types[1] == "Tensor" and renew(result) or result end
-  for i, each in ipairs(types) do
-    if each == "Tensor" then result[i] = renew(result[i]) end
+local function conclude(details, layer, route, track, depth, ok, result)
+  local handle = type(result) == "table" and rawget(result, "_handle") or 0
+  local is_live
+  if use_ffi then
+    is_live = quick_leave(state, track, depth, handle)
+  else
+    is_live = leave(track, depth, handle)
   end
+  if not ok then error(result, 0) end
+  if not (is_live and details.returns_tensor) then results.check(details, result, layer, route == COMPOSITE) end
+  if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(details.result_types, result) end
   return result
 end
 
@@ -141,39 +93,36 @@ end
 ---@return any
 local function run(call, layer, route, track, depth)
   local details = getmetatable(call)
-  local written = details.written_args and note_written(call, layer)
+  local written = details.written_args and writes.note(call, layer)
+  local a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
   local ok, result
   if route == COMPOSITE then
     ok, result = pcall(dispatch.expand, call)
   else
     ok, result = pcall(route == FALLBACK and layer.fallback or layer.handlers[details.id], layer.key, call)
   end
-  leave(track, depth)
-  if not ok then error(result, 0) end
-  if not (details.returns_tensor and getmetatable(result) == Tensor and not is_freed(result)) then
-    check_result(details, result, describe(layer, route))
+  if ok and details.returns_tensor and not written then
+    local own = result == a or result == b or result == c or (details.many_tensors and results.is_among(call, result))
+    if own then ok, result = pcall(results.distinct, result, route ~= COMPOSITE and layer) end
   end
-  if layer.kind == "backend" and route ~= COMPOSITE then result = renew_results(details.result_types, result) end
-  if written then result = restore_written(details, written, result, route ~= COMPOSITE and layer.kind ~= "mode") end
+  result = conclude(details, layer, route, track, depth, ok, result)
+  if written then result = writes.restore(details, written, result, route ~= COMPOSITE and layer.kind ~= "mode") end
   return result
 end
 
----@param call moth.Call
----@param written table
-local function check_writes_kept(call, written)
-  for _, i in ipairs(getmetatable(call).written_args) do
-    local now, before = call[i], written[i]
-    local same = rawequal(now, before)
-    if errors.is_table(before) and errors.is_table(now) then
-      same = #now == #before
-      for k = 1, #before do
-        same = same and rawequal(now[k], before[k])
-      end
-    end
-    if not same then
-      call:error("the mode '%s' replaced '%s', so the write to it would be lost", written.mode, call.op.args[i].name)
-    end
-  end
+--- Boxes and runs the call that the FFI entry has left to a script. Gives nil if `call` must do that instead.
+---@param details moth.OpDetails
+---@param forwarding boolean
+---@return moth.Tensor?
+local function run_pending(details, forwarding, a, b, c, d)
+  if details.has_list then return nil end -- a number may have to become one
+  local layer, route, track, depth = take_pending(forwarding)
+  if not layer then return nil end
+  local defaults = details.defaults
+  if b == nil then b = defaults[2] end
+  if c == nil then c = defaults[3] end
+  if d == nil then d = defaults[4] end
+  return (run(setmetatable({ a, b, c, d }, details), layer, route, track, depth))
 end
 
 --- Calls the op again on the call's arguments, choosing keys afresh.
@@ -183,9 +132,11 @@ function dispatch.forward(call)
   local details = getmetatable(call)
   if not (details and details.op) then errors.raise("forward: call it with a colon, as call:forward()") end
   local written = details.written_args and call._written
-  if written and written.mode then check_writes_kept(call, written) end
+  if written and written.mode then writes.check_kept(call, written) end
   if use_ffi and details.quick_limit then
-    local result = try_quick(details.id, details.quick_limit, call[1], call[2], call[3], call[4])
+    local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
+    local result, scripted = try_quick(details.id, details.quick_limit, a, b, c, d)
+    if scripted then result = run_pending(details, true, a, b, c, d) end
     if result then return result end
   end
   local value, layer, route, track, depth = native_forward(details.id, call)
@@ -215,7 +166,8 @@ local function small_entry(outline)
   local id, limit = outline.id, outline.quick and 4 ^ outline.positional_count or 0
   return function(a, b, c, d, e, f)
     if use_ffi and e == nil and f == nil then
-      local result = try_quick(id, limit, a, b, c, d)
+      local result, scripted = try_quick(id, limit, a, b, c, d)
+      if scripted then result = run_pending(all_details[id], false, a, b, c, d) end
       if result then return result end
     end
     local value, layer, route, track, depth = native_call(id, a, b, c, d, e, f)

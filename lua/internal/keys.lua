@@ -3,6 +3,7 @@ local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
 local ops = require("moth.internal.ops")
+local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 local transform = require("moth.internal.call").transform
 
@@ -114,6 +115,26 @@ function Key:include(on) switch(self, "include", on) end
 ---@param on boolean
 function Key:exclude(on) switch(self, "exclude", on) end
 
+--- For each tensor, those that hold it and rank below autograd, which it may yet come to outrank.
+---@type table<moth.Tensor, table<moth.Tensor, true>>
+local low_holders = setmetatable({}, { __mode = "k" })
+
+---@param holder moth.Tensor
+---@param held moth.Tensor
+local function note_low_holder(holder, held)
+  low_holders[held] = low_holders[held] or setmetatable({}, getmetatable(low_holders))
+  low_holders[held][holder] = true
+end
+
+--- Ranks the holders of a tensor above it again, now that it requires grad.
+---@param held moth.Tensor
+function keys.lift_holders(held)
+  for holder in pairs(low_holders[held] or {}) do
+    foreign.hold(state, holder._handle, held._handle)
+    keys.lift_holders(holder)
+  end
+end
+
 --- Ranks `holder` above each tensor in `value`.
 ---@param holder moth.Tensor
 ---@param value table
@@ -121,6 +142,7 @@ function Key:exclude(on) switch(self, "exclude", on) end
 local function hold(holder, value, seen)
   if getmetatable(value) == Tensor then
     foreign.hold(state, holder._handle, value._handle)
+    if holder._layer.below_autograd then note_low_holder(holder, value) end
   elseif not layers.of(value) and not (seen and seen[value]) then
     seen = seen or {}
     seen[value] = true
@@ -134,7 +156,7 @@ end
 ---@param fields table
 local function set_fields(t, fields)
   for name, value in pairs(fields) do
-    if type(name) ~= "string" or tensor.is_reserved(name) or tensor.properties[name] then
+    if type(name) ~= "string" or tensor.is_reserved(name) or tensor.properties[name] or rawget(t, name) then
       errors.raise("%s: a field of a tensor cannot be named %s", t._layer.name, errors.show(name))
     end
     rawset(t, name, value)
@@ -153,7 +175,9 @@ local function wrap_one(inner, layer, fields)
     errors.raise("wrap: out of memory")
   end
   local t = adopt({ _handle = handle, _layer = layer, inner = inner })
+  if layer.below_autograd then note_low_holder(t, inner) end
   if fields then set_fields(t, fields) end
+  scope.note_maker(t)
   return t
 end
 
@@ -198,6 +222,7 @@ function Wrapper:new(description, fields)
   local t = foreign.blank(layer.native, description.shape, description.dtype, description.device)
   rawset(t, "_layer", layer)
   if fields then set_fields(t, fields) end
+  scope.note_maker(t)
   return t
 end
 

@@ -168,8 +168,9 @@ local function run(words)
 end
 
 ---@param fault any
----@return string
+---@return string?
 local function explain(fault)
+  if fault == nil then return nil end
   if type(fault) == "table" and fault.refusal then return fault.refusal end
   local lines = { tostring(fault) }
   for line in debug.traceback("", 2):gmatch("\n\t([^\n]*)") do
@@ -182,7 +183,7 @@ end
 ---@return boolean
 local function attempt(fn, ...)
   local ok, fault = xpcall(fn, explain, ...)
-  if not ok then
+  if not ok and fault then
     io.stdout:flush()
     io.stderr:write("moth: ", fault, "\n")
   end

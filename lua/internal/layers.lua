@@ -14,6 +14,7 @@ local ops = require("moth.internal.ops")
 ---@field kind "backend"|"autograd"|"wrapper"|"level"|"mode"|"composite"
 ---@field key table? what handlers get as `self`
 ---@field native userdata?
+---@field below_autograd boolean?
 ---@field handlers table<integer, moth.Handler> what answers now, by the op's id
 ---@field fallback (moth.Handler|table)?
 ---@field named table<string, moth.Handler|table> the `ops` of its definition
@@ -44,6 +45,7 @@ local function answer_of(handler) return handler == layers.fallthrough and FALLT
 ---@return moth.Layer
 function layers.new(kind, name, below)
   local layer = { kind = kind, name = name, handlers = {}, named = {}, stacks = {}, methods = {} }
+  layer.below_autograd = below and (below.kind == "autograd" or below.below_autograd)
   if kind ~= "composite" then layer.native = foreign.key(layer, kind, name, below and below.native) end
   return layer
 end

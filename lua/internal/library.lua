@@ -265,7 +265,9 @@ function library.define_builtins(overloads)
     if outline then added[ops.add(outline)] = true end
     outline = outline or ops.outline("define", row[1])
     if row[2] then
-      layers.composites.stacks[outline.id] = { { handler = boxed(row[2], outline), origin = row[2] } }
+      local fn = row[2]
+      local function spread(_, call) return (fn(call[1], call[2], call[3], call[4])) end -- unpack ends a trace
+      layers.composites.stacks[outline.id] = { { handler = outline.arg_count > 4 and boxed(fn, outline) or spread, origin = fn } }
       layers.refresh(layers.composites, outline.id)
     end
   end

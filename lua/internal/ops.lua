@@ -9,6 +9,7 @@ local foreign = require("moth.internal.foreign")
 ---@field list boolean
 ---@field written boolean
 ---@field keyword_only boolean
+---@field default any
 
 --- One overload of an op.
 ---@class moth.Op
@@ -29,7 +30,7 @@ Op.__index = Op
 ---@field arg_count integer
 ---@field positional_count integer
 ---@field result_count integer
----@field quick boolean it is native and returns one tensor
+---@field quick boolean it returns one tensor
 ---@field method boolean
 ---@field functional integer? of a derived in-place form: the id of the op that it comes from
 ---@field source string?
@@ -45,6 +46,9 @@ Op.__index = Op
 ---@field returned_args table<integer, integer> for a result that is a written argument: its position
 ---@field result_types string[] without lists and options
 ---@field returns_tensor boolean one, and nothing else
+---@field defaults any[]
+---@field has_list boolean?
+---@field many_tensors boolean? some may be in a list, or after the third argument
 ---@field quick_limit integer?
 ---@field __index table
 
@@ -73,13 +77,17 @@ local ops = {
 ---@return moth.OpDetails
 local function work_out(id)
   local op, outline = setmetatable(foreign.describe_op(id), Op), ops.outlines[id]
-  local details = { id = id, op = op, tensor_args = {}, returned_args = {}, result_types = {} }
+  local details = { id = id, op = op, tensor_args = {}, returned_args = {}, result_types = {}, defaults = {} }
   details.quick_limit = outline.quick_limit
   outline.source, op.source = outline.source or op.source, nil
   op.tags.composite = outline.composite
   local written = {}
   for i, arg in ipairs(op.args) do
-    if arg.base:find("^Tensor") then table.insert(details.tensor_args, i) end
+    if arg.base:find("^Tensor") then
+      table.insert(details.tensor_args, i)
+      details.many_tensors = details.many_tensors or arg.list or i > 3
+    end
+    details.defaults[i], details.has_list = arg.default, details.has_list or arg.list
     if arg.written then
       details.written_args = details.written_args or {}
       table.insert(details.written_args, i)

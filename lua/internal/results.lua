@@ -1,8 +1,10 @@
---- Checks what a handler returns against the op's schema.
+--- What a script returns for an op: checked against the schema, and made distinct from the op's arguments.
 local errors = require("moth.internal.errors")
 local tensor = require("moth.internal.tensor")
 
 local is_tensor = tensor.is_tensor
+
+local results = {}
 
 ---@param value any
 ---@return boolean
@@ -54,8 +56,9 @@ end
 --- Raises unless `result` is what the schema promises: one value, or a list of several.
 ---@param details moth.OpDetails
 ---@param result any
----@param who string the script that returned it
-return function(details, result, who)
+---@param layer moth.Layer
+---@param is_composite boolean
+function results.check(details, result, layer, is_composite)
   local op = details.op
   local count, fault = #op.returns, nil
   if count == 1 then
@@ -69,7 +72,54 @@ return function(details, result, who)
       fault = fault or wrong and ("%s as result %d"):format(wrong, i)
     end
   end
-  if fault then
-    errors.raise("%s: %s returned %s, but the schema says %s", op.name, who, fault, op.schema:match("%-> .*"))
-  end
+  if not fault then return end
+  local who = (layer.kind == "backend" and "its kernel for '%s'" or "the handler of '%s'"):format(layer.name)
+  local promise = op.schema:match("%->%s*(.*)")
+  errors.raise("%s: %s returned %s, but the schema says %s", op.name, is_composite and "its composite" or who, fault, promise)
 end
+
+---@param call moth.Call
+---@param result any
+---@return boolean
+function results.is_among(call, result)
+  for _, t in ipairs(call:tensors()) do
+    if t == result then return true end
+  end
+  return false
+end
+
+--- Only an in-place op returns its own argument, so where a script does, the caller gets a view of it. A wrapper
+--- need not handle `view`, so its tensor is copied instead, unless autograd must see the step.
+---@param t any
+---@param layer moth.Layer|false whose handler returned it
+---@return any
+function results.distinct(t, layer)
+  if not is_tensor(t) or tensor.is_freed(t) then return t end
+  if rawget(t, "_layer") and (rawget(t, "_layer") == layer or not rawget(t, "_node")) then return tensor.alias(t) end
+  return t:view(t:shape())
+end
+
+--- A kernel's results are new tensors, even where a script returns an argument or one that it keeps.
+---@param value any a tensor, a list of them, or nil
+---@return any
+local function renew(value)
+  if not errors.is_table(value) then return value and tensor.alias(value) end
+  local renewed = {}
+  for i, item in ipairs(value) do
+    renewed[i] = renew(item)
+  end
+  return renewed
+end
+
+---@param types string[]
+---@param result any
+---@return any
+function results.renew(types, result)
+  if #types == 1 then return types[1] == "Tensor" and renew(result) or result end
+  for i, each in ipairs(types) do
+    if each == "Tensor" then result[i] = renew(result[i]) end
+  end
+  return result
+end
+
+return results

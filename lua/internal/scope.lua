@@ -13,7 +13,7 @@ local scope = {
   clock = 0,
 }
 
-local any_open = false
+local any_open, any_holder = false, false
 
 --- Tensors that have come to hold others, by a graph or a gradient, while a scope was open.
 ---@type table<moth.Tensor, true>
@@ -22,7 +22,13 @@ local holders = setmetatable({}, { __mode = "k" })
 --- Notes that `t` now reaches tensors that it did not reach when it was made.
 ---@param t moth.Tensor
 function scope.note_holder(t)
-  if any_open then holders[t] = true end
+  if any_open then holders[t], any_holder = true, true end
+end
+
+--- Notes that `t`, which is new, reaches others. That matters only if it was made outside the scopes that are open.
+---@param t moth.Tensor
+function scope.note_maker(t)
+  if any_open and tensor.is(t, "unscoped", "scope") then scope.note_holder(t) end
 end
 
 --- Lists the handles of all tensors that the tables in `pending` reach.
@@ -39,7 +45,9 @@ local function reachable(pending, opened_at, keeping)
     if not seen[value] and not (made_at and made_at < opened_at) then
       seen[value] = true
       if made_at and keeping then value._made_at = -1 end
-      if getmetatable(value) == Tensor then handles[#handles + 1] = value._handle end
+      if getmetatable(value) == Tensor and not tensor.is_freed(value) then
+        handles[#handles + 1] = tensor.adopt(value)._handle -- it may be leaving its scope for the collector
+      end
       for key, item in next, value do
         if type(item) == "table" and key ~= "_layer" then
           pending[count + 1], count = item, count + 1
@@ -76,9 +84,10 @@ end
 ---@param ok boolean
 ---@return any ...
 local function finish(track, depth, id, opened_at, ok, ...)
-  local roots = (select("#", ...) > 0 or next(holders)) and roots_of(id, ...)
+  local roots = (select("#", ...) > 0 or any_holder) and roots_of(id, ...)
   any_open = leave_scope(track, depth, roots and reachable(roots, opened_at))
-  if roots and not any_open then
+  if any_holder and not any_open then
+    any_holder = false
     for holder in next, holders do
       holders[holder] = nil
     end
@@ -127,6 +136,7 @@ end
 ---@return moth.Tensor t
 function tensor.methods.keep(t)
   foreign.check_tensor(t, "keep")
+  if rawget(t, "_layer") then scope.note_holder(t) end -- it may yet be given fields
   return (keep_all(t))
 end
 

@@ -35,7 +35,7 @@ local tensor = {
 
 -- As in src/lua/tensors.c.
 local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION, ASK_FLAGS, ASK_BACKEND = 0, -1, -2, -3, -4, -5
-local FLAGS = { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16 }
+local FLAGS = { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, unscoped = 32 }
 
 local DTYPES, FLOATS = foreign.dtypes(), 2
 local BACKENDS = foreign.backends()
@@ -72,7 +72,7 @@ end
 function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 
 ---@param t moth.Tensor
----@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"
+---@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unscoped"
 ---@param who string
 ---@return boolean
 function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]) ~= 0 end

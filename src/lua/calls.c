@@ -7,43 +7,62 @@ enum { MAX_NESTING = 500 };
 
 /* As in lua/internal/dispatch.lua. */
 enum { QUICK_ARGS = 4, QUICK_NIL = 0, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN };
-static const double DECLINED = -1;
+enum { IN_PLACE, DECLINED, SCRIPTED };
 
-/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument.
- * Gives the result's handle, or 0 for the first argument. It declines if a script is to answer and on any
- * failure, which changes nothing, and leaves it to `call` to fail again and report it. */
-double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
+/* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object of
+ * a temporary altogether. */
+enum { UNOWNED_BYTES = 4096 };
+
+/* Gives false if a tensor was freed. */
+static inline bool read_quick(const bridge *self, int kind, double payload, moth_value *value) {
+    if (kind == QUICK_TENSOR) {
+        value->kind = MOTH_KIND_TENSOR;
+        return (value->tensor = handles_get(&self->handles, payload));
+    }
+    if (kind == QUICK_NUMBER) {
+        *value = value_of_number(payload);
+    } else {
+        value->kind = kind == QUICK_NIL ? MOTH_KIND_NONE : MOTH_KIND_BOOL;
+        value->boolean = payload != 0;
+    }
+    return true;
+}
+
+/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument. Gives
+ * the result's handle, negated if the result is unowned, or
+ *   IN_PLACE  if the result is the first argument;
+ *   SCRIPTED  if a script is to answer, for `take_pending`;
+ *   DECLINED  on any failure, which changes nothing, and which `call` is to repeat and report. */
+__attribute__((flatten)) double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
-    if (!context || !tracks_are_current(self) || memory_needs_pacing(self) ||
-        !handles_reserve(&self->handles))
+    self->pending = NULL;
+    if (!context || !tracks_are_current(self) || memory_needs_pacing(self) || !handles_reserve(&self->handles))
         return DECLINED;
     const moth_op *op = op_by_id(context, id);
     const double given[QUICK_ARGS] = {a, b, c, d};
     arguments args;
-    for (int i = 0; i < op->schema->arg_count; i++, kinds >>= 2) {
-        moth_value *value = &args.values[i];
-        if ((kinds & 3) == QUICK_TENSOR) {
-            *value = value_of_tensor(handles_get(&self->handles, given[i]));
-            if (!value->tensor)
-                return DECLINED;
-        } else if ((kinds & 3) == QUICK_NUMBER) {
-            *value = value_of_number(given[i]);
-        } else {
-            *value = (moth_value){(kinds & 3) == QUICK_NIL ? MOTH_KIND_NONE : MOTH_KIND_BOOL,
-                                  .boolean = given[i] != 0};
-        }
+    for (int i = 0, count = op->schema->arg_count; i < count; i++, kinds >>= 2) {
+        if (!read_quick(self, kinds & 3, given[i], &args.values[i]))
+            return DECLINED;
     }
-    choice chosen;
-    moth_value result;
-    if (arguments_bind(context, op, &args) != MOTH_OK ||
-        dispatch_choose(context, op, args.values, &chosen) != MOTH_OK || chosen.route != ROUTE_NATIVE ||
-        call_native(context, op, chosen.key->backend, chosen.device, args.values, &result) != MOTH_OK)
+    choice *chosen = &self->pending_choice;
+    if (arguments_bind(context, op, &args) != MOTH_OK || dispatch_choose(context, op, args.values, chosen) != MOTH_OK)
         return DECLINED;
-    if (!(op->tags & TAG_INPLACE))
-        return handles_add(&self->handles, result.tensor, context->blocks.now.scope);
-    moth_tensor_release(result.tensor);
-    return 0;
+    if (chosen->route != ROUTE_NATIVE) {
+        self->pending = op;
+        return SCRIPTED;
+    }
+    moth_value result;
+    if (call_native(context, op, chosen->key->backend, chosen->device, args.values, &result) != MOTH_OK)
+        return DECLINED;
+    if (op->tags & TAG_INPLACE) {
+        moth_tensor_release(result.tensor);
+        return IN_PLACE;
+    }
+    double handle = handles_add(&self->handles, result.tensor, context->blocks.now.scope);
+    bool small = tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES;
+    return small && handles_disown_newest(&self->handles) ? -handle : handle;
 }
 
 /* Pushes one value: the result, or a list of them. */
@@ -86,17 +105,28 @@ static moth_status check_progress(bridge *self, const moth_op *op, const choice 
     return MOTH_OK;
 }
 
-/* Pushes what Lua needs to run the handler: the call, the layer, the route, the track and its former depth.
- */
-static moth_status hand_over(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
-                             const choice *chosen) {
+/* Enters the handler's frame, and pushes the layer, the route, the track and its former depth. */
+static moth_status hand_over(lua_State *L, bridge *self, const moth_op *op, const choice *chosen) {
     frame entered = {chosen->route == ROUTE_COMPOSITE ? FRAME_SPLIT : FRAME_HANDLER, .key = chosen->key,
                      .at = chosen->at, .op = op, .opened = chosen->opened};
-    values_box(L, op, read);
     lua_pushlightuserdata(L, chosen->key);
     lua_rawget(L, UP_LAYERS);
     lua_pushinteger(L, chosen->route);
     return tracks_enter(L, self, &entered);
+}
+
+/* take_pending(forwarding) hands over the call that the FFI entry has just left, as only a lua_CFunction learns
+ * which coroutine is running. It returns nothing if a finalizer has called an op in between. */
+static int take_pending(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const moth_op *op = self->pending;
+    self->pending = NULL;
+    if (!op)
+        return 0;
+    if (check_progress(self, op, &self->pending_choice, lua_toboolean(L, 1) ? FORWARDING : CALLING) != MOTH_OK ||
+        hand_over(L, self, op, &self->pending_choice) != MOTH_OK)
+        return bridge_raise(L);
+    return 4;
 }
 
 /* The arguments are on the stack from index 2. */
@@ -109,7 +139,8 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     if (chosen.route != ROUTE_NATIVE || why == EXPLAINING) {
         *pushed = 5;
         MOTH_TRY(check_progress(self, op, &chosen, why));
-        return hand_over(L, self, op, read, &chosen);
+        values_box(L, op, read);
+        return hand_over(L, self, op, &chosen);
     }
     moth_value results[MAX_RESULTS];
     *pushed = 1;
@@ -128,6 +159,7 @@ static const moth_op *begin(lua_State *L, bridge *self) {
 static int run(lua_State *L, purpose why) {
     bridge *self = bridge_of(L);
     const moth_op *op = begin(L, self);
+    self->pending = NULL;
     if (memory_needs_pacing(self))
         memory_pace(L, self);
     if (why != CALLING) { /* the boxed call gives way to its arguments, and its caller keeps it alive */
@@ -147,7 +179,7 @@ static int run(lua_State *L, purpose why) {
     }
 }
 
-/* call(id, ...) and forward(id, call) return a native result, or what hand_over pushes. */
+/* call(id, ...) and forward(id, call) return a native result, or the boxed call and what hand_over pushes. */
 static int call(lua_State *L) {
     return run(L, CALLING);
 }
@@ -178,4 +210,4 @@ static int box(lua_State *L) {
 }
 
 const luaL_Reg call_functions[] = {
-    {"call", call}, {"forward", forward}, {"explain", explain}, {"box", box}, {0}};
+    {"call", call}, {"forward", forward}, {"explain", explain}, {"box", box}, {"take_pending", take_pending}, {0}};

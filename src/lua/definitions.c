@@ -141,7 +141,7 @@ static int push_outline(lua_State *L, const moth_op *op) {
     set_integer(L, "positional_count", signature->positional_count);
     set_integer(L, "result_count", signature->result_count);
     set_boolean(L, "quick",
-                op->rule && signature->result_count == 1 && signature->results[0].type == TYPE_TENSOR);
+                signature->result_count == 1 && signature->results[0].type == TYPE_TENSOR && !signature->results[0].list);
     set_boolean(L, "method",
                 signature->arg_count && signature->args[0].type <= TYPE_OPERAND && !signature->args[0].list);
     if (op->functional)
@@ -171,6 +171,8 @@ static void set_parameters(lua_State *L, const char *field, const parameter *lis
         set_boolean(L, "list", list[i].list);
         set_boolean(L, "written", list[i].written);
         set_boolean(L, "keyword_only", list[i].keyword_only);
+        if (list[i].has_default && values_push(L, bridge_of(L), &list[i].default_value) == MOTH_OK)
+            lua_setfield(L, -2, "default");
         lua_rawseti(L, -2, i + 1);
     }
     lua_setfield(L, -2, field);

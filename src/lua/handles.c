@@ -6,6 +6,7 @@ bool handles_grow(handles *self) {
     int index = self->count ? self->count : 1;
     if (index == 1 << INDEX_BITS || !ARRAY_RESERVE(self->slots, self->capacity, index + 1))
         return false;
+    self->slots[index].generation = 1;
     self->first_free = (uint32_t)index;
     self->count = index + 1;
     return true;
@@ -29,6 +30,7 @@ static inline void give_slot(handles *self, uint32_t index) {
 
 static inline void join(slot *slots, uint32_t index, uint32_t scope) {
     slots[index].scope = scope;
+    slots[index].unowned = false;
     if (scope) {
         slots[index].previous = scope;
         slots[index].next = slots[scope].next;
@@ -51,6 +53,16 @@ double handles_add(handles *self, moth_tensor *tensor, uint32_t scope) {
     return (double)((int64_t)self->slots[index].generation << INDEX_BITS | index);
 }
 
+bool handles_disown_newest(handles *self) {
+    enum { MOST_UNOWNED = 4096 }; /* after so many, the collector may free a long scope's garbage */
+    slot *newest = &self->slots[self->newest];
+    if (!newest->scope || self->slots[newest->scope].scope == MOST_UNOWNED)
+        return false;
+    self->slots[newest->scope].scope++;
+    newest->unowned = true;
+    return true;
+}
+
 void handles_free(handles *self, uint32_t index) {
     moth_tensor *tensor = self->slots[index].tensor;
     part(self->slots, index);
@@ -68,16 +80,16 @@ uint32_t handles_open_scope(handles *self) {
         return 0;
     uint32_t scope = take_slot(self);
     self->slots[scope].previous = self->slots[scope].next = scope;
+    self->slots[scope].scope = 0;
     self->scopes++;
     return scope;
 }
 
-void handles_close_scope(handles *self, uint32_t scope, bool free_tensors) {
+__attribute__((flatten)) void handles_close_scope(handles *self, uint32_t scope) {
     for (uint32_t index = self->slots[scope].next, next; index != scope; index = next) {
         next = self->slots[index].next;
-        self->slots[index].scope = 0;
-        if (free_tensors)
-            handles_free(self, index);
+        moth_tensor_release(self->slots[index].tensor);
+        give_slot(self, index);
     }
     give_slot(self, scope);
     self->scopes--;

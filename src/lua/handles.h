@@ -11,8 +11,10 @@ enum { INDEX_BITS = 26, GENERATION_BITS = 24 };
 
 typedef struct slot {
     moth_tensor *tensor; /* NULL in a free slot, and in a scope's own */
-    uint32_t generation;
-    uint32_t scope, previous, next; /* `next` also links the free slots */
+    uint32_t generation : GENERATION_BITS + 1; /* from 1 */
+    uint32_t unowned : 1; /* its Lua object is not in the table of owners, so only its scope frees it */
+    uint32_t scope;       /* in a scope's own slot: how many unowned tensors the scope has had */
+    uint32_t previous, next; /* `next` also links the free slots */
 } slot;
 
 typedef struct handles {
@@ -46,13 +48,17 @@ static inline bool handles_reserve(handles *self) {
 
 /* After handles_reserve. Takes over the reference; `scope` may be 0. */
 double handles_add(handles *self, moth_tensor *tensor, uint32_t scope);
+/* Marks the newest tensor as unowned, if it is in a scope that has not had too many such. Says whether it did. */
+bool handles_disown_newest(handles *self);
+
 void handles_free(handles *self, uint32_t index);
+/* The tensor's Lua object must be in the table of owners. */
 void handles_move(handles *self, uint32_t index, uint32_t scope);
 
 /* Gives 0 if memory ran out. */
 uint32_t handles_open_scope(handles *self);
-/* Its tensors are freed, or else left to the collector. */
-void handles_close_scope(handles *self, uint32_t scope, bool free_tensors);
+/* Frees its tensors. */
+void handles_close_scope(handles *self, uint32_t scope);
 
 void handles_destroy(handles *self);
 

@@ -35,7 +35,7 @@ bool memory_collect(lua_State *L, const bridge *self) {
 }
 
 static void free_if_collected(lua_State *L, handles *all, uint32_t index) {
-    if (!all->slots[index].tensor)
+    if (!all->slots[index].tensor || all->slots[index].unowned)
         return;
     lua_rawgeti(L, UP_OWNERS, (int)index);
     if (lua_isnil(L, -1))

@@ -9,7 +9,7 @@ enum {
     FLAG_OUTDATED = 2,
     FLAG_ABOVE_AUTOGRAD = 4,
     FLAG_REVOKED = 8,
-    FLAG_HAS_DATA = 16
+    FLAG_HAS_DATA = 16, FLAG_UNSCOPED = 32
 };
 static const double FREED = -1, NO_MEMORY = -2;
 
@@ -36,7 +36,7 @@ double ffi_inspect(void *state, double handle, int question) {
     case ASK_VERSION:
         return (double)tensor_of(x)->storage->version;
     case ASK_FLAGS:
-        return flags_of(self, tensor_of(x));
+        return flags_of(self, tensor_of(x)) + !self->handles.slots[handle_index(handle)].scope * FLAG_UNSCOPED;
     case ASK_BACKEND:
         return x->device->backend->index;
     default:

@@ -8,11 +8,11 @@
 
 #include <stdlib.h>
 
-/* Leaves frames. A scope among them was cut short, and its tensors go to the collector. */
+/* Leaves frames. A scope among them was cut short, and has no survivors. */
 static void unwind(bridge *self, track *which, int depth) {
     for (int i = depth; i < which->depth; i++) {
         if (which->frames[i].scope)
-            handles_close_scope(&self->handles, which->frames[i].scope, false);
+            handles_close_scope(&self->handles, which->frames[i].scope);
     }
     blocks_leave(&self->context->blocks, which, depth);
 }
@@ -27,10 +27,15 @@ static int collect_track(lua_State *L) {
     return 0;
 }
 
+/* Lua has nil for the main track, as the compiler cannot pass a light userdata through the FFI. */
+static track *track_or_main(bridge *self, void *given) {
+    return given ? given : &self->context->blocks.main;
+}
+
 static track *push_track(lua_State *L, bridge *self) {
     if (lua_pushthread(L)) {
         lua_pop(L, 1);
-        lua_pushlightuserdata(L, &self->context->blocks.main);
+        lua_pushnil(L);
         return &self->context->blocks.main;
     }
     lua_rawget(L, UP_TRACKS);
@@ -120,10 +125,19 @@ static int resume(lua_State *L) {
     return enter(L, self, (frame){FRAME_INCLUDE, .resumed = true, .key = handler->key});
 }
 
-/* leave(track, depth) */
+
+
+/* Leaves a frame, and says whether `result` is the handle of a live tensor. */
+bool ffi_quick_leave(void *state, void *which, int depth, double result) {
+    bridge *self = state;
+    unwind(self, track_or_main(self, which), depth);
+    return handles_get(&self->handles, result);
+}
+
+/* leave(track, depth, result) is the same from the interpreter. */
 static int leave(lua_State *L) {
-    unwind(bridge_of(L), lua_touserdata(L, 1), (int)lua_tointeger(L, 2));
-    return 0;
+    lua_pushboolean(L, ffi_quick_leave(bridge_of(L), lua_touserdata(L, 1), (int)lua_tointeger(L, 2), lua_tonumber(L, 3)));
+    return 1;
 }
 
 /* switch(key, exclude, on) */
@@ -145,18 +159,18 @@ static int enter_scope(lua_State *L) {
     if (!scope)
         return BRIDGE_NO_MEMORY(L, self);
     if (tracks_enter(L, self, &(frame){FRAME_SCOPE, scope}) != MOTH_OK) {
-        handles_close_scope(&self->handles, scope, false);
+        handles_close_scope(&self->handles, scope);
         return bridge_raise(L);
     }
     lua_pushinteger(L, scope);
     return 3;
 }
 
-/* leave_scope(track, depth, survivors) frees the scope's tensors, but for those in the list, which pass to
+/* leave_scope(track, depth, survivors) frees the scope's tensors, but for those whose handles are listed, which pass to
  * the enclosing scope. It returns whether any scope is still open. */
 static int leave_scope(lua_State *L) {
     bridge *self = bridge_of(L);
-    track *current = lua_touserdata(L, 1);
+    track *current = track_or_main(self, lua_touserdata(L, 1));
     int depth = (int)lua_tointeger(L, 2), survivors = lua_istable(L, 3) ? (int)lua_objlen(L, 3) : 0;
     luaL_argcheck(L, depth < current->depth, 2, "the scope has been collected");
     uint32_t scope = current->frames[depth].scope;
@@ -169,7 +183,7 @@ static int leave_scope(lua_State *L) {
         if (handles_get(&self->handles, handle) && self->handles.slots[handle_index(handle)].scope == scope)
             handles_move(&self->handles, handle_index(handle), outer);
     }
-    handles_close_scope(&self->handles, scope, true);
+    handles_close_scope(&self->handles, scope);
     memory_note_freed(self);
     lua_pushboolean(L, self->handles.scopes > 0);
     return 1;

@@ -160,6 +160,8 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
         *value = (moth_value){.kind = MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
     } else if (given == LUA_TSTRING) {
         *value = (moth_value){.kind = MOTH_KIND_STRING, .string = lua_tostring(L, index)};
+        if (strlen(value->string) != lua_objlen(L, index))
+            return reject(from, arg, "a string with a %s in it", "zero byte");
     } else {
         return reject(from, arg, "a %s", lua_typename(L, given));
     }

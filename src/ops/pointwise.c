@@ -6,8 +6,8 @@
 
 enum { NO_DTYPE = -1 };
 
-static inline bool is_operand(const moth_call *call, int index) {
-    return call->op->schema->args[index].type <= TYPE_OPERAND && call->args[index].kind != MOTH_KIND_NONE;
+static inline bool is_given(const moth_call *call, int index) {
+    return call->args[index].kind != MOTH_KIND_NONE;
 }
 
 /* The weaker side counts only if it is of a higher category. */
@@ -18,10 +18,10 @@ static inline int combine(int strong, int weak) {
 }
 
 /* PyTorch's promotion over the operands from `first` on: tensors outweigh 0-d tensors, and those numbers. */
-static inline moth_dtype promoted(const moth_call *call, int first) {
+static moth_dtype promoted_mixed(const moth_call *call, int first) {
     int found[3] = {NO_DTYPE, NO_DTYPE, NO_DTYPE};
-    for (int i = first; i < call->count; i++) {
-        if (!is_operand(call, i))
+    for (int i = first; i < call->op->operand_count; i++) {
+        if (!is_given(call, i))
             continue;
         const moth_value *arg = &call->args[i];
         int weight = arg->kind != MOTH_KIND_TENSOR ? 2 : arg->tensor->ndim == 0;
@@ -37,6 +37,18 @@ static inline moth_dtype promoted(const moth_call *call, int first) {
     return (moth_dtype)combine(found[0], combine(found[1], found[2]));
 }
 
+/* Mostly the first operand is a tensor of floats, and the others are numbers or tensors like it. */
+static inline moth_dtype promoted(const moth_call *call, int first) {
+    const moth_value *args = call->args;
+    if (args[first].kind != MOTH_KIND_TENSOR || !moth_dtype_is_float(args[first].tensor->dtype))
+        return promoted_mixed(call, first);
+    for (int i = first + 1; i < call->op->operand_count; i++) {
+        if (args[i].kind == MOTH_KIND_TENSOR && args[i].tensor->dtype != args[first].tensor->dtype)
+            return promoted_mixed(call, first);
+    }
+    return args[first].tensor->dtype;
+}
+
 static moth_status output_widened(moth_call *call, moth_dtype dtype) {
     layout shape = {0};
     for (int i = 0; i < call->count; i++) {
@@ -48,7 +60,7 @@ static moth_status output_widened(moth_call *call, moth_dtype dtype) {
 
 static inline moth_status output_broadcast(moth_call *call, moth_dtype dtype) {
     const moth_tensor *model = NULL;
-    for (int i = 0; i < call->count; i++) {
+    for (int i = 0; i < call->op->operand_count; i++) {
         if (call->args[i].kind != MOTH_KIND_TENSOR)
             continue;
         if (model && !tensor_has_shape(call->args[i].tensor, model->ndim, model->shape))
@@ -114,7 +126,7 @@ static moth_status power(moth_call *call) {
     return numeric(call);
 }
 
-/* For an op that may return an operand as it is, so that each number must fit the result. */
+/* For an op whose result would be wrong, not merely wrap, if a number did not fit its dtype. */
 static moth_status output_selected(moth_call *call, moth_dtype dtype) {
     call->dtype = dtype;
     for (int i = 0; i < call->count; i++)
@@ -126,8 +138,12 @@ static moth_status selecting(moth_call *call) {
     return output_selected(call, promoted(call, 0));
 }
 
+static moth_status dividing(moth_call *call) {
+    return promoted(call, 0) == MOTH_BOOL ? reject_bool(call) : selecting(call);
+}
+
 static moth_status clamp(moth_call *call) {
-    if (!is_operand(call, 1) && !is_operand(call, 2))
+    if (!is_given(call, 1) && !is_given(call, 2))
         return moth_fail(call, "needs min or max");
     return selecting(call);
 }
@@ -226,8 +242,8 @@ const op_row pointwise_ops[] = {
     BINARY(mul, any_dtype),
     BINARY(div, to_float),
     BINARY(pow, power),
-    BINARY(remainder, numeric),
-    BINARY(floor_divide, numeric),
+    BINARY(remainder, dividing),
+    BINARY(floor_divide, dividing),
     BINARY(atan2, to_float),
     BINARY(maximum, selecting),
     BINARY(minimum, selecting),

@@ -33,7 +33,8 @@ end
 
 local function linear(x, weight, bias)
   local product = x:matmul(weight:t())
-  return bias and product + bias or product
+  if bias and bias:dtype() ~= x:dtype() then raise("got %s and %s, which must be the same", x:dtype(), bias:dtype()) end
+  return bias and product + bias:expand(product:shape()) or product
 end
 
 local function dot(a, b)

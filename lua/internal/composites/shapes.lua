@@ -40,6 +40,7 @@ local function full_like(x, value, dtype, device)
 end
 
 local function eye(n, m, dtype, device)
+  if math.min(n, m or n) < 0 then raise("a size cannot be negative, got %.0f", math.min(n, m or n)) end
   local options = { device = device }
   return moth.range(1, n, options):view({ n, 1 }):eq(moth.range(1, m or n, options)):to(dtype or "float32")
 end
@@ -47,7 +48,9 @@ end
 local function squeeze(x, dims)
   local chosen, shape = {}, {}
   for _, dim in ipairs(dims or {}) do
-    chosen[resolve(dim, x:ndim())] = true
+    dim = resolve(dim, x:ndim())
+    if chosen[dim] then raise("dimension %d is given twice", dim) end
+    chosen[dim] = true
   end
   for dim, size in ipairs(x:shape()) do
     if size ~= 1 or (dims and not chosen[dim]) then shape[#shape + 1] = size end

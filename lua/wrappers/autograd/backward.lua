@@ -1,5 +1,6 @@
 --- The backward pass. It changes nothing until every gradient is known, so an error loses nothing.
 local errors = require("moth.internal.errors")
+local is_freed = require("moth.internal.tensor").is_freed
 local moth = require("moth")
 local scope = require("moth.internal.scope")
 
@@ -23,9 +24,12 @@ local function saved(node)
     if not version or version == t:version() then return t end
     return Changed:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }, { op_name = node.name })
   end
+  local changed = false
   for t, version in pairs(node.versions) do
-    if t:version() ~= version then return moth.map(node.call, checked), moth.map(node.result, checked) end
+    if is_freed(t) then errors.raise("backward: a tensor that %s saved was freed; keep() it, or do not free() it", node.name) end
+    changed = changed or t:version() ~= version
   end
+  if changed then return moth.map(node.call, checked), moth.map(node.result, checked) end
   return node.call, node.result
 end
 
@@ -105,7 +109,8 @@ end
 ---@param node moth.Node
 ---@param gradients table<moth.Node, table<integer, moth.Tensor>>
 local function propagate(node, gradients)
-  local grad, call, out = arranged(node, gradients[node]), saved(node)
+  local call, out = saved(node)
+  local grad = arranged(node, gradients[node])
   local last_arg, given
   for _, edge in ipairs(node.edges) do
     local name = call.op.args[edge.arg].name --[[@as string]]

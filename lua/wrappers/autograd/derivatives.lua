@@ -19,9 +19,10 @@ local function zero(grad) return moth.zeros_like(grad) end
 --- Zeros of the shape of `x`, to receive parts of `grad`.
 local function blank(grad, x) return moth.zeros(x:shape(), { dtype = grad:dtype(), device = grad:device() }) end
 
---- A number beside a float64 tensor must not be rounded to float32 by an op of its own.
-local function as_tensor(value, like)
-  return is_tensor(value) and value or moth.full({}, value, { dtype = like:dtype(), device = like:device() })
+--- An operand as a tensor of the result's dtype, for a rule whose arithmetic would wrap or round in its own.
+local function promoted(value, grad)
+  if not is_tensor(value) then return moth.full({}, value, { dtype = grad:dtype(), device = grad:device() }) end
+  return value:dtype() == grad:dtype() and value or value:to(grad:dtype())
 end
 
 -- Unary
@@ -92,18 +93,26 @@ derivatives.div = {
 derivatives.pow = {
   a = function(grad, _, a, b)
     if not is_tensor(b) then return b == 0 and zero(grad) or grad * b * (b == 2 and a or a ^ (b - 1)) end
+    a, b = promoted(a, grad), promoted(b, grad)
     return where(b:eq(0), 0, grad * b * a ^ (b - 1))
   end,
   b = function(grad, out, a, b)
-    a = as_tensor(a, out):to(out:dtype())
+    a = promoted(a, grad)
     return where(a:eq(0):logical_and(b:ge(0)), 0, grad * out * a:log())
   end,
 }
 derivatives.remainder = { a = same, b = function(grad, _, a, b) return -grad * moth.floor_divide(a, b) end }
 derivatives.floor_divide = { a = zero, b = zero }
+
+--- The gradient over the squared distance from the origin, and 0 at the origin.
+local function over_radius(grad, a, b)
+  local squared = promoted(a, grad):square() + promoted(b, grad):square()
+  return where(squared:eq(0), 0, grad / squared)
+end
+
 derivatives.atan2 = {
-  a = function(grad, _, a, b) return grad * b / (a * a + b * b) end,
-  b = function(grad, _, a, b) return -grad * a / (a * a + b * b) end,
+  a = function(grad, _, a, b) return over_radius(grad, a, b) * b end,
+  b = function(grad, _, a, b) return -over_radius(grad, a, b) * a end,
 }
 
 --- The gradient of the side that won, and half of it in a tie.
@@ -123,13 +132,13 @@ derivatives.where = {
 }
 derivatives.clamp = {
   x = function(grad, _, x, min, max) return where(x:ge(min or -math.huge):logical_and(x:le(max or math.huge)), grad, 0) end,
-  min = function(grad, _, x, min, max) return where(x:lt(min):logical_and(min:lt(max or math.huge)), grad, 0) end,
+  min = function(grad, _, x, min, max) return where(x:lt(min):logical_and(min:le(max or math.huge)), grad, 0) end,
   max = function(grad, _, x, min, max) return where(x:gt(max):logical_or(max:lt(min or -math.huge)), grad, 0) end,
 }
 derivatives.lerp = {
-  a = function(grad, _, _, _, weight) return grad * (1 - weight) end,
+  a = function(grad, _, _, _, weight) return grad * (1 - promoted(weight, grad)) end,
   b = function(grad, _, _, _, weight) return grad * weight end,
-  weight = function(grad, _, a, b) return grad * (b - a) end,
+  weight = function(grad, _, a, b) return grad * (promoted(b, grad) - promoted(a, grad)) end,
 }
 derivatives.masked_fill = {
   x = function(grad, _, _, mask) return grad:masked_fill(mask, 0) end,
@@ -254,10 +263,20 @@ local function into_corner(gathered, src)
   return result
 end
 
+--- Reads the gradient at the positions that were written, leaving 0 for a value that a later one overwrote.
+local function of_last_writes(grad, read, write)
+  local gathered, options = read(grad), { dtype = "int64", device = grad:device() }
+  local order = moth.range(1, gathered:numel(), options):view(gathered:shape())
+  return where(read(write(moth.zeros(grad:shape(), options), order)):eq(order), gathered, 0)
+end
+
 derivatives.index = { x = function(grad, _, x, indices) return blank(grad, x):index_put(indices, grad, true) end }
 derivatives.index_put = {
   x = function(grad, _, _, indices, _, accumulate) return accumulate and grad or grad:index_put(indices, 0) end,
-  values = function(grad, _, _, indices) return grad:index(indices) end,
+  values = function(grad, _, _, indices, _, accumulate)
+    local function read(t) return t:index(indices) end
+    return accumulate and read(grad) or of_last_writes(grad, read, function(t, v) return t:index_put(indices, v) end)
+  end,
 }
 derivatives.index_select =
   { x = function(grad, _, x, dim, index) return blank(grad, x):index_add(dim, index, grad) end }
@@ -269,7 +288,10 @@ derivatives.scatter_add = {
 }
 derivatives.scatter = {
   x = function(grad, _, _, dim, index) return grad:scatter(dim, index, 0) end,
-  src = derivatives.scatter_add.src,
+  src = function(grad, _, _, dim, index, src)
+    local function read(t) return t:gather(dim, index) end
+    return into_corner(of_last_writes(grad, read, function(t, v) return t:scatter(dim, index, v) end), src)
+  end,
 }
 
 -- Products

@@ -2,12 +2,14 @@
 --- node; `backward` walks the nodes. A gradient is right, or it is an error.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
+local keys = require("moth.internal.keys")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
-local autograd = require("moth.internal.keys").autograd
+local transform = require("moth.internal.call").transform
+local autograd = keys.autograd
 local is_tensor, methods, rawget, rawset = tensor.is_tensor, tensor.methods, rawget, rawset
 
 --- From a recorded op to the history of one of its tensor arguments.
@@ -125,6 +127,10 @@ local function write_targets(call)
   return targets
 end
 
+---@param t moth.Tensor
+---@param versions table<moth.Tensor, integer>
+local function note_version(t, versions) versions[t] = t:version() end
+
 ---@param node moth.Node
 ---@param written boolean
 local function attach(node, written)
@@ -133,9 +139,9 @@ local function attach(node, written)
     rawset(t, "_node", node)
     rawset(t, "_output", i)
     foreign.mark_grad(t, true, written)
-    node.versions[t] = t:version()
-    if written then scope.note_holder(t) end
+    if written then scope.note_holder(t) else scope.note_maker(t) end
   end
+  transform(node.result, note_version, node.versions)
 end
 
 --- The rules are given the values from before the write. A tensor that is written but not returned takes no part in
@@ -224,6 +230,7 @@ function methods.requires_grad_(t, wanted)
     rawset(target, "_node", { leaf = target })
     rawset(target, "_output", 1)
     foreign.mark_grad(target, true, false)
+    keys.lift_holders(target)
   end
   return t
 end
@@ -275,7 +282,7 @@ function methods.backward(t, gradient, options)
   if not rawget(t, "_node") then errors.raise("backward: the tensor does not depend on any that requires grad") end
   if gradient ~= nil then
     check_gradient(t, gradient, "backward")
-    gradient = seen(gradient, "backward")
+    gradient = moth.without(autograd, moth.clone, seen(gradient, "backward")) -- it may be a .grad, about to change
   elseif t:numel() ~= 1 then
     errors.raise("backward: a tensor of {%s} needs a gradient; or sum it first", table.concat(t:shape(), ", "))
   end

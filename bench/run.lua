@@ -82,4 +82,6 @@ for _ = 1, 30 do
   kilobytes = assert(tonumber(output_of("exec " .. launcher .. " " .. FIRST_OP)))
   fastest = math.min(fastest, moth.clock() - start)
 end
-print(("\nStart-up to the first op: %.1f ms and %.1f MB (targets: 10 ms, 15 MB)"):format(fastest * 1e3, kilobytes / 1024))
+print(
+  ("\nStart-up to the first op: %.1f ms and %.1f MB (targets: 10 ms, 15 MB)"):format(fastest * 1e3, kilobytes / 1024)
+)

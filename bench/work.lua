@@ -39,7 +39,9 @@ end
 
 local work = {}
 
-function work.add_scope() return best_time(function() moth.scope(adds) end, FRAME) end
+function work.add_scope()
+  return best_time(function() moth.scope(adds) end, FRAME)
+end
 
 function work.add() return best_time(adds, FRAME) end
 

@@ -43,10 +43,12 @@ end
 ---@return moth.Tensor labels
 function idx.fashion_mnist(part, folder)
   local prefix = (folder or idx.folder) .. "/" .. part
-  return moth.scope(function()
-    return idx.read(prefix .. "-images-idx3-ubyte.gz"):flatten(2) / 255,
-      idx.read(prefix .. "-labels-idx1-ubyte.gz"):to("int64") + 1
-  end)
+  return moth.scope(
+    function()
+      return idx.read(prefix .. "-images-idx3-ubyte.gz"):flatten(2) / 255,
+        idx.read(prefix .. "-labels-idx1-ubyte.gz"):to("int64") + 1
+    end
+  )
 end
 
 return idx

@@ -1,4 +1,5 @@
 --- Optimizers, under PyTorch's names.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
 
@@ -47,10 +48,10 @@ local function new(who, parameters, options, defaults, update)
     if seen[parameter] then errors.raise("%s: parameters %d and %d are the same tensor", who, seen[parameter], i) end
     self._parameters[i], self._states[i], seen[parameter] = parameter:keep(), {}, i
   end
-  for name, default in pairs(defaults) do
+  for name, default in entries(defaults) do
     self[name], types[name] = default, type(default)
   end
-  for name, value in pairs(errors.options(who, options, types)) do
+  for name, value in entries(errors.options(who, options, types)) do
     errors.check(type(value) ~= "number" or (value >= 0 and value < math.huge), who, name, "a number from 0", value)
     self[name] = value
   end

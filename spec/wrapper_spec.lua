@@ -119,7 +119,7 @@ describe("wrappers", function()
     close({ -1, -2 }, -logged("w"):wrap(x))
   end)
 
-  -- LuaJIT of early 2022 may end a compiled `pairs` early (LuaJIT/LuaJIT#827): by chance, and once in a process.
+  -- LuaJIT of early 2022 may end a compiled `pairs` early : by chance, and once in a process.
   if jit.status() then
     it("lose no item of a list while the compiler warms up", function()
       local code = [[

@@ -102,12 +102,13 @@ static moth_status bind_device(moth_context *context, const moth_op *op, moth_va
             context_explain(context, "%s %s", each->index ? "," : "", each->device.name);
         return MOTH_ERROR;
     }
-    
+
     *value = (moth_value){.kind = MOTH_KIND_DEVICE, .device = device};
     return MOTH_OK;
 }
 
-__attribute__((noinline)) static moth_status convert(moth_context *context, const moth_op *op, arguments *args, int index) {
+__attribute__((noinline)) static moth_status convert(moth_context *context, const moth_op *op,
+                                                     arguments *args, int index) {
     const parameter *arg = &op->schema->args[index];
     moth_value *value = &args->values[index];
     if (value->kind == MOTH_KIND_NONE) {
@@ -141,7 +142,7 @@ moth_status arguments_bind(moth_context *context, const moth_op *op, arguments *
     for (int i = 0; i < signature->arg_count; i++) {
         const parameter *arg = &signature->args[i];
         moth_kind kind = args->values[i].kind;
-        if (kind == MOTH_KIND_NONE && arg->has_default )
+        if (kind == MOTH_KIND_NONE && arg->has_default)
             args->values[i] = arg->default_value;
         else if (arg->list || !(accepted[arg->type] & 1u << kind))
             MOTH_TRY(convert(context, op, args, i));

@@ -88,7 +88,8 @@ uint64_t moth_call_random(moth_call *call, int64_t count, uint64_t *seed) {
     return first;
 }
 
-__attribute__((noinline)) static moth_status output_in_place(moth_call *call, moth_dtype dtype, int ndim, const int64_t *shape) {
+__attribute__((noinline)) static moth_status output_in_place(moth_call *call, moth_dtype dtype, int ndim,
+                                                             const int64_t *shape) {
     moth_tensor *target = call->args[0].tensor;
     if (!tensor_has_shape(target, ndim, shape))
         return moth_fail(call, "cannot write a result of shape %s into a tensor of shape %s",
@@ -107,7 +108,8 @@ static moth_status check_shape(const moth_call *call, int ndim, const int64_t *s
     return fault ? moth_fail(call, "bad shape %s: %s", shape_show(ndim, shape).text, fault) : MOTH_OK;
 }
 
-__attribute__((flatten)) moth_status moth_call_output(moth_call *call, int index, moth_dtype dtype, int ndim, const int64_t *shape) {
+__attribute__((flatten)) moth_status moth_call_output(moth_call *call, int index, moth_dtype dtype, int ndim,
+                                                      const int64_t *shape) {
     if (call->op->tags & TAG_INPLACE)
         return output_in_place(call, dtype, ndim, shape);
     int64_t numel;

@@ -31,7 +31,8 @@ place dispatch_place_of(const moth_context *context, const tensor *which) {
     return which->requires_grad && (!at.anchor || place_compare(at, autograd) < 0) ? autograd : at;
 }
 
-__attribute__((noinline)) static void note_wrapper(const moth_context *context, const tensor *each, carried *keys) {
+__attribute__((noinline)) static void note_wrapper(const moth_context *context, const tensor *each,
+                                                   carried *keys) {
     place at = place_of_key(context, each->anchor, each->lift);
     int order = keys->wrapped ? place_compare(at, keys->at) : 1;
     if (order > 0 || (order == 0 && key_compare(each->wrapper, keys->wrapped->wrapper) > 0)) {
@@ -56,7 +57,8 @@ static inline bool note_tensor(const moth_context *context, const tensor *each, 
     if (__builtin_expect(each->wrapper != NULL, false))
         note_wrapper(context, each, keys);
     keys->autograd |= each->requires_grad | tensor_is_outdated(each);
-    if (each->public.device != keys->device && (each->public.ndim || written || each->public.device != device_default()))
+    if (each->public.device != keys->device &&
+        (each->public.ndim || written || each->public.device != device_default()))
         note_device(each->public.device, keys);
     return !each->storage->revoked;
 }
@@ -70,17 +72,20 @@ static inline moth_status gather_keys(moth_context *context, const moth_op *op, 
             usable = note_tensor(context, tensor_of(value->tensor), arg->written, keys);
         } else if (value->kind == MOTH_KIND_TENSORS) {
             for (int k = 0; k < value->count; k++)
-                usable &= !value->tensors[k] || note_tensor(context, tensor_of(value->tensors[k]), arg->written, keys);
+                usable &= !value->tensors[k] ||
+                          note_tensor(context, tensor_of(value->tensors[k]), arg->written, keys);
         } else if (arg->type == TYPE_DIM) {
             keys->names |= value->kind == MOTH_KIND_STRING || value->kind == MOTH_KIND_SCRIPT;
         }
         if (!usable)
-            return context_fail(context, "%s: argument '%s' is over host memory that was revoked", op->name, arg->name);
+            return context_fail(context, "%s: argument '%s' is over host memory that was revoked", op->name,
+                                arg->name);
     }
     return MOTH_OK;
 }
 
-__attribute__((noinline)) static moth_status unanswered(moth_context *context, const moth_op *op, const key *silent) {
+__attribute__((noinline)) static moth_status unanswered(moth_context *context, const moth_op *op,
+                                                        const key *silent) {
     context_fail(context, "%s: the %s '%s' has no %s", op->name, silent->backend ? "backend" : "key",
                  silent->name, silent->backend ? "kernel for it" : "handler for it, and no fallback");
     int count = 0;
@@ -111,8 +116,8 @@ static inline bool scripted(const moth_context *context, const moth_op *op, cons
 }
 
 /* Chooses among the keys above the backends. Leaves `chosen->key` NULL if none of them takes the call. */
-__attribute__((noinline)) static moth_status choose_layer(moth_context *context, const moth_op *op, const carried *keys,
-                                choice *chosen) {
+__attribute__((noinline)) static moth_status choose_layer(moth_context *context, const moth_op *op,
+                                                          const carried *keys, choice *chosen) {
     const outlook *now = &context->blocks.now;
     if (keys->wrapped) {
         *chosen = (choice){.key = keys->wrapped->wrapper, .at = keys->at, .opened = &keys->wrapped->public};

@@ -42,7 +42,7 @@ struct moth_op {
     moth_kernel portable;
     const char *source;
     const moth_op *functional; /* of a derived in-place form: the op that it comes from */
-    int operand_count; /* how many of the first arguments can each be one tensor */
+    int operand_count;         /* how many of the first arguments can each be one tensor */
     int device_arg;            /* the argument that chooses the backend, or -1 */
     bool removed;
 };

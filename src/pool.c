@@ -33,7 +33,7 @@ static inline void lock(pool *self) {
 }
 
 static inline void unlock(pool *self) {
-    atomic_store_explicit(&self->in_use, self->held - self->cached, memory_order_relaxed);
+    atomic_store_explicit(&self->in_use, self->used.bytes, memory_order_relaxed);
     atomic_store_explicit(&self->locked, false, memory_order_release);
 }
 
@@ -68,6 +68,13 @@ __attribute__((noinline)) static void *take_from_host(pool *self, int64_t size) 
     if (block)
         self->held += size;
     return block;
+}
+
+/* What the collector frees has left the processor's cache by then. This fetches as much as a tensor's header.
+ */
+static inline void prefetch(const char *block) {
+    for (int offset = 0; block && offset < 5 << SMALLEST_BITS; offset += 1 << SMALLEST_BITS)
+        __builtin_prefetch(block + offset, 1);
 }
 
 pool *pool_new(void) {
@@ -110,6 +117,7 @@ void *pool_take(pool *self, size_t size, charge cost) {
         if (block) {
             self->free_lists[class] = *block;
             self->cached -= size_of(class);
+            prefetch(*block);
         } else {
             block = take_from_host(self, size_of(class));
         }

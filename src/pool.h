@@ -17,7 +17,7 @@ typedef struct pool {
     int64_t cached; /* the part of `held` that is on the free lists */
     int64_t max_bytes;
     moth_memory used;
-    _Atomic int64_t in_use; /* held - cached, for readers without the lock */
+    _Atomic int64_t in_use; /* used.bytes, for readers without the lock */
     void *free_lists[POOL_CLASSES];
 } pool;
 

@@ -52,7 +52,8 @@ static inline void repeat_number(void *into, moth_dtype dtype, const moth_value 
 }
 
 /* Runs the last few elements as a whole vector, so that a result does not depend on its position. */
-__attribute__((noinline)) static void run_padded(const plan *how, char *out, const void *const *in, int64_t count) {
+__attribute__((noinline)) static void run_padded(const plan *how, char *out, const void *const *in,
+                                                 int64_t count) {
     int64_t size = moth_dtype_size(how->dtype), body = count - count % LANES;
     _Alignas(64) char padded[MAX_OPERANDS][LANES * sizeof(double)];
     const void *tails[MAX_OPERANDS] = {padded[0], padded[1], padded[2]};
@@ -104,7 +105,8 @@ static int64_t period_of(const strided *operand) {
     return period;
 }
 
-__attribute__((noinline)) static void run_strided(const moth_call *call, const plan *how, const moth_value *operands) {
+__attribute__((noinline)) static void run_strided(const moth_call *call, const plan *how,
+                                                  const moth_value *operands) {
     const moth_tensor *out = call->results[0].tensor;
     int order[MOTH_MAX_DIMS];
     strided_memory_order(out, order);
@@ -180,7 +182,8 @@ static moth_status comparison(moth_call *call) {
         const moth_tensor *x = args[i].kind == MOTH_KIND_TENSOR ? args[i].tensor : NULL;
         uint16_t narrow;
         if (!x || x->ndim == 0) {
-            convert_one(&narrow, call->dtype, x ? x->data : &args[i].integer, x ? x->dtype : number_dtype(&args[i]));
+            convert_one(&narrow, call->dtype, x ? x->data : &args[i].integer,
+                        x ? x->dtype : number_dtype(&args[i]));
             convert_one(&args[i].real, MOTH_FLOAT64, &narrow, call->dtype);
             args[i].kind = MOTH_KIND_FLOAT;
         }
@@ -230,7 +233,10 @@ moth_status cpu_add_pointwise_kernels(moth_context *context, moth_backend *backe
     static const moth_kernel special[POINTWISE_COUNT] = {
         [POINTWISE_remainder] = division, [POINTWISE_floor_divide] = division,
         [POINTWISE_pow] = power,          [POINTWISE_clamp] = clamp,
-        [POINTWISE_gelu] = gelu, [POINTWISE_eq] = comparison, [POINTWISE_ne] = comparison, [POINTWISE_lt] = comparison, [POINTWISE_le] = comparison, [POINTWISE_gt] = comparison, [POINTWISE_ge] = comparison,
+        [POINTWISE_gelu] = gelu,          [POINTWISE_eq] = comparison,
+        [POINTWISE_ne] = comparison,      [POINTWISE_lt] = comparison,
+        [POINTWISE_le] = comparison,      [POINTWISE_gt] = comparison,
+        [POINTWISE_ge] = comparison,
     };
     for (int id = 0; id < POINTWISE_COUNT; id++) {
         moth_kernel kernel = special[id] ? special[id] : pointwise;

@@ -85,21 +85,26 @@ static void TYPED(times_matrix)(void *output, const void *vector, const void *ma
 }
 
 typedef T TYPED(lanes) __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));
+typedef T TYPED(half) __attribute__((vector_size(16)));
 
 /* Several rows at once share the loads of x, and hide the latency of each other's additions. */
 static inline void TYPED(dot_rows)(T *out, const T *x, const T *row, int64_t stride, int64_t k, int rows) {
     enum { WIDTH = sizeof(TYPED(lanes)) / sizeof(T) };
     TYPED(lanes) parts[4] = {{0}};
     int64_t i = 0;
+#pragma GCC unroll 4
     for (; i + WIDTH <= k; i += WIDTH) {
         for (int r = 0; r < rows; r++)
             parts[r] += *(const TYPED(lanes) *)(x + i) * *(const TYPED(lanes) *)(row + r * stride + i);
     }
     for (int r = 0; r < rows; r++) {
-        T total = (parts[r][0] + parts[r][1]) + (parts[r][2] + parts[r][3]);
-        if (WIDTH == 8)
-            total +=
-                (parts[r][WIDTH - 4] + parts[r][WIDTH - 3]) + (parts[r][WIDTH - 2] + parts[r][WIDTH - 1]);
+        union {
+            TYPED(lanes) whole;
+            TYPED(half) halves[2];
+        } split = {parts[r]};
+        TYPED(half) sums = split.halves[0] + split.halves[1];
+        T total = WIDTH == 4 ? sums[0] + sums[1]
+                             : (sums[0] + sums[WIDTH / 2 - 2]) + (sums[1] + sums[WIDTH / 2 - 1]);
         for (int64_t rest = i; rest < k; rest++)
             total += x[rest] * row[r * stride + rest];
         out[r] += total;

@@ -1,4 +1,5 @@
 --- The boxed call that a handler gets, and `moth.map`.
+local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
@@ -51,7 +52,9 @@ end
 
 --- Raises an error that names the op, at the line that called it.
 ---@param format string
-function Call:error(format, ...) errors.raise("%s: %s", self.op.name, select("#", ...) > 0 and format:format(...) or format) end
+function Call:error(format, ...)
+  errors.raise("%s: %s", self.op.name, select("#", ...) > 0 and format:format(...) or format)
+end
 
 --- The script line that called the op, as "file:line".
 ---@return string
@@ -67,7 +70,7 @@ local call = {}
 local function map_table(value, fn, a, b, seen)
   local copy = {}
   if seen then seen[value] = copy end
-  for key, item in pairs(value) do
+  for key, item in entries(value) do
     if type(item) == "table" and not getmetatable(item) then
       seen = seen or { [value] = copy }
       copy[key] = seen[item] or map_table(item, fn, a, b, seen)

@@ -15,22 +15,15 @@ local writes = require("moth.internal.writes")
 local getmetatable, setmetatable, pcall, rawget, type, unpack = getmetatable, setmetatable, pcall, rawget, type, unpack
 local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
-local quick_leave, take_pending, all_details = foreign.quick_leave, foreign.take_pending, ops.details
+local take_pending, all_details = foreign.take_pending, ops.details
 local composites = layers.composites.handlers
 
 local dispatch = {}
 
 -- As in src/dispatch.h and src/lua/calls.c.
 local FALLBACK, COMPOSITE = 2, 3
-local QUICK_ARGS, TENSOR, NUMBER, BOOLEAN = 4, 1, 2, 3
+local QUICK_ARGS, NIL, TENSOR, NUMBER, BOOLEAN, BOXED = 4, 0, 1, 2, 3, 256
 local IN_PLACE, SCRIPTED = 0, 2
-
--- A table that is no tensor has no handle, and C declines it. OTHER is more than four kinds add up to.
-local OTHER = 256
-local KINDS = { ["nil"] = 0, table = TENSOR, number = NUMBER, boolean = BOOLEAN }
-for _, name in ipairs({ "string", "function", "userdata", "cdata", "thread" }) do
-  KINDS[name] = OTHER
-end
 
 local use_ffi = true
 
@@ -38,20 +31,24 @@ local use_ffi = true
 ---@param enabled boolean
 function dispatch.use_ffi(enabled) use_ffi = enabled end
 
---- Tries the FFI entry. Gives its result, or else whether it has left the call to a script.
+--- Tries the FFI entry. Gives its result, or else whether it has left the call to a script. A table that is no
+--- tensor has no handle, so C declines it. In compiled code the kinds are constants.
 ---@param id integer
----@param limit integer 4 to the power of the number of arguments that may be given
+---@param flags integer BOXED, or 0
 ---@return moth.Tensor? result
 ---@return boolean? scripted
-local function try_quick(id, limit, a, b, c, d)
-  local ka, kb, kc, kd = KINDS[type(a)], KINDS[type(b)], KINDS[type(c)], KINDS[type(d)]
-  local pa = ka == TENSOR and rawget(a, "_handle") or ka == NUMBER and a or ka == BOOLEAN and a and 1 or 0
-  local pb = kb == TENSOR and rawget(b, "_handle") or kb == NUMBER and b or kb == BOOLEAN and b and 1 or 0
-  local pc = kc == TENSOR and rawget(c, "_handle") or kc == NUMBER and c or kc == BOOLEAN and c and 1 or 0
-  local pd = kd == TENSOR and rawget(d, "_handle") or kd == NUMBER and d or kd == BOOLEAN and d and 1 or 0
-  local kinds = ka + 4 * kb + 16 * kc + 64 * kd
-  if kinds >= limit then return nil end
-  local outcome = quick_call(state, id, kinds, pa, pb, pc, pd)
+local function try_quick(id, flags, a, b, c, d)
+  local ta, tb, tc, td = type(a), type(b), type(c), type(d)
+  local ka = ta == "table" and TENSOR or ta == "number" and NUMBER
+  local kb = tb == "table" and TENSOR or b == nil and NIL or tb == "number" and NUMBER or tb == "boolean" and BOOLEAN
+  local kc = c == nil and NIL or tc == "number" and NUMBER or tc == "table" and TENSOR or tc == "boolean" and BOOLEAN
+  local kd = d == nil and NIL or td == "number" and NUMBER or td == "table" and TENSOR or td == "boolean" and BOOLEAN
+  if not (ka and kb and kc and kd) then return nil end
+  local pa = ka == TENSOR and (rawget(a, "_handle") or 0) or a
+  local pb = kb == TENSOR and (rawget(b, "_handle") or 0) or kb == NUMBER and b or b and 1 or 0
+  local pc = kc == TENSOR and (rawget(c, "_handle") or 0) or kc == NUMBER and c or c and 1 or 0
+  local pd = kd == TENSOR and (rawget(d, "_handle") or 0) or kd == NUMBER and d or d and 1 or 0
+  local outcome = quick_call(state, id, flags + ka + 4 * kb + 16 * kc + 64 * kd, pa, pb, pc, pd)
   if outcome > SCRIPTED then return (adopt({ _handle = outcome })) end
   if outcome < 0 then return (setmetatable({ _handle = -outcome }, Tensor)) end
   if outcome == IN_PLACE then return a end
@@ -64,48 +61,48 @@ end
 ---@return moth.Call call which so stays on the stack, where an error finds the composite's name
 function dispatch.expand(call) return composites[getmetatable(call).id](nil, call), call end
 
---- Leaves the handler's frame, and checks what it returned. No trace can return through the pcall of a handler that
---- has reached another script, so this is a function of its own, where the compiler can start again.
+--- Calls a handler and leaves its frame. Returns the result, and whether that is a live tensor.
+---
+--- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
+--- a trace can stop. Other traces then jump to this function's instead of each taking a copy of the handler.
+---@param handler function
+---@param first any
+---@param call moth.Call
+---@param layer moth.Layer|false unless it is a composite
 ---@param details moth.OpDetails
----@param layer moth.Layer
----@param route integer
----@param ok boolean
----@param result any
----@return any
-local function conclude(details, layer, route, track, depth, ok, result)
-  local handle = type(result) == "table" and rawget(result, "_handle") or 0
-  local is_live
-  if use_ffi then
-    is_live = quick_leave(state, track, depth, handle)
-  else
-    is_live = leave(track, depth, handle)
+---@return any result
+---@return boolean is_live
+local function attempt(handler, first, call, layer, details, track, depth)
+  local a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
+  local result = handler(first, call)
+  if details.returns_new_tensor then
+    local own = result == a or result == b or result == c or (details.many_tensors and results.is_among(call, result))
+    if own then result = results.distinct(result, layer) end
   end
-  if not ok then error(result, 0) end
-  if not (is_live and details.returns_tensor) then results.check(details, result, layer, route == COMPOSITE) end
-  if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(details.result_types, result) end
-  return result
+  return result, (leave(track, depth, type(result) == "table" and rawget(result, "_handle")))
 end
 
 --- Runs the script that C chose, in the frame that C entered for it.
 ---@param call moth.Call
+---@param details moth.OpDetails
 ---@param layer moth.Layer
 ---@param route integer
 ---@return any
-local function run(call, layer, route, track, depth)
-  local details = getmetatable(call)
+local function run(call, details, layer, route, track, depth)
   local written = details.written_args and writes.note(call, layer)
-  local a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
-  local ok, result
+  local ok, result, is_live
   if route == COMPOSITE then
-    ok, result = pcall(dispatch.expand, call)
+    ok, result, is_live = pcall(attempt, dispatch.expand, call, call, false, details, track, depth)
   else
-    ok, result = pcall(route == FALLBACK and layer.fallback or layer.handlers[details.id], layer.key, call)
+    local handler = route == FALLBACK and layer.fallback or layer.handlers[details.id]
+    ok, result, is_live = pcall(attempt, handler, layer.key, call, layer, details, track, depth)
   end
-  if ok and details.returns_tensor and not written then
-    local own = result == a or result == b or result == c or (details.many_tensors and results.is_among(call, result))
-    if own then ok, result = pcall(results.distinct, result, route ~= COMPOSITE and layer) end
+  if not ok then
+    leave(track, depth)
+    error(result, 0)
   end
-  result = conclude(details, layer, route, track, depth, ok, result)
+  if not (is_live and details.returns_tensor) then results.check(details, result, layer, route == COMPOSITE) end
+  if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(details.result_types, result) end
   if written then result = writes.restore(details, written, result, route ~= COMPOSITE and layer.kind ~= "mode") end
   return result
 end
@@ -122,7 +119,7 @@ local function run_pending(details, forwarding, a, b, c, d)
   if b == nil then b = defaults[2] end
   if c == nil then c = defaults[3] end
   if d == nil then d = defaults[4] end
-  return (run(setmetatable({ a, b, c, d }, details), layer, route, track, depth))
+  return (run(setmetatable({ a, b, c, d }, details), details, layer, route, track, depth))
 end
 
 --- Calls the op again on the call's arguments, choosing keys afresh.
@@ -133,14 +130,14 @@ function dispatch.forward(call)
   if not (details and details.op) then errors.raise("forward: call it with a colon, as call:forward()") end
   local written = details.written_args and call._written
   if written and written.mode then writes.check_kept(call, written) end
-  if use_ffi and details.quick_limit then
+  if use_ffi and details.is_quick then
     local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
-    local result, scripted = try_quick(details.id, details.quick_limit, a, b, c, d)
+    local result, scripted = try_quick(details.id, BOXED, a, b, c, d)
     if scripted then result = run_pending(details, true, a, b, c, d) end
     if result then return result end
   end
   local value, layer, route, track, depth = native_forward(details.id, call)
-  if layer then value = run(value, layer, route, track, depth) end
+  if layer then value = run(value, getmetatable(value), layer, route, track, depth) end
   return value
 end
 
@@ -160,19 +157,28 @@ function dispatch.box(family, ...)
 end
 
 --- For an op of one form, one result and few arguments. Beyond those, `e` or `f` may name arguments.
----@param outline moth.Outline
+---@param id integer
 ---@return function
-local function small_entry(outline)
-  local id, limit = outline.id, outline.quick and 4 ^ outline.positional_count or 0
+local function small_entry(id)
+  return function(a, b, c, d, e, f)
+    local value, layer, route, track, depth = native_call(id, a, b, c, d, e, f)
+    if layer then value = run(value, getmetatable(value), layer, route, track, depth) end
+    return value
+  end
+end
+
+--- The same for one whose arguments may all be tensors and numbers.
+---@param id integer
+---@return function
+local function quick_entry(id)
+  local slow = small_entry(id)
   return function(a, b, c, d, e, f)
     if use_ffi and e == nil and f == nil then
-      local result, scripted = try_quick(id, limit, a, b, c, d)
+      local result, scripted = try_quick(id, 0, a, b, c, d)
       if scripted then result = run_pending(all_details[id], false, a, b, c, d) end
       if result then return result end
     end
-    local value, layer, route, track, depth = native_call(id, a, b, c, d, e, f)
-    if layer then value = run(value, layer, route, track, depth) end
-    return value
+    return (slow(a, b, c, d, e, f))
   end
 end
 
@@ -188,7 +194,7 @@ local function general_entry(family)
       outline = ops.outlines[getmetatable(call).id]
       value, layer, route, track, depth = native_forward(outline.id, call)
     end
-    if layer then value = run(value, layer, route, track, depth) end
+    if layer then value = run(value, getmetatable(value), layer, route, track, depth) end
     if outline.result_count == 1 then return value end
     return unpack(value or {}, 1, outline.result_count)
   end
@@ -201,8 +207,8 @@ end
 function dispatch.entry(family, fixed)
   local outline = family[1]
   if fixed and not family[2] and outline.result_count == 1 and outline.arg_count <= QUICK_ARGS then
-    outline.quick_limit = outline.quick and 4 ^ outline.arg_count or nil
-    return small_entry(outline)
+    outline.is_quick = outline.plain
+    return (outline.is_quick and quick_entry or small_entry)(outline.id)
   end
   return general_entry(family)
 end

@@ -1,4 +1,5 @@
 --- Errors that blame the script's line, and the checks that the public functions share.
+local entries = require("moth.internal.entries")
 local foreign = require("moth.internal.foreign")
 
 local getinfo, getlocal = debug.getinfo, debug.getlocal
@@ -90,10 +91,10 @@ end
 function errors.options(who, options, types)
   if options == nil then return {} end
   errors.check(errors.is_table(options), who, "the options", "a table", options)
-  for name, value in pairs(options) do
+  for name, value in entries(options) do
     if not types[name] then
       local known = {}
-      for each in pairs(types) do
+      for each in entries(types) do
         known[#known + 1] = each
       end
       table.sort(known)

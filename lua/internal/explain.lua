@@ -1,4 +1,5 @@
 --- Which layers a call reaches, and what is registered for an op.
+local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
@@ -69,7 +70,7 @@ end
 local function registrations(id)
   local lines = {}
   local function add(key, how, source) lines[#lines + 1] = ("  %-12s %-10s %s"):format(key, how, source) end
-  for _, layer in pairs(layers.all) do
+  for _, layer in entries(layers.all) do
     local registered = layers.registered(layer, id)
     local native = layer.kind == "backend" and foreign.kernel_source(id, layer.name)
     if registered then

@@ -1,11 +1,12 @@
 --- The C half of the binding (src/lua), with its FFI functions made callable.
+local entries = require("moth.internal.entries")
 local ffi = require("ffi")
 
 ---@class moth.Foreign
 ---@field [string] any
 local foreign = require("moth.internal.native")
 
-for name, row in pairs(foreign.ffi) do
+for name, row in entries(foreign.ffi) do
   foreign[name] = ffi.cast(row.type, row.address)
 end
 foreign.state = ffi.cast("void *", foreign.bridge)

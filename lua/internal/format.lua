@@ -1,4 +1,5 @@
 --- A tensor as text: aligned columns, with the middle of a large tensor left out.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
@@ -95,7 +96,7 @@ end
 ---@return string[]
 local function fields_of(t)
   local fields = {}
-  for name, value in next, t do
+  for name, value in entries(t) do
     if name ~= "inner" and not tensor.is_reserved(name) then fields[#fields + 1] = name .. "=" .. brief(value) end
   end
   table.sort(fields)

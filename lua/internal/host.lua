@@ -1,4 +1,5 @@
 --- Tensors over the host's memory, and pointers into tensors.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")
 local foreign = require("moth.internal.foreign")
@@ -35,7 +36,7 @@ local DTYPES = {
 local leases = {}
 
 function host.drop_released()
-  for lease in pairs(leases) do
+  for lease in entries(leases) do
     if foreign.is_released(lease) then leases[lease] = nil end
   end
 end

@@ -1,4 +1,5 @@
 --- Modes and wrappers: the keys that scripts define.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
@@ -56,7 +57,7 @@ local function checked_handlers(layer, definition)
     )
   end
   local named = {}
-  for name, handler in pairs(definition.ops or named) do
+  for name, handler in entries(definition.ops or named) do
     errors.check(type(name) == "string", layer.name, "each key of ops", "an op's name", name)
     name = name:gsub("^core::", "")
     -- A library's op may be defined later. A built-in one exists by now, or is misspelt.
@@ -78,7 +79,7 @@ local function install(layer, definition, named)
   if definition.ops ~= nil then layers.set_handlers(layer, named) end
   if definition.fallback ~= nil then layers.set_fallback(layer, definition.fallback or nil) end
   if definition.methods ~= nil and layer.kind ~= "mode" then layer.methods = definition.methods or {} end
-  for field, value in pairs(definition) do
+  for field, value in entries(definition) do
     local is_state = not HANDLER_FIELDS[field] and (layer.kind == "mode" or not WRAPPER_FIELDS[field])
     if is_state and (rawget(layer.key, field) == nil or type(value) == "function") then layer.key[field] = value end
   end
@@ -129,7 +130,7 @@ end
 --- Ranks the holders of a tensor above it again, now that it requires grad.
 ---@param held moth.Tensor
 function keys.lift_holders(held)
-  for holder in pairs(low_holders[held] or {}) do
+  for holder in entries(low_holders[held] or {}) do
     foreign.hold(state, holder._handle, held._handle)
     keys.lift_holders(holder)
   end
@@ -146,7 +147,7 @@ local function hold(holder, value, seen)
   elseif not layers.of(value) and not (seen and seen[value]) then
     seen = seen or {}
     seen[value] = true
-    for _, item in next, value do
+    for _, item in entries(value) do
       if type(item) == "table" then hold(holder, item, seen) end
     end
   end
@@ -155,7 +156,7 @@ end
 ---@param t moth.Tensor
 ---@param fields table
 local function set_fields(t, fields)
-  for name, value in pairs(fields) do
+  for name, value in entries(fields) do
     if type(name) ~= "string" or tensor.is_reserved(name) or tensor.properties[name] or rawget(t, name) then
       errors.raise("%s: a field of a tensor cannot be named %s", t._layer.name, errors.show(name))
     end

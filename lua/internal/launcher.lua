@@ -1,4 +1,5 @@
 --- The command line of `moth`.
+local entries = require("moth.internal.entries")
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
 local moth = require("moth")
@@ -21,7 +22,7 @@ local function refuse(format, ...) error({ refusal = format:format(...) }, 0) en
 ---@return string
 local function builtin_modes()
   local names = {}
-  for module in pairs(package.preload) do
+  for module in entries(package.preload) do
     names[#names + 1] = module:match("^moth%.modes%.(.*)")
   end
   table.sort(names)

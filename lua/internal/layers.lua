@@ -1,4 +1,5 @@
 --- The Lua side of each key: its handlers. C chooses the key, and knows only which ops a key answers for.
+local entries = require("moth.internal.entries")
 local foreign = require("moth.internal.foreign")
 local ops = require("moth.internal.ops")
 
@@ -70,7 +71,7 @@ end
 function layers.find(key)
   if type(key) ~= "string" then return { layers.of(key) } end
   local found = {}
-  for _, layer in pairs(layers.all) do
+  for _, layer in entries(layers.all) do
     if layer.name == key then found[#found + 1] = layer end
   end
   return found
@@ -105,7 +106,7 @@ function layers.set_handlers(layer, named)
   local before = layer.named
   layer.named = named
   for _, changed in ipairs({ before, named }) do
-    for name in pairs(changed) do
+    for name in entries(changed) do
       for _, outline in ipairs(ops.matching(name)) do
         layers.refresh(layer, outline.id)
       end
@@ -123,7 +124,7 @@ end
 --- Connects a new op to the keys that named it before it existed.
 ---@param id integer
 function layers.notice(id)
-  for _, layer in pairs(layers.all) do
+  for _, layer in entries(layers.all) do
     if next(layer.named) and layers.registered(layer, id) then layers.refresh(layer, id) end
   end
 end

@@ -1,4 +1,5 @@
 --- Libraries: ops, kernels, composites and derivatives that scripts define.
+local entries = require("moth.internal.entries")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
@@ -45,7 +46,7 @@ end
 ---@param moth table
 function library.publish_builtins(moth)
   module = moth
-  for name, family in pairs(ops.families) do
+  for name, family in entries(ops.families) do
     builtin[name] = true
     publish(family)
   end
@@ -111,7 +112,7 @@ local TAGS = foreign.tag_names()
 ---@return integer
 local function tag_bits(tags)
   local bits = 0
-  for name, on in pairs(tags or {}) do
+  for name, on in entries(tags or {}) do
     errors.check(TAGS[name] or name == "composite", "def", "each key of tags", "a tag, such as pointwise", name)
     bits = bits + (on and TAGS[name] or 0)
   end
@@ -211,7 +212,7 @@ function Library:derivative(name, rules)
   for _, i in ipairs(details.tensor_args) do
     tensor_names[details.op.args[i].name] = true
   end
-  for arg, rule in pairs(rules) do
+  for arg, rule in entries(rules) do
     if not tensor_names[arg] then
       errors.raise("derivative: there is no tensor argument %s in %s", errors.show(arg), details.op.schema)
     end
@@ -267,11 +268,12 @@ function library.define_builtins(overloads)
     if row[2] then
       local fn = row[2]
       local function spread(_, call) return (fn(call[1], call[2], call[3], call[4])) end -- unpack ends a trace
-      layers.composites.stacks[outline.id] = { { handler = outline.arg_count > 4 and boxed(fn, outline) or spread, origin = fn } }
+      layers.composites.stacks[outline.id] =
+        { { handler = outline.arg_count > 4 and boxed(fn, outline) or spread, origin = fn } }
       layers.refresh(layers.composites, outline.id)
     end
   end
-  for family in pairs(added) do
+  for family in entries(added) do
     builtin[family.name] = true
     publish(family)
   end

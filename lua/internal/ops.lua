@@ -1,4 +1,5 @@
 --- The ops that exist, by name and by id, and what scripts may know of each.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 
@@ -28,14 +29,13 @@ Op.__index = Op
 ---@field name string
 ---@field overload string
 ---@field arg_count integer
----@field positional_count integer
 ---@field result_count integer
----@field quick boolean it returns one tensor
+---@field plain boolean it returns one tensor, and needs no list, string or table
 ---@field method boolean
 ---@field functional integer? of a derived in-place form: the id of the op that it comes from
 ---@field source string?
 ---@field composite boolean?
----@field quick_limit integer? set if its calls may try the FFI entry
+---@field is_quick boolean? set if its calls may try the FFI entry
 
 --- The rest, worked out on first need. It is also the metatable of the op's calls.
 ---@class moth.OpDetails
@@ -46,10 +46,11 @@ Op.__index = Op
 ---@field returned_args table<integer, integer> for a result that is a written argument: its position
 ---@field result_types string[] without lists and options
 ---@field returns_tensor boolean one, and nothing else
+---@field returns_new_tensor boolean and it is not in place
 ---@field defaults any[]
 ---@field has_list boolean?
 ---@field many_tensors boolean? some may be in a list, or after the third argument
----@field quick_limit integer?
+---@field is_quick boolean?
 ---@field __index table
 
 --- The overloads of one name, in order. It outlasts them, so that a function of the op that a script holds
@@ -78,7 +79,7 @@ local ops = {
 local function work_out(id)
   local op, outline = setmetatable(foreign.describe_op(id), Op), ops.outlines[id]
   local details = { id = id, op = op, tensor_args = {}, returned_args = {}, result_types = {}, defaults = {} }
-  details.quick_limit = outline.quick_limit
+  details.is_quick = outline.is_quick
   outline.source, op.source = outline.source or op.source, nil
   op.tags.composite = outline.composite
   local written = {}
@@ -100,8 +101,9 @@ local function work_out(id)
     result.base, result.alias = nil, nil
   end
   details.returns_tensor = #op.returns == 1 and details.result_types[1] == "Tensor" and not op.returns[1].list
+  details.returns_new_tensor = details.returns_tensor and not details.written_args
   details.__index = { op = op, n = #op.args }
-  for name, method in pairs(ops.call_methods) do
+  for name, method in entries(ops.call_methods) do
     details.__index[name] = method
   end
   return details
@@ -168,7 +170,7 @@ function ops.find(name) return ops.details[ops.outline("op", name).id].op end
 ---@return string[]
 function ops.list()
   local names = {}
-  for name, family in pairs(ops.families) do
+  for name, family in entries(ops.families) do
     if family[1] then names[#names + 1] = name end
   end
   table.sort(names)

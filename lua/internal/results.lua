@@ -75,7 +75,13 @@ function results.check(details, result, layer, is_composite)
   if not fault then return end
   local who = (layer.kind == "backend" and "its kernel for '%s'" or "the handler of '%s'"):format(layer.name)
   local promise = op.schema:match("%->%s*(.*)")
-  errors.raise("%s: %s returned %s, but the schema says %s", op.name, is_composite and "its composite" or who, fault, promise)
+  errors.raise(
+    "%s: %s returned %s, but the schema says %s",
+    op.name,
+    is_composite and "its composite" or who,
+    fault,
+    promise
+  )
 end
 
 ---@param call moth.Call

@@ -1,10 +1,11 @@
 --- Scopes: freeing the tensors that a function made, except those that are still needed.
+local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local tensor = require("moth.internal.tensor")
 
-local next, pcall, rawget, select, type = next, pcall, rawget, select, type
+local pcall, rawget, select, type = pcall, rawget, select, type
 local Tensor, shim, enter_scope, leave_scope = foreign.Tensor, blocks.shim, foreign.enter_scope, foreign.leave_scope
 
 local scope = {
@@ -22,13 +23,15 @@ local holders = setmetatable({}, { __mode = "k" })
 --- Notes that `t` now reaches tensors that it did not reach when it was made.
 ---@param t moth.Tensor
 function scope.note_holder(t)
-  if any_open then holders[t], any_holder = true, true end
+  if any_open then
+    holders[t], any_holder = true, true
+  end
 end
 
---- Notes that `t`, which is new, reaches others. That matters only if it was made outside the scopes that are open.
+--- Notes that `t`, which is new, reaches others. That matters only if it may be outside a scope that is open.
 ---@param t moth.Tensor
 function scope.note_maker(t)
-  if any_open and tensor.is(t, "unscoped", "scope") then scope.note_holder(t) end
+  if any_open and tensor.is(t, "apart", "scope") then scope.note_holder(t) end
 end
 
 --- Lists the handles of all tensors that the tables in `pending` reach.
@@ -48,7 +51,7 @@ local function reachable(pending, opened_at, keeping)
       if getmetatable(value) == Tensor and not tensor.is_freed(value) then
         handles[#handles + 1] = tensor.adopt(value)._handle -- it may be leaving its scope for the collector
       end
-      for key, item in next, value do
+      for key, item in entries(value) do
         if type(item) == "table" and key ~= "_layer" then
           pending[count + 1], count = item, count + 1
         end
@@ -72,8 +75,10 @@ local function roots_of(id, ...)
       roots[#roots + 1] = value
     end
   end
-  for holder in next, holders do
-    if foreign.outlives(holder._handle, id) then
+  for holder in entries(holders) do
+    if tensor.is_freed(holder) then
+      holders[holder] = nil
+    elseif foreign.outlives(holder._handle, id) then
       roots = roots or {}
       roots[#roots + 1] = holder
     end
@@ -88,7 +93,7 @@ local function finish(track, depth, id, opened_at, ok, ...)
   any_open = leave_scope(track, depth, roots and reachable(roots, opened_at))
   if any_holder and not any_open then
     any_holder = false
-    for holder in next, holders do
+    for holder in entries(holders) do
       holders[holder] = nil
     end
   end

@@ -2,10 +2,11 @@
 --
 -- Compiled code may collect a tensor whose handle is still in use. So pass tensors around, and read `_handle` only
 -- on the way into a native function.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 
-local band, getmetatable, setmetatable, rawget = bit.band, getmetatable, setmetatable, rawget
+local band, getmetatable, setmetatable, rawget, rawset = bit.band, getmetatable, setmetatable, rawget, rawset
 local Tensor, owners, INDEX_MASK = foreign.Tensor, foreign.owners, foreign.index_mask
 local inspect, state = foreign.inspect, foreign.state
 
@@ -35,7 +36,7 @@ local tensor = {
 
 -- As in src/lua/tensors.c.
 local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION, ASK_FLAGS, ASK_BACKEND = 0, -1, -2, -3, -4, -5
-local FLAGS = { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, unscoped = 32 }
+local FLAGS = { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, apart = 32 }
 
 local DTYPES, FLOATS = foreign.dtypes(), 2
 local BACKENDS = foreign.backends()
@@ -48,7 +49,7 @@ function tensor.is_tensor(value) return getmetatable(value) == Tensor end
 ---@param fields table
 ---@return moth.Tensor
 function tensor.adopt(fields)
-  owners[band(fields._handle, INDEX_MASK)] = setmetatable(fields, Tensor)
+  rawset(owners, band(fields._handle, INDEX_MASK), setmetatable(fields, Tensor))
   return fields
 end
 
@@ -72,7 +73,7 @@ end
 function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 
 ---@param t moth.Tensor
----@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unscoped"
+---@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"apart"
 ---@param who string
 ---@return boolean
 function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]) ~= 0 end
@@ -83,7 +84,7 @@ function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]
 function tensor.alias(t)
   local alias = foreign.alias(t)
   if rawget(t, "_layer") then
-    for name, value in next, t do
+    for name, value in entries(t) do
       if name == "_layer" or not tensor.is_reserved(name) then rawset(alias, name, value) end
     end
   end

@@ -1,4 +1,5 @@
 --- The arguments that an in-place op writes, on their way through a handler.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local is_freed = require("moth.internal.tensor").is_freed
@@ -29,10 +30,10 @@ end
 ---@param by_script boolean
 ---@return any
 function writes.restore(details, written, result, by_script)
-  for t, version in pairs(written.versions) do
+  for t, version in entries(written.versions) do
     if by_script and not is_freed(t) and t:version() == version then foreign.mark_written(t) end
   end
-  for index, i in pairs(details.returned_args) do
+  for index, i in entries(details.returned_args) do
     if #details.op.returns == 1 then return written[i] end
     result[index] = written[i]
   end

@@ -1,4 +1,5 @@
 --- Times every op: a table by op or by script line, and a trace file that Perfetto opens.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
 
@@ -56,7 +57,7 @@ end
 ---@return moth.ProfileRow[]
 function Profile:rows()
   local rows = {}
-  for _, row in pairs(self._rows) do
+  for _, row in entries(self._rows) do
     rows[#rows + 1] = { op = row.op, source = row.source, calls = row.calls, seconds = row.seconds, bytes = row.bytes }
   end
   table.sort(rows, function(a, b) return a.seconds > b.seconds or (a.seconds == b.seconds and a.op < b.op) end)
@@ -141,7 +142,7 @@ return function(options)
   local limit = options.max_events or 250000
   errors.check(errors.is_whole(limit, 0), "profile", "max_events", "an integer from 0", limit)
   local definition = { name = "profile", by_line = options.by_line, trace = options.trace, max_events = limit }
-  for name, method in pairs(Profile) do
+  for name, method in entries(Profile) do
     definition[name] = method
   end
   local profile = moth.mode(definition) --[[@as moth.Profile]]

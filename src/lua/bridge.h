@@ -1,9 +1,9 @@
 /* The C half of the Lua binding: the module moth.internal.native.
  *
  * A call has two ways in. The FFI entry takes numbers and tensor handles, and never touches the Lua state: a
- * callback inside a compiled FFI call would kill the process. The lua_CFunction entry takes any arguments. Either
- * runs a native kernel, or returns to Lua with the script that is to answer. So no C frame lies under a handler,
- * and handlers can yield. */
+ * callback inside a compiled FFI call would kill the process. The lua_CFunction entry takes any arguments.
+ * Either runs a native kernel, or returns to Lua with the script that is to answer. So no C frame lies under
+ * a handler, and handlers can yield. */
 #ifndef MOTH_BRIDGE_H
 #define MOTH_BRIDGE_H
 
@@ -58,7 +58,6 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 /* The functions that Lua calls through the FFI. Their C types go to ffi.cast, as text. */
 #define FFI_FUNCTIONS(X)                                                                                     \
     X(quick_call, double, void *, int, int, double, double, double, double)                                  \
-    X(quick_leave, bool, void *, void *, int, double) \
     X(inspect, double, void *, double, int)                                                                  \
     X(data, void *, void *, double)                                                                          \
     X(wrap, double, void *, void *, double)                                                                  \

@@ -6,11 +6,11 @@
 enum { MAX_NESTING = 500 };
 
 /* As in lua/internal/dispatch.lua. */
-enum { QUICK_ARGS = 4, QUICK_NIL = 0, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN };
+enum { QUICK_ARGS = 4, QUICK_NIL = 0, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN, QUICK_BOXED = 256 };
 enum { IN_PLACE, DECLINED, SCRIPTED };
 
-/* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object of
- * a temporary altogether. */
+/* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object
+ * of a temporary altogether. */
 enum { UNOWNED_BYTES = 4096 };
 
 /* Gives false if a tensor was freed. */
@@ -28,18 +28,22 @@ static inline bool read_quick(const bridge *self, int kind, double payload, moth
     return true;
 }
 
-/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument. Gives
- * the result's handle, negated if the result is unowned, or
- *   IN_PLACE  if the result is the first argument;
- *   SCRIPTED  if a script is to answer, for `take_pending`;
- *   DECLINED  on any failure, which changes nothing, and which `call` is to repeat and report. */
-__attribute__((flatten)) double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
+/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, and
+ * QUICK_BOXED if even those that must be named may be given. Gives the result's handle, negated if the result
+ * is unowned, or IN_PLACE  if the result is the first argument; SCRIPTED  if a script is to answer, for
+ * `take_pending`; DECLINED  on any failure, which changes nothing, and which `call` is to repeat and report.
+ */
+__attribute__((flatten)) double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c,
+                                               double d) {
     bridge *self = state;
     moth_context *context = self->context;
     self->pending = NULL;
-    if (!context || !tracks_are_current(self) || memory_needs_pacing(self) || !handles_reserve(&self->handles))
+    if (!context || !tracks_are_current(self) || memory_needs_pacing(self) ||
+        !handles_reserve(&self->handles))
         return DECLINED;
     const moth_op *op = op_by_id(context, id);
+    if (kinds < QUICK_BOXED && kinds >> 2 * op->schema->positional_count)
+        return DECLINED;
     const double given[QUICK_ARGS] = {a, b, c, d};
     arguments args;
     for (int i = 0, count = op->schema->arg_count; i < count; i++, kinds >>= 2) {
@@ -47,7 +51,8 @@ __attribute__((flatten)) double ffi_quick_call(void *state, int id, int kinds, d
             return DECLINED;
     }
     choice *chosen = &self->pending_choice;
-    if (arguments_bind(context, op, &args) != MOTH_OK || dispatch_choose(context, op, args.values, chosen) != MOTH_OK)
+    if (arguments_bind(context, op, &args) != MOTH_OK ||
+        dispatch_choose(context, op, args.values, chosen) != MOTH_OK)
         return DECLINED;
     if (chosen->route != ROUTE_NATIVE) {
         self->pending = op;
@@ -115,15 +120,16 @@ static moth_status hand_over(lua_State *L, bridge *self, const moth_op *op, cons
     return tracks_enter(L, self, &entered);
 }
 
-/* take_pending(forwarding) hands over the call that the FFI entry has just left, as only a lua_CFunction learns
- * which coroutine is running. It returns nothing if a finalizer has called an op in between. */
+/* take_pending(forwarding) hands over the call that the FFI entry has just left, as only a lua_CFunction
+ * learns which coroutine is running. It returns nothing if a finalizer has called an op in between. */
 static int take_pending(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = self->pending;
     self->pending = NULL;
     if (!op)
         return 0;
-    if (check_progress(self, op, &self->pending_choice, lua_toboolean(L, 1) ? FORWARDING : CALLING) != MOTH_OK ||
+    if (check_progress(self, op, &self->pending_choice, lua_toboolean(L, 1) ? FORWARDING : CALLING) !=
+            MOTH_OK ||
         hand_over(L, self, op, &self->pending_choice) != MOTH_OK)
         return bridge_raise(L);
     return 4;
@@ -209,5 +215,5 @@ static int box(lua_State *L) {
     return 2;
 }
 
-const luaL_Reg call_functions[] = {
-    {"call", call}, {"forward", forward}, {"explain", explain}, {"box", box}, {"take_pending", take_pending}, {0}};
+const luaL_Reg call_functions[] = {{"call", call}, {"forward", forward},           {"explain", explain},
+                                   {"box", box},   {"take_pending", take_pending}, {0}};

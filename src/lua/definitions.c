@@ -130,6 +130,15 @@ static int tag_names(lua_State *L) {
     return 1;
 }
 
+/* Whether an op returns one tensor, and can be called with tensors, numbers and booleans alone. */
+static bool is_plain(const schema *signature) {
+    bool plain = signature->result_count == 1 && signature->results[0].type == TYPE_TENSOR &&
+                 !signature->results[0].list;
+    for (const parameter *arg = signature->args; arg < signature->args + signature->arg_count; arg++)
+        plain &= arg->has_default || (!arg->list && (arg->type <= TYPE_BOOL || arg->type == TYPE_DIM));
+    return plain;
+}
+
 /* The little that Lua needs of every op at start-up. */
 static int push_outline(lua_State *L, const moth_op *op) {
     const schema *signature = op->schema;
@@ -138,10 +147,9 @@ static int push_outline(lua_State *L, const moth_op *op) {
     set_string(L, "name", op->name);
     set_string(L, "overload", signature->overload);
     set_integer(L, "arg_count", signature->arg_count);
-    set_integer(L, "positional_count", signature->positional_count);
+
     set_integer(L, "result_count", signature->result_count);
-    set_boolean(L, "quick",
-                signature->result_count == 1 && signature->results[0].type == TYPE_TENSOR && !signature->results[0].list);
+    set_boolean(L, "plain", is_plain(signature));
     set_boolean(L, "method",
                 signature->arg_count && signature->args[0].type <= TYPE_OPERAND && !signature->args[0].list);
     if (op->functional)

@@ -10,10 +10,10 @@
 enum { INDEX_BITS = 26, GENERATION_BITS = 24 };
 
 typedef struct slot {
-    moth_tensor *tensor; /* NULL in a free slot, and in a scope's own */
+    moth_tensor *tensor;                       /* NULL in a free slot, and in a scope's own */
     uint32_t generation : GENERATION_BITS + 1; /* from 1 */
-    uint32_t unowned : 1; /* its Lua object is not in the table of owners, so only its scope frees it */
-    uint32_t scope;       /* in a scope's own slot: how many unowned tensors the scope has had */
+    uint32_t unowned : 1;    /* its Lua object is not in the table of owners, so only its scope frees it */
+    uint32_t scope;          /* in a scope's own slot: how many unowned tensors the scope has had */
     uint32_t previous, next; /* `next` also links the free slots */
 } slot;
 
@@ -48,7 +48,8 @@ static inline bool handles_reserve(handles *self) {
 
 /* After handles_reserve. Takes over the reference; `scope` may be 0. */
 double handles_add(handles *self, moth_tensor *tensor, uint32_t scope);
-/* Marks the newest tensor as unowned, if it is in a scope that has not had too many such. Says whether it did. */
+/* Marks the newest tensor as unowned, if it is in a scope that has not had too many such. Says whether it
+ * did. */
 bool handles_disown_newest(handles *self);
 
 void handles_free(handles *self, uint32_t index);

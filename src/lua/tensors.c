@@ -9,7 +9,8 @@ enum {
     FLAG_OUTDATED = 2,
     FLAG_ABOVE_AUTOGRAD = 4,
     FLAG_REVOKED = 8,
-    FLAG_HAS_DATA = 16, FLAG_UNSCOPED = 32
+    FLAG_HAS_DATA = 16,
+    FLAG_APART = 32
 };
 static const double FREED = -1, NO_MEMORY = -2;
 
@@ -19,6 +20,12 @@ static int flags_of(const bridge *self, const tensor *which) {
     return which->public.contiguous * FLAG_CONTIGUOUS + tensor_is_outdated(which) * FLAG_OUTDATED +
            above * FLAG_ABOVE_AUTOGRAD + which->storage->revoked * FLAG_REVOKED +
            (which->public.data != NULL) * FLAG_HAS_DATA;
+}
+
+/* Whether a new tensor may be outside an open scope: it is in none, or in one that a coroutine opened. */
+static bool is_apart(const bridge *self, double handle) {
+    const blocks *state = &self->context->blocks;
+    return !self->handles.slots[handle_index(handle)].scope || state->now.owner != &state->main;
 }
 
 double ffi_inspect(void *state, double handle, int question) {
@@ -36,7 +43,7 @@ double ffi_inspect(void *state, double handle, int question) {
     case ASK_VERSION:
         return (double)tensor_of(x)->storage->version;
     case ASK_FLAGS:
-        return flags_of(self, tensor_of(x)) + !self->handles.slots[handle_index(handle)].scope * FLAG_UNSCOPED;
+        return flags_of(self, tensor_of(x)) + is_apart(self, handle) * FLAG_APART;
     case ASK_BACKEND:
         return x->device->backend->index;
     default:

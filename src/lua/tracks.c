@@ -27,8 +27,9 @@ static int collect_track(lua_State *L) {
     return 0;
 }
 
-/* Lua has nil for the main track, as the compiler cannot pass a light userdata through the FFI. */
-static track *track_or_main(bridge *self, void *given) {
+/* The track at index 1. Lua has nil for the main one. */
+static track *track_at(lua_State *L, bridge *self) {
+    track *given = lua_touserdata(L, 1);
     return given ? given : &self->context->blocks.main;
 }
 
@@ -125,18 +126,11 @@ static int resume(lua_State *L) {
     return enter(L, self, (frame){FRAME_INCLUDE, .resumed = true, .key = handler->key});
 }
 
-
-
-/* Leaves a frame, and says whether `result` is the handle of a live tensor. */
-bool ffi_quick_leave(void *state, void *which, int depth, double result) {
-    bridge *self = state;
-    unwind(self, track_or_main(self, which), depth);
-    return handles_get(&self->handles, result);
-}
-
-/* leave(track, depth, result) is the same from the interpreter. */
+/* leave(track, depth, result) says whether `result` is the handle of a live tensor. */
 static int leave(lua_State *L) {
-    lua_pushboolean(L, ffi_quick_leave(bridge_of(L), lua_touserdata(L, 1), (int)lua_tointeger(L, 2), lua_tonumber(L, 3)));
+    bridge *self = bridge_of(L);
+    unwind(self, track_at(L, self), (int)lua_tointeger(L, 2));
+    lua_pushboolean(L, handles_get(&self->handles, lua_tonumber(L, 3)) != NULL);
     return 1;
 }
 
@@ -166,11 +160,11 @@ static int enter_scope(lua_State *L) {
     return 3;
 }
 
-/* leave_scope(track, depth, survivors) frees the scope's tensors, but for those whose handles are listed, which pass to
- * the enclosing scope. It returns whether any scope is still open. */
+/* leave_scope(track, depth, survivors) frees the scope's tensors, but for those whose handles are listed,
+ * which pass to the enclosing scope. It returns whether any scope is still open. */
 static int leave_scope(lua_State *L) {
     bridge *self = bridge_of(L);
-    track *current = track_or_main(self, lua_touserdata(L, 1));
+    track *current = track_at(L, self);
     int depth = (int)lua_tointeger(L, 2), survivors = lua_istable(L, 3) ? (int)lua_objlen(L, 3) : 0;
     luaL_argcheck(L, depth < current->depth, 2, "the scope has been collected");
     uint32_t scope = current->frames[depth].scope;

@@ -87,11 +87,13 @@ static moth_status randint(moth_call *call) {
     int64_t low = call->args[0].integer, high = call->args[1].integer;
     if (low > high)
         return moth_fail(call, "the range from %" PRId64 " to %" PRId64 " is empty", low, high);
-    static const int digits[] = {[MOTH_FLOAT16] = 11, [MOTH_BFLOAT16] = 8, [MOTH_FLOAT32] = 24, [MOTH_FLOAT64] = 53};
+    static const int digits[] = {
+        [MOTH_FLOAT16] = 11, [MOTH_BFLOAT16] = 8, [MOTH_FLOAT32] = 24, [MOTH_FLOAT64] = 53};
     moth_dtype dtype = chosen_dtype(call, MOTH_INT64);
     int64_t exact = INT64_C(1) << digits[dtype]; /* the integers up to here are all in the dtype */
     if (dtype_category(dtype) != 1 && (high > exact || low < (dtype == MOTH_BOOL ? 0 : -exact)))
-        return moth_fail(call, "%s lacks some of the integers from %" PRId64 " to %" PRId64, moth_dtype_name(dtype), low, high);
+        return moth_fail(call, "%s lacks some of the integers from %" PRId64 " to %" PRId64,
+                         moth_dtype_name(dtype), low, high);
     for (int i = 0; i < 2; i++)
         MOTH_TRY(check_fits(call, &call->args[i], dtype));
     return output_shaped(call, &call->args[2], dtype);

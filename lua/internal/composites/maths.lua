@@ -3,6 +3,8 @@ local errors = require("moth.internal.errors")
 local library = require("moth.internal.library")
 local moth = require("moth")
 
+jit.off(true, true) -- each caller would take a copy of a composite into the trace cache, and gain little
+
 local raise = errors.raise
 
 ---@param x moth.Tensor

@@ -5,6 +5,8 @@ local layers = require("moth.internal.layers")
 local library = require("moth.internal.library")
 local moth = require("moth")
 
+jit.off(true, true) -- each caller would take a copy of a composite into the trace cache, and gain little
+
 local raise = errors.raise
 
 local VIEW, FACTORY, RANDOM = { view = true }, { factory = true }, { factory = true, random = true }

@@ -1,4 +1,5 @@
 --- The backward pass. It changes nothing until every gradient is known, so an error loses nothing.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
 local moth = require("moth")
@@ -25,8 +26,10 @@ local function saved(node)
     return Changed:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }, { op_name = node.name })
   end
   local changed = false
-  for t, version in pairs(node.versions) do
-    if is_freed(t) then errors.raise("backward: a tensor that %s saved was freed; keep() it, or do not free() it", node.name) end
+  for t, version in entries(node.versions) do
+    if is_freed(t) then
+      errors.raise("backward: a tensor that %s saved was freed; keep() it, or do not free() it", node.name)
+    end
     changed = changed or t:version() ~= version
   end
   if changed then return moth.map(node.call, checked), moth.map(node.result, checked) end
@@ -162,7 +165,7 @@ return function(root, gradient, retain_graph)
     end
   end
   accumulate(leaves, gradients)
-  for node in pairs(retain_graph and {} or users) do
+  for node in entries(retain_graph and {} or users) do
     -- A view needs none of its base's values, and a script may keep one of a parameter from step to step.
     if not (node.base and node.base.node.leaf) then
       node.call, node.edges, node.result, node.outputs, node.versions = nil, nil, nil, nil, nil

@@ -1,6 +1,7 @@
 --- The derivatives of the built-in ops: for each tensor argument, `function(grad, out, ...)` of the op's arguments.
 --- Autograd undoes broadcasting and promotion. An op that is composite and not here is differentiated by its parts,
 --- and false says that the result does not depend on the values of the arguments.
+local entries = require("moth.internal.entries")
 local moth = require("moth")
 
 local is_tensor, where = moth.is_tensor, moth.where
@@ -35,7 +36,7 @@ local function gelu_slope(x, approximate)
   return (1 + t + x * (1 - t * t) * ROOT_2_OVER_PI * (1 + 3 * 0.044715 * x * x)) / 2
 end
 
-for name, rule in pairs({
+for name, rule in entries({
   abs = function(grad, _, x) return grad * x:sign() end,
   neg = function(grad) return -grad end,
   square = function(grad, _, x) return grad * 2 * x end,

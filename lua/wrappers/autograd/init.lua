@@ -139,7 +139,11 @@ local function attach(node, written)
     rawset(t, "_node", node)
     rawset(t, "_output", i)
     foreign.mark_grad(t, true, written)
-    if written then scope.note_holder(t) else scope.note_maker(t) end
+    if written then
+      scope.note_holder(t)
+    else
+      scope.note_maker(t)
+    end
   end
   transform(node.result, note_version, node.versions)
 end

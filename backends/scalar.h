@@ -89,7 +89,7 @@ SCALAR int64_t integer_power(int64_t base, int64_t exponent) {
 }
 
 /* A NaN on either side is the result. */
-#define LARGER(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
-#define SMALLER(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
+#define LARGER(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
+#define SMALLER(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
 
 #endif

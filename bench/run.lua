@@ -58,7 +58,7 @@ print("PyTorch " .. ask_pytorch("version") .. "\n")
 local LINE = "%-30s %10s %10s %7s %7s%s"
 print(LINE:format("work", "Moth", "PyTorch", "ratio", "target", ""))
 for _, row in ipairs(ROWS) do
-  local title, own, peer, target = unpack(row)
+  local title, own, peer, target = tostring(row[1]), row[2], tostring(row[3]), tonumber(row[4])
   if title:find(only, 1, true) then
     local ours, theirs = math.huge, math.huge
     for _ = 1, ROUNDS do

@@ -81,6 +81,7 @@ function work.call_sites()
   local program = assert(loadstring(table.concat(source, "\n")))(moth, a, b, m, i, a:gt(b), a:clone())
   require("jit.opt").start("maxmcode=512", "maxtrace=1000")
   jit.flush()
+  ---@diagnostic disable-next-line: undefined-field
   jit.attach(function(event) flushes = flushes + (event == "flush" and 1 or 0) end, "trace")
   best_time(program, 400)
   local seconds = best_time(program, 400)

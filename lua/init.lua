@@ -1,6 +1,7 @@
 --- Moth: tensors, ops, and scripts that intercept them. Each op is also a function here, such as `moth.add`.
 local blocks = require("moth.internal.blocks")
 local call = require("moth.internal.call")
+local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local keys = require("moth.internal.keys")
 local layers = require("moth.internal.layers")
@@ -61,6 +62,9 @@ local autograd = require("moth.wrappers.autograd")
 --- Calls `fn` without recording gradients, and returns its results.
 ---@param fn function
 ---@return any ...
-function moth.no_grad(fn, ...) return blocks.without(autograd, fn, ...) end
+function moth.no_grad(fn, ...)
+  errors.check(errors.is_callable(fn), "no_grad", "the first argument", "a function", fn)
+  return blocks.without(autograd, fn, ...)
+end
 
 return moth

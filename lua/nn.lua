@@ -31,6 +31,7 @@ end
 --- A parameter that layers share is listed once.
 ---@return moth.Tensor[]
 function Module:parameters()
+  errors.check_self(self, "parameters")
   local found, seen = {}, {}
   for _, each in ipairs(named_parameters(self, "", {})) do
     if not seen[each.tensor] then found[#found + 1] = each.tensor end
@@ -42,6 +43,7 @@ end
 --- The parameters by name, detached.
 ---@return table<string, moth.Tensor>
 function Module:state_dict()
+  errors.check_self(self, "state_dict")
   local state = {}
   for _, each in ipairs(named_parameters(self, "", {})) do
     state[each.name] = each.tensor:detach()

@@ -18,6 +18,7 @@ Optimizer.__index = Optimizer
 
 --- Drops the gradients.
 function Optimizer:zero_grad()
+  errors.check_self(self, "zero_grad")
   for _, parameter in ipairs(self._parameters) do
     parameter.grad = nil
   end
@@ -32,7 +33,10 @@ local function update_all(self)
 end
 
 --- Updates each parameter that has a gradient.
-function Optimizer:step() moth.no_grad(update_all, self) end
+function Optimizer:step()
+  errors.check_self(self, "step")
+  moth.no_grad(update_all, self)
+end
 
 ---@param who string
 ---@param parameters moth.Tensor[]
@@ -45,6 +49,10 @@ local function new(who, parameters, options, defaults, update)
   local self, types, seen = { _parameters = {}, _states = {}, _update = update }, {}, {}
   for i, parameter in ipairs(parameters) do
     errors.check(moth.is_tensor(parameter), who, "parameter " .. i, "a tensor", parameter)
+    local history = rawget(parameter, "_node")
+    if history and not history.leaf then
+      errors.raise("%s: parameter %d is not a leaf, so it never gets a gradient", who, i)
+    end
     if seen[parameter] then errors.raise("%s: parameters %d and %d are the same tensor", who, seen[parameter], i) end
     self._parameters[i], self._states[i], seen[parameter] = parameter:keep(), {}, i
   end

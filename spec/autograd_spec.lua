@@ -150,14 +150,14 @@ describe("autograd", function()
     { "local first = z[1]; z:mul_(x); return first + x[2]", { 3, 1 } },
     { "z:view({ 2 }):add_(x); return moth.cat({ z, x })", { 2, 2 } },
     { "local a, b = unpack(y:unbind()); a:mul_(b); return y", { 2, 2 } },
-    { "local v = moth.no_grad(y.view, y, { 2 }); v:mul_(x); return y", { 2, 4 } },
+    { "local v = moth.no_grad(y.view, y, { 2 }); v:mul_(x); return y", { 2, 4 }, "made under no_grad" },
     { "local v = y:view({ 2 }); v:mul_(3); return v + y", { 6, 6 } },
     { "z:mul_(x); local v = z[1]; z:mul_(2); return v", { 6, 0 } },
   }) do
     it("is right or raises for " .. case[1], function()
       local ok, result = pcall(gradient_of, case[1])
       if ok then return close(case[2], result) end
-      assert.matches("changed", result)
+      assert.matches(case[3] or "changed", result)
     end)
   end
 
@@ -301,5 +301,54 @@ describe("autograd", function()
       factor:free()
       raises(function() loss:backward() end, "backward", "freed")
     end)
+  end)
+end)
+
+describe("autograd refuses", function()
+  it("a recorded write to a view that was made under no_grad", function()
+    local y = moth.ones({ 2 }):requires_grad_() * 2
+    local view = moth.no_grad(moth.select, y, 1, 1)
+    helpers.raises(function() view:mul_(10) end, "mul_", "no_grad")
+    helpers.close({ 2, 2 }, y)
+  end)
+
+  it("to add to any gradient if one was freed", function()
+    local a, b = moth.ones({ 1 }):requires_grad_(), moth.ones({ 1 }):requires_grad_()
+    for _, pair in ipairs({ { a, b }, { b, a } }) do
+      a.grad, b.grad = moth.zeros({ 1 }), moth.zeros({ 1 })
+      pair[1].grad:free()
+      helpers.raises(function() (a + b):backward() end, "backward", "freed")
+      helpers.close({ 0 }, pair[2].grad)
+    end
+  end)
+
+  it("requires_grad as a field", function()
+    helpers.raises(function() moth.ones({ 1 }).requires_grad = true end, "requires_grad_")
+  end)
+end)
+
+describe("backward refuses", function()
+  it("a rule that writes to its gradient", function()
+    local lib = moth.library("greedy")
+    finally(function() lib:close() end)
+    lib:def("twice(Tensor x) -> Tensor")
+    lib:impl("twice", "cpu", function(x) return x * 2 end)
+    lib:derivative("twice", { x = function(grad) return grad:mul_(2) end })
+    local x = moth.ones({ 1 }):requires_grad_()
+    helpers.raises(function() (moth.ops.greedy.twice(x) + x):backward() end, "twice", "wrote to its gradient")
+  end)
+
+  it("a saved wrapper tensor whose field has changed", function()
+    local Boxed = moth.wrapper({
+      name = "boxed",
+      below = "autograd",
+      fallback = function(self, call)
+        return moth.map(call, function(t) return self:is(t) and t.value or t end):forward()
+      end,
+    })
+    local value = moth.ones({ 1 })
+    local y = moth.ones({ 1 }):requires_grad_() * Boxed:new({ shape = { 1 } }, { value = value })
+    value:mul_(10)
+    helpers.raises(function() y:backward() end, "mul", "changed")
   end)
 end)

@@ -112,7 +112,6 @@ local CONSTANT = {
   randperm = { { 4 } },
   one_hot = { { ints({ 1, 3 }), 3 } },
   tensor = { { { 1, 2 } } },
-  where_ = { { MASK, MASK, false } },
 }
 for names, cases in pairs({
   ["empty zeros ones rand randn"] = { { { 2, 3 } }, { {}, FLOAT64 } },

@@ -127,7 +127,7 @@ local function try(row, dtype, make)
   end
   local expected = map(row[3], row[2][2](dtype), unpack(arrays))
   check(expected, moth[name](unpack(args)), name .. " of " .. dtype)
-  if reference.show(expected) == reference.show(arrays[1]) then
+  if name ~= "where" and reference.show(expected) == reference.show(arrays[1]) then
     assert.equal(args[1], moth[name .. "_"](unpack(args)))
     check(expected, args[1], name .. "_ of " .. dtype)
   end

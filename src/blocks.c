@@ -193,6 +193,11 @@ bool blocks_push(blocks *self, track *current, const frame *entered) {
     return true;
 }
 
+void blocks_name_scope(blocks *self, uint32_t scope) {
+    frame *newest = &self->top->frames[self->top->depth - 1];
+    newest->scope = newest->above.scope = self->now.scope = scope;
+}
+
 static void close_track(blocks *self, track *which) {
     track **link = &self->open;
     while (*link != which)

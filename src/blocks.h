@@ -80,6 +80,9 @@ bool blocks_refresh(blocks *self);
 /* `current` is the track of the running coroutine, and `self` is not stale. */
 bool blocks_push(blocks *self, track *current, const frame *entered);
 
+/* Sets the scope of the FRAME_SCOPE that has just been pushed. */
+void blocks_name_scope(blocks *self, uint32_t scope);
+
 /* Drops the frames of `which` above `depth`. */
 void blocks_leave(blocks *self, track *which, int depth);
 

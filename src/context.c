@@ -96,24 +96,18 @@ void context_explain(moth_context *self, const char *format, ...) {
     va_end(details);
 }
 
-moth_status context_fail(moth_context *self, const char *format, ...) {
+void context_report(moth_context *self, const char *format, ...) {
     va_list details;
     va_start(details, format);
     self->error[0] = '\0';
     append(self, format, details);
     va_end(details);
-    return MOTH_ERROR;
-}
-
-moth_status context_no_memory(moth_context *self) {
-    context_fail(self, "out of memory");
-    return MOTH_NO_MEMORY;
 }
 
 __attribute__((cold)) moth_status moth_fail(const moth_call *call, const char *format, ...) {
     va_list details;
     va_start(details, format);
-    context_fail(call->context, "%s: ", call->op->name);
+    context_report(call->context, "%s: ", call->op->name);
     append(call->context, format, details);
     va_end(details);
     return MOTH_ERROR;

@@ -22,9 +22,21 @@ struct moth_context {
     char error[1024];
 };
 
-/* Marked cold, so that the compiler moves each failing path out of the way of the usual one. */
-__attribute__((cold)) moth_status context_fail(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);
-__attribute__((cold)) moth_status context_no_memory(moth_context *self);
+/* Replaces the message of the last failure. Cold, so that the compiler moves each failing path out of the
+ * way. */
+__attribute__((cold)) void context_report(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);
+
+/* A macro, so that compilers and analysers see that it never gives MOTH_OK. */
+#define context_fail(...)                                                                                    \
+    __extension__({                                                                                          \
+        context_report(__VA_ARGS__);                                                                         \
+        MOTH_ERROR;                                                                                          \
+    })
+
+static inline moth_status context_no_memory(moth_context *self) {
+    context_report(self, "out of memory");
+    return MOTH_NO_MEMORY;
+}
 
 /* Adds to the message of the last failure, as far as there is room. */
 void context_explain(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);

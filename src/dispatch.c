@@ -56,7 +56,7 @@ static inline void note_device(const moth_device *device, carried *keys) {
 static inline bool note_tensor(const moth_context *context, const tensor *each, bool written, carried *keys) {
     if (__builtin_expect(each->wrapper != NULL, false))
         note_wrapper(context, each, keys);
-    keys->autograd |= each->requires_grad | tensor_is_outdated(each);
+    keys->autograd |= each->requires_grad | tensor_is_outdated(each) | (written & each->unrecorded);
     if (each->public.device != keys->device &&
         (each->public.ndim || written || each->public.device != device_default()))
         note_device(each->public.device, keys);
@@ -86,8 +86,8 @@ static inline moth_status gather_keys(moth_context *context, const moth_op *op, 
 
 __attribute__((noinline)) static moth_status unanswered(moth_context *context, const moth_op *op,
                                                         const key *silent) {
-    context_fail(context, "%s: the %s '%s' has no %s", op->name, silent->backend ? "backend" : "key",
-                 silent->name, silent->backend ? "kernel for it" : "handler for it, and no fallback");
+    context_report(context, "%s: the %s '%s' has no %s", op->name, silent->backend ? "backend" : "key",
+                   silent->name, silent->backend ? "kernel for it" : "handler for it, and no fallback");
     int count = 0;
     for (const moth_backend *each = backend_first(); each; each = each->next) {
         const key *candidate = context_backend_key(context, each);

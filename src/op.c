@@ -49,7 +49,7 @@ moth_op *op_by_id(const moth_context *context, int id) {
     return id >= 0 && id >> 1 < list->count ? list->items[id >> 1] : NULL;
 }
 
-static moth_status add(moth_context *context, op_list *list, const op_row *row, moth_op **added) {
+static moth_status add(moth_context *context, op_list *list, const op_row *row) {
     if (!ARRAY_RESERVE(list->items, list->capacity, list->count + 1))
         return context_no_memory(context);
     schema *parsed;
@@ -75,12 +75,18 @@ static moth_status add(moth_context *context, op_list *list, const op_row *row, 
     }
     while (op->operand_count < parsed->arg_count && parsed->args[op->operand_count].type <= TYPE_OPERAND)
         op->operand_count++;
-    *added = list->items[list->count++] = op;
+    list->items[list->count++] = op;
     return MOTH_OK;
 }
 
+static moth_op *newest(const op_list *list) {
+    return list->items[list->count - 1];
+}
+
 moth_status op_define(moth_context *context, const char *text, unsigned tags, moth_op **defined) {
-    return add(context, &context->ops, &(op_row){.schema = text, .tags = tags}, defined);
+    MOTH_TRY(add(context, &context->ops, &(op_row){.schema = text, .tags = tags}));
+    *defined = newest(&context->ops);
+    return MOTH_OK;
 }
 
 /* From "add(Tensor|Scalar a, ...) -> Tensor" makes "add_(Tensor(a!) a, ...) -> Tensor(a!)". */
@@ -90,9 +96,8 @@ static moth_status derive_inplace(moth_context *context, const moth_op *function
     snprintf(text, sizeof text, "%s_(Tensor(a!)%.*s -> Tensor(a!)", functional->name, (int)(end - rest),
              rest);
     row.schema = text;
-    moth_op *derived = NULL;
-    MOTH_TRY(add(context, &shared, &row, &derived));
-    derived->functional = functional;
+    MOTH_TRY(add(context, &shared, &row));
+    newest(&shared)->functional = functional;
     return MOTH_OK;
 }
 
@@ -101,9 +106,9 @@ moth_status op_table_load(moth_context *context) {
                                              copy_ops, index_ops,     linalg_ops};
     for (size_t i = 0; i < sizeof families / sizeof(const op_row *); i++) {
         for (const op_row *row = families[i]; row->schema; row++) {
-            moth_op *op = NULL;
-            MOTH_TRY(add(context, &shared, row, &op));
-            if (op->tags & (TAG_POINTWISE | WITH_INPLACE) && !(op->tags & TAG_INPLACE))
+            MOTH_TRY(add(context, &shared, row));
+            const moth_op *op = newest(&shared);
+            if (op->tags & (TAG_POINTWISE | WITH_INPLACE) && !(op->tags & (TAG_INPLACE | WITHOUT_INPLACE)))
                 MOTH_TRY(derive_inplace(context, op, *row));
         }
     }

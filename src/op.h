@@ -15,8 +15,11 @@ typedef enum op_tag {
     TAG_COUNT = 7,
     /* In a row only: derive the op's in-place form, as for every row that is tagged pointwise. */
     WITH_INPLACE = 1 << 8,
+    /* In a row only: a pointwise op whose first argument is not like its result, and so has no in-place form.
+     */
+    WITHOUT_INPLACE = 1 << 9,
     /* In a row only: the op copies between devices. */
-    CROSS_DEVICE = 1 << 9
+    CROSS_DEVICE = 1 << 10
 } op_tag;
 
 extern const char *const op_tag_names[TAG_COUNT];

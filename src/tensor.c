@@ -91,7 +91,7 @@ static inline void set_shape(moth_tensor *self, int ndim, const int64_t *shape, 
 
 static inline void init(tensor *self, pool *memory, storage *over) {
     atomic_init(&self->references, 1);
-    self->requires_grad = self->detached = false;
+    self->requires_grad = self->detached = self->unrecorded = false;
     self->lift = 0;
     self->epoch = over->epoch;
     self->storage = over;
@@ -138,6 +138,7 @@ moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *wh
     atomic_fetch_add_explicit(&source->storage->references, 1, memory_order_relaxed);
     init(view, memory, source->storage);
     view->detached = source->detached;
+    view->unrecorded = source->requires_grad || source->unrecorded;
     moth_tensor *self = &view->public;
     self->device = base->device;
     self->dtype = base->dtype;

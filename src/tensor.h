@@ -24,9 +24,10 @@ typedef struct tensor {
     moth_tensor public;
     atomic_int references;
     bool requires_grad;
-    bool detached; /* from the history of its storage */
-    int lift;      /* with `anchor`, its place */
-    int64_t epoch; /* of its storage, when its own history was last right */
+    bool detached;   /* from the history of its storage */
+    bool unrecorded; /* a view of a tensor that requires grad, made where autograd did not see it */
+    int lift;        /* with `anchor`, its place */
+    int64_t epoch;   /* of its storage, when its own history was last right */
     storage *storage;
     pool *pool;
     key *wrapper, *anchor; /* NULL for a plain tensor */

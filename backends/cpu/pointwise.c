@@ -57,7 +57,7 @@ __attribute__((noinline)) static void run_padded(const plan *how, char *out, con
     int64_t size = moth_dtype_size(how->dtype), body = count - count % LANES;
     _Alignas(64) char padded[MAX_OPERANDS][LANES * sizeof(double)];
     const void *tails[MAX_OPERANDS] = {padded[0], padded[1], padded[2]};
-    for (int i = 0; i < how->op->operands; i++) {
+    for (int i = 0; i < MAX_OPERANDS && in[i]; i++) {
         repeat_number(padded[i], how->dtype, &(moth_value){.kind = MOTH_KIND_FLOAT, .real = 0.5}, LANES);
         memcpy(padded[i], (const char *)in[i] + body * size, (size_t)((count - body) * size));
     }
@@ -129,7 +129,7 @@ static inline bool run_direct(const moth_tensor *out, const plan *how, const mot
     if (!out->contiguous || out->dtype != how->out_dtype || out->numel > BLOCK)
         return false;
     block_buffer buffers[MAX_OPERANDS];
-    const void *in[MAX_OPERANDS];
+    const void *in[MAX_OPERANDS] = {0};
     for (int i = 0; i < how->op->operands; i++) {
         const moth_tensor *x = operands[i].kind == MOTH_KIND_TENSOR ? operands[i].tensor : NULL;
         if (x && (x->numel != out->numel || !x->contiguous || x->dtype != how->dtype))

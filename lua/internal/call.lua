@@ -22,6 +22,7 @@ Call.forward = dispatch.forward
 ---@param name string
 ---@return any
 function Call:arg(name)
+  errors.check_self(self, "arg")
   for i, arg in ipairs(self.op.args) do
     if arg.name == name then return self[i] end
   end
@@ -31,6 +32,7 @@ end
 --- The tensors among the arguments, those in lists too.
 ---@return moth.Tensor[]
 function Call:tensors()
+  errors.check_self(self, "tensors")
   local found = {}
   for _, i in ipairs(getmetatable(self).tensor_args) do
     local arg = self[i]
@@ -44,6 +46,7 @@ end
 --- Runs a composite op as its parts. They start again at the key whose handler has this call.
 ---@return any
 function Call:decompose()
+  errors.check_self(self, "decompose")
   if not self.op.tags.composite then self:error("it is a primitive, and has no parts") end
   local track, depth = foreign.resume(getmetatable(self).id)
   if not depth then return (dispatch.expand(self)) end
@@ -53,12 +56,13 @@ end
 --- Raises an error that names the op, at the line that called it.
 ---@param format string
 function Call:error(format, ...)
+  errors.check_self(self, "error")
   errors.raise("%s: %s", self.op.name, select("#", ...) > 0 and format:format(...) or format)
 end
 
 --- The script line that called the op, as "file:line".
 ---@return string
-function Call:source() return errors.position() or "?" end
+function Call.source(_) return errors.position() or "?" end
 
 errors.roles[Call.error], errors.roles[Call.source], errors.roles[Call.decompose] = "proxy", "proxy", "proxy"
 

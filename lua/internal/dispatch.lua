@@ -186,7 +186,8 @@ end
 ---@return function
 local function general_entry(family)
   return function(...)
-    local outline, value, layer, route, track, depth = family[1], nil, nil, nil, nil, nil
+    local outline = family[1]
+    local value, layer, route, track, depth
     if outline and not family[2] then
       value, layer, route, track, depth = native_call(outline.id, ...)
     else

@@ -34,7 +34,9 @@ function errors.position()
   end
 end
 
+--- Never returns, so it can stand for any value.
 ---@param format string
+---@return any
 function errors.raise(format, ...)
   local message = format:format(...)
   local position, composite = errors.position()
@@ -74,6 +76,13 @@ end
 ---@param value any
 ---@return boolean
 function errors.is_table(value) return type(value) == "table" and getmetatable(value) ~= foreign.Tensor end
+
+--- Raises if a method was called with a dot.
+---@param self any
+---@param method string
+function errors.check_self(self, method)
+  if not errors.is_table(self) then errors.raise("%s: call it with a colon, as in x:%s()", method, method) end
+end
 
 --- Whether `value` is a whole number from `least` to 2^53.
 ---@param value any

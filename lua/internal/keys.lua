@@ -96,7 +96,7 @@ end
 
 --- The layers that are switched on or off, which must outlive every reference to them.
 ---@type table<string, table<moth.Layer, true>>
-local switched = { include = {}, exclude = {} }
+keys.switched = { include = {}, exclude = {} }
 
 ---@param key moth.Key
 ---@param which "include"|"exclude"
@@ -105,7 +105,7 @@ local function switch(key, which, on)
   local layer = layer_of(key, which)
   errors.check(type(on) == "boolean", which, "the argument", "true or false", on)
   foreign.switch(layer.native, which == "exclude", on)
-  switched[which][layer] = on or nil
+  keys.switched[which][layer] = on or nil
 end
 
 --- Includes the key outside all blocks, or stops doing so.
@@ -143,6 +143,7 @@ end
 local function hold(holder, value, seen)
   if getmetatable(value) == Tensor then
     foreign.hold(state, holder._handle, value._handle)
+    scope.note_link(holder, value)
     if holder._layer.below_autograd then note_low_holder(holder, value) end
   elseif not layers.of(value) and not (seen and seen[value]) then
     seen = seen or {}
@@ -178,7 +179,7 @@ local function wrap_one(inner, layer, fields)
   local t = adopt({ _handle = handle, _layer = layer, inner = inner })
   if layer.below_autograd then note_low_holder(t, inner) end
   if fields then set_fields(t, fields) end
-  scope.note_maker(t)
+  scope.note_link(t, inner)
   return t
 end
 
@@ -223,7 +224,6 @@ function Wrapper:new(description, fields)
   local t = foreign.blank(layer.native, description.shape, description.dtype, description.device)
   rawset(t, "_layer", layer)
   if fields then set_fields(t, fields) end
-  scope.note_maker(t)
   return t
 end
 
@@ -257,7 +257,7 @@ local function define(who, kind, definition, below)
   return layer.key
 end
 
----@param definition { name: string, ops: table?, fallback: any, [string]: any }
+---@param definition { name: string, [string]: any } with ops, fallback and any state
 ---@return moth.Mode
 function keys.mode(definition)
   errors.check(errors.is_table(definition), "mode", "the definition", "a table", definition)
@@ -274,7 +274,7 @@ local function anchor_for(below)
   return (found[1].kind == "wrapper" or found[1].kind == "autograd") and found[1] or nil
 end
 
----@param definition { name: string, ops: table?, fallback: any, methods: table?, below: any, level: boolean?, [string]: any }
+---@param definition { name: string, [string]: any } with ops, fallback, methods, below, level and any state
 ---@return moth.Wrapper
 function keys.wrapper(definition)
   errors.check(errors.is_table(definition), "wrapper", "the definition", "a table", definition)

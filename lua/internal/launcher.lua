@@ -17,6 +17,7 @@ usage: moth [--mode NAME|FILE]... [-e CODE]... [script.lua [args]]
 
 --- Ends the run with a message and no traceback.
 ---@param format string
+---@return any
 local function refuse(format, ...) error({ refusal = format:format(...) }, 0) end
 
 ---@return string

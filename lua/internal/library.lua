@@ -149,6 +149,7 @@ function Library:def(schema, options)
   publish(family)
   return register(self, function()
     foreign.undefine(outline.id)
+    ops.details[outline.id] = nil
     remove_from(family, outline)
     publish(family)
   end)
@@ -266,7 +267,7 @@ function library.define_builtins(overloads)
     if outline then added[ops.add(outline)] = true end
     outline = outline or ops.outline("define", row[1])
     if row[2] then
-      local fn = row[2]
+      local fn = assert(row[2])
       local function spread(_, call) return (fn(call[1], call[2], call[3], call[4])) end -- unpack ends a trace
       layers.composites.stacks[outline.id] =
         { { handler = outline.arg_count > 4 and boxed(fn, outline) or spread, origin = fn } }

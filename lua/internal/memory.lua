@@ -10,19 +10,23 @@ local entry = "auto"
 
 local function choose_entry() dispatch.use_ffi(entry == "ffi" or (entry == "auto" and (jit.status()))) end
 
---- Each sentinel is garbage at once, so its finalizer runs as the next cycle ends, and makes another.
-local sentinel = newproxy(true)
-getmetatable(sentinel).__gc = function()
+--- A sentinel is garbage from the start, so its finalizer runs as the next cycle ends, and arms another.
+local model, armed = newproxy(true), setmetatable({}, { __mode = "v" })
+
+function foreign.arm_sweep() armed[1] = armed[1] or newproxy(model) end
+
+getmetatable(model).__gc = function()
   if not foreign.sweep() then return end
+  foreign.arm_sweep()
   host.drop_released()
   choose_entry() -- a host may switch the compiler on or off at any time
-  newproxy(sentinel)
 end
-newproxy(sentinel)
+foreign.arm_sweep()
 choose_entry()
 
 ---@return { tensors: integer, bytes: integer, peak_bytes: integer, allocations: integer }
 function memory.report()
+  foreign.arm_sweep()
   local tensors, bytes, peak_bytes, allocations = foreign.memory()
   return { tensors = tensors, bytes = bytes, peak_bytes = peak_bytes, allocations = allocations }
 end

@@ -77,7 +77,7 @@ local ops = {
 ---@param id integer
 ---@return moth.OpDetails
 local function work_out(id)
-  local op, outline = setmetatable(foreign.describe_op(id), Op), ops.outlines[id]
+  local op, outline = foreign.describe_op(id), ops.outlines[id]
   local details = { id = id, op = op, tensor_args = {}, returned_args = {}, result_types = {}, defaults = {} }
   details.is_quick = outline.is_quick
   outline.source, op.source = outline.source or op.source, nil
@@ -102,7 +102,7 @@ local function work_out(id)
   end
   details.returns_tensor = #op.returns == 1 and details.result_types[1] == "Tensor" and not op.returns[1].list
   details.returns_new_tensor = details.returns_tensor and not details.written_args
-  details.__index = { op = op, n = #op.args }
+  details.__index = { op = setmetatable(op, Op), n = #op.args }
   for name, method in entries(ops.call_methods) do
     details.__index[name] = method
   end

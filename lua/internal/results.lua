@@ -35,7 +35,10 @@ local SUITS = {
 
 ---@param value any
 ---@return string
-local function show(value) return is_tensor(value) and tensor.is_freed(value) and "a freed tensor" or errors.show(value) end
+local function show(value)
+  if is_tensor(value) and tensor.is_freed(value) then return "a freed tensor" end
+  return errors.show(value)
+end
 
 --- Says what is wrong with one result, if anything is.
 ---@param details moth.OpDetails

@@ -8,6 +8,8 @@ local tensor = require("moth.internal.tensor")
 local pcall, rawget, select, type = pcall, rawget, select, type
 local Tensor, shim, enter_scope, leave_scope = foreign.Tensor, blocks.shim, foreign.enter_scope, foreign.leave_scope
 
+local may_outlive, state = foreign.may_outlive, foreign.state
+
 local scope = {
   --- How many scopes have been opened. A table that never changes, such as a node of a graph, may note this in
   --- its field `_made_at`: it then holds nothing of a later scope, which therefore need not search it.
@@ -28,10 +30,11 @@ function scope.note_holder(t)
   end
 end
 
---- Notes that `t`, which is new, reaches others. That matters only if it may be outside a scope that is open.
+--- Notes that `t`, which is new, reaches `held`. That matters only if `t` may outlive the scope of `held`.
 ---@param t moth.Tensor
-function scope.note_maker(t)
-  if any_open and tensor.is(t, "apart", "scope") then scope.note_holder(t) end
+---@param held moth.Tensor
+function scope.note_link(t, held)
+  if any_open and may_outlive(state, t._handle, held._handle) then scope.note_holder(t) end
 end
 
 --- Lists the handles of all tensors that the tables in `pending` reach.

@@ -51,6 +51,13 @@ function Tensor.__newindex(t, key, value)
     properties[key].set(t, value)
   else
     check_key(key)
+    if methods[key] and not rawget(t, "_layer") then
+      errors.raise(
+        "cannot set '%s' of a tensor, which is a method%s",
+        key,
+        methods[key .. "_"] and "; call " .. key .. "_" or ""
+      )
+    end
     rawset(t, key, value)
   end
 end

@@ -30,13 +30,13 @@ local methods = {}
 local tensor = {
   methods = methods,
   --- Fields that are computed, such as `grad`.
-  ---@type table<string, { get: fun(t: moth.Tensor): any, set: fun(t: moth.Tensor, value: any) }>
+  ---@type table<string, { get: (fun(t: moth.Tensor): any), set: fun(t: moth.Tensor, value: any) }>
   properties = {},
 }
 
 -- As in src/lua/tensors.c.
 local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION, ASK_FLAGS, ASK_BACKEND = 0, -1, -2, -3, -4, -5
-local FLAGS = { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, apart = 32 }
+local FLAGS = { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, unrecorded = 32 }
 
 local DTYPES, FLOATS = foreign.dtypes(), 2
 local BACKENDS = foreign.backends()
@@ -73,7 +73,7 @@ end
 function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 
 ---@param t moth.Tensor
----@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"apart"
+---@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"
 ---@param who string
 ---@return boolean
 function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]) ~= 0 end
@@ -142,5 +142,19 @@ function methods:device() return BACKENDS[ask(self, ASK_BACKEND, "device") + 1] 
 --- How many times its storage has been written.
 ---@return integer
 function methods:version() return (ask(self, ASK_VERSION, "version")) end
+
+--- A number that grows when the tensor is written, or one that a wrapper tensor has as a field.
+---@param t moth.Tensor
+---@return integer
+function tensor.deep_version(t)
+  local version = ask(t, ASK_VERSION, "version")
+  if not rawget(t, "_layer") then return version end
+  for name, value in entries(t) do
+    if not RESERVED[name] and tensor.is_tensor(value) and not tensor.is_freed(value) then
+      version = version + (name == "inner" and tensor.deep_version(value) or ask(value, ASK_VERSION, "version"))
+    end
+  end
+  return version
+end
 
 return tensor

@@ -1,6 +1,4 @@
 --- Times every op: a table by op or by script line, and a trace file that Perfetto opens.
-local entries = require("moth.internal.entries")
-local errors = require("moth.internal.errors")
 local moth = require("moth")
 
 local clock, is_tensor = moth.clock, moth.is_tensor
@@ -34,10 +32,10 @@ function Profile:fallback(call)
   local result = call:forward()
   local seconds = clock() - start
   local key = source and name .. " " .. source or name
-  local row = self._rows[key]
+  local row = self._row_of[key]
   if not row then
     row = { op = name, source = source, calls = 0, seconds = 0, bytes = 0 }
-    self._rows[key] = row
+    self._row_of[key], self._rows[#self._rows + 1] = row, row
   end
   row.calls, row.seconds, row.bytes = row.calls + 1, row.seconds + seconds, row.bytes + bytes_of(result)
   local events, count = self._events, self._event_count
@@ -50,14 +48,14 @@ end
 
 --- Forgets all that was measured.
 function Profile:reset()
-  self._rows, self._events, self._event_count, self._started = {}, {}, 0, clock()
+  self._rows, self._row_of, self._events, self._event_count, self._started = {}, {}, {}, 0, clock()
 end
 
 --- The totals, the slowest first.
 ---@return moth.ProfileRow[]
 function Profile:rows()
   local rows = {}
-  for _, row in entries(self._rows) do
+  for _, row in ipairs(self._rows) do
     rows[#rows + 1] = { op = row.op, source = row.source, calls = row.calls, seconds = row.seconds, bytes = row.bytes }
   end
   table.sort(rows, function(a, b) return a.seconds > b.seconds or (a.seconds == b.seconds and a.op < b.op) end)
@@ -115,9 +113,9 @@ end
 --- Writes the first `max_events` calls in the Trace Event format.
 ---@param path string
 function Profile:save(path)
-  errors.check(type(path) == "string", "save", "the path", "a string", path)
+  if type(path) ~= "string" then error("save: the path must be a string, got " .. tostring(path), 2) end
   local file, fault = io.open(path, "w")
-  if not file then return errors.raise("save: cannot write %s", fault) end
+  if not file then error("save: cannot write " .. fault, 2) end
   local events, count = self._events, math.min(self._event_count, self.max_events)
   local ok = file:write(('{"otherData":{"dropped_events":%d},"traceEvents":[\n'):format(self._event_count - count))
   for i = 0, count - 1 do
@@ -130,20 +128,32 @@ function Profile:save(path)
       )
   end
   ok = ok and file:write("\n]}\n")
-  ok = file:close() and ok
-  if not ok then errors.raise("save: could not write all of %s; is the disk full?", path) end
+  if not (file:close() and ok) then error(("save: could not write all of %s; is the disk full?"):format(path), 2) end
 end
+
+local OPTIONS = { by_line = "boolean", trace = "string", max_events = "number" }
 
 --- `by_line` keeps a row for each line that calls an op. `trace` is a file for `report` to save.
 ---@param options { by_line: boolean?, trace: string?, max_events: integer? }?
 ---@return moth.Profile
 return function(options)
-  options = errors.options("profile", options, { by_line = "boolean", trace = "string", max_events = "number" })
-  local limit = options.max_events or 250000
-  errors.check(errors.is_whole(limit, 0), "profile", "max_events", "an integer from 0", limit)
-  local definition = { name = "profile", by_line = options.by_line, trace = options.trace, max_events = limit }
-  for name, method in entries(Profile) do
-    definition[name] = method
+  if options ~= nil and type(options) ~= "table" then error("profile: the options must be a table", 2) end
+  ---@type table<string, any>
+  local definition = { name = "profile", max_events = 250000 }
+  for name, value in next, options or {} do
+    if not OPTIONS[name] then
+      error(("profile: there is no option %s; the options are by_line, max_events, trace"):format(name), 2)
+    end
+    if type(value) ~= OPTIONS[name] then
+      error(("profile: %s must be a %s, got %s"):format(name, OPTIONS[name], value), 2)
+    end
+    definition[name] = value
+  end
+  if definition.max_events < 0 or definition.max_events % 1 ~= 0 then
+    error("profile: max_events must be an integer from 0, got " .. definition.max_events, 2)
+  end
+  for _, name in ipairs({ "fallback", "reset", "rows", "report", "save" }) do
+    definition[name] = Profile[name]
   end
   local profile = moth.mode(definition) --[[@as moth.Profile]]
   profile:reset()

@@ -27,7 +27,9 @@ enum { UPVALUES = 8 };
 
 typedef struct bridge {
     moth_context *context; /* NULL once the state is closing */
+    lua_State *thread;     /* any of the state's, for asking about the collector */
     handles handles;
+    uint32_t unclaimed; /* the slot whose Lua object may not have reached the table of owners yet */
     const void *tensor_metatable;
     const moth_op *empty, *to;
     const moth_op *pending; /* the op for which the FFI entry has just chosen a script, if it has */
@@ -42,7 +44,7 @@ extern const luaL_Reg call_functions[], definition_functions[], memory_functions
 
 /* Raises the context's last error at the script's line. */
 int bridge_raise(lua_State *L);
-#define BRIDGE_FAIL(L, self, ...) (context_fail((self)->context, __VA_ARGS__), bridge_raise(L))
+#define BRIDGE_FAIL(L, self, ...) (context_report((self)->context, __VA_ARGS__), bridge_raise(L))
 #define BRIDGE_NO_MEMORY(L, self) (context_no_memory((self)->context), bridge_raise(L))
 
 static inline bridge *bridge_of(lua_State *L) {
@@ -52,12 +54,23 @@ static inline bridge *bridge_of(lua_State *L) {
     return self;
 }
 
+/* After handles_reserve: gives a tensor its handle, in the open scope. The sweep may run before Lua has made
+ * the tensor's object, and so may other finalizers. While those run the collector counts as stopped, and they
+ * must not make the sweep forget this tensor. */
+static inline double bridge_add(bridge *self, moth_tensor *made) {
+    double handle = handles_add(&self->handles, made, self->context->blocks.now.scope);
+    if (lua_gc(self->thread, LUA_GCISRUNNING, 0))
+        self->unclaimed = handle_index(handle);
+    return handle;
+}
+
 /* Pushes a new metatable whose __gc shares the module's upvalues. */
 void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 
 /* The functions that Lua calls through the FFI. Their C types go to ffi.cast, as text. */
 #define FFI_FUNCTIONS(X)                                                                                     \
     X(quick_call, double, void *, int, int, double, double, double, double)                                  \
+    X(may_outlive, bool, void *, double, double)                                                             \
     X(inspect, double, void *, double, int)                                                                  \
     X(data, void *, void *, double)                                                                          \
     X(wrap, double, void *, void *, double)                                                                  \
@@ -134,7 +147,7 @@ void memory_pace(lua_State *L, bridge *self);
 void memory_note_freed(bridge *self);
 
 /* Runs a full collection, unless the host has taken charge of the collector. Says whether it did. */
-bool memory_collect(lua_State *L, const bridge *self);
+bool memory_collect(lua_State *L, bridge *self);
 
 /* ---- definitions.c ---- */
 

@@ -10,7 +10,8 @@ enum { QUICK_ARGS = 4, QUICK_NIL = 0, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN,
 enum { IN_PLACE, DECLINED, SCRIPTED };
 
 /* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object
- * of a temporary altogether. */
+ * of a temporary altogether. The collector cannot free such a tensor, so none is made on the way to
+ * max_bytes. */
 enum { UNOWNED_BYTES = 4096 };
 
 /* Gives false if a tensor was freed. */
@@ -65,9 +66,11 @@ __attribute__((flatten)) double ffi_quick_call(void *state, int id, int kinds, d
         moth_tensor_release(result.tensor);
         return IN_PLACE;
     }
-    double handle = handles_add(&self->handles, result.tensor, context->blocks.now.scope);
-    bool small = tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES;
-    return small && handles_disown_newest(&self->handles) ? -handle : handle;
+    double handle = bridge_add(self, result.tensor);
+    int64_t limit = context->pool->max_bytes;
+    bool small = tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&
+                 (!limit || pool_in_use(context->pool) < limit / 8);
+    return small && handles_disown(&self->handles, handle_index(handle)) ? -handle : handle;
 }
 
 /* Pushes one value: the result, or a list of them. */

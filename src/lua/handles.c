@@ -22,7 +22,8 @@ static inline uint32_t take_slot(handles *self) {
 static inline void give_slot(handles *self, uint32_t index) {
     slot *freed = &self->slots[index];
     freed->tensor = NULL;
-    if (++freed->generation < 1 << GENERATION_BITS) {
+    freed->generation++;
+    if (freed->generation >> GENERATION_BITS == 0) {
         freed->next = self->first_free;
         self->first_free = index;
     }
@@ -47,15 +48,15 @@ static inline void part(slot *slots, uint32_t index) {
 }
 
 double handles_add(handles *self, moth_tensor *tensor, uint32_t scope) {
-    uint32_t index = self->newest = take_slot(self);
+    uint32_t index = take_slot(self);
     self->slots[index].tensor = tensor;
     join(self->slots, index, scope);
     return (double)((int64_t)self->slots[index].generation << INDEX_BITS | index);
 }
 
-bool handles_disown_newest(handles *self) {
+bool handles_disown(handles *self, uint32_t index) {
     enum { MOST_UNOWNED = 4096 }; /* after so many, the collector may free a long scope's garbage */
-    slot *newest = &self->slots[self->newest];
+    slot *newest = &self->slots[index];
     if (!newest->scope || self->slots[newest->scope].scope == MOST_UNOWNED)
         return false;
     self->slots[newest->scope].scope++;

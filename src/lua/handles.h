@@ -21,8 +21,8 @@ typedef struct handles {
     slot *slots; /* slot 0 stands for "none" */
     int count, capacity;
     uint32_t first_free;
-    uint32_t newest; /* its tensor may not have reached the table of owners yet */
-    int scopes;      /* how many are open */
+
+    int scopes; /* how many are open */
 } handles;
 
 static inline uint32_t handle_index(double handle) {
@@ -48,9 +48,8 @@ static inline bool handles_reserve(handles *self) {
 
 /* After handles_reserve. Takes over the reference; `scope` may be 0. */
 double handles_add(handles *self, moth_tensor *tensor, uint32_t scope);
-/* Marks the newest tensor as unowned, if it is in a scope that has not had too many such. Says whether it
- * did. */
-bool handles_disown_newest(handles *self);
+/* Marks a new tensor as unowned, if it is in a scope that has not had too many such. Says whether it did. */
+bool handles_disown(handles *self, uint32_t index);
 
 void handles_free(handles *self, uint32_t index);
 /* The tensor's Lua object must be in the table of owners. */

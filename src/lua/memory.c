@@ -11,13 +11,24 @@ static bool may_collect(lua_State *L, const bridge *self) {
     return !self->manual_gc && lua_gc(L, LUA_GCISRUNNING, 0); /* a step would restart a stopped collector */
 }
 
+/* Has Lua see that the sweep is due to run. A finalizer that failed, as on a full stack, would have ended it.
+ */
+static void arm_sweep(lua_State *L, bridge *self) {
+    self->unclaimed = 0;
+    lua_getfield(L, UP_SHARED, "arm_sweep");
+    lua_call(L, 0, 0);
+}
+
 void memory_pace(lua_State *L, bridge *self) {
     int64_t in_use = pool_in_use(self->context->pool);
     double grown = (double)(in_use - self->paced_at), heap = 1024.0 * lua_gc(L, LUA_GCCOUNT, 0);
     double share = grown / (4 * heap > CYCLE_BYTES ? 4 * heap : CYCLE_BYTES);
     self->paced_at = in_use;
-    if (may_collect(L, self)) /* a step ends with its cycle, and one of twice the heap always gets there */
-        lua_gc(L, LUA_GCSTEP, (int)((share < 2 ? share : 2) * heap / 1024) + 1);
+    if (!may_collect(L, self))
+        return;
+    arm_sweep(L, self);
+    /* a step ends with its cycle, and one of twice the heap always gets there */
+    lua_gc(L, LUA_GCSTEP, (int)((share < 2 ? share : 2) * heap / 1024) + 1);
 }
 
 /* The mark comes down late, so that a frame which makes and frees the same bytes does not drive the
@@ -28,9 +39,10 @@ void memory_note_freed(bridge *self) {
         self->paced_at = highest;
 }
 
-bool memory_collect(lua_State *L, const bridge *self) {
+bool memory_collect(lua_State *L, bridge *self) {
     if (!may_collect(L, self))
         return false;
+    arm_sweep(L, self);
     lua_gc(L, LUA_GCCOLLECT, 0);
     return true;
 }
@@ -49,7 +61,7 @@ static void free_if_collected(lua_State *L, handles *all, uint32_t index) {
 static int sweep(lua_State *L) {
     bridge *self = lua_touserdata(L, UP_BRIDGE);
     for (int index = self->handles.count - 1; index > 0; index--) {
-        if ((uint32_t)index != self->handles.newest)
+        if ((uint32_t)index != self->unclaimed)
             free_if_collected(L, &self->handles, (uint32_t)index);
     }
     if (self->context)
@@ -84,10 +96,28 @@ static int outlives(lua_State *L) {
     return 1;
 }
 
+/* Whether a new tensor may outlive the scope of one that it holds: that is neither its own scope, nor one
+ * around it in the same coroutine. */
+bool ffi_may_outlive(void *state, double holder, double held) {
+    const bridge *self = state;
+    if (!handles_get(&self->handles, holder) || !handles_get(&self->handles, held))
+        return false;
+    uint32_t own = self->handles.slots[handle_index(holder)].scope;
+    uint32_t other = self->handles.slots[handle_index(held)].scope;
+    const track *top = self->context->blocks.top;
+    if (!other || other == own)
+        return false;
+    for (int i = 0; own && i < top->depth; i++) {
+        if (top->frames[i].scope == other)
+            return false;
+    }
+    return true;
+}
+
 static int report(lua_State *L) {
     bridge *self = bridge_of(L);
-    if (self->handles.newest)
-        free_if_collected(L, &self->handles, self->handles.newest);
+    if (self->unclaimed && lua_gc(L, LUA_GCISRUNNING, 0))
+        free_if_collected(L, &self->handles, self->unclaimed);
     moth_memory used = moth_memory_used(self->context);
     const int64_t counts[] = {used.tensors, used.bytes, used.peak_bytes, used.allocations};
     for (int i = 0; i < 4; i++)

@@ -33,8 +33,10 @@ static int close_bridge(lua_State *L) {
 
 static bridge *push_bridge(lua_State *L) {
     bridge *self = lua_newuserdata(L, sizeof *self);
-    *self = (bridge){0};
-    lua_createtable(L, 0, 1);
+    *self = (bridge){.thread = L};
+    lua_createtable(L, 1, 1);
+    lua_pushthread(L);
+    lua_rawseti(L, -2, 1);
     lua_pushcfunction(L, close_bridge);
     lua_setfield(L, -2, "__gc");
     lua_setmetatable(L, -2);

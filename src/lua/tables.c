@@ -18,7 +18,7 @@ typedef struct filler {
 
 /* Starts an error about the value at `depth` on the path. */
 static moth_status fail_at(const filler *self, int depth) {
-    context_fail(self->bridge->context, "tensor: data");
+    context_report(self->bridge->context, "tensor: data");
     for (int d = 0; d < depth; d++)
         context_explain(self->bridge->context, "[%d]", self->path[d]);
     return MOTH_ERROR;
@@ -105,7 +105,7 @@ static moth_status convert(lua_State *L, bridge *self, moth_value *result) {
     const moth_device *host = device_default();
     moth_tensor *numbers = tensor_new(self->context->pool, host, MOTH_FLOAT64, shape.ndim, shape.shape);
     if (!numbers) {
-        context_fail(self->context, "tensor: out of memory for %s elements", SHAPE_OF(&shape));
+        context_report(self->context, "tensor: out of memory for %s elements", SHAPE_OF(&shape));
         return MOTH_NO_MEMORY;
     }
     filler work = {L, self, numbers, MOTH_FLOAT32, numbers->data, numbers->numel > 0};

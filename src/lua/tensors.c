@@ -10,7 +10,7 @@ enum {
     FLAG_ABOVE_AUTOGRAD = 4,
     FLAG_REVOKED = 8,
     FLAG_HAS_DATA = 16,
-    FLAG_APART = 32
+    FLAG_UNRECORDED = 32
 };
 static const double FREED = -1, NO_MEMORY = -2;
 
@@ -18,14 +18,8 @@ static int flags_of(const bridge *self, const tensor *which) {
     place autograd = {.anchor = self->context->autograd};
     bool above = which->wrapper && place_compare(dispatch_place_of(self->context, which), autograd) > 0;
     return which->public.contiguous * FLAG_CONTIGUOUS + tensor_is_outdated(which) * FLAG_OUTDATED +
-           above * FLAG_ABOVE_AUTOGRAD + which->storage->revoked * FLAG_REVOKED +
-           (which->public.data != NULL) * FLAG_HAS_DATA;
-}
-
-/* Whether a new tensor may be outside an open scope: it is in none, or in one that a coroutine opened. */
-static bool is_apart(const bridge *self, double handle) {
-    const blocks *state = &self->context->blocks;
-    return !self->handles.slots[handle_index(handle)].scope || state->now.owner != &state->main;
+           above * FLAG_ABOVE_AUTOGRAD + which->unrecorded * FLAG_UNRECORDED +
+           which->storage->revoked * FLAG_REVOKED + (which->public.data != NULL) * FLAG_HAS_DATA;
 }
 
 double ffi_inspect(void *state, double handle, int question) {
@@ -43,7 +37,7 @@ double ffi_inspect(void *state, double handle, int question) {
     case ASK_VERSION:
         return (double)tensor_of(x)->storage->version;
     case ASK_FLAGS:
-        return flags_of(self, tensor_of(x)) + is_apart(self, handle) * FLAG_APART;
+        return flags_of(self, tensor_of(x));
     case ASK_BACKEND:
         return x->device->backend->index;
     default:
@@ -77,7 +71,7 @@ double ffi_wrap(void *state, void *key_box, double handle) {
     moth_context *context = self->context;
     place at = above(context, dispatch_place_of_key(context, wrapper), tensor_of(inner));
     moth_tensor *made = tensor_wrapper(context->pool, inner, inner, wrapper, at);
-    return made ? handles_add(&self->handles, made, context->blocks.now.scope) : NO_MEMORY;
+    return made ? bridge_add(self, made) : NO_MEMORY;
 }
 
 /* Ranks a wrapper tensor above one that it holds. */
@@ -238,6 +232,7 @@ static int mark_written(lua_State *L) {
 static int mark_grad(lua_State *L) {
     tensor *x = values_check_tensor(L, bridge_of(L), 1, "requires_grad_");
     x->requires_grad = lua_toboolean(L, 2);
+    x->unrecorded = false;
     x->detached &= !x->requires_grad;
     x->storage->epoch += lua_toboolean(L, 3);
     x->epoch = x->storage->epoch;

@@ -98,6 +98,10 @@ moth_status tracks_update(lua_State *L, bridge *self) {
 }
 
 moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered) {
+    /* The Lua code around a frame's pcall must not be the one to overflow the stack, or the frame would stay.
+     */
+    enum { HEADROOM = 160 };
+    luaL_checkstack(L, HEADROOM, "entering a block or a handler");
     track *current = push_track(L, self);
     lua_pushinteger(L, current->depth);
     MOTH_TRY(tracks_update(L, self));
@@ -149,13 +153,14 @@ static int enter_unscoped(lua_State *L) {
 /* Returns what leave takes, and the scope. */
 static int enter_scope(lua_State *L) {
     bridge *self = bridge_of(L);
+    enter(L, self, (frame){FRAME_SCOPE});
+    blocks *state = &self->context->blocks;
     uint32_t scope = handles_open_scope(&self->handles);
-    if (!scope)
+    if (!scope) {
+        blocks_leave(state, state->top, state->top->depth - 1);
         return BRIDGE_NO_MEMORY(L, self);
-    if (tracks_enter(L, self, &(frame){FRAME_SCOPE, scope}) != MOTH_OK) {
-        handles_close_scope(&self->handles, scope);
-        return bridge_raise(L);
     }
+    blocks_name_scope(state, scope);
     lua_pushinteger(L, scope);
     return 3;
 }

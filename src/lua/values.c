@@ -314,7 +314,7 @@ moth_status values_push(lua_State *L, bridge *self, const moth_value *value) {
         moth_tensor_release(value->tensor);
         return context_no_memory(self->context);
     }
-    double handle = handles_add(&self->handles, value->tensor, self->context->blocks.now.scope);
+    double handle = bridge_add(self, value->tensor);
     lua_createtable(L, 0, 1);
     lua_pushvalue(L, UP_HANDLE_NAME);
     lua_pushnumber(L, handle);

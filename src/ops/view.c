@@ -223,6 +223,7 @@ static moth_status detach(moth_call *call) {
     layout where = tensor_layout(call->args[0].tensor);
     MOTH_TRY(call_output_view(call, call->args[0].tensor, &where));
     tensor_of(call->results[0].tensor)->detached = true;
+    tensor_of(call->results[0].tensor)->unrecorded = false;
     return MOTH_OK;
 }
 

@@ -1,7 +1,6 @@
 --- The built-in reductions, products, activations and losses that are made of other ops.
 local errors = require("moth.internal.errors")
 local library = require("moth.internal.library")
-local moth = require("moth")
 
 jit.off(true, true) -- each caller would take a copy of a composite into the trace cache, and gain little
 
@@ -87,13 +86,13 @@ local function cross_entropy(x, target, reduction)
   end
   local scores = x:log_softmax(dim)
   target:one_hot(classes) -- refuses a negative class, which gather would count from the end
-  return reduced(-scores:gather(dim, target:unsqueeze(dim)):squeeze(dim), reduction)
+  return reduced(scores:gather(dim, target:unsqueeze(dim)):squeeze(dim):neg(), reduction)
 end
 
 local function mse_loss(x, target, reduction)
-  local error = x - target
-  check_float(error)
-  return reduced(error:square(), reduction)
+  local difference = x:sub(target)
+  check_float(difference)
+  return reduced(difference:square(), reduction)
 end
 
 local function adam_step(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay)

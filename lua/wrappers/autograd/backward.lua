@@ -1,9 +1,11 @@
 --- The backward pass. It changes nothing until every gradient is known, so an error loses nothing.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local is_freed = require("moth.internal.tensor").is_freed
 local moth = require("moth")
 local scope = require("moth.internal.scope")
+local tensor = require("moth.internal.tensor")
+
+local deep_version, is_freed = tensor.deep_version, tensor.is_freed
 
 --- Stands in for a saved tensor that has changed. A rule may ask for its shape, and fails if it uses its values.
 local Changed = moth.wrapper({
@@ -22,7 +24,7 @@ local Changed = moth.wrapper({
 local function saved(node)
   local function checked(t)
     local version = node.versions[t]
-    if not version or version == t:version() then return t end
+    if not version or version == deep_version(t) then return t end
     return Changed:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }, { op_name = node.name })
   end
   local changed = false
@@ -30,10 +32,10 @@ local function saved(node)
     if is_freed(t) then
       errors.raise("backward: a tensor that %s saved was freed; keep() it, or do not free() it", node.name)
     end
-    changed = changed or t:version() ~= version
+    changed = changed or deep_version(t) ~= version
   end
-  if changed then return moth.map(node.call, checked), moth.map(node.result, checked) end
-  return node.call, node.result
+  if changed then return moth.map(assert(node.call), checked), moth.map(node.result, checked) end
+  return assert(node.call), node.result
 end
 
 --- The gradients of a node's outputs, arranged like its result. An output that was not used has zeros.
@@ -114,13 +116,16 @@ end
 local function propagate(node, gradients)
   local call, out = saved(node)
   local grad = arranged(node, gradients[node])
-  local last_arg, given
+  local version, last_arg, given = moth.is_tensor(grad) and grad:version(), nil, nil
   for _, edge in ipairs(node.edges) do
     local name = call.op.args[edge.arg].name --[[@as string]]
     local rule = node.rules and node.rules[name]
-    if not rule then errors.raise("backward: %s has no derivative for '%s'", node.name, name) end
+      or errors.raise("backward: %s has no derivative for '%s'", node.name, name)
     if edge.arg ~= last_arg then
       last_arg, given = edge.arg, rule(grad, out, unpack(call, 1, call.n))
+    end
+    if version and grad:version() ~= version then
+      errors.raise("backward: the rule of %s for '%s' wrote to its gradient, which others may share", node.name, name)
     end
     local gradient = fitted(edge.item and errors.is_table(given) and given[edge.item] or given, edge.input, node, name)
     local totals = gradients[edge.node] or {}
@@ -136,6 +141,7 @@ end
 local function accumulate(leaves, gradients)
   local firsts = {}
   for i, leaf in ipairs(leaves) do
+    if leaf.grad and is_freed(leaf.grad) then errors.raise("backward: the .grad of a leaf was freed; set it to nil") end
     firsts[i] = not leaf.grad and gradients[leaf._node][1]:clone()
   end
   for i, leaf in ipairs(leaves) do

@@ -4,7 +4,7 @@
 local entries = require("moth.internal.entries")
 local moth = require("moth")
 
-local is_tensor, where = moth.is_tensor, moth.where
+local is_tensor, where, INF = moth.is_tensor, moth.where, math.huge
 
 ---@type table<string, table<string, function>|false>
 local derivatives = {}
@@ -64,7 +64,10 @@ for name, rule in entries({
   elu = function(grad, _, x, alpha) return where(x:le(0), grad * alpha * x:exp(), grad) end,
   gelu = function(grad, _, x, approximate) return grad * gelu_slope(x, approximate) end,
   silu = function(grad, out, x) return grad * (out + x:sigmoid() * (1 - out)) end,
-  softplus = function(grad, _, x, beta, limit) return where((x * beta):gt(limit), grad, grad * (x * beta):sigmoid()) end,
+  softplus = function(grad, _, x, beta, threshold)
+    local z = x * beta
+    return where(z:gt(threshold), grad, grad * z:sigmoid())
+  end,
   sign = zero,
   floor = zero,
   ceil = zero,
@@ -132,9 +135,9 @@ derivatives.where = {
   b = function(grad, _, condition) return where(condition, 0, grad) end,
 }
 derivatives.clamp = {
-  x = function(grad, _, x, min, max) return where(x:ge(min or -math.huge):logical_and(x:le(max or math.huge)), grad, 0) end,
-  min = function(grad, _, x, min, max) return where(x:lt(min):logical_and(min:le(max or math.huge)), grad, 0) end,
-  max = function(grad, _, x, min, max) return where(x:gt(max):logical_or(max:lt(min or -math.huge)), grad, 0) end,
+  x = function(grad, _, x, min, max) return where(x:ge(min or -INF):logical_and(x:le(max or INF)), grad, 0) end,
+  min = function(grad, _, x, min, max) return where(x:lt(min):logical_and(min:le(max or INF)), grad, 0) end,
+  max = function(grad, _, x, min, max) return where(x:gt(max):logical_or(max:lt(min or -INF)), grad, 0) end,
 }
 derivatives.lerp = {
   a = function(grad, _, _, _, weight) return grad * (1 - promoted(weight, grad)) end,

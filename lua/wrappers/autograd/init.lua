@@ -1,5 +1,6 @@
 --- Reverse-mode gradients. The key `autograd` gets each call with a tensor that requires grad, and records it in a
 --- node; `backward` walks the nodes. A gradient is right, or it is an error.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local keys = require("moth.internal.keys")
@@ -58,7 +59,7 @@ local OUTDATED = "was changed through another view of its storage, and autograd 
 ---@return boolean
 local function note_input(node, t, arg, item)
   if not is_tensor(t) then return false end
-  node.versions[t] = t:version()
+  node.versions[t] = tensor.deep_version(t)
   local history = rawget(t, "_node")
   if history then
     node.edges[#node.edges + 1] = { node = history, output = rawget(t, "_output"), input = t, arg = arg, item = item }
@@ -120,7 +121,9 @@ local function write_targets(call)
     collect_outputs(call[i], targets)
   end
   for _, t in ipairs(targets) do
-    if is_of_leaf(t) then
+    if tensor.is(t, "unrecorded", call.op.name) then
+      call:error("cannot write to a view that was made under no_grad, of a tensor that requires grad; use moth.no_grad")
+    elseif is_of_leaf(t) then
       call:error("cannot write to a leaf that requires grad, or to a view of one; use moth.no_grad")
     end
   end
@@ -129,7 +132,7 @@ end
 
 ---@param t moth.Tensor
 ---@param versions table<moth.Tensor, integer>
-local function note_version(t, versions) versions[t] = t:version() end
+local function note_version(t, versions) versions[t] = tensor.deep_version(t) end
 
 ---@param node moth.Node
 ---@param written boolean
@@ -142,7 +145,9 @@ local function attach(node, written)
     if written then
       scope.note_holder(t)
     else
-      scope.note_maker(t)
+      for input in entries(node.versions) do
+        scope.note_link(t, input)
+      end
     end
   end
   transform(node.result, note_version, node.versions)

@@ -26,7 +26,6 @@ local moth = {
   with = blocks.with,
   without = blocks.without,
   map = call.map,
-  explain = require("moth.internal.explain").explain,
 
   library = library.open,
   ops = library.namespaces,
@@ -58,6 +57,11 @@ require("moth.internal.composites.shapes")
 require("moth.internal.composites.maths")
 
 local autograd = require("moth.wrappers.autograd")
+
+--- Lists the layers that a call would reach if each forwarded it, the highest first.
+---@param name string
+---@return moth.Explanation[]
+function moth.explain(name, ...) return require("moth.internal.explain").explain(name, ...) end
 
 --- Calls `fn` without recording gradients, and returns its results.
 ---@param fn function

@@ -16,7 +16,7 @@ static bool reaches_autograd(place at) {
 
 /* Takes `which` out of the included keys, and leaves room for one more. Other outlooks may share the slice,
  * so the rest are copied. */
-static bool copy_without(blocks *self, outlook *view, const key *which) {
+__attribute__((noinline)) static bool copy_without(blocks *self, outlook *view, const key *which) {
     if (!ARRAY_RESERVE(self->places, self->place_capacity, view->end + view->count + 1))
         return false;
     int count = 0;
@@ -61,24 +61,25 @@ static bool enter_handler(blocks *self, outlook *view, const frame *entered) {
     return entered->at.lift == 0 || view->count == 0 || copy_without(self, view, entered->key);
 }
 
-/* Computes the outlook above a frame from the one below it. */
-static bool apply(blocks *self, const track *owner, frame *entered, outlook view) {
+/* Computes the outlook above a frame from `self->now`, the one below it. */
+static bool apply(blocks *self, const track *owner, frame *entered) {
+    outlook *view = &entered->above;
     bool done = true;
-    view.height++;
+    *view = self->now;
+    view->height++;
     if (entered->kind >= FRAME_HANDLER) {
-        done = enter_handler(self, &view, entered);
+        done = enter_handler(self, view, entered);
     } else if (entered->resumed) {
-        done = set_included(self, &view, entered->key, true);
+        done = set_included(self, view, entered->key, true);
     } else {
-        if (view.owner != owner) /* a coroutine with a block of its own is outside its resumer's scopes */
-            view.scope = 0;
-        view.owner = owner;
+        if (view->owner != owner) /* a coroutine with a block of its own is outside its resumer's scopes */
+            view->scope = 0;
+        view->owner = owner;
         if (entered->kind == FRAME_SCOPE)
-            view.scope = entered->scope;
+            view->scope = entered->scope;
         else
-            done = set_included(self, &view, entered->key, entered->kind == FRAME_INCLUDE);
+            done = set_included(self, view, entered->key, entered->kind == FRAME_INCLUDE);
     }
-    entered->above = view;
     return done;
 }
 
@@ -134,7 +135,7 @@ static bool refresh_track(blocks *self, track *which) {
         int height = each->at.height ? find_height(self, which, i, each->at.anchor) : 0;
         if (height)
             each->at.height = height;
-        if (!apply(self, which, each, self->now))
+        if (!apply(self, which, each))
             return false;
         self->now = each->above;
     }
@@ -179,7 +180,7 @@ bool blocks_push(blocks *self, track *current, const frame *entered) {
         return false;
     frame *added = &current->frames[current->depth];
     *added = *entered;
-    if (!apply(self, current, added, self->now))
+    if (!apply(self, current, added))
         return false;
     key_retain(added->key);
     key_retain(added->at.anchor);

@@ -61,7 +61,7 @@ end
 ---@return moth.Call call which so stays on the stack, where an error finds the composite's name
 function dispatch.expand(call) return composites[getmetatable(call).id](nil, call), call end
 
---- Calls a handler and leaves its frame. Returns the result, and whether that is a live tensor.
+--- Calls a handler and leaves its frame. Returns the result, and whether that needs no more work.
 ---
 --- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
 --- a trace can stop. Other traces then jump to this function's instead of each taking a copy of the handler.
@@ -71,7 +71,7 @@ function dispatch.expand(call) return composites[getmetatable(call).id](nil, cal
 ---@param layer moth.Layer|false unless it is a composite
 ---@param details moth.OpDetails
 ---@return any result
----@return boolean is_live
+---@return boolean is_usual
 local function attempt(handler, first, call, layer, details, track, depth)
   local a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
   local result = handler(first, call)
@@ -79,7 +79,10 @@ local function attempt(handler, first, call, layer, details, track, depth)
     local own = result == a or result == b or result == c or (details.many_tensors and results.is_among(call, result))
     if own then result = results.distinct(result, layer) end
   end
-  return result, (leave(track, depth, type(result) == "table" and rawget(result, "_handle")))
+  local usual = details.returns_new_tensor
+    and not (layer and layer.kind == "backend")
+    and getmetatable(result) == Tensor
+  return result, (leave(track, depth, usual and result._handle))
 end
 
 --- Runs the script that C chose, in the frame that C entered for it.
@@ -90,18 +93,19 @@ end
 ---@return any
 local function run(call, details, layer, route, track, depth)
   local written = details.written_args and writes.note(call, layer)
-  local ok, result, is_live
+  local ok, result, is_usual
   if route == COMPOSITE then
-    ok, result, is_live = pcall(attempt, dispatch.expand, call, call, false, details, track, depth)
+    ok, result, is_usual = pcall(attempt, dispatch.expand, call, call, false, details, track, depth)
   else
     local handler = route == FALLBACK and layer.fallback or layer.handlers[details.id]
-    ok, result, is_live = pcall(attempt, handler, layer.key, call, layer, details, track, depth)
+    ok, result, is_usual = pcall(attempt, handler, layer.key, call, layer, details, track, depth)
   end
+  if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short
   if not ok then
     leave(track, depth)
     error(result, 0)
   end
-  if not (is_live and details.returns_tensor) then results.check(details, result, layer, route == COMPOSITE) end
+  results.check(details, result, layer, route == COMPOSITE)
   if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(details.result_types, result) end
   if written then result = writes.restore(details, written, result, route ~= COMPOSITE and layer.kind ~= "mode") end
   return result

@@ -55,7 +55,6 @@ local function descend(call, found)
   end)
 end
 
---- Lists the layers that a call would reach if each forwarded it, the highest first.
 ---@param name string
 ---@return moth.Explanation[]
 function explain.explain(name, ...)

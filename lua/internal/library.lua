@@ -280,4 +280,9 @@ function library.define_builtins(overloads)
   end
 end
 
+-- As in ops.lua, start-up is not worth compiling.
+for _, fn in ipairs({ publish, library.publish_builtins, library.define_builtins, dispatch.entry }) do
+  jit.off(fn)
+end
+
 return library

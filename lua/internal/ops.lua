@@ -124,6 +124,9 @@ function ops.add(outline)
   return family
 end
 
+-- What runs once for each op at start-up would take longer to compile than to run, and use the host's trace cache.
+jit.off(true)
+jit.off(ops.add)
 for _, outline in ipairs(foreign.builtin_ops()) do
   ops.add(outline)
 end

@@ -66,11 +66,11 @@ __attribute__((flatten)) double ffi_quick_call(void *state, int id, int kinds, d
         moth_tensor_release(result.tensor);
         return IN_PLACE;
     }
-    double handle = bridge_add(self, result.tensor);
     int64_t limit = context->pool->max_bytes;
-    bool small = tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&
+    bool small = context->blocks.now.scope && tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&
                  (!limit || pool_in_use(context->pool) < limit / 8);
-    return small && handles_disown(&self->handles, handle_index(handle)) ? -handle : handle;
+    double handle = small ? handles_add_unowned(&self->handles, result.tensor, context->blocks.now.scope) : 0;
+    return handle ? -handle : bridge_add(self, result.tensor);
 }
 
 /* Pushes one value: the result, or a list of them. */
@@ -125,7 +125,7 @@ static moth_status hand_over(lua_State *L, bridge *self, const moth_op *op, cons
 
 /* take_pending(forwarding) hands over the call that the FFI entry has just left, as only a lua_CFunction
  * learns which coroutine is running. It returns nothing if a finalizer has called an op in between. */
-static int take_pending(lua_State *L) {
+__attribute__((flatten)) static int take_pending(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = self->pending;
     self->pending = NULL;

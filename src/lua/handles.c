@@ -22,8 +22,7 @@ static inline uint32_t take_slot(handles *self) {
 static inline void give_slot(handles *self, uint32_t index) {
     slot *freed = &self->slots[index];
     freed->tensor = NULL;
-    freed->generation++;
-    if (freed->generation >> GENERATION_BITS == 0) {
+    if (++freed->generation >> GENERATION_BITS == 0) {
         freed->next = self->first_free;
         self->first_free = index;
     }
@@ -54,14 +53,15 @@ double handles_add(handles *self, moth_tensor *tensor, uint32_t scope) {
     return (double)((int64_t)self->slots[index].generation << INDEX_BITS | index);
 }
 
-bool handles_disown(handles *self, uint32_t index) {
+double handles_add_unowned(handles *self, moth_tensor *tensor, uint32_t scope) {
     enum { MOST_UNOWNED = 4096 }; /* after so many, the collector may free a long scope's garbage */
-    slot *newest = &self->slots[index];
-    if (!newest->scope || self->slots[newest->scope].scope == MOST_UNOWNED)
-        return false;
-    self->slots[newest->scope].scope++;
-    newest->unowned = true;
-    return true;
+    if (self->slots[scope].scope == MOST_UNOWNED)
+        return 0;
+    uint32_t index = self->first_free;
+    double handle = handles_add(self, tensor, scope);
+    self->slots[scope].scope++;
+    self->slots[index].unowned = true;
+    return handle;
 }
 
 void handles_free(handles *self, uint32_t index) {

@@ -10,9 +10,9 @@
 enum { INDEX_BITS = 26, GENERATION_BITS = 24 };
 
 typedef struct slot {
-    moth_tensor *tensor;                       /* NULL in a free slot, and in a scope's own */
-    uint32_t generation : GENERATION_BITS + 1; /* from 1 */
-    uint32_t unowned : 1;    /* its Lua object is not in the table of owners, so only its scope frees it */
+    moth_tensor *tensor;     /* NULL in a free slot, and in a scope's own */
+    uint32_t generation;     /* from 1 */
+    bool unowned;            /* its Lua object is not in the table of owners, so only its scope frees it */
     uint32_t scope;          /* in a scope's own slot: how many unowned tensors the scope has had */
     uint32_t previous, next; /* `next` also links the free slots */
 } slot;
@@ -48,8 +48,9 @@ static inline bool handles_reserve(handles *self) {
 
 /* After handles_reserve. Takes over the reference; `scope` may be 0. */
 double handles_add(handles *self, moth_tensor *tensor, uint32_t scope);
-/* Marks a new tensor as unowned, if it is in a scope that has not had too many such. Says whether it did. */
-bool handles_disown(handles *self, uint32_t index);
+/* The same for an unowned tensor, in a scope. Gives 0, and adds nothing, if the scope has had too many such.
+ */
+double handles_add_unowned(handles *self, moth_tensor *tensor, uint32_t scope);
 
 void handles_free(handles *self, uint32_t index);
 /* The tensor's Lua object must be in the table of owners. */

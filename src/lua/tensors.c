@@ -60,7 +60,7 @@ static place above(const moth_context *context, place own, const tensor *held) {
 }
 
 /* Gives the handle of a wrapper tensor like `handle`. `key_box` is the userdata of the wrapper's key. */
-double ffi_wrap(void *state, void *key_box, double handle) {
+__attribute__((flatten)) double ffi_wrap(void *state, void *key_box, double handle) {
     bridge *self = state;
     key *wrapper = *(key **)key_box;
     const moth_tensor *inner = handles_get(&self->handles, handle);

@@ -79,9 +79,7 @@ static int distance_to(lua_State *thread, lua_State *L) {
     return thread ? distance : MORE_THAN_LUA_NESTS;
 }
 
-moth_status tracks_update(lua_State *L, bridge *self) {
-    if (tracks_are_current(self))
-        return MOTH_OK;
+__attribute__((noinline)) static moth_status rebuild_chain(lua_State *L, bridge *self) {
     blocks *state = &self->context->blocks;
     state->top = &state->main;
     for (track *each = state->open; each; each = each->next) {
@@ -95,6 +93,10 @@ moth_status tracks_update(lua_State *L, bridge *self) {
         *link = each;
     }
     return blocks_refresh(state) ? MOTH_OK : context_no_memory(self->context);
+}
+
+moth_status tracks_update(lua_State *L, bridge *self) {
+    return tracks_are_current(self) ? MOTH_OK : rebuild_chain(L, self);
 }
 
 moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered) {
@@ -131,7 +133,7 @@ static int resume(lua_State *L) {
 }
 
 /* leave(track, depth, result) says whether `result` is the handle of a live tensor. */
-static int leave(lua_State *L) {
+__attribute__((flatten)) static int leave(lua_State *L) {
     bridge *self = bridge_of(L);
     unwind(self, track_at(L, self), (int)lua_tointeger(L, 2));
     lua_pushboolean(L, handles_get(&self->handles, lua_tonumber(L, 3)) != NULL);

@@ -116,7 +116,8 @@ end
 local function propagate(node, gradients)
   local call, out = saved(node)
   local grad = arranged(node, gradients[node])
-  local version, last_arg, given = moth.is_tensor(grad) and grad:version(), nil, nil
+  local version = moth.is_tensor(grad) and grad:version()
+  local last_arg, given
   for _, edge in ipairs(node.edges) do
     local name = call.op.args[edge.arg].name --[[@as string]]
     local rule = node.rules and node.rules[name]

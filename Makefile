@@ -12,6 +12,7 @@ CFLAGS ?= -O3 -g
 # A small op crosses many files, so the library is optimised as a whole. Other compilers than GCC need LTO= here.
 LTO ?= -flto=auto
 PKG_CONFIG ?= pkg-config
+HOST_CC ?= $(CC)
 OBJCOPY ?= objcopy
 JOBS ?= $(shell nproc)
 
@@ -63,10 +64,14 @@ $(LOOP_OBJECTS): $(BUILD)/objects/loops-%.o: backends/cpu/loops.c Makefile | req
 
 $(BUILD)/objects/backends/cpu/blas.o: CPPFLAGS += -DBLAS_PATH='"$(BLAS_FOLDER:/=)/libopenblas.so.0"'
 
-$(BUILD)/objects/scripts.o: $(SCRIPTS) $(sort $(dir $(SCRIPTS))) tools/embed.sh | requirements
+$(BUILD)/objects/embed: tools/embed.c | requirements
 	@mkdir -p $(@D)
+	@echo 'CC $<'
+	@$(HOST_CC) $(LANGUAGE) $(WARNINGS) $< $(LUAJIT_LIBS) -o $@
+
+$(BUILD)/objects/scripts.o: $(BUILD)/objects/embed $(SCRIPTS) $(sort $(dir $(SCRIPTS)))
 	@echo 'EMBED lua/'
-	@tools/embed.sh $(SCRIPTS) >$(@:.o=.c)
+	@$< $(SCRIPTS) >$(@:.o=.c)
 	@$(COMPILE) -c $(@:.o=.c) -o $@
 
 # One library serves C hosts and Lua. Its references to Lua are weak, so it needs LuaJIT only where the host has it.

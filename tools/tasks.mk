@@ -30,7 +30,7 @@ test-luajit:
 # Shows that the portable path builds for 64-bit Arm. It runs nothing.
 test-arm:
 	@tools/setup.sh test-arm $(TOOLS)
-	@$(SUBMAKE) $(BUILD)/arm/libmoth.so BUILD=$(BUILD)/arm CC=aarch64-linux-gnu-gcc \
+	@$(SUBMAKE) $(BUILD)/arm/libmoth.so BUILD=$(BUILD)/arm HOST_CC=$(CC) CC=aarch64-linux-gnu-gcc \
 		OBJCOPY=aarch64-linux-gnu-objcopy CFLAGS='-O2 -Werror'
 
 run-tests: all $(TEST_PROGRAMS)
@@ -47,7 +47,7 @@ bench:
 	@$(SUBMAKE) -s all
 	@$(BUILD)/moth bench/run.lua $(BUILD)/moth $(TOOLS)/torch/bin/python $(ONLY)
 
-C_FILES = $(shell find src backends tests -name '*.[ch]')
+C_FILES = $(shell find src backends tests tools -name '*.[ch]')
 LUA_FOLDERS := lua spec examples bench
 
 lint:

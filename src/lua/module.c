@@ -125,8 +125,11 @@ static int open_native(lua_State *L) {
     return 1;
 }
 
+/* Bytecode spares start-up the parser. A LuaJIT that is unlike the one that built it refuses it, and gets the
+ * text. */
 static int run_script(lua_State *L, const script *which) {
-    if (luaL_loadbuffer(L, (const char *)which->text, which->size, which->chunk_name) != 0)
+    if (luaL_loadbuffer(L, (const char *)which->bytecode, which->bytecode_size, which->chunk_name) != 0 &&
+        luaL_loadbuffer(L, (const char *)which->text, which->text_size, which->chunk_name) != 0)
         return lua_error(L);
     lua_call(L, 0, 1);
     return 1;

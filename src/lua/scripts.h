@@ -1,4 +1,4 @@
-/* The Lua modules that are built into the library. tools/embed.sh writes the table. */
+/* The Lua modules that are built into the library. tools/embed.c writes the table. */
 #ifndef MOTH_SCRIPTS_H
 #define MOTH_SCRIPTS_H
 
@@ -6,8 +6,8 @@
 
 typedef struct script {
     const char *module, *chunk_name;
-    const unsigned char *text;
-    size_t size;
+    const unsigned char *text, *bytecode;
+    size_t text_size, bytecode_size;
 } script;
 
 /* Ends with an empty row. */

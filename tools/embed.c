@@ -1,0 +1,65 @@
+/* usage: embed lua/FILE.lua...
+ * Prints the C source of the table in src/lua/scripts.h. It runs on the machine that builds. */
+#include <lauxlib.h>
+#include <lua.h>
+#include <stdio.h>
+#include <string.h>
+
+static int print_bytes(lua_State *L, const void *bytes, size_t size, void *total) {
+    (void)L;
+    for (size_t i = 0; i < size; i++)
+        printf("%d,%s", ((const unsigned char *)bytes)[i], i % 32 == 31 ? "\n" : "");
+    *(size_t *)total += size;
+    return 0;
+}
+
+/* Pushes the file's text, or gives NULL. */
+static const char *push_file(lua_State *L, const char *path, size_t *size) {
+    FILE *file = fopen(path, "rb");
+    if (!file)
+        return NULL;
+    luaL_Buffer text;
+    luaL_buffinit(L, &text);
+    for (int c; (c = getc(file)) != EOF;)
+        luaL_addchar(&text, c);
+    luaL_pushresult(&text);
+    int failed = ferror(file);
+    return fclose(file) == 0 && !failed ? lua_tolstring(L, -1, size) : NULL;
+}
+
+/* Prints the row for lua/x/y.lua or lua/x/y/init.lua, the module moth.x.y. Returns NULL, or what went wrong.
+ */
+static const char *print_row(lua_State *L, const char *path) {
+    size_t size, text_size = 0, bytecode_size = 0;
+    const char *text = push_file(L, path, &size);
+    if (!text || strncmp(path, "lua/", 4) != 0)
+        return "expected a readable file under lua/";
+    const char *chunk_name = lua_pushfstring(L, "=moth/%s", path + 4);
+    const char *module =
+        luaL_gsub(L, luaL_gsub(L, luaL_gsub(L, chunk_name + 1, "/init.lua", ""), ".lua", ""), "/", ".");
+    if (luaL_loadbuffer(L, text, size, chunk_name) != 0)
+        return lua_tostring(L, -1);
+    printf("{\"%s\", \"%s\", (const unsigned char[]){\n", module, chunk_name);
+    print_bytes(L, text, size, &text_size);
+    printf("}, (const unsigned char[]){\n");
+    lua_dump(L, print_bytes, &bytecode_size);
+    printf("}, %zu, %zu},\n", text_size, bytecode_size);
+    return NULL;
+}
+
+int main(int argc, char **argv) {
+    lua_State *L = luaL_newstate();
+    const char *fault = NULL;
+    if (!L)
+        return 1;
+    printf("#include \"lua/scripts.h\"\nconst script embedded_scripts[] = {\n");
+    for (int i = 1; i < argc && !fault; i++) {
+        lua_settop(L, 0);
+        fault = print_row(L, argv[i]);
+        if (fault)
+            fprintf(stderr, "%s: %s\n", argv[i], fault);
+    }
+    printf("{0},\n};\n");
+    lua_close(L);
+    return fault || fflush(stdout) != 0;
+}

@@ -32,7 +32,7 @@ LUAJIT_LIBS = $(shell $(PKG_CONFIG) --libs luajit)
 LANGUAGE = -std=c11 -D_GNU_SOURCE -Isrc $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -ffp-contract=off \
 	-fno-math-errno -fno-trapping-math
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
-COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-interposition -pthread -MMD -MP \
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-interposition -fno-plt -pthread -MMD -MP \
 	$(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) -pthread $(CFLAGS) $(LDFLAGS)
 LIBS := -lm -ldl

@@ -8,11 +8,14 @@ local ROUNDS = 9
 
 -- The title, the work in work.lua and in work.py, and the ratio to reach.
 local ROWS = {
-  { "4-element add, in a scope", "add_scope", "add", 12 },
+  { "4-element add, in a scope", "add scope", "add", 12 },
   { "4-element add, collected", "add", "add", 5 },
-  { "under 1 mode", "one_mode", "one_mode", 10 },
-  { "under 3 modes", "three_modes", "three_modes", 8 },
-  { "through a wrapper", "wrapper", "wrapper", 10 },
+  { "under 1 mode, in a scope", "one_mode scope", "one_mode", 10 },
+  { "under 1 mode, collected", "one_mode", "one_mode", 10 },
+  { "under 3 modes, in a scope", "three_modes scope", "three_modes", 8 },
+  { "under 3 modes, collected", "three_modes", "three_modes", 8 },
+  { "through a wrapper, in a scope", "wrapper scope", "wrapper", 10 },
+  { "through a wrapper, collected", "wrapper", "wrapper", 10 },
   { "JIT off", "add jit-off", "add", 2 },
   { "JIT off, under 1 mode", "one_mode jit-off", "one_mode", 3 },
   { "400 call sites, for each op", "call_sites", "call_sites", 4 },

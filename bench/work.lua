@@ -1,5 +1,5 @@
 -- Times one piece of work on Moth, and prints the best seconds for one repetition. work.py is its twin.
--- usage: moth bench/work.lua NAME [jit-off]
+-- usage: moth bench/work.lua NAME [scope | jit-off]
 local moth = require("moth")
 
 local here = arg[0]:match("^(.*/)") or "./"
@@ -39,11 +39,9 @@ end
 
 local work = {}
 
-function work.add_scope()
-  return best_time(function() moth.scope(adds) end, FRAME)
+function work.add()
+  return best_time(arg[2] == "scope" and function() moth.scope(adds) end or adds, FRAME)
 end
-
-function work.add() return best_time(adds, FRAME) end
 
 ---@param count integer
 ---@return number

@@ -73,7 +73,7 @@ __attribute__((noinline)) static void *take_from_host(pool *self, int64_t size) 
 /* What the collector frees has left the processor's cache by then. This fetches as much as a tensor's header.
  */
 static inline void prefetch(const char *block) {
-    for (int offset = 0; block && offset < 5 << SMALLEST_BITS; offset += 1 << SMALLEST_BITS)
+    for (int offset = 0; block && offset < 6 << SMALLEST_BITS; offset += 1 << SMALLEST_BITS)
         __builtin_prefetch(block + offset, 1);
 }
 

@@ -6,7 +6,7 @@ local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local ops = require("moth.internal.ops")
 
-local getmetatable, setmetatable, type = getmetatable, setmetatable, type
+local getmetatable, setmetatable, rawget, type = getmetatable, setmetatable, rawget, type
 local Tensor = foreign.Tensor
 
 --- The arguments are `call[1]` to `call[call.n]`, in schema order, with defaults filled in.
@@ -86,18 +86,28 @@ local function map_table(value, fn, a, b, seen)
 end
 
 ---@param boxed moth.Call
+---@param copy table
+---@param holds boolean[]
+local function map_rest(boxed, copy, holds, fn, a, b)
+  for i = 5, #holds do
+    copy[i] = boxed[i]
+    if holds[i] then copy[i] = call.transform(boxed[i], fn, a, b) end
+  end
+end
+
+--- The first four arguments are written out, since a loop would keep the handler around it from being compiled.
+---@param boxed moth.Call
 ---@param details moth.OpDetails
 ---@return moth.Call
 local function map_call(boxed, details, fn, a, b)
-  local copy = { boxed[1], boxed[2], boxed[3], boxed[4] }
-  for i = 5, boxed.n do
-    copy[i] = boxed[i]
-  end
-  local positions = details.tensor_args
-  for k = 1, #positions do
-    local i = positions[k]
-    copy[i] = call.transform(boxed[i], fn, a, b)
-  end
+  local transform, holds = call.transform, details.holds_tensors
+  local first, second, third, fourth = rawget(boxed, 1), rawget(boxed, 2), rawget(boxed, 3), rawget(boxed, 4)
+  if holds[1] then first = transform(first, fn, a, b) end
+  if holds[2] then second = transform(second, fn, a, b) end
+  if holds[3] then third = transform(third, fn, a, b) end
+  if holds[4] then fourth = transform(fourth, fn, a, b) end
+  local copy = { first, second, third, fourth }
+  if holds[5] ~= nil then map_rest(boxed, copy, holds, fn, a, b) end
   if details.written_args then copy._written = boxed._written end
   setmetatable(copy, details)
   return copy

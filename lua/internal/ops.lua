@@ -42,6 +42,7 @@ Op.__index = Op
 ---@field id integer
 ---@field op moth.Op
 ---@field tensor_args integer[] the positions of the arguments that can hold tensors
+---@field holds_tensors boolean[] the same, for each argument
 ---@field written_args integer[]?
 ---@field returned_args table<integer, integer> for a result that is a written argument: its position
 ---@field result_types string[] without lists and options
@@ -78,13 +79,15 @@ local ops = {
 ---@return moth.OpDetails
 local function work_out(id)
   local op, outline = foreign.describe_op(id), ops.outlines[id]
-  local details = { id = id, op = op, tensor_args = {}, returned_args = {}, result_types = {}, defaults = {} }
+  local details =
+    { id = id, op = op, tensor_args = {}, holds_tensors = {}, returned_args = {}, result_types = {}, defaults = {} }
   details.is_quick = outline.is_quick
   outline.source, op.source = outline.source or op.source, nil
   op.tags.composite = outline.composite
   local written = {}
   for i, arg in ipairs(op.args) do
-    if arg.base:find("^Tensor") then
+    details.holds_tensors[i] = arg.base:find("^Tensor") ~= nil
+    if details.holds_tensors[i] then
       table.insert(details.tensor_args, i)
       details.many_tensors = details.many_tensors or arg.list or i > 3
     end

@@ -61,6 +61,13 @@ static void free_if_collected(lua_State *L, handles *all, uint32_t index) {
 static int sweep(lua_State *L) {
     bridge *self = lua_touserdata(L, UP_BRIDGE);
     for (int index = self->handles.count - 1; index > 0; index--) {
+        enum { AHEAD = 8 }; /* by now a tensor has left the processor's cache */
+        const tensor *later = tensor_of(self->handles.slots[index > AHEAD ? index - AHEAD : 0].tensor);
+        if (later) {
+            __builtin_prefetch(later, 1);
+            __builtin_prefetch(&later->references, 1);
+            __builtin_prefetch(later + 1, 1);
+        }
         if ((uint32_t)index != self->unclaimed)
             free_if_collected(L, &self->handles, (uint32_t)index);
     }

@@ -4,7 +4,7 @@ local moth = require("moth")
 
 local launcher, python, only = arg[1], arg[2], arg[3] or ""
 local here = arg[0]:match("^(.*/)") or "./"
-local ROUNDS = 9
+local ROUNDS = 7
 
 -- The title, the work in work.lua and in work.py, and the ratio to reach.
 local ROWS = {

@@ -49,8 +49,11 @@ local function try_quick(id, flags, a, b, c, d)
   local pc = kc == TENSOR and (rawget(c, "_handle") or 0) or kc == NUMBER and c or c and 1 or 0
   local pd = kd == TENSOR and (rawget(d, "_handle") or 0) or kd == NUMBER and d or d and 1 or 0
   local outcome = quick_call(state, id, flags + ka + 4 * kb + 16 * kc + 64 * kd, pa, pb, pc, pd)
-  if outcome > SCRIPTED then return (adopt({ _handle = outcome })) end
-  if outcome < 0 then return (setmetatable({ _handle = -outcome }, Tensor)) end
+  if outcome > SCRIPTED or outcome < 0 then
+    local result = { _handle = 0 } -- see Note [Table templates] in tensor.lua
+    result._handle = outcome < 0 and -outcome or outcome
+    return outcome < 0 and setmetatable(result, Tensor) or adopt(result)
+  end
   if outcome == IN_PLACE then return a end
   return nil, outcome == SCRIPTED
 end

@@ -176,7 +176,9 @@ local function wrap_one(inner, layer, fields)
     tensor.reject(inner, "wrap")
     errors.raise("wrap: out of memory")
   end
-  local t = adopt({ _handle = handle, _layer = layer, inner = inner })
+  local t = { _handle = 0, _layer = false, inner = false } -- see Note [Table templates] in tensor.lua
+  t._handle, t._layer, t.inner = handle, layer, inner
+  adopt(t)
   if layer.below_autograd then note_low_holder(t, inner) end
   if fields then set_fields(t, fields) end
   scope.note_link(t, inner)

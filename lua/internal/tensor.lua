@@ -2,6 +2,9 @@
 --
 -- Compiled code may collect a tensor whose handle is still in use. So pass tensors around, and read `_handle` only
 -- on the way into a native function.
+--
+-- Note [Table templates]: in saved bytecode, which the library embeds, a table constructor loses the keys whose
+-- values are not constants, and the table then grows key by key. So hot code starts a tensor from constants.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")

@@ -67,17 +67,24 @@ local function reachable(pending, opened_at, keeping)
   return handles
 end
 
---- The tables among a scope's results, and the tensors from outside that may hold some of its own.
+--- Nil if there is none, so that a scope which returns plain values allocates nothing.
 ---@return table[]?
-local function roots_of(id, ...)
-  local roots
+local function tables_among(...)
+  local tables
   for i = 1, select("#", ...) do
     local value = select(i, ...)
     if type(value) == "table" then
-      roots = roots or {}
-      roots[#roots + 1] = value
+      tables = tables or {}
+      tables[#tables + 1] = value
     end
   end
+  return tables
+end
+
+--- The tables among a scope's results, and the tensors from outside that may hold some of its own.
+---@return table[]?
+local function roots_of(id, ...)
+  local roots = tables_among(...)
   for holder in entries(holders) do
     if tensor.is_freed(holder) then
       holders[holder] = nil
@@ -119,11 +126,8 @@ end
 --- Takes the tensors that the values reach out of their scopes, and returns the values.
 ---@return any ...
 local function keep_all(...)
-  local roots = {}
-  for i = 1, any_open and select("#", ...) or 0 do
-    local value = select(i, ...)
-    if type(value) == "table" then roots[#roots + 1] = value end
-  end
+  local roots = any_open and tables_among(...)
+  if not roots then return ... end
   for _, handle in ipairs(reachable(roots, 0, true)) do
     foreign.keep(handle)
   end

@@ -40,7 +40,8 @@ COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-
 LINK = $(CC) -pthread $(CFLAGS) $(LDFLAGS)
 LIBS := -lm -ldl
 
-SOURCES := $(filter-out %loops.c,$(wildcard src/*.c src/ops/*.c src/lua/*.c backends/*.c backends/cpu/*.c))
+SOURCES := $(filter-out %loops.c,$(wildcard src/*.c src/graph/*.c src/ops/*.c src/lua/*.c backends/*.c \
+	backends/cpu/*.c backends/sparse/*.c))
 SCRIPTS := $(sort $(shell find lua -name '*.lua'))
 LOOPS := $(notdir $(wildcard backends/cpu/*loops.c))
 LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(LOOPS:%.c=$(BUILD)/objects/simd/$(level)/%.o))
@@ -101,5 +102,5 @@ $(BUILD)/libmoth.so: $(LIBRARY)
 $(BUILD)/moth.so: $(BUILD)/libmoth.so
 	@ln -sf libmoth.so $@
 
-include backends/cuda/build.mk tools/tasks.mk tools/native.mk
+include $(sort $(wildcard backends/*/build.mk)) $(sort $(wildcard tools/*.mk examples/*/build.mk))
 -include $(shell find $(BUILD)/objects -name '*.d' 2>/dev/null)

@@ -41,7 +41,23 @@ local moth = {
   clock = foreign.clock,
 }
 
-local LOADED_ON_USE = { cuda = "moth.cuda", nn = "moth.nn", optim = "moth.optim" }
+--- Each of these modules returns the value of its field.
+local LOADED_ON_USE = {
+  compile = "moth.internal.graph.compile",
+  cuda = "moth.cuda",
+  distributed = "moth.distributed",
+  grad = "moth.wrappers.autograd.grad",
+  graph = "moth.internal.graph",
+  jvp = "moth.wrappers.autograd.jvp",
+  nn = "moth.nn",
+  optim = "moth.optim",
+  reload = "moth.internal.reload",
+  sandbox = "moth.sandbox",
+  testing = "moth.testing",
+  trace = "moth.internal.graph.trace",
+  value_and_grad = "moth.wrappers.autograd.value_and_grad",
+  vmap = "moth.wrappers.batched.vmap",
+}
 setmetatable(moth, {
   __index = function(_, name)
     if not LOADED_ON_USE[name] then return nil end

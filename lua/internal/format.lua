@@ -110,6 +110,8 @@ local function format(t, indent)
   if tensor.is_freed(t) then return "tensor(freed)" end
   if tensor.is(t, "revoked", "print") then return "tensor(revoked)" end
   local layer, inner = rawget(t, "_layer"), rawget(t, "inner")
+  local own = layer and layer.methods.__tostring
+  if own then return (own(t):gsub("\n", "\n" .. (" "):rep(indent))) end
   local name, parts = layer and layer.name or "tensor", {}
   local shown = not layer and t:device() ~= "meta" and t:numel() > 0
   if layer and tensor.is_tensor(inner) then

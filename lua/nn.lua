@@ -8,6 +8,7 @@ local tree = require("moth.internal.nn.tree")
 local nn = { Module = require("moth.internal.nn.module"), Parameter = layer.Parameter, Buffer = layer.Buffer }
 
 nn.isinstance = tree.isinstance
+nn.functional_call = require("moth.internal.nn.functional_call")
 
 for _, group in ipairs({ "containers", "weighted", "norms", "stateless", "losses" }) do
   for name, class in entries(require("moth.internal.nn." .. group)) do

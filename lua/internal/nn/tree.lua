@@ -8,7 +8,9 @@ local moth = require("moth")
 ---@alias moth.nn.Role "parameter"|"buffer"|"transient" a transient is a buffer that is not saved
 
 ---@class moth.nn.Record: metatable
----@field __index table<string, any>
+---@field fields table<string, any>
+---@field __index table|function the fields, but for the time of a `functional_call`
+---@field overrides moth.nn.Override[]?
 ---@field class table
 ---@field names string[] of the fields that have held a module, a parameter or a buffer
 ---@field roles table<string, moth.nn.Role|"child">
@@ -47,7 +49,7 @@ local function assign(module, key, value)
   end
   local role = tree.is_module(value) and "child" or tree.marks[value]
   if role then tree.declare(module, key, role) end
-  record_of(module).__index[key] = moth.is_tensor(value) and value:keep() or value
+  record_of(module).fields[key] = moth.is_tensor(value) and value:keep() or value
 end
 
 ---@param value any
@@ -98,6 +100,8 @@ end
 ---@class moth.nn.Member
 ---@field name string its path from the root
 ---@field value any
+---@field owner moth.nn.Module? of a tensor: the module that has it, as `field`
+---@field field string?
 
 --- Lists a module and all below it, each before its children. One that is shared comes once for each of its names.
 ---@param root moth.nn.Module
@@ -131,7 +135,7 @@ function tree.tensors(root, who, roles, options)
     local record = record_of(module)
     for _, name in ipairs(record.names) do
       if roles[record.roles[name]] and moth.is_tensor(module[name]) then
-        found[#found + 1] = { name = prefix .. name, value = module[name] }
+        found[#found + 1] = { name = prefix .. name, value = module[name], owner = module, field = name }
       end
     end
   end
@@ -176,7 +180,7 @@ end
 local function construct(class, ...)
   local fields = setmetatable({ training = true }, { __index = class })
   local record = { __index = fields, __newindex = assign, __call = call, __tostring = describe }
-  record.class, record.names, record.roles = class, {}, {}
+  record.fields, record.class, record.names, record.roles = fields, class, {}, {}
   local module = setmetatable({}, record)
   module:init(...)
   return module, fields

@@ -54,7 +54,7 @@ for name, rule in entries({
   erf = function(grad, _, x) return grad * (-x * x):exp() * (2 / math.sqrt(math.pi)) end,
   sigmoid = function(grad, out) return grad * out * (1 - out) end,
   leaky_relu = function(grad, _, x, slope) return where(x:gt(0), grad, grad * slope) end,
-  elu = function(grad, _, x, alpha) return where(x:le(0), grad * alpha * x:exp(), grad) end,
+  elu = function(grad, _, x, alpha) return where(x:le(0), grad * alpha * x:clamp(nil, 0):exp(), grad) end,
   silu = function(grad, _, x)
     local gate = x:sigmoid()
     return grad * gate * (1 + x * (1 - gate))
@@ -94,11 +94,13 @@ derivatives.pow = {
   a = function(grad, _, a, b)
     if not is_tensor(b) then return b == 0 and zero(grad) or grad * b * (b == 2 and a or a ^ (b - 1)) end
     a, b = promoted(a, grad), promoted(b, grad)
-    return where(b:eq(0), 0, grad * b * a ^ (b - 1))
+    local flat = b:eq(0):logical_and(a:reciprocal():isfinite():logical_not())
+    return where(flat, 0, grad * b * where(flat, 1, a) ^ (b - 1))
   end,
   b = function(grad, out, a, b)
     a = promoted(a, grad)
-    return where(a:eq(0):logical_and(b:ge(0)), 0, grad * out * a:log())
+    local flat = a:eq(0):logical_and(b:ge(0))
+    return where(flat, 0, grad * out * where(flat, 1, a):log())
   end,
 }
 derivatives.remainder = { a = same, b = function(grad, _, a, b) return -grad * moth.floor_divide(a, b) end }
@@ -182,12 +184,34 @@ local function chosen_extreme(grads, outs, x, dim)
   return blank(grads[1], x):scatter(dim, kept(outs[2], x, dim), kept(grads[1], x, dim))
 end
 
---- The product of the others, without dividing by a zero.
-local function product_of_others(grad, _, x, dims)
-  local is_zero = x:eq(0)
-  local factors = x:masked_fill(is_zero, 1)
-  local other_zeros = is_zero:sum(dims, true) - is_zero:to("int64")
-  return kept(grad, x, dims) * where(other_zeros:eq(0), factors:prod(dims, true) / factors, 0)
+--- For each element of a matrix, the product of the others in its row. It multiplies halves and never divides, so
+--- all its own derivatives are right at a zero too.
+local function others_in_row(x)
+  local count = x:size(2)
+  if count <= 1 then return moth.ones(x:shape(), { dtype = x:dtype(), device = x:device() }) end
+  local half = math.ceil(count / 2)
+  local left, right = x:narrow(2, 1, half), x:slice(2, half + 1):pad({ 0, count % 2 }, "constant", 1)
+  local beyond = others_in_row(left * right)
+  return moth.cat({ beyond * right, beyond * left }, 2):narrow(2, 1, count)
+end
+
+local function inverse_of(order)
+  local inverse = {}
+  for i, dim in ipairs(order) do
+    inverse[dim > 0 and dim or dim + #order + 1] = i
+  end
+  return inverse
+end
+
+local function product_of_others(grad, out, x, dims)
+  if x:numel() == 0 then return blank(grad, x) end
+  local chosen, order = reduced(x, dims), {}
+  for dim = 1, x:ndim() do
+    table.insert(order, chosen[dim] and #order + 1 or 1, dim)
+  end
+  local moved = x:to((grad:dtype() == "float64" or x:dtype() == "float64") and "float64" or "float32"):permute(order)
+  local others = others_in_row(moved:reshape({ out:numel(), -1 })):reshape(moved:shape())
+  return kept(grad, x, dims) * others:permute(inverse_of(order))
 end
 
 derivatives.sum = { x = function(grad, _, x, dims) return kept(grad, x, dims):expand(x:shape()) end }
@@ -217,15 +241,7 @@ for _, name in ipairs({ "view", "reshape", "squeeze", "unsqueeze" }) do
 end
 derivatives.expand = { x = same }
 derivatives.transpose = { x = function(grad, _, _, dim0, dim1) return grad:transpose(dim0, dim1) end }
-derivatives.permute = {
-  x = function(grad, _, _, dims)
-    local inverse = {}
-    for i, dim in ipairs(dims) do
-      inverse[dim > 0 and dim or dim + #dims + 1] = i
-    end
-    return grad:permute(inverse)
-  end,
-}
+derivatives.permute = { x = function(grad, _, _, dims) return grad:permute(inverse_of(dims)) end }
 derivatives.select = {
   x = function(grad, _, x, dim, index)
     local position = moth.full({ 1 }, index, { dtype = "int64", device = x:device() })
@@ -239,9 +255,8 @@ derivatives.slice = {
 }
 derivatives.diagonal = {
   x = function(grad, _, x, offset, dim1, dim2)
-    local result = blank(grad, x)
-    result:diagonal(offset, dim1, dim2):copy_(grad)
-    return result
+    local at = moth.range(1, x:numel(), { device = x:device() }):view(x:shape()):diagonal(offset, dim1, dim2)
+    return blank(grad, x):flatten():index_add(1, at:flatten(), grad:flatten()):view(x:shape())
   end,
 }
 derivatives.copy_ = { x = zero, src = same }
@@ -261,14 +276,13 @@ derivatives.cat = {
 
 --- The source of a scatter may be larger than its index, and then only its leading corner is used.
 local function into_corner(gathered, src)
+  if gathered:numel() == 0 then return blank(gathered, src) end
   if src:numel() == gathered:numel() then return gathered:reshape(src:shape()) end
-  local result = blank(gathered, src)
-  local corner = result
-  for dim = 1, src:ndim() do
-    corner = corner:narrow(dim, 1, gathered:ndim() > 0 and gathered:size(dim) or 1)
+  local corner, widths = gathered:ndim() > 0 and gathered or gathered:unsqueeze(1), {}
+  for back = 1, src:ndim() do
+    widths[2 * back - 1], widths[2 * back] = 0, src:size(-back) - corner:size(-back)
   end
-  corner:copy_(gathered)
-  return result
+  return corner:pad(widths)
 end
 
 --- Reads the gradient at the positions that were written, leaving 0 for a value that a later one overwrote.

@@ -1,0 +1,221 @@
+--- The chain rule: carries gradients back through one node, or through a graph of them.
+local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
+local moth = require("moth")
+local tensor = require("moth.internal.tensor")
+
+local deep_version, is_freed = tensor.deep_version, tensor.is_freed
+
+local chain = {}
+
+--- Stands in for a saved tensor that has changed. A rule may ask for its shape, and fails if it uses its values.
+local Changed = moth.wrapper({
+  name = "changed",
+  fallback = function(self, call)
+    if call.op.tags.factory then return call:decompose() end
+    for _, t in ipairs(call:tensors()) do
+      if self:is(t) then errors.raise("%s needs a tensor that has been changed in place since", t.user) end
+    end
+  end,
+})
+
+---@param node moth.Node
+---@return moth.Call args
+---@return any out
+local function saved(node)
+  local function checked(t)
+    local version = node.versions[t]
+    if not version or version == deep_version(t) then return t end
+    local user = ("%s: %s"):format(node.who, node.name)
+    return Changed:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }, { user = user })
+  end
+  local changed = false
+  for t, version in entries(node.versions) do
+    if is_freed(t) then
+      errors.raise("%s: a tensor that %s saved was freed; keep() it, or do not free() it", node.who, node.name)
+    end
+    changed = changed or deep_version(t) ~= version
+  end
+  if changed then return moth.map(assert(node.call), checked), moth.map(node.result, checked) end
+  return assert(node.call), node.result
+end
+
+--- The gradients of a node's outputs, arranged like its result. An output that was not used has zeros.
+---@param node moth.Node
+---@param gradients table<integer, moth.Tensor>
+---@return any
+local function arranged(node, gradients)
+  if moth.is_tensor(node.result) then return gradients[1] end
+  local by_output = {}
+  for i, t in ipairs(node.outputs) do
+    by_output[t] = gradients[i] or moth.zeros_like(t)
+  end
+  return moth.map(node.result, function(t) return by_output[t] or false end)
+end
+
+---@param node moth.Node
+---@param arg_name string
+---@param fault string
+local function blame_rule(node, arg_name, fault, ...)
+  errors.raise("%s: the rule of %s for '%s' %s", node.who, node.name, arg_name, fault:format(...))
+end
+
+--- Undoes broadcasting and promotion.
+---@param gradient moth.Tensor
+---@param input moth.Tensor
+---@param node moth.Node
+---@param arg_name string
+---@return moth.Tensor
+local function fitted(gradient, input, node, arg_name)
+  local ndim, summed = input:ndim(), nil
+  local added = gradient:ndim() - ndim
+  for dim = 1, math.max(gradient:ndim(), ndim) do
+    local size = added >= 0 and (dim > added and input:size(dim - added) or 1)
+    if dim <= added or (size == 1 and gradient:size(dim) ~= 1) then
+      summed = summed or {}
+      summed[#summed + 1] = dim
+    elseif not size or size ~= gradient:size(dim) then
+      local got, wanted = table.concat(gradient:shape(), ", "), table.concat(input:shape(), ", ")
+      blame_rule(node, arg_name, "returned the shape {%s}, not {%s}", got, wanted)
+    end
+  end
+  if summed then gradient = gradient:sum(summed, true):view(input:shape()) end
+  if gradient:device() ~= input:device() then return gradient:to(input:device(), input:dtype()) end
+  return gradient:dtype() == input:dtype() and gradient or gradient:to(input:dtype())
+end
+
+--- Runs the rule for one edge, unless an earlier one gave its gradient too. A rule returns its gradient, or a table
+--- of gradients by the names of their arguments.
+---@param node moth.Node
+---@param edge moth.Edge
+---@param by_name table<string, any> what the rules have given for this `grad`
+---@param call moth.Call
+---@return moth.Tensor
+local function run_rule(node, edge, by_name, call, grad, out)
+  local name = call.op.args[edge.arg].name --[[@as string]]
+  if by_name[name] == nil then
+    local rule = node.rules and node.rules[name]
+      or errors.raise("%s: %s has no derivative for '%s'", node.who, node.name, name)
+    local version = moth.is_tensor(grad) and grad:version()
+    local given = rule(grad, out, unpack(call, 1, call.n))
+    if version and grad:version() ~= version then
+      blame_rule(node, name, "wrote to its gradient, which others may share")
+    end
+    by_name[name] = given
+    if errors.is_table(given) and given[name] ~= nil then
+      for each, gradient in entries(given) do
+        by_name[each] = gradient
+      end
+    end
+  end
+  local given = by_name[name]
+  given = edge.item and errors.is_table(given) and given[edge.item] or given
+  if not moth.is_tensor(given) then blame_rule(node, name, "returned %s, not a tensor", errors.show(given)) end
+  return given
+end
+
+--- What the rule of one edge makes of `grad`, with broadcasting and promotion as they are.
+---@param node moth.Node of an op with one result, which has just run
+---@param edge moth.Edge
+---@param grad moth.Tensor
+---@return moth.Tensor
+function chain.along(node, edge, grad) return (run_rule(node, edge, {}, assert(node.call), grad, node.result)) end
+
+--- The gradient for each of a node's edges, from those of its outputs.
+---@param node moth.Node
+---@param gradients table<integer, moth.Tensor>
+---@return moth.Tensor[]
+function chain.through(node, gradients)
+  local call, out = saved(node)
+  local grad, by_name, given = arranged(node, gradients), {}, {}
+  for i, edge in ipairs(node.edges) do
+    given[i] = fitted(run_rule(node, edge, by_name, call, grad, out), edge.input, node, call.op.args[edge.arg].name)
+  end
+  return given
+end
+
+---@alias moth.Gradients table<moth.Node, table<integer, moth.Tensor>> for each node, those of its outputs
+
+--- Adds to the gradient of one output of a node.
+---@param gradients moth.Gradients
+---@param node moth.Node
+---@param output integer
+---@param gradient moth.Tensor
+function chain.add(gradients, node, output, gradient)
+  local totals = gradients[node] or {}
+  gradients[node], totals[output] = totals, totals[output] and totals[output] + gradient or gradient
+end
+
+---@param node moth.Node
+---@param gradients moth.Gradients
+local function propagate(node, gradients)
+  for i, gradient in ipairs(chain.through(node, gradients[node])) do
+    local edge = node.edges[i]
+    chain.add(gradients, edge.node, edge.output, gradient)
+    if node.check then node.check(gradients[edge.node][edge.output], node.call.op.args[edge.arg].name) end
+  end
+  gradients[node], node.check = nil, nil
+end
+
+--- Counts, for each node from the roots down, the edges that lead to it.
+---@param roots moth.Node[]
+---@return table<moth.Node, integer>
+local function count_users(roots)
+  local users, pending = {}, {}
+  for i, root in ipairs(roots) do
+    users[root], pending[i] = 0, root
+  end
+  while pending[1] do
+    local node = table.remove(pending)
+    if node.fault then errors.raise("backward: %s", node.fault) end
+    if node.name and not node.edges then
+      errors.raise(
+        "backward: an earlier backward released the graph at %s; pass { retain_graph = true } to it",
+        node.name
+      )
+    end
+    for _, edge in ipairs(node.edges or {}) do
+      if not users[edge.node] then pending[#pending + 1] = edge.node end
+      users[edge.node] = (users[edge.node] or 0) + 1
+    end
+  end
+  return users
+end
+
+--- Replaces the gradients of the roots by those of the leaves under them.
+---@param roots moth.Node[] each once
+---@param gradients moth.Gradients
+---@return moth.Node[] visited each after all that use it
+function chain.pull(roots, gradients)
+  local users, ready, visited = count_users(roots), {}, {}
+  for _, root in ipairs(roots) do
+    ready[#ready + 1] = users[root] == 0 and root or nil
+  end
+  while ready[1] do
+    local node = table.remove(ready)
+    visited[#visited + 1] = node
+    if node.edges then propagate(node, gradients) end
+    for _, edge in ipairs(node.edges or {}) do
+      users[edge.node] = users[edge.node] - 1
+      if users[edge.node] == 0 then ready[#ready + 1] = edge.node end
+    end
+  end
+  return visited
+end
+
+--- The functions whose first argument is the node being differentiated. Asking the stack costs nothing until then.
+---@type table<function, true>
+chain.differentiators = { [propagate] = true }
+
+--- The outermost such node, whose rules have made any others.
+---@return moth.Node?
+function chain.running()
+  local node
+  for level = 2, math.huge do
+    local frame = debug.getinfo(level, "f")
+    if not frame then return node end
+    if chain.differentiators[frame.func] then node = select(2, debug.getlocal(level, 1)) end
+  end
+end
+
+return chain

@@ -1,0 +1,256 @@
+--- The level that each call of `grad` or `jvp` makes. It records its ops in nodes, as autograd does, but on the
+--- tensors that its own wrap. Those may be of outer levels, which so see the ops of the rules as well.
+--
+-- A tensor of the level has these fields:
+--   _origin    the node that it came from, unless it is a constant, and `_index`, which of that node's outputs it is
+--   _version   of its elements, when that was last right
+--   _borrowed  true if its elements are the caller's, which a write would change without a record
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local layers = require("moth.internal.layers")
+local moth = require("moth")
+local nodes = require("moth.wrappers.autograd.nodes")
+local tensor = require("moth.internal.tensor")
+
+local transform = require("moth.internal.call").transform
+local deep_version, height, rawget, rawset = tensor.deep_version, foreign.height, rawget, rawset
+
+---@class moth.Level: moth.Wrapper
+---@field differentiates fun(node: moth.Node): moth.Node gives what the outputs of a recorded op keep of it
+---@field is_linear boolean? its function must be linear, so it may not read or detach its tensors
+---@field has_written boolean? it has recorded a write
+
+local level = {}
+
+local OUTDATED = "was changed through another view of its storage, and %s does not follow such a write; "
+  .. "build the tensor with cat, stack, where or index_put instead"
+
+--- Whether a `no_grad` has been entered inside the level. Both blocks exclude their keys.
+---@param key moth.Level
+---@return boolean
+local function is_stopped(key)
+  local stop = height(layers.autograd.native)
+  return stop < 0 and stop < height(getmetatable(key).native)
+end
+
+---@param t moth.Tensor of a level
+---@param origin moth.Node?
+---@param index integer?
+---@param version integer
+---@return moth.Tensor t
+local function mark(t, origin, index, version)
+  rawset(t, "_origin", origin)
+  rawset(t, "_index", index)
+  rawset(t, "_version", version)
+  return t
+end
+
+--- A constant matters only if the write that changed it may have had a history.
+---@param key moth.Level
+---@param t moth.Tensor
+---@param version integer its present one
+---@return boolean?
+local function is_outdated(key, t, version)
+  return version ~= rawget(t, "_version") and (rawget(t, "_origin") ~= nil or key.has_written)
+end
+
+--- Applies `fn(t, a, b)` under the wrappers that stay outside levels.
+---@param t moth.Tensor
+---@param fn function
+---@return moth.Tensor
+function level.inside(t, fn, a, b)
+  if t.with_inner then return t:with_inner(level.inside(t.inner, fn, a, b)) end
+  return fn(t, a, b)
+end
+
+--- Makes a tensor of the level from one of the caller's.
+---@param t moth.Tensor
+---@param key moth.Level
+---@param origin moth.Node? unless it is a constant
+---@return moth.Tensor
+function level.borrow(t, key, origin)
+  local own = mark(key:wrap(t), origin, 1, deep_version(t))
+  rawset(own, "_borrowed", true)
+  return own
+end
+
+---@param t moth.Tensor
+---@param key moth.Level
+local function lifted(t, key) return t.with_inner and level.inside(t, level.borrow, key) or t end
+
+---@param t moth.Tensor
+---@param key moth.Level
+local function constant(t, key) return t:is_floating_point() and mark(key:wrap(t), nil, nil, deep_version(t)) or t end
+
+--- Notes one tensor argument. Returns true if it has a wrapper that must get the call first.
+---@param node moth.Node
+---@param t moth.Tensor
+---@param arg integer
+---@param item integer?
+---@param key moth.Level
+---@return boolean?
+local function note_input(node, t, arg, item, key)
+  if not key:is(t) then
+    node.versions[t] = deep_version(t)
+    return t.with_inner ~= nil
+  end
+  local inner, origin = rawget(t, "inner") or key:unwrap(t), rawget(t, "_origin")
+  local version = deep_version(inner)
+  if is_outdated(key, t, version) then
+    errors.raise("%s: '%s' " .. OUTDATED, node.name, node.call.op.args[arg].name, key.name)
+  end
+  node.versions[inner] = version
+  if origin then
+    node.edges[#node.edges + 1] = { node = origin, output = rawget(t, "_index"), input = inner, arg = arg, item = item }
+  end
+end
+
+--- Runs a call as if its tensors were constants.
+---@param key moth.Level
+---@param call moth.Call
+---@return any
+local function pass(key, call)
+  local targets = {}
+  for _, t in ipairs(getmetatable(call).written_args and nodes.write_targets(call) or targets) do
+    if key:is(t) and not is_outdated(key, t, deep_version(t.inner)) then table.insert(targets, t) end
+  end
+  local result = key:unwrap(call):forward()
+  for _, t in ipairs(targets) do
+    rawset(t, "_version", deep_version(t.inner))
+  end
+  return result
+end
+
+--- Runs a call that writes, and gives the level's tensors that it wrote, by their inner ones.
+---@param key moth.Level
+---@param call moth.Call
+---@param node moth.Node
+---@return table<moth.Tensor, moth.Tensor>
+local function run_write(key, call, node)
+  local targets, written = nodes.write_targets(call), {}
+  local only_keeps_statistics = node.rules and not next(getmetatable(call).returned_args)
+  for i, t in ipairs(targets) do
+    if key:is(t) then
+      targets[i], written[t.inner] = t.inner, t
+    elseif node.edges[1] and not only_keeps_statistics then
+      call:error(
+        "cannot write a tensor of '%s' into one from outside it; use the op that makes a new one, or start from zeros_like",
+        key.name
+      )
+    end
+    if key:is(t) and rawget(t, "_borrowed") then
+      call:error("cannot write to a tensor that '%s' was given, or to a view of one; clone it first", key.name)
+    end
+  end
+  key.has_written = key.has_written or node.edges[1] ~= nil
+  nodes.run_write(node, targets, function(t) return written[t] and rawget(written[t], "_origin") end)
+  return written
+end
+
+--- Whether a result lies in the caller's elements.
+---@param t moth.Tensor
+---@param base any the op's first argument
+---@return boolean
+local function is_borrowed(t, base)
+  return tensor.is_tensor(base) and rawget(base, "_borrowed") and foreign.shares_storage(t._handle, base._handle)
+end
+
+---@param t moth.Tensor
+---@param made table<moth.Tensor, moth.Tensor>
+local function as_made(t, made) return made[t] or t end
+
+---@param key moth.Level
+---@param call moth.Call
+---@param node moth.Node
+---@return any
+local function record(key, call, node)
+  local made = {}
+  node.call = key:unwrap(call)
+  if getmetatable(call).written_args then
+    made = run_write(key, call, node)
+  else
+    node.result = node.call:forward()
+    nodes.collect_floats(node.result, node.outputs)
+  end
+  if not node.outputs[1] then return node.result end
+  nodes.seal(node)
+  local origin = node.edges[1] and key.differentiates(node)
+  for i, t in ipairs(node.outputs) do
+    local own = made[t] or key:wrap(t)
+    if is_borrowed(t, call[1]) then rawset(own, "_borrowed", true) end
+    nodes.note_holder(own, node, made[t] ~= nil)
+    made[t] = mark(own, origin, i, node.versions[t] or deep_version(t))
+  end
+  return (transform(node.result, as_made, made))
+end
+
+---@param key moth.Level
+---@param call moth.Call
+---@return any
+local function answer(key, call)
+  local tags, rules = call.op.tags, nodes.rules_of(getmetatable(call).id)
+  local stopped = is_stopped(key)
+  if key.is_linear and (stopped or tags.data_dependent or rules == false) and not tags.factory then
+    errors.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
+  end
+  if stopped then return pass(key, call) end
+  if rules == false and tags.factory then return (transform(pass(key, call), constant, key)) end
+  if rules == false then return pass(key, call) end
+  local node, outranked = nodes.new(key.name, call, rules, note_input, key)
+  if outranked then return transform(call, lifted, key):forward() end
+  if not rules and tags.composite then return call:decompose() end
+  return record(key, call, node)
+end
+
+--- A copy into a tensor that has no elements hands its source over. See `level.open`.
+---@param key moth.Level
+---@param call moth.Call
+---@return any
+local function copy(key, call)
+  local sink = call[1]
+  if not key:is(sink) or rawget(sink, "inner") then return answer(key, call) end
+  rawset(sink, "_source", call[2])
+  return sink
+end
+
+--- Gives what a tensor that is about to leave the level holds, and its origin and index if it has one. Only its own
+--- wrapper knows what another tensor stands for, so that is asked to copy it into one of the level's.
+---@param t moth.Tensor
+---@param key moth.Level
+---@return moth.Tensor
+---@return moth.Node?
+---@return integer?
+function level.open(t, key)
+  if rawget(t, "_layer") and not key:is(t) then
+    local sink = key:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() })
+    t = rawget(sink:copy_(t), "_source")
+  end
+  if not key:is(t) then return t end
+  if is_outdated(key, t, deep_version(t.inner)) then errors.raise("%s: a result " .. OUTDATED, key.name, key.name) end
+  return t.inner, rawget(t, "_origin"), rawget(t, "_index")
+end
+
+---@param t moth.Tensor
+---@param key moth.Level
+local function opened(t, key) return (level.inside(t, level.open, key)) end
+
+--- The values, with the level taken off the tensors in them.
+---@param key moth.Level
+---@return { n: integer, [integer]: any }
+function level.open_all(key, ...) return transform({ n = select("#", ...), ... }, opened, key) end
+
+local METHODS = { requires_grad = function(t) return rawget(t, "_origin") ~= nil or t.inner:requires_grad() end }
+local OPS = { copy_ = copy }
+
+--- Calls `fn(key, ...)` inside a new level. The key is excluded, so that it gets only the calls with its tensors.
+---@param name string
+---@param differentiates fun(node: moth.Node): moth.Node
+---@param fn fun(key: moth.Level, ...): ...
+---@return any ...
+function level.run(name, differentiates, fn, ...)
+  local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = answer, methods = METHODS })
+  key.differentiates = differentiates
+  return moth.with(key, moth.without, key, fn, key, ...)
+end
+
+return level

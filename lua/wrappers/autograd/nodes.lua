@@ -1,0 +1,172 @@
+--- The record of one call, which `backward`, `grad` and `jvp` all differentiate by the same rules.
+local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local ops = require("moth.internal.ops")
+local scope = require("moth.internal.scope")
+local tensor = require("moth.internal.tensor")
+
+local transform = require("moth.internal.call").transform
+local is_tensor = tensor.is_tensor
+
+--- From a recorded op to the history of one of its tensor arguments.
+---@class moth.Edge
+---@field node moth.Node
+---@field output integer which of that node's outputs the tensor is
+---@field input moth.Tensor
+---@field arg integer its position in the call
+---@field item integer? its position in that argument, if it is a list
+
+--- A leaf's node has only `leaf`. A node that `backward` has released has only `name`, and one of `jvp` only `tangents`.
+---@class moth.Node
+---@field leaf moth.Tensor?
+---@field name string?
+---@field who string? what differentiates it, for errors
+---@field source string? the script line that called the op, if a key wants that
+---@field check fun(gradient: moth.Tensor, name: string)? for what it hands on, this once
+---@field fault string? why a gradient must not reach it
+---@field base moth.Edge? of an op whose result may be a view: the edge to its base
+---@field call moth.Call?
+---@field rules table<string, function>? nil if the op has no derivative
+---@field edges moth.Edge[]?
+---@field result any as the handler returned it
+---@field outputs moth.Tensor[]? the float tensors in the result
+---@field versions table<moth.Tensor, integer>? of all its tensors, when it ran
+---@field tangents moth.Tensor[]? of its outputs
+---@field _made_at integer?
+
+local nodes = {
+  --- The keys in whose blocks a node notes its source.
+  ---@type table<moth.Layer, true>
+  source_readers = setmetatable({}, { __mode = "k" }),
+}
+
+---@type table<string, table<string, function>|false>?
+local builtin_rules
+
+--- The op's rules; false if its results never depend on its arguments' values, and nil if it has none.
+---@param id integer
+---@return table<string, function>|false|nil
+function nodes.rules_of(id)
+  local stack, outline = ops.derivatives[id], ops.outlines[id]
+  if stack and stack[1] then return stack[#stack].rules end
+  if outline.functional then return nodes.rules_of(outline.functional) end
+  if outline.overload ~= "" and outline.composite then return nil end -- the rules of its name suit other arguments
+  builtin_rules = builtin_rules or require("moth.wrappers.autograd.derivatives")
+  return builtin_rules[outline.name]
+end
+
+---@return string?
+local function wanted_source()
+  for reader in entries(nodes.source_readers) do
+    if foreign.height(reader.native) > 0 then return (errors.position()) end
+  end
+end
+
+--- Makes the node of a call that is about to run. `note(node, t, arg, item, context)` gets each tensor argument, to
+--- add its version and its edge. Also returns the position of the last argument for which `note` gave true.
+---@param who string
+---@param call moth.Call
+---@param rules table<string, function>?
+---@param note fun(node: moth.Node, t: moth.Tensor, arg: integer, item: integer?, context: any): boolean?
+---@param context any
+---@return moth.Node
+---@return integer?
+function nodes.new(who, call, rules, note, context)
+  local op, flagged = call.op, nil
+  local node = { name = op.name, who = who, call = call, rules = rules, edges = {}, outputs = {}, versions = {} }
+  if next(nodes.source_readers) then node.source = wanted_source() end
+  for _, i in ipairs(getmetatable(call).tensor_args) do
+    local arg = call[i]
+    if is_tensor(arg) then
+      if note(node, arg, i, nil, context) then flagged = i end
+    elseif type(arg) == "table" then
+      for item = 1, #arg do
+        if arg[item] and note(node, arg[item], i, item, context) then flagged = i end
+      end
+    end
+  end
+  return node, flagged
+end
+
+--- Collects the float tensors in a result or an argument.
+---@param value any
+---@param floats moth.Tensor[]
+function nodes.collect_floats(value, floats)
+  if is_tensor(value) then
+    floats[#floats + 1] = value:is_floating_point() and value or nil
+  elseif type(value) == "table" then
+    for i = 1, table.maxn(value) do
+      nodes.collect_floats(value[i], floats)
+    end
+  end
+end
+
+--- The float tensors that a call is about to write.
+---@param call moth.Call
+---@return moth.Tensor[]
+function nodes.write_targets(call)
+  local targets = {}
+  for _, i in ipairs(getmetatable(call).written_args) do
+    nodes.collect_floats(call[i], targets)
+  end
+  return targets
+end
+
+---@param t moth.Tensor
+---@param before table<moth.Tensor, moth.Tensor>
+local function as_before(t, before) return before[t] or t end
+
+--- Runs a node's call, which writes `targets`. The rules are given the values from before the write. A tensor that is
+--- written but not returned takes no part in a derivative; without one, or if it `has_history`, it becomes an output
+--- that has no rules, so that a gradient through it is an error.
+---@param node moth.Node
+---@param targets moth.Tensor[]
+---@param has_history fun(t: moth.Tensor): any
+function nodes.run_write(node, targets, has_history)
+  local call, before, returned = assert(node.call), {}, {}
+  for _, t in ipairs(node.rules and targets or before) do
+    before[t] = t:clone()
+  end
+  node.result = call:forward()
+  node.call = transform(call, as_before, before)
+  nodes.collect_floats(node.result, node.outputs)
+  for _, t in ipairs(node.outputs) do
+    returned[t] = true
+  end
+  for _, t in ipairs(targets) do
+    if not returned[t] and (not node.rules or has_history(t)) then
+      table.insert(node.outputs, t)
+      node.rules = nil
+    end
+  end
+end
+
+---@param t moth.Tensor
+---@param versions table<moth.Tensor, integer>
+local function note_version(t, versions) versions[t] = tensor.deep_version(t) end
+
+--- Ends the record of a call that has run.
+---@param node moth.Node
+function nodes.seal(node)
+  node._made_at = scope.clock
+  transform(node.result, note_version, node.versions)
+end
+
+--- Tells the scopes that `t` has come to hold `node`.
+---@param t moth.Tensor
+---@param node moth.Node
+---@param written boolean? whether it is older than the node
+function nodes.note_holder(t, node, written)
+  if written then return scope.note_holder(t) end
+  for input in entries(node.versions) do
+    scope.note_link(t, input)
+  end
+end
+
+--- What a tensor shares with its gradient or tangent.
+---@param t moth.Tensor
+---@return string
+function nodes.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(t:shape(), ", "), t:device()) end
+
+return nodes

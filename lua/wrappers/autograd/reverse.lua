@@ -1,0 +1,107 @@
+--- Reverse mode as a level: it keeps its nodes while a function runs, and walks them once it has ended.
+local chain = require("moth.wrappers.autograd.chain")
+local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
+local level = require("moth.wrappers.autograd.level")
+local moth = require("moth")
+local nodes = require("moth.wrappers.autograd.nodes")
+local variables = require("moth.wrappers.autograd.variables")
+
+local reverse = {}
+
+---@param node moth.Node
+---@return moth.Node
+local function kept(node) return node end
+
+--- Calls `fn(key, ...)` inside a level that keeps its nodes.
+---@param who string
+---@param fn fun(key: moth.Level, ...): ...
+---@return any ...
+function reverse.run(who, fn, ...) return level.run(who, kept, fn, ...) end
+
+---@param key moth.Level
+---@param loss any
+---@return { value: moth.Tensor, node: moth.Node?, output: integer?, seed: moth.Tensor } root
+---@return table further results
+local function close(key, loss, ...)
+  errors.check(moth.is_tensor(loss), key.name, "the function's first result", "a tensor", loss)
+  if loss:numel() ~= 1 or not loss:is_floating_point() then
+    errors.raise("%s: the function must return one float, got %s; sum it first", key.name, nodes.describe(loss))
+  end
+  local root = {}
+  root.value = level.inside(loss, function(t)
+    root.seed, root.node, root.output = level.open(t, key)
+    return root.seed
+  end)
+  return root, level.open_all(key, ...)
+end
+
+--- Calls `f` on tensors of the level, and notes the node of each in `leaves`.
+---@param key moth.Level
+---@param f function
+---@param leaves table<moth.Tensor, moth.Node> by the tensors of the level
+---@param x any
+---@return any inputs a copy of its first argument, which `f` may change
+local function record(key, f, leaves, x, ...)
+  local inputs = variables.map(key.name, "the first argument", x, function(t)
+    local node = { leaf = t }
+    local own = level.inside(t, level.borrow, key, node)
+    leaves[own] = node
+    return own
+  end)
+  return inputs, close(key, f(moth.map(inputs, kept), ...))
+end
+
+--- A rule may give one tensor to several arguments, or an expanded one, and the caller may write to what it gets.
+---@param gradient moth.Tensor
+---@param earlier moth.Tensor[]
+---@return moth.Tensor
+local function unshared(gradient, earlier)
+  if not gradient:is_contiguous() then return gradient:clone() end
+  for _, other in ipairs(earlier) do
+    if foreign.shares_storage(gradient._handle, other._handle) then return gradient:clone() end
+  end
+  earlier[#earlier + 1] = gradient
+  return gradient
+end
+
+--- Runs `f(x, ...)`, and differentiates its first result by `x`.
+---@param who string
+---@param f function
+---@param x any
+---@return moth.Tensor value
+---@return any gradient arranged like `x`
+---@return { n: integer, [integer]: any } further results
+function reverse.differentiate(who, f, x, ...)
+  local leaves, gradients, earlier = {}, {}, {}
+  local inputs, root, further = reverse.run(who, record, f, leaves, x, ...)
+  if root.node then
+    local like = root.seed
+    chain.add(
+      gradients,
+      root.node,
+      root.output,
+      moth.ones(like:shape(), { dtype = like:dtype(), device = like:device() })
+    )
+    chain.pull({ root.node }, gradients)
+  end
+  local gradient = moth.map(inputs, function(own)
+    local node = leaves[own]
+    return level.inside(
+      node.leaf,
+      function(t) return gradients[node] and unshared(gradients[node][1], earlier) or t:zeros_like() end
+    )
+  end)
+  return root.value, gradient, further
+end
+
+--- Checks the arguments of `grad` or `value_and_grad`.
+---@param who string
+---@param f any
+---@param extra any
+function reverse.check(who, f, extra)
+  errors.check(errors.is_callable(f), who, "the argument", "a function", f)
+  if extra ~= nil then errors.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", who, who) end
+end
+
+return reverse

@@ -1,0 +1,280 @@
+--- Named tensors: names follow dimensions through ops, are checked where they meet, and can stand for dimensions.
+local moth = require("moth")
+local names = require("moth.wrappers.named.names")
+local rule_of = require("moth.wrappers.named.rules")
+
+jit.off(true, true)
+
+local DROP_THEM = "drop them with :rename(), and name the result with named:wrap"
+
+---@class moth.NamedTensor: moth.Tensor
+---@field inner moth.Tensor
+---@field names moth.Names
+local methods = {}
+
+---@class moth.Named: moth.Wrapper
+local Named = moth.wrapper({ name = "named", methods = methods })
+
+local wrap = Named.wrap
+
+--- Each tensor has a list of its own, so that a script that changes one changes no other.
+---@param inner moth.Tensor
+---@param list moth.Names
+---@return moth.NamedTensor
+local function make(inner, list) return wrap(Named, inner, { names = { unpack(list) } }) end
+
+---@param t moth.Tensor
+---@return moth.Names
+local function names_of(t) return Named:is(t) and t.names or names.none(t:ndim()) end
+
+-- Ops
+
+---@param call moth.Call
+---@param dim integer|string
+---@return integer
+local function resolve(call, dim)
+  if type(dim) ~= "string" then return dim end
+  local tensors = call:tensors()
+  for _, t in ipairs(tensors) do
+    local found = t:ndim() == tensors[1]:ndim() and names.find(names_of(t), dim)
+    if found then return found end
+  end
+  return call:error("%s", select(2, names.resolve(names_of(tensors[1]), dim))) --[[@as integer]]
+end
+
+--- Replaces each dimension that is given by name with its number.
+---@param call moth.Call
+local function resolve_dims(call)
+  for i, arg in ipairs(call.op.args) do
+    local given = arg.type:find("^dim") and call[i]
+    if type(given) == "table" then
+      call[i] = {}
+      for k, dim in ipairs(given) do
+        call[i][k] = resolve(call, dim)
+      end
+    elseif given then
+      call[i] = resolve(call, given)
+    end
+  end
+end
+
+---@param call moth.Call
+---@return any
+local function without_rule(call)
+  if call.op.tags.composite and call.op.name:find("::") then return call:decompose() end
+  for _, t in ipairs(call:tensors()) do
+    for _, name in ipairs(names_of(t)) do
+      if name then call:error("it does not support names, and got %s; %s", names.show(t.names), DROP_THEM) end
+    end
+  end
+  return Named:unwrap(call):forward()
+end
+
+---@param call moth.Call
+---@return any
+local function propagate(_, call)
+  local rule, first = rule_of(call.op), call:tensors()[1]
+  if not first then return call:forward() end
+  resolve_dims(call)
+  if not rule then return without_rule(call) end
+  local list = rule(call, names_of(first), names_of)
+  local twice = names.repeated(list)
+  if twice then call:error("the result would have the name %q twice; rename one of them", twice) end
+  local result = Named:unwrap(call):forward()
+  if call.op.args[1].written then
+    if Named:is(call[1]) and #list == call[1]:ndim() then call[1].names = list end
+    return result
+  end
+  return moth.map(result, function(t)
+    if t:ndim() == #list then return make(t, list) end
+    return call:error("it does not support names, as its result is not what its tags say; %s", DROP_THEM)
+  end)
+end
+
+--- A dimension keeps its name if it keeps its size, and its place among the elements.
+---@param call moth.Call
+---@return moth.Tensor
+local function reshape(_, call)
+  local x, result = call[1], Named:unwrap(call):forward()
+  if not Named:is(x) then return result end
+  local function span(before, size) return ("%.0f after %.0f"):format(size, before) end
+  local list, spans, before = names.none(result:ndim()), {}, 1
+  for dim, size in ipairs(result:shape()) do
+    spans[dim], before = span(before, size), before * size
+  end
+  before = 1
+  for dim, size in ipairs(x:shape()) do
+    local at = names.find(spans, span(before, size))
+    if at then
+      list[at], spans[at] = x.names[dim], false
+    elseif x.names[dim] then
+      call:error("it does not support names on a dimension that it changes, here %q; %s", x.names[dim], DROP_THEM)
+    end
+    before = before * size
+  end
+  return make(result, list)
+end
+
+Named:update({ fallback = propagate, ops = { view = reshape, reshape = reshape } })
+
+-- Methods
+
+--- Gives `value`, unless there is a fault, which it raises at the line that called the method `who`.
+---@generic T
+---@param who string
+---@param value T?
+---@param fault string?
+---@return T
+local function need(who, value, fault)
+  if fault then error(who .. ": " .. fault, 3) end
+  return value
+end
+
+--- Names the dimensions of a tensor, or of each one in a list. Names that it has already are replaced.
+---@generic T
+---@param value T
+---@param fields { names: moth.Names? }?
+---@return T
+function Named:wrap(value, fields)
+  if self ~= Named then error("wrap: call it with a colon, as in named:wrap(x, fields)", 2) end
+  local keys = names.keys_of(fields or {})
+  if not keys or keys[2] or (keys[1] or "names") ~= "names" then
+    error('wrap: the only field is names, as in { names = { "N", "C" } }', 2)
+  end
+  local first_fault
+  local wrapped = moth.map(value, function(t)
+    local list, fault = names.checked(fields and fields.names or names_of(t), names_of(t))
+    first_fault = first_fault or fault
+    return list and make(Named:unwrap(t), list)
+  end)
+  return (need("wrap", wrapped, first_fault))
+end
+
+--- A tensor with these names around another.
+---@param inner moth.Tensor
+---@return moth.NamedTensor
+function methods:with_inner(inner)
+  if not moth.is_tensor(inner) or inner:ndim() ~= #self.names then
+    error(("with_inner: needs a tensor of %d dimensions"):format(#self.names), 2)
+  end
+  return make(inner, self.names)
+end
+
+--- The list that a table from old names to new ones makes of `current`.
+---@param current moth.Names
+---@param changes table<string, string|false>
+---@return moth.Names? renamed
+---@return string? fault
+local function renamed(current, changes)
+  local list = { unpack(current) }
+  for _, old in ipairs(names.keys_of(changes) or {}) do
+    local dim, fault = names.resolve(current, tostring(old))
+    if fault then return nil, fault end
+    list[dim] = changes[old]
+  end
+  return list
+end
+
+--- Takes a list of names, or a table from old names to new. With neither, gives the tensor without names.
+---@param new moth.Names|table<string, string|false>|nil
+---@return moth.Tensor
+function methods:rename(new)
+  if new == nil then return self.inner end
+  if names.keys_of(new) and #new == 0 then new = need("rename", renamed(self.names, new)) end
+  return make(self.inner, need("rename", names.checked(new, self.names)))
+end
+
+--- Names the dimensions that have no name, and checks that the others have these.
+---@param new moth.Names
+---@return moth.NamedTensor
+function methods:refine_names(new)
+  local list = need("refine_names", names.checked(new, self.names))
+  for dim, name in ipairs(self.names) do
+    if name and name ~= list[dim] then
+      local message = "refine_names: %s would change %q in %s; use rename for that"
+      error(message:format(names.show(new), name, names.show(self.names)), 2)
+    end
+  end
+  return make(self.inner, list)
+end
+
+---@param t moth.NamedTensor
+---@param wanted moth.Names
+---@param sources (integer|false)[]
+---@return moth.NamedTensor
+local function aligned(t, wanted, sources)
+  local order, list, added = {}, {}, {}
+  for _, name in ipairs(wanted) do
+    if name ~= "..." and not names.find(t.names, name) then added[#added + 1] = name end
+  end
+  for dim, source in ipairs(sources) do
+    order[#order + 1] = source or nil
+    list[dim] = not source and table.remove(added, 1) or t.names[source]
+  end
+  local inner = t.inner:permute(order)
+  for dim, source in ipairs(sources) do
+    if not source then inner = inner:unsqueeze(dim) end
+  end
+  return make(inner, list)
+end
+
+--- A view with the dimensions in this order. A name that it lacks gets a size of 1, and "..." stands for the others.
+---@param wanted string[]
+---@return moth.NamedTensor
+function methods:align_to(wanted) return aligned(self, wanted, need("align_to", names.alignment(self.names, wanted))) end
+
+--- A view that broadcasts against `other` by name.
+---@param other moth.NamedTensor
+---@return moth.NamedTensor
+function methods:align_as(other)
+  if not Named:is(other) then error("align_as: the other tensor must have names", 2) end
+  return aligned(self, other.names, need("align_as", names.alignment(self.names, other.names)))
+end
+
+--- The op; or, given a list of dimensions that follow each other, merges them into one that is called `name`.
+---@return moth.NamedTensor
+function methods:flatten(dims, name, ...)
+  if not (names.keys_of(dims) and dims[1]) then return moth.flatten(self, dims, name, ...) end
+  local first = need("flatten", names.resolve(self.names, tostring(dims[1])))
+  for i, dim in ipairs(dims) do
+    if self.names[first + i - 1] ~= dim then
+      error(("flatten: %s do not follow each other in %s"):format(names.show(dims), names.show(self.names)), 2)
+    end
+  end
+  local last = first + #dims - 1
+  local list = names.spliced(self.names, first, last, { name or false })
+  return make(self.inner:flatten(first, last), need("flatten", names.checked(list, list)))
+end
+
+--- Splits a dimension into several, as in `t:unflatten("F", { { "H", 2 }, { "W", -1 } })`.
+---@param dim string|integer
+---@param parts { [1]: string|false, [2]: integer }[]
+---@return moth.NamedTensor
+function methods:unflatten(dim, parts)
+  dim = need("unflatten", names.resolve(self.names, dim))
+  if type(dim) ~= "number" or self.names[dim < 0 and dim + #self.names + 1 or dim] == nil then
+    error(("unflatten: there is no dimension %s in %s"):format(tostring(dim), names.show(self.names)), 2)
+  end
+  dim = dim < 0 and dim + #self.names + 1 or dim
+  local labels, sizes = {}, {}
+  for i, part in ipairs(names.keys_of(parts) and parts[1] and parts or { false }) do
+    if not names.keys_of(part) or #part ~= 2 then
+      error('unflatten: needs a list of names and sizes, such as { { "H", 2 }, { "W", 3 } }', 2)
+    end
+    labels[i], sizes[i] = part[1], part[2]
+  end
+  local list = names.spliced(self.names, dim, dim, labels)
+  list = need("unflatten", names.checked(list, list))
+  return make(self.inner:view(names.spliced(self:shape(), dim, dim, sizes)), list)
+end
+
+---@param dim string|integer
+---@return integer
+function methods:size(dim) return self.inner:size(need("size", names.resolve(self.names, dim))) end
+
+-- The inner tensor may be a wrapper that has its own answers to these.
+for _, method in ipairs({ "shape", "numel", "strides", "is_contiguous", "version", "get", "set" }) do
+  methods[method] = function(t, ...) return t.inner[method](t.inner, ...) end
+end
+
+return Named

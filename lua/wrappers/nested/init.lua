@@ -1,0 +1,236 @@
+--- Nested tensors: rows of different lengths in one packed buffer, so that an op is not a loop over them.
+local Rows = require("moth.wrappers.nested.rows")
+local elements = require("moth.wrappers.nested.elements")
+local moth = require("moth")
+local packed = require("moth.wrappers.nested.packed")
+local padding = require("moth.wrappers.nested.padding")
+
+jit.off(true, true)
+
+local make, show_shape = packed.make, packed.show_shape
+
+---@class moth.Nested: moth.Wrapper
+local Nested = packed.key
+
+-- Ops
+
+--- Each has rules by the op's name, or by "name.overload".
+---@type table<string, moth.NestedRule>[]
+local FAMILIES = {
+  elements.rules,
+  require("moth.wrappers.nested.dimensions").rules,
+  require("moth.wrappers.nested.views"),
+  (require("moth.wrappers.nested.products")),
+}
+
+---@param op moth.Op
+---@return moth.NestedRule?
+local function rule_of(op)
+  for _, name in ipairs({ op.name .. "." .. op.overload, op.name }) do
+    for _, rules in ipairs(FAMILIES) do
+      if rules[name] then return rules[name] end
+    end
+  end
+  return op.tags.pointwise and elements.pointwise or nil
+end
+
+--- A built-in composite is split only where a rule says so, as its parts may count on the rows being alike.
+---@param call moth.Call
+---@return any
+local function handle(_, call)
+  for _, t in ipairs(call:tensors()) do
+    if Nested:is(t) then
+      local rule = rule_of(call.op)
+      if rule then
+        return rule(call, t --[[@as moth.NestedTensor]])
+      end
+      if call.op.tags.composite and call.op.name:find("::") then return call:decompose() end
+      packed.refuse(call, "it does not support nested tensors")
+    end
+  end
+  return call:forward()
+end
+
+-- Making them
+
+--- Raises at the line that called the method, which must not have got here by a tail call.
+---@param level integer 1 in the method, and one more for each function that it calls
+---@param format string
+---@return any
+local function raise(level, format, ...) error(format:format(...), level + 2) end
+
+---@param who string
+---@param what string
+---@param t any
+---@param ndim integer the least
+local function check_plain(who, what, t, ndim)
+  if not moth.is_tensor(t) then raise(2, "%s: %s must be a tensor, got a %s", who, what, type(t)) end
+  if t:ndim() < ndim or math.min(unpack(t:shape())) < 0 then
+    raise(2, "%s: %s must have %d or more dimensions, and none ragged, got {%s}", who, what, ndim, show_shape(t))
+  end
+end
+
+--- The rows that a script's list, or tensor, of lengths describes.
+---@param who string
+---@param given any
+---@return moth.Rows
+local function rows_of(who, given)
+  local lengths, list = {}, moth.is_tensor(given) and given:totable() or given
+  if type(list) ~= "table" then raise(2, "%s: the lengths must be a list or a vector, got %s", who, tostring(list)) end
+  for i = 1, table.maxn(list) do
+    local length = list[i]
+    if type(length) ~= "number" or not (length >= 0 and length % 1 == 0) then
+      raise(2, "%s: length %d must be an integer from 0, got %s", who, i, tostring(length))
+    end
+    lengths[i] = math.abs(length) -- -0 would be written as another length than 0
+  end
+  return Rows.new(lengths)
+end
+
+--- Copies tensors that differ only in the size of their first dimension. Gradients flow back to them.
+---@param tensors moth.Tensor[]
+---@return moth.NestedTensor
+function Nested:from(tensors)
+  if self ~= Nested or type(tensors) ~= "table" or moth.is_tensor(tensors) or tensors[1] == nil then
+    raise(1, "from: needs a list of one or more tensors, as in nested:from({ a, b })")
+  end
+  local function describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(t:shape(), ", ", 2), t:device()) end
+  local lengths, first = {}, nil
+  for i = 1, table.maxn(tensors) do
+    check_plain("from", "row " .. i, tensors[i], 1)
+    lengths[i], first = tensors[i]:size(1), first or describe(tensors[1])
+    if describe(tensors[i]) ~= first then
+      local message =
+        "from: rows may differ only in their first size, but the elements of row 1 are %s, and of row %d %s"
+      raise(1, message, first, i, describe(tensors[i]))
+    end
+  end
+  return make(moth.cat(tensors), Rows.new(lengths), 2)
+end
+
+--- Divides the first dimension of `values` into rows, without a copy.
+---@param values moth.Tensor
+---@param lengths integer[]|moth.Tensor
+---@return moth.NestedTensor
+function Nested.from_packed(_, values, lengths)
+  check_plain("from_packed", "the values", values, 1)
+  local rows = rows_of("from_packed", lengths)
+  if rows.total ~= values:size(1) then
+    raise(1, "from_packed: the lengths add up to %.0f, but the values are %s", rows.total, show_shape(values))
+  end
+  return make(values, rows, 2)
+end
+
+--- Copies the first `lengths[i]` elements of each row `padded[i]`.
+---@param padded moth.Tensor
+---@param lengths integer[]|moth.Tensor
+---@return moth.NestedTensor
+function Nested.from_padded(_, padded, lengths)
+  check_plain("from_padded", "the padded tensor", padded, 2)
+  local rows = rows_of("from_padded", lengths)
+  if rows.count ~= padded:size(1) or rows.longest > padded:size(2) then
+    raise(1, "from_padded: %d rows of up to %.0f do not fit %s", rows.count, rows.longest, show_shape(padded))
+  end
+  return padding.unpad(padded, rows, 2)
+end
+
+function Nested.wrap() raise(1, "wrap: a nested tensor is made by nested:from, from_packed or from_padded") end
+
+-- Methods
+
+---@class moth.NestedTensor
+local methods = {}
+
+--- A plain tensor in which `filler` follows each row, up to the length of the longest, or up to `shape`.
+---@param filler number|boolean? 0 by default
+---@param shape integer[]?
+---@return moth.Tensor
+function methods:to_padded(filler, shape)
+  if filler == nil then filler = 0 end
+  if type(filler) ~= "number" and type(filler) ~= "boolean" then
+    raise(1, "to_padded: the padding must be a number or a boolean, got a %s", type(filler))
+  end
+  local padded, widths = padding.pad(self, filler), {}
+  if shape == nil then return padded:contiguous() end
+  for dim = self:ndim(), 1, -1 do
+    local size = type(shape) == "table" and #shape == self:ndim() and shape[dim]
+    if type(size) ~= "number" or not (size >= padded:size(dim) and size % 1 == 0) then
+      raise(1, "to_padded: the shape must be a list of sizes no smaller than %s", show_shape(padded))
+    end
+    widths[#widths + 1], widths[#widths + 2] = 0, size - padded:size(dim)
+  end
+  return padded:pad(widths, "constant", filler)
+end
+
+--- All rows, end to end along the ragged dimension. It shares the tensor's elements.
+---@return moth.Tensor
+function methods:values() return self.inner end
+
+---@return moth.Tensor
+function methods:lengths() return Rows.integers(self._rows.lengths, self:device()) end
+
+--- How many elements come before each row, and then how many there are in all.
+---@return moth.Tensor
+function methods:offsets() return Rows.integers(self._rows.offsets, self:device()) end
+
+--- A tensor with the same rows, of other values.
+---@param values moth.Tensor
+---@return moth.NestedTensor
+function methods:with_inner(values)
+  check_plain("with_inner", "the values", values, self._ragged - 1)
+  if values:size(self._ragged - 1) ~= self._rows.total then
+    raise(1, "with_inner: values of %s cannot replace those of %s", show_shape(values), show_shape(self.inner))
+  end
+  return make(values, self._rows, self._ragged)
+end
+
+--- With -1 for the ragged dimension.
+---@return integer[]
+function methods:shape()
+  local shape = { self._rows.count, unpack(self.inner:shape()) }
+  shape[self._ragged] = -1
+  return shape
+end
+
+---@param dim integer
+---@return integer
+function methods:size(dim)
+  local shape = self:shape()
+  local size = shape[type(dim) == "number" and dim < 0 and dim + #shape + 1 or dim]
+  if size == -1 then raise(1, "size: dimension %d is ragged, and has no one size; use :lengths()", self._ragged) end
+  return size or raise(1, "size: there is no dimension %s in %s", tostring(dim), show_shape(self))
+end
+
+function methods.strides() raise(1, "strides: a nested tensor has none; its :values() have") end
+
+for _, method in ipairs({ "numel", "is_contiguous", "version" }) do
+  methods[method] = function(t) return t.inner[method](t.inner) end
+end
+
+-- The row comes first, since the range of the other indices depends on it.
+for _, method in ipairs({ "get", "set" }) do
+  methods[method] = function(t, index, ...)
+    local row = t:select(1, index)
+    return row[method](row, ...)
+  end
+end
+
+local SUMMARY_FROM, EDGE = 10, 3
+
+--- Each row as it would print by itself, with the middle of a long list left out.
+---@return string
+function methods:__tostring()
+  local count, lines = self:size(1), {}
+  for line = 1, count > SUMMARY_FROM and 2 * EDGE + 1 or count do
+    local row = count > SUMMARY_FROM and line > EDGE and count - 2 * EDGE - 1 + line or line
+    local is_gap = count > SUMMARY_FROM and line == EDGE + 1
+    lines[line] = is_gap and ("... %d more"):format(count - 2 * EDGE)
+      or tostring(moth.no_grad(moth.select, self, 1, row))
+  end
+  local rows = table.concat(lines, ",\n"):gsub("\n(%f[^\n])", "\n        ")
+  return ("nested({%s}%s)"):format(rows, self:requires_grad() and ", requires_grad=true" or "")
+end
+
+Nested:update({ fallback = handle, methods = methods })
+
+return Nested

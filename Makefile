@@ -1,17 +1,16 @@
 # make         the library, the launcher and, where nvcc is found, the CUDA backend, in $(BUILD); installs nothing
-# make install the header, the libraries, the launcher and moth.pc, under $(DESTDIR)$(PREFIX)
 # make demo    trains on Fashion-MNIST under the profiler; DEVICE=cuda does so on a GPU
 # make test    the C and Lua tests; also test-cuda, test-sanitized, test-luajit and test-arm
 # make bench   Moth beside PyTorch; also bench-cuda
 # make install    the header, the libraries and the launcher, under PREFIX
-# make reference  rewrites docs/ops.md and annotations/ from the op table
+# make reference  rewrites docs/ops.md, annotations/ and tools/selection/needs.mk from the op table
 # make lint    the formatters, linters and type checker; make format rewrites the files
 #
+# OPS, DTYPES, BACKENDS, SMALL and others choose what a build keeps; see tools/selection/build.mk.
 # The tests, demo, bench and lint install what they lack, by tools/setup.sh.
 
 BUILD ?= build
 TOOLS ?= build/tools
-CFLAGS ?= -O3 -g
 # A small op crosses many files, so the library is optimised as a whole. Other compilers than GCC need LTO= here.
 LTO ?= -flto=auto
 PKG_CONFIG ?= pkg-config
@@ -20,7 +19,10 @@ OBJCOPY ?= objcopy
 JOBS ?= $(shell nproc)
 
 MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
-SIMD_LEVELS := portable $(if $(filter x86_64-%,$(MACHINE)),avx2 avx512)
+
+include tools/selection/build.mk
+
+CFLAGS ?= $(if $(IS_SMALL),-Os,-O3 -g)
 SIMD_FLAGS_avx2 := -mavx2 -mfma
 SIMD_FLAGS_avx512 := -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprefer-vector-width=512
 
@@ -36,17 +38,16 @@ LANGUAGE = -std=c11 -D_GNU_SOURCE -Isrc $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -
 	-fno-math-errno -fno-trapping-math
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-interposition -fno-plt -pthread -MMD -MP \
-	$(CPPFLAGS) $(CFLAGS)
-LINK = $(CC) -pthread $(CFLAGS) $(LDFLAGS)
+	$(SELECTION) $(SECTIONS) $(CPPFLAGS) $(CFLAGS)
+LINK = $(CC) -pthread $(DROP_UNUSED) $(CFLAGS) $(LDFLAGS)
 LIBS := -lm -ldl
 
-SOURCES := $(filter-out %loops.c,$(wildcard src/*.c src/graph/*.c src/ops/*.c src/lua/*.c backends/*.c \
-	backends/cpu/*.c backends/sparse/*.c))
-SCRIPTS := $(sort $(shell find lua -name '*.lua'))
+SOURCES := $(filter-out %loops.c $(LEFT_OUT_SOURCES),$(wildcard src/*.c src/graph/*.c src/ops/*.c src/lua/*.c \
+	backends/*.c backends/cpu/*.c backends/sparse/*.c))
 LOOPS := $(notdir $(wildcard backends/cpu/*loops.c))
 LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(LOOPS:%.c=$(BUILD)/objects/simd/$(level)/%.o))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)
-LIBRARY := $(BUILD)/objects/moth.o $(BUILD)/objects/scripts.o
+LIBRARY := $(BUILD)/objects/moth.o $(if $(EMBEDDED),$(BUILD)/objects/scripts.o)
 
 MAKEFLAGS += --no-builtin-rules
 
@@ -56,21 +57,21 @@ MAKEFLAGS += --no-builtin-rules
 
 all: core cuda
 
-core: $(BUILD)/moth $(BUILD)/libmoth.so $(BUILD)/moth.so
+core: $(BUILD)/libmoth.so $(if $(EMBEDDED),$(BUILD)/moth $(BUILD)/moth.so)
 
 requirements:
-	@CC='$(CC)' PKG_CONFIG='$(PKG_CONFIG)' PKG_CONFIG_PATH='$(BLAS_SEARCH)' tools/requirements.sh
+	@CC='$(CC)' BLAS=$(HAS_BLAS) PKG_CONFIG='$(PKG_CONFIG)' PKG_CONFIG_PATH='$(BLAS_SEARCH)' tools/requirements.sh
 
-$(BUILD)/objects/%.o: %.c Makefile | requirements
+$(BUILD)/objects/%.o: %.c Makefile $(SELECTED) | requirements
 	@mkdir -p $(@D)
 	@echo 'CC $<'
 	@$(COMPILE) $(LTO) -c $< -o $@
 
 .SECONDEXPANSION:
-$(LOOP_OBJECTS): $(BUILD)/objects/simd/%.o: backends/cpu/$$(*F).c Makefile | requirements
+$(LOOP_OBJECTS): $(BUILD)/objects/simd/%.o: backends/cpu/$$(*F).c Makefile $(SELECTED) | requirements
 	@mkdir -p $(@D)
 	@echo 'CC $< ($(*D))'
-	@$(COMPILE) -DLEVEL=$(*D) $(SIMD_FLAGS_$(*D)) -c $< -o $@
+	@$(COMPILE) -DLEVEL=$(*D) $(SIMD_FLAGS_$(*D)) $(if $(IS_SMALL),-O2) -c $< -o $@
 
 $(BUILD)/objects/backends/cpu/blas.o: CPPFLAGS += -DBLAS_PATH='"$(BLAS_FOLDER:/=)/libopenblas.so.0"'
 
@@ -79,15 +80,15 @@ $(BUILD)/objects/embed: tools/embed.c | requirements
 	@echo 'CC $<'
 	@$(HOST_CC) $(LANGUAGE) $(WARNINGS) $< $(LUAJIT_LIBS) -o $@
 
-$(BUILD)/objects/scripts.o: $(BUILD)/objects/embed $(SCRIPTS) $(sort $(dir $(SCRIPTS)))
+$(BUILD)/objects/scripts.o: $(BUILD)/objects/embed $(EMBEDDED) $(sort $(dir $(LUA_FILES))) $(SELECTED)
 	@echo 'EMBED lua/'
-	@$< $(SCRIPTS) >$(@:.o=.c)
+	@$< $(if $(IS_SMALL),--strip) $(EMBEDDED) >$(@:.o=.c)
 	@$(COMPILE) -c $(@:.o=.c) -o $@
 
 # One library serves C hosts and Lua. Its references to Lua are weak, so it needs LuaJIT only where the host has it.
 $(BUILD)/objects/moth.o: $(OBJECTS)
 	@echo 'LINK $@'
-	@$(CC) $(CFLAGS) -fPIC $(if $(LTO),$(LTO) -flinker-output=nolto-rel) -r -nostdlib $^ -o $@
+	@$(CC) $(SECTIONS) $(CFLAGS) -fPIC $(if $(LTO),$(LTO) -flinker-output=nolto-rel) -r -nostdlib $^ -o $@
 	@$(OBJCOPY) --wildcard --weaken-symbol='lua_*' --weaken-symbol='luaL_*' $@
 
 $(BUILD)/moth: $(BUILD)/objects/src/launcher/main.o $(LIBRARY)

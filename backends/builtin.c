@@ -7,6 +7,9 @@
 /* The core never links CUDA: the backend is a library of its own, which gives "cuda" its driver and kernels.
  */
 static const char *load_cuda(void) {
+#ifdef BUILD_WITHOUT_cuda
+    return "it " LEFT_OUT "; add it to BACKENDS";
+#else
     static _Thread_local char failure[512];
     moth_context *context = moth_context_new();
     if (!context)
@@ -18,6 +21,7 @@ static const char *load_cuda(void) {
         return "libmoth_cuda.so was not found beside Moth; make builds it where the CUDA Toolkit is "
                "installed";
     return status == MOTH_OK ? NULL : failure;
+#endif
 }
 
 /* The core calls this once, as the library starts. */

@@ -69,7 +69,9 @@ setmetatable(moth, {
 -- The scripts below are written against the module, as a user's are.
 package.loaded.moth = moth
 library.publish_builtins(moth)
-require("moth.internal.composites")
+require("moth.internal.composites.primitives")
+if foreign.left_out_modules then require("moth.internal.left_out") end
+if package.preload["moth.internal.composites"] then require("moth.internal.composites") end
 require("moth.internal.sugar")
 
 local generator = require("moth.internal.generator")

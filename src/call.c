@@ -189,8 +189,8 @@ __attribute__((noinline)) static moth_status output_checked(moth_call *call, int
     return output(call, index, dtype, ndim, shape);
 }
 
-__attribute__((flatten)) moth_status moth_call_output(moth_call *call, int index, moth_dtype dtype, int ndim,
-                                                      const int64_t *shape) {
+FLATTEN moth_status moth_call_output(moth_call *call, int index, moth_dtype dtype, int ndim,
+                                     const int64_t *shape) {
     if (__builtin_expect(running(call)->chosen != NULL, false))
         return output_checked(call, index, dtype, ndim, shape);
     return output(call, index, dtype, ndim, shape);

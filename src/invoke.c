@@ -58,8 +58,8 @@ moth_status invoke_composite(moth_context *context, const moth_op *op, const cho
 }
 
 /* A host without scripts goes straight to a built-in kernel. */
-__attribute__((flatten)) moth_status moth_op_call(moth_context *context, const moth_op *op,
-                                                  const moth_value *given, int count, moth_value *results) {
+FLATTEN moth_status moth_op_call(moth_context *context, const moth_op *op, const moth_value *given, int count,
+                                 moth_value *results) {
     if (count < 0 || count > op->schema->arg_count)
         return context_fail(context, "%s: takes %d arguments, got %d", op->name, op->schema->arg_count,
                             count);

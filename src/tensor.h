@@ -3,6 +3,7 @@
 #define MOTH_TENSOR_H
 
 #include "backend.h"
+#include "build.h"
 #include "key.h"
 #include "pool.h"
 

@@ -1,16 +1,18 @@
-/* usage: embed lua/FILE.lua...
- * Prints the C source of the table in src/lua/scripts.h. It runs on the machine that builds. */
+/* usage: embed [--strip] lua/FILE.lua...
+ * Prints the C source of the table in src/lua/scripts.h. It runs on the machine that builds.
+ * --strip leaves out the text, and the bytecode's line numbers and names. */
 #include <lauxlib.h>
 #include <lua.h>
+#include <lualib.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
-static int print_bytes(lua_State *L, const void *bytes, size_t size, void *total) {
-    (void)L;
+static void print_bytes(const char *bytes, size_t size) {
+    printf("(const unsigned char[]){");
     for (size_t i = 0; i < size; i++)
-        printf("%d,%s", ((const unsigned char *)bytes)[i], i % 32 == 31 ? "\n" : "");
-    *(size_t *)total += size;
-    return 0;
+        printf("%d,%s", (unsigned char)bytes[i], i % 32 == 31 ? "\n" : "");
+    printf("},\n");
 }
 
 /* Pushes the file's text, or gives NULL. */
@@ -29,8 +31,8 @@ static const char *push_file(lua_State *L, const char *path, size_t *size) {
 
 /* Prints the row for lua/x/y.lua or lua/x/y/init.lua, the module moth.x.y. Returns NULL, or what went wrong.
  */
-static const char *print_row(lua_State *L, const char *path) {
-    size_t size, text_size = 0, bytecode_size = 0;
+static const char *print_row(lua_State *L, const char *path, bool strip) {
+    size_t size, bytecode_size;
     const char *text = push_file(L, path, &size);
     if (!text || strncmp(path, "lua/", 4) != 0)
         return "expected a readable file under lua/";
@@ -39,11 +41,19 @@ static const char *print_row(lua_State *L, const char *path) {
         luaL_gsub(L, luaL_gsub(L, luaL_gsub(L, chunk_name + 1, "/init.lua", ""), ".lua", ""), "/", ".");
     if (luaL_loadbuffer(L, text, size, chunk_name) != 0)
         return lua_tostring(L, -1);
-    printf("{\"%s\", \"%s\", (const unsigned char[]){\n", module, chunk_name);
-    print_bytes(L, text, size, &text_size);
-    printf("}, (const unsigned char[]){\n");
-    lua_dump(L, print_bytes, &bytecode_size);
-    printf("}, %zu, %zu},\n", text_size, bytecode_size);
+    lua_getglobal(L, "string");
+    lua_getfield(L, -1, "dump");
+    lua_pushvalue(L, -3);
+    lua_pushboolean(L, strip);
+    lua_call(L, 2, 1);
+    const char *bytecode = lua_tolstring(L, -1, &bytecode_size);
+    printf("{\"%s\", \"%s\",\n", module, chunk_name);
+    if (strip)
+        printf("NULL,\n");
+    else
+        print_bytes(text, size);
+    print_bytes(bytecode, bytecode_size);
+    printf("%zu, %zu},\n", strip ? 0 : size, bytecode_size);
     return NULL;
 }
 
@@ -52,10 +62,12 @@ int main(int argc, char **argv) {
     const char *fault = NULL;
     if (!L)
         return 1;
+    luaL_openlibs(L);
+    bool strip = argc > 1 && strcmp(argv[1], "--strip") == 0;
     printf("#include \"lua/scripts.h\"\nconst script embedded_scripts[] = {\n");
-    for (int i = 1; i < argc && !fault; i++) {
+    for (int i = 1 + strip; i < argc && !fault; i++) {
         lua_settop(L, 0);
-        fault = print_row(L, argv[i]);
+        fault = print_row(L, argv[i], strip);
         if (fault)
             fprintf(stderr, "%s: %s\n", argv[i], fault);
     }

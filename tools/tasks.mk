@@ -92,6 +92,7 @@ bench-cuda:
 
 reference: core
 	$(BUILD)/moth tools/reference.lua
+	$(BUILD)/moth tools/selection/needs.lua >$(BUILD)/needs.mk && mv $(BUILD)/needs.mk tools/selection
 
 C_FILES = $(shell find src backends examples tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 LUA_FOLDERS := lua spec examples bench tools

@@ -4,6 +4,13 @@
 
 #include "moth.h"
 
+/* Without it, Moth's own loops run every product. */
+#ifdef BUILD_WITHOUT_BLAS
+#define HAS_BLAS false
+#else
+#define HAS_BLAS true
+#endif
+
 /* One of the strides is 1, and the other at least the size along it. */
 typedef struct matrix {
     char *data;

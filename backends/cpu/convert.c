@@ -1,6 +1,9 @@
 #include "convert.h"
 
 #include "../scalar.h"
+#include "build.h"
+
+#include <string.h>
 
 /* For each dtype: the type in memory, how to read one, and how to make one from any C number. */
 typedef uint8_t stored_BOOL, stored_UINT8;
@@ -39,9 +42,62 @@ typedef double stored_FLOAT64;
 #define CONVERTED(from, to, x)                                                                               \
     (MOTH_##from == MOTH_##to && MOTH_##to != MOTH_BOOL ? (stored_##to)(x) : STORE_##to(LOAD_##from(x)))
 
+/* clang-format off */
+#define EACH_TARGET(X, from) X(from, BOOL) X(from, UINT8) X(from, INT8) X(from, INT32) X(from, INT64) \
+    X(from, FLOAT16) X(from, BFLOAT16) X(from, FLOAT32) X(from, FLOAT64)
+#define EACH_PAIR(X) EACH_TARGET(X, BOOL) EACH_TARGET(X, UINT8) EACH_TARGET(X, INT8) EACH_TARGET(X, INT32) \
+    EACH_TARGET(X, INT64) EACH_TARGET(X, FLOAT16) EACH_TARGET(X, BFLOAT16) EACH_TARGET(X, FLOAT32) \
+    EACH_TARGET(X, FLOAT64)
+/* clang-format on */
+
+/* Holds any element exactly. */
+typedef struct number {
+    bool is_real;
+    double real;
+    int64_t integer;
+} number;
+
+#define LOAD_CASE(in, from)                                                                                  \
+    case MOTH_##from:                                                                                        \
+        return MOTH_##from > MOTH_INT64                                                                      \
+                   ? (number){true, .real = (double)LOAD_##from(*(const stored_##from *)(in))}               \
+                   : (number){.integer = (int64_t)LOAD_##from(*(const stored_##from *)(in))};
+#define STORE_CASE(out, to)                                                                                  \
+    case MOTH_##to:                                                                                          \
+        *(stored_##to *)(out) = x.is_real ? STORE_##to(x.real) : STORE_##to(x.integer);                      \
+        break;
+
+static number load(const void *in, moth_dtype from) {
+    switch (from) { EACH_TARGET(LOAD_CASE, in) }
+    return (number){0};
+}
+
+static void store(void *out, moth_dtype to, number x) {
+    switch (to) { EACH_TARGET(STORE_CASE, out) }
+}
+
+/* One slow loop serves all the pairs with a dtype that the build leaves out. */
+__attribute__((noinline)) static void convert_any(const plane *target, const plane *source, int64_t rows,
+                                                  int64_t columns, moth_dtype from, moth_dtype to) {
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t i = 0; i < columns; i++) {
+            char *out = target->data + row * target->row_step + i * target->step;
+            const char *in = source->data + row * source->row_step + i * source->step;
+            if (from == to && to != MOTH_BOOL)
+                memmove(out, in, (size_t)moth_dtype_size(to));
+            else
+                store(out, to, load(in, from));
+        }
+    }
+}
+
 /* A contiguous row and a repeated element get loops of their own, which the compiler vectorises. */
 #define DEFINE_CONVERTER(from, to)                                                                           \
     static void from##_to_##to(const plane *target, const plane *source, int64_t rows, int64_t columns) {    \
+        if (!KEEPS_DTYPE(MOTH_##from) || !KEEPS_DTYPE(MOTH_##to)) {                                          \
+            convert_any(target, source, rows, columns, MOTH_##from, MOTH_##to);                              \
+            return;                                                                                          \
+        }                                                                                                    \
         int64_t out_stride = target->step / (int64_t)sizeof(stored_##to);                                    \
         int64_t in_stride = source->step / (int64_t)sizeof(stored_##from);                                   \
         for (int64_t row = 0; row < rows; row++) {                                                           \
@@ -62,14 +118,6 @@ typedef double stored_FLOAT64;
     }
 
 #define LIST_CONVERTER(from, to) [MOTH_##from][MOTH_##to] = from##_to_##to,
-
-/* clang-format off */
-#define EACH_TARGET(X, from) X(from, BOOL) X(from, UINT8) X(from, INT8) X(from, INT32) X(from, INT64) \
-    X(from, FLOAT16) X(from, BFLOAT16) X(from, FLOAT32) X(from, FLOAT64)
-#define EACH_PAIR(X) EACH_TARGET(X, BOOL) EACH_TARGET(X, UINT8) EACH_TARGET(X, INT8) EACH_TARGET(X, INT32) \
-    EACH_TARGET(X, INT64) EACH_TARGET(X, FLOAT16) EACH_TARGET(X, BFLOAT16) EACH_TARGET(X, FLOAT32) \
-    EACH_TARGET(X, FLOAT64)
-/* clang-format on */
 
 EACH_PAIR(DEFINE_CONVERTER)
 

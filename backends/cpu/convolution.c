@@ -1,5 +1,6 @@
 /* Convolution and its gradients, as products with an unfolded input. */
 #include "convert.h"
+#include "fold_loops.h"
 #include "unfold.h"
 
 #include <string.h>
@@ -188,7 +189,7 @@ static moth_status conv2d_backward_input(moth_call *call) {
         dense_read_or(call, &(moth_value){0}, shape.groups * shape.inputs, false, job.x.dtype, &job.bias));
     MOTH_TRY(dense_read(call, strided_of(call->args[1].tensor), job.x.dtype, &job.weight));
     double total = 0;
-    loops->of[job.x.dtype]->fold_rows[FOLD_SUM](&total, job.weight.data, 0, 1, job.weight.count);
+    BEST_LEVEL(folds)->of[job.x.dtype]->rows[FOLD_SUM](&total, job.weight.data, 0, 1, job.weight.count);
     int64_t rows = smaller(tap_cycle_of(shape.down).period, shape.down.kernel);
     int64_t columns = smaller(tap_cycle_of(shape.across).period, shape.across.kernel);
     if (rows < shape.down.stride || columns < shape.across.stride || !isfinite(total)) /* some get no taps */

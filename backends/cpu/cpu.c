@@ -29,7 +29,8 @@ static simd_level choose_level(void) {
 }
 
 static void write_description(void) {
-    snprintf(description, sizeof description, "SIMD %s; BLAS %s", loops->name, blas_describe());
+    snprintf(description, sizeof description, "SIMD %s; BLAS %s", loops->name,
+             HAS_BLAS ? blas_describe() : "left out");
 }
 
 static const char *describe(void) {
@@ -38,29 +39,55 @@ static const char *describe(void) {
     return description;
 }
 
+moth_status cpu_refuse_dtype(const moth_call *call, moth_dtype dtype) {
+    return moth_fail(call, "%s " LEFT_OUT "; add it to DTYPES", moth_dtype_name(dtype));
+}
+
+/* A kernel computes in the dtype of its first argument, or in that of its result. */
+static moth_status run_if_dtype_is_kept(moth_call *call) {
+    const moth_kernel_options *row = call->data;
+    const moth_tensor *first = call->args[0].tensor;
+    const moth_tensor *result = call->results[0].kind == MOTH_KIND_TENSOR ? call->results[0].tensor : NULL;
+    if (!KEEPS_DTYPE(first->dtype))
+        return cpu_refuse_dtype(call, first->dtype);
+    if (result && moth_dtype_is_float(result->dtype) && !KEEPS_DTYPE(result->dtype))
+        return cpu_refuse_dtype(call, result->dtype);
+    call->data = row->data;
+    return row->kernel(call);
+}
+
+static moth_status add_family(moth_context *context, moth_backend *backend, const moth_kernel_options *row,
+                              bool takes_any_dtype) {
+    for (; row->op; row++) {
+        moth_kernel_options checked = {row->op, run_if_dtype_is_kept, row, row->source};
+        if (row->kernel)
+            MOTH_TRY(
+                moth_kernel_add(context, backend, takes_any_dtype || KEEPS_EVERY_DTYPE ? row : &checked));
+    }
+    return MOTH_OK;
+}
+
 moth_status cpu_add_backend(moth_context *context) {
-    static const moth_kernel_options *const families[] = {cpu_adam_kernels,
-                                                          cpu_copy_kernels,
-                                                          cpu_index_kernels,
-                                                          cpu_make_kernels,
-                                                          cpu_matmul_kernels,
-                                                          cpu_reduce_kernels,
-                                                          cpu_order_kernels,
-                                                          cpu_softmax_kernels,
-                                                          cpu_normalize_kernels,
-                                                          cpu_convolution_kernels,
-                                                          cpu_pooling_kernels,
-                                                          cpu_attention_kernels,
-                                                          NULL};
+    static const moth_kernel_options *const computing[] = {cpu_adam_kernels,
+                                                           cpu_index_kernels,
+                                                           cpu_matmul_kernels,
+                                                           cpu_reduce_kernels,
+                                                           cpu_order_kernels,
+                                                           cpu_softmax_kernels,
+                                                           cpu_normalize_kernels,
+                                                           cpu_convolution_kernels,
+                                                           cpu_pooling_kernels,
+                                                           cpu_attention_kernels,
+                                                           NULL};
     cpu_level = choose_level();
     loops = BEST_LEVEL(loops);
     moth_backend *backend;
     MOTH_TRY(
         moth_backend_add(context, &(moth_backend_options){.name = "cpu", .describe = describe}, &backend));
-    for (int i = 0; families[i]; i++) {
-        for (const moth_kernel_options *row = families[i]; row->op; row++)
-            MOTH_TRY(moth_kernel_add(context, backend, row));
-    }
+    MOTH_TRY(add_family(context, backend, cpu_copy_kernels, true));
+    MOTH_TRY(add_family(context, backend, cpu_make_kernels, true));
+    for (int i = 0; computing[i]; i++)
+        MOTH_TRY(add_family(context, backend, computing[i], false));
     return cpu_add_pointwise_kernels(context, backend);
 }
 

@@ -2,18 +2,22 @@
 #ifndef MOTH_CPU_H
 #define MOTH_CPU_H
 
+#include "build.h"
 #include "moth.h"
 
 moth_status cpu_add_backend(moth_context *context);
 
 #define KERNEL(op, function, data)                                                                           \
-    { op, function, data, MOTH_SOURCE }
+    { op, KEEPS_OP(op) ? (function) : NULL, data, MOTH_SOURCE }
 
 /* The kernels, by family. Each list ends with an empty row. */
 extern const moth_kernel_options cpu_adam_kernels[], cpu_copy_kernels[], cpu_index_kernels[],
     cpu_make_kernels[], cpu_matmul_kernels[], cpu_reduce_kernels[], cpu_order_kernels[],
     cpu_softmax_kernels[], cpu_normalize_kernels[], cpu_convolution_kernels[], cpu_pooling_kernels[],
     cpu_attention_kernels[];
+
+/* The error for a dtype that the build has no loops for. */
+moth_status cpu_refuse_dtype(const moth_call *call, moth_dtype dtype);
 
 moth_status cpu_add_pointwise_kernels(moth_context *context, moth_backend *backend);
 

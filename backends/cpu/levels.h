@@ -13,11 +13,18 @@ extern simd_level cpu_level;
 
 #define DECLARE_LEVELS(type, name) extern type name##_portable, name##_avx2, name##_avx512
 
-#ifdef __x86_64__
-#define BEST_LEVEL(name)                                                                                     \
-    (cpu_level == SIMD_AVX512 ? &name##_avx512 : cpu_level == SIMD_AVX2 ? &name##_avx2 : &name##_portable)
+/* The Makefile says which levels beyond the portable one it compiles. */
+#ifdef BUILD_WITH_avx2
+#define IF_AVX2(name) cpu_level >= SIMD_AVX2 ? &name##_avx2:
 #else
-#define BEST_LEVEL(name) (&name##_portable)
+#define IF_AVX2(name)
 #endif
+#ifdef BUILD_WITH_avx512
+#define IF_AVX512(name) cpu_level == SIMD_AVX512 ? &name##_avx512:
+#else
+#define IF_AVX512(name)
+#endif
+
+#define BEST_LEVEL(name) (IF_AVX512(name) IF_AVX2(name) & name##_portable)
 
 #endif

@@ -1,33 +1,38 @@
-/* The pointwise and reduction loops of one SIMD level. */
+/* The pointwise loops of one SIMD level. */
 #include "loops.h"
 
 #include "cpu.h"
 #include "simd.h"
 
+/* A loop stays for its own op, and for the kernels that borrow it. */
+#define IS_LOOP(name, other) (POINTWISE_##name == POINTWISE_##other)
+#define KEEPS_LOOP(name)                                                                                     \
+    (KEEPS_OP(#name) || IS_LOOP(name, add) ||                                                                \
+     (KEEPS_OP("pow") && (IS_LOOP(name, square) || IS_LOOP(name, sqrt))) ||                                  \
+     (KEEPS_OP("clamp") && (IS_LOOP(name, minimum) || IS_LOOP(name, maximum))) ||                            \
+     (KEEPS_OP("gelu") && IS_LOOP(name, gelu_tanh)) ||                                                       \
+     (KEEPS_OP("gelu_backward") && IS_LOOP(name, gelu_tanh_backward)))
+
 #define T int32_t
-#define WIDE int64_t
 #include "typed_loops.h"
 
 #define T int64_t
-#define WIDE int64_t
 #include "typed_loops.h"
 
 #define T float
-#define WIDE double
 #define IS_FLOAT
 #include "typed_loops.h"
 
 #define T double
-#define WIDE double
 #define IS_FLOAT
 #include "typed_loops.h"
 
 const loop_set THIS_LEVEL(loops) = {
     MOTH_QUOTE(LEVEL),
     {
-        [MOTH_INT32] = &all_int32_t,
-        [MOTH_INT64] = &all_int64_t,
-        [MOTH_FLOAT32] = &all_float,
-        [MOTH_FLOAT64] = &all_double,
+        LOOPS_FOR(INT32, &all_int32_t),
+        LOOPS_FOR(INT64, &all_int64_t),
+        LOOPS_FOR(FLOAT32, &all_float),
+        LOOPS_FOR(FLOAT64, &all_double),
     },
 };

@@ -15,21 +15,14 @@ typedef enum pointwise_id {
     POINTWISE_COUNT
 } pointwise_id;
 
-typedef enum fold_id { FOLD_SUM, FOLD_PROD, FOLD_MAX, FOLD_MIN, FOLD_ANY, FOLD_ALL, FOLD_COUNT } fold_id;
-
 /* No vector is longer than this, so a loop over a multiple of it has no scalar tail. */
 enum { LANES = 16 };
 
 /* `out` may be one of the inputs. `parameters` has three elements. */
 typedef void (*pointwise_loop)(void *out, const void *const *in, const void *parameters, int64_t count);
 
-/* Folds a matrix, whose rows are `stride` apart, into `totals`, which are int64 or float64. */
-typedef void (*fold_loop)(void *totals, const void *in, int64_t stride, int64_t rows, int64_t columns);
-
 typedef struct typed_loops {
     pointwise_loop pointwise[POINTWISE_COUNT];
-    fold_loop fold_rows[FOLD_COUNT];    /* one total for each row */
-    fold_loop fold_columns[FOLD_COUNT]; /* one total for each column */
     /* The tensors are the parameter, its gradient and its two averages. For floats only. */
     void (*adam)(void *const *tensors, const adam_factors *factors, int64_t count);
 } typed_loops;

@@ -118,7 +118,7 @@ static void multiply_tile(const product *job, int64_t task) {
     matrix a = matrix_at(job, &job->a, item, row, first), b = matrix_at(job, &job->b, item, first, column);
     char *out = piece ? job->partial : job->out;
     matrix c = {out + (((piece ? piece - 1 : item) * job->m + row) * job->n + column) * job->size, job->n, 1};
-    if (job->use_blas)
+    if (HAS_BLAS && job->use_blas)
         blas_multiply(job->dtype, c, a, b, (int)m, (int)n, (int)k, job->accumulate);
     else
         BEST_LEVEL(products)->of[job->dtype](c, a, b, m, n, k, job->accumulate && piece == 0);
@@ -189,7 +189,7 @@ static void add_pieces(const product *job) {
 
 static moth_status run_tiles(moth_call *call, product *job) {
     int64_t grain = cut_tiles(job), tiles = job->batch * job->tiles_m * job->tiles_n * job->pieces;
-    if (job->use_blas)
+    if (HAS_BLAS && job->use_blas)
         MOTH_TRY(blas_prepare(call, (int)smaller(moth_call_threads(call), divide_up(tiles, grain))));
     void *partial = NULL;
     if (job->pieces > 1)
@@ -217,7 +217,7 @@ static moth_status multiply_into(moth_call *call, product *job, int64_t numel) {
     job->batch = numel / (job->m * job->n);
     MOTH_TRY(make_usable(call, &job->a, job->dtype, job->m > FEW_ROWS));
     MOTH_TRY(make_usable(call, &job->b, job->dtype, true));
-    job->use_blas = suits_blas(job);
+    job->use_blas = HAS_BLAS && suits_blas(job);
     if (job->use_blas || job->batch > 1 || numel > TASK_WEIGHTS / job->k)
         return run_tiles(call, job);
     matrix c = {job->out, job->n, 1}, a = matrix_at(job, &job->a, 0, 0, 0),

@@ -187,6 +187,8 @@ __attribute__((noinline)) static void set_later_parameters(plan *how, const moth
 
 /* `args` are the op's operands, then its parameters. */
 static inline moth_status run(moth_call *call, const pointwise_op *op, const moth_value *args, int count) {
+    if (!KEEPS_EVERY_DTYPE && !KEEPS_DTYPE(call->dtype))
+        return cpu_refuse_dtype(call, call->dtype);
     plan how = {op, .dtype = computing_dtype(call->dtype)};
     if (how.dtype == MOTH_INT32)
         how.dtype = integer_dtype(args, op->operands);
@@ -202,7 +204,7 @@ static inline moth_status run(moth_call *call, const pointwise_op *op, const mot
     return MOTH_OK;
 }
 
-__attribute__((flatten)) static moth_status pointwise(moth_call *call) {
+FLATTEN static moth_status pointwise(moth_call *call) {
     return run(call, call->data, call->args, call->count);
 }
 
@@ -276,7 +278,7 @@ moth_status cpu_add_pointwise_kernels(moth_context *context, moth_backend *backe
         moth_kernel kernel = special[id] ? special[id] : pointwise;
         if (id != POINTWISE_gelu_tanh && id != POINTWISE_gelu_tanh_backward) /* forms of other ops */
             MOTH_TRY(moth_kernel_add(context, backend,
-                                     &(moth_kernel_options)KERNEL(ops[id].name, kernel, &ops[id])));
+                                     &(moth_kernel_options){ops[id].name, kernel, &ops[id], MOTH_SOURCE}));
     }
     return MOTH_OK;
 }

@@ -58,4 +58,4 @@ ALWAYS_INLINE int64_t grid_at(grid elements, int64_t row, int64_t column) {
 #include "typed_pool_loops.h"
 
 const pool_loop_set THIS_LEVEL(pool_loops) = {
-    {[MOTH_INT64] = &all_int64_t, [MOTH_FLOAT32] = &all_float, [MOTH_FLOAT64] = &all_double}};
+    {LOOPS_FOR(INT64, &all_int64_t), LOOPS_FOR(FLOAT32, &all_float), LOOPS_FOR(FLOAT64, &all_double)}};

@@ -32,8 +32,8 @@ enum {
 #include "typed_products.h"
 
 const product_loops THIS_LEVEL(products) = {{
-    [MOTH_INT32] = multiply_int32_t,
-    [MOTH_INT64] = multiply_int64_t,
-    [MOTH_FLOAT32] = multiply_float,
-    [MOTH_FLOAT64] = multiply_double,
+    LOOPS_FOR(INT32, multiply_int32_t),
+    LOOPS_FOR(INT64, multiply_int64_t),
+    LOOPS_FOR(FLOAT32, multiply_float),
+    LOOPS_FOR(FLOAT64, multiply_double),
 }};

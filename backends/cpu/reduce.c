@@ -1,6 +1,7 @@
 /* Reductions. The input is read as a matrix: a row for each result if its reduced dimensions lie innermost in
  * memory, and otherwise a column for each. Totals are kept in int64 or float64. */
 #include "convert.h"
+#include "fold_loops.h"
 #include "loops.h"
 #include "strided.h"
 
@@ -75,8 +76,8 @@ static total identity(const reduction *self) {
 /* Folds the part of the matrix in `rows` rows from `row` and `columns` columns from `column`. */
 static void fold_tile(const reduction *self, total *totals, int64_t row, int64_t rows, int64_t column,
                       int64_t columns) {
-    const typed_loops *typed = loops->of[self->dtype];
-    fold_loop loop = self->by_rows ? typed->fold_rows[self->fold] : typed->fold_columns[self->fold];
+    const typed_folds *typed = BEST_LEVEL(folds)->of[self->dtype];
+    fold_loop loop = self->by_rows ? typed->rows[self->fold] : typed->columns[self->fold];
     int64_t width = self->by_rows ? self->length : self->results;
     int64_t first = row * width + column;
     const void *direct = strided_direct(&self->in, first, (rows - 1) * width + columns, self->dtype);
@@ -125,7 +126,7 @@ static moth_status fold(moth_call *call, reduction *self) {
     MOTH_TRY(moth_call_scratch(call, self->pieces * self->results, sizeof(total), &memory));
     self->totals = memory;
     moth_call_parallel(call, self->pieces * self->groups, fold_task, self);
-    fold_loop merge = loops->of[self->wide]->fold_columns[self->fold];
+    fold_loop merge = BEST_LEVEL(folds)->of[self->wide]->columns[self->fold];
     merge(self->totals, self->totals + self->results, self->results, self->pieces - 1, self->results);
     return MOTH_OK;
 }
@@ -181,7 +182,7 @@ static inline bool beats(const reduction *self, total x, total best) {
 /* Whether any of `count` elements beats the best so far, which is much quicker to tell than which one. */
 static bool any_beats(const reduction *self, const total *in, int64_t count, total best) {
     total extreme = in[0];
-    loops->of[self->wide]->fold_rows[self->fold](&extreme, in, count, 1, count);
+    BEST_LEVEL(folds)->of[self->wide]->rows[self->fold](&extreme, in, count, 1, count);
     return beats(self, extreme, best);
 }
 

@@ -70,4 +70,5 @@ ALWAYS_INLINE double decay_double(double x) {
 #define T double
 #include "typed_row_loops.h"
 
-const row_loop_set THIS_LEVEL(row_loops) = {{[MOTH_FLOAT32] = &all_float, [MOTH_FLOAT64] = &all_double}};
+const row_loop_set THIS_LEVEL(row_loops) = {
+    {LOOPS_FOR(FLOAT32, &all_float), LOOPS_FOR(FLOAT64, &all_double)}};

@@ -4,6 +4,7 @@
 #define MOTH_SIMD_H
 
 #include "../scalar.h"
+#include "build.h"
 #include "levels.h"
 
 /* Told that these have vector forms, GCC calls those of glibc's libmvec, which has all of them from 2.35 on.
@@ -49,6 +50,13 @@ UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(erf) BINARY(po
 #define JOIN(a, b) PASTE(a, b)
 #define THIS_LEVEL(name) JOIN(name, LEVEL)
 #define TYPED(name) JOIN(name, T)
+
+/* A table's entry for a dtype that loops compute in, if the build keeps a dtype that is computed in it. */
+#define LOOPS_FOR(dtype, loops) [MOTH_##dtype] = (BUILD_DTYPES & COMPUTED_IN_##dtype) ? (loops) : NULL
+#define COMPUTED_IN_INT32 ((1 << (MOTH_INT64 + 1)) - 1)
+#define COMPUTED_IN_INT64 COMPUTED_IN_INT32
+#define COMPUTED_IN_FLOAT32 (1 << MOTH_FLOAT16 | 1 << MOTH_BFLOAT16 | 1 << MOTH_FLOAT32)
+#define COMPUTED_IN_FLOAT64 (1 << MOTH_FLOAT64)
 
 /* For a loop of a few rounds, known at compile time, whose arrays are to live in registers. With a
  * sanitizer's checks in each round, that would take minutes to compile. */

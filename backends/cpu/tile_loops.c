@@ -23,4 +23,4 @@ enum { TILE_ROWS = 6, DOT_ROWS = 4, DOT_COLUMNS = 3 };
 #include "typed_tile_loops.h"
 
 const tile_loop_set THIS_LEVEL(tile_loops) = {
-    {[MOTH_INT64] = &all_int64_t, [MOTH_FLOAT32] = &all_float, [MOTH_FLOAT64] = &all_double}};
+    {LOOPS_FOR(INT64, &all_int64_t), LOOPS_FOR(FLOAT32, &all_float), LOOPS_FOR(FLOAT64, &all_double)}};

@@ -1,4 +1,4 @@
-/* The loops for one type T, whose totals are WIDE. IS_FLOAT is defined if T is a float. */
+/* The pointwise loops for one type T. IS_FLOAT is defined if T is a float. */
 
 #define POINTWISE_LOOP(function, operands, Out, result)                                                      \
     static void TYPED(function)(void *output, const void *const *in, const void *parameters,                 \
@@ -24,41 +24,6 @@
 #endif
 #include "../scalar_ops.h"
 
-/* Eight floats are added in their own type, as a tree: widening each would take longer than reading it. */
-#ifdef IS_FLOAT
-#define PART T
-#else
-#define PART WIDE
-#endif
-#define NAME sum
-#define FOLD(total, x) ((total) + (x))
-#include "typed_fold.h"
-
-#define PART WIDE
-#define NAME prod
-#define FOLD(total, x) ((total) * (x))
-#include "typed_fold.h"
-
-#define PART T
-#define NAME max
-#define FOLD(total, x) LARGER(x, total)
-#include "typed_fold.h"
-
-#define PART T
-#define NAME min
-#define FOLD(total, x) SMALLER(x, total)
-#include "typed_fold.h"
-
-#define PART T
-#define NAME any
-#define FOLD(total, x) ((x) != 0 ? 1 : (total))
-#include "typed_fold.h"
-
-#define PART T
-#define NAME all
-#define FOLD(total, x) ((x) == 0 ? 0 : (total))
-#include "typed_fold.h"
-
 #ifdef IS_FLOAT
 static void TYPED(adam)(void *const *tensors, const adam_factors *factors, int64_t count) {
     T *param = tensors[0], *grad = tensors[1], *average = tensors[2], *average_square = tensors[3];
@@ -69,28 +34,18 @@ static void TYPED(adam)(void *const *tensors, const adam_factors *factors, int64
 }
 #endif
 
-#define FOLDS(direction)                                                                                     \
-    {                                                                                                        \
-        [FOLD_SUM] = TYPED(sum_##direction), [FOLD_PROD] = TYPED(prod_##direction),                          \
-        [FOLD_MAX] = TYPED(max_##direction), [FOLD_MIN] = TYPED(min_##direction),                            \
-        [FOLD_ANY] = TYPED(any_##direction), [FOLD_ALL] = TYPED(all_##direction),                            \
-    }
-
 static const typed_loops TYPED(all) = {
-#define ANY_OP(name, ...) .pointwise[POINTWISE_##name] = TYPED(map_##name),
+#define ANY_OP(name, ...) .pointwise[POINTWISE_##name] = KEEPS_LOOP(name) ? TYPED(map_##name) : NULL,
 #define SPLIT_OP ANY_OP
 #define TEST_OP ANY_OP
 #ifdef IS_FLOAT
 #define FLOAT_OP ANY_OP
-    .adam = TYPED(adam),
+    .adam = KEEPS_OP("adam_step_") ? TYPED(adam) : NULL,
 #else
 #define FLOAT_OP(name, ...)
 #endif
 #include "../scalar_ops.h"
-    .fold_rows = FOLDS(rows),
-    .fold_columns = FOLDS(columns),
 };
 
 #undef T
-#undef WIDE
 #undef IS_FLOAT

@@ -1,7 +1,7 @@
 # The CUDA backend, $(BUILD)/libmoth_cuda.so. NVCC= leaves it out. With EMULATE_CUDA=1, which is for the tests alone,
 # the same sources are compiled for the host, against tests/cuda.
 
-NVCC ?= $(shell command -v nvcc || command -v /usr/local/cuda/bin/nvcc)
+NVCC ?= $(if $(filter cuda,$(BACKENDS)),$(shell command -v nvcc || command -v /usr/local/cuda/bin/nvcc))
 # Machine code for these, and PTX, which the driver compiles for a later GPU.
 CUDA_TARGETS ?= sm_80,sm_90,compute_80
 # This is the level of the launch code alone, where more buys nothing but a longer build.
@@ -34,7 +34,7 @@ ifneq ($(EMULATE_CUDA)$(NVCC),)
 cuda: $(BUILD)/libmoth_cuda.so
 else
 cuda:
-	@echo 'The CUDA backend is left out, as there is no nvcc.'
+	@$(if $(filter cuda,$(BACKENDS)),echo 'The CUDA backend is left out: there is no nvcc.')
 endif
 
 $(CUDA_ELEMENTS:%=$(BUILD)/objects/cuda/packed-%.o): $(BUILD)/objects/cuda/packed-%.o: backends/cuda/packed.cu \

@@ -74,6 +74,9 @@ local ops = {
   --- The rules that libraries have given, newest last.
   ---@type table<integer, { rules: table<string, function> }[]>
   derivatives = {},
+  --- The composites that a selective build has left out.
+  ---@type table<string, true>
+  left_out = {},
 }
 
 ---@param id integer

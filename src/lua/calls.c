@@ -35,8 +35,7 @@ static inline bool read_quick(const bridge *self, int kind, double payload, moth
  * `take_pending`; DECLINED if a library is to answer, and on any failure, which changes nothing, and which
  * `call` is to repeat and report.
  */
-__attribute__((flatten)) double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c,
-                                               double d) {
+FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
     self->pending = NULL;
@@ -129,7 +128,7 @@ moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const
 
 /* take_pending(forwarding) hands over the call that the FFI entry has just left, as only a lua_CFunction
  * learns which coroutine is running. It returns nothing if a finalizer has called an op in between. */
-__attribute__((flatten)) static int take_pending(lua_State *L) {
+FLATTEN static int take_pending(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = self->pending;
     self->pending = NULL;

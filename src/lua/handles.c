@@ -86,7 +86,7 @@ uint32_t handles_open_scope(handles *self) {
     return scope;
 }
 
-__attribute__((flatten)) void handles_close_scope(handles *self, uint32_t scope) {
+FLATTEN void handles_close_scope(handles *self, uint32_t scope) {
     for (uint32_t index = self->slots[scope].next, next; index != scope; index = next) {
         next = self->slots[index].next;
         moth_tensor_release(self->slots[index].tensor);

@@ -4,6 +4,7 @@
 #ifndef MOTH_HANDLES_H
 #define MOTH_HANDLES_H
 
+#include "../build.h"
 #include "../moth.h"
 
 /* Together they stay under 2^51, up to which Lua's bit.band is exact. */

@@ -87,19 +87,13 @@ static void push_ffi_functions(lua_State *L) {
 }
 
 static int open_native(lua_State *L) {
-    static const luaL_Reg *const files[] = {call_functions,
-                                            definition_functions,
-                                            device_functions,
+    static const luaL_Reg *const files[] = {call_functions,      definition_functions, device_functions,
+#ifndef BUILD_LEFT_OUT_MODULES
                                             file_functions,
-                                            generator_functions,
-                                            infer_functions,
-                                            memory_functions,
-                                            table_functions,
-                                            tensor_functions,
-                                            track_functions,
-                                            library_functions,
-                                            reentry_functions,
-                                            NULL};
+#endif
+                                            generator_functions, infer_functions,      memory_functions,
+                                            table_functions,     tensor_functions,     track_functions,
+                                            library_functions,   reentry_functions,    NULL};
     enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, LAYERS, CALLS };
     static const char *const exported[] = {[BRIDGE] = "bridge",
                                            [TENSOR] = "Tensor",
@@ -146,6 +140,12 @@ static int open_native(lua_State *L) {
     lua_setfield(L, MODULE, "ffi");
     lua_pushliteral(L, MOTH_VERSION);
     lua_setfield(L, MODULE, "version");
+#ifdef BUILD_LEFT_OUT_MODULES
+    lua_pushliteral(L, BUILD_LEFT_OUT_MODULES);
+    lua_setfield(L, MODULE, "left_out_modules");
+    lua_pushliteral(L, BUILD_LEFT_OUT_COMPOSITES);
+    lua_setfield(L, MODULE, "left_out_composites");
+#endif
     lua_pushinteger(L, (1 << INDEX_BITS) - 1);
     lua_setfield(L, MODULE, "index_mask");
     lua_settop(L, MODULE);
@@ -158,7 +158,8 @@ static int open_native(lua_State *L) {
  * text. */
 static int run_script(lua_State *L, const script *which) {
     if (luaL_loadbuffer(L, (const char *)which->bytecode, which->bytecode_size, which->chunk_name) != 0 &&
-        luaL_loadbuffer(L, (const char *)which->text, which->text_size, which->chunk_name) != 0)
+        (!which->text ||
+         luaL_loadbuffer(L, (const char *)which->text, which->text_size, which->chunk_name) != 0))
         return lua_error(L);
     lua_call(L, 0, 1);
     return 1;

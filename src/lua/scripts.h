@@ -6,7 +6,7 @@
 
 typedef struct script {
     const char *module, *chunk_name;
-    const unsigned char *text, *bytecode;
+    const unsigned char *text, *bytecode; /* a size build has no text */
     size_t text_size, bytecode_size;
 } script;
 

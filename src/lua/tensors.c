@@ -62,7 +62,7 @@ void *ffi_data(void *state, double handle) {
 }
 
 /* Gives the handle of a wrapper tensor like `handle`. `key_box` is the userdata of the wrapper's key. */
-__attribute__((flatten)) double ffi_wrap(void *state, void *key_box, double handle) {
+FLATTEN double ffi_wrap(void *state, void *key_box, double handle) {
     bridge *self = state;
     key *wrapper = *(key **)key_box;
     const moth_tensor *inner = handles_get(&self->handles, handle);

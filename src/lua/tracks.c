@@ -133,7 +133,7 @@ static int resume(lua_State *L) {
 }
 
 /* leave(track, depth, result) says whether `result` is the handle of a live tensor. */
-__attribute__((flatten)) static int leave(lua_State *L) {
+FLATTEN static int leave(lua_State *L) {
     bridge *self = bridge_of(L);
     unwind(self, track_at(L, self), (int)lua_tointeger(L, 2));
     lua_pushboolean(L, handles_get(&self->handles, lua_tonumber(L, 3)) != NULL);

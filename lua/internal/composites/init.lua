@@ -1,5 +1,4 @@
---- Defines the built-in ops that are written in Lua.
-require("moth.internal.composites.primitives")
+--- Defines the built-in composites.
 require("moth.internal.composites.shapes")
 require("moth.internal.composites.copies")
 require("moth.internal.composites.reductions")

@@ -1,0 +1,34 @@
+/* What this build keeps. tools/selection/build.mk defines the macros named BUILD_*; without them, it is all.
+ *
+ * Each test here folds to a constant, even in a static table. A row that is left out then points to no
+ * function, and the compiler and the linker drop what nothing else uses. */
+#ifndef MOTH_BUILD_H
+#define MOTH_BUILD_H
+
+/* `text` is a literal: an op's name, with or without its overload, or its schema. */
+#ifdef BUILD_OPS
+#define STARTS_WITH(text, start) (__builtin_strncmp(text, start, sizeof(start) - 1) == 0)
+#define NAMES_OP(text, name) (STARTS_WITH(text "(", name "(") || STARTS_WITH(text, name "."))
+#define KEEPS_OP(text) (BUILD_OPS(NAMES_OP, text))
+#else
+#define KEEPS_OP(text) 1
+#endif
+
+/* A bit for each moth_dtype. */
+#ifndef BUILD_DTYPES
+#define BUILD_DTYPES ((1 << (MOTH_FLOAT64 + 1)) - 1)
+#endif
+#define KEEPS_DTYPE(dtype) (BUILD_DTYPES >> (dtype)&1)
+#define KEEPS_EVERY_DTYPE (BUILD_DTYPES == (1 << (MOTH_FLOAT64 + 1)) - 1)
+
+/* The end of each error about what is not there. */
+#define LEFT_OUT "was left out of this build of Moth"
+
+/* Gives a hot function its own copy of all that it calls. A size build shares them instead. */
+#ifdef __OPTIMIZE_SIZE__
+#define FLATTEN
+#else
+#define FLATTEN __attribute__((flatten))
+#endif
+
+#endif

@@ -1,0 +1,101 @@
+# What a build keeps. docs/builds.md explains these variables, and src/build.h how the source follows them.
+
+SMALL =
+IS_SMALL := $(filter-out 0 no,$(SMALL))
+
+OPS = all
+DTYPES = all
+BACKENDS = $(if $(IS_SMALL),cpu,$(ALL_BACKENDS))
+BLAS = $(if $(IS_SMALL),no,yes)
+SIMD = $(if $(IS_SMALL),portable,$(ALL_SIMD))
+SCRIPTS = $(if $(IS_SMALL),core,all)
+GRAPHS = $(if $(filter-out all,$(SCRIPTS)),no,yes)
+
+include tools/selection/needs.mk
+
+ALL_DTYPES := bool uint8 int8 int32 int64 float16 bfloat16 float32 float64
+ALL_BACKENDS := cpu sparse cuda mpi
+ALL_SIMD := portable $(if $(filter x86_64-%,$(MACHINE)),avx2 avx512)
+
+# $(call check,VARIABLE,CHOICES,HINT)
+check = $(foreach word,$(filter-out $2,$($1)),$(error $1 cannot be '$(word)'; $(or $3,it takes $2)))
+$(call check,OPS,all $(ALL_OPS),docs/ops.md lists the ops)
+$(call check,DTYPES,all $(ALL_DTYPES))
+$(call check,BACKENDS,meta $(ALL_BACKENDS))
+$(call check,SIMD,$(ALL_SIMD))
+$(call check,SCRIPTS,all core none)
+$(foreach switch,SMALL BLAS GRAPHS,$(call check,$(switch),yes no 1 0))
+$(if $(filter cpu,$(BACKENDS)),,$(error BACKENDS must have cpu, where every tensor is made and read))
+$(if $(filter 1,$(words $(SCRIPTS))),,$(error SCRIPTS takes one of all, core and none))
+$(if $(DTYPES),,$(error DTYPES needs at least one dtype))
+
+HAS_BLAS := $(filter yes 1,$(BLAS))
+HAS_GRAPHS := $(filter yes 1,$(GRAPHS))
+SIMD_LEVELS := $(sort portable $(SIMD))
+
+# $(call closure,FUNCTION,WORDS): the words, and all that the function leads to from them.
+closure = $(if $2,$(call closure,$1,$(filter-out $2 $3,$(sort $(call $1,$2))),$2 $3),$(sort $3))
+
+# ---- Ops ----
+
+# What it takes to make, move and read a tensor.
+BASE_OPS := empty zeros ones full tensor to clone contiguous copy_ fill_ select item totable
+# The ops that shape rules and kernels call, which no mode sees.
+INNER.assert_all := all
+INNER.index := nonzero
+INNER.index_put := nonzero
+
+needed_by = $(foreach op,$1,$(NEEDS.$(op)) $(INNER.$(op)))
+KEPT_OPS := $(if $(filter all,$(OPS)),$(ALL_OPS),$(call closure,needed_by,$(sort $(OPS) $(BASE_OPS))))
+
+# ---- Scripts ----
+
+LUA_FILES := $(sort $(shell find lua -name '*.lua'))
+files_of = $(foreach name,$(subst .,/,$1),$(filter lua/$(name).lua lua/$(name)/init.lua,$(LUA_FILES)))
+# The files that these require as they load, and the modules that they name at all.
+loaded_by = $(call files_of,$(shell sed -n 's/^\(local .* = \|  [a-z_]* = \)\?require("moth\.\([a-z_.]*\)").*/\2/p' $1))
+named_by = $(shell grep -oh '"moth\.[a-z_.]*[a-z]"' $1 | sed 's/"moth\.\|"//g')
+
+ifeq ($(SCRIPTS),core)
+HAS_COMPOSITES := $(filter $(SCRIPTED_OPS),$(KEPT_OPS))
+CORE_MODULES := init internal.left_out internal.launcher internal.format internal.plugins
+EMBEDDED := $(call closure,loaded_by,$(call files_of,$(CORE_MODULES)) \
+	$(if $(HAS_COMPOSITES),$(filter lua/internal/composites/%,$(LUA_FILES))))
+OTHER_MODULES := $(sort $(call named_by,$(EMBEDDED)) \
+	$(subst /,.,$(basename $(patsubst lua/%,%,$(wildcard lua/modes/* lua/wrappers/*)))))
+LEFT_OUT_MODULES := $(foreach name,$(filter-out internal.composites,$(OTHER_MODULES)), \
+	$(if $(filter-out $(EMBEDDED),$(call files_of,$(name))),$(name)))
+else
+EMBEDDED := $(if $(filter all,$(SCRIPTS)),$(LUA_FILES))
+endif
+
+# ---- What the compiler is told ----
+
+LEFT_OUT_SOURCES := $(if $(EMBEDDED),,src/lua/%) $(if $(HAS_GRAPHS),,src/graph/% src/lua/graphs.c) \
+	$(if $(filter sparse,$(BACKENDS)),,backends/sparse/%) $(if $(HAS_BLAS),,backends/cpu/blas.c)
+
+upper = $(shell echo $1 | tr a-z A-Z)
+comma := ,
+SELECTION := $(strip \
+	$(patsubst %,-DBUILD_WITH_%,$(filter-out portable,$(SIMD_LEVELS))) \
+	$(patsubst %,-DBUILD_WITHOUT_%,$(filter-out $(BACKENDS),$(ALL_BACKENDS))) \
+	$(if $(HAS_BLAS),,-DBUILD_WITHOUT_BLAS) $(if $(HAS_GRAPHS),,-DBUILD_WITHOUT_GRAPHS) \
+	$(if $(filter all,$(OPS)),,'-DBUILD_OPS(X,text)=$(foreach op,$(KEPT_OPS),X(text$(comma)"$(op)") ||) 0') \
+	$(if $(filter all,$(DTYPES)),,'-DBUILD_DTYPES=($(patsubst %,1 << MOTH_% |,$(call upper,$(DTYPES))) 0)') \
+	$(if $(filter core,$(SCRIPTS)),'-DBUILD_LEFT_OUT_MODULES="$(LEFT_OUT_MODULES)"' \
+		'-DBUILD_LEFT_OUT_COMPOSITES="$(if $(HAS_COMPOSITES),,$(SCRIPTED_OPS))"'))
+
+SECTIONS := -ffunction-sections -fdata-sections
+DROP_UNUSED := -Wl,--gc-sections $(if $(IS_SMALL),-s)
+
+# Objects depend on this file, which changes with the selection.
+SELECTED := $(BUILD)/objects/selection
+SELECTED_NOW := $(strip $(SELECTION) $(SCRIPTS) $(IS_SMALL))
+ifneq ($(file <$(SELECTED)),$(SELECTED_NOW))
+.PHONY: $(SELECTED)
+endif
+
+.DEFAULT_GOAL := all
+
+$(SELECTED):
+	$(shell mkdir -p $(@D))$(file >$@,$(SELECTED_NOW))

@@ -173,7 +173,7 @@ moth_tensor *tensor_wrapper(pool *memory, const moth_tensor *like, const moth_te
                             place at) {
     moth_tensor *self;
     if (inner) {
-        layout where = tensor_layout(inner);
+        layout where = tensor_layout(like);
         self = tensor_view(memory, inner, &where);
     } else if ((self = allocate(memory, like->device, like->dtype, 0))) {
         set_shape(self, like->ndim, like->shape, NULL);

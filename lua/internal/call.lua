@@ -64,6 +64,13 @@ function Call:decompose()
   return (blocks.run(track, depth, nil, expand, self))
 end
 
+--- Checks the call, and describes its result without running it.
+---@return any description a moth.Description, or a list of them
+function Call:infer()
+  errors.check_self(self, "infer")
+  return (self.op:infer(unpack(self, 1, self.n)))
+end
+
 --- Raises an error that names the op, at the line that called it.
 ---@param format string
 function Call:error(format, ...)
@@ -75,7 +82,9 @@ end
 ---@return string
 function Call.source(_) return errors.position() or "?" end
 
-errors.roles[Call.error], errors.roles[Call.source], errors.roles[Call.decompose] = "proxy", "proxy", "proxy"
+for _, proxy in ipairs({ Call.error, Call.source, Call.decompose, Call.infer }) do
+  errors.roles[proxy] = "proxy"
+end
 
 local call = {}
 

@@ -69,7 +69,7 @@ local function checked_handlers(layer, definition)
 end
 
 local HANDLER_FIELDS = { ops = true, fallback = true }
-local WRAPPER_FIELDS = { methods = true, below = true, level = true }
+local WRAPPER_FIELDS = { methods = true, below = true, level = true, batch_dims = true }
 
 --- Takes the handlers that a definition has, and the state that the key lacks.
 ---@param layer moth.Layer
@@ -172,7 +172,11 @@ end
 ---@param fields table?
 ---@return moth.Tensor
 local function wrap_one(inner, layer, fields)
-  local handle = native_wrap(state, layer.native, inner._handle)
+  local hidden = layer.batch_dims
+  if hidden > 0 and inner:ndim() < hidden then
+    errors.raise("wrap: '%s' hides %d dimensions, but the tensor has %d", layer.name, hidden, inner:ndim())
+  end
+  local handle = native_wrap(state, layer.native, inner._handle, hidden)
   if handle < 0 then
     tensor.reject(inner, "wrap")
     errors.raise("wrap: out of memory")
@@ -289,14 +293,18 @@ local function anchor_for(below)
   return (found[1].kind == "wrapper" or found[1].kind == "autograd") and found[1] or nil
 end
 
----@param definition { name: string, [string]: any } with ops, fallback, methods, below, level and any state
+---@param definition { name: string, [string]: any } with ops, fallback, methods, below, level, batch_dims and any state
 ---@return moth.Wrapper
 function keys.wrapper(definition)
   errors.check(errors.is_table(definition), "wrapper", "the definition", "a table", definition)
   if definition.level and definition.below then
     errors.raise("wrapper: a level ranks by its block, and takes no below")
   end
-  return define("wrapper", definition.level and "level" or "wrapper", definition, anchor_for(definition.below))
+  local hidden = definition.batch_dims or 0
+  errors.check(errors.is_whole(hidden, 0), "wrapper", "batch_dims", "an integer from 0", hidden)
+  local key = define("wrapper", definition.level and "level" or "wrapper", definition, anchor_for(definition.below))
+  getmetatable(key).batch_dims = hidden
+  return key
 end
 
 return keys

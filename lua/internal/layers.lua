@@ -19,6 +19,7 @@ local ops = require("moth.internal.ops")
 ---@field is_shared boolean? a native library added it
 ---@field removed boolean? and has removed it again
 ---@field below_autograd boolean?
+---@field batch_dims integer how many of the first dimensions of what they wrap a wrapper's tensors hide
 ---@field handlers table<integer, moth.Handler> what answers now, by the op's id
 ---@field fallback (moth.Handler|table)?
 ---@field named table<string, moth.Handler|table> the `ops` of its definition
@@ -52,7 +53,7 @@ local function answer_of(handler) return handler == layers.fallthrough and FALLT
 ---@param address lightuserdata? of a native key
 ---@return moth.Layer
 function layers.new(kind, name, below, address)
-  local layer = { kind = kind, name = name, handlers = {}, named = {}, stacks = {}, methods = {} }
+  local layer = { kind = kind, name = name, handlers = {}, named = {}, stacks = {}, methods = {}, batch_dims = 0 }
   layer.below_autograd = below and (below.kind == "autograd" or below.below_autograd)
   if kind ~= "composite" then layer.native = foreign.key(layer, kind, name, below and below.native, address) end
   return layer

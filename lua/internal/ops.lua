@@ -79,6 +79,9 @@ local ops = {
   left_out = {},
 }
 
+---@type table<moth.Op, integer>
+local ids = setmetatable({}, { __mode = "k" })
+
 ---@param id integer
 ---@return moth.OpDetails
 local function work_out(id)
@@ -109,6 +112,7 @@ local function work_out(id)
   end
   details.returns_tensor = #op.returns == 1 and details.result_types[1] == "Tensor" and not op.returns[1].list
   details.returns_new_tensor = details.returns_tensor and not details.written_args
+  ids[op] = id
   details.__index = { op = setmetatable(op, Op), n = #op.args }
   for name, method in entries(ops.call_methods) do
     details.__index[name] = method
@@ -192,5 +196,32 @@ end
 --- The op's schemas, and all that is registered for them, as text.
 ---@return string
 function Op:dump() return require("moth.internal.explain").dump(self.name) end
+
+---@param op any
+---@param who string
+---@return integer
+local function id_of(op, who) return ids[op] or errors.raise("%s: call it on an op, with a colon", who) end
+
+--- Whether a library has given the op a derivative, which splitting the op above autograd would lose.
+---@return boolean
+function Op:has_derivative()
+  local stack = ops.derivatives[id_of(self, "has_derivative")]
+  return stack ~= nil and stack[1] ~= nil
+end
+
+--- A tensor, but for its elements.
+---@class moth.Description
+---@field shape integer[]
+---@field dtype string
+---@field device string
+
+--- Checks arguments, which are all given in schema order, and describes what the op would return for them: one
+--- tensor, or a list. No key sees that.
+---@return any
+function Op:infer(...)
+  local id = id_of(self, "infer")
+  local described, device = foreign.infer(id, ...)
+  return described or require("moth.internal.infer")(id, device, ...)
+end
 
 return ops

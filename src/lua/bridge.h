@@ -105,7 +105,7 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
     X(may_outlive, bool, void *, double, double)                                                             \
     X(inspect, double, void *, double, int)                                                                  \
     X(data, void *, void *, double)                                                                          \
-    X(wrap, double, void *, void *, double)                                                                  \
+    X(wrap, double, void *, void *, double, int)                                                             \
     X(hold, void, void *, double, double)                                                                    \
     X(clock, double, void)
 #define DECLARE(name, result, ...) result ffi_##name(__VA_ARGS__);

@@ -1,57 +1,129 @@
-/* An op's shape rule on its own, so that the composite of a fused op need not repeat it in Lua. */
+/* An op's shape rule on its own: what `call:infer()` needs of C. */
 #include "../call.h"
 #include "bridge.h"
 
-/* Runs the rule on stand-ins for the tensors, which may be wrappers or lie on any device. */
-static moth_status run_rule(moth_context *context, const moth_op *op, moth_value *args, moth_tensor *first) {
+#include <string.h>
+
+static const moth_backend *shapes_backend(void) {
     const moth_backend *backend = backend_first();
     while (!backend->options.shapes_only)
         backend = backend->next;
-    moth_tensor *stand_ins[MAX_ARGS] = {0};
-    moth_status status = MOTH_OK;
-    for (int i = 0; status == MOTH_OK && i < op->schema->arg_count; i++) {
-        if (args[i].kind != MOTH_KIND_TENSOR)
-            continue;
-        const moth_tensor *given = args[i].tensor;
-        args[i].tensor = stand_ins[i] =
-            tensor_new(context->pool, &backend->device, given->dtype, given->ndim, given->shape);
-        status = stand_ins[i] ? MOTH_OK : context_no_memory(context);
+    return backend;
+}
+
+/* The device that the call asks for, or else that of its first tensor that is no 0-d tensor on the host. */
+static const moth_device *result_device(const moth_op *op, const moth_value *args) {
+    if (op->device_arg >= 0 && args[op->device_arg].kind == MOTH_KIND_DEVICE)
+        return args[op->device_arg].device;
+    for (int i = 0; i < op->schema->arg_count; i++) {
+        for (int k = 0; k < value_tensor_count(&args[i]); k++) {
+            const moth_tensor *each = value_tensors(&args[i])[k];
+            if (each && (each->ndim || each->device != device_default() || op->schema->args[i].written))
+                return each->device;
+        }
     }
-    moth_value results[MAX_RESULTS];
+    return device_default();
+}
+
+/* A rule takes no names of dimensions. */
+static bool suits_rule(const moth_op *op, const moth_value *args) {
+    for (int i = 0; i < op->schema->arg_count; i++) {
+        if (args[i].kind == MOTH_KIND_SCRIPT ||
+            (op->schema->args[i].type == TYPE_DIM && args[i].kind == MOTH_KIND_STRING))
+            return false;
+    }
+    return op->builtin && op->rule && !(op->tags & TAG_DATA_DEPENDENT);
+}
+
+/* Puts a tensor on `device` in place of each of the arguments' tensors, or NULL once memory has run out. */
+static bool replace_tensors(moth_context *context, const moth_op *op, moth_value *args,
+                            const moth_device *device) {
+    bool replaced = true;
+    for (int i = 0; i < op->schema->arg_count; i++) {
+        moth_tensor **tensors = value_tensors(&args[i]);
+        for (int k = 0; k < value_tensor_count(&args[i]); k++) {
+            const moth_tensor *given = tensors[k];
+            if (given &&
+                !(tensors[k] = tensor_new(context->pool, device, given->dtype, given->ndim, given->shape)))
+                replaced = false;
+        }
+    }
+    return replaced;
+}
+
+/* Runs the rule on stand-ins for the tensors, which may be wrappers or lie on any device. */
+static moth_status run_rule(moth_context *context, const moth_op *op, moth_value *args, moth_tensor *found) {
+    const moth_backend *backend = shapes_backend();
+    moth_value ruled[MAX_ARGS], results[MAX_RESULTS];
+    moth_status status =
+        replace_tensors(context, op, args, &backend->device) ? MOTH_OK : context_no_memory(context);
+    memcpy(ruled, args, (size_t)op->schema->arg_count * sizeof *args); /* a rule may replace some */
     if (status == MOTH_OK)
-        status = call_native(context, op, backend, &backend->device, args, results);
-    if (status == MOTH_OK) {
-        *first = *results[0].tensor;
-        for (int i = 0; i < op->schema->result_count; i++)
-            moth_tensor_release(results[i].tensor);
+        status = call_native(context, op, backend, &backend->device, ruled, results);
+    for (int i = 0; status == MOTH_OK && i < op->schema->result_count; i++) {
+        found[i] = *results[i].tensor;
+        moth_tensor_release(results[i].tensor);
     }
-    for (int i = 0; i < op->schema->arg_count; i++)
-        moth_tensor_release(stand_ins[i]);
+    for (int i = 0; i < op->schema->arg_count; i++) {
+        for (int k = 0; k < value_tensor_count(&args[i]); k++)
+            moth_tensor_release(value_tensors(&args[i])[k]);
+    }
     return status;
 }
 
-/* infer(id, ...) takes all the arguments of an op in the op table, in order, and gives the shape and dtype of
- * its first result, or raises. There are no names of dimensions or lists of tensors, and each result is a
- * tensor. */
+static void push_description(lua_State *L, const moth_tensor *found, const moth_device *device) {
+    lua_createtable(L, 0, 3);
+    lua_createtable(L, found->ndim, 0);
+    for (int d = 0; d < found->ndim; d++) {
+        lua_pushnumber(L, (double)found->shape[d]);
+        lua_rawseti(L, -2, d + 1);
+    }
+    lua_setfield(L, -2, "shape");
+    set_string(L, "dtype", moth_dtype_name(found->dtype));
+    set_string(L, "device", device->name);
+}
+
+/* infer(id, ...) takes the arguments of an op in order, and describes its result, or each in a list. Where no
+ * built-in rule can, it returns nil and the results' device. */
 static int infer(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = check_op(L, self, 1);
     luaL_checkstack(L, op->schema->arg_count + LUA_MINSTACK, "the arguments of an op");
     lua_arguments read;
-    moth_tensor first = {0};
+    moth_tensor found[MAX_RESULTS];
     moth_status status = values_read(L, self, op, 2, true, &read);
-    if (status == MOTH_OK)
-        status = run_rule(self->context, op, read.args.values, &first);
+    const moth_device *device = status == MOTH_OK ? result_device(op, read.args.values) : NULL;
+    bool by_rule = device && suits_rule(op, read.args.values);
+    if (by_rule)
+        status = run_rule(self->context, op, read.args.values, found);
     values_free(self, &read);
     if (status != MOTH_OK)
         return bridge_raise(L);
-    lua_createtable(L, first.ndim, 0);
-    for (int d = 0; d < first.ndim; d++) {
-        lua_pushnumber(L, (double)first.shape[d]);
-        lua_rawseti(L, -2, d + 1);
+    if (!by_rule) {
+        lua_pushnil(L);
+        lua_pushstring(L, device->name);
+        return 2;
     }
-    lua_pushstring(L, moth_dtype_name(first.dtype));
-    return 2;
+    int count = op->schema->result_count;
+    if (count > 1)
+        lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        push_description(L, &found[i], device);
+        if (count > 1)
+            lua_rawseti(L, -2, i + 1);
+    }
+    return 1;
 }
 
-const luaL_Reg infer_functions[] = {{"infer", infer}, {0}};
+/* enter_backend() turns off every key that is included, as a kernel finds them. It returns what leave takes.
+ */
+static int enter_backend(lua_State *L) {
+    bridge *self = bridge_of(L);
+    key *lowest = context_backend_key(self->context, shapes_backend());
+    if (!lowest)
+        return BRIDGE_NO_MEMORY(L, self);
+    frame entered = {FRAME_HANDLER, .key = lowest, .at = {.anchor = lowest}};
+    return tracks_enter(L, self, &entered) == MOTH_OK ? 2 : bridge_raise(L);
+}
+
+const luaL_Reg infer_functions[] = {{"infer", infer}, {"enter_backend", enter_backend}, {0}};

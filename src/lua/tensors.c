@@ -61,8 +61,9 @@ void *ffi_data(void *state, double handle) {
     return x ? x->data : NULL;
 }
 
-/* Gives the handle of a wrapper tensor like `handle`. `key_box` is the userdata of the wrapper's key. */
-FLATTEN double ffi_wrap(void *state, void *key_box, double handle) {
+/* Gives the handle of a wrapper tensor like `handle` without its first `hidden` dimensions, which it has.
+ * `key_box` is the userdata of the wrapper's key. */
+FLATTEN double ffi_wrap(void *state, void *key_box, double handle, int hidden) {
     bridge *self = state;
     key *wrapper = *(key **)key_box;
     const moth_tensor *inner = handles_get(&self->handles, handle);
@@ -72,7 +73,13 @@ FLATTEN double ffi_wrap(void *state, void *key_box, double handle) {
         return NO_MEMORY;
     moth_context *context = self->context;
     place at = dispatch_place_above(context, dispatch_place_of_key(context, wrapper), tensor_of(inner));
-    moth_tensor *made = tensor_wrapper(context->pool, inner, inner, wrapper, at);
+    moth_tensor like;
+    like.ndim = inner->ndim - hidden;
+    for (int d = 0; d < like.ndim; d++) {
+        like.shape[d] = inner->shape[hidden + d];
+        like.strides[d] = inner->strides[hidden + d];
+    }
+    moth_tensor *made = tensor_wrapper(context->pool, &like, inner, wrapper, at);
     return made ? bridge_add(self, made) : NO_MEMORY;
 }
 

@@ -132,6 +132,27 @@ static int resume(lua_State *L) {
     return enter(L, self, (frame){FRAME_INCLUDE, .resumed = true, .key = handler->key});
 }
 
+/* height(key) gives the height of the innermost block of the key, negated if that excludes it. Outside its
+ * blocks it is above 0 only for a key that is switched on. */
+static int height(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const key *which = key_at(L, 1);
+    if (tracks_update(L, self) != MOTH_OK)
+        return bridge_raise(L);
+    const blocks *state = &self->context->blocks;
+    for (const track *each = state->top; each; each = each->outer) {
+        for (int i = each->depth - 1; i >= 0; i--) {
+            const frame *block = &each->frames[i];
+            if (block->key == which && block->kind <= FRAME_EXCLUDE && !block->resumed) {
+                lua_pushinteger(L, block->kind == FRAME_INCLUDE ? block->above.height : -block->above.height);
+                return 1;
+            }
+        }
+    }
+    lua_pushinteger(L, blocks_height_of(state, which));
+    return 1;
+}
+
 /* leave(track, depth, result) says whether `result` is the handle of a live tensor. */
 FLATTEN static int leave(lua_State *L) {
     bridge *self = bridge_of(L);
@@ -193,6 +214,7 @@ static int leave_scope(lua_State *L) {
 const luaL_Reg track_functions[] = {
     {"enter", enter_block},
     {"resume", resume},
+    {"height", height},
     {"leave", leave},
     {"switch", set_switch},
     {"enter_scope", enter_scope},

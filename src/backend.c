@@ -81,8 +81,13 @@ static void take_driver_back(void *subject) {
     backend->driver = (moth_driver){0};
 }
 
+static bool is_uncommitted(const moth_backend *backend) {
+    const moth_device *device = &backend->device;
+    return !backend->layout && !backend->options.shapes_only && !device->driver && device != default_device;
+}
+
 static moth_status set_driver(moth_context *context, moth_backend *backend, moth_driver driver) {
-    if (backend->device.driver || backend->device.shapes_only || &backend->device == default_device)
+    if (!is_uncommitted(backend))
         return context_fail(context, "the backend '%s' cannot take a driver", backend->options.name);
     if (driver.device_count < 0 || !driver.allocate || !driver.release)
         return context_fail(context, "a driver needs allocate and release, and a device_count from 0");
@@ -117,6 +122,15 @@ moth_status moth_backend_set_driver(moth_context *context, moth_backend *backend
     moth_status status = set_driver(context, backend, *driver);
     registry_unlock();
     return status;
+}
+
+moth_status moth_backend_set_layout(moth_context *context, moth_backend *backend, const char *layout) {
+    if (!layout || !layout[0] || strcmp(layout, "strided") == 0)
+        return context_fail(context, "a layout needs a name other than strided");
+    if (!is_uncommitted(backend) || backend->options.load)
+        return context_fail(context, "the backend '%s' cannot take a layout", backend->options.name);
+    backend->layout = layout;
+    return MOTH_OK;
 }
 
 static moth_status add(moth_context *context, const moth_backend_options *options, moth_backend *added) {

@@ -21,7 +21,8 @@ struct moth_backend {
     moth_device device; /* the first */
     moth_driver driver;
     struct further_device *further;
-    key *key; /* the shared one */
+    key *key;           /* the shared one */
+    const char *layout; /* NULL unless its tensors have their own, and then it is no device */
     bool builtin;
     _Atomic(moth_backend *) next;
 };

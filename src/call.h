@@ -22,7 +22,8 @@ static inline running_call *running(const moth_call *call) {
 }
 
 static inline bool call_has_kernel(const moth_backend *backend, const moth_op *op) {
-    return kernel_find(backend, op) || (backend->options.shapes_only ? op->rule : op->portable);
+    return kernel_find(backend, op) ||
+           (!backend->layout && (backend->options.shapes_only ? op->rule : op->portable));
 }
 
 /* Runs the kernel, after the shape rule if there is one. */

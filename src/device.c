@@ -21,10 +21,10 @@ moth_status device_find(moth_context *context, const char *who, const char *name
     int index = 0;
     if (!backend && colon && (index = parse_index(colon + 1)) >= 0)
         backend = backend_find(name, (size_t)(colon - name));
-    if (!backend) {
+    if (!backend || backend->layout) {
         context_report(context, "%s: there is no device '%.40s'; the devices are", who, name);
         for (const moth_backend *each = backend_first(); each; each = each->next) {
-            if (!each->key->removed)
+            if (!each->key->removed && !each->layout)
                 context_explain(context, "%s %s", each->index ? "," : "", each->device.name);
         }
         return MOTH_ERROR;

@@ -11,9 +11,10 @@ typedef struct carried {
     const tensor *wrapped; /* the highest wrapper tensor */
     place at;              /* its place */
     bool autograd;
-    bool names;                /* a dimension is given by name */
-    const moth_device *device; /* the highest, not counting 0-d tensors on the host */
-    const moth_device *other;  /* another one, if there is one */
+    bool names;                 /* a dimension is given by name */
+    const moth_device *device;  /* the highest, not counting 0-d tensors on the host */
+    const moth_device *other;   /* another one, if there is one */
+    const moth_backend *packer; /* the highest that has a layout of its own */
 } carried;
 
 static place place_of_key(const moth_context *context, key *anchor, int lift) {
@@ -41,6 +42,11 @@ place dispatch_place_above(const moth_context *context, place own, const tensor 
 
 __attribute__((noinline)) static void note_wrapper(const moth_context *context, const tensor *each,
                                                    carried *keys) {
+    const moth_backend *packer = tensor_packer(each);
+    if (packer) {
+        keys->packer = keys->packer && keys->packer->index > packer->index ? keys->packer : packer;
+        return;
+    }
     place at = place_of_key(context, each->anchor, each->lift);
     int order = keys->wrapped ? place_compare(at, keys->at) : 1;
     if (order > 0 || (order == 0 && key_compare(each->wrapper, keys->wrapped->wrapper) > 0)) {
@@ -105,6 +111,8 @@ __attribute__((noinline)) static moth_status unanswered(moth_context *context, c
     }
     if (!count)
         context_explain(context, "; no backend handles it");
+    else if (silent->backend && silent->backend->layout)
+        context_explain(context, "; convert with :to_dense()");
     return MOTH_ERROR;
 }
 
@@ -145,12 +153,13 @@ static inline bool runs_builtin(const moth_backend *backend, const moth_op *op) 
     const implementation *found = implementation_find_served(backend, op);
     if (found)
         return found->builtin;
-    return op->builtin && backend->builtin && (op->portable || backend->options.shapes_only);
+    return op->builtin && backend->builtin && !backend->layout &&
+           (op->portable || backend->options.shapes_only);
 }
 
 /* This comes before any handler, which would resize what its tensor wraps, or what its graph has saved. */
 static moth_status check_resizable(moth_context *context, const moth_op *op, const tensor *x) {
-    if (x->wrapper)
+    if (tensor_is_wrapped(x))
         return context_fail(context, "%s: cannot resize a tensor of the wrapper '%s'; make a new one",
                             op->name, x->wrapper->name);
     if (x->requires_grad || x->unrecorded || tensor_is_outdated(x))
@@ -205,7 +214,7 @@ static inline moth_status choose_backend(moth_context *context, const moth_op *o
         note_device(asked, keys);
     else if (asked || !keys->device)
         keys->device = asked ? asked : device_default();
-    const moth_backend *backend = keys->device->backend;
+    const moth_backend *backend = keys->packer ? keys->packer : keys->device->backend;
     key *candidate = context_backend_key(context, backend);
     if (!candidate)
         return context_no_memory(context);

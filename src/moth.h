@@ -485,6 +485,22 @@ typedef struct moth_driver {
 MOTH_API moth_status moth_backend_set_driver(moth_context *context, moth_backend *backend,
                                              const moth_driver *driver);
 
+/* Makes a backend one of tensors with a layout of its own, such as "sparse_coo", once, before any thread uses
+ * it. It is then no device. It gets each call with one of its tensors, and no op serves it unasked but the
+ * composites. A shape rule makes strided results, so it makes its own tensors in handlers. The string must
+ * last for ever. */
+MOTH_API moth_status moth_backend_set_layout(moth_context *context, moth_backend *backend,
+                                             const char *layout);
+
+/* Makes a tensor of such a backend, whose key moth_key_find gives. It retains `elements`, a strided tensor,
+ * and has its dtype, device and count of writes, but no `data` or `strides`. moth_tensor_unwrap gives back
+ * `elements` and the data of `options`, which may be NULL. */
+MOTH_API moth_status moth_tensor_pack(moth_context *context, moth_key *backend, moth_tensor *elements,
+                                      int ndim, const int64_t *shape, const moth_wrap_options *options,
+                                      moth_tensor **tensor);
+/* The layout of its backend, or "strided". */
+MOTH_API const char *moth_tensor_layout(const moth_tensor *tensor);
+
 /* ---- Typed calls and kernels ---- */
 
 /* A signature lists from one to eight C types, by the last word of their moth_kind: TENSOR is moth_tensor *,

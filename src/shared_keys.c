@@ -98,21 +98,51 @@ moth_status moth_without(moth_context *context, moth_key *which, moth_status (*b
     return run_block(context, (frame){FRAME_EXCLUDE, .key = which}, body, data);
 }
 
-moth_status moth_tensor_wrap(moth_context *context, moth_key *wrapper, moth_tensor *inner,
-                             const moth_wrap_options *options, moth_tensor **wrapped) {
-    if (!wrapper || wrapper->kind != KEY_WRAPPER || !inner)
-        return context_fail(context, "wrap: needs a wrapper and a tensor");
-    place at = dispatch_place_above(context, dispatch_place_of_key(context, wrapper), tensor_of(inner));
+/* Makes a tensor of `owner` that retains `inner`, and is in all else like `model`. */
+static moth_status hold(moth_context *context, key *owner, place at, const moth_tensor *model,
+                        moth_tensor *inner, const moth_wrap_options *options, moth_tensor **holder) {
     contents *held = malloc(sizeof *held);
-    moth_tensor *made = held ? tensor_wrapper(context->pool, inner, inner, wrapper, at) : NULL;
+    moth_tensor *made = held ? tensor_wrapper(context->pool, model, model, owner, at) : NULL;
     if (!made) {
         free(held);
         return context_no_memory(context);
     }
     *held = (contents){1, moth_tensor_retain(inner), options ? *options : (moth_wrap_options){0}};
     tensor_of(made)->held = held;
-    *wrapped = made;
+    *holder = made;
     return MOTH_OK;
+}
+
+moth_status moth_tensor_wrap(moth_context *context, moth_key *wrapper, moth_tensor *inner,
+                             const moth_wrap_options *options, moth_tensor **wrapped) {
+    if (!wrapper || wrapper->kind != KEY_WRAPPER || !inner)
+        return context_fail(context, "wrap: needs a wrapper and a tensor");
+    place at = dispatch_place_above(context, dispatch_place_of_key(context, wrapper), tensor_of(inner));
+    return hold(context, wrapper, at, inner, inner, options, wrapped);
+}
+
+moth_status moth_tensor_pack(moth_context *context, moth_key *backend, moth_tensor *elements, int ndim,
+                             const int64_t *shape, const moth_wrap_options *options, moth_tensor **packed) {
+    if (!backend || !backend->backend || !backend->backend->layout || !elements ||
+        tensor_of(elements)->wrapper || (ndim && !shape))
+        return context_fail(context, "pack: needs a backend with a layout, a plain tensor and a shape");
+    int64_t numel;
+    const char *fault = shape_check(ndim, shape, &numel);
+    if (fault)
+        return context_fail(context, "pack: bad shape %s: %s", shape_show(ndim, shape).text, fault);
+    layout where = layout_contiguous(ndim, shape);
+    memset(where.strides, 0, sizeof where.strides);
+    moth_tensor *model = tensor_view(context->pool, elements, &where);
+    if (!model)
+        return context_no_memory(context);
+    moth_status status = hold(context, backend, (place){backend}, model, elements, options, packed);
+    moth_tensor_release(model);
+    return status;
+}
+
+const char *moth_tensor_layout(const moth_tensor *self) {
+    const moth_backend *packer = tensor_packer(tensor_of(self));
+    return packer ? packer->layout : "strided";
 }
 
 moth_tensor *moth_tensor_unwrap(const moth_tensor *wrapped, const moth_key *wrapper, void **data) {

@@ -180,6 +180,7 @@ moth_tensor *tensor_wrapper(pool *memory, const moth_tensor *like, const moth_te
     }
     if (self) {
         self->data = NULL;
+        self->contiguous &= !wrapper->backend;
         tensor_of(self)->wrapper = key_retain(wrapper);
         tensor_of(self)->anchor = key_retain(at.anchor);
         tensor_of(self)->lift = at.lift;

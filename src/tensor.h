@@ -42,12 +42,21 @@ typedef struct tensor {
     int64_t epoch;   /* of its storage, when its own history was last right */
     storage *storage;
     pool *pool;
-    key *wrapper, *anchor; /* NULL for a plain tensor */
+    key *wrapper, *anchor; /* NULL for a plain tensor, and a backend's key for one of that backend's layout */
     contents *held;        /* of a wrapper tensor: NULL unless the wrapper is native */
 } tensor;
 
 static inline tensor *tensor_of(const moth_tensor *public) {
     return (tensor *)public;
+}
+
+/* The backend whose layout it has; NULL if it is strided, or a wrapper's. */
+static inline const moth_backend *tensor_packer(const tensor *self) {
+    return self->wrapper ? self->wrapper->backend : NULL;
+}
+
+static inline bool tensor_is_wrapped(const tensor *self) {
+    return self->wrapper && !self->wrapper->backend;
 }
 
 /* Whether a recorded write through another view has changed it, so that its own history is wrong. */

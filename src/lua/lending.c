@@ -49,7 +49,7 @@ static moth_tensor *tensor_on_top(lua_State *L, const bridge *self) {
 }
 
 static bool has_lua_state(const moth_tensor *which) {
-    return tensor_of(which)->wrapper || tensor_of(which)->requires_grad;
+    return tensor_is_wrapped(tensor_of(which)) || tensor_of(which)->requires_grad;
 }
 
 static moth_status lend_script_value(lua_State *L, bridge *self, int origin, moth_value *lent) {
@@ -117,8 +117,8 @@ static moth_status push_tensor(lua_State *L, bridge *self, moth_tensor *which) {
         return MOTH_OK;
     lua_pop(L, 1);
     const tensor *own = tensor_of(which);
-    const contents *held = own->wrapper ? own->held : NULL;
-    if (own->requires_grad || (own->wrapper && !held))
+    const contents *held = tensor_is_wrapped(own) ? own->held : NULL;
+    if (own->requires_grad || (tensor_is_wrapped(own) && !held))
         return context_fail(self->context,
                             "native code has a tensor with a graph or a wrapper, which belongs to "
                             "another Lua state, or " FREED_ADVICE);

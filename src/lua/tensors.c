@@ -207,7 +207,16 @@ static int shape(lua_State *L) {
     return push_sizes(L, "shape", false);
 }
 
+static int layout_name(lua_State *L) {
+    lua_pushstring(L, moth_tensor_layout(&values_check_tensor(L, bridge_of(L), 1, "layout")->public));
+    return 1;
+}
+
 static int strides(lua_State *L) {
+    const moth_backend *packer = tensor_packer(values_check_tensor(L, bridge_of(L), 1, "strides"));
+    if (packer)
+        return BRIDGE_FAIL(L, bridge_of(L), "strides: a %s tensor has none; convert with :to_dense()",
+                           packer->layout);
     return push_sizes(L, "strides", true);
 }
 
@@ -252,6 +261,7 @@ const luaL_Reg tensor_functions[] = {
     {"revoke", revoke},
     {"shape", shape},
     {"strides", strides},
+    {"layout", layout_name},
     {"shares_storage", shares_storage},
     {"mark_written", mark_written},
     {"mark_grad", mark_grad},

@@ -153,6 +153,19 @@ static int height(lua_State *L) {
     return 1;
 }
 
+/* is_entered(key) says whether the running coroutine has itself opened a block that includes the key. */
+static int is_entered(lua_State *L) {
+    const key *wanted = key_at(L, 1);
+    const track *current = push_track(L, bridge_of(L));
+    bool found = false;
+    for (int i = 0; i < current->depth; i++) {
+        const frame *each = &current->frames[i];
+        found |= each->kind == FRAME_INCLUDE && each->key == wanted && !each->resumed;
+    }
+    lua_pushboolean(L, found);
+    return 1;
+}
+
 /* leave(track, depth, result) says whether `result` is the handle of a live tensor. */
 FLATTEN static int leave(lua_State *L) {
     bridge *self = bridge_of(L);
@@ -215,6 +228,7 @@ const luaL_Reg track_functions[] = {
     {"enter", enter_block},
     {"resume", resume},
     {"height", height},
+    {"is_entered", is_entered},
     {"leave", leave},
     {"switch", set_switch},
     {"enter_scope", enter_scope},

@@ -1,5 +1,6 @@
 /* The backends that are part of the library, from the lowest to the highest. */
 #include "cpu/cpu.h"
+#include "sparse/sparse.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -31,5 +32,6 @@ moth_status moth_add_builtin_backends(moth_context *context) {
     moth_backend *added;
     MOTH_TRY(moth_backend_add(context, &(moth_backend_options){.name = "meta", .shapes_only = true}, &added));
     MOTH_TRY(cpu_add_backend(context));
-    return moth_backend_add(context, &(moth_backend_options){.name = "cuda", .load = load_cuda}, &added);
+    MOTH_TRY(moth_backend_add(context, &(moth_backend_options){.name = "cuda", .load = load_cuda}, &added));
+    return sparse_add_backends(context);
 }

@@ -66,7 +66,7 @@ typedef struct op_list {
 
 /* The op table, by family. Each ends with an empty row. */
 extern const op_row make_ops[], pointwise_ops[], reduce_ops[], view_ops[], copy_ops[], index_ops[],
-    linalg_ops[], order_ops[], normalize_ops[], loss_ops[], window_ops[], attention_ops[];
+    linalg_ops[], order_ops[], normalize_ops[], loss_ops[], window_ops[], attention_ops[], sparse_ops[];
 
 /* Shape rules and portable kernels are made of these. */
 extern const moth_op *op_clone, *op_copy, *op_fill, *op_nonzero;

@@ -103,6 +103,20 @@ local function fields_of(t)
   return fields
 end
 
+--- What a sparse tensor stores, in lines of their own, and its shape.
+---@param t moth.Tensor
+---@param indent integer
+---@return string
+local function stored(t, indent)
+  local text = ""
+  for _, part in ipairs({ "indices", "values" }) do
+    local listed = t[part](t)
+    local shown = listed:numel() > 0 and elements(listed, indent + #part + 1) or "{}"
+    text = text .. part .. "=" .. shown .. ",\n" .. (" "):rep(indent)
+  end
+  return text .. "shape=" .. brief(t:shape())
+end
+
 ---@param t moth.Tensor
 ---@param indent integer
 ---@return string
@@ -112,12 +126,13 @@ local function format(t, indent)
   local layer, inner = rawget(t, "_layer"), rawget(t, "inner")
   local own = layer and layer.methods.__tostring
   if own then return (own(t):gsub("\n", "\n" .. (" "):rep(indent))) end
-  local name, parts = layer and layer.name or "tensor", {}
-  local shown = not layer and t:device() ~= "meta" and t:numel() > 0
+  local name, parts = layer and layer.name or t:layout() == "strided" and "tensor" or t:layout(), {}
+  local shown = not layer and name == "tensor" and t:device() ~= "meta" and t:numel() > 0
+  local describe = shown and elements or not layer and name == "sparse_coo" and stored
   if layer and tensor.is_tensor(inner) then
     parts[1] = format(inner, indent + #name + 1)
   else
-    parts[1] = shown and moth.no_grad(elements, t, indent + #name + 1) or "shape=" .. brief(t:shape())
+    parts[1] = describe and moth.no_grad(describe, t, indent + #name + 1) or "shape=" .. brief(t:shape())
     local evident = t:dtype() == "float32" or (shown and (t:dtype() == "int64" or t:dtype() == "bool"))
     if not evident then parts[#parts + 1] = "dtype=" .. brief(t:dtype()) end
     if t:device() ~= "cpu" then parts[#parts + 1] = "device=" .. brief(t:device()) end

@@ -77,6 +77,16 @@ local function element(who, t, count, ...)
   return t
 end
 
+--- "strided" or "sparse_coo". A wrapper tensor has the layout of its inner one.
+---@param t moth.Tensor
+---@return string
+function methods.layout(t)
+  while tensor.is_tensor(t) and tensor.is_tensor(rawget(t, "inner")) and rawget(t, "_layer") do
+    t = t.inner
+  end
+  return (foreign.layout(t))
+end
+
 --- One element: `x:get(row, column)`.
 ---@param t moth.Tensor
 ---@return number|boolean

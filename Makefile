@@ -38,7 +38,7 @@ LANGUAGE = -std=c11 -D_GNU_SOURCE -Isrc $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -
 	-fno-math-errno -fno-trapping-math
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-interposition -fno-plt -pthread -MMD -MP \
-	$(SELECTION) $(SECTIONS) $(CPPFLAGS) $(CFLAGS)
+	$(SELECTION) $(SECTIONS) $(UNWINDING) $(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) -pthread $(DROP_UNUSED) $(CFLAGS) $(LDFLAGS)
 LIBS := -lm -ldl
 
@@ -88,7 +88,7 @@ $(BUILD)/objects/scripts.o: $(BUILD)/objects/embed $(EMBEDDED) $(sort $(dir $(LU
 # One library serves C hosts and Lua. Its references to Lua are weak, so it needs LuaJIT only where the host has it.
 $(BUILD)/objects/moth.o: $(OBJECTS)
 	@echo 'LINK $@'
-	@$(CC) $(SECTIONS) $(CFLAGS) -fPIC $(if $(LTO),$(LTO) -flinker-output=nolto-rel) -r -nostdlib $^ -o $@
+	@$(CC) $(SECTIONS) $(CFLAGS) -fPIC $(if $(LTO),$(LTO) -flinker-output=nolto-rel) -r -Wl,--unique -nostdlib $^ -o $@
 	@$(OBJCOPY) --wildcard --weaken-symbol='lua_*' --weaken-symbol='luaL_*' $@
 
 $(BUILD)/moth: $(BUILD)/objects/src/launcher/main.o $(LIBRARY)

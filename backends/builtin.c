@@ -33,5 +33,9 @@ moth_status moth_add_builtin_backends(moth_context *context) {
     MOTH_TRY(moth_backend_add(context, &(moth_backend_options){.name = "meta", .shapes_only = true}, &added));
     MOTH_TRY(cpu_add_backend(context));
     MOTH_TRY(moth_backend_add(context, &(moth_backend_options){.name = "cuda", .load = load_cuda}, &added));
+#ifdef BUILD_WITHOUT_sparse
+    return MOTH_OK;
+#else
     return sparse_add_backends(context);
+#endif
 }

@@ -14,6 +14,8 @@
 #define KEEPS_OP(text) 1
 #endif
 
+#define IF_KEPT(text, pointer) (KEEPS_OP(text) ? (pointer) : NULL)
+
 /* A bit for each moth_dtype. */
 #ifndef BUILD_DTYPES
 #define BUILD_DTYPES ((1 << (MOTH_FLOAT64 + 1)) - 1)

@@ -1,6 +1,7 @@
 #include "op.h"
 
 #include "array.h"
+#include "build.h"
 #include "context.h"
 #include "implementation.h"
 #include "registry.h"
@@ -177,11 +178,17 @@ moth_status moth_op_add(moth_context *context, const moth_op_options *options) {
     return status;
 }
 
+static moth_status left_out(moth_call *call) {
+    return moth_fail(call, "this op " LEFT_OUT "; add it to OPS");
+}
+
 static moth_status add_builtin(moth_context *context, const op_row *row, moth_op **op) {
     if (!reserve_shared())
         return context_no_memory(context);
     MOTH_TRY(make(context, row, op));
     (*op)->builtin = true;
+    if (!row->rule)
+        (*op)->rule = (*op)->portable = left_out;
     share(*op);
     return MOTH_OK;
 }

@@ -14,7 +14,7 @@ static char description[256];
 
 /* The environment variable MOTH_SIMD names the highest level to use. */
 static simd_level choose_level(void) {
-#ifdef __x86_64__
+#if defined(BUILD_WITH_avx2) || defined(BUILD_WITH_avx512)
     const char *limit = getenv("MOTH_SIMD");
     __builtin_cpu_init();
     if ((limit && strcmp(limit, "portable") == 0) || !__builtin_cpu_supports("avx2") ||

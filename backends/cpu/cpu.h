@@ -8,7 +8,7 @@
 moth_status cpu_add_backend(moth_context *context);
 
 #define KERNEL(op, function, data)                                                                           \
-    { op, KEEPS_OP(op) ? (function) : NULL, data, MOTH_SOURCE }
+    { KEEPS_OP(op) ? (op) : "", IF_KEPT(op, function), IF_KEPT(op, data), IF_KEPT(op, MOTH_SOURCE) }
 
 /* The kernels, by family. Each list ends with an empty row. */
 extern const moth_kernel_options cpu_adam_kernels[], cpu_copy_kernels[], cpu_index_kernels[],

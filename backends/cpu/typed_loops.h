@@ -40,7 +40,7 @@ static const typed_loops TYPED(all) = {
 #define TEST_OP ANY_OP
 #ifdef IS_FLOAT
 #define FLOAT_OP ANY_OP
-    .adam = KEEPS_OP("adam_step_") ? TYPED(adam) : NULL,
+    .adam = IF_KEPT("adam_step_", TYPED(adam)),
 #else
 #define FLOAT_OP(name, ...)
 #endif

@@ -93,7 +93,3 @@ moth_status write_into(moth_call *call, moth_tensor *target, moth_value source) 
     tensor_of(target)->storage->version = version; /* a step of another op is no write of its own */
     return MOTH_OK;
 }
-
-moth_status left_out(moth_call *call) {
-    return moth_fail(call, "this op " LEFT_OUT "; add it to OPS");
-}

@@ -7,17 +7,12 @@
 
 #include <inttypes.h>
 
-/* An op that runs on every backend, by `kernel`. One that the build leaves out keeps its schema, so that
+/* An op that runs on every backend, by `kernel`. One that the build leaves out keeps only its schema, so that
  * modes and backends may still name it. */
 #define PORTABLE_OP(schema, tags, rule, kernel)                                                              \
-    {                                                                                                        \
-        schema, tags, KEEPS_OP(schema) ? (rule) : left_out, KEEPS_OP(schema) ? (kernel) : left_out,          \
-            MOTH_SOURCE                                                                                      \
-    }
+    { schema, tags, IF_KEPT(schema, rule), IF_KEPT(schema, kernel), IF_KEPT(schema, MOTH_SOURCE) }
 /* An op that each backend gives a kernel. */
 #define OP(schema, tags, rule) PORTABLE_OP(schema, tags, rule, NULL)
-
-moth_status left_out(moth_call *call);
 
 /* The portable kernel of an op whose rule does all the work. */
 moth_status nothing_to_compute(moth_call *call);

@@ -3,7 +3,11 @@
 #include "rules.h"
 
 static moth_status unavailable(moth_call *call) {
+#ifdef BUILD_WITHOUT_sparse
+    return moth_fail(call, "the sparse backend " LEFT_OUT "; add it to BACKENDS");
+#else
     return moth_fail(call, "there are no sparse tensors on %s", moth_call_device(call)->name);
+#endif
 }
 
 static moth_status not_sparse(moth_call *call) {

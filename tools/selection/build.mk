@@ -44,9 +44,12 @@ BASE_OPS := empty zeros ones full tensor to clone contiguous copy_ fill_ select 
 INNER.assert_all := all
 INNER.index := nonzero
 INNER.index_put := nonzero
+INNER.to_sparse := sparse_coo
+INNER.sparse_coo = $(filter $(ALL_OPS),$(subst ",,$(shell grep -oh '"[a-z_]*"' backends/sparse/*.[ch])))
 
 needed_by = $(foreach op,$1,$(NEEDS.$(op)) $(INNER.$(op)))
 KEPT_OPS := $(if $(filter all,$(OPS)),$(ALL_OPS),$(call closure,needed_by,$(sort $(OPS) $(BASE_OPS))))
+KEPT_DTYPES := $(sort $(DTYPES) $(if $(filter sparse_coo,$(KEPT_OPS)),bool int64))
 
 # ---- Scripts ----
 
@@ -81,12 +84,17 @@ SELECTION := $(strip \
 	$(patsubst %,-DBUILD_WITHOUT_%,$(filter-out $(BACKENDS),$(ALL_BACKENDS))) \
 	$(if $(HAS_BLAS),,-DBUILD_WITHOUT_BLAS) $(if $(HAS_GRAPHS),,-DBUILD_WITHOUT_GRAPHS) \
 	$(if $(filter all,$(OPS)),,'-DBUILD_OPS(X,text)=$(foreach op,$(KEPT_OPS),X(text$(comma)"$(op)") ||) 0') \
-	$(if $(filter all,$(DTYPES)),,'-DBUILD_DTYPES=($(patsubst %,1 << MOTH_% |,$(call upper,$(DTYPES))) 0)') \
+	$(if $(filter all,$(DTYPES)),,'-DBUILD_DTYPES=($(patsubst %,1 << MOTH_% |,$(call upper,$(KEPT_DTYPES))) 0)') \
 	$(if $(filter core,$(SCRIPTS)),'-DBUILD_LEFT_OUT_MODULES="$(LEFT_OUT_MODULES)"' \
 		'-DBUILD_LEFT_OUT_COMPOSITES="$(if $(HAS_COMPOSITES),,$(SCRIPTED_OPS))"'))
 
 SECTIONS := -ffunction-sections -fdata-sections
-DROP_UNUSED := -Wl,--gc-sections $(if $(IS_SMALL),-s)
+DROP_UNUSED := -Wl,--gc-sections $(if $(IS_SMALL),-s -z noseparate-code)
+
+# A Lua error unwinds through the binding's frames, and through no others.
+ifneq ($(IS_SMALL),)
+$(BUILD)/objects/%.o: UNWINDING = $(if $(filter src/lua/% src/launcher/% tests/%,$<),,-fno-asynchronous-unwind-tables -fno-unwind-tables)
+endif
 
 # Objects depend on this file, which changes with the selection.
 SELECTED := $(BUILD)/objects/selection

@@ -40,18 +40,35 @@ function pointwise.is_aligned(level, call)
 end
 
 local MASKS = { condition = true, mask = true }
+local COMPARISONS = { eq = true, ne = true, lt = true, le = true, gt = true, ge = true }
 
---- The dtype in which an example is computed. That of the result tells, unless the op is in place or a predicate.
+--- The float dtype in which an example's kernel reads a 0-d operand, if it is one. Integers are read whole.
 ---@param call moth.Call
 ---@param out moth.Description
----@return string
-local function computed_dtype(call, out)
-  local name = call.op.name
-  if name == "copy_" or name == "fill_" then return out.dtype end
-  local functional = name:match("^(.*)_$")
-  local dtype = functional and moth.op(functional):infer(unpack(call, 1, call.n)).dtype or out.dtype
-  local is_predicate = dtype == "bool" and call.n == 2 and is_tensor(call[1]) and is_tensor(call[2])
-  return is_predicate and moth.op("maximum"):infer(call[1], call[2]).dtype or dtype
+---@return string?
+local function dtype_read(call, out)
+  local name = call.op.name:gsub("_$", "")
+  if name == "copy" or name == "fill" then return nil end
+  local dtype = call.op.tags.inplace and moth.op(name):infer(unpack(call, 1, call.n)).dtype or out.dtype
+  if dtype == "bool" and call.n == 2 then dtype = moth.op("maximum"):infer(call[1], call[2]).dtype end
+  if dtype:find("16") and not COMPARISONS[name] then return "float32" end
+  return dtype:find("float") and dtype or nil
+end
+
+--- Whether the operands have several dtypes, and one is a batch of 0-d tensors.
+---@param level moth.Level
+---@param call moth.Call
+---@return boolean
+local function promotes_weakly(level, call)
+  local dtype, is_mixed, is_weak = nil, false, false
+  for i = 1, 3 do
+    local t = call[i]
+    if is_tensor(t) and not MASKS[call.op.args[i].name] then
+      dtype = dtype or t:dtype()
+      is_mixed, is_weak = is_mixed or t:dtype() ~= dtype, is_weak or t:ndim() == 0 and level:is(t)
+    end
+  end
+  return is_mixed and is_weak
 end
 
 --- A 0-d tensor promotes weakly, and may be on the CPU beside another device's. A batch of them is 1-d and does
@@ -59,27 +76,22 @@ end
 ---@type moth.BatchingRule
 function pointwise.rule(level, call, out)
   batch.check_writes(level, call)
-  local dtypes, is_mixed, is_weak = nil, false, false
-  for i = 1, 3 do
-    if is_tensor(call[i]) and not MASKS[call.op.args[i].name] then
-      dtypes = dtypes or call[i]:dtype()
-      is_mixed, is_weak = is_mixed or call[i]:dtype() ~= dtypes, is_weak or call[i]:ndim() == 0 and level:is(call[i])
-    end
-  end
-  local dtype = is_mixed and is_weak and computed_dtype(call, out)
+  local is_weak = promotes_weakly(level, call)
+  local dtype = is_weak and dtype_read(call, out)
   for i = 1, math.min(call.n, 3) do
     local t, arg = call[i], call.op.args[i]
     call[i] = batch.aligned(level, t, #out.shape)
     if is_tensor(t) and t:ndim() == 0 and not arg.written then
       local wanted = not MASKS[arg.name] and dtype or t:dtype()
-      if dtype and not level:is(t) then call[i] = t:view({ 1 }) end
+      if is_weak and not level:is(t) then call[i] = t:view({ 1 }) end
       if call[i]:ndim() > 0 and (wanted ~= t:dtype() or t:device() ~= out.device) then
         call[i] = call[i]:to(out.device, wanted)
       end
     end
   end
   if call.op.name == "fill_" and is_tensor(call[2]) then return call[1]:copy_(call[2]) end
-  return call:forward()
+  local result = call:forward()
+  return is_weak and result:dtype() ~= out.dtype and result:to(out.dtype) or result
 end
 
 jit.off(pointwise.rule)

@@ -2,15 +2,15 @@
 --- dimension.
 local moth = require("moth")
 
-jit.off(true, true)
-
 local batch = {}
 
 --- The shape of a batch whose examples have this one.
 ---@param level moth.Level
 ---@param shape integer[]
 ---@return integer[]
-function batch.shape(level, shape) return { level.size, unpack(shape) } end
+function batch.shape(level, shape)
+  return { level.size, shape[1], shape[2], shape[3], shape[4], shape[5], shape[6], shape[7], shape[8] } -- compiles
+end
 
 --- The batch of any tensor. One that is not of the level is repeated, without a copy.
 ---@param level moth.Level
@@ -23,12 +23,8 @@ function batch.of(level, t) return level:is(t) and t.inner or t:expand(batch.sha
 ---@param ndim integer
 ---@return moth.Tensor
 function batch.widened(x, ndim)
-  local shape = x:shape()
-  if #shape > ndim then return x end
-  for _ = #shape, ndim do
-    table.insert(shape, 2, 1)
-  end
-  return x:view(shape)
+  if x:ndim() > ndim then return x end
+  return (batch.widened(x:unsqueeze(2), ndim))
 end
 
 --- An argument that is to broadcast against a batch whose examples have `ndim` dimensions.
@@ -51,10 +47,27 @@ function batch.shaped(level, result, out)
   return result
 end
 
+--- Whether `t` has the dimension `dim`.
+---@param t moth.Tensor
+---@param dim integer|string
+---@return boolean
+function batch.is_dim(t, dim) return type(dim) == "number" and dim ~= 0 and math.abs(dim) <= t:ndim() end
+
 --- The dimension of a batch that is `dim` of its examples.
 ---@param dim integer
 ---@return integer
 function batch.dim(dim) return dim > 0 and dim + 1 or dim end
+
+--- The same for each in a list.
+---@param dims integer[]
+---@return integer[]
+function batch.dims(dims)
+  local own = {}
+  for i, dim in ipairs(dims) do
+    own[i] = batch.dim(dim)
+  end
+  return own
+end
 
 --- The dimension `dim` of `t`, counted from 1. A 0-d tensor counts as 1-d.
 ---@param t moth.Tensor
@@ -96,21 +109,17 @@ function batch.check_writes(level, call)
   end
 end
 
---- Whether the shapes in a call depend on elements, so that it has no description.
----@param call moth.Call
----@return boolean
-function batch.needs_elements(call)
-  for _, index in ipairs(call.op.name:find("^index") and type(call[2]) == "table" and call[2] or {}) do
-    if index and index:dtype() == "bool" then return true end
-  end
-  return call.op.tags.data_dependent == true
-end
-
 --- The rule of an op that treats a further first dimension like its others, once every tensor has it.
 ---@type moth.BatchingRule
 function batch.stacked(level, call)
+  call:infer()
   batch.check_writes(level, call)
   return moth.map(call, function(t) return batch.of(level, t) end):forward()
 end
+
+jit.off(batch.dims)
+jit.off(batch.moved)
+jit.off(batch.check_writes, true)
+jit.off(batch.stacked, true)
 
 return batch

@@ -4,20 +4,40 @@ local batch = require("moth.wrappers.batched.batch")
 local loop = require("moth.wrappers.batched.loop")
 local moth = require("moth")
 local pointwise = require("moth.wrappers.batched.pointwise")
+local rules = require("moth.wrappers.batched.rules")
 
---- A rule gets a call that is valid for one example, and the description of that example's result. It may change the
---- call. It returns the batch of results or, leaving the call as it was, nil to have the op split.
----@alias moth.BatchingRule fun(level: moth.Level, call: moth.Call, out: any): any
+local is_tensor = moth.is_tensor
+
+--- A rule returns the batch of results, and may change the call on the way. It may also leave the call as it was, and
+--- return nil to have the op split. A call that is wrong for one example may pass for a batch, so a rule begins with
+--- `call:infer()`, unless it has seen that the call is not of that kind.
+---@alias moth.BatchingRule fun(level: moth.Level, call: moth.Call): any
 
 ---@class moth.Level: moth.Wrapper
 ---@field size integer how many examples there are
 
----@param op moth.Op
----@return moth.BatchingRule?
-local function rule_of(op)
-  if op.name:find("::", 1, true) or op.overload ~= "" and op.tags.composite then return nil end
-  return require("moth.wrappers.batched.rules")[op.name] or op.tags.pointwise and pointwise.rule or nil
-end
+--- What the level needs to know of an op.
+---@class moth.BatchingPlan
+---@field rule moth.BatchingRule?
+---@field is_builtin boolean
+---@field is_pointwise boolean?
+---@field is_small boolean its tensors are among its first three arguments, and in no list
+
+---@type table<moth.Op, moth.BatchingPlan>
+local plans = setmetatable({}, {
+  __mode = "k",
+  __index = function(known, op)
+    local plan = { is_builtin = not op.name:find("::", 1, true), is_small = true }
+    for i, arg in ipairs(op.args) do
+      if arg.type:find("^Tensor") and (arg.list or i > 3) then plan.is_small = false end
+    end
+    if plan.is_builtin and (op.overload == "" or not op.tags.composite) then
+      plan.rule, plan.is_pointwise = op.tags.pointwise and pointwise.rule or rules[op.name], op.tags.pointwise
+    end
+    known[op] = plan
+    return plan
+  end,
+})
 
 --- A wrapper with the method `with_inner` stays outside the level, and comes back to it with what it wraps.
 ---@param t moth.Tensor
@@ -41,35 +61,49 @@ end
 ---@return boolean
 local function can_split(op) return op.tags.composite and not op:has_derivative() end
 
+--- Whether any tensor is the level's, and whether any is of a wrapper that stays outside.
 ---@param level moth.Level
 ---@param call moth.Call
----@return any
-local function answer(level, call)
-  local op, is_batched, has_wrapper = call.op, false, false
+---@return boolean, any
+local function survey(level, call)
+  local is_batched, has_wrapper = false, false
   for _, t in ipairs(call:tensors()) do
     is_batched, has_wrapper = is_batched or level:is(t), has_wrapper or t.with_inner
   end
-  local is_builtin = not op.name:find("::", 1, true)
-  if not (is_batched or op.tags.random) then
-    if is_builtin or op.tags.data_dependent or not can_split(op) then return call:forward() end
-    return call:decompose() -- its parts may be random
-  end
-  if is_batched and has_wrapper then return pass_to_wrapper(level, call) end
-  local rule = rule_of(op)
-  local result = rule and rule(level, call, not batch.needs_elements(call) and call:infer())
-  if result then return level:wrap(result) end
-  if can_split(op) and (is_builtin or not op.tags.data_dependent) then return call:decompose() end
-  return level:wrap(loop(level, call))
+  return is_batched, has_wrapper
 end
 
-jit.off(answer)
+jit.off(survey)
 
+--- The same without a loop, so that the handler is compiled.
+---@return boolean, any
+local function survey_small(level, a, b, c)
+  return level:is(a) or level:is(b) or level:is(c),
+    is_tensor(a) and a.with_inner or is_tensor(b) and b.with_inner or is_tensor(c) and c.with_inner
+end
+
+--- The level is included, so it also gets the calls without its tensors, of which the random ones concern it.
 ---@param level moth.Level
 ---@param call moth.Call
 ---@return any
 local function fallback(level, call)
-  if pointwise.is_aligned(level, call) then return (level:wrap(level:unwrap(call):forward())) end
-  return (answer(level, call))
+  local op = call.op
+  local plan = plans[op]
+  local is_batched, has_wrapper
+  if plan.is_small then
+    is_batched, has_wrapper = survey_small(level, call[1], call[2], call[3])
+  else
+    is_batched, has_wrapper = survey(level, call)
+  end
+  if is_batched and has_wrapper then return (pass_to_wrapper(level, call)) end
+  local is_shared = not (is_batched or op.tags.random)
+  if is_shared and plan.is_builtin then return (call:forward()) end
+  local result = plan.is_pointwise and pointwise.directly(level, call) or plan.rule and plan.rule(level, call)
+  if result then return (level:wrap(result)) end
+  -- A user's op is split even without a batched tensor, as its parts may be random.
+  if can_split(op) and (plan.is_builtin or not op.tags.data_dependent) then return (call:decompose()) end
+  if is_shared then return (call:forward()) end
+  return (level:wrap(loop(level, call)))
 end
 
 local methods = {}

@@ -6,37 +6,41 @@ local is_tensor = moth.is_tensor
 
 local pointwise = {}
 
---- Whether the op is one of them.
----@type table<moth.Op, boolean>
-local IS_POINTWISE = setmetatable({}, {
-  __mode = "k",
-  __index = function(known, op)
-    known[op] = op.tags.pointwise == true and op.overload == "" and not op.name:find("::") and op.name ~= "fill_"
-    return known[op]
-  end,
-})
-
---- Whether `operand` goes with the batch of `x` as it goes with each example.
----@param level moth.Level
----@param x moth.Tensor of the level
----@param operand any
+--- Whether `small` expands to the shape of `large`, from dimension `dim` back. It recurs, as a loop would keep the
+--- handler from being compiled.
+---@param small moth.Tensor
+---@param large moth.Tensor
+---@param dim integer negative
 ---@return boolean
-local function goes_with(level, x, operand)
-  if not is_tensor(operand) then return true end
-  if operand:dtype() ~= x:dtype() or operand:ndim() ~= x:ndim() or operand:numel() ~= x:numel() then return false end
-  if x:ndim() == 0 then return level:is(operand) and operand:device() == x:device() end
-  return operand:size(-1) == x:size(-1) and (level:is(operand) or not operand.inner)
+local function expands(small, large, dim)
+  if -dim > small:ndim() then return true end
+  if -dim > large:ndim() or small:size(dim) ~= large:size(dim) and small:size(dim) ~= 1 then return false end
+  return (expands(small, large, dim - 1))
 end
 
---- The usual call, which needs only to be unwrapped. This has no loop, so that it is compiled with its caller.
----@param level moth.Level
----@param call moth.Call
+--- Whether two tensors meet in a batch as they do in one example, and the second has the shape of the result.
+---@param small moth.Tensor
+---@param large moth.Tensor
 ---@return boolean
-function pointwise.is_aligned(level, call)
-  if not IS_POINTWISE[call.op] then return false end
-  local a, b, c = call[1], call[2], call[3]
-  if level:is(a) then return goes_with(level, a, b) and goes_with(level, a, c) end
-  return not is_tensor(a) and level:is(b) and not is_tensor(c)
+local function fits(small, large)
+  return small:dtype() == large:dtype() and small:device() == large:device() and expands(small, large, -1)
+end
+
+--- The short way for the usual calls, which need no description. Gives nil for the others.
+---@param level moth.Level
+---@param call moth.Call with a batched tensor
+---@return moth.Tensor?
+function pointwise.directly(level, call)
+  local a, b, in_place = call[1], call[2], call.op.tags.inplace
+  if is_tensor(call[3]) or in_place and not level:is(a) then return nil end
+  local ndim = 0
+  if is_tensor(a) and is_tensor(b) then
+    local large = fits(b, a) and a or not in_place and fits(a, b) and b
+    if not large or call.op.name == "fill_" then return nil end
+    ndim = large:ndim()
+  end
+  call[1], call[2] = batch.aligned(level, a, ndim), batch.aligned(level, b, ndim)
+  return (call:forward())
 end
 
 local MASKS = { condition = true, mask = true }
@@ -74,7 +78,8 @@ end
 --- A 0-d tensor promotes weakly, and may be on the CPU beside another device's. A batch of them is 1-d and does
 --- neither, so it is converted first.
 ---@type moth.BatchingRule
-function pointwise.rule(level, call, out)
+function pointwise.rule(level, call)
+  local out = call:infer()
   batch.check_writes(level, call)
   local is_weak = promotes_weakly(level, call)
   local dtype = is_weak and dtype_read(call, out)

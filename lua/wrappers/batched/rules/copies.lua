@@ -8,6 +8,7 @@ jit.off(true, true)
 ---@return moth.BatchingRule
 local function drawn(position)
   return function(level, call)
+    call:infer()
     call[position] = batch.shape(level, call[position])
     return call:forward()
   end
@@ -15,7 +16,8 @@ end
 
 --- The order of random keys. Ties, which would bias it, are negligible in float64.
 ---@type moth.BatchingRule
-local function randperm(level, call, out)
+local function randperm(level, call)
+  local out = call:infer()
   local options = { dtype = "float64", device = out.device, generator = call:arg("generator") }
   return moth.rand(batch.shape(level, out.shape), options):argsort(2):to(out.dtype)
 end
@@ -29,7 +31,8 @@ end
 
 --- An empty 1-d tensor joins with anything, and counts for the dtype.
 ---@type moth.BatchingRule
-local function cat(level, call, out)
+local function cat(level, call)
+  local out = call:infer()
   local parts, dim = {}, call[2] > 0 and call[2] or call[2] + #out.shape + 1
   local nothing = batch.shape(level, out.shape)
   nothing[dim + 1] = 0

@@ -18,7 +18,8 @@ local function on(t, device) return t:device() == device and t or t:to(device) e
 
 --- For gather, scatter and scatter_add.
 ---@type moth.BatchingRule
-local function elementwise(level, call, out)
+local function elementwise(level, call)
+  local out = call:infer()
   batch.check_writes(level, call)
   call[1], call[2], call[3] = rows_of(level, call[1]), batch.dim(call[2]), on(rows_of(level, call[3]), out.device)
   if moth.is_tensor(call[4]) then call[4] = on(rows_of(level, call[4]), out.device) end
@@ -41,7 +42,8 @@ local function spread(index, dim, shape, device)
 end
 
 ---@type moth.BatchingRule
-local function index_select(level, call, out)
+local function index_select(level, call)
+  local out = call:infer()
   local x, dim, index = call[1], batch.resolved(call[1], call[2]), call[3]
   if not level:is(index) then return batch.shaped(level, rows_of(level, x):index_select(dim + 1, index), out) end
   if level:is(x) or x:ndim() == 0 then
@@ -55,7 +57,8 @@ local function index_select(level, call, out)
 end
 
 ---@type moth.BatchingRule
-local function index_add(level, call, out)
+local function index_add(level, call)
+  local out = call:infer()
   batch.check_writes(level, call)
   local x, dim, index = rows_of(level, call[1]), batch.resolved(call[1], call[2]) + 1, call[3]
   local source, name = rows_of(level, call[4]), call.op.name
@@ -120,8 +123,8 @@ end
 local function examples(level, ndim, device) return batch.widened(moth.range(1, level.size, { device = device }), ndim) end
 
 ---@type moth.BatchingRule
-local function index(level, call, out)
-  out = out or without_masks(level, call)
+local function index(level, call)
+  local out = without_masks(level, call)
   local x, indices, ndim, position = call[1], batched_indices(level, call[2], out.device)
   if level:is(x) then
     table.insert(indices, 1, examples(level, ndim, out.device))
@@ -136,7 +139,8 @@ end
 ---@return moth.Tensor?
 local function put_by_mask(level, call)
   local x, mask, value, shape = call[1], call[2][1], call[3], call[1]:shape()
-  if #call[2] > 1 or not level:is(mask) or moth.is_tensor(value) and value:ndim() > 0 or call[4] then return nil end
+  if #call[2] > 1 or not level:is(mask) or mask:dtype() ~= "bool" then return nil end
+  if moth.is_tensor(value) and value:ndim() > 0 or call:arg("accumulate") then return nil end
   local covered = table.concat({ unpack(shape, 1, mask:ndim()) }, "x")
   if mask:ndim() == 0 or covered ~= table.concat(mask:shape(), "x") then return nil end
   call.op:infer(x, {}, value)
@@ -147,11 +151,11 @@ local function put_by_mask(level, call)
 end
 
 ---@type moth.BatchingRule
-local function index_put(level, call, out)
+local function index_put(level, call)
   batch.check_writes(level, call)
-  local filled = not out and put_by_mask(level, call)
+  local filled = put_by_mask(level, call)
   if filled then return filled end
-  out = out or without_masks(level, call)
+  local out = without_masks(level, call)
   local values, indices, ndim, position = call[3], batched_indices(level, call[2], out.device)
   if moth.is_tensor(values) then
     local selected = moth.op("index"):infer(call[1], call[2])

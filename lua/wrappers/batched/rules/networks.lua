@@ -33,7 +33,8 @@ end
 
 --- Each plane is pooled on its own, so the examples can join the images or the channels.
 ---@type moth.BatchingRule
-local function pooled(level, call, out)
+local function pooled(level, call)
+  local out = call:infer()
   for i, arg in ipairs(call.op.args) do
     if arg.type == "Tensor" then call[i] = merged(level, call[i]) end
     if arg.name == "input_shape" then call[i] = merged_shape(level, call[i]) end
@@ -69,7 +70,8 @@ end
 local GROUPS = 7
 
 ---@type moth.BatchingRule
-local function conv2d(level, call, out)
+local function conv2d(level, call)
+  local out = call:infer()
   if not varies_from(level, call, 2) then
     call[1] = as_images(level, call[1])
     return batch.shaped(level, call:forward(), out)
@@ -81,7 +83,8 @@ local function conv2d(level, call, out)
 end
 
 ---@type moth.BatchingRule
-local function conv2d_backward_input(level, call, out)
+local function conv2d_backward_input(level, call)
+  local out = call:infer()
   local shape = { unpack(call[3]) }
   if not level:is(call[2]) then
     call[1], call[3] = as_images(level, call[1]), (#shape == 3 and batch.shape or merged_shape)(level, shape)
@@ -95,7 +98,8 @@ local function conv2d_backward_input(level, call, out)
 end
 
 ---@type moth.BatchingRule
-local function conv2d_backward_weight(level, call, out)
+local function conv2d_backward_weight(level, call)
+  local out = call:infer()
   if level.size == 0 then return nil end
   call[1], call[2], call[GROUPS] = as_groups(level, call[1]), as_groups(level, call[2]), call[GROUPS] * level.size
   return batch.shaped(level, call:forward(), out)
@@ -105,6 +109,7 @@ end
 
 ---@type moth.BatchingRule
 local function layer_norm(level, call)
+  call:infer()
   if varies_from(level, call, 2) then return nil end
   call[1] = call[1].inner
   return call:forward()
@@ -112,7 +117,8 @@ end
 
 --- The kernel would sum the gradients of the weight and the bias over the examples.
 ---@type moth.BatchingRule
-local function layer_norm_backward(level, call, out)
+local function layer_norm_backward(level, call)
+  local out = call:infer()
   local grad, x, shape, weight, eps = unpack(call, 1, 5)
   if level:is(weight) or out[2].dtype ~= x:dtype() then return nil end
   local rows = {}
@@ -127,7 +133,8 @@ end
 
 --- Unless it is training, each sample is on its own.
 ---@type moth.BatchingRule
-local function batch_norm(level, call, out)
+local function batch_norm(level, call)
+  local out = call:infer()
   if call:arg("training") or varies_from(level, call, 2) then return nil end
   call[1] = merged(level, call[1])
   return batch.shaped(level, call:forward(), out)
@@ -138,6 +145,7 @@ end
 --- The mask, which broadcasts, comes after the other tensors.
 ---@type moth.BatchingRule
 local function attention(level, call)
+  call:infer()
   local ndim = call[1]:ndim()
   for i, arg in ipairs(call.op.args) do
     call[i] = arg.type == "Tensor" and batch.of(level, call[i]) or batch.aligned(level, call[i], ndim)
@@ -167,6 +175,7 @@ end
 --- The sums of 16-bit floats need the composite's wider steps.
 ---@type moth.BatchingRule
 local function cross_entropy(level, call)
+  call:infer()
   local x, target, reduction, weight, ignore_index = unpack(call, 1, 5)
   if level:is(weight) or x:element_size() == 2 then return nil end
   call[3] = "none"
@@ -178,7 +187,8 @@ local function cross_entropy(level, call)
 end
 
 ---@type moth.BatchingRule
-local function cross_entropy_backward(level, call, out)
+local function cross_entropy_backward(level, call)
+  local out = call:infer()
   local grad, x, target, reduction, weight, ignore_index = unpack(call, 1, 6)
   if level:is(weight) or x:element_size() == 2 then return nil end
   if reduction == "mean" then grad = grad / total_weight(x, target, weight, ignore_index) end

@@ -1,10 +1,9 @@
 --- Batches the matrix products. A factor that all examples share meets them in one product.
 local batch = require("moth.wrappers.batched.batch")
 
-jit.off(true, true)
-
 ---@type moth.BatchingRule
-local function matmul(level, call, out)
+local function matmul(level, call)
+  local out = call:infer()
   local a, b = call[1], call[2]
   local a_ndim, b_ndim = a:ndim(), b:ndim()
   if not level:is(b) and b_ndim <= 2 then return a.inner:matmul(b) end
@@ -18,6 +17,7 @@ end
 
 ---@type moth.BatchingRule
 local function linear(level, call)
+  call:infer()
   if level:is(call[2]) or level:is(call[3]) then return nil end
   return call[1].inner:linear(call[2], call[3])
 end

@@ -336,13 +336,21 @@ describe("the level of vmap", function()
     raises(function()
       vmap(function() return escaped end)(T({ 1, 2 }))
     end, "escaped")
-    local Wrapper = helpers.forwarding_wrapper("holder")
-    raises(function()
-      vmap(function(v) return Wrapper:wrap(v) end)(T({ 1, 2 }))
-    end, "vmap: a result")
     raises(function()
       vmap(function(v) v:sum():backward() end)(T({ 1 }):requires_grad_())
     end, "use moth.grad")
+  end)
+
+  it("returns what a wrapper tensor stands for, if that holds a batched one", function()
+    local Scaled = moth.wrapper({
+      name = "scaled",
+      fallback = function(self, call)
+        return moth.map(call, function(t) return self:is(t) and t.inner * t.scale or t end):forward()
+      end,
+    })
+    local fn = vmap(function(v) return Scaled:wrap(T({ 1, 10 }), { scale = v }) end)
+    close({ { 2, 20 }, { 3, 30 } }, fn(T({ 2, 3 })))
+    close({ 11, 11 }, moth.grad(function(x) return fn(x):sum() end)(T({ 2, 3 })))
   end)
 
   it("maps over a wrapper's tensors", function()

@@ -20,21 +20,60 @@ local function examples_of(case, chosen)
 end
 
 --- The examples lie along the last dimension, so that the rules meet strides.
-local function run_batched(case, examples, chosen)
+local function stacked(case, examples, chosen)
   local tensors, dims = {}, {}
   for i, t in ipairs(examples[1]) do
     dims[i] = bit.band(chosen, 2 ^ (i - 1)) ~= 0 and (case.group.layouts and 1 or -1)
     tensors[i] = dims[i] and moth.stack({ t, examples[2][i], examples[3][i] }, dims[i]) or t:clone()
   end
+  return tensors, dims
+end
+
+local function run_batched(case, examples, chosen)
+  local tensors, dims = stacked(case, examples, chosen)
   local function outcome(own)
     local results = case:outcome(own)
-    for i, t in ipairs(case.op.tags.view and {} or results) do
+    for i, t in ipairs(results) do
       local is_new = not case.writes and not case.op.returns[1].type:find("(", 1, true)
       assert(not is_new or t:is_contiguous(), ("result %d is not contiguous"):format(i))
     end
     return results
   end
   return moth.vmap(outcome, { dims })(tensors, moth.zeros({ SIZE }))
+end
+
+--- Holds the gradient of each example, and the gradient of their sum, against those of a loop.
+local function check_gradients(case, chosen)
+  local examples = examples_of(case, chosen)
+  local tensors, dims = stacked(case, examples, chosen)
+  local variables, expected = compare.variables(case, tensors), {}
+  for i, example in ipairs(examples) do
+    expected[i] = compare.gradients(case, example)
+    if not expected[i] then return end
+  end
+  local function picked(own)
+    local list = {}
+    for k, i in ipairs(variables) do
+      list[k] = own[i]
+    end
+    return list
+  end
+  local function replaced(own, by)
+    own = { unpack(own) }
+    for k, i in ipairs(variables) do
+      own[i] = by[k]
+    end
+    return own
+  end
+  local function loss(by, own) return moth.without("vmap", compare.loss, case, replaced(own, by)) end -- one draw
+  local each = moth.vmap(function(own) return (moth.grad(loss)(picked(own), own)) end, { dims })(tensors)
+  local losses = moth.vmap(function(own) return loss(picked(own), own) end, { dims })
+  local whole = moth.grad(function(by) return losses(replaced(tensors, by)):sum() end)(picked(tensors))
+  for k, i in ipairs(variables) do
+    local looped = moth.stack({ expected[1][k], expected[2][k], expected[3][k] })
+    local total = dims[i] and moth.stack(looped:unbind(), dims[i]) or looped:sum(1)
+    compare.same_gradients(case, compare.read({ looped, total }), { each[k], whole[k] })
+  end
 end
 
 --- Whether a refusal is in order: the op reads elements, or would write a batch into one tensor.
@@ -57,6 +96,8 @@ local function check(case, chosen, is_all)
       compare.values(case, expected, own)
     end
   end
+  local is_smooth = chosen > 0 and not (case.is_rough or case.group.plain_only) and case.dtype == "float32"
+  if is_smooth and (IS_THOROUGH or case.is_first and is_all) then check_gradients(case, chosen) end
 end
 
 return function(case)

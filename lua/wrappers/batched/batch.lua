@@ -5,7 +5,7 @@ local moth = require("moth")
 local batch = {}
 
 --- The shape of a batch whose examples have this one.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param shape integer[]
 ---@return integer[]
 function batch.shape(level, shape)
@@ -13,7 +13,7 @@ function batch.shape(level, shape)
 end
 
 --- The batch of any tensor. One that is not of the level is repeated, without a copy.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param t moth.Tensor
 ---@return moth.Tensor
 function batch.of(level, t) return level:is(t) and t.inner or t:expand(batch.shape(level, t:shape())) end
@@ -28,14 +28,14 @@ function batch.widened(x, ndim)
 end
 
 --- An argument that is to broadcast against a batch whose examples have `ndim` dimensions.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param value any
 ---@param ndim integer
 ---@return any
 function batch.aligned(level, value, ndim) return level:is(value) and batch.widened(value.inner, ndim) or value end
 
 --- A batch of results, or a list of them, in the shapes that `out` describes.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param result any
 ---@param out any
 ---@return any
@@ -94,7 +94,7 @@ function batch.moved(x, from, to, count)
 end
 
 --- Raises if an argument that the op writes is not batched.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 function batch.check_writes(level, call)
   for i, arg in ipairs(call.op.tags.inplace and call.op.args or {}) do

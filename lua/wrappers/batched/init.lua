@@ -11,9 +11,9 @@ local is_tensor = moth.is_tensor
 --- A rule returns the batch of results, and may change the call on the way. It may also leave the call as it was, and
 --- return nil to have the op split. A call that is wrong for one example may pass for a batch, so a rule begins with
 --- `call:infer()`, unless it has seen that the call is not of that kind.
----@alias moth.BatchingRule fun(level: moth.Level, call: moth.Call): any
+---@alias moth.BatchingRule fun(level: moth.BatchingLevel, call: moth.Call): any
 
----@class moth.Level: moth.Wrapper
+---@class moth.BatchingLevel: moth.Wrapper
 ---@field size integer how many examples there are
 
 --- What the level needs to know of an op.
@@ -41,14 +41,14 @@ local plans = setmetatable({}, {
 
 --- A wrapper with the method `with_inner` stays outside the level, and comes back to it with what it wraps.
 ---@param t moth.Tensor
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@return moth.Tensor
 local function inside(t, level)
   if t.with_inner then return t:with_inner(inside(t.inner, level)) end
   return level:wrap(batch.of(level, t))
 end
 
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return any
 local function pass_to_wrapper(level, call)
@@ -62,7 +62,7 @@ end
 local function can_split(op) return op.tags.composite and not op:has_derivative() end
 
 --- Whether any tensor is the level's, and whether any is of a wrapper that stays outside.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return boolean, any
 local function survey(level, call)
@@ -83,7 +83,7 @@ local function survey_small(level, a, b, c)
 end
 
 --- The level is included, so it also gets the calls without its tensors, of which the random ones concern it.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return any
 local function fallback(level, call)
@@ -113,8 +113,29 @@ function methods.backward() error("backward: it cannot run inside vmap; use moth
 
 local LEVEL = { name = "vmap", level = true, batch_dims = 1, fallback = fallback, methods = methods }
 
+local batched = {}
+
 --- Makes a level. Its caller sets `size`.
----@return moth.Level
-return function()
-  return moth.wrapper(LEVEL) --[[@as moth.Level]]
+---@return moth.BatchingLevel
+function batched.new()
+  return moth.wrapper(LEVEL) --[[@as moth.BatchingLevel]]
 end
+
+--- What a tensor of another wrapper stands for, when the level's function has ended. Only that wrapper knows, so it is
+--- asked to copy the tensor into one of the level's, which notes what arrives.
+---@param level moth.BatchingLevel
+---@param t moth.Tensor
+---@return moth.Tensor
+function batched.unwrapped(level, t)
+  local sink, source = level:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }), nil
+  local function copy(_, call)
+    if call[1] ~= sink then return fallback(level, call) end
+    source = call[2]
+    return sink
+  end
+  level:update({ ops = { copy_ = copy } })
+  moth.with(level, moth.copy_, sink, t)
+  return source
+end
+
+return batched

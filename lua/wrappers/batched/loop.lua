@@ -50,7 +50,7 @@ local function empty(out)
   return out
 end
 
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return any
 return function(level, call)

@@ -27,7 +27,7 @@ local function fits(small, large)
 end
 
 --- The short way for the usual calls, which need no description. Gives nil for the others.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call with a batched tensor
 ---@return moth.Tensor?
 function pointwise.directly(level, call)
@@ -60,7 +60,7 @@ local function dtype_read(call, out)
 end
 
 --- Whether the operands have several dtypes, and one is a batch of 0-d tensors.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return boolean
 local function promotes_weakly(level, call)

@@ -1,7 +1,7 @@
 --- `moth.vmap`: makes a function of one example act on a batch.
 local batch = require("moth.wrappers.batched.batch")
+local batched = require("moth.wrappers.batched")
 local moth = require("moth")
-local new_level = require("moth.wrappers.batched")
 
 local is_tensor = moth.is_tensor
 local entries = pairs -- luacheck: ignore (under this name the loop is an ordinary one; see docs/architecture.md)
@@ -10,14 +10,14 @@ local entries = pairs -- luacheck: ignore (under this name the loop is an ordina
 ---@alias moth.Dims integer|false|table
 
 --- Notes the first thing that is wrong, for the mapped function to raise at its caller's line.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param format string
 local function refuse(level, format, ...) level.fault = level.fault or "vmap: " .. format:format(...) end
 
 --- A tensor from outside as the level's.
 ---@param x moth.Tensor
 ---@param dim integer|false
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@return moth.Tensor?
 local function opened(x, dim, level)
   if not dim then return x end
@@ -38,10 +38,18 @@ local function opened(x, dim, level)
   return (level:wrap(dim == 1 and x or batch.moved(x, batch.resolved(x, dim), 1)))
 end
 
+--- Whether a tensor is, or holds, one of a level that has ended. `explain` runs no handler.
+---@param t moth.Tensor
+---@return boolean
+local function has_escaped(t)
+  local ok, message = pcall(moth.explain, "clone", t)
+  return not ok and tostring(message):find("escaped", 1, true) ~= nil
+end
+
 --- A result as a tensor for outside.
 ---@param y moth.Tensor
 ---@param dim integer|false
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@return moth.Tensor?
 local function closed(y, dim, level)
   if dim == 1 and level:is(y) then return y.inner end
@@ -54,19 +62,16 @@ local function closed(y, dim, level)
     local inner = closed(y.inner, dim, level)
     return inner and (dim and moth.with(level, moth.unsqueeze, y, dim) or y):with_inner(inner)
   end
+  if not level:is(y) and has_escaped(y) then y = batched.unwrapped(level, y) end
   if level:is(y) and not dim then return refuse(level, "out_dims has false for a result that differs by example") end
-  if not dim then return y end
-  local ok, stacked = pcall(batch.of, level, y)
-  if ok then return batch.moved(stacked, 1, dim > 0 and dim or dim + ndim + 1) end
-  if not tostring(stacked):find("escaped", 1, true) then error(stacked, 0) end
-  refuse(level, "a result is or holds a tensor that escaped from a level; return what a wrapper tensor wraps")
+  return dim and batch.moved(batch.of(level, y), 1, dim > 0 and dim or dim + ndim + 1) or y
 end
 
 --- Copies a value, with `convert` applied to each tensor in it and its dimension.
 ---@param value any
 ---@param dims moth.Dims?
 ---@param convert function
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@return any
 local function converted(value, dims, convert, level)
   if dims == nil then dims = 1 end
@@ -94,7 +99,7 @@ end
 ---@param count integer
 ---@param dims moth.Dims?
 ---@param convert function
----@param level moth.Level
+---@param level moth.BatchingLevel
 local function convert_all(values, count, dims, convert, level)
   local is_list = type(dims) == "table"
   if is_list and table.maxn(dims) > count then
@@ -151,7 +156,7 @@ return function(fn, in_dims, out_dims)
   if fault_in(in_dims, 1) then error("vmap: in_dims " .. fault_in(in_dims, 1), 2) end
   if fault_in(out_dims, 1) then error("vmap: out_dims " .. fault_in(out_dims, 1), 2) end
   return function(...)
-    local level, args = new_level(), pack(...)
+    local level, args = batched.new(), pack(...)
     convert_all(args, args.n, in_dims, opened, level)
     if not level.size then refuse(level, "no argument has a tensor to map over") end
     if level.fault then error(level.fault, 2) end

@@ -5,7 +5,7 @@ local moth = require("moth")
 jit.off(true, true)
 
 --- The batch of a tensor, in which a 0-d example is 1-d.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param t moth.Tensor
 ---@return moth.Tensor
 local function rows_of(level, t) return batch.widened(batch.of(level, t), 1) end
@@ -20,7 +20,6 @@ local function on(t, device) return t:device() == device and t or t:to(device) e
 ---@type moth.BatchingRule
 local function elementwise(level, call)
   local out = call:infer()
-  batch.check_writes(level, call)
   call[1], call[2], call[3] = rows_of(level, call[1]), batch.dim(call[2]), on(rows_of(level, call[3]), out.device)
   if moth.is_tensor(call[4]) then call[4] = on(rows_of(level, call[4]), out.device) end
   return batch.shaped(level, call:forward(), out)
@@ -59,7 +58,6 @@ end
 ---@type moth.BatchingRule
 local function index_add(level, call)
   local out = call:infer()
-  batch.check_writes(level, call)
   local x, dim, index = rows_of(level, call[1]), batch.resolved(call[1], call[2]) + 1, call[3]
   local source, name = rows_of(level, call[4]), call.op.name
   if level:is(index) then
@@ -69,7 +67,7 @@ local function index_add(level, call)
 end
 
 --- Replaces each mask among the indices by the positions where it is true, and describes the call's result.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return moth.Description
 local function without_masks(level, call)
@@ -94,7 +92,7 @@ end
 
 --- The indices for batches. Also gives how many dimensions an example's share, and where those lie in its result:
 --- in place of the indexed ones if they are adjacent, and else first.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param indices (moth.Tensor|false)[]
 ---@param device string
 ---@return (moth.Tensor|false)[] indices
@@ -116,7 +114,7 @@ end
 
 --- An index that pairs each example with itself. With it first, a result has the examples first, and then the
 --- dimensions that the indices share.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param ndim integer
 ---@param device string
 ---@return moth.Tensor
@@ -134,7 +132,7 @@ local function index(level, call)
 end
 
 --- One value, put where one batched mask says.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return moth.Tensor?
 local function put_by_mask(level, call)
@@ -167,10 +165,20 @@ local function index_put(level, call)
   return call:forward()
 end
 
-return function(rules)
-  for name in ("gather scatter scatter_ scatter_add scatter_add_"):gmatch("%S+") do
-    rules[name] = elementwise
+--- The rule of an in-place form. It would write a 0-d example through a view, which has no gradient.
+---@param rule moth.BatchingRule
+---@return moth.BatchingRule
+local function in_place(rule)
+  return function(level, call)
+    batch.check_writes(level, call)
+    if call[1]:ndim() > 0 then return rule(level, call) end
+    return call[1]:copy_(moth[call.op.name:sub(1, -2)](unpack(call, 1, call.n))).inner
   end
-  rules.index_select, rules.index_add, rules.index_add_ = index_select, index_add, index_add
+end
+
+return function(rules)
+  rules.gather, rules.scatter, rules.scatter_add = elementwise, elementwise, elementwise
+  rules.scatter_, rules.scatter_add_ = in_place(elementwise), in_place(elementwise)
+  rules.index_select, rules.index_add, rules.index_add_ = index_select, index_add, in_place(index_add)
   rules.index, rules.index_put, rules.index_put_ = index, index_put, index_put
 end

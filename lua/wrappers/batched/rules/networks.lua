@@ -6,19 +6,19 @@ local moth = require("moth")
 jit.off(true, true)
 
 --- The batch of a tensor, with the examples merged into its first dimension.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param t moth.Tensor
 ---@return moth.Tensor
 local function merged(level, t) return batch.of(level, t):flatten(1, 2) end
 
 --- The same for a shape.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param shape integer[]
 ---@return integer[]
 local function merged_shape(level, shape) return { level.size * shape[1], unpack(shape, 2) } end
 
 --- Whether any of a call's arguments from `first` on is batched.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@param first integer
 ---@return boolean
@@ -43,13 +43,13 @@ local function pooled(level, call)
 end
 
 --- With one weight for all, the examples are further images.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param images moth.Tensor
 ---@return moth.Tensor
 local function as_images(level, images) return images:ndim() == 3 and images.inner or merged(level, images) end
 
 --- With a weight for each, they are further groups of channels.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param images moth.Tensor
 ---@return moth.Tensor
 local function as_groups(level, images)
@@ -58,7 +58,7 @@ local function as_groups(level, images)
 end
 
 --- Undoes that.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param images moth.Tensor
 ---@param out moth.Description
 ---@return moth.Tensor
@@ -156,7 +156,7 @@ end
 -- Cross entropy. The kernel gives the loss of every sample, and each example reduces its own.
 
 --- A batch as samples: the examples join the first dimension, unless that holds the classes.
----@param level moth.Level
+---@param level moth.BatchingLevel
 ---@param t moth.Tensor
 ---@param x moth.Tensor the scores
 ---@return moth.Tensor

@@ -68,13 +68,18 @@ define("batch_norm conv1d conv2d", same)
 define("cat cross max.other min.other layer_norm rms_norm adam_step_ allclose equal", broadcast)
 
 --- The other tensors are free to give `dim` another name, as it has another length in them.
-define("gather scatter scatter_ scatter_add scatter_add_ index_add index_add_", function(call, x, of)
+local function indexed(call, x, of)
   local dim = positive(call[2], #x)
   for _, t in ipairs(call:tensors()) do
     if t:ndim() == #x and x[dim] ~= nil then x = unify(call, x, spliced(of(t), dim, dim, { false })) end
   end
   return x
-end)
+end
+
+define("scatter scatter_ scatter_add scatter_add_ index_add index_add_", indexed)
+
+--- A 0-d tensor and a vector may index each other.
+function rules.gather(call, x, of) return #x == call[3]:ndim() and indexed(call, x, of) or of(call[3]) end
 
 -- Reductions
 

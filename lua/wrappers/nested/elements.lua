@@ -31,7 +31,7 @@ end
 function elements.pointwise(call, x)
   for i, arg in ipairs(call.op.args) do
     if arg.written and moth.is_tensor(call[i]) and not Nested:is(call[i]) then
-      call:error("cannot write a nested tensor into a plain one")
+      refuse(call, "cannot write a nested tensor into a plain one")
     end
   end
   local result = moth.map(call, function(t) return broadcast(call, x, t) end):forward()

@@ -2,6 +2,7 @@
 local Rows = require("moth.wrappers.nested.rows")
 local elements = require("moth.wrappers.nested.elements")
 local moth = require("moth")
+local named = require("moth.wrappers.named")
 local packed = require("moth.wrappers.nested.packed")
 local padding = require("moth.wrappers.nested.padding")
 
@@ -79,12 +80,21 @@ local function rows_of(who, given)
   if type(list) ~= "table" then raise(2, "%s: the lengths must be a list or a vector, got %s", who, tostring(list)) end
   for i = 1, table.maxn(list) do
     local length = list[i]
-    if type(length) ~= "number" or not (length >= 0 and length % 1 == 0) then
-      raise(2, "%s: length %d must be an integer from 0, got %s", who, i, tostring(length))
+    if type(length) ~= "number" or not (length >= 0 and length <= 2 ^ 53 and length % 1 == 0) then
+      raise(2, "%s: length %d must be an integer from 0 to 2^53, got %s", who, i, tostring(length))
     end
     lengths[i] = math.abs(length) -- -0 would be written as another length than 0
   end
   return Rows.new(lengths)
+end
+
+--- Names go around the nested tensor, where they stand for its dimensions.
+---@param values moth.Tensor
+---@param rows moth.Rows
+---@return moth.NestedTensor
+local function of_values(values, rows)
+  if not named:is(values) then return make(values, rows, 2) end
+  return named:wrap(make(values.inner, rows, 2), { names = { false, unpack(values.names) } })
 end
 
 --- Copies tensors that differ only in the size of their first dimension. Gradients flow back to them.
@@ -100,12 +110,11 @@ function Nested:from(tensors)
     check_plain("from", "row " .. i, tensors[i], 1)
     lengths[i], first = tensors[i]:size(1), first or describe(tensors[1])
     if describe(tensors[i]) ~= first then
-      local message =
-        "from: rows may differ only in their first size, but the elements of row 1 are %s, and of row %d %s"
-      raise(1, message, first, i, describe(tensors[i]))
+      local rule = "rows may differ only in their first size"
+      raise(1, "from: %s, but row 1 has elements of %s, and row %d of %s", rule, first, i, describe(tensors[i]))
     end
   end
-  return make(moth.cat(tensors), Rows.new(lengths), 2)
+  return of_values(moth.cat(tensors), Rows.new(lengths))
 end
 
 --- Divides the first dimension of `values` into rows, without a copy.
@@ -118,7 +127,7 @@ function Nested.from_packed(_, values, lengths)
   if rows.total ~= values:size(1) then
     raise(1, "from_packed: the lengths add up to %.0f, but the values are %s", rows.total, show_shape(values))
   end
-  return make(values, rows, 2)
+  return of_values(values, rows)
 end
 
 --- Copies the first `lengths[i]` elements of each row `padded[i]`.
@@ -131,7 +140,8 @@ function Nested.from_padded(_, padded, lengths)
   if rows.count ~= padded:size(1) or rows.longest > padded:size(2) then
     raise(1, "from_padded: %d rows of up to %.0f do not fit %s", rows.count, rows.longest, show_shape(padded))
   end
-  return padding.unpad(padded, rows, 2)
+  local result = padding.unpad(named:unwrap(padded), rows, 2)
+  return named:is(padded) and padded:with_inner(result) or result
 end
 
 function Nested.wrap() raise(1, "wrap: a nested tensor is made by nested:from, from_packed or from_padded") end
@@ -210,6 +220,10 @@ end
 -- The row comes first, since the range of the other indices depends on it.
 for _, method in ipairs({ "get", "set" }) do
   methods[method] = function(t, index, ...)
+    local count = select("#", ...) + (method == "get" and 1 or 0)
+    if count ~= t:ndim() then
+      raise(1, "%s: needs an index for each of %d dimensions, got %d", method, t:ndim(), count)
+    end
     local row = t:select(1, index)
     return row[method](row, ...)
   end

@@ -171,7 +171,14 @@ function rules.flatten(call, x)
   return make(x.inner:flatten(first - 1, last - 1), rows, last < ragged and ragged - (last - first) or ragged)
 end
 
-for name in ("transpose t squeeze unsqueeze stack normalize"):gmatch("%S+") do
+function rules.squeeze(call, x)
+  if call[2] and call[2][1] and dimensions.chosen(call, x).has[x._ragged] then
+    refuse(call, "the ragged dimension of %s has no one size", show_shape(x))
+  end
+  return call:decompose()
+end
+
+for name in ("transpose t unsqueeze stack normalize"):gmatch("%S+") do
   rules[name] = by_parts
 end
 

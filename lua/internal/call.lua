@@ -68,6 +68,7 @@ end
 ---@return any description a moth.Description, or a list of them
 function Call:infer()
   errors.check_self(self, "infer")
+  if self.n <= 4 then return (self.op:infer(self[1], self[2], self[3], self[4])) end -- unpack would end a trace
   return (self.op:infer(unpack(self, 1, self.n)))
 end
 

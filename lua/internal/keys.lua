@@ -3,6 +3,7 @@ local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
+local new_table = require("table.new")
 local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
@@ -47,17 +48,11 @@ end
 ---@return table<string, moth.Handler|table>
 local function checked_handlers(layer, definition)
   if definition.fallback then check_handler(layer, "fallback", definition.fallback) end
-  for _, field in ipairs({ "ops", layer.kind ~= "mode" and "methods" or nil }) do
-    errors.check(
-      not definition[field] or errors.is_table(definition[field]),
-      layer.name,
-      field,
-      "a table",
-      definition[field]
-    )
-  end
+  local own, methods = definition.ops, layer.kind ~= "mode" and definition.methods
+  errors.check(not own or errors.is_table(own), layer.name, "ops", "a table", own)
+  errors.check(not methods or errors.is_table(methods), layer.name, "methods", "a table", methods)
   local named = {}
-  for name, handler in entries(definition.ops or named) do
+  for name, handler in entries(own or named) do
     errors.check(type(name) == "string", layer.name, "each key of ops", "an op's name", name)
     name = name:gsub("^core::", "")
     -- A library's op may be defined later. A built-in one exists by now, or is misspelt.
@@ -250,7 +245,8 @@ local function show_key(key) return ("%s '%s'"):format(getmetatable(key).kind, k
 function keys.expose(layer)
   layer.__index = (layer.kind == "wrapper" or layer.kind == "level") and Wrapper or Key
   rawset(layer, "__tostring", show_key)
-  layer.key = setmetatable({ name = layer.name }, layer)
+  layer.key = setmetatable(new_table(0, 4), layer)
+  layer.key.name = layer.name
   return layer.key
 end
 

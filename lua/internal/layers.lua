@@ -2,6 +2,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
+local new_table = require("table.new")
 local ops = require("moth.internal.ops")
 
 ---@alias moth.Handler fun(self: any, call: moth.Call): any
@@ -53,7 +54,9 @@ local function answer_of(handler) return handler == layers.fallthrough and FALLT
 ---@param address lightuserdata? of a native key
 ---@return moth.Layer
 function layers.new(kind, name, below, address)
-  local layer = { kind = kind, name = name, handlers = {}, named = {}, stacks = {}, methods = {}, batch_dims = 0 }
+  local layer = new_table(0, 16) -- a transform makes one for each call, and growing it would double that cost
+  layer.kind, layer.name, layer.batch_dims = kind, name, 0
+  layer.handlers, layer.named, layer.stacks, layer.methods = {}, {}, {}, {}
   layer.below_autograd = below and (below.kind == "autograd" or below.below_autograd)
   if kind ~= "composite" then layer.native = foreign.key(layer, kind, name, below and below.native, address) end
   return layer

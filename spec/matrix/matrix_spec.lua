@@ -5,6 +5,7 @@ local digest = require("spec.matrix.digest")
 local helpers = require("spec.helpers")
 local moth = require("moth")
 local reference = require("spec.reference")
+local under_vmap = require("spec.matrix.batched")
 
 local overloads = require("moth.internal.ops").matching
 
@@ -99,6 +100,7 @@ local CHECKS = {
   { "expanded", compare.expanded, once = true },
   { "under a mode", under_a_mode, once = true },
   { "through a wrapper", through_a_wrapper, once = true },
+  { "under vmap", under_vmap, once = true },
   { "on meta", on_meta },
 }
 

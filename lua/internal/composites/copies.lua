@@ -25,7 +25,7 @@ local function roll(x, shifts, dims)
   local result = x
   for i, given in ipairs(dims) do
     local dim = resolve(given, x:ndim())
-    local size = x:shape()[dim] or 0
+    local size = x:ndim() > 0 and x:size(dim) or 0
     local staying = size > 0 and math.fmod(-shifts[i], size) % size or 0 -- % alone rounds a huge shift
     if staying > 0 then result = moth.cat({ result:slice(dim, staying + 1), result:slice(dim, 1, staying) }, dim) end
   end

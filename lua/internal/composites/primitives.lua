@@ -15,6 +15,7 @@ local function from_table(data, dtype, device)
 end
 
 local function to_table(x)
+  if x:layout() ~= "strided" then x = x:to_dense() end
   if x:device() == "meta" then raise("totable: it needs the elements, which a tensor on meta does not have") end
   local numbers = x:device() == HOST and x:to("float64", { copy = true }) or x:to(HOST, "float64")
   local nested = foreign.to_table(numbers, x:dtype() == "bool")

@@ -8,14 +8,22 @@ jit.off(true, true) -- each caller would take a copy of a composite into the tra
 local check_float, widened, narrowed, root = common.check_float, common.widened, common.narrowed, common.root
 local INF = math.huge
 
---- How many elements of `x` went into each of `total`.
-local function count_in(total, x) return x:numel() / math.max(total:numel(), 1) end
+--- How many elements of `x` went into each of `total`, its sum over `dims`. A ragged dimension has no size, and raises.
+local function count_in(total, x, dims)
+  if not (dims and dims[1]) or x:ndim() == 0 then return x:numel() end
+  local count = 1
+  for _, dim in ipairs(dims) do
+    if type(dim) == "string" then return x:numel() / math.max(total:numel(), 1) end
+    count = count * x:size(dim)
+  end
+  return count
+end
 
 local function mean(x, dims, keepdim, dtype)
   x = dtype and x:to(dtype) or x
   check_float(x)
   local total = widened(x):sum(dims, keepdim)
-  return narrowed(total / count_in(total, x), x:dtype())
+  return narrowed(total / count_in(total, x, dims), x:dtype())
 end
 
 --- The largest element is taken out first, so that no exponential overflows; an infinite one would give NaN.
@@ -35,7 +43,7 @@ local function wide_variance(x, dims, unbiased, keepdim, correction)
   local wide = widened(x)
   local offsets = wide - wide:detach():mean(dims, true)
   local total = (offsets - offsets:mean(dims, true)):square():sum(dims, keepdim)
-  return total / math.max(count_in(total, x) - (correction or unbiased == false and 0 or 1), 0)
+  return total / math.max(count_in(total, x, dims) - (correction or unbiased == false and 0 or 1), 0)
 end
 
 local function var(x, ...) return narrowed(wide_variance(x, ...), x:dtype()) end

@@ -1,0 +1,141 @@
+--- The level behind `vmap`. Its tensors look like one example, and their `inner` is the batch: all the examples,
+--- along a first dimension. A tensor that is not the level's is the same for every example.
+local batch = require("moth.wrappers.batched.batch")
+local loop = require("moth.wrappers.batched.loop")
+local moth = require("moth")
+local pointwise = require("moth.wrappers.batched.pointwise")
+local rules = require("moth.wrappers.batched.rules")
+
+local is_tensor = moth.is_tensor
+
+--- A rule returns the batch of results, and may change the call on the way. It may also leave the call as it was, and
+--- return nil to have the op split. A call that is wrong for one example may pass for a batch, so a rule begins with
+--- `call:infer()`, unless it has seen that the call is not of that kind.
+---@alias moth.BatchingRule fun(level: moth.BatchingLevel, call: moth.Call): any
+
+---@class moth.BatchingLevel: moth.Wrapper
+---@field size integer how many examples there are
+
+--- What the level needs to know of an op.
+---@class moth.BatchingPlan
+---@field rule moth.BatchingRule?
+---@field is_builtin boolean
+---@field is_pointwise boolean?
+---@field is_small boolean its tensors are among its first three arguments, and in no list
+
+---@type table<moth.Op, moth.BatchingPlan>
+local plans = setmetatable({}, {
+  __mode = "k",
+  __index = function(known, op)
+    local plan = { is_builtin = not op.name:find("::", 1, true), is_small = true }
+    for i, arg in ipairs(op.args) do
+      if arg.type:find("^Tensor") and (arg.list or i > 3) then plan.is_small = false end
+    end
+    if plan.is_builtin and (op.overload == "" or not op.tags.composite) then
+      plan.rule, plan.is_pointwise = op.tags.pointwise and pointwise.rule or rules[op.name], op.tags.pointwise
+    end
+    known[op] = plan
+    return plan
+  end,
+})
+
+--- A wrapper with the method `with_inner` stays outside the level, and comes back to it with what it wraps.
+---@param t moth.Tensor
+---@param level moth.BatchingLevel
+---@return moth.Tensor
+local function inside(t, level)
+  if t.with_inner then return t:with_inner(inside(t.inner, level)) end
+  return level:wrap(batch.of(level, t))
+end
+
+---@param level moth.BatchingLevel
+---@param call moth.Call
+---@return any
+local function pass_to_wrapper(level, call)
+  batch.check_writes(level, call)
+  return moth.with(level, call.forward, moth.map(call, function(t) return t.with_inner and inside(t, level) or t end))
+end
+
+--- Splitting an op would lose a derivative of its own.
+---@param op moth.Op
+---@return boolean
+local function can_split(op) return op.tags.composite and not op:has_derivative() end
+
+--- Whether any tensor is the level's, and whether any is of a wrapper that stays outside.
+---@param level moth.BatchingLevel
+---@param call moth.Call
+---@return boolean, any
+local function survey(level, call)
+  local is_batched, has_wrapper = false, false
+  for _, t in ipairs(call:tensors()) do
+    is_batched, has_wrapper = is_batched or level:is(t), has_wrapper or t.with_inner
+  end
+  return is_batched, has_wrapper
+end
+
+jit.off(survey)
+
+--- The same without a loop, so that the handler is compiled.
+---@return boolean, any
+local function survey_small(level, a, b, c)
+  return level:is(a) or level:is(b) or level:is(c),
+    is_tensor(a) and a.with_inner or is_tensor(b) and b.with_inner or is_tensor(c) and c.with_inner
+end
+
+--- The level is included, so it also gets the calls without its tensors, of which the random ones concern it.
+---@param level moth.BatchingLevel
+---@param call moth.Call
+---@return any
+local function fallback(level, call)
+  local op = call.op
+  local plan = plans[op]
+  local is_batched, has_wrapper
+  if plan.is_small then
+    is_batched, has_wrapper = survey_small(level, call[1], call[2], call[3])
+  else
+    is_batched, has_wrapper = survey(level, call)
+  end
+  if is_batched and has_wrapper then return (pass_to_wrapper(level, call)) end
+  local is_shared = not (is_batched or op.tags.random)
+  if is_shared and plan.is_builtin then return (call:forward()) end
+  local result = plan.is_pointwise and pointwise.directly(level, call) or plan.rule and plan.rule(level, call)
+  if result then return (level:wrap(result)) end
+  -- A user's op is split even without a batched tensor, as its parts may be random.
+  if can_split(op) and (plan.is_builtin or not op.tags.data_dependent) then return (call:decompose()) end
+  if is_shared then return (call:forward()) end
+  return (level:wrap(loop(level, call)))
+end
+
+local methods = {}
+
+--- It would act on the batch, and give the gradient of every example to each.
+function methods.backward() error("backward: it cannot run inside vmap; use moth.grad there", 2) end
+
+local LEVEL = { name = "vmap", level = true, batch_dims = 1, fallback = fallback, methods = methods }
+
+local batched = {}
+
+--- Makes a level. Its caller sets `size`.
+---@return moth.BatchingLevel
+function batched.new()
+  return moth.wrapper(LEVEL) --[[@as moth.BatchingLevel]]
+end
+
+--- What a tensor of another wrapper stands for, when the level's function has ended. Only that wrapper knows, so it is
+--- asked to copy the tensor into one of the level's, which notes what arrives.
+---@param level moth.BatchingLevel
+---@param t moth.Tensor
+---@return moth.Tensor
+function batched.unwrapped(level, t)
+  local sink, source = level:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }), nil
+  local function copy(_, call)
+    if call[1] ~= sink then return fallback(level, call) end
+    source = call[2]
+    return sink
+  end
+  level:update({ ops = { copy_ = copy } })
+  moth.with(level, moth.copy_, sink, t)
+  return source
+end
+
+return batched

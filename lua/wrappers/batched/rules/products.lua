@@ -1,0 +1,33 @@
+--- Batches the matrix products. A factor that all examples share meets them in one product.
+local batch = require("moth.wrappers.batched.batch")
+
+--- Up to this length, starting a product for each pair of vectors takes longer than multiplying and summing them all.
+local SHORT = 64
+
+---@type moth.BatchingRule
+local function matmul(level, call)
+  local out = call:infer()
+  local a, b = call[1], call[2]
+  local a_ndim, b_ndim = a:ndim(), b:ndim()
+  if not level:is(b) and b_ndim <= 2 then return a.inner:matmul(b) end
+  if not level:is(a) and a_ndim <= 2 and b_ndim == 1 and a:layout() == "strided" then return b.inner:linear(a) end
+  if a_ndim + b_ndim == 2 and a:numel() <= SHORT and a:is_floating_point() and a:element_size() > 2 then
+    return (a.inner * b.inner):sum(2)
+  end
+  local ndim = math.max(a_ndim, b_ndim, 2)
+  a = batch.aligned(level, a, ndim)
+  b = level:is(b) and batch.widened(b_ndim == 1 and b.inner:unsqueeze(3) or b.inner, ndim) or b
+  local product = a:matmul(b)
+  return math.min(a_ndim, b_ndim) > 1 and product or batch.shaped(level, product, out)
+end
+
+---@type moth.BatchingRule
+local function linear(level, call)
+  call:infer()
+  if level:is(call[2]) or level:is(call[3]) then return nil end
+  return call[1].inner:linear(call[2], call[3])
+end
+
+return function(rules)
+  rules.matmul, rules.linear = matmul, linear
+end

@@ -1,0 +1,169 @@
+--- `moth.vmap`: makes a function of one example act on a batch.
+local batch = require("moth.wrappers.batched.batch")
+local batched = require("moth.wrappers.batched")
+local moth = require("moth")
+
+local is_tensor = moth.is_tensor
+local entries = pairs -- luacheck: ignore (under this name the loop is an ordinary one; see docs/architecture.md)
+
+--- A dimension; false for none; or a table of them, shaped like the value that they belong to.
+---@alias moth.Dims integer|false|table
+
+--- Notes the first thing that is wrong, for the mapped function to raise at its caller's line.
+---@param level moth.BatchingLevel
+---@param format string
+local function refuse(level, format, ...) level.fault = level.fault or "vmap: " .. format:format(...) end
+
+--- A tensor from outside as the level's.
+---@param x moth.Tensor
+---@param dim integer|false
+---@param level moth.BatchingLevel
+---@return moth.Tensor?
+local function opened(x, dim, level)
+  if not dim then return x end
+  local ndim = x:ndim()
+  if dim > ndim or dim < -ndim then
+    return refuse(level, "cannot map over dimension %.0f of a tensor with %d; pass false in in_dims", dim, ndim)
+  end
+  if x.with_inner then
+    if x.inner:ndim() ~= ndim then return refuse(level, "cannot map over a ragged tensor; its ops act on each row") end
+    local inner = opened(x.inner, dim, level)
+    return inner and (x:size(dim) > 0 and x:select(dim, 1) or x:sum(dim)):with_inner(inner)
+  end
+  if x:layout() ~= "strided" then return refuse(level, "cannot map over a sparse tensor; convert it with to_dense") end
+  local size = x:size(dim)
+  if size ~= (level.size or size) then
+    return refuse(level, "the mapped dimensions must have one size, got %.0f and %.0f", level.size, size)
+  end
+  level.size = size
+  return (level:wrap(dim == 1 and x or batch.moved(x, batch.resolved(x, dim), 1)))
+end
+
+--- Whether a tensor is, or holds, one of a level that has ended. `explain` runs no handler.
+---@param t moth.Tensor
+---@return boolean
+local function has_escaped(t)
+  local ok, message = pcall(moth.explain, "clone", t)
+  return not ok and tostring(message):find("escaped", 1, true) ~= nil
+end
+
+--- A result as a tensor for outside.
+---@param y moth.Tensor
+---@param dim integer|false
+---@param level moth.BatchingLevel
+---@return moth.Tensor?
+local function closed(y, dim, level)
+  if dim == 1 and level:is(y) then return y.inner end
+  local ndim = y:ndim() + 1
+  if dim and (dim > ndim or dim < -ndim) then
+    return refuse(level, "cannot put the examples along dimension %.0f of a result with %d", dim, ndim)
+  end
+  if y.with_inner then
+    if dim and y.inner:ndim() ~= y:ndim() then return refuse(level, "cannot stack ragged tensors; pad them") end
+    local inner = closed(y.inner, dim, level)
+    return inner and (dim and moth.with(level, moth.unsqueeze, y, dim) or y):with_inner(inner)
+  end
+  if not level:is(y) and has_escaped(y) then y = batched.unwrapped(level, y) end
+  if level:is(y) and not dim then return refuse(level, "out_dims has false for a result that differs by example") end
+  return dim and batch.moved(batch.of(level, y), 1, dim > 0 and dim or dim + ndim + 1) or y
+end
+
+--- Copies a value, with `convert` applied to each tensor in it and its dimension.
+---@param value any
+---@param dims moth.Dims?
+---@param convert function
+---@param level moth.BatchingLevel
+---@return any
+local function converted(value, dims, convert, level)
+  if dims == nil then dims = 1 end
+  if type(dims) ~= "table" then
+    if is_tensor(value) then return (convert(value, dims, level)) end
+    if type(value) ~= "table" or not dims and convert == opened then return value end
+    return (moth.map(value, function(t) return convert(t, dims, level) end))
+  end
+  local which = convert == opened and "in_dims" or "out_dims"
+  if type(value) ~= "table" or getmetatable(value) then
+    return refuse(level, "%s has a table for a %s", which, is_tensor(value) and "tensor" or "value that is no table")
+  end
+  local copy = {}
+  for key in entries(dims) do
+    if value[key] == nil then refuse(level, "%s has an entry '%s' that the table lacks", which, tostring(key)) end
+  end
+  for key, item in entries(value) do
+    copy[key] = converted(item, dims[key], convert, level)
+  end
+  return copy
+end
+
+--- The same for each argument or result, in place.
+---@param values any[]
+---@param count integer
+---@param dims moth.Dims?
+---@param convert function
+---@param level moth.BatchingLevel
+local function convert_all(values, count, dims, convert, level)
+  local is_list = type(dims) == "table"
+  if is_list and table.maxn(dims) > count then
+    local what = convert == opened and "in_dims has %d entries, for %d arguments"
+      or "out_dims has %d entries, for %d results"
+    return refuse(level, what, table.maxn(dims), count)
+  end
+  for i = 1, count do
+    local own = dims
+    if is_list then own = dims[i] end
+    values[i] = converted(values[i], own, convert, level)
+  end
+end
+
+--- Says what is wrong with some dimensions, if anything is.
+---@param dims any
+---@param depth integer
+---@return string?
+local function fault_in(dims, depth)
+  if not dims or type(dims) == "number" and dims % 1 == 0 and dims ~= 0 then return nil end
+  if dims == 0 then return "has a 0, but dimensions start at 1" end
+  if type(dims) ~= "table" or getmetatable(dims) or depth > 100 then
+    return "must be a dimension, false, or a table of those, got " .. (is_tensor(dims) and "a tensor" or tostring(dims))
+  end
+  for key, item in entries(dims) do
+    local is_position = type(key) == "number" and key >= 1 and key % 1 == 0
+    local fault = fault_in(item, depth + 1)
+      or depth == 1 and not is_position and ("must be a list, but has the key '%s'"):format(tostring(key))
+    if fault then return fault end
+  end
+end
+
+---@return table
+local function pack(...) return { n = select("#", ...), ... } end
+
+--- Makes a function that calls `fn` once, as if for each example of its arguments, and stacks the results.
+---@param fn function
+---@param in_dims moth.Dims? where the examples lie: one dimension for all arguments, or a list; by default 1
+---@param out_dims moth.Dims? the same for the results. The two may also be named, in a table in place of `in_dims`
+---@return function
+return function(fn, in_dims, out_dims)
+  local metatable = getmetatable(fn)
+  if type(fn) ~= "function" and not (type(metatable) == "table" and metatable.__call) then
+    error("vmap: the first argument must be a function, got " .. (is_tensor(fn) and "a tensor" or type(fn)), 2)
+  end
+  if type(in_dims) == "table" and out_dims == nil and (in_dims.in_dims ~= nil or in_dims.out_dims ~= nil) then
+    for key in entries(in_dims) do
+      if key ~= "in_dims" and key ~= "out_dims" then
+        error(("vmap: there is no option '%s'"):format(tostring(key)), 2)
+      end
+    end
+    in_dims, out_dims = in_dims.in_dims, in_dims.out_dims
+  end
+  if fault_in(in_dims, 1) then error("vmap: in_dims " .. fault_in(in_dims, 1), 2) end
+  if fault_in(out_dims, 1) then error("vmap: out_dims " .. fault_in(out_dims, 1), 2) end
+  return function(...)
+    local level, args = batched.new(), pack(...)
+    convert_all(args, args.n, in_dims, opened, level)
+    if not level.size then refuse(level, "no argument has a tensor to map over") end
+    if level.fault then error(level.fault, 2) end
+    local results = pack(moth.with(level, fn, unpack(args, 1, args.n)))
+    convert_all(results, results.n, out_dims, closed, level)
+    if level.fault then error(level.fault, 2) end
+    return unpack(results, 1, results.n)
+  end
+end

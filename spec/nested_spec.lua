@@ -68,7 +68,10 @@ local PROGRAMS = {
   cross_entropy = function(x) return x:transpose(2, 4):cross_entropy(heads(x:argmin(4)), { reduction = "none" }) end,
   attention = function(x) return sdpa(heads(x), heads(x:sin()), heads(x * 2)) end,
   causal = function(x) return sdpa(heads(x), heads(x), heads(x), { is_causal = true, scale = 0.3 }) end,
-  longer_keys = function(x) return sdpa(heads(x), heads(moth.cat({ x, -x }, 2)), heads(moth.cat({ x:sin(), x }, 2))) end,
+  longer_keys = function(x)
+    local keys = heads(moth.cat({ x, -x }, 2))
+    return sdpa(heads(x), keys, keys:sin())
+  end,
   plain_queries = function(x) return sdpa(WEIGHT, heads(x), heads(x)) end,
   plain_keys = function(x) return sdpa(heads(x), WEIGHT, WEIGHT * 2) end,
   shared_heads = function(x)

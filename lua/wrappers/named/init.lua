@@ -21,7 +21,7 @@ local wrap = Named.wrap
 ---@param inner moth.Tensor
 ---@param list moth.Names
 ---@return moth.NamedTensor
-local function make(inner, list) return wrap(Named, inner, { names = { unpack(list) } }) end
+local function make(inner, list) return wrap(Named, inner, { names = { unpack(list) } }) --[[@as moth.NamedTensor]] end
 
 ---@param t moth.Tensor
 ---@return moth.Names
@@ -46,7 +46,7 @@ end
 ---@param call moth.Call
 local function resolve_dims(call)
   for i, arg in ipairs(call.op.args) do
-    local given = arg.type:find("^dim") and call[i]
+    local given = arg.type:sub(1, 3) == "dim" and call[i]
     if type(given) == "table" then
       call[i] = {}
       for k, dim in ipairs(given) do
@@ -221,7 +221,10 @@ end
 --- A view with the dimensions in this order. A name that it lacks gets a size of 1, and "..." stands for the others.
 ---@param wanted string[]
 ---@return moth.NamedTensor
-function methods:align_to(wanted) return aligned(self, wanted, need("align_to", names.alignment(self.names, wanted))) end
+function methods:align_to(wanted)
+  local sources = need("align_to", names.alignment(self.names, wanted))
+  return aligned(self, wanted, sources)
+end
 
 --- A view that broadcasts against `other` by name.
 ---@param other moth.NamedTensor
@@ -232,9 +235,11 @@ function methods:align_as(other)
 end
 
 --- The op; or, given a list of dimensions that follow each other, merges them into one that is called `name`.
----@return moth.NamedTensor
-function methods:flatten(dims, name, ...)
-  if not (names.keys_of(dims) and dims[1]) then return moth.flatten(self, dims, name, ...) end
+---@param dims any
+---@param name any
+---@return moth.Tensor
+function methods:flatten(dims, name)
+  if not (names.keys_of(dims) and dims[1]) then return moth.flatten(self, dims, name) end
   local first = need("flatten", names.resolve(self.names, tostring(dims[1])))
   for i, dim in ipairs(dims) do
     if self.names[first + i - 1] ~= dim then
@@ -257,7 +262,7 @@ function methods:unflatten(dim, parts)
   end
   dim = dim < 0 and dim + #self.names + 1 or dim
   local labels, sizes = {}, {}
-  for i, part in ipairs(names.keys_of(parts) and parts[1] and parts or { false }) do
+  for i, part in ipairs(names.keys_of(parts) and parts[1] and parts or { {} }) do
     if not names.keys_of(part) or #part ~= 2 then
       error('unflatten: needs a list of names and sizes, such as { { "H", 2 }, { "W", 3 } }', 2)
     end

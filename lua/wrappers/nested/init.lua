@@ -104,7 +104,10 @@ function Nested:from(tensors)
   if self ~= Nested or type(tensors) ~= "table" or moth.is_tensor(tensors) or tensors[1] == nil then
     raise(1, "from: needs a list of one or more tensors, as in nested:from({ a, b })")
   end
-  local function describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(t:shape(), ", ", 2), t:device()) end
+  local function describe(t)
+    local sizes = table.concat(t:shape(), ", ", 2)
+    return ("%s {%s} on %s"):format(t:dtype(), sizes, t:device())
+  end
   local lengths, first = {}, nil
   for i = 1, table.maxn(tensors) do
     check_plain("from", "row " .. i, tensors[i], 1)

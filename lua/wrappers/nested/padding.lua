@@ -11,7 +11,7 @@ local padding = {}
 
 --- A plain tensor in which each row is as long as the longest.
 ---@param x moth.NestedTensor
----@param filler moth.Tensor|number|boolean a number, or a 0-d tensor like the values
+---@param filler any a number, a boolean, or a 0-d tensor like the values
 ---@return moth.Tensor
 function padding.pad(x, filler)
   local values, rows = x.inner:transpose(1, x._ragged - 1), x._rows

@@ -126,11 +126,11 @@ end
 
 --- The shape has the number of rows first, and -1 for the ragged dimension. Each side of that is reshaped by itself.
 function rules.view(call, x)
-  local shape, own, ragged = { unpack(call[2]) }, x:shape(), nil
+  local shape, own, ragged = { unpack(call[2]) }, x:shape(), 0
   for dim = #shape, 2, -1 do
     ragged = shape[dim] == -1 and dim or ragged
   end
-  local fits = ragged
+  local fits = ragged > 0
     and shape[1] == own[1]
     and product(shape, 2, ragged - 1) == product(own, 2, x._ragged - 1)
     and product(shape, ragged + 1, #shape) == product(own, x._ragged + 1, #own)
@@ -139,7 +139,7 @@ function rules.view(call, x)
     call:error("cannot make %s into {%s}; %s", show_shape(x), table.concat(shape, ", "), rule)
   end
   shape[ragged] = x._rows.total
-  return make(moth[call.op.name](x.inner, { unpack(shape, 2) }), x._rows, ragged --[[@as integer]])
+  return make(moth[call.op.name](x.inner, { unpack(shape, 2) }), x._rows, ragged)
 end
 rules.reshape = rules.view
 

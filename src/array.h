@@ -2,8 +2,8 @@
 #ifndef MOTH_ARRAY_H
 #define MOTH_ARRAY_H
 
-#include <stdbool.h>
-#include <stdlib.h>
+#include "moth.h"
+
 #include <string.h>
 
 /* `items` is the address of the array's pointer. New room is zeroed. */
@@ -13,7 +13,7 @@ static inline bool array_grow(void *items, int *capacity, int needed, size_t ite
     int size = needed < 8 ? 16 : 2 * needed;
     char *array;
     memcpy(&array, items, sizeof array);
-    array = realloc(array, (size_t)size * item_size);
+    array = moth_realloc(array, (size_t)size * item_size);
     if (!array)
         return false;
     memset(array + (size_t)*capacity * item_size, 0, (size_t)(size - *capacity) * item_size);

@@ -20,6 +20,14 @@ moth_backend *backend_first(void) {
     return first;
 }
 
+void backends_clear(void) {
+    for (moth_backend *each; (each = first); moth_free(each)) {
+        first = each->next;
+        moth_free(each->further);
+    }
+    default_device = NULL;
+}
+
 const moth_device *device_default(void) {
     return default_device;
 }
@@ -75,7 +83,7 @@ static void take_driver_back(void *subject) {
     moth_backend *backend = subject;
     if (!registry_is_rolling_back()) /* there may be tensors on it */
         return;
-    free(backend->further);
+    moth_free(backend->further);
     backend->further = NULL;
     backend->device.driver = NULL;
     backend->driver = (moth_driver){0};
@@ -98,9 +106,9 @@ static moth_status set_driver(moth_context *context, moth_backend *backend, moth
     driver.synchronize = driver.synchronize ? driver.synchronize : succeed;
     driver.describe = driver.describe ? driver.describe : describe_nothing;
     driver.memory_used = driver.memory_used ? driver.memory_used : count_nothing;
-    further_device *further = calloc((size_t)driver.device_count, sizeof *further);
+    further_device *further = moth_calloc((size_t)driver.device_count, sizeof *further);
     if (!further || registry_record(context, take_driver_back, backend, NULL) != MOTH_OK) {
-        free(further);
+        moth_free(further);
         return context_no_memory(context);
     }
     backend->further = further;
@@ -151,7 +159,7 @@ static moth_status add(moth_context *context, const moth_backend_options *option
 
 moth_status moth_backend_add(moth_context *context, const moth_backend_options *options,
                              moth_backend **backend) {
-    moth_backend *added = calloc(1, sizeof *added);
+    moth_backend *added = moth_calloc(1, sizeof *added);
     if (!added)
         return context_no_memory(context);
     registry_lock();
@@ -160,6 +168,6 @@ moth_status moth_backend_add(moth_context *context, const moth_backend_options *
     if (status == MOTH_OK)
         *backend = added;
     else
-        free(added);
+        moth_free(added);
     return status;
 }

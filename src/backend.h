@@ -30,6 +30,9 @@ struct moth_backend {
 /* The first in the list of all backends, which also has those that were removed. */
 moth_backend *backend_first(void);
 
+/* At shutdown, frees them. */
+void backends_clear(void);
+
 /* Where factories put tensors unless told otherwise: the first device with memory. */
 const moth_device *device_default(void);
 

@@ -236,7 +236,7 @@ void blocks_destroy(blocks *self) {
     blocks_leave(self, &self->main, 0);
     for (int i = 0; i < self->switch_count; i++)
         key_release(self->switches[i].key);
-    free(self->main.frames);
-    free(self->switches);
-    free(self->places);
+    moth_free(self->main.frames);
+    moth_free(self->switches);
+    moth_free(self->places);
 }

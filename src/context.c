@@ -1,8 +1,8 @@
 #include "context.h"
 
 #include "array.h"
+#include "host.h"
 #include "os.h"
-#include "registry.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,30 +11,18 @@ const char *moth_version(void) {
     return MOTH_VERSION;
 }
 
-/* Nothing runs as the library loads, so a host's own static initialisers may call Moth. */
-static bool start_library(moth_context *context) {
-    static _Atomic enum { NEW, READY, FAILED } state;
-    if (state == NEW) {
-        registry_section outer = registry_begin_section(true);
-        if (state == NEW) {
-            bool ready = op_table_load(context) == MOTH_OK && moth_add_builtin_backends(context) == MOTH_OK;
-            state = ready ? READY : FAILED;
-        }
-        registry_end_section(outer);
-    }
-    return state == READY;
-}
-
 moth_context *moth_context_new(void) {
-    moth_context *self = calloc(1, sizeof *self);
+    moth_context *self = moth_calloc(1, sizeof *self);
     if (!self)
         return NULL;
     blocks_init(&self->blocks);
     moth_set_threads(self, 0);
     self->pool = pool_new();
     self->autograd = key_new(KEY_AUTOGRAD, "autograd", 0, NULL);
-    if (self->pool && self->autograd && start_library(self))
+    if (host_enter(self) && self->pool && self->autograd) {
+        moth_set_max_bytes(self, 0);
         return self;
+    }
     moth_context_free(self);
     return NULL;
 }
@@ -45,13 +33,14 @@ void moth_context_free(moth_context *self) {
     blocks_destroy(&self->blocks);
     for (int i = 0; i < self->backend_key_capacity; i++)
         key_release(self->backend_keys[i]);
-    free(self->backend_keys);
+    moth_free(self->backend_keys);
     key_release(self->autograd);
-    free(self->composites.by_op);
+    moth_free(self->composites.by_op);
     op_list_free(&self->ops);
     if (self->pool)
         pool_close(self->pool);
-    free(self);
+    moth_free(self);
+    host_leave();
 }
 
 key *context_add_backend_key(moth_context *self, const moth_backend *backend) {
@@ -63,12 +52,18 @@ key *context_add_backend_key(moth_context *self, const moth_backend *backend) {
     return self->backend_keys[backend->index] = added;
 }
 
+/* A context's setting, within the host's. For both, 0 is none. */
+static int64_t capped(int64_t own, int64_t most) {
+    return own > 0 && (!most || own < most) ? own : most;
+}
+
 void moth_set_threads(moth_context *self, int threads) {
-    self->threads = threads > 0 ? threads : os_processors();
+    threads = (int)capped(threads, host_config()->threads);
+    self->threads = threads ? threads : os_processors();
 }
 
 void moth_set_max_bytes(moth_context *self, int64_t bytes) {
-    pool_set_limit(self->pool, bytes > 0 ? bytes : 0);
+    pool_set_limit(self->pool, capped(bytes, host_config()->max_bytes));
 }
 
 void moth_seed(moth_context *self, uint64_t seed) {
@@ -84,7 +79,7 @@ moth_memory moth_memory_used(const moth_context *self) {
 }
 
 const char *moth_error(const moth_context *self) {
-    return self->error;
+    return self ? self->error : host_error();
 }
 
 static void append(moth_context *self, const char *format, va_list details) {

@@ -1,7 +1,6 @@
 #include "implementation.h"
 
 #include "context.h"
-#include "registry.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -27,8 +26,9 @@ bool implementation_enter(const implementation *self) {
 }
 
 void implementation_leave(const implementation *self) {
+    void *data = (void *)self->data; /* without users, the record may get other data at any time */
     if (self->release && --((implementation *)self)->users == 0)
-        self->release((void *)self->data);
+        self->release(data);
 }
 
 moth_status implementations_check(moth_context *context, const moth_op *op) {
@@ -39,16 +39,45 @@ moth_status implementations_check(moth_context *context, const moth_op *op) {
     return MOTH_OK;
 }
 
+static void leave_removed(void *subject) {
+    implementation_leave(subject);
+}
+
 static void remove_implementation(void *subject) {
-    static implementation *removed; /* so that a checker of leaks sees that they are kept on purpose */
     implementation *self = subject;
     _Atomic(implementation *) *link = &self->symbol->newest;
     while (*link != self)
         link = &(*link)->older;
     *link = self->older;
-    self->removed_before = removed;
-    removed = self;
-    implementation_leave(self);
+    self->removed_before = self->symbol->removed;
+    self->symbol->removed = self;
+    if (self->release) {
+        self->leaving = (deferred){leave_removed, self};
+        registry_defer(&self->leaving);
+    }
+}
+
+void implementations_free(symbol *name) {
+    for (implementation *each; (each = name->newest); moth_free(each))
+        name->newest = each->older;
+    for (implementation *each; (each = name->removed); moth_free(each))
+        name->removed = each->removed_before;
+}
+
+/* A reader may still be at a removed record, so it serves again only if all that is read without entering it
+ * stays the same. Gives the link to such a one, or the NULL link at the end. */
+static implementation **find_reusable(const implementation *wanted) {
+    implementation **link = &wanted->symbol->removed;
+    for (const implementation *old; (old = *link); link = &(*link)->removed_before) {
+        if (old->owner == wanted->owner && old->function == wanted->function &&
+            old->release == wanted->release && old->source == wanted->source &&
+            old->builtin == wanted->builtin && old->is_handler == wanted->is_handler &&
+            memcmp(old->signature.args, wanted->signature.args, sizeof old->signature.args) == 0 &&
+            old->signature.text == wanted->signature.text &&
+            (old->release ? old->users == 0 : old->data == wanted->data))
+            break;
+    }
+    return link;
 }
 
 /* A name without a namespace is of an op that exists by now, or is misspelt. */
@@ -74,10 +103,22 @@ static moth_status link_in(moth_context *context, const moth_kernel_options *opt
         if (op)
             MOTH_TRY(signature_check_kernel(context, &added->signature, op, added->source));
     }
-    MOTH_TRY(registry_record(context, remove_implementation, added, options->registration));
     added->builtin = !added->is_handler && !added->release && !options->typed && registry_is_builtin();
-    atomic_init(&added->older, added->symbol->newest);
-    atomic_store_explicit(&added->symbol->newest, added, memory_order_release);
+    implementation **reusable = find_reusable(added), *kept = *reusable;
+    if (!kept && (kept = moth_malloc(sizeof *kept)))
+        *kept = *added;
+    if (!kept || registry_record(context, remove_implementation, kept, options->registration) != MOTH_OK) {
+        moth_free(*reusable ? NULL : kept);
+        return context_no_memory(context);
+    }
+    if (*reusable)
+        *reusable = kept->removed_before;
+    if (kept->release) {
+        kept->data = added->data;
+        kept->users = 1;
+    }
+    kept->older = kept->symbol->newest;
+    atomic_store_explicit(&kept->symbol->newest, kept, memory_order_release);
     return MOTH_OK;
 }
 
@@ -87,21 +128,15 @@ static moth_status add(moth_context *context, const void *owner, bool is_handler
         (options->typed && (!options->typed->kernel || !options->typed->signature)))
         return context_fail(context, "%s: give one of kernel, typed and fallthrough",
                             options->op ? options->op : symbol_of_fallbacks.name);
-    implementation *added = malloc(sizeof *added);
-    if (!added)
-        return context_no_memory(context);
-    *added = (implementation){.owner = owner,
-                              .function = options->typed ? options->typed->kernel : options->kernel,
-                              .data = options->data,
-                              .is_handler = is_handler,
-                              .users = 1,
-                              .release = options->release,
-                              .source = source_text(options->source)};
+    implementation added = {.owner = owner,
+                            .function = options->typed ? options->typed->kernel : options->kernel,
+                            .data = options->data,
+                            .is_handler = is_handler,
+                            .release = options->release,
+                            .source = source_text(options->source)};
     registry_lock();
-    moth_status status = link_in(context, options, added);
+    moth_status status = link_in(context, options, &added);
     registry_unlock();
-    if (status != MOTH_OK)
-        free(added);
     return status;
 }
 

@@ -4,6 +4,7 @@
 
 #include "key.h"
 #include "op.h"
+#include "registry.h"
 #include "signature.h"
 
 typedef struct implementation {
@@ -17,6 +18,7 @@ typedef struct implementation {
     const char *source;
     symbol *symbol;
     struct implementation *removed_before;
+    deferred leaving;
     signature signature; /* its text is NULL unless it is typed */
 } implementation;
 
@@ -48,5 +50,8 @@ void implementation_leave(const implementation *self);
 
 /* Fails if a typed implementation that has the name of a new op does not suit it. */
 moth_status implementations_check(moth_context *context, const moth_op *op);
+
+/* At shutdown, frees those of a name, the removed ones too. */
+void implementations_free(symbol *name);
 
 #endif

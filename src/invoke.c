@@ -2,9 +2,7 @@
 
 #include "call.h"
 #include "handler.h"
-#include "registry.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* Keeps the chosen closure, if there is one, for `run`. Gives false if it has just been removed. */
@@ -79,53 +77,44 @@ FLATTEN moth_status moth_op_call(moth_context *context, const moth_op *op, const
     return invoke(context, op, args.values, results);
 }
 
-/* An op, and a signature that suits it. */
-typedef struct match {
-    const moth_op *op;
-    signature signature;
-    struct match *older;
+/* What a typed handle has in place of `found`: a shared op, and the signature that suits it. It is no
+ * pointer, since a handle outlasts moth_shutdown, which cannot find it. */
+typedef union match {
+    const void *word;
+    struct {
+        uint64_t result : 4, count : 8, place : 24, generation : 28; /* places start at 1 */
+    };
 } match;
 
-/* Matches of a shared op are kept, once for each signature, for handles to point at. A script's op belongs to
- * one context, so it is looked up each time. */
-static const match *keep(const match *found) {
-    moth_op *op = (moth_op *)found->op;
-    const signature *types = &found->signature;
-    registry_lock();
-    match *each = op->matches;
-    while (each && (each->signature.count != types->count || each->signature.result != types->result))
-        each = each->older;
-    if (!each && (each = malloc(sizeof *each))) {
-        *each = (match){op, *types, op->matches};
-        op->matches = each;
-    }
-    registry_unlock();
-    return each;
-}
+enum { LAST_PLACE = (1 << 24) - 1, LAST_GENERATION = (1 << 28) - 1 };
+_Static_assert(sizeof(match) == sizeof(void *), "Moth needs pointers of 64 bits");
 
+/* A script's op belongs to one context, so it is looked up each time. */
 __attribute__((noinline)) static moth_status look_up(moth_context *context, moth_typed_op *typed,
-                                                     match *found) {
+                                                     match *found, const moth_op **op) {
+    signature types;
     if (!typed->name || !typed->signature)
         return context_fail(context, "a typed op needs a name and a signature");
-    MOTH_TRY(signature_parse(context, typed->signature, &found->signature));
-    MOTH_TRY(moth_op_find(context, typed->name, &found->op));
-    MOTH_TRY(signature_check_call(context, &found->signature, found->op));
-    if (!(found->op->id & 1))
-        __atomic_store_n(&typed->found, keep(found), __ATOMIC_RELEASE);
+    MOTH_TRY(signature_parse(context, typed->signature, &types));
+    MOTH_TRY(moth_op_find(context, typed->name, op));
+    MOTH_TRY(signature_check_call(context, &types, *op));
+    int position = (*op)->id / 2 + 1;
+    *found = (match){
+        .result = types.result, .count = types.count, .place = position, .generation = ops_generation()};
+    if (!((*op)->id & 1) && position <= LAST_PLACE && ops_generation() <= LAST_GENERATION)
+        __atomic_store_n(&typed->found, found->word, __ATOMIC_RELEASE);
     return MOTH_OK;
 }
 
 moth_status moth_typed_call(moth_context *context, moth_typed_op *typed, const moth_value *args,
                             void *result) {
-    const match *found = __atomic_load_n(&typed->found, __ATOMIC_ACQUIRE);
-    match fresh;
-    if (!found || atomic_load_explicit(&found->op->removed, memory_order_relaxed)) {
-        MOTH_TRY(look_up(context, typed, &fresh));
-        found = &fresh;
-    }
-    moth_kind wanted = found->signature.result;
+    match found = {__atomic_load_n(&typed->found, __ATOMIC_ACQUIRE)};
+    const moth_op *op = found.generation == ops_generation() ? op_shared((int)found.place - 1) : NULL;
+    if (!op || atomic_load_explicit(&op->removed, memory_order_relaxed))
+        MOTH_TRY(look_up(context, typed, &found, &op));
+    moth_kind wanted = (moth_kind)found.result;
     moth_value one = {0};
-    MOTH_TRY(moth_op_call(context, found->op, args, found->signature.count, wanted ? &one : result));
+    MOTH_TRY(moth_op_call(context, op, args, (int)found.count, wanted ? &one : result));
     if (wanted == MOTH_KIND_TENSOR)
         *(moth_tensor **)result = one.kind ? one.tensor : NULL;
     else if (wanted == MOTH_KIND_BOOL)
@@ -134,7 +123,7 @@ moth_status moth_typed_call(moth_context *context, moth_typed_op *typed, const m
         *(double *)result = one.real;
     else if (wanted && one.kind != MOTH_KIND_INT) {
         moth_value_release(&one);
-        return context_fail(context, "%s: it returned a dimension by name, which is no INT", found->op->name);
+        return context_fail(context, "%s: it returned a dimension by name, which is no INT", op->name);
     } else if (wanted)
         *(int64_t *)result = one.integer;
     return MOTH_OK;

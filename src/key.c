@@ -5,7 +5,7 @@
 
 key *key_new(key_kind kind, const char *name, int64_t serial, key *below) {
     size_t size = strlen(name) + 1;
-    key *self = malloc(sizeof(key) + size);
+    key *self = moth_malloc(sizeof(key) + size);
     if (!self)
         return NULL;
     *self = (key){.kind = kind, .references = 1, .serial = serial, .parent = key_retain(below)};
@@ -21,8 +21,8 @@ int64_t key_next_serial(void) {
 void key_release(key *self) {
     while (self && !key_is_shared(self) && --self->references == 0) {
         key *parent = self->parent;
-        free(self->handlers.by_op);
-        free(self);
+        moth_free(self->handlers.by_op);
+        moth_free(self);
         self = parent;
     }
 }
@@ -57,7 +57,7 @@ bool answers_set(answers *self, int id, answer value) {
         if (value == ANSWER_NONE)
             return true;
         int size = id + id / 2 + 64;
-        unsigned char *grown = realloc(self->by_op, (size_t)size);
+        unsigned char *grown = moth_realloc(self->by_op, (size_t)size);
         if (!grown)
             return false;
         memset(grown + self->size, ANSWER_NONE, (size_t)(size - self->size));

@@ -42,6 +42,48 @@ typedef enum moth_status { MOTH_OK, MOTH_ERROR, MOTH_NO_MEMORY } moth_status;
 /* The version of the library that is running, to compare with MOTH_VERSION. */
 MOTH_API const char *moth_version(void);
 
+/* ---- Starting and shutting down ---- */
+
+/* Any thread may call these, several at once. They must not call Moth. */
+typedef struct moth_allocator {
+    /* Gives NULL if there is no memory. `size` is at least 1, and `alignment` a power of two from 16 to 64.
+     */
+    void *(*allocate)(void *data, size_t size, size_t alignment);
+    void (*release)(void *data, void *memory, size_t size);
+    void *data;
+} moth_allocator;
+
+typedef enum moth_log_level { MOTH_LOG_INFO, MOTH_LOG_WARNING, MOTH_LOG_ERROR } moth_log_level;
+
+typedef struct moth_config {
+    moth_allocator allocator; /* of all that Moth's own C code allocates; by default the C library's */
+    int64_t max_bytes;        /* the most that Moth holds from it, for all contexts together */
+    int threads;              /* the most that one op uses in any context; with 1, no thread starts */
+    /* Gets one line, without its end, on any thread. It must not call Moth. Without it, nothing is written.
+     */
+    void (*log)(void *data, moth_log_level level, const char *message);
+    void *log_data;
+} moth_config;
+
+/* Starts Moth, before any other use. `config` may be NULL, which is how the first context starts it
+ * otherwise. No other thread may use Moth during this or moth_shutdown. */
+MOTH_API moth_status moth_init(const moth_config *config);
+
+/* Removes all registrations, ends Moth's threads, frees all its memory and forgets the configuration. Moth
+ * may then start again. No op, key, class, backend or device outlasts it. It fails while a context or a Lua
+ * state is open, and, once the registrations have gone, while the host holds a tensor or anything else of
+ * Moth's: release that, and call it again. */
+MOTH_API moth_status moth_shutdown(void);
+
+/* The C library's functions, on the host's allocator and within its limit. The alignment is 16. */
+MOTH_API void *moth_malloc(size_t size);
+MOTH_API void *moth_calloc(size_t count, size_t size);
+MOTH_API void *moth_realloc(void *memory, size_t size);
+MOTH_API void moth_free(void *memory);
+
+/* Sends a line to the host's log. */
+MOTH_API void moth_log(moth_log_level level, const char *format, ...) MOTH_PRINTF(2, 3);
+
 /* ---- Contexts ---- */
 
 /* A caller's modes, random generator, settings, memory cache and last error. One thread at a time may use a
@@ -59,10 +101,11 @@ typedef struct moth_memory {
 MOTH_API moth_context *moth_context_new(void);
 MOTH_API void moth_context_free(moth_context *context);
 
-/* The message of the last failure. It lasts until the context's next call. */
+/* The message of the last failure. It lasts until the context's next call. With NULL, it is that of
+ * moth_init, moth_shutdown or moth_open on this thread. */
 MOTH_API const char *moth_error(const moth_context *context);
 
-/* The most threads that one op uses; 0 means one for each processor. */
+/* The most threads that one op uses; 0 means one for each processor. moth_config caps this and the next. */
 MOTH_API void moth_set_threads(moth_context *context, int threads);
 /* Past this many bytes of host memory, an op fails with MOTH_NO_MEMORY; 0 means no limit. */
 MOTH_API void moth_set_max_bytes(moth_context *context, int64_t bytes);
@@ -128,6 +171,26 @@ MOTH_API moth_status moth_tensor_revoke(moth_context *context, moth_tensor *tens
 MOTH_API moth_tensor *moth_tensor_retain(moth_tensor *tensor);
 /* Accepts NULL. */
 MOTH_API void moth_tensor_release(moth_tensor *tensor);
+
+/* ---- DLPack ---- */
+
+/* The structs of dlpack.h: that of version 1, and the older one. Elements are shared, on cpu or on cuda. */
+struct DLManagedTensor;
+struct DLManagedTensorVersioned;
+
+/* Each waits for the tensor's device. Whoever gets the struct calls its deleter once, on any thread. */
+MOTH_API moth_status moth_tensor_to_dlpack(moth_context *context, moth_tensor *tensor,
+                                           struct DLManagedTensor **managed);
+MOTH_API moth_status moth_tensor_to_dlpack_versioned(moth_context *context, moth_tensor *tensor,
+                                                     struct DLManagedTensorVersioned **managed);
+
+/* Each takes the struct over, unless it fails, and calls its deleter when no tensor uses the memory. Work
+ * that writes the elements must have finished. Elements that are marked read-only are copied. */
+MOTH_API moth_status moth_tensor_from_dlpack(moth_context *context, struct DLManagedTensor *managed,
+                                             moth_tensor **tensor);
+MOTH_API moth_status moth_tensor_from_dlpack_versioned(moth_context *context,
+                                                       struct DLManagedTensorVersioned *managed,
+                                                       moth_tensor **tensor);
 
 /* ---- Devices ---- */
 
@@ -550,6 +613,10 @@ struct lua_State;
 
 /* Opens the module `moth` and leaves it on the stack. Only these functions need LuaJIT to be linked. */
 MOTH_API int luaopen_moth(struct lua_State *L);
+
+/* The same for a host: it never raises, leaves the stack as it was, and has `require` find the module. It
+ * reads no file. The state must have the standard libraries open; lua_close ends its part of Moth. */
+MOTH_API moth_status moth_open(struct lua_State *L);
 
 /* The state's own context, or NULL if the module is not open. Calls on it also reach the state's ops, modes,
  * wrappers and kernels, which run on `L` in protected mode, and cannot yield. Ask for it in each C function

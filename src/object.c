@@ -7,6 +7,7 @@
 #include <string.h>
 
 static moth_class *newest;
+static _Atomic int64_t alive;
 
 static void remove_class(void *subject) {
     ((moth_class *)subject)->removed = true;
@@ -29,7 +30,7 @@ moth_status moth_class_add(moth_context *context, const moth_class_options *opti
     if (!options->name)
         return context_fail(context, "a class needs a name");
     size_t size = strlen(options->name) + 1;
-    moth_class *added = malloc(sizeof *added + size);
+    moth_class *added = moth_malloc(sizeof *added + size);
     if (!added)
         return context_no_memory(context);
     *added =
@@ -40,16 +41,17 @@ moth_status moth_class_add(moth_context *context, const moth_class_options *opti
     if (status == MOTH_OK)
         *type = added;
     else
-        free(added);
+        moth_free(added);
     return status;
 }
 
 moth_status moth_object_new(moth_context *context, const moth_class *type, void *data, moth_value *value) {
     if (!type)
         return context_fail(context, "an object needs a class");
-    moth_object *made = malloc(sizeof *made);
+    moth_object *made = moth_malloc(sizeof *made);
     if (!made)
         return context_no_memory(context);
+    alive++;
     *made = (moth_object){1, type, data};
     *value = (moth_value){.kind = MOTH_KIND_OBJECT, .object = made};
     return MOTH_OK;
@@ -75,5 +77,15 @@ void object_release(moth_object *self) {
         return;
     if (self->type->release)
         self->type->release(self->data);
-    free(self);
+    moth_free(self);
+    alive--;
+}
+
+int64_t objects_alive(void) {
+    return alive;
+}
+
+void classes_clear(void) {
+    for (moth_class *each; (each = newest); moth_free(each))
+        newest = each->older;
 }

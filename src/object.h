@@ -26,4 +26,8 @@ moth_object *object_retain(moth_object *self);
 /* Accepts NULL. */
 void object_release(moth_object *self);
 
+int64_t objects_alive(void);
+/* At shutdown, frees the classes. */
+void classes_clear(void);
+
 #endif

@@ -23,6 +23,7 @@ typedef struct shared_list {
 static shared_list none;
 static _Atomic(shared_list *) shared = &none;
 static int shared_count;
+static unsigned generation;
 
 moth_op *op_shared(int index) {
     shared_list *list = atomic_load_explicit(&shared, memory_order_acquire);
@@ -36,7 +37,7 @@ static bool reserve_shared(void) {
     if (shared_count < old->capacity)
         return true;
     int capacity = 2 * shared_count + 256;
-    shared_list *grown = calloc(1, sizeof *grown + (size_t)capacity * sizeof *grown->items);
+    shared_list *grown = moth_calloc(1, sizeof *grown + (size_t)capacity * sizeof *grown->items);
     if (!grown)
         return false;
     grown->smaller = old;
@@ -87,8 +88,8 @@ moth_op *op_by_id(const moth_context *context, int id) {
 }
 
 static void discard(moth_op *op) {
-    free(op->schema);
-    free(op);
+    moth_free(op->schema);
+    moth_free(op);
 }
 
 /* Makes an op that nothing can find yet. */
@@ -96,9 +97,9 @@ static moth_status make(moth_context *context, const op_row *row, moth_op **made
     schema *parsed;
     MOTH_TRY(schema_parse(context, row->schema, &parsed));
     symbol *name = symbol_intern(parsed->name, parsed->overload);
-    moth_op *op = name ? malloc(sizeof *op) : NULL;
+    moth_op *op = name ? moth_malloc(sizeof *op) : NULL;
     if (!op) {
-        free(parsed);
+        moth_free(parsed);
         return context_no_memory(context);
     }
     *op =
@@ -227,5 +228,17 @@ moth_status op_table_load(moth_context *context) {
 void op_list_free(op_list *list) {
     for (int i = 0; i < list->count; i++)
         discard(list->items[i]);
-    free(list->items);
+    moth_free(list->items);
+}
+
+void ops_clear(void) {
+    while (shared_count > 0)
+        discard(op_shared(--shared_count));
+    for (shared_list *each; (each = shared) != &none; moth_free(each))
+        shared = each->smaller;
+    generation++;
+}
+
+unsigned ops_generation(void) {
+    return generation;
 }

@@ -56,7 +56,6 @@ struct moth_op {
     bool builtin;
     atomic_bool removed;
     symbol *symbol;
-    struct match *matches; /* the signatures of typed calls that suit it */
 };
 
 typedef struct op_list {
@@ -72,6 +71,11 @@ extern const op_row make_ops[], pointwise_ops[], reduce_ops[], view_ops[], copy_
 extern const moth_op *op_clone, *op_copy, *op_fill, *op_nonzero;
 
 moth_status op_table_load(moth_context *context);
+
+/* At shutdown, frees the shared ops. */
+void ops_clear(void);
+/* How often that has been done. */
+unsigned ops_generation(void);
 
 /* The shared ops, removed ones too, in the order of their definition. NULL after the last. */
 moth_op *op_shared(int index);

@@ -1,12 +1,22 @@
 #include "os.h"
 
+#include "moth.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <link.h>
 #include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+/* ---- The machine ---- */
 
 double os_clock(void) {
     struct timespec now;
@@ -15,24 +25,309 @@ double os_clock(void) {
 }
 
 int os_processors(void) {
-#ifdef __linux__
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        return CPU_COUNT(&allowed);
-#endif
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : os_all_processors();
+}
+
+int os_all_processors(void) {
     long online = sysconf(_SC_NPROCESSORS_ONLN);
     return online > 0 ? (int)online : 1;
 }
 
-void *os_allocate(size_t bytes) {
-    /* Faulting in small pages costs more than most kernels do, so a large block asks for huge ones. */
-    size_t alignment = bytes >= 2 * (size_t)HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
+/* Faulting in small pages costs more than most kernels do, so a large block asks for huge ones. */
+void *os_allocate(size_t bytes, size_t alignment) {
+    enum { HUGE_PAGE = 2 << 20 };
+    bool huge = bytes >= 2 * (size_t)HUGE_PAGE;
     void *memory;
-    if (posix_memalign(&memory, alignment, bytes) != 0)
+    if (posix_memalign(&memory, huge ? HUGE_PAGE : alignment, bytes) != 0)
         return NULL;
-#ifdef MADV_HUGEPAGE
-    if (alignment == HUGE_PAGE)
+    if (huge)
         madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
     return memory;
+}
+
+bool os_can_map(size_t bytes) {
+    void *probe =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return probe != MAP_FAILED && munmap(probe, bytes) == 0;
+}
+
+/* ---- Threads ---- */
+
+bool os_thread_start(os_thread *thread, void *(*run)(void *)) {
+    sigset_t all, saved;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &saved);
+    bool started = pthread_create(thread, NULL, run, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &saved, NULL);
+    return started;
+}
+
+void os_thread_join(os_thread thread) {
+    pthread_join(thread, NULL);
+}
+
+void os_yield(void) {
+    sched_yield();
+}
+
+void os_lock(os_mutex *mutex) {
+    pthread_mutex_lock(mutex);
+}
+
+void os_unlock(os_mutex *mutex) {
+    pthread_mutex_unlock(mutex);
+}
+
+void os_wait(os_condition *condition, os_mutex *mutex) {
+    pthread_cond_wait(condition, mutex);
+}
+
+void os_wake_all(os_condition *condition) {
+    pthread_cond_broadcast(condition);
+}
+
+bool os_after_fork(void (*run)(void)) {
+    return pthread_atfork(NULL, NULL, run) == 0;
+}
+
+/* ---- Shared libraries ---- */
+
+void *os_library_open(const char *path) {
+    return dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+}
+
+void *os_library_open_alone(const char *path) {
+    cpu_set_t allowed, one;
+    int here = sched_getcpu();
+    CPU_ZERO(&one);
+    CPU_SET(here > 0 ? here : 0, &one);
+    bool pinned =
+        sched_getaffinity(0, sizeof allowed, &allowed) == 0 && sched_setaffinity(0, sizeof one, &one) == 0;
+    void *library = os_library_open(path);
+    if (pinned)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+    return library;
+}
+
+/* The shared library that holds Moth, or "" if the program itself does. */
+static const char *own_file(void) {
+    static const char landmark;
+    Dl_info info;
+    struct link_map *map = NULL;
+    return dladdr1(&landmark, &info, (void **)&map, RTLD_DL_LINKMAP) && map ? map->l_name : "";
+}
+
+/* Gives false if there is no such file beside Moth's. */
+static bool find_beside(const char *name, char path[PATH_MAX]) {
+    if (!realpath(own_file()[0] ? own_file() : "/proc/self/exe", path))
+        return false;
+    size_t folder = (size_t)(strrchr(path, '/') + 1 - path);
+    return (size_t)snprintf(path + folder, PATH_MAX - folder, "%s", name) < PATH_MAX - folder &&
+           access(path, F_OK) == 0;
+}
+
+void *os_library_open_plugin(const char *path) {
+    char beside[PATH_MAX];
+    if (!strchr(path, '/') && find_beside(path, beside))
+        path = beside;
+    if (own_file()[0]) /* Lua opens a module privately, where the library would not find Moth's functions */
+        dlopen(own_file(), RTLD_NOLOAD | RTLD_LAZY | RTLD_GLOBAL);
+    return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+}
+
+void *os_library_symbol(void *library, const char *name) {
+    return dlsym(library, name);
+}
+
+const char *os_library_error(void) {
+    return dlerror();
+}
+
+void os_library_close(void *library) {
+    dlclose(library);
+}
+
+/* ---- Files ---- */
+
+struct mapping {
+    atomic_int references;
+    void *start;
+    size_t size;
+};
+
+static const char *check_regular(const struct stat *status) {
+    if (S_ISREG(status->st_mode))
+        return NULL;
+    return S_ISDIR(status->st_mode) ? "it is a folder" : "it is a pipe or a device, not a regular file";
+}
+
+const char *file_open(file *self, const char *path) {
+    /* without O_NONBLOCK, a pipe would wait for a writer */
+    *self = (file){.descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY)};
+    struct stat status;
+    if (self->descriptor < 0 || fstat(self->descriptor, &status) != 0)
+        return strerror(errno);
+    self->size = status.st_size;
+    return check_regular(&status);
+}
+
+const char *file_read(const file *self, int64_t offset, void *into, int64_t count) {
+    for (int64_t done = 0; done < count;) {
+        ssize_t got = pread(self->descriptor, (char *)into + done, (size_t)(count - done), offset + done);
+        if (got == 0)
+            return "it was cut off while it was being read";
+        if (got < 0 && errno != EINTR)
+            return strerror(errno);
+        done += got > 0 ? got : 0;
+    }
+    return NULL;
+}
+
+FILE *file_stream(const file *self) {
+    int copy = fcntl(self->descriptor, F_DUPFD_CLOEXEC, 0);
+    FILE *stream = copy < 0 ? NULL : fdopen(copy, "rb");
+    if (!stream && copy >= 0)
+        close(copy);
+    return stream;
+}
+
+static mapping *map_whole(const file *self) {
+    size_t size = (size_t)self->size;
+    /* with no reserve, the file may be larger than memory */
+    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, self->descriptor, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    mapping *made = moth_malloc(sizeof *made);
+    if (made)
+        *made = (mapping){.references = 1, .start = start, .size = size};
+    else
+        munmap(start, size);
+    return made;
+}
+
+char *file_map(file *self, void **owner) {
+    if (!self->mapping)
+        self->mapping = map_whole(self);
+    if (!self->mapping)
+        return NULL;
+    atomic_fetch_add(&self->mapping->references, 1);
+    *owner = self->mapping;
+    return self->mapping->start;
+}
+
+void mapping_release(void *owner) {
+    mapping *self = owner;
+    if (self && atomic_fetch_sub(&self->references, 1) == 1) {
+        munmap(self->start, self->size);
+        moth_free(self);
+    }
+}
+
+/* The length of a path up to and with its last slash. */
+static int folder_length(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? (int)(slash - path) + 1 : 0;
+}
+
+/* Unlike realpath, this also follows a link to a file that does not exist yet. */
+static const char *follow_links(const char *path, char target[PATH_MAX]) {
+    enum { MOST_LINKS = 40 };
+    if (snprintf(target, PATH_MAX, "%s", path) >= PATH_MAX)
+        return strerror(ENAMETOOLONG);
+    for (int links = 0; links < MOST_LINKS; links++) {
+        char next[PATH_MAX];
+        ssize_t length = readlink(target, next, sizeof next);
+        if (length <= 0)
+            return errno == EINVAL || errno == ENOENT ? NULL : strerror(errno);
+        int kept = next[0] == '/' ? 0 : folder_length(target);
+        if (snprintf(target + kept, PATH_MAX - kept, "%.*s", (int)length, next) >= PATH_MAX - kept)
+            return strerror(ENAMETOOLONG);
+    }
+    return strerror(ELOOP);
+}
+
+static const char *open_draft(file *self, mode_t mode) {
+    static atomic_uint drafts;
+    char name[PATH_MAX];
+    do {
+        if (snprintf(name, sizeof name, "%.*smoth-%d-%u.tmp", folder_length(self->target), self->target,
+                     (int)getpid(), atomic_fetch_add(&drafts, 1)) >= PATH_MAX)
+            return strerror(ENAMETOOLONG);
+        self->descriptor = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    } while (self->descriptor < 0 && errno == EEXIST);
+    if (self->descriptor < 0)
+        return errno == ENOENT ? "its folder does not exist" : strerror(errno);
+    memcpy(self->draft, name, strlen(name) + 1);
+    return NULL;
+}
+
+const char *file_create(file *self, const char *path) {
+    *self = (file){.descriptor = -1};
+    struct stat old;
+    const char *fault = follow_links(path, self->target);
+    bool replaces = !fault && stat(self->target, &old) == 0;
+    if (replaces)
+        fault = check_regular(&old);
+    /* rename alone would replace a file that is protected from writing */
+    if (replaces && !fault && faccessat(AT_FDCWD, self->target, W_OK, AT_EACCESS) != 0)
+        fault = strerror(errno);
+    /* the file to be replaced may be private */
+    return fault ? fault : open_draft(self, replaces ? 0600 : 0666);
+}
+
+const char *file_write(const file *self, const void *bytes, int64_t count) {
+    for (int64_t done = 0; done < count;) {
+        ssize_t put = write(self->descriptor, (const char *)bytes + done, (size_t)(count - done));
+        if (put < 0 && errno != EINTR)
+            return strerror(errno);
+        done += put > 0 ? put : 0;
+    }
+    return NULL;
+}
+
+/* As far as the process's rights and the file system allow. A group's rights do not pass to another group. */
+static void inherit_rights(const file *self) {
+    struct stat old;
+    if (stat(self->target, &old) != 0)
+        return;
+    bool same_group = fchown(self->descriptor, old.st_uid, old.st_gid) == 0 ||
+                      fchown(self->descriptor, (uid_t)-1, old.st_gid) == 0;
+    fchmod(self->descriptor, old.st_mode & (same_group ? 0777 : 0707));
+}
+
+/* The save has succeeded by now, and some file systems cannot do this, so a failure is not reported. */
+static void flush_folder(const char *path) {
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%.*s.", folder_length(path), path);
+    int descriptor = open(folder, O_RDONLY | O_CLOEXEC);
+    if (descriptor >= 0) {
+        fsync(descriptor);
+        close(descriptor);
+    }
+}
+
+const char *file_commit(file *self) {
+    int written = self->descriptor;
+    self->descriptor = -1;
+    if (close(written) != 0)
+        return strerror(errno);
+    self->descriptor = open(self->draft, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
+    if (self->descriptor < 0)
+        return strerror(errno);
+    inherit_rights(self);
+    if (fsync(self->descriptor) != 0 || rename(self->draft, self->target) != 0)
+        return strerror(errno);
+    self->draft[0] = '\0';
+    flush_folder(self->target);
+    return NULL;
+}
+
+void file_close(file *self) {
+    if (self->descriptor >= 0)
+        close(self->descriptor);
+    if (self->draft[0])
+        unlink(self->draft);
+    mapping_release(self->mapping);
+    *self = (file){.descriptor = -1};
 }

@@ -1,14 +1,96 @@
-/* What the core asks of the operating system, apart from POSIX threads. */
+/* All that Moth asks of the operating system. A port replaces os.c, and the types and headers at the top
+ * here. */
 #ifndef MOTH_OS_H
 #define MOTH_OS_H
 
+#include <limits.h>
+#include <pthread.h>
+#include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+
+typedef pthread_t os_thread;
+typedef pthread_mutex_t os_mutex;
+typedef pthread_cond_t os_condition;
+#define OS_MUTEX PTHREAD_MUTEX_INITIALIZER
+#define OS_CONDITION PTHREAD_COND_INITIALIZER
+
+/* ---- The machine ---- */
 
 /* Seconds on a clock that never goes back. */
 double os_clock(void);
+/* Those that this thread may run on, and all that there are. */
 int os_processors(void);
+int os_all_processors(void);
 
-/* Memory aligned for any vector load, or NULL. It is returned with free(). */
-void *os_allocate(size_t bytes);
+/* Gives NULL, or memory for free(). */
+void *os_allocate(size_t bytes, size_t alignment);
+/* Whether the address space has room for so much. */
+bool os_can_map(size_t bytes);
+
+/* ---- Threads ---- */
+
+/* The thread blocks all signals, which are the host's to handle. Gives false if it cannot start. */
+bool os_thread_start(os_thread *thread, void *(*run)(void *));
+void os_thread_join(os_thread thread);
+void os_yield(void);
+
+void os_lock(os_mutex *mutex);
+void os_unlock(os_mutex *mutex);
+void os_wait(os_condition *condition, os_mutex *mutex);
+void os_wake_all(os_condition *condition);
+
+/* Has the child of every later fork run this. Gives false if memory ran out. */
+bool os_after_fork(void (*run)(void));
+
+/* ---- Shared libraries ---- */
+
+/* These give NULL on failure, and os_library_error tells why. */
+void *os_library_open(const char *path);
+/* For a library that would start a thread for each processor as it loads: it sees only one. */
+void *os_library_open_alone(const char *path);
+/* For one that calls Moth. A name without a slash is sought beside the file that holds Moth first. */
+void *os_library_open_plugin(const char *path);
+void *os_library_symbol(void *library, const char *name);
+
+const char *os_library_error(void);
+void os_library_close(void *library);
+
+/* ---- Files ---- */
+
+/* They are read or mapped, or replace others in one step. A function that can fail returns NULL, or the
+ * reason why it did. */
+typedef struct mapping mapping;
+
+typedef struct file {
+    int descriptor;
+    int64_t size;     /* when it was opened */
+    mapping *mapping; /* made on first need */
+    char draft[PATH_MAX], target[PATH_MAX];
+} file;
+
+/* Opens a regular file for reading. file_close must follow, also after a failure. */
+const char *file_open(file *self, const char *path);
+const char *file_read(const file *self, int64_t offset, void *into, int64_t count);
+
+/* Another reader of the same file, for a library, or NULL. */
+FILE *file_stream(const file *self);
+
+/* Gives the file's first byte in a private mapping, whose pages are copied when they are written, or NULL if
+ * the system refuses one. `owner` keeps it, beyond file_close, until it is given to mapping_release. */
+char *file_map(file *self, void **owner);
+void mapping_release(void *owner);
+
+/* Starts a draft beside the file that `path` leads to. file_close must follow, also after a failure. */
+const char *file_create(file *self, const char *path);
+const char *file_write(const file *self, const void *bytes, int64_t count);
+
+/* Puts the draft on disk, and then in the place of its target. It goes by the draft's name, so a library may
+ * have replaced the draft. */
+const char *file_commit(file *self);
+
+/* Removes a draft that was not committed. It may be called again. */
+void file_close(file *self);
 
 #endif

@@ -1,9 +1,7 @@
 #include "pool.h"
 
+#include "heap.h"
 #include "os.h"
-
-#include <sched.h>
-#include <stdlib.h>
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -12,7 +10,11 @@
 #define ASAN_UNPOISON_MEMORY_REGION(block, size) ((void)0)
 #endif
 
-enum { SMALLEST_BITS = 6, CACHE_ALLOWANCE = 64 << 20 };
+enum { SMALLEST_BITS = 6, CACHE_LINE = 64, CACHE_ALLOWANCE = 64 << 20 };
+
+/* No thread takes this while it has the lock of a pool. */
+static os_mutex list_mutex = OS_MUTEX;
+static pool *pools;
 
 /* Sizes are rounded up to 64, 80, 96, 112, 128, 160 and so on: four classes for each doubling. */
 static inline int class_of(size_t size) {
@@ -29,7 +31,7 @@ static inline int64_t size_of(int class) {
 /* The lock is held for a few instructions, and is contended only when tensors cross threads. */
 static inline void lock(pool *self) {
     while (atomic_exchange_explicit(&self->locked, true, memory_order_acquire))
-        sched_yield();
+        os_yield();
 }
 
 static inline void unlock(pool *self) {
@@ -45,13 +47,14 @@ __attribute__((noinline)) static void trim(pool *self, int64_t target) {
             self->free_lists[class] = *block;
             self->held -= size_of(class);
             self->cached -= size_of(class);
-            free(block);
+            ASAN_UNPOISON_MEMORY_REGION(block, size_of(class));
+            heap_give(block, (size_t)size_of(class));
         }
     }
 }
 
 /* The cache may grow to twice the peak, so that a program whose sizes keep changing does not keep them all.
- */
+ * The lock is let go meanwhile, as the heap may turn to all pools for room. */
 __attribute__((noinline)) static void *take_from_host(pool *self, int64_t size) {
     int64_t allowed = 2 * (self->used.peak_bytes + size) + CACHE_ALLOWANCE;
     if (self->max_bytes && self->max_bytes < allowed)
@@ -59,12 +62,9 @@ __attribute__((noinline)) static void *take_from_host(pool *self, int64_t size) 
     if (self->cached)
         trim(self, allowed - size);
     self->used.allocations++;
-    void *block = os_allocate((size_t)size);
-    if (!block && self->cached) {
-        trim(self, 0);
-        self->used.allocations++;
-        block = os_allocate((size_t)size);
-    }
+    unlock(self);
+    void *block = heap_take((size_t)size, CACHE_LINE);
+    lock(self);
     if (block)
         self->held += size;
     return block;
@@ -78,7 +78,45 @@ static inline void prefetch(const char *block) {
 }
 
 pool *pool_new(void) {
-    return calloc(1, sizeof(pool));
+    pool *self = moth_calloc(1, sizeof(pool));
+    if (!self)
+        return NULL;
+    os_lock(&list_mutex);
+    if ((self->next = pools))
+        pools->link = &self->next;
+    *(self->link = &pools) = self;
+    os_unlock(&list_mutex);
+    return self;
+}
+
+__attribute__((noinline)) static void destroy(pool *self) {
+    os_lock(&list_mutex);
+    if ((*self->link = self->next))
+        self->next->link = self->link;
+    os_unlock(&list_mutex);
+    moth_free(self);
+}
+
+bool pools_empty_caches(void) {
+    bool any = false;
+    os_lock(&list_mutex);
+    for (pool *each = pools; each; each = each->next) {
+        lock(each);
+        any |= each->cached > 0;
+        trim(each, 0);
+        unlock(each);
+    }
+    os_unlock(&list_mutex);
+    return any;
+}
+
+int64_t pools_tensors(void) {
+    int64_t count = 0;
+    os_lock(&list_mutex);
+    for (pool *each = pools; each; each = each->next)
+        count += pool_used(each).tensors;
+    os_unlock(&list_mutex);
+    return count;
 }
 
 void pool_close(pool *self) {
@@ -88,7 +126,7 @@ void pool_close(pool *self) {
     bool unused = self->blocks == 0;
     unlock(self);
     if (unused)
-        free(self);
+        destroy(self);
 }
 
 void pool_set_limit(pool *self, int64_t max_bytes) {
@@ -158,5 +196,5 @@ void pool_give(pool *self, void *block, size_t size, charge cost) {
     bool unused = self->closed && self->blocks == 0;
     unlock(self);
     if (unused)
-        free(self);
+        destroy(self);
 }

@@ -17,8 +17,9 @@ typedef struct pool {
     int64_t cached; /* the part of `held` that is on the free lists */
     int64_t max_bytes;
     moth_memory used;
-    int64_t device_bytes;   /* that its tensors have on devices, less the discount of each */
-    _Atomic int64_t in_use; /* for readers without the lock */
+    int64_t device_bytes;      /* that its tensors have on devices, less the discount of each */
+    _Atomic int64_t in_use;    /* for readers without the lock */
+    struct pool *next, **link; /* in the list of all pools */
     void *free_lists[POOL_CLASSES];
 } pool;
 
@@ -36,6 +37,11 @@ moth_memory pool_used(pool *self);
 void *pool_take(pool *self, size_t size, charge cost);
 /* With a NULL block, only takes `cost` off the counts. */
 void pool_give(pool *self, void *block, size_t size, charge cost);
+
+/* Gives the cached blocks of all pools back to the host. Says whether there were any. */
+bool pools_empty_caches(void);
+/* How many tensors are alive in all pools. */
+int64_t pools_tensors(void);
 
 /* Notes memory that was taken from a device or, if negative, given back. */
 void pool_count_device_bytes(pool *self, int64_t bytes);

@@ -1,9 +1,8 @@
 #include "registry.h"
 
 #include "context.h"
+#include "os.h"
 
-#include <pthread.h>
-#include <stdlib.h>
 #include <string.h>
 
 typedef struct record {
@@ -11,26 +10,45 @@ typedef struct record {
     uint64_t id, library;        /* the id of its library, or 0 */
     void (*undo)(void *subject); /* NULL for a library, whose subject is its identity */
     const void *subject;
+    bool builtin;
     const char *source; /* this and the name, which is empty for a fragment, are a library's */
     char name[];
 } record;
 
 atomic_uint registry_version;
 
-static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static os_mutex mutex = OS_MUTEX;
+static _Thread_local int lock_depth;
+static deferred *after_unlock, **last_deferred = &after_unlock;
 static record *newest;
 static uint64_t records_made;
 static registry_section section;
 static bool rolling_back;
 
 void registry_lock(void) {
-    pthread_mutex_lock(&mutex);
+    if (lock_depth++ == 0)
+        os_lock(&mutex);
 }
 
 void registry_unlock(void) {
     if (registry_version & 1)
         registry_version++;
-    pthread_mutex_unlock(&mutex);
+    if (--lock_depth > 0)
+        return;
+    deferred *due = after_unlock;
+    *(last_deferred = &after_unlock) = NULL;
+    os_unlock(&mutex);
+    while (due) {
+        deferred work = *due;
+        due = work.next;
+        work.run(work.subject);
+    }
+}
+
+void registry_defer(deferred *work) {
+    work->next = NULL;
+    *last_deferred = work;
+    last_deferred = &work->next;
 }
 
 registry_section registry_begin_section(bool builtin) {
@@ -55,10 +73,11 @@ bool registry_is_rolling_back(void) {
 
 static record *add_record(const char *name) {
     size_t size = strlen(name) + 1;
-    record *added = malloc(sizeof *added + size);
+    record *added = moth_malloc(sizeof *added + size);
     if (!added)
         return NULL;
-    *added = (record){newest, ++records_made, section.library ? section.library->id : 0};
+    *added = (record){newest, ++records_made, section.library ? section.library->id : 0,
+                      .builtin = section.builtin};
     memcpy(added->name, name, size);
     registry_version |= !section.builtin;
     return newest = added;
@@ -78,8 +97,7 @@ moth_status registry_record(moth_context *context, void (*undo)(void *subject), 
     return MOTH_OK;
 }
 
-/* A library goes after all that belongs to it. An undo may run a destructor, which may add and remove, so
- * each search starts afresh. */
+/* A library goes after all that belongs to it. */
 static void remove_record(uint64_t id) {
     for (;;) {
         record **link = &newest;
@@ -96,7 +114,7 @@ static void remove_record(uint64_t id) {
         if (found->undo)
             found->undo((void *)found->subject);
         registry_version |= !section.builtin;
-        free(found);
+        moth_free(found);
     }
 }
 
@@ -106,6 +124,19 @@ void moth_remove(moth_registration registration) {
     registry_lock();
     remove_record(registration.id);
     registry_unlock();
+}
+
+/* The lock is let go after each, as a destructor may add and remove. */
+void registry_remove_all(bool builtin_too) {
+    for (bool found = true; found;) {
+        registry_lock();
+        const record *each = newest;
+        while (each && each->builtin && !builtin_too)
+            each = each->older;
+        if ((found = each))
+            remove_record(each->id);
+        registry_unlock();
+    }
 }
 
 const char *registry_owner(const char *name) {

@@ -2,8 +2,8 @@
  *
  * Note [Readers without a lock]. One lock orders all changes, and dispatch never takes it. So whatever
  * dispatch can reach (an op, a symbol, an implementation, a key) is complete before an atomic store links it
- * in, and is never freed: removal only unlinks or marks it. A closure's data is counted, and does get freed.
- */
+ * in, and is freed only by moth_shutdown: removal unlinks or marks it. A closure's data is counted, and goes
+ * with its last call. The record of a removed implementation serves the next one that is like it. */
 #ifndef MOTH_REGISTRY_H
 #define MOTH_REGISTRY_H
 
@@ -31,7 +31,20 @@ void registry_end_section(registry_section outer);
 moth_status registry_add_library(moth_context *context, const moth_library_options *options,
                                  const void *identity);
 
+/* Undoes all that is not part of Moth, or all that there is, from the newest. */
+void registry_remove_all(bool builtin_too);
+
 /* The rest needs the lock. */
+
+typedef struct deferred {
+    void (*run)(void *subject);
+    void *subject;
+    struct deferred *next;
+} deferred;
+
+/* Has the work run when this thread has let go of the lock: a destructor may wait for a thread that needs it.
+ */
+void registry_defer(deferred *work);
 
 /* Whether what is being added is part of Moth. */
 bool registry_is_builtin(void);

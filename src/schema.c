@@ -380,8 +380,8 @@ moth_status schema_parse(moth_context *context, const char *text, schema **parse
         return context_fail(context, "a schema has at most %d characters, got %zu", MAX_TEXT, length);
     /* The text bounds everything. It is kept once whole and once in words, each word with its terminator. */
     size_t parameters = occurrences(text, ',') + 1, numbers = occurrences(text, '[') * MAX_LIST / 2;
-    schema *self = calloc(1, sizeof *self + 2 * parameters * sizeof(parameter) +
-                                 numbers * sizeof(moth_value) + 3 * length + 2);
+    schema *self = moth_calloc(1, sizeof *self + 2 * parameters * sizeof(parameter) +
+                                      numbers * sizeof(moth_value) + 3 * length + 2);
     if (!self)
         return context_no_memory(context);
     self->args = (parameter *)(self + 1);
@@ -392,6 +392,6 @@ moth_status schema_parse(moth_context *context, const char *text, schema **parse
     if (status == MOTH_OK)
         *parsed = self;
     else
-        free(self);
+        moth_free(self);
     return status;
 }

@@ -43,7 +43,7 @@ typedef struct schema {
     parameter *args, *results;
 } schema;
 
-/* On success the schema is one allocation, for free(). */
+/* On success the schema is one allocation, for moth_free(). */
 moth_status schema_parse(moth_context *context, const char *text, schema **parsed);
 
 /* The position of the argument that a result is, since the op writes and returns it; or -1. */

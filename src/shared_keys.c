@@ -7,9 +7,19 @@
 #include <string.h>
 
 static _Atomic(key *) first;
+static key *stand_in; /* see find_autograd */
 
 key *shared_key_first(void) {
     return first;
+}
+
+void shared_keys_clear(void) {
+    for (key *each; (each = first); key_release(each)) {
+        first = each->next;
+        each->references = 1;
+    }
+    key_release(stand_in);
+    stand_in = NULL;
 }
 
 static key *find(const moth_context *context, const char *name) {
@@ -22,7 +32,6 @@ static key *find(const moth_context *context, const char *name) {
 /* Each context has its own key for autograd, but a library keeps what it finds, and serves them all. So it
  * gets one that stands for that of whichever context it is used in. */
 static moth_status find_autograd(moth_context *context, key **found) {
-    static key *stand_in;
     registry_lock();
     *found = stand_in = stand_in ? stand_in : key_new(KEY_AUTOGRAD, context->autograd->name, 0, NULL);
     registry_unlock();
@@ -101,10 +110,10 @@ moth_status moth_without(moth_context *context, moth_key *which, moth_status (*b
 /* Makes a tensor of `owner` that retains `inner`, and is in all else like `model`. */
 static moth_status hold(moth_context *context, key *owner, place at, const moth_tensor *model,
                         moth_tensor *inner, const moth_wrap_options *options, moth_tensor **holder) {
-    contents *held = malloc(sizeof *held);
+    contents *held = moth_malloc(sizeof *held);
     moth_tensor *made = held ? tensor_wrapper(context->pool, model, model, owner, at) : NULL;
     if (!made) {
-        free(held);
+        moth_free(held);
         return context_no_memory(context);
     }
     *held = (contents){1, moth_tensor_retain(inner), options ? *options : (moth_wrap_options){0}};

@@ -11,4 +11,7 @@ key *shared_key_first(void);
 moth_status shared_key_add(moth_context *context, const moth_key_options *options,
                            const moth_backend *backend, key **added);
 
+/* At shutdown, frees them. */
+void shared_keys_clear(void);
+
 #endif

@@ -1,5 +1,6 @@
 #include "symbol.h"
 
+#include "implementation.h"
 #include "registry.h"
 
 #include <stdlib.h>
@@ -32,7 +33,7 @@ symbol *symbol_find(const char *name) {
 
 symbol *symbol_intern(const char *name, const char *overload) {
     name = without_core(name);
-    symbol *made = malloc(sizeof *made + strlen(name) + strlen(overload) + 2);
+    symbol *made = moth_malloc(sizeof *made + strlen(name) + strlen(overload) + 2);
     if (!made)
         return NULL;
     char *text = (char *)(made + 1);
@@ -46,6 +47,16 @@ symbol *symbol_intern(const char *name, const char *overload) {
     }
     registry_unlock();
     if (found)
-        free(made);
+        moth_free(made);
     return found ? found : made;
+}
+
+void symbols_clear(void) {
+    implementations_free(&symbol_of_fallbacks);
+    for (int i = 0; i < BUCKETS; i++) {
+        for (symbol *each; (each = buckets[i]); moth_free(each)) {
+            buckets[i] = each->next;
+            implementations_free(each);
+        }
+    }
 }

@@ -10,6 +10,7 @@
 typedef struct symbol {
     _Atomic(struct implementation *) newest; /* for all keys */
     _Atomic(const moth_op *) op;             /* the shared op that has the name now */
+    struct implementation *removed;          /* guarded by the registry's lock */
     struct symbol *next;
     const char *name; /* with its overload, if it has one */
 } symbol;
@@ -22,5 +23,8 @@ symbol *symbol_find(const char *name);
 
 /* `overload` may be empty. NULL if memory ran out. */
 symbol *symbol_intern(const char *name, const char *overload);
+
+/* At shutdown, this frees them all, with their implementations. */
+void symbols_clear(void);
 
 #endif

@@ -223,10 +223,12 @@ __attribute__((noinline)) static void leave_block(block *home, charge cost) {
 static void free_storage(storage *self, int tensors) {
     block *home = block_of(self);
     charge cost = {tensors, self->bytes};
+    const moth_device *device = home->first.public.device;
+    if (self->release && device->driver) /* its owner knows nothing of the work that is queued */
+        device->driver->synchronize(device->index);
     if (self->release)
         self->release(self->owner);
     if (self->device_bytes) {
-        const moth_device *device = home->first.public.device;
         device->driver->release(device->index, self->data, self->device_bytes);
         pool_count_device_bytes(home->first.pool, -self->device_bytes / device->discount);
     }
@@ -240,13 +242,18 @@ static void free_storage(storage *self, int tensors) {
         pool_give(home->first.pool, home, sizeof *home, cost);
 }
 
+void storage_release(storage *self) {
+    if (was_last(&self->references))
+        free_storage(self, 0);
+}
+
 __attribute__((noinline)) static void release_contents(contents *held) {
     if (!was_last(&held->references))
         return;
     if (held->own.release)
         held->own.release(held->own.data);
     moth_tensor_release(held->inner);
-    free(held);
+    moth_free(held);
 }
 
 void moth_tensor_release(moth_tensor *public) {
@@ -269,8 +276,7 @@ void moth_tensor_release(moth_tensor *public) {
         leave_block((block *)self, (charge){1, 0});
     else
         pool_give(self->pool, is_first ? NULL : self, sizeof *self, (charge){1, 0});
-    if (was_last(&over->references))
-        free_storage(over, 0);
+    storage_release(over);
 }
 
 int64_t tensor_room(const moth_tensor *self) {
@@ -297,8 +303,7 @@ void tensor_rearrange(moth_tensor *public, const moth_tensor *over, int ndim, co
     public->data = over->data;
     if (self == &block_of(old)->first)
         atomic_store(&old->left, self->moved = true);
-    if (was_last(&old->references))
-        free_storage(old, 0);
+    storage_release(old);
 }
 
 static moth_status element_strides(moth_context *context, moth_dtype dtype, const int64_t *byte_strides,

@@ -24,6 +24,9 @@ typedef struct storage {
     void *owner;
 } storage;
 
+/* For a holder that is no tensor. */
+void storage_release(storage *self);
+
 /* What the tensors of a native wrapper hold. A script's wrapper keeps the like in Lua. */
 typedef struct contents {
     atomic_int references;

@@ -1,11 +1,10 @@
 /* The one pool of threads, shared by all contexts and kernels. Workers start on first need. The caller takes
  * tasks too, so a job finishes even if no worker could start, or if a fork left them behind. */
 #include "context.h"
+#include "host.h"
 #include "os.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
+#include <fenv.h>
 
 enum { MAX_WORKERS = 63 };
 
@@ -16,16 +15,19 @@ typedef struct job {
     void (*task)(void *data, int64_t index);
     void *data;
     int64_t count;
+    fenv_t environment; /* the caller's rounding and flushing to zero, on which the bits depend */
     _Atomic int64_t next;
     int vacancies;      /* how many more workers may join; guarded by the mutex */
     atomic_int helpers; /* how many are in it */
 } job;
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
+static os_mutex mutex = OS_MUTEX;
+static os_condition posted = OS_CONDITION;
 static job *current;
 static atomic_uint jobs_posted;
+static os_thread worker_threads[MAX_WORKERS];
 static int workers;
+static bool stopping, has_warned;
 
 static void take_tasks(job *work) {
     for (int64_t i; (i = atomic_fetch_add(&work->next, 1)) < work->count;)
@@ -34,20 +36,23 @@ static void take_tasks(job *work) {
 
 static void *worker(void *unused) {
     (void)unused;
-    for (unsigned seen = 0;;) {
+    bool last = false;
+    for (unsigned seen = 0; !last;) {
         for (double until = os_clock() + SPIN_SECONDS; jobs_posted == seen && os_clock() < until;)
-            sched_yield();
-        pthread_mutex_lock(&mutex);
+            os_yield();
+        os_lock(&mutex);
         while (jobs_posted == seen)
-            pthread_cond_wait(&posted, &mutex);
+            os_wait(&posted, &mutex);
         seen = jobs_posted;
+        last = stopping;
         job *work = current && current->vacancies > 0 ? current : NULL;
         if (work) {
             work->vacancies--;
             work->helpers++;
         }
-        pthread_mutex_unlock(&mutex);
+        os_unlock(&mutex);
         if (work) {
+            fesetenv(&work->environment);
             take_tasks(work);
             work->helpers--;
         }
@@ -56,37 +61,47 @@ static void *worker(void *unused) {
 }
 
 static void forget_workers(void) {
-    mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    posted = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    mutex = (os_mutex)OS_MUTEX;
+    posted = (os_condition)OS_CONDITION;
     current = NULL;
     workers = 0;
 }
 
-/* Workers block all signals, which are the host's to handle. */
 static void start_workers(int wanted) {
     static bool watching_forks;
     if (!watching_forks)
-        watching_forks = pthread_atfork(NULL, NULL, forget_workers) == 0;
-    sigset_t all, saved;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &saved);
-    for (pthread_t thread; workers < wanted && pthread_create(&thread, NULL, worker, NULL) == 0; workers++)
-        pthread_detach(thread);
-    pthread_sigmask(SIG_SETMASK, &saved, NULL);
+        watching_forks = os_after_fork(forget_workers);
+    while (workers < wanted && os_thread_start(&worker_threads[workers], worker))
+        workers++;
+    if (workers < wanted && !has_warned)
+        moth_log(MOTH_LOG_WARNING, "the system started only %d of %d threads", workers, wanted);
+    has_warned |= workers < wanted;
+}
+
+void threads_stop(void) {
+    os_lock(&mutex);
+    stopping = true;
+    jobs_posted++;
+    os_wake_all(&posted);
+    os_unlock(&mutex);
+    while (workers > 0)
+        os_thread_join(worker_threads[--workers]);
+    stopping = has_warned = false;
 }
 
 /* Gives false if the pool has another job, which leaves this one to its caller. */
 static bool post(job *work) {
-    pthread_mutex_lock(&mutex);
+    fegetenv(&work->environment);
+    os_lock(&mutex);
     bool idle = !current;
     if (idle) {
         if (workers < work->vacancies)
             start_workers(work->vacancies);
         current = work;
         jobs_posted++;
-        pthread_cond_broadcast(&posted);
+        os_wake_all(&posted);
     }
-    pthread_mutex_unlock(&mutex);
+    os_unlock(&mutex);
     return idle;
 }
 
@@ -104,9 +119,9 @@ void moth_call_parallel(const moth_call *call, int64_t count, void (*task)(void 
         return;
     }
     take_tasks(&work);
-    pthread_mutex_lock(&mutex);
+    os_lock(&mutex);
     current = NULL;
-    pthread_mutex_unlock(&mutex);
+    os_unlock(&mutex);
     while (work.helpers > 0)
-        sched_yield();
+        os_yield();
 }

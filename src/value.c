@@ -23,7 +23,7 @@ moth_status moth_value_copy(moth_context *context, const moth_value *value, moth
         size_t item = value->kind == MOTH_KIND_TENSORS ? sizeof(moth_tensor *) : sizeof(int64_t);
         size_t size =
             value->kind == MOTH_KIND_STRING ? strlen(value->string) + 1 : (size_t)value->count * item;
-        char *buffer = size ? malloc(size) : NULL;
+        char *buffer = size ? moth_malloc(size) : NULL;
         if (size && !buffer)
             return context_no_memory(context);
         made.string = size ? memcpy(buffer, value->string, size) : NULL;
@@ -46,7 +46,7 @@ void moth_value_release(moth_value *value) {
     for (int i = 0; i < value_tensor_count(&owned); i++)
         moth_tensor_release(value_tensors(&owned)[i]);
     if (has_buffer(&owned))
-        free((char *)owned.string);
+        moth_free((char *)owned.string);
     if (has_object(&owned))
         object_release(owned.object);
 }

@@ -32,7 +32,7 @@ static void reads_every_part(void **state) {
     assert_true(args[5].default_value.count == 2 && args[5].default_value.reals[1] == 0.5);
     assert_string_equal(parsed->results[0].name, "x");
     assert_null(parsed->results[1].name);
-    free(parsed);
+    moth_free(parsed);
 }
 
 static void gives_defaults_their_type(void **state) {
@@ -55,7 +55,7 @@ static void gives_defaults_their_type(void **state) {
         schema *parsed = parse(*state, text);
         assert_int_equal(parsed->args[0].default_value.kind, rows[i].expected.kind);
         assert_int_equal(parsed->args[0].default_value.integer, rows[i].expected.integer);
-        free(parsed);
+        moth_free(parsed);
     }
 }
 
@@ -98,7 +98,7 @@ static void limits_the_number_of_arguments(void **state) {
         snprintf(text + used, sizeof text - used, ")->()");
         schema *parsed = NULL;
         assert_int_equal(schema_parse(*state, text, &parsed), count <= MAX_ARGS ? MOTH_OK : MOTH_ERROR);
-        free(parsed);
+        moth_free(parsed);
     }
 }
 

@@ -2,11 +2,9 @@
  * error here gives only the cause; Lua adds the file and the tensor. No op is called, so no mode interferes.
  */
 #include "../dtype.h"
-#include "../file.h"
+#include "../os.h"
 #include "bridge.h"
 
-#include <byteswap.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <string.h>
 
@@ -154,7 +152,7 @@ static int mapped_tensor(lua_State *L) {
 static inline uint64_t load_element(const char *at, int size, bool swapped) {
     uint64_t bits = 0;
     memcpy(&bits, at, (size_t)size);
-    return swapped ? bswap_64(bits) >> (64 - 8 * size) : bits;
+    return swapped ? __builtin_bswap64(bits) >> (64 - 8 * size) : bits;
 }
 
 /* From the last element, so that a wider one overwrites only those that have been read. Returns the bits that
@@ -189,13 +187,13 @@ static int convert_elements(lua_State *L) {
 
 /* find_symbol(library, name) returns its address, or nil and the reason. The library stays loaded. */
 static int find_symbol(lua_State *L) {
-    void *library = dlopen(luaL_checkstring(L, 1), RTLD_LAZY | RTLD_LOCAL);
-    void *address = library ? dlsym(library, luaL_checkstring(L, 2)) : NULL;
+    void *library = os_library_open(luaL_checkstring(L, 1));
+    void *address = library ? os_library_symbol(library, luaL_checkstring(L, 2)) : NULL;
     if (address)
         lua_pushlightuserdata(L, address);
     else
         lua_pushnil(L);
-    lua_pushstring(L, address ? NULL : dlerror());
+    lua_pushstring(L, address ? NULL : os_library_error());
     return 2;
 }
 

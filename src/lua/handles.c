@@ -99,6 +99,6 @@ FLATTEN void handles_close_scope(handles *self, uint32_t scope) {
 void handles_destroy(handles *self) {
     for (int index = 1; index < self->count; index++)
         moth_tensor_release(self->slots[index].tensor);
-    free(self->slots);
+    moth_free(self->slots);
     *self = (handles){0};
 }

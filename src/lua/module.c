@@ -1,4 +1,5 @@
 /* Opening and closing the module `moth`. */
+#include "../host.h"
 #include "bridge.h"
 #include "scripts.h"
 
@@ -88,6 +89,7 @@ static void push_ffi_functions(lua_State *L) {
 
 static int open_native(lua_State *L) {
     static const luaL_Reg *const files[] = {call_functions,      definition_functions, device_functions,
+                                            dlpack_functions,
 #ifndef BUILD_LEFT_OUT_MODULES
                                             file_functions,
 #endif
@@ -169,11 +171,13 @@ static int load_script(lua_State *L) {
     return run_script(L, lua_touserdata(L, lua_upvalueindex(1)));
 }
 
-/* A state has one runtime, however often the module is opened. */
-int luaopen_moth(lua_State *L) {
-    lua_getfield(L, LUA_REGISTRYINDEX, REGISTRY_NAME);
-    if (lua_istable(L, -1))
-        return 1;
+static int start(lua_State *L) {
+    static const char *const needed[] = {"require", "string", "table", "math", "bit", "jit", "debug", NULL};
+    for (int i = 0; needed[i]; i++, lua_pop(L, 1)) {
+        lua_getglobal(L, needed[i]);
+        if (lua_isnil(L, -1))
+            return luaL_error(L, "moth: the state has no '%s'; open LuaJIT's libraries first", needed[i]);
+    }
     const script *init = NULL;
     luaL_findtable(L, LUA_REGISTRYINDEX, "_PRELOAD", 0);
     for (const script *each = embedded_scripts; each->module; each++) {
@@ -193,4 +197,60 @@ int luaopen_moth(lua_State *L) {
     lua_pushvalue(L, -1);
     lua_setfield(L, LUA_REGISTRYINDEX, REGISTRY_NAME);
     return 1;
+}
+
+/* Drops `moth` and `moth.*` from the table on top of the stack, without allocating. */
+static void drop_modules(lua_State *L) {
+    for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1)) {
+        const char *name = lua_type(L, -2) == LUA_TSTRING ? lua_tostring(L, -2) : "";
+        if (strcmp(name, "moth") == 0 || strncmp(name, "moth.", 5) == 0) {
+            lua_pushvalue(L, -2);
+            lua_pushnil(L);
+            lua_rawset(L, -5);
+        }
+    }
+}
+
+/* A state has one runtime, however often the module is opened. A start that fails leaves no module behind, so
+ * that the next may succeed. */
+int luaopen_moth(lua_State *L) {
+    lua_getfield(L, LUA_REGISTRYINDEX, REGISTRY_NAME);
+    if (lua_istable(L, -1))
+        return 1;
+    luaL_findtable(L, LUA_REGISTRYINDEX, "_LOADED", 0);
+    lua_pushcfunction(L, start);
+    if (lua_pcall(L, 0, 1, 0) == 0)
+        return 1;
+    lua_insert(L, -2);
+    drop_modules(L);
+    lua_pushvalue(L, LUA_REGISTRYINDEX);
+    drop_modules(L);
+    lua_pop(L, 2);
+    return lua_error(L);
+}
+
+/* `require` has marked the module as on its way, and Moth may need it as it starts. */
+int scripts_open(lua_State *L, const char *module) {
+    luaL_findtable(L, LUA_REGISTRYINDEX, "_LOADED", 0);
+    lua_pushnil(L);
+    lua_setfield(L, -2, module);
+    luaopen_moth(L);
+    lua_getglobal(L, "require");
+    lua_pushstring(L, module);
+    lua_call(L, 1, 1);
+    return 1;
+}
+
+moth_status moth_open(lua_State *L) {
+    if (!L || !lua_checkstack(L, 2))
+        return host_fail(MOTH_ERROR, "moth_open: needs a Lua state with room on its stack");
+    int outcome = lua_cpcall(L, luaopen_moth, NULL);
+    if (outcome == 0)
+        return MOTH_OK;
+    const char *why = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "an error that is no string";
+    bool no_memory =
+        outcome == LUA_ERRMEM || strstr(why, "not enough memory") || strstr(why, "out of memory");
+    moth_status status = host_fail(no_memory ? MOTH_NO_MEMORY : MOTH_ERROR, "moth_open: %s", why);
+    lua_pop(L, 1);
+    return status;
 }

@@ -22,7 +22,7 @@ static int collect_track(lua_State *L) {
     track *abandoned = lua_touserdata(L, 1);
     if (self->context)
         unwind(self, abandoned, 0);
-    free(abandoned->frames);
+    moth_free(abandoned->frames);
     *abandoned = (track){.thread = abandoned->thread}; /* another finalizer may yet resume the coroutine */
     return 0;
 }

@@ -1,0 +1,34 @@
+--- Tensors to and from other libraries, as pointers to DLPack's structs.
+local errors = require("moth.internal.errors")
+local ffi = require("ffi")
+local foreign = require("moth.internal.foreign")
+
+local dlpack = {}
+
+local OPTIONS = { versioned = "boolean" }
+
+---@param t moth.Tensor
+---@param options { versioned: boolean? }?
+---@return ffi.cdata*
+function dlpack.to(t, options)
+  local box = ffi.new("void *[1]")
+  foreign.to_dlpack(t, errors.options("to_dlpack", options, OPTIONS).versioned, box)
+  return box[0]
+end
+
+---@param box ffi.cdata*
+---@param pointer any
+local function store(box, pointer) box[0] = pointer end
+
+---@param pointer ffi.cdata*|lightuserdata
+---@param options { versioned: boolean? }?
+---@return moth.Tensor
+function dlpack.from(pointer, options)
+  local box, versioned = ffi.new("void *[1]"), errors.options("from_dlpack", options, OPTIONS).versioned
+  local is_pointer = (type(pointer) == "cdata" or type(pointer) == "userdata" and not getmetatable(pointer))
+    and pcall(store, box, pointer)
+  errors.check(is_pointer, "from_dlpack", "the first argument", "a pointer", pointer)
+  return (foreign.from_dlpack(box, versioned))
+end
+
+return dlpack

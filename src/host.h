@@ -1,0 +1,23 @@
+/* The life of the library: the host's configuration, starting and shutting down. */
+#ifndef MOTH_HOST_H
+#define MOTH_HOST_H
+
+#include "moth.h"
+
+/* All zero unless moth_init has been called. */
+const moth_config *host_config(void);
+
+/* Counts a new context, and starts the library if that is still to do. host_leave must follow, also if it
+ * gives false, which it does if memory ran out. */
+bool host_enter(moth_context *context);
+void host_leave(void);
+
+/* For a function that takes no context: logs why it failed, keeps that for moth_error(NULL), and returns
+ * `status`. */
+moth_status host_fail(moth_status status, const char *format, ...) MOTH_PRINTF(2, 3);
+const char *host_error(void);
+
+/* Ends the workers of threads.c, and waits for them. */
+void threads_stop(void);
+
+#endif

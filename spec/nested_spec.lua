@@ -152,6 +152,23 @@ describe("a nested tensor", function()
     end
   end)
 
+  it("gives the same under vmap, grad and jvp", function()
+    local x, factors = ragged({ 2, 3, 1 }, 2, 4), T({ 0.5, -1 }, F64)
+    for _, programs in ipairs({ PROGRAMS, FILLED }) do
+      for name, program in pairs(programs) do
+        local function loss(factor) return (program(x * factor):to("float64") + factor):sin():sum() end
+        local ok, message = pcall(moth.scope, function()
+          local leaves = factors:clone():requires_grad_()
+          local losses = moth.stack({ loss(leaves[1]), loss(leaves[2]) })
+          losses:sum():backward()
+          close({ leaves.grad, losses }, { moth.vmap(moth.grad(loss))(factors), moth.vmap(loss)(factors) })
+          close(leaves.grad[1], select(2, moth.jvp(loss, factors[1], T(1, F64))))
+        end)
+        assert(ok, name .. ": " .. tostring(message))
+      end
+    end
+  end)
+
   it("calls as many kernels for 300 rows as for 3, forward and backward", function()
     local many = {}
     for i = 1, 300 do

@@ -3,7 +3,7 @@ local moth = require("moth")
 local named = require("moth.wrappers.named")
 local nested = require("moth.wrappers.nested")
 
-local T, close = moth.tensor, helpers.close
+local T, close, raises = moth.tensor, helpers.close, helpers.raises
 
 local ROWS = { T({ { 1, 2 } }), T({ { 3, -4 }, { 5, 6 }, { 0, 1 } }) }
 
@@ -75,6 +75,30 @@ describe("grad and jvp", function()
     gradient = moth.grad(function(x) return x:align_to({ "C", "N" }):amax("C"):sum() end)(matrix())
     assert.same({ { "N", "C" }, { { 0, 0, 1 }, { 0, 0, 1 } } }, { gradient.names, gradient:totable() })
     close(2 * batch():square(), select(2, moth.jvp(moth.square, batch(), batch())))
+  end)
+end)
+
+describe("vmap", function()
+  it("maps over a named tensor, whose examples keep the other names", function()
+    local result = moth.vmap(function(row) return row / row:sum("C") end)(matrix())
+    assert.same({ false, "C" }, result.names)
+    close(matrix():normalize(1, "C"), result)
+    raises(function()
+      moth.vmap(function(row) return row:sum("N") end)(matrix())
+    end, 'no dimension "N"')
+  end)
+
+  it("takes a nested tensor that is captured", function()
+    local weights, x = moth.stack({ WEIGHT, -2 * WEIGHT }), batch()
+    close({ looped(weights[1]), looped(weights[2]) }, moth.vmap(function(weight) return loss(weight, x) end)(weights))
+    close(moth.vmap(moth.grad(looped))(weights), moth.vmap(moth.grad(loss), { 1, false })(weights, x))
+  end)
+
+  it("refuses to map over a nested tensor, or to stack such", function()
+    raises(function() moth.vmap(moth.mean)(batch()) end, "vmap", "ragged")
+    raises(function()
+      moth.vmap(function(factor) return batch() * factor end)(T({ 1, 2 }))
+    end, "vmap", "ragged")
   end)
 end)
 

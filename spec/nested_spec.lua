@@ -29,7 +29,7 @@ local sdpa = moth.scaled_dot_product_attention
 local function heads(x) return x:transpose(2, 3) end
 
 -- Each takes a batch of n x length x 2 x 4, and is held to what it gives on each row as a plain batch of one.
--- Those that are marked `filled` have no result for an empty row.
+-- Those in FILLED have no result for an empty row.
 local PROGRAMS = {
   pointwise = function(x) return (x * 2 - x:exp()):gelu():clamp(-1, x) + WEIGHT[1] end,
   where = function(x) return moth.where(x:gt(0), x, 0.5):masked_fill(x:lt(-1), 2) end,
@@ -90,6 +90,7 @@ local FILLED = {
     return values * indices + x:argmin(2)
   end,
   integer_extremes = function(x) return (x * 9 - 50):to("int64"):amax(2) + (x * 9 + 50):to("int8"):argmin(2) end,
+  ends = function(x) return heads(x):index_select(3, ints({ -1, 1, 1 })) end,
   logsumexp = function(x) return x:logsumexp(2) + x:to("int32"):logsumexp(2) end,
 }
 
@@ -286,7 +287,8 @@ describe("a nested tensor", function()
     x:unbind()[3]:narrow(1, 1, 1):zero_()
     close({ { { 7 }, {}, { 0, 8, 4 } }, 8, { 7, 0, 8, 4 } }, { x, x:get(3, 2), x:flatten() })
     raises(function() return x[4] end, "index 4 is out of range for 3 rows")
-    raises(function() return x:select(2, 1) end, "select: it is not supported along the ragged dimension")
+    raises(function() return x:select(2, 1) end, "select: there is no view along the ragged dimension")
+    raises(function() return x:index_select(2, ints({ 1 })) end, "index 1 is out of range for 0 elements in row 2")
   end)
 
   it("sends gradients to the tensors that it was made from", function()
@@ -325,7 +327,7 @@ describe("a nested tensor", function()
     raises(function() return x:transpose(2, 3):linear(WEIGHT) end, "across the ragged dimension")
     raises(function() return x:matmul(x:transpose(2, 3)) end, "scaled_dot_product_attention")
     raises(function() return x:view({ 2, -1 }) end, "cannot make 2x(ragged)x4 into {2, -1}")
-    raises(function() return x:squeeze(2) end, "squeeze: the ragged dimension")
+    raises(function() return x:squeeze() end, "squeeze: the ragged dimension")
     raises(function() return x:transpose(1, 2) end, "must stay its first dimension")
     raises(function() return sdpa(x, x, x, moth.ones({ 3, 3 })) end, "no attn_mask")
   end)

@@ -60,7 +60,7 @@ local function broadcast(call, _, of)
   return unified
 end
 
-define("clone contiguous detach to assert_all bernoulli dropout", same)
+define("clone contiguous detach to to_dense to_sparse coalesce assert_all bernoulli dropout", same)
 define("empty_like zeros_like ones_like full_like rand_like randn_like", same)
 define("slice narrow split chunk flip roll pad tril triu index_select index_put index_put_", same)
 define("cumsum sort argsort topk softmax log_softmax normalize max_pool2d avg_pool2d adaptive_avg_pool2d", same)

@@ -20,25 +20,32 @@ local function values_of_rows(x, first, last)
   return x.inner:narrow(x._ragged - 1, offsets[first] + 1, offsets[last + 1] - offsets[first])
 end
 
+--- An index from 1 up.
 ---@param call moth.Call
----@param x moth.NestedTensor
 ---@param index integer
+---@param count integer
+---@param row integer? that it is in, unless it picks one
 ---@return integer
-local function row_at(call, x, index)
+local function resolved(call, index, count, row)
   if index == 0 then call:error("indices start at 1, got 0") end
-  if math.abs(index) > x:size(1) then call:error("index %.0f is out of range for %d rows", index, x:size(1)) end
-  return index > 0 and index or index + x:size(1) + 1
+  if math.abs(index) > count then
+    call:error("index %.0f is out of range for %.0f %s", index, count, row and "elements in row " .. row or "rows")
+  end
+  return index > 0 and index or index + count + 1
 end
 
---- A rule for an op with one dimension, which `on_rows` does where that is the first.
+--- A rule for an op with one dimension, given those for where that is the first, and the ragged one.
 ---@param on_rows moth.NestedRule
+---@param on_ragged moth.NestedRule?
 ---@return moth.NestedRule
-local function picking(on_rows)
+local function picking(on_rows, on_ragged)
   return function(call, x)
     if x ~= call[1] or Nested:is(call[3]) then refuse(call, "the index cannot be nested") end
     local chosen = dimensions.chosen(call, x)
     if chosen.has[1] then return on_rows(call, x) end
-    return dimensions.regular(call, x, chosen, Nested:unwrap(call))
+    if not chosen.has[x._ragged] then return dimensions.regular(call, x, chosen, Nested:unwrap(call)) end
+    if on_ragged then return on_ragged(call, x) end
+    call:error("there is no view along the ragged dimension of %s; index_select copies from it", show_shape(x))
   end
 end
 
@@ -49,7 +56,7 @@ for name in ("unbind narrow split chunk"):gmatch("%S+") do
 end
 
 rules.select = picking(function(call, x)
-  local row = row_at(call, x, call[3])
+  local row = resolved(call, call[3], x._rows.count)
   return values_of_rows(x, row, row)
 end)
 
@@ -68,17 +75,41 @@ rules.slice = picking(function(call, x)
   return make(values_of_rows(x, first, last), Rows.new(lengths), x._ragged)
 end)
 
-rules.index_select = picking(function(call, x)
+--- The index of an `index_select`, read on the host, where the lengths are.
+---@param call moth.Call
+---@return integer[]
+local function indices_of(call)
   local index = call[3]
   if index:ndim() > 1 or not (index:dtype() == "int64" or index:dtype() == "int32") then
     call:error("the index must be a vector of int32 or int64, got %s of %s", show_shape(index), index:dtype())
   end
-  local chosen = index:flatten():totable()
-  for i, each in ipairs(chosen) do
-    chosen[i] = row_at(call, x, each)
+  return index:flatten():totable()
+end
+
+---@type moth.NestedRule
+local function some_rows(call, x)
+  local chosen = indices_of(call)
+  for i, index in ipairs(chosen) do
+    chosen[i] = resolved(call, index, x._rows.count)
   end
   return packed.take(x, chosen)
-end)
+end
+
+--- As many come from each row, so the result is plain.
+---@type moth.NestedRule
+local function some_of_each_row(call, x)
+  local indices, rows, places, shape = indices_of(call), x._rows, {}, x:transpose(2, x._ragged):shape()
+  for row, length in ipairs(rows.lengths) do
+    for _, index in ipairs(indices) do
+      places[#places + 1] = rows.offsets[row] + resolved(call, index, length, row)
+    end
+  end
+  shape[2] = #indices
+  local picked = x.inner:transpose(1, x._ragged - 1):index_select(1, Rows.integers(places, x:device()))
+  return picked:view(shape):transpose(2, x._ragged):contiguous()
+end
+
+rules.index_select = picking(some_rows, some_of_each_row)
 
 function rules.totable(_, x) return moth.map(x:unbind(), moth.totable) end
 
@@ -172,8 +203,8 @@ function rules.flatten(call, x)
 end
 
 function rules.squeeze(call, x)
-  if call[2] and call[2][1] and dimensions.chosen(call, x).has[x._ragged] then
-    refuse(call, "the ragged dimension of %s has no one size", show_shape(x))
+  if dimensions.chosen(call, x).has[x._ragged] then
+    call:error("the ragged dimension of %s has no one size; list the others to squeeze", show_shape(x))
   end
   return call:decompose()
 end

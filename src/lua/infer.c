@@ -97,7 +97,7 @@ static int infer(lua_State *L) {
     if (by_rule)
         status = run_rule(self->context, op, read.args.values, found);
     values_free(self, &read);
-    if (status != MOTH_OK)
+    if (!device || status != MOTH_OK)
         return bridge_raise(L);
     if (!by_rule) {
         lua_pushnil(L);

@@ -4,12 +4,12 @@ local moth = require("moth")
 
 local batch = {}
 
---- The shape of a batch whose examples have this one.
+--- The shape of a batch whose examples have this one. It is written out, as `unpack` would end a trace.
 ---@param level moth.BatchingLevel
 ---@param shape integer[]
 ---@return integer[]
 function batch.shape(level, shape)
-  return { level.size, shape[1], shape[2], shape[3], shape[4], shape[5], shape[6], shape[7], shape[8] } -- compiles
+  return { level.size, shape[1], shape[2], shape[3], shape[4], shape[5], shape[6], shape[7], shape[8] }
 end
 
 --- The batch of any tensor. One that is not of the level is repeated, without a copy.

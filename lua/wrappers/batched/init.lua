@@ -95,9 +95,9 @@ local function fallback(level, call)
   else
     is_batched, has_wrapper = survey(level, call)
   end
-  if is_batched and has_wrapper then return (pass_to_wrapper(level, call)) end
   local is_shared = not (is_batched or op.tags.random)
-  if is_shared and plan.is_builtin then return (call:forward()) end
+  if is_shared and (plan.is_builtin or has_wrapper) then return (call:forward()) end
+  if has_wrapper then return (pass_to_wrapper(level, call)) end
   local result = plan.is_pointwise and pointwise.directly(level, call) or plan.rule and plan.rule(level, call)
   if result then return (level:wrap(result)) end
   -- A user's op is split even without a batched tensor, as its parts may be random.
@@ -125,7 +125,7 @@ end
 --- asked to copy the tensor into one of the level's, which notes what arrives.
 ---@param level moth.BatchingLevel
 ---@param t moth.Tensor
----@return moth.Tensor
+---@return moth.Tensor?
 function batched.unwrapped(level, t)
   local sink, source = level:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }), nil
   local function copy(_, call)

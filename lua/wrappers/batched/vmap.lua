@@ -12,7 +12,7 @@ local entries = pairs -- luacheck: ignore (under this name the loop is an ordina
 --- Notes the first thing that is wrong, for the mapped function to raise at its caller's line.
 ---@param level moth.BatchingLevel
 ---@param format string
-local function refuse(level, format, ...) level.fault = level.fault or "vmap: " .. format:format(...) end
+local function refuse(level, format, ...) level.fault = level.fault or ("vmap: " .. format):format(...) end
 
 --- A tensor from outside as the level's.
 ---@param x moth.Tensor
@@ -63,7 +63,11 @@ local function closed(y, dim, level)
     local inner = closed(y.inner, dim, level)
     return inner and (dim and moth.with(level, moth.unsqueeze, y, dim) or y):with_inner(inner)
   end
-  if not level:is(y) and has_escaped(y) then y = batched.unwrapped(level, y) end
+  if not level:is(y) and has_escaped(y) then
+    local held = batched.unwrapped(level, y)
+    if not held then return refuse(level, "the wrapper of a result did not forward copy_; return what it wraps") end
+    y = held
+  end
   if level:is(y) and not dim then return refuse(level, "out_dims has false for a result that differs by example") end
   return dim and batch.moved(batch.of(level, y), 1, dim > 0 and dim or dim + ndim + 1) or y
 end
@@ -102,15 +106,14 @@ end
 ---@param convert function
 ---@param level moth.BatchingLevel
 local function convert_all(values, count, dims, convert, level)
-  local is_list = type(dims) == "table"
-  if is_list and table.maxn(dims) > count then
+  if type(dims) == "table" and table.maxn(dims) > count then
     local what = convert == opened and "in_dims has %d entries, for %d arguments"
       or "out_dims has %d entries, for %d results"
     return refuse(level, what, table.maxn(dims), count)
   end
   for i = 1, count do
     local own = dims
-    if is_list then own = dims[i] end
+    if type(dims) == "table" then own = dims[i] end
     values[i] = converted(values[i], own, convert, level)
   end
 end

@@ -53,7 +53,7 @@ local function ragged(_, call)
 end
 
 ---@type moth.BatchingRule
-local function sparse(_, call) call:error("inside vmap, sparse tensors cannot be batched; the examples may share one") end
+local function sparse(_, call) call:error("inside vmap, sparse tensors cannot be batched; make one outside it") end
 
 return function(rules)
   for name in ("sparse_coo to_sparse coalesce is_coalesced indices values"):gmatch("%S+") do

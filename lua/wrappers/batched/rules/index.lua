@@ -61,9 +61,9 @@ local function index_add(level, call)
   local x, dim, index = rows_of(level, call[1]), batch.resolved(call[1], call[2]) + 1, call[3]
   local source, name = rows_of(level, call[4]), call.op.name
   if level:is(index) then
-    index, name = spread(index, dim, x:shape(), out.device), name:gsub("index", "scatter")
+    index, name = spread(index, dim, x:shape(), out.device), (name:gsub("index", "scatter"))
   end
-  return batch.shaped(level, moth[name](x, dim, index, source), out)
+  return batch.shaped(level, x[name](x, dim, index, source), out)
 end
 
 --- Replaces each mask among the indices by the positions where it is true, and describes the call's result.
@@ -107,7 +107,7 @@ local function batched_indices(level, indices, device)
     end
   end
   for dim, index in ipairs(indices) do
-    aligned[dim] = level:is(index) and on(batch.widened(index.inner, ndim), device) or index
+    aligned[dim] = index and level:is(index) and on(batch.widened(index.inner, ndim), device) or index
   end
   return aligned, ndim, position
 end
@@ -118,7 +118,10 @@ end
 ---@param ndim integer
 ---@param device string
 ---@return moth.Tensor
-local function examples(level, ndim, device) return batch.widened(moth.range(1, level.size, { device = device }), ndim) end
+local function examples(level, ndim, device)
+  local positions = moth.range(1, level.size, { device = device })
+  return batch.widened(positions, ndim)
+end
 
 ---@type moth.BatchingRule
 local function index(level, call)

@@ -21,7 +21,9 @@ local wrap = Named.wrap
 ---@param inner moth.Tensor
 ---@param list moth.Names
 ---@return moth.NamedTensor
-local function make(inner, list) return wrap(Named, inner, { names = { unpack(list) } }) --[[@as moth.NamedTensor]] end
+local function make(inner, list)
+  return wrap(Named, inner, { names = { unpack(list) } }) --[[@as moth.NamedTensor]]
+end
 
 ---@param t moth.Tensor
 ---@return moth.Names
@@ -73,7 +75,7 @@ end
 ---@param call moth.Call
 ---@return any
 local function propagate(_, call)
-  local rule, first = rule_of(call.op), call:tensors()[1]
+  local rule, first = rule_of(call.op), moth.is_tensor(call[1]) and call[1] or call:tensors()[1]
   if not first then return call:forward() end
   resolve_dims(call)
   if not rule then return without_rule(call) end

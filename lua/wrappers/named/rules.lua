@@ -52,12 +52,11 @@ local function appended(x, ...) return spliced(x, #x + 1, #x, { ... }) end
 
 local function same(_, x) return x end
 
-local function broadcast(call, _, of)
-  local unified = {}
-  for _, t in ipairs(call:tensors()) do
-    unified = unify(call, unified, of(t))
+local function broadcast(call, x, of)
+  for i, t in ipairs(call:tensors()) do
+    if i > 1 then x = unify(call, x, of(t)) end
   end
-  return unified
+  return x
 end
 
 define("clone contiguous detach to to_dense to_sparse coalesce assert_all bernoulli dropout", same)

@@ -35,21 +35,26 @@ local function rule_of(op)
   return op.tags.pointwise and elements.pointwise or nil
 end
 
+---@param t moth.Tensor
+local function as_named(t) return Nested:is(t) and named:wrap(t) or t end
+
+--- A call with names goes to that wrapper first, whichever ranks higher, since they do not fit the packed values.
 --- A built-in composite is split only where a rule says so, as its parts may count on the rows being alike.
 ---@param call moth.Call
 ---@return any
 local function handle(_, call)
+  local x, has_names = nil, false
   for _, t in ipairs(call:tensors()) do
-    if Nested:is(t) then
-      local rule = rule_of(call.op)
-      if rule then
-        return rule(call, t --[[@as moth.NestedTensor]])
-      end
-      if call.op.tags.composite and call.op.name:find("::") then return call:decompose() end
-      packed.refuse(call, "it does not support nested tensors")
-    end
+    x, has_names = x or Nested:is(t) and t, has_names or named:is(t)
   end
-  return call:forward()
+  if not x then return call:forward() end
+  if has_names then return moth.map(call, as_named):forward() end
+  local rule = rule_of(call.op)
+  if rule then
+    return rule(call, x --[[@as moth.NestedTensor]])
+  end
+  if call.op.tags.composite and call.op.name:find("::") then return call:decompose() end
+  return packed.refuse(call, "it does not support nested tensors")
 end
 
 -- Making them

@@ -15,8 +15,7 @@ jit.off(true, true)
 --- A rule gets the call, and the first nested tensor in it.
 ---@alias moth.NestedRule fun(call: moth.Call, x: moth.NestedTensor): any
 
--- Below `named`, whichever a script loads first, so that names are those of the tensor and not of its values.
-local Nested = moth.wrapper({ name = "nested", below = require("moth.wrappers.named") })
+local Nested = moth.wrapper({ name = "nested" })
 
 local packed = { key = Nested }
 

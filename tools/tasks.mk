@@ -1,6 +1,6 @@
 # The tasks that the Makefile lists. Each installs what it lacks, and only then builds, in a make of its own.
 
-.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated bench bench-cuda reference lint run-lint \
+.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small bench bench-cuda reference lint run-lint \
 	format clean
 
 DEVICE = cpu
@@ -19,8 +19,8 @@ demo:
 
 test:
 	@$(SETUP) test $(TOOLS)
-	@$(SUBMAKE) all programs emulated
-	@$(TEST) c=$(BUILD) lua=$(BUILD) native=$(BUILD) models=$(BUILD) emulator=$(EMULATED) cuda=$(EMULATED)
+	@$(SUBMAKE) all programs emulated small
+	@$(TEST) c=$(BUILD) lua=$(BUILD) native=$(BUILD) builds=$(BUILD) models=$(BUILD) emulator=$(EMULATED) cuda=$(EMULATED)
 
 test-cuda:
 	@$(SETUP) test-cuda $(TOOLS)
@@ -36,6 +36,9 @@ test-sanitized:
 # All of Moth under the sanitizers, with an emulated GPU. It is for the tests alone.
 emulated:
 	@$(MAKE) --no-print-directory all programs BUILD=$(EMULATED) EMULATE_CUDA=1 LTO= CFLAGS='-O1 -g1 $(SANITIZERS)'
+
+small:
+	@$(MAKE) --no-print-directory core BUILD=$(BUILD)/small SMALL=1 OPS='matmul add relu' DTYPES=float32 CFLAGS=-Os
 
 # The same launcher on a current LuaJIT, which has the same soname as Debian's.
 test-luajit:

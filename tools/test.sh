@@ -4,6 +4,7 @@
 #   c         the C tests
 #   lua       the Lua tests, with the JIT compiler on and off; a bare BUILD means this
 #   native    the Lua tests of native libraries, likewise
+#   builds    the selective build
 #   models    the examples on real weights
 #   emulator  the tests of the emulated GPU itself
 #   cuda      the tests that need a GPU, real or emulated
@@ -51,6 +52,7 @@ for suite; do
     case $suite in
     c=*) for source in tests/*_test.c; do run "$source" "$MOTH_BUILD/${source%.c}"; done ;;
     native=*) for jit in on off; do specs "spec/native, JIT $jit" "$jit" spec/native; done ;;
+    builds=*) specs spec/builds on spec/builds ;;
     models=*) specs spec/models on spec/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
     cuda=*)

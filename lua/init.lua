@@ -120,6 +120,18 @@ function moth.decode(bytes, options) return require("moth.internal.files").decod
 ---@param options table?
 function moth.save(path, tensors, options) require("moth.internal.files").save(path, tensors, options) end
 
+--- Shares a tensor's elements as a `DLManagedTensor *`, or a `DLManagedTensorVersioned *`. Its taker deletes it.
+---@param t moth.Tensor
+---@param options { versioned: boolean? }?
+---@return ffi.cdata*
+function moth.to_dlpack(t, options) return (require("moth.internal.dlpack").to(t, options)) end
+
+--- Takes over such a pointer.
+---@param pointer ffi.cdata*|lightuserdata
+---@param options { versioned: boolean? }?
+---@return moth.Tensor
+function moth.from_dlpack(pointer, options) return (require("moth.internal.dlpack").from(pointer, options)) end
+
 --- Calls `fn` without recording gradients, and returns its results.
 ---@param fn function
 ---@return any ...

@@ -29,16 +29,20 @@ static const char *push_file(lua_State *L, const char *path, size_t *size) {
     return fclose(file) == 0 && !failed ? lua_tolstring(L, -1, size) : NULL;
 }
 
-/* Prints the row for lua/x/y.lua or lua/x/y/init.lua, the module moth.x.y. Returns NULL, or what went wrong.
- */
+/* lua/x/y.lua or lua/x/y/init.lua is the module moth.x.y. */
+static const char *push_module(lua_State *L, const char *path) {
+    const char *stem = luaL_gsub(L, luaL_gsub(L, path + strlen("lua"), "/init.lua", ""), ".lua", "");
+    return lua_pushfstring(L, "moth%s", luaL_gsub(L, stem, "/", "."));
+}
+
+/* Returns NULL, or what went wrong. */
 static const char *print_row(lua_State *L, const char *path, bool strip) {
     size_t size, bytecode_size;
     const char *text = push_file(L, path, &size);
     if (!text || strncmp(path, "lua/", 4) != 0)
         return "expected a readable file under lua/";
     const char *chunk_name = lua_pushfstring(L, "=moth/%s", path + 4);
-    const char *module =
-        luaL_gsub(L, luaL_gsub(L, luaL_gsub(L, chunk_name + 1, "/init.lua", ""), ".lua", ""), "/", ".");
+    const char *module = push_module(L, path);
     if (luaL_loadbuffer(L, text, size, chunk_name) != 0)
         return lua_tostring(L, -1);
     lua_getglobal(L, "string");
@@ -72,6 +76,12 @@ int main(int argc, char **argv) {
             fprintf(stderr, "%s: %s\n", argv[i], fault);
     }
     printf("{0},\n};\n");
+    for (int i = 1 + strip; i < argc && !fault; i++) {
+        lua_settop(L, 0);
+        const char *module = push_module(L, argv[i]);
+        if (strchr(module, '.') && !strstr(module, ".internal."))
+            printf("SCRIPT_OPENER(%s, \"%s\")\n", luaL_gsub(L, module, ".", "_"), module);
+    }
     lua_close(L);
     return fault || fflush(stdout) != 0;
 }

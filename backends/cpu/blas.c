@@ -2,12 +2,11 @@
  * milliseconds at start-up and, with its pthread build, a set of idle threads. */
 #include "blas.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
+#include "os.h"
+
 #include <stdatomic.h>
 #include <stdio.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include <string.h>
 
 /* The Makefile gives the file that pkg-config found. */
 #define BLAS_SONAME "libopenblas.so.0"
@@ -39,35 +38,38 @@ static struct {
     int build;
 } blas;
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static os_mutex mutex = OS_MUTEX;
 static bool loaded;
 static atomic_int buffers; /* how many OpenBLAS is known to have */
 static char failure[200];
 
 static bool can_map_buffers(int64_t count) {
-    size_t bytes = (size_t)(count * BUFFER_BYTES);
-    void *probe =
-        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return probe != MAP_FAILED && munmap(probe, bytes) == 0;
+    return os_can_map((size_t)(count * BUFFER_BYTES));
 }
 
-#define FIND(field, name) (*(void **)&blas.field = dlsym(library, name))
+/* The pthread build starts a thread for each further processor that it sees. The OpenMP build starts none,
+ * and must see them all, as the host may come to share its runtime. */
+static void *open_library(const char *path) {
+    return strstr(path, "openmp") ? os_library_open(path) : os_library_open_alone(path);
+}
+
+#define FIND(field, name) (*(void **)&blas.field = os_library_symbol(library, name))
 
 static moth_status load(void) {
     if (loaded)
         return MOTH_OK;
-    long processors = sysconf(_SC_NPROCESSORS_ONLN); /* as it loads, it may map a buffer for each */
+    int processors = os_all_processors(); /* as it loads, it may map a buffer for each */
     if (!can_map_buffers((processors < MAX_BUFFERS ? processors : MAX_BUFFERS) + 1)) {
         snprintf(failure, sizeof failure, "out of memory");
         return MOTH_NO_MEMORY;
     }
-    void *library = dlopen(BLAS_PATH, RTLD_LAZY | RTLD_LOCAL);
+    void *library = open_library(BLAS_PATH);
     if (!library)
-        library = dlopen(BLAS_SONAME, RTLD_LAZY | RTLD_LOCAL);
+        library = open_library(BLAS_SONAME);
     if (!library || !FIND(sgemm, "cblas_sgemm") || !FIND(dgemm, "cblas_dgemm") ||
         !FIND(get_config, "openblas_get_config") || !FIND(get_parallel, "openblas_get_parallel") ||
         !FIND(set_threads, "openblas_set_num_threads")) {
-        snprintf(failure, sizeof failure, "%s", dlerror());
+        snprintf(failure, sizeof failure, "%s", os_library_error());
         return MOTH_ERROR;
     }
     if (!FIND(take_buffer, "blas_memory_alloc") || !FIND(give_buffer, "blas_memory_free"))
@@ -79,6 +81,7 @@ static moth_status load(void) {
     if (blas.build == PTHREAD_BUILD)
         blas.set_threads(1);
     loaded = true;
+    moth_log(MOTH_LOG_INFO, "loaded %s", blas.get_config());
     return MOTH_OK;
 }
 
@@ -101,7 +104,7 @@ moth_status blas_prepare(const moth_call *call, int threads) {
     threads = threads < MAX_BUFFERS ? threads : MAX_BUFFERS;
     if (threads <= buffers)
         return MOTH_OK;
-    pthread_mutex_lock(&mutex);
+    os_lock(&mutex);
     moth_status status = load();
     if (status == MOTH_OK)
         status = reserve_buffers(threads);
@@ -109,14 +112,14 @@ moth_status blas_prepare(const moth_call *call, int threads) {
         moth_fail_memory(call, threads * BUFFER_BYTES);
     else if (status != MOTH_OK)
         moth_fail(call, "cannot load OpenBLAS: %s", failure);
-    pthread_mutex_unlock(&mutex);
+    os_unlock(&mutex);
     return status;
 }
 
 const char *blas_describe(void) {
-    pthread_mutex_lock(&mutex);
+    os_lock(&mutex);
     const char *description = load() == MOTH_OK ? blas.get_config() : failure;
-    pthread_mutex_unlock(&mutex);
+    os_unlock(&mutex);
     return description;
 }
 
@@ -127,7 +130,7 @@ void blas_multiply(moth_dtype dtype, matrix c, matrix a, matrix b, int m, int n,
     int b_form = b_as_is ? AS_IS : TRANSPOSED, ldb = (int)(b_as_is ? b.row_stride : b.column_stride);
     int ldc = (int)c.row_stride, host_threads = 0;
     if (blas.build == SERIAL_BUILD) /* which has no locks of its own, and gives wrong results without one */
-        pthread_mutex_lock(&mutex);
+        os_lock(&mutex);
     if (blas.build == OPENMP_BUILD) { /* the setting is this thread's, and the host gets it back */
         host_threads = blas.omp_get_threads();
         blas.omp_set_threads(1);
@@ -139,5 +142,5 @@ void blas_multiply(moth_dtype dtype, matrix c, matrix a, matrix b, int m, int n,
     if (blas.build == OPENMP_BUILD)
         blas.omp_set_threads(host_threads);
     if (blas.build == SERIAL_BUILD)
-        pthread_mutex_unlock(&mutex);
+        os_unlock(&mutex);
 }

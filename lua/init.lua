@@ -140,6 +140,10 @@ function moth.no_grad(fn, ...)
   return blocks.without(autograd, fn, ...)
 end
 
+--- Whether an op on a tensor that requires grad would be recorded here: false under `no_grad`.
+---@return boolean
+function moth.is_grad_enabled() return foreign.is_grad_enabled() end
+
 --- C calls this when native code has added or removed something, which it may have done already.
 function foreign.on_change() require("moth.internal.plugins").catch_up() end
 foreign.catch_up()

@@ -3,6 +3,7 @@
 #include "context.h"
 #include "dtype.h"
 #include "handler.h"
+#include "snapshot.h"
 
 #include <string.h>
 
@@ -236,6 +237,7 @@ static moth_status prepare_write(moth_call *call, int written) {
         return moth_fail(call,
                          "cannot write to '%s', whose elements share memory, as after expand; clone it first",
                          parameters[written].name);
+    MOTH_TRY(snapshot_before_write(call->context, target));
     for (int i = 0; i < call->count; i++) {
         if (args[i].kind == MOTH_KIND_TENSORS)
             MOTH_TRY(protect_list(call, target, &args[i]));

@@ -2,6 +2,7 @@
 
 #include "context.h"
 #include "dtype.h"
+#include "snapshot.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -98,6 +99,7 @@ static inline void init(tensor *self, pool *memory, storage *over) {
     self->storage = over;
     self->pool = memory;
     self->wrapper = self->anchor = NULL;
+    self->snapshot_link = NULL;
 }
 
 /* Makes a tensor, still without a shape, over a new storage of `bytes`. */
@@ -272,6 +274,8 @@ void moth_tensor_release(moth_tensor *public) {
         free_storage(over, 1);
         return;
     }
+    if (self->snapshot_link)
+        snapshot_unlink(self);
     if (self->moved)
         leave_block((block *)self, (charge){1, 0});
     else

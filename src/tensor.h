@@ -13,6 +13,7 @@
 typedef struct storage {
     atomic_int references;
     bool borrowed, revoked;
+    bool exposed;         /* a script has had a pointer into it */
     atomic_bool left;     /* its first tensor has moved to another storage, and both still exist */
     int64_t version;      /* the number of writes */
     int64_t epoch;        /* the number of writes that autograd has recorded */
@@ -22,6 +23,7 @@ typedef struct storage {
     void *data;
     void (*release)(void *owner);
     void *owner;
+    struct tensor *snapshots; /* those that still share it */
 } storage;
 
 /* For a holder that is no tensor. */
@@ -47,6 +49,8 @@ typedef struct tensor {
     pool *pool;
     key *wrapper, *anchor; /* NULL for a plain tensor, and a backend's key for one of that backend's layout */
     contents *held;        /* of a wrapper tensor: NULL unless the wrapper is native */
+    struct tensor **snapshot_link; /* what points to it in its storage's list; NULL unless it is there */
+    struct tensor *next_snapshot;
 } tensor;
 
 static inline tensor *tensor_of(const moth_tensor *public) {

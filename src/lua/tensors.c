@@ -1,5 +1,6 @@
 /* What Lua asks of a tensor outside of ops: its description, wrappers, host memory and autograd's marks. */
 #include "../dtype.h"
+#include "../snapshot.h"
 #include "bridge.h"
 
 /* As in lua/internal/tensor.lua. From 1 up, a question asks for that dimension's size. */
@@ -18,7 +19,8 @@ enum {
     FLAG_ABOVE_AUTOGRAD = 4,
     FLAG_REVOKED = 8,
     FLAG_HAS_DATA = 16,
-    FLAG_UNRECORDED = 32
+    FLAG_UNRECORDED = 32,
+    FLAG_EXPOSED = 1024
 };
 static const double FREED = -1, NO_MEMORY = -2;
 
@@ -27,7 +29,7 @@ static int flags_of(const bridge *self, const tensor *which) {
     bool above = which->wrapper && place_compare(dispatch_place_of(self->context, which), autograd) > 0;
     return which->public.contiguous * FLAG_CONTIGUOUS + tensor_is_outdated(which) * FLAG_OUTDATED +
            above * FLAG_ABOVE_AUTOGRAD + which->unrecorded * FLAG_UNRECORDED +
-           which->storage->revoked * FLAG_REVOKED +
+           which->storage->revoked * FLAG_REVOKED + which->storage->exposed * FLAG_EXPOSED +
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
 }
 
@@ -146,6 +148,26 @@ static int alias(lua_State *L) {
     return push_made(L, self, tensor_alias(self->context->pool, &x->public));
 }
 
+/* snapshot(t) takes a plain tensor of a built-in backend. */
+static int snapshot(lua_State *L) {
+    bridge *self = bridge_of(L);
+    tensor *x = values_check_tensor(L, self, 1, "snapshot");
+    moth_tensor *made;
+    if (tracks_update(L, self) != MOTH_OK || snapshot_take(self->context, &x->public, &made) != MOTH_OK)
+        return bridge_raise(L);
+    return push_made(L, self, made);
+}
+
+/* expose(t) says that the storage may be written through a pointer from now on. */
+static int expose(lua_State *L) {
+    bridge *self = bridge_of(L);
+    tensor *x = values_check_tensor(L, self, 1, "data");
+    if (snapshot_before_write(self->context, &x->public) != MOTH_OK)
+        return bridge_raise(L);
+    x->storage->exposed = true;
+    return 0;
+}
+
 static void note_released(void *flag) {
     atomic_store((atomic_bool *)flag, true);
 }
@@ -253,17 +275,9 @@ static int mark_grad(lua_State *L) {
 }
 
 const luaL_Reg tensor_functions[] = {
-    {"check_tensor", check_tensor},
-    {"blank", blank},
-    {"alias", alias},
-    {"borrow", borrow},
-    {"is_released", is_released},
-    {"revoke", revoke},
-    {"shape", shape},
-    {"strides", strides},
-    {"layout", layout_name},
-    {"shares_storage", shares_storage},
-    {"mark_written", mark_written},
-    {"mark_grad", mark_grad},
-    {0},
+    {"check_tensor", check_tensor}, {"blank", blank},         {"alias", alias},
+    {"snapshot", snapshot},         {"expose", expose},       {"borrow", borrow},
+    {"is_released", is_released},   {"revoke", revoke},       {"shape", shape},
+    {"strides", strides},           {"layout", layout_name},  {"shares_storage", shares_storage},
+    {"mark_written", mark_written}, {"mark_grad", mark_grad}, {0},
 };

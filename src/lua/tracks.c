@@ -182,6 +182,14 @@ static int set_switch(lua_State *L) {
     return 0;
 }
 
+static int is_grad_enabled(lua_State *L) {
+    bridge *self = bridge_of(L);
+    if (tracks_update(L, self) != MOTH_OK)
+        return bridge_raise(L);
+    lua_pushboolean(L, !self->context->blocks.now.autograd_off);
+    return 1;
+}
+
 static int enter_unscoped(lua_State *L) {
     return enter(L, bridge_of(L), (frame){FRAME_SCOPE});
 }
@@ -231,6 +239,7 @@ const luaL_Reg track_functions[] = {
     {"is_entered", is_entered},
     {"leave", leave},
     {"switch", set_switch},
+    {"is_grad_enabled", is_grad_enabled},
     {"enter_scope", enter_scope},
     {"enter_unscoped", enter_unscoped},
     {"leave_scope", leave_scope},

@@ -107,7 +107,8 @@ function errors.options(who, options, types)
         known[#known + 1] = each
       end
       table.sort(known)
-      errors.raise("%s: there is no option %s; the options are %s", who, errors.show(name), table.concat(known, ", "))
+      local advice = known[1] and "the options are " .. table.concat(known, ", ") or "it takes none"
+      errors.raise("%s: there is no option %s; %s", who, errors.show(name), advice)
     end
     errors.check(types[name] == "any" or type(value) == types[name], who, name, "a " .. types[name], value)
   end

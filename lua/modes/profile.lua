@@ -1,5 +1,6 @@
 --- Times every op: a table by op or by script line, and a trace file that Perfetto opens. An op on a GPU is timed
 --- there, between two events, which are read in batches so that the script does not wait for each op.
+local modes = require("moth.modes")
 local moth = require("moth")
 
 local clock, is_tensor = moth.clock, moth.is_tensor
@@ -122,42 +123,25 @@ function Profile:rows()
   return rows
 end
 
----@param amount number
----@param step number
----@param units string[]
----@return string
-local function scaled(amount, step, units)
-  local i = 1
-  while amount >= step and units[i + 1] do
-    amount, i = amount / step, i + 1
-  end
-  return (i == 1 and "%.0f %s" or "%.1f %s"):format(amount, units[i])
-end
-
 ---@param seconds number
 ---@return string
-local function duration(seconds) return scaled(seconds * 1e9, 1000, { "ns", "us", "ms", "s" }) end
+local function duration(seconds) return modes.format_amount(seconds * 1e9, { "ns", "us", "ms", "s" }) end
 
 --- Prints the table, and saves the trace if the option `trace` names a file.
 function Profile:report()
   local rows, total = self:rows(), { op = "total", calls = 0, seconds = 0, bytes = 0 }
-  local width = #total.op
   for _, row in ipairs(rows) do
     total.calls, total.seconds, total.bytes =
       total.calls + row.calls, total.seconds + row.seconds, total.bytes + row.bytes
-    width = math.max(width, #row.op)
   end
-  local function line(op, ...)
-    print((("%s %9s %10s %7s %10s %10s  %s"):format(op .. (" "):rep(width - #op), ...):gsub(" +$", "")))
-  end
-  line("op", "calls", "time", "share", "per call", "bytes", self.by_line and "line" or "")
   rows[#rows + 1] = total
-  for _, row in ipairs(rows) do
+  local lines = { { "op", "calls", "time", "share", "per call", "bytes", self.by_line and "line" or nil } }
+  for i, row in ipairs(rows) do
     local share = ("%.1f%%"):format(total.seconds > 0 and 100 * row.seconds / total.seconds or 0)
-    local each, bytes =
-      duration(row.seconds / math.max(row.calls, 1)), scaled(row.bytes, 1000, { "B", "kB", "MB", "GB", "TB" })
-    line(row.op, row.calls, duration(row.seconds), share, each, bytes, row.source or "")
+    local each = duration(row.seconds / math.max(row.calls, 1))
+    lines[i + 1] = { row.op, row.calls, duration(row.seconds), share, each, modes.format_bytes(row.bytes), row.source }
   end
+  print(modes.format_table("lrrrrrl", lines))
   if self.trace then
     self:save(self.trace)
     print(("The trace of %d calls is in %s."):format(math.min(self._event_count, self.max_events), self.trace))
@@ -202,16 +186,9 @@ local OPTIONS = { by_line = "boolean", trace = "string", max_events = "number" }
 ---@param options { by_line: boolean?, trace: string?, max_events: integer? }?
 ---@return moth.Profile
 return function(options)
-  if options ~= nil and type(options) ~= "table" then error("profile: the options must be a table", 2) end
   ---@type table<string, any>
   local definition = { name = "profile", max_events = 250000 }
-  for name, value in next, options or {} do
-    if not OPTIONS[name] then
-      error(("profile: there is no option %s; the options are by_line, max_events, trace"):format(name), 2)
-    end
-    if type(value) ~= OPTIONS[name] then
-      error(("profile: %s must be a %s, got %s"):format(name, OPTIONS[name], value), 2)
-    end
+  for name, value in next, modes.check_options("profile", options, OPTIONS) do
     definition[name] = value
   end
   if definition.max_events < 0 or definition.max_events % 1 ~= 0 then

@@ -1,0 +1,72 @@
+--- Mixed precision: products run in a 16-bit float, and the ops that need range or accuracy in float32. It converts
+--- copies, so parameters and their gradients keep their dtype. float64, integers and written tensors are left alone.
+local autograd = require("moth.wrappers.autograd")
+local modes = require("moth.modes")
+local moth = require("moth")
+
+local CONVERTIBLE = { float16 = true, bfloat16 = true, float32 = true }
+
+---@param call moth.Call
+---@param dtype string?
+---@return any
+local function forward_in(call, dtype)
+  local function convert(t) return CONVERTIBLE[t:dtype()] and t:dtype() ~= dtype and t:to(dtype) or t end
+  for i, parameter in ipairs(dtype and call.op.args or {}) do
+    if not parameter.written then call[i] = moth.map(call[i], convert) end
+  end
+  return call:forward()
+end
+
+--- For an op whose floats must agree, as they might have without this mode. A tensor that it writes decides.
+---@type moth.Handler
+local function in_one_dtype(_, call)
+  for i, parameter in ipairs(call.op.args) do
+    if parameter.written and call[i] then return forward_in(call, CONVERTIBLE[call[i]:dtype()] and call[i]:dtype()) end
+  end
+  local common
+  for _, t in ipairs(call:tensors()) do
+    if CONVERTIBLE[t:dtype()] then common = (common and common ~= t:dtype()) and "float32" or t:dtype() end
+  end
+  return forward_in(call, common)
+end
+
+--- A derivative keeps to the dtypes of its forward op. Those differ where `grad` saw the op before this mode did.
+---@param dtype string? the mode's own, unless given
+---@return moth.Handler
+local function in_dtype(dtype)
+  return function(self, call)
+    if autograd:differentiating() then return in_one_dtype(self, call) end
+    return forward_in(call, dtype or self.dtype)
+  end
+end
+
+local in_low_precision, in_float32 = in_dtype(nil), in_dtype("float32")
+
+local POLICIES = {
+  { in_low_precision, "attention conv1d conv2d einsum linear matmul scaled_dot_product_attention" },
+  { in_float32, "cumsum exp expm1 log log1p log2 logsumexp pow prod reciprocal rsqrt softplus std sum var" },
+  { in_float32, "cdist layer_norm log_softmax norm normalize rms_norm softmax" },
+  { in_float32, "binary_cross_entropy_with_logits cross_entropy mse_loss" },
+  { in_one_dtype, "allclose batch_norm cross dot lerp lerp_" },
+  { in_one_dtype, "index_add index_add_ index_put index_put_ scatter scatter_ scatter_add scatter_add_" },
+}
+
+local ops = {}
+for _, name in ipairs(moth.list_ops()) do
+  if name:find("^[^:]*_backward") then ops[name] = in_one_dtype end
+end
+for _, policy in ipairs(POLICIES) do
+  for name in policy[2]:gmatch("%S+") do
+    ops[name] = policy[1]
+  end
+end
+
+---@param options { dtype: "bfloat16"|"float16"? }?
+---@return moth.Mode
+return function(options)
+  local dtype = modes.check_options("autocast", options, { dtype = "string" }).dtype or "bfloat16"
+  if dtype ~= "bfloat16" and dtype ~= "float16" then
+    error(('autocast: dtype must be "bfloat16" or "float16", got %q'):format(dtype), 2)
+  end
+  return moth.mode({ name = "autocast", dtype = dtype, ops = ops, fallback = moth.fallthrough })
+end

@@ -1,0 +1,31 @@
+--- Spreads a job over frames: once the job has run for `ms` milliseconds, its coroutine yields before the next op.
+local modes = require("moth.modes")
+local moth = require("moth")
+
+local clock, running, is_yieldable = moth.clock, coroutine.running, coroutine.isyieldable
+
+--- Only a coroutine that entered the mode is yielded. One that it resumes, such as an iterator, would take the yield
+--- for one of its own, and under a C function none can yield.
+---@param self moth.Mode
+---@param call moth.Call
+---@return any
+local function pace(self, call)
+  if is_yieldable() and self:is_entered() then
+    local job, started = running(), self._started
+    if started[job] and clock() - started[job] >= self.ms / 1000 then
+      coroutine.yield()
+      started[job] = nil
+    end
+    started[job] = started[job] or clock()
+  end
+  return call:forward()
+end
+
+--- `ms` is a field too, which a host may change between frames.
+---@param options { ms: number? }?
+---@return moth.Mode
+return function(options)
+  local ms = modes.check_options("budget", options, { ms = "number" }).ms or 2
+  if ms < 0 or ms ~= ms then error("budget: ms must be a number from 0, got " .. ms, 2) end
+  return moth.mode({ name = "budget", ms = ms, fallback = pace, _started = setmetatable({}, { __mode = "k" }) })
+end

@@ -106,13 +106,14 @@ describe("the launcher", function()
   end)
 
   for _, case in ipairs({
-    { {}, "--help" },
     { { "--fast" }, "--fast" },
     { { "-e" }, "-e needs" },
     { { "no_such_script.lua" }, "no_such_script.lua" },
     { { "-e", "print(1)", "-e", "end" }, "(command line):1" },
     { { "--mode", "profiel", "-e", "print(1)" }, "profile" },
     { { "--mode", "profile:fast", "-e", "print(1)" }, "by_line" },
+    { { "--mode", "budget", "-e", "print(1)" }, "coroutine" },
+    { { "--mode", "nan:fast", "-e", "print(1)" }, "takes none" },
     { { "--mode", "/dev/null", "-e", "print(1)" }, "must return a mode" },
   }) do
     it("refuses in one line: moth " .. table.concat(case[1], " "), function()
@@ -122,6 +123,38 @@ describe("the launcher", function()
       assert.matches(case[2], output, 1, true)
     end)
   end
+end)
+
+describe("the prompt", function()
+  --- What the prompt prints for these lines, without its banner and its marks.
+  local function answers(lines, words)
+    local output, status = launch(words or {}, ("printf %%s %s |"):format(quote(table.concat(lines, "\n"))))
+    assert.equal(0, status, output)
+    return (output:gsub("^moth [^\n]*\n", ""):gsub(">?> ", ""):gsub("\n+$", ""))
+  end
+
+  it("prints tensors, lists and several values, and keeps globals", function()
+    local lines = { "x = moth.tensor({ 1, 2 })", "x * 2", "x:shape(), nil, 'a'", "{ w = x, [3] = { 'b' } }" }
+    local shown = 'tensor({2., 4.})\n{ 2 }\tnil\ta\n{ [3] = { "b" }, w = tensor({1., 2.}) }'
+    assert.equal(shown, answers(lines))
+  end)
+
+  it(
+    "waits for the rest of a statement or an expression",
+    function() assert.equal("1\n2\n3", answers({ "for i = 1, 2 do", "print(i)", "end", "1 +", "2" })) end
+  )
+
+  it("goes on after an error of any kind", function()
+    local output = answers({ "moth.ones({ 2 }):softmax(5)", ")", "error({})", "t = {} t.t = t", "t", "if true then" })
+    assert.matches("^softmax: [^\n]*\nstdin:1: [^\n]*\n{}\n{ t = {...} }\nstdin:1: 'end' expected", output)
+  end)
+
+  it("says that a local lasts for one line", function() assert.matches("local", answers({ "local a = 1" })) end)
+
+  it("opens after -e with -i, under the modes", function()
+    local output = answers({ "x:matmul(x)" }, { "--mode", "flops", "-i", "-e", "x = require('moth').ones({ 3 })" })
+    assert.matches("^tensor%(3%.%)\n.*total +6 FLOP", output)
+  end)
 end)
 
 describe("the module in plain LuaJIT", function()

@@ -5,15 +5,24 @@ local layers = require("moth.internal.layers")
 local moth = require("moth")
 
 local USAGE = [=[
-usage: moth [--mode NAME|FILE]... [-e CODE]... [script.lua [args]]
+usage: moth [--mode NAME|FILE]... [-e CODE]... [-i] [script.lua [args]]
 
-  --mode NAME|FILE  run under a built-in mode (%s) or the one that FILE returns;
-                    a later mode is inside an earlier one. Options follow a colon:
+  --mode NAME|FILE  run under a built-in mode, or the one that FILE returns; a later
+                    mode is inside an earlier one. Options follow a colon:
                     --mode profile:by_line,trace=run.json
   -e CODE           run CODE, before the script if there is one
+  -i                open the prompt afterwards; it also opens if there is nothing to run
   --version         print the versions, the SIMD level and the BLAS in use
   --help            print this
+
+The built-in modes are %s.
 ]=]
+
+--- The modules in moth.modes that cannot cover a whole script, and what to do instead.
+local NOT_FOR_SCRIPTS = {
+  budget = "it yields the coroutine that enters it; use moth.with there",
+  trace = "it records one function; use moth.trace",
+}
 
 --- Ends the run with a message and no traceback.
 ---@param format string
@@ -24,7 +33,8 @@ local function refuse(format, ...) error({ refusal = format:format(...) }, 0) en
 local function builtin_modes()
   local names = {}
   for module in entries(package.preload) do
-    names[#names + 1] = module:match("^moth%.modes%.(.*)")
+    local name = module:match("^moth%.modes%.(.*)")
+    if not NOT_FOR_SCRIPTS[name] then names[#names + 1] = name end
   end
   table.sort(names)
   return table.concat(names, ", ")
@@ -65,7 +75,9 @@ local function load_mode(given)
     name, options = given, nil
   end
   local made
-  if package.preload["moth.modes." .. name] then
+  if NOT_FOR_SCRIPTS[name] then
+    refuse("--mode %s is not possible, as %s", name, NOT_FOR_SCRIPTS[name])
+  elseif package.preload["moth.modes." .. name] then
     made = require("moth.modes." .. name)
   elseif exists(name) then
     local chunk, fault = loadfile(name)
@@ -85,6 +97,7 @@ end
 ---@field modes string[]
 ---@field code string[]
 ---@field script integer? the position of its name
+---@field prompt boolean?
 ---@field query "--help"|"--version"?
 
 ---@param words string[]
@@ -99,6 +112,8 @@ local function parse(words)
       list[#list + 1] = words[i] or refuse("%s needs a value; see moth --help", word)
     elseif word:find("^%-%-mode=") then
       table.insert(command.modes, word:sub(#"--mode=" + 1))
+    elseif word == "-i" then
+      command.prompt = true
     elseif word == "--help" or word == "--version" then
       command.query = word
     else
@@ -108,6 +123,7 @@ local function parse(words)
   end
   i = words[i] == "--" and i + 1 or i
   command.script = words[i] and i
+  command.prompt = command.prompt or not (command.script or command.code[1])
   return command
 end
 
@@ -150,7 +166,6 @@ local function run(words)
   local command = parse(words)
   if command.query == "--version" then return print_version() end
   if command.query then return io.write(USAGE:format(builtin_modes())) end
-  if not command.script and not command.code[1] then refuse("give a script, or -e CODE; see moth --help") end
   local arg = {}
   for i = 0, #words do
     arg[i - (command.script or #words + 1)] = words[i]
@@ -167,6 +182,7 @@ local function run(words)
   for _, chunk in ipairs(chunks) do
     chunk(unpack(arg))
   end
+  if command.prompt then require("moth.internal.prompt")() end
 end
 
 ---@param fault any

@@ -15,29 +15,14 @@ end
 
 helpers.show = show
 
-local function near(a, b, tolerance)
-  if type(a) == "number" and type(b) == "number" then
-    return a == b
-      or (a ~= a and b ~= b)
-      or (math.abs(b) < math.huge and math.abs(a - b) <= tolerance * (1 + math.abs(b)))
-  end
-  if type(a) ~= "table" or type(b) ~= "table" then return a == b end
-  for i = 1, math.max(#a, #b) do
-    if not near(a[i], b[i], tolerance) then return false end
-  end
-  return true
-end
-
 local function plain(value)
   return moth.map(value, function(t) return t:totable() end)
 end
 
 --- Asserts that tensors, nested lists or plain values agree. NaN agrees with NaN.
 function helpers.close(expected, got, tolerance)
-  expected, got = plain(expected), plain(got)
-  if not near(got, expected, tolerance or 1e-5) then
-    error(("expected %s, got %s"):format(show(expected), show(got)), 2)
-  end
+  tolerance = tolerance or 1e-5
+  moth.testing.assert_close(plain(got), plain(expected), { rtol = tolerance, atol = tolerance, equal_nan = true })
 end
 
 --- Asserts that `fn` raises, with each of the given texts in the message, and returns the message.

@@ -1,12 +1,12 @@
 --- Tensors in plain Lua, computed in the most obvious way, and seeded generators of inputs for them.
 --- An array is { shape, dtype, values }, with its values in row-major order and a bool as 0 or 1.
+local input = require("moth.internal.testing.input")
 local moth = require("moth")
 
 local reference = {}
 
-reference.FLOATS = { "float16", "bfloat16", "float32", "float64" }
-reference.NUMERIC = { "uint8", "int8", "int32", "int64", unpack(reference.FLOATS) }
-reference.DTYPES = { "bool", unpack(reference.NUMERIC) }
+reference.FLOATS, reference.NUMERIC, reference.DTYPES = input.FLOATS, input.NUMERIC, input.ALL
+reference.is_float = input.is_float
 reference.LAYOUTS = { "contiguous", "reversed", "shuffled", "stepped", "padded" }
 
 local FORMATS = {
@@ -16,8 +16,6 @@ local FORMATS = {
   float64 = { tolerance = 1e-13 },
 }
 local RANGES = { uint8 = { 0, 2 ^ 8 }, int8 = { -2 ^ 7, 2 ^ 8 }, int32 = { -2 ^ 31, 2 ^ 32 } }
-
-function reference.is_float(dtype) return FORMATS[dtype] ~= nil end
 
 --- The relative error that one op may make in a dtype.
 function reference.tolerance(dtype) return FORMATS[dtype] and FORMATS[dtype].tolerance or 0 end
@@ -219,16 +217,9 @@ function reference.check(expected, t, label, slack, floor)
     error(("%s: expected %s, got %s"):format(label, reference.show(expected), reference.show(got)), 2)
   end
   local tolerance = reference.tolerance(expected.dtype) * (slack or 1)
-  for position, wanted in ipairs(expected.values) do
-    local value = got.values[position]
-    if value ~= wanted and (value == value or wanted == wanted) then
-      local near = wanted - wanted == 0 and math.abs(value - wanted) <= tolerance * ((floor or 1) + math.abs(wanted))
-      if not near then
-        local text = "%s: element %d of %s should be %.17g, but is %.17g"
-        error(text:format(label, position, reference.show(got), wanted, value), 2)
-      end
-    end
-  end
+  local options = { rtol = tolerance, atol = tolerance * (floor or 1), equal_nan = true }
+  options.msg = ("%s, of %s"):format(label, reference.show(got))
+  moth.testing.assert_close(got.values, expected.values, options)
 end
 
 return reference

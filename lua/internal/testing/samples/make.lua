@@ -1,4 +1,4 @@
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local DTYPE, FLOATS, INF, NAN, NUMERIC, real =
   input.DTYPE, input.FLOATS, input.INF, input.NAN, input.NUMERIC, input.real

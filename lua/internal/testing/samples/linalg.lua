@@ -1,4 +1,4 @@
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local FLOATS, INF, NUMERIC, between, real = input.FLOATS, input.INF, input.NUMERIC, input.between, input.real
 

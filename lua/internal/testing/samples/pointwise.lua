@@ -1,4 +1,4 @@
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local FLOATS, INF, INTEGERS, NUMERIC, SIGNED = input.FLOATS, input.INF, input.INTEGERS, input.NUMERIC, input.SIGNED
 local between, given, mask, positive, real = input.between, input.given, input.mask, input.positive, input.real

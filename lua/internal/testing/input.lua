@@ -1,15 +1,19 @@
 --- The words that samples are written in. An input stands for a tensor, by default of the dtype under test, and its
 --- last arguments are its shape.
+local entries = require("moth.internal.entries")
 local moth = require("moth")
-local reference = require("spec.reference")
+
+jit.off(true, true)
 
 local FLOAT64 = { dtype = "float64" }
+local FLOATS = { "float16", "bfloat16", "float32", "float64" }
+local NUMERIC = { "uint8", "int8", "int32", "int64", unpack(FLOATS) }
 
 local input = {
-  ALL = reference.DTYPES,
-  NUMERIC = reference.NUMERIC,
-  FLOATS = reference.FLOATS,
-  SIGNED = { "int8", "int32", "int64", unpack(reference.FLOATS) },
+  ALL = { "bool", unpack(NUMERIC) },
+  NUMERIC = NUMERIC,
+  FLOATS = FLOATS,
+  SIGNED = { "int8", "int32", "int64", unpack(FLOATS) },
   INTEGERS = { "uint8", "int8", "int32", "int64" },
   INF = math.huge,
   NAN = 0 / 0,
@@ -19,6 +23,12 @@ local input = {
   GENERATOR = { text = "GENERATOR" },
 }
 
+---@param dtype string|false|nil
+---@return boolean
+function input.is_float(dtype) return dtype and dtype:find("float") ~= nil or false end
+
+---@class moth.testing.Input
+---@field [any] any
 local Input = {}
 Input.__index = Input
 
@@ -27,7 +37,7 @@ function input.is(value) return getmetatable(value) == Input end
 --- A table's keys: the positions, with those that hold nil, and then the names in order.
 function input.keys(value)
   local keys = {}
-  for key in pairs(value) do
+  for key in entries(value) do
     keys[#keys + 1] = type(key) == "string" and key or nil
   end
   table.sort(keys)
@@ -89,7 +99,7 @@ function input.special(direction)
 end
 
 function Input:with(suffix, fields)
-  for key, value in pairs(self) do
+  for key, value in entries(self) do
     if fields[key] == nil then fields[key] = value end
   end
   fields.text = self.text .. suffix
@@ -109,8 +119,11 @@ function Input:fixed() return self:with(":fixed", { is_fixed = true }) end
 function Input:make(dtype, smooth)
   dtype = self.dtype or dtype
   if self.values then return moth.tensor(self.values, FLOAT64):to(dtype) end
-  local low, high, count = self[1], self[2], reference.numel(self.shape)
-  local steps = reference.is_float(dtype) and not self.whole and 10 or 1
+  local low, high, count = self[1], self[2], 1
+  for _, size in ipairs(self.shape) do
+    count = count * size
+  end
+  local steps = input.is_float(dtype) and not self.whole and 10 or 1
   smooth = smooth or self.distinct and count > 1e5 -- so long a permutation would take most of a test's time
   if smooth and steps > 1 then return (moth.rand(self.shape, FLOAT64) * (high - low) + low):to(dtype) end
   if self.distinct then

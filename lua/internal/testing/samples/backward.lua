@@ -1,5 +1,5 @@
 --- The ops that derivatives call. Finite differences check them through the ops whose gradients they give.
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local between, index, mask, positive, real = input.between, input.index, input.mask, input.positive, input.real
 

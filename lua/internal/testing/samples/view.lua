@@ -1,4 +1,4 @@
-local real = require("spec.matrix.input").real
+local real = require("moth.internal.testing.input").real
 
 return {
   {

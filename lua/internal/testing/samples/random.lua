@@ -1,4 +1,4 @@
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local DTYPE, FLOATS, GENERATOR = input.DTYPE, input.FLOATS, input.GENERATOR
 local between, positive, real = input.between, input.positive, input.real

@@ -1,4 +1,4 @@
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local given, index, indices, mask, real, unit =
   input.given, input.index, input.indices, input.mask, input.real, input.unit

@@ -1,4 +1,4 @@
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local FLOATS, INF, NAN, NUMERIC = input.FLOATS, input.INF, input.NAN, input.NUMERIC
 local between, distinct, given, real = input.between, input.distinct, input.given, input.real

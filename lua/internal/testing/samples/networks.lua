@@ -1,4 +1,4 @@
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local HALVES, INF, NAN = { "float16", "bfloat16" }, input.INF, input.NAN
 local between, distinct, given, index = input.between, input.distinct, input.given, input.index

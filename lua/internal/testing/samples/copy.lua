@@ -1,4 +1,4 @@
-local input = require("spec.matrix.input")
+local input = require("moth.internal.testing.input")
 
 local DEVICE, DTYPE, FLOATS, between, real = input.DEVICE, input.DTYPE, input.FLOATS, input.between, input.real
 local SPECIAL = input.special()

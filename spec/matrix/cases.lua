@@ -9,6 +9,20 @@ local cases = setmetatable({
 }, { __index = shipped })
 local Case = shipped.Case
 
+--- The ops that make or read sparse tensors, which have a spec of their own.
+local SPARSE = " sparse_coo to_sparse to_dense coalesce is_coalesced indices values "
+
+cases.all_ops = shipped.ops
+
+--- The built-in ops that must have samples.
+function cases.ops()
+  local names = {}
+  for _, name in ipairs(cases.all_ops()) do
+    names[#names + 1] = not SPARSE:find(" " .. name .. " ", 1, true) and name or nil
+  end
+  return names
+end
+
 --- Whether an op has a kernel of its own: its largest samples are not worth their time otherwise.
 function cases.has_kernel(name) return not cases.functional(name) and moth.op(name):dump():find("cpu +kernel") end
 

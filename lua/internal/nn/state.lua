@@ -92,9 +92,10 @@ end
 ---@param self moth.nn.Module
 ---@return table<string, moth.Tensor>
 function state.collect(self)
-  local tensors = {}
+  local tensors, detached = {}, {}
   for _, member in ipairs(tree.tensors(self, "state_dict", SAVED)) do
-    tensors[member.name] = member.value:detach()
+    detached[member.value] = detached[member.value] or member.value:detach()
+    tensors[member.name] = detached[member.value]
   end
   return tensors
 end

@@ -52,7 +52,7 @@ end
 local TOLERANCES = { float16 = 2e-2, bfloat16 = 1e-1, float32 = 1e-4, float64 = 1e-9 }
 
 --- Errors that Lua or the dispatcher raises for a faulty script, and no script on purpose.
-local FAULTS = { ": attempt to ", ": bad argument #", "stack overflow", "but the schema says", "nest more than" }
+local FAULTS = { ": attempt to ", ": bad argument #", "stack overflow", "but the schema says", "handlers are nested" }
 
 ---@param t moth.Tensor
 ---@param subject moth.testing.Subject?

@@ -67,6 +67,7 @@ end
 ---@param arg_name string
 ---@return moth.Tensor
 local function fitted(gradient, input, node, arg_name)
+  if gradient:layout() ~= "strided" then gradient = gradient:to_dense() end
   local ndim, summed = input:ndim(), nil
   local added = gradient:ndim() - ndim
   for dim = 1, math.max(gradient:ndim(), ndim) do

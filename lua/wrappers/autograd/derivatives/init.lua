@@ -9,6 +9,10 @@ local is_tensor, where, INF = moth.is_tensor, moth.where, math.huge
 ---@type table<string, table<string, function>|false>
 local derivatives = require("moth.wrappers.autograd.derivatives.networks")
 
+for name, rules in entries(require("moth.wrappers.autograd.derivatives.sparse")) do
+  derivatives[name] = rules
+end
+
 for _, name in ipairs({ "detach", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like" }) do
   derivatives[name] = false
 end

@@ -47,7 +47,7 @@ describe("a layer gives PyTorch's results, gradients and state:", function()
 
   it("every layer has a case", function()
     for name in pairs(nn) do
-      assert.is_true(covered[name] or name == "isinstance", name)
+      assert.is_true(covered[name] or type(nn[name]) == "function", name)
     end
   end)
 end)

@@ -13,11 +13,14 @@ function Attention:init(config)
 end
 
 --- `memory` is {2, batch, heads, positions, head width}. Its last positions are for the keys and values of `x`.
+--- Autograd does not follow that write, so training goes without.
 function Attention:forward(x, memory, mask)
   local batch, length = x:size(1), x:size(2)
   local qkv = self.c_attn(x):view({ batch, length, 3, self.n_head, -1 }):permute({ 3, 1, 4, 2, 5 })
-  memory:slice(4, -length):copy_(qkv:slice(1, 2, 3))
-  local y = moth.scaled_dot_product_attention(qkv[1], memory[1], memory[2], { attn_mask = mask })
+  local fresh = qkv:slice(1, 2, 3)
+  if memory then memory:slice(4, -length):copy_(fresh) end
+  local known = memory or fresh
+  local y = moth.scaled_dot_product_attention(qkv[1], known[1], known[2], { attn_mask = mask, is_causal = not memory })
   return self.c_proj(y:transpose(2, 3):flatten(3))
 end
 
@@ -82,6 +85,15 @@ function GPT2:forward(ids, cache)
   end
   cache.length = past + length
   return self.lm_head(self.ln_f(x:select(2, -1)))
+end
+
+--- The mean cross entropy of predicting each of `ids`, of {batch, length}, from those before it.
+function GPT2:loss(ids)
+  local x = self.wte(ids:slice(2, 1, -2)) + self.wpe(moth.range(1, ids:size(2) - 1, { device = ids:device() }))
+  for _, block in ipairs(self.h) do
+    x = block(x)
+  end
+  return moth.cross_entropy(self.lm_head(self.ln_f(x)):flatten(1, 2), ids:slice(2, 2):flatten())
 end
 
 -- A model that sets these otherwise computes something else.

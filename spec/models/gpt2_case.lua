@@ -90,6 +90,13 @@ describe("GPT-2", function()
     raises(function() generate(model_in(folder), prompt, { tokens = 1026 - #prompt }) end, "1025 positions", "has 1024")
   end)
 
+  given("learns a sentence with LoRA", function()
+    local output, status = helpers.launch({ "examples/lora.lua", "The moth keeps its tensors in a lantern." })
+    assert.equal(0, status, output)
+    assert.not_matches("before: The moth keeps", output, 1, true)
+    assert.matches("after: The moth keeps its tensors in a lantern.\n", output, 1, true)
+  end)
+
   it("refuses bad flags, and a folder with another model", function()
     local folder = support.scratch(finally)
     assert.matches("an integer from 0, got '1.5'", (helpers.launch({ "examples/gpt2.lua", "a", "--tokens", "1.5" })))

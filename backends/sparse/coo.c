@@ -1,7 +1,6 @@
 #include "coo.h"
 #include "sparse.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static const char LAYOUT[] = "sparse_coo";
@@ -21,7 +20,7 @@ typedef struct pattern {
 
 static void release_pattern(void *data) {
     moth_tensor_release(((pattern *)data)->indices);
-    free(data);
+    moth_free(data);
 }
 
 /* NULL if the device has no sparse backend. */
@@ -52,7 +51,7 @@ static moth_status pack(moth_call *call, coo parts) {
     moth_key *key = key_for(parts.values->device);
     if (!key)
         return moth_fail(call, "there are no sparse tensors on %s", moth_device_name(parts.values->device));
-    pattern *own = malloc(sizeof *own);
+    pattern *own = moth_malloc(sizeof *own);
     if (!own)
         return moth_fail_memory(call, sizeof *own);
     *own = (pattern){moth_tensor_retain(parts.indices), parts.coalesced || parts.values->numel <= 1};

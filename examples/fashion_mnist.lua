@@ -1,4 +1,4 @@
--- Trains a 784-256-10 network on Fashion-MNIST.
+-- Trains a 784-256-10 network on Fashion-MNIST. Under mpirun, the ranks share each batch.
 local flags = require("flags")
 local idx = require("idx")
 local moth = require("moth")
@@ -6,8 +6,13 @@ local moth = require("moth")
 local parser = flags.parser("Trains a 784-256-10 network on Fashion-MNIST.")
 parser:argument("epochs", "How many times to go through the data.", "3", flags.integer(0))
 parser:argument("data", "The folder of the data.", idx.folder)
+parser:option("--checkpoint", "A .safetensors file to save after each epoch, and to go on from.")
 local options = parser:parse()
 local EPOCHS, BATCH, device = options.epochs, 64, options.device
+
+local distributed = moth.distributed
+local is_first = distributed.rank() == 0
+if device == "cuda" then device = "cuda:" .. distributed.rank() % math.max(moth.cuda.device_count(), 1) end
 
 ---@param part "train"|"t10k"
 local function read(part)
@@ -21,15 +26,19 @@ local test_images, test_labels = read("t10k")
 moth.seed(1)
 local nn = moth.nn
 local model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)):to(device)
-local optimizer = moth.optim.Adam(model:parameters(), { lr = 1e-3 })
+local parameters = distributed.broadcast_module(model):parameters()
+local optimizer = moth.optim.Adam(parameters, { lr = 1e-3 })
+local saved = { model = model, optimizer = optimizer }
+local epochs_done = options.checkpoint and distributed.load_checkpoint(options.checkpoint, saved) or 0
 
 ---@param order moth.Tensor
 ---@param first integer
----@return number loss
+---@return number loss on this rank's rows
 local function train_step(order, first)
-  local rows = order:slice(1, first, first + BATCH - 1)
+  local rows = distributed.shard(order:slice(1, first, first + BATCH - 1))
   local loss = moth.cross_entropy(model(images:index_select(1, rows)), labels:index_select(1, rows))
   loss:backward()
+  distributed.average_gradients(parameters, { weight = rows:numel() })
   optimizer:step()
   optimizer:zero_grad() -- now rather than before the next step, so that the scope frees the gradients too
   return loss:item()
@@ -47,13 +56,15 @@ local function show_progress(epoch, done, loss)
   io.flush()
 end
 
-for epoch = 1, EPOCHS do
+for epoch = epochs_done + 1, EPOCHS do
   local start, count, total = moth.clock(), labels:numel(), 0
   local order, steps = moth.randperm(count, { device = device }), math.ceil(count / BATCH)
   for step = 1, steps do
     total = total + moth.scope(train_step, order, (step - 1) * BATCH + 1)
-    if step % 32 == 0 or step == steps then show_progress(epoch, step / steps, total / step) end
+    if is_first and (step % 32 == 0 or step == steps) then show_progress(epoch, step / steps, total / step) end
   end
   local seconds = moth.clock() - start
-  print((", %.2f s, test accuracy %.2f%%"):format(seconds, 100 * moth.scope(moth.no_grad, test_accuracy)))
+  if options.checkpoint then distributed.save_checkpoint(options.checkpoint, saved, epoch) end
+  local accuracy = is_first and 100 * moth.scope(moth.no_grad, test_accuracy)
+  if accuracy then print((", %.2f s, test accuracy %.2f%%"):format(seconds, accuracy)) end
 end

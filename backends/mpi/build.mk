@@ -1,0 +1,40 @@
+# The collectives, $(BUILD)/libmoth_mpi.so, where Open MPI is found; and $(BUILD)/libmoth_nccl.so, where the CUDA Toolkit
+# has NCCL too. MPI= leaves both out, and NCCL= the second.
+
+MPI ?= $(shell $(PKG_CONFIG) --exists ompi-c 2>/dev/null && echo ompi-c)
+MPI_CFLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(MPI)))
+MPI_LIBS = $(shell $(PKG_CONFIG) --libs $(MPI))
+CUDA_HEADERS = $(abspath $(CUDA_LIBRARIES)/../include)
+NCCL ?= $(if $(EMULATE_CUDA),,$(if $(NVCC),$(firstword $(wildcard $(CUDA_HEADERS)/nccl.h /usr/include/nccl.h))))
+
+MPI_OBJECTS := $(patsubst %,$(BUILD)/objects/backends/mpi/%.o,library transfer world)
+MPI_LIBRARIES := $(if $(MPI),$(BUILD)/libmoth_mpi.so $(if $(NCCL),$(BUILD)/libmoth_nccl.so))
+
+.PHONY: mpi mpi-programs
+all: mpi
+mpi: $(MPI_LIBRARIES)
+	@$(if $(MPI),:,echo 'The collectives are left out, as there is no Open MPI.')
+
+$(MPI_OBJECTS) $(BUILD)/objects/backends/mpi/nccl.o: LTO =
+$(MPI_OBJECTS): private LANGUAGE += $(MPI_CFLAGS)
+tidy/backends/mpi/%: LANGUAGE += $(MPI_CFLAGS) -isystem $(CUDA_HEADERS)
+tidy/tests/mpi/%: LANGUAGE += $(MPI_CFLAGS)
+$(BUILD)/objects/backends/mpi/nccl.o: private LANGUAGE += -isystem $(CUDA_HEADERS)
+
+# It is never unloaded, since it ends MPI as the process exits. It seeks libmoth_nccl.so beside itself.
+$(BUILD)/libmoth_mpi.so: $(MPI_OBJECTS)
+	@echo 'LINK $@'
+	@$(LINK) -shared '-Wl,-z,nodelete,-rpath,$$ORIGIN' $^ $(MPI_LIBS) $(LIBS) -o $@
+
+$(BUILD)/libmoth_nccl.so: $(BUILD)/objects/backends/mpi/nccl.o
+	@echo 'LINK $@'
+	@$(LINK) -shared -Wl,-z,defs $< -L$(CUDA_LIBRARIES) -Wl,-rpath,$(CUDA_LIBRARIES) -lnccl -lcudart -o $@
+
+# What spec/distributed runs.
+mpi-programs: $(BUILD)/moth $(BUILD)/tests/mpi/host mpi
+
+$(BUILD)/tests/mpi/host: tests/mpi/host.c $(BUILD)/libmoth.so
+	@mkdir -p $(@D)
+	@echo 'CC $<'
+	@$(LINK) $(LANGUAGE) $(WARNINGS) $(MPI_CFLAGS) $< -L$(BUILD) -Wl,-rpath,$(abspath $(BUILD)) -lmoth $(MPI_LIBS) \
+		$(LUAJIT_LIBS) -o $@

@@ -25,7 +25,8 @@ local tensor = require("moth.internal.tensor")
 ---@field vmap fun(fn: function, in_dims: moth.Dims?, out_dims: moth.Dims?): function
 ---@field distributed table
 ---@field reload function
----@field sandbox function
+---@field meter fun(): moth.Meter
+---@field sandbox fun(): moth.Sandbox
 ---@field testing table
 local moth = {
   version = foreign.version,
@@ -60,6 +61,7 @@ local LOADED_ON_USE = {
   grad = "moth.wrappers.autograd.grad",
   graph = "moth.internal.graph",
   jvp = "moth.wrappers.autograd.jvp",
+  meter = "moth.internal.meter",
   nn = "moth.nn",
   optim = "moth.optim",
   reload = "moth.internal.reload",

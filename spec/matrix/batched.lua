@@ -46,7 +46,7 @@ end
 local function check_gradients(case, chosen)
   local examples = examples_of(case, chosen)
   local tensors, dims = stacked(case, examples, chosen)
-  local variables, expected = compare.variables(case, tensors), {}
+  local variables, expected = case:variables(tensors), {}
   for i, example in ipairs(examples) do
     expected[i] = compare.gradients(case, example)
     if not expected[i] then return end
@@ -65,7 +65,7 @@ local function check_gradients(case, chosen)
     end
     return own
   end
-  local function loss(by, own) return moth.without("vmap", compare.loss, case, replaced(own, by)) end -- one draw
+  local function loss(by, own) return moth.without("vmap", case.loss, case, replaced(own, by)) end -- one draw
   local each = moth.vmap(function(own) return (moth.grad(loss)(picked(own), own)) end, { dims })(tensors)
   local losses = moth.vmap(function(own) return loss(picked(own), own) end, { dims })
   local whole = moth.grad(function(by) return losses(replaced(tensors, by)):sum() end)(picked(tensors))

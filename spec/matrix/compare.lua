@@ -98,36 +98,13 @@ function compare.expanded(case, _, device)
   compare.values(case, compare.read(case:run(copies)), case:run(tensors, device))
 end
 
---- Which of a case's tensors get a gradient.
-function compare.variables(case, tensors)
-  local positions = {}
-  for i, t in ipairs(tensors) do
-    positions[#positions + 1] = t:is_floating_point() and not case.inputs[i].is_fixed and i or nil
-  end
-  return positions
-end
-
---- One number that depends on each float of the results in its own way, or nil if there are none. Every dtype holds
---- the weights exactly. An op that writes is given copies.
-function compare.loss(case, tensors, device)
-  local total
-  for i, t in ipairs(case:run(case.writes and moth.map(tensors, moth.clone) or tensors, device)) do
-    if t:is_floating_point() and case.op.returns[1].type:find("^Tensor") then
-      moth.seed(i)
-      local weights = (moth.randint(-16, 15, t:shape(), { dtype = t:dtype() }) + 0.5) / 8
-      total = (t * weights:to(t:device())):sum() + (total or 0)
-    end
-  end
-  return total
-end
-
---- The gradients of that number, or nil if there is none, or nothing to differentiate by.
+--- The gradients of a case's loss, or nil if there is none, or nothing to differentiate by.
 function compare.gradients(case, tensors, device)
-  local variables, gradients = compare.variables(case, tensors), {}
+  local variables, gradients = case:variables(tensors), {}
   for _, i in ipairs(variables) do
     tensors[i]:requires_grad_()
   end
-  local loss = variables[1] and compare.loss(case, tensors, device)
+  local loss = variables[1] and case:loss(tensors, device)
   if not loss then return nil end
   if case.group.gradient == "none" then return assert(not loss:requires_grad(), "it requires grad") and nil end
   loss:backward()

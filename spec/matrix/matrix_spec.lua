@@ -109,13 +109,13 @@ local function finite_differences(case)
   local tensors, slopes, step = case:draw(true), {}, 1e-6
   local gradients = compare.gradients(case, case:draw(true))
   if not gradients then return end
-  for i, position in ipairs(compare.variables(case, tensors)) do
+  for i, position in ipairs(case:variables(tensors)) do
     local data = tensors[position]:data()
     slopes[i] = reference.array(tensors[position]:shape(), "float64", function(_, at)
       local middle, ends = data[at - 1], {}
       for side, value in ipairs({ middle - step, middle + step }) do
         data[at - 1] = value
-        ends[side] = compare.loss(case, tensors):item()
+        ends[side] = case:loss(tensors):item()
       end
       data[at - 1] = middle
       return (ends[2] - ends[1]) / (2 * step)
@@ -140,7 +140,7 @@ local function check_coverage(name, list)
     local op = moth.op(outline.overload == "" and name or name .. "." .. outline.overload)
     for _, arg in ipairs(op.args) do
       local is_given = given[op.overload .. " " .. arg.name] or arg.name == "device"
-      assert(is_given, ("no sample in spec/matrix/samples gives '%s' of %s"):format(arg.name, op.schema))
+      assert(is_given, ("no sample in lua/internal/testing/samples gives '%s' of %s"):format(arg.name, op.schema))
     end
   end
 end
@@ -170,7 +170,7 @@ describe("the matrix", function()
   for _, name in ipairs(cases.ops()) do
     it("holds for " .. name, function()
       local list = cases.usual(name)
-      assert(list[1], "there is no sample for it in spec/matrix/samples")
+      assert(list[1], "there is no sample for it in lua/internal/testing/samples")
       cases.check(list, CHECKS, compare.expected)
       cases.check(refused_cases(name, list[1]), { { "which it must refuse", refuses } }, nothing)
       cases.check(

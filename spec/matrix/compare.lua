@@ -1,5 +1,4 @@
 --- What the passes on the CPU and on a device share: agreement of results, layouts, and gradients.
-local moth = require("moth")
 local reference = require("spec.reference")
 
 local compare = {

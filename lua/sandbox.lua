@@ -155,7 +155,9 @@ local Optimizer = {
 
 local function is_generator(value) return getmetatable(value) == getmetatable(moth.default_generator) end
 
-local function is_op(value) return getmetatable(value) == getmetatable(moth.op("add")) end
+local Op = getmetatable(moth.op("add"))
+
+local function is_op(value) return getmetatable(value) == Op end
 
 local function is_call(value) return type(value) == "table" and is_op(value.op) end
 
@@ -164,7 +166,9 @@ local Call = {
   name = "call",
   is = is_call,
   get = getter(is_call, CALL, function(key) return type(key) == "number" or key == "n" or key == "op" end),
-  set = function(self, call, key, value) return type(key) == "number" and store(self, call, key, value) end,
+  set = function(self, call, key, value)
+    return type(key) == "number" and UNSET[call.op.name] == nil and store(self, call, key, value)
+  end,
 }
 
 --- Splits a definition of the mod's: its state stays in `state`, and the rest is returned for the host's side.

@@ -156,6 +156,8 @@ describe("a sandbox", function()
   it("does not show what was in freed memory", function()
     moth.full({ 64 }, 7):free()
     assert.equal(0, sandbox.moth.empty({ 64 }):sum():item())
+    local widener = sandbox.moth.mode({ name = "widener", fallback = function(_, call) call[1] = { 64 } end })
+    raises(function() sandbox.moth.with(widener, sandbox:give(moth.empty), { 0 }) end, "cannot set 1 of this call")
   end)
 
   it("lets go of what the mod has dropped", function()

@@ -12,6 +12,7 @@ local failures = {}
 ---@field title string
 ---@field work string "FILE FUNCTION [ARGUMENT]...", for work.lua and work.py
 ---@field peer? string the peer's work, where it differs
+---@field lua_peer? string in place of `peer`: work in Lua to compare with
 ---@field target? number the ratio to reach
 ---@field rounds? integer in place of the table's
 
@@ -63,20 +64,35 @@ local function better(best, answer, what)
   return best and best.seconds < seconds and best or { seconds = seconds, note = note }
 end
 
+---@param work string
+---@param threads integer
+---@return string
+local function run_in_lua(work, threads)
+  return compare.output_of(("%s %swork.lua %d %s"):format(launcher, here, threads, work))
+end
+
+---@param work string
+---@param threads integer
+---@return string?
+local function run_in_python(work, threads)
+  local peer = peer_on(threads)
+  peer.requests:write(work, "\n")
+  peer.requests:flush()
+  local answer = peer.answers:read("*l")
+  if not answer then peers[threads] = nil end -- it has ended, and the next row starts another
+  return answer
+end
+
 ---@param row bench.Row
 ---@param threads integer
 ---@param rounds integer
 ---@return bench.Figure ours, bench.Figure theirs
 local function measure(row, threads, rounds)
-  local peer, request, ours, theirs = peer_on(threads), row.peer or row.work, nil, nil
+  local request, run_peer = row.lua_peer or row.peer or row.work, row.lua_peer and run_in_lua or run_in_python
+  local ours, theirs
   for _ = 1, rounds do
-    local command = ("%s %swork.lua %d %s"):format(launcher, here, threads, row.work)
-    ours = better(ours, compare.output_of(command), "Moth's " .. row.work)
-    peer.requests:write(request, "\n")
-    peer.requests:flush()
-    local answer = peer.answers:read("*l")
-    if not answer then peers[threads] = nil end -- it has ended, and the next row starts another
-    theirs = better(theirs, answer, "The peer's " .. request)
+    ours = better(ours, run_in_lua(row.work, threads), "Moth's " .. row.work)
+    theirs = better(theirs, run_peer(request, threads), "The peer's " .. request)
   end
   return assert(ours), assert(theirs)
 end

@@ -75,6 +75,57 @@ compare.table({
   },
 })
 
+compare.table({
+  title = "Transforms",
+  threads = { 1 },
+  rounds = 3,
+  rows = {
+    { title = "4-element add under vmap", work = "transforms op add", target = 2 },
+    { title = "A broadcast under vmap", work = "transforms op broadcast" },
+    { title = "sum under vmap", work = "transforms op sum" },
+    { title = "matmul under vmap", work = "transforms op matmul" },
+    { title = "view under vmap", work = "transforms op view" },
+    { title = "A whole vmap call of two ops", work = "transforms call", target = 5 },
+    { title = "The example's gradients for each of 64 images", work = "transforms per_example", target = 1 },
+  },
+})
+
+local ragged = { { title = "linear", work = "nested linear" } }
+for op in ("gelu layer_norm mean softmax to_padded attention"):gmatch("%S+") do
+  ragged[#ragged + 1] = { title = op, work = "nested ragged " .. op }
+end
+compare.table({ title = "Nested: 1,000 rows of up to 64x64", threads = { 1 }, rounds = 2, rows = ragged })
+
+compare.table({
+  title = "Sparse products",
+  threads = { 1, 2 },
+  rounds = 2,
+  rows = {
+    { title = "100² with 500 values, by 8 columns", work = "sparse matmul 100 500 8", target = 1 },
+    { title = "10,000² with 100,000 values, by a column", work = "sparse matmul 10000 100000 1", target = 1 },
+    { title = "The same by 64 columns", work = "sparse matmul 10000 100000 64", target = 1 },
+    { title = "The same, not coalesced", work = "sparse matmul 10000 100000 64 unsorted", target = 1 },
+    { title = "Coalesced, with its gradient", work = "sparse gradient 10000 100000 64", target = 1 },
+    {
+      title = "Coalesced, against the peer's CSR",
+      work = "sparse matmul 10000 100000 64",
+      peer = "sparse matmul 10000 100000 64 csr",
+    },
+  },
+})
+
+compare.table({
+  title = "Distributed: an epoch on ranks of one thread",
+  threads = { 1 },
+  rounds = 2,
+  rows = {
+    { title = "One rank, batches of 64", work = "distributed epoch 1 64" },
+    { title = "Two ranks, batches of 64", work = "distributed epoch 2 64", target = 1 },
+    { title = "One rank, batches of 1,024", work = "distributed epoch 1 1024" },
+    { title = "Two ranks, batches of 1,024", work = "distributed epoch 2 1024", target = 1 },
+  },
+})
+
 -- The time includes starting a shell, and the process ends when it has printed its peak memory.
 local FIRST_OP = [[-e 'local _ = require("moth").ones({ 4 }) + 1
   print(io.open("/proc/self/status"):read("*a"):match("VmHWM:%s*(%d+)"))']]

@@ -19,8 +19,8 @@ demo:
 
 test:
 	@$(SETUP) test $(TOOLS)
-	@$(SUBMAKE) all programs emulated small
-	@$(TEST) c=$(BUILD) lua=$(BUILD) native=$(BUILD) builds=$(BUILD) models=$(BUILD) emulator=$(EMULATED) cuda=$(EMULATED)
+	@$(SUBMAKE) all programs mpi-programs emulated small
+	@$(TEST) c=$(BUILD) lua=$(BUILD) native=$(BUILD) builds=$(BUILD) distributed=$(BUILD) models=$(BUILD) emulator=$(EMULATED) cuda=$(EMULATED)
 
 test-cuda:
 	@$(SETUP) test-cuda $(TOOLS)
@@ -35,7 +35,7 @@ test-sanitized:
 
 # All of Moth under the sanitizers, with an emulated GPU. It is for the tests alone.
 emulated:
-	@$(MAKE) --no-print-directory all programs BUILD=$(EMULATED) EMULATE_CUDA=1 LTO= CFLAGS='-O1 -g1 $(SANITIZERS)'
+	@$(MAKE) --no-print-directory all programs BUILD=$(EMULATED) EMULATE_CUDA=1 BACKENDS='cpu sparse cuda' LTO= CFLAGS='-O1 -g1 $(SANITIZERS)'
 
 small:
 	@$(MAKE) --no-print-directory core BUILD=$(BUILD)/small SMALL=1 OPS='matmul add relu' DTYPES=float32 CFLAGS=-Os
@@ -83,7 +83,7 @@ $(BUILD)/tests/cuda/host_test: $(BUILD)/objects/tests/cuda/host_test.o $(BUILD)/
 
 bench:
 	@$(SETUP) bench $(TOOLS)
-	@$(SUBMAKE) -s core bench-programs
+	@$(SUBMAKE) -s core mpi bench-programs
 	@$(BUILD)/moth bench/run.lua $(BUILD)/moth $(TOOLS)/torch/bin/python '$(ONLY)'
 
 # PYTHON has a PyTorch that was built for CUDA.
@@ -105,7 +105,7 @@ lint:
 	@$(SUBMAKE) run-lint
 
 # lua-language-server finds `moth.x` only under a folder named moth, and passes in silence where it cannot.
-run-lint: $(patsubst %,tidy/%,$(filter %.c %.cu %.cpp,$(C_FILES)))
+run-lint: $(patsubst %,tidy/%,$(filter-out $(if $(NCCL),,%/nccl.c),$(filter %.c %.cu %.cpp,$(C_FILES))))
 	@echo 'clang-format'
 	@clang-format --dry-run --Werror $(C_FILES)
 	$(TOOLS)/lint/bin/stylua --check $(LUA_FOLDERS)

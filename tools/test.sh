@@ -52,7 +52,7 @@ for suite; do
     case $suite in
     c=*) for source in tests/*_test.c; do run "$source" "$MOTH_BUILD/${source%.c}"; done ;;
     native=*) for jit in on off; do specs "spec/native, JIT $jit" "$jit" spec/native; done ;;
-    builds=*) specs spec/builds on spec/builds ;;
+    builds=* | distributed=* | game=*) specs "spec/${suite%%=*}" on "spec/${suite%%=*}" ;;
     models=*) specs spec/models on spec/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
     cuda=*)

@@ -1,7 +1,7 @@
 # The collectives, $(BUILD)/libmoth_mpi.so, where Open MPI is found; and $(BUILD)/libmoth_nccl.so, where the CUDA Toolkit
 # has NCCL too. MPI= leaves both out, and NCCL= the second.
 
-MPI ?= $(shell $(PKG_CONFIG) --exists ompi-c 2>/dev/null && echo ompi-c)
+MPI ?= $(if $(filter mpi,$(BACKENDS)),$(shell $(PKG_CONFIG) --exists ompi-c 2>/dev/null && echo ompi-c))
 MPI_CFLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(MPI)))
 MPI_LIBS = $(shell $(PKG_CONFIG) --libs $(MPI))
 CUDA_HEADERS = $(abspath $(CUDA_LIBRARIES)/../include)
@@ -13,7 +13,7 @@ MPI_LIBRARIES := $(if $(MPI),$(BUILD)/libmoth_mpi.so $(if $(NCCL),$(BUILD)/libmo
 .PHONY: mpi mpi-programs
 all: mpi
 mpi: $(MPI_LIBRARIES)
-	@$(if $(MPI),:,echo 'The collectives are left out, as there is no Open MPI.')
+	@$(if $(MPI),,$(if $(filter mpi,$(BACKENDS)),echo 'The collectives are left out: there is no Open MPI.'))
 
 $(MPI_OBJECTS) $(BUILD)/objects/backends/mpi/nccl.o: LTO =
 $(MPI_OBJECTS): private LANGUAGE += $(MPI_CFLAGS)

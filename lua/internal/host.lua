@@ -110,7 +110,16 @@ function tensor.methods.data(t)
   if rawget(t, "_layer") then
     errors.raise("data: a tensor of the wrapper '%s' has no elements of its own", t._layer.name)
   end
-  if not tensor.is(t, "has_data", "data") then errors.raise("data: a tensor on %s has no elements here", t:device()) end
+  if not tensor.is(t, "has_data", "data") then
+    if t:layout() == "strided" then errors.raise("data: a tensor on %s has no elements here", t:device()) end
+    errors.raise("data: a %s tensor has no strided elements; convert with :to_dense()", t:layout())
+  end
+  if next(tensor.watchers) then
+    for watcher in entries(tensor.watchers) do
+      watcher:check_data()
+    end
+  end
+  if not tensor.is(t, "exposed", "data") then foreign.expose(t) end
   return ffi.cast(C_TYPES[t:dtype()] .. " *", foreign.data(foreign.state, t._handle))
 end
 

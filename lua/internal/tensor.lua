@@ -35,11 +35,15 @@ local tensor = {
   --- Fields that are computed, such as `grad`.
   ---@type table<string, { get: (fun(t: moth.Tensor): any), set: fun(t: moth.Tensor, value: any) }>
   properties = {},
+  --- The traces that are being recorded, which must know of what reaches a tensor's elements without an op.
+  ---@type table<moth.Recorder, true>
+  watchers = setmetatable({}, { __mode = "k" }),
 }
 
 -- As in src/lua/tensors.c.
 local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION, ASK_FLAGS, ASK_BACKEND, ASK_DEVICE_INDEX = 0, -1, -2, -3, -4, -5, -6
-local FLAGS = { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, unrecorded = 32 }
+local FLAGS =
+  { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, unrecorded = 32, exposed = 1024 }
 
 local DTYPES, FLOATS = foreign.dtypes(), 2
 
@@ -83,7 +87,7 @@ end
 function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 
 ---@param t moth.Tensor
----@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"
+---@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"|"exposed"
 ---@param who string
 ---@return boolean
 function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]) ~= 0 end
@@ -93,6 +97,11 @@ function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]
 ---@return moth.Tensor
 function tensor.alias(t)
   local alias = foreign.alias(t)
+  if next(tensor.watchers) then
+    for watcher in entries(tensor.watchers) do
+      watcher:note_alias(t, alias)
+    end
+  end
   if rawget(t, "_layer") then
     for name, value in entries(t) do
       if name == "_layer" or not tensor.is_reserved(name) then rawset(alias, name, value) end

@@ -1,0 +1,93 @@
+--- Makes nodes without running them.
+local dispatch = require("moth.internal.dispatch")
+local form = require("moth.internal.graph.form")
+local moth = require("moth")
+local native = require("moth.internal.graph.native")
+local ops = require("moth.internal.ops")
+
+jit.off(true, true)
+
+local build = {}
+
+--- Its tensors stand for values in a call that is only checked.
+local Blank = moth.wrapper({ name = "graph value" })
+
+--- Gives a node new results.
+---@param node moth.GraphNode
+---@param described any as `infer` gives it; nil if that is not known
+---@return moth.GraphNode node
+function build.set_results(node, described)
+  local function value_for(item)
+    if item and not item.shape then return { unpack(item, 1, #item) } end
+    return form.value({ shape = item and item.shape, dtype = item and item.dtype, device = item and item.device })
+  end
+  local returned, count = form.details_of(node.op).returned_args, #node.op.returns
+  node.results = {}
+  for i = 1, count do
+    local result = returned[i] and node.args[returned[i]]
+    if not result then
+      result = value_for(described and (count == 1 and described or described[i]))
+      for k, item in ipairs(result) do
+        result[k] = value_for(item)
+      end
+      form.map(result, function(value) value.node = node end)
+    end
+    node.results[i] = result
+  end
+  return node
+end
+
+---@param value moth.GraphValue
+---@return moth.Tensor
+local function blank_for(value)
+  return Blank:new(
+    value.number and { shape = {} } or { shape = value.shape, dtype = value.dtype, device = value.device }
+  )
+end
+
+--- Checks a node's arguments, and describes its results.
+---@param node moth.GraphNode
+---@return any
+function build.infer(node)
+  local args = form.map(node.args, function(value)
+    if not value.number then return blank_for(value) end
+    return value.whole and 1 or 0.5
+  end)
+  return node.op:infer(unpack(args, 1, #node.op.args))
+end
+
+--- The node for a call as a script would write it, with values for tensors. Raises the op's own errors.
+---@param name string
+---@param given table the arguments, with their count as `n`
+---@return moth.GraphNode
+function build.node(name, given)
+  ops.outline("rewrite", name)
+  local values, has_tensors = {}, false
+  given = form.map(moth.map(given, form.constant), function(value)
+    local blank = blank_for(value)
+    values[blank], has_tensors = value, has_tensors or not value.number
+    return blank
+  end)
+  local call = dispatch.box({ name = name, unpack(ops.matching(name)) }, unpack(given, 1, given.n))
+  local node = { op = call.op, args = moth.map({ unpack(call, 1, call.n) }, function(t) return values[t] end) }
+  if next(values) and not has_tensors and form.arithmetic[call.op.name] then
+    node.results = { form.value({ number = true, node = node }) }
+    return node
+  end
+  return build.set_results(node, build.infer(node))
+end
+
+--- Whether a graph should hold a call's parts: it is a composite, and the backend has no kernel for it.
+---@param call moth.Call
+---@return boolean
+function build.has_parts(call)
+  if not call.op.tags.composite then return false end
+  local device = "cpu"
+  for _, t in ipairs(call:tensors()) do
+    if t:layout() ~= "strided" then return false end
+    if t:device() ~= "cpu" then device = t:device() end
+  end
+  return not native.has_kernel(form.name_of(call.op), device)
+end
+
+return build

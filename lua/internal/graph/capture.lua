@@ -1,0 +1,133 @@
+--- Runs a function once, and makes a graph of what it did.
+local entries = require("moth.internal.entries")
+local Graph = require("moth.internal.graph.graph")
+local errors = require("moth.internal.errors")
+local form = require("moth.internal.graph.form")
+local moth = require("moth")
+local nesting = require("moth.internal.graph.nesting")
+local new_recorder = require("moth.internal.graph.recorder")
+local tensor = require("moth.internal.tensor")
+
+jit.off(true, true)
+
+local LITERALS = { number = true, boolean = true, string = true }
+
+local function is_present(value) return value ~= nil end
+
+--- The function gets tensors of its own, over the same elements. So an example that it has also captured, or that it
+--- is given twice, is not taken for one and the same input.
+---@param recorder moth.Recorder
+---@param examples (moth.Tensor|number)[]
+---@return moth.Tensor[] stand_ins
+---@return moth.GraphValue[] inputs
+local function stand_ins_for(recorder, examples)
+  local stand_ins, inputs = {}, {}
+  for i, example in ipairs(examples) do
+    if type(example) == "number" then
+      inputs[i] = form.value({ number = true })
+      stand_ins[i] = recorder:number(example, inputs[i])
+    else
+      inputs[i], stand_ins[i] = form.value_like(example), tensor.alias(example)
+      recorder.values[stand_ins[i]] = inputs[i]
+      if example:requires_grad() then stand_ins[i]:requires_grad_() end
+    end
+  end
+  return stand_ins, inputs
+end
+
+--- Pairs each table that the function is given with the caller's, and with its entries as they are now.
+---@param copy any
+---@param original any
+---@param tables table<table, { original: table, before: table }>
+local function note_tables(copy, original, tables)
+  if not nesting.is_plain_table(copy) then return end
+  tables[copy] = { original = original, before = {} }
+  for key, item in entries(copy) do
+    tables[copy].before[key] = item
+    note_tables(item, original[key], tables)
+  end
+end
+
+--- Makes the function's assignments in the caller's tables. Returns whether there were any.
+---@param tables table<table, { original: table, before: table }>
+---@param restore fun(value: any): any
+---@return boolean
+local function assign_back(tables, restore)
+  local assigned = false
+  for copy, noted in entries(tables) do
+    for _, keys in ipairs({ copy, noted.before }) do
+      for key in entries(keys) do
+        if not rawequal(copy[key], noted.before[key]) then
+          noted.original[key], assigned = restore(copy[key]), true
+        end
+      end
+    end
+  end
+  return assigned
+end
+
+---@param recorder moth.Recorder
+---@param result any
+---@return any output
+---@return string? fault
+local function output_for(recorder, result)
+  if LITERALS[type(result)] then return result end
+  if not moth.is_tensor(result) then return false, "it returned " .. errors.show(result) .. " that is not plain" end
+  if rawget(result, "_layer") and not recorder.low:is(result) then
+    return false, ("it returned a tensor of the wrapper '%s'; return a plain one"):format(result._layer.name)
+  end
+  return recorder:value_of(result)
+end
+
+--- The graph is nil if no replay could stand for the function.
+---@param who "trace"|"compile" the latter gives up on gradients and wrappers
+---@param fn function
+---@param given table the arguments, with their count as `n`
+---@return table results with their count as `n`
+---@return moth.Graph? graph
+---@return string? fault
+return function(who, fn, given)
+  local examples, arguments = nesting.flatten(who, given, Graph.is_input)
+  local recorder = new_recorder(who, who == "compile")
+  local stand_ins, inputs = stand_ins_for(recorder, examples)
+  local passed, tables, originals = nesting.build(arguments, stand_ins), {}, {}
+  for i = 1, passed.n do
+    note_tables(passed[i], given[i], tables)
+  end
+  for i, stand_in in ipairs(stand_ins) do
+    originals[stand_in] = examples[i]
+  end
+  local function restore(value)
+    if tables[value] then return tables[value].original end
+    return moth.map(value, function(t) return recorder.low:is(t) and t.number or originals[t] or t end)
+  end
+
+  local outcome = nesting.pack(pcall(moth.with, recorder.mode, fn, unpack(passed, 1, passed.n)))
+  local fault = recorder.stopped and "it uses gradients or wrappers" or nil
+  recorder:stop()
+  if assign_back(tables, restore) then fault = "it assigned to a table that it was given; return the value instead" end
+  if not outcome[1] then error(outcome[2], 0) end
+
+  local returned = nesting.pack(unpack(outcome, 2, outcome.n))
+  local flat, results = nesting.flatten(who, returned, is_present)
+  local outputs = {}
+  for i, result in ipairs(fault and {} or flat) do
+    local output, wrong = output_for(recorder, result)
+    outputs[i], fault = output, fault or wrong
+  end
+  for i = 1, returned.n do
+    local has_history = moth.is_tensor(returned[i]) and returned[i]:requires_grad() and fault
+    if not has_history then returned[i] = restore(returned[i]) end
+  end
+  if fault then return returned, nil, fault end
+  return returned,
+    Graph.new({
+      inputs = inputs,
+      nodes = recorder.nodes,
+      outputs = outputs,
+      arguments = arguments,
+      results = results,
+      gradients = recorder:gradients(),
+      no_grad = not recorder.grad_enabled,
+    })
+end

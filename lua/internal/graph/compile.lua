@@ -1,0 +1,177 @@
+--- `moth.compile`: a cache of graphs, by what a function's arguments are like.
+local entries = require("moth.internal.entries")
+local Graph = require("moth.internal.graph.graph")
+local capture = require("moth.internal.graph.capture")
+local errors = require("moth.internal.errors")
+local form = require("moth.internal.graph.form")
+local moth = require("moth")
+local native = require("moth.internal.graph.native")
+local nesting = require("moth.internal.graph.nesting")
+local replay = require("moth.internal.graph.replay")
+local tensor = require("moth.internal.tensor")
+
+local CACHE_SIZE, DIRECT_RESULTS = 32, 4
+
+--- It declines to run while any key is included.
+local nothing = assert(native.program({ inputs = {}, constants = {}, steps = {}, outputs = {} }))
+
+---@class moth.Variant
+---@field graph moth.Graph? nil if only the plain function is right
+---@field program userdata?
+---@field arguments moth.Nesting[] which keeps alive the objects whose addresses its signature has
+---@field used_at integer
+
+---@class moth.Compiled
+---@field fn function
+---@field variants table<string, moth.Variant>
+---@field count integer
+---@field clock integer
+---@field by_wholeness boolean? a dtype has depended on whether a number is an integer
+---@field direct any the last program that ran, if it takes the arguments and gives the results as they are
+---@field direct_results integer?
+
+---@param value any
+---@return string
+local function identity_of(value)
+  local kind = type(value)
+  if kind == "string" then return ("%q"):format(value) end
+  if kind == "number" then return ("%a"):format(value) end
+  return (kind == "nil" or kind == "boolean") and tostring(value) or ("%s %p"):format(kind, value)
+end
+
+---@param items moth.Nesting[]
+---@param parts string[]
+local function sign_nesting(items, parts)
+  for _, item in ipairs(items) do
+    if type(item) == "number" then
+      parts[#parts + 1] = "_"
+    elseif item.keys then
+      parts[#parts + 1] = "{" .. #item.keys
+      for _, key in ipairs(item.keys) do
+        parts[#parts + 1] = identity_of(key)
+      end
+      sign_nesting(item.items, parts)
+    else
+      parts[#parts + 1] = identity_of(item.fixed)
+    end
+  end
+end
+
+--- Nil if the plain function must take these arguments.
+---@param self moth.Compiled
+---@param inputs (moth.Tensor|number)[]
+---@param arguments moth.Nesting[]
+---@return string?
+local function signature_of(self, inputs, arguments)
+  local grad_enabled = moth.is_grad_enabled()
+  local parts = { tostring(grad_enabled) }
+  sign_nesting(arguments, parts)
+  for _, input in ipairs(inputs) do
+    if type(input) == "number" then
+      parts[#parts + 1] = self.by_wholeness and tostring(form.is_whole(input)) or "number"
+    elseif tensor.is_freed(input) or not form.is_plain(input) then
+      return nil
+    elseif input:requires_grad() and (grad_enabled or input.grad) then
+      return nil
+    else
+      parts[#parts + 1] = form.type_of(form.value_like(input))
+    end
+  end
+  return table.concat(parts, " ")
+end
+
+---@param self moth.Compiled
+---@param signature string
+local function forget(self, signature)
+  if not self.variants[signature] then return end
+  self.variants[signature], self.count, self.direct = nil, self.count - 1, nil
+end
+
+---@param self moth.Compiled
+---@param signature string
+---@param variant moth.Variant
+local function remember(self, signature, variant)
+  forget(self, signature)
+  if self.count == CACHE_SIZE then
+    local oldest
+    for each, other in entries(self.variants) do
+      if not oldest or other.used_at < self.variants[oldest].used_at then oldest = each end
+    end
+    forget(self, oldest)
+  end
+  self.variants[signature], self.count = variant, self.count + 1
+end
+
+---@param self moth.Compiled
+---@param variant moth.Variant
+local function note_use(self, variant)
+  self.clock = self.clock + 1
+  variant.used_at = self.clock
+  local graph = variant.graph
+  local is_direct = graph
+    and not self.by_wholeness
+    and nesting.is_flat(graph.arguments)
+    and nesting.is_flat(graph.results)
+    and #graph.results <= DIRECT_RESULTS
+  self.direct, self.direct_results = is_direct and variant.program or nil, graph and #graph.results
+end
+
+---@param self moth.Compiled
+---@param given table
+---@param inputs (moth.Tensor|number)[]
+---@param arguments moth.Nesting[]
+---@return table results
+local function record(self, given, inputs, arguments)
+  local results, graph = capture("compile", self.fn, given)
+  local program = graph and replay.program_of(graph)
+  for _, input in ipairs(graph and graph.inputs or {}) do
+    self.by_wholeness = self.by_wholeness or input.whole ~= nil
+  end
+  local variant = { graph = program and graph, program = program, arguments = arguments, used_at = 0 }
+  local signature = signature_of(self, inputs, arguments)
+  if signature then
+    remember(self, signature, variant)
+    note_use(self, variant)
+  end
+  return results
+end
+
+---@param self moth.Compiled
+---@return any ...
+local function look_up(self, ...)
+  if not nothing:run() then return self.fn(...) end
+  local given = nesting.pack(...)
+  local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
+  local signature = signature_of(self, inputs, arguments)
+  local variant = self.variants[signature]
+  if variant then note_use(self, variant) end
+  if not signature or (variant and not variant.graph) then return self.fn(...) end
+  local outputs = variant and replay.natively(variant.program, inputs)
+  local results = outputs and nesting.build(variant.graph.results, outputs) or record(self, given, inputs, arguments)
+  return unpack(results, 1, results.n)
+end
+
+jit.off(look_up, true)
+
+--- Makes a function that does what `fn` does, by recording its ops once and replaying them, fused, in one native call.
+---@generic F: function
+---@param fn F
+---@return F
+return function(fn)
+  errors.check(errors.is_callable(fn), "compile", "the argument", "a function", fn)
+  local self, run = { fn = fn, variants = {}, count = 0, clock = 0 }, nothing.run
+  return function(...)
+    local program, count = self.direct, self.direct_results
+    if program then
+      local ran, a, b, c, d = run(program, ...)
+      if ran then
+        if count == 1 then return a end
+        if count == 0 then return end
+        if count == 2 then return a, b end
+        if count == 3 then return a, b, c end
+        return a, b, c, d
+      end
+    end
+    return look_up(self, ...)
+  end
+end

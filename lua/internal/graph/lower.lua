@@ -1,0 +1,86 @@
+--- Turns a graph into the description that native.lua runs and saves.
+local form = require("moth.internal.graph.form")
+local optimize = require("moth.internal.graph.optimize")
+local tensor = require("moth.internal.tensor")
+
+jit.off(true, true)
+
+--- A native run declines a constant that requires grad, so one that is used only under `no_grad` goes without that.
+---@param nodes moth.GraphNode[]
+---@param outputs any[]
+---@param resolve fun(value: moth.GraphValue): moth.GraphValue
+---@return moth.GraphValue[] values
+---@return moth.Tensor[] tensors
+local function constants_of(nodes, outputs, resolve)
+  local values, exposed = {}, {}
+  local function note(item, no_grad)
+    for _, value in ipairs(form.values(item)) do
+      value = resolve(value)
+      if value.tensor then
+        if exposed[value] == nil then values[#values + 1] = value end
+        exposed[value] = exposed[value] or not no_grad
+      end
+    end
+  end
+  for _, node in ipairs(nodes) do
+    note(node.args, node.no_grad and not node.op.tags.inplace)
+  end
+  note(outputs, false)
+  local tensors = {}
+  for i, value in ipairs(values) do
+    local t = value.tensor --[[@as moth.Tensor]]
+    tensors[i] = not exposed[value] and t:requires_grad() and tensor.alias(t) or t
+  end
+  return values, tensors
+end
+
+--- Lua does arithmetic in doubles, which here takes three steps. saved.lua knows them again.
+---@param name string
+---@param args any[]
+---@param count integer of the values so far
+---@return table[]
+local function arithmetic_steps(name, args, count)
+  return {
+    { op = "full", args = { {}, args[1], "float64" } },
+    { op = name, args = { { value = count + 1 }, args[2], args[3] } },
+    { op = "item", args = { { value = count + 2 } } },
+  }
+end
+
+---@param graph moth.Graph
+---@param outputs any[]
+---@return table description
+return function(graph, outputs)
+  local nodes, replacements = optimize(graph.nodes, outputs)
+  local function resolve(value) return replacements[value] or value end
+  local constants, tensors = constants_of(nodes, outputs, resolve)
+  local inputs, steps, numbers = {}, {}, {}
+  for i, input in ipairs(graph.inputs) do
+    inputs[i] = { number = input.number, dtype = input.dtype, shape = input.shape, device = input.device }
+    numbers[input] = i
+  end
+  for i, constant in ipairs(constants) do
+    numbers[constant] = #inputs + i
+  end
+  local count = #inputs + #constants
+  local function refer(value) return { value = numbers[resolve(value)] } end
+  for _, node in ipairs(nodes) do -- ahead of the rest, where they cut no chain
+    if form.is_arithmetic(node) then
+      for _, step in ipairs(arithmetic_steps(node.op.name, form.map(node.args, refer), count)) do
+        steps[#steps + 1], count = step, count + 1
+      end
+      numbers[node.results[1]] = count
+    end
+  end
+  for _, node in ipairs(nodes) do
+    if not form.is_arithmetic(node) then
+      steps[#steps + 1] = { op = form.name_of(node.op), args = form.map(node.args, refer), source = node.source }
+      for i = 1, #node.op.returns do
+        local result = node.results[i]
+        if form.is_value(result) and result.node == node then numbers[result] = count + i end
+      end
+      count = count + #node.op.returns
+    end
+  end
+  return { inputs = inputs, constants = tensors, steps = steps, outputs = form.map(outputs, refer) }
+end

@@ -1,0 +1,267 @@
+--- Records the ops of a block as nodes, while they run.
+--
+-- It takes three keys. The mode, on top, sees what the script asks for and in which gradient state. The recording is
+-- done below autograd, so that it has every tensor which a backward pass can use, and gets wrappers' work as plain
+-- ops. Between them, just under the modes, the third lets through the reads that an enclosing mode, such as `nan`,
+-- makes for itself.
+local entries = require("moth.internal.entries")
+local build = require("moth.internal.graph.build")
+local errors = require("moth.internal.errors")
+local form = require("moth.internal.graph.form")
+local moth = require("moth")
+local tensor = require("moth.internal.tensor")
+
+jit.off(true, true)
+
+local GUARD = "trace (reads)"
+
+---@class moth.Recorder
+---@field who string
+---@field mode moth.Mode
+---@field low moth.Wrapper its tensors stand for numbers
+---@field nodes moth.GraphNode[]
+---@field values table<moth.Tensor, moth.GraphValue>
+---@field gives_up boolean? instead of recording gradients and wrappers
+---@field stopped boolean? nothing more is recorded or refused
+---@field grad_enabled boolean when it was made
+---@field no_grad boolean? at the call that is on its way down
+local Recorder = {}
+Recorder.__index = Recorder
+
+---@param call moth.Call
+---@return boolean
+local function is_read(call)
+  local op = call.op
+  if op.tags.data_dependent then return true end
+  for _, kind in ipairs(form.details_of(op).result_types) do
+    if kind ~= "Tensor" then return true end
+  end
+  for _, index in ipairs(op.name == "index" and call[2] or {}) do
+    if index and index:dtype() == "bool" then return true end
+  end
+  return false
+end
+
+---@param name string
+function Recorder:refuse(name)
+  errors.raise(
+    "%s: cannot read a tensor's elements inside %s, as a replay would keep this run's; use ops such as where, or "
+      .. "return the tensor and read it outside",
+    name,
+    self.who
+  )
+end
+
+--- Raises if `data()` is being called by the traced script, rather than by a kernel or an enclosing mode.
+function Recorder:check_data()
+  local mine = self.mode.name
+  for _, layer in ipairs(self.stopped and {} or moth.explain("totable", self.probe)) do
+    if layer.key == GUARD then return end
+    if layer.key == mine then self:refuse("data") end
+  end
+end
+
+---@param t moth.Tensor
+---@param alias moth.Tensor
+function Recorder:note_alias(t, alias) self.values[alias] = self.values[t] end
+
+--- A tensor that no recorded op has made is a constant.
+---@param t moth.Tensor
+---@return moth.GraphValue
+function Recorder:value_of(t)
+  if self.low:is(t) then return t.value() end
+  self.values[t] = self.values[t] or form.constant(t)
+  return self.values[t]
+end
+
+--- The tensor that stands for a number. Its value is behind a function, where no scope searches the graph.
+---@param number number
+---@param value moth.GraphValue
+---@return moth.Tensor
+function Recorder:number(number, value)
+  return self.low:new({ shape = {}, dtype = "float32" }, { number = number, value = function() return value end })
+end
+
+---@param call moth.Call
+---@return moth.GraphNode
+function Recorder:add_node(call)
+  local args = moth.map({ unpack(call, 1, call.n) }, function(t) return self:value_of(t) end)
+  local node = { op = call.op, args = args, source = call:source(), no_grad = self.no_grad or nil }
+  if not self.stopped then self.nodes[#self.nodes + 1] = node end
+  return node
+end
+
+--- Does an op on numbers alone as Lua would. Gives nil for any other call.
+---@param call moth.Call
+---@return moth.Tensor?
+function Recorder:calculate(call)
+  local operate, operands = call.op.overload == "" and form.arithmetic[call.op.name], {}
+  if not operate or (call[3] or 1) ~= 1 then return nil end
+  for i = 1, math.min(call.n, 2) do
+    operands[i] = self.low:is(call[i]) and call[i].number or call[i]
+    if type(operands[i]) ~= "number" then return nil end
+  end
+  local node = self:add_node(call)
+  node.results = { form.value({ number = true, node = node }) }
+  return self:number(operate(operands[1], operands[2]), node.results[1])
+end
+
+--- Whether a call has tensors, and none of floats, so that it matters whether a number beside them is whole.
+---@param call moth.Call
+---@return boolean
+function Recorder:has_only_integers(call)
+  local integers = false
+  for i, t in ipairs(call:tensors()) do
+    if not self.low:is(t) and not (call.op.name == "where" and i == 1) then
+      if t:is_floating_point() then return false end
+      integers = true
+    end
+  end
+  return integers
+end
+
+--- Where an op takes no number, one becomes a 0-d tensor.
+---@param call moth.Call
+---@return moth.Call
+function Recorder:with_tensors(call)
+  local dtype = (call.op.name == "copy_" or call.op.name == "to") and "float64" or "float32"
+  local function materialize(t)
+    if not self.low:is(t) then return t end
+    return self:run(setmetatable({ {}, t, dtype }, form.details_of(moth.op("full"))) --[[@as moth.Call]], true)
+  end
+  for i, arg in ipairs(call.op.args) do
+    if arg.type:find("^Tensor") and not arg.type:find("Scalar") then call[i] = moth.map(call[i], materialize) end
+  end
+  return call
+end
+
+--- A composite is split unless the backend has a kernel for it, or its own derivative would be lost.
+---@param call moth.Call
+---@return boolean
+function Recorder:splits(call)
+  if not build.has_parts(call) or (not self.gives_up and call.op:has_derivative()) then return false end
+  for _, t in ipairs(call.op.tags.pointwise and call:tensors() or {}) do
+    if self.low:is(t) then return not self:has_only_integers(call) end -- its parts would take a number for a float
+  end
+  return true
+end
+
+--- Runs a call and records it.
+---@param call moth.Call
+---@param has_numbers boolean
+---@return any
+function Recorder:run(call, has_numbers)
+  local plain = call
+  if has_numbers then
+    plain = setmetatable({ unpack(call, 1, call.n) }, getmetatable(call))
+    for i = 1, call.n do
+      plain[i] = moth.map(call[i], function(t) return self.low:is(t) and t.number or t end)
+    end
+  end
+  local result = plain:forward()
+  if self.stopped then return result end
+  local node = self:add_node(call)
+  if call.op.name == "tensor" then -- its elements are not read from Lua again
+    node.op, node.args = moth.op("clone"), { form.constant(result:clone()) }
+    node.args[1].is_literal = true
+  end
+  local promotes = has_numbers and not call.op.tags.inplace and moth.is_tensor(result) and result:dtype() ~= "bool"
+  for _, t in ipairs(promotes and self:has_only_integers(call) and call:tensors() or {}) do
+    if self.low:is(t) then t.value().whole = form.is_whole(t.number) end
+  end
+  local returned = form.details_of(call.op).returned_args
+  node.results = {}
+  for i = 1, #call.op.returns do
+    node.results[i] = returned[i] and node.args[returned[i]]
+      or moth.map(#call.op.returns == 1 and result or result[i], function(t)
+        self.values[t] = form.value_like(t)
+        self.values[t].node = node
+        return self.values[t]
+      end)
+  end
+  return result
+end
+
+---@param call moth.Call
+---@return any
+function Recorder:record(call)
+  local has_numbers = false
+  for _, t in ipairs(call:tensors()) do
+    has_numbers = has_numbers or self.low:is(t)
+  end
+  local calculated = has_numbers and self:calculate(call)
+  if calculated then return calculated end
+  if not self.stopped then
+    if is_read(call) then self:refuse(call.op.name) end
+    if call.op.name:find("^resize_") then call:error("cannot change a shape inside %s; make a new tensor", self.who) end
+    if self:splits(call) then return call:decompose() end
+  end
+  return self:run(has_numbers and self:with_tensors(call) or call, has_numbers)
+end
+
+--- Whether the call has a part in gradients, or a tensor that is not plain.
+---@param call moth.Call
+---@return boolean
+function Recorder:is_beyond_replay(call)
+  local recorded = moth.is_grad_enabled()
+  for _, t in ipairs(call:tensors()) do
+    if rawget(t, "_layer") and not self.low:is(t) then return true end
+    if (recorded or call.op.tags.inplace) and t:requires_grad() then return true end
+  end
+  return false
+end
+
+--- What the modes have sent on.
+---@param call moth.Call
+---@return any
+function Recorder:guard(call)
+  if self.gives_up and not self.stopped and self:is_beyond_replay(call) then self:stop() end
+  if self.stopped or not is_read(call) then return call:forward() end
+  self.stopped = true
+  local ok, result = pcall(call.forward, call)
+  self.stopped = false
+  if not ok then error(result, 0) end
+  return result
+end
+
+function Recorder:stop()
+  self.stopped = true
+  tensor.watchers[self] = nil
+end
+
+--- The values of the inputs and constants that a backward pass has given a new `.grad`, each with that.
+---@return { leaf: moth.GraphValue, gradient: moth.GraphValue }[]
+function Recorder:gradients()
+  local found = {}
+  for t, value in entries(self.values) do
+    local gradient = not value.node and self.values[rawget(t, "_grad") or false]
+    if gradient and gradient.node then found[#found + 1] = { leaf = value, gradient = gradient } end
+  end
+  return found
+end
+
+---@param who string
+---@param gives_up boolean?
+---@return moth.Recorder
+return function(who, gives_up)
+  local self = setmetatable({ who = who, gives_up = gives_up, nodes = {} }, Recorder)
+  self.values, self.grad_enabled = setmetatable({}, { __mode = "k" }), moth.is_grad_enabled()
+  local guard = moth.wrapper({ name = GUARD, fallback = function(_, call) return self:guard(call) end })
+  self.low = moth.wrapper({
+    name = "trace",
+    below = "autograd",
+    fallback = function(_, call) return self:record(call) end,
+  })
+  self.mode = moth.mode({
+    name = "trace",
+    fallback = function(_, call)
+      if gives_up and not self.stopped and is_read(call) and self:is_beyond_replay(call) then self:stop() end
+      if not self.stopped and is_read(call) then self:refuse(call.op.name) end
+      self.no_grad = self.grad_enabled and not moth.is_grad_enabled()
+      return moth.with(guard, moth.with, self.low, call.forward, call)
+    end,
+  })
+  self.probe = guard:new({ shape = {} }):keep()
+  tensor.watchers[self] = true
+  return self
+end

@@ -38,7 +38,7 @@ function work.epoch(ranks, batch)
   local seconds = pipe:read("*n")
   pipe:read("*a")
   pipe:close()
-  return assert(seconds, "the job failed")
+  return seconds or error("the job failed", 0)
 end
 
 return work

@@ -9,7 +9,7 @@
 enum { INTENT_TAG = 1, DEFAULT_TIMEOUT = 1800 };
 
 /* A wait that has gone on for this many seconds leaves the processor to others. */
-static const double SPIN_SECONDS = 0.01;
+static const double SPIN_SECONDS = 0.001;
 
 static const char TIMEOUT[] = "MOTH_DISTRIBUTED_TIMEOUT", ENDED[] = "ended";
 

@@ -5,6 +5,7 @@
 
 enum {
     TASK_PRODUCT = 1 << 18, /* multiplications, from which a second thread is worth waking */
+    AT_ONCE = 4,            /* terms that are added to a row in one pass */
     CHUNK = 1 << 24         /* the most elements that a product by strided ops holds at once */
 };
 

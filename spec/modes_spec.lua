@@ -319,6 +319,16 @@ describe("the memory mode", function()
   end)
 end)
 
+describe("the modes that only watch", function()
+  local ops = { "add_", "batch_norm", "conv1d", "dot", "einsum", "max", "resize_", "split", "tensor", "totable" }
+  for name, options in pairs({ log = { write = function() end }, flops = {}, memory = {}, budget = {} }) do
+    it("change no result or gradient: " .. name, function()
+      local report = moth.testing.check_mode(make(name, options), { ops = ops })
+      assert.equal(#ops, #report.agree, tostring(report))
+    end)
+  end
+end)
+
 describe("a meter", function()
   it("counts a storage once, on the first meter, and may go before it", function()
     local first, second, x = moth.meter(), moth.meter(), moth.ones({ 10 })

@@ -47,7 +47,7 @@ local POLICIES = {
   { in_float32, "cumsum exp expm1 log log1p log2 logsumexp pow prod reciprocal rsqrt softplus std sum var" },
   { in_float32, "cdist layer_norm log_softmax norm normalize rms_norm softmax" },
   { in_float32, "binary_cross_entropy_with_logits cross_entropy mse_loss" },
-  { in_one_dtype, "allclose batch_norm cross dot lerp lerp_" },
+  { in_one_dtype, "allclose cross dot lerp lerp_" },
   { in_one_dtype, "index_add index_add_ index_put index_put_ scatter scatter_ scatter_add scatter_add_" },
 }
 

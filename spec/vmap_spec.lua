@@ -376,6 +376,25 @@ describe("the level of vmap", function()
     raises(function() vmap(moth.to_sparse)(counting(2, 2)) end, "sparse tensors cannot be batched")
   end)
 
+  it("leaves it to autocast to make floats agree, and refuses them without it", function()
+    local autocast = require("moth.modes.autocast")()
+    local function network(x, first, second, bias)
+      local hidden = x:linear(first, bias):linear(second, bias):matmul(second)
+      return hidden:view({ 1, 2, 1 }):conv2d(moth.ones({ 1, 1, 1, 1 })):flatten():cross_entropy(ints(1))
+    end
+    local x, weights = counting(2, 2) / 4, counting(2, 2, 2) / 8
+    for _, dim in ipairs({ false, 1 }) do
+      local weight = dim and weights or weights[2]
+      local got = moth.with(autocast, vmap(network, { 1, dim, dim, 1 }), x, weight, weight, x)
+      local expected = moth.with(autocast, network, x[2], weights[2], weights[2], x[2])
+      assert.equal(expected:dtype(), got:dtype())
+      close(expected, got[2], 0.02)
+    end
+    local narrow = x:to("bfloat16")
+    raises(function() vmap(moth.matmul)(x, narrow) end, "float32", "bfloat16")
+    raises(function() vmap(moth.linear)(x, weights, narrow) end, "float32", "bfloat16")
+  end)
+
   it("belongs to its coroutine, and frees its tensors in a scope", function()
     local job = coroutine.wrap(vmap(function(v) return v + coroutine.yield() end))
     job(T({ 1, 2 }))

@@ -93,6 +93,21 @@ function batch.moved(x, from, to, count)
   return x:permute(order)
 end
 
+--- Like `call:infer()`, but it takes floats of several dtypes as float32. A mode outside the level, such as autocast,
+--- may yet convert them, and otherwise the op refuses their batches.
+---@param level moth.BatchingLevel
+---@param call moth.Call
+---@return any
+function batch.infer(level, call)
+  local ok, out = pcall(call.infer, call)
+  if ok then return out end
+  local function as_float32(t)
+    return t:is_floating_point() and level:new({ shape = t:shape(), dtype = "float32", device = t:device() }) or t
+  end
+  ok, out = pcall(call.infer, moth.map(call, as_float32))
+  return ok and out or call:infer()
+end
+
 --- Raises if an argument that the op writes is not batched.
 ---@param level moth.BatchingLevel
 ---@param call moth.Call
@@ -119,6 +134,7 @@ end
 
 jit.off(batch.dims)
 jit.off(batch.moved)
+jit.off(batch.infer, true)
 jit.off(batch.check_writes, true)
 jit.off(batch.stacked, true)
 

@@ -19,7 +19,7 @@ local function on(t, device) return t:device() == device and t or t:to(device) e
 --- For gather, scatter and scatter_add.
 ---@type moth.BatchingRule
 local function elementwise(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   call[1], call[2], call[3] = rows_of(level, call[1]), batch.dim(call[2]), on(rows_of(level, call[3]), out.device)
   if moth.is_tensor(call[4]) then call[4] = on(rows_of(level, call[4]), out.device) end
   return batch.shaped(level, call:forward(), out)
@@ -42,7 +42,7 @@ end
 
 ---@type moth.BatchingRule
 local function index_select(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   local x, dim, index = call[1], batch.resolved(call[1], call[2]), call[3]
   if not level:is(index) then return batch.shaped(level, rows_of(level, x):index_select(dim + 1, index), out) end
   if level:is(x) or x:ndim() == 0 then
@@ -57,7 +57,7 @@ end
 
 ---@type moth.BatchingRule
 local function index_add(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   local x, dim, index = rows_of(level, call[1]), batch.resolved(call[1], call[2]) + 1, call[3]
   local source, name = rows_of(level, call[4]), call.op.name
   if level:is(index) then
@@ -87,7 +87,7 @@ local function without_masks(level, call)
     end
   end
   call[2] = indices
-  return call:infer()
+  return batch.infer(level, call)
 end
 
 --- The indices for batches. Also gives how many dimensions an example's share, and where those lie in its result:

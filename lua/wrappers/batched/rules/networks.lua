@@ -34,7 +34,7 @@ end
 --- Each plane is pooled on its own, so the examples can join the images or the channels.
 ---@type moth.BatchingRule
 local function pooled(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   for i, arg in ipairs(call.op.args) do
     if arg.type == "Tensor" then call[i] = merged(level, call[i]) end
     if arg.name == "input_shape" then call[i] = merged_shape(level, call[i]) end
@@ -71,7 +71,7 @@ local GROUPS = 7
 
 ---@type moth.BatchingRule
 local function conv2d(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   if not varies_from(level, call, 2) then
     call[1] = as_images(level, call[1])
     return batch.shaped(level, call:forward(), out)
@@ -84,7 +84,7 @@ end
 
 ---@type moth.BatchingRule
 local function conv2d_backward_input(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   local shape = { unpack(call[3]) }
   if not level:is(call[2]) then
     call[1], call[3] = as_images(level, call[1]), (#shape == 3 and batch.shape or merged_shape)(level, shape)
@@ -99,7 +99,7 @@ end
 
 ---@type moth.BatchingRule
 local function conv2d_backward_weight(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   if level.size == 0 then return nil end
   call[1], call[2], call[GROUPS] = as_groups(level, call[1]), as_groups(level, call[2]), call[GROUPS] * level.size
   return batch.shaped(level, call:forward(), out)
@@ -109,7 +109,7 @@ end
 
 ---@type moth.BatchingRule
 local function layer_norm(level, call)
-  call:infer()
+  batch.infer(level, call)
   if varies_from(level, call, 2) then return nil end
   call[1] = call[1].inner
   return call:forward()
@@ -118,9 +118,9 @@ end
 --- The kernel would sum the gradients of the weight and the bias over the examples.
 ---@type moth.BatchingRule
 local function layer_norm_backward(level, call)
-  local out = call:infer()
+  batch.infer(level, call)
   local grad, x, shape, weight, eps = unpack(call, 1, 5)
-  if level:is(weight) or out[2].dtype ~= x:dtype() then return nil end
+  if level:is(weight) or x:element_size() == 2 then return nil end
   local rows = {}
   for dim = 2, x:ndim() - #shape + 1 do
     rows[dim - 1] = dim
@@ -134,7 +134,7 @@ end
 --- Unless it is training, each sample is on its own.
 ---@type moth.BatchingRule
 local function batch_norm(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   if call:arg("training") or varies_from(level, call, 2) then return nil end
   call[1] = merged(level, call[1])
   return batch.shaped(level, call:forward(), out)
@@ -145,7 +145,7 @@ end
 --- The mask, which broadcasts, comes after the other tensors.
 ---@type moth.BatchingRule
 local function attention(level, call)
-  call:infer()
+  batch.infer(level, call)
   local ndim = call[1]:ndim()
   for i, arg in ipairs(call.op.args) do
     call[i] = arg.type == "Tensor" and batch.of(level, call[i]) or batch.aligned(level, call[i], ndim)
@@ -162,6 +162,11 @@ end
 ---@return moth.Tensor
 local function as_samples(level, t, x) return x:ndim() == 1 and batch.of(level, t) or merged(level, t) end
 
+--- The dtype in which to sum a tensor.
+---@param t moth.Tensor
+---@return string
+local function wide(t) return t:element_size() == 2 and "float32" or t:dtype() end
+
 --- What the mean of one example divides by.
 ---@return moth.Tensor|number
 local function total_weight(x, target, weight, ignore_index)
@@ -169,26 +174,28 @@ local function total_weight(x, target, weight, ignore_index)
   target = target:dtype() == "int64" and target or target:to("int64")
   local counted = target:ne(ignore_index)
   if not weight then return counted:sum() end
-  return moth.where(counted, weight:index({ moth.where(counted, target, 1) }), 0):sum()
+  return moth.where(counted, weight:index({ moth.where(counted, target, 1) }), 0):sum({ dtype = wide(weight) })
 end
 
---- The sums of 16-bit floats need the composite's wider steps.
 ---@type moth.BatchingRule
 local function cross_entropy(level, call)
-  call:infer()
+  batch.infer(level, call)
   local x, target, reduction, weight, ignore_index = unpack(call, 1, 5)
-  if level:is(weight) or x:element_size() == 2 then return nil end
+  if level:is(weight) then return nil end
   call[3] = "none"
-  local each = call:infer()
+  local each = batch.infer(level, call)
   call[1], call[2] = as_samples(level, x, x), as_samples(level, target, x)
   local losses = level:wrap(batch.shaped(level, call:forward(), each))
-  if reduction ~= "none" then losses = losses:sum() end
-  return (reduction == "mean" and losses / total_weight(x, target, weight, ignore_index) or losses).inner
+  if reduction == "none" then return losses.inner end
+  local total = losses:sum({ dtype = wide(losses) })
+  if reduction == "mean" then total = total / total_weight(x, target, weight, ignore_index) end
+  return total.inner:to(losses:dtype())
 end
 
+--- A 16-bit float may not hold a sample's share of the gradient, so those take the composite's wider steps.
 ---@type moth.BatchingRule
 local function cross_entropy_backward(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   local grad, x, target, reduction, weight, ignore_index = unpack(call, 1, 6)
   if level:is(weight) or x:element_size() == 2 then return nil end
   if reduction == "mean" then grad = grad / total_weight(x, target, weight, ignore_index) end

@@ -6,12 +6,13 @@ local SHORT = 64
 
 ---@type moth.BatchingRule
 local function matmul(level, call)
-  local out = call:infer()
   local a, b = call[1], call[2]
+  local is_alike = a:dtype() == b:dtype()
+  local out = is_alike and call:infer() or batch.infer(level, call)
   local a_ndim, b_ndim = a:ndim(), b:ndim()
   if not level:is(b) and b_ndim <= 2 then return a.inner:matmul(b) end
   if not level:is(a) and a_ndim <= 2 and b_ndim == 1 and a:layout() == "strided" then return b.inner:linear(a) end
-  if a_ndim + b_ndim == 2 and a:numel() <= SHORT and a:is_floating_point() and a:element_size() > 2 then
+  if a_ndim + b_ndim == 2 and a:numel() <= SHORT and is_alike and a:is_floating_point() and a:element_size() > 2 then
     return (a.inner * b.inner):sum(2)
   end
   local ndim = math.max(a_ndim, b_ndim, 2)
@@ -23,9 +24,16 @@ end
 
 ---@type moth.BatchingRule
 local function linear(level, call)
-  call:infer()
-  if level:is(call[2]) or level:is(call[3]) then return nil end
-  return call[1].inner:linear(call[2], call[3])
+  local x, weight, bias = call[1], call[2], call[3]
+  batch.infer(level, call)
+  if not (level:is(weight) or level:is(bias)) then return x.inner:linear(weight, bias) end
+  local product = x:matmul(weight:t())
+  if not bias then return product.inner end
+  if bias:dtype() ~= product:dtype() then
+    if product:dtype() == x:dtype() and x:dtype() == weight:dtype() then call:infer() end -- no mode has converted them
+    bias = bias:to(product:dtype())
+  end
+  return (product + bias).inner
 end
 
 return function(rules)

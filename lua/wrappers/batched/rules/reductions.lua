@@ -24,7 +24,7 @@ end
 
 ---@type moth.BatchingRule
 local function along_dim(level, call)
-  local out = call:infer()
+  local out = batch.infer(level, call)
   local is_scalar = call[1]:ndim() == 0
   for i, arg in ipairs(call.op.args) do
     if arg.type == "Tensor" then

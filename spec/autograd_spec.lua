@@ -322,6 +322,14 @@ describe("autograd refuses", function()
     end
   end)
 
+  it("to let a wrapper below it open a tensor that has a history", function()
+    local Low, x = helpers.forwarding_wrapper("low", "autograd"), leaf()
+    local holding, recorded = Low:wrap(x * 1), Low:wrap(T(1)) * x
+    raises(function() return holding * recorded end, "mul", "'low'", "a gradient would be lost")
+    raises(function() return moth.cat({ recorded, holding }) end, "cat", "a gradient would be lost")
+    close({ 1, 4 }, no_grad(moth.mul, holding, recorded))
+  end)
+
   it("requires_grad as a field", function()
     helpers.raises(function() moth.ones({ 1 }).requires_grad = true end, "requires_grad_")
   end)

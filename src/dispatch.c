@@ -11,6 +11,7 @@ typedef struct carried {
     const tensor *wrapped; /* the highest wrapper tensor */
     place at;              /* its place */
     bool autograd;
+    bool recorded;              /* a wrapper tensor has a history of its own, as it is below autograd */
     bool names;                 /* a dimension is given by name */
     const moth_device *device;  /* the highest, not counting 0-d tensors on the host */
     const moth_device *other;   /* another one, if there is one */
@@ -47,6 +48,7 @@ __attribute__((noinline)) static void note_wrapper(const moth_context *context, 
         keys->packer = keys->packer && keys->packer->index > packer->index ? keys->packer : packer;
         return;
     }
+    keys->recorded |= each->requires_grad;
     place at = place_of_key(context, each->anchor, each->lift);
     int order = keys->wrapped ? place_compare(at, keys->at) : 1;
     if (order > 0 || (order == 0 && key_compare(each->wrapper, keys->wrapped->wrapper) > 0)) {
@@ -169,6 +171,26 @@ static moth_status check_resizable(moth_context *context, const moth_op *op, con
     return MOTH_OK;
 }
 
+/* A wrapper below autograd gets a call before autograd if one of its tensors holds one that requires grad.
+ * Its handler opens the others too, and would drop what autograd has recorded on those. */
+__attribute__((noinline)) static moth_status check_histories(moth_context *context, const moth_op *op,
+                                                             const moth_value *args, const key *wrapper) {
+    for (const moth_value *value = args; value < args + op->schema->arg_count; value++) {
+        int count = value->kind == MOTH_KIND_TENSORS ? value->count : value->kind == MOTH_KIND_TENSOR;
+        for (int k = 0; k < count; k++) {
+            const tensor *each =
+                tensor_of(value->kind == MOTH_KIND_TENSOR ? value->tensor : value->tensors[k]);
+            if (each && each->wrapper == wrapper && each->requires_grad)
+                return context_fail(
+                    context,
+                    "%s: one '%s' tensor requires grad, and another holds a tensor that does, so "
+                    "a gradient would be lost; define the wrapper above autograd",
+                    op->name, wrapper->name);
+        }
+    }
+    return MOTH_OK;
+}
+
 /* Chooses among the keys above the backends. Leaves `chosen->key` NULL if none of them takes the call. */
 __attribute__((noinline)) static moth_status choose_layer(moth_context *context, const moth_op *op,
                                                           const carried *keys, choice *chosen) {
@@ -240,6 +262,8 @@ moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth
             MOTH_TRY(check_resizable(context, op, tensor_of(args[0].tensor)));
         chosen->key = NULL;
         MOTH_TRY(choose_layer(context, op, &keys, chosen));
+        if (keys.recorded && chosen->opened && !context->blocks.now.autograd_off)
+            MOTH_TRY(check_histories(context, op, args, chosen->key));
         if (chosen->key)
             return MOTH_OK;
     }

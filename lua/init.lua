@@ -16,18 +16,18 @@ local tensor = require("moth.internal.tensor")
 ---@field default_generator moth.Generator
 ---@field nn moth.nn
 ---@field optim moth.optim
----@field compile fun(fn: function, options: table?): function
----@field trace fun(fn: function, ...: any): any
----@field graph table
+---@field compile fun(fn: function): function
+---@field trace fun(fn: function, ...: any): moth.Graph
+---@field graph moth.graph
 ---@field grad fun(fn: function): function
 ---@field value_and_grad fun(fn: function): function
 ---@field jvp fun(fn: function, primals: any, tangents: any): any, any, ...
 ---@field vmap fun(fn: function, in_dims: moth.Dims?, out_dims: moth.Dims?): function
----@field distributed table
+---@field distributed moth.distributed
 ---@field reload function
 ---@field meter fun(): moth.Meter
 ---@field sandbox fun(): moth.Sandbox
----@field testing table
+---@field testing moth.testing
 local moth = {
   version = foreign.version,
   is_tensor = tensor.is_tensor,

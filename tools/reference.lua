@@ -117,11 +117,11 @@ end
 
 local function page()
   local rows, in_place, lines = {}, {}, { INTRODUCTION }
-  for _, name in ipairs(cases.ops()) do
+  for _, name in ipairs(cases.all_ops()) do
     local functional = ops.outline("reference", name).functional
     if functional then in_place[ops.outlines[functional].name] = name end
   end
-  for _, name in ipairs(cases.ops()) do
+  for _, name in ipairs(cases.all_ops()) do
     if in_place[name:sub(1, -2)] ~= name then
       local family = cases.groups[name] and cases.groups[name][1].family or "other"
       rows[family] = (rows[family] or "") .. row(name, in_place[name]) .. "\n"
@@ -207,7 +207,7 @@ end
 
 local function annotations()
   local tables, methods, functions = {}, { "---@class moth.Methods" }, { "---@class moth: moth.Methods" }
-  for _, name in ipairs(cases.ops()) do
+  for _, name in ipairs(cases.all_ops()) do
     for _, op in ipairs(overloads(name)) do
       local named, definition = named_arguments(op)
       local class = ops.outline("reference", name).method and methods or functions

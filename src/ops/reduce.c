@@ -1,6 +1,8 @@
 /* Ops that reduce dimensions. */
 #include "rules.h"
 
+#include <string.h>
+
 /* `needs_element`: the op has no value for an empty set. */
 static moth_status output_reduced(moth_call *call, int index, moth_dtype dtype, bool needs_element) {
     const moth_tensor *x = call->args[0].tensor;
@@ -45,6 +47,25 @@ static moth_status truth(moth_call *call) {
     return output_reduced(call, 0, call->args[0].tensor->dtype == MOTH_UINT8 ? MOTH_UINT8 : MOTH_BOOL, false);
 }
 
+static moth_status verdict(moth_call *call) {
+    return moth_call_output(call, 0, call->args[0].tensor->dtype == MOTH_UINT8 ? MOTH_UINT8 : MOTH_BOOL, 0,
+                            NULL);
+}
+
+/* How a composite checks elements. `item` would shut out tensors on meta, and wrappers that have no elements
+ * yet. */
+static moth_status assert_all(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    layout like_x = layout_contiguous(x->ndim, x->shape);
+    moth_tensor *flat, *truths;
+    MOTH_TRY(call_temporary(call, device_default(), MOTH_BOOL, x->numel, &flat));
+    MOTH_TRY(call_temporary_view(call, flat, &like_x, &truths));
+    MOTH_TRY(write_into(call, truths, call->args[0]));
+    if (x->numel && memchr(flat->data, 0, (size_t)x->numel))
+        return moth_context_fail(call->context, "%s", call->args[1].string);
+    return write_into(call, call->results[0].tensor, (moth_value){.kind = MOTH_KIND_BOOL, .boolean = true});
+}
+
 #define OVER_DIMS "(Tensor x, dim[]? dim=None, bool keepdim=False"
 #define OVER_DIM "(Tensor x, dim? dim=None, bool keepdim=False) -> (Tensor values, Tensor indices)"
 
@@ -58,5 +79,6 @@ const op_row reduce_ops[] = {
     OP("all" OVER_DIMS ") -> Tensor", TAG_REDUCTION, truth),
     OP("max" OVER_DIM, TAG_REDUCTION, extreme_and_index),
     OP("min" OVER_DIM, TAG_REDUCTION, extreme_and_index),
+    PORTABLE_OP("assert_all(Tensor x, str message) -> Tensor", 0, verdict, assert_all),
     {0},
 };

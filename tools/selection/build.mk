@@ -40,8 +40,7 @@ closure = $(if $2,$(call closure,$1,$(filter-out $2 $3,$(sort $(call $1,$2))),$2
 
 # What it takes to make, move and read a tensor.
 BASE_OPS := empty zeros ones full tensor to clone contiguous copy_ fill_ select item totable
-# The ops that shape rules and kernels call, which no mode sees.
-INNER.assert_all := all
+# The ops that shape rules and native handlers call, which no mode sees.
 INNER.index := nonzero
 INNER.index_put := nonzero
 INNER.to_sparse := sparse_coo

@@ -35,7 +35,7 @@ local function record(case)
   add(name, (used:list()))
 end
 
-for _, name in ipairs(cases.ops()) do
+for _, name in ipairs(cases.all_ops()) do
   add(name, { cases.functional(name) })
   for _, case in ipairs(moth.op(name):dump():find("composite") and cases.of(name, math.huge, math.huge) or {}) do
     moth.scope(record, case)

@@ -23,22 +23,13 @@ local function to_table(x)
   return nested
 end
 
---- How a composite checks elements. `item` would shut out tensors on meta, and wrappers that have no elements yet.
-local function assert_all(x, message)
-  local all = x:all()
-  if x:device() ~= "meta" and not all:item() then raise("%s", message) end
-  return all
-end
-
 library.define_builtins({
   { "tensor(Any data, *, dtype? dtype=None, device? device=None) -> Tensor", tags = { factory = true } },
   { "totable(Tensor x) -> Any", tags = { data_dependent = true } },
-  { "assert_all(Tensor x, str message) -> Tensor" },
 })
 
 local core = moth.library("core", { fragment = true })
 layers.each_backend(function(backend)
   core:impl("tensor", backend, from_table)
   core:impl("totable", backend, to_table)
-  core:impl("assert_all", backend, assert_all)
 end)

@@ -1,10 +1,7 @@
 /* Moth inside a host's own Lua states. */
-#include "support.h"
+#include "allocator.h"
+#include "state.h"
 
-#include <lauxlib.h>
-#include <lua.h>
-#include <lualib.h>
-#include <malloc.h>
 #include <pthread.h>
 
 /* seen() tells whether the mode `counter` gets an op that is called now. */
@@ -20,17 +17,8 @@ static const char PRELUDE[] =
     "  return counter.count > before\n"
     "end\n";
 
-static void run(lua_State *L, const char *code) {
-    if (luaL_dostring(L, code))
-        fail_msg("%s", lua_tostring(L, -1));
-}
-
 static lua_State *new_state(void) {
-    lua_State *L = luaL_newstate();
-    luaL_openlibs(L);
-    lua_pushcfunction(L, luaopen_moth);
-    lua_call(L, 0, 1);
-    lua_setglobal(L, "moth");
+    lua_State *L = moth_state();
     run(L, PRELUDE);
     return L;
 }
@@ -123,21 +111,32 @@ static void leave_everything_open(void) {
     lua_close(L);
 }
 
-/* Under a sanitizer these counts stay at 0, and its own check for leaks takes over. */
-static size_t heap_in_use(void) {
-    struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
-}
-
-/* The first rounds fill the allocator's own caches. */
 static void frees_everything_on_close(void **state) {
     (void)state;
-    for (int i = 0; i < 10; i++)
-        leave_everything_open();
-    size_t before = heap_in_use();
-    for (int i = 0; i < 10; i++)
-        leave_everything_open();
-    assert_in_range(heap_in_use(), 0, before + 16384);
+    ledger books = {0};
+    moth_config config = config_of(&books);
+    assert_int_equal(moth_shutdown(), MOTH_OK);
+    assert_int_equal(moth_init(&config), MOTH_OK);
+    int64_t at_start = books.bytes;
+    leave_everything_open();
+    assert_in_range(books.bytes, at_start, at_start + 16384); /* the names of the scripts' ops stay */
+    at_start = books.bytes;
+    leave_everything_open();
+    assert_int_equal(books.bytes, at_start);
+    assert_shuts_down(&books);
+}
+
+static void revokes_its_memory_as_it_closes(void **state) {
+    (void)state;
+    lua_State *L = moth_state();
+    moth_tensor *kept;
+    run(L, "return moth.from_pointer(require('ffi').new('float[4]'), { 4 })");
+    assert_int_equal(moth_lua_to_tensor(L, -1, &kept), MOTH_OK);
+    lua_close(L);
+    moth_context *context = moth_context_new();
+    assert_op_fails(context, "sum", ARGS(TENSOR(kept)), "revoked");
+    moth_tensor_release(kept);
+    moth_context_free(context);
 }
 
 MOTH_TYPED_CALL(call_step, "script::step", TENSOR, TENSOR)
@@ -184,8 +183,10 @@ static void finds_autograd_for_every_context(void **state) {
 
 static lua_Alloc real_allocator;
 static bool starved;
+static int64_t until_starved = -1; /* how many more requests succeed */
 
 static void *allocate(void *data, void *old, size_t old_size, size_t size) {
+    starved |= size > old_size && until_starved-- == 0;
     return starved && size > old_size ? NULL : real_allocator(data, old, old_size, size);
 }
 
@@ -212,6 +213,59 @@ static void returns_to_native_code_when_lua_has_no_memory(void **state) {
     moth_remove(added);
 }
 
+/* Gives whether the function on top of the stack ran before Lua had made `requests` for memory. */
+static bool finishes_within(lua_State *L, int64_t requests) {
+    void *data;
+    real_allocator = lua_getallocf(L, &data);
+    starved = false;
+    until_starved = requests;
+    lua_setallocf(L, allocate, data);
+    lua_pushvalue(L, -1);
+    int outcome = lua_pcall(L, 0, 0, 0);
+    lua_setallocf(L, real_allocator, data);
+    until_starved = -1;
+    if (outcome && !starved)
+        fail_msg("%s", lua_tostring(L, -1));
+    lua_pop(L, outcome != 0);
+    return !starved;
+}
+
+static moth_status keep_first(moth_call *call) {
+    moth_value *kept = (moth_value *)call->data, first = TENSOR(call->args[0].tensors[0]);
+    moth_value_release(kept);
+    MOTH_TRY(moth_value_copy(call->context, &first, kept));
+    return moth_value_copy(call->context, &first, call->results);
+}
+
+static void leaks_nothing_wherever_lua_has_no_memory(void **state) {
+    (void)state;
+    lua_State *L = moth_state();
+    moth_context *context = moth_lua_context(L);
+    moth_value kept = {0};
+    assert_int_equal(
+        moth_op_add(context, &(moth_op_options){"host::first(Tensor[] list, Any note) -> Tensor"}), MOTH_OK);
+    assert_int_equal(
+        moth_handler_add(context, NULL, &(moth_kernel_options){"host::first", keep_first, &kept}), MOTH_OK);
+    run(L, "jit.off() moth.configure({})\n"
+           "local x, held = moth.ones({ 2 }), moth.wrapper({ name = 'held', fallback = function(_, call) "
+           "return call:decompose() end })\n"
+           "return function()\n"
+           "  local list = { held:wrap(x), (x:topk(1)) }\n"
+           "  for i = 3, 70 do list[i] = list[i % 2 + 1] end\n"
+           "  for i = 3, 12 do list[i] = x:view(2) end\n"
+           "  moth.ops.host.first(list, list)\n"
+           "end");
+    int64_t requests = 0;
+    assert_true(finishes_within(L, INT64_MAX));
+    while (!finishes_within(L, requests++))
+        lua_gc(L, LUA_GCCOLLECT, 0);
+    assert_true(requests > 20);
+    moth_value_release(&kept);
+    run(L, "for _ = 1, 4 do collectgarbage() end assert(moth.memory().tensors == 1, moth.memory().tensors)");
+    lua_close(L);
+    assert_int_equal(moth_shutdown(), MOTH_OK);
+}
+
 #define STATE_TEST(test) cmocka_unit_test_setup_teardown(test, open_state, close_state)
 
 int main(void) {
@@ -222,6 +276,8 @@ int main(void) {
         STATE_TEST(opens_once_for_each_state),
         STATE_TEST(finds_autograd_for_every_context),
         STATE_TEST(returns_to_native_code_when_lua_has_no_memory),
+        cmocka_unit_test(leaks_nothing_wherever_lua_has_no_memory),
+        cmocka_unit_test(revokes_its_memory_as_it_closes),
         cmocka_unit_test(frees_everything_on_close),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

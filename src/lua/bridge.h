@@ -50,13 +50,16 @@ typedef struct bridge {
     lua_State *caller;       /* the thread whose op native code is running, while no script runs */
     lua_State *guest;        /* the thread that moth_lua_context was last given */
     struct request *request; /* on its way to `serve` */
-    unsigned raised_at;      /* the context's count of failures, when the last was a Lua error */
+    struct list_memory
+        *long_lists;    /* of all calls, so that those which a Lua error has passed by are found */
+    unsigned raised_at; /* the context's count of failures, when the last was a Lua error */
 } bridge;
 
 /* The functions of the module, by the file that has them. */
 extern const luaL_Reg call_functions[], definition_functions[], device_functions[], dlpack_functions[],
-    file_functions[], generator_functions[], infer_functions[], memory_functions[], table_functions[],
-    tensor_functions[], track_functions[], library_functions[], meter_functions[], reentry_functions[];
+    lending_functions[], file_functions[], generator_functions[], infer_functions[], memory_functions[],
+    table_functions[], tensor_functions[], track_functions[], library_functions[], meter_functions[],
+    reentry_functions[];
 
 /* Raises the context's last error at the script's line. */
 int bridge_raise(lua_State *L);
@@ -121,14 +124,11 @@ moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const
 
 /* ---- values.c ---- */
 
-typedef struct list_memory list_memory;
-
 /* The arguments of a call, read from the Lua stack. */
 typedef struct lua_arguments {
     arguments args;
     int origins[MAX_ARGS]; /* where on the stack each came from; 0 if it was not given */
-    list_memory *long_lists;
-    int short_lists_used;
+    int long_lists, short_lists_used;
     int64_t short_lists[64];
 } lua_arguments;
 
@@ -137,6 +137,8 @@ typedef struct lua_arguments {
 moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first, bool boxed,
                         lua_arguments *into);
 void values_free(bridge *self, lua_arguments *read);
+/* The same for all calls, as the state closes. */
+void values_free_all(bridge *self);
 
 /* Pushes the boxed call. */
 void values_box(lua_State *L, const moth_op *op, const lua_arguments *read);
@@ -161,7 +163,7 @@ moth_status lend_values(lua_State *L, bridge *self, const schema *signature, con
 /* Pushes a value that native code has, as the very Lua value that was lent, if it was. */
 moth_status lend_push(lua_State *L, bridge *self, const moth_value *value);
 
-/* Releases values, and pins what native code has kept of them. */
+/* Releases values, and pins what native code has kept of them. It never raises. */
 void lend_end(lua_State *L, bridge *self, moth_value *values, int count);
 
 /* Unpins what native code has let go of. */
@@ -184,6 +186,9 @@ void reentry_open(bridge *self);
 /* Calls an op, or runs its composite, as native code does, and pushes the result or a list of them. */
 moth_status reentry_call(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
                          bool decomposing);
+
+/* Pushes a list of a built-in kernel's results, and takes over their references even if it fails. */
+moth_status reentry_push_list(lua_State *L, bridge *self, moth_value *results, int count);
 
 /* ---- libraries.c ---- */
 

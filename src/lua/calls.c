@@ -77,24 +77,14 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
 
 /* Pushes one value: the result, or a list of them. */
 static moth_status push_results(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
-                                const moth_value *results) {
+                                moth_value *results) {
     int count = op->schema->result_count;
     if (op->in_place) {
         moth_tensor_release(results[0].tensor);
         lua_pushvalue(L, read->origins[0]);
         return MOTH_OK;
     }
-    if (count == 1)
-        return values_push(L, self, results);
-    moth_status status = MOTH_OK;
-    lua_createtable(L, count, 0);
-    for (int i = 0; i < count; i++) {
-        if (values_push(L, self, &results[i]) == MOTH_OK)
-            lua_rawseti(L, -2, i + 1);
-        else
-            status = MOTH_NO_MEMORY;
-    }
-    return status;
+    return count == 1 ? values_push(L, self, results) : reentry_push_list(L, self, results, count);
 }
 
 typedef enum purpose { CALLING, TRYING, FORWARDING, EXPLAINING, DECOMPOSING } purpose;

@@ -7,6 +7,8 @@
 #include "../object.h"
 #include "bridge.h"
 
+#include <string.h>
+
 /* The class of the objects that stand for a script's own values. The value is in the box's environment. */
 static const moth_class SCRIPT_VALUE = {.name = "a script's value"};
 
@@ -52,62 +54,85 @@ static bool has_lua_state(const moth_tensor *which) {
     return tensor_is_wrapped(tensor_of(which)) || tensor_of(which)->requires_grad;
 }
 
-static moth_status lend_script_value(lua_State *L, bridge *self, int origin, moth_value *lent) {
+/* Pushes a box that owns an object, which stands for the value at `origin`. */
+static moth_status push_script_value(lua_State *L, bridge *self, int origin) {
     moth_object **box = push_box(L);
     lua_createtable(L, 1, 0);
     lua_pushvalue(L, origin);
     lua_rawseti(L, -2, 1);
     lua_setfenv(L, -2);
-    MOTH_TRY(moth_object_new(self->context, &SCRIPT_VALUE, NULL, lent));
-    lent->kind = MOTH_KIND_SCRIPT;
-    *box = object_retain(lent->object);
-    note(L, UP_LENT, *box);
-    note(L, UP_PINNED, *box);
-    lua_pop(L, 1);
+    moth_value made;
+    MOTH_TRY(moth_object_new(self->context, &SCRIPT_VALUE, NULL, &made));
+    *box = made.object;
     return MOTH_OK;
 }
 
-static void note_tensor(lua_State *L, moth_tensor *lent) {
+/* Pops the tensor that `lent` was read from. */
+static moth_status note_tensor(lua_State *L, bridge *self, moth_tensor *lent) {
+    if (tensor_on_top(L, self) != lent)
+        return context_fail(self->context, "a tensor on its way to native code " FREED_ADVICE);
     if (lent)
         note(L, UP_LENT, lent);
     if (lent && has_lua_state(lent))
         note(L, UP_PINNED, lent);
     lua_pop(L, 1);
+    return MOTH_OK;
 }
 
-static moth_status note_value(lua_State *L, bridge *self, moth_kind kind, int origin, moth_value *lent) {
-    if (kind == MOTH_KIND_SCRIPT)
-        return lend_script_value(L, self, origin, lent);
-    if (kind == MOTH_KIND_TENSOR) {
+static moth_status note_value(lua_State *L, bridge *self, const moth_value *value, int origin) {
+    if (value->kind == MOTH_KIND_TENSOR) {
         lua_pushvalue(L, origin);
-        note_tensor(L, lent->tensor);
-    } else if (kind == MOTH_KIND_TENSORS) {
-        for (int i = 0; i < lent->count; i++) {
-            lua_rawgeti(L, origin, i + 1);
-            note_tensor(L, lent->tensors[i]);
-        }
-    } else if (kind == MOTH_KIND_GENERATOR) {
+        return note_tensor(L, self, value->tensor);
+    }
+    for (int i = 0; value->kind == MOTH_KIND_TENSORS && i < value->count; i++) {
+        lua_rawgeti(L, origin, i + 1);
+        MOTH_TRY(note_tensor(L, self, value->tensors[i]));
+    }
+    if (value->kind == MOTH_KIND_GENERATOR) {
         lua_pushvalue(L, origin);
-        note(L, UP_LENT, lent->generator);
+        note(L, UP_LENT, value->generator);
         lua_pop(L, 1);
     }
     return MOTH_OK;
 }
 
-/* The references are taken before Lua allocates anything, as a finalizer could free a tensor. */
+/* Does all that may raise, and leaves in `lent` values that own nothing. The boxes come first and stay on the
+ * stack, as making one may run a finalizer that frees a tensor, or the sweep. Making a note runs neither. */
+static moth_status note_values(lua_State *L, bridge *self, int count, const lua_arguments *read,
+                               moth_value *lent) {
+    int box = lua_gettop(L);
+    for (int i = 0; i < count; i++) {
+        lent[i] = read->args.values[i];
+        if (lent[i].kind == MOTH_KIND_SCRIPT)
+            MOTH_TRY(push_script_value(L, self, read->origins[i]));
+    }
+    for (int i = 0; i < count; i++) {
+        MOTH_TRY(note_value(L, self, &lent[i], read->origins[i]));
+        if (lent[i].kind == MOTH_KIND_SCRIPT) {
+            lua_pushvalue(L, ++box);
+            lent[i].object = *(moth_object **)lua_touserdata(L, -1);
+            note(L, UP_LENT, lent[i].object);
+            note(L, UP_PINNED, lent[i].object);
+            lua_pop(L, 1);
+        }
+    }
+    return MOTH_OK;
+}
+
+/* The references are taken last, when no Lua error can pass them by. */
 moth_status lend_values(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
                         moth_value *lent) {
-    const moth_value *values = read->args.values;
-    moth_status status = MOTH_OK;
-    for (int i = 0; i < signature->arg_count; i++) {
-        lent[i] = (moth_value){0};
-        if (status == MOTH_OK && values[i].kind != MOTH_KIND_SCRIPT)
-            status = moth_value_copy(self->context, &values[i], &lent[i]);
+    int top = lua_gettop(L), owned = 0;
+    moth_status status = note_values(L, self, signature->arg_count, read, lent);
+    lua_settop(L, top);
+    while (status == MOTH_OK && owned < signature->arg_count) {
+        status = moth_value_copy(self->context, &lent[owned], &lent[owned]);
+        owned += status == MOTH_OK;
     }
-    for (int i = 0; status == MOTH_OK && i < signature->arg_count; i++)
-        status = note_value(L, self, values[i].kind, read->origins[i], &lent[i]);
-    if (status != MOTH_OK)
-        lend_end(L, self, lent, signature->arg_count);
+    if (status != MOTH_OK) {
+        lend_end(L, self, lent, owned);
+        memset(lent, 0, (size_t)signature->arg_count * sizeof *lent);
+    }
     return status;
 }
 
@@ -198,28 +223,55 @@ moth_status lend_push(lua_State *L, bridge *self, const moth_value *value) {
     }
 }
 
-/* Two references are the handle's, and the one that is about to be released. */
+static bool is_pinned(lua_State *L, void *address) {
+    lua_pushlightuserdata(L, address);
+    lua_rawget(L, UP_PINNED);
+    bool pinned = !lua_isnil(L, -1);
+    lua_pop(L, 1);
+    return pinned;
+}
+
+/* Even storing nil allocates, under a new key. */
+static void unpin(lua_State *L, void *address) {
+    if (!is_pinned(L, address))
+        return;
+    lua_pushnil(L);
+    note(L, UP_PINNED, address);
+    lua_pop(L, 1);
+}
+
+/* pin(address, value) */
+static int pin(lua_State *L) {
+    lua_rawset(L, UP_PINNED);
+    return 0;
+}
+
+/* Two references are the handle's, and the one that is about to be released. If Lua has no memory for a pin,
+ * the tensor may be collected, and is then an error to bring back. */
 static void settle(lua_State *L, const bridge *self, moth_tensor *which) {
     if (!which || !has_lua_state(which))
         return;
+    int top = lua_gettop(L);
     push_noted(L, which);
     if (tensor_on_top(L, self) != which || tensor_of(which)->references <= 2) {
-        lua_pop(L, 1);
-        lua_pushnil(L);
+        unpin(L, which);
+    } else if (is_pinned(L, which)) {
+        note(L, UP_PINNED, which);
+    } else {
+        lua_getfield(L, UP_SHARED, "pin");
+        lua_pushlightuserdata(L, which);
+        lua_pushvalue(L, top + 1);
+        lua_pcall(L, 2, 0, 0);
     }
-    note(L, UP_PINNED, which);
-    lua_pop(L, 1);
+    lua_settop(L, top);
 }
 
 void lend_end(lua_State *L, bridge *self, moth_value *values, int count) {
     for (moth_value *value = values; value < values + count; value++) {
         for (int i = 0; i < value_tensor_count(value); i++)
             settle(L, self, value_tensors(value)[i]);
-        if (value->kind == MOTH_KIND_SCRIPT && value->object->references <= 2) {
-            lua_pushnil(L);
-            note(L, UP_PINNED, value->object);
-            lua_pop(L, 1);
-        }
+        if (value->kind == MOTH_KIND_SCRIPT && value->object->references <= 2)
+            unpin(L, value->object);
         moth_value_release(value);
     }
 }
@@ -235,3 +287,5 @@ void lend_sweep(lua_State *L, bridge *self) {
         }
     }
 }
+
+const luaL_Reg lending_functions[] = {{"pin", pin}, {0}};

@@ -35,6 +35,7 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer) {
 static int close_bridge(lua_State *L) {
     bridge *self = lua_touserdata(L, 1);
     handles_destroy(&self->handles);
+    values_free_all(self);
     moth_context_free(self->context);
     self->context = NULL;
     return 0;
@@ -89,7 +90,7 @@ static void push_ffi_functions(lua_State *L) {
 
 static int open_native(lua_State *L) {
     static const luaL_Reg *const files[] = {
-        call_functions,      definition_functions, device_functions,  dlpack_functions,
+        call_functions,      definition_functions, device_functions,  dlpack_functions,  lending_functions,
 #ifndef BUILD_LEFT_OUT_MODULES
         file_functions,
 #endif

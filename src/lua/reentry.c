@@ -184,6 +184,27 @@ static moth_status push_results(lua_State *L, bridge *self, request *asked) {
     return MOTH_OK;
 }
 
+static moth_status give_list(lua_State *L, bridge *self, request *asked) {
+    lua_createtable(L, asked->count, 0);
+    for (int i = 0; i < asked->count; i++) {
+        moth_value taken = asked->results[i];
+        asked->results[i].kind = MOTH_KIND_NONE;
+        MOTH_TRY(values_push(L, self, &taken));
+        lua_rawseti(L, -2, i + 1);
+    }
+    return MOTH_OK;
+}
+
+moth_status reentry_push_list(lua_State *L, bridge *self, moth_value *results, int count) {
+    if (protect(L, self, &(request){give_list, .results = results, .count = count}, 0, 1) == MOTH_OK)
+        return MOTH_OK;
+    for (int i = 0; i < count; i++) {
+        if (results[i].kind == MOTH_KIND_TENSOR)
+            moth_tensor_release(results[i].tensor);
+    }
+    return MOTH_ERROR; /* the kernel has run, and must not again */
+}
+
 /* A kernel that ran out of memory has been tried again by now, and a handler must not be. */
 moth_status reentry_call(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
                          bool decomposing) {

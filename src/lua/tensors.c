@@ -168,8 +168,16 @@ static int expose(lua_State *L) {
     return 0;
 }
 
-static void note_released(void *flag) {
-    atomic_store((atomic_bool *)flag, true);
+/* A lease is a reference to a storage over memory that Lua keeps alive. If the state closes while native code
+ * still has a tensor over it, that memory goes, so the storage is revoked. */
+static int end_lease(lua_State *L) {
+    storage **lease = lua_touserdata(L, 1), *over = *lease;
+    *lease = NULL;
+    if (over) {
+        over->revoked = true;
+        storage_release(over);
+    }
+    return 0;
 }
 
 /* borrow(pointer_box, byte_strides, shape, dtype, nil) returns the tensor, and a lease for is_released. The
@@ -182,8 +190,10 @@ static int borrow(lua_State *L) {
         lua_rawgeti(L, 2, d + 1);
         byte_strides[d] = (int64_t)lua_tonumber(L, -1);
     }
-    atomic_bool *lease = lua_newuserdata(L, sizeof *lease);
-    atomic_init(lease, false);
+    storage **lease = lua_newuserdata(L, sizeof(storage *));
+    *lease = NULL;
+    bridge_push_finalizer(L, end_lease);
+    lua_setmetatable(L, -2);
     moth_borrow_options options = {lua_istable(L, 2) ? byte_strides : NULL};
     void *data = *(void *const *)lua_topointer(L, 1);
     if (moth_tensor_borrow(self->context, data, like.dtype, like.ndim, like.shape, &options, &made) !=
@@ -191,29 +201,29 @@ static int borrow(lua_State *L) {
         lua_pushstring(L, moth_error(self->context));
         return BRIDGE_FAIL(L, self, "from_pointer: %s", lua_tostring(L, -1));
     }
+    *lease = tensor_of(made)->storage;
+    (*lease)->references++;
     push_made(L, self, made);
-    tensor_of(made)->storage->release = note_released;
-    tensor_of(made)->storage->owner = lease;
     lua_insert(L, -2);
     return 2;
 }
 
+/* is_released(lease) ends the lease if it is. The owner may go while revoked tensors are still about. */
 static int is_released(lua_State *L) {
-    lua_pushboolean(L, atomic_load((atomic_bool *)lua_touserdata(L, 1)));
+    const storage *over = *(storage **)lua_touserdata(L, 1);
+    bool released = !over || over->revoked || over->references == 1;
+    if (released)
+        end_lease(L);
+    lua_pushboolean(L, released);
     return 1;
 }
 
-/* The lease ends here, so that the owner may go while revoked tensors are still about. */
 static int revoke(lua_State *L) {
     bridge *self = bridge_of(L);
     tensor *x = values_check_tensor(L, self, 1, "revoke");
     if (moth_tensor_revoke(self->context, &x->public) != MOTH_OK) {
         lua_pushstring(L, moth_error(self->context));
         return BRIDGE_FAIL(L, self, "revoke: %s", lua_tostring(L, -1));
-    }
-    if (x->storage->release == note_released) {
-        note_released(x->storage->owner);
-        x->storage->release = NULL;
     }
     return 0;
 }

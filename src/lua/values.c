@@ -4,11 +4,12 @@
 #include <stdio.h>
 #include <string.h>
 
-struct list_memory {
-    list_memory *next;
+typedef struct list_memory {
+    struct list_memory *next;
+    const lua_arguments *reader; /* only to compare */
     size_t size;
     int64_t items[];
-};
+} list_memory;
 
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle) {
     if (lua_type(L, index) != LUA_TTABLE || !lua_getmetatable(L, index))
@@ -42,18 +43,31 @@ static void *list_room(bridge *self, lua_arguments *into, int count) {
     list_memory *added = pool_take(self->context->pool, size, (charge){0});
     if (!added)
         return NULL;
-    added->next = into->long_lists;
-    added->size = size;
-    into->long_lists = added;
+    *added = (list_memory){self->long_lists, into, size};
+    self->long_lists = added;
+    into->long_lists++;
     return added->items;
 }
 
+static void free_list(bridge *self, list_memory **link) {
+    list_memory *each = *link;
+    *link = each->next;
+    pool_give(self->context->pool, each, each->size, (charge){0});
+}
+
+/* An earlier reader at the same address has ended, so what it left goes too. */
 void values_free(bridge *self, lua_arguments *read) {
-    while (read->long_lists) {
-        list_memory *each = read->long_lists;
-        read->long_lists = each->next;
-        pool_give(self->context->pool, each, each->size, (charge){0});
+    for (list_memory **link = &self->long_lists; read->long_lists && *link;) {
+        if ((*link)->reader == read)
+            free_list(self, link);
+        else
+            link = &(*link)->next;
     }
+}
+
+void values_free_all(bridge *self) {
+    while (self->long_lists)
+        free_list(self, &self->long_lists);
 }
 
 typedef struct reader {
@@ -222,7 +236,7 @@ moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first
                         lua_arguments *into) {
     const schema *signature = op->schema;
     reader from = {L, self, op, into};
-    into->long_lists = NULL;
+    into->long_lists = 0;
     into->short_lists_used = 0;
     int count = lua_gettop(L) - first + 1;
     while (!boxed && count > 0 && lua_isnil(L, first + count - 1))

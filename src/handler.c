@@ -148,8 +148,10 @@ static moth_status make_distinct(moth_call *call, moth_tensor **result) {
     moth_tensor *own = *result;
     moth_value args[] = {value_of_tensor(own), {MOTH_KIND_INTS, own->ndim, .integers = own->shape}}, made;
     const moth_op *view;
-    if (tensor_of(own)->requires_grad ||
-        (tensor_is_wrapped(tensor_of(own)) && tensor_of(own)->wrapper != running(call)->chosen->key)) {
+    const tensor *inside = tensor_of(own);
+    bool is_handlers = inside->wrapper && inside->wrapper == running(call)->chosen->key &&
+                       inside->held; /* and no script's */
+    if (inside->requires_grad || (tensor_is_wrapped(inside) && !is_handlers)) {
         MOTH_TRY(moth_op_find(call->context, "view", &view));
         MOTH_TRY(moth_op_call(call->context, view, args, 2, &made));
     } else if (!(made.tensor = tensor_alias(call->context->pool, own))) {

@@ -13,7 +13,7 @@
 typedef struct storage {
     atomic_int references;
     bool borrowed, revoked;
-    bool exposed;         /* a script has had a pointer into it */
+    atomic_bool exposed;  /* a script or the host has had a pointer into it */
     atomic_bool left;     /* its first tensor has moved to another storage, and both still exist */
     int64_t version;      /* the number of writes */
     int64_t epoch;        /* the number of writes that autograd has recorded */

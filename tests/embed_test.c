@@ -247,12 +247,12 @@ static void leaks_nothing_wherever_lua_has_no_memory(void **state) {
     assert_int_equal(
         moth_handler_add(context, NULL, &(moth_kernel_options){"host::first", keep_first, &kept}), MOTH_OK);
     run(L, "jit.off() moth.configure({})\n"
-           "local x, held = moth.ones({ 2 }), moth.wrapper({ name = 'held', fallback = function(_, call) "
-           "return call:decompose() end })\n"
+           "local function view(self, call) return self:wrap(self:unwrap(call):forward()) end\n"
+           "local x, held = moth.ones({ 2 }), moth.wrapper({ name = 'held', ops = { view = view } })\n"
            "return function()\n"
            "  local list = { held:wrap(x), (x:topk(1)) }\n"
-           "  for i = 3, 70 do list[i] = list[i % 2 + 1] end\n"
            "  for i = 3, 12 do list[i] = x:view(2) end\n"
+           "  for i = 13, 70 do list[i] = x end\n"
            "  moth.ops.host.first(list, list)\n"
            "end");
     int64_t requests = 0;

@@ -58,6 +58,7 @@ static void ends_its_threads_on_shutdown(void **state) {
 
 /* Pushes a function that fails if a global, or a field of a standard library, has changed. */
 static const char WATCH_GLOBALS[] =
+    "require('table.new') require('table.clear') -- LuaJIT adds these to `table` for whoever asks\n"
     "local function list()\n"
     "  local found = { getmetatable(_G), getmetatable('').__index, package.path, package.cpath, "
     "debug.gethook() }\n"

@@ -3,6 +3,7 @@
  * Each way back is a lua_pcall of `serve`, so no Lua error unwinds a native frame. The error is put aside,
  * native code sees a status and a message, and bridge_raise throws the same error again. */
 #include "../invoke.h"
+#include "../snapshot.h"
 #include "bridge.h"
 
 /* Room on the Lua stack for the values of one call. */
@@ -248,6 +249,13 @@ moth_context *moth_lua_context(lua_State *L) {
     return self && prepare(&self->host) == MOTH_OK ? self->context : NULL;
 }
 
+/* The host may write through the tensor's pointer at any time. */
+static moth_status expose(bridge *self, moth_tensor *which) {
+    MOTH_TRY(snapshot_before_write(self->context, which));
+    tensor_of(which)->storage->exposed = true;
+    return MOTH_OK;
+}
+
 static moth_status take_tensor(lua_State *L, bridge *self, request *asked) {
     parameter type = {"index", "Tensor", TYPE_TENSOR};
     return take(L, self, "moth_lua_to_tensor", (schema){.arg_count = 1, .args = &type}, 1, asked->results);
@@ -263,15 +271,22 @@ moth_status moth_lua_to_tensor(lua_State *L, int index, moth_tensor **found) {
     else
         lua_pushvalue(L, index);
     MOTH_TRY(protect(L, self, &(request){take_tensor, .results = &value}, 1, 0));
-    *found = value.tensor;
-    return MOTH_OK;
+    moth_status status = expose(self, value.tensor);
+    if (status == MOTH_OK)
+        *found = value.tensor;
+    else
+        moth_value_release(&value);
+    return status;
 }
 
 moth_status moth_lua_push_tensor(lua_State *L, moth_tensor *which) {
     bridge *self = find_bridge(L);
     moth_value value = which ? value_of_tensor(which) : (moth_value){0};
-    return self ? protect(L, self, &(request){push_results, .results = &value, .count = 1}, 0, 1)
-                : MOTH_ERROR;
+    if (!self)
+        return MOTH_ERROR;
+    if (which)
+        MOTH_TRY(expose(self, which));
+    return protect(L, self, &(request){push_results, .results = &value, .count = 1}, 0, 1);
 }
 
 const luaL_Reg reentry_functions[] = {{"serve", serve}, {0}};

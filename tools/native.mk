@@ -1,22 +1,6 @@
-# Installing Moth, and the native libraries and programs that the tests and the benchmark build against it.
+# The native libraries and programs that the tests and the benchmark build against Moth.
 
-PREFIX ?= /usr/local
-
-.PHONY: install plugins
-
-# The launcher seeks libmoth_cuda.so beside itself, so it lies with the libraries, and bin has a link to it.
-install: all
-	@install -d $(addprefix $(DESTDIR)$(PREFIX)/,bin include lib/pkgconfig lib/lua/5.1 lib/moth)
-	@install -m 644 src/moth.h $(DESTDIR)$(PREFIX)/include
-	@install $(BUILD)/moth $(BUILD)/libmoth.so $(if $(EMULATE_CUDA),,$(if $(NVCC),$(BUILD)/libmoth_cuda.so)) \
-		$(DESTDIR)$(PREFIX)/lib/moth
-	@ln -sf ../lib/moth/moth $(DESTDIR)$(PREFIX)/bin/moth
-	@ln -sf moth/libmoth.so $(DESTDIR)$(PREFIX)/lib/libmoth.so
-	@ln -sf ../../moth/libmoth.so $(DESTDIR)$(PREFIX)/lib/lua/5.1/moth.so
-	@printf '%s\n' 'prefix=$(PREFIX)' 'Name: Moth' 'Description: A tensor runtime that programs embed' \
-		"Version: $$(sed -n 's/^#define MOTH_VERSION "\(.*\)"/\1/p' src/moth.h)" \
-		'Cflags: -I$${prefix}/include' 'Libs: -L$${prefix}/lib -lmoth' >$(DESTDIR)$(PREFIX)/lib/pkgconfig/moth.pc
-	@echo 'INSTALL $(DESTDIR)$(PREFIX)'
+.PHONY: plugins
 
 INSTALLED = $(abspath $(BUILD))/tests/installed
 PLUGINS := $(basename $(notdir $(wildcard tests/plugins/*)))
@@ -36,7 +20,8 @@ $(BUILD)/tests/plugins/lib%.so: tests/plugins/%.cpp src/moth.h
 	@$(CC) -std=c++11 -Wpedantic -Isrc $(CXX_WARNINGS) $(CFLAGS) -fno-exceptions -shared -fPIC $< -o $@
 
 # A copy of the example is built by its own Makefile, which finds only the installed header.
-$(INSTALLED)/plugin/libparticles.so: $(wildcard examples/plugin/*) $(BUILD)/moth $(BUILD)/moth.so tools/native.mk
+$(INSTALLED)/plugin/libparticles.so: $(wildcard examples/plugin/*) $(BUILD)/moth $(BUILD)/moth.so $(BUILD)/libmoth.a \
+		tools/package.mk $(wildcard tools/package/*)
 	@rm -rf $(INSTALLED)
 	@$(MAKE) --no-print-directory -o all install NVCC= PREFIX=$(INSTALLED) DESTDIR=
 	@cp -r examples/plugin $(@D)

@@ -1,0 +1,134 @@
+--- Moth as others get it: installed outside the checkout by make, from a packed rock, and from a git URL.
+local helpers = require("spec.helpers")
+
+local DATA, IMAGES = "/usr/share/datasets/fashion-mnist/", 2048
+local folder
+
+--- Runs a command in the temporary folder, where nothing of the checkout is on Lua's paths.
+local function sh(command, ...)
+  local output, status = helpers.shell(
+    ("(unset MAKEFLAGS MAKELEVEL CFLAGS LUA_PATH LUA_CPATH; CHECKOUT=$PWD; cd %s && %s)"):format(
+      folder,
+      command:format(...)
+    )
+  )
+  assert.equal(0, status, output)
+  return output
+end
+
+local function write(path, ...)
+  local file = assert(io.open(folder .. "/" .. path, "wb"))
+  file:write(...)
+  file:close()
+end
+
+--- The first images of each part. zlib also reads a file that is not compressed.
+local function shorten_data()
+  for _, part in ipairs({ "train", "t10k" }) do
+    for name, sizes in pairs({ ["-images-idx3-ubyte.gz"] = { 16, 784 }, ["-labels-idx1-ubyte.gz"] = { 8, 1 } }) do
+      local bytes = sh("gzip -dc %s 2>/dev/null | head -c %d", DATA .. part .. name, sizes[1] + IMAGES * sizes[2])
+      write("data/" .. part .. name, bytes:sub(1, 4), string.char(0, 0, IMAGES / 256, 0), bytes:sub(9))
+    end
+  end
+end
+
+local function runs_the_main_job(prefix)
+  local output = sh("%s/bin/moth --mode profile examples/fashion_mnist.lua 1 data", prefix)
+  assert.is_true(tonumber(output:match("test accuracy ([%d.]+)")) > 60, output)
+  assert.matches("\nadam_step_ +" .. 4 * IMAGES / 64, output)
+end
+
+local function serves_luajit(prefix)
+  local luajit = ("LUA_CPATH='%s/lib/lua/5.1/?.so' luajit -e"):format(prefix)
+  assert.equal("6\n", sh([[%s 'print(require("moth").ones({ 2, 3 }):sum():item())']], luajit))
+  assert.equal("true\n", sh([[%s 'print(require("moth.nn") == require("moth").nn)']], luajit))
+  assert.equal("autograd\n", sh([[%s 'print(require("moth.wrappers.autograd").name)']], luajit))
+end
+
+describe("a package", function()
+  setup(function()
+    folder = helpers.shell("mktemp -d"):gsub("\n", "")
+    sh('mkdir data examples && cp "$CHECKOUT"/examples/*.lua examples && cp -r "$CHECKOUT"/examples/engine .')
+    shorten_data()
+  end)
+  teardown(function() helpers.shell("rm -rf " .. folder) end)
+
+  describe("from make install", function()
+    local function make(words) sh('make -C "$CHECKOUT" -o all NVCC= BUILD=%s %s', helpers.build, words) end
+
+    setup(function()
+      make(("install DESTDIR=%s/staged PREFIX=%s/usr"):format(folder, folder))
+      sh("mv staged%s/usr usr", folder)
+    end)
+
+    it("runs the main job", function() runs_the_main_job("usr") end)
+    it("serves plain luajit", function() serves_luajit("usr") end)
+
+    it("exports only moth_* and luaopen_*, and links only the C library", function()
+      for _, words in ipairs({ "-D usr/lib/libmoth.so", "usr/lib/libmoth.a" }) do
+        local symbols = sh("nm --defined-only --extern-only --format=just-symbols %s", words)
+        assert.matches("\nmoth_open\n", symbols)
+        assert.equal("", (symbols:gsub("%f[%S]moth_%S*\n", ""):gsub("%f[%S]luaopen_moth%S*\n", "")))
+      end
+      for library in sh("objdump -p usr/lib/libmoth.so"):gmatch("NEEDED +(%S+)") do
+        assert(library:find("^lib[cm]%.") or library:find("^libmvec%.") or library:find("^ld%-"), library)
+      end
+    end)
+
+    it(
+      "builds the engine by pkg-config",
+      function()
+        sh("PKG_CONFIG_PATH=$PWD/usr/lib/pkgconfig make -C engine CFLAGS= && engine/engine engine/step.lua 2 2 2")
+      end
+    )
+
+    it("builds hosts in C++ by CMake, shared and with all linked statically", function()
+      sh('cmake -S "$CHECKOUT"/tests/host -B cmake -DCMAKE_PREFIX_PATH=$PWD/usr && cmake --build cmake')
+      assert.equal("3 6 9\n", sh("cmake/shared"))
+      assert.equal("3 6 9\n", sh("cmake/static"))
+      assert.not_matches("moth", sh("objdump -p cmake/static | grep NEEDED"))
+    end)
+
+    it("builds the manual's program", function()
+      local page = assert(io.open("docs/embedding.md"))
+      write("manual.c", page:read("*a"):match("```c\n(#include.-)```"))
+      page:close()
+      local flags = "$(PKG_CONFIG_PATH=usr/lib/pkgconfig pkg-config --cflags --libs moth luajit)"
+      assert.equal("2 4 6\n", sh("cc -Wall -Werror manual.c %s && LD_LIBRARY_PATH=usr/lib ./a.out", flags))
+    end)
+
+    it("is all removed by make uninstall, which leaves what others have", function()
+      local place = ([["DESTDIR=%s/two words" PREFIX=/opt]]):format(folder)
+      make("install " .. place)
+      write("two words/opt/lib/other.so", "")
+      make("uninstall " .. place)
+      assert.equal("two words/opt/lib/other.so\n", sh("find 'two words' ! -type d"))
+    end)
+  end)
+
+  describe("from LuaRocks", function()
+    --- These builds test the packaging, so they do not optimise, and the second takes the first one's objects.
+    local function install(tree, what)
+      local cheap = "MAKEFLAGS='CFLAGS=-O0 LTO= SIMD=portable' CCACHE_DIR=$PWD/ccache CCACHE_NOHASHDIR=1"
+      sh("%s luarocks --lua-version 5.1 --tree %s install %s CC='ccache cc'", cheap, tree, what)
+    end
+
+    setup(function()
+      sh('mkdir repository && tar -C "$CHECKOUT" --exclude=./build --exclude=./.git -c . | tar -C repository -x')
+      sh("cd repository && git init -q && git add . && git -c user.name=x -c user.email=x commit -qm x && make rock")
+    end)
+
+    it("runs the main job, from a git URL", function()
+      install("cloned", "repository/build/moth-dev-1.rockspec")
+      runs_the_main_job("cloned")
+      serves_luajit("cloned")
+    end)
+
+    it("runs the main job, from a packed rock", function()
+      sh("mv repository/build/moth-dev-1.src.rock . && rm -rf repository")
+      install("unpacked", "moth-dev-1.src.rock")
+      runs_the_main_job("unpacked")
+      serves_luajit("unpacked")
+    end)
+  end)
+end)

@@ -1,0 +1,15 @@
+# find_package(Moth) gives the targets Moth::moth and Moth::moth_static. A host of Lua links LuaJIT itself.
+if(NOT TARGET Moth::moth)
+  get_filename_component(_moth_prefix "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
+  add_library(Moth::moth SHARED IMPORTED)
+  set_target_properties(Moth::moth PROPERTIES
+    IMPORTED_LOCATION "${_moth_prefix}/lib/libmoth.so"
+    IMPORTED_SONAME libmoth.so
+    INTERFACE_INCLUDE_DIRECTORIES "${_moth_prefix}/include")
+  add_library(Moth::moth_static STATIC IMPORTED)
+  set_target_properties(Moth::moth_static PROPERTIES
+    IMPORTED_LOCATION "${_moth_prefix}/lib/libmoth.a"
+    INTERFACE_INCLUDE_DIRECTORIES "${_moth_prefix}/include"
+    INTERFACE_LINK_LIBRARIES "-pthread;m;${CMAKE_DL_LIBS}")
+  unset(_moth_prefix)
+endif()

@@ -8,7 +8,8 @@ root=$(realpath -m "$2")
 shift 2
 
 # The cross compiler brings the C library. These are unpacked, not installed, so the system gets no second architecture.
-packages='libcmocka0 libcmocka-dev libluajit-5.1-2 libluajit-5.1-dev libopenblas0-openmp libgfortran5 libgomp1'
+# OpenBLAS is its pthread build, so that the tests also meet the one that would start threads.
+packages='libcmocka0 libcmocka-dev libluajit-5.1-2 libluajit-5.1-dev libopenblas0-pthread libgfortran5'
 libraries=$root/usr/lib/aarch64-linux-gnu
 
 apt_for_arm() {
@@ -29,6 +30,6 @@ fetch)
     rm -r "$root/apt"
     echo "$packages" >"$root/.packages"
     ;;
-run) exec qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$libraries:$libraries/openblas-openmp" "$@" ;;
+run) exec qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$libraries:$libraries/openblas-pthread" "$@" ;;
 *) echo "arm.sh: there is no task '$task'" >&2 && exit 2 ;;
 esac

@@ -14,6 +14,7 @@ local REFUSALS = {
   "was changed through another view",
   "needs a tensor that has been changed in place",
   "cannot write",
+  "a gradient would be lost",
   "backward: it cannot run",
 }
 

@@ -4,9 +4,12 @@ local errors = require("moth.internal.errors")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
 
+local transform = require("moth.internal.call").transform
 local deep_version, is_freed = tensor.deep_version, tensor.is_freed
 
 local chain = {}
+
+local NO_EDGES = {}
 
 --- Stands in for a saved tensor that has changed. A rule may ask for its shape, and fails if it uses its values.
 local Changed = moth.wrapper({
@@ -19,16 +22,20 @@ local Changed = moth.wrapper({
   end,
 })
 
+---@param t moth.Tensor
+---@param node moth.Node
+---@return moth.Tensor
+local function checked(t, node)
+  local version = node.versions[t]
+  if not version or version == deep_version(t) then return t end
+  local user = ("%s: %s"):format(node.who, node.name)
+  return Changed:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }, { user = user })
+end
+
 ---@param node moth.Node
 ---@return moth.Call args
 ---@return any out
 local function saved(node)
-  local function checked(t)
-    local version = node.versions[t]
-    if not version or version == deep_version(t) then return t end
-    local user = ("%s: %s"):format(node.who, node.name)
-    return Changed:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }, { user = user })
-  end
   local changed = false
   for t, version in entries(node.versions) do
     if is_freed(t) then
@@ -36,9 +43,13 @@ local function saved(node)
     end
     changed = changed or deep_version(t) ~= version
   end
-  if changed then return moth.map(assert(node.call), checked), moth.map(node.result, checked) end
+  if changed then return transform(node.call, checked, node), transform(node.result, checked, node) end
   return assert(node.call), node.result
 end
+
+---@param t moth.Tensor
+---@param by_output table<moth.Tensor, moth.Tensor>
+local function looked_up(t, by_output) return by_output[t] or false end
 
 --- The gradients of a node's outputs, arranged like its result. An output that was not used has zeros.
 ---@param node moth.Node
@@ -50,7 +61,7 @@ local function arranged(node, gradients)
   for i, t in ipairs(node.outputs) do
     by_output[t] = gradients[i] or moth.zeros_like(t)
   end
-  return moth.map(node.result, function(t) return by_output[t] or false end)
+  return (transform(node.result, looked_up, by_output))
 end
 
 ---@param node moth.Node
@@ -67,7 +78,7 @@ end
 ---@param arg_name string
 ---@return moth.Tensor
 local function fitted(gradient, input, node, arg_name)
-  if gradient:layout() ~= "strided" then gradient = gradient:to_dense() end
+  if not gradient:is_contiguous() and gradient:layout() ~= "strided" then gradient = gradient:to_dense() end
   local ndim, summed = input:ndim(), nil
   local added = gradient:ndim() - ndim
   for dim = 1, math.max(gradient:ndim(), ndim) do
@@ -175,7 +186,7 @@ local function count_users(roots)
         node.name
       )
     end
-    for _, edge in ipairs(node.edges or {}) do
+    for _, edge in ipairs(node.edges or NO_EDGES) do
       if not users[edge.node] then pending[#pending + 1] = edge.node end
       users[edge.node] = (users[edge.node] or 0) + 1
     end
@@ -196,7 +207,7 @@ function chain.pull(roots, gradients)
     local node = table.remove(ready)
     visited[#visited + 1] = node
     if node.edges then propagate(node, gradients) end
-    for _, edge in ipairs(node.edges or {}) do
+    for _, edge in ipairs(node.edges or NO_EDGES) do
       users[edge.node] = users[edge.node] - 1
       if users[edge.node] == 0 then ready[#ready + 1] = edge.node end
     end

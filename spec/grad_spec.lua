@@ -88,9 +88,11 @@ describe("grad", function()
     )
     close(
       { 3, 1 },
-      { jvp(function(x)
-        return x * select(2, jvp(function(y) return x + y end, x, T(1)))
-      end, T(3), T(1)) }
+      {
+        jvp(function(x)
+          return x * select(2, jvp(function(y) return x + y end, x, T(1)))
+        end, T(3), T(1)),
+      }
     )
   end)
 
@@ -277,6 +279,32 @@ for name, way in pairs(WAYS) do
     end)
   end)
 end
+
+describe("the levels", function()
+  it("go through sparse tensors", function()
+    local sparse, ones = T({ { 1, 0 }, { 0, 2 } }):to_sparse(), moth.ones({ 2, 2 })
+    close({ { 1, 1 }, { 2, 2 } }, grad(function(x) return sparse:matmul(x):sum() end)(ones))
+    close({ { 1, 0 }, { 0, 2 } }, select(2, jvp(function(x) return x * sparse end, ones, ones)))
+    close({ { 2, 0 }, { 0, 8 } }, select(2, jvp(function(x) return x * x end, sparse, sparse)))
+  end)
+
+  it("under no_grad serve what runs later, and record nothing outside", function()
+    local lazy, weight = require("moth.wrappers.lazy"), T(2):requires_grad_()
+    local gradient, side = no_grad(grad(function(x) return lazy:wrap(x) * x * weight, weight * 2 end), T(3))
+    assert.same({ 12, false, false }, { gradient:item(), gradient:requires_grad(), side:requires_grad() })
+  end)
+
+  it("keep running statistics, and do not differentiate by them", function()
+    local norm, x = nn.BatchNorm1d(1), T({ { 1 }, { 3 } })
+    local function f(given) return nn.functional_call(norm, given, x):sum() end
+    close({ { bias = { 2 } }, { 0.2 } }, { grad(f)({ bias = T({ 0 }) }), norm.running_mean })
+    raises(function() grad(f)({ running_mean = T({ 0 }) }) end, "batch_norm", "leave those out")
+  end)
+
+  it("print their tensors", function()
+    assert.equal("grad(tensor(2.))", select(2, grad(function(x) return x, tostring(x) end)(T(2))))
+  end)
+end)
 
 describe("a wrapper with with_inner", function()
   it("stays outside a level", function()

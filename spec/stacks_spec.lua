@@ -15,7 +15,8 @@ local REFUSALS = {
   "needs a tensor that has been changed in place",
   "cannot write",
   "a gradient would be lost",
-  "backward: it cannot run",
+  ": it cannot run",
+  "a graph cannot stand for the function",
 }
 
 local names = {}
@@ -46,8 +47,9 @@ local function try(seed, story)
   for count = 1, height do
     local is_level = levels < 3 and reference.integer(1, 2) == 1
     local name = reference.pick(is_level and { "vmap", "grad", "jvp" } or names)
-    if count == height and reference.integer(1, 3) == 1 then name = "backward" end
-    if name == "backward" and story.has_backward then name = "scope" end
+    if count == height then name = reference.pick({ name, name, name, "backward", "backward", "no_grad" }) end
+    local clashes = (name == "backward" or name == "no_grad") and story.has_backward
+    if clashes or name == "no_grad" and count < height then name = "scope" end
     story.has_backward = story.has_backward or name == "backward"
     levels = levels + (is_level and 1 or 0)
     story[#story + 1] = name

@@ -1,6 +1,7 @@
 --- The layers of a stack. Each takes a function of two tensors, with arguments and a result that suit it. It gives the
 --- function under the layer, arguments for that, and what must come out, which it works out without the layer.
 local helpers = require("spec.helpers")
+local lazy = require("moth.wrappers.lazy")
 local moth = require("moth")
 local named = require("moth.wrappers.named")
 local nested = require("moth.wrappers.nested")
@@ -54,9 +55,8 @@ layers.grad = reverse(function(f, at) return moth.grad(f)(at) end)
 --- A level above it must refuse. Another `backward` would take its result for a constant, so a stack has one.
 layers.backward = reverse(function(f, at)
   local leaf = at:clone():requires_grad_()
-  local loss = f(leaf)
-  if loss:requires_grad() then loss:backward() end
-  return leaf.grad or at:zeros_like()
+  moth.add(f(leaf), leaf:sum()):backward() -- the function may not depend on it
+  return leaf.grad - 1
 end)
 
 --- The tangent depends on the arguments, so that the layers above act on it too.
@@ -107,6 +107,22 @@ neutral("budget", function(f)
   end
 end)
 
+neutral("trace", function(f, args)
+  local graph = moth.trace(f, random_like(args[1]), random_like(args[2]))
+  return function(x, c) return graph(x, c) end
+end)
+
+--- It changes no result as long as nothing above it differentiates, and no `backward` is below it.
+neutral("no_grad", function(f)
+  return function(x, c) return moth.no_grad(f, x, c) end
+end)
+
+neutral("compile", function(f) return moth.compile(f) end)
+
+neutral("all_lazy", function(f)
+  return function(x, c) return moth.with(lazy, f, x, c) end
+end)
+
 --- Wraps one argument. `open` takes the wrapper off a result that has it; `leave` says that it may stay on.
 local function wrapping(name, wrap, open, leave)
   neutral(name, function(f)
@@ -132,6 +148,8 @@ local Halves = moth.wrapper({
 })
 
 wrapping("holder", function(t) return Halves:wrap(t * 0.25, { other = t * 0.75 }) end, moth.clone)
+
+wrapping("lazy", function(t) return lazy:wrap(t) end, function(t) return lazy:is(t) and t:eval() or t end, true)
 
 wrapping("named", function(t) return named:wrap(t) end, function(t) return named:unwrap(t) end, true)
 

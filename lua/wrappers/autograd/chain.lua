@@ -71,6 +71,11 @@ local function blame_rule(node, arg_name, fault, ...)
   errors.raise("%s: the rule of %s for '%s' %s", node.who, node.name, arg_name, fault:format(...))
 end
 
+--- A rule that is given a sparse tensor may return one.
+---@param t moth.Tensor
+---@return moth.Tensor
+function chain.strided(t) return (t:is_contiguous() or t:layout() == "strided") and t or t:to_dense() end
+
 --- Undoes broadcasting and promotion.
 ---@param gradient moth.Tensor
 ---@param input moth.Tensor
@@ -78,7 +83,7 @@ end
 ---@param arg_name string
 ---@return moth.Tensor
 local function fitted(gradient, input, node, arg_name)
-  if not gradient:is_contiguous() and gradient:layout() ~= "strided" then gradient = gradient:to_dense() end
+  gradient = chain.strided(gradient)
   local ndim, summed = input:ndim(), nil
   local added = gradient:ndim() - ndim
   for dim = 1, math.max(gradient:ndim(), ndim) do

@@ -53,10 +53,6 @@ local function attach(node, written)
   nodes.seal(node)
 end
 
----@param t moth.Tensor
----@return moth.Node?
-local function history_of(t) return rawget(t, "_node") end
-
 ---@param call moth.Call
 ---@param node moth.Node
 ---@param outdated integer? the position of such an argument
@@ -71,7 +67,7 @@ local function record_write(call, node, outdated)
     end
   end
   if outdated and targets[1] then call:error("'%s' %s", call.op.args[outdated].name, OUTDATED) end
-  nodes.run_write(node, targets, history_of)
+  nodes.run_write(node, targets)
   attach(node, true)
   return node.result
 end
@@ -134,10 +130,9 @@ end
 local function seen(t, who)
   while tensor.is(t, "above_autograd", who) do
     local layer, inner = t._layer, rawget(t, "inner")
-    if who == "backward" and layer.kind == "level" then
-      if layer.key.differentiates or not inner or inner:ndim() ~= t:ndim() then
-        errors.raise("backward: it cannot run on a tensor of '%s'; use moth.grad here, or call it outside", layer.name)
-      end
+    local hides_examples = who == "backward" and inner and inner:ndim() ~= t:ndim()
+    if layer.kind == "level" and who ~= "grad" and (layer.key.differentiates or hides_examples) then
+      errors.raise("%s: it cannot run on a tensor of '%s'; use moth.grad here, or call it outside", who, layer.name)
     end
     t = inner or errors.raise("%s: this '%s' tensor has no inner one to act on", who, layer.name)
   end

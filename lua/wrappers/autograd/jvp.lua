@@ -11,10 +11,11 @@ local variables = require("moth.wrappers.autograd.variables")
 ---@return moth.Tensor
 local function tangent_of(edge) return edge.node.tangents[edge.output] end
 
+--- Like a gradient, a tangent is always strided.
 ---@param t moth.Tensor
 ---@param like moth.Tensor
 ---@return moth.Tensor
-local function widened(t, like) return t:to(like:device(), like:dtype()):expand(like:shape()) end
+local function widened(t, like) return chain.strided(t):to(like:device(), like:dtype()):expand(like:shape()) end
 
 --- The Jacobians of a pointwise op are diagonal, so each rule is its own transpose.
 ---@param node moth.Node
@@ -96,7 +97,7 @@ local function paired(key, primal, tangent, path)
     if nodes.describe(tangent) ~= nodes.describe(t) then
       errors.raise("jvp: the tangent of %s must be %s, got %s", path, nodes.describe(t), nodes.describe(tangent))
     end
-    return level.borrow(t, key, { tangents = { tangent:clone() } })
+    return level.borrow(t, key, { tangents = { chain.strided(tangent):clone() } })
   end)
 end
 

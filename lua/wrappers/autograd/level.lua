@@ -5,15 +5,15 @@
 --   _origin    the node that it came from, unless it is a constant, and `_index`, which of that node's outputs it is
 --   _version   of its elements, when that was last right
 --   _borrowed  true if its elements are the caller's, which a write would change without a record
+local autograd = require("moth.wrappers.autograd")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
-local layers = require("moth.internal.layers")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local tensor = require("moth.internal.tensor")
 
 local transform = require("moth.internal.call").transform
-local deep_version, height, rawget, rawset = tensor.deep_version, foreign.height, rawget, rawset
+local deep_version, rawget, rawset = tensor.deep_version, rawget, rawset
 
 ---@class moth.Level: moth.Wrapper
 ---@field differentiates fun(node: moth.Node): moth.Node gives what the outputs of a recorded op keep of it
@@ -24,14 +24,6 @@ local level = {}
 
 local OUTDATED = "was changed through another view of its storage, and %s does not follow such a write; "
   .. "build the tensor with cat, stack, where or index_put instead"
-
---- Whether a `no_grad` has been entered inside the level. Both blocks exclude their keys.
----@param key moth.Level
----@return boolean
-local function is_stopped(key)
-  local stop = height(layers.autograd.native)
-  return stop < 0 and stop < height(getmetatable(key).native)
-end
 
 ---@param t moth.Tensor of a level
 ---@param origin moth.Node?
@@ -138,12 +130,14 @@ local function run_write(key, call, node)
         key.name
       )
     end
-    if key:is(t) and rawget(t, "_borrowed") then
+    if key:is(t) and only_keeps_statistics and rawget(t, "_origin") then
+      call:error("it has no derivative for a tensor that it may write, such as a running statistic; leave those out")
+    elseif key:is(t) and rawget(t, "_borrowed") and not only_keeps_statistics then
       call:error("cannot write to a tensor that '%s' was given, or to a view of one; clone it first", key.name)
     end
   end
   key.has_written = key.has_written or node.edges[1] ~= nil
-  nodes.run_write(node, targets, function(t) return written[t] and rawget(written[t], "_origin") end)
+  nodes.run_write(node, targets)
   return written
 end
 
@@ -189,7 +183,7 @@ end
 ---@return any
 local function answer(key, call)
   local tags, rules = call.op.tags, nodes.rules_of(getmetatable(call).id)
-  local stopped = is_stopped(key)
+  local stopped = not moth.is_grad_enabled()
   if key.is_linear and (stopped or tags.data_dependent or rules == false) and not tags.factory then
     errors.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
   end
@@ -239,8 +233,14 @@ local function opened(t, key) return (level.inside(t, level.open, key)) end
 ---@return { n: integer, [integer]: any }
 function level.open_all(key, ...) return transform({ n = select("#", ...), ... }, opened, key) end
 
-local METHODS = { requires_grad = function(t) return rawget(t, "_origin") ~= nil or t.inner:requires_grad() end }
+local METHODS = {
+  requires_grad = function(t) return rawget(t, "_origin") ~= nil or t.inner:requires_grad() end,
+  __tostring = function(t) return ("%s(%s)"):format(t._layer.name, tostring(t.inner)) end,
+}
 local OPS = { copy_ = copy }
+
+--- A level works under a `no_grad` around it. Gradients are on for its function, and this turns them off again below it.
+local Shield = moth.mode({ name = "no_grad", fallback = function(_, call) return moth.no_grad(call.forward, call) end })
 
 --- Calls `fn(key, ...)` inside a new level. The key is excluded, so that it gets only the calls with its tensors.
 ---@param name string
@@ -250,7 +250,8 @@ local OPS = { copy_ = copy }
 function level.run(name, differentiates, fn, ...)
   local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = answer, methods = METHODS })
   key.differentiates = differentiates
-  return moth.with(key, moth.without, key, fn, key, ...)
+  if moth.is_grad_enabled() then return moth.with(key, moth.without, key, fn, key, ...) end
+  return moth.with(Shield, moth.with, autograd, moth.with, key, moth.without, key, fn, key, ...)
 end
 
 return level

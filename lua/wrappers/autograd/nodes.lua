@@ -118,12 +118,11 @@ end
 local function as_before(t, before) return before[t] or t end
 
 --- Runs a node's call, which writes `targets`. The rules are given the values from before the write. A tensor that is
---- written but not returned takes no part in a derivative; without one, or if it `has_history`, it becomes an output
+--- written but not returned takes no part in a derivative; without one, or if it requires grad, it becomes an output
 --- that has no rules, so that a gradient through it is an error.
 ---@param node moth.Node
 ---@param targets moth.Tensor[]
----@param has_history fun(t: moth.Tensor): any
-function nodes.run_write(node, targets, has_history)
+function nodes.run_write(node, targets)
   local call, before, returned = assert(node.call), {}, {}
   for _, t in ipairs(node.rules and targets or before) do
     before[t] = t:clone()
@@ -135,7 +134,7 @@ function nodes.run_write(node, targets, has_history)
     returned[t] = true
   end
   for _, t in ipairs(targets) do
-    if not returned[t] and (not node.rules or has_history(t)) then
+    if not returned[t] and (not node.rules or rawget(t, "_node")) then
       table.insert(node.outputs, t)
       node.rules = nil
     end

@@ -63,7 +63,7 @@ local function read(t, subject)
   local ok, values = pcall(source.totable, source)
   if not ok and not (is_own and t.inner) then error(values, 0) end
   if not ok then values = t.inner:totable() end
-  return { dtype = t:dtype(), shape = "{" .. table.concat(t:shape(), ", ") .. "}", values = values }
+  return { dtype = source:dtype(), shape = "{" .. table.concat(source:shape(), ", ") .. "}", values = values }
 end
 
 --- A case's results, and its arguments afterwards.

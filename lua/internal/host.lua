@@ -114,11 +114,7 @@ function tensor.methods.data(t)
     if t:layout() == "strided" then errors.raise("data: a tensor on %s has no elements here", t:device()) end
     errors.raise("data: a %s tensor has no strided elements; convert with :to_dense()", t:layout())
   end
-  if next(tensor.watchers) then
-    for watcher in entries(tensor.watchers) do
-      watcher:check_data()
-    end
-  end
+  tensor.notify("on_data", t)
   if not tensor.is(t, "exposed", "data") then foreign.expose(t) end
   return ffi.cast(C_TYPES[t:dtype()] .. " *", foreign.data(foreign.state, t._handle))
 end

@@ -35,9 +35,10 @@ local tensor = {
   --- Fields that are computed, such as `grad`.
   ---@type table<string, { get: (fun(t: moth.Tensor): any), set: fun(t: moth.Tensor, value: any) }>
   properties = {},
-  --- The traces that are being recorded, which must know of what reaches a tensor's elements without an op.
+  --- The traces that are being recorded, which must know what is done to a tensor without an op.
   ---@type table<moth.Recorder, true>
   watchers = setmetatable({}, { __mode = "k" }),
+  is_watched = false, -- false only if there is none; compiled code tests this for nothing
 }
 
 -- As in src/lua/tensors.c.
@@ -92,16 +93,23 @@ function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 ---@return boolean
 function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]) ~= 0 end
 
+---@param event "on_alias"|"on_data"|"on_grad"
+---@param t moth.Tensor
+---@param detail any
+function tensor.notify(event, t, detail)
+  if not tensor.is_watched then return end
+  tensor.is_watched = next(tensor.watchers) ~= nil
+  for watcher in entries(tensor.watchers) do
+    watcher[event](watcher, t, detail)
+  end
+end
+
 --- Another tensor over the same elements, with the same wrapper and fields, that autograd knows nothing of.
 ---@param t moth.Tensor
 ---@return moth.Tensor
 function tensor.alias(t)
   local alias = foreign.alias(t)
-  if next(tensor.watchers) then
-    for watcher in entries(tensor.watchers) do
-      watcher:note_alias(t, alias)
-    end
-  end
+  tensor.notify("on_alias", t, alias)
   if rawget(t, "_layer") then
     for name, value in entries(t) do
       if name == "_layer" or not tensor.is_reserved(name) then rawset(alias, name, value) end

@@ -2,10 +2,12 @@
 local entries = require("moth.internal.entries")
 local Graph = require("moth.internal.graph.graph")
 local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
 local form = require("moth.internal.graph.form")
 local moth = require("moth")
 local nesting = require("moth.internal.graph.nesting")
 local new_recorder = require("moth.internal.graph.recorder")
+local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
@@ -66,6 +68,19 @@ local function assign_back(tables, restore)
   return assigned
 end
 
+--- Gives the caller's tensor the history, or the gradient, that the function gave its stand-in.
+---@param stand_in moth.Tensor
+---@param example moth.Tensor
+local function hand_back_history(stand_in, example)
+  local node = rawget(stand_in, "_node")
+  for _, field in ipairs({ "_node", "_output", "_grad" }) do
+    rawset(example, field, rawget(stand_in, field))
+  end
+  node.leaf = node.leaf and example
+  foreign.mark_grad(example, true, false)
+  scope.note_holder(example)
+end
+
 ---@param recorder moth.Recorder
 ---@param result any
 ---@return any output
@@ -105,6 +120,12 @@ return function(who, fn, given)
   local outcome = nesting.pack(pcall(moth.with, recorder.mode, fn, unpack(passed, 1, passed.n)))
   local fault = recorder.stopped and "it uses gradients or wrappers" or nil
   recorder:stop()
+  for i, example in ipairs(who == "compile" and examples or {}) do
+    if type(example) ~= "number" and rawget(stand_ins[i], "_node") ~= nil and not rawget(example, "_node") then
+      hand_back_history(stand_ins[i], example)
+      fault = "it uses gradients"
+    end
+  end
   if assign_back(tables, restore) then fault = "it assigned to a table that it was given; return the value instead" end
   if not outcome[1] then error(outcome[2], 0) end
 
@@ -116,8 +137,7 @@ return function(who, fn, given)
     outputs[i], fault = output, fault or wrong
   end
   for i = 1, returned.n do
-    local has_history = moth.is_tensor(returned[i]) and returned[i]:requires_grad() and fault
-    if not has_history then returned[i] = restore(returned[i]) end
+    returned[i] = restore(returned[i])
   end
   if fault then return returned, nil, fault end
   return returned,

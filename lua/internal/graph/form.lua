@@ -1,5 +1,6 @@
 --- The parts of a graph: values, and the nodes that compute them.
 local entries = require("moth.internal.entries")
+local moth = require("moth")
 local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
 
@@ -25,14 +26,14 @@ local Value = {}
 
 local form = {
   --- What a plain function can do with numbers. A node with one of these ops and a number as its result does that.
-  ---@type table<string, fun(a: number, b: number): number>
+  ---@type table<string, fun(a: any, b: any): any>
   arithmetic = {
     add = function(a, b) return a + b end,
     sub = function(a, b) return a - b end,
     mul = function(a, b) return a * b end,
     div = function(a, b) return a / b end,
     pow = function(a, b) return a ^ b end,
-    remainder = function(a, b) return a % b end,
+    floor = function(a) return moth.is_tensor(a) and moth.floor(a) or math.floor(a) end,
     neg = function(a) return -a end,
   },
 }

@@ -7,6 +7,12 @@ local replay = require("moth.internal.graph.replay")
 
 jit.off(true, true)
 
+--- A run adds a computed `gradient` to the `.grad` of `leaf`. A constant one must still be its `.grad`.
+---@class moth.GraphGradient
+---@field leaf moth.GraphValue
+---@field gradient moth.GraphValue
+---@field replaces boolean? the function had set that `.grad` itself, so it is not added to
+
 --- It never changes. `rewrite` makes another.
 ---@class moth.Graph
 ---@field inputs moth.GraphValue[]
@@ -14,8 +20,8 @@ jit.off(true, true)
 ---@field outputs any[] values, or numbers, booleans and strings
 ---@field arguments moth.Nesting[] where the inputs are among a call's arguments
 ---@field results moth.Nesting[] and the outputs among its results
----@field gradients { leaf: moth.GraphValue, gradient: moth.GraphValue }[] what a run stores as `.grad`
----@field no_grad boolean? it was traced under `no_grad`, where an inner one leaves no mark
+---@field gradients moth.GraphGradient[]
+---@field no_grad boolean? it is not known which of its nodes must have no gradient
 ---@field _program userdata|false?
 ---@overload fun(...: any): ...: any
 local methods = {}

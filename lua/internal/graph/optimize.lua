@@ -91,7 +91,7 @@ local function without_repeats(nodes, regions)
       can_serve = can_serve and not regions.written[of[value]]
       can_go = can_go and not regions.returned[of[value]]
     end
-    local key = can_serve and node.op.schema .. key_of(node.args, number_of)
+    local key = can_serve and node.op.schema .. tostring(node.no_grad or false) .. key_of(node.args, number_of)
     local earlier = seen[key]
     if can_serve and node.op.name == "clone" and node.args[1].is_literal then earlier = node.args end
     if earlier and can_go then

@@ -13,7 +13,7 @@ local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
 
-local GUARD = "trace (reads)"
+local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 
 ---@class moth.Recorder
 ---@field who string
@@ -21,6 +21,8 @@ local GUARD = "trace (reads)"
 ---@field low moth.Wrapper its tensors stand for numbers
 ---@field nodes moth.GraphNode[]
 ---@field values table<moth.Tensor, moth.GraphValue>
+---@field assigned table<moth.Tensor, boolean> whether the script has set their `.grad`
+---@field probe moth.Tensor
 ---@field gives_up boolean? instead of recording gradients and wrappers
 ---@field stopped boolean? nothing more is recorded or refused
 ---@field grad_enabled boolean when it was made
@@ -53,7 +55,7 @@ function Recorder:refuse(name)
 end
 
 --- Raises if `data()` is being called by the traced script, rather than by a kernel or an enclosing mode.
-function Recorder:check_data()
+function Recorder:on_data()
   local mine = self.mode.name
   for _, layer in ipairs(self.stopped and {} or moth.explain("totable", self.probe)) do
     if layer.key == GUARD then return end
@@ -63,7 +65,14 @@ end
 
 ---@param t moth.Tensor
 ---@param alias moth.Tensor
-function Recorder:note_alias(t, alias) self.values[alias] = self.values[t] end
+function Recorder:on_alias(t, alias) self.values[alias] = self.values[t] end
+
+---@param t moth.Tensor whose `.grad` is being used
+---@param is_assignment boolean?
+function Recorder:on_grad(t, is_assignment)
+  if self.gives_up then self:stop() end
+  self.assigned[t] = self.assigned[t] or is_assignment
+end
 
 --- A tensor that no recorded op has made is a constant.
 ---@param t moth.Tensor
@@ -95,15 +104,16 @@ end
 ---@param call moth.Call
 ---@return moth.Tensor?
 function Recorder:calculate(call)
-  local operate, operands = call.op.overload == "" and form.arithmetic[call.op.name], {}
-  if not operate or (call[3] or 1) ~= 1 then return nil end
+  local name, operands = call.op.overload == "" and call.op.name, {}
+  if not (form.arithmetic[name] or name == "remainder") or (call[3] or 1) ~= 1 then return nil end
   for i = 1, math.min(call.n, 2) do
     operands[i] = self.low:is(call[i]) and call[i].number or call[i]
     if type(operands[i]) ~= "number" then return nil end
   end
+  if name == "remainder" then return call[1] - moth.floor(call[1] / call[2]) * call[2] end -- Lua's own definition
   local node = self:add_node(call)
   node.results = { form.value({ number = true, node = node }) }
-  return self:number(operate(operands[1], operands[2]), node.results[1])
+  return self:number(form.arithmetic[name](operands[1], operands[2]), node.results[1])
 end
 
 --- Whether a call has tensors, and none of floats, so that it matters whether a number beside them is whole.
@@ -229,13 +239,13 @@ function Recorder:stop()
   tensor.watchers[self] = nil
 end
 
---- The values of the inputs and constants that a backward pass has given a new `.grad`, each with that.
----@return { leaf: moth.GraphValue, gradient: moth.GraphValue }[]
+--- The inputs and constants whose `.grad` the nodes have made or used.
+---@return moth.GraphGradient[]
 function Recorder:gradients()
   local found = {}
   for t, value in entries(self.values) do
     local gradient = not value.node and self.values[rawget(t, "_grad") or false]
-    if gradient and gradient.node then found[#found + 1] = { leaf = value, gradient = gradient } end
+    if gradient then found[#found + 1] = { leaf = value, gradient = gradient, replaces = self.assigned[t] } end
   end
   return found
 end
@@ -245,7 +255,8 @@ end
 ---@return moth.Recorder
 return function(who, gives_up)
   local self = setmetatable({ who = who, gives_up = gives_up, nodes = {} }, Recorder)
-  self.values, self.grad_enabled = setmetatable({}, { __mode = "k" }), moth.is_grad_enabled()
+  self.values, self.assigned = setmetatable({}, WEAK), setmetatable({}, WEAK)
+  self.grad_enabled = moth.is_grad_enabled()
   local guard = moth.wrapper({ name = GUARD, fallback = function(_, call) return self:guard(call) end })
   self.low = moth.wrapper({
     name = "trace",
@@ -262,6 +273,6 @@ return function(who, gives_up)
     end,
   })
   self.probe = guard:new({ shape = {} }):keep()
-  tensor.watchers[self] = true
+  tensor.watchers[self], tensor.is_watched = true, true
   return self
 end

@@ -85,7 +85,7 @@ local function run_node(graph, node, args)
   if node.no_grad then return (moth.no_grad(dispatch.forward, call)) end
   for _, t in ipairs(graph.no_grad and moth.is_grad_enabled() and call:tensors() or {}) do
     if t:requires_grad() then
-      errors.raise("graph: it was traced under no_grad, so it has no gradient; call it under no_grad, or trace again")
+      errors.raise("graph: it was traced under no_grad, or saved with such a part, so it cannot give a gradient")
     end
   end
   return (dispatch.forward(call))
@@ -139,11 +139,22 @@ function replay.run(graph, inputs)
   for i, value in ipairs(graph.inputs) do
     check_input(i, value, inputs[i])
   end
+  for _, pair in ipairs(graph.gradients) do
+    local leaf, gradient = pair.leaf.tensor, pair.gradient.tensor
+    if leaf and gradient and not pair.replaces and leaf.grad ~= gradient then
+      errors.raise("graph: a .grad that it uses has been replaced since it was traced; set it to nil, and trace again")
+    end
+  end
   local program = replay.program_of(graph)
   local outputs = program and replay.natively(program, inputs) or op_by_op(graph, inputs)
-  for i = #outputs - 1, #graph.outputs + 1, -2 do
-    outputs[i].grad = outputs[i + 1]
-    outputs[i], outputs[i + 1] = nil, nil
+  for i = #graph.gradients, 1, -1 do
+    local pair, gradient = graph.gradients[i], table.remove(outputs)
+    local leaf = table.remove(outputs)
+    if pair.gradient.node and leaf.grad and not pair.replaces then
+      moth.no_grad(moth.add_, leaf.grad, gradient)
+    else
+      leaf.grad = gradient
+    end
   end
   return outputs
 end

@@ -2,7 +2,8 @@
 --
 -- The description's `layout` is JSON: { "arguments": [item...], "results": [item...] }. An item is the position of a
 -- flat input or output, from 1; or ["nil"]; or ["fixed", a string or a boolean]; or ["table", key, item, key, item...].
--- There is no layout if each argument is an input and each result an output.
+-- "no_grad" is true if any op ran under no_grad. There is no layout if that is false, each argument is an input and
+-- each result an output.
 local Graph = require("moth.internal.graph.graph")
 local build = require("moth.internal.graph.build")
 local errors = require("moth.internal.errors")
@@ -52,9 +53,13 @@ end
 function saved.describe(graph)
   errors.check(Graph.is(graph), "save", "what goes into a graph's file", "a graph, as moth.trace gives", graph)
   local description = lower(graph, graph.outputs)
-  if not (nesting.is_flat(graph.arguments) and nesting.is_flat(graph.results)) then
+  local no_grad = graph.no_grad or false
+  for _, node in ipairs(graph.nodes) do
+    no_grad = no_grad or node.no_grad or false
+  end
+  if no_grad or not (nesting.is_flat(graph.arguments) and nesting.is_flat(graph.results)) then
     local arguments, results = encode_items(graph.arguments), encode_items(graph.results)
-    description.layout = ('{"arguments":%s,"results":%s}'):format(arguments, results)
+    description.layout = ('{"arguments":%s,"results":%s,"no_grad":%s}'):format(arguments, results, no_grad)
   end
   return description
 end
@@ -165,6 +170,7 @@ function saved.restore(description)
     check(json.is_object(layout))
     fields.arguments = decode_items(assert(layout).arguments, #fields.inputs)
     fields.results = decode_items(assert(layout).results, #fields.outputs)
+    fields.no_grad = assert(layout).no_grad == true
   end
   return Graph.new(fields):optimize()
 end

@@ -13,8 +13,8 @@ local STEPS = {
   function(a) return -a end,
   function(a, b) return moth.where(a:lt(b), a, -0.8 * b) end,
   function(a, _, n) return a:clamp(-n, 3) end,
-  function(a) return a:sum(1, true) end,
-  function(a, b) return a:matmul(b:t()):tanh() end,
+  function(a) return a:amax(1, true) end,
+  function(a, b) return a:clone():matmul(b:t():clone()):tanh() end, -- its rounding depends on the strides
   function(a) return a:to("float64") end,
   function(a) return a:to("float32") end,
   function(a) return a:clone() end,

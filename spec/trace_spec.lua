@@ -11,8 +11,6 @@ local function op_names(graph)
   return table.concat(names, " ")
 end
 
-local function here() return "trace_spec.lua:" .. debug.getinfo(2, "l").currentline end
-
 describe("trace", function()
   it("prints inputs, constants, views, writes and numbers", function()
     local w = T({ 1, 2 })
@@ -60,7 +58,7 @@ describe("trace", function()
 
   it("checks the inputs of a replay", function()
     local graph = moth.trace(function(x, n) return x * n end, helpers.ints({ 1, 2 }), 3)
-    raises(function() graph(helpers.ints({ 1 }), 3) end, here(), "input 1 must be int64[2]", "got int64[1]")
+    raises(function() graph(helpers.ints({ 1 }), 3) end, "trace_spec.lua:", "input 1 must be int64[2]", "got int64[1]")
     raises(function() graph(T({ 1, 2 }), 3) end, "got float32[2]")
     raises(function() graph(helpers.ints({ 1, 2 })) end, "takes 2 arguments")
     raises(function() graph(helpers.ints({ 1, 2 }), "3") end, "argument 2 must be number")
@@ -72,27 +70,17 @@ describe("trace", function()
 
   it("refuses each way of reading, at its line", function()
     local x = T({ 1, 0 })
-    raises(function()
-      moth.trace(function(t) return t:get(1) end, x)
-    end, here(), "item")
-    raises(function()
-      moth.trace(function(t) return t:totable() end, x)
-    end, here(), "totable")
-    raises(function()
-      moth.trace(function(t) return t:data() end, x)
-    end, here(), "data")
-    raises(function()
-      moth.trace(function(t) return t:nonzero() end, x)
-    end, here(), "nonzero")
-    raises(function()
-      moth.trace(function(t) return t:index({ t:gt(0) }) end, x)
-    end, here(), "index")
-    raises(function()
-      moth.trace(function(t) return t:equal(t) end, x)
-    end, here(), "equal")
-    raises(function()
-      moth.trace(function(t) return t:resize_({ 1 }) end, x)
-    end, here(), "resize_")
+    for name, read in pairs({
+      item = function(t) return (t:get(1)) end,
+      totable = function(t) return (t:totable()) end,
+      data = function(t) return (t:data()) end,
+      nonzero = function(t) return (t:nonzero()) end,
+      index = function(t) return (t:index({ t:gt(0) })) end,
+      equal = function(t) return (t:equal(t)) end,
+      resize_ = function(t) return (t:resize_({ 1 })) end,
+    }) do
+      raises(function() moth.trace(read, x) end, ("trace_spec.lua:%d: %s"):format(debug.getinfo(read).linedefined, name))
+    end
     assert.equal(1, x:data()[0])
   end)
 

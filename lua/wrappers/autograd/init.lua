@@ -198,9 +198,13 @@ local function gradient_of(t)
 end
 
 tensor.properties.grad = {
-  get = gradient_of,
+  get = function(t)
+    tensor.notify("on_grad", t)
+    return gradient_of(t)
+  end,
   set = function(t, gradient)
     t = seen(t, "grad")
+    tensor.notify("on_grad", t, true)
     if gradient ~= nil then
       gradient = checked_gradient(t, gradient, "grad")
       scope.note_holder(t)

@@ -122,21 +122,28 @@ function autograd.check_gradients(_, check)
   node.check = check
 end
 
---- The tensor that autograd sees: under a wrapper that ranks above autograd, the inner one. A backward pass would
---- go unnoticed by `grad`, and would mix the examples of `vmap`.
+--- The inner tensor, under a wrapper that ranks above autograd; else nil. A backward pass would go unnoticed by `grad`,
+--- and would mix the examples of `vmap`.
+---@param t moth.Tensor
+---@param who string
+---@return moth.Tensor?
+local function under(t, who)
+  if not tensor.is(t, "above_autograd", who) then return nil end
+  local layer, inner = assert(t._layer), rawget(t, "inner")
+  local hides_examples = who == "backward" and inner and inner:ndim() ~= t:ndim()
+  if layer.kind == "level" and who ~= "grad" and (layer.key.differentiates or hides_examples) then
+    errors.raise("%s: it cannot run on a tensor of '%s'; use moth.grad here, or call it outside", who, layer.name)
+  end
+  return inner or errors.raise("%s: this '%s' tensor has no inner one to act on", who, layer.name)
+end
+
+--- The tensor that autograd sees.
 ---@param t moth.Tensor
 ---@param who string
 ---@return moth.Tensor
 local function seen(t, who)
-  while tensor.is(t, "above_autograd", who) do
-    local layer, inner = t._layer, rawget(t, "inner")
-    local hides_examples = who == "backward" and inner and inner:ndim() ~= t:ndim()
-    if layer.kind == "level" and who ~= "grad" and (layer.key.differentiates or hides_examples) then
-      errors.raise("%s: it cannot run on a tensor of '%s'; use moth.grad here, or call it outside", who, layer.name)
-    end
-    t = inner or errors.raise("%s: this '%s' tensor has no inner one to act on", who, layer.name)
-  end
-  return t
+  local inner = under(t, who)
+  return inner and seen(inner, who) or t
 end
 
 --- Makes a tensor a leaf whose gradient `backward` computes or, with false, stops that.
@@ -168,9 +175,7 @@ end
 ---@param t moth.Tensor
 ---@return boolean
 function methods.requires_grad(t)
-  while tensor.is(t, "above_autograd", "requires_grad") and rawget(t, "inner") do
-    t = t.inner
-  end
+  if tensor.is(t, "above_autograd", "requires_grad") and rawget(t, "inner") then return t.inner:requires_grad() end
   return rawget(t, "_node") ~= nil or tensor.is(t, "outdated", "requires_grad")
 end
 
@@ -223,7 +228,8 @@ function methods.backward(t, gradient, options)
     gradient, options = nil, gradient
   end
   options = errors.options("backward", options, { retain_graph = "boolean" })
-  t = seen(t, "backward")
+  local inner = under(t, "backward")
+  if inner then return inner:backward(gradient, options) end -- its wrapper may have a method of its own
   if tensor.is(t, "outdated", "backward") then errors.raise("backward: the tensor %s", OUTDATED) end
   if not rawget(t, "_node") then errors.raise("backward: the tensor does not depend on any that requires grad") end
   if gradient ~= nil then

@@ -32,7 +32,7 @@ describe("a sparse tensor", function()
   end)
 
   it("adds duplicates in their own dtype, and with a wide sum", function()
-    local function repeated(values) return moth.sparse_coo(ints({ { 1 } }):expand({ 1, values:numel() }), values, { 1 }) end
+    local function repeated(x) return moth.sparse_coo(ints({ { 1 } }):expand({ 1, x:numel() }), x, { 1 }) end
     close({ 1 }, repeated(T({ 0.6, 0.6 })):to("int32"):to_dense())
     close(1, repeated(T({ true, true })):sum())
     close({ 4096 }, repeated(moth.ones({ 4096 }, { dtype = "float16" })):to_dense())
@@ -208,8 +208,11 @@ describe("the gradient through a sparse tensor", function()
     raises(function() loss:backward() end, "changed in place")
   end)
 
-  it("works under grad", function()
+  it("works under grad, jvp and vmap", function()
     local function loss(values) return example(values):matmul(T({ 1, 10, 100 })):square():sum() end
     close({ 80000, 480, 80000, 48 }, moth.grad(loss)(T({ 1, 2, 3, 4 })))
+    local function squares(values) return (example(values) * example(values)):matmul(T({ 1, 10, 100 })) end
+    close({ { 56, 1600 }, { 40, 800 } }, { moth.jvp(squares, T({ 1, 2, 3, 4 }), T({ 1, 1, 0, 0 })) })
+    close({ { 4, 0 }, { 2, 0 }, { 0, 4 } }, moth.vmap(function(x) return example():matmul(x) end)(moth.eye(3)))
   end)
 end)

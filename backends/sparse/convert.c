@@ -2,7 +2,6 @@
 #include "coo.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 static coo blank(steps *work, int ndim, const int64_t *shape) {
     coo parts = {0};
@@ -32,21 +31,20 @@ static moth_status check_parts(const moth_call *call, const moth_tensor *indices
     return MOTH_OK;
 }
 
-static const moth_value *reduced(steps *work, const char *op, moth_tensor *x) {
-    return CALL(work, "item", TENSOR(RUN(work, op, TENSOR(x))));
+static int64_t extreme(steps *work, const char *op, moth_tensor *x) {
+    return CALL(work, "item", TENSOR(RUN(work, op, TENSOR(x))))->integer;
 }
 
 /* Checks the indices of one dimension, and counts the negative ones from its end. */
 static void resolve_row(steps *work, coo parts, int d) {
     moth_tensor *row = RUN(work, "select", TENSOR(parts.indices), INT(1), INT(d + 1));
-    int64_t size = parts.shape[d], low = reduced(work, "amin", row)->integer;
-    int64_t high = reduced(work, "amax", row)->integer;
+    int64_t size = parts.shape[d], low = extreme(work, "amin", row), high = extreme(work, "amax", row);
     if (low < -size || high > size)
         STEPS_FAIL(work, "index %" PRId64 " is out of range for dimension %d, of size %" PRId64,
                    high > size ? high : low, d + 1, size);
     if (low > 0)
         return;
-    if (!reduced(work, "all", row)->boolean)
+    if (extreme(work, "amin", RUN(work, "abs", TENSOR(row))) == 0)
         STEPS_FAIL(work, "indices start at 1, got 0");
     CALL(work, "add_", TENSOR(row), TENSOR(RUN(work, "lt", TENSOR(row), INT(0))), INT(size + 1));
 }

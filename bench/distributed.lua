@@ -35,8 +35,7 @@ function work.epoch(ranks, batch)
   if ranks == 1 then return work.rank_epoch(batch) end
   local pipe =
     assert(io.popen(("%s -n %d %s %s 1 distributed rank_epoch %d"):format(MPIRUN, ranks, arg[-1], arg[0], batch)))
-  local seconds = pipe:read("*n")
-  pipe:read("*a")
+  local seconds = tonumber(pipe:read("*a"))
   pipe:close()
   return seconds or error("the job failed", 0)
 end

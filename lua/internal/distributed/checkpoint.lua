@@ -49,32 +49,44 @@ function checkpoint.save(path, parts, step)
   moth.scope(write, path, parts, step)
 end
 
+--- Any other reason why it cannot be opened is for `load` to raise.
 ---@param path string
----@return string? bytes nil if there is no such file
-local function read_file(path)
-  local file, fault, code = io.open(path, "rb")
-  if not file then return code ~= NO_SUCH_FILE and errors.raise("load_checkpoint: cannot open %s", fault) or nil end
-  local bytes = file:read("*a")
-  file:close()
-  return bytes or errors.raise("load_checkpoint: cannot read %s", path)
+---@return boolean
+local function exists(path)
+  local file, _, code = io.open(path, "rb")
+  if file then file:close() end
+  return code ~= NO_SUCH_FILE
 end
 
---- Rank 0's file, on every rank.
+--- Rank 0's string, or its lack of one, on every rank.
+---@param text string?
+---@return string?
+local function broadcast_text(text)
+  local size = distributed.broadcast(moth.tensor(text and #text or -1, { dtype = "int64" })):item() --[[@as integer]]
+  if size < 0 then return nil end
+  local bytes = moth.empty({ size + 1 }, { dtype = "uint8" })
+  if text then ffi.copy(bytes:data(), text) end
+  return ffi.string(distributed.broadcast(bytes):data(), size)
+end
+
+--- The tensors of rank 0's file, on every rank.
 ---@param path string
 ---@return table<string, moth.Tensor>?
 local function fetch(path)
-  local bytes = distributed.rank() == 0 and read_file(path) or nil
-  local size = distributed.broadcast(moth.tensor(bytes and #bytes or -1, { dtype = "int64" })):item() --[[@as integer]]
-  if size < 0 then return nil end
-  local shared = moth.empty({ size + 1 }, { dtype = "uint8" })
-  if bytes then ffi.copy(shared:data(), bytes) end
-  distributed.broadcast(shared)
-  local decoded, tensors = pcall(moth.decode, bytes or ffi.string(shared:data(), size))
-  shared:free()
-  if not decoded then
-    errors.raise("load_checkpoint: %s: %s", path, tostring(tensors):match("decode: (.*)") or tensors)
+  local own, listed = distributed.rank() == 0 and exists(path) and moth.load(path) or nil, {}
+  for name, t in entries(own or {}) do
+    listed[#listed + 1] = ("%s %s;%s\0"):format(t:dtype(), table.concat(t:shape(), " "), name)
   end
-  return tensors --[[@as table]]
+  local listing, tensors = broadcast_text(own and table.concat(listed)), {}
+  if not listing then return nil end
+  for dtype, sizes, name in listing:gmatch("(%w+) ([%d ]*);(%Z*)%z") do
+    local shape = {}
+    for size in sizes:gmatch("%d+") do
+      shape[#shape + 1] = tonumber(size)
+    end
+    tensors[name] = distributed.broadcast(own and own[name] or moth.empty(shape, { dtype = dtype }))
+  end
+  return tensors
 end
 
 local function read(path, parts)
@@ -84,9 +96,8 @@ local function read(path, parts)
   for name, part in entries(parts) do
     local own = {}
     for key, t in entries(tensors) do
-      own[key:match("^" .. name .. "%.(.*)") or ""] = t
+      if key:sub(1, #name + 1) == name .. "." then own[key:sub(#name + 2)] = t end
     end
-    own[""] = nil
     part:load_state_dict(own)
   end
   moth.default_generator:set_state(tensors.generators[distributed.rank() % tensors.generators:size(1) + 1])

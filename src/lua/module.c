@@ -94,6 +94,9 @@ static int open_native(lua_State *L) {
 #ifndef BUILD_LEFT_OUT_MODULES
         file_functions,
 #endif
+#ifndef BUILD_WITHOUT_GRAPHS
+        graph_functions,
+#endif
         generator_functions, infer_functions,      memory_functions,  meter_functions,   table_functions,
         tensor_functions,    track_functions,      library_functions, reentry_functions, NULL};
     enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, LAYERS, CALLS };

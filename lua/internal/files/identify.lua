@@ -7,6 +7,7 @@ local CONVERT = "convert it to safetensors"
 --- file has no signature, and the length that it starts with may look like another's, so its usual form comes early.
 local SIGNATURES = {
   { "^\147NUMPY", format = "npy" },
+  { "^MOTHGRPH", format = "mothgraph" },
   { "^....%z%z%z%z{", format = "safetensors" },
   { "^PK\3\4", format = "npz" },
   { "^PK\5\6", format = "npz" },

@@ -50,7 +50,9 @@ end
 local function read(input, options)
   local device, filter = options.device, options.filter
   if device then moth.empty({ 0 }, { device = device }):free() end -- a bad one fails before anything is read
-  local format, tensors = FORMATS[identify(input)], {}
+  local name_of_format = identify(input)
+  if name_of_format == "mothgraph" then return require("moth.internal.files.mothgraph").read(input, options) end
+  local format, tensors = FORMATS[name_of_format], {}
   if filter and not format.named then raise("a .npy file holds one tensor, with no name for the filter") end
   local function is_wanted(name) return not filter or faults.about_tensor(name, filter, name) end
   local function deliver(make, name) tensors[name or 1] = moth.scope(make_on, make, device) end
@@ -109,14 +111,16 @@ local function list_items(tensors)
 end
 
 ---@param path string
----@param tensors moth.Tensor|table<string, moth.Tensor>
+---@param tensors moth.Tensor|table<string, moth.Tensor>|table a graph too
 ---@param options { metadata: table<string, string>?, compress: boolean? }?
 function files.save(path, tensors, options)
   check_path("save", path)
   options = errors.options("save", options, { metadata = "table", compress = "boolean" })
   faults.about("save: " .. path, function()
     local extension = (path:match("%.(%w+)$") or ""):lower()
-    local format = FORMATS[extension] or raise("the name must end in .safetensors, .npy or .npz")
+    if extension == "mothgraph" then return require("moth.internal.files.mothgraph").save(path, tensors, options) end
+    local format = FORMATS[extension]
+      or raise("the name must end in .safetensors, .npy or .npz, or .mothgraph for a graph")
     for name, value in entries(options) do
       if value and not format.options[name] then raise("a .%s file has no option %s", extension, name) end
     end

@@ -10,6 +10,7 @@ local streams = {}
 ---@field size integer
 ---@field read fun(offset: integer, into: ffi.cdata*, count: integer)
 ---@field file userdata? if it is a whole file
+---@field path string? likewise
 ---@field bytes string? if it is a string
 
 ---@class moth.files.Output
@@ -53,7 +54,7 @@ end
 function streams.reading(path, fn)
   local file, size = foreign.open_file(path)
   local function read(offset, into, count) foreign.read_file(file, offset, boxed(into), count) end
-  return faults.closing(foreign.close_file, file, fn, { size = size, read = read, file = file })
+  return faults.closing(foreign.close_file, file, fn, { size = size, read = read, file = file, path = path })
 end
 
 --- Calls `fn` with a draft, which takes the place of the file if `fn` succeeds, and is removed if it does not.

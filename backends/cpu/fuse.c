@@ -1,0 +1,139 @@
+/* Running the instructions of a chain. See fuse.h. */
+#include "fuse.h"
+
+#include "convert.h"
+
+#include <string.h>
+
+/* ---- Between memory and registers ---- */
+
+static inline void copy_rows_of(size_t bytes, char *to, int64_t to_step, const char *from, int64_t from_step,
+                                int64_t rows) {
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < rows; row++)
+        memcpy(to + row * to_step, from + row * from_step, bytes);
+}
+
+/* Gives false unless the rows are of a size that one or two instructions move. */
+static bool copy_rows(int64_t bytes, char *to, int64_t to_step, const char *from, int64_t from_step,
+                      int64_t rows) {
+    switch (bytes) {
+#define COPY_ROWS(size)                                                                                      \
+    case size:                                                                                               \
+        copy_rows_of(size, to, to_step, from, from_step, rows);                                              \
+        return true;
+        COPY_ROWS(4)
+        COPY_ROWS(8)
+        COPY_ROWS(12)
+        COPY_ROWS(16)
+        COPY_ROWS(24)
+#undef COPY_ROWS
+    default:
+        return false;
+    }
+}
+
+/* The short way for a field of an array of structs. Gives false for any other stream. */
+static bool move_field(const strided *stream, int64_t start, int64_t count, char *buffer, bool writing) {
+    int64_t size = moth_dtype_size(stream->dtype), columns = stream->ndim == 2 ? stream->shape[1] : 1;
+    if (stream->ndim > 2 || (stream->ndim == 2 && stream->steps[1] != size) || stream->dtype == MOTH_BOOL ||
+        start % columns || count % columns)
+        return false;
+    char *first = stream->data + start / columns * stream->steps[0];
+    int64_t bytes = columns * size, rows = count / columns;
+    return writing ? copy_rows(bytes, first, stream->steps[0], buffer, bytes, rows)
+                   : copy_rows(bytes, buffer, bytes, first, stream->steps[0], rows);
+}
+
+static inline void *find_direct(const strided *stream, int64_t start, int64_t count, moth_dtype dtype) {
+    if (stream->ndim > 1)
+        return count <= stream->shape[stream->ndim - 1] ? strided_direct(stream, start, count, dtype) : NULL;
+    int64_t size = moth_dtype_size(dtype);
+    return stream->dtype == dtype && stream->steps[0] == size ? stream->data + start * size : NULL;
+}
+
+static void load(const strided *stream, int64_t start, int64_t count, moth_dtype dtype, void *into) {
+    const void *direct = dtype == MOTH_BOOL ? NULL : find_direct(stream, start, count, dtype);
+    if (direct)
+        memcpy(into, direct, (size_t)(count * moth_dtype_size(dtype)));
+    else if (stream->dtype != dtype || !move_field(stream, start, count, into, false))
+        strided_gather(stream, start, count, dtype, into);
+}
+
+static void put(const strided *stream, int64_t start, int64_t count, moth_dtype dtype, void *from) {
+    void *direct = find_direct(stream, start, count, dtype);
+    if (direct == from)
+        return;
+    if (direct)
+        memcpy(direct, from, (size_t)(count * moth_dtype_size(dtype)));
+    else if (stream->dtype != dtype || !move_field(stream, start, count, from, true))
+        strided_scatter(stream, start, count, dtype, from);
+}
+
+/* ---- Blocks ---- */
+
+typedef struct worker {
+    _Alignas(64) char buffers[FUSE_ROOM];
+    void *registers[MAX_REGISTERS];
+    bool has_repeats; /* they have been loaded */
+} worker;
+
+/* The last block may end within a vector. It is then padded in buffers, so that a result does not depend on
+ * its position. */
+static void run_block(const fused *code, worker *self, int64_t start, int64_t count) {
+    int64_t padded = divide_up(count, LANES) * LANES;
+    for (int i = 0; i < code->count; i++) {
+        const instruction *each = &code->instructions[i];
+        if (each->action == FUSE_NONE || (each->repeats && self->has_repeats))
+            continue;
+        int stream =
+            each->action == FUSE_LOAD && !each->is_stored && !each->repeats ? each->source : each->home;
+        int64_t size = moth_dtype_size(each->dtype);
+        void *direct = stream >= 0 && count == padded
+                           ? find_direct(&code->streams[stream], start, count, each->dtype)
+                           : NULL;
+        char *out = direct ? direct : self->buffers + each->buffer * code->block * code->element_bytes;
+        self->registers[i] = out;
+        if (each->action == FUSE_APPLY) {
+            void *const *at = self->registers;
+            const void *in[] = {at[each->in[0]], at[each->in[1]], at[each->in[2]], at[each->in[3]]};
+            each->loop(out, in, &each->parameters, padded);
+        } else if (each->action == FUSE_CONVERT) {
+            moth_dtype from = code->instructions[each->in[0]].dtype;
+            converter_for(from, each->dtype)(&(plane){out, 0, size},
+                                             &(plane){self->registers[each->in[0]], 0, moth_dtype_size(from)},
+                                             1, padded);
+        } else if (!direct || stream != each->source) {
+            load(&code->streams[each->source], start, count, each->dtype, out);
+            for (int64_t pad = count; pad < padded; pad++)
+                memcpy(out + pad * size, out, (size_t)size);
+        }
+    }
+    self->has_repeats = true;
+    for (const store *each = code->stores; each < code->stores + code->store_count; each++)
+        put(&code->streams[each->stream], start, count, code->instructions[each->from].dtype,
+            self->registers[each->from]);
+}
+
+static void run_range(const void *data, int64_t start, int64_t end) {
+    const fused *code = data;
+    worker self;
+    self.has_repeats = false;
+    for (int64_t count; (count = smaller(code->block, end - start)) > 0; start += count)
+        run_block(code, &self, start, count);
+}
+
+static moth_status run_chain(moth_call *call) {
+    const moth_tensor *model = call->results[0].tensor;
+    void *memory;
+    MOTH_TRY(moth_call_scratch(call, 1, sizeof(fused), &memory));
+    fused *code = memory;
+    fuse_translate(call->data, model, code);
+    cpu_for_ranges(call, model->numel, GRAIN / code->block * code->block, run_range, code);
+    return MOTH_OK;
+}
+
+/* Smaller tensors stay in the cache from one op to the next in any case. */
+static const chain_backend backend = {.least_elements = 2048, .accept = fuse_accept};
+
+const moth_kernel_options cpu_chain_kernel = {CHAIN_KERNEL, run_chain, &backend, MOTH_SOURCE};

@@ -1,0 +1,54 @@
+--- Graphs as native code runs them (src/graph). A description is plain data: its values are numbered from 1, the
+--- inputs first, then the constants, then the results of each step.
+---
+--- The order of the steps is the plan. Pointwise steps of one shape that follow each other run as one pass, wherever
+--- that gives the same as running them one by one, and each value is released after its last use.
+local foreign = require("moth.internal.foreign")
+
+local native = {}
+
+---@class moth.graph.Description
+---@field inputs ({ dtype: string, shape: integer[], device: string }|{ number: true })[]
+---@field constants moth.Tensor[] held by reference
+---@field steps { op: string, args: any[] }[] the arguments of the boxed call, with `{ value = k }` for a value
+---@field outputs any[] values, numbers, booleans and strings
+---@field layout string? how the inputs and outputs nest; it is only saved
+
+---@class moth.graph.Program
+local Program = {}
+
+--- Returns true and the outputs. It returns false, having done nothing, if the inputs are not those described, a
+--- constant was resized, or any key but a backend would get the calls.
+---@type fun(self: moth.graph.Program, ...): boolean, ...
+Program.run = foreign.run_program
+
+---@type fun(self: moth.graph.Program, path: string)
+Program.save = foreign.save_program
+
+--- Lets go of the constants at once.
+---@type fun(self: moth.graph.Program)
+Program.free = foreign.free_program
+
+local metatable = foreign.program_metatable()
+metatable.__index, metatable.__gc = Program, Program.free
+
+---@param description moth.graph.Description
+---@return moth.graph.Program?
+---@return string? reason why one of its ops cannot be a step
+function native.program(description)
+  for _, step in ipairs(description.steps) do
+    local refusal = foreign.step_refusal(step.op)
+    if refusal then return nil, ("%s cannot be a step of a graph: %s"):format(step.op, refusal) end
+  end
+  return foreign.new_program(description)
+end
+
+--- Whether an op runs on a device without a script.
+---@type fun(op: string, device: string): boolean
+native.has_kernel = foreign.has_kernel
+
+--- Reads a graph file.
+---@type fun(source: string, is_path: boolean, device: string?): moth.graph.Description
+native.read = foreign.read_graph
+
+return native

@@ -1,0 +1,173 @@
+/* Building a graph, and working out when each of its values is released. */
+#include "graph.h"
+
+#include "../array.h"
+
+#define RESERVE_ONE(list) ARRAY_RESERVE((list).items, (list).capacity, (list).count + 1)
+
+moth_status graph_new(moth_context *context, moth_graph **graph) {
+    *graph = moth_calloc(1, sizeof **graph);
+    return *graph ? MOTH_OK : context_no_memory(context);
+}
+
+void moth_graph_free(moth_graph *graph) {
+    if (!graph)
+        return;
+    for (int i = 0; i < graph->constants.count; i++)
+        moth_tensor_release(graph->constants.items[i].tensor);
+    for (int i = 0; i < graph->args.count; i++)
+        moth_value_release(&graph->args.items[i].literal);
+    for (int i = 0; i < graph->outputs.count; i++)
+        moth_value_release(&graph->outputs.items[i].literal);
+    moth_value_release(&graph->layout);
+    moth_free(graph->inputs.items);
+    moth_free(graph->constants.items);
+    moth_free(graph->steps.items);
+    moth_free(graph->args.items);
+    moth_free(graph->outputs.items);
+    moth_free(graph->next_release);
+    moth_free(graph);
+}
+
+int moth_graph_input_count(const moth_graph *graph) {
+    return graph->inputs.count;
+}
+
+int moth_graph_output_count(const moth_graph *graph) {
+    return graph->outputs.count;
+}
+
+const moth_graph_input *moth_graph_input_at(const moth_graph *graph, int index) {
+    return index >= 0 && index < graph->inputs.count ? &graph->inputs.items[index] : NULL;
+}
+
+static moth_status add_values(moth_context *context, moth_graph *graph, int count) {
+    if (count > MAX_VALUES - graph->value_count)
+        return context_fail(context, "a graph has at most %d values", MAX_VALUES);
+    graph->value_count += count;
+    return MOTH_OK;
+}
+
+moth_status graph_add_input(moth_context *context, moth_graph *graph, const moth_graph_input *input) {
+    int64_t numel;
+    const char *fault = shape_check(input->ndim, input->shape, &numel);
+    if (fault)
+        return context_fail(context, "input %d has a bad shape: %s", graph->inputs.count + 1, fault);
+    if (!RESERVE_ONE(graph->inputs))
+        return context_no_memory(context);
+    graph->inputs.items[graph->inputs.count++] = *input;
+    return add_values(context, graph, 1);
+}
+
+moth_status graph_add_constant(moth_context *context, moth_graph *graph, moth_tensor *added) {
+    if (!RESERVE_ONE(graph->constants))
+        return context_no_memory(context);
+    constant *made = &graph->constants.items[graph->constants.count++];
+    *made = (constant){moth_tensor_retain(added), {added->device, added->dtype, added->ndim}};
+    memcpy(made->was.shape, added->shape, (size_t)added->ndim * sizeof *added->shape);
+    return add_values(context, graph, 1);
+}
+
+/* The values that an operand uses, of which some may be -1: how many, and which. */
+static int use_count(const operand *self) {
+    return self->from == FROM_LIST ? self->literal.count : 1;
+}
+
+static int64_t use_at(const operand *self, int index) {
+    return self->from == FROM_LIST ? self->literal.integers[index] : self->from;
+}
+
+static moth_status copy_operand(moth_context *context, const moth_graph *graph, operand from, operand *copy) {
+    for (int i = 0; i < use_count(&from); i++) {
+        if (use_at(&from, i) < -1 || use_at(&from, i) >= graph->value_count)
+            return context_fail(context, "value %lld is used where there are only %d",
+                                (long long)use_at(&from, i) + 1, graph->value_count);
+    }
+    copy->from = from.from;
+    return moth_value_copy(context, &from.literal, &copy->literal);
+}
+
+moth_status graph_add_arg(moth_context *context, moth_graph *graph, operand added) {
+    if (!RESERVE_ONE(graph->args))
+        return context_no_memory(context);
+    return copy_operand(context, graph, added, &graph->args.items[graph->args.count++]);
+}
+
+const char *graph_refusal(const moth_op *op) {
+    const schema *signature = op->schema;
+    for (int i = 0; i < signature->arg_count + signature->result_count; i++) {
+        bool is_result = i >= signature->arg_count;
+        const parameter *each =
+            is_result ? &signature->results[i - signature->arg_count] : &signature->args[i];
+        if (each->type == TYPE_ANY)
+            return "it takes or returns a script's own value";
+        if (is_result && each->list)
+            return "it returns a list";
+    }
+    return NULL;
+}
+
+moth_status graph_add_step(moth_context *context, moth_graph *graph, const moth_op *op, int arg_count) {
+    const schema *signature = op->schema;
+    if (graph_refusal(op))
+        return context_fail(context, "%s cannot be a step of a graph: %s", op->name, graph_refusal(op));
+    if (arg_count > signature->arg_count)
+        return context_fail(context, "%s: got %d arguments, too many for %s", op->name, arg_count,
+                            signature->text);
+    int first = graph->args.count - arg_count;
+    int64_t listed = 0;
+    for (int i = 0; i < signature->arg_count; i++) {
+        if (i >= arg_count)
+            MOTH_TRY(graph_add_arg(context, graph, (operand){FROM_LITERAL}));
+        operand *arg = &graph->args.items[first + i];
+        if (arg->from == FROM_LITERAL && arg->literal.kind == MOTH_KIND_NONE &&
+            signature->args[i].has_default)
+            MOTH_TRY(moth_value_copy(context, &signature->args[i].default_value, &arg->literal));
+        listed += arg->from == FROM_LIST ? arg->literal.count : 0;
+    }
+    if (listed > MAX_VALUES || !RESERVE_ONE(graph->steps))
+        return context_no_memory(context);
+    graph->most_listed = listed > graph->most_listed ? (int)listed : graph->most_listed;
+    graph->has_library_ops |= !op->builtin || !op->rule;
+    graph->steps.items[graph->steps.count++] = (step){op, first, graph->value_count, -1};
+    return add_values(context, graph, signature->result_count);
+}
+
+moth_status graph_add_output(moth_context *context, moth_graph *graph, operand added) {
+    if (added.from == FROM_LIST || added.literal.kind > MOTH_KIND_STRING)
+        return context_fail(context, "output %d is no tensor, number, boolean or string",
+                            graph->outputs.count + 1);
+    if (!RESERVE_ONE(graph->outputs))
+        return context_no_memory(context);
+    return copy_operand(context, graph, added, &graph->outputs.items[graph->outputs.count++]);
+}
+
+enum { UNUSED = -2 };
+
+/* Does nothing if a later step uses the value. */
+static void release_after(moth_graph *graph, step *last, int64_t value) {
+    if (value >= 0 && graph->next_release[value] == UNUSED) {
+        graph->next_release[value] = last->first_release;
+        last->first_release = (int)value;
+    }
+}
+
+moth_status graph_finish(moth_context *context, moth_graph *graph) {
+    if (!(graph->next_release = moth_calloc((size_t)graph->value_count + 1, sizeof(int))))
+        return context_no_memory(context);
+    for (int i = 0; i < graph->value_count; i++)
+        graph->next_release[i] = UNUSED;
+    for (int i = 0; i < graph->outputs.count; i++)
+        release_after(graph, &(step){.first_release = -1}, graph->outputs.items[i].from);
+    for (int s = graph->steps.count - 1; s >= 0; s--) {
+        step *each = &graph->steps.items[s];
+        for (int i = 0; i < each->op->schema->result_count; i++)
+            release_after(graph, each, each->first_result + i);
+        for (int i = 0; i < each->op->schema->arg_count; i++) {
+            const operand *arg = &graph->args.items[each->first_arg + i];
+            for (int k = 0; k < use_count(arg); k++)
+                release_after(graph, each, use_at(arg, k));
+        }
+    }
+    return MOTH_OK;
+}

@@ -1,0 +1,84 @@
+/* A graph as it runs: a list of op calls over numbered values. The inputs come first, then the constants, and
+ * then the results of each step. It does not change once it has been built. */
+#ifndef MOTH_GRAPH_H
+#define MOTH_GRAPH_H
+
+#include "../arguments.h"
+#include "../context.h"
+#include "../tensor.h"
+#include "public.h"
+
+enum { MAX_VALUES = 1 << 26 };
+
+enum {
+    FROM_LITERAL = -1,
+    FROM_LIST = -2 /* a list of tensors: the literal has the numbers of their values, and -1 for none */
+};
+
+/* An argument of a step, or an output. */
+typedef struct operand {
+    int from; /* the number of a value, or one of the above */
+    moth_value literal;
+} operand;
+
+typedef struct step {
+    const moth_op *op;
+    int first_arg; /* in the graph's `args` */
+    int first_result;
+    int first_release; /* a value that nothing uses after this step, or -1 */
+} step;
+
+typedef struct constant {
+    moth_tensor *tensor;
+    moth_graph_input was; /* when it was added; it may have been resized since */
+} constant;
+
+#define LIST_OF(type)                                                                                        \
+    struct {                                                                                                 \
+        __typeof__(type) *items;                                                                             \
+        int count, capacity;                                                                                 \
+    }
+
+struct moth_graph {
+    LIST_OF(moth_graph_input) inputs;
+    LIST_OF(constant) constants;
+    LIST_OF(step) steps;
+    LIST_OF(operand) args, outputs;
+    int value_count;
+    int *next_release; /* for each value: another that is released after the same step, or -1 */
+    int most_listed;   /* tensors in the lists of one step */
+    bool has_library_ops;
+    moth_value layout; /* none, or a script's text about how inputs and outputs nest */
+};
+
+/* A graph is built in the order of these functions. Each checks what it is given, and copies it. After a
+ * failure, the graph can only be freed. */
+moth_status graph_new(moth_context *context, moth_graph **graph);
+moth_status graph_add_input(moth_context *context, moth_graph *graph, const moth_graph_input *input);
+moth_status graph_add_constant(moth_context *context, moth_graph *graph, moth_tensor *added);
+/* The arguments of the next step, in schema order. Those that are left off take their defaults. */
+moth_status graph_add_arg(moth_context *context, moth_graph *graph, operand added);
+moth_status graph_add_step(moth_context *context, moth_graph *graph, const moth_op *op, int arg_count);
+moth_status graph_add_output(moth_context *context, moth_graph *graph, operand added);
+moth_status graph_finish(moth_context *context, moth_graph *graph);
+
+/* NULL, or why the op cannot be a step. */
+const char *graph_refusal(const moth_op *op);
+
+/* Whether a value is what an input has to be. */
+bool graph_input_accepts(const moth_graph_input *wanted, const moth_value *given);
+
+/* Runs it on inputs that it accepts. The context's blocks are not stale. */
+moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                      moth_value *outputs);
+
+/* As moth_graph_load and moth_graph_decode, with errors that give only the cause. */
+moth_status graph_load(moth_context *context, const char *path, const moth_device *device,
+                       moth_graph **graph);
+moth_status graph_decode(moth_context *context, const void *bytes, size_t size, const moth_device *device,
+                         moth_graph **graph);
+
+/* Replaces the file in one step, or not at all. */
+moth_status graph_save(moth_context *context, const moth_graph *graph, const char *path);
+
+#endif

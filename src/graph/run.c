@@ -1,0 +1,159 @@
+/* Running a graph. Each value is released after its last use, so the pool gives its memory to the next. */
+#include "../call.h"
+#include "../invoke.h"
+#include "fuser.h"
+#include "graph.h"
+
+#include <string.h>
+
+typedef struct runner {
+    moth_context *context;
+    const moth_graph *graph;
+    moth_value *values;   /* each owns what it points to */
+    moth_tensor **listed; /* room for the lists of one step */
+    fuser fuser;
+} runner;
+
+static moth_status read_args(const runner *self, const step *each, arguments *into) {
+    moth_tensor **listed = self->listed;
+    for (int i = 0; i < each->op->schema->arg_count; i++) {
+        const operand *arg = &self->graph->args.items[each->first_arg + i];
+        into->values[i] = arg->from >= 0 ? self->values[arg->from] : arg->literal;
+        if (arg->from != FROM_LIST)
+            continue;
+        into->values[i] = (moth_value){MOTH_KIND_TENSORS, arg->literal.count, .tensors = listed};
+        for (int k = 0; k < arg->literal.count; k++) {
+            int64_t from = arg->literal.integers[k];
+            if (from >= 0 && self->values[from].kind != MOTH_KIND_TENSOR)
+                return arguments_reject(self->context, each->op, i, "a list with an item that is no tensor");
+            *listed++ = from >= 0 ? self->values[from].tensor : NULL;
+        }
+    }
+    return arguments_bind(self->context, each->op, into);
+}
+
+/* A whole number is an integer, as it is once it has passed through Lua. */
+static void settle_number(moth_value *value) {
+    if (value->kind == MOTH_KIND_FLOAT)
+        *value = value_of_number(value->real);
+}
+
+static moth_status call_op(runner *self, const moth_op *op, const moth_value *args, moth_value *results) {
+    choice chosen;
+    bool taken;
+    MOTH_TRY(dispatch_choose(self->context, op, args, &chosen));
+    MOTH_TRY(fuser_offer(&self->fuser, op, &chosen, args, results, &taken));
+    if (taken)
+        return MOTH_OK;
+    if (chosen.route == ROUTE_NATIVE) {
+        moth_value own[MAX_ARGS];
+        memcpy(own, args, (size_t)op->schema->arg_count * sizeof *own);
+        moth_status status = call_native(self->context, op, chosen.key->backend, chosen.device, own, results);
+        if (status != MOTH_NO_MEMORY || !self->context->host)
+            return status;
+        MOTH_TRY(fuser_flush(&self->fuser)); /* `invoke` collects garbage, and finalizers may do anything */
+    }
+    moth_value made[MAX_RESULTS];
+    MOTH_TRY(invoke(self->context, op, args, made));
+    memcpy(results, made, (size_t)op->schema->result_count * sizeof *made);
+    return context_prepare(self->context);
+}
+
+static moth_status run_steps(runner *self) {
+    const moth_graph *graph = self->graph;
+    for (int s = 0; s < graph->steps.count; s++) {
+        const step *each = &graph->steps.items[s];
+        arguments args;
+        MOTH_TRY(read_args(self, each, &args));
+        MOTH_TRY(call_op(self, each->op, args.values, &self->values[each->first_result]));
+        for (int i = 0; i < each->op->schema->result_count; i++)
+            settle_number(&self->values[each->first_result + i]);
+        for (int i = each->first_release; i >= 0; i = graph->next_release[i])
+            moth_value_release(&self->values[i]);
+    }
+    return fuser_flush(&self->fuser);
+}
+
+static moth_status copy_outputs(const runner *self, moth_value *outputs) {
+    for (int i = 0; i < self->graph->outputs.count; i++) {
+        const operand *each = &self->graph->outputs.items[i];
+        const moth_value *value = each->from >= 0 ? &self->values[each->from] : &each->literal;
+        if (moth_value_copy(self->context, value, &outputs[i]) != MOTH_OK) {
+            while (i > 0)
+                moth_value_release(&outputs[--i]);
+            return MOTH_NO_MEMORY;
+        }
+    }
+    return MOTH_OK;
+}
+
+moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                      moth_value *outputs) {
+    size_t value_bytes = (size_t)graph->value_count * sizeof(moth_value);
+    size_t bytes = value_bytes + (size_t)graph->most_listed * sizeof(moth_tensor *);
+    runner self;
+    self.context = context;
+    self.graph = graph;
+    if (!(self.values = pool_take(context->pool, bytes, (charge){0})))
+        return context_no_memory(context);
+    self.listed = (moth_tensor **)(self.values + graph->value_count);
+    fuser_start(&self.fuser, context);
+    memset(self.values, 0, value_bytes);
+    int given = graph->inputs.count;
+    for (int i = 0; i < given + graph->constants.count; i++) {
+        self.values[i] = i < given ? inputs[i] : value_of_tensor(graph->constants.items[i - given].tensor);
+        settle_number(&self.values[i]);
+        if (self.values[i].kind == MOTH_KIND_TENSOR)
+            moth_tensor_retain(self.values[i].tensor);
+    }
+    moth_status status = run_steps(&self);
+    if (status == MOTH_OK)
+        status = copy_outputs(&self, outputs);
+    for (int i = 0; i < graph->value_count; i++) {
+        if (self.values[i].kind != MOTH_KIND_NONE)
+            moth_value_release(&self.values[i]);
+    }
+    fuser_flush(&self.fuser); /* the writes before a step that failed */
+    pool_give(context->pool, self.values, bytes, (charge){0});
+    return status;
+}
+
+bool graph_input_accepts(const moth_graph_input *wanted, const moth_value *given) {
+    if (!wanted->device)
+        return given->kind == MOTH_KIND_INT || given->kind == MOTH_KIND_FLOAT;
+    const moth_tensor *x = given->kind == MOTH_KIND_TENSOR ? given->tensor : NULL;
+    return x && x->device == wanted->device && x->dtype == wanted->dtype &&
+           tensor_has_shape(x, wanted->ndim, wanted->shape);
+}
+
+static moth_status reject_input(moth_context *context, int index, const moth_graph_input *wanted,
+                                const moth_value *given) {
+    context_report(context, "graph: input %d must be ", index + 1);
+    if (wanted->device)
+        context_explain(context, "%s %s on %s", moth_dtype_name(wanted->dtype), SHAPE_OF(wanted),
+                        wanted->device->name);
+    else
+        context_explain(context, "a number");
+    if (!value_is_well_formed(given))
+        context_explain(context, ", got a null pointer or a malformed value");
+    else if (given->kind == MOTH_KIND_TENSOR)
+        context_explain(context, ", got %s %s on %s", moth_dtype_name(given->tensor->dtype),
+                        SHAPE_OF(given->tensor), given->tensor->device->name);
+    else
+        context_explain(context, ", got %s", value_show(given).text);
+    return MOTH_ERROR;
+}
+
+moth_status moth_graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                           int count, moth_value *outputs) {
+    for (int i = 0; i < graph->outputs.count; i++)
+        outputs[i] = (moth_value){0};
+    if (count != graph->inputs.count)
+        return context_fail(context, "graph: takes %d inputs, got %d", graph->inputs.count, count);
+    for (int i = 0; i < count; i++) {
+        if (!graph_input_accepts(&graph->inputs.items[i], &inputs[i]))
+            return reject_input(context, i, &graph->inputs.items[i], &inputs[i]);
+    }
+    MOTH_TRY(context_prepare(context));
+    return graph_run(context, graph, inputs, outputs);
+}

@@ -1,0 +1,290 @@
+/* Writing a graph file. */
+#include "../array.h"
+#include "../call.h"
+#include "../dtype.h"
+#include "../os.h"
+#include "format.h"
+
+/* Where a constant goes. Those that may share memory go into one buffer, so that they still do when loaded.
+ */
+typedef struct placement {
+    int leader;          /* the first constant of its buffer */
+    int buffer;          /* of a leader: the buffer's number */
+    uintptr_t low, high; /* of a leader: the addresses that the buffer stands for */
+    layout where;
+} placement;
+
+typedef struct writer {
+    moth_context *context;
+    const moth_graph *graph;
+    placement *places;
+    int buffer_count;
+    LIST_OF(char) description;
+    bool lacks_memory;
+    file draft;
+    crc_table crc;
+} writer;
+
+/* ---- Constants ---- */
+
+static int64_t span_of(const moth_tensor *x) {
+    int64_t last = 0;
+    for (int d = 0; d < x->ndim; d++)
+        last += (x->shape[d] - 1) * x->strides[d];
+    return x->numel ? last + 1 : 0;
+}
+
+static moth_status check_constant(moth_context *context, const moth_tensor *x, int index) {
+    const char *fault = tensor_of(x)->wrapper ? "is sparse or a wrapper's, and only plain ones can be saved"
+                        : tensor_of(x)->storage->revoked ? "is over host memory that was revoked"
+                        : x->device->shapes_only         ? "has no elements to save"
+                                                         : NULL;
+    return fault ? context_fail(context, "constant %d %s", index + 1, fault) : MOTH_OK;
+}
+
+static void choose_leaders(writer *self) {
+    const constant *all = self->graph->constants.items;
+    for (int i = 0; i < self->graph->constants.count; i++) {
+        self->places[i].leader = i;
+        for (int other = 0; other < i; other++) {
+            int a = self->places[i].leader, b = self->places[other].leader;
+            if (a == b || all[i].tensor->device != all[other].tensor->device ||
+                !tensors_may_overlap(all[i].tensor, all[other].tensor))
+                continue;
+            for (int k = 0; k <= i; k++) {
+                if (self->places[k].leader == (a > b ? a : b))
+                    self->places[k].leader = a > b ? b : a;
+            }
+        }
+    }
+}
+
+static bool is_alone(const writer *self, int index) {
+    for (int i = index + 1; i < self->graph->constants.count; i++) {
+        if (self->places[i].leader == index)
+            return false;
+    }
+    return self->places[index].leader == index;
+}
+
+/* A constant keeps its strides, unless it has gaps and a buffer to itself. */
+static void place_constants(writer *self) {
+    choose_leaders(self);
+    for (int i = 0; i < self->graph->constants.count; i++) {
+        const moth_tensor *x = self->graph->constants.items[i].tensor;
+        placement *own = &self->places[i], *leader = &self->places[own->leader];
+        bool packs = x->numel == 0 || (span_of(x) > x->numel && is_alone(self, i));
+        uintptr_t low =
+            (uintptr_t)x->data / sizeof(double) * sizeof(double); /* so that offsets are aligned */
+        uintptr_t high =
+            (uintptr_t)x->data + (uintptr_t)((packs ? x->numel : span_of(x)) * dtype_size(x->dtype));
+        own->where = packs ? layout_contiguous(x->ndim, x->shape) : tensor_layout(x);
+        if (own == leader)
+            own->buffer = self->buffer_count++;
+        leader->low = own == leader || low < leader->low ? low : leader->low;
+        leader->high = high > leader->high ? high : leader->high;
+    }
+    for (int i = 0; i < self->graph->constants.count; i++) {
+        uintptr_t address = (uintptr_t)self->graph->constants.items[i].tensor->data;
+        self->places[i].where.offset = (int64_t)(address - self->places[self->places[i].leader].low);
+    }
+}
+
+/* What an expanded tensor repeats is copied once. */
+static moth_status copy_constant(const writer *self, const moth_tensor *buffer, int index) {
+    const moth_tensor *x = self->graph->constants.items[index].tensor;
+    layout to = self->places[index].where, from = tensor_layout(x);
+    for (int d = 0; d < x->ndim; d++) {
+        if (x->strides[d] == 0 && to.strides[d] == 0)
+            to.shape[d] = from.shape[d] = 1;
+    }
+    moth_tensor *target, *source;
+    MOTH_TRY(buffer_view(self->context, buffer, x->dtype, &to, &target));
+    moth_status status = (source = tensor_view(self->context->pool, x, &from))
+                             ? copy_elements(self->context, target, source)
+                             : context_no_memory(self->context);
+    moth_tensor_release(source);
+    moth_tensor_release(target);
+    return status;
+}
+
+/* ---- The description ---- */
+
+static void put(writer *self, const void *bytes, size_t count) {
+    int used = self->description.count;
+    if (count > MAX_DESCRIPTION_BYTES ||
+        !ARRAY_RESERVE(self->description.items, self->description.capacity, used + (int)count)) {
+        self->lacks_memory = true;
+    } else if (count) {
+        memcpy(self->description.items + used, bytes, count);
+        self->description.count += (int)count;
+    }
+}
+
+static void put_byte(writer *self, int byte) {
+    put(self, &(uint8_t){(uint8_t)byte}, 1);
+}
+
+static void put_count(writer *self, int count) {
+    put(self, &(uint32_t){(uint32_t)count}, sizeof(uint32_t));
+}
+
+static void put_numbers(writer *self, const void *numbers, int count) {
+    put_count(self, count);
+    put(self, numbers, (size_t)count * sizeof(int64_t));
+}
+
+static void put_text(writer *self, const char *text) {
+    put(self, text, strlen(text) + 1);
+}
+
+/* Gives false if a file has no form for it. */
+static bool put_operand(writer *self, const operand *which) {
+    static const operand_tag tags[] = {
+        [MOTH_KIND_BOOL] = OPERAND_BOOL,   [MOTH_KIND_INT] = OPERAND_INT,
+        [MOTH_KIND_FLOAT] = OPERAND_FLOAT, [MOTH_KIND_STRING] = OPERAND_STRING,
+        [MOTH_KIND_DTYPE] = OPERAND_DTYPE, [MOTH_KIND_DEVICE] = OPERAND_DEVICE,
+        [MOTH_KIND_INTS] = OPERAND_INTS,   [MOTH_KIND_FLOATS] = OPERAND_FLOATS};
+    const moth_value *value = &which->literal;
+    if (value->kind > MOTH_KIND_FLOATS)
+        return false;
+    put_byte(self, (int)(which->from >= 0           ? OPERAND_VALUE
+                         : which->from == FROM_LIST ? OPERAND_VALUES
+                                                    : tags[value->kind]));
+    if (which->from >= 0)
+        put_count(self, which->from);
+    else if (value->kind == MOTH_KIND_BOOL)
+        put_byte(self, value->boolean);
+    else if (value->kind == MOTH_KIND_INT || value->kind == MOTH_KIND_FLOAT)
+        put(self, &value->integer, sizeof value->integer);
+    else if (value->kind == MOTH_KIND_STRING)
+        put_text(self, value->string);
+    else if (value->kind == MOTH_KIND_DTYPE)
+        put_text(self, moth_dtype_name(value->dtype));
+    else if (value->kind == MOTH_KIND_DEVICE)
+        put_text(self, value->device->name);
+    else if (value->kind != MOTH_KIND_NONE)
+        put_numbers(self, value->integers, value->count);
+    return true;
+}
+
+static moth_status put_step(writer *self, const step *each) {
+    const moth_op *op = each->op;
+    if (op->id & 1)
+        return context_fail(self->context, "%s is written in Lua, and a saved graph has only native ops",
+                            op->name);
+    put_text(self, op->symbol->name);
+    put_count(self, op->schema->result_count);
+    put_count(self, op->schema->arg_count);
+    for (int i = 0; i < op->schema->arg_count; i++) {
+        const operand *arg = &self->graph->args.items[each->first_arg + i];
+        if (!put_operand(self, arg))
+            return context_fail(self->context, "%s: argument '%s' is %s, which cannot be saved", op->name,
+                                op->schema->args[i].name, value_show(&arg->literal).text);
+    }
+    return MOTH_OK;
+}
+
+static void put_constants(writer *self) {
+    const constant *all = self->graph->constants.items;
+    put_count(self, self->buffer_count);
+    for (int i = 0; i < self->graph->constants.count; i++) {
+        if (self->places[i].leader == i) {
+            put_text(self, all[i].tensor->device->name);
+            put(self, &(uint64_t){self->places[i].high - self->places[i].low}, sizeof(uint64_t));
+        }
+    }
+    put_count(self, self->graph->constants.count);
+    for (int i = 0; i < self->graph->constants.count; i++) {
+        const layout *where = &self->places[i].where;
+        put_count(self, self->places[self->places[i].leader].buffer);
+        put(self, &where->offset, sizeof where->offset);
+        put_text(self, moth_dtype_name(all[i].tensor->dtype));
+        put_numbers(self, where->shape, where->ndim);
+        put_numbers(self, where->strides, where->ndim);
+    }
+}
+
+static moth_status put_description(writer *self) {
+    const moth_graph *graph = self->graph;
+    put_text(self, graph->layout.kind == MOTH_KIND_STRING ? graph->layout.string : "");
+    put_count(self, graph->inputs.count);
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const moth_graph_input *input = &graph->inputs.items[i];
+        put_byte(self, input->device != NULL);
+        if (input->device) {
+            put_text(self, input->device->name);
+            put_text(self, moth_dtype_name(input->dtype));
+            put_numbers(self, input->shape, input->ndim);
+        }
+    }
+    put_constants(self);
+    put_count(self, graph->steps.count);
+    for (int i = 0; i < graph->steps.count; i++)
+        MOTH_TRY(put_step(self, &graph->steps.items[i]));
+    put_count(self, graph->outputs.count);
+    for (int i = 0; i < graph->outputs.count; i++)
+        put_operand(self, &graph->outputs.items[i]);
+    if (self->description.count > MAX_DESCRIPTION_BYTES)
+        return context_fail(self->context, "the steps take more than %d bytes", MAX_DESCRIPTION_BYTES);
+    return self->lacks_memory ? context_no_memory(self->context) : MOTH_OK;
+}
+
+/* ---- The file ---- */
+
+static moth_status check_file(const writer *self, const char *fault) {
+    return fault ? context_fail(self->context, "%s", fault) : MOTH_OK;
+}
+
+static moth_status write_section(const writer *self, const void *bytes, int64_t count) {
+    uint32_t crc = crc_of(&self->crc, bytes, count);
+    MOTH_TRY(check_file(self, file_write(&self->draft, bytes, count)));
+    return check_file(self, file_write(&self->draft, &crc, sizeof crc));
+}
+
+/* The gaps are zeros, since they may hold any data of the host's. */
+static moth_status write_buffer(const writer *self, int leader) {
+    int64_t bytes = (int64_t)(self->places[leader].high - self->places[leader].low);
+    moth_tensor *buffer = tensor_new(self->context->pool, device_default(), MOTH_UINT8, 1, &bytes);
+    if (!buffer)
+        return context_no_memory(self->context);
+    memset(buffer->data, 0, (size_t)bytes);
+    moth_status status = MOTH_OK;
+    for (int i = leader; status == MOTH_OK && i < self->graph->constants.count; i++)
+        status = self->places[i].leader == leader ? copy_constant(self, buffer, i) : MOTH_OK;
+    if (status == MOTH_OK)
+        status = write_section(self, buffer->data, bytes);
+    moth_tensor_release(buffer);
+    return status;
+}
+
+static moth_status write_file(writer *self, const char *path) {
+    graph_header header = {.version = GRAPH_VERSION, .description_bytes = (uint32_t)self->description.count};
+    memcpy(header.magic, GRAPH_MAGIC, sizeof header.magic);
+    crc_start(&self->crc);
+    MOTH_TRY(check_file(self, file_create(&self->draft, path)));
+    MOTH_TRY(check_file(self, file_write(&self->draft, &header, sizeof header)));
+    MOTH_TRY(write_section(self, self->description.items, self->description.count));
+    for (int i = 0; i < self->graph->constants.count; i++) {
+        if (self->places[i].leader == i)
+            MOTH_TRY(write_buffer(self, i));
+    }
+    return check_file(self, file_commit(&self->draft));
+}
+
+moth_status graph_save(moth_context *context, const moth_graph *graph, const char *path) {
+    for (int i = 0; i < graph->constants.count; i++)
+        MOTH_TRY(check_constant(context, graph->constants.items[i].tensor, i));
+    writer self = {context, graph, moth_calloc((size_t)graph->constants.count + 1, sizeof(placement))};
+    if (!self.places)
+        return context_no_memory(context);
+    place_constants(&self);
+    moth_status status = put_description(&self);
+    if (status == MOTH_OK) {
+        status = write_file(&self, path);
+        file_close(&self.draft);
+    }
+    moth_free(self.description.items);
+    moth_free(self.places);
+    return status;
+}

@@ -106,6 +106,40 @@ describe("vmap", function()
   end)
 end)
 
+describe("the samples of every op", function()
+  it("agree on tensors whose names are all false, so that each rule gives one name for each dimension", function()
+    local report = moth.testing.check_wrapper(named, { gradients = false })
+    assert.same({ {}, { "resize_", "resize_as_" } }, { report.wrong, report.unsupported }, tostring(report))
+  end)
+
+  it("agree on nested tensors of equal rows, or are refused", function()
+    local report = moth.testing.check_wrapper(nested, {
+      gradients = false,
+      wrap = function(t)
+        if t:ndim() < 2 or t:size(1) == 0 then return nil end
+        return nested:from_padded(t, moth.full({ t:size(1) }, t:size(2)))
+      end,
+      unwrap = function(t) return t:to_padded() end,
+    })
+    assert.same({}, report.wrong, tostring(report))
+    assert.matches(" assert_all .* exp .* flatten .* index_select ", table.concat(report.agree, " "))
+  end)
+end)
+
+describe("built-in modes and lazy tensors", function()
+  it("leave the results as they are", function()
+    local wanted = { looped(WEIGHT), { 6, 15 } }
+    local function program() return { loss(WEIGHT, batch()), matrix():sum("C") } end
+    for _, name in ipairs({ "flops", "nan", "profile", "autocast" }) do
+      close(wanted, moth.with(require("moth.modes." .. name)(), program), name == "autocast" and 0.02 or 1e-5)
+    end
+    close(wanted, moth.with(require("moth.wrappers.lazy"), program))
+    local compiled = moth.compile(function(weight) return loss(weight, batch()) end)
+    compiled(-WEIGHT)
+    close(wanted[1], compiled(WEIGHT))
+  end)
+end)
+
 describe("the units example", function()
   it("works out units, also of a gradient, and refuses to add unlike ones", function()
     local output, status = helpers.launch({ "examples/units.lua" })

@@ -59,7 +59,7 @@ local function broadcast(call, x, of)
   return x
 end
 
-define("clone contiguous detach to to_dense to_sparse coalesce assert_all bernoulli dropout", same)
+define("clone contiguous detach to to_dense to_sparse coalesce bernoulli dropout", same)
 define("empty_like zeros_like ones_like full_like rand_like randn_like", same)
 define("slice narrow split chunk flip roll pad tril triu index_select index_put index_put_", same)
 define("cumsum sort argsort topk softmax log_softmax normalize max_pool2d avg_pool2d adaptive_avg_pool2d", same)
@@ -84,7 +84,7 @@ function rules.gather(call, x, of) return #x == call[3]:ndim() and indexed(call,
 
 local function reduction(call, x) return call:arg("keepdim") and x or without(x, call:arg("dim")) end
 
-define("item totable var.unbiased std.unbiased", function() return {} end)
+define("item totable assert_all var.unbiased std.unbiased", function() return {} end)
 
 define("mse_loss binary_cross_entropy_with_logits", function(call, x, of)
   local unified = broadcast(call, x, of)

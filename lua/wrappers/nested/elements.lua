@@ -55,11 +55,13 @@ end
 local rules = {}
 elements.rules = rules
 
-for name in ("mse_loss binary_cross_entropy_with_logits allclose max.other min.other adam_step_"):gmatch("%S+") do
+for name in
+  ("mse_loss binary_cross_entropy_with_logits allclose assert_all max.other min.other adam_step_"):gmatch("%S+")
+do
   rules[name] = elements.pointwise
 end
 
-local UNARY = "clone contiguous detach to assert_all bernoulli dropout one_hot embedding "
+local UNARY = "clone contiguous detach to bernoulli dropout one_hot embedding "
   .. "empty_like zeros_like ones_like full_like rand_like randn_like"
 for name in UNARY:gmatch("%S+") do
   rules[name] = function(call, x) return on_last(call, x, 0) end

@@ -137,6 +137,12 @@ describe("a sparse tensor", function()
     close({ 12, 8 }, wrapped:matmul(moth.ones({ 3 })))
   end)
 
+  it("may be an input of a compiled function, or be captured by one", function()
+    local s = example()
+    local f = moth.compile(function(a) return (2 * a):matmul(s:t():to_dense()) + 1 end)
+    close({ { { 41, 1 }, { 1, 33 } }, { { 81, 1 }, { 1, 65 } } }, { f(s:to_dense()), f(s + s) })
+  end)
+
   it("frees its parts, also when an op fails", function()
     collectgarbage()
     local before = moth.memory().tensors

@@ -172,7 +172,7 @@ static moth_status give_number(moth_call *call) {
     return MOTH_OK;
 }
 
-/* An op that writes no tensor is tagged as data-dependent, so that nothing defers it, or leaves it out. */
+/* Other ranks count on each call, so nothing may defer it, repeat it or leave it out, as a graph could. */
 enum { AT_ONCE = MOTH_TAG_DATA_DEPENDENT };
 
 static const struct row {
@@ -181,13 +181,13 @@ static const struct row {
     moth_kernel rule, kernel;
     const void *data;
 } ROWS[] = {
-    {"all_reduce", "(Tensor(a!) x, str op=\"sum\") -> Tensor(a!)", 0, check_reduction, communicate,
+    {"all_reduce", "(Tensor(a!) x, str op=\"sum\") -> Tensor(a!)", AT_ONCE, check_reduction, communicate,
      &(motion){ALL_REDUCE}},
-    {"broadcast", "(Tensor(a!) x, int src=0) -> Tensor(a!)", 0, check_rank, communicate,
+    {"broadcast", "(Tensor(a!) x, int src=0) -> Tensor(a!)", AT_ONCE, check_rank, communicate,
      &(motion){BROADCAST}},
     {"all_gather", "(Tensor x) -> Tensor", AT_ONCE, output_stacked, communicate, &(motion){ALL_GATHER}},
     {"send", "(Tensor x, int dst) -> ()", AT_ONCE, check_peer, communicate, &(motion){SEND}},
-    {"recv", "(Tensor(a!) x, int src) -> Tensor(a!)", 0, check_peer, communicate, &(motion){RECV}},
+    {"recv", "(Tensor(a!) x, int src) -> Tensor(a!)", AT_ONCE, check_peer, communicate, &(motion){RECV}},
     {"barrier", "() -> ()", AT_ONCE, NULL, barrier},
     {"rank", "() -> int", 0, NULL, give_number, &world.rank},
     {"size", "() -> int", 0, NULL, give_number, &world.size},

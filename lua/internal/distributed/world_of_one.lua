@@ -27,11 +27,11 @@ local AT_ONCE = { data_dependent = true }
 
 local library = moth.library("distributed")
 for _, row in ipairs({
-  { 'all_reduce(Tensor(a!) x, str op="sum") -> Tensor(a!)', all_reduce },
-  { "broadcast(Tensor(a!) x, int src=0) -> Tensor(a!)", broadcast },
+  { 'all_reduce(Tensor(a!) x, str op="sum") -> Tensor(a!)', all_reduce, AT_ONCE },
+  { "broadcast(Tensor(a!) x, int src=0) -> Tensor(a!)", broadcast, AT_ONCE },
   { "all_gather(Tensor x) -> Tensor", function(x) return x:unsqueeze(1):clone() end, AT_ONCE },
   { "send(Tensor x, int dst) -> ()", alone("send"), AT_ONCE },
-  { "recv(Tensor(a!) x, int src) -> Tensor(a!)", alone("recv") },
+  { "recv(Tensor(a!) x, int src) -> Tensor(a!)", alone("recv"), AT_ONCE },
   { "barrier() -> ()", function() end, AT_ONCE },
   { "rank() -> int", function() return 0 end },
   { "size() -> int", function() return 1 end },

@@ -52,6 +52,10 @@ static moth_status describe(moth_context *context, moth_tensor *x, dl_tensor *de
     if (!x)
         return context_fail(context, "to_dlpack: the tensor is null");
     const tensor *own = tensor_of(x);
+    if (tensor_packer(own))
+        return context_fail(context,
+                            "to_dlpack: a %s tensor has no strided elements; convert it with to_dense",
+                            moth_tensor_layout(x));
     if (own->wrapper)
         return context_fail(context, "to_dlpack: a tensor of the wrapper '%s' has no elements of its own",
                             own->wrapper->name);

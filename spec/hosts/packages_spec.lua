@@ -68,7 +68,9 @@ describe("a package", function()
       for _, words in ipairs({ "-D usr/lib/libmoth.so", "usr/lib/libmoth.a" }) do
         local symbols = sh("nm --defined-only --extern-only --format=just-symbols %s", words)
         assert.matches("\nmoth_open\n", symbols)
-        assert.equal("", (symbols:gsub("%f[%S]moth_%S*\n", ""):gsub("%f[%S]luaopen_moth%S*\n", "")))
+        for name in symbols:gmatch("%S+") do
+          assert(name:find("^moth_") or name:find("^luaopen_moth"), name)
+        end
       end
       for library in sh("objdump -p usr/lib/libmoth.so"):gmatch("NEEDED +(%S+)") do
         assert(library:find("^lib[cm]%.") or library:find("^libmvec%.") or library:find("^ld%-"), library)

@@ -44,11 +44,14 @@ describe("compile", function()
     end
   end)
 
-  it("assigns a number without rounding it", function()
+  it("assigns a number, and gives it to vmap, without rounding it", function()
     local set, x = moth.compile(function(t, n) t[1] = n end), T({ 0, 0 }, { dtype = "float64" })
     set(x, 0.3)
     set(x, 0.1)
     assert.same({ 0.1, 0 }, x:totable())
+    local scale = moth.compile(moth.vmap(function(t, n) return (t + 1) * n end, { 1, false }))
+    scale(x, 0.3)
+    assert.equal(0.1, scale(x, 0.1):get(2))
   end)
 
   it("raises for a number that is used as a size or a condition", function()

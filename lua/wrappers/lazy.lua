@@ -71,11 +71,13 @@ local function with_companions(targets)
   return states
 end
 
+--- Each node has noted its own gradient state, which the present one must not override.
 ---@param targets moth.LazyState[]
 local function evaluate(targets)
   local states, values, tensors = with_companions(targets), {}, {}
   for i, state in ipairs(states) do
     values[i] = state.value
+    if state.value.requires_grad and not moth.is_grad_enabled() then return moth.with(autograd, evaluate, targets) end
   end
   local results, snapshots = graph.of(values):run({}), {}
   for i, value in ipairs(values) do
@@ -89,7 +91,7 @@ local function evaluate(targets)
   end
 end
 
---- Gives each of these tensors its `inner`. Each node has noted its own gradient state.
+--- Gives each of these tensors its `inner`.
 ---@param tensors moth.Tensor[]
 local function force(tensors)
   local targets = {}
@@ -97,7 +99,7 @@ local function force(tensors)
     targets[#targets + 1] = deferred(t)
   end
   if not targets[1] then return end
-  moth.with(autograd, evaluate, targets)
+  evaluate(targets)
   for _, t in ipairs(tensors) do
     deferred(t)
   end

@@ -68,17 +68,21 @@ local function assign_back(tables, restore)
   return assigned
 end
 
---- Gives the caller's tensor the history, or the gradient, that the function gave its stand-in.
+--- Gives the caller's tensor any history or gradient that the function gave its stand-in, and says if there was one.
 ---@param stand_in moth.Tensor
 ---@param example moth.Tensor
-local function hand_back_history(stand_in, example)
-  local node = rawget(stand_in, "_node")
-  for _, field in ipairs({ "_node", "_output", "_grad" }) do
-    rawset(example, field, rawget(stand_in, field))
+---@return boolean
+local function hand_back_gradients(stand_in, example)
+  local node, gradient = not rawget(example, "_node") and rawget(stand_in, "_node"), rawget(stand_in, "_grad")
+  if node then
+    rawset(example, "_node", node)
+    rawset(example, "_output", rawget(stand_in, "_output"))
+    node.leaf = node.leaf and example
+    foreign.mark_grad(example, true, false)
+    scope.note_holder(example)
   end
-  node.leaf = node.leaf and example
-  foreign.mark_grad(example, true, false)
-  scope.note_holder(example)
+  if gradient then example.grad = gradient end
+  return (node or gradient) and true or false
 end
 
 ---@param recorder moth.Recorder
@@ -121,10 +125,7 @@ return function(who, fn, given)
   local fault = recorder.stopped and "it uses gradients or wrappers" or nil
   recorder:stop()
   for i, example in ipairs(who == "compile" and examples or {}) do
-    if type(example) ~= "number" and rawget(stand_ins[i], "_node") ~= nil and not rawget(example, "_node") then
-      hand_back_history(stand_ins[i], example)
-      fault = "it uses gradients"
-    end
+    if type(example) ~= "number" and hand_back_gradients(stand_ins[i], example) then fault = "it uses gradients" end
   end
   if assign_back(tables, restore) then fault = "it assigned to a table that it was given; return the value instead" end
   if not outcome[1] then error(outcome[2], 0) end

@@ -71,7 +71,7 @@ local function signature_of(self, inputs, arguments)
       parts[#parts + 1] = self.by_wholeness and tostring(form.is_whole(input)) or "number"
     elseif tensor.is_freed(input) or not form.is_plain(input) then
       return nil
-    elseif input:requires_grad() and (grad_enabled or input.grad) then
+    elseif (grad_enabled and input:requires_grad()) or rawget(input, "_grad") then
       return nil
     else
       parts[#parts + 1] = form.type_of(form.value_like(input))

@@ -22,6 +22,7 @@ local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 ---@field nodes moth.GraphNode[]
 ---@field values table<moth.Tensor, moth.GraphValue>
 ---@field assigned table<moth.Tensor, boolean> whether the script has set their `.grad`
+---@field viewed_numbers table<moth.Tensor, moth.Tensor> vmap gives a number a dimension before it gives it a dtype
 ---@field probe moth.Tensor
 ---@field gives_up boolean? instead of recording gradients and wrappers
 ---@field stopped boolean? nothing more is recorded or refused
@@ -130,15 +131,21 @@ function Recorder:has_only_integers(call)
   return integers
 end
 
---- Where an op takes no number, one becomes a 0-d tensor.
+--- A tensor that is filled with a number.
+---@param number moth.Tensor
+---@param shape integer[]
+---@param dtype string
+---@return moth.Tensor
+function Recorder:filled(number, shape, dtype)
+  return self:run(setmetatable({ shape, number, dtype }, form.details_of(moth.op("full"))) --[[@as moth.Call]], true)
+end
+
+--- Where an op takes no number, one becomes a 0-d tensor: of float32, unless the op is about to convert it.
 ---@param call moth.Call
 ---@return moth.Call
 function Recorder:with_tensors(call)
   local dtype = (call.op.name == "copy_" or call.op.name == "to") and "float64" or "float32"
-  local function materialize(t)
-    if not self.low:is(t) then return t end
-    return self:run(setmetatable({ {}, t, dtype }, form.details_of(moth.op("full"))) --[[@as moth.Call]], true)
-  end
+  local function materialize(t) return self.low:is(t) and self:filled(t, {}, dtype) or t end
   for i, arg in ipairs(call.op.args) do
     if arg.type:find("^Tensor") and not arg.type:find("Scalar") then call[i] = moth.map(call[i], materialize) end
   end
@@ -206,7 +213,12 @@ function Recorder:record(call)
     if call.op.name:find("^resize_") then call:error("cannot change a shape inside %s; make a new tensor", self.who) end
     if self:splits(call) then return call:decompose() end
   end
-  return self:run(has_numbers and self:with_tensors(call) or call, has_numbers)
+  local viewed = call.op.name == "view" and self.low:is(call[1]) and call[1]
+  local unrounded = call.op.name == "to" and call[1]:version() == 0 and self.viewed_numbers[call[1]]
+  if unrounded then call[1] = self:filled(unrounded, call[1]:shape(), "float64") end
+  local result = self:run(has_numbers and self:with_tensors(call) or call, has_numbers)
+  if viewed then self.viewed_numbers[result] = viewed end
+  return result
 end
 
 --- Whether the call has a part in gradients, or a tensor that is not plain.
@@ -255,12 +267,14 @@ end
 ---@return moth.Recorder
 return function(who, gives_up)
   local self = setmetatable({ who = who, gives_up = gives_up, nodes = {} }, Recorder)
-  self.values, self.assigned = setmetatable({}, WEAK), setmetatable({}, WEAK)
+  self.values, self.assigned, self.viewed_numbers =
+    setmetatable({}, WEAK), setmetatable({}, WEAK), setmetatable({}, WEAK)
   self.grad_enabled = moth.is_grad_enabled()
   local guard = moth.wrapper({ name = GUARD, fallback = function(_, call) return self:guard(call) end })
   self.low = moth.wrapper({
     name = "trace",
     below = "autograd",
+    methods = { __tostring = function(t) return ("a number input (%.14g while recording)"):format(t.number) end },
     fallback = function(_, call) return self:record(call) end,
   })
   self.mode = moth.mode({

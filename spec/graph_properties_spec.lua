@@ -49,7 +49,8 @@ end
 --- Two arguments, which may overlap each other or the captured tensor.
 local function new_world(size, seed, overlap)
   local generator = moth.generator(seed)
-  local x, y = moth.randn({ size, size }, { generator = generator }), moth.randn({ size, 2 * size }, { generator = generator })
+  local x, y =
+    moth.randn({ size, size }, { generator = generator }), moth.randn({ size, 2 * size }, { generator = generator })
   local captured = moth.randn({ size, size }, { generator = generator })
   return { x, ({ y:slice(2, 1, -1, 2), x, x:t(), captured })[overlap], captured }
 end

@@ -39,9 +39,8 @@ describe("lazy", function()
 
   it("never sees a later write, however it is made", function()
     local floats = ffi.new("float[1]", 1)
-    local plain, pointed, early, borrowed, revoked = T({ 1 }), T({ 1 }), T({ 1 }), moth.from_pointer(floats, { 1 }), nil
-    local pointer = early:data()
-    revoked = moth.from_pointer(floats, { 1 })
+    local plain, pointed, early = T({ 1 }), T({ 1 }), T({ 1 })
+    local borrowed, revoked, pointer = moth.from_pointer(floats, { 1 }), moth.from_pointer(floats, { 1 }), early:data()
     local step = moth.compile(function(x) x:mul_(3):add_(1) end)
     local large = moth.ones({ 20000 })
     step(large:clone())

@@ -79,7 +79,10 @@ describe("trace", function()
       equal = function(t) return (t:equal(t)) end,
       resize_ = function(t) return (t:resize_({ 1 })) end,
     }) do
-      raises(function() moth.trace(read, x) end, ("trace_spec.lua:%d: %s"):format(debug.getinfo(read).linedefined, name))
+      raises(
+        function() moth.trace(read, x) end,
+        ("trace_spec.lua:%d: %s"):format(debug.getinfo(read).linedefined, name)
+      )
     end
     assert.equal(1, x:data()[0])
   end)

@@ -22,7 +22,7 @@ local KEEPS_DENSE = { view = true, reshape = true, squeeze = true, unsqueeze = t
 ---@field wanted boolean? by `eval`
 
 ---@class moth.LazyValue: moth.GraphValue
----@field family { count: integer, [integer]: moth.LazyState? }? weak, so that it has those which a script can still reach
+---@field family { count: integer, [integer]: moth.LazyState? }? weak: those that a script can reach
 ---@field length integer? of the longest chain that leads to it
 ---@field bytes number? of the snapshots along a chain
 ---@field is_dense boolean?

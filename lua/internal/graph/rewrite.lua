@@ -95,7 +95,10 @@ function rewrite.optimized(graph)
   local kept, replacements = optimize(graph.nodes, needed)
   local nodes, renamed = {}, {}
   setmetatable(renamed, {
-    __index = function(_, value) return replacements[value] and (renamed[replacements[value]] or replacements[value]) end,
+    __index = function(_, value)
+      local replacement = replacements[value]
+      return replacement and (renamed[replacement] or replacement)
+    end,
   })
   for i, node in ipairs(kept) do
     nodes[i] = copy_of(node, renamed)

@@ -1,4 +1,6 @@
 --- Random programs with views and writes give the same bits when they are compiled, traced, saved, lazy or plain.
+local cases = require("spec.matrix.cases")
+local compare = require("spec.matrix.compare")
 local helpers = require("spec.helpers")
 local lazy = require("moth.wrappers.lazy")
 local moth = require("moth")
@@ -149,5 +151,34 @@ describe("a random program", function()
     for seed = 1, tonumber(os.getenv("MOTH_SEEDS")) or 40 do
       check_seed(seed)
     end
+  end)
+end)
+
+describe("each op", function()
+  local function compiled(case, expected)
+    if case.needs_data or case.group.plain_only or moth.op(case.name).tags.data_dependent then return end
+    local step = moth.compile(function(tensors) return case:run(tensors) end)
+    local replaying = case:but({})
+    function replaying.run(_, tensors)
+      moth.seed(case.seed)
+      return step(tensors)
+    end
+    step(case:tensors())
+    compare.values(case, expected, replaying:outcome(case:tensors()))
+  end
+
+  local function deferred(case, expected)
+    if case.group.plain_only then return end
+    compare.values(case, expected, moth.with(lazy, case.outcome, case, lazy:wrap(case:tensors())))
+  end
+
+  it("gives the same compiled and lazy", function()
+    local list = {}
+    for _, name in ipairs(cases.ops()) do
+      for i, case in ipairs(cases.of(name, 1, 1)) do
+        list[#list + 1] = (i == 1 or os.getenv("MOTH_SEEDS")) and case or nil
+      end
+    end
+    cases.check(list, { { "compiled", compiled }, { "lazy", deferred } }, compare.expected)
   end)
 end)

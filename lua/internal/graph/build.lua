@@ -13,7 +13,7 @@ local build = {}
 local Blank = moth.wrapper({ name = "graph value" })
 
 --- Gives a node new results.
----@param node moth.GraphNode
+---@param node table
 ---@param described any as `infer` gives it; nil if that is not known
 ---@return moth.GraphNode node
 function build.set_results(node, described)

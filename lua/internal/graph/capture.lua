@@ -141,14 +141,14 @@ return function(who, fn, given)
     returned[i] = restore(returned[i])
   end
   if fault then return returned, nil, fault end
-  return returned,
-    Graph.new({
-      inputs = inputs,
-      nodes = recorder.nodes,
-      outputs = outputs,
-      arguments = arguments,
-      results = results,
-      gradients = recorder:gradients(),
-      no_grad = not recorder.grad_enabled,
-    })
+  local graph = Graph.new({
+    inputs = inputs,
+    nodes = recorder.nodes,
+    outputs = outputs,
+    arguments = arguments,
+    results = results,
+    gradients = recorder:gradients(),
+    no_grad = not recorder.grad_enabled,
+  })
+  return returned, graph
 end

@@ -14,6 +14,8 @@ jit.off(true, true)
 ---@field number boolean? it is a Lua number
 ---@field whole boolean? of a number on which a dtype depends: whether it was an integer
 ---@field tensor moth.Tensor? of a constant
+---@field version integer? of that tensor, if it is a snapshot
+---@field is_literal boolean? nothing else can reach that tensor
 ---@field node moth.GraphNode? that computes it
 local Value = {}
 

@@ -47,7 +47,8 @@ end
 ---@param rule function
 ---@return table fields of the new graph
 function rewrite.apply(graph, rule)
-  local nodes, renamed, defined, current = {}, {}, {}, nil
+  local nodes, renamed, defined = {}, {}, {}
+  local current ---@type moth.GraphNode
   local function note_defined(value) defined[value] = true end
   local function check_defined(value)
     if not (defined[value] or value.tensor) then

@@ -115,21 +115,21 @@ local function resolve(item, values)
   return resolved
 end
 
+--- The node that computes a node's first argument.
+---@param node moth.GraphNode
+---@return moth.GraphNode?
+local function feeding(node) return form.is_value(node.args[1]) and node.args[1].node or nil end
+
 --- Joins the three steps that lower.lua makes of arithmetic on numbers. The first two are then dead.
 ---@param node moth.GraphNode
 ---@return moth.GraphNode
 local function as_arithmetic(node)
-  local operation = node.op.name == "item" and form.is_value(node.args[1]) and node.args[1].node
-  local widening = operation and form.arithmetic[operation.op.name] and form.is_value(operation.args[1])
-  widening = widening and operation.args[1].node
-  if not (widening and widening.op.name == "full" and widening.args[3] == "float64" and not widening.args[1][1]) then
-    return node
-  end
-  local other = operation.args[2]
-  if operation.op.overload ~= "" or (operation.args[3] or 1) ~= 1 or (form.is_value(other) and not other.number) then
-    return node
-  end
-  return { op = operation.op, args = { widening.args[2], other, operation.args[3] } }
+  local operation = node.op.name == "item" and feeding(node)
+  local widening = operation and form.arithmetic[form.name_of(operation.op)] and feeding(operation)
+  if not (operation and widening and widening.op.name == "full" and widening.args[3] == "float64") then return node end
+  local other, alpha = operation.args[2], operation.args[3]
+  if widening.args[1][1] or (alpha or 1) ~= 1 or (form.is_value(other) and not other.number) then return node end
+  return { op = operation.op, args = { widening.args[2], other, alpha }, results = {} }
 end
 
 --- A file has no shapes but its inputs', so they are worked out again, as far as shape rules tell them.
@@ -137,7 +137,7 @@ end
 ---@param values moth.GraphValue[]
 ---@return moth.GraphNode
 local function node_for(step, values)
-  local node = { op = moth.op(step.op), args = resolve(step.args, values) }
+  local node = { op = moth.op(step.op), args = resolve(step.args, values), results = {} }
   if form.details_of(node.op).result_types[1] == "Scalar" then
     node = as_arithmetic(node)
     node.results = { form.value({ number = true, node = node }) }

@@ -143,6 +143,11 @@ describe("compile", function()
     moth.seed(3)
     close(expected, { step(p), step(p), step(p) }, 0)
     raises(function() step(T({ 2, 0 })) end, "from 0 to 1")
+    local draw, generator =
+      moth.compile(function(own) return moth.rand({ 2 }, { generator = own }) end), moth.generator(1)
+    local drawn = { draw(generator), draw(generator) }
+    generator:manual_seed(1)
+    close({ moth.rand({ 2 }, { generator = generator }), moth.rand({ 2 }, { generator = generator }) }, drawn, 0)
   end)
 
   it("runs neither dead nor repeated work", function()

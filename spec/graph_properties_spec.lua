@@ -157,10 +157,11 @@ end)
 describe("each op", function()
   local function compiled(case, expected)
     if case.needs_data or case.group.plain_only or moth.op(case.name).tags.data_dependent then return end
+    if case.sample.generator then return end -- a replay would go on drawing from the one that its run made
     local step = moth.compile(function(tensors) return case:run(tensors) end)
     local replaying = case:but({})
     function replaying.run(_, tensors)
-      moth.seed(case.seed)
+      moth.seed(case.seed + 1)
       return step(tensors)
     end
     step(case:tensors())

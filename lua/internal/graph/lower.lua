@@ -1,9 +1,19 @@
 --- Turns a graph into the description that native.lua runs and saves.
+local foreign = require("moth.internal.foreign")
 local form = require("moth.internal.graph.form")
 local optimize = require("moth.internal.graph.optimize")
 local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
+
+--- Unlike `detach`, it is no op, which a mode would see.
+---@param t moth.Tensor
+---@return moth.Tensor
+local function detached(t)
+  local alias = tensor.alias(t)
+  foreign.mark_grad(alias, false, false)
+  return alias
+end
 
 --- A native run declines a constant that requires grad, so one that is used only under `no_grad` goes without that.
 ---@param nodes moth.GraphNode[]
@@ -29,7 +39,7 @@ local function constants_of(nodes, outputs, resolve)
   local tensors = {}
   for i, value in ipairs(values) do
     local t = value.tensor --[[@as moth.Tensor]]
-    tensors[i] = not exposed[value] and t:requires_grad() and tensor.alias(t) or t
+    tensors[i] = not exposed[value] and t:requires_grad() and detached(t) or t
   end
   return values, tensors
 end

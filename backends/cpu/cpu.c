@@ -88,6 +88,9 @@ moth_status cpu_add_backend(moth_context *context) {
     MOTH_TRY(add_family(context, backend, cpu_make_kernels, true));
     for (int i = 0; computing[i]; i++)
         MOTH_TRY(add_family(context, backend, computing[i], false));
+#ifndef BUILD_WITHOUT_GRAPHS
+    MOTH_TRY(moth_kernel_add(context, backend, &cpu_chain_kernel));
+#endif
     return cpu_add_pointwise_kernels(context, backend);
 }
 

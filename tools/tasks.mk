@@ -1,6 +1,6 @@
 # The tasks that the Makefile lists. Each installs what it lacks, and only then builds, in a make of its own.
 
-.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small bench bench-cuda reference lint run-lint \
+.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small tsan bench bench-cuda reference lint run-lint \
 	format clean
 
 DEVICE = cpu
@@ -20,7 +20,7 @@ demo:
 test:
 	@$(SETUP) test $(TOOLS)
 	@$(SUBMAKE) all programs mpi-programs emulated small
-	@$(TEST) c=$(BUILD) lua=$(BUILD) native=$(BUILD) builds=$(BUILD) distributed=$(BUILD) models=$(BUILD) emulator=$(EMULATED) cuda=$(EMULATED)
+	@$(TEST) c=$(BUILD) lua=$(BUILD) native=$(BUILD) builds=$(BUILD) hosts=$(BUILD) distributed=$(BUILD) models=$(BUILD) emulator=$(EMULATED) cuda=$(EMULATED)
 
 test-cuda:
 	@$(SETUP) test-cuda $(TOOLS)
@@ -48,14 +48,17 @@ test-luajit:
 	@ln -sf ../lib/libluajit-5.1.so.2 $(TOOLS)/luajit/only/
 	@export LD_LIBRARY_PATH=$(abspath $(TOOLS))/luajit/only; $(BUILD)/moth --version && $(TEST) lua=$(BUILD) native=$(BUILD)
 
-# Shows that the portable path builds for 64-bit Arm. It runs nothing.
+# The C tests on 64-bit Arm, under qemu-user.
 test-arm:
 	@$(SETUP) test-arm $(TOOLS)
 	@$(SUBMAKE) arm
+	@MOTH_RUNNER='tools/arm.sh run $(TOOLS)/arm' tools/test.sh c=$(BUILD)/arm
 
+ARM_LIBRARIES = $(abspath $(TOOLS))/arm/usr/lib/aarch64-linux-gnu
 arm:
-	@$(MAKE) --no-print-directory $(BUILD)/arm/libmoth.so BUILD=$(BUILD)/arm HOST_CC=$(CC) CC=aarch64-linux-gnu-gcc \
-		OBJCOPY=aarch64-linux-gnu-objcopy CFLAGS='-O2 -Werror'
+	@$(MAKE) --no-print-directory $(addprefix $(BUILD)/arm/,libmoth.so $(C_TESTS)) BUILD=$(BUILD)/arm HOST_CC='$(CC)' \
+		CC=aarch64-linux-gnu-gcc OBJCOPY=aarch64-linux-gnu-objcopy LTO= CFLAGS='-O2 -Werror' \
+		LDFLAGS=-L$(ARM_LIBRARIES) BLAS_FOLDER=$(ARM_LIBRARIES)/openblas-pthread
 
 programs: $(addprefix $(BUILD)/,$(C_TESTS) $(if $(EMULATE_CUDA),tests/cuda/emulator_test tests/cuda/host_test))
 

@@ -1,7 +1,8 @@
 #!/bin/sh
 # usage: test.sh SUITE=BUILD...
 # Runs suites of tests, each on a build's folder, and ends with the totals. SPEC names other Lua tests to run.
-#   c         the C tests
+#   c         the C tests, under the command MOTH_RUNNER if that is set
+#   hosts     examples/engine, also under the sanitizers, and the packages
 #   lua       the Lua tests, with the JIT compiler on and off; a bare BUILD means this
 #   native    the Lua tests of native libraries, likewise
 #   builds    the selective build
@@ -50,9 +51,9 @@ specs() {
 for suite; do
     export MOTH_BUILD="${suite#*=}"
     case $suite in
-    c=*) for source in tests/*_test.c; do run "$source" "$MOTH_BUILD/${source%.c}"; done ;;
+    c=*) for source in tests/*_test.c; do run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}"; done ;;
     native=*) for jit in on off; do specs "spec/native, JIT $jit" "$jit" spec/native; done ;;
-    builds=* | distributed=* | game=*) specs "spec/${suite%%=*}" on "spec/${suite%%=*}" ;;
+    builds=* | hosts=* | distributed=* | game=*) specs "spec/${suite%%=*}" on "spec/${suite%%=*}" ;;
     models=*) specs spec/models on spec/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
     cuda=*)

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define MOTH_VERSION "0.2.0"
+#define MOTH_VERSION "0.3.0"
 #define MOTH_MAX_DIMS 8
 
 /* When its options grow, a function gets a new symbol. The old one stays for programs that are already
@@ -290,6 +290,37 @@ MOTH_API int moth_op_result_count(const moth_op *op);
  * room for each result of the schema. The caller releases them, an in-place op's too. */
 MOTH_API moth_status moth_op_call(moth_context *context, const moth_op *op, const moth_value *args, int count,
                                   moth_value *results);
+
+/* ---- Saved graphs ---- */
+
+/* What moth.save wrote to a .mothgraph file. It needs no Lua state. Any context may run it, and several at
+ * once, unless it writes to its constants. */
+typedef struct moth_graph moth_graph;
+
+typedef struct moth_graph_input {
+    const moth_device *device; /* NULL if the input is a number, and then the rest is zero */
+    moth_dtype dtype;
+    int ndim;
+    int64_t shape[MOTH_MAX_DIMS];
+} moth_graph_input;
+
+/* Each reads a graph, from a file or from its bytes, which it does not keep. Unless `device` is NULL, it
+ * takes the place of every device in the file. */
+MOTH_API moth_status moth_graph_load(moth_context *context, const char *path, const moth_device *device,
+                                     moth_graph **graph);
+MOTH_API moth_status moth_graph_decode(moth_context *context, const void *bytes, size_t size,
+                                       const moth_device *device, moth_graph **graph);
+/* Accepts NULL. */
+MOTH_API void moth_graph_free(moth_graph *graph);
+
+MOTH_API int moth_graph_input_count(const moth_graph *graph);
+MOTH_API int moth_graph_output_count(const moth_graph *graph);
+/* Counts from 0, and gives NULL if there is no such input. */
+MOTH_API const moth_graph_input *moth_graph_input_at(const moth_graph *graph, int index);
+
+/* `outputs` has room for each output. The caller releases them; after a failure there are none. */
+MOTH_API moth_status moth_graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                                    int count, moth_value *outputs);
 
 /* ---- Libraries ---- */
 

@@ -65,6 +65,6 @@ test-cuda) debian $build $data $tests ;;
 test-luajit) debian $build $data $tests && readers && conda luajit luajit ;;
 test-arm) debian $build $tests gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;
 lint) debian $build $tests clang-format clang-tidy lua-check && conda lint stylua lua-language-server ;;
-bench) debian $build $data $models $mpi g++ && conda torch pytorch-cpu numpy safetensors ;;
+bench) debian $build $data $models $mpi g++ && conda torch pytorch-cpu numpy safetensors onnx onnxruntime ;;
 *) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;
 esac

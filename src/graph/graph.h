@@ -6,7 +6,6 @@
 #include "../arguments.h"
 #include "../context.h"
 #include "../tensor.h"
-#include "public.h"
 
 enum { MAX_VALUES = 1 << 26 };
 

@@ -6,7 +6,7 @@ local layers = require("moth.internal.layers")
 local membrane = require("moth.internal.membrane")
 local moth = require("moth")
 
-local nn = moth.nn
+local nn = require("moth.nn")
 
 ---@param text string
 ---@return table<string, true>
@@ -19,7 +19,7 @@ local function set_of(text)
 end
 
 local FUNCTIONS = set_of("clock compile generator grad is_tensor jvp map memory value_and_grad vmap")
-local NN = set_of("Buffer Parameter isinstance")
+local NN = set_of("Buffer Parameter functional_call isinstance")
 local OPTIM = set_of("Adam AdamW SGD clip_grad_norm_ clip_grad_value_")
 local TENSOR = set_of([[
   backward device dtype element_size free get grad is_contiguous is_floating_point keep layout ndim numel requires_grad
@@ -32,7 +32,7 @@ local OPTIMIZER = set_of("add_param_group load_state_dict state_dict step zero_g
 local GENERATOR = set_of("get_state initial_seed manual_seed set_state")
 local CALL = set_of("arg decompose error forward infer source tensors")
 local OP = set_of("args name overload returns schema tags")
-local KEY = set_of("from is unwrap wrap")
+local KEY = set_of("from from_packed from_padded is unwrap wrap")
 
 --- The ops whose results hold what was in that memory before, and those that a mod gets instead.
 local UNSET = { empty = "zeros", empty_like = "zeros_like", resize_ = false, resize_as_ = false }
@@ -231,7 +231,8 @@ local function add_keys(self)
     self.moth[name] = function(definition)
       local state = {}
       local key = moth[name](split(self, definition, state))
-      self._own[key], key._state = true, state
+      key._state = state
+      self._own[key] = true
       return self:give(key)
     end
   end
@@ -241,6 +242,7 @@ end
 ---@param self moth.Sandbox
 local function add_blocks(self)
   local view = self.moth
+  ---@return any
   local function callable(fn)
     if type(fn) == "userdata" then
       return function(...) return fn(...) end

@@ -19,10 +19,10 @@ describe("the log mode", function()
     local x = moth.ones({ 2, 3 })
     assert.same(
       {
-        "add(float32[2, 3], 1, alpha = 2) -> float32[2, 3]",
-        "max(float32[2, 3], keepdim = true) -> {float32[1, 1], int64[1, 1]}",
+        "add(float32[2,3], 1, alpha = 2) -> float32[2,3]",
+        "max(float32[2,3], keepdim = true) -> {float32[1,1], int64[1,1]}",
         'zeros({2}, device = "meta") -> float32[2] on meta',
-        "resize_(float32[2, 3], {1}) -> float32[1]",
+        "resize_(float32[2,3], {1}) -> float32[1]",
         "item(float32[1]) -> 1",
       },
       lines_of(function()
@@ -354,7 +354,7 @@ describe("--mode", function()
     local output, status = helpers.launch(words)
     assert.equal(1, status)
     for _, pattern in ipairs({
-      "matmul%(float16%[2, 2%], float16%[2, 2%]%)",
+      "matmul%(float16%[2,2%], float16%[2,2%]%)",
       "\nfloat16\n",
       "%(command line%):1: log: made a NaN",
       "\ntotal +16 FLOP",

@@ -2,6 +2,7 @@
 local modes = require("moth.modes")
 local moth = require("moth")
 
+---@diagnostic disable-next-line: deprecated (LuaJIT 2.1 has isyieldable)
 local clock, running, is_yieldable = moth.clock, coroutine.running, coroutine.isyieldable
 
 --- Only a coroutine that entered the mode is yielded. One that it resumes, such as an iterator, would take the yield

@@ -203,7 +203,7 @@ local function attempt(fn, ...)
   local ok, fault = xpcall(fn, explain, ...)
   if not ok and fault then
     io.stdout:flush()
-    io.stderr:write("moth: ", fault, "\n")
+    io.stderr:write("moth: " .. fault .. "\n") -- in one piece, as other ranks may be writing too
   end
   return ok
 end

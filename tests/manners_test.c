@@ -177,7 +177,10 @@ static float last_third(moth_context *context, int threads) {
     moth_tensor *ones = run_op(context, "ones", ARGS(INT(MANY)));
     moth_tensor *thirds = run_op(context, "div", ARGS(TENSOR(ones), INT(3)));
     const float *each = thirds->data, last = each[MANY - 1];
-    assert_int_equal(memcmp(each, each + 1, (MANY - 1) * sizeof *each), 0);
+    int same = 0;
+    for (int i = 0; i < MANY; i++)
+        same += each[i] == last;
+    assert_int_equal(same, MANY);
     moth_tensor_release(ones);
     moth_tensor_release(thirds);
     return last;

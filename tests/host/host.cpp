@@ -3,7 +3,7 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <lua.hpp>
+#include <luajit-2.1/lua.hpp>
 
 int main() {
     moth_config config = {};

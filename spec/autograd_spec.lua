@@ -237,6 +237,21 @@ describe("autograd", function()
     end)
   end)
 
+  it("lends its rules to a script's own forward mode", function()
+    local autograd = require("moth.wrappers.autograd")
+    local Dual = moth.wrapper({
+      name = "dual",
+      fallback = function(self, call)
+        local plain = self:unwrap(call)
+        local out, rule = plain:forward(), autograd:rules_of(call.op)[call.op.args[1].name]
+        return self:wrap(out, { slope = rule(call[1].slope, out, unpack(plain, 1, plain.n)) })
+      end,
+    })
+    close(6 * math.cos(9), (Dual:wrap(T(3), { slope = T(1) }) ^ 2):sin().slope)
+    assert.same({ false }, { autograd:rules_of(moth.op("detach")), autograd:rules_of(moth.op("div.mode")) })
+    raises(function() autograd:rules_of("sin") end, "rules_of", "an op")
+  end)
+
   describe("with scopes", function()
     it("keeps the graph of a result, and .grad of an older leaf", function()
       local loss = moth.scope(function()

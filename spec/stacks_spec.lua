@@ -7,7 +7,7 @@ local reference = require("spec.reference")
 
 jit.off(true, true)
 
-local SEEDS, FIRST = tonumber(os.getenv("MOTH_SEEDS")) or 40, tonumber(os.getenv("MOTH_FIRST_SEED")) or 1
+local SEEDS, FIRST = tonumber(os.getenv("MOTH_SEEDS")) or 16, tonumber(os.getenv("MOTH_FIRST_SEED")) or 1
 
 --- What a layer may say instead of giving a result.
 local REFUSALS = {

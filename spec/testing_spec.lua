@@ -18,7 +18,7 @@ describe("assert_close", function()
 
   it("says where and by how much", function()
     raises(
-      function() assert_close({ w = T({ { 1, 2 }, { 3, 4 } }) }, { w = T({ { 1.5, 2 }, { 5, 4 } }) }, { msg = "step" }) end,
+      function() assert_close({ w = T({ { 1, 2 }, { 3, 4 } }) }, { w = { { 0, 2 }, { 5, 4 } } }, { msg = "step" }) end,
       "testing_spec.lua",
       'assert_close: step: 2 of 4 numbers differ, most of all: expected 5, got 3 at ["w"][2][1]'
     )

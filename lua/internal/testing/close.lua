@@ -178,7 +178,9 @@ end
 ---@param who string
 ---@param options { rtol: number?, atol: number? }
 function close.check_tolerance(who, options)
-  if not options.rtol ~= not options.atol then errors.raise("%s: give both rtol and atol, or neither", who) end
+  if (options.rtol == nil) ~= (options.atol == nil) then
+    errors.raise("%s: give both rtol and atol, or neither", who)
+  end
   for _, name in ipairs({ "rtol", "atol" }) do
     errors.check((options[name] or 0) >= 0, who, name, "0 or more", options[name])
   end

@@ -1,11 +1,13 @@
 --- Reverse-mode gradients. The key `autograd` gets each call with a tensor that requires grad, and records it in a
 --- node; `backward` walks the nodes. A gradient is right, or it is an error.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local keys = require("moth.internal.keys")
 local layers = require("moth.internal.layers")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
+local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
@@ -96,6 +98,19 @@ local function record(_, call)
 end
 
 autograd:update({ fallback = record })
+
+--- The rules of an op's derivative, by argument, for a script that differentiates in its own way. They are false if its
+--- results never depend on its arguments' values, and nil if it has none.
+---@param op moth.Op
+---@return table<string, function>|false|nil
+function autograd.rules_of(_, op)
+  errors.check(errors.is_table(op) and op.schema, "rules_of", "the argument", "an op, such as call.op", op)
+  local rules, copy = nodes.rules_of(ops.outline("rules_of", op.name .. "." .. op.overload).id), {}
+  for name, rule in entries(rules or copy) do
+    copy[name] = rule
+  end
+  return rules and copy
+end
 
 --- Has each op that is recorded while `key` is included note its script line, for `differentiating`.
 ---@param key moth.Key

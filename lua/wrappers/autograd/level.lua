@@ -126,7 +126,7 @@ local function run_write(key, call, node)
       targets[i], written[t.inner] = t.inner, t
     elseif node.edges[1] and not only_keeps_statistics then
       call:error(
-        "cannot write a tensor of '%s' into one from outside it; use the op that makes a new one, or start from zeros_like",
+        "cannot write a tensor of '%s' into one from outside it; make a new one instead, or start from zeros_like",
         key.name
       )
     end
@@ -182,9 +182,10 @@ end
 ---@param call moth.Call
 ---@return any
 local function answer(key, call)
-  local tags, rules = call.op.tags, nodes.rules_of(getmetatable(call).id)
-  local stopped = not moth.is_grad_enabled()
-  if key.is_linear and (stopped or tags.data_dependent or rules == false) and not tags.factory then
+  local details, tags = getmetatable(call), call.op.tags
+  local rules, stopped = nodes.rules_of(details.id), not moth.is_grad_enabled()
+  local reads = tags.data_dependent and not details.returns_tensor
+  if key.is_linear and (stopped or reads or rules == false) and not tags.factory then
     errors.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
   end
   if stopped then return pass(key, call) end
@@ -239,7 +240,7 @@ local METHODS = {
 }
 local OPS = { copy_ = copy }
 
---- A level works under a `no_grad` around it. Gradients are on for its function, and this turns them off again below it.
+--- A level works under a `no_grad` around it: gradients are on for its function, and this turns them off below it.
 local Shield = moth.mode({ name = "no_grad", fallback = function(_, call) return moth.no_grad(call.forward, call) end })
 
 --- Calls `fn(key, ...)` inside a new level. The key is excluded, so that it gets only the calls with its tensors.

@@ -17,7 +17,7 @@ local is_tensor = tensor.is_tensor
 ---@field arg integer its position in the call
 ---@field item integer? its position in that argument, if it is a list
 
---- A leaf's node has only `leaf`. A node that `backward` has released has only `name`, and one of `jvp` only `tangents`.
+--- A leaf's node has only `leaf`. One that `backward` has released has only `name`, and one of `jvp` `tangents`.
 ---@class moth.Node
 ---@field leaf moth.Tensor?
 ---@field name string?

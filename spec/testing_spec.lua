@@ -1,4 +1,5 @@
 local helpers = require("spec.helpers")
+local lazy = require("moth.wrappers.lazy")
 local moth = require("moth")
 local nested = require("moth.wrappers.nested")
 
@@ -40,6 +41,7 @@ describe("assert_close", function()
     ["expected 1, got nil"] = { nil, T(1) },
     ["both rtol and atol"] = { 1, 1, { rtol = 1 } },
     ["atol must be 0 or more"] = { 1, 1, { rtol = 1, atol = NAN } },
+    ["with a metatable"] = { moth.nn.ReLU(), moth.nn.Tanh() },
     ["no option"] = { 1, 1, { tolerance = 1 } },
   }) do
     it("raises " .. text, function()
@@ -59,6 +61,9 @@ describe("gradcheck", function()
       moth.no_grad(gradcheck, moth.grad(function(x) return x:softmax(1)[1] end), b, { check_forward_ad = true })
     )
     assert.is_true(gradcheck(function(x) return x:softmax(2) end, nested:from({ b, T({ 1, 2, 3 }) })))
+    assert.is_true(
+      gradcheck(function(p) return { joined = lazy:wrap(moth.cat(p.list)) * p.k } end, { list = { b, b }, k = T(3) })
+    )
     assert_close(a, { { 1, 2 }, { 3, 5 } })
     assert.same({}, { weight.grad, b.grad })
   end)
@@ -72,6 +77,9 @@ describe("gradcheck", function()
     raises(function() gradcheck(moth.ops.sloppy.scale, { a, b }) end, "testing_spec.lua", "input 2", "at [2][4]")
     assert.is_true(gradcheck(moth.ops.sloppy.scale, { a:clone():requires_grad_(), b }))
     raises(function() gradcheck(moth.detach, b) end, "backward differs", "got 0")
+    raises(function()
+      gradcheck(function(p) return b:to("float64"), { lost = p.w:detach() } end, { w = b })
+    end, 'input 1["w"]')
   end)
 
   it("refuses what it cannot judge", function()
@@ -145,6 +153,8 @@ describe("check_wrapper", function()
     raises(function() testing.check_wrapper(helpers.spy("s", {})) end, "must be a wrapper")
     raises(function() testing.check_wrapper(Wrapper, { ops = { "ad" } }) end, "built-in op", '"ad"')
     raises(function() testing.check_wrapper(Wrapper, { dtype = "float" }) end, "dtype must be")
+    assert.same({ "neg" }, testing.check_wrapper(Wrapper, { ops = { "neg" }, wrap = function() end }).skipped)
+    assert.matches("of wrap", testing.check_wrapper(Wrapper, { ops = { "neg" }, wrap = tostring }).reasons.neg)
   end)
 end)
 

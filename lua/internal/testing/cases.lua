@@ -33,6 +33,7 @@ for _, family in ipairs(cases.FAMILIES) do
 end
 
 --- The names of the built-in ops.
+---@return string[]
 function cases.ops()
   local names = {}
   for _, name in ipairs(moth.list_ops()) do
@@ -42,8 +43,12 @@ function cases.ops()
 end
 
 --- The op whose samples a derived in-place form uses, and nil for any other op.
+---@param name string
+---@return string?
 function cases.functional(name) return not cases.groups[name] and name:match("^(.*)_$") or nil end
 
+---@param text string
+---@return integer
 local function hash(text)
   local value = 0
   for i = 1, #text do
@@ -52,6 +57,9 @@ local function hash(text)
   return value
 end
 
+---@param value any
+---@param found moth.testing.Input[]
+---@return moth.testing.Input[] found
 local function collect_inputs(value, found)
   if input.is(value) then
     found[#found + 1] = value
@@ -69,6 +77,11 @@ local Case = {}
 Case.__index, cases.Case = Case, Case
 
 --- The seed follows from the sample's text, so that a new sample changes no other.
+---@param name string
+---@param group table
+---@param sample table
+---@param dtype string
+---@return moth.testing.Case
 local function new_case(name, group, sample, dtype)
   local text, op = input.show(sample), moth.op(name)
   local case = { name = name, op = op, group = group, sample = sample, dtype = dtype, seed = hash(text) }
@@ -85,6 +98,8 @@ local function new_case(name, group, sample, dtype)
 end
 
 --- The same case for another op or dtype.
+---@param changes { name: string?, dtype: string? }
+---@return moth.testing.Case
 function Case:but(changes)
   local case = new_case(changes.name or self.name, self.group, self.sample, changes.dtype or self.dtype)
   case.is_large, case.is_first, case.is_rough = self.is_large, self.is_first, self.is_rough
@@ -92,6 +107,8 @@ function Case:but(changes)
 end
 
 --- Draws the case's tensors, on the CPU.
+---@param smooth boolean?
+---@return moth.Tensor[]
 function Case:draw(smooth)
   local tensors = {}
   moth.seed(self.seed)
@@ -104,12 +121,16 @@ end
 local latest = {}
 
 --- The same, as copies of those that were drawn last if the case is the same.
+---@return moth.Tensor[]
 function Case:tensors()
   if latest.case ~= self then latest = { case = self, tensors = moth.unscoped(moth.scope, self.draw, self) } end
   return moth.map(latest.tensors, moth.clone)
 end
 
 --- The positional arguments and the named ones. An op that is given no tensor is told the device.
+---@param tensors moth.Tensor[]
+---@param device string?
+---@return any[], table<string, any>
 function Case:arguments(tensors, device)
   local used = 0
   local function fill(value)
@@ -135,6 +156,9 @@ function Case:arguments(tensors, device)
 end
 
 --- Calls the op, and gives its results as one list of tensors.
+---@param tensors moth.Tensor[]
+---@param device string?
+---@return moth.Tensor[]
 function Case:run(tensors, device)
   local args, named = self:arguments(tensors, device)
   local count = table.maxn(args) + (next(named) and 1 or 0)
@@ -152,6 +176,9 @@ function Case:run(tensors, device)
 end
 
 --- The results and, if the op writes, its tensors after them.
+---@param tensors moth.Tensor[]
+---@param device string?
+---@return moth.Tensor[]
 function Case:outcome(tensors, device)
   local results = self:run(tensors, device)
   for _, t in ipairs(self.writes and tensors or {}) do
@@ -161,6 +188,8 @@ function Case:outcome(tensors, device)
 end
 
 --- Which of its tensors get a gradient.
+---@param tensors moth.Tensor[]
+---@return integer[]
 function Case:variables(tensors)
   local positions = {}
   for i, t in ipairs(tensors) do
@@ -171,6 +200,9 @@ end
 
 --- One number that depends on each float of the results in its own way, or nil if there are none. Every dtype holds
 --- the weights exactly. An op that writes is given copies.
+---@param tensors moth.Tensor[]
+---@param device string?
+---@return moth.Tensor?
 function Case:loss(tensors, device)
   local total
   for i, t in ipairs(self:run(self.writes and moth.map(tensors, moth.clone) or tensors, device)) do
@@ -187,6 +219,9 @@ local function category(dtype) return dtype == "bool" and 1 or input.is_float(dt
 
 --- A case for the op's in-place form, if its result could be written into its first argument. A predicate that is
 --- written into floats has no gradient.
+---@param case moth.testing.Case
+---@param name string
+---@return moth.testing.Case?
 local function in_place(case, name)
   if not input.is(case.sample[1]) then return nil end
   local shapes = moth.map(case:tensors(), function(t) return case.needs_data and t or t:to("meta") end)
@@ -197,6 +232,10 @@ local function in_place(case, name)
 end
 
 --- The dtypes of a group's sample: float32 if the op takes it, and for a `breadth` of 2 another, which varies.
+---@param group table
+---@param call string
+---@param breadth number|string
+---@return string[]
 local function dtypes_for(group, call, breadth)
   local dtypes = group.dtypes
   if type(breadth) == "string" then return { table.concat(dtypes, " "):match("%f[%w]" .. breadth .. "%f[%W]") } end
@@ -207,6 +246,11 @@ end
 
 --- An op's cases. `first` and `rest` are the breadths for each group's first sample and for its others: 1, 2,
 --- math.huge for every dtype, or the name of one. With `n`, they are the large samples of that size.
+---@param name string
+---@param first number|string
+---@param rest number|string
+---@param n integer?
+---@return moth.testing.Case[]
 function cases.of(name, first, rest, n)
   local functional, list = cases.functional(name), {}
   for _, group in ipairs(cases.groups[functional or name] or {}) do

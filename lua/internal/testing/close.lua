@@ -113,6 +113,10 @@ local function has_long_integers(t)
   return is_tensor(t) and t:dtype() == "int64" and not rawget(t, "_layer") and t:layout() == "strided"
 end
 
+---@param value any
+---@return boolean
+local function is_plain_table(value) return type(value) == "table" and not getmetatable(value) end
+
 local compare
 
 ---@param state moth.testing.Comparison
@@ -143,8 +147,11 @@ function compare(state, actual, expected, within, depth)
     return compare_numbers(state, actual, expected, within, depth)
   elseif is_tensor(actual) or is_tensor(expected) then
     return compare_tensors(state, actual, expected, depth)
-  elseif type(actual) ~= "table" or type(expected) ~= "table" then
+  elseif not (is_plain_table(actual) and is_plain_table(expected)) then
     if actual == expected then return nil end
+    if type(actual) == "table" and type(expected) == "table" then
+      return "a table with a metatable agrees only with an equal one" .. place(state, depth)
+    end
     return ("expected %s, got %s%s"):format(errors.show(expected), errors.show(actual), place(state, depth))
   end
   if depth > MAX_DEPTH then return ("the tables contain themselves, or nest over %d deep"):format(MAX_DEPTH) end

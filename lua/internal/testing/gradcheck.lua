@@ -4,16 +4,18 @@ local chain = require("moth.wrappers.autograd.chain")
 local close = require("moth.internal.testing.close")
 local errors = require("moth.internal.errors")
 local inside = require("moth.wrappers.autograd.level").inside
+local keys_of = require("moth.internal.testing.input").keys
 local moth = require("moth")
-local nodes = require("moth.wrappers.autograd.nodes")
 
 jit.off(true, true)
 
 local OPTIONS = { eps = "number", atol = "number", rtol = "number", check_forward_ad = "boolean" }
 
+local MAX_PATH = 500
+
 --- An input that is differentiated by.
 ---@class moth.testing.Variable
----@field position integer among the arguments
+---@field path string its place among the arguments
 ---@field values number[]
 ---@field like moth.Tensor
 
@@ -47,27 +49,50 @@ local function unit(like, at)
   return moth.range(1, like:numel(), { device = like:device() }):eq(at or 0):to("float64"):view(like:shape())
 end
 
+--- Copies plain tables, with `fn(t, path)` in place of each float tensor. It takes their keys in a fixed order.
+---@param value any
+---@param path string
+---@param fn fun(t: moth.Tensor, path: string): any
+---@return any
+local function map_floats(value, path, fn)
+  if moth.is_tensor(value) then return value:is_floating_point() and fn(value, path) or value end
+  if type(value) ~= "table" or getmetatable(value) then return value end
+  if #path > MAX_PATH then errors.raise("gradcheck: the tables contain themselves, or nest too deep") end
+  local copy = {}
+  for _, key in ipairs(keys_of(value)) do
+    copy[key] = map_floats(value[key], path == "" and tostring(key) or ("%s[%s]"):format(path, errors.show(key)), fn)
+  end
+  return copy
+end
+
 --- The inputs that require grad or, if none does, all the float tensors.
 ---@param args table
 ---@return moth.testing.Variable[]
 local function variables_of(args)
   local floats, wanting = {}, {}
-  for position = 1, args.n do
-    local t = args[position]
-    if moth.is_tensor(t) and t:is_floating_point() then
-      local variable = { position = position }
-      inside(t, function(plain)
-        if rawget(plain, "_layer") then
-          errors.raise("gradcheck: input %d has a wrapper; wrap it in the function", position)
-        end
-        variable.like, variable.values = plain, flattened(plain, {})
-        return plain
-      end)
-      floats[#floats + 1], wanting[#wanting + 1] = variable, t:requires_grad() and variable or nil
-    end
-  end
+  map_floats(args, "", function(t, path)
+    inside(t, function(plain)
+      if rawget(plain, "_layer") then
+        errors.raise("gradcheck: input %s has a wrapper; wrap it in the function", path)
+      end
+      floats[#floats + 1] = { path = path, like = plain, values = flattened(plain, {}) }
+      wanting[#wanting + 1] = plain:requires_grad() and floats[#floats] or nil
+      return plain
+    end)
+  end)
   if not floats[1] then errors.raise("gradcheck: none of the inputs is a float tensor") end
   return wanting[1] and wanting or floats
+end
+
+---@param t moth.Tensor
+---@param path string
+---@return moth.Tensor
+local function checked_result(t, path)
+  if t.with_inner then return checked_result(t.inner, path) end
+  if t:dtype() ~= "float64" then
+    errors.raise("gradcheck: result %s is %s, too coarse for finite differences; compute in float64", path, t:dtype())
+  end
+  return chain.strided(t)
 end
 
 --- The float tensors that `f` gives for these values of the variables. Each call gets copies, which it may write.
@@ -77,23 +102,19 @@ end
 ---@return fun(...: moth.Tensor): moth.Tensor[]
 local function of_variables(f, args, variables)
   return function(...)
-    local own, results = {}, {}
-    for position = 1, args.n do
-      local t = args[position]
-      own[position] = t
-      if moth.is_tensor(t) then own[position] = t:is_floating_point() and t:to("float64", { copy = true }) or t end
-    end
+    local given, results = {}, {}
     for i, variable in ipairs(variables) do
-      local given = select(i, ...)
-      own[variable.position] = inside(args[variable.position], function() return given:clone() end)
+      given[variable.path] = select(i, ...)
     end
-    nodes.collect_floats({ f(unpack(own, 1, args.n)) }, results)
+    local own = map_floats(args, "", function(t, path)
+      return inside(t, function(plain) return (given[path] or plain):to("float64", { copy = true }) end)
+    end)
+    map_floats(
+      { f(unpack(own, 1, table.maxn(own))) },
+      "",
+      function(t, path) table.insert(results, checked_result(t, path)) end
+    )
     if not results[1] then errors.raise("gradcheck: the function returned no float tensor") end
-    for i, t in ipairs(results) do
-      if t:dtype() ~= "float64" then
-        errors.raise("gradcheck: result %d is %s, too coarse for finite differences; compute in float64", i, t:dtype())
-      end
-    end
     return results
   end
 end
@@ -165,10 +186,7 @@ local function by_backward(run, variables)
   local jacobian = by_element(variables, function() return {} end)
   local leaves = moth.map(present(variables), function(t) return t:requires_grad_() end)
   for _, result in ipairs(run(unpack(leaves))) do
-    result = result:clone()
-    while result.inner and not result._node do
-      result = result.inner
-    end
+    result = unit(result):copy_(result) -- the plain tensor that a wrapper's stands for
     for one = 1, result:numel() do
       local gradients = {}
       if result._node then
@@ -195,15 +213,15 @@ local function check(how, jacobian, expected, variables, within)
   for i, variable in ipairs(variables) do
     local fault = close.difference(jacobian[i], expected[i], within)
     if fault then
-      local text = "gradcheck: %s differs from finite differences for input %d, as [its element][result's element]: %s"
-      errors.raise(text, how, variable.position, fault)
+      local text = "gradcheck: %s differs from finite differences for input %s, as [its element][result's element]: %s"
+      errors.raise(text, how, variable.path, fault)
     end
   end
 end
 
 --- Raises unless the derivatives of `f` at `inputs` agree with central differences, in float64.
----@param f function it returns float tensors, alone or in lists
----@param inputs moth.Tensor|any[] its arguments
+---@param f function it returns float tensors, alone or in tables
+---@param inputs moth.Tensor|table the list of its arguments; a tensor, or a table with names, is the only one
 ---@param options { eps: number?, atol: number?, rtol: number?, check_forward_ad: boolean? }?
 ---@return true
 return function(f, inputs, options)
@@ -213,8 +231,7 @@ return function(f, inputs, options)
   local eps, within = options.eps or 1e-6, { rtol = options.rtol or 1e-3, atol = options.atol or 1e-5 }
   errors.check(eps > 0, "gradcheck", "eps", "above 0", eps)
   close.check_tolerance("gradcheck", within)
-  local args = moth.is_tensor(inputs) and { inputs, n = 1 }
-    or { n = table.maxn(inputs), unpack(inputs, 1, table.maxn(inputs)) }
+  local args = (moth.is_tensor(inputs) or table.maxn(inputs) == 0) and { inputs } or inputs
   local variables = variables_of(args)
   local run = of_variables(f, args, variables)
   local expected = by_differences(run, variables, eps)

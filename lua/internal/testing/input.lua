@@ -32,9 +32,13 @@ function input.is_float(dtype) return dtype and dtype:find("float") ~= nil or fa
 local Input = {}
 Input.__index = Input
 
+---@param value any
+---@return boolean
 function input.is(value) return getmetatable(value) == Input end
 
 --- A table's keys: the positions, with those that hold nil, and then the names in order.
+---@param value table
+---@return (integer|string)[]
 function input.keys(value)
   local keys = {}
   for key in entries(value) do
@@ -48,17 +52,23 @@ function input.keys(value)
 end
 
 --- A list of arguments, much as a sample spells it.
+---@param values table
+---@return string
 function input.show(values)
   local parts = {}
   for i, key in ipairs(input.keys(values)) do
     local value = values[key]
     local text = type(value) == "string" and '"' .. value .. '"' or value ~= value and "nan" or tostring(value)
-    if type(value) == "table" then text = value.text or "{" .. input.show(value) .. "}" end
+    if type(value) == "table" then text = value.text or ("{%s}"):format(input.show(value)) end
     parts[i] = type(key) == "string" and key .. "=" .. text or text
   end
   return table.concat(parts, ",")
 end
 
+---@param word string
+---@param args any[]
+---@param fields table
+---@return moth.testing.Input
 local function new(word, args, fields)
   fields.text = ("%s(%s)"):format(word, input.show(args))
   return setmetatable(fields, Input)
@@ -91,6 +101,7 @@ function input.indices(list) return new("indices", { list }, { values = list, dt
 
 --- Zero, the infinities and NaN among other numbers, as a row, or as a column that meets each element of the row.
 function input.special(direction)
+  ---@type any[]
   local values = { 0, 1, -1, 0.5, -2.5, 2 ^ -12, 30, -30, input.INF, -input.INF, input.NAN }
   for i = 1, direction == "column" and #values or 0 do
     values[i] = { values[i] }
@@ -98,6 +109,9 @@ function input.special(direction)
   return new("special", { direction }, { values = values, is_rough = true })
 end
 
+---@param suffix string
+---@param fields table
+---@return moth.testing.Input
 function Input:with(suffix, fields)
   for key, value in entries(self) do
     if fields[key] == nil then fields[key] = value end
@@ -116,6 +130,9 @@ function Input:tested() return self:with(":tested", { dtype = false }) end
 function Input:fixed() return self:with(":fixed", { is_fixed = true }) end
 
 --- Draws a CPU tensor from the random stream. `smooth` asks for floats without ties, which lie on no op's corners.
+---@param dtype string
+---@param smooth boolean?
+---@return moth.Tensor
 function Input:make(dtype, smooth)
   dtype = self.dtype or dtype
   if self.values then return moth.tensor(self.values, FLOAT64):to(dtype) end
@@ -138,6 +155,9 @@ end
 
 --- A sample for each length of row around a warp and a block, and for one that is `n` long. `sample(rows, length)`
 --- is given enough rows for `n` elements. More samples may follow.
+---@param n integer
+---@param sample fun(rows: integer, length: integer): table
+---@return table[]
 function input.rows(n, sample, ...)
   local samples = { ... }
   for i, length in ipairs({ 33, 1, 31, 1025, n }) do

@@ -47,19 +47,22 @@ end
 ---@field options moth.testing.WrapperOptions
 ---@field is_included boolean? for every call, and not only those without tensors
 ---@field wrap function? unless it is a mode
+---@field was_reached boolean? by a sample of the op at hand
 
 --- Loose enough for a composite in place of a fused kernel.
 local TOLERANCES = { float16 = 2e-2, bfloat16 = 1e-1, float32 = 1e-4, float64 = 1e-9 }
 
 --- Errors that Lua or the dispatcher raises for a faulty script, and no script on purpose.
-local FAULTS = { ": attempt to ", ": bad argument #", "stack overflow", "but the schema says", "handlers are nested" }
+local FAULTS =
+  { ": attempt to ", ": bad argument #", "stack overflow", "but the schema says", "are nested", "check_wrapper: " }
 
 ---@param t moth.Tensor
 ---@param subject moth.testing.Subject?
 ---@return { dtype: string, shape: string, values: any }
 local function read(t, subject)
   local is_own = subject and subject.wrap and subject.key:is(t)
-  local source = is_own and subject.options.unwrap and subject.options.unwrap(t) or t
+  local unwrap = subject and is_own and subject.options.unwrap
+  local source = unwrap and unwrap(t) or t
   local ok, values = pcall(source.totable, source)
   if not ok and not (is_own and t.inner) then error(values, 0) end
   if not ok then values = t.inner:totable() end
@@ -128,6 +131,7 @@ local function preparations(case, subject)
       local prepared = {}
       for i, t in ipairs(tensors) do
         prepared[i] = subject.wrap and (slot == 0 or slot == i) and subject.wrap(t) or t
+        subject.was_reached = subject.was_reached or prepared[i] ~= t
       end
       return prepared
     end
@@ -146,8 +150,9 @@ local function as_they_are(tensors) return tensors end
 ---@return string?
 local function judge(case, subject)
   local function attempt(fn)
-    if subject.is_included or not case.inputs[1] then return pcall(moth.with, subject.key, fn) end
-    return pcall(fn)
+    if case.inputs[1] and not subject.is_included then return pcall(fn) end
+    subject.was_reached = true
+    return pcall(moth.with, subject.key, fn)
   end
   local function verdict(ok, got, expected)
     if ok then
@@ -185,7 +190,8 @@ local function survey(subject, names)
   local report = { name = subject.key.name, agree = {}, unsupported = {}, wrong = {}, skipped = {}, reasons = {} }
   for _, name in ipairs(names) do
     local list = cases.of(name, subject.options.dtype or 1, subject.options.dtype or 1)
-    local worst = list[1] and "agree" or "skipped"
+    local worst = "agree"
+    subject.was_reached = false
     for _, case in ipairs(list) do
       local kind, reason = judge(case, subject)
       if kind and kind ~= worst then
@@ -193,7 +199,7 @@ local function survey(subject, names)
       end
       if worst == "wrong" then break end
     end
-    table.insert(report[worst], name)
+    table.insert(report[worst == "agree" and not subject.was_reached and "skipped" or worst] --[[@as table]], name)
   end
   return setmetatable(report, Report)
 end
@@ -231,10 +237,11 @@ for name, kind in entries(MODE_OPTIONS) do
 end
 
 --- Reports which ops give under a mode what they give without it.
----@param mode moth.Mode
+---@param mode moth.Mode|fun(): moth.Mode
 ---@param options moth.testing.Options?
 ---@return moth.testing.Report
 function layers.check_mode(mode, options)
+  if type(mode) == "function" then mode = mode() end
   local layer = layer_of(mode)
   errors.check(layer and layer.kind == "mode", "check_mode", "the first argument", "a mode", mode)
   return run(
@@ -251,7 +258,12 @@ function layers.check_wrapper(wrapper, options)
   local kind = layer_of(wrapper) and getmetatable(wrapper).kind
   errors.check(kind == "wrapper" or kind == "level", "check_wrapper", "the first argument", "a wrapper", wrapper)
   options = errors.options("check_wrapper", options, WRAPPER_OPTIONS)
-  local wrap = options.wrap or function(t) return wrapper:wrap(t) end
+  local function wrap(t)
+    if not options.wrap then return wrapper:wrap(t) end
+    local wrapped = options.wrap(t)
+    errors.check(not wrapped or moth.is_tensor(wrapped), "check_wrapper", "the result of wrap", "a tensor", wrapped)
+    return wrapped
+  end
   return run("check_wrapper", { key = wrapper, options = options, wrap = wrap, is_included = kind == "level" })
 end
 

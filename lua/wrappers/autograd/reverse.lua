@@ -42,6 +42,7 @@ end
 ---@param leaves table<moth.Tensor, moth.Node> by the tensors of the level
 ---@param x any
 ---@return any inputs a copy of its first argument, which `f` may change
+---@return any ... what `close` gives
 local function record(key, f, leaves, x, ...)
   local inputs = variables.map(key.name, "the first argument", x, function(t)
     local node = { leaf = t }

@@ -108,8 +108,6 @@ describe("check_wrapper", function()
       name = "partial",
       ops = {
         add = through,
-        mul = through,
-        sum = through,
         neg = function(self, call) return self:wrap(call[1].inner:abs()) end,
         exp = function(_, call) return call[1].missing.field end,
         sin = function(self, call) return through(self, call).inner:detach() + call[1].inner * 0 end,
@@ -165,12 +163,15 @@ describe("check_mode", function()
       ops = {
         div = function(_, call) call:error("not here") end,
         sqrt = function(_, call) return call:forward() * 1.001 end,
+        sum = function(_, call) return call:forward() * 2 end,
+        totable = function() return 0 end,
+        cos = function(_, call) return call:forward():detach() end,
       },
     })
-    local ops = { "div", "sqrt", "randn", "dropout", "add_", "conv1d" }
+    local ops = { "div", "sqrt", "randn", "dropout", "add_", "conv1d", "cos" }
     local report = testing.check_mode(mode, { ops = ops })
     assert.same(
-      { { "add_", "conv1d", "dropout", "randn" }, { "div" }, { "sqrt" } },
+      { { "add_", "conv1d", "dropout", "randn" }, { "div" }, { "cos", "sqrt" } },
       { report.agree, report.unsupported, report.wrong }
     )
     assert.same({}, testing.check_mode(mode, { ops = { "sqrt" }, rtol = 0.01, atol = 0 }).wrong)

@@ -82,6 +82,8 @@ for name, make in pairs({
   spy = function() return helpers.spy("spy", setmetatable({}, { __newindex = nothing })) end,
   splitter = function() return moth.mode({ name = "splitter" }) end,
   log = function() return require("moth.modes.log")({ write = nothing }) end,
+  autocast = require("moth.modes.autocast"), -- it leaves float64 alone
+  memory = require("moth.modes.memory"),
   flops = require("moth.modes.flops"),
   nan = require("moth.modes.nan"),
   profile = require("moth.modes.profile"),

@@ -199,13 +199,12 @@ function Case:variables(tensors)
 end
 
 --- One number that depends on each float of the results in its own way, or nil if there are none. Every dtype holds
---- the weights exactly. An op that writes is given copies.
----@param tensors moth.Tensor[]
----@param device string?
+--- the weights exactly.
+---@param results moth.Tensor[]
 ---@return moth.Tensor?
-function Case:loss(tensors, device)
+function Case:weigh(results)
   local total
-  for i, t in ipairs(self:run(self.writes and moth.map(tensors, moth.clone) or tensors, device)) do
+  for i, t in ipairs(results) do
     if t:is_floating_point() and self.op.returns[1].type:find("^Tensor") then
       moth.seed(i)
       local weights = (moth.randint(-16, 15, t:shape(), { dtype = t:dtype() }) + 0.5) / 8
@@ -213,6 +212,14 @@ function Case:loss(tensors, device)
     end
   end
   return total
+end
+
+--- That number for these tensors. An op that writes is given copies.
+---@param tensors moth.Tensor[]
+---@param device string?
+---@return moth.Tensor?
+function Case:loss(tensors, device)
+  return self:weigh(self:run(self.writes and moth.map(tensors, moth.clone) or tensors, device))
 end
 
 local function category(dtype) return dtype == "bool" and 1 or input.is_float(dtype) and 3 or 2 end

@@ -53,48 +53,89 @@ end
 local TOLERANCES = { float16 = 2e-2, bfloat16 = 1e-1, float32 = 1e-4, float64 = 1e-9 }
 
 --- Errors that Lua or the dispatcher raises for a faulty script, and no script on purpose.
-local FAULTS =
-  { ": attempt to ", ": bad argument #", "stack overflow", "but the schema says", "are nested", "check_wrapper: " }
+local FAULTS = {
+  ": attempt to ",
+  ": bad argument #",
+  "stack overflow",
+  "but the schema says",
+  "are nested",
+  "unwrap it first",
+  "check_wrapper: ",
+}
 
 ---@param t moth.Tensor
----@param subject moth.testing.Subject?
 ---@return { dtype: string, shape: string, values: any }
-local function read(t, subject)
-  local is_own = subject and subject.wrap and subject.key:is(t)
-  local unwrap = subject and is_own and subject.options.unwrap
-  local source = unwrap and unwrap(t) or t
-  local ok, values = pcall(source.totable, source)
-  if not ok and not (is_own and t.inner) then error(values, 0) end
-  if not ok then values = t.inner:totable() end
-  return { dtype = source:dtype(), shape = "{" .. table.concat(source:shape(), ", ") .. "}", values = values }
+local function described(t)
+  return { dtype = t:dtype(), shape = "{" .. table.concat(t:shape(), ", ") .. "}", values = t:totable() }
 end
 
---- A case's results, and its arguments afterwards.
+--- The tensor to read for `t`.
+---@param t moth.Tensor
+---@param subject moth.testing.Subject
+---@return moth.Tensor
+local function readable(t, subject)
+  if not (subject.wrap and subject.key:is(t)) then return t end
+  if subject.options.unwrap then return subject.options.unwrap(t) end
+  return (pcall(t.totable, t) or not t.inner) and t or t.inner
+end
+
+--- The plain tensor through which the gradient of `t` flows. It raises if there is none to be found.
+---@param t moth.Tensor
+---@param subject moth.testing.Subject
+---@return moth.Tensor
+local function differentiable(t, subject)
+  t = readable(t, subject)
+  if not (subject.wrap and subject.key:is(t)) then return t end
+  local is_same = t.inner and t.inner:requires_grad() == t:requires_grad()
+  if is_same and not close.difference(described(t), described(t.inner), { equal_nan = true }) then return t.inner end
+  return errors.raise("its inner tensor is not its value")
+end
+
+--- Runs a case on the tensors that `prepare` makes, and gives its results and then its arguments, as `finish` makes
+--- them. The key gets no other op, so that one which it has wrong is not blamed on the rest.
 ---@param case moth.testing.Case
 ---@param tensors moth.Tensor[]
----@param subject moth.testing.Subject?
----@return table<string, any>
-local function outcome(case, tensors, subject)
-  local function reading(t) return read(t, subject) end
-  return { results = moth.map(case:run(tensors), reading), arguments = moth.map(tensors, reading) }
+---@param finish fun(t: moth.Tensor): any
+---@param subject moth.testing.Subject? nil for plain tensors
+---@param prepare (fun(tensors: moth.Tensor[]): moth.Tensor[])?
+---@return { results: any[], arguments: any[] }
+local function run_case(case, tensors, finish, subject, prepare)
+  if not (subject and prepare) then return moth.map({ results = case:run(tensors), arguments = tensors }, finish) end
+  local function run()
+    local prepared = moth.without(subject.key, prepare, tensors)
+    local outcome = { results = case:run(prepared), arguments = prepared }
+    return moth.without(subject.key, moth.map, outcome, finish)
+  end
+  if tensors[1] and not subject.is_included then return run() end
+  subject.was_reached = true
+  return moth.with(subject.key, run)
 end
 
---- The gradients of one number that depends on all its results, or nil if it has none.
 ---@param case moth.testing.Case
----@param prepare fun(tensors: moth.Tensor[]): moth.Tensor[]
 ---@param subject moth.testing.Subject?
----@return table<string, any>?
-local function gradients(case, prepare, subject)
-  local tensors, found = case:tensors(), {}
-  local variables = case:variables(tensors)
+---@param prepare function?
+---@return table<string, any>
+local function values_of(case, subject, prepare)
+  local function read(t) return described(subject and readable(t, subject) or t) end
+  return run_case(case, case:tensors(), read, subject, prepare)
+end
+
+--- The gradients of one number that depends on all the results; none if there is no such number.
+---@param case moth.testing.Case
+---@param subject moth.testing.Subject?
+---@param prepare function?
+---@return table<string, any>
+local function gradients_of(case, subject, prepare)
+  local leaves, found = case:tensors(), {}
+  local variables = case:variables(leaves)
   for _, i in ipairs(variables) do
-    tensors[i]:requires_grad_()
+    leaves[i]:requires_grad_()
   end
-  local loss = variables[1] and case:loss(prepare(tensors))
-  if not loss then return nil end
-  loss:backward()
+  local function open(t) return subject and differentiable(t, subject) or t end
+  local loss = case:weigh(run_case(case, moth.map(leaves, moth.clone), open, subject, prepare).results)
+  if loss and loss:requires_grad() then loss:backward() end
   for _, i in ipairs(variables) do
-    found[i] = read(tensors[i].grad or tensors[i]:zeros_like(), subject)
+    found[i] = described(leaves[i].grad or leaves[i]:zeros_like())
   end
   return { gradients = found }
 end
@@ -139,22 +180,13 @@ local function preparations(case, subject)
   return list
 end
 
----@param tensors moth.Tensor[]
----@return moth.Tensor[]
-local function as_they_are(tensors) return tensors end
-
 --- Gives "wrong" or "unsupported", and why; or nil if the case agrees. A gradient that is refused counts as neither.
 ---@param case moth.testing.Case
 ---@param subject moth.testing.Subject
 ---@return string?
 ---@return string?
 local function judge(case, subject)
-  local function attempt(fn)
-    if case.inputs[1] and not subject.is_included then return pcall(fn) end
-    subject.was_reached = true
-    return pcall(moth.with, subject.key, fn)
-  end
-  local function verdict(ok, got, expected)
+  local function verdict(expected, ok, got)
     if ok then
       local fault = difference(case, got, expected, subject.options)
       return fault and "wrong", fault
@@ -166,16 +198,12 @@ local function judge(case, subject)
   end
   local is_smooth = subject.options.gradients ~= false
     and not (case.is_rough or case.group.gradient or case.group.values)
-  local values, slopes = outcome(case, case:tensors()), is_smooth and gradients(case, as_they_are)
-  local refusal
+  local values, gradients, refusal = values_of(case), is_smooth and gradients_of(case), nil
   for _, prepare in ipairs(preparations(case, subject)) do
-    local tensors = case:tensors()
-    local ok, got = attempt(function() return outcome(case, prepare(tensors), subject) end)
-    local kind, reason = verdict(ok, got, values)
+    local kind, reason = verdict(values, pcall(values_of, case, subject, prepare))
     refusal = refusal or reason
-    if not kind and slopes then
-      ok, got = attempt(function() return gradients(case, prepare, subject) or { gradients = {} } end)
-      kind, reason = verdict(ok, got, slopes)
+    if not kind and gradients then
+      kind, reason = verdict(gradients, pcall(gradients_of, case, subject, prepare))
     end
     if kind == "wrong" then return kind, reason end
   end

@@ -54,13 +54,15 @@ data='dataset-fashion-mnist zlib1g lua-argparse'
 models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua-dkjson'
 mpi='libopenmpi-dev openmpi-bin'
 zip=$(apt-cache show libzip5 >/dev/null 2>&1 && echo libzip5 || echo libzip4)
+game='love xvfb xauth libgl1 libgl1-mesa-dri libglx-mesa0'
 packages='ccache cmake git luarocks zip'
 tests="g++ libcmocka-dev libdlpack-dev lua-busted luajit util-linux $models $zip $mpi"
 
 # shellcheck disable=SC2086
 case $task in
 demo) debian $build $data ;;
-test) debian $build $data $tests $packages && readers ;;
+test) debian $build $data $tests $packages $game && readers ;;
+game) debian $build love ;;
 test-cuda) debian $build $data $tests ;;
 test-luajit) debian $build $data $tests && readers && conda luajit luajit ;;
 test-arm) debian $build $tests gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;

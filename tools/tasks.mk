@@ -20,7 +20,8 @@ demo:
 test:
 	@$(SETUP) test $(TOOLS)
 	@$(SUBMAKE) all programs mpi-programs emulated small
-	@$(TEST) c=$(BUILD) lua=$(BUILD) native=$(BUILD) builds=$(BUILD) hosts=$(BUILD) distributed=$(BUILD) models=$(BUILD) emulator=$(EMULATED) cuda=$(EMULATED)
+	@$(TEST) $(addsuffix =$(BUILD),c lua native commands builds hosts game distributed models) \
+		emulator=$(EMULATED) cuda=$(EMULATED)
 
 test-cuda:
 	@$(SETUP) test-cuda $(TOOLS)
@@ -31,7 +32,7 @@ test-cuda:
 test-sanitized:
 	@$(SETUP) test $(TOOLS)
 	@$(SUBMAKE) emulated
-	@$(TEST) c=$(EMULATED) lua=$(EMULATED) native=$(EMULATED)
+	@$(TEST) $(addsuffix =$(EMULATED),c lua native commands)
 
 # All of Moth under the sanitizers, with an emulated GPU. It is for the tests alone.
 emulated:
@@ -46,7 +47,7 @@ test-luajit:
 	@$(SUBMAKE) core plugins
 	@mkdir -p $(TOOLS)/luajit/only
 	@ln -sf ../lib/libluajit-5.1.so.2 $(TOOLS)/luajit/only/
-	@export LD_LIBRARY_PATH=$(abspath $(TOOLS))/luajit/only; $(BUILD)/moth --version && $(TEST) lua=$(BUILD) native=$(BUILD)
+	@export LD_LIBRARY_PATH=$(abspath $(TOOLS))/luajit/only; $(BUILD)/moth --version && $(TEST) $(addsuffix =$(BUILD),lua native commands)
 
 # The C tests on 64-bit Arm, under qemu-user.
 test-arm:

@@ -1,14 +1,17 @@
 #!/bin/sh
 # usage: test.sh SUITE=BUILD...
 # Runs suites of tests, each on a build's folder, and ends with the totals. SPEC names other Lua tests to run.
-#   c         the C tests, under the command MOTH_RUNNER if that is set
-#   hosts     examples/engine, also under the sanitizers, and the packages
-#   lua       the Lua tests, with the JIT compiler on and off; a bare BUILD means this
-#   native    the Lua tests of native libraries, likewise
-#   builds    the selective build
-#   models    the examples on real weights
-#   emulator  the tests of the emulated GPU itself
-#   cuda      the tests that need a GPU, real or emulated
+#   c            the C tests, under the command MOTH_RUNNER if that is set
+#   lua          the Lua tests, with the JIT compiler on and off; a bare BUILD means this
+#   native       the Lua tests of native libraries, likewise
+#   commands     the launcher, and the examples of the manual
+#   builds       the selective build
+#   hosts        examples/engine, also under the sanitizers, and the packages
+#   game         examples/love, headless and under Xvfb
+#   distributed  ranks under mpirun
+#   models       the examples that train, or run on real weights
+#   emulator     the tests of the emulated GPU itself
+#   cuda         the tests that need a GPU, real or emulated
 set -u
 
 log=$(mktemp)
@@ -53,7 +56,7 @@ for suite; do
     case $suite in
     c=*) for source in tests/*_test.c; do run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}"; done ;;
     native=*) for jit in on off; do specs "spec/native, JIT $jit" "$jit" spec/native; done ;;
-    builds=* | hosts=* | distributed=* | game=*) specs "spec/${suite%%=*}" on "spec/${suite%%=*}" ;;
+    commands=* | builds=* | hosts=* | distributed=* | game=*) specs "spec/${suite%%=*}" on "spec/${suite%%=*}" ;;
     models=*) specs spec/models on spec/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
     cuda=*)

@@ -8,13 +8,6 @@ local function read(path)
 end
 
 describe("the Fashion-MNIST example", function()
-  it("reaches 85% in three epochs, and prints its profile", function()
-    local output, status = helpers.launch({ "--mode", "profile", "examples/fashion_mnist.lua" })
-    assert.equal(0, status, output)
-    assert.is_true(tonumber(output:match("epoch 3/3[^\r\n]*test accuracy ([%d.]+)")) >= 85, output)
-    assert.matches("\nadam_step_ +11256 ", output)
-  end)
-
   it("names a file that is missing or cut off", function()
     local folder = helpers.shell("mktemp -d"):gsub("\n", "")
     finally(function() helpers.shell("rm -r " .. folder) end)

@@ -126,6 +126,8 @@ compare.table({
   },
 })
 
+if compare.is_chosen("Frames") then io.write(compare.output_of(arg[1] .. " bench/frames.lua")) end
+
 -- The time includes starting a shell, and the process ends when it has printed its peak memory.
 local FIRST_OP = [[-e 'local _ = require("moth").ones({ 4 }) + 1
   print(io.open("/proc/self/status"):read("*a"):match("VmHWM:%s*(%d+)"))']]

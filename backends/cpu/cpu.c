@@ -2,8 +2,8 @@
 
 #include "blas.h"
 #include "loops.h"
+#include "os.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,8 +34,11 @@ static void write_description(void) {
 }
 
 static const char *describe(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, write_description);
+    static os_mutex mutex = OS_MUTEX;
+    os_lock(&mutex);
+    if (!description[0])
+        write_description();
+    os_unlock(&mutex);
     return description;
 }
 

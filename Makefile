@@ -2,7 +2,8 @@
 # make demo    trains on Fashion-MNIST under the profiler; DEVICE=cuda does so on a GPU
 # make test    the C and Lua tests; also test-cuda, test-sanitized, test-luajit and test-arm
 # make bench   Moth beside PyTorch; also bench-cuda
-# make install    the header, the libraries and the launcher, under PREFIX
+# make install    the header, the libraries and the launcher, under $(DESTDIR)$(PREFIX); also uninstall and rock
+# make game    plays examples/love; make engine runs examples/engine
 # make reference  rewrites docs/ops.md, annotations/ and tools/selection/needs.mk from the op table
 # make lint    the formatters, linters and type checker; make format rewrites the files
 #

@@ -128,6 +128,13 @@ compare.table({
 
 if compare.is_chosen("Frames") then io.write(compare.output_of(arg[1] .. " bench/frames.lua")) end
 
+compare.table({
+  title = "The game, against plain LuaJIT",
+  threads = { 1 },
+  rounds = 3,
+  rows = { { title = "The tensor work of a frame (target: 2 ms)", work = "game frame", lua_peer = "game plain_frame" } },
+})
+
 -- The time includes starting a shell, and the process ends when it has printed its peak memory.
 local FIRST_OP = [[-e 'local _ = require("moth").ones({ 4 }) + 1
   print(io.open("/proc/self/status"):read("*a"):match("VmHWM:%s*(%d+)"))']]

@@ -62,6 +62,17 @@ describe("lazy", function()
     close({ { { 10, 20 }, { 3, 4 } }, { 10, 3 }, { 1, 3 } }, { y, column, before })
   end)
 
+  it("tells the version and the strides that the plain tensor has", function()
+    local y = lazy:wrap(T({ { 1, 2 }, { 3, 4 } })) * 1
+    assert.same(
+      { 0, true, false, { 1, 2 } },
+      { y:version(), y:is_contiguous(), y:t():is_contiguous(), y:t():strides() }
+    )
+    y = y * 1
+    y[1] = 0
+    assert.equal(1, y:version())
+  end)
+
   it("draws random numbers at once", function()
     moth.seed(5)
     local first, second = moth.rand({ 2 }), moth.rand({ 2 })

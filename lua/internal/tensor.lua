@@ -173,12 +173,15 @@ end
 ---@return integer
 function methods:version() return (ask(self, ASK_VERSION, "version")) end
 
---- A number that grows when the tensor is written, or one that a wrapper tensor has as a field.
+--- A number that grows when the tensor is written, or one that a wrapper tensor has as a field. A wrapper that
+--- has its own method `version` answers for itself.
 ---@param t moth.Tensor
 ---@return integer
 function tensor.deep_version(t)
   local version = ask(t, ASK_VERSION, "version")
-  if not rawget(t, "_layer") then return version end
+  local layer = rawget(t, "_layer")
+  if not layer then return version end
+  if layer.methods.version then return layer.methods.version(t) end
   for name, value in entries(t) do
     if not RESERVED[name] and tensor.is_tensor(value) and not tensor.is_freed(value) then
       version = version + (name == "inner" and tensor.deep_version(value) or ask(value, ASK_VERSION, "version"))

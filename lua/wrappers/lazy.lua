@@ -19,6 +19,7 @@ local KEEPS_DENSE = { view = true, reshape = true, squeeze = true, unsqueeze = t
 ---@class moth.LazyState
 ---@field value moth.LazyValue?
 ---@field tensor moth.Tensor?
+---@field first_version integer? of that tensor
 ---@field wanted boolean? by `eval`
 
 ---@class moth.LazyValue: moth.GraphValue
@@ -87,7 +88,7 @@ local function evaluate(targets)
   for i, state in ipairs(states) do -- nothing can fail from here on
     local value = values[i]
     value.tensor, value.version, value.node, value.family = snapshots[i].tensor, snapshots[i].version, nil, nil
-    state.tensor, state.value = tensors[i], nil
+    state.tensor, state.first_version, state.value = tensors[i], tensors[i]:version(), nil
   end
 end
 
@@ -99,7 +100,7 @@ local function force(tensors)
     targets[#targets + 1] = deferred(t)
   end
   if not targets[1] then return end
-  evaluate(targets)
+  moth.without(lazy, evaluate, targets) -- it is still included here if the call's tensor holds a higher one
   for _, t in ipairs(tensors) do
     deferred(t)
   end
@@ -247,6 +248,25 @@ end
 function methods.backward(t, gradient, options)
   t:eval():backward(lazy:is(gradient) and gradient:eval() or gradient, options)
 end
+
+--- Evaluation alone is no write.
+---@param t moth.Tensor
+---@return integer
+function methods.version(t)
+  if deferred(t) then return 0 end
+  return t.inner:version() - (t.state and t.state().first_version or 0)
+end
+
+---@param t moth.Tensor
+---@return boolean
+function methods.is_contiguous(t)
+  local state = deferred(t)
+  return state and state.value.is_dense or t:eval():is_contiguous()
+end
+
+---@param t moth.Tensor
+---@return integer[]
+function methods.strides(t) return t:eval():strides() end
 
 --- The work that reading the tensor would do.
 ---@param t moth.Tensor

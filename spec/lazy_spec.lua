@@ -62,12 +62,25 @@ describe("lazy", function()
     close({ { { 10, 20 }, { 3, 4 } }, { 10, 3 }, { 1, 3 } }, { y, column, before })
   end)
 
+  it("computes a result again whose tensor has gone, after its view was read", function()
+    local function make()
+      local y = lazy:wrap(T({ 1, 2 })):cumsum(1)
+      return y[2], y + 1
+    end
+    local view, later = make()
+    collectgarbage()
+    collectgarbage()
+    view:zero_()
+    close({ 2, 4 }, later)
+  end)
+
   it("tells the version and the strides that the plain tensor has", function()
     local y = lazy:wrap(T({ { 1, 2 }, { 3, 4 } })) * 1
     assert.same(
       { 0, true, false, { 1, 2 } },
       { y:version(), y:is_contiguous(), y:t():is_contiguous(), y:t():strides() }
     )
+    assert.is_false(helpers.forwarding_wrapper("forwarding"):wrap((y * 1):t()):is_contiguous())
     y = y * 1
     y[1] = 0
     assert.equal(1, y:version())

@@ -160,8 +160,16 @@ function methods:element_size() return DTYPES[ask(self, ASK_DTYPE, "element_size
 ---@return boolean
 function methods:is_floating_point() return DTYPES[ask(self, ASK_DTYPE, "is_floating_point")].category == FLOATS end
 
+--- A wrapper that holds no tensor has no true strides, so one with its own such method is asked, also from outside.
 ---@return boolean
-function methods:is_contiguous() return (tensor.is(self, "contiguous", "is_contiguous")) end
+function methods:is_contiguous()
+  local is_contiguous, inner = tensor.is(self, "contiguous", "is_contiguous"), rawget(self, "inner")
+  while is_contiguous and tensor.is_tensor(inner) and rawget(inner, "_layer") do
+    if inner._layer.methods.is_contiguous then return inner:is_contiguous() end
+    inner = rawget(inner, "inner")
+  end
+  return is_contiguous
+end
 
 ---@return string
 function methods:device()

@@ -54,7 +54,9 @@ local function with_companions(targets)
   local function take(value)
     for i = 1, taken[value.family] and 0 or value.family.count do
       local state = value.family[i]
-      states[#states + 1], values[#values + 1] = state, state and state.value
+      if state and state.value then
+        states[#states + 1], values[#values + 1] = state, state.value
+      end
     end
     taken[value.family] = true
   end

@@ -107,13 +107,13 @@ local function bytes_of(t)
 end
 
 --- Raises unless the program of this seed gives the same natively.
-function programs.check_random(seed, device)
+function programs.check_random(seed, device, length)
   local inputs, shape = random_inputs(seed, device)
   local values, description, shown = { unpack(inputs) }, { inputs = {}, steps = {}, outputs = {} }, {}
   for i, input in ipairs(inputs) do
     description.inputs[i] = programs.describe_input(input)
   end
-  for _ = 1, pick({ 4, 12, 30, 90 }) do
+  for _ = 1, length or pick({ 4, 12, 30, 90 }) do
     local name, args = random_call(values, shape, device)
     if name == "mul" and math.random(2) == 1 then args[2] = programs.value(#inputs) end
     local ok, result = pcall(call, name, args, values)

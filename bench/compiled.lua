@@ -1,0 +1,123 @@
+--- Compiled functions: a particle step and a small network. compiled.py is its twin.
+local ffi = require("ffi")
+local moth = require("moth")
+local timing = require("timing")
+
+local COUNT, DT, SECONDS = 100000, 0.01, 0.5
+
+--- No part of it is 0, or those speeds would decay to subnormal numbers, which are slow.
+local GRAVITY = { 0.5, -9.8, 0.25 }
+local g = moth.tensor(GRAVITY)
+
+local work = {}
+
+local function particle_step(x, v, dt)
+  v:add_((g - 0.1 * v) * dt)
+  x:add_(v * dt)
+  local below = x:lt(0)
+  x:copy_(moth.where(below, -x, x))
+  v:copy_(moth.where(below, -0.8 * v, v))
+end
+
+---@return function
+local function network()
+  local nn = moth.nn
+  local model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
+  for _, parameter in ipairs(model:parameters()) do
+    parameter:requires_grad_(false)
+  end
+  return function(x) return model(x) end
+end
+
+---@param x moth.Tensor
+---@param v moth.Tensor
+---@return number
+local function time_step(x, v)
+  local step = moth.compile(particle_step)
+  return timing.best(function() step(x, v, DT) end, SECONDS)
+end
+
+function work.particles() return time_step(moth.rand({ COUNT, 3 }), moth.rand({ COUNT, 3 })) end
+
+--- The loop of particles.c.
+---@param build string the folder of the build
+function work.particles_in_c(build)
+  local pipe = assert(io.popen(build .. "/bench/particles"))
+  local seconds = pipe:read("*n")
+  pipe:close()
+  return seconds
+end
+
+---@return moth.Tensor x
+---@return moth.Tensor v
+---@return any all the structs that they lie in
+local function make_structs()
+  local all = ffi.new(ffi.typeof("$[?]", ffi.typeof("struct { float x[3], v[3], mass; int32_t id; }")), COUNT)
+  local function field(offset)
+    local layout = { dtype = "float32", byte_strides = { 32, 4 }, owner = all }
+    return moth.from_pointer(ffi.cast("float *", all) + offset, { COUNT, 3 }, layout):copy_(moth.rand({ COUNT, 3 }))
+  end
+  return field(0), field(3), all
+end
+
+function work.structs() return time_step(make_structs()) end
+
+function work.structs_in_lua()
+  local _, _, all = make_structs()
+  local function move(particle, axis, gravity)
+    local speed = particle.v[axis]
+    speed = speed + (gravity - 0.1 * speed) * DT
+    local place = particle.x[axis] + speed * DT
+    if place < 0 then
+      place, speed = -place, -0.8 * speed
+    end
+    particle.x[axis], particle.v[axis] = place, speed
+  end
+  local gx, gy, gz = unpack(GRAVITY)
+  return timing.best(function()
+    for i = 0, COUNT - 1 do
+      move(all[i], 0, gx)
+      move(all[i], 1, gy)
+      move(all[i], 2, gz)
+    end
+  end, SECONDS)
+end
+
+function work.network()
+  local CALLS = 50
+  local forward, x = moth.compile(network()), moth.rand({ 1, 64 })
+  local function frame()
+    for _ = 1, CALLS do
+      forward(x)
+    end
+  end
+  return timing.best(function() moth.scope(frame) end, SECONDS) / CALLS
+end
+
+--- A first call, which runs the ops as it records them. The note is of the first in the process, which loads Lua modules.
+---@param which "particles"|"network"
+function work.compiling(which)
+  local fn, inputs = particle_step, { moth.rand({ COUNT, 3 }), moth.rand({ COUNT, 3 }), DT }
+  if which == "network" then
+    fn, inputs = network(), { moth.rand({ 1, 64 }) }
+  end
+  local function first_call() moth.scope(moth.compile(fn), unpack(inputs)) end
+  local start = moth.clock()
+  first_call()
+  local note = ("%.1f ms the first time"):format((moth.clock() - start) * 1e3)
+  return timing.best(first_call, SECONDS / 2), note
+end
+
+--- With a note of the requests to the host allocator in 100 warm calls.
+function work.replay()
+  local step, x, v = moth.compile(particle_step), moth.rand({ COUNT, 3 }), moth.rand({ COUNT, 3 })
+  step(x, v, DT)
+  step(x, v, DT)
+  local before, start = moth.memory().allocations, moth.clock()
+  for _ = 1, 100 do
+    step(x, v, DT)
+  end
+  return (moth.clock() - start) / 100, ("%d allocations"):format(moth.memory().allocations - before)
+end
+
+return work

@@ -72,18 +72,24 @@ typedef struct link {
     moth_tensor *result; /* hollow, or else the argument that is written */
 } link;
 
-/* For an op that only converts, gives true and what it converts. */
-static bool find_source(const moth_op *op, const moth_value *args, moth_value *source) {
-    if (op == op_copy || op == op_fill || strcmp(op->name, "full") == 0)
-        *source = args[1];
-    else if (op == op_clone || (strcmp(op->name, "to") == 0 && args[1].kind == MOTH_KIND_DTYPE &&
-                                args[1].dtype != args[0].tensor->dtype))
-        *source = args[0];
-    else if (strcmp(op->name, "zeros") == 0 || strcmp(op->name, "ones") == 0)
-        *source = value_of_number(op->name[0] == 'o');
-    else
-        return false;
-    return true;
+static bool is_named(const moth_op *op, const char *name) {
+    return strcmp(op->symbol->name, name) == 0;
+}
+
+bool fuser_knows(const moth_op *op) {
+    if (op->tags & TAG_POINTWISE)
+        return op->builtin && op->schema->arg_count <= CHAIN_ARGS;
+    return op == op_clone || is_named(op, "to") || is_named(op, "zeros") || is_named(op, "ones") ||
+           is_named(op, "full");
+}
+
+/* For an op that only converts, what it converts; for any other, none. */
+static moth_value source_of(const moth_op *op, const moth_value *args) {
+    if (op == op_copy || op == op_fill)
+        return args[1];
+    if (op->tags & TAG_FACTORY)
+        return is_named(op, "full") ? args[1] : value_of_number(is_named(op, "ones"));
+    return op->tags & TAG_POINTWISE ? (moth_value){0} : args[0];
 }
 
 /* A quick test, which spares small calls the rest. */
@@ -99,11 +105,12 @@ static bool is_large(const fuser *self, const moth_op *op, const moth_value *arg
 /* Runs the shape rule alone. If that fails, it will do so again when the call is run by itself. */
 static bool describe(const fuser *self, const moth_op *op, const moth_value *args, link *made) {
     static const moth_device nowhere = {.shapes_only = true};
-    moth_value source = {0}, result = {0};
-    bool converts = find_source(op, args, &source);
-    int count = op->schema->arg_count;
-    if (!converts && (!(op->tags & TAG_POINTWISE) || count > CHAIN_ARGS))
+    if (!fuser_knows(op) ||
+        (is_named(op, "to") && args[1].dtype == args[0].tensor->dtype)) /* it may be a view */
         return false;
+    moth_value source = source_of(op, args), result = {0};
+    bool converts = source.kind != MOTH_KIND_NONE;
+    int count = op->schema->arg_count;
     memcpy(made->args, args, (size_t)count * sizeof *args);
     running_call call = {{self->context, op, made->args, count, &result}, made->args, NULL, &nowhere};
     moth_status status = op->rule(&call.public);

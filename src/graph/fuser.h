@@ -31,6 +31,9 @@ static inline void fuser_start(fuser *self, moth_context *context) {
     self->member_count = self->pending.count = self->pending.op_count = 0;
 }
 
+/* Whether some calls of the op can join a chain. */
+bool fuser_knows(const moth_op *op);
+
 /* Takes a call into the chain, and makes its result. If it cannot, it leaves `*taken` false, and flushes the
  * chain unless the call may run before it. */
 moth_status fuser_offer(fuser *self, const moth_op *op, const choice *chosen, const moth_value *args,

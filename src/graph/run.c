@@ -38,11 +38,14 @@ static void settle_number(moth_value *value) {
         *value = value_of_number(value->real);
 }
 
-static moth_status call_op(runner *self, const moth_op *op, const moth_value *args, moth_value *results) {
+static moth_status call_op(runner *self, const step *each, const moth_value *args) {
+    const moth_op *op = each->op;
+    moth_value *results = &self->values[each->first_result];
     choice chosen;
-    bool taken;
+    bool taken = false;
     MOTH_TRY(dispatch_choose(self->context, op, args, &chosen));
-    MOTH_TRY(fuser_offer(&self->fuser, op, &chosen, args, results, &taken));
+    if (each->leads || self->fuser.pending.count)
+        MOTH_TRY(fuser_offer(&self->fuser, op, &chosen, args, results, &taken));
     if (taken)
         return MOTH_OK;
     if (chosen.route == ROUTE_NATIVE) {
@@ -65,7 +68,7 @@ static moth_status run_steps(runner *self) {
         const step *each = &graph->steps.items[s];
         arguments args;
         MOTH_TRY(read_args(self, each, &args));
-        MOTH_TRY(call_op(self, each->op, args.values, &self->values[each->first_result]));
+        MOTH_TRY(call_op(self, each, args.values));
         for (int i = 0; i < each->op->schema->result_count; i++)
             settle_number(&self->values[each->first_result + i]);
         for (int i = each->first_release; i >= 0; i = graph->next_release[i])

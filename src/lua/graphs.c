@@ -1,11 +1,6 @@
-/* Graphs for Lua: from a description to a program and back, and running one. See internal/graph/native.lua.
- */
+/* Programs: graphs that Lua builds, runs, saves and reads. See lua/internal/graph/native.lua. */
 #include "../call.h"
-#include "../dtype.h"
-#include "../graph/graph.h"
-#include "bridge.h"
-
-#include <string.h>
+#include "graph_descriptions.h"
 
 #define PROGRAM "moth.Program"
 
@@ -32,11 +27,6 @@ static int free_program(lua_State *L) {
     return 0;
 }
 
-static void check(lua_State *L, moth_status status) {
-    if (status != MOTH_OK)
-        bridge_raise(L);
-}
-
 /* The program is made before its graph, so that an error leaves that to the collector. */
 static program *push_program(lua_State *L) {
     program *made = lua_newuserdata(L, sizeof *made);
@@ -53,236 +43,15 @@ static program *check_program(lua_State *L, bridge *self) {
     return found;
 }
 
-/* ---- From a description ---- */
-
-/* Where things are on the stack while a program is built. */
-enum { DESCRIPTION = 1, MADE, KEPT, LIST, ITEM };
-
-/* Pushes a field, which is a list or nil, and gives its length. */
-static int push_list(lua_State *L, int table, const char *field) {
-    if (!lua_istable(L, table))
-        luaL_error(L, "a description has a %s in place of a table", luaL_typename(L, table));
-    lua_getfield(L, table, field);
-    return lua_istable(L, -1) ? (int)lua_objlen(L, -1) : 0;
-}
-
-static const char *read_name(lua_State *L, bridge *self, const char *field) {
-    push_list(L, ITEM, field);
-    if (lua_type(L, -1) != LUA_TSTRING)
-        BRIDGE_FAIL(L, self, "a description's '%s' must be a string, got %s", field, luaL_typename(L, -1));
-    return lua_tostring(L, -1);
-}
-
-static int64_t read_integer(lua_State *L, bridge *self, int index) {
-    moth_value number = value_of_number(lua_tonumber(L, index));
-    if (lua_type(L, index) != LUA_TNUMBER || number.kind != MOTH_KIND_INT)
-        BRIDGE_FAIL(L, self, "a description has a %s in place of an integer", luaL_typename(L, index));
-    return number.integer;
-}
-
-/* The value that the table on top of the stack names, from 0; or -1 if that is no { value = k }. */
-static int read_reference(lua_State *L, bridge *self) {
-    if (!lua_istable(L, -1))
-        return -1;
-    lua_pushliteral(L, "value");
-    lua_rawget(L, -2);
-    int64_t number = lua_isnil(L, -1) ? -1 : read_integer(L, self, -1);
-    if (!lua_isnil(L, -1) && (number < 1 || number > MAX_VALUES))
-        BRIDGE_FAIL(L, self, "a graph has no value %lld", (long long)number);
-    lua_pop(L, 1);
-    return number < 0 ? -1 : (int)number - 1;
-}
-
-static operand read_items(lua_State *L, bridge *self, base_type type) {
-    int list = lua_gettop(L), count = (int)lua_objlen(L, list);
-    int64_t *items = lua_newuserdata(L, (size_t)count * sizeof *items);
-    for (int i = 0; i < count; i++, lua_pop(L, 1)) {
-        lua_rawgeti(L, list, i + 1);
-        if (type == TYPE_FLOAT)
-            memcpy(&items[i], &(double){lua_tonumber(L, -1)}, sizeof *items);
-        else if (type != TYPE_TENSOR)
-            items[i] = read_integer(L, self, -1);
-        else if ((items[i] = read_reference(L, self)) < 0 && lua_toboolean(L, -1))
-            BRIDGE_FAIL(L, self, "a description has a %s in a list of values", luaL_typename(L, -1));
-    }
-    moth_value literal = {type == TYPE_FLOAT ? MOTH_KIND_FLOATS : MOTH_KIND_INTS, count, .integers = items};
-    return (operand){type == TYPE_TENSOR ? FROM_LIST : FROM_LITERAL, literal};
-}
-
-/* Reads the top of the stack, and leaves there what the operand points to. */
-static operand read_operand(lua_State *L, bridge *self, const parameter *wanted) {
-    int index = lua_gettop(L), type = lua_type(L, index);
-    operand read = {read_reference(L, self)};
-    moth_value *value = &read.literal;
-    if (read.from >= 0 || type == LUA_TNIL)
-        return read;
-    if (type == LUA_TTABLE && wanted->list)
-        return read_items(L, self, wanted->type);
-    if (type == LUA_TNUMBER) {
-        *value = value_of_number(lua_tonumber(L, index));
-    } else if (type == LUA_TBOOLEAN) {
-        *value = (moth_value){.kind = MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
-    } else if (type == LUA_TSTRING && wanted->type == TYPE_DEVICE) {
-        value->kind = MOTH_KIND_DEVICE;
-        check(L, device_find(self->context, "graph", lua_tostring(L, index), &value->device));
-    } else if (type == LUA_TSTRING && strlen(lua_tostring(L, index)) == lua_objlen(L, index)) {
-        *value = (moth_value){.kind = MOTH_KIND_STRING, .string = lua_tostring(L, index)};
-        if (wanted->type == TYPE_DTYPE && dtype_from_name(lua_tostring(L, index), &value->dtype))
-            value->kind = MOTH_KIND_DTYPE;
-    } else if ((value->generator = generator_at(L, index))) {
-        value->kind = MOTH_KIND_GENERATOR;
-        lua_pushvalue(L, index);
-        lua_pushboolean(L, true);
-        lua_rawset(L, KEPT);
-    } else if ((value->object = object_at(L, index))) {
-        value->kind = MOTH_KIND_OBJECT;
-    } else {
-        BRIDGE_FAIL(L, self, "a graph cannot hold this %s", lua_typename(L, type));
-    }
-    return read;
-}
-
-static moth_status add_input(lua_State *L, bridge *self, moth_graph *graph) {
-    moth_graph_input input = {0};
-    push_list(L, ITEM, "number");
-    if (lua_toboolean(L, -1))
-        return graph_add_input(self->context, graph, &input);
-    MOTH_TRY(device_find(self->context, "graph", read_name(L, self, "device"), &input.device));
-    if (!dtype_from_name(read_name(L, self, "dtype"), &input.dtype))
-        return context_fail(self->context, "graph: there is no dtype '%.40s'", lua_tostring(L, -1));
-    input.ndim = push_list(L, ITEM, "shape");
-    for (int d = 0; d < input.ndim && d < MOTH_MAX_DIMS; d++, lua_pop(L, 1)) {
-        lua_rawgeti(L, -1, d + 1);
-        input.shape[d] = read_integer(L, self, -1);
-    }
-    return graph_add_input(self->context, graph, &input);
-}
-
-static moth_status add_constant(lua_State *L, bridge *self, moth_graph *graph) {
-    MOTH_TRY(graph_add_constant(self->context, graph, &values_check_tensor(L, self, ITEM, "graph")->public));
-    lua_rawseti(L, KEPT, graph->constants.count);
-    return MOTH_OK;
-}
-
-static moth_status add_step(lua_State *L, bridge *self, moth_graph *graph) {
-    const moth_op *op;
-    MOTH_TRY(moth_op_find(self->context, read_name(L, self, "op"), &op));
-    push_list(L, ITEM, "args");
-    int args = lua_gettop(L), count = lua_istable(L, args) && !graph_refusal(op) ? op->schema->arg_count : 0;
-    for (int i = 0; i < count; i++, lua_settop(L, args)) {
-        lua_rawgeti(L, args, i + 1);
-        MOTH_TRY(graph_add_arg(self->context, graph, read_operand(L, self, &op->schema->args[i])));
-    }
-    return graph_add_step(self->context, graph, op, count);
-}
-
-static moth_status add_output(lua_State *L, bridge *self, moth_graph *graph) {
-    return graph_add_output(self->context, graph, read_operand(L, self, &(parameter){0}));
-}
-
 /* new_program(description) */
 static int new_program(lua_State *L) {
-    static const struct {
-        const char *field;
-        moth_status (*add)(lua_State *L, bridge *self, moth_graph *graph);
-    } parts[] = {
-        {"inputs", add_input}, {"constants", add_constant}, {"steps", add_step}, {"outputs", add_output}};
     bridge *self = bridge_of(L);
-    lua_settop(L, DESCRIPTION);
+    lua_settop(L, 1);
     program *made = push_program(L);
-    lua_newtable(L);
     check(L, graph_new(self->context, &made->graph));
-    for (size_t part = 0; part < sizeof parts / sizeof *parts; part++, lua_settop(L, KEPT)) {
-        for (int i = 1, count = push_list(L, DESCRIPTION, parts[part].field); i <= count; i++) {
-            lua_settop(L, LIST);
-            lua_rawgeti(L, LIST, i);
-            check(L, parts[part].add(L, self, made->graph));
-        }
-    }
-    push_list(L, DESCRIPTION, "layout");
-    moth_value text = {MOTH_KIND_STRING, .string = lua_tostring(L, -1)};
-    if (text.string)
-        check(L, moth_value_copy(self->context, &text, &made->graph->layout));
-    check(L, graph_finish(self->context, made->graph));
-    lua_settop(L, KEPT);
-    lua_setfenv(L, MADE);
+    description_read(L, self, made->graph);
+    lua_setfenv(L, 2);
     return 1;
-}
-
-/* ---- To a description ---- */
-
-static void push_reference(lua_State *L, int64_t value) {
-    if (value < 0) {
-        lua_pushboolean(L, false);
-        return;
-    }
-    lua_createtable(L, 0, 1);
-    set_integer(L, "value", (int)value + 1);
-}
-
-static void push_operand(lua_State *L, bridge *self, const operand *which) {
-    if (which->from == FROM_LITERAL) {
-        check(L, values_push(L, self, &which->literal));
-    } else if (which->from != FROM_LIST) {
-        push_reference(L, which->from);
-    } else {
-        lua_createtable(L, which->literal.count, 0);
-        for (int i = 0; i < which->literal.count; i++) {
-            push_reference(L, which->literal.integers[i]);
-            lua_rawseti(L, -2, i + 1);
-        }
-    }
-}
-
-static void set_operands(lua_State *L, bridge *self, const char *field, const operand *all, int first,
-                         int count) {
-    lua_createtable(L, count, 0);
-    for (int i = 0; i < count; i++) {
-        push_operand(L, self, &all[first + i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -2, field);
-}
-
-static void push_input(lua_State *L, bridge *self, const moth_graph_input *input) {
-    lua_createtable(L, 0, 3);
-    if (!input->device) {
-        set_boolean(L, "number", true);
-        return;
-    }
-    set_string(L, "dtype", moth_dtype_name(input->dtype));
-    set_string(L, "device", input->device->name);
-    check(L, values_push(L, self, &(moth_value){MOTH_KIND_INTS, input->ndim, .integers = input->shape}));
-    lua_setfield(L, -2, "shape");
-}
-
-static void push_description(lua_State *L, bridge *self, const moth_graph *graph) {
-    lua_createtable(L, 0, 5);
-    lua_createtable(L, graph->inputs.count, 0);
-    for (int i = 0; i < graph->inputs.count; i++) {
-        push_input(L, self, &graph->inputs.items[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -2, "inputs");
-    lua_createtable(L, graph->constants.count, 0);
-    for (int i = 0; i < graph->constants.count; i++) {
-        moth_value held = value_of_tensor(moth_tensor_retain(graph->constants.items[i].tensor));
-        check(L, values_push(L, self, &held));
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -2, "constants");
-    lua_createtable(L, graph->steps.count, 0);
-    for (int i = 0; i < graph->steps.count; i++) {
-        const step *each = &graph->steps.items[i];
-        lua_createtable(L, 0, 2);
-        set_string(L, "op", each->op->symbol->name);
-        set_operands(L, self, "args", graph->args.items, each->first_arg, each->op->schema->arg_count);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -2, "steps");
-    set_operands(L, self, "outputs", graph->outputs.items, 0, graph->outputs.count);
-    if (graph->layout.kind == MOTH_KIND_STRING)
-        set_string(L, "layout", graph->layout.string);
 }
 
 /* ---- Files ---- */
@@ -305,7 +74,7 @@ static int read_graph(lua_State *L) {
     self->caller = outer;
     check(L, status);
     check(L, tracks_update(L, self));
-    push_description(L, self, made->graph);
+    description_push(L, self, made->graph);
     made->freed = true;
     settle(made);
     return 1;

@@ -1,0 +1,19 @@
+/* Between a graph and the table that describes it in Lua. See lua/internal/graph/native.lua. These raise. */
+#ifndef MOTH_GRAPH_DESCRIPTIONS_H
+#define MOTH_GRAPH_DESCRIPTIONS_H
+
+#include "../graph/graph.h"
+#include "bridge.h"
+
+static inline void check(lua_State *L, moth_status status) {
+    if (status != MOTH_OK)
+        bridge_raise(L);
+}
+
+/* Builds and finishes a new graph. The stack has two values, of which the first is the description. It pushes
+ * a table that lists the constants, and has whatever else the graph needs alive. */
+void description_read(lua_State *L, bridge *self, moth_graph *graph);
+
+void description_push(lua_State *L, bridge *self, const moth_graph *graph);
+
+#endif

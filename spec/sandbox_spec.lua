@@ -33,8 +33,11 @@ describe("a sandbox", function()
   it("trains a module of the mod's own class", function()
     local loss, weights = as_mod(function(view)
       local Net = view.nn.Module:extend("Net")
-      function Net:init() self.layer = view.nn.Linear(1, 1) end
-      function Net:forward(x) return self.layer(x) end
+      function Net:init()
+        self.layer, self.finish = view.nn.Linear(1, 1), view.vmap(view.clone)
+        collectgarbage()
+      end
+      function Net:forward(x) return self.finish(self.layer(x)) end
       local net, x = Net(), view.tensor({ { 1 }, { 2 } })
       local optimizer = view.optim.SGD(net:parameters())
       optimizer.lr = 0.2

@@ -16,7 +16,7 @@ local errors = require("moth.internal.errors")
 ---@field _kinds moth.sandbox.Kind[]
 ---@field _given table<any, any> for the host's objects and functions, what the mod has in their place
 ---@field _taken table<any, any> the opposite
----@field _own table<any, true> the objects and functions on the host's side that the mod made
+---@field _own table<any, true> on the host's side: the objects that the mod made, and the functions that it has had
 ---@field _model userdata has the metatable of the proxies
 local Sandbox = {}
 Sandbox.__index = Sandbox
@@ -89,6 +89,7 @@ function give(self, value, copies)
   if type(value) ~= "function" then return new_proxy(self, value) end
   local function wrapped(...) return convert_all(self, give, value(convert_all(self, take, ...))) end
   pair(self, value, wrapped)
+  self._own[value] = true
   return wrapped
 end
 

@@ -35,11 +35,9 @@ end
 ---@param definition table
 ---@return table
 local function completed(layer, definition)
-  return copy(definition, layer.kind == "mode" and { ops = false, fallback = false } or {
-    ops = false,
-    fallback = false,
-    methods = false,
-  })
+  local removed = { ops = false, fallback = false }
+  if layer.kind ~= "mode" then removed.methods = false end
+  return copy(definition, removed)
 end
 
 --- Runs the file, and the function that it returns, if any. Raises unless they define the key.

@@ -108,7 +108,9 @@ local Tensor = {
   end,
 }
 
-local function is_module(value) return nn.isinstance(value, nn.Module) end
+local function is_module(value)
+  return nn.isinstance(value, nn.Module --[[@as any]])
+end
 
 local get_of_module = getter(is_module, MODULE, is_public)
 
@@ -230,7 +232,7 @@ local function add_keys(self)
   for _, name in ipairs({ "mode", "wrapper" }) do
     self.moth[name] = function(definition)
       local state = {}
-      local key = moth[name](split(self, definition, state))
+      local key = moth[name](split(self, definition, state)) --[[@as moth.Key]]
       key._state = state
       self._own[key] = true
       return self:give(key)

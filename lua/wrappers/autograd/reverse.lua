@@ -9,6 +9,9 @@ local variables = require("moth.wrappers.autograd.variables")
 
 local reverse = {}
 
+--- Past so many gradients, comparing each with the others would cost more than copying it.
+local MOST_COMPARED = 256
+
 ---@param node moth.Node
 ---@return moth.Node
 local function kept(node) return node end
@@ -21,7 +24,7 @@ function reverse.run(who, fn, ...) return level.run(who, kept, fn, ...) end
 
 ---@param key moth.Level
 ---@param loss any
----@return { value: moth.Tensor, node: moth.Node?, output: integer?, seed: moth.Tensor } root
+---@return { value: moth.Tensor, node: moth.Node?, output: integer?, plain: moth.Tensor } root
 ---@return table further results
 local function close(key, loss, ...)
   errors.check(moth.is_tensor(loss), key.name, "the function's first result", "a tensor", loss)
@@ -30,8 +33,8 @@ local function close(key, loss, ...)
   end
   local root = {}
   root.value = level.inside(loss, function(t)
-    root.seed, root.node, root.output = level.open(t, key)
-    return root.seed
+    root.plain, root.node, root.output = level.open(t, key)
+    return root.plain
   end)
   return root, level.open_all(key, ...)
 end
@@ -58,7 +61,7 @@ end
 ---@param earlier moth.Tensor[]
 ---@return moth.Tensor
 local function unshared(gradient, earlier)
-  if not gradient:is_contiguous() then return gradient:clone() end
+  if earlier[MOST_COMPARED] or not gradient:is_contiguous() then return gradient:clone() end
   for _, other in ipairs(earlier) do
     if foreign.shares_storage(gradient._handle, other._handle) then return gradient:clone() end
   end
@@ -77,13 +80,8 @@ function reverse.differentiate(who, f, x, ...)
   local leaves, gradients, earlier = {}, {}, {}
   local inputs, root, further = reverse.run(who, record, f, leaves, x, ...)
   if root.node then
-    local like = root.seed
-    chain.add(
-      gradients,
-      root.node,
-      root.output,
-      moth.ones(like:shape(), { dtype = like:dtype(), device = like:device() })
-    )
+    local one = moth.ones(root.plain:shape(), { dtype = root.plain:dtype(), device = root.plain:device() })
+    chain.add(gradients, root.node, root.output, one)
     chain.pull({ root.node }, gradients)
   end
   local gradient = moth.map(inputs, function(own)

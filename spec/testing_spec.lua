@@ -41,7 +41,7 @@ describe("assert_close", function()
     ["expected 1, got nil"] = { nil, T(1) },
     ["both rtol and atol"] = { 1, 1, { rtol = 1 } },
     ["atol must be 0 or more"] = { 1, 1, { rtol = 1, atol = NAN } },
-    ["with a metatable"] = { moth.nn.ReLU(), moth.nn.Tanh() },
+    ["an object agrees only"] = { moth.nn.ReLU(), moth.nn.Tanh() },
     ["no option"] = { 1, 1, { tolerance = 1 } },
   }) do
     it("raises " .. text, function()

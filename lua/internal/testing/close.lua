@@ -113,9 +113,10 @@ local function has_long_integers(t)
   return is_tensor(t) and t:dtype() == "int64" and not rawget(t, "_layer") and t:layout() == "strided"
 end
 
+--- An object, such as a module, may keep its fields behind `__index`, where no loop finds them.
 ---@param value any
 ---@return boolean
-local function is_plain_table(value) return type(value) == "table" and not getmetatable(value) end
+local function is_plain_table(value) return type(value) == "table" and not (debug.getmetatable(value) or {}).__index end
 
 local compare
 
@@ -150,7 +151,7 @@ function compare(state, actual, expected, within, depth)
   elseif not (is_plain_table(actual) and is_plain_table(expected)) then
     if actual == expected then return nil end
     if type(actual) == "table" and type(expected) == "table" then
-      return "a table with a metatable agrees only with an equal one" .. place(state, depth)
+      return "an object agrees only with an equal one" .. place(state, depth)
     end
     return ("expected %s, got %s%s"):format(errors.show(expected), errors.show(actual), place(state, depth))
   end

@@ -94,18 +94,26 @@ function work.network()
   return timing.best(function() moth.scope(frame) end, SECONDS) / CALLS
 end
 
---- A first call, which runs the ops as it records them. The note is of the first in the process, which loads Lua modules.
+--- How much longer a first call takes than a call of the plain function. The note is of the first in the process, which
+--- also loads the compiler.
 ---@param which "particles"|"network"
 function work.compiling(which)
   local fn, inputs = particle_step, { moth.rand({ COUNT, 3 }), moth.rand({ COUNT, 3 }), DT }
   if which == "network" then
     fn, inputs = network(), { moth.rand({ 1, 64 }) }
   end
-  local function first_call() moth.scope(moth.compile(fn), unpack(inputs)) end
-  local start = moth.clock()
-  first_call()
-  local note = ("%.1f ms the first time"):format((moth.clock() - start) * 1e3)
-  return timing.best(first_call, SECONDS / 2), note
+  local function time(make)
+    local times = {}
+    for i = 1, 30 do
+      local start = moth.clock()
+      moth.scope(make(), unpack(inputs))
+      times[i] = moth.clock() - start
+    end
+    return math.min(unpack(times)), times[1]
+  end
+  local plain = time(function() return fn end)
+  local best, first = time(function() return moth.compile(fn) end)
+  return best - plain, ("%.1f ms the first time"):format((first - plain) * 1e3)
 end
 
 --- With a note of the requests to the host allocator in 100 warm calls.

@@ -240,8 +240,8 @@ static const implementation *find_kernel(const moth_device *device) {
     return found && found->builtin ? found : NULL;
 }
 
-moth_status fuser_offer(fuser *self, const moth_op *op, const choice *chosen, const moth_value *args,
-                        moth_value *result, bool *taken) {
+__attribute__((noinline)) moth_status fuser_offer(fuser *self, const moth_op *op, const choice *chosen,
+                                                  const moth_value *args, moth_value *result, bool *taken) {
     *taken = false;
     bool is_native = chosen->route == ROUTE_NATIVE;
     if (is_native && chosen->device != self->device)
@@ -283,7 +283,7 @@ static moth_status run_chain(fuser *self, moth_call *call) {
     return call->results[0].kind ? find_kernel(self->model->device)->function(call) : MOTH_OK;
 }
 
-moth_status fuser_flush(fuser *self) {
+__attribute__((noinline)) moth_status fuser_flush(fuser *self) {
     if (self->pending.count == 0)
         return MOTH_OK;
     const moth_device *device = self->model->device;

@@ -62,7 +62,7 @@ static moth_status call_op(runner *self, const step *each, const moth_value *arg
     return context_prepare(self->context);
 }
 
-static moth_status run_steps(runner *self) {
+FLATTEN static moth_status run_steps(runner *self) {
     const moth_graph *graph = self->graph;
     for (int s = 0; s < graph->steps.count; s++) {
         const step *each = &graph->steps.items[s];

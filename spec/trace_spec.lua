@@ -105,6 +105,8 @@ describe("trace", function()
     local graph = moth.with(reader, moth.trace, function(x) return moth.ops.tracing.first(x) + 1 end, T({ 1, 2 }))
     close({ 6 }, graph(T({ 5, 6 })))
     raises(function() moth.trace(moth.ops.tracing.baked, T({ 1 })) end, "item")
+    lib:impl("baked", function(x) return x * x:data()[0] end)
+    raises(function() moth.trace(moth.ops.tracing.baked, T({ 1 })) end, "data")
   end)
 
   it("records a backward pass, with what autograd saves for itself", function()

@@ -23,7 +23,6 @@ local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 ---@field values table<moth.Tensor, moth.GraphValue>
 ---@field assigned table<moth.Tensor, boolean> whether the script has set their `.grad`
 ---@field viewed_numbers table<moth.Tensor, moth.Tensor> vmap gives a number a dimension before it gives it a dtype
----@field probe moth.Tensor
 ---@field gives_up boolean? instead of recording gradients and wrappers
 ---@field stopped boolean? nothing more is recorded or refused
 ---@field grad_enabled boolean when it was made
@@ -56,9 +55,10 @@ function Recorder:refuse(name)
 end
 
 --- Raises if `data()` is being called by the traced script, rather than by a kernel or an enclosing mode.
-function Recorder:on_data()
+---@param t moth.Tensor
+function Recorder:on_data(t)
   local mine = self.mode.name
-  for _, layer in ipairs(self.stopped and {} or moth.explain("totable", self.probe)) do
+  for _, layer in ipairs(self.stopped and {} or moth.explain("totable", t)) do
     if layer.key == GUARD then return end
     if layer.key == mine then self:refuse("data") end
   end
@@ -286,7 +286,6 @@ return function(who, gives_up)
       return moth.with(guard, moth.with, self.low, call.forward, call)
     end,
   })
-  self.probe = guard:new({ shape = {} }):keep()
   tensor.watchers[self], tensor.is_watched = true, true
   return self
 end

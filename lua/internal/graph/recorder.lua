@@ -26,7 +26,8 @@ local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 ---@field gives_up boolean? instead of recording gradients and wrappers
 ---@field stopped boolean? nothing more is recorded or refused
 ---@field grad_enabled boolean when it was made
----@field no_grad boolean? at the call that is on its way down
+---@field no_grad boolean? of the call that is on its way down
+---@field source string? likewise; no script sees the graph of a compiled function
 local Recorder = {}
 Recorder.__index = Recorder
 
@@ -96,7 +97,7 @@ end
 ---@return moth.GraphNode
 function Recorder:add_node(call)
   local args = moth.map({ unpack(call, 1, call.n) }, function(t) return self:value_of(t) end)
-  local node = { op = call.op, args = args, source = call:source(), no_grad = self.no_grad or nil }
+  local node = { op = call.op, args = args, source = self.source, no_grad = self.no_grad or nil }
   if not self.stopped then self.nodes[#self.nodes + 1] = node end
   return node
 end
@@ -283,6 +284,7 @@ return function(who, gives_up)
       if gives_up and not self.stopped and is_read(call) and self:is_beyond_replay(call) then self:stop() end
       if not self.stopped and is_read(call) then self:refuse(call.op.name) end
       self.no_grad = self.grad_enabled and not moth.is_grad_enabled()
+      self.source = not gives_up and call:source() or nil
       return moth.with(guard, moth.with, self.low, call.forward, call)
     end,
   })

@@ -1,4 +1,4 @@
---- Random programs with views and writes give the same bits when they are compiled, traced, saved, lazy or plain.
+--- Random programs with views and writes give the same bits when they are compiled, traced, lazy or plain.
 local cases = require("spec.matrix.cases")
 local compare = require("spec.matrix.compare")
 local helpers = require("spec.helpers")

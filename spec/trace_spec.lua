@@ -197,6 +197,12 @@ describe("a graph", function()
     raises(function()
       graph:rewrite(function(node, emit) emit("view", node.args[1], { 3 }) end)
     end, "cannot arrange")
+    raises(function()
+      graph:rewrite(function(node, emit) emit("item", node.args[1]) end)
+    end, "reads elements")
+    raises(function()
+      graph:rewrite(function() return 1 end)
+    end, "values, or nothing")
   end)
 
   it("drops dead and repeated work, but not across a write", function()
@@ -214,6 +220,29 @@ describe("a graph", function()
     local dot = graph:to_dot()
     assert.matches([[assert_all(%1, \"\\\"]; evil\\\\N &amp;lt;\\010\")"]], dot, 1, true)
     assert.matches("n1 %-> n2;.*n2 %-> n3;.*n3 %-> n4;", dot)
+  end)
+
+  it("can be called in a compiled function, numbers and all", function()
+    local step = moth.compile(moth.trace(function(x, n) return x:copy_(n % 2) * 2 end, T({ 0 }), 1))
+    close({ { 1 }, { 3 } }, { step(T({ 0 }), 2.5), step(T({ 0 }), -0.5) })
+  end)
+
+  it("refuses a file's layout that does not fit it", function()
+    local saved = require("moth.internal.graph.saved")
+    local description = saved.describe(moth.trace(moth.neg, T({ 1 })))
+    for _, results in ipairs({
+      "[2]",
+      "[1,1]",
+      "[]",
+      "{}",
+      '[["table",1]]',
+      '[["table",[],1]]',
+      '[["fixed",{}],1]',
+      "[1",
+    }) do
+      description.layout = '{"arguments":[1],"results":' .. results .. "}"
+      raises(function() saved.restore(description) end, "damaged")
+    end
   end)
 
   it("is saved and loaded, with its tables and its arithmetic", function()

@@ -40,7 +40,7 @@ local lazy
 ---@param t moth.Tensor
 ---@return moth.LazyState?
 local function deferred(t)
-  if not lazy:is(t) or rawget(t, "inner") then return nil end
+  if not lazy:is(t) or t.inner or not t.state then return nil end
   local state = t.state()
   t.inner = state.tensor
   return not state.tensor and state or nil
@@ -148,6 +148,9 @@ end
 local function can_wait(call)
   local op = call.op
   if op.tags.random or op.tags.inplace or op.name == "assert_all" or not op.returns[1] then return false end
+  for _, index in ipairs(op.name == "index" and call[2] or {}) do
+    if index and index:dtype() == "bool" then return false end
+  end
   for _, result in ipairs(op.returns) do
     if not result.type:find("^Tensor") or result.optional then return false end
   end
@@ -221,6 +224,7 @@ local methods = {}
 ---@param t moth.Tensor
 ---@return moth.Tensor
 function methods.eval(t)
+  if not lazy:is(t) then error("eval: call it on a lazy tensor, with a colon", 2) end
   local state = deferred(t)
   if state then
     state.wanted = true

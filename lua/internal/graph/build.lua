@@ -1,5 +1,6 @@
 --- Makes nodes without running them.
 local dispatch = require("moth.internal.dispatch")
+local errors = require("moth.internal.errors")
 local form = require("moth.internal.graph.form")
 local moth = require("moth")
 local native = require("moth.internal.graph.native")
@@ -11,6 +12,21 @@ local build = {}
 
 --- Its tensors stand for values in a call that is only checked.
 local Blank = moth.wrapper({ name = "graph value" })
+
+--- Whether a call tells the script something of a tensor's elements, if only by a shape.
+---@param call moth.Call
+---@return boolean
+function build.is_read(call)
+  local op = call.op
+  if op.tags.data_dependent then return true end
+  for _, kind in ipairs(form.details_of(op).result_types) do
+    if kind ~= "Tensor" then return true end
+  end
+  for _, index in ipairs(op.name == "index" and call[2] or {}) do
+    if index and index:dtype() == "bool" then return true end
+  end
+  return false
+end
 
 --- Gives a node new results.
 ---@param node table
@@ -40,6 +56,7 @@ end
 ---@param value moth.GraphValue
 ---@return moth.Tensor
 local function blank_for(value)
+  if not (value.number or value.shape) then errors.raise("rewrite: only a run can tell the shape of an argument") end
   return Blank:new(
     value.number and { shape = {} } or { shape = value.shape, dtype = value.dtype, device = value.device }
   )
@@ -69,6 +86,7 @@ function build.node(name, given)
     return blank
   end)
   local call = dispatch.box({ name = name, unpack(ops.matching(name)) }, unpack(given, 1, given.n))
+  if build.is_read(call) then call:error("a graph cannot have an op that reads elements") end
   local node = { op = call.op, args = moth.map({ unpack(call, 1, call.n) }, function(t) return values[t] end) }
   if next(values) and not has_tensors and form.arithmetic[call.op.name] then
     node.results = { form.value({ number = true, node = node }) }

@@ -53,6 +53,8 @@ end
 ---@return moth.GraphNode
 function graph.node(call, value_of)
   check_call(call, "graph.node")
+  errors.check(errors.is_callable(value_of), "graph.node", "the second argument", "a function", value_of)
+  if build.is_read(call) then call:error("a graph cannot have an op that reads elements") end
   local described = call:infer()
   return build.set_results({ op = call.op, args = moth.map({ unpack(call, 1, call.n) }, value_of) }, described)
 end
@@ -74,6 +76,9 @@ function graph.of(outputs)
       pending[#pending + 1] = value.node
     end
     return value
+  end
+  for _, output in ipairs(outputs) do
+    errors.check(form.is_value(output), "graph.of", "each output", "a value", output)
   end
   outputs = form.map(outputs, visit)
   while pending[1] do

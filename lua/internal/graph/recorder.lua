@@ -13,6 +13,8 @@ local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
 
+local is_read = build.is_read
+
 local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 
 ---@class moth.Recorder
@@ -30,20 +32,6 @@ local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 ---@field source string? likewise; no script sees the graph of a compiled function
 local Recorder = {}
 Recorder.__index = Recorder
-
----@param call moth.Call
----@return boolean
-local function is_read(call)
-  local op = call.op
-  if op.tags.data_dependent then return true end
-  for _, kind in ipairs(form.details_of(op).result_types) do
-    if kind ~= "Tensor" then return true end
-  end
-  for _, index in ipairs(op.name == "index" and call[2] or {}) do
-    if index and index:dtype() == "bool" then return true end
-  end
-  return false
-end
 
 ---@param name string
 function Recorder:refuse(name)

@@ -81,6 +81,9 @@ local function run_node(graph, node, args)
     check_wholeness(node.results[1], number)
     return number
   end
+  if node.op.name == "full" and moth.is_tensor(args[2]) then -- an enclosing trace's number, which `full` refuses
+    return (moth.empty(args[1], { dtype = args[3], device = args[4] }):fill_(args[2]))
+  end
   local call = setmetatable(args, form.details_of(node.op)) --[[@as moth.Call]]
   if node.no_grad then return (moth.no_grad(dispatch.forward, call)) end
   for _, t in ipairs(graph.no_grad and moth.is_grad_enabled() and call:tensors() or {}) do

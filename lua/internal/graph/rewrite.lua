@@ -70,7 +70,9 @@ function rewrite.apply(graph, rule)
   form.map(graph.inputs, note_defined)
   for _, node in ipairs(graph.nodes) do
     current = copy_of(node, renamed)
-    local given = form.values(moth.map({ rule(current, emit) }, form.constant))
+    local returned = { rule(current, emit) }
+    local given = form.values(moth.map(returned, form.constant))
+    errors.check(given[1] or not returned[1], "rewrite", "what the rule returns", "values, or nothing", returned[1])
     if not given[1] then add(current) end
     for i, old in ipairs(given[1] and form.values(node.results) or given) do
       if not given[i] or (old.shape or old.number) and form.type_of(given[i]) ~= form.type_of(old) then

@@ -23,7 +23,7 @@ local function encode_literal(value)
   if type(value) == "string" then return json.quote(value) end
   if type(value) == "boolean" then return tostring(value) end
   if type(value) == "number" and math.abs(value) < math.huge then return ("%.17g"):format(value) end
-  return errors.raise("save: the graph's arguments have %s, which no file can hold; capture it", errors.show(value))
+  return errors.raise("the graph's arguments have %s, which no file can hold; capture it", errors.show(value))
 end
 
 ---@param item moth.Nesting
@@ -51,7 +51,9 @@ end
 ---@param graph any
 ---@return table description
 function saved.describe(graph)
-  errors.check(Graph.is(graph), "save", "what goes into a graph's file", "a graph, as moth.trace gives", graph)
+  if not Graph.is(graph) then
+    errors.raise("this format holds a graph, as moth.trace gives, got %s", errors.show(graph))
+  end
   local description = lower(graph, graph.outputs)
   local no_grad = graph.no_grad or false
   for _, node in ipairs(graph.nodes) do
@@ -65,7 +67,7 @@ function saved.describe(graph)
 end
 
 local function check(ok)
-  if not ok then errors.raise("load: the graph's file is damaged: its layout does not fit its inputs and outputs") end
+  if not ok then errors.raise("the file is damaged: its layout does not fit its inputs and outputs") end
 end
 
 --- The positions must run from 1 to `count`, as those of `nesting.flatten` do.

@@ -145,6 +145,20 @@ describe("trace", function()
     raises(function() blind(T({ 1, 2 }):requires_grad_()) end, "traced under no_grad")
   end)
 
+  it("refuses what it would get wrong: a wrapper below it, and a derivative of backward", function()
+    local Low = helpers.forwarding_wrapper("low", "autograd")
+    local function through(x) return (Low:wrap(x) * 2).inner end
+    raises(function() moth.trace(through, T({ 1 })) end, "'low'")
+    local step = moth.compile(through)
+    close({ { 2 }, { 10 } }, { step(T({ 1 })), step(T({ 5 })) })
+    local slope = moth.trace(function(x)
+      x:requires_grad_():square():backward()
+      return x.grad
+    end, T(1))
+    close(6, slope(T(3)))
+    raises(function() moth.grad(slope)(T(3)) end, "calls backward")
+  end)
+
   it("keeps a composite whole if it has its own derivative", function()
     local lib = moth.library("tracing")
     finally(function() lib:close() end)

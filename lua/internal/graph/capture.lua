@@ -148,6 +148,7 @@ return function(who, fn, given)
     arguments = arguments,
     results = results,
     gradients = recorder:gradients(),
+    uses_grad = recorder.uses_grad,
     no_grad = not recorder.grad_enabled,
   })
   return returned, graph

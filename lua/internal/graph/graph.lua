@@ -22,6 +22,7 @@ jit.off(true, true)
 ---@field results moth.Nesting[] and the outputs among its results
 ---@field gradients moth.GraphGradient[]
 ---@field no_grad boolean? it is not known which of its nodes must have no gradient
+---@field uses_grad boolean? the function used a `.grad`
 ---@field _program userdata|false?
 ---@overload fun(...: any): ...: any
 local methods = {}

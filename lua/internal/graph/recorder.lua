@@ -25,6 +25,7 @@ local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 ---@field values table<moth.Tensor, moth.GraphValue>
 ---@field assigned table<moth.Tensor, boolean> whether the script has set their `.grad`
 ---@field viewed_numbers table<moth.Tensor, moth.Tensor> vmap gives a number a dimension before it gives it a dtype
+---@field uses_grad boolean? the script has used a `.grad`
 ---@field gives_up boolean? instead of recording gradients and wrappers
 ---@field stopped boolean? nothing more is recorded or refused
 ---@field grad_enabled boolean when it was made
@@ -61,6 +62,7 @@ function Recorder:on_alias(t, alias) self.values[alias] = self.values[t] end
 ---@param is_assignment boolean?
 function Recorder:on_grad(t, is_assignment)
   if self.gives_up then self:stop() end
+  self.uses_grad = true
   self.assigned[t] = self.assigned[t] or is_assignment
 end
 
@@ -194,6 +196,13 @@ function Recorder:record(call)
   local has_numbers = false
   for _, t in ipairs(call:tensors()) do
     has_numbers = has_numbers or self.low:is(t)
+    if rawget(t, "_layer") and not (self.low:is(t) or self.stopped) then -- what it holds would pass for a constant
+      errors.raise(
+        "%s: a graph cannot stand for the function, as it uses the wrapper '%s', which is below autograd",
+        self.who,
+        t._layer.name
+      )
+    end
   end
   local calculated = has_numbers and self:calculate(call)
   if calculated then return calculated end

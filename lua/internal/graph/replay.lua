@@ -141,6 +141,11 @@ end
 function replay.run(graph, inputs)
   for i, value in ipairs(graph.inputs) do
     check_input(i, value, inputs[i])
+    if graph.uses_grad and value.shape and rawget(inputs[i], "_layer") and inputs[i]:requires_grad() then
+      errors.raise(
+        "graph: a graph cannot stand for the function, as it calls backward, which has no derivative; use moth.grad"
+      )
+    end
   end
   for _, pair in ipairs(graph.gradients) do
     local leaf, gradient = pair.leaf.tensor, pair.gradient.tensor

@@ -39,6 +39,7 @@ local function fields_like(graph, nodes, rename)
     gradients = form.map(graph.gradients, rename),
     arguments = graph.arguments,
     results = graph.results,
+    uses_grad = graph.uses_grad,
     no_grad = graph.no_grad,
   }
 end

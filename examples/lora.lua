@@ -10,7 +10,7 @@ local parser = flags.parser("Teaches GPT-2 one sentence, with LoRA.")
 parser:argument("text", "The sentence.", "The moth keeps its tensors in a lantern by the sea.")
 parser:option("--model", "A folder with the model. Without it, distilbert/distilgpt2 is downloaded.")
 parser:option("--rank", "Of the update.", "4", flags.integer(1))
-parser:option("--steps", "Of Adam.", "20", flags.integer(0))
+parser:option("--steps", "Of Adam.", "25", flags.integer(0))
 local options = parser:parse()
 
 local folder = options.model or GPT2.download()
@@ -30,7 +30,7 @@ local function continuation()
 end
 
 moth.seed(1)
-local optimizer = moth.optim.Adam(LoRA.adapt(model, "c_attn$", options.rank, 2 * options.rank), { lr = 5e-3 })
+local optimizer = moth.optim.Adam(LoRA.adapt(model, "c_attn$", options.rank, 2 * options.rank), { lr = 3e-3 })
 local text = moth.tensor({ ids }, { dtype = "int64", device = options.device })
 print("before: " .. continuation())
 for step = 1, options.steps do

@@ -149,7 +149,9 @@ function Case:arguments(tensors, device)
     return copy
   end
   local args, named = {}, { device = not tensors[1] and device or nil }
-  for key, value in entries(fill(self.sample)) do
+  for key, value in
+    entries(fill(self.sample) --[[@as table]])
+  do
     (type(key) == "string" and named or args)[key] = value
   end
   return args, named

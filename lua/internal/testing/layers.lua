@@ -76,7 +76,7 @@ end
 local function readable(t, subject)
   if not (subject.wrap and subject.key:is(t)) then return t end
   if subject.options.unwrap then return subject.options.unwrap(t) end
-  return (pcall(t.totable, t) or not t.inner) and t or t.inner
+  return not pcall(t.totable, t) and t.inner or t
 end
 
 --- The plain tensor through which the gradient of `t` flows. It raises if there is none to be found.

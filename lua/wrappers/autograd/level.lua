@@ -191,7 +191,7 @@ local function answer(key, call)
   if stopped then return pass(key, call) end
   if rules == false and tags.factory then return (transform(pass(key, call), constant, key)) end
   if rules == false then return pass(key, call) end
-  local node, outranked = nodes.new(key.name, call, rules or nil, note_input, key)
+  local node, outranked = nodes.new(key.name, call, rules --[[@as table?]], note_input, key)
   if outranked then return transform(call, lifted, key):forward() end
   if not rules and tags.composite then return call:decompose() end
   return record(key, call, node)

@@ -73,7 +73,7 @@ endif
 
 # ---- What the compiler is told ----
 
-LEFT_OUT_SOURCES := $(if $(EMBEDDED),,src/lua/%) $(if $(HAS_GRAPHS),,src/graph/% src/lua/graphs.c) \
+LEFT_OUT_SOURCES := $(if $(EMBEDDED),,src/lua/%) $(if $(HAS_GRAPHS),,src/graph/% src/lua/graph%) \
 	$(if $(filter sparse,$(BACKENDS)),,backends/sparse/%) $(if $(HAS_BLAS),,backends/cpu/blas.c)
 
 upper = $(shell echo $1 | tr a-z A-Z)

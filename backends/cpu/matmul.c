@@ -6,6 +6,7 @@
 #include "strided.h"
 
 #include <limits.h>
+#include <string.h>
 
 enum {
     TASK_PRODUCT = 1 << 21, /* multiplications, from which a second thread is worth waking */
@@ -261,7 +262,27 @@ static moth_status matmul(moth_call *call) {
     return multiply(call, call->args[1].tensor->ndim == 1, NULL);
 }
 
+/* The short way for one input to a small layer, where planning would take a third as long as the product. It
+ * comes to the same loop. Gives false for any other call. */
+static bool run_small_layer(const moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor, *weight = call->args[1].tensor,
+                      *out = call->results[0].tensor;
+    const moth_tensor *bias = call->args[2].kind == MOTH_KIND_TENSOR ? call->args[2].tensor : NULL;
+    int64_t n = out->numel, k = x->numel;
+    if (weight->ndim != 2 || n != weight->shape[0] || n < 2 || k < 2 || weight->numel > TASK_WEIGHTS ||
+        !x->contiguous || !weight->contiguous || computing_dtype(out->dtype) != out->dtype ||
+        (bias && (bias->numel != n || !bias->contiguous)))
+        return false;
+    if (bias)
+        memcpy(out->data, bias->data, (size_t)(n * moth_dtype_size(out->dtype)));
+    BEST_LEVEL(products)->of[out->dtype]((matrix){out->data, n, 1}, (matrix){x->data, k, 1},
+                                         (matrix){weight->data, 1, k}, 1, n, k, bias != NULL);
+    return true;
+}
+
 static moth_status linear(moth_call *call) {
+    if (run_small_layer(call))
+        return MOTH_OK;
     return multiply(call, true, call->args[2].kind == MOTH_KIND_TENSOR ? &call->args[2] : NULL);
 }
 

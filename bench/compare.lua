@@ -173,6 +173,22 @@ function compare.table(spec)
   end
 end
 
+--- Prints the rows that are chosen of a table that has no peer, on one thread.
+---@param spec { title: string, rounds: integer, rows: bench.Row[] }
+function compare.alone(spec)
+  local heading = ("\n| %s | Moth |\n|---|--:|\n"):format(spec.title)
+  for _, row in ipairs(spec.rows) do
+    if compare.is_chosen(spec.title) or compare.is_chosen(row.title) then
+      local best
+      for _ = 1, spec.rounds do
+        best = better(best, run_in_lua(row.work, 1), "Moth's " .. row.work)
+      end
+      print(("%s| %s | %s |"):format(heading, row.title, show_time(best)))
+      heading = ""
+    end
+  end
+end
+
 --- Prints the versions of both sides, and the processor.
 function compare.describe()
   io.write(compare.output_of(launcher .. " --version; sed -n 's/^model name\\t*: //p' /proc/cpuinfo | head -n 1"))

@@ -128,6 +128,46 @@ compare.table({
 
 if compare.is_chosen("Frames") then io.write(compare.output_of(arg[1] .. " bench/frames.lua")) end
 
+local build = arg[1]:match("^(.*)/")
+compare.table({
+  title = "Compiled",
+  threads = { 1 },
+  rounds = 3,
+  rows = {
+    { title = "A step of 100,000 particles", work = "compiled particles", target = 8 },
+    {
+      title = "The same, against torch.compile",
+      work = "compiled particles",
+      peer = "compiled particles_compiled",
+      rounds = 2,
+    },
+    {
+      title = "The same, against a fused C loop",
+      work = "compiled particles",
+      lua_peer = "compiled particles_in_c " .. build,
+      target = 0.4,
+    },
+    {
+      title = "On 32-byte structs, against a LuaJIT loop",
+      work = "compiled structs",
+      lua_peer = "compiled structs_in_lua",
+      target = 1,
+    },
+    { title = "64-128-128-8 network, one input", work = "compiled network", target = 8 },
+    { title = "The same, against ONNX Runtime", work = "compiled network", peer = "compiled network_onnx" },
+  },
+})
+
+compare.alone({
+  title = "Compiled: the costs",
+  rounds = 5,
+  rows = {
+    { title = "Compiling the particle step (target: 5 ms)", work = "compiled compiling particles" },
+    { title = "Compiling the network (target: 5 ms)", work = "compiled compiling network" },
+    { title = "A warm replay (target: no request to the allocator)", work = "compiled replay" },
+  },
+})
+
 compare.table({
   title = "The game, against plain LuaJIT",
   threads = { 1 },

@@ -1,6 +1,6 @@
 # The tasks that the Makefile lists. Each installs what it lacks, and only then builds, in a make of its own.
 
-.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small tsan bench bench-cuda reference lint run-lint \
+.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small bench bench-cuda reference lint run-lint \
 	format clean
 
 DEVICE = cpu

@@ -226,7 +226,8 @@ static void free_storage(storage *self, int tensors) {
     block *home = block_of(self);
     charge cost = {tensors, self->bytes};
     const moth_device *device = home->first.public.device;
-    if (self->release && !self->device_bytes && device->driver) /* its owner knows nothing of the work that is queued */
+    /* the owner of borrowed memory knows nothing of the work that is queued */
+    if (self->release && !self->device_bytes && device->driver)
         device->driver->synchronize(device->index);
     if (self->release)
         self->release(self->owner);

@@ -15,7 +15,7 @@ describe("lazy", function()
     assert.same({ { 500, 500 }, "float64", { 1e6 } }, { y:shape(), y:dtype(), huge:shape() })
     raises(function() return huge + y end, "lazy_spec.lua", "add")
     raises(function() return (lazy:wrap(T({ { 1, 2 }, { 3, 4 } })) * 2):t():view({ 4 }) end, "use reshape")
-    raises(function() return huge + moth.ones({ 1e6 }, { device = "meta" }) end)
+    raises(function() return huge + moth.ones({ 1e6 }, { device = "meta" }) end, "different devices")
   end)
 
   it("runs only what is read, and that once", function()

@@ -127,17 +127,12 @@ local function may_alias(call)
   return call.op.returns[1].type:find("(", 1, true) ~= nil
 end
 
---- What lies inside another wrapper, or on a script's backend, only they can tell.
+--- No shape rule knows what another wrapper, or a sparse layout, makes of an op.
 ---@param call moth.Call
 ---@return boolean
 local function has_only_plain_tensors(call)
-  local device
   for _, t in ipairs(call:tensors()) do
     if not (deferred(t) or graph.is_plain(lazy:unwrap(t))) then return false end
-    if t:ndim() > 0 or t:device() ~= "cpu" then
-      if device and device ~= t:device() then return false end -- which is an error
-      device = t:device()
-    end
   end
   return true
 end
@@ -194,7 +189,8 @@ local function defer(call)
     return value
   end)
   if not ok then -- either the call is wrong, or its shapes cannot be told without its elements or its kernel
-    return tostring(node):find("meta", 1, true) and run_now(call) or error(node, 0)
+    local message = tostring(node):match(".*:%d+: (.*)") or ""
+    return message:find("meta") and not message:find("different devices") and run_now(call) or error(node, 0)
   end
   node.no_grad = not (requires_grad and moth.is_grad_enabled())
   local base = may_alias(call) and node.args[1]

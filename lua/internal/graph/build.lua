@@ -28,6 +28,21 @@ function build.is_read(call)
   return false
 end
 
+--- Raises for what `infer` leaves to the dispatcher, and for what no node can do.
+---@param call moth.Call
+function build.check(call)
+  if build.is_read(call) then call:error("a graph cannot have an op that reads elements") end
+  local device
+  for _, t in ipairs(call.op.name == "copy_" and {} or call:tensors()) do
+    if t:ndim() > 0 or t:device() ~= "cpu" then
+      if device and device ~= t:device() then
+        call:error("got tensors on different devices, %s and %s; move one with :to()", device, t:device())
+      end
+      device = t:device()
+    end
+  end
+end
+
 --- Gives a node new results.
 ---@param node table
 ---@param described any as `infer` gives it; nil if that is not known
@@ -86,7 +101,7 @@ function build.node(name, given)
     return blank
   end)
   local call = dispatch.box({ name = name, unpack(ops.matching(name)) }, unpack(given, 1, given.n))
-  if build.is_read(call) then call:error("a graph cannot have an op that reads elements") end
+  build.check(call)
   local node = { op = call.op, args = moth.map({ unpack(call, 1, call.n) }, function(t) return values[t] end) }
   if next(values) and not has_tensors and form.arithmetic[call.op.name] then
     node.results = { form.value({ number = true, node = node }) }

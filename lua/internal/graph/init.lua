@@ -54,7 +54,7 @@ end
 function graph.node(call, value_of)
   check_call(call, "graph.node")
   errors.check(errors.is_callable(value_of), "graph.node", "the second argument", "a function", value_of)
-  if build.is_read(call) then call:error("a graph cannot have an op that reads elements") end
+  build.check(call)
   local described = call:infer()
   return build.set_results({ op = call.op, args = moth.map({ unpack(call, 1, call.n) }, value_of) }, described)
 end

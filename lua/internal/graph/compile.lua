@@ -17,7 +17,7 @@ local nothing = assert(native.program({ inputs = {}, constants = {}, steps = {},
 
 ---@class moth.Variant
 ---@field graph moth.Graph? nil if only the plain function is right
----@field program userdata?
+---@field program moth.graph.Program?
 ---@field arguments moth.Nesting[] which keeps alive the objects whose addresses its signature has
 ---@field used_at integer
 

@@ -42,7 +42,7 @@ end
 
 --- The graph's native program, made on first need; nil if it can have none.
 ---@param graph moth.Graph
----@return userdata?
+---@return moth.graph.Program?
 function replay.program_of(graph)
   if graph._program == nil then
     graph._program = suits_a_program(graph) and native.program(lower(graph, all_outputs(graph))) or false

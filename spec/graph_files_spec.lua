@@ -62,6 +62,28 @@ describe("a graph file", function()
     raises(function() moth.load(path) end, "load: " .. path .. ": it is a graph of version 2", "use a newer one")
   end)
 
+  it("is refused if its checksum is right and its content is not", function()
+    local bytes = support.read(FIXTURE)
+    local size = bytes:byte(13) + 256 * bytes:byte(14)
+    local function refuses(old, new, message)
+      local description, crc = bytes:sub(17, 16 + size), -1
+      local at = assert(description:find(old, 1, true))
+      description = description:sub(1, at - 1) .. new .. description:sub(at + #old)
+      for i = 0, 8 * size - 1 do
+        crc = i % 8 == 0 and bit.bxor(crc, description:byte(i / 8 + 1)) or crc
+        crc = bit.bxor(bit.rshift(crc, 1), bit.band(-bit.band(crc, 1), 0xedb88320))
+      end
+      local forged = bytes:sub(1, 16) .. description .. ffi.string(ffi.new("int32_t[1]", bit.bnot(crc)), 4)
+      raises(function() moth.decode(forged .. bytes:sub(21 + size)) end, message)
+    end
+    refuses("relu", "rely", "it needs the op 'rely'")
+    refuses("float16", "float17", "it needs the dtype 'float17'")
+    refuses("float16\0\1\0\0\0\2", "float16\0\1\0\0\0\9", "a constant does not lie in its buffer")
+    refuses("float16\0\1\0\0", "float16\0\1\0\9", "a list is longer than its description")
+    refuses("relu\0\1", "relu\0\2", "does not suit relu(Tensor x) -> Tensor")
+    refuses("relu\0\1\0\0\0\1\0\0\0\1\7", "relu\0\1\0\0\0\1\0\0\0\1\8", "value 9 is used where there are only 8")
+  end)
+
   it("refuses what a C host could not run, and leaves the old file", function()
     support.write(path, "old")
     local lib, x, generator = moth.library("scripted"), moth.ones({ 2 }), moth.generator(1)

@@ -46,7 +46,7 @@ typedef struct fused {
 
 /* The bytes of all buffers together. They are on the stack of each thread. */
 enum { FUSE_ROOM = 32 << 10 };
-_Static_assert(FUSE_ROOM >= MAX_REGISTERS * LANES * sizeof(double), "a register holds at least a vector");
+_Static_assert(FUSE_ROOM >= sizeof(double) * LANES * MAX_REGISTERS, "a register holds at least a vector");
 
 /* The most elements in a block. */
 enum { FUSE_BLOCK = 512 };

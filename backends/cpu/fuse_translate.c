@@ -158,13 +158,13 @@ static void find_home(fused *self, const store *where) {
 
 /* A buffer is given again only after the instruction that last reads it. */
 static void give_buffers(fused *self) {
-    short busy_until[MAX_REGISTERS];
+    short busy_until[MAX_REGISTERS] = {-1};
     for (int i = 0; i < self->count; i++) {
         instruction *each = &self->instructions[i];
         if (each->action == FUSE_NONE)
             continue;
-        int free = each->repeats ? self->buffer_count : 0;
-        while (free < self->buffer_count && busy_until[free] >= i)
+        int free = 0; /* what repeats needs a buffer that nothing else has had */
+        while (free < self->buffer_count && busy_until[free] >= (each->repeats ? 0 : i))
             free++;
         self->buffer_count += free == self->buffer_count;
         busy_until[free] = each->last_use;
@@ -220,8 +220,8 @@ void fuse_translate(const chain *source, const moth_tensor *model, fused *made) 
     int order[MOTH_MAX_DIMS];
     strided_memory_order(model, order);
     memset(self.as, -1, (size_t)source->count * sizeof *self.as);
-    made->count = made->store_count = made->buffer_count = 0;
-    made->element_bytes = 1;
+    made->count = made->store_count = 0;
+    made->element_bytes = made->buffer_count = 1;
     for (int i = 0; i < source->count; i++) {
         const chain_node *node = &source->nodes[i];
         const moth_value *memory =

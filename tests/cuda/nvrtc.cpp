@@ -44,7 +44,7 @@ struct entry {
 
 struct closure {
     const entry *kernel;
-    char parameter[emulator::MAX_PARAMETER_BYTES - sizeof(entry *)];
+    char parameter[emulator::MAX_PARAMETER_BYTES - sizeof(void *)];
 };
 
 /* Gives false, and sets the log, if the real NVRTC refuses the program. */

@@ -81,7 +81,7 @@ describe("a graph file", function()
     refuses("float16\0\1\0\0\0\2", "float16\0\1\0\0\0\9", "a constant does not lie in its buffer")
     refuses("float16\0\1\0\0", "float16\0\1\0\9", "a list is longer than its description")
     refuses("relu\0\1", "relu\0\2", "does not suit relu(Tensor x) -> Tensor")
-    refuses("relu\0\1\0\0\0\1\0\0\0\1\7", "relu\0\1\0\0\0\1\0\0\0\1\8", "value 9 is used where there are only 8")
+    refuses("relu\0\1\0\0\0\1\0\0\0\1\10", "relu\0\1\0\0\0\1\0\0\0\1\11", "value 12 is used where there are only 11")
   end)
 
   it("refuses what a C host could not run, and leaves the old file", function()

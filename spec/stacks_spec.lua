@@ -16,6 +16,7 @@ local REFUSALS = {
   "cannot write",
   "a gradient would be lost",
   ": it cannot run",
+  "values: it does not support nested tensors", -- under a wrapper that hides the method
   "a graph cannot stand for the function",
 }
 

@@ -19,7 +19,7 @@ demo:
 
 test:
 	@$(SETUP) test $(TOOLS)
-	@$(SUBMAKE) all programs mpi-programs emulated small
+	@$(SUBMAKE) all programs mpi-programs emulated small tsan
 	@$(TEST) $(addsuffix =$(BUILD),c lua native commands builds hosts game distributed models) \
 		emulator=$(EMULATED) cuda=$(EMULATED)
 

@@ -72,6 +72,27 @@ describe("a fused chain", function()
     moth.configure({ threads = 0 })
   end)
 
+  it("gives the same bits where it makes one loop of several ops", function()
+    local function plain(a, b)
+      local below = a:lt(b)
+      return moth.where(below, -a, b),
+        moth.where(below, b * 3, a),
+        moth.where(a:isnan(), 3 * a, b),
+        a * 3 + b,
+        a - 3 * b,
+        3 * a - b
+    end
+    for _, dtype in ipairs({ "int8", "int32", "int64", "float16", "float32", "float64" }) do
+      local a, b = (moth.randn({ 3001 }) * 40):to(dtype), (moth.randn({ 3001 }) * 40):to(dtype)
+      local compiled = moth.compile(plain)
+      compiled(a, b)
+      local wanted = { plain(a, b) }
+      for i, got in ipairs({ compiled(a, b) }) do
+        assert(got:equal(wanted[i]), dtype .. " " .. i)
+      end
+    end
+  end)
+
   it("makes the writes that come before a step that fails", function()
     local x = moth.zeros({ 5000 }, { dtype = "int32" })
     local steps = { { op = "add_", args = { value(1), 1 } }, { op = "remainder", args = { value(1), 0 } } }

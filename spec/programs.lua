@@ -15,7 +15,7 @@ end
 local DTYPES = { "bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float64", "float32" }
 local SHAPES = { { 1001, 3 }, { 1100, 2 }, { 48, 48 }, { 3, 1111 }, { 5, 90, 7 }, { 2500 } }
 local NUMBERS = { 0, 1, 2, -3, 0.5, 0.1, -0.8, 300, 2 ^ 33, true }
-local COMMON = { "add", "add", "sub", "mul", "mul", "add_", "where", "where", "lt", "copy_", "to", "clone" }
+local COMMON = { "add", "add", "sub", "mul", "mul", "add_", "where", "where", "lt", "neg", "copy_", "to", "clone" }
 local OTHERS = { "zeros", "ones", "full", "flip_view", "sum" }
 
 local pointwise = {}

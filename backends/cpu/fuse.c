@@ -45,29 +45,30 @@ static bool move_field(const strided *stream, int64_t start, int64_t count, char
                    : copy_rows(bytes, buffer, bytes, first, stream->steps[0], rows);
 }
 
-static inline void *find_direct(const strided *stream, int64_t start, int64_t count, moth_dtype dtype) {
+static inline void *find_direct(const strided *stream, int64_t start, int64_t count, const instruction *of) {
     if (stream->ndim > 1)
-        return count <= stream->shape[stream->ndim - 1] ? strided_direct(stream, start, count, dtype) : NULL;
-    int64_t size = moth_dtype_size(dtype);
-    return stream->dtype == dtype && stream->steps[0] == size ? stream->data + start * size : NULL;
+        return count <= stream->shape[stream->ndim - 1] ? strided_direct(stream, start, count, of->dtype)
+                                                        : NULL;
+    return stream->dtype == of->dtype && stream->steps[0] == of->size ? stream->data + start * of->size
+                                                                      : NULL;
 }
 
-static void load(const strided *stream, int64_t start, int64_t count, moth_dtype dtype, void *into) {
-    const void *direct = dtype == MOTH_BOOL ? NULL : find_direct(stream, start, count, dtype);
+static void load(const strided *stream, int64_t start, int64_t count, const instruction *of, void *into) {
+    const void *direct = of->dtype == MOTH_BOOL ? NULL : find_direct(stream, start, count, of);
     if (direct)
-        memcpy(into, direct, (size_t)(count * moth_dtype_size(dtype)));
-    else if (stream->dtype != dtype || !move_field(stream, start, count, into, false))
-        strided_gather(stream, start, count, dtype, into);
+        memcpy(into, direct, (size_t)(count * of->size));
+    else if (stream->dtype != of->dtype || !move_field(stream, start, count, into, false))
+        strided_gather(stream, start, count, of->dtype, into);
 }
 
-static void put(const strided *stream, int64_t start, int64_t count, moth_dtype dtype, void *from) {
-    void *direct = find_direct(stream, start, count, dtype);
+static void put(const strided *stream, int64_t start, int64_t count, const instruction *of, void *from) {
+    void *direct = find_direct(stream, start, count, of);
     if (direct == from)
         return;
     if (direct)
-        memcpy(direct, from, (size_t)(count * moth_dtype_size(dtype)));
-    else if (stream->dtype != dtype || !move_field(stream, start, count, from, true))
-        strided_scatter(stream, start, count, dtype, from);
+        memcpy(direct, from, (size_t)(count * of->size));
+    else if (stream->dtype != of->dtype || !move_field(stream, start, count, from, true))
+        strided_scatter(stream, start, count, of->dtype, from);
 }
 
 /* ---- Blocks ---- */
@@ -88,10 +89,9 @@ static void run_block(const fused *code, worker *self, int64_t start, int64_t co
             continue;
         int stream =
             each->action == FUSE_LOAD && !each->is_stored && !each->repeats ? each->source : each->home;
-        int64_t size = moth_dtype_size(each->dtype);
-        void *direct = stream >= 0 && count == padded
-                           ? find_direct(&code->streams[stream], start, count, each->dtype)
-                           : NULL;
+        int64_t size = each->size;
+        void *direct =
+            stream >= 0 && count == padded ? find_direct(&code->streams[stream], start, count, each) : NULL;
         char *out = direct ? direct : self->buffers + each->buffer * code->block * code->element_bytes;
         self->registers[i] = out;
         if (each->action == FUSE_APPLY) {
@@ -104,14 +104,14 @@ static void run_block(const fused *code, worker *self, int64_t start, int64_t co
                                              &(plane){self->registers[each->in[0]], 0, moth_dtype_size(from)},
                                              1, padded);
         } else if (!direct || stream != each->source) {
-            load(&code->streams[each->source], start, count, each->dtype, out);
+            load(&code->streams[each->source], start, count, each, out);
             for (int64_t pad = count; pad < padded; pad++)
                 memcpy(out + pad * size, out, (size_t)size);
         }
     }
     self->has_repeats = true;
     for (const store *each = code->stores; each < code->stores + code->store_count; each++)
-        put(&code->streams[each->stream], start, count, code->instructions[each->from].dtype,
+        put(&code->streams[each->stream], start, count, &code->instructions[each->from],
             self->registers[each->from]);
 }
 

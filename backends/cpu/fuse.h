@@ -1,6 +1,6 @@
 /* Chains of pointwise ops on the CPU. A chain is translated to a few instructions on registers, and they are
  * run on one block of elements after another. A register holds a block, and all of them fit in the first
- * cache, so memory is read and written once. The instructions are the SIMD loops of single ops. */
+ * cache, so memory is read and written once. An instruction is the SIMD loop of one op. */
 #ifndef MOTH_FUSE_H
 #define MOTH_FUSE_H
 
@@ -21,6 +21,7 @@ typedef struct instruction {
     short in[4];
     short last_use; /* the instruction after which its buffer is free */
     short buffer;
+    short size;         /* of an element */
     short source, home; /* streams, or -1: what FUSE_LOAD reads; the target that it may be computed in */
     bool repeats;       /* every block of it is the same, so it is loaded once */
     bool is_stored;     /* in a target */
@@ -47,9 +48,6 @@ typedef struct fused {
 /* The bytes of all buffers together. They are on the stack of each thread. */
 enum { FUSE_ROOM = 32 << 10 };
 _Static_assert(FUSE_ROOM >= sizeof(double) * LANES * MAX_REGISTERS, "a register holds at least a vector");
-
-/* The most elements in a block. */
-enum { FUSE_BLOCK = 512 };
 
 bool fuse_accept(chain *self, chain_node *node);
 

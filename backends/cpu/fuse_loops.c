@@ -4,6 +4,14 @@
 #include "cpu.h"
 #include "simd.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#define ROUNDS_UNROLLED
+#else
+#define ROUNDS_UNROLLED _Pragma("GCC unroll 2")
+#endif
+
+#define FOR_FLOATS(loop) ((T)0.5 != 0 ? (loop) : NULL)
+
 #define T int32_t
 #include "fuse_typed_loops.h"
 

@@ -1,13 +1,17 @@
-/* The loops that only chains need. In a chain a bool stays as wide as what was tested, as packing it into a
- * byte and widening it again would take longer than the test. */
+/* The loops of chains, for the ops that are so cheap that the loop itself counts. They take four operands and
+ * whole vectors. A bool stays as wide as what was tested, as packing it into a byte and widening it again
+ * would take longer than the test. */
 #ifndef MOTH_FUSE_LOOPS_H
 #define MOTH_FUSE_LOOPS_H
 
 #include "loops.h"
 
 typedef struct chain_loops {
-    pointwise_loop test[POINTWISE_COUNT];   /* gives 0 or 1 in the dtype of its operands */
+    pointwise_loop map[POINTWISE_COUNT];    /* NULL for an op that calls libm; a test gives 0 or 1 */
     pointwise_loop select[POINTWISE_COUNT]; /* where(test(in[0], in[1]), in[2], in[3]) */
+    /* For floats, the same with -in[2], and with in[2] times a parameter: a reflection, and a leak or a
+     * bounce. */
+    pointwise_loop negated[POINTWISE_COUNT], scaled[POINTWISE_COUNT];
 } chain_loops;
 
 typedef struct chain_loop_set {

@@ -73,20 +73,46 @@ static const chain_node *maker_of(const translator *self, const chain_node *node
     return maker->dtype == dtype || scalar_functions[maker->function].is_test ? maker : NULL;
 }
 
+/* If an op is a product with a number, gives true, and the nodes of the other factor and of the number. */
+static bool is_scaling(const translator *self, const chain_node *op, int *factor, int *number) {
+    for (int i = 0; op && op->function == POINTWISE_mul && i < 2; i++) {
+        if (chain_is_number(&self->nodes[op->args[i]])) {
+            *factor = op->args[!i];
+            *number = op->args[i];
+            return true;
+        }
+    }
+    return false;
+}
+
 /* The loop of add is a + alpha * b, which rounds as a product and then a sum do. So a + b * number is one. */
 static void absorb_product(const translator *self, const chain_node *node, moth_dtype dtype, int *args) {
-    if (chain_number(&self->nodes[args[2]]) != 1)
+    if (chain_number(&self->nodes[args[2]]) != 1 ||
+        is_scaling(self, maker_of(self, node, 1, dtype), &args[1], &args[2]))
         return;
-    for (int side = 1; side >= (node->function == POINTWISE_sub); side--) {
-        const chain_node *product = maker_of(self, node, side, dtype);
-        for (int i = 0; product && product->function == POINTWISE_mul && i < 2; i++) {
-            if (chain_is_number(&self->nodes[product->args[i]])) {
-                args[0] = node->args[!side];
-                args[1] = product->args[!i];
-                args[2] = product->args[i];
-                return;
-            }
-        }
+    if (node->function == POINTWISE_add &&
+        is_scaling(self, maker_of(self, node, 0, dtype), &args[1], &args[2]))
+        args[0] = node->args[1];
+}
+
+/* A `where` does the test that gives its condition, and a negation or scaling of its first choice. */
+static void absorb_test(const translator *self, const chain_node *node, instruction *made, int *args) {
+    const chain_loops *own = BEST_LEVEL(chain_loops)->of[made->dtype];
+    const chain_node *test = maker_of(self, node, 0, made->dtype),
+                     *choice = maker_of(self, node, 1, made->dtype);
+    if (!test || !own->select[test->function])
+        return;
+    memcpy(args, (int[]){test->args[0], test->args[test->count - 1], args[1], args[2]},
+           CHAIN_ARGS * sizeof *args);
+    made->loop = own->select[test->function];
+    made->count = 4;
+    int number;
+    if (own->negated[test->function] && choice && choice->function == POINTWISE_neg) {
+        made->loop = own->negated[test->function];
+        args[2] = choice->args[0];
+    } else if (own->scaled[test->function] && is_scaling(self, choice, &args[2], &number)) {
+        made->loop = own->scaled[test->function];
+        set_parameter(made, 0, &self->nodes[number]);
     }
 }
 
@@ -94,20 +120,17 @@ static short apply(translator *self, const chain_node *node) {
     const scalar_function *function = &scalar_functions[node->function];
     moth_dtype dtype = loop_dtype(self->nodes, node);
     const chain_loops *own = BEST_LEVEL(chain_loops)->of[dtype];
-    const chain_node *test = node->function == POINTWISE_where ? maker_of(self, node, 0, dtype) : NULL;
     instruction made = {FUSE_APPLY, dtype, function->operands, .source = -1, .home = -1};
     int args[CHAIN_ARGS];
     memcpy(args, node->args, sizeof args);
-    made.loop = function->is_test ? own->test[node->function] : loops->of[dtype]->pointwise[node->function];
+    made.loop =
+        own->map[node->function] ? own->map[node->function] : loops->of[dtype]->pointwise[node->function];
     if (node->function == POINTWISE_add || node->function == POINTWISE_sub)
         absorb_product(self, node, dtype, args);
     for (int i = function->operands; i < node->count; i++)
         set_parameter(&made, i - function->operands, &self->nodes[args[i]]);
-    if (test && own->select[test->function]) {
-        memcpy(args, (int[]){test->args[0], test->args[test->count - 1], args[1], args[2]}, sizeof args);
-        made.loop = own->select[test->function];
-        made.count = 4;
-    }
+    if (node->function == POINTWISE_where)
+        absorb_test(self, node, &made, args);
     for (int i = 0; i < 4; i++) {
         if (i < made.count)
             made.in[i] = register_of(self, args[i], dtype);
@@ -171,8 +194,9 @@ static void give_buffers(fused *self) {
         if (each->repeats)
             busy_until[free] = MAX_REGISTERS;
         each->buffer = (short)free;
-        if (moth_dtype_size(each->dtype) > self->element_bytes)
-            self->element_bytes = moth_dtype_size(each->dtype);
+        each->size = (short)moth_dtype_size(each->dtype);
+        if (each->size > self->element_bytes)
+            self->element_bytes = each->size;
     }
 }
 
@@ -212,7 +236,7 @@ static void choose_block(fused *self, int64_t columns) {
         unit = wider ? wider : unit;
     }
     give_buffers(self);
-    self->block = smaller(FUSE_ROOM / self->element_bytes / self->buffer_count, FUSE_BLOCK) / unit * unit;
+    self->block = smaller(FUSE_ROOM / self->element_bytes / self->buffer_count, BLOCK) / unit * unit;
 }
 
 void fuse_translate(const chain *source, const moth_tensor *model, fused *made) {

@@ -5,28 +5,35 @@
                                 int64_t count) {                                                             \
         __typeof__(T) *out = output;                                                                         \
         const T *first = in[0], *second = in[1], *third = in[2], *fourth = in[3];                            \
-        (void)parameters;                                                                                    \
-        _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                            \
-            const T a = first[i], b = second[i], yes = third[i], no = fourth[i];                             \
-            (void)b, (void)yes, (void)no;                                                                    \
-            out[i] = result;                                                                                 \
+        const T *given = parameters, p = given[0], q = given[1], r = given[2];                               \
+        ROUNDS_UNROLLED for (int64_t start = 0; start < count; start += LANES) {                             \
+            _Pragma("omp simd") for (int lane = 0; lane < LANES; lane++) {                                   \
+                const int64_t i = start + lane;                                                              \
+                const T a = first[i], b = second[i], c = third[i], d = fourth[i];                            \
+                (void)b, (void)c, (void)d, (void)p, (void)q, (void)r;                                        \
+                out[i] = (T)(result);                                                                        \
+            }                                                                                                \
         }                                                                                                    \
     }
 
-#define ANY_OP(...)
+#define ANY_OP(name, operands, result) CHAIN_LOOP(map_##name, result)
 #define SPLIT_OP(...)
 #define FLOAT_OP(...)
 #define TEST_OP(name, operands, result)                                                                      \
-    CHAIN_LOOP(test_##name, (result) ? 1 : 0)                                                                \
-    CHAIN_LOOP(select_##name, (result) ? yes : no)
+    CHAIN_LOOP(map_##name, (result) ? 1 : 0)                                                                 \
+    CHAIN_LOOP(select_##name, (result) ? c : d)                                                              \
+    CHAIN_LOOP(negated_##name, (result) ? -c : d)                                                            \
+    CHAIN_LOOP(scaled_##name, (result) ? p *c : d)
 #include "../scalar_ops.h"
 
 static const chain_loops TYPED(all) = {
-#define ANY_OP(...)
+#define ANY_OP(name, ...) .map[POINTWISE_##name] = TYPED(map_##name),
 #define SPLIT_OP(...)
 #define FLOAT_OP(...)
 #define TEST_OP(name, ...)                                                                                   \
-    .test[POINTWISE_##name] = TYPED(test_##name), .select[POINTWISE_##name] = TYPED(select_##name),
+    .map[POINTWISE_##name] = TYPED(map_##name), .select[POINTWISE_##name] = TYPED(select_##name),            \
+    .negated[POINTWISE_##name] = FOR_FLOATS(TYPED(negated_##name)),                                          \
+    .scaled[POINTWISE_##name] = FOR_FLOATS(TYPED(scaled_##name)),
 #include "../scalar_ops.h"
 };
 

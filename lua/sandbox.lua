@@ -5,6 +5,7 @@ local errors = require("moth.internal.errors")
 local layers = require("moth.internal.layers")
 local membrane = require("moth.internal.membrane")
 local moth = require("moth")
+local tensor = require("moth.internal.tensor")
 
 local nn = require("moth.nn")
 
@@ -32,7 +33,8 @@ local OPTIMIZER = set_of("add_param_group load_state_dict state_dict step zero_g
 local GENERATOR = set_of("get_state initial_seed manual_seed set_state")
 local CALL = set_of("arg decompose error forward infer source tensors")
 local OP = set_of("args name overload returns schema tags")
-local KEY = set_of("from from_packed from_padded is unwrap wrap")
+local KEY = set_of("from from_packed from_padded is unwrap")
+local DEFINITION = set_of("batch_dims below fallback level methods ops")
 
 --- The ops whose results hold what was in that memory before, and those that a mod gets instead.
 local UNSET = { empty = "zeros", empty_like = "zeros_like", resize_ = false, resize_as_ = false }
@@ -84,6 +86,31 @@ local function store(self, real, key, value)
   return true
 end
 
+--- The host sizes its buffers by what methods such as `numel` answer, so a wrapper's tensor may not have its own.
+---@param name any
+local function check_member(name)
+  if tensor.methods[name] and not rawget(moth.ops.core, name) then
+    errors.raise("sandbox: a mod cannot replace the method %s of a tensor", errors.show(name))
+  end
+end
+
+--- Takes a table whose entries the mod can read back from a tensor. An object in its place would show all of its own.
+---@param self moth.Sandbox
+---@param what string
+---@param members any
+---@return any
+local function take_members(self, what, members)
+  if not members then return members end
+  errors.check(type(members) == "table", "sandbox", what, "a table", members)
+  local taken = {}
+  for name, value in entries(members) do
+    errors.check(is_public(name) or name == "__tostring", "sandbox", "a name in " .. what, "without a first _", name)
+    check_member(name)
+    taken[name] = self:take(value)
+  end
+  return taken
+end
+
 ---@param self moth.Sandbox
 ---@param t moth.Tensor
 ---@return boolean?
@@ -104,6 +131,7 @@ local Tensor = {
   end,
   set = function(self, t, key, value)
     local is_field = is_public(key) and is_of_own_wrapper(self, t)
+    if is_field then check_member(key) end
     return (type(key) == "number" or key == "grad" or is_field) and store(self, t, key, value)
   end,
 }
@@ -179,10 +207,13 @@ local Call = {
 ---@param state table
 ---@return any
 local function split(self, definition, state)
-  if type(definition) ~= "table" then return self:take(definition) end
-  local handlers, crosses = {}, set_of("below fallback level methods name ops")
+  errors.check(type(definition) == "table", "sandbox", "the definition", "a table", definition)
+  local handlers, below = {}, rawget(definition, "below")
+  errors.check(type(below) ~= "string" or below == "autograd", "sandbox", "below", 'a wrapper, or "autograd"', below)
   for name, value in entries(definition) do
-    if crosses[name] then
+    if name == "methods" then
+      handlers.methods = take_members(self, "the methods", value)
+    elseif DEFINITION[name] then
       handlers[name] = self:take(value)
     elseif state[name] == nil or type(value) == "function" then
       state[name] = value
@@ -193,19 +224,31 @@ end
 
 local get_of_key = getter(layers.of, KEY, function(key) return key == "name" end)
 
+--- `wrap` or `new`, whose last argument has the fields.
+---@param self moth.Sandbox
+---@param method function?
+---@return function?
+local function maker(self, method)
+  return method
+    and function(key, value, fields)
+      local taken = take_members(self, "the fields", fields)
+      return self:give(function(real, inner) return method(real, inner, taken) end)(key, value)
+    end
+end
+
 --- A mod's key is on only in its own blocks, so it has no `include`.
 ---@type moth.sandbox.Kind
 local Key = {
   name = "key",
   is = layers.of,
   get = function(self, key, name)
-    if not self._own[key] then return get_of_key(self, key, name) end
-    local state = key._state
-    if state[name] ~= nil then return state[name] end
-    if name == "update" then
+    local state = self._own[key] and key._state
+    if state and state[name] ~= nil then return state[name] end
+    if state and name == "update" then
       return function(_, definition) key:update(split(self, definition, state)) end
     end
-    return name == "new" and self:give(key.new) or get_of_key(self, key, name)
+    if name == "wrap" or (state and name == "new") then return maker(self, key[name]) end
+    return get_of_key(self, key, name)
   end,
   set = function(self, key, name, value)
     if self._own[key] then key._state[name] = value end
@@ -232,7 +275,10 @@ local function add_keys(self)
   for _, name in ipairs({ "mode", "wrapper" }) do
     self.moth[name] = function(definition)
       local state = {}
-      local key = moth[name](split(self, definition, state)) --[[@as moth.Key]]
+      local handlers = split(self, definition, state)
+      errors.check(type(state.name) == "string", name, "name", "a string", state.name)
+      handlers.name = "mod:" .. state.name -- the host finds its own keys by their names, such as "cpu"
+      local key = moth[name](handlers) --[[@as moth.Key]]
       key._state = state
       self._own[key] = true
       return self:give(key)

@@ -156,6 +156,51 @@ describe("a sandbox", function()
     raises(function() view.without("budget", print) end, "the mod's own keys")
   end)
 
+  it("shows no object's own members through a wrapper's methods or fields", function()
+    local view, profile = sandbox.moth, sandbox:give(require("moth.modes.profile")())
+    local x, own = view.ones({ 1 }), view.wrapper({ name = "own" })
+    local hosts = sandbox:give(helpers.forwarding_wrapper("host's"))
+    for _, object in ipairs({ profile, own, view.nn.ModuleList }) do
+      raises(function() view.wrapper({ name = "w", methods = object }) end, "the methods must be a table")
+      raises(function() own:update({ methods = object }) end, "the methods must be a table")
+      raises(function() own:wrap(x, object) end, "the fields must be a table")
+      raises(function() own:new({ shape = {} }, object) end, "the fields must be a table")
+      raises(function() hosts:wrap(x, object) end, "the fields must be a table")
+      raises(function() view.mode(object) end, "the definition must be a table")
+    end
+  end)
+
+  it("lets no wrapper misstate its tensor's size, but has batch_dims and __tostring", function()
+    local view = sandbox.moth
+    local rows =
+      view.wrapper({ name = "rows", batch_dims = 1, methods = { __tostring = function() return "rows" end } })
+    local t = rows:wrap(view.ones({ 2, 3 }))
+    assert.same({ { 3 }, "rows" }, { t:shape(), tostring(t) })
+    raises(function() rows:update({ methods = { numel = print } }) end, 'cannot replace the method "numel"')
+    raises(function() rows:wrap(t, { data = print }) end, 'cannot replace the method "data"')
+    raises(function() t.ndim = print end, 'cannot replace the method "ndim"')
+  end)
+
+  it("leaves the host the names of its keys", function()
+    local view = sandbox.moth
+    local keys = { view.mode({ name = "autograd" }), view.wrapper({ name = "cpu", below = "autograd" }) }
+    assert.equal(require("moth.wrappers.autograd"), moth.key("autograd"))
+    assert.same({ "cpu", "wrapper 'mod:cpu'" }, { keys[2].name, tostring(keys[2]) })
+    raises(function() view.wrapper({ name = "w", below = "named" }) end, "below must be a wrapper")
+  end)
+
+  it("copies the value of an error, either way", function()
+    local fault = setmetatable({ code = 1 }, {})
+    local _, taken = pcall(as_mod, function() error(fault) end)
+    assert.is_true(taken.code == 1 and not getmetatable(taken))
+    fault = { code = 2 }
+    local x, raising = sandbox:give(T({ 1 })), moth.mode({ name = "raising", fallback = function() error(fault) end })
+    for _, fn in ipairs({ x.neg, function() return -x end, function() return x[1] end, function() x[1] = 0 end }) do
+      local _, given = pcall(moth.with, raising, fn, x)
+      assert.is_true(given.code == 2 and given ~= fault)
+    end
+  end)
+
   it("does not show what was in freed memory", function()
     moth.full({ 64 }, 7):free()
     assert.equal(0, sandbox.moth.empty({ 64 }):sum():item())

@@ -38,6 +38,16 @@ local function convert_all(self, convert, ...)
   return unpack(values, 1, count)
 end
 
+--- Takes what `pcall` gave. An error's value crosses as a result does.
+---@param self moth.Sandbox
+---@param convert function
+---@param ok boolean
+---@return any ...
+local function convert_outcome(self, convert, ok, ...)
+  if not ok then error(convert(self, select(1, ...), {}), 0) end
+  return convert_all(self, convert, ...)
+end
+
 ---@param self moth.Sandbox
 ---@param value table
 ---@param convert function
@@ -87,7 +97,7 @@ function give(self, value, copies)
   if known then return known end
   if type(value) == "table" and not getmetatable(value) then return copy_table(self, value, give, copies) end
   if type(value) ~= "function" then return new_proxy(self, value) end
-  local function wrapped(...) return convert_all(self, give, value(convert_all(self, take, ...))) end
+  local function wrapped(...) return convert_outcome(self, give, pcall(value, convert_all(self, take, ...))) end
   pair(self, value, wrapped)
   self._own[value] = true
   return wrapped
@@ -104,7 +114,7 @@ function take(self, value, copies)
   if known then return known end
   if type(value) == "table" then return copy_table(self, value, take, copies) end
   if type(value) ~= "function" then errors.raise("sandbox: this %s is not from this sandbox", type(value)) end
-  local function wrapped(...) return convert_all(self, take, value(convert_all(self, give, ...))) end
+  local function wrapped(...) return convert_outcome(self, take, pcall(value, convert_all(self, give, ...))) end
   pair(self, wrapped, value)
   self._own[wrapped] = true
   return wrapped
@@ -173,23 +183,30 @@ local function equip(self, metatable)
   ---@return moth.sandbox.Kind
   local function open(proxy) return take(self, proxy, {}), debug.getfenv(proxy).kind end
 
+  --- Indexing a tensor runs ops, and so the host's modes, which may raise anything.
+  local function access(fn, ...)
+    local ok, value = pcall(fn, self, ...)
+    if not ok then error(give(self, value, {}), 0) end
+    return value
+  end
+
   metatable.__metatable = "moth"
   for name, operator in entries(OPERATORS) do
     metatable[name] = give(self, operator, {})
   end
   function metatable.__index(proxy, key)
     local real, kind = open(proxy)
-    return kind.get(self, real, key)
+    return access(kind.get, real, key)
   end
   function metatable.__newindex(proxy, key, value)
     local real, kind = open(proxy)
-    if kind.set and kind.set(self, real, key, value) then return end
+    if kind.set and access(kind.set, real, key, value) then return end
     errors.raise("sandbox: a mod cannot set %s of this %s", errors.show(key), kind.name)
   end
   function metatable.__call(proxy, ...)
     local real, kind = open(proxy)
     if not kind.is_callable then errors.raise("sandbox: a %s cannot be called", kind.name) end
-    return convert_all(self, give, real(convert_all(self, take, ...)))
+    return convert_outcome(self, give, pcall(real, convert_all(self, take, ...)))
   end
 end
 

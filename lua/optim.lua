@@ -3,6 +3,7 @@ local clip = require("moth.internal.optim.clip")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
 local new = require("moth.internal.optim.optimizer")
+local tensor = require("moth.internal.tensor")
 
 ---@class moth.optim
 local optim = { clip_grad_norm_ = clip.by_norm, clip_grad_value_ = clip.by_value }
@@ -34,6 +35,7 @@ local SGD = {
     if options.weight_decay ~= 0 then grad = grad:add(parameter, { alpha = options.weight_decay }) end
     local momentum, velocity = options.momentum, state.momentum_buffer
     if momentum ~= 0 then
+      if not velocity then tensor.notify("on_unrepeatable", parameter, "starts SGD's momentum; trace a later step") end
       velocity = velocity and velocity:mul_(momentum):add_(grad, { alpha = 1 - options.dampening })
         or grad:clone():keep()
       state.momentum_buffer, grad = velocity, options.nesterov and grad:add(velocity, { alpha = momentum }) or velocity
@@ -68,6 +70,7 @@ local function update_adam(options, parameter, grad, state)
     decoupled_weight_decay = options.decoupled_weight_decay,
   })
   state.step = state.step + 1
+  tensor.notify("on_unrepeatable", parameter, "steps Adam, which counts its steps in Lua; step it outside")
 end
 
 ---@param name string

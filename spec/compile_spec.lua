@@ -54,10 +54,39 @@ describe("compile", function()
     assert.equal(0.1, scale(x, 0.1):get(2))
   end)
 
+  it("takes a number as an option, a fill and an element, also under transforms", function()
+    local lib, lazy = moth.library("compiling"), require("moth.wrappers.lazy")
+    finally(function() lib:close() end)
+    lib:def("damp(Tensor x, float k) -> Tensor")
+    lib:impl("damp", function(x, k) return x * (1 - k) end)
+    local function f(x, n)
+      local y = x:add(x, { alpha = n }):sub_(x, { alpha = n / 3 }):leaky_relu(n)
+      return moth.ops.compiling.damp(y, n) * moth.full_like(x, n) + T({ n, -n }, { dtype = "float64" })
+    end
+    for _, fn in ipairs({
+      f,
+      moth.grad(function(x, n) return f(x, n):sum() end),
+      function(x, n)
+        return moth.vmap(function(row) return f(row, n) end)(moth.stack({ x, -x }))
+      end,
+    }) do
+      local step, runs = counted(fn)
+      local x = T({ -1, 2 }, { dtype = "float64" })
+      for _, n in ipairs({ 1, 0.1, -2 }) do
+        close(fn(x, n), step(x, n), 0)
+      end
+      assert.equal(1, runs[1])
+    end
+    local x = T({ -1, 2 })
+    close(f(x, 3), moth.trace(function(t, n) return f(lazy:wrap(t), n):eval() end, x, 0.5)(x, 3))
+  end)
+
   it("raises for a number that is used as a size or a condition", function()
     raises(function()
       moth.compile(function(n) return moth.zeros({ n }) end)(2)
-    end, "compile_spec.lua", "zeros")
+    end, "compile_spec.lua", "zeros", "capture that number")
+    raises(function() moth.compile(moth.norm)(T({ 1 }), 2) end, "norm: 'p' must be known")
+    raises(function() moth.compile(moth.range)(1, 2) end, "cannot decide a size")
     raises(function()
       moth.compile(function(x, n) return n > 0 and x end)(T({ 1 }), 2)
     end, "compile_spec.lua")
@@ -133,6 +162,65 @@ describe("compile", function()
     close({ 10, 10 }, step(T({ 1 })))
     w:requires_grad_()
     raises(function() step(T({ 1 })) end, "leaf")
+  end)
+
+  it("records again once a captured tensor is freed, or its memory has moved", function()
+    local w, host = T({ 1 }), moth.from_pointer(ffi.new("float[1]", 2), { 1 })
+    local step, runs = counted(function() return w + host end)
+    close({ { 3 }, { 3 } }, { step(), step() })
+    w:free()
+    raises(step, "freed")
+    w = T({ 10 })
+    close({ 12 }, step())
+    host:revoke()
+    host = moth.from_pointer(ffi.new("float[1]", 5), { 1 })
+    close({ { 15 }, { 15 } }, { step(), step() })
+    assert.equal(4, runs[1])
+    local floats = ffi.new("float[1]")
+    local borrowing = moth.compile(function() moth.from_pointer(floats, { 1 }):add_(1) end)
+    for _ = 1, 3 do
+      floats = ffi.new("float[1]")
+      borrowing()
+      assert.equal(1, floats[0])
+    end
+  end)
+
+  it("follows a function that stores what it makes", function()
+    local total, object = nil, setmetatable({ last = T({ 1 }) }, {})
+    local starting, runs = counted(function(x)
+      total = total or moth.zeros({ 1 })
+      return total:add_(x) * 1
+    end)
+    local replacing = moth.compile(function(self) self.last = self.last * 2 end)
+    for i = 1, 4 do
+      replacing(object)
+      close({ { i }, { 2 ^ i } }, { starting(T({ 1 })), object.last })
+    end
+    assert.equal(2, runs[1])
+  end)
+
+  it("follows a function that catches an op's error, or returns a leaf", function()
+    local x = T({ 1, 2 })
+    local step = moth.compile(function(i) return pcall(moth.index_select, x, 1, i) and x or -x end)
+    close({ { -1, -2 }, { 1, 2 } }, { step(helpers.ints({ 9 })), step(helpers.ints({ 1 })) })
+    local leaf = moth.compile(function() return (x * 2):requires_grad_() end)
+    assert.is_true(leaf():requires_grad() and leaf():requires_grad())
+  end)
+
+  it("follows the changes of a module", function()
+    local model = moth.nn.Sequential(moth.nn.Embedding(1, 8), moth.nn.Dropout(0.9))
+    local step, runs = counted(function(i) return moth.no_grad(model, i) end)
+    local first = helpers.ints({ 1 })
+    step(first)
+    for _ = 1, 2 do
+      model:eval()
+      close(model[1].weight, step(first))
+    end
+    assert.equal(2, runs[1])
+    model:to("float64")
+    assert.equal("float64", step(first):dtype())
+    model[1].weight = moth.ones({ 1, 2 })
+    close({ { 1, 1 } }, step(first))
   end)
 
   it("draws what the plain function draws, and keeps its checks", function()

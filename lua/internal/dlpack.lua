@@ -2,6 +2,7 @@
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")
 local foreign = require("moth.internal.foreign")
+local tensor = require("moth.internal.tensor")
 
 local dlpack = {}
 
@@ -28,7 +29,9 @@ function dlpack.from(pointer, options)
   local is_pointer = (type(pointer) == "cdata" or type(pointer) == "userdata" and not getmetatable(pointer))
     and pcall(store, box, pointer)
   errors.check(is_pointer, "from_dlpack", "the first argument", "a pointer", pointer)
-  return (foreign.from_dlpack(box, versioned))
+  local t = foreign.from_dlpack(box, versioned)
+  tensor.notify("on_unrepeatable", t, "calls from_dlpack; call it outside")
+  return t
 end
 
 return dlpack

@@ -94,6 +94,7 @@ function host.from_pointer(pointer, shape, options)
   address[0] = pointer
   local t, lease = foreign.borrow(address, options.byte_strides, shape, dtype, nil)
   leases[lease] = { pointer, options.owner }
+  tensor.notify("on_unrepeatable", t, "calls from_pointer, and that memory may move; call it outside")
   if bytes and extent(t) > bytes then
     local needed = extent(t)
     t:free()

@@ -93,8 +93,9 @@ function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 ---@return boolean
 function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]) ~= 0 end
 
----@param event "on_alias"|"on_data"|"on_grad"
----@param t moth.Tensor
+--- Calls a method of each recorder; see graph/recorder.lua.
+---@param event "on_alias"|"on_data"|"on_grad"|"on_state"|"on_unrepeatable"
+---@param t table a tensor, or the readers of some state
 ---@param detail any
 function tensor.notify(event, t, detail)
   if not tensor.is_watched then return end

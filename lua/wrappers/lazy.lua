@@ -18,18 +18,18 @@ local KEEPS_DENSE = { view = true, reshape = true, squeeze = true, unsqueeze = t
 --- What a deferred tensor is. It has `value` at first, and `tensor` instead once it is evaluated.
 ---@class moth.LazyState
 ---@field value moth.LazyValue?
+---@field length integer of the longest chain that leads to it
+---@field bytes number of the snapshots along a chain
+---@field is_dense boolean
+---@field is_read boolean by a later node
+---@field requires_grad boolean
+---@field wanted boolean? by `eval`
 ---@field tensor moth.Tensor?
 ---@field first_version integer? of that tensor
----@field wanted boolean? by `eval`
 
 ---@class moth.LazyValue: moth.GraphValue
 ---@field family { count: integer, [integer]: moth.LazyState? }? weak: those that a script can reach
----@field length integer? of the longest chain that leads to it
----@field bytes number? of the snapshots along a chain
----@field is_dense boolean?
----@field is_read boolean? by a later node
 ---@field has_run boolean? on the way to another value, without being stored
----@field requires_grad boolean?
 
 local WEAK = { __mode = "v" }
 
@@ -40,15 +40,18 @@ local lazy
 ---@param t moth.Tensor
 ---@return moth.LazyState?
 local function deferred(t)
-  if not lazy:is(t) or t.inner or not t.state then return nil end
-  local state = t.state()
+  local state = rawget(t, "_lazy_state")
+  if not state or rawget(t, "inner") then return nil end
+  state = state()
+  if state.value then return state end
   t.inner = state.tensor
-  return not state.tensor and state or nil
 end
 
 --- The states to evaluate with `targets`: their families, and those on the way that would be dear to compute again.
 ---@param targets moth.LazyState[]
 ---@return moth.LazyState[]
+---@return moth.LazyValue[] values theirs
+---@return moth.Graph that computes those
 local function with_companions(targets)
   local states, values, taken = {}, {}, {}
   local function take(value)
@@ -63,7 +66,8 @@ local function with_companions(targets)
   for _, state in ipairs(targets) do
     take(state.value)
   end
-  for _, node in ipairs(graph.of(values).nodes) do
+  local work = graph.of(values)
+  for _, node in ipairs(work.nodes) do
     local is_cheap = node.no_grad and (node.op.tags.pointwise or node.op.tags.view) and not node.op.name:find("::")
     for _, value in ipairs(graph.values(node.results)) do
       ---@cast value moth.LazyValue
@@ -71,21 +75,20 @@ local function with_companions(targets)
       value.has_run = true
     end
   end
-  return states
+  return states, values, #values == #work.outputs and work or graph.of(values)
 end
 
 --- Each node has noted its own gradient state, which the present one must not override.
 ---@param targets moth.LazyState[]
 local function evaluate(targets)
-  local states, values, tensors = with_companions(targets), {}, {}
-  for i, state in ipairs(states) do
-    values[i] = state.value
-    if state.value.requires_grad and not moth.is_grad_enabled() then return moth.with(autograd, evaluate, targets) end
+  local states, values, work = with_companions(targets)
+  for _, state in ipairs(states) do
+    if state.requires_grad and not moth.is_grad_enabled() then return moth.with(autograd, evaluate, targets) end
   end
-  local results, snapshots = graph.of(values):run({}), {}
-  for i, value in ipairs(values) do
-    tensors[i] = results[i]:keep()
-    snapshots[i] = value.is_read and graph.snapshot(tensors[i]) or {}
+  local tensors, snapshots = work:run({}), {}
+  for i, state in ipairs(states) do
+    tensors[i]:keep()
+    snapshots[i] = state.is_read and graph.snapshot(tensors[i]) or {}
   end
   for i, state in ipairs(states) do -- nothing can fail from here on
     local value = values[i]
@@ -124,94 +127,105 @@ local function may_alias(call)
     local moves = call.op.overload == "device" and call[2] ~= call[1]:device()
     return not (call:arg("copy") or moves or (call:arg("dtype") or call[1]:dtype()) ~= call[1]:dtype())
   end
-  return call.op.returns[1].type:find("(", 1, true) ~= nil
+  local result = call.op.returns[1]
+  return result ~= nil and result.type:find("(", 1, true) ~= nil
 end
 
 --- No shape rule knows what another wrapper, or a sparse layout, makes of an op.
----@param call moth.Call
+---@param tensors moth.Tensor[]
 ---@return boolean
-local function has_only_plain_tensors(call)
-  for _, t in ipairs(call:tensors()) do
+local function are_plain(tensors)
+  for _, t in ipairs(tensors) do
     if not (deferred(t) or graph.is_plain(lazy:unwrap(t))) then return false end
   end
   return true
 end
 
---- Whether running a call later gives the same as running it now.
----@param call moth.Call
----@return boolean
-local function can_wait(call)
-  local op = call.op
-  if op.tags.random or op.tags.inplace or op.name == "assert_all" or not op.returns[1] then return false end
-  for _, index in ipairs(op.name == "index" and call[2] or {}) do
-    if index and index:dtype() == "bool" then return false end
-  end
-  for _, result in ipairs(op.returns) do
-    if not result.type:find("^Tensor") or result.optional then return false end
-  end
-  for i, arg in ipairs(op.args) do
-    if arg.type:find("^Any") or type(call[i]) == "userdata" then return false end
-    if arg.type:find("^dim") and type(call[i]) == "string" then return false end
-  end
-  if not may_alias(call) then return true end
-  local base = not op.name:find("::") and deferred(call[1]) -- a view of memory that exists costs nothing
-  return base and (base.value.is_dense or op.name ~= "view") or false
-end
-
---- Evaluates the arguments whose chains have grown too long or too heavy.
----@param call moth.Call
-local function limit_growth(call)
-  local overgrown = {}
-  for _, t in ipairs(call:tensors()) do
+--- Evaluates the tensors whose chains have grown too long or too heavy.
+---@param tensors moth.Tensor[]
+local function limit_growth(tensors)
+  local overgrown
+  for _, t in ipairs(tensors) do
     local state = deferred(t)
-    local value = state and state.value
-    if value and value.length >= (value.bytes > MOST_BYTES and SHORT_CHAIN or LONGEST_CHAIN) then
+    if state and state.length >= (state.bytes > MOST_BYTES and SHORT_CHAIN or LONGEST_CHAIN) then
+      overgrown = overgrown or {}
       overgrown[#overgrown + 1] = t
     end
   end
-  force(overgrown)
+  if overgrown then force(overgrown) end
 end
 
----@param call moth.Call
----@return any
-local function defer(call)
+--- What a result of these arguments inherits.
+---@param tensors moth.Tensor[]
+---@return integer length
+---@return number bytes
+---@return boolean requires_grad
+local function inheritance(tensors)
   local length, held, added, requires_grad = 0, 0, 0, false
-  local ok, node = pcall(graph.node, call, function(t)
+  for _, t in ipairs(tensors) do
     local state = deferred(t)
-    if not state then
+    if state then
+      length, held = math.max(length, state.length), math.max(held, state.bytes)
+      requires_grad = requires_grad or state.requires_grad
+    else
       t = lazy:unwrap(t)
       added, requires_grad = added + t:numel() * t:element_size(), requires_grad or t:requires_grad()
-      return graph.snapshot(t)
     end
-    local value = assert(state.value)
-    length, held = math.max(length, value.length), math.max(held, value.bytes)
-    value.is_read, requires_grad = true, requires_grad or value.requires_grad or false
-    return value
-  end)
-  if not ok then -- either the call is wrong, or its shapes cannot be told without its elements or its kernel
-    local message = tostring(node):match(".*:%d+: (.*)") or ""
-    return message:find("meta") and not message:find("different devices") and run_now(call) or error(node, 0)
   end
-  node.no_grad = not (requires_grad and moth.is_grad_enabled())
-  local base = may_alias(call) and node.args[1]
-  local function tensor_for(value)
-    if not graph.is_value(value) then
-      local list = {}
-      for i, each in ipairs(value) do
-        list[i] = tensor_for(each)
-      end
-      return list
+  return length + 1, held + added, requires_grad and moth.is_grad_enabled()
+end
+
+---@param t moth.Tensor
+---@return moth.GraphValue
+local function value_of(t)
+  local state = deferred(t)
+  if not state then return graph.snapshot(lazy:unwrap(t)) end
+  state.is_read = true
+  return state.value --[[@as moth.GraphValue]]
+end
+
+--- The deferred tensor for a node's result, or a list of them for a list.
+---@param value any
+---@param node moth.GraphNode
+---@param base moth.LazyState? that it is a view of
+---@param length integer
+---@param bytes number
+---@return any
+local function tensor_for(value, node, base, length, bytes)
+  if not value.shape then
+    local list = {}
+    for i, each in ipairs(value) do
+      list[i] = tensor_for(each, node, base, length, bytes)
     end
-    local state = { value = value }
-    local family = base and base.family or setmetatable({ count = 0 }, WEAK)
-    family[family.count + 1], family.count = state, family.count + 1
-    value.family, value.length, value.bytes = family, length + 1, held + added
-    value.is_dense = not base or call.op.name == "contiguous" or (base.is_dense and KEEPS_DENSE[call.op.name])
-    value.requires_grad = not node.no_grad and call.op.name ~= "detach" and value.dtype:find("float") ~= nil
-    local like = { shape = value.shape, dtype = value.dtype, device = value.device }
-    return lazy:new(like, { state = function() return state end })
+    return list
   end
-  return tensor_for(#call.op.returns == 1 and node.results[1] or node.results)
+  -- See Note [Table templates] in internal/tensor.lua.
+  local state = { value = false, length = 0, bytes = 0, is_dense = false, is_read = false, requires_grad = false }
+  local name, family = node.op.name, base and base.value.family or setmetatable({ false, count = 0 }, WEAK)
+  family[family.count + 1], family.count, value.family = state, family.count + 1, family
+  state.value, state.length, state.bytes = value, length, bytes
+  state.is_dense = not base or name == "contiguous" or (base.is_dense and KEEPS_DENSE[name]) or false
+  state.requires_grad = not node.no_grad and name ~= "detach" and value.dtype:find("float") ~= nil
+  local like = { shape = false, dtype = false, device = false }
+  like.shape, like.dtype, like.device = value.shape, value.dtype, value.device
+  return (rawset(lazy:new(like), "_lazy_state", function() return state end))
+end
+
+--- Gives nil if the call must run now. So must a view that may fail; one of memory that exists costs nothing.
+---@param call moth.Call
+---@param tensors moth.Tensor[]
+---@return any
+local function defer(call, tensors)
+  local base
+  if may_alias(call) then
+    base = not call.op.name:find("::") and moth.is_tensor(call[1]) and deferred(call[1])
+    if not base or (call.op.name == "view" and not base.is_dense) then return nil end
+  end
+  local node = graph.node(call, value_of)
+  if not node then return nil end
+  local length, bytes, requires_grad = inheritance(tensors)
+  node.no_grad = not requires_grad
+  return tensor_for(#call.op.returns == 1 and node.results[1] or node.results, node, base, length, bytes)
 end
 
 local methods = {}
@@ -234,7 +248,7 @@ end
 ---@return boolean
 function methods.requires_grad(t)
   local state = deferred(t)
-  if state then return state.value.requires_grad or false end
+  if state then return state.requires_grad end
   return t.inner:requires_grad()
 end
 
@@ -256,14 +270,14 @@ end
 ---@return integer
 function methods.version(t)
   if deferred(t) then return 0 end
-  return t.inner:version() - (t.state and t.state().first_version or 0)
+  return t.inner:version() - (t._lazy_state and t._lazy_state().first_version or 0)
 end
 
 ---@param t moth.Tensor
 ---@return boolean
 function methods.is_contiguous(t)
   local state = deferred(t)
-  return state and state.value.is_dense or t:eval():is_contiguous()
+  return state and state.is_dense or t:eval():is_contiguous()
 end
 
 ---@param t moth.Tensor
@@ -286,13 +300,13 @@ lazy = moth.wrapper({
   name = "lazy",
   methods = methods,
   fallback = function(_, call)
-    local first = call.op.name == "detach" and deferred(call[1])
-    if (first and first.wanted) or call.op.tags.data_dependent or not has_only_plain_tensors(call) then
-      return run_now(call)
+    local tensors, first = call:tensors(), call.op.name == "detach" and deferred(call[1])
+    if (first and first.wanted) or call.op.tags.data_dependent or not are_plain(tensors) then return run_now(call) end
+    if call.op.tags.composite and graph.has_parts(call) and not call.op:has_derivative() then
+      return call:decompose()
     end
-    if graph.has_parts(call) and not call.op:has_derivative() then return call:decompose() end
-    limit_growth(call)
-    return (can_wait(call) and defer or run_now)(call)
+    limit_growth(tensors)
+    return defer(call, tensors) or run_now(call)
   end,
 })
 

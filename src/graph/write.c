@@ -5,10 +5,12 @@
 #include "../os.h"
 #include "format.h"
 
+#include <stdlib.h>
+
 /* Where a constant goes. Those that may share memory go into one buffer, so that they still do when loaded.
  */
 typedef struct placement {
-    int leader;          /* the first constant of its buffer */
+    int leader, next;    /* the first constant of its buffer, by address, and the next one or -1 */
     int buffer;          /* of a leader: the buffer's number */
     uintptr_t low, high; /* of a leader: the addresses that the buffer stands for */
     layout where;
@@ -42,52 +44,62 @@ static moth_status check_constant(moth_context *context, const moth_tensor *x, i
     return fault ? context_fail(context, "constant %d %s", index + 1, fault) : MOTH_OK;
 }
 
-static void choose_leaders(writer *self) {
-    const constant *all = self->graph->constants.items;
-    for (int i = 0; i < self->graph->constants.count; i++) {
-        self->places[i].leader = i;
-        for (int other = 0; other < i; other++) {
-            int a = self->places[i].leader, b = self->places[other].leader;
-            if (a == b || all[i].tensor->device != all[other].tensor->device ||
-                !tensors_may_overlap(all[i].tensor, all[other].tensor))
-                continue;
-            for (int k = 0; k <= i; k++) {
-                if (self->places[k].leader == (a > b ? a : b))
-                    self->places[k].leader = a > b ? b : a;
-            }
-        }
-    }
+/* The addresses that a constant's elements lie between. */
+typedef struct range {
+    uintptr_t device, low, high;
+    int constant;
+} range;
+
+static int by_address(const void *first, const void *second) {
+    const range *a = first, *b = second;
+    if (a->device != b->device)
+        return a->device < b->device ? -1 : 1;
+    return a->low != b->low ? (a->low < b->low ? -1 : 1) : a->constant - b->constant;
 }
 
-static bool is_alone(const writer *self, int index) {
-    for (int i = index + 1; i < self->graph->constants.count; i++) {
-        if (self->places[i].leader == index)
-            return false;
-    }
-    return self->places[index].leader == index;
-}
-
-/* A constant keeps its strides, unless it has gaps and a buffer to itself. */
-static void place_constants(writer *self) {
-    choose_leaders(self);
-    for (int i = 0; i < self->graph->constants.count; i++) {
-        const moth_tensor *x = self->graph->constants.items[i].tensor;
-        placement *own = &self->places[i], *leader = &self->places[own->leader];
-        bool packs = x->numel == 0 || (span_of(x) > x->numel && is_alone(self, i));
-        uintptr_t low =
-            (uintptr_t)x->data / sizeof(double) * sizeof(double); /* so that offsets are aligned */
-        uintptr_t high =
-            (uintptr_t)x->data + (uintptr_t)((packs ? x->numel : span_of(x)) * dtype_size(x->dtype));
+/* Gives one buffer to `count` constants. One keeps its strides, unless it has gaps and the buffer to itself.
+ */
+static void place_together(writer *self, const range *ranges, int count, uintptr_t high) {
+    placement *leader = &self->places[ranges->constant];
+    leader->low = ranges->low / sizeof(double) * sizeof(double); /* so that offsets are aligned */
+    leader->high = high;
+    for (int i = 0; i < count; i++) {
+        const moth_tensor *x = self->graph->constants.items[ranges[i].constant].tensor;
+        placement *own = &self->places[ranges[i].constant];
+        bool packs = count == 1 && (x->numel == 0 || span_of(x) > x->numel);
+        own->leader = ranges->constant;
+        own->next = i + 1 < count ? ranges[i + 1].constant : -1;
         own->where = packs ? layout_contiguous(x->ndim, x->shape) : tensor_layout(x);
-        if (own == leader)
-            own->buffer = self->buffer_count++;
-        leader->low = own == leader || low < leader->low ? low : leader->low;
-        leader->high = high > leader->high ? high : leader->high;
+        own->where.offset = (int64_t)(ranges[i].low - leader->low);
+        if (packs)
+            leader->high = ranges->low + (uintptr_t)(x->numel * dtype_size(x->dtype));
     }
-    for (int i = 0; i < self->graph->constants.count; i++) {
-        uintptr_t address = (uintptr_t)self->graph->constants.items[i].tensor->data;
-        self->places[i].where.offset = (int64_t)(address - self->places[self->places[i].leader].low);
+}
+
+static moth_status place_constants(writer *self) {
+    int count = self->graph->constants.count;
+    range *ranges = moth_calloc((size_t)count + 1, sizeof *ranges);
+    if (!ranges)
+        return context_no_memory(self->context);
+    for (int i = 0; i < count; i++) {
+        const moth_tensor *x = self->graph->constants.items[i].tensor;
+        uintptr_t low = x->numel ? (uintptr_t)x->data : 0;
+        ranges[i] =
+            (range){(uintptr_t)x->device, low, low + (uintptr_t)(span_of(x) * dtype_size(x->dtype)), i};
     }
+    qsort(ranges, (size_t)count, sizeof *ranges, by_address);
+    for (int first = 0, end = 1; first < count; first = end++) {
+        uintptr_t high = ranges[first].high;
+        for (; end < count && ranges[end].device == ranges[first].device && ranges[end].low < high; end++)
+            high = ranges[end].high > high ? ranges[end].high : high;
+        place_together(self, &ranges[first], end - first, high);
+    }
+    moth_free(ranges);
+    for (int i = 0; i < count; i++) {
+        if (self->places[i].leader == i)
+            self->places[i].buffer = self->buffer_count++;
+    }
+    return MOTH_OK;
 }
 
 /* What an expanded tensor repeats is copied once. */
@@ -250,8 +262,8 @@ static moth_status write_buffer(const writer *self, int leader) {
         return context_no_memory(self->context);
     memset(buffer->data, 0, (size_t)bytes);
     moth_status status = MOTH_OK;
-    for (int i = leader; status == MOTH_OK && i < self->graph->constants.count; i++)
-        status = self->places[i].leader == leader ? copy_constant(self, buffer, i) : MOTH_OK;
+    for (int i = leader; status == MOTH_OK && i >= 0; i = self->places[i].next)
+        status = copy_constant(self, buffer, i);
     if (status == MOTH_OK)
         status = write_section(self, buffer->data, bytes);
     moth_tensor_release(buffer);
@@ -278,8 +290,9 @@ moth_status graph_save(moth_context *context, const moth_graph *graph, const cha
     writer self = {context, graph, moth_calloc((size_t)graph->constants.count + 1, sizeof(placement))};
     if (!self.places)
         return context_no_memory(context);
-    place_constants(&self);
-    moth_status status = put_description(&self);
+    moth_status status = place_constants(&self);
+    if (status == MOTH_OK)
+        status = put_description(&self);
     if (status == MOTH_OK) {
         status = write_file(&self, path);
         file_close(&self.draft);

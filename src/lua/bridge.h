@@ -128,6 +128,7 @@ moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const
 typedef struct lua_arguments {
     arguments args;
     int origins[MAX_ARGS]; /* where on the stack each came from; 0 if it was not given */
+    uint32_t stand_ins;    /* a bit for each that is a number, but was given as a trace's tensor for one */
     int long_lists, short_lists_used;
     int64_t short_lists[64];
 } lua_arguments;
@@ -139,6 +140,9 @@ moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first
 void values_free(bridge *self, lua_arguments *read);
 /* The same for all calls, as the state closes. */
 void values_free_all(bridge *self);
+
+/* For an argument that a trace's number cannot fill. */
+moth_status values_reject_stand_in(moth_context *context, const moth_op *op, int arg);
 
 /* Pushes the boxed call. */
 void values_box(lua_State *L, const moth_op *op, const lua_arguments *read);

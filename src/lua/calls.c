@@ -129,6 +129,14 @@ FLATTEN static int take_pending(lua_State *L) {
     return 4;
 }
 
+/* Native code would get only a stand-in's present number, which a trace would then take for a constant. */
+static moth_status call_library(lua_State *L, bridge *self, const moth_op *op, lua_arguments *read,
+                                bool decomposing) {
+    if (read->stand_ins)
+        return values_reject_stand_in(self->context, op, __builtin_ctz(read->stand_ins));
+    return reentry_call(L, self, op, read, decomposing);
+}
+
 /* The arguments are on the stack from index 2. */
 static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpose why, lua_arguments *read,
                             int *pushed) {
@@ -138,11 +146,11 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
         return why == TRYING && suits == MOTH_ERROR ? MOTH_OK : suits;
     *pushed = 1;
     if (why == DECOMPOSING)
-        return reentry_call(L, self, op, read, true);
+        return call_library(L, self, op, read, true);
     MOTH_TRY(tracks_update(L, self));
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
     if (chosen.route == ROUTE_LIBRARY && why != EXPLAINING)
-        return reentry_call(L, self, op, read, false);
+        return call_library(L, self, op, read, false);
     if (chosen.route != ROUTE_NATIVE || why == EXPLAINING) {
         *pushed = 5;
         values_box(L, op, read);

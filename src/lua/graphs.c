@@ -9,6 +9,8 @@ typedef struct program {
     moth_graph *graph;
     int runs;   /* in progress: a step that is a script may free the program */
     bool freed; /* the graph goes once there are none */
+    int watched_count;
+    double watched[]; /* the handles of tensors that must not have been freed */
 } program;
 
 enum { FEW_VALUES = 32 };
@@ -28,26 +30,26 @@ static int free_program(lua_State *L) {
 }
 
 /* The program is made before its graph, so that an error leaves that to the collector. */
-static program *push_program(lua_State *L) {
-    program *made = lua_newuserdata(L, sizeof *made);
-    *made = (program){0};
+static program *push_program(lua_State *L, int watched_count) {
+    program *made = lua_newuserdata(L, sizeof *made + (size_t)watched_count * sizeof *made->watched);
+    *made = (program){.watched_count = watched_count};
     luaL_getmetatable(L, PROGRAM);
     lua_setmetatable(L, -2);
     return made;
 }
 
-static program *check_program(lua_State *L, bridge *self) {
-    program *found = luaL_checkudata(L, 1, PROGRAM);
-    if (found->freed || !found->graph)
-        BRIDGE_FAIL(L, self, "the graph was freed");
-    return found;
-}
-
-/* new_program(description) */
+/* new_program(description, watched) */
 static int new_program(lua_State *L) {
     bridge *self = bridge_of(L);
-    lua_settop(L, 1);
-    program *made = push_program(L);
+    luaL_checktype(L, 2, LUA_TTABLE);
+    lua_settop(L, 2);
+    program *made = push_program(L, (int)lua_objlen(L, 2));
+    for (int i = 0; i < made->watched_count; i++, lua_pop(L, 1)) {
+        lua_rawgeti(L, 2, i + 1);
+        made->watched[i] = 0;
+        values_handle(L, self, 4, &made->watched[i]);
+    }
+    lua_remove(L, 2);
     check(L, graph_new(self->context, &made->graph));
     description_read(L, self, made->graph);
     lua_setfenv(L, 2);
@@ -65,7 +67,7 @@ static int read_graph(lua_State *L) {
     lua_settop(L, 3);
     if (!lua_isnil(L, 3))
         check(L, moth_device_find(self->context, luaL_checkstring(L, 3), &device));
-    program *made = push_program(L);
+    program *made = push_program(L, 0);
     lua_State *outer = self->caller;
     self->caller = L;
     moth_status status = lua_toboolean(L, 2)
@@ -99,7 +101,9 @@ static void leave(bridge *self, program *running, lua_State *outer) {
 static int save_program(lua_State *L) {
     bridge *self = bridge_of(L);
     const char *path = luaL_checkstring(L, 2);
-    program *saved = check_program(L, self);
+    program *saved = luaL_checkudata(L, 1, PROGRAM);
+    if (saved->freed)
+        BRIDGE_FAIL(L, self, "the graph was freed");
     lua_State *outer = enter(L, self, saved);
     moth_status status = graph_save(self->context, saved->graph, path);
     leave(self, saved, outer);
@@ -133,13 +137,23 @@ static bool read_inputs(lua_State *L, const bridge *self, const moth_graph *grap
             (inputs[i].kind == MOTH_KIND_TENSOR && !is_plain(self, graph, inputs[i].tensor)))
             return false;
     }
+    return true;
+}
+
+static bool has_its_constants(const bridge *self, const program *running) {
+    const moth_graph *graph = running->graph;
+    for (int i = 0; i < running->watched_count; i++) {
+        if (!handles_get(&self->handles, running->watched[i]))
+            return false;
+    }
     for (int i = 0; i < graph->constants.count; i++) {
         const constant *each = &graph->constants.items[i];
         moth_value held = value_of_tensor(each->tensor);
-        if (!is_plain(self, graph, each->tensor) || !graph_input_accepts(&each->was, &held))
+        if (!is_plain(self, graph, each->tensor) || tensor_of(each->tensor)->storage->revoked ||
+            !graph_input_accepts(&each->was, &held))
             return false;
     }
-    return self->context->blocks.now.count == 0;
+    return true;
 }
 
 static bool is_at(lua_State *L, const bridge *self, int index, const moth_tensor *x) {
@@ -186,8 +200,8 @@ static moth_status push_output(lua_State *L, bridge *self, moth_value *output) {
 /* program:run(...) returns true and the outputs, or false if it has done nothing. */
 static int run_program(lua_State *L) {
     bridge *self = bridge_of(L);
-    program *running = check_program(L, self);
-    int given = lua_gettop(L) - 1, count = running->graph->outputs.count;
+    program *running = luaL_checkudata(L, 1, PROGRAM);
+    int given = lua_gettop(L) - 1, count = running->freed ? 0 : running->graph->outputs.count;
     moth_value few[FEW_VALUES], *inputs = few;
     luaL_checkstack(L, count + 2 * LUA_MINSTACK, "the outputs of a graph");
     if (given + count > FEW_VALUES)
@@ -198,7 +212,8 @@ static int run_program(lua_State *L) {
         memory_pace(L, self);
     check(L, tracks_update(L, self));
     const moth_graph *graph = running->freed ? NULL : running->graph; /* finalizers have run */
-    bool suits = graph && given == graph->inputs.count && read_inputs(L, self, graph, inputs);
+    bool suits = graph && self->context->blocks.now.count == 0 && given == graph->inputs.count &&
+                 read_inputs(L, self, graph, inputs) && has_its_constants(self, running);
     lua_pushboolean(L, suits);
     if (!suits)
         return 1;

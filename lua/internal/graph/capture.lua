@@ -2,6 +2,7 @@
 local entries = require("moth.internal.entries")
 local Graph = require("moth.internal.graph.graph")
 local errors = require("moth.internal.errors")
+local escapes = require("moth.internal.graph.escapes")
 local foreign = require("moth.internal.foreign")
 local form = require("moth.internal.graph.form")
 local moth = require("moth")
@@ -95,19 +96,35 @@ local function output_for(recorder, result)
   if rawget(result, "_layer") and not recorder.low:is(result) then
     return false, ("it returned a tensor of the wrapper '%s'; return a plain one"):format(result._layer.name)
   end
+  if recorder.variant and result:requires_grad() and recorder:value_of(result).node then
+    return false, "it uses gradients"
+  end
   return recorder:value_of(result)
 end
 
+--- Whether this run of a compiled function may differ from the next.
+---@param recorder moth.Recorder
+---@param roots any[] what the function can reach
+---@return boolean
+local function is_unsettled(recorder, roots)
+  if recorder.unrepeatable or recorder.unfinished > 0 then return true end
+  return escapes(roots, function(t)
+    local value = recorder.low:is(t) and t.value() or recorder.values[t]
+    return value ~= nil and value.node ~= nil
+  end)
+end
+
 --- The graph is nil if no replay could stand for the function.
----@param who "trace"|"compile" the latter gives up on gradients and wrappers
 ---@param fn function
 ---@param given table the arguments, with their count as `n`
+---@param variant moth.Variant? of `compile`. It expires if the next run may do something else
 ---@return table results with their count as `n`
 ---@return moth.Graph? graph
 ---@return string? fault
-return function(who, fn, given)
+return function(fn, given, variant)
+  local recorder = new_recorder(variant)
+  local who = recorder.who
   local examples, arguments = nesting.flatten(who, given, Graph.is_input)
-  local recorder = new_recorder(who, who == "compile")
   local stand_ins, inputs = stand_ins_for(recorder, examples)
   local passed, tables, originals = nesting.build(arguments, stand_ins), {}, {}
   for i = 1, passed.n do
@@ -118,13 +135,13 @@ return function(who, fn, given)
   end
   local function restore(value)
     if tables[value] then return tables[value].original end
-    return moth.map(value, function(t) return recorder.low:is(t) and t.number or originals[t] or t end)
+    return moth.map(value, function(t) return recorder.low:is(t) and form.number_in(t) or originals[t] or t end)
   end
 
   local outcome = nesting.pack(pcall(moth.with, recorder.mode, fn, unpack(passed, 1, passed.n)))
   local fault = recorder.stopped and "it uses gradients or wrappers" or nil
   recorder:stop()
-  for i, example in ipairs(who == "compile" and examples or {}) do
+  for i, example in ipairs(variant and examples or {}) do
     if type(example) ~= "number" and hand_back_gradients(stand_ins[i], example) then fault = "it uses gradients" end
   end
   if assign_back(tables, restore) then fault = "it assigned to a table that it was given; return the value instead" end
@@ -141,6 +158,7 @@ return function(who, fn, given)
     returned[i] = restore(returned[i])
   end
   if fault then return returned, nil, fault end
+  if variant and is_unsettled(recorder, { fn, given }) then variant:expire() end
   local graph = Graph.new({
     inputs = inputs,
     nodes = recorder.nodes,
@@ -149,6 +167,7 @@ return function(who, fn, given)
     results = results,
     gradients = recorder:gradients(),
     uses_grad = recorder.uses_grad,
+    unrepeatable = recorder.unrepeatable,
     no_grad = not recorder.grad_enabled,
   })
   return returned, graph

@@ -12,14 +12,27 @@ local tensor = require("moth.internal.tensor")
 
 local CACHE_SIZE, DIRECT_RESULTS = 32, 4
 
+--- A function may set up its state in one call. One that changes it in the next too is taken to do so always.
+local MOST_UNSETTLED = 2
+
 --- It declines to run while any key is included.
 local nothing = assert(native.program({ inputs = {}, constants = {}, steps = {}, outputs = {} }))
 
+--- One recording. It has a `program`, or else only the plain function is right.
 ---@class moth.Variant
----@field graph moth.Graph? nil if only the plain function is right
 ---@field program moth.graph.Program?
 ---@field arguments moth.Nesting[] which keeps alive the objects whose addresses its signature has
+---@field results moth.Nesting[]?
+---@field expired boolean? the next call records again
+---@field unsettled integer how many recordings in a row, up to this one, had expired by their end
 ---@field used_at integer
+local Variant = {}
+Variant.__index = Variant
+
+function Variant:expire()
+  self.expired = self.unsettled < MOST_UNSETTLED
+  if self.program then self.program:free() end
+end
 
 ---@class moth.Compiled
 ---@field fn function
@@ -107,27 +120,31 @@ end
 local function note_use(self, variant)
   self.clock = self.clock + 1
   variant.used_at = self.clock
-  local graph = variant.graph
-  local is_direct = graph
+  local is_direct = variant.program
     and not self.by_wholeness
-    and nesting.is_flat(graph.arguments)
-    and nesting.is_flat(graph.results)
-    and #graph.results <= DIRECT_RESULTS
-  self.direct, self.direct_results = is_direct and variant.program or nil, graph and #graph.results
+    and nesting.is_flat(variant.arguments)
+    and nesting.is_flat(variant.results)
+    and #variant.results <= DIRECT_RESULTS
+  self.direct, self.direct_results = is_direct and variant.program or nil, is_direct and #variant.results or nil
 end
 
 ---@param self moth.Compiled
 ---@param given table
----@param inputs (moth.Tensor|number)[]
----@param arguments moth.Nesting[]
+---@param earlier moth.Variant? for such arguments
 ---@return table results
-local function record(self, given, inputs, arguments)
-  local results, graph = capture("compile", self.fn, given)
-  local program = graph and replay.program_of(graph)
-  for _, input in ipairs(graph and graph.inputs or {}) do
-    self.by_wholeness = self.by_wholeness or input.whole ~= nil
+local function record(self, given, earlier)
+  local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
+  local variant = setmetatable({ arguments = arguments, unsettled = 0, used_at = 0 }, Variant)
+  local results, graph = capture(self.fn, given, variant)
+  if variant.expired then
+    variant.unsettled = (earlier and earlier.unsettled or 0) + 1
+    variant:expire()
+  elseif graph then
+    variant.program, variant.results = replay.program_of(graph), graph.results
+    for _, input in ipairs(graph.inputs) do
+      self.by_wholeness = self.by_wholeness or input.whole ~= nil
+    end
   end
-  local variant = { graph = program and graph, program = program, arguments = arguments, used_at = 0 }
   local signature = signature_of(self, inputs, arguments)
   if signature then
     remember(self, signature, variant)
@@ -145,9 +162,9 @@ local function look_up(self, ...)
   local signature = signature_of(self, inputs, arguments)
   local variant = self.variants[signature]
   if variant then note_use(self, variant) end
-  if not signature or (variant and not variant.graph) then return self.fn(...) end
-  local outputs = variant and replay.natively(variant.program, inputs)
-  local results = outputs and nesting.build(variant.graph.results, outputs) or record(self, given, inputs, arguments)
+  if not signature or (variant and not (variant.program or variant.expired)) then return self.fn(...) end
+  local outputs = variant and variant.program and replay.natively(variant.program, inputs)
+  local results = outputs and nesting.build(variant.results, outputs) or record(self, given, variant)
   return unpack(results, 1, results.n)
 end
 

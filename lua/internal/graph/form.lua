@@ -1,5 +1,6 @@
 --- The parts of a graph: values, and the nodes that compute them.
 local entries = require("moth.internal.entries")
+local facts = require("moth.internal.graph.facts")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
@@ -25,6 +26,9 @@ local Value = {}
 ---@field results any[] in schema order; that of an in-place op is the value that it wrote
 ---@field source string? "file:line"
 ---@field no_grad boolean?
+---@field _used moth.GraphValue[]?
+
+local NONE = {}
 
 local form = {
   --- What a plain function can do with numbers. A node with one of these ops and a number as its result does that.
@@ -47,6 +51,14 @@ function form.value(fields) return setmetatable(fields, Value) end
 ---@param item any
 ---@return boolean
 function form.is_value(item) return getmetatable(item) == Value end
+
+--- Where the tensor that stands in for a number has that number. src/lua/values.c looks there too.
+form.NUMBER = 0
+
+--- The number that a trace's stand-in has, or else the item itself.
+---@param item any
+---@return any
+function form.number_in(item) return tensor.is_tensor(item) and rawget(item, form.NUMBER) or item end
 
 --- Whether a value tells all about a tensor: it is dense, and no wrapper's.
 ---@param t moth.Tensor
@@ -83,6 +95,19 @@ function form.map(item, fn)
   return copy
 end
 
+--- The same for a node's arguments, and faster.
+---@param node moth.GraphNode
+---@param fn fun(value: moth.GraphValue): any
+---@return any[]
+function form.map_args(node, fn)
+  local count = #node.op.args
+  local copy = { unpack(node.args, 1, count) }
+  for i = 1, count do
+    if type(copy[i]) == "table" then copy[i] = form.map(copy[i], fn) end
+  end
+  return copy
+end
+
 --- The values among a node's arguments or results, in order.
 ---@param item any
 ---@param found moth.GraphValue[]?
@@ -93,7 +118,12 @@ function form.values(item, found)
     found[#found + 1] = item
   elseif type(item) == "table" and not getmetatable(item) then
     for i = 1, table.maxn(item) do
-      if type(item[i]) == "table" then form.values(item[i], found) end
+      local each = item[i]
+      if getmetatable(each) == Value then
+        found[#found + 1] = each
+      elseif type(each) == "table" then
+        form.values(each, found)
+      end
     end
   end
   return found
@@ -117,33 +147,47 @@ end
 ---@return boolean
 function form.is_arithmetic(node)
   local result = node.results[1]
-  return form.is_value(result) and result.number and form.arithmetic[node.op.name] ~= nil
+  return result and result.number and form.arithmetic[node.op.name] ~= nil
 end
-
---- As `moth.op` takes it.
----@param op moth.Op
----@return string
-function form.name_of(op) return op.overload == "" and op.name or op.name .. "." .. op.overload end
-
----@type table<moth.Op, moth.OpDetails>
-local known = setmetatable({}, { __mode = "kv" })
 
 ---@param op moth.Op
 ---@return moth.OpDetails
-function form.details_of(op)
-  known[op] = known[op] or ops.details[ops.outline("graph", form.name_of(op)).id]
-  return known[op]
+function form.details_of(op) return ops.details[facts[op].id] end
+
+--- The values among a finished node's arguments. Like the next two lists, it is only for reading.
+---@param node moth.GraphNode
+---@return moth.GraphValue[]
+function form.used(node)
+  node._used = node._used or form.values(node.args)
+  return node._used
 end
+
+--- The values among a node's results.
+---@param node moth.GraphNode
+---@return moth.GraphValue[]
+function form.made(node) return facts[node.op].has_plain_results and node.results or form.values(node.results) end
 
 --- The values that a node writes.
 ---@param node moth.GraphNode
 ---@return moth.GraphValue[]
 function form.written(node)
+  if not node.op.tags.inplace then return NONE end
   local found = {}
-  for _, i in ipairs(form.details_of(node.op).written_args or found) do
+  for _, i in ipairs(form.details_of(node.op).written_args) do
     form.values(node.args[i], found)
   end
   return found
+end
+
+--- Whether a call must run even if nothing uses its results: it draws, checks, or may act on an object or the world.
+---@param op moth.Op
+---@param args any[]
+---@return boolean
+function form.has_effect(op, args)
+  for _, i in ipairs(facts[op].objects) do
+    if args[i] ~= nil then return true end
+  end
+  return facts[op].acts
 end
 
 --- Whether a number is an integer beside a tensor.

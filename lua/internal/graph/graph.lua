@@ -23,6 +23,7 @@ jit.off(true, true)
 ---@field gradients moth.GraphGradient[]
 ---@field no_grad boolean? it is not known which of its nodes must have no gradient
 ---@field uses_grad boolean? the function used a `.grad`
+---@field unrepeatable string? what the function did that no replay would; it can then only be looked at
 ---@field _program moth.graph.Program|false?
 ---@overload fun(...: any): ...: any
 local methods = {}

@@ -10,7 +10,7 @@ local tensor = require("moth.internal.tensor")
 jit.off(true, true)
 
 ---@class moth.graph
-local graph = { is_graph = Graph.is, is_value = form.is_value, is_plain = form.is_plain }
+local graph = { is_plain = form.is_plain }
 
 --- The values in a node's `args` or `results`, those in lists too.
 ---@param list any[]
@@ -25,7 +25,8 @@ end
 ---@return moth.GraphValue
 function graph.snapshot(t)
   tensor.reject(t, "graph.snapshot")
-  local is_built_in = t:device() == "cpu" or t:device():find("^cuda")
+  local device = t:device()
+  local is_built_in = device == "cpu" or device:find("^cuda")
   local is_followed = next(tensor.watchers) or (t:requires_grad() and moth.is_grad_enabled())
   local is_plain = form.is_plain(t) and not tensor.is(t, "revoked", "graph.snapshot")
   local value = form.constant(is_built_in and is_plain and not is_followed and foreign.snapshot(t) or t:clone())
@@ -47,16 +48,14 @@ function graph.has_parts(call)
   return build.has_parts(call)
 end
 
---- Checks a call, and makes its node without running it.
+--- Checks a call, and makes its node without running it. Gives nil if the call must run now.
 ---@param call moth.Call
 ---@param value_of fun(t: moth.Tensor): moth.GraphValue
----@return moth.GraphNode
+---@return moth.GraphNode?
 function graph.node(call, value_of)
   check_call(call, "graph.node")
   errors.check(errors.is_callable(value_of), "graph.node", "the second argument", "a function", value_of)
-  build.check(call)
-  local described = call:infer()
-  return build.set_results({ op = call.op, args = moth.map({ unpack(call, 1, call.n) }, value_of) }, described)
+  return (build.deferred(call, value_of))
 end
 
 --- The graph, without inputs, of the nodes that some values are computed from. None of them may write.
@@ -90,7 +89,7 @@ function graph.of(outputs)
       end
     else
       opened[node] = true
-      for _, value in ipairs(form.values(node.args)) do
+      for _, value in ipairs(form.used(node)) do
         visit(value)
       end
     end
@@ -103,7 +102,7 @@ end
 ---@return moth.Mode
 ---@return fun(...: moth.Tensor): moth.Graph graph_of which takes the outputs
 function graph.recorder()
-  local recorder = require("moth.internal.graph.recorder")("trace")
+  local recorder = require("moth.internal.graph.recorder")()
   return recorder.mode,
     function(...)
       local nodes, outputs = {}, {}

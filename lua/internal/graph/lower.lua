@@ -1,5 +1,6 @@
 --- Turns a graph into the description that native.lua runs and saves.
 local foreign = require("moth.internal.foreign")
+local facts = require("moth.internal.graph.facts")
 local form = require("moth.internal.graph.form")
 local optimize = require("moth.internal.graph.optimize")
 local tensor = require("moth.internal.tensor")
@@ -21,10 +22,11 @@ end
 ---@param resolve fun(value: moth.GraphValue): moth.GraphValue
 ---@return moth.GraphValue[] values
 ---@return moth.Tensor[] tensors
+---@return moth.Tensor[] originals
 local function constants_of(nodes, outputs, resolve)
   local values, exposed = {}, {}
-  local function note(item, no_grad)
-    for _, value in ipairs(form.values(item)) do
+  local function note(used, no_grad)
+    for _, value in ipairs(used) do
       value = resolve(value)
       if value.tensor then
         if exposed[value] == nil then values[#values + 1] = value end
@@ -33,15 +35,15 @@ local function constants_of(nodes, outputs, resolve)
     end
   end
   for _, node in ipairs(nodes) do
-    note(node.args, node.no_grad and not node.op.tags.inplace)
+    note(form.used(node), node.no_grad and not node.op.tags.inplace)
   end
-  note(outputs, false)
-  local tensors = {}
+  note(form.values(outputs), false)
+  local tensors, originals = {}, {}
   for i, value in ipairs(values) do
     local t = value.tensor --[[@as moth.Tensor]]
-    tensors[i] = not exposed[value] and t:requires_grad() and detached(t) or t
+    tensors[i], originals[i] = not exposed[value] and t:requires_grad() and detached(t) or t, t
   end
-  return values, tensors
+  return values, tensors, originals
 end
 
 --- Lua does arithmetic in doubles, which here takes three steps. saved.lua knows them again.
@@ -63,7 +65,7 @@ end
 return function(graph, outputs)
   local nodes, replacements = optimize(graph.nodes, outputs)
   local function resolve(value) return replacements[value] or value end
-  local constants, tensors = constants_of(nodes, outputs, resolve)
+  local constants, tensors, originals = constants_of(nodes, outputs, resolve)
   local inputs, steps, numbers = {}, {}, {}
   for i, input in ipairs(graph.inputs) do
     inputs[i] = { number = input.number, dtype = input.dtype, shape = input.shape, device = input.device }
@@ -76,7 +78,7 @@ return function(graph, outputs)
   local function refer(value) return { value = numbers[resolve(value)] } end
   for _, node in ipairs(nodes) do -- ahead of the rest, where they cut no chain
     if form.is_arithmetic(node) then
-      for _, step in ipairs(arithmetic_steps(node.op.name, form.map(node.args, refer), count)) do
+      for _, step in ipairs(arithmetic_steps(node.op.name, form.map_args(node, refer), count)) do
         steps[#steps + 1], count = step, count + 1
       end
       numbers[node.results[1]] = count
@@ -84,7 +86,9 @@ return function(graph, outputs)
   end
   for _, node in ipairs(nodes) do
     if not form.is_arithmetic(node) then
-      steps[#steps + 1] = { op = form.name_of(node.op), args = form.map(node.args, refer), source = node.source }
+      local step = { op = false, args = false } -- see Note [Table templates]
+      step.op, step.args = facts[node.op].name, form.map_args(node, refer)
+      steps[#steps + 1] = step
       for i = 1, #node.op.returns do
         local result = node.results[i]
         if form.is_value(result) and result.node == node then numbers[result] = count + i end
@@ -92,5 +96,6 @@ return function(graph, outputs)
       count = count + #node.op.returns
     end
   end
-  return { inputs = inputs, constants = tensors, steps = steps, outputs = form.map(outputs, refer) }
+  outputs = form.map(outputs, refer)
+  return { inputs = inputs, constants = tensors, watched = originals, steps = steps, outputs = outputs }
 end

@@ -10,6 +10,7 @@ local native = {}
 ---@class moth.graph.Description
 ---@field inputs ({ dtype: string, shape: integer[], device: string }|{ number: true })[]
 ---@field constants moth.Tensor[] held by reference
+---@field watched moth.Tensor[]? a run declines once one of these has been freed
 ---@field steps { op: string, args: any[] }[] the arguments of the boxed call, with `{ value = k }` for a value
 ---@field outputs any[] values, numbers, booleans and strings
 ---@field layout string? how the inputs and outputs nest; it is only saved
@@ -18,7 +19,7 @@ local native = {}
 local Program = {}
 
 --- Returns true and the outputs. It returns false, having done nothing, if the inputs are not those described, a
---- constant was resized, or any key but a backend would get the calls.
+--- constant was resized or revoked, the program was freed, or any key but a backend would get the calls.
 ---@type fun(self: moth.graph.Program, ...): boolean, ...
 Program.run = foreign.run_program
 
@@ -36,11 +37,13 @@ metatable.__index, metatable.__gc = Program, Program.free
 ---@return moth.graph.Program?
 ---@return string? reason why one of its ops cannot be a step
 function native.program(description)
+  local asked = {}
   for _, step in ipairs(description.steps) do
-    local refusal = foreign.step_refusal(step.op)
+    local refusal = not asked[step.op] and foreign.step_refusal(step.op)
+    asked[step.op] = true
     if refusal then return nil, ("%s cannot be a step of a graph: %s"):format(step.op, refusal) end
   end
-  return foreign.new_program(description)
+  return foreign.new_program(description, description.watched or {})
 end
 
 --- Whether an op runs on a device without a script.

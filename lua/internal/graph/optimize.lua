@@ -2,6 +2,8 @@
 --
 -- Writes make this a matter of memory rather than of values. So each value belongs to a region: a new result has its
 -- own, a view has that of its base, and all inputs and constants share one, since at a replay any two may overlap.
+local entries = require("moth.internal.entries")
+local facts = require("moth.internal.graph.facts")
 local form = require("moth.internal.graph.form")
 
 jit.off(true, true)
@@ -13,19 +15,6 @@ local OUTSIDE = {}
 ---@field written table<table, true>
 ---@field returned table<table, true>
 
---- The region of the argument that a node's result may be a view of, if there is one.
----@param node moth.GraphNode
----@param index integer of the result
----@param of table<moth.GraphValue, table>
----@return table?
-local function viewed_region(node, index, of)
-  local alias = node.op.returns[index].type:match("%(%w+")
-  for i, arg in ipairs(alias and node.op.args or {}) do
-    local base = arg.type:find(alias, 1, true) and form.values(node.args[i])[1]
-    if base then return of[base] end
-  end
-end
-
 ---@param nodes moth.GraphNode[]
 ---@param outputs any[]
 ---@return moth.Regions
@@ -33,9 +22,13 @@ local function regions_of(nodes, outputs)
   local of = setmetatable({}, { __index = function(_, value) return value.is_literal and value or OUTSIDE end })
   local regions = { of = of, written = {}, returned = {} }
   for _, node in ipairs(nodes) do
-    for i = 1, #node.op.returns do
-      for _, value in ipairs(form.values(node.results[i])) do
-        if value.node == node then of[value] = viewed_region(node, i, of) or value end
+    for _, value in ipairs(form.made(node)) do
+      if value.node == node then of[value] = value end
+    end
+    for i, position in entries(facts[node.op].bases) do
+      local base = form.values(node.args[position])[1]
+      for _, value in ipairs(base and form.values(node.results[i]) or {}) do
+        of[value] = of[base]
       end
     end
     for _, value in ipairs(form.written(node)) do
@@ -46,18 +39,6 @@ local function regions_of(nodes, outputs)
     regions.returned[of[value]] = true
   end
   return regions
-end
-
---- Whether a node must run even if nothing uses it: it draws, checks, or may act on an object or on the world.
----@param node moth.GraphNode
----@return boolean
-local function has_effect(node)
-  local op = node.op
-  if op.tags.random or op.name == "assert_all" or not (op.returns[1] or op.tags.inplace) then return true end
-  for i = 1, #op.args do
-    if type(node.args[i]) == "userdata" or op.args[i].type:find("^Any") then return true end
-  end
-  return false
 end
 
 ---@param item any
@@ -74,6 +55,27 @@ local function key_of(item, number_of)
   return "{" .. table.concat(parts, ",") .. "}"
 end
 
+--- The nodes that may repeat another, or be repeated. One that is the only user of a value, which no other equals, is
+--- not among them, and that spares most nodes the search.
+---@param nodes moth.GraphNode[]
+---@return table<moth.GraphNode, true>
+local function possible_repeats(nodes)
+  local uses, possible = {}, {}
+  for _, node in ipairs(nodes) do
+    for _, value in ipairs(form.used(node)) do
+      uses[value] = (uses[value] or 0) + 1
+    end
+  end
+  for _, node in ipairs(nodes) do
+    local is_alone = false
+    for _, value in ipairs(form.used(node)) do
+      is_alone = is_alone or (uses[value] == 1 and not possible[value.node] and not value.is_literal)
+    end
+    if not is_alone then possible[node] = true end
+  end
+  return possible
+end
+
 --- Leaves out each node that repeats an earlier one, with no write to its arguments in between.
 ---@param nodes moth.GraphNode[]
 ---@param regions moth.Regions
@@ -81,17 +83,18 @@ end
 ---@return table<moth.GraphValue, moth.GraphValue> replacements
 local function without_repeats(nodes, regions)
   local kept, replacements, writes, seen, of = {}, {}, {}, {}, regions.of
+  local possible = possible_repeats(nodes)
   local function number_of(value)
     return ("%p:%d"):format(replacements[value] or value, not value.number and writes[of[value]] or 0)
   end
   for _, node in ipairs(nodes) do
     local written = form.written(node)
-    local can_serve, can_go = not written[1] and not has_effect(node), true
-    for _, value in ipairs(can_serve and form.values(node.results) or written) do
+    local can_serve, can_go = possible[node] and not written[1] and not form.has_effect(node.op, node.args), true
+    for _, value in ipairs(can_serve and form.made(node) or written) do
       can_serve = can_serve and not regions.written[of[value]]
       can_go = can_go and not regions.returned[of[value]]
     end
-    local key = can_serve and node.op.schema .. tostring(node.no_grad or false) .. key_of(node.args, number_of)
+    local key = can_serve and facts[node.op].name .. tostring(node.no_grad or false) .. key_of(node.args, number_of)
     local earlier = seen[key]
     if can_serve and node.op.name == "clone" and node.args[1].is_literal then earlier = node.args end
     if earlier and can_go then
@@ -114,27 +117,29 @@ end
 ---@return moth.GraphNode[]
 local function without_dead(nodes, outputs, regions, replacements)
   local used, read, live = {}, { [OUTSIDE] = true }, {}
-  local function use(item)
-    for _, value in ipairs(form.values(item)) do
+  local function use(values)
+    for _, value in ipairs(values) do
       value = replacements[value] or value
       used[value], read[regions.of[value]] = true, true
     end
   end
-  use(outputs)
+  use(form.values(outputs))
   for i = #nodes, 1, -1 do
-    local node = nodes[i]
-    live[node] = has_effect(node)
-    for _, value in ipairs(form.values(node.results)) do
-      live[node] = live[node] or (value.node == node and used[value])
+    local node, is_live = nodes[i], false
+    for _, value in ipairs(form.made(node)) do
+      is_live = is_live or (value.node == node and used[value])
     end
     for _, value in ipairs(form.written(node)) do
-      live[node] = live[node] or read[regions.of[value]]
+      is_live = is_live or read[regions.of[value]]
     end
-    if live[node] then use(node.args) end
+    if is_live or form.has_effect(node.op, node.args) then
+      live[#live + 1] = node
+      use(form.used(node))
+    end
   end
   local kept = {}
-  for _, node in ipairs(nodes) do
-    if live[node] then kept[#kept + 1] = node end
+  for i = 1, #live do
+    kept[i] = live[#live + 1 - i]
   end
   return kept
 end

@@ -13,7 +13,7 @@ local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
 
-local is_read = build.is_read
+local is_read, number_in = build.is_read, form.number_in
 
 local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 
@@ -26,7 +26,10 @@ local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 ---@field assigned table<moth.Tensor, boolean> whether the script has set their `.grad`
 ---@field viewed_numbers table<moth.Tensor, moth.Tensor> vmap gives a number a dimension before it gives it a dtype
 ---@field uses_grad boolean? the script has used a `.grad`
----@field gives_up boolean? instead of recording gradients and wrappers
+---@field variant moth.Variant? that `compile` records. It gives up, instead of recording gradients and wrappers
+---@field unrepeatable string? what the function has done that a replay would not do again
+---@field unfinished integer ops that are running, or have raised
+---@field has_stand_ins boolean?
 ---@field stopped boolean? nothing more is recorded or refused
 ---@field grad_enabled boolean when it was made
 ---@field no_grad boolean? of the call that is on its way down
@@ -61,9 +64,18 @@ function Recorder:on_alias(t, alias) self.values[alias] = self.values[t] end
 ---@param t moth.Tensor whose `.grad` is being used
 ---@param is_assignment boolean?
 function Recorder:on_grad(t, is_assignment)
-  if self.gives_up then self:stop() end
+  if self.variant then self:stop() end
   self.uses_grad = true
   self.assigned[t] = self.assigned[t] or is_assignment
+end
+
+---@param what string
+function Recorder:on_unrepeatable(_, what) self.unrepeatable = what end
+
+--- The function uses an object which, when it changes, expires those in this weak set.
+---@param readers table<moth.Variant, true>
+function Recorder:on_state(readers)
+  if self.variant then readers[self.variant] = true end
 end
 
 --- A tensor that no recorded op has made is a constant.
@@ -80,7 +92,9 @@ end
 ---@param value moth.GraphValue
 ---@return moth.Tensor
 function Recorder:number(number, value)
-  return self.low:new({ shape = {}, dtype = "float32" }, { number = number, value = function() return value end })
+  local stand_in = self.low:new({ shape = {}, dtype = "float32" }, { value = function() return value end })
+  self.has_stand_ins = true
+  return (rawset(stand_in, form.NUMBER, number))
 end
 
 ---@param call moth.Call
@@ -99,7 +113,7 @@ function Recorder:calculate(call)
   local name, operands = call.op.overload == "" and call.op.name, {}
   if not (form.arithmetic[name] or name == "remainder") or (call[3] or 1) ~= 1 then return nil end
   for i = 1, math.min(call.n, 2) do
-    operands[i] = self.low:is(call[i]) and call[i].number or call[i]
+    operands[i] = self.low:is(call[i]) and number_in(call[i]) or call[i]
     if type(operands[i]) ~= "number" then return nil end
   end
   if name == "remainder" then return call[1] - moth.floor(call[1] / call[2]) * call[2] end -- Lua's own definition
@@ -147,7 +161,7 @@ end
 ---@param call moth.Call
 ---@return boolean
 function Recorder:splits(call)
-  if not build.has_parts(call) or (not self.gives_up and call.op:has_derivative()) then return false end
+  if not build.has_parts(call) or (not self.variant and call.op:has_derivative()) then return false end
   for _, t in ipairs(call.op.tags.pointwise and call:tensors() or {}) do
     if self.low:is(t) then return not self:has_only_integers(call) end -- its parts would take a number for a float
   end
@@ -163,10 +177,12 @@ function Recorder:run(call, has_numbers)
   if has_numbers then
     plain = setmetatable({ unpack(call, 1, call.n) }, getmetatable(call))
     for i = 1, call.n do
-      plain[i] = moth.map(call[i], function(t) return self.low:is(t) and t.number or t end)
+      plain[i] = moth.map(call[i], function(t) return self.low:is(t) and number_in(t) or t end)
     end
   end
+  self.unfinished = self.unfinished + 1
   local result = plain:forward()
+  self.unfinished = self.unfinished - 1
   if self.stopped then return result end
   local node = self:add_node(call)
   if call.op.name == "tensor" then -- its elements are not read from Lua again
@@ -175,7 +191,7 @@ function Recorder:run(call, has_numbers)
   end
   local promotes = has_numbers and not call.op.tags.inplace and moth.is_tensor(result) and result:dtype() ~= "bool"
   for _, t in ipairs(promotes and self:has_only_integers(call) and call:tensors() or {}) do
-    if self.low:is(t) then t.value().whole = form.is_whole(t.number) end
+    if self.low:is(t) then t.value().whole = form.is_whole(number_in(t)) end
   end
   local returned = form.details_of(call.op).returned_args
   node.results = {}
@@ -194,6 +210,9 @@ end
 ---@return any
 function Recorder:record(call)
   local has_numbers = false
+  for i = 1, call.n do -- an option may be one too
+    has_numbers = has_numbers or self.low:is(call[i])
+  end
   for _, t in ipairs(call:tensors()) do
     has_numbers = has_numbers or self.low:is(t)
     if rawget(t, "_layer") and not (self.low:is(t) or self.stopped) then -- what it holds would pass for a constant
@@ -209,6 +228,7 @@ function Recorder:record(call)
   if not self.stopped then
     if is_read(call) then self:refuse(call.op.name) end
     if call.op.name:find("^resize_") then call:error("cannot change a shape inside %s; make a new tensor", self.who) end
+    if has_numbers and call.op.name == "range" then call:error("a number argument cannot decide a size; capture it") end
     if self:splits(call) then return call:decompose() end
   end
   local viewed = call.op.name == "view" and self.low:is(call[1]) and call[1]
@@ -217,6 +237,28 @@ function Recorder:record(call)
   local result = self:run(has_numbers and self:with_tensors(call) or call, has_numbers)
   if viewed then self.viewed_numbers[result] = viewed end
   return result
+end
+
+--- `moth.tensor({ dt, 0 })` is a literal, into which each stand-in is then written.
+---@param call moth.Call
+---@return moth.Tensor
+function Recorder:literal(call)
+  local data, has_numbers = call[1], false
+  call[1] = moth.map(data, function(t)
+    has_numbers = has_numbers or self.low:is(t)
+    return self.low:is(t) and number_in(t) or t
+  end)
+  local made, position = call:forward(), 0
+  local flat = has_numbers and made:view({ -1 })
+  local function write(item, ndim)
+    if ndim == 0 then position = position + 1 end
+    if self.low:is(item) then flat[position] = item end
+    for i = 1, ndim > 0 and #item or 0 do
+      write(item[i], ndim - 1)
+    end
+  end
+  if has_numbers then write(data, made:ndim()) end
+  return made
 end
 
 --- Whether the call has a part in gradients, or a tensor that is not plain.
@@ -235,7 +277,7 @@ end
 ---@param call moth.Call
 ---@return any
 function Recorder:guard(call)
-  if self.gives_up and not self.stopped and self:is_beyond_replay(call) then self:stop() end
+  if self.variant and not self.stopped and self:is_beyond_replay(call) then self:stop() end
   if self.stopped or not is_read(call) then return call:forward() end
   self.stopped = true
   local ok, result = pcall(call.forward, call)
@@ -260,11 +302,11 @@ function Recorder:gradients()
   return found
 end
 
----@param who string
----@param gives_up boolean?
+---@param variant moth.Variant? nil for a trace
 ---@return moth.Recorder
-return function(who, gives_up)
-  local self = setmetatable({ who = who, gives_up = gives_up, nodes = {} }, Recorder)
+return function(variant)
+  local self = setmetatable({ variant = variant, nodes = {}, unfinished = 0 }, Recorder)
+  self.who = variant and "compile" or "trace"
   self.values, self.assigned, self.viewed_numbers =
     setmetatable({}, WEAK), setmetatable({}, WEAK), setmetatable({}, WEAK)
   self.grad_enabled = moth.is_grad_enabled()
@@ -272,16 +314,19 @@ return function(who, gives_up)
   self.low = moth.wrapper({
     name = "trace",
     below = "autograd",
-    methods = { __tostring = function(t) return ("a number input (%.14g while recording)"):format(t.number) end },
+    methods = { __tostring = function(t) return ("a number input (%.14g while recording)"):format(number_in(t)) end },
     fallback = function(_, call) return self:record(call) end,
   })
   self.mode = moth.mode({
     name = "trace",
     fallback = function(_, call)
-      if gives_up and not self.stopped and is_read(call) and self:is_beyond_replay(call) then self:stop() end
+      if variant and not self.stopped and is_read(call) and self:is_beyond_replay(call) then self:stop() end
       if not self.stopped and is_read(call) then self:refuse(call.op.name) end
       self.no_grad = self.grad_enabled and not moth.is_grad_enabled()
-      self.source = not gives_up and call:source() or nil
+      self.source = not variant and call:source() or nil
+      if self.has_stand_ins and call.op.name == "tensor" then
+        return moth.with(guard, moth.with, self.low, self.literal, self, call)
+      end
       return moth.with(guard, moth.with, self.low, call.forward, call)
     end,
   })

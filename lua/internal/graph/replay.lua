@@ -30,10 +30,7 @@ local MOST_VALUES = 4000 -- that pass through Lua's stack at once
 local function suits_a_program(graph)
   for _, node in ipairs(graph.nodes) do
     if form.is_arithmetic(node) and node.results[1].whole ~= nil then return false end -- it is checked on the way
-    for _, result in ipairs(node.op.returns) do
-      if result.list then return false end
-    end
-    for _, value in ipairs(form.values(node.args)) do
+    for _, value in ipairs(form.used(node)) do
       if value.tensor and (rawget(value.tensor, "_layer") or tensor.is_freed(value.tensor)) then return false end
     end
   end
@@ -61,7 +58,7 @@ function replay.natively(program, inputs) return (outputs_if(program:run(unpack(
 ---@param value moth.GraphValue
 ---@param number any
 local function check_wholeness(value, number)
-  number = moth.is_tensor(number) and number.number or number -- an enclosing trace's
+  number = form.number_in(number)
   if value.whole ~= nil and type(number) == "number" and form.is_whole(number) ~= value.whole then
     errors.raise(
       "graph: a number beside an integer tensor was traced as %s, got %.14g, which gives another dtype; trace again",
@@ -81,9 +78,6 @@ local function run_node(graph, node, args)
     check_wholeness(node.results[1], number)
     return number
   end
-  if node.op.name == "full" and moth.is_tensor(args[2]) then -- an enclosing trace's number, which `full` refuses
-    return (moth.empty(args[1], { dtype = args[3], device = args[4] }):fill_(args[2]))
-  end
   local call = setmetatable(args, form.details_of(node.op)) --[[@as moth.Call]]
   if node.no_grad then return (moth.no_grad(dispatch.forward, call)) end
   for _, t in ipairs(graph.no_grad and moth.is_grad_enabled() and call:tensors() or {}) do
@@ -101,7 +95,7 @@ local function op_by_op(graph, inputs)
   local outputs, bound, last_user = all_outputs(graph), {}, {}
   form.bind(graph.inputs, inputs, bound)
   for _, node in ipairs(graph.nodes) do
-    for _, value in ipairs(form.values(node.args)) do
+    for _, value in ipairs(form.used(node)) do
       last_user[value] = node
     end
   end
@@ -110,9 +104,9 @@ local function op_by_op(graph, inputs)
   end
   local function fetch(value) return bound[value] or value.tensor end
   for _, node in ipairs(graph.nodes) do
-    local result = run_node(graph, node, form.map(node.args, fetch))
+    local result = run_node(graph, node, form.map_args(node, fetch))
     form.bind(node.results, #node.op.returns == 1 and { result } or result, bound)
-    for _, value in ipairs(form.values(node.args)) do
+    for _, value in ipairs(form.used(node)) do
       if last_user[value] == node then bound[value] = nil end
     end
   end
@@ -124,9 +118,9 @@ end
 ---@param given any
 local function check_input(index, value, given)
   local got = "number"
-  if type(given) ~= "number" then
+  if type(value.number and form.number_in(given) or given) ~= "number" then
     tensor.reject(given, "graph")
-    if not (value.number and rawget(given, "number")) then got = form.type_of(form.value_like(given)) end
+    got = form.type_of(form.value_like(given))
   end
   if got ~= form.type_of(value) then
     errors.raise("graph: input %d must be %s, as when it was traced, got %s", index, form.type_of(value), got)
@@ -139,6 +133,7 @@ end
 ---@param inputs any[]
 ---@return any[]
 function replay.run(graph, inputs)
+  if graph.unrepeatable then errors.raise("graph: it cannot be replayed, as the function %s", graph.unrepeatable) end
   for i, value in ipairs(graph.inputs) do
     check_input(i, value, inputs[i])
     if graph.uses_grad and value.shape and rawget(inputs[i], "_layer") and inputs[i]:requires_grad() then

@@ -40,6 +40,7 @@ local function fields_like(graph, nodes, rename)
     arguments = graph.arguments,
     results = graph.results,
     uses_grad = graph.uses_grad,
+    unrepeatable = graph.unrepeatable,
     no_grad = graph.no_grad,
   }
 end

@@ -7,6 +7,7 @@
 local Graph = require("moth.internal.graph.graph")
 local build = require("moth.internal.graph.build")
 local errors = require("moth.internal.errors")
+local facts = require("moth.internal.graph.facts")
 local form = require("moth.internal.graph.form")
 local json = require("moth.internal.files.json")
 local lower = require("moth.internal.graph.lower")
@@ -54,6 +55,7 @@ function saved.describe(graph)
   if not Graph.is(graph) then
     errors.raise("this format holds a graph, as moth.trace gives, got %s", errors.show(graph))
   end
+  if graph.unrepeatable then errors.raise("the graph cannot be replayed, as the function %s", graph.unrepeatable) end
   local description = lower(graph, graph.outputs)
   local no_grad = graph.no_grad or false
   for _, node in ipairs(graph.nodes) do
@@ -127,7 +129,7 @@ local function feeding(node) return form.is_value(node.args[1]) and node.args[1]
 ---@return moth.GraphNode
 local function as_arithmetic(node)
   local operation = node.op.name == "item" and feeding(node)
-  local widening = operation and form.arithmetic[form.name_of(operation.op)] and feeding(operation)
+  local widening = operation and form.arithmetic[facts[operation.op].name] and feeding(operation)
   if not (operation and widening and widening.op.name == "full" and widening.args[3] == "float64") then return node end
   local other, alpha = operation.args[2], operation.args[3]
   if widening.args[1][1] or (alpha or 1) ~= 1 or (form.is_value(other) and not other.number) then return node end

@@ -1,4 +1,5 @@
 --- A graph as text, and in Graphviz's language.
+local facts = require("moth.internal.graph.facts")
 local form = require("moth.internal.graph.form")
 
 jit.off(true, true)
@@ -46,7 +47,7 @@ local function show_call(node, name_of)
       parts[#parts + 1] = (is_named and arg.name .. " = " or "") .. show_item(node.args[i], name_of)
     end
   end
-  return ("%s(%s)"):format(form.name_of(node.op), table.concat(parts, ", "))
+  return ("%s(%s)"):format(facts[node.op].name, table.concat(parts, ", "))
 end
 
 --- Numbers the inputs, then the constants, and then the results.
@@ -83,7 +84,7 @@ end
 ---@return string
 local function show_node(node, name_of)
   local made = {}
-  for _, value in ipairs(form.values(node.results)) do
+  for _, value in ipairs(form.made(node)) do
     if value.node == node then made[#made + 1] = name_of(value) .. ": " .. form.type_of(value) end
   end
   return (made[1] and table.concat(made, ", ") .. " = " or "") .. show_call(node, name_of)
@@ -148,7 +149,7 @@ function show.dot(graph)
     add(name_of(value) .. ": " .. form.type_of(value), "note", nil, nil, { value })
   end
   for _, node in ipairs(graph.nodes) do
-    add(show_node(node, name_of), "box", node.source, node.args, form.values(node.results, form.written(node)))
+    add(show_node(node, name_of), "box", node.source, node.args, form.values({ node.results, form.written(node) }))
   end
   add(show_return(graph, name_of), "ellipse", nil, graph.outputs, {})
   return table.concat(lines, "\n") .. "\n}\n"

@@ -21,6 +21,6 @@ return function(fn, ...)
       end
     end
   end
-  local _, graph, fault = capture("trace", fn, given)
+  local _, graph, fault = capture(fn, given)
   return graph or errors.raise("trace: a graph cannot stand for the function, as %s", fault)
 end

@@ -40,10 +40,10 @@ end
 
 function Sequential:forward(x)
   for i = 1, #self do
-    x = self[i]:forward(x)
+    x = self[i](x)
   end
   for _, name in ipairs(tree.names(self)) do
-    if tree.is_module(self[name]) then x = self[name]:forward(x) end
+    if tree.is_module(self[name]) then x = self[name](x) end
   end
   return x
 end

@@ -2,8 +2,10 @@
 --
 -- Lua reports an assignment only to a key that a table lacks. So a module's own table holds just its numbered
 -- children, and each module has a metatable of its own, whose `__index` holds the named fields.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
+local tensor = require("moth.internal.tensor")
 
 ---@alias moth.nn.Role "parameter"|"buffer"|"transient" a transient is a buffer that is not saved
 
@@ -12,13 +14,16 @@ local moth = require("moth")
 ---@field __index table|function the fields, but for the time of a `functional_call`
 ---@field overrides moth.nn.Override[]?
 ---@field class table
+---@field readers table<moth.Variant, true> weak: the compiled recordings that have called the module
 ---@field names string[] of the fields that have held a module, a parameter or a buffer
 ---@field roles table<string, moth.nn.Role|"child">
+
+local WEAK = { __mode = "k" }
 
 local tree = {
   --- The tensors that nn.Parameter and nn.Buffer made.
   ---@type table<moth.Tensor, moth.nn.Role>
-  marks = setmetatable({}, { __mode = "k" }),
+  marks = setmetatable({}, WEAK),
 }
 
 ---@param module moth.nn.Module
@@ -40,7 +45,17 @@ function tree.declare(module, name, role)
 end
 
 ---@param module moth.nn.Module
+local function expire_readers(module)
+  local readers = record_of(module).readers
+  for reader in entries(readers) do
+    reader:expire()
+    readers[reader] = nil
+  end
+end
+
+---@param module moth.nn.Module
 local function assign(module, key, value)
+  if next(record_of(module).readers) and not rawequal(module[key], value) then expire_readers(module) end
   if type(key) ~= "string" then
     errors.check(key == #module + 1, module._name, "the index of a new child", tostring(#module + 1), key)
     errors.check(value == nil or tree.is_module(value), module._name, "child " .. key, "a module", value)
@@ -77,7 +92,10 @@ function tree.isinstance(value, class)
 end
 
 ---@param module moth.nn.Module
-local function call(module, ...) return module:forward(...) end
+local function call(module, ...)
+  tensor.notify("on_state", record_of(module).readers)
+  return module:forward(...)
+end
 
 --- The fields that have held a child, a parameter or a buffer, in the order of their assignment.
 ---@param module moth.nn.Module
@@ -181,6 +199,7 @@ local function construct(class, ...)
   local fields = setmetatable({ training = true }, { __index = class })
   local record = { __index = fields, __newindex = assign, __call = call, __tostring = describe }
   record.fields, record.class, record.names, record.roles = fields, class, {}, {}
+  record.readers = setmetatable({}, WEAK)
   local module = setmetatable({}, record)
   module:init(...)
   return module, fields

@@ -5,10 +5,13 @@ local moth = require("moth")
 
 ffi.cdef('int moth_mpi_is_started(int *flag) __asm__("MPI_Initialized");')
 
+--- How many ranks the launcher says that it has started. MPICH's, and Slurm's without PMIx, set the second.
+local LAUNCHED = tonumber(os.getenv("OMPI_COMM_WORLD_SIZE") or os.getenv("PMI_SIZE"))
+
 --- Whether a launcher has started this process as a rank, or its host has started MPI.
 ---@return boolean
 local function is_in_job()
-  if os.getenv("OMPI_COMM_WORLD_SIZE") or os.getenv("PMIX_RANK") then return true end
+  if LAUNCHED or os.getenv("PMIX_RANK") then return true end
   local started = ffi.new("int[1]")
   return pcall(function() ffi.C.moth_mpi_is_started(started) end) and started[0] ~= 0
 end
@@ -19,7 +22,7 @@ local function define_ops()
     local loaded, fault = pcall(moth.load_library, "libmoth_mpi.so")
     if loaded then return end
     if not tostring(fault):find("libmoth_mpi.so: cannot open shared object file", 1, true) then error(fault, 0) end
-    if os.getenv("OMPI_COMM_WORLD_SIZE") ~= "1" then -- each rank would take itself for the only one
+    if LAUNCHED ~= 1 then -- each rank would take itself for the only one
       errors.raise("distributed: this is an MPI job, but libmoth_mpi.so is not beside Moth; make builds it on Open MPI")
     end
   end
@@ -30,6 +33,9 @@ define_ops()
 
 local ops = moth.ops.distributed
 local RANK, SIZE = ops.rank(), ops.size()
+if LAUNCHED and LAUNCHED ~= SIZE then
+  errors.raise("distributed: %d ranks were started, but Open MPI sees %d; use its own mpirun", LAUNCHED, SIZE)
+end
 
 ---@class moth.distributed
 ---@field all_reduce fun(x: moth.Tensor, op: "sum"|"product"|"min"|"max"|"avg"|nil): moth.Tensor in place

@@ -33,6 +33,11 @@ describe("the collectives", function()
     assert.matches("libmoth_mpi.so is not beside Moth", (support.run(2, { folder .. "/moth", "-e", code })), 1, true)
   end)
 
+  it("do not take each rank of another MPI's launcher for the only one", function()
+    local output, status = support.run(1, { "env", "OMPI_COMM_WORLD_SIZE=2", support.launcher, "-e", support.PRELUDE })
+    assert.is_truthy(status ~= 0 and output:find("2 ranks were started, but Open MPI sees 1"), output)
+  end)
+
   it("join a host that has started MPI, and leave it its messages and the ending", function()
     local code = support.PRELUDE
       .. [[print("sum " .. dist.all_reduce(moth.tensor(rank + 1)):item())

@@ -77,10 +77,11 @@ describe("a checkpoint", function()
         moth.seed(rank)
         local model = dist.broadcast_module(moth.nn.Linear(4, 1))
         local parts = { model = model, optimizer = moth.optim.SGD(model:parameters(), { lr = 0.1, momentum = 0.9 }) }
+        parts.noise = moth.generator(10 + rank)
         for step = (dist.load_checkpoint(path, parts) or 0) + 1, 6 do
           if step == %d and rank == 1 then ffi.C.raise(9) end
           model:zero_grad()
-          model(moth.randn({ 3, 4 })):square():mean():backward()
+          model(moth.randn({ 3, 4 }) + moth.rand({ 4 }, { generator = parts.noise })):square():mean():backward()
           dist.average_gradients(model:parameters())
           parts.optimizer:step()
           if step %% 2 == 0 then dist.save_checkpoint(path, parts, step) end
@@ -103,6 +104,9 @@ describe("a checkpoint", function()
     assert.is_nil(load())
     moth.save(path, parts.model:state_dict())
     helpers.raises(load, path .. " is no checkpoint")
+    moth.distributed.save_checkpoint(path, parts, 1)
+    parts.noise = moth.generator(1)
+    helpers.raises(load, "has no noise.generators")
     helpers.shell("truncate -s 20 " .. path)
     helpers.raises(load, "load: " .. path)
   end)

@@ -10,7 +10,11 @@ local NO_SUCH_FILE = 2
 
 local checkpoint = {}
 
----@alias moth.distributed.Parts table<string, moth.nn.Module|moth.optim.Optimizer>
+---@alias moth.distributed.Parts table<string, moth.nn.Module|moth.optim.Optimizer|moth.Generator>
+
+---@param part any
+---@return boolean
+local function is_generator(part) return getmetatable(part) == getmetatable(moth.default_generator) end
 
 ---@param who string
 ---@param path any
@@ -20,25 +24,67 @@ local function check(who, path, parts)
   errors.check(errors.is_table(parts) and not getmetatable(parts), who, "the parts", "as in { model = model }", parts)
   for name, part in entries(parts) do
     errors.check(type(name) == "string" and name:find("^[%w_]+$"), who, "the name of a part", "a word", name)
-    errors.check(errors.is_table(part) and part.load_state_dict, who, name, "a module or an optimizer", part)
+    local suits = is_generator(part) or (errors.is_table(part) and part.state_dict and part.load_state_dict)
+    errors.check(suits, who, name, "a module, an optimizer or a generator", part)
   end
+end
+
+--- Rank 0's string, or its lack of one, on every rank.
+---@param text string?
+---@return string?
+local function broadcast_text(text)
+  local size = distributed.broadcast(moth.tensor(text and #text or -1, { dtype = "int64" })):item() --[[@as integer]]
+  if size < 0 then return nil end
+  local bytes = moth.empty({ size + 1 }, { dtype = "uint8" })
+  if text then ffi.copy(bytes:data(), text) end
+  return ffi.string(distributed.broadcast(bytes):data(), size)
+end
+
+--- Calls `fn` on rank 0 alone, but raises its error on every rank, so that they stay in step.
+---@param fn function
+---@return any result nil on the other ranks
+local function on_first_rank(fn, ...)
+  local ok, result = true, nil
+  if distributed.rank() == 0 then
+    ok, result = pcall(fn, ...)
+  end
+  local fault = broadcast_text(not ok and tostring(result) or nil)
+  if fault then error(fault, 0) end
+  return result
+end
+
+--- The streams of random numbers by their names in the file, and those names in an order that all ranks share.
+---@param parts moth.distributed.Parts
+---@return table<string, moth.Generator>
+---@return string[]
+local function streams_of(parts)
+  local streams, keys = { generators = moth.default_generator }, { "generators" }
+  for name, part in entries(parts) do
+    if is_generator(part) then
+      streams[name .. ".generators"] = part --[[@as moth.Generator]]
+      keys[#keys + 1] = name .. ".generators"
+    end
+  end
+  table.sort(keys)
+  return streams, keys
 end
 
 local function write(path, parts, step)
-  local tensors = {
-    step = moth.tensor(step, { dtype = "int64" }),
-    generators = distributed.all_gather(moth.default_generator:get_state()),
-  }
-  for name, part in entries(distributed.rank() == 0 and parts or {}) do
-    for key, t in entries(part:state_dict()) do
-      tensors[name .. "." .. key] = t
-    end
+  local tensors, streams, keys = { step = moth.tensor(step, { dtype = "int64" }) }, streams_of(parts)
+  for _, key in ipairs(keys) do
+    tensors[key] = distributed.all_gather(streams[key]:get_state())
   end
-  if distributed.rank() == 0 then moth.save(path, tensors) end
-  distributed.barrier()
+  on_first_rank(function()
+    for name, part in entries(parts) do
+      for key, t in entries(is_generator(part) and {} or part:state_dict()) do
+        tensors[name .. "." .. key] = t
+      end
+    end
+    moth.save(path, tensors)
+  end)
 end
 
---- Saves rank 0's parts, each rank's place in its default stream of random numbers, and how far training has got.
+--- Saves rank 0's parts, each rank's place in its streams of random numbers, and how far training has got.
 --- Until it returns, the file is the former one or this one, whole.
 ---@param path string
 ---@param parts moth.distributed.Parts
@@ -58,22 +104,11 @@ local function exists(path)
   return code ~= NO_SUCH_FILE
 end
 
---- Rank 0's string, or its lack of one, on every rank.
----@param text string?
----@return string?
-local function broadcast_text(text)
-  local size = distributed.broadcast(moth.tensor(text and #text or -1, { dtype = "int64" })):item() --[[@as integer]]
-  if size < 0 then return nil end
-  local bytes = moth.empty({ size + 1 }, { dtype = "uint8" })
-  if text then ffi.copy(bytes:data(), text) end
-  return ffi.string(distributed.broadcast(bytes):data(), size)
-end
-
 --- The tensors of rank 0's file, on every rank.
 ---@param path string
 ---@return table<string, moth.Tensor>?
 local function fetch(path)
-  local own, listed = distributed.rank() == 0 and exists(path) and moth.load(path) or nil, {}
+  local own, listed = on_first_rank(function() return exists(path) and moth.load(path) or nil end), {}
   for name, t in entries(own or {}) do
     listed[#listed + 1] = ("%s %s;%s\0"):format(t:dtype(), table.concat(t:shape(), " "), name)
   end
@@ -93,14 +128,20 @@ local function read(path, parts)
   local tensors = fetch(path)
   if not tensors then return nil end
   if not tensors.step or not tensors.generators then errors.raise("load_checkpoint: %s is no checkpoint", path) end
+  local streams = streams_of(parts)
+  for key in entries(streams) do
+    if not tensors[key] then errors.raise("load_checkpoint: %s has no %s", path, key) end
+  end
   for name, part in entries(parts) do
     local own = {}
     for key, t in entries(tensors) do
       if key:sub(1, #name + 1) == name .. "." then own[key:sub(#name + 2)] = t end
     end
-    part:load_state_dict(own)
+    if not is_generator(part) then part:load_state_dict(own) end
   end
-  moth.default_generator:set_state(tensors.generators[distributed.rank() % tensors.generators:size(1) + 1])
+  for key, stream in entries(streams) do
+    stream:set_state(tensors[key][distributed.rank() % tensors[key]:size(1) + 1])
+  end
   return tensors.step:item()
 end
 

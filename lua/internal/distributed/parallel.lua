@@ -4,7 +4,7 @@ local errors = require("moth.internal.errors")
 local is_list = require("moth.internal.is_list")
 local moth = require("moth")
 
-local BUCKET_BYTES = 25 * 2 ^ 20
+local BUCKET_BYTES, PRIME = 25 * 2 ^ 20, 2 ^ 31 - 1
 
 local parallel = {}
 
@@ -72,17 +72,34 @@ local function average(bucket, share)
   end
 end
 
+--- A hash of the shapes in their order, which a bucket's own shape does not show. Sums of it are exact.
+---@param parameters moth.Tensor[]
+---@return integer
+local function layout_of(parameters)
+  local hash = 0
+  for _, parameter in ipairs(parameters) do
+    for dim = 1, parameter:ndim() do
+      hash = (hash * 65599 + parameter:size(dim) + 1) % PRIME
+    end
+    hash = hash * 65599 % PRIME
+  end
+  return hash
+end
+
 ---@param parameters moth.Tensor[]
 ---@param weight number
 ---@param limit number
 local function average_all(parameters, weight, limit)
-  local counts = { [#parameters + 1] = weight }
+  local counts, layout = {}, layout_of(parameters)
   for i, parameter in ipairs(parameters) do
-    errors.check(moth.is_tensor(parameter), "average_gradients", "each parameter", "a tensor", parameter)
     counts[i] = weight > 0 and parameter.grad and 1 or 0
   end
+  counts[#parameters + 1], counts[#parameters + 2] = weight, layout
   counts = distributed.all_reduce(moth.tensor(counts, { dtype = "float64" })):totable()
-  local total = counts[#parameters + 1]
+  local total, layouts = counts[#parameters + 1], counts[#parameters + 2]
+  if layouts ~= layout * distributed.size() then
+    errors.raise("average_gradients: the ranks disagree on the shapes of the parameters, or on their order")
+  end
   if total == 0 then errors.raise("average_gradients: the weight is 0 on every rank") end
   for i, parameter in ipairs(parameters) do
     if counts[i] == 0 then parameter.grad = nil end
@@ -99,6 +116,9 @@ end
 function parallel.average_gradients(parameters, options)
   local who = "average_gradients"
   errors.check(is_list(parameters), who, "the parameters", "a list of tensors", parameters)
+  for i = 1, table.maxn(parameters) do
+    errors.check(moth.is_tensor(parameters[i]), who, "each parameter", "a tensor", parameters[i])
+  end
   options = errors.options(who, options, { weight = "number", bucket_bytes = "number" })
   local weight, limit = options.weight or 1, options.bucket_bytes or BUCKET_BYTES
   errors.check(weight >= 0 and weight < math.huge, who, "the weight", "a number from 0", weight)

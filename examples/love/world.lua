@@ -50,6 +50,14 @@ function World:hold_lamp(x, y) self.lamps[1] = { x, y } end
 ---@param dt number
 function World:steer(dt) moth.with(self.mode, self.flock.fly, self.flock, self.lamps, self.wind, dt) end
 
+--- Raises if the mode cannot steer, before a NaN of its making gets into the flock.
+function World:try_mode()
+  local flock = self.flock
+  local _, velocity = moth.with(self.mode, flock.think, flock, self.lamps, self.wind, 1, 1, Flock.COUNT)
+  if not velocity:isfinite():all():item() then error("the steering is not finite", 0) end
+  self:steer(0)
+end
+
 ---@param self game.World
 ---@param dt number
 local function advance(self, dt)

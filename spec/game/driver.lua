@@ -37,6 +37,7 @@ local function without_window()
   save_mode(MODE:format("return call[1] * 0 + 1"))
   save_mode("return (")
   save_mode(MODE:format("return call.no_such_method()"))
+  save_mode(MODE:format("return call[1] * 0 / 0"))
   report("fleeing", world.flock.velocity:amin():item())
 end
 

@@ -60,6 +60,21 @@ describe("moth.reload", function()
     close({ -1 }, negated())
   end)
 
+  it("takes a mode that has an update of its own", function()
+    local more = "function mode:update() error('called') end"
+    assert(reload(mode, source(MODE, 2, more)))
+    assert(reload(mode, "#!/bin/moth\n" .. source(MODE, 3, more)))
+    assert.matches("late", select(2, reload(mode, source(MODE, 4, "error('late')"))))
+    close({ 3 }, negated())
+  end)
+
+  it("refuses a wrapper whose tensors would have to change", function()
+    for _, field in ipairs({ "batch_dims = 1", "level = true" }) do
+      local text = ('return require("moth").wrapper({ name = "w", %s })'):format(field)
+      assert.matches("cannot change", select(2, reload(moth.wrapper({ name = "w" }), text)))
+    end
+  end)
+
   it("keeps a wrapper's tensors, though its handlers name their own key", function()
     local Tagged = assert(loadstring(source(WRAPPER, 1)))()
     local t = Tagged:make(x)

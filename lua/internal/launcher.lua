@@ -131,13 +131,20 @@ end
 ---@type moth.Mode[]
 local active = {}
 
+--- A mode may have a field `include` of its own.
+---@param modes moth.Mode[]
+---@param on boolean
+local function switch(modes, on)
+  for _, mode in ipairs(modes) do
+    getmetatable(mode).__index.include(mode, on)
+  end
+end
+
 --- Switches the modes off and has each report, once.
 local function finish()
   local modes = active
   active = {}
-  for _, mode in ipairs(modes) do
-    mode:include(false)
-  end
+  switch(modes, false)
   for _, mode in ipairs(modes) do
     if mode.report then mode:report() end
   end
@@ -175,9 +182,7 @@ local function run(words)
   for i, name in ipairs(command.modes) do
     modes[i] = load_mode(name)
   end
-  for _, mode in ipairs(modes) do
-    mode:include(true)
-  end
+  switch(modes, true)
   active = modes
   for _, chunk in ipairs(chunks) do
     chunk(unpack(arg))

@@ -66,8 +66,8 @@ local function read_chunk()
     local expression, not_expression = loadstring("return " .. text, "=stdin")
     if expression then return expression end
     local statement, not_statement = loadstring(text, "=stdin")
-    if statement and text:find("^%s*local%s") then tell("A local ends with its line; a global stays.\n") end
-    if statement then return statement end
+    -- A local would end with its line, so it becomes a global.
+    if statement then return loadstring(text:gsub("^%s*local%s", ""), "=stdin") or statement end
     fault = is_cut_short(not_expression --[[@as string]]) and not_expression or not_statement
   until not is_cut_short(fault --[[@as string]])
   return nil, fault

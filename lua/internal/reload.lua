@@ -30,14 +30,13 @@ local function read_file(path)
   return text, not_read
 end
 
---- The handlers of a definition, with false for those that it lacks, which `update` then removes.
+--- Like `update`, but it removes the handlers that the definition lacks.
 ---@param layer moth.Layer
 ---@param definition table
----@return table
-local function completed(layer, definition)
+local function replace(layer, definition)
   local removed = { ops = false, fallback = false }
   if layer.kind ~= "mode" then removed.methods = false end
-  return copy(definition, removed)
+  layer.__index.update(layer.key, copy(definition, removed)) -- the key may have an `update` of its own
 end
 
 --- Runs the file, and the function that it returns, if any. Raises unless they define the key.
@@ -46,7 +45,7 @@ end
 ---@param text string
 ---@param options table?
 local function run(key, path, text, options)
-  local chunk, fault = load(text:gsub("^#[^\n]*", ""), "@" .. path, "t")
+  local chunk, fault = load(text, "@" .. path, "t")
   local made = (chunk or error(fault, 0))()
   if type(made) == "function" then made = made(options) end
   if not rawequal(made, key) then
@@ -66,7 +65,11 @@ local function redefine(layer, key, ...)
     if not (is_pending and errors.is_table(definition) and definition.name == layer.name) then
       return define(definition)
     end
-    key:update(completed(layer, definition))
+    local is_level, hidden = not not definition.level, definition.batch_dims or 0
+    if field == "wrapper" and (is_level ~= (layer.kind == "level") or hidden ~= layer.batch_dims) then
+      errors.raise("reload: the level and batch_dims of %s cannot change", tostring(key))
+    end
+    replace(layer, definition)
     is_pending = false
     return key
   end
@@ -108,7 +111,7 @@ return function(key, path, options)
     ok, fault = pcall(options.check)
   end
   if ok then return true end
-  key:update(completed(layer, handlers))
+  replace(layer, handlers)
   for name in entries(key) do
     key[name] = nil
   end

@@ -71,9 +71,9 @@ describe("the launcher", function()
     assert.matches('"name":"neg"', (helpers.shell("cat " .. quote(trace))))
   end)
 
-  it("runs a file that returns a mode", function()
-    local mode =
-      file("plain.lua", "return require('moth').mode({ name = 'm', ops = { item = function() return 5 end } })")
+  it("runs a file that returns a mode, whatever its fields are named", function()
+    local definition = "{ name = 'm', include = {}, ops = { item = function() return 5 end } }"
+    local mode = file("plain.lua", "return require('moth').mode(" .. definition .. ")")
     assert.same({ "5\n", 0 }, { launch({ "--mode=" .. mode, "-e", "print(" .. NEG .. ":item())" }) })
   end)
 
@@ -149,7 +149,10 @@ describe("the prompt", function()
     assert.matches("^softmax: [^\n]*\nstdin:1: [^\n]*\n{}\n{ t = {...} }\nstdin:1: 'end' expected", output)
   end)
 
-  it("says that a local lasts for one line", function() assert.matches("local", answers({ "local a = 1" })) end)
+  it("keeps a local for the next lines", function()
+    local lines = { "local a, b = 1, 2", "local c", "local function f()", "local a = 5 return a + b end", "f(), a" }
+    assert.equal("7\t1", answers(lines))
+  end)
 
   it("opens after -e with -i, under the modes", function()
     local output = answers({ "x:matmul(x)" }, { "--mode", "flops", "-i", "-e", "x = require('moth').ones({ 3 })" })

@@ -18,8 +18,24 @@ moth_backend *check_backend(lua_State *L, int index) {
     return backend;
 }
 
+static key **push_key_box(lua_State *L);
+
+/* A layer that another finalizer can still reach is in use, and gets a new box for its key. */
 static int collect_key(lua_State *L) {
-    key_release(key_at(L, 1));
+    const bridge *self = lua_touserdata(L, UP_BRIDGE);
+    key *held = key_at(L, 1);
+    lua_getfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
+    if (self->context && lua_istable(L, -1)) {
+        lua_getfield(L, -1, "layers");
+        lua_pushlightuserdata(L, held);
+        lua_rawget(L, -2);
+        if (lua_istable(L, -1)) {
+            *push_key_box(L) = held;
+            lua_setfield(L, -2, "native");
+            return 0;
+        }
+    }
+    key_release(held);
     return 0;
 }
 

@@ -11,6 +11,7 @@ local transform = require("moth.internal.call").transform
 
 local getmetatable, rawget, rawset = getmetatable, rawget, rawset
 local Tensor, state, native_wrap, adopt = foreign.Tensor, foreign.state, foreign.wrap, tensor.adopt
+local ndim = tensor.methods.ndim -- the true one, which C counts on, whatever a wrapper's method says
 
 local keys = {}
 
@@ -172,8 +173,8 @@ end
 ---@return moth.Tensor
 local function wrap_one(inner, layer, fields)
   local hidden = layer.batch_dims
-  if hidden > 0 and inner:ndim() < hidden then
-    errors.raise("wrap: '%s' hides %d dimensions, but the tensor has %d", layer.name, hidden, inner:ndim())
+  if hidden > 0 and ndim(inner) < hidden then
+    errors.raise("wrap: '%s' hides %d dimensions, but the tensor has %d", layer.name, hidden, ndim(inner))
   end
   local handle = native_wrap(state, layer.native, inner._handle, hidden)
   if handle < 0 then

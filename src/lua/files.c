@@ -6,6 +6,7 @@
 #include "bridge.h"
 
 #include <errno.h>
+#include <math.h>
 #include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "little-endian elements are used as they are");
@@ -79,15 +80,17 @@ static int stream_file(lua_State *L) {
 
 /* ---- Tensors ---- */
 
-/* Reads a shape that has been checked, a dtype, and whether the first index varies fastest. */
+/* Reads a shape, a dtype, and whether the first index varies fastest. */
 static layout layout_at(lua_State *L, moth_dtype *dtype) {
-    int64_t shape[MOTH_MAX_DIMS], stride = 1;
+    int64_t shape[MOTH_MAX_DIMS], stride = 1, numel;
     int ndim = (int)lua_objlen(L, 1);
     luaL_argcheck(L, ndim <= MOTH_MAX_DIMS && dtype_from_name(luaL_checkstring(L, 2), dtype), 1, "no tensor");
     for (int d = 0; d < ndim; d++, lua_pop(L, 1)) {
         lua_rawgeti(L, 1, d + 1);
-        shape[d] = count_at(L, -1);
+        double size = lua_tonumber(L, -1);
+        shape[d] = fabs(size) <= MAX_ELEMENTS ? (int64_t)size : INT64_MAX;
     }
+    check(L, shape_check(ndim, shape, &numel), 0);
     layout where = layout_contiguous(ndim, shape);
     for (int d = 0; d < ndim && lua_toboolean(L, 3); d++) {
         where.strides[d] = stride;

@@ -153,13 +153,15 @@ static const double *push_nested(lua_State *L, const moth_tensor *x, int depth, 
 
 /* to_table(numbers, as_booleans) */
 static int to_table(lua_State *L) {
-    enum { LONGEST_TABLE = 1 << 27 };
+    enum { LONGEST_TABLE = 1 << 27, MOST_EMPTY_TABLES = 1 << 24 };
     bridge *self = bridge_of(L);
     const moth_tensor *x = &values_check_tensor(L, self, 1, "totable")->public;
     if (x->dtype != MOTH_FLOAT64 || !x->contiguous || !x->data || x->device->driver)
         return BRIDGE_FAIL(L, self, "totable: the kernel of `to` did not give contiguous float64 elements");
-    for (int d = 0; d < x->ndim; d++) {
-        if (x->shape[d] > LONGEST_TABLE)
+    int64_t items = 1;
+    for (int d = 0; d < x->ndim && items; d++) {
+        items *= x->shape[d];
+        if (x->shape[d] > LONGEST_TABLE || (!x->numel && items > MOST_EMPTY_TABLES))
             return BRIDGE_FAIL(L, self, "totable: %s is too large for Lua tables", SHAPE_OF(x));
     }
     push_nested(L, x, 0, x->data, lua_toboolean(L, 2));

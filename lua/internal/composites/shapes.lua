@@ -69,6 +69,12 @@ local function narrow(x, dim, start, length)
   return x:slice(dim, first, first + length - 1)
 end
 
+--- An empty or a meta tensor can have more parts than memory has room for.
+local function check_parts(count)
+  if count > 2 ^ 24 then raise("it would make %.0f tensors, and one call makes at most 2^24", count) end
+  return count
+end
+
 local function split_by_sizes(x, sizes, dim)
   local parts, first, size = {}, 1, x:size(resolve(dim, x:ndim()))
   for i, length in ipairs(sizes) do
@@ -81,6 +87,7 @@ end
 local function split(x, length, dim)
   local sizes, size = {}, x:size(resolve(dim, x:ndim()))
   if length < math.min(size, 1) then raise("the size of a part must be at least 1, got %.0f", length) end
+  check_parts(math.ceil(size / math.max(length, 1)))
   for first = 1, math.max(size, 1), math.max(length, 1) do
     sizes[#sizes + 1] = math.min(length, size - first + 1)
   end
@@ -94,7 +101,7 @@ end
 
 local function unbind(x, dim)
   local parts = {}
-  for i = 1, x:size(resolve(dim, x:ndim())) do
+  for i = 1, check_parts(x:size(resolve(dim, x:ndim()))) do
     parts[i] = x:select(dim, i)
   end
   return parts

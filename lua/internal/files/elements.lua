@@ -102,13 +102,18 @@ function elements.read(input, array)
   return t
 end
 
---- Whatever holds the elements, a wrapper or a device, gives them up to `copy_`.
+--- Whatever holds the elements, a wrapper or a device, gives them up to `copy_`, or says why it cannot.
 ---@param output moth.files.Output
 ---@param t moth.Tensor
 local function write_copy(output, t)
-  local copy = foreign.host_tensor(t:shape(), t:dtype())
+  local shape, bytes = t:shape(), t:numel() * t:element_size()
+  for d, size in ipairs(shape) do
+    shape[d] = math.max(size, 0)
+  end
+  local copy = foreign.host_tensor(shape, t:dtype())
   copy:copy_(t)
-  output.write(copy:data(), t:numel() * t:element_size())
+  if copy:numel() * copy:element_size() ~= bytes then raise("its shape and dtype do not match its number of bytes") end
+  output.write(copy:data(), bytes)
 end
 
 --- Writes slices along the first dimension, and slices of those where one row is more than a piece.

@@ -1,6 +1,7 @@
 --- The parts of a graph: values, and the nodes that compute them.
 local entries = require("moth.internal.entries")
 local facts = require("moth.internal.graph.facts")
+local last_index = require("moth.internal.last_index")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
@@ -117,7 +118,7 @@ function form.values(item, found)
   if getmetatable(item) == Value then
     found[#found + 1] = item
   elseif type(item) == "table" and not getmetatable(item) then
-    for i = 1, table.maxn(item) do
+    for i = 1, last_index(item) do
       local each = item[i]
       if getmetatable(each) == Value then
         found[#found + 1] = each

@@ -1,6 +1,7 @@
 --- The words that samples are written in. An input stands for a tensor, by default of the dtype under test, and its
 --- last arguments are its shape.
 local entries = require("moth.internal.entries")
+local last_index = require("moth.internal.last_index")
 local moth = require("moth")
 
 jit.off(true, true)
@@ -45,7 +46,7 @@ function input.keys(value)
     keys[#keys + 1] = type(key) == "string" and key or nil
   end
   table.sort(keys)
-  for i = 1, table.maxn(value) do
+  for i = 1, last_index(value) do
     table.insert(keys, i, i)
   end
   return keys

@@ -125,7 +125,9 @@ function names.checked(list, current)
     return nil, ("needs a name for each of %d dimensions, got %s"):format(#current, names.show(list))
   end
   if not rest then return { unpack(list) } end
-  return names.checked(names.spliced(list, rest, rest, { unpack(current, rest, rest + #current - #list) }), current)
+  local kept = { unpack(current, rest, rest + #current - #list) }
+  if names.find(kept, REST) then return nil, '"..." cannot be the name of a dimension' end
+  return names.checked(names.spliced(list, rest, rest, kept), current)
 end
 
 --- The names of two tensors that broadcast. From the right, each pair must be equal unless one is missing.

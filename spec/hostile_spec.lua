@@ -1,0 +1,60 @@
+--- What spec/fuzz has found.
+local helpers = require("spec.helpers")
+local moth = require("moth")
+
+local raises = helpers.raises
+
+local function lying(methods)
+  local wrapper = helpers.forwarding_wrapper("lying")
+  wrapper:update({ methods = methods })
+  return wrapper:wrap(moth.ones({ 3 }))
+end
+
+describe("a wrapper whose methods lie", function()
+  it("cannot have more dimensions hidden than it has", function()
+    local t, batched = lying({ ndim = function() return 8 end }), moth.wrapper({ name = "batched", batch_dims = 5 })
+    raises(function() batched:wrap(t) end, "hides 5 dimensions, but the tensor has 1")
+  end)
+
+  it("cannot have bytes saved that are not its own", function()
+    local path = os.tmpname()
+    os.remove(path)
+    raises(function()
+      moth.save(path .. ".npy", lying({ numel = function() return 9999 end }))
+    end, "do not match")
+    raises(function()
+      moth.save(path .. ".npy", lying({ shape = function() return { 2 ^ 40, 2 ^ 40 } end }))
+    end, "too large")
+  end)
+end)
+
+describe("a key that only a finalizer can reach", function()
+  it("works, in the finalizer and afterwards", function()
+    local log, rescued = {}, nil
+    local function abandon()
+      local proxy = newproxy(true)
+      local spy = helpers.spy("spy", log)
+      getmetatable(proxy).__gc = function() rescued = { spy, moth.with(spy, moth.ones, {}) } end
+    end
+    abandon()
+    for _ = 1, 4 do
+      collectgarbage()
+      moth.mode({ name = "heir" }) -- it would take the place of a key that was freed
+    end
+    moth.with(rescued[1], moth.neg, rescued[2])
+    assert.same({ "spy:ones", "spy:neg" }, log)
+  end)
+end)
+
+describe("a call that would never end is refused", function()
+  it("for a table with a far key", function()
+    local far = { moth.ones({}), [2 ^ 40] = 1 }
+    raises(function() moth.graph.values(far) end, "is not a list")
+    raises(function() moth.testing.gradcheck(moth.neg, far) end, "is not a list")
+  end)
+
+  it('for a dimension named "..."', function()
+    local t = require("moth.wrappers.named"):wrap(moth.ones({ 4 }), { names = { "N" } })
+    raises(function() t:unflatten(1, { { "A", 2 }, { "...", 2 } }) end, "cannot be the name")
+  end)
+end)

@@ -1,4 +1,4 @@
-/* For libFuzzer: decodes a graph file, and runs it on zeros. See `make fuzz-graphs`. */
+/* For libFuzzer: decodes a graph file, and runs it on zeros. See tools/fuzz.mk. */
 #include "moth.h"
 
 enum { MAX_VALUES = 16, MAX_BYTES = 1 << 22 };

@@ -1,0 +1,186 @@
+--- What the public functions and methods take, by name, in the kinds of values.lua. `gives` is the kind of the first
+--- result. One that is not listed gets any arguments.
+local moth = require("moth")
+local round = require("spec.fuzz.round")
+local values = require("spec.fuzz.values")
+
+jit.off(true, true)
+
+local between, chance, pick, kinds, one_of = round.between, round.chance, round.pick, values.kinds, values.one_of
+
+local SHARED_KEYS = { "autograd", "lazy", "named", "nested" }
+
+function kinds.shared_key() return require("moth.wrappers." .. pick(SHARED_KEYS)) end
+
+function kinds.key() return round.recall(pick({ "mode", "mode", "wrapper" })) or kinds.shared_key() end
+
+kinds.key_name = one_of("one two autograd vmap cpu meta sparse_cpu")
+kinds.namespace = one_of("fuzz fuzz fuzz core")
+kinds.own_op = one_of("a a a b b add to copy_ clone sum")
+kinds.path = one_of("a.npy a.npz a.safetensors a.mothgraph a.json")
+
+local TYPES = round.words("Tensor Tensor(a) Tensor(a!) Tensor? Tensor[] Tensor?[] Tensor|Scalar int[2] dim[] str Any")
+local RESULTS = { "Tensor", "Tensor", "Tensor", "Tensor(a)", "Tensor(a!)", "(Tensor, int)", "Tensor[]", "()", "Any" }
+
+local function damaged(text)
+  local at = between(1, #text)
+  return text:sub(1, at - 1) .. string.char(between(0, 255)):rep(between(0, 2)) .. text:sub(at + between(0, 3))
+end
+
+function kinds.schema()
+  local second = pick({ "", "", ", float y=1", ", *, device? y=None", ", " .. pick(TYPES) .. " y" })
+  local name, first = pick({ "a", "a", "b", "a.other" }), chance(0.7) and "Tensor" or pick(TYPES)
+  local text = ("%s(%s x%s) -> %s"):format(name, first, second, pick(RESULTS))
+  return chance(round.rudeness) and damaged(text) or text
+end
+
+function kinds.bytes()
+  local file = assert(io.open(kinds.path(), "rb"))
+  local bytes = file:read("*a")
+  file:close()
+  return chance(0.5) and damaged(bytes) or bytes
+end
+
+function kinds.state()
+  return chance(0.7) and round.recall("state") or values.make({ weight = "Tensor", bias = "Tensor" })
+end
+
+function kinds.savable() return values.make(pick({ "Tensor", "state", "state", "graph" })) end
+
+function kinds.parameters()
+  return chance(0.6) and round.recall("module"):parameters()
+    or values.make(pick({ "Tensor[]", { { params = "Tensor[]" } } }))
+end
+
+function kinds.dims()
+  return values.make(pick({ "dim", "dim?", "bool", "dim[]", { in_dims = "dim[]", out_dims = "dim" } }))
+end
+
+local READ = { device = "device", filter = "fn", metadata = "bool" }
+local CLOSE = { rtol = "float", atol = "float" }
+local CHECK = { dtype = "dtype", gradients = "bool", wrap = "fn", unwrap = "fn" }
+local ADAM = { "parameters", { lr = "float", betas = { "float", "float" }, eps = "float" }, gives = "optimizer" }
+local DESCRIPTION = { shape = "shape", dtype = "dtype", device = "device" }
+
+local signatures = {
+  mode = { "mode_definition", gives = "mode" },
+  wrapper = { "wrapper_definition", gives = "wrapper" },
+  key = { "key_name" },
+  with = { "key", "fn", "Tensor", "Tensor?" },
+  without = { "key", "fn", "Tensor" },
+  map = { "tree", "fn" },
+  op = { "op_name", gives = "op" },
+  explain = { "op_name", "Tensor", "Tensor|Scalar?" },
+  scope = { "fn", "Tensor" },
+  unscoped = { "fn", "Tensor" },
+  no_grad = { "fn", "Tensor" },
+  configure = { { threads = "int", max_bytes = "int", gc = "str", entry = "str" } },
+  seed = { "int" },
+  generator = { "int", gives = "generator" },
+  meter = { gives = "meter" },
+  reload = { "key", "path", { read = "reader", check = "fn", options = "Any" } },
+  save = { "path", "savable", { metadata = { a = "str" }, compress = "bool" } },
+  load = { "path", READ, gives = "state" },
+  decode = { "bytes", READ, gives = "state" },
+  to_dlpack = { "Tensor", { versioned = "bool" } },
+  sandbox = { gives = "sandbox" },
+  give = { "tree" },
+  take = { "tree" },
+
+  library = { "namespace", { fragment = "bool" }, gives = "library" },
+  def = { "schema", { tags = { pointwise = "bool", reduction = "bool", view = "bool" } }, gives = "registration" },
+  impl = { "own_op", "key_name", "fn", gives = "registration", or_else = { "own_op", "fn", gives = "registration" } },
+  derivative = { "own_op", "rules", gives = "registration" },
+
+  update = { "wrapper_definition" },
+  include = { "bool" },
+  exclude = { "bool" },
+  wrap = { "tree", { names = "str[]", other = "tree" } },
+  new = { DESCRIPTION, { other = "tree" } },
+  from = { "Tensor[]" },
+  from_packed = { "Tensor", "int[]" },
+  from_padded = { "Tensor", "int[]" },
+  rules_of = { "op" },
+  record_sources = { "mode" },
+  check_gradients = { "fn" },
+  under_wrappers = { "handler", "mode_definition", gives = "mode" },
+
+  compile = { "fn", gives = "function" },
+  grad = { "fn", gives = "function" },
+  value_and_grad = { "fn", gives = "function" },
+  vmap = { "fn", "dims?", "dims?", gives = "function" },
+  jvp = { "fn", "tree", "tree" },
+  trace = { "fn", "tree", "tree?", gives = "graph" },
+  rewrite = { "rewrite_rule", gives = "graph" },
+  optimize = { gives = "graph" },
+  run = { "Tensor[]" },
+  graph = { "Tensor?", gives = "graph" },
+  node = { "call", "value_of" },
+  snapshot = { "Tensor", gives = "value" },
+  of = { "value[]", gives = "graph" },
+  recorder = { gives = "mode" },
+  has_parts = { "call" },
+
+  backward = { "Tensor?", { retain_graph = "bool" } },
+  requires_grad_ = { "bool?" },
+  size = { "dim" },
+  get = { "int", "int?" },
+  set = { "int", "int", "float?" },
+  rename = { "str[]?" },
+  refine_names = { "str[]" },
+  align_to = { "str[]" },
+  unflatten = { "dim", { { "str", "int" }, { "str", "int" } } },
+  to_padded = { "float?", "int[]?" },
+  manual_seed = { "int" },
+  arg = { "str" },
+
+  Sequential = { "module", "module?", gives = "module" },
+  ModuleList = { "module[]", gives = "module" },
+  append = { "module" },
+  extend = { "str", gives = "function" },
+  to = { "dtype", or_else = { "device" } },
+  state_dict = { gives = "state" },
+  load_state_dict = { "state", { strict = "bool", assign = "bool" } },
+  functional_call = { "module", "state", "Tensor" },
+  isinstance = { "module", "function" },
+  SGD = { "parameters", { lr = "float", momentum = "float", nesterov = "bool" }, gives = "optimizer" },
+  Adam = ADAM,
+  AdamW = ADAM,
+  add_param_group = { { params = "parameters", lr = "float" } },
+  clip_grad_norm_ = { "parameters", "float", { norm_type = "float" } },
+  clip_grad_value_ = { "parameters", "float" },
+
+  assert_close = { "tree", "tree", CLOSE },
+  gradcheck = { "fn", "tree", { eps = "float", check_forward_ad = "bool" } },
+  check_wrapper = { "wrapper", CHECK },
+  check_mode = { "mode", CHECK },
+
+  -- What calls.lua makes of Lua's syntax.
+  __call = { "tree", "tree?" },
+  __index = { "int" },
+  __newindex = { "int", "Any", or_else = { "field", "tree" } },
+}
+
+kinds.field = one_of("grad grad inner names lr weight bias head ms training")
+
+for _, name in ipairs(round.sorted_keys(moth.nn)) do
+  local is_class = type(moth.nn[name]) == "table"
+  local fixed = { "int", "int", "int?", { dtype = "dtype", device = "device" }, gives = "module" }
+  fixed.or_else = { "int?", gives = "module", or_else = { "int", "int", gives = "module" } }
+  signatures[name] = signatures[name] or is_class and fixed or nil
+end
+
+for name, options in pairs({
+  autocast = { dtype = "dtype" },
+  budget = { ms = "float" },
+  flops = {},
+  log = { write = "fn" },
+  memory = {},
+  nan = {},
+  profile = { by_line = "bool", trace = "path", max_events = "int" },
+  trace = {},
+}) do
+  signatures["modes." .. name] = { options, gives = "mode" }
+end
+
+return signatures

@@ -1,0 +1,47 @@
+# The long runs, which CI has no time for. `make fuzz` does them all.
+#
+#   fuzz-calls       FUZZ_CALLS hostile calls from the seed FUZZ_SEED on, under the sanitizers; see spec/fuzz
+#   fuzz-memory      the failure of each allocation, in a fresh state each time, likewise
+#   fuzz-graphs, fuzz-schemas, fuzz-tensors
+#                    a parser for FUZZ_SECONDS, from its own samples. They need clang with libFuzzer
+
+FUZZ_CALLS ?= 1000000
+FUZZ_SEED ?= 1
+FUZZ_SECONDS ?= 600
+PARSERS := $(basename $(notdir $(wildcard tests/fuzzers/*.c)))
+CHECKED = $(BUILD)/asan
+FUZZED = $(BUILD)/fuzzed
+
+.PHONY: fuzz fuzz-calls fuzz-memory $(PARSERS:%=fuzz-%)
+fuzz: fuzz-calls fuzz-memory $(PARSERS:%=fuzz-%)
+
+MAKE_CHECKED = $(SUBMAKE) BUILD=$(CHECKED) SIMD=portable LTO= CFLAGS='-O1 -g1 $(SANITIZERS)'
+
+fuzz-calls:
+	@$(MAKE_CHECKED) $(CHECKED)/moth
+	ASAN_OPTIONS=hard_rss_limit_mb=2000 $(CHECKED)/moth spec/fuzz/main.lua $(FUZZ_SEED) $(FUZZ_CALLS)
+
+fuzz-memory:
+	@$(MAKE_CHECKED) $(CHECKED)/tests/exhaustion_test
+	MOTH_THOROUGH=1 $(CHECKED)/tests/exhaustion_test
+
+# Each puts its samples in the folder $1.
+SAMPLES.graphs = cp spec/files/*.mothgraph $1
+SAMPLES.schemas = grep -o '`[^`]* -> [^`]*`' docs/ops.md | tr -d '`\\' | { i=0; while read -r schema; do \
+	printf 'game::%s' "$$schema" >$1/$$((i += 1)); done; }
+SAMPLES.tensors = cp spec/files/*.np[yz] spec/files/*.safetensors $1
+
+# A graph's checksums are off in this build. An input that fails is written beside the fuzzer.
+$(PARSERS:%=fuzz-%): fuzz-%:
+	@$(SUBMAKE) $(FUZZED)/fuzzers/$* BUILD=$(FUZZED) CC=clang LTO= SIMD=portable BLAS=no \
+		CPPFLAGS='-DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION -D__SANITIZE_ADDRESS__' \
+		CFLAGS='-O1 -g1 -w -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
+	@mkdir -p $(FUZZED)/samples/$*
+	@$(call SAMPLES.$*,$(FUZZED)/samples/$*)
+	$(FUZZED)/fuzzers/$* -max_total_time=$(FUZZ_SECONDS) -timeout=30 -artifact_prefix=$(FUZZED)/fuzzers/$*- \
+		$(FUZZED)/samples/$*
+
+$(BUILD)/fuzzers/%: $(BUILD)/objects/tests/fuzzers/%.o $(OBJECTS) $(BUILD)/objects/scripts.o
+	@mkdir -p $(@D)
+	@echo 'LINK $@'
+	@$(LINK) -fsanitize=fuzzer $^ $(LUAJIT_LIBS) $(LIBS) -o $@

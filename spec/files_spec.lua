@@ -354,6 +354,20 @@ describe("save", function()
     end
   end)
 
+  it("leaves the old file whole when the process is killed in the middle", function()
+    local contents = { npy = "x", npz = "{ x = x }", safetensors = "{ x = x }" }
+    contents.mothgraph = "moth.trace(function() return -x end)"
+    for extension, content in pairs(contents) do
+      local path = write(folder .. "a." .. extension, "old")
+      local code = ("local moth = require('moth') local x = moth.rand({ 9999 }) moth.save(%q, %s)"):format(
+        path,
+        content
+      )
+      local _, status = helpers.launch({ "-e", code }, "prlimit --core=0 --fsize=4096")
+      assert.same({ 128 + 25, "old" }, { status, read(path) }) -- SIGXFSZ
+    end
+  end)
+
   it("lets a mode yield, and cleans up after a coroutine that is dropped", function()
     local pausing = moth.mode({
       name = "pausing",

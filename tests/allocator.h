@@ -10,6 +10,7 @@
 typedef struct ledger {
     _Atomic int64_t requests, bytes, faults;
     int64_t refused; /* the number of the request that fails, from 1 */
+    bool exhausted;  /* all after that fail too */
 } ledger;
 
 enum { LEDGER_MARGIN = 64 };
@@ -18,7 +19,9 @@ static inline void *ledger_allocate(void *data, size_t size, size_t alignment) {
     ledger *self = data;
     self->faults += !size || alignment < 16 || alignment > LEDGER_MARGIN;
     void *start;
-    if (++self->requests == self->refused || posix_memalign(&start, LEDGER_MARGIN, LEDGER_MARGIN + size) != 0)
+    int64_t number = ++self->requests;
+    if (number == self->refused || (self->exhausted && number > self->refused) ||
+        posix_memalign(&start, LEDGER_MARGIN, LEDGER_MARGIN + size) != 0)
         return NULL;
     *(size_t *)start = size;
     self->bytes += (int64_t)size;

@@ -3,7 +3,6 @@
 local distributed = require("moth.distributed")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local ffi = require("ffi")
 local moth = require("moth")
 
 local NO_SUCH_FILE = 2
@@ -35,9 +34,14 @@ end
 local function broadcast_text(text)
   local size = distributed.broadcast(moth.tensor(text and #text or -1, { dtype = "int64" })):item() --[[@as integer]]
   if size < 0 then return nil end
-  local bytes = moth.empty({ size + 1 }, { dtype = "uint8" })
-  if text then ffi.copy(bytes:data(), text) end
-  return ffi.string(distributed.broadcast(bytes):data(), size)
+  local characters = {}
+  for i = 1, size do
+    characters[i] = text and text:byte(i) or 0
+  end
+  for i, byte in ipairs(distributed.broadcast(moth.tensor(characters, { dtype = "uint8" })):totable()) do
+    characters[i] = string.char(byte)
+  end
+  return table.concat(characters)
 end
 
 --- Calls `fn` on rank 0 alone, but raises its error on every rank, so that they stay in step.

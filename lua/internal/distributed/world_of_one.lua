@@ -12,11 +12,12 @@ local function all_reduce(x, op)
   if op == "avg" and not x:is_floating_point() then
     raise("distributed::all_reduce: avg needs a float dtype, got %s", x:dtype())
   end
-  return x
+  return x:copy_(x) -- a real write, as among several ranks
 end
 
 local function broadcast(x, src)
-  return src == 0 and x or raise("distributed::broadcast: there is no rank %.0f; they are from 0 to 0", src)
+  if src ~= 0 then raise("distributed::broadcast: there is no rank %.0f; they are from 0 to 0", src) end
+  return x:copy_(x)
 end
 
 local function alone(name)

@@ -13,6 +13,7 @@ local LOOK_AHEAD, BATCH, LAMPS, FICKLE = 0.15, 125, 3, 2
 ---@field radius moth.Tensor at which each moth likes to circle
 ---@field lamp moth.Tensor the one that each moth is drawn to
 ---@field brain moth.nn.Module
+---@field weights table<string, moth.Tensor> the brain's elements, unknown to autograd
 ---@field optimizer moth.optim.Optimizer
 ---@field turn integer counts the lessons
 ---@field loss number of the last lesson
@@ -39,47 +40,68 @@ end
 function Flock:forget()
   self.brain = nn.Sequential(nn.Linear(5, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2), nn.Tanh())
   self.optimizer = moth.optim.Adam(self.brain:parameters(), { lr = 2e-3 })
+  self.weights = self.brain:state_dict()
 end
 
---- Where the moths from `first` to `last` see themselves, relative to their lamps, and their velocities after `dt`.
+--- What the moths from `first` to `last` sense: a row of their offset from their lamp, their velocity and their radius.
+---@param lamps number[][]
+---@param first integer
+---@param last integer
+---@return moth.Tensor
+function Flock:sense(lamps, first, last)
+  local lamp = moth.tensor(lamps):index_select(1, self.lamp:slice(1, first, last))
+  local offset = (self.position:slice(1, first, last) - lamp):clamp(-SIGHT, SIGHT)
+  return moth.cat({ offset, self.velocity:slice(1, first, last), self.radius:slice(1, first, last) }, 2)
+end
+
+---@param velocity moth.Tensor
+---@param steering moth.Tensor
+---@param wind number
+---@param dt number
+---@return moth.Tensor
+local function accelerated(velocity, steering, wind, dt)
+  return velocity + (steering * THRUST + moth.tensor({ GUST, 0 }) * wind) * dt
+end
+
+--- The velocities after `dt`.
 ---@param lamps number[][]
 ---@param wind number
 ---@param dt number
----@param first integer
----@param last integer
----@return moth.Tensor offset
----@return moth.Tensor velocity
-function Flock:think(lamps, wind, dt, first, last)
-  local lamp = moth.tensor(lamps):index_select(1, self.lamp:slice(1, first, last))
-  local offset = (self.position:slice(1, first, last) - lamp):clamp(-SIGHT, SIGHT)
-  local velocity = self.velocity:slice(1, first, last)
-  local steering = self.brain(moth.cat({ offset, velocity, self.radius:slice(1, first, last) }, 2))
-  return offset, velocity + (steering * THRUST + moth.tensor({ wind * GUST, 0 })) * dt
+---@return moth.Tensor
+function Flock:think(lamps, wind, dt)
+  return accelerated(self.velocity, moth.no_grad(self.brain, self:sense(lamps, 1, Flock.COUNT)), wind, dt)
 end
 
 ---@param lamps number[][]
 ---@param wind number
 ---@param dt number
 function Flock:fly(lamps, wind, dt)
-  local _, velocity = moth.no_grad(self.think, self, lamps, wind, dt, 1, Flock.COUNT)
-  self.velocity:copy_(velocity:clamp(-3 * SPEED, 3 * SPEED))
+  self.velocity:copy_(self:think(lamps, wind, dt):clamp(-3 * SPEED, 3 * SPEED))
   self.position:add_(self.velocity, { alpha = dt })
 end
 
---- Flies the next few moths a little way in thought, and corrects the network by how far off their circles they end.
----@param lamps number[][]
----@param wind number
-function Flock:learn(lamps, wind)
-  local first = self.turn * BATCH % Flock.COUNT + 1
-  local last = first + BATCH - 1
-  local offset, velocity = self:think(lamps, wind, LOOK_AHEAD, first, last)
+--- Flies some moths a little way in thought, and gives how far off their circles they end, with its gradient for each
+--- weight. Both passes replay as one native call.
+local lesson = moth.compile(moth.value_and_grad(function(weights, brain, senses, wind)
+  local offset, velocity, radius = unpack(senses:split(2, 2))
+  velocity = accelerated(velocity, nn.functional_call(brain, weights, senses), wind, LOOK_AHEAD)
   offset = offset + velocity * LOOK_AHEAD
   local distance = (offset:square():sum(2, true) + 1e-4):sqrt()
   local outward = offset / distance
   local around = outward:flip(2) * moth.tensor({ -SPEED, SPEED })
-  local homing = (self.radius:slice(1, first, last) - distance):clamp(-1, 1) * 2
-  local loss = moth.mse_loss(velocity, around + outward * homing)
-  loss:backward()
+  local homing = (radius - distance):clamp(-1, 1) * 2
+  return moth.mse_loss(velocity, around + outward * homing)
+end))
+
+--- Corrects the network by a lesson of the next few moths.
+---@param lamps number[][]
+---@param wind number
+function Flock:learn(lamps, wind)
+  local first = self.turn * BATCH % Flock.COUNT + 1
+  local loss, gradients = lesson(self.weights, self.brain, self:sense(lamps, first, first + BATCH - 1), wind)
+  for name, parameter in self.brain:named_parameters() do
+    parameter.grad = gradients[name]
+  end
   self.optimizer:step()
   self.optimizer:zero_grad()
   self.turn, self.loss = self.turn + 1, loss:item()

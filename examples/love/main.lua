@@ -33,7 +33,7 @@ local function look_at_mode_file()
   mode_text = text
   local _, fault = moth.reload(world.mode, MODE_FILE, {
     read = love.filesystem.read,
-    check = function() moth.scope(moth.no_grad, world.try_mode, world) end,
+    check = function() moth.scope(world.try_mode, world) end,
   })
   status.message, status.is_fault = fault or ("Reloaded " .. MODE_FILE), fault ~= nil
   print(status.message)

@@ -52,8 +52,7 @@ function World:steer(dt) moth.with(self.mode, self.flock.fly, self.flock, self.l
 
 --- Raises if the mode cannot steer, before a NaN of its making gets into the flock.
 function World:try_mode()
-  local flock = self.flock
-  local _, velocity = moth.with(self.mode, flock.think, flock, self.lamps, self.wind, 1, 1, Flock.COUNT)
+  local velocity = moth.with(self.mode, self.flock.think, self.flock, self.lamps, self.wind, 1)
   if not velocity:isfinite():all():item() then error("the steering is not finite", 0) end
   self:steer(0)
 end

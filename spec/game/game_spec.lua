@@ -40,9 +40,10 @@ describe("the game", function()
     assert.is_true(seen.first_sky < 0.5 and seen.first_sky < seen.last_sky, output)
     assert.is_true(seen.embers_in_sight > 30000 and seen.tensors < 200, output)
     assert.matches(
-      "\nReloaded nerves.lua\nnerves.lua:1: unexpected symbol[^\n]*\nnerves.lua:1: [^\n]*no_such_method[^\n]*\n[^\n]*not finite",
+      "\nReloaded nerves.lua\nnerves.lua:1: unexpected symbol[^\n]*\nnerves.lua:1: [^\n]*no_such_method",
       output
     )
+    assert.matches("\nthe steering is not finite\n", output)
     assert.is_true(seen.fleeing > 0, "the last good version, which steers all one way, is not in place\n" .. output)
   end)
 

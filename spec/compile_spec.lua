@@ -199,6 +199,21 @@ describe("compile", function()
     assert.equal(2, runs[1])
   end)
 
+  it("stops recording what it can never replay", function()
+    local lib, w, recordings = moth.library("compiling"), T({ 2 }):requires_grad_(), 0
+    finally(function() lib:close() end)
+    lib:def("same(Tensor x) -> Tensor")
+    lib:impl("same", "cpu", function(x) return x end)
+    local step = moth.compile(function(n)
+      recordings = recordings + (moth.is_tensor(n) and 1 or 0)
+      return moth.ops.compiling.same(w) * n
+    end)
+    for n = 1, 6 do
+      close({ 2 * n }, moth.no_grad(step, n))
+    end
+    assert.equal(3, recordings)
+  end)
+
   it("follows a function that catches an op's error, or returns a leaf", function()
     local x = T({ 1, 2 })
     local step = moth.compile(function(i) return pcall(moth.index_select, x, 1, i) and x or -x end)
@@ -231,6 +246,8 @@ describe("compile", function()
     moth.seed(3)
     close(expected, { step(p), step(p), step(p) }, 0)
     raises(function() step(T({ 2, 0 })) end, "from 0 to 1")
+    local seeded = moth.compile(function() return moth.rand({ 2 }, { generator = moth.generator(1) }) end)
+    close({ seeded(), seeded() }, { seeded(), seeded() }, 0)
     local draw, generator =
       moth.compile(function(own) return moth.rand({ 2 }, { generator = own }) end), moth.generator(1)
     local drawn = { draw(generator), draw(generator) }

@@ -1,6 +1,7 @@
 --- Streams of random numbers. Any random op takes one as its argument `generator`.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
+local tensor = require("moth.internal.tensor")
 local moth = require("moth")
 
 ---@class moth.Generator
@@ -34,6 +35,7 @@ function metatable:__tostring() return ("generator: seed %.0f, position %.0f"):f
 function generator.restart(self, seed, who)
   errors.check(errors.is_whole(seed, -2 ^ 53), who, "the seed", "an integer", seed)
   foreign.generator_state(self, seed, 0)
+  tensor.notify("on_unrepeatable", self, "seeds a generator; do that outside")
   return self
 end
 

@@ -122,6 +122,9 @@ end
 
 --- Makes a borrowed tensor and its views count as freed, before the host moves or frees the memory.
 ---@param t moth.Tensor
-function tensor.methods.revoke(t) foreign.revoke(t) end
+function tensor.methods.revoke(t)
+  foreign.revoke(t)
+  tensor.notify("on_unrepeatable", t, "calls revoke; call it outside")
+end
 
 return host

@@ -95,7 +95,7 @@ function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]
 
 --- Calls a method of each recorder; see graph/recorder.lua.
 ---@param event "on_alias"|"on_data"|"on_grad"|"on_state"|"on_unrepeatable"
----@param t table a tensor, or the readers of some state
+---@param t any what it happens to
 ---@param detail any
 function tensor.notify(event, t, detail)
   if not tensor.is_watched then return end

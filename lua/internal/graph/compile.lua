@@ -24,7 +24,8 @@ local nothing = assert(native.program({ inputs = {}, constants = {}, steps = {},
 ---@field arguments moth.Nesting[] which keeps alive the objects whose addresses its signature has
 ---@field results moth.Nesting[]?
 ---@field expired boolean? the next call records again
----@field unsettled integer how many recordings in a row, up to this one, had expired by their end
+---@field has_run boolean?
+---@field unsettled integer how many recordings in a row were of no use: they had expired by their end, or were declined
 ---@field used_at integer
 local Variant = {}
 Variant.__index = Variant
@@ -120,7 +121,7 @@ end
 local function note_use(self, variant)
   self.clock = self.clock + 1
   variant.used_at = self.clock
-  local is_direct = variant.program
+  local is_direct = variant.has_run
     and not self.by_wholeness
     and nesting.is_flat(variant.arguments)
     and nesting.is_flat(variant.results)
@@ -130,16 +131,16 @@ end
 
 ---@param self moth.Compiled
 ---@param given table
----@param earlier moth.Variant? for such arguments
+---@param unsettled integer of the earlier recordings for such arguments
 ---@return table results
-local function record(self, given, earlier)
+local function record(self, given, unsettled)
   local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
-  local variant = setmetatable({ arguments = arguments, unsettled = 0, used_at = 0 }, Variant)
+  local variant = setmetatable({ arguments = arguments, unsettled = unsettled, used_at = 0 }, Variant)
   local results, graph = capture(self.fn, given, variant)
   if variant.expired then
-    variant.unsettled = (earlier and earlier.unsettled or 0) + 1
+    variant.unsettled = unsettled + 1
     variant:expire()
-  elseif graph then
+  elseif graph and unsettled < MOST_UNSETTLED then
     variant.program, variant.results = replay.program_of(graph), graph.results
     for _, input in ipairs(graph.inputs) do
       self.by_wholeness = self.by_wholeness or input.whole ~= nil
@@ -161,10 +162,16 @@ local function look_up(self, ...)
   local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
   local signature = signature_of(self, inputs, arguments)
   local variant = self.variants[signature]
+  local outputs = variant and variant.program and replay.natively(variant.program, inputs)
+  if outputs then
+    variant.has_run, variant.unsettled = true, 0
+  elseif variant and variant.program and not (variant.has_run or variant.expired) then
+    variant.unsettled = variant.unsettled + 1
+  end
   if variant then note_use(self, variant) end
   if not signature or (variant and not (variant.program or variant.expired)) then return self.fn(...) end
-  local outputs = variant and variant.program and replay.natively(variant.program, inputs)
-  local results = outputs and nesting.build(variant.results, outputs) or record(self, given, variant)
+  local results = outputs and nesting.build(variant.results, outputs)
+    or record(self, given, variant and variant.unsettled or 0)
   return unpack(results, 1, results.n)
 end
 

@@ -34,9 +34,11 @@ test-sanitized:
 	@$(SUBMAKE) emulated
 	@$(TEST) $(addsuffix =$(EMULATED),c lua native commands)
 
-# All of Moth under the sanitizers, with an emulated GPU. It is for the tests alone.
+# All of Moth under the sanitizers, with an emulated GPU. It is for the tests alone, so it has AVX-512 only
+# where that can run.
 emulated:
-	@$(MAKE) --no-print-directory all programs BUILD=$(EMULATED) EMULATE_CUDA=1 BACKENDS='cpu sparse cuda' LTO= CFLAGS='-O1 -g1 $(SANITIZERS)'
+	@$(MAKE) --no-print-directory all programs BUILD=$(EMULATED) EMULATE_CUDA=1 BACKENDS='cpu sparse cuda' LTO= \
+		SIMD='$(filter-out $(if $(shell grep -s -m1 avx512f /proc/cpuinfo),,avx512),$(SIMD))' CFLAGS='-O1 -g1 $(SANITIZERS)'
 
 small:
 	@$(MAKE) --no-print-directory core BUILD=$(BUILD)/small SMALL=1 OPS='matmul add relu' DTYPES=float32 CFLAGS=-Os

@@ -31,8 +31,8 @@ local function frame() moth.scope(run_ops) end
 
 --- The interpreter leaves a table behind for each new tensor. This is what the collector costs for as many.
 local function frame_without_moth()
-  for i = 1, OPS / 5 * 3 do
-    world.latest = { handle = i }
+  for _ = 1, OPS / 5 * 3 do
+    world.latest = {}
   end
 end
 

@@ -351,3 +351,25 @@ describe("memory", function()
     end
   end)
 end)
+
+describe("the interpreter's temporaries in a scope", function()
+  it("keep their identity, however many there are, and stay freed", function()
+    moth.configure({ entry = "c" })
+    finally(function() moth.configure({ entry = "auto" }) end)
+    local zero, former = moth.tensor(0), {}
+    for _ = 1, 2 do
+      local survivor = moth.scope(function()
+        local made = {}
+        for i = 1, 3000 do
+          made[i] = zero + i
+        end
+        for i = 1, 3000 do
+          assert(moth.item(made[i]) == i and (not former[i] or tostring(former[i]) == "tensor(freed)"))
+        end
+        former = made
+        return zero - 1
+      end)
+      assert.equal(-1, survivor:item())
+    end
+  end)
+end)

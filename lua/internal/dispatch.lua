@@ -29,7 +29,10 @@ local use_ffi = true
 
 --- The FFI is the faster way in from compiled code, and the slower from the interpreter.
 ---@param enabled boolean
-function dispatch.use_ffi(enabled) use_ffi = enabled end
+function dispatch.use_ffi(enabled)
+  use_ffi = enabled
+  foreign.set_interprets(not enabled)
+end
 
 --- Tries the FFI entry. Gives its result, or else whether it has left the call to a script. A table that is no
 --- tensor has no handle, so C declines it. In compiled code the kinds are constants.

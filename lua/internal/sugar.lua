@@ -28,6 +28,7 @@ function Tensor.__index(t, key)
   local layer = rawget(t, "_layer")
   local found = layer and layer.methods[key] or methods[key]
   if found then return found end
+  if key == "_handle" then return rawset(t, key, foreign.handle_of(t))[key] end -- Note [Bare tensors] in bridge.h
   if type(key) == "number" then return (select_op(t, 1, key)) end
   check_key(key)
   return properties[key] and properties[key].get(t)

@@ -32,6 +32,17 @@ enum { UPVALUES = 10 };
 /* Where the Lua registry has the module. */
 #define NATIVE_MODULE "moth.internal.native"
 
+/* Note [Bare tensors]. The interpreter makes a table for each temporary, and the collector sweeps the host's
+ * heap at the pace of those bytes, of which the field `_handle` is almost half. So there a tensor in a scope
+ * starts as an empty table, whose address finds its handle. Reading the field sets it. An entry is kept until
+ * its tensor is freed, so an empty table that has none is a freed tensor. */
+typedef struct bare_tensor {
+    const void *table;
+    double handle;
+} bare_tensor;
+
+enum { BARE_TENSORS = 2048 };
+
 typedef struct bridge {
     script_host host;
     moth_context *context; /* NULL once the state is closing */
@@ -53,6 +64,8 @@ typedef struct bridge {
     struct list_memory
         *long_lists;    /* of all calls, so that those which a Lua error has passed by are found */
     unsigned raised_at; /* the context's count of failures, when the last was a Lua error */
+    bool interprets;    /* the FFI entry is not in use */
+    bare_tensor bare[BARE_TENSORS];
 } bridge;
 
 /* The functions of the module, by the file that has them. */
@@ -149,6 +162,9 @@ void values_box(lua_State *L, const moth_op *op, const lua_arguments *read);
 
 /* Pushes a native result, and takes over a tensor's reference. Fails only if memory ran out. */
 moth_status values_push(lua_State *L, bridge *self, const moth_value *value);
+
+/* The same for the tensor that a script's own call returns; see Note [Bare tensors]. */
+moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made);
 
 /* Whether the value is a tensor, and if so its handle. `index` is absolute. */
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle);

@@ -158,6 +158,8 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     }
     moth_value results[MAX_RESULTS];
     MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, read->args.values, results));
+    if (why == CALLING && !op->in_place && op->schema->result_count == 1 && results->kind == MOTH_KIND_TENSOR)
+        return values_push_temporary(L, self, results->tensor);
     return push_results(L, self, op, read, results);
 }
 
@@ -235,6 +237,27 @@ static int box(lua_State *L) {
     return 2;
 }
 
-const luaL_Reg call_functions[] = {
-    {"call", call},           {"try_call", try_call}, {"forward", forward},           {"explain", explain},
-    {"decompose", decompose}, {"box", box},           {"take_pending", take_pending}, {0}};
+/* set_interprets(on) */
+static int set_interprets(lua_State *L) {
+    ((bridge *)lua_touserdata(L, UP_BRIDGE))->interprets = lua_toboolean(L, 1);
+    return 0;
+}
+
+/* handle_of(t) */
+static int handle_of(lua_State *L) {
+    double handle = 0;
+    values_handle(L, lua_touserdata(L, UP_BRIDGE), 1, &handle);
+    lua_pushnumber(L, handle);
+    return 1;
+}
+
+const luaL_Reg call_functions[] = {{"set_interprets", set_interprets},
+                                   {"handle_of", handle_of},
+                                   {"call", call},
+                                   {"try_call", try_call},
+                                   {"forward", forward},
+                                   {"explain", explain},
+                                   {"decompose", decompose},
+                                   {"box", box},
+                                   {"take_pending", take_pending},
+                                   {0}};

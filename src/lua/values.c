@@ -11,6 +11,10 @@ typedef struct list_memory {
     int64_t items[];
 } list_memory;
 
+static size_t bare_place(const void *table) {
+    return (uintptr_t)table / 64 % BARE_TENSORS; /* a table takes more bytes than that */
+}
+
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle) {
     if (lua_type(L, index) != LUA_TTABLE || !lua_getmetatable(L, index))
         return false;
@@ -19,6 +23,11 @@ bool values_handle(lua_State *L, const bridge *self, int index, double *handle) 
     lua_rawget(L, index);
     *handle = lua_tonumber(L, -1);
     lua_pop(L, 2);
+    if (*handle == 0 && is_tensor) {
+        const void *table = lua_topointer(L, index);
+        const bare_tensor *entry = &self->bare[bare_place(table)];
+        *handle = entry->table == table ? entry->handle : 0;
+    }
     return is_tensor;
 }
 
@@ -355,23 +364,36 @@ void values_box(lua_State *L, const moth_op *op, const lua_arguments *read) {
     lua_setmetatable(L, -2);
 }
 
-moth_status values_push(lua_State *L, bridge *self, const moth_value *value) {
-    if (value->kind != MOTH_KIND_TENSOR) {
-        push_plain(L, value);
-        return MOTH_OK;
-    }
+static moth_status push_tensor(lua_State *L, bridge *self, moth_tensor *made, bool bare) {
     if (!handles_reserve(&self->handles)) {
-        moth_tensor_release(value->tensor);
+        moth_tensor_release(made);
         return context_no_memory(self->context);
     }
-    double handle = bridge_add(self, value->tensor);
-    lua_createtable(L, 0, 1);
-    lua_pushvalue(L, UP_HANDLE_NAME);
-    lua_pushnumber(L, handle);
-    lua_rawset(L, -3);
+    double handle = bridge_add(self, made);
+    lua_createtable(L, 0, !bare);
+    const void *table = bare ? lua_topointer(L, -1) : NULL;
+    bare_tensor *entry = &self->bare[bare_place(table)];
+    if (bare && !handles_get(&self->handles, entry->handle)) {
+        *entry = (bare_tensor){table, handle};
+    } else {
+        lua_pushvalue(L, UP_HANDLE_NAME);
+        lua_pushnumber(L, handle);
+        lua_rawset(L, -3);
+    }
     lua_pushvalue(L, UP_TENSOR);
     lua_setmetatable(L, -2);
     lua_pushvalue(L, -1);
     lua_rawseti(L, UP_OWNERS, (int)handle_index(handle));
     return MOTH_OK;
+}
+
+moth_status values_push(lua_State *L, bridge *self, const moth_value *value) {
+    if (value->kind == MOTH_KIND_TENSOR)
+        return push_tensor(L, self, value->tensor, false);
+    push_plain(L, value);
+    return MOTH_OK;
+}
+
+moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made) {
+    return push_tensor(L, self, made, self->interprets && self->context->blocks.now.scope);
 }

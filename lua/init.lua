@@ -40,6 +40,7 @@ local moth = {
   with = blocks.with,
   without = blocks.without,
   map = call.map,
+  raise = errors.raise_above,
 
   library = library.open,
   ops = library.namespaces,

@@ -86,14 +86,11 @@ describe("grad", function()
         return x * grad(function(y) return x * y end)(x)
       end)(T(1))
     )
-    close(
-      { 3, 1 },
-      {
-        jvp(function(x)
-          return x * select(2, jvp(function(y) return x + y end, x, T(1)))
-        end, T(3), T(1)),
-      }
-    )
+    close({ 3, 1 }, {
+      jvp(function(x)
+        return x * select(2, jvp(function(y) return x + y end, x, T(1)))
+      end, T(3), T(1)),
+    })
   end)
 
   it("has higher derivatives that are right at a zero", function()
@@ -340,6 +337,11 @@ describe("nn.functional_call", function()
   it("takes a whole state_dict that has shared tensors", function()
     local state = model:state_dict()
     close(model(T({ 5 })), nn.functional_call(model, state, T({ 5 })))
+    state["0.weight"]:free()
+    close(weight, state["1.weight"]:requires_grad_())
+    state = model:state_dict()
+    state["0.weight"]:requires_grad_()
+    raises(function() nn.functional_call(model, state, T({ 5 })) end, "is shared")
   end)
 
   it("leaves the module as it was after an error, and while it waits", function()

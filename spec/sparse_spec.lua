@@ -193,11 +193,39 @@ describe("the gradient through a sparse tensor", function()
     end
   end)
 
+  it("reaches the values of a factor that is far larger than memory", function()
+    local size = 2 ^ 19
+    local x, corner = moth.zeros({ size, 1 }), T({ { 2 }, { 3 }, { 5 } })
+    x:narrow(1, 1, 3):copy_(corner)
+    local function loss(values, dense)
+      local s = moth.sparse_coo(ints(INDICES), values, { dense:size(1), dense:size(1) }):coalesce()
+      local twice = s:matmul(s:t():matmul(dense))
+      return twice:square():sum() + dense:t():matmul(s):sum() + moth.linear(dense:t(), s):square():sum()
+    end
+    local values = T({ 1, 2, 3, 4 }):requires_grad_()
+    loss(values, x):backward()
+    close(moth.grad(loss)(values, corner), values.grad)
+  end)
+
+  it("is that of the strided program for stacks of factors, and to the second order", function()
+    local x, y = moth.randn({ 2, 9, 2 }), moth.randn({ 2, 2, 8 })
+    local function second(build)
+      local function loss(values)
+        local s = build(moth.sparse_coo(ints(INDICES), values, { 8, 9 }))
+        return s:matmul(x):sin():sum() + y:matmul(s):sin():sum()
+      end
+      local values = T({ 1, 2, 3, 4 })
+      return { moth.jvp(moth.grad(loss), values, values) }
+    end
+    close(second(moth.to_dense), second(moth.coalesce), 1e-3)
+  end)
+
   it("is strided, and right where nothing is stored", function()
     local x, s, b = moth.eye(2):requires_grad_(), moth.eye(2):to_sparse():requires_grad_(), T({ 3, 5 })
     x:to_sparse():matmul(b):sum():backward()
     s:matmul(b):sum():backward()
     close({ { { 3, 5 }, { 3, 5 } }, { { 3, 5 }, { 3, 5 } }, "strided" }, { x.grad, s.grad, s.grad:layout() })
+    assert.equal(3, moth.grad(function(own) return own:matmul(b):sum() end)(s:detach()):data()[0])
   end)
 
   it("passes through values only once the tensor is coalesced", function()

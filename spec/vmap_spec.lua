@@ -324,6 +324,12 @@ describe("the level of vmap", function()
     assert.same({}, lacking)
   end)
 
+  it("gives each example its own .grad", function()
+    local x = T({ 1, 2 }):requires_grad_()
+    x:square():sum():backward()
+    close({ 2, 8 }, vmap(function(v) return v * v.grad end)(x))
+  end)
+
   it("lets no tensor escape, also after an error", function()
     local escaped
     local function leak(v)

@@ -50,7 +50,82 @@ describe("names on a nested tensor", function()
   end)
 end)
 
+describe("a mode that splits composites", function()
+  local function splitter(log)
+    local function note(_, call)
+      log[#log + 1] = call[1]:ndim()
+      return call:forward()
+    end
+    return moth.mode({ name = "splitter", ops = { matmul = note } })
+  end
+
+  it("gets the parts of the ops on a nested tensor's values", function()
+    local log = {}
+    close(batch():linear(WEIGHT, WEIGHT[1]), moth.with(splitter(log), moth.linear, batch(), WEIGHT, WEIGHT[1]))
+    assert.same({ 2 }, log)
+    close(looped(WEIGHT), moth.with(splitter({}), loss, WEIGHT, batch()))
+    close(batch() * 0, moth.with(splitter({}), moth.zero_, batch()))
+    raises(function() moth.with(splitter({}), moth.flip, batch(), 2) end, "flip", "ragged")
+  end)
+
+  it("leaves the names as they would be", function()
+    local result = moth.with(splitter({}), function() return matrix():transpose("N", "C"):flatten(2):zeros_like() end)
+    assert.same({ "C", "N" }, result.names)
+  end)
+end)
+
+describe("a wrapper around a nested tensor", function()
+  local Split = moth.wrapper({
+    name = "split",
+    fallback = function(self, call)
+      return call.op.tags.composite and call:decompose() or self:wrap(self:unwrap(call):forward())
+    end,
+  })
+  local Forward = helpers.forwarding_wrapper("forward")
+
+  it("has its shape, so that no composite counts the padding", function()
+    local x = Split:wrap(Forward:wrap(batch()))
+    assert.same({ { 2, -1, 2 }, 8, 2 }, { x:shape(), x:numel(), x:size(3) })
+    close(batch():mean(), x:mean())
+    close(batch():var(3), x:var(3))
+    for _, op in ipairs({ x.size, moth.mean, moth.flip }) do
+      raises(function() op(x, 2) end, "wrappers_together_spec.lua", "ragged")
+    end
+  end)
+
+  it("is refused by the transforms", function()
+    local x = Forward:wrap(batch())
+    raises(function() moth.vmap(moth.mean)(x) end, "vmap", "ragged")
+    raises(function()
+      moth.grad(function(bias) return (x + bias):sum() end)(WEIGHT[1])
+    end, "ragged")
+    raises(function()
+      moth.grad(function(t) return t:sum({ "N", "C" }) end)(Forward:wrap(matrix()))
+    end, '"N"', "give its number")
+  end)
+end)
+
+describe("batch_norm, unless it is training,", function()
+  it("writes no statistics under any layer", function()
+    local mean, variance, x = T({ 0, 0 }), T({ 1, 1 }), moth.ones({ 1, 2 })
+    local function normed(input, weight) return moth.batch_norm(input, mean, variance, weight):sum() end
+    normed(x:clone():requires_grad_())
+    moth.grad(normed)(x)
+    close({ 3, 7 }, moth.vmap(normed, { false, 1 })(named:wrap(x), T({ { 1, 2 }, { 3, 4 } })))
+    assert.same({ 0, 0 }, { mean:version(), variance:version() })
+  end)
+end)
+
 describe("backward", function()
+  it("gives all the gradient of a row's infinite extreme to the row", function()
+    for sign, op in pairs({ [-1] = moth.amax, [1] = moth.amin }) do
+      local x = nested:from({ T({ math.huge, math.huge }) * sign, T({ 1, 1, 1, 1 }) }):requires_grad_()
+      local extremes = op(x, 2)
+      extremes:sum():backward()
+      close({ { sign * math.huge, 1 }, { { 0.5, 0.5 }, { 0.25, 0.25, 0.25, 0.25 } } }, { extremes, x.grad })
+    end
+  end)
+
   it("gives a gradient of the tensor's own kind, and takes one", function()
     local x, y = batch():requires_grad_(), matrix():requires_grad_()
     x:square():backward(batch())

@@ -65,11 +65,33 @@ end
 ---@return any
 local function expand_natively(_, call) return (foreign.decompose(getmetatable(call).id, call)) end
 
+--- What the first of a call's tensors that has the method `decompose` gives in place of the op's parts.
+---@param call moth.Call
+---@return any
+local function expand_by_wrapper(call)
+  for _, t in ipairs(call:tensors()) do
+    local layer = rawget(t, "_layer")
+    if layer and layer.methods.decompose then
+      local own = setmetatable({ unpack(call, 1, call.n) }, getmetatable(call)) -- it may open a written argument
+      return (layer.methods.decompose(t, own))
+    end
+  end
+end
+
+jit.off(expand_by_wrapper)
+
 --- Runs an op's composite.
 ---@param call moth.Call
 ---@return any result
 ---@return moth.Call call which so stays on the stack, where an error finds the composite's name
-function dispatch.expand(call) return (composites[getmetatable(call).id] or expand_natively)(nil, call), call end
+function dispatch.expand(call)
+  local details, result = getmetatable(call), nil
+  local first = rawget(call, 1)
+  local is_plain = not details.tensor_args[2] and getmetatable(first) == Tensor and not rawget(first, "_layer")
+  if not is_plain then result = expand_by_wrapper(call) end
+  if result == nil then result = (composites[details.id] or expand_natively)(nil, call) end
+  return result, call
+end
 
 --- Calls a handler and leaves its frame. Returns the result, and whether that needs no more work.
 ---

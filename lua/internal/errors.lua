@@ -12,10 +12,11 @@ local errors = {}
 errors.roles = {}
 
 --- The innermost line that is not Moth's, and the outermost composite on the way to it.
+---@param from integer? the level of the stack to start at; 2 is the caller
 ---@return string? position
 ---@return string? composite
-function errors.position()
-  local level, passing, first_passed, composite = 2, false, nil, nil
+function errors.position(from)
+  local level, passing, first_passed, composite = from or 2, false, nil, nil
   while true do
     local frame = getinfo(level, "Slf")
     if not frame then return first_passed, composite end
@@ -34,14 +35,25 @@ function errors.position()
   end
 end
 
+---@param message string
+---@param position string?
+---@param composite string?
+local function throw(message, position, composite)
+  if composite and message:sub(1, #composite + 1) ~= composite .. ":" then message = composite .. ": " .. message end
+  error(position and position .. ": " .. message or message, 0)
+end
+
 --- Never returns, so it can stand for any value.
 ---@param format string
 ---@return any
-function errors.raise(format, ...)
-  local message = format:format(...)
-  local position, composite = errors.position()
-  if composite and message:sub(1, #composite + 1) ~= composite .. ":" then message = composite .. ": " .. message end
-  error(position and position .. ": " .. message or message, 0)
+function errors.raise(format, ...) throw(format:format(...), errors.position()) end
+
+--- `moth.raise`: raises at the line that called the calling function, or the first above it that is not Moth's.
+---@param format string
+---@return any
+function errors.raise_above(format, ...)
+  errors.check(type(format) == "string", "raise", "the message", "a string", format)
+  throw(select("#", ...) > 0 and format:format(...) or format, errors.position(4))
 end
 
 foreign.raise = errors.raise

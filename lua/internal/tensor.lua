@@ -129,20 +129,49 @@ function tensor.is_reserved(name) return RESERVED[name] or false end
 ---@return integer
 function methods:ndim() return (ask(self, ASK_NDIM, "ndim")) end
 
+--- The tensor inside `t` whose wrapper has its own method `name`, and so knows better than C, if there is one.
+---@param t any
+---@param name string
+---@return moth.Tensor?
+local function authority(t, name)
+  local inner = getmetatable(t) == Tensor and rawget(t, "_layer") and rawget(t, "inner")
+  local layer = getmetatable(inner) == Tensor and rawget(inner, "_layer")
+  if not layer then return nil end
+  return layer.methods[name] and inner or authority(inner, name)
+end
+
+--- Likewise for the shape, of which C has only a bound if the tensor is ragged.
+---@param t any
+---@return moth.Tensor?
+local function shaper(t)
+  local found = authority(t, "shape")
+  return found and found:ndim() == methods.ndim(t) and found or nil
+end
+
 ---@return integer
-function methods:numel() return (ask(self, ASK_NUMEL, "numel")) end
+function methods:numel()
+  local other = shaper(self)
+  return other and other:numel() or ask(self, ASK_NUMEL, "numel")
+end
 
 ---@return integer[]
-function methods:shape() return (foreign.shape(self)) end
+function methods:shape()
+  local other = shaper(self)
+  return other and other:shape() or foreign.shape(self)
+end
 
 --- In elements.
 ---@return integer[]
-function methods:strides() return (foreign.strides(self)) end
+function methods:strides()
+  local other = shaper(self)
+  return other and other:strides() or foreign.strides(self)
+end
 
 ---@param dim integer
 ---@return integer
 function methods:size(dim)
-  local ndim = ask(self, ASK_NDIM, "size")
+  local ndim, other = ask(self, ASK_NDIM, "size"), shaper(self)
+  if other then return (other:size(dim)) end
   errors.check(type(dim) == "number" and dim % 1 == 0, "size", "the dimension", "an integer (shape() gives all)", dim)
   if dim == 0 then errors.raise("size: dimensions start at 1, got 0") end
   if dim > ndim or dim < -ndim then
@@ -161,14 +190,11 @@ function methods:element_size() return DTYPES[ask(self, ASK_DTYPE, "element_size
 ---@return boolean
 function methods:is_floating_point() return DTYPES[ask(self, ASK_DTYPE, "is_floating_point")].category == FLOATS end
 
---- A wrapper that holds no tensor has no true strides, so one with its own such method is asked, also from outside.
 ---@return boolean
 function methods:is_contiguous()
-  local is_contiguous, inner = tensor.is(self, "contiguous", "is_contiguous"), rawget(self, "inner")
-  while is_contiguous and tensor.is_tensor(inner) and rawget(inner, "_layer") do
-    if inner._layer.methods.is_contiguous then return inner:is_contiguous() end
-    inner = rawget(inner, "inner")
-  end
+  local is_contiguous = tensor.is(self, "contiguous", "is_contiguous")
+  local other = is_contiguous and authority(self, "is_contiguous")
+  if other then return (other:is_contiguous()) end
   return is_contiguous
 end
 
@@ -181,6 +207,15 @@ end
 --- How many times its storage has been written.
 ---@return integer
 function methods:version() return (ask(self, ASK_VERSION, "version")) end
+
+--- Whether the two lie in one storage, so that a write to either counts in the version of both.
+---@param other moth.Tensor
+---@return boolean
+function methods:shares_storage(other)
+  ask(self, ASK_NDIM, "shares_storage")
+  ask(other, ASK_NDIM, "shares_storage")
+  return (foreign.shares_storage(self._handle, other._handle))
+end
 
 --- A number that grows when the tensor is written, or one that a wrapper tensor has as a field. A wrapper that
 --- has its own method `version` answers for itself.

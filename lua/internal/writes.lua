@@ -12,11 +12,12 @@ local writes = {}
 ---@return table
 function writes.note(call, layer)
   local written = { versions = {}, mode = layer.kind == "mode" and layer.name }
+  local only_reads = call.op.name == "batch_norm" and not call:arg("training") -- no schema can say that
   for _, i in ipairs(getmetatable(call).written_args) do
     local arg = call[i]
     written[i] = errors.is_table(arg) and { unpack(arg) } or arg
     for _, t in ipairs(errors.is_table(arg) and arg or { arg }) do
-      if t then written.versions[t] = t:version() end
+      if t and not only_reads then written.versions[t] = t:version() end
     end
   end
   call._written = written

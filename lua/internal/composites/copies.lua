@@ -13,8 +13,8 @@ local function copied(result, x) return result == x and x:clone() or result end
 
 local function flip(x, dims)
   local result, chosen = x, common.resolve_all(dims, x:ndim())
-  for dim, size in ipairs(x:shape()) do
-    if chosen[dim] then result = result:index_select(dim, moth.range(size, 1, -1, { device = x:device() })) end
+  for dim = 1, x:ndim() do
+    if chosen[dim] then result = result:index_select(dim, moth.range(x:size(dim), 1, -1, { device = x:device() })) end
   end
   return copied(result, x)
 end

@@ -5,6 +5,7 @@ local errors = require("moth.internal.errors")
 local moth = require("moth")
 local shim = require("moth.internal.blocks").shim
 local tree = require("moth.internal.nn.tree")
+local twins = require("moth.internal.nn.state").twins
 
 local TENSORS = { parameter = true, buffer = true, transient = true }
 
@@ -32,6 +33,14 @@ local function look_up(module, name)
   return record.fields[name]
 end
 
+--- Whether it does not matter which of the two is used.
+---@param a moth.Tensor
+---@param b moth.Tensor
+---@return boolean
+local function are_same(a, b)
+  return a == b or twins[a] ~= nil and twins[a] == twins[b] and not (a:requires_grad() or b:requires_grad())
+end
+
 --- A tensor that layers share is replaced under all its names.
 ---@param module moth.nn.Module
 ---@param given table<string, moth.Tensor>
@@ -45,7 +54,7 @@ local function overrides_for(module, given)
     local own = named[name]
     if not own then errors.raise("functional_call: the module has no parameter or buffer %s", errors.show(name)) end
     errors.check(moth.is_tensor(t), "functional_call", ("'%s'"):format(name), "a tensor", t)
-    if replacing[own] and replacing[own] ~= t then
+    if replacing[own] and not are_same(replacing[own], t) then
       errors.raise("functional_call: '%s' is shared, and has another tensor under another name; give it once", name)
     end
     replacing[own] = t

@@ -88,14 +88,19 @@ function state.convert(self, first, second)
   return self
 end
 
+--- The entries of a state_dict that stand for one shared tensor have the same value here.
+---@type table<moth.Tensor, table>
+state.twins = setmetatable({}, { __mode = "k" })
+
 --- The parameters and buffers by name, detached. They share the module's elements.
 ---@param self moth.nn.Module
 ---@return table<string, moth.Tensor>
 function state.collect(self)
-  local tensors, detached = {}, {}
+  local tensors, marks = {}, {}
   for _, member in ipairs(tree.tensors(self, "state_dict", SAVED)) do
-    detached[member.value] = detached[member.value] or member.value:detach()
-    tensors[member.name] = detached[member.value]
+    marks[member.value] = marks[member.value] or {}
+    tensors[member.name] = member.value:detach()
+    state.twins[tensors[member.name]] = marks[member.value]
   end
   return tensors
 end

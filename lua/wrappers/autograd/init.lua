@@ -209,20 +209,32 @@ local function checked_gradient(t, gradient, who)
   return gradient
 end
 
+--- Whether autograd sees nothing of a wrapper tensor, such as a lazy one that has not been evaluated.
+---@param t moth.Tensor
+---@return boolean
+local function is_hollow(t)
+  if not tensor.is(t, "above_autograd", "grad") then return false end
+  return not rawget(t, "inner") or is_hollow(t.inner)
+end
+
+--- A wrapper that gives its inner tensor another shape, or names, does the same for the gradient.
 ---@param t moth.Tensor
 ---@return moth.Tensor?
 local function gradient_of(t)
-  if not (t.with_inner and tensor.is(t, "above_autograd", "grad")) then return rawget(seen(t, "grad"), "_grad") end
-  local inner = gradient_of(t.inner)
-  return inner and t:with_inner(inner)
+  local inner = under(t, "grad")
+  if not inner then return rawget(t, "_grad") end
+  local gradient = gradient_of(inner)
+  if gradient and t.with_inner then return t:with_inner(gradient) end
+  return t._layer.batch_dims > 0 and t._layer.key:wrap(gradient) or gradient
 end
 
 tensor.properties.grad = {
   get = function(t)
     tensor.notify("on_grad", t)
-    return gradient_of(t)
+    return not is_hollow(t) and gradient_of(t) or nil
   end,
   set = function(t, gradient)
+    if gradient == nil and is_hollow(t) then return end
     t = seen(t, "grad")
     tensor.notify("on_grad", t, true)
     if gradient ~= nil then

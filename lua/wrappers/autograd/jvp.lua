@@ -1,6 +1,5 @@
 --- Forward mode: a level that turns each node into the tangents of its outputs at once, and keeps no graph.
 local chain = require("moth.wrappers.autograd.chain")
-local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
@@ -89,13 +88,13 @@ chain.differentiators[push_forward] = true
 ---@param path string
 ---@return moth.Tensor
 local function paired(key, primal, tangent, path)
-  errors.check(moth.is_tensor(tangent), "jvp", "the tangent of " .. path, "a tensor", tangent)
+  if not moth.is_tensor(tangent) then variables.reject("jvp", "the tangent of " .. path, "a tensor", tangent) end
   while tangent.with_inner do
     tangent = tangent.inner
   end
   return level.inside(primal, function(t)
     if nodes.describe(tangent) ~= nodes.describe(t) then
-      errors.raise("jvp: the tangent of %s must be %s, got %s", path, nodes.describe(t), nodes.describe(tangent))
+      moth.raise("jvp: the tangent of %s must be %s, got %s", path, nodes.describe(t), nodes.describe(tangent))
     end
     return level.borrow(t, key, { tangents = { chain.strided(tangent):clone() } })
   end)
@@ -110,7 +109,9 @@ local function close(key, result, ...)
     return origin and origin.tangents[index]:clone() or inner:zeros_like()
   end
   local is_plain = type(result) == "table" and not getmetatable(result)
-  errors.check(is_plain or moth.is_tensor(result), "jvp", "the function's first result", "a tensor or a table", result)
+  if not (is_plain or moth.is_tensor(result)) then
+    variables.reject("jvp", "the function's first result", "a tensor or a table", result)
+  end
   local values = level.open_all(key, result, ...)
   return values[1], moth.map(result, function(t) return level.inside(t, tangent) end), unpack(values, 2, values.n)
 end
@@ -133,6 +134,6 @@ end
 ---@return any tangent
 ---@return any ...
 return function(f, primals, tangents)
-  errors.check(errors.is_callable(f), "jvp", "the first argument", "a function", f)
+  variables.check_function("jvp", "the first argument", f)
   return level.run("jvp", push_forward, run, f, primals, tangents)
 end

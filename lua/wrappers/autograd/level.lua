@@ -6,14 +6,10 @@
 --   _version   of its elements, when that was last right
 --   _borrowed  true if its elements are the caller's, which a write would change without a record
 local autograd = require("moth.wrappers.autograd")
-local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
-local tensor = require("moth.internal.tensor")
 
-local transform = require("moth.internal.call").transform
-local deep_version, rawget, rawset = tensor.deep_version, rawget, rawset
+local version_of, rawget, rawset = nodes.version_of, rawget, rawset
 
 ---@class moth.Level: moth.Wrapper
 ---@field differentiates fun(node: moth.Node): moth.Node gives what the outputs of a recorded op keep of it
@@ -61,18 +57,28 @@ end
 ---@param origin moth.Node? unless it is a constant
 ---@return moth.Tensor
 function level.borrow(t, key, origin)
-  local own = mark(key:wrap(t), origin, 1, deep_version(t))
+  local own = mark(key:wrap(t), origin, 1, version_of(t))
   rawset(own, "_borrowed", true)
   return own
 end
 
----@param t moth.Tensor
+--- The call, with the level inside each wrapper that stays outside it.
+---@param call moth.Call
 ---@param key moth.Level
-local function lifted(t, key) return t.with_inner and level.inside(t, level.borrow, key) or t end
+---@return moth.Call
+local function lifted(call, key)
+  return moth.map(call, function(t) return t.with_inner and level.inside(t, level.borrow, key) or t end)
+end
 
----@param t moth.Tensor
+---@param result any
 ---@param key moth.Level
-local function constant(t, key) return t:is_floating_point() and mark(key:wrap(t), nil, nil, deep_version(t)) or t end
+---@return any
+local function constants(result, key)
+  return moth.map(
+    result,
+    function(t) return t:is_floating_point() and mark(key:wrap(t), nil, nil, version_of(t)) or t end
+  )
+end
 
 --- Notes one tensor argument. Returns true if it has a wrapper that must get the call first.
 ---@param node moth.Node
@@ -83,13 +89,13 @@ local function constant(t, key) return t:is_floating_point() and mark(key:wrap(t
 ---@return boolean?
 local function note_input(node, t, arg, item, key)
   if not key:is(t) then
-    node.versions[t] = deep_version(t)
+    node.versions[t] = version_of(t)
     return t.with_inner ~= nil
   end
   local inner, origin = rawget(t, "inner") or key:unwrap(t), rawget(t, "_origin")
-  local version = deep_version(inner)
+  local version = version_of(inner)
   if is_outdated(key, t, version) then
-    errors.raise("%s: '%s' " .. OUTDATED, node.name, node.call.op.args[arg].name, key.name)
+    moth.raise("%s: '%s' " .. OUTDATED, node.name, node.call.op.args[arg].name, key.name)
   end
   node.versions[inner] = version
   if origin then
@@ -103,14 +109,23 @@ end
 ---@return any
 local function pass(key, call)
   local targets = {}
-  for _, t in ipairs(getmetatable(call).written_args and nodes.write_targets(call) or targets) do
-    if key:is(t) and not is_outdated(key, t, deep_version(t.inner)) then table.insert(targets, t) end
+  for _, t in ipairs(nodes.write_targets(call)) do
+    if key:is(t) and not is_outdated(key, t, version_of(t.inner)) then table.insert(targets, t) end
   end
   local result = key:unwrap(call):forward()
   for _, t in ipairs(targets) do
-    rawset(t, "_version", deep_version(t.inner))
+    rawset(t, "_version", version_of(t.inner))
   end
   return result
+end
+
+---@param op moth.Op
+---@return boolean
+local function returns_written(op)
+  for _, result in ipairs(op.returns) do
+    if result.written then return true end
+  end
+  return false
 end
 
 --- Runs a call that writes, and gives the level's tensors that it wrote, by their inner ones.
@@ -120,7 +135,7 @@ end
 ---@return table<moth.Tensor, moth.Tensor>
 local function run_write(key, call, node)
   local targets, written = nodes.write_targets(call), {}
-  local only_keeps_statistics = node.rules and not next(getmetatable(call).returned_args)
+  local only_keeps_statistics = node.rules and not returns_written(call.op)
   for i, t in ipairs(targets) do
     if key:is(t) then
       targets[i], written[t.inner] = t.inner, t
@@ -145,13 +160,7 @@ end
 ---@param t moth.Tensor
 ---@param base any the op's first argument
 ---@return boolean
-local function is_borrowed(t, base)
-  return tensor.is_tensor(base) and rawget(base, "_borrowed") and foreign.shares_storage(t._handle, base._handle)
-end
-
----@param t moth.Tensor
----@param made table<moth.Tensor, moth.Tensor>
-local function as_made(t, made) return made[t] or t end
+local function is_borrowed(t, base) return moth.is_tensor(base) and rawget(base, "_borrowed") and t:shares_storage(base) end
 
 ---@param key moth.Level
 ---@param call moth.Call
@@ -160,7 +169,7 @@ local function as_made(t, made) return made[t] or t end
 local function record(key, call, node)
   local made = {}
   node.call = key:unwrap(call)
-  if getmetatable(call).written_args then
+  if call.op.tags.inplace then
     made = run_write(key, call, node)
   else
     node.result = node.call:forward()
@@ -173,26 +182,25 @@ local function record(key, call, node)
     local own = made[t] or key:wrap(t)
     if is_borrowed(t, call[1]) then rawset(own, "_borrowed", true) end
     nodes.note_holder(own, node, made[t] ~= nil)
-    made[t] = mark(own, origin, i, node.versions[t] or deep_version(t))
+    made[t] = mark(own, origin, i, node.versions[t] or version_of(t))
   end
-  return (transform(node.result, as_made, made))
+  return made[node.result] or moth.map(node.result, function(t) return made[t] or t end)
 end
 
 ---@param key moth.Level
 ---@param call moth.Call
 ---@return any
 local function answer(key, call)
-  local details, tags = getmetatable(call), call.op.tags
-  local rules, stopped = nodes.rules_of(details.id), not moth.is_grad_enabled()
-  local reads = tags.data_dependent and not details.returns_tensor
+  local tags, rules, stopped = call.op.tags, nodes.rules_for(call), not moth.is_grad_enabled()
+  local reads = tags.data_dependent and not (#call.op.returns == 1 and call.op.returns[1].type == "Tensor")
   if key.is_linear and (stopped or reads or rules == false) and not tags.factory then
-    errors.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
+    moth.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
   end
   if stopped then return pass(key, call) end
-  if rules == false and tags.factory then return (transform(pass(key, call), constant, key)) end
+  if rules == false and tags.factory then return constants(pass(key, call), key) end
   if rules == false then return pass(key, call) end
   local node, outranked = nodes.new(key.name, call, rules --[[@as table?]], note_input, key)
-  if outranked then return transform(call, lifted, key):forward() end
+  if outranked then return lifted(call, key):forward() end
   if not rules and tags.composite then return call:decompose() end
   return record(key, call, node)
 end
@@ -216,28 +224,26 @@ end
 ---@return moth.Node?
 ---@return integer?
 function level.open(t, key)
-  if rawget(t, "_layer") and not key:is(t) then
+  if not key:is(t) then
     local sink = key:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() })
     t = rawget(sink:copy_(t), "_source")
   end
   if not key:is(t) then return t end
-  if is_outdated(key, t, deep_version(t.inner)) then errors.raise("%s: a result " .. OUTDATED, key.name, key.name) end
+  if is_outdated(key, t, version_of(t.inner)) then moth.raise("%s: a result " .. OUTDATED, key.name, key.name) end
   return t.inner, rawget(t, "_origin"), rawget(t, "_index")
 end
-
----@param t moth.Tensor
----@param key moth.Level
-local function opened(t, key) return (level.inside(t, level.open, key)) end
 
 --- The values, with the level taken off the tensors in them.
 ---@param key moth.Level
 ---@return { n: integer, [integer]: any }
-function level.open_all(key, ...) return transform({ n = select("#", ...), ... }, opened, key) end
+function level.open_all(key, ...)
+  return moth.map({ n = select("#", ...), ... }, function(t) return (level.inside(t, level.open, key)) end)
+end
 
-local METHODS = {
-  requires_grad = function(t) return rawget(t, "_origin") ~= nil or t.inner:requires_grad() end,
-  __tostring = function(t) return ("%s(%s)"):format(t._layer.name, tostring(t.inner)) end,
-}
+---@param t moth.Tensor
+---@return boolean
+local function requires_grad(t) return rawget(t, "_origin") ~= nil or t.inner:requires_grad() end
+
 local OPS = { copy_ = copy }
 
 --- A level works under a `no_grad` around it: gradients are on for its function, and this turns them off below it.
@@ -249,7 +255,9 @@ local Shield = moth.mode({ name = "no_grad", fallback = function(_, call) return
 ---@param fn fun(key: moth.Level, ...): ...
 ---@return any ...
 function level.run(name, differentiates, fn, ...)
-  local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = answer, methods = METHODS })
+  local methods = { requires_grad = requires_grad }
+  function methods.__tostring(t) return ("%s(%s)"):format(name, tostring(t.inner)) end
+  local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = answer, methods = methods })
   key.differentiates = differentiates
   if moth.is_grad_enabled() then return moth.with(key, moth.without, key, fn, key, ...) end
   return moth.with(Shield, moth.with, autograd, moth.with, key, moth.without, key, fn, key, ...)

@@ -39,6 +39,8 @@ local nodes = {
   --- The keys in whose blocks a node notes its source.
   ---@type table<moth.Layer, true>
   source_readers = setmetatable({}, { __mode = "k" }),
+  --- What a node notes of a tensor, to tell later whether it has been written.
+  version_of = tensor.deep_version,
 }
 
 ---@type table<string, table<string, function>|false>?
@@ -55,6 +57,11 @@ function nodes.rules_of(id)
   builtin_rules = builtin_rules or require("moth.wrappers.autograd.derivatives")
   return builtin_rules[outline.name]
 end
+
+--- The same for a call's op.
+---@param call moth.Call
+---@return table<string, function>|false|nil
+function nodes.rules_for(call) return nodes.rules_of(getmetatable(call).id) end
 
 ---@return string?
 local function wanted_source()
@@ -107,7 +114,7 @@ end
 ---@return moth.Tensor[]
 function nodes.write_targets(call)
   local targets = {}
-  for _, i in ipairs(getmetatable(call).written_args) do
+  for _, i in ipairs(getmetatable(call).written_args or targets) do
     nodes.collect_floats(call[i], targets)
   end
   return targets

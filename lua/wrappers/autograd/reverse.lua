@@ -1,7 +1,5 @@
 --- Reverse mode as a level: it keeps its nodes while a function runs, and walks them once it has ended.
 local chain = require("moth.wrappers.autograd.chain")
-local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
@@ -27,9 +25,9 @@ function reverse.run(who, fn, ...) return level.run(who, kept, fn, ...) end
 ---@return { value: moth.Tensor, node: moth.Node?, output: integer?, plain: moth.Tensor } root
 ---@return table further results
 local function close(key, loss, ...)
-  errors.check(moth.is_tensor(loss), key.name, "the function's first result", "a tensor", loss)
+  if not moth.is_tensor(loss) then variables.reject(key.name, "the function's first result", "a tensor", loss) end
   if loss:numel() ~= 1 or not loss:is_floating_point() then
-    errors.raise("%s: the function must return one float, got %s; sum it first", key.name, nodes.describe(loss))
+    moth.raise("%s: the function must return one float, got %s; sum it first", key.name, nodes.describe(loss))
   end
   local root = {}
   root.value = level.inside(loss, function(t)
@@ -63,7 +61,7 @@ end
 local function unshared(gradient, earlier)
   if earlier[MOST_COMPARED] or not gradient:is_contiguous() then return gradient:clone() end
   for _, other in ipairs(earlier) do
-    if foreign.shares_storage(gradient._handle, other._handle) then return gradient:clone() end
+    if gradient:shares_storage(other) then return gradient:clone() end
   end
   earlier[#earlier + 1] = gradient
   return gradient
@@ -99,8 +97,8 @@ end
 ---@param f any
 ---@param extra any
 function reverse.check(who, f, extra)
-  errors.check(errors.is_callable(f), who, "the argument", "a function", f)
-  if extra ~= nil then errors.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", who, who) end
+  variables.check_function(who, "the argument", f)
+  if extra ~= nil then moth.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", who, who) end
 end
 
 return reverse

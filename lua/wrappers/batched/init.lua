@@ -52,7 +52,7 @@ end
 ---@param call moth.Call
 ---@return any
 local function pass_to_wrapper(level, call)
-  batch.check_writes(level, call)
+  if call.op.name ~= "batch_norm" or call:arg("training") then batch.check_writes(level, call) end
   return moth.with(level, call.forward, moth.map(call, function(t) return t.with_inner and inside(t, level) or t end))
 end
 
@@ -109,7 +109,7 @@ end
 local methods = {}
 
 --- It would act on the batch, and give the gradient of every example to each.
-function methods.backward() error("backward: it cannot run inside vmap; use moth.grad there", 2) end
+function methods.backward() moth.raise("backward: it cannot run inside vmap; use moth.grad there") end
 
 local LEVEL = { name = "vmap", level = true, batch_dims = 1, fallback = fallback, methods = methods }
 

@@ -9,31 +9,34 @@ local entries = pairs -- luacheck: ignore (under this name the loop is an ordina
 --- A dimension; false for none; or a table of them, shaped like the value that they belong to.
 ---@alias moth.Dims integer|false|table
 
---- Notes the first thing that is wrong, for the mapped function to raise at its caller's line.
----@param level moth.BatchingLevel
 ---@param format string
-local function refuse(level, format, ...) level.fault = level.fault or ("vmap: " .. format):format(...) end
+local function refuse(format, ...) moth.raise("vmap: " .. format, ...) end
+
+--- Whether a tensor is a nested one, or a wrapper around such.
+---@param t moth.Tensor
+---@return boolean
+local function is_ragged(t) return rawget(t, "inner") ~= nil and math.min(0, unpack(t:shape())) < 0 end
 
 --- A tensor from outside as the level's.
 ---@param x moth.Tensor
 ---@param dim integer|false
 ---@param level moth.BatchingLevel
----@return moth.Tensor?
+---@return moth.Tensor
 local function opened(x, dim, level)
   if not dim then return x end
   local ndim = x:ndim()
   if dim > ndim or dim < -ndim then
-    return refuse(level, "cannot map over dimension %.0f of a tensor with %d; pass false in in_dims", dim, ndim)
+    refuse("cannot map over dimension %.0f of a tensor with %d; pass false in in_dims", dim, ndim)
   end
+  if is_ragged(x) then refuse("cannot map over a ragged tensor; its ops act on each row") end
   if x.with_inner then
-    if x.inner:ndim() ~= ndim then return refuse(level, "cannot map over a ragged tensor; its ops act on each row") end
     local inner = opened(x.inner, dim, level)
-    return inner and (x:size(dim) > 0 and x:select(dim, 1) or x:sum(dim)):with_inner(inner)
+    return (x:size(dim) > 0 and x:select(dim, 1) or x:sum(dim)):with_inner(inner)
   end
-  if x:layout() ~= "strided" then return refuse(level, "cannot map over a sparse tensor; convert it with to_dense") end
+  if x:layout() ~= "strided" then refuse("cannot map over a sparse tensor; convert it with to_dense") end
   local size = x:size(dim)
   if size ~= (level.size or size) then
-    return refuse(level, "the mapped dimensions must have one size, got %.0f and %.0f", level.size, size)
+    refuse("the mapped dimensions must have one size, got %.0f and %.0f", level.size, size)
   end
   level.size = size
   return (level:wrap(dim == 1 and x or batch.moved(x, batch.resolved(x, dim), 1)))
@@ -51,24 +54,24 @@ end
 ---@param y moth.Tensor
 ---@param dim integer|false
 ---@param level moth.BatchingLevel
----@return moth.Tensor?
+---@return moth.Tensor
 local function closed(y, dim, level)
   if dim == 1 and level:is(y) then return y.inner end
   local ndim = y:ndim() + 1
   if dim and (dim > ndim or dim < -ndim) then
-    return refuse(level, "cannot put the examples along dimension %.0f of a result with %d", dim, ndim)
+    refuse("cannot put the examples along dimension %.0f of a result with %d", dim, ndim)
   end
+  if dim and is_ragged(y) then refuse("cannot stack ragged tensors; pad them") end
   if y.with_inner then
-    if dim and y.inner:ndim() ~= y:ndim() then return refuse(level, "cannot stack ragged tensors; pad them") end
     local inner = closed(y.inner, dim, level)
-    return inner and (dim and moth.with(level, moth.unsqueeze, y, dim) or y):with_inner(inner)
+    return (dim and moth.with(level, moth.unsqueeze, y, dim) or y):with_inner(inner)
   end
   if not level:is(y) and has_escaped(y) then
     local held = batched.unwrapped(level, y)
-    if not held then return refuse(level, "the wrapper of a result did not forward copy_; return what it wraps") end
-    y = held
+    if not held then refuse("the wrapper of a result did not forward copy_; return what it wraps") end
+    y = held --[[@as moth.Tensor]]
   end
-  if level:is(y) and not dim then return refuse(level, "out_dims has false for a result that differs by example") end
+  if level:is(y) and not dim then refuse("out_dims has false for a result that differs by example") end
   return dim and batch.moved(batch.of(level, y), 1, dim > 0 and dim or dim + ndim + 1) or y
 end
 
@@ -87,11 +90,11 @@ local function converted(value, dims, convert, level)
   end
   local which = convert == opened and "in_dims" or "out_dims"
   if type(value) ~= "table" or getmetatable(value) then
-    return refuse(level, "%s has a table for a %s", which, is_tensor(value) and "tensor" or "value that is no table")
+    refuse("%s has a table for a %s", which, is_tensor(value) and "tensor" or "value that is no table")
   end
   local copy = {}
   for key in entries(dims) do
-    if value[key] == nil then refuse(level, "%s has an entry '%s' that the table lacks", which, tostring(key)) end
+    if value[key] == nil then refuse("%s has an entry '%s' that the table lacks", which, tostring(key)) end
   end
   for key, item in entries(value) do
     copy[key] = converted(item, dims[key], convert, level)
@@ -109,7 +112,7 @@ local function convert_all(values, count, dims, convert, level)
   if type(dims) == "table" and table.maxn(dims) > count then
     local what = convert == opened and "in_dims has %d entries, for %d arguments"
       or "out_dims has %d entries, for %d results"
-    return refuse(level, what, table.maxn(dims), count)
+    refuse(what, table.maxn(dims), count)
   end
   for i = 1, count do
     local own = dims
@@ -147,26 +150,22 @@ local function pack(...) return { n = select("#", ...), ... } end
 return function(fn, in_dims, out_dims)
   local metatable = getmetatable(fn)
   if type(fn) ~= "function" and not (type(metatable) == "table" and metatable.__call) then
-    error("vmap: the first argument must be a function, got " .. (is_tensor(fn) and "a tensor" or type(fn)), 2)
+    refuse("the first argument must be a function, got %s", is_tensor(fn) and "a tensor" or type(fn))
   end
   if type(in_dims) == "table" and out_dims == nil and (in_dims.in_dims ~= nil or in_dims.out_dims ~= nil) then
     for key in entries(in_dims) do
-      if key ~= "in_dims" and key ~= "out_dims" then
-        error(("vmap: there is no option '%s'"):format(tostring(key)), 2)
-      end
+      if key ~= "in_dims" and key ~= "out_dims" then refuse("there is no option '%s'", tostring(key)) end
     end
     in_dims, out_dims = in_dims.in_dims, in_dims.out_dims
   end
-  if fault_in(in_dims, 1) then error("vmap: in_dims " .. fault_in(in_dims, 1), 2) end
-  if fault_in(out_dims, 1) then error("vmap: out_dims " .. fault_in(out_dims, 1), 2) end
+  if fault_in(in_dims, 1) then refuse("in_dims %s", fault_in(in_dims, 1)) end
+  if fault_in(out_dims, 1) then refuse("out_dims %s", fault_in(out_dims, 1)) end
   return function(...)
     local level, args = batched.new(), pack(...)
     convert_all(args, args.n, in_dims, opened, level)
-    if not level.size then refuse(level, "no argument has a tensor to map over") end
-    if level.fault then error(level.fault, 2) end
+    if not level.size then refuse("no argument has a tensor to map over") end
     local results = pack(moth.with(level, fn, unpack(args, 1, args.n)))
     convert_all(results, results.n, out_dims, closed, level)
-    if level.fault then error(level.fault, 2) end
     return unpack(results, 1, results.n)
   end
 end

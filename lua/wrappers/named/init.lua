@@ -22,7 +22,7 @@ local wrap = Named.wrap
 ---@param list moth.Names
 ---@return moth.NamedTensor
 local function make(inner, list)
-  return wrap(Named, inner, { names = { unpack(list) } }) --[[@as moth.NamedTensor]]
+  return rawset(wrap(Named, inner), "names", { unpack(list) }) -- as a field of `wrap`, it would be searched for tensors
 end
 
 ---@param t moth.Tensor
@@ -46,9 +46,10 @@ end
 
 --- Replaces each dimension that is given by name with its number.
 ---@param call moth.Call
-local function resolve_dims(call)
-  for i, arg in ipairs(call.op.args) do
-    local given = arg.type:sub(1, 3) == "dim" and call[i]
+---@param positions integer[] of the arguments that are dimensions
+local function resolve_dims(call, positions)
+  for _, i in ipairs(positions) do
+    local given = call[i]
     if type(given) == "table" then
       call[i] = {}
       for k, dim in ipairs(given) do
@@ -63,7 +64,7 @@ end
 ---@param call moth.Call
 ---@return any
 local function without_rule(call)
-  if call.op.tags.composite and call.op.name:find("::") then return call:decompose() end
+  if call.op.tags.composite and call.op.name:find("::") then return nil end
   for _, t in ipairs(call:tensors()) do
     for _, name in ipairs(names_of(t)) do
       if name then call:error("it does not support names, and got %s; %s", names.show(t.names), DROP_THEM) end
@@ -72,31 +73,10 @@ local function without_rule(call)
   return Named:unwrap(call):forward()
 end
 
----@param call moth.Call
----@return any
-local function propagate(_, call)
-  local rule, first = rule_of(call.op), moth.is_tensor(call[1]) and call[1] or call:tensors()[1]
-  if not first then return call:forward() end
-  resolve_dims(call)
-  if not rule then return without_rule(call) end
-  local list = rule(call, names_of(first), names_of)
-  local twice = names.repeated(list)
-  if twice then call:error("the result would have the name %q twice; rename one of them", twice) end
-  local result = Named:unwrap(call):forward()
-  if call.op.args[1].written then
-    if Named:is(call[1]) and #list == call[1]:ndim() then call[1].names = list end
-    return result
-  end
-  return moth.map(result, function(t)
-    if t:ndim() == #list then return make(t, list) end
-    return call:error("it does not support names, as its result is not what its tags say; %s", DROP_THEM)
-  end)
-end
-
 --- A dimension keeps its name if it keeps its size, and its place among the elements.
 ---@param call moth.Call
 ---@return moth.Tensor
-local function reshape(_, call)
+local function reshape(call)
   local x, result = call[1], Named:unwrap(call):forward()
   if not Named:is(x) then return result end
   local function span(before, size) return ("%.0f after %.0f"):format(size, before) end
@@ -117,18 +97,72 @@ local function reshape(_, call)
   return make(result, list)
 end
 
-Named:update({ fallback = propagate, ops = { view = reshape, reshape = reshape } })
+--- What is known of each op: its rule, and which of its arguments are dimensions.
+---@type table<moth.Op, { rule: moth.NameRule?, dims: integer[] }>
+local plans = setmetatable({}, {
+  __mode = "k",
+  __index = function(known, op)
+    known[op] = { rule = rule_of(op), dims = {} }
+    for i, arg in ipairs(op.args) do
+      if arg.type:find("^dim") then table.insert(known[op].dims, i) end
+    end
+    return known[op]
+  end,
+})
+
+---@param call moth.Call
+---@param t moth.Tensor
+---@param list moth.Names
+---@return moth.NamedTensor
+local function named_result(call, t, list)
+  if t:ndim() == #list then return make(t, list) end
+  return call:error("it does not support names, as its result is not what its tags say; %s", DROP_THEM)
+end
+
+--- The result of a call, or nil if the op is to be split.
+---@param call moth.Call
+---@return any
+local function answer(_, call)
+  local op, first = call.op, moth.is_tensor(call[1]) and call[1] or call:tensors()[1]
+  if not first then return call:forward() end
+  if op.name == "view" or op.name == "reshape" then return reshape(call) end
+  local plan = plans[op]
+  resolve_dims(call, plan.dims)
+  if not plan.rule then return without_rule(call) end
+  local own = names_of(first)
+  local list = plan.rule(call, own, names_of)
+  local twice = list ~= own and names.repeated(list)
+  if twice then call:error("the result would have the name %q twice; rename one of them", twice) end
+  local result = Named:unwrap(call):forward()
+  if op.args[1].written then
+    if Named:is(call[1]) and #list == call[1]:ndim() then call[1].names = list end
+    return result
+  end
+  if moth.is_tensor(result) then return named_result(call, result, list) end
+  return moth.map(result, function(t) return named_result(call, t, list) end)
+end
+
+---@param call moth.Call
+---@return any
+local function handle(self, call)
+  local result = answer(self, call)
+  if result == nil and call.op.tags.composite then return call:decompose() end
+  return result
+end
+
+Named:update({ fallback = handle })
+methods.decompose = answer -- the parts of a composite would lose names, or be refused them
 
 -- Methods
 
---- Gives `value`, unless there is a fault, which it raises at the line that called the method `who`.
+--- Gives `value`, unless there is a fault, which it raises for the method `who`.
 ---@generic T
 ---@param who string
 ---@param value T?
 ---@param fault string?
 ---@return T
 local function need(who, value, fault)
-  if fault then error(who .. ": " .. fault, 3) end
+  if fault then moth.raise("%s: %s", who, fault) end
   return value
 end
 
@@ -138,18 +172,15 @@ end
 ---@param fields { names: moth.Names? }?
 ---@return T
 function Named:wrap(value, fields)
-  if self ~= Named then error("wrap: call it with a colon, as in named:wrap(x, fields)", 2) end
+  if self ~= Named then moth.raise("wrap: call it with a colon, as in named:wrap(x, fields)") end
   local keys = names.keys_of(fields or {})
   if not keys or keys[2] or (keys[1] or "names") ~= "names" then
-    error('wrap: the only field is names, as in { names = { "N", "C" } }', 2)
+    moth.raise('wrap: the only field is names, as in { names = { "N", "C" } }')
   end
-  local first_fault
-  local wrapped = moth.map(value, function(t)
-    local list, fault = names.checked(fields and fields.names or names_of(t), names_of(t))
-    first_fault = first_fault or fault
-    return list and make(Named:unwrap(t), list)
+  return moth.map(value, function(t)
+    local list = need("wrap", names.checked(fields and fields.names or names_of(t), names_of(t)))
+    return make(Named:unwrap(t), list)
   end)
-  return (need("wrap", wrapped, first_fault))
 end
 
 --- A tensor with these names around another.
@@ -157,7 +188,7 @@ end
 ---@return moth.NamedTensor
 function methods:with_inner(inner)
   if not moth.is_tensor(inner) or inner:ndim() ~= #self.names then
-    error(("with_inner: needs a tensor of %d dimensions"):format(#self.names), 2)
+    moth.raise("with_inner: needs a tensor of %d dimensions", #self.names)
   end
   return make(inner, self.names)
 end
@@ -194,7 +225,7 @@ function methods:refine_names(new)
   for dim, name in ipairs(self.names) do
     if name and name ~= list[dim] then
       local message = "refine_names: %s would change %q in %s; use rename for that"
-      error(message:format(names.show(new), name, names.show(self.names)), 2)
+      moth.raise(message, names.show(new), name, names.show(self.names))
     end
   end
   return make(self.inner, list)
@@ -232,7 +263,7 @@ end
 ---@param other moth.NamedTensor
 ---@return moth.NamedTensor
 function methods:align_as(other)
-  if not Named:is(other) then error("align_as: the other tensor must have names", 2) end
+  if not Named:is(other) then moth.raise("align_as: the other tensor must have names") end
   return aligned(self, other.names, need("align_as", names.alignment(self.names, other.names)))
 end
 
@@ -245,7 +276,7 @@ function methods:flatten(dims, name)
   local first = need("flatten", names.resolve(self.names, tostring(dims[1])))
   for i, dim in ipairs(dims) do
     if self.names[first + i - 1] ~= dim then
-      error(("flatten: %s do not follow each other in %s"):format(names.show(dims), names.show(self.names)), 2)
+      moth.raise("flatten: %s do not follow each other in %s", names.show(dims), names.show(self.names))
     end
   end
   local last = first + #dims - 1
@@ -260,13 +291,13 @@ end
 function methods:unflatten(dim, parts)
   dim = need("unflatten", names.resolve(self.names, dim))
   if type(dim) ~= "number" or self.names[dim < 0 and dim + #self.names + 1 or dim] == nil then
-    error(("unflatten: there is no dimension %s in %s"):format(tostring(dim), names.show(self.names)), 2)
+    moth.raise("unflatten: there is no dimension %s in %s", tostring(dim), names.show(self.names))
   end
   dim = dim < 0 and dim + #self.names + 1 or dim
   local labels, sizes = {}, {}
   for i, part in ipairs(names.keys_of(parts) and parts[1] and parts or { {} }) do
     if not names.keys_of(part) or #part ~= 2 then
-      error('unflatten: needs a list of names and sizes, such as { { "H", 2 }, { "W", 3 } }', 2)
+      moth.raise('unflatten: needs a list of names and sizes, such as { { "H", 2 }, { "W", 3 } }')
     end
     labels[i], sizes[i] = part[1], part[2]
   end
@@ -280,7 +311,7 @@ end
 function methods:size(dim) return self.inner:size(need("size", names.resolve(self.names, dim))) end
 
 -- The inner tensor may be a wrapper that has its own answers to these.
-for _, method in ipairs({ "shape", "numel", "strides", "is_contiguous", "version", "get", "set" }) do
+for _, method in ipairs({ "is_contiguous", "version", "get", "set" }) do
   methods[method] = function(t, ...) return t.inner[method](t.inner, ...) end
 end
 

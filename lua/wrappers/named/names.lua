@@ -130,12 +130,25 @@ function names.checked(list, current)
   return names.checked(names.spliced(list, rest, rest, kept), current)
 end
 
+--- Whether `b` adds nothing to the last names of `a`.
+---@param b moth.Names
+---@param a moth.Names
+---@return boolean
+local function is_end_of(b, a)
+  local before = #a - #b
+  for i = 1, #b do
+    if b[i] and b[i] ~= a[before + i] then return false end
+  end
+  return before >= 0
+end
+
 --- The names of two tensors that broadcast. From the right, each pair must be equal unless one is missing.
 ---@param a moth.Names
 ---@param b moth.Names
 ---@return moth.Names? unified
 ---@return string? fault
 function names.unify(a, b)
+  if is_end_of(b, a) then return a end
   local unified, count, fault = {}, math.max(#a, #b), nil
   for i = 1, count do
     local left, right = a[i - count + #a], b[i - count + #b]

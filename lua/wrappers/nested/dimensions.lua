@@ -158,10 +158,41 @@ local function check_not_empty(call, x)
   end
 end
 
+--- A number for each row, laid out to broadcast against a reduction's result.
+---@param t moth.Tensor
+---@param x moth.NestedTensor
+---@param of_length fun(length: integer): number
+---@return moth.Tensor
+local function per_row(t, x, of_length)
+  local numbers, shape = {}, {}
+  for row, length in ipairs(x._rows.lengths) do
+    numbers[row] = of_length(length)
+  end
+  for dim = 1, t:ndim() do
+    shape[dim] = dim == 1 and x:size(1) or 1
+  end
+  return moth.tensor(numbers, { dtype = t:dtype(), device = t:device() }):view(shape)
+end
+
+--- Equal extremes share the gradient, so a row that is all as infinite as its padding would lose a part to that. A
+--- factor gives it back, and leaves the infinity as it is.
+---@param infinity number
+---@return fun(t: moth.Tensor, x: moth.NestedTensor): moth.Tensor
+local function unshared(infinity)
+  return function(t, x)
+    if not t:is_floating_point() then return t end
+    local wide = t:element_size() == 2 and t:to("float32") or t
+    local factors = per_row(wide, x, function(length) return x._rows.longest / length end)
+    return (wide * moth.where(wide:eq(infinity), factors, 1)):to(t:dtype())
+  end
+end
+
 ---@type fun(call: moth.Call, x: moth.NestedTensor, chosen: moth.Chosen): any
 local function reduce_padded(call, x)
   check_not_empty(call, x)
-  return on_padded(call, floating(call, x), itself)
+  local name = call.op.name
+  local is_least = name == "amin" or name == "norm" and call:arg("p") == -INF
+  return on_padded(call, floating(call, x), name == "amax" and unshared(-INF) or is_least and unshared(INF) or itself)
 end
 
 --- A rule for a reduction, which `within_rows` does where it takes the ragged dimension but leaves the rows apart.
@@ -187,17 +218,11 @@ end
 ---@param divisor fun(count: integer): number
 ---@return moth.Tensor
 local function divided(total, x, chosen, divisor)
-  local others, divisors, shape = 1, {}, {}
+  local others = 1
   for _, dim in ipairs(chosen.given) do
     others = dim == x._ragged and others or others * x:size(dim)
   end
-  for row, length in ipairs(x._rows.lengths) do
-    divisors[row] = divisor(length * others)
-  end
-  for dim = 1, total:ndim() do
-    shape[dim] = dim == 1 and x:size(1) or 1
-  end
-  return total / moth.tensor(divisors, { dtype = total:dtype(), device = total:device() }):view(shape)
+  return total / per_row(total, x, function(length) return divisor(length * others) end)
 end
 
 --- The 16-bit floats are too coarse for the steps in between.

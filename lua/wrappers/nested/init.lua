@@ -8,7 +8,7 @@ local padding = require("moth.wrappers.nested.padding")
 
 jit.off(true, true)
 
-local make, show_shape = packed.make, packed.show_shape
+local make, show_shape, raise = packed.make, packed.show_shape, moth.raise
 
 ---@class moth.Nested: moth.Wrapper
 local Nested = packed.key
@@ -25,54 +25,59 @@ local FAMILIES = {
 }
 
 ---@param op moth.Op
----@return moth.NestedRule?
+---@return moth.NestedRule
 local function rule_of(op)
   for _, name in ipairs({ op.name .. "." .. op.overload, op.name }) do
     for _, rules in ipairs(FAMILIES) do
       if rules[name] then return rules[name] end
     end
   end
-  return op.tags.pointwise and elements.pointwise or nil
+  return op.tags.pointwise and elements.pointwise or packed.unsupported
 end
+
+---@type table<moth.Op, moth.NestedRule>
+local known_rules = setmetatable({}, { __mode = "k" })
 
 ---@param t moth.Tensor
 local function as_named(t) return Nested:is(t) and named:wrap(t) or t end
 
---- A call with names goes to that wrapper first, whichever ranks higher, since they do not fit the packed values.
---- A built-in composite is split only where a rule says so, as its parts may count on the rows being alike.
+--- The result of a call, or nil if the op is to be split. A call with names goes to that wrapper first, whichever
+--- ranks higher, since they do not fit the packed values.
 ---@param call moth.Call
 ---@return any
-local function handle(_, call)
-  local x, has_names = nil, false
+local function answer(_, call)
+  local x, has_names, op = nil, false, call.op
   for _, t in ipairs(call:tensors()) do
-    x, has_names = x or Nested:is(t) and t, has_names or named:is(t)
+    if Nested:is(t) then
+      x = x or t
+    else
+      has_names = has_names or named:is(t)
+    end
   end
   if not x then return call:forward() end
   if has_names then return moth.map(call, as_named):forward() end
-  local rule = rule_of(call.op)
-  if rule then
-    return rule(call, x --[[@as moth.NestedTensor]])
-  end
-  if call.op.tags.composite and call.op.name:find("::") then return call:decompose() end
-  return packed.refuse(call, "it does not support nested tensors")
+  known_rules[op] = known_rules[op] or rule_of(op)
+  return known_rules[op](call, x --[[@as moth.NestedTensor]])
+end
+
+---@param call moth.Call
+---@return any
+local function handle(self, call)
+  local result = answer(self, call)
+  if result == nil and call.op.tags.composite then return call:decompose() end
+  return result
 end
 
 -- Making them
-
---- Raises at the line that called the method, which must not have got here by a tail call.
----@param level integer 1 in the method, and one more for each function that it calls
----@param format string
----@return any
-local function raise(level, format, ...) error(format:format(...), level + 2) end
 
 ---@param who string
 ---@param what string
 ---@param t any
 ---@param ndim integer the least
 local function check_plain(who, what, t, ndim)
-  if not moth.is_tensor(t) then raise(2, "%s: %s must be a tensor, got a %s", who, what, type(t)) end
+  if not moth.is_tensor(t) then raise("%s: %s must be a tensor, got a %s", who, what, type(t)) end
   if t:ndim() < ndim or math.min(unpack(t:shape())) < 0 then
-    raise(2, "%s: %s must have %d or more dimensions, and none ragged, got {%s}", who, what, ndim, show_shape(t))
+    raise("%s: %s must have %d or more dimensions, and none ragged, got {%s}", who, what, ndim, show_shape(t))
   end
 end
 
@@ -82,11 +87,11 @@ end
 ---@return moth.Rows
 local function rows_of(who, given)
   local lengths, list = {}, moth.is_tensor(given) and given:totable() or given
-  if type(list) ~= "table" then raise(2, "%s: the lengths must be a list or a vector, got %s", who, tostring(list)) end
+  if type(list) ~= "table" then raise("%s: the lengths must be a list or a vector, got %s", who, tostring(list)) end
   for i = 1, table.maxn(list) do
     local length = list[i]
     if type(length) ~= "number" or not (length >= 0 and length <= 2 ^ 53 and length % 1 == 0) then
-      raise(2, "%s: length %d must be an integer from 0 to 2^53, got %s", who, i, tostring(length))
+      raise("%s: length %d must be an integer from 0 to 2^53, got %s", who, i, tostring(length))
     end
     lengths[i] = math.abs(length) -- -0 would be written as another length than 0
   end
@@ -107,7 +112,7 @@ end
 ---@return moth.NestedTensor
 function Nested:from(tensors)
   if self ~= Nested or type(tensors) ~= "table" or moth.is_tensor(tensors) or tensors[1] == nil then
-    raise(1, "from: needs a list of one or more tensors, as in nested:from({ a, b })")
+    raise("from: needs a list of one or more tensors, as in nested:from({ a, b })")
   end
   local function describe(t)
     local sizes = table.concat(t:shape(), ", ", 2)
@@ -119,7 +124,7 @@ function Nested:from(tensors)
     lengths[i], first = tensors[i]:size(1), first or describe(tensors[1])
     if describe(tensors[i]) ~= first then
       local rule = "rows may differ only in their first size"
-      raise(1, "from: %s, but row 1 has elements of %s, and row %d of %s", rule, first, i, describe(tensors[i]))
+      raise("from: %s, but row 1 has elements of %s, and row %d of %s", rule, first, i, describe(tensors[i]))
     end
   end
   return of_values(moth.cat(tensors), Rows.new(lengths))
@@ -133,7 +138,7 @@ function Nested.from_packed(_, values, lengths)
   check_plain("from_packed", "the values", values, 1)
   local rows = rows_of("from_packed", lengths)
   if rows.total ~= values:size(1) then
-    raise(1, "from_packed: the lengths add up to %.0f, but the values are %s", rows.total, show_shape(values))
+    raise("from_packed: the lengths add up to %.0f, but the values are %s", rows.total, show_shape(values))
   end
   return of_values(values, rows)
 end
@@ -146,18 +151,18 @@ function Nested.from_padded(_, padded, lengths)
   check_plain("from_padded", "the padded tensor", padded, 2)
   local rows = rows_of("from_padded", lengths)
   if rows.count ~= padded:size(1) or rows.longest > padded:size(2) then
-    raise(1, "from_padded: %d rows of up to %.0f do not fit %s", rows.count, rows.longest, show_shape(padded))
+    raise("from_padded: %d rows of up to %.0f do not fit %s", rows.count, rows.longest, show_shape(padded))
   end
   local result = padding.unpad(named:unwrap(padded), rows, 2)
   return named:is(padded) and padded:with_inner(result) or result
 end
 
-function Nested.wrap() raise(1, "wrap: a nested tensor is made by nested:from, from_packed or from_padded") end
+function Nested.wrap() raise("wrap: a nested tensor is made by nested:from, from_packed or from_padded") end
 
 -- Methods
 
 ---@class moth.NestedTensor
-local methods = {}
+local methods = { decompose = answer } -- the parts of a composite may count on the rows being alike
 
 --- A plain tensor in which `filler` follows each row, up to the length of the longest, or up to `shape`.
 ---@param filler number|boolean? 0 by default
@@ -166,14 +171,14 @@ local methods = {}
 function methods:to_padded(filler, shape)
   if filler == nil then filler = 0 end
   if type(filler) ~= "number" and type(filler) ~= "boolean" then
-    raise(1, "to_padded: the padding must be a number or a boolean, got a %s", type(filler))
+    raise("to_padded: the padding must be a number or a boolean, got a %s", type(filler))
   end
   local padded, widths = padding.pad(self, filler), {}
   if shape == nil then return padded:contiguous() end
   for dim = self:ndim(), 1, -1 do
     local size = type(shape) == "table" and #shape == self:ndim() and shape[dim]
     if type(size) ~= "number" or not (size >= padded:size(dim) and size % 1 == 0) then
-      raise(1, "to_padded: the shape must be a list of sizes no smaller than %s", show_shape(padded))
+      raise("to_padded: the shape must be a list of sizes no smaller than %s", show_shape(padded))
     end
     widths[#widths + 1], widths[#widths + 2] = 0, size - padded:size(dim)
   end
@@ -197,7 +202,7 @@ function methods:offsets() return Rows.integers(self._rows.offsets, self:device(
 function methods:with_inner(values)
   check_plain("with_inner", "the values", values, self._ragged - 1)
   if values:size(self._ragged - 1) ~= self._rows.total then
-    raise(1, "with_inner: values of %s cannot replace those of %s", show_shape(values), show_shape(self.inner))
+    raise("with_inner: values of %s cannot replace those of %s", show_shape(values), show_shape(self.inner))
   end
   return make(values, self._rows, self._ragged)
 end
@@ -215,11 +220,11 @@ end
 function methods:size(dim)
   local shape = self:shape()
   local size = shape[type(dim) == "number" and dim < 0 and dim + #shape + 1 or dim]
-  if size == -1 then raise(1, "size: dimension %d is ragged, and has no one size; use :lengths()", self._ragged) end
-  return size or raise(1, "size: there is no dimension %s in %s", tostring(dim), show_shape(self))
+  if size == -1 then raise("size: dimension %d is ragged, and has no one size; use :lengths()", self._ragged) end
+  return size or raise("size: there is no dimension %s in %s", tostring(dim), show_shape(self))
 end
 
-function methods.strides() raise(1, "strides: a nested tensor has none; its :values() have") end
+function methods.strides() raise("strides: a nested tensor has none; its :values() have") end
 
 for _, method in ipairs({ "numel", "is_contiguous", "version" }) do
   methods[method] = function(t) return t.inner[method](t.inner) end
@@ -229,9 +234,7 @@ end
 for _, method in ipairs({ "get", "set" }) do
   methods[method] = function(t, index, ...)
     local count = select("#", ...) + (method == "get" and 1 or 0)
-    if count ~= t:ndim() then
-      raise(1, "%s: needs an index for each of %d dimensions, got %d", method, t:ndim(), count)
-    end
+    if count ~= t:ndim() then raise("%s: needs an index for each of %d dimensions, got %d", method, t:ndim(), count) end
     local row = t:select(1, index)
     return row[method](row, ...)
   end

@@ -12,7 +12,7 @@ jit.off(true, true)
 ---@field _rows moth.Rows
 ---@field _ragged integer which dimension is
 
---- A rule gets the call, and the first nested tensor in it.
+--- A rule gets the call, and the first nested tensor in it. It gives nil if the op's own parts are right for it.
 ---@alias moth.NestedRule fun(call: moth.Call, x: moth.NestedTensor): any
 
 local Nested = moth.wrapper({ name = "nested" })
@@ -28,7 +28,8 @@ function packed.make(values, rows, ragged)
   shape[ragged - 1] = rows.longest
   table.insert(shape, 1, rows.count)
   local description = { shape = shape, dtype = values:dtype(), device = values:device() }
-  return Nested:new(description, { inner = values, _rows = rows, _ragged = ragged }) --[[@as moth.NestedTensor]]
+  local t = Nested:new(description, { inner = values }) --[[@as moth.NestedTensor]]
+  return rawset(rawset(t, "_rows", rows), "_ragged", ragged) -- as fields of `new`, they would be searched for tensors
 end
 
 ---@param t moth.Tensor
@@ -57,6 +58,13 @@ end
 ---@return any
 function packed.refuse(call, what, ...)
   call:error("%s; use :to_padded(), :unbind() or :values() to get plain tensors", what:format(...))
+end
+
+--- The rule of an op that has none. A library's composite is trusted with a shape that has -1 in it.
+---@type moth.NestedRule
+function packed.unsupported(call)
+  if call.op.tags.composite and call.op.name:find("::") then return nil end
+  return packed.refuse(call, "it does not support nested tensors")
 end
 
 --- Raises unless `other` is nested as `x` is, whatever the lengths of its rows.

@@ -23,7 +23,7 @@ function Rows.new(lengths)
   end
   local rows = { lengths = lengths, offsets = offsets, count = #lengths, total = offsets[#offsets], longest = longest }
   rows.signature = table.concat(lengths, ",")
-  -- A wrapper's fields are searched for tensors at each op. Behind a metatable, these lists are not.
+  -- A scope searches a wrapper's fields for tensors. Behind a metatable, these lists are not.
   return setmetatable({}, { __index = setmetatable(rows, Rows) })
 end
 

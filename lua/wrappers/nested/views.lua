@@ -49,7 +49,7 @@ local function picking(on_rows, on_ragged)
   end
 end
 
-local function by_parts(call) return call:decompose() end
+local function by_parts() end
 
 for name in ("unbind narrow split chunk"):gmatch("%S+") do
   rules[name] = picking(by_parts)
@@ -206,7 +206,6 @@ function rules.squeeze(call, x)
   if dimensions.chosen(call, x).has[x._ragged] then
     call:error("the ragged dimension of %s has no one size; list the others to squeeze", show_shape(x))
   end
-  return call:decompose()
 end
 
 for name in ("transpose t unsqueeze stack normalize"):gmatch("%S+") do

@@ -1,6 +1,7 @@
 --- The derivatives of the built-in ops: for each tensor argument, `function(grad, out, ...)` of the op's arguments.
 --- Autograd undoes broadcasting and promotion. An op that is composite and not here is differentiated by its parts,
 --- and false says that the result does not depend on the values of the arguments.
+local deferred_product = require("moth.wrappers.autograd.deferred_product")
 local entries = require("moth.internal.entries")
 local moth = require("moth")
 
@@ -153,12 +154,17 @@ derivatives.masked_fill = {
 
 -- Reductions
 
+--- A dimension from 1 up. A name gets here if a level has wrapped a wrapper that hides a named tensor.
+local function resolved(dim, ndim)
+  if type(dim) == "string" then moth.raise("a derivative cannot tell the dimension %q; give its number", dim) end
+  return dim > 0 and dim or dim + ndim + 1
+end
+
 --- The set of dimensions that a reduction takes away.
 local function reduced(x, dims)
   local chosen = {}
-  dims = type(dims) == "number" and { dims } or dims
-  for _, dim in ipairs(dims or chosen) do
-    chosen[dim > 0 and dim or dim + x:ndim() + 1] = true
+  for _, dim in ipairs(type(dims) == "table" and dims or { dims }) do
+    chosen[resolved(dim, x:ndim())] = true
   end
   for dim = 1, next(chosen) and 0 or x:ndim() do
     chosen[dim] = true
@@ -202,7 +208,7 @@ end
 local function inverse_of(order)
   local inverse = {}
   for i, dim in ipairs(order) do
-    inverse[dim > 0 and dim or dim + #order + 1] = i
+    inverse[resolved(dim, #order)] = i
   end
   return inverse
 end
@@ -337,12 +343,19 @@ local function as_matrix(grad, a, b)
   return a:ndim() == 1 and grad:unsqueeze(-2) or grad
 end
 
+--- The product of two stacks of rows, each transposed against the other, as the gradient of a sparse matrix.
+local function over_rows(left, right) return deferred_product(rows(left):transpose(1, 2), rows(right):transpose(1, 2)) end
+
+local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "strided" end
+
 derivatives.matmul = {
   a = function(grad, _, a, b)
-    return as_matrix(grad, a, b):matmul(b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2))
+    grad, b = as_matrix(grad, a, b), b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2)
+    return is_sparse(a) and over_rows(grad:transpose(-1, -2), b) or grad:matmul(b)
   end,
   b = function(grad, _, a, b)
     grad = as_matrix(grad, a, b)
+    if is_sparse(b) then return over_rows(a, grad) end
     local result = b:ndim() <= 2 and rows(a):transpose(1, 2):matmul(rows(grad))
       or (a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2)):matmul(grad)
     return b:ndim() == 1 and result:squeeze(-1) or result
@@ -351,6 +364,7 @@ derivatives.matmul = {
 derivatives.linear = {
   x = function(grad, _, _, weight) return weight:ndim() == 1 and grad:unsqueeze(-1) * weight or grad:matmul(weight) end,
   weight = function(grad, _, x, weight)
+    if is_sparse(weight) then return over_rows(grad, x) end
     return rows(weight:ndim() == 1 and grad:unsqueeze(-1) or grad):transpose(1, 2):matmul(rows(x))
   end,
   bias = same,

@@ -160,7 +160,10 @@ end
 ---@param t moth.Tensor
 ---@param base any the op's first argument
 ---@return boolean
-local function is_borrowed(t, base) return moth.is_tensor(base) and rawget(base, "_borrowed") and t:shares_storage(base) end
+local function is_borrowed(t, base)
+  local is_given = moth.is_tensor(base) and rawget(base, "_borrowed")
+  return is_given and t:shares_storage(base)
+end
 
 ---@param key moth.Level
 ---@param call moth.Call

@@ -343,8 +343,8 @@ local function as_matrix(grad, a, b)
   return a:ndim() == 1 and grad:unsqueeze(-2) or grad
 end
 
---- The product of two stacks of rows, each transposed against the other, as the gradient of a sparse matrix.
-local function over_rows(left, right) return deferred_product(rows(left):transpose(1, 2), rows(right):transpose(1, 2)) end
+--- The gradient of a sparse matrix: the sum of the outer products of two stacks' rows.
+local function over_rows(left, right) return deferred_product(rows(left):t(), rows(right):t()) end
 
 local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "strided" end
 

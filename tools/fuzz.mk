@@ -31,6 +31,9 @@ SAMPLES.schemas = grep -o '`[^`]* -> [^`]*`' docs/ops.md | tr -d '`\\' | { i=0; 
 	printf 'game::%s' "$$schema" >$1/$$((i += 1)); done; }
 SAMPLES.tensors = cp spec/files/*.np[yz] spec/files/*.safetensors $1
 
+# The leak checker cannot see into Lua's heap, so this one counts its tensors itself.
+OPTIONS.tensors = ASAN_OPTIONS=detect_leaks=0
+
 # A graph's checksums are off in this build. An input that fails is written beside the fuzzer.
 $(PARSERS:%=fuzz-%): fuzz-%:
 	@$(SUBMAKE) $(FUZZED)/fuzzers/$* BUILD=$(FUZZED) CC=clang LTO= SIMD=portable BLAS=no \
@@ -38,7 +41,7 @@ $(PARSERS:%=fuzz-%): fuzz-%:
 		CFLAGS='-O1 -g1 -w -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
 	@mkdir -p $(FUZZED)/samples/$*
 	@$(call SAMPLES.$*,$(FUZZED)/samples/$*)
-	$(FUZZED)/fuzzers/$* -max_total_time=$(FUZZ_SECONDS) -timeout=30 -artifact_prefix=$(FUZZED)/fuzzers/$*- \
+	$(OPTIONS.$*) $(FUZZED)/fuzzers/$* -max_total_time=$(FUZZ_SECONDS) -timeout=30 -artifact_prefix=$(FUZZED)/fuzzers/$*- \
 		$(FUZZED)/samples/$*
 
 $(BUILD)/fuzzers/%: $(BUILD)/objects/tests/fuzzers/%.o $(OBJECTS) $(BUILD)/objects/scripts.o

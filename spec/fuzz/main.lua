@@ -31,7 +31,7 @@ local function run(seed)
   round.start(seed)
   moth.seed(seed)
   collectgarbage() -- so that finalizers run at the same steps, whatever came before
-  moth.configure({ max_bytes = round.MAX_BYTES, threads = 2, gc = "auto", entry = "auto" })
+  moth.configure({ max_bytes = round.MAX_BYTES, threads = 2, gc = "auto", entry = round.pick({ "ffi", "c" }) })
   for i = 1, STEPS do
     take_step()
     for _, keys in ipairs(i % 30 == 0 and { SHARED_KEYS, round.met.mode or {}, round.met.wrapper } or {}) do

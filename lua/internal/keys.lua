@@ -115,7 +115,7 @@ function Key:exclude(on) switch(self, "exclude", on) end
 
 --- Whether the running coroutine is in a `with` of this key that it opened itself, rather than one of its resumer's.
 ---@return boolean
-function Key:is_entered() return foreign.is_entered(layer_of(self, "is_entered").native) end
+function Key:is_entered() return (select(2, foreign.standing(layer_of(self, "is_entered").native))) end
 
 --- For each tensor, those that hold it and rank below autograd, which it may yet come to outrank.
 ---@type table<moth.Tensor, table<moth.Tensor, true>>

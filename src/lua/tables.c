@@ -86,6 +86,16 @@ static moth_status fill(filler *self, int depth) {
     return MOTH_OK;
 }
 
+/* Without elements, no memory that a tensor has taken bounds the number of its lists. */
+static bool is_vast_but_empty(int ndim, const int64_t *shape) {
+    int64_t lists = 1;
+    for (int d = 0; d < ndim; lists *= shape[d++]) {
+        if (shape[d] == 0)
+            return lists > 1 << 24;
+    }
+    return false;
+}
+
 /* The shape follows the first item at each depth. */
 static moth_status measure(lua_State *L, bridge *self, layout *shape) {
     for (lua_pushvalue(L, 1); is_list(L, self); lua_rawgeti(L, -1, 1), lua_remove(L, -2)) {
@@ -96,6 +106,8 @@ static moth_status measure(lua_State *L, bridge *self, layout *shape) {
     }
     int64_t numel;
     const char *fault = shape_check(shape->ndim, shape->shape, &numel);
+    if (!fault && is_vast_but_empty(shape->ndim, shape->shape))
+        fault = "it has over 2^24 empty lists";
     return fault ? context_fail(self->context, "tensor: bad shape %s: %s", SHAPE_OF(shape), fault) : MOTH_OK;
 }
 
@@ -153,15 +165,13 @@ static const double *push_nested(lua_State *L, const moth_tensor *x, int depth, 
 
 /* to_table(numbers, as_booleans) */
 static int to_table(lua_State *L) {
-    enum { LONGEST_TABLE = 1 << 27, MOST_EMPTY_TABLES = 1 << 24 };
+    enum { LONGEST_TABLE = 1 << 27 };
     bridge *self = bridge_of(L);
     const moth_tensor *x = &values_check_tensor(L, self, 1, "totable")->public;
     if (x->dtype != MOTH_FLOAT64 || !x->contiguous || !x->data || x->device->driver)
         return BRIDGE_FAIL(L, self, "totable: the kernel of `to` did not give contiguous float64 elements");
-    int64_t items = 1;
-    for (int d = 0; d < x->ndim && items; d++) {
-        items *= x->shape[d];
-        if (x->shape[d] > LONGEST_TABLE || (!x->numel && items > MOST_EMPTY_TABLES))
+    for (int d = 0; d < x->ndim; d++) {
+        if (x->shape[d] > LONGEST_TABLE || is_vast_but_empty(x->ndim, x->shape))
             return BRIDGE_FAIL(L, self, "totable: %s is too large for Lua tables", SHAPE_OF(x));
     }
     push_nested(L, x, 0, x->data, lua_toboolean(L, 2));

@@ -132,38 +132,29 @@ static int resume(lua_State *L) {
     return enter(L, self, (frame){FRAME_INCLUDE, .resumed = true, .key = handler->key});
 }
 
-/* height(key) gives the height of the innermost block of the key, negated if that excludes it. Outside its
- * blocks it is above 0 only for a key that is switched on. */
-static int height(lua_State *L) {
+/* standing(key) says whether its innermost block includes the key, or else its switch does; and whether the
+ * running coroutine has itself opened a block that includes it. */
+static int standing(lua_State *L) {
     bridge *self = bridge_of(L);
     const key *which = key_at(L, 1);
+    const track *current = push_track(L, self);
     if (tracks_update(L, self) != MOTH_OK)
         return bridge_raise(L);
     const blocks *state = &self->context->blocks;
+    const frame *innermost = NULL;
+    bool entered = false;
     for (const track *each = state->top; each; each = each->outer) {
         for (int i = each->depth - 1; i >= 0; i--) {
             const frame *block = &each->frames[i];
             if (block->key == which && block->kind <= FRAME_EXCLUDE && !block->resumed) {
-                lua_pushinteger(L, block->kind == FRAME_INCLUDE ? block->above.height : -block->above.height);
-                return 1;
+                innermost = innermost ? innermost : block;
+                entered |= each == current && block->kind == FRAME_INCLUDE;
             }
         }
     }
-    lua_pushinteger(L, blocks_height_of(state, which));
-    return 1;
-}
-
-/* is_entered(key) says whether the running coroutine has itself opened a block that includes the key. */
-static int is_entered(lua_State *L) {
-    const key *wanted = key_at(L, 1);
-    const track *current = push_track(L, bridge_of(L));
-    bool found = false;
-    for (int i = 0; i < current->depth; i++) {
-        const frame *each = &current->frames[i];
-        found |= each->kind == FRAME_INCLUDE && each->key == wanted && !each->resumed;
-    }
-    lua_pushboolean(L, found);
-    return 1;
+    lua_pushboolean(L, innermost ? innermost->kind == FRAME_INCLUDE : blocks_height_of(state, which) > 0);
+    lua_pushboolean(L, entered);
+    return 2;
 }
 
 /* leave(track, depth, result) says whether `result` is the handle of a live tensor. */
@@ -233,15 +224,9 @@ static int leave_scope(lua_State *L) {
 }
 
 const luaL_Reg track_functions[] = {
-    {"enter", enter_block},
-    {"resume", resume},
-    {"height", height},
-    {"is_entered", is_entered},
-    {"leave", leave},
-    {"switch", set_switch},
-    {"is_grad_enabled", is_grad_enabled},
-    {"enter_scope", enter_scope},
-    {"enter_unscoped", enter_unscoped},
-    {"leave_scope", leave_scope},
-    {0},
+    {"enter", enter_block},       {"resume", resume},
+    {"standing", standing},       {"leave", leave},
+    {"switch", set_switch},       {"is_grad_enabled", is_grad_enabled},
+    {"enter_scope", enter_scope}, {"enter_unscoped", enter_unscoped},
+    {"leave_scope", leave_scope}, {0},
 };

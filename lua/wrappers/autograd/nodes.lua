@@ -66,7 +66,7 @@ function nodes.rules_for(call) return nodes.rules_of(getmetatable(call).id) end
 ---@return string?
 local function wanted_source()
   for reader in entries(nodes.source_readers) do
-    if foreign.height(reader.native) > 0 then return (errors.position()) end
+    if foreign.standing(reader.native) then return (errors.position()) end
   end
 end
 

@@ -22,10 +22,14 @@ function jobs.training()
     math.log(9) + 1 / 9
 end
 
+--- The write shows a graph that is run again from its start, after a failure in its middle.
 function jobs.compiling()
-  local w, x = moth.ones({ 5, 5 }), moth.ones({ 5, 5 })
-  local step = moth.compile(function(input, k) return (input:matmul(w) * k + 1):relu():sum() end)
-  return function() return step(x, 1):item() + step(x, 2):item() + step(x, 3):item() end, 25 * (6 + 11 + 16)
+  local w, x = moth.ones({ 40, 40 }), moth.empty({ 40, 40 })
+  local step = moth.compile(function(input, k)
+    input:add_(input * 0 + 1)
+    return (input:matmul(w) * k + 1):relu():mean()
+  end)
+  return function() return step(x:fill_(0), 1):item() + step(x, 2):item() + step(x, 3):item() end, 41 + 161 + 361
 end
 
 function jobs.files()

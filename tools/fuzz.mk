@@ -1,5 +1,6 @@
-# The long runs, which CI has no time for. `make fuzz` does them all.
+# The long runs, which CI has no time for. `make fuzz` does all but the first.
 #
+#   test-limits      the long jobs of spec/limits_spec.lua, at their full size
 #   fuzz-calls       FUZZ_CALLS hostile calls from the seed FUZZ_SEED on, under the sanitizers; see spec/fuzz
 #   fuzz-memory      the failure of each allocation, in a fresh state each time, likewise
 #   fuzz-graphs, fuzz-schemas, fuzz-tensors
@@ -12,8 +13,13 @@ PARSERS := $(basename $(notdir $(wildcard tests/fuzzers/*.c)))
 CHECKED = $(BUILD)/asan
 FUZZED = $(BUILD)/fuzzed
 
-.PHONY: fuzz fuzz-calls fuzz-memory $(PARSERS:%=fuzz-%)
+.PHONY: test-limits fuzz fuzz-calls fuzz-memory $(PARSERS:%=fuzz-%)
 fuzz: fuzz-calls fuzz-memory $(PARSERS:%=fuzz-%)
+
+test-limits:
+	@$(SETUP) test $(TOOLS)
+	@$(SUBMAKE) core
+	@MOTH_THOROUGH=1 SPEC=spec/limits_spec.lua tools/test.sh commands=$(BUILD)
 
 MAKE_CHECKED = $(SUBMAKE) BUILD=$(CHECKED) SIMD=portable LTO= CFLAGS='-O1 -g1 $(SANITIZERS)'
 

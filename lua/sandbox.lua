@@ -19,12 +19,12 @@ local function set_of(text)
   return set
 end
 
-local FUNCTIONS = set_of("clock compile generator grad is_tensor jvp map memory value_and_grad vmap")
+local FUNCTIONS = set_of("clock compile generator grad is_grad_enabled is_tensor jvp map memory value_and_grad vmap")
 local NN = set_of("Buffer Parameter functional_call isinstance")
 local OPTIM = set_of("Adam AdamW SGD clip_grad_norm_ clip_grad_value_")
 local TENSOR = set_of([[
   backward device dtype element_size free get grad is_contiguous is_floating_point keep layout ndim numel requires_grad
-  requires_grad_ set shape size strides version
+  requires_grad_ set shape shares_storage size strides version
   align_as align_to names refine_names rename unflatten  lengths offsets to_padded  eval]])
 local MODULE = set_of([[
   append buffers eval extra_repr forward init load_state_dict modules named_buffers named_modules named_parameters

@@ -17,7 +17,13 @@ local function each_tensor(given, action)
   end
 end
 
-local function overflow(fn) return (overflow(fn, fn())) end
+--- Recurses until the stack is full, and calls `fn` at some of the last depths.
+local function overflow(fn)
+  local ok, height = pcall(overflow, fn)
+  height = ok and height + 1 or 0
+  if height < 120 and height % 7 == 0 then pcall(fn) end
+  return height
+end
 
 --- Each gets the callback's arguments, and a function that runs the callback again.
 local MISCHIEF = {

@@ -1,6 +1,7 @@
 --- The steps of a round. Each calls an op, a public function or a method. Ops are found by their schemas, and the
 --- others by walking the module and the objects that it gives, so a new one is called without being listed.
 local cases = require("moth.internal.testing.cases")
+local ffi = require("ffi")
 local input = require("moth.internal.testing.input")
 local moth = require("moth")
 local round = require("spec.fuzz.round")
@@ -123,7 +124,14 @@ local LEFT_OUT = { load_library = true, from_pointer = true, from_dlpack = true,
 --- What a call must not change for good, or would take minutes with.
 local GUARDED = {}
 
-function GUARDED.to_dlpack(t, options) return moth.from_dlpack(moth.to_dlpack(t, options), options) end
+--- A pointer that is refused stays with its holder, who deletes it.
+function GUARDED.to_dlpack(t, options)
+  options = getmetatable(options) == nil and options or nil -- both must get the same answer from it
+  local pointer = moth.to_dlpack(t, options)
+  local ok, taken = pcall(moth.from_dlpack, pointer, options)
+  if not ok then ffi.cast("void (**)(void *)", pointer)[options and options.versioned and 2 or 7](pointer) end
+  return assert(ok and taken, taken)
+end
 
 function GUARDED.configure(settings)
   local ok, fault = pcall(moth.configure, settings)

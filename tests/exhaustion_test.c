@@ -45,6 +45,16 @@ static bool fails_well(lua_State *L, const char *job, int nth, bool and_later) {
     return reached;
 }
 
+/* A module that Moth loads on first use may be the one to fail. */
+static void loads_again(void **state) {
+    (void)state;
+    lua_State *L = uncached_state();
+    run(L, "refuse(1, true)\n"
+           "assert(not pcall(require, 'moth.wrappers.lazy') and refuse())\n"
+           "assert(require('moth.wrappers.lazy'):wrap(moth.ones({})):item() == 1)");
+    close_state(L);
+}
+
 static void survives(void **job) {
     bool thorough = getenv("MOTH_THOROUGH"), reached = true;
     lua_State *L = uncached_state();
@@ -67,7 +77,7 @@ static void survives(void **job) {
     { "survives any failure in " name, survives, .initial_state = (name) }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {JOB("training"), JOB("compiling"), JOB("files"), JOB("registering"),
-                                       JOB("wrappers")};
+    const struct CMUnitTest tests[] = {JOB("training"),    JOB("compiling"), JOB("files"),
+                                       JOB("registering"), JOB("wrappers"),  cmocka_unit_test(loads_again)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

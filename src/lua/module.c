@@ -170,8 +170,22 @@ static int run_script(lua_State *L, const script *which) {
     return 1;
 }
 
+static int run_script_at(lua_State *L) {
+    return run_script(L, lua_touserdata(L, 1));
+}
+
+/* `require` would never again try a module that has failed, if only for want of memory or stack. */
 static int load_script(lua_State *L) {
-    return run_script(L, lua_touserdata(L, lua_upvalueindex(1)));
+    const script *which = lua_touserdata(L, lua_upvalueindex(1));
+    lua_pushcfunction(L, run_script_at);
+    lua_pushlightuserdata(L, (void *)which);
+    if (lua_pcall(L, 1, 1, 0) == 0)
+        return 1;
+    lua_getfield(L, LUA_REGISTRYINDEX, "_LOADED");
+    lua_pushnil(L);
+    lua_setfield(L, -2, which->module);
+    lua_pop(L, 1);
+    return lua_error(L);
 }
 
 static int start(lua_State *L) {

@@ -265,7 +265,7 @@ for name, way in pairs(WAYS) do
       local seen = {}
       local function note(_, call)
         seen = { autograd:differentiating() }
-        autograd:check_gradients(function(gradient) seen[3] = gradient:numel() end)
+        autograd:watch_gradients(function(gradient) seen[3] = gradient:numel() end)
         return call:forward()
       end
       local mode = moth.mode({ name = "curious", ops = { cos = note } })

@@ -20,6 +20,31 @@ local function call_of(fn, ...)
   return catcher.caught
 end
 
+describe("a list that a handler has changed", function()
+  it("is checked when it is forwarded, and each layer has its own", function()
+    local function viewed(shape, outer)
+      local function replace(_, call)
+        call[2] = shape
+        return call:forward()
+      end
+      local mode = moth.mode({ name = "replace", ops = { view = replace } })
+      return moth
+        .with(outer or moth.mode({ name = "idle" }), moth.with, mode, moth.view, moth.ones({ 2 }), { 2 })
+        :shape()
+    end
+    local function lengthen(_, call)
+      table.insert(call[2], 1)
+      return call:forward()
+    end
+    local shape = { 1, -1 }
+    assert.same({ 1, 2, 1 }, viewed(shape, moth.mode({ name = "lengthen", ops = { view = lengthen } })))
+    assert.same({ { 1, -1 }, { 1, 1, 1, 1, 1, 1, 2 } }, { shape, viewed({ 1, 1, 1, 1, 1, 1, 2 }) })
+    for _, wrong in ipairs({ 0.5, "2", true, {} }) do
+      helpers.raises(function() viewed({ 1, wrong }) end, "view", "a list with")
+    end
+  end)
+end)
+
 describe("modes", function()
   before_each(function()
     x, log = T({ 1, 2 }), {}

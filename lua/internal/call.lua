@@ -37,8 +37,12 @@ function Call:tensors()
   local found = {}
   for _, i in ipairs(getmetatable(self).tensor_args) do
     local arg = self[i]
-    for _, item in ipairs(errors.is_table(arg) and arg or { arg }) do
-      if getmetatable(item) == Tensor then found[#found + 1] = item end
+    if getmetatable(arg) == Tensor then
+      found[#found + 1] = arg
+    elseif type(arg) == "table" then
+      for _, item in ipairs(arg) do
+        if getmetatable(item) == Tensor then found[#found + 1] = item end
+      end
     end
   end
   return found

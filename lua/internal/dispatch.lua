@@ -16,13 +16,13 @@ local getmetatable, setmetatable, pcall, rawget, type, unpack = getmetatable, se
 local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
 local try_call, take_pending, all_details = foreign.try_call, foreign.take_pending, ops.details
-local composites = layers.composites.handlers
+local quick_list, composites = foreign.quick_list, layers.composites.handlers
 
 local dispatch = {}
 
 -- As in src/dispatch.h and src/lua/calls.c.
 local FALLBACK, COMPOSITE = 2, 3
-local QUICK_ARGS, NIL, TENSOR, NUMBER, BOOLEAN, BOXED = 4, 0, 1, 2, 3, 256
+local QUICK_ARGS, NIL, TENSOR, NUMBER, BOOLEAN, BOXED, LIST = 4, 0, 1, 2, 3, 256, 512
 local IN_PLACE, SCRIPTED = 0, 2
 
 local use_ffi = true
@@ -37,7 +37,7 @@ end
 --- Tries the FFI entry. Gives its result, or else whether it has left the call to a script. A table that is no
 --- tensor has no handle, so C declines it. In compiled code the kinds are constants.
 ---@param id integer
----@param flags integer BOXED, or 0
+---@param flags integer BOXED and LIST, or 0
 ---@return moth.Tensor? result
 ---@return boolean? scripted
 local function try_quick(id, flags, a, b, c, d)
@@ -65,20 +65,24 @@ end
 ---@return any
 local function expand_natively(_, call) return (foreign.decompose(getmetatable(call).id, call)) end
 
+---@param value any an argument
+---@return any
+local function decomposer_of(value)
+  local layer = getmetatable(value) == Tensor and rawget(value, "_layer")
+  return layer and layer.methods.decompose
+end
+
 --- What the first of a call's tensors that has the method `decompose` gives in place of the op's parts.
 ---@param call moth.Call
 ---@return any
 local function expand_by_wrapper(call)
   for _, t in ipairs(call:tensors()) do
-    local layer = rawget(t, "_layer")
-    if layer and layer.methods.decompose then
+    if decomposer_of(t) then
       local own = setmetatable({ unpack(call, 1, call.n) }, getmetatable(call)) -- it may open a written argument
-      return (layer.methods.decompose(t, own))
+      return (decomposer_of(t)(t, own))
     end
   end
 end
-
-jit.off(expand_by_wrapper)
 
 --- Runs an op's composite.
 ---@param call moth.Call
@@ -86,9 +90,10 @@ jit.off(expand_by_wrapper)
 ---@return moth.Call call which so stays on the stack, where an error finds the composite's name
 function dispatch.expand(call)
   local details, result = getmetatable(call), nil
-  local first = rawget(call, 1)
-  local is_plain = not details.tensor_args[2] and getmetatable(first) == Tensor and not rawget(first, "_layer")
-  if not is_plain then result = expand_by_wrapper(call) end
+  local a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
+  if details.many_tensors or decomposer_of(a) or decomposer_of(b) or decomposer_of(c) then
+    result = expand_by_wrapper(call)
+  end
   if result == nil then result = (composites[details.id] or expand_natively)(nil, call) end
   return result, call
 end
@@ -155,7 +160,7 @@ end
 ---@param forwarding boolean
 ---@return moth.Tensor?
 local function run_pending(details, forwarding, a, b, c, d)
-  if details.has_list then return nil end -- a number may have to become one
+  if details.has_list and type(b) ~= "table" then return nil end -- a number may have to become one
   local layer, route, track, depth = take_pending(forwarding)
   if not layer then return nil end
   local defaults = details.defaults
@@ -163,6 +168,24 @@ local function run_pending(details, forwarding, a, b, c, d)
   if c == nil then c = defaults[3] end
   if d == nil then d = defaults[4] end
   return (run(setmetatable({ a, b, c, d }, details), details, layer, route, track, depth))
+end
+
+--- C declines a fraction.
+---@param item any
+---@return number
+local function as_item(item) return type(item) == "number" and item or 0.5 end
+
+--- Tries the FFI entry for a call whose second argument is a short list of integers, such as a shape.
+---@param details moth.OpDetails
+---@param call moth.Call
+---@return moth.Tensor?
+local function forward_with_list(details, call)
+  local a, list, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
+  if type(list) ~= "table" or getmetatable(list) then return nil end
+  local p, q, r, s, t, u = list[1], list[2], list[3], list[4], list[5], list[6]
+  quick_list(state, #list, as_item(p), as_item(q), as_item(r), as_item(s), as_item(t), as_item(u))
+  local result, scripted = try_quick(details.id, BOXED + LIST, a, nil, c, d)
+  return scripted and run_pending(details, true, a, { p, q, r, s, t, u }, c, d) or result
 end
 
 --- Calls the op again on the call's arguments, choosing keys afresh.
@@ -173,6 +196,8 @@ function dispatch.forward(call)
   if not (details and details.op) then errors.raise("forward: call it with a colon, as call:forward()") end
   local written = details.written_args and call._written
   if written and written.mode then writes.check_kept(call, written) end
+  local listed = use_ffi and details.takes_sizes and forward_with_list(details, call)
+  if listed then return listed end
   if use_ffi and details.is_quick then
     local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
     local result, scripted = try_quick(details.id, BOXED, a, b, c, d)

@@ -221,6 +221,8 @@ function Wrapper:unwrap(value) return (transform(value, unwrap_one, layer_of(sel
 ---@return boolean
 function Wrapper:is(value) return getmetatable(value) == Tensor and rawget(value, "_layer") == layer_of(self, "is") end
 
+local DESCRIPTION = { shape = "any", dtype = "string", device = "string" }
+
 --- Makes a tensor of this wrapper that has no storage.
 ---@param description { shape: integer[], dtype: string?, device: string? }
 ---@param fields table?
@@ -228,7 +230,7 @@ function Wrapper:is(value) return getmetatable(value) == Tensor and rawget(value
 function Wrapper:new(description, fields)
   local layer = layer_of(self, "new")
   layers.check_scripted(layer, "new")
-  description = errors.options("new", description, { shape = "any", dtype = "string", device = "string" })
+  description = errors.options("new", description, DESCRIPTION)
   errors.check(fields == nil or errors.is_table(fields), "new", "the fields", "a table", fields)
   local t = foreign.blank(layer.native, description.shape, description.dtype, description.device)
   rawset(t, "_layer", layer)

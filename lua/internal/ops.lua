@@ -50,6 +50,7 @@ Op.__index = Op
 ---@field returns_new_tensor boolean and it is not in place
 ---@field defaults any[]
 ---@field has_list boolean?
+---@field takes_sizes boolean? it suits the FFI entry, but that its second argument is a list of integers
 ---@field many_tensors boolean? some may be in a list, or after the third argument
 ---@field is_quick boolean?
 ---@field __index table
@@ -112,6 +113,11 @@ local function work_out(id)
   end
   details.returns_tensor = #op.returns == 1 and details.result_types[1] == "Tensor" and not op.returns[1].list
   details.returns_new_tensor = details.returns_tensor and not details.written_args
+  local second = details.returns_new_tensor and #op.args <= 4 and not op.name:find("::") and op.args[2]
+  details.takes_sizes = second and second.list and (second.type:find("^int") or second.type:find("^dim")) ~= nil
+  for i = 3, 4 do
+    details.takes_sizes = details.takes_sizes and not (op.args[i] and op.args[i].list)
+  end
   ids[op] = id
   details.__index = { op = setmetatable(op, Op), n = #op.args }
   for name, method in entries(ops.call_methods) do

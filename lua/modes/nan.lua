@@ -50,7 +50,7 @@ end
 ---@param forward_op string
 ---@param source string?
 local function suspect_gradients(self, call, forward_op, source)
-  autograd:check_gradients(function(gradient, argument)
+  autograd:watch_gradients(function(gradient, argument)
     if not moth.without(self, has, gradient, moth.isnan) then return end
     local where = source and "called at " .. source or "called outside the mode"
     call:error("made a NaN in the gradient for '%s' of %s, which was %s", argument, forward_op, where)

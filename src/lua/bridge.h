@@ -54,6 +54,9 @@ typedef struct bridge {
     const moth_op *empty, *to;
     const moth_op *pending; /* the op for which the FFI entry has just chosen a script, if it has */
     choice pending_choice;
+    int64_t quick_list[MOTH_MAX_DIMS]; /* for the next call by the FFI entry */
+    int quick_list_count;
+    bool has_quick_list;
     bool manual_gc;
     int64_t paced_at; /* the pool's bytes in use when the collector last caught up with them */
     unsigned version; /* of the registry, as Lua last learnt of it */
@@ -118,6 +121,7 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 /* The functions that Lua calls through the FFI. Their C types go to ffi.cast, as text. */
 #define FFI_FUNCTIONS(X)                                                                                     \
     X(quick_call, double, void *, int, int, double, double, double, double)                                  \
+    X(quick_list, void, void *, int, double, double, double, double, double, double)                         \
     X(may_outlive, bool, void *, double, double)                                                             \
     X(inspect, double, void *, double, int)                                                                  \
     X(data, void *, void *, double)                                                                          \

@@ -7,6 +7,7 @@ enum { MAX_NESTING = 500 };
 
 /* As in lua/internal/dispatch.lua. */
 enum { QUICK_ARGS = 4, QUICK_NIL = 0, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN, QUICK_BOXED = 256 };
+enum { QUICK_LIST = 512, QUICK_ITEMS = 6 };
 enum { IN_PLACE, DECLINED, SCRIPTED };
 
 /* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object
@@ -29,16 +30,32 @@ static inline bool read_quick(const bridge *self, int kind, double payload, moth
     return true;
 }
 
+/* Sets the list that QUICK_LIST stands for, if its `count` items are all here, and are integers. It serves
+ * one call, as a finalizer may come in between with a list of its own. */
+void ffi_quick_list(void *state, int count, double a, double b, double c, double d, double e, double f) {
+    bridge *self = state;
+    const double given[QUICK_ITEMS] = {a, b, c, d, e, f};
+    self->has_quick_list = count <= QUICK_ITEMS;
+    self->quick_list_count = count;
+    for (int i = 0; self->has_quick_list && i < count; i++) {
+        moth_value item = value_of_number(given[i]);
+        self->has_quick_list = item.kind == MOTH_KIND_INT;
+        self->quick_list[i] = item.integer;
+    }
+}
+
 /* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, and
- * QUICK_BOXED if even those that must be named may be given. Gives the result's handle, negated if the result
- * is unowned, or IN_PLACE  if the result is the first argument; SCRIPTED  if a script is to answer, for
- * `take_pending`; DECLINED if a library is to answer, and on any failure, which changes nothing, and which
- * `call` is to repeat and report.
+ * QUICK_BOXED if even those that must be named may be given, QUICK_LIST if the second is a list. Gives the
+ * result's handle, negated if the result is unowned, or IN_PLACE  if the result is the first argument;
+ * SCRIPTED  if a script is to answer, for `take_pending`; DECLINED if a library is to answer, and on any
+ * failure, which changes nothing, and which `call` is to repeat and report.
  */
 FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
+    bool has_list = self->has_quick_list;
     self->pending = NULL;
+    self->has_quick_list = false;
     if (!context || !tracks_are_current(self) || memory_needs_pacing(self) ||
         !handles_reserve(&self->handles))
         return DECLINED;
@@ -47,9 +64,14 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
         return DECLINED;
     const double given[QUICK_ARGS] = {a, b, c, d};
     arguments args;
-    for (int i = 0, count = op->schema->arg_count; i < count; i++, kinds >>= 2) {
-        if (!read_quick(self, kinds & 3, given[i], &args.values[i]))
+    for (int i = 0, count = op->schema->arg_count; i < count; i++) {
+        if (!read_quick(self, kinds >> 2 * i & 3, given[i], &args.values[i]))
             return DECLINED;
+    }
+    if (kinds & QUICK_LIST) {
+        if (!has_list)
+            return DECLINED;
+        args.values[1] = (moth_value){MOTH_KIND_INTS, self->quick_list_count, .integers = self->quick_list};
     }
     choice *chosen = &self->pending_choice;
     if (arguments_bind(context, op, &args) != MOTH_OK ||

@@ -130,10 +130,10 @@ end
 
 --- Has `check` called on each gradient that this op then hands on, with the name of its argument.
 ---@param check fun(gradient: moth.Tensor, name: string)
-function autograd.check_gradients(_, check)
-  errors.check(errors.is_callable(check), "check_gradients", "the argument", "a function", check)
+function autograd.watch_gradients(_, check)
+  errors.check(errors.is_callable(check), "watch_gradients", "the argument", "a function", check)
   local node = require("moth.wrappers.autograd.chain").running()
-  if not node then errors.raise("check_gradients: no op is being differentiated") end
+  if not node then errors.raise("watch_gradients: no op is being differentiated") end
   node.check = check
 end
 

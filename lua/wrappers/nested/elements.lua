@@ -8,6 +8,8 @@ local Nested, make, refuse, show_shape = packed.key, packed.make, packed.refuse,
 
 local elements = {}
 
+local NONE = {}
+
 --- An operand, laid out to broadcast against the values of `x`. What it has for each row is repeated along that row.
 ---@param call moth.Call
 ---@param x moth.NestedTensor
@@ -29,13 +31,14 @@ end
 --- Also for a loss, or a comparison, that may give one number for all the elements.
 ---@type moth.NestedRule
 function elements.pointwise(call, x)
-  for i, arg in ipairs(call.op.args) do
+  for i, arg in ipairs(call.op.tags.inplace and call.op.args or NONE) do
     if arg.written and moth.is_tensor(call[i]) and not Nested:is(call[i]) then
       refuse(call, "cannot write a nested tensor into a plain one")
     end
   end
-  local result = moth.map(call, function(t) return broadcast(call, x, t) end):forward()
-  return moth.map(result, function(t) return t:ndim() == 0 and t or make(t, x._rows, x._ragged) end)
+  local function opened(t) return t == x and x.inner or broadcast(call, x, t) end
+  local function closed(t) return t:ndim() == 0 and t or make(t, x._rows, x._ragged) end
+  return moth.map(moth.map(call, opened):forward(), closed)
 end
 
 --- Runs an op whose first argument is `x`, and that reads its last `used` dimensions together.

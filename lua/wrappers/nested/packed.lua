@@ -5,8 +5,6 @@
 local Rows = require("moth.wrappers.nested.rows")
 local moth = require("moth")
 
-jit.off(true, true)
-
 ---@class moth.NestedTensor: moth.Tensor
 ---@field inner moth.Tensor the packed values
 ---@field _rows moth.Rows
@@ -26,7 +24,7 @@ local packed = { key = Nested }
 function packed.make(values, rows, ragged)
   local shape = values:shape()
   shape[ragged - 1] = rows.longest
-  table.insert(shape, 1, rows.count)
+  shape = { rows.count, shape[1], shape[2], shape[3], shape[4], shape[5], shape[6], shape[7], shape[8] }
   local description = { shape = shape, dtype = values:dtype(), device = values:device() }
   local t = Nested:new(description, { inner = values }) --[[@as moth.NestedTensor]]
   return rawset(rawset(t, "_rows", rows), "_ragged", ragged) -- as fields of `new`, they would be searched for tensors

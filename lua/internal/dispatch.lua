@@ -98,6 +98,11 @@ function dispatch.expand(call)
   return result, call
 end
 
+---@param mode moth.Mode
+---@param call moth.Call
+---@return any
+local function split_below(mode, call) return (require("moth.internal.split_below")(mode, call, dispatch.expand)) end
+
 --- Calls a handler and leaves its frame. Returns the result, and whether that needs no more work.
 ---
 --- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
@@ -131,7 +136,9 @@ end
 local function run(call, details, layer, route, track, depth)
   local written = details.written_args and writes.note(call, layer)
   local ok, result, is_usual
-  if route == COMPOSITE then
+  if route == COMPOSITE and layer.kind == "mode" and details.op:has_derivative() then
+    ok, result, is_usual = pcall(attempt, split_below, layer.key, call, false, details, track, depth)
+  elseif route == COMPOSITE then
     ok, result, is_usual = pcall(attempt, dispatch.expand, call, call, false, details, track, depth)
   else
     local handler = route == FALLBACK and layer.fallback or layer.handlers[details.id]

@@ -64,7 +64,7 @@ end
 ---@param call moth.Call
 ---@return any
 local function without_rule(call)
-  if call.op.tags.composite and call.op.name:find("::") then return nil end
+  if call.op.tags.composite and call.op.name:find("::") and not call.op:has_derivative() then return nil end
   for _, t in ipairs(call:tensors()) do
     for _, name in ipairs(names_of(t)) do
       if name then call:error("it does not support names, and got %s; %s", names.show(t.names), DROP_THEM) end
@@ -313,6 +313,14 @@ function methods:size(dim) return self.inner:size(need("size", names.resolve(sel
 -- The inner tensor may be a wrapper that has its own answers to these.
 for _, method in ipairs({ "is_contiguous", "version", "get", "set" }) do
   methods[method] = function(t, ...) return t.inner[method](t.inner, ...) end
+end
+
+for name in ("with_inner rename refine_names align_to align_as flatten unflatten size"):gmatch("%S+") do
+  local method = methods[name]
+  methods[name] = function(t, a, b)
+    if not Named:is(t) then moth.raise("%s: call it on a named tensor, with a colon", name) end
+    return (method(t, a, b))
+  end
 end
 
 return Named

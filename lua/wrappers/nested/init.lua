@@ -256,6 +256,14 @@ function methods:__tostring()
   return ("nested({%s}%s)"):format(rows, self:requires_grad() and ", requires_grad=true" or "")
 end
 
+for _, name in ipairs({ "to_padded", "values", "lengths", "offsets", "with_inner", "shape", "size", "numel" }) do
+  local method = methods[name]
+  methods[name] = function(t, a, b)
+    if not Nested:is(t) then raise("%s: call it on a nested tensor, with a colon", name) end
+    return (method(t, a, b))
+  end
+end
+
 Nested:update({ fallback = handle, methods = methods })
 
 return Nested

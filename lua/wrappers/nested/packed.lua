@@ -58,10 +58,10 @@ function packed.refuse(call, what, ...)
   call:error("%s; use :to_padded(), :unbind() or :values() to get plain tensors", what:format(...))
 end
 
---- The rule of an op that has none. A library's composite is trusted with a shape that has -1 in it.
+--- The rule of an op that has none. A library's composite is split, unless that would lose its own derivative.
 ---@type moth.NestedRule
 function packed.unsupported(call)
-  if call.op.tags.composite and call.op.name:find("::") then return nil end
+  if call.op.tags.composite and call.op.name:find("::") and not call.op:has_derivative() then return nil end
   return packed.refuse(call, "it does not support nested tensors")
 end
 

@@ -1,17 +1,18 @@
 --- The derivatives of the built-in ops: for each tensor argument, `function(grad, out, ...)` of the op's arguments.
 --- Autograd undoes broadcasting and promotion. An op that is composite and not here is differentiated by its parts,
 --- and false says that the result does not depend on the values of the arguments.
-local deferred_product = require("moth.wrappers.autograd.deferred_product")
 local entries = require("moth.internal.entries")
 local moth = require("moth")
 
 local is_tensor, where, INF = moth.is_tensor, moth.where, math.huge
 
 ---@type table<string, table<string, function>|false>
-local derivatives = require("moth.wrappers.autograd.derivatives.networks")
+local derivatives = {}
 
-for name, rules in entries(require("moth.wrappers.autograd.derivatives.sparse")) do
-  derivatives[name] = rules
+for _, family in ipairs({ "networks", "products", "sparse" }) do
+  for name, rules in entries(require("moth.wrappers.autograd.derivatives." .. family)) do
+    derivatives[name] = rules
+  end
 end
 
 for _, name in ipairs({ "detach", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like" }) do
@@ -324,50 +325,6 @@ derivatives.scatter = {
     local function read(t) return t:gather(dim, index) end
     return into_corner(of_last_writes(grad, read, function(t, v) return t:scatter(dim, index, v) end), src)
   end,
-}
-
--- Products
-
---- All the rows of a stack, as one matrix.
-local function rows(x)
-  local shape, count = x:shape(), 1
-  for dim = 1, #shape - 1 do
-    count = count * shape[dim]
-  end
-  return #shape == 2 and x or x:reshape({ count, shape[#shape] })
-end
-
---- A product's gradient with the dimensions that vector factors took away.
-local function as_matrix(grad, a, b)
-  grad = b:ndim() == 1 and grad:unsqueeze(-1) or grad
-  return a:ndim() == 1 and grad:unsqueeze(-2) or grad
-end
-
---- The gradient of a sparse matrix: the sum of the outer products of two stacks' rows.
-local function over_rows(left, right) return deferred_product(rows(left):t(), rows(right):t()) end
-
-local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "strided" end
-
-derivatives.matmul = {
-  a = function(grad, _, a, b)
-    grad, b = as_matrix(grad, a, b), b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2)
-    return is_sparse(a) and over_rows(grad:transpose(-1, -2), b) or grad:matmul(b)
-  end,
-  b = function(grad, _, a, b)
-    grad = as_matrix(grad, a, b)
-    if is_sparse(b) then return over_rows(a, grad) end
-    local result = b:ndim() <= 2 and rows(a):transpose(1, 2):matmul(rows(grad))
-      or (a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2)):matmul(grad)
-    return b:ndim() == 1 and result:squeeze(-1) or result
-  end,
-}
-derivatives.linear = {
-  x = function(grad, _, _, weight) return weight:ndim() == 1 and grad:unsqueeze(-1) * weight or grad:matmul(weight) end,
-  weight = function(grad, _, x, weight)
-    if is_sparse(weight) then return over_rows(grad, x) end
-    return rows(weight:ndim() == 1 and grad:unsqueeze(-1) or grad):transpose(1, 2):matmul(rows(x))
-  end,
-  bias = same,
 }
 
 return derivatives

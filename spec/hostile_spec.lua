@@ -49,6 +49,7 @@ end)
 describe("a call that would never end is refused", function()
   it("for a table with a far key", function()
     local far = { moth.ones({}), [2 ^ 40] = 1 }
+    raises(function() moth.optim.SGD(far) end, "is not a list")
     raises(function() moth.graph.values(far) end, "is not a list")
     raises(function() moth.testing.gradcheck(moth.neg, far) end, "is not a list")
   end)

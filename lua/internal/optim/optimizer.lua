@@ -2,6 +2,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local is_list = require("moth.internal.is_list")
+local last_index = require("moth.internal.last_index")
 local moth = require("moth")
 local saved = require("moth.internal.optim.saved")
 
@@ -73,7 +74,7 @@ end
 
 ---@param list any[]
 ---@return any[]
-local function copy_of(list) return table.move(list, 1, table.maxn(list), 1, {}) end
+local function copy_of(list) return table.move(list, 1, last_index(list), 1, {}) end
 
 --- Copies the options that were given, once their types are checked.
 ---@param rule moth.optim.Rule

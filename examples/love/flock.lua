@@ -69,7 +69,8 @@ end
 ---@param dt number
 ---@return moth.Tensor
 function Flock:think(lamps, wind, dt)
-  return accelerated(self.velocity, moth.no_grad(self.brain, self:sense(lamps, 1, Flock.COUNT)), wind, dt)
+  local steering = moth.no_grad(self.brain.forward, self.brain, self:sense(lamps, 1, Flock.COUNT))
+  return accelerated(self.velocity, steering, wind, dt)
 end
 
 ---@param lamps number[][]

@@ -66,8 +66,10 @@ local function read_chunk()
     local expression, not_expression = loadstring("return " .. text, "=stdin")
     if expression then return expression end
     local statement, not_statement = loadstring(text, "=stdin")
-    -- A local would end with its line, so it becomes a global.
-    if statement then return loadstring(text:gsub("^%s*local%s", ""), "=stdin") or statement end
+    if statement then
+      local global = text:gsub("^%s*local%s", "") -- a local would end with its line
+      return loadstring(global, "=stdin") or loadstring(global .. " = nil", "=stdin") or statement
+    end
     fault = is_cut_short(not_expression --[[@as string]]) and not_expression or not_statement
   until not is_cut_short(fault --[[@as string]])
   return nil, fault

@@ -125,6 +125,17 @@ describe("the launcher", function()
   end
 end)
 
+describe("a module that loads on first use", function()
+  it("is tried again after that has run out of stack", function()
+    local code = [[
+      local x = require("moth").ones({ 1 })
+      local function dive() pcall(dive) x = type(x) == "table" and select(2, assert(pcall(tostring, x))) or x end
+      dive()
+      print(x)]]
+    assert.same({ "tensor({1.})\n", 0 }, { launch({ "-e", code }) })
+  end)
+end)
+
 describe("the prompt", function()
   --- What the prompt prints for these lines, without its banner and its marks.
   local function answers(lines, words)
@@ -150,8 +161,9 @@ describe("the prompt", function()
   end)
 
   it("keeps a local for the next lines", function()
-    local lines = { "local a, b = 1, 2", "local c", "local function f()", "local a = 5 return a + b end", "f(), a" }
-    assert.equal("7\t1", answers(lines))
+    local lines =
+      { "local a, b = 1, 2", "local function f()", "local a = 5 return a + b end", "f(), a", "local a", "a" }
+    assert.equal("7\t1\nnil", answers(lines))
   end)
 
   it("opens after -e with -i, under the modes", function()

@@ -17,11 +17,15 @@ local function each_tensor(given, action)
   end
 end
 
---- Recurses until the stack is full, and calls `fn` at some of the last depths.
-local function overflow(fn)
-  local ok, height = pcall(overflow, fn)
+--- Recurses until the stack is full, and calls `fn` at some of the last depths. The first frames are large, as some
+--- errors walk the stack, in a time that grows with the square of their number.
+local function overflow(fn, padding, ...) -- luacheck: no unused args
+  local ok, height = pcall(function() return (overflow(fn, padding, unpack({}, 1, padding))) end)
+  if not ok and padding > 0 then
+    ok, height = pcall(overflow, fn, 0)
+  end
   height = ok and height + 1 or 0
-  if height < 120 and height % 7 == 0 then pcall(fn) end
+  if height < 60 and height % 4 == 0 then pcall(fn) end
   return height
 end
 
@@ -63,7 +67,7 @@ local MISCHIEF = {
     local endless = moth.mode({ name = "endless" })
     endless:update({ fallback = function(self, call) return moth.with(self, call.forward, call) end })
     round.fuel = 0
-    return chance(0.5) and moth.with(endless, again) or overflow(again)
+    return chance(0.5) and moth.with(endless, again) or overflow(again, 1000)
   end,
 }
 
@@ -103,6 +107,7 @@ local BODIES = {
   function(x) return (x * x):sum() end,
   function(x, y) return (x:exp() * (y or 2) + 1):relu():mean() end,
   function(x, y) return x:add_(y or 1):mul_(x) end,
+  function(x, y) return moth.where(x:lt(y or 0), -x, x:copy_(x * 2 + (y or 1))), x:transpose(1, -1):mul_(2) end,
   function(x) return { x + 1, w = x:sum() } end,
   function() return round.recall("tensor") end,
   function() return round.recall("tensor"):sum() end,

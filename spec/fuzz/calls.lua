@@ -111,6 +111,38 @@ local function call_op()
   if chance(0.3) and moth.is_tensor(result) then call(result, "backward", { moth.sum(result), n = 1 }) end
 end
 
+local SPARSE_OPS = round.words([[coalesce is_coalesced indices values to_dense to clone neg sum mean transpose permute
+  add sub mul div add_ sub_ matmul matmul linear]])
+
+--- The samples have no sparse tensors. The other operand mostly fits.
+local function call_sparse_op()
+  local shape, dtype, count, rows = values.make("shape"), values.make("dtype"), between(0, 5), {}
+  local function make()
+    for dim = 1, #shape do
+      rows[dim] = {}
+      for i = 1, count do
+        rows[dim][i] = chance(0.98) and between(1, math.min(shape[dim], 3)) or values.extreme()
+      end
+    end
+    local stored = input.real(count):make(dtype)
+    local args = { moth.tensor(rows, { dtype = "int64" }), stored, shape, n = 3 }
+    if chance(0.3) then args[2] = values.disguise(stored) end
+    return round.call("sparse_coo", moth.sparse_coo, args)
+  end
+  if chance(0.2) then shape[between(1, #shape)] = values.extreme() end
+  local name, sparse = pick(SPARSE_OPS), make()
+  local args = from_schema(moth.op(name))
+  args[1] = sparse
+  if moth.op(name).args[2] and moth.op(name).args[2].type:find("^Tensor") and chance(0.8) then
+    local dense = input.real(unpack(name == "matmul" and { shape[#shape], 2 } or shape))
+    args[2] = chance(0.3) and make() or values.disguise(dense:make(dtype))
+    if chance(0.4) then
+      args[1], args[2] = args[2], args[1]
+    end
+  end
+  call(moth, name, args)
+end
+
 local function call_library_op()
   local name = pick({ "a", "a", "b" })
   call(moth.ops.fuzz, name, from_schema(moth.op("fuzz::" .. name)))
@@ -239,12 +271,17 @@ end
 
 local function trace_and_replay()
   local args = values.arguments({ "fn", "Tensor", "Tensor|Scalar" })
+  if chance(0.5) then args[3] = moth.clone(args[2]) end
   local graph = round.call("trace", moth.trace, args, "graph")
   if chance(0.3) then
     round.call("save", moth.save, { "a.mothgraph", graph, n = 2 })
     graph = round.call("load", moth.load, { "a.mothgraph", n = 1 }, "graph")
   end
-  round.call("graph", graph, { args[2], args[3], n = 2 })
+  for _ = 1, 3 do
+    local x = chance(0.5) and values.disguise(args[2]) or args[2]
+    local y = chance(0.2) and x or chance(0.3) and values.disguise(args[3]) or args[3]
+    pcall(round.call, "run", graph.run, { graph, { x, y }, n = 2 })
+  end
 end
 
 local function define_op()
@@ -270,8 +307,9 @@ for _, weight in ipairs({
   { call_function, 10 },
   { call_method, 10 },
   { call_made, 4 },
+  { call_sparse_op, 3 },
   { call_library_op, 2 },
-  { trace_and_replay, 1 },
+  { trace_and_replay, 2 },
   { define_op, 1 },
   { resurrect, 1 },
 }) do

@@ -48,8 +48,8 @@ end
 function kinds.savable() return values.make(pick({ "Tensor", "state", "state", "graph" })) end
 
 function kinds.parameters()
-  return chance(0.6) and round.recall("module"):parameters()
-    or values.make(pick({ "Tensor[]", { { params = "Tensor[]" } } }))
+  return chance(0.3) and round.recall("module"):parameters()
+    or values.make(pick({ { "leaf", "leaf" }, "Tensor[]", { { params = "leaf[]" } } }))
 end
 
 function kinds.dims()
@@ -103,7 +103,7 @@ local signatures = {
   from_padded = { "Tensor", "int[]" },
   rules_of = { "op" },
   record_sources = { "mode" },
-  check_gradients = { "fn" },
+  watch_gradients = { "fn" },
   under_wrappers = { "handler", "mode_definition", gives = "mode" },
 
   compile = { "fn", gives = "function" },
@@ -134,7 +134,7 @@ local signatures = {
   unflatten = { "dim", { { "str", "int" }, { "str", "int" } } },
   to_padded = { "float?", "int[]?" },
   manual_seed = { "int" },
-  arg = { "str" },
+  arg = { "argument" },
 
   Sequential = { "module", "module?", gives = "module" },
   ModuleList = { "module[]", gives = "module" },
@@ -153,7 +153,7 @@ local signatures = {
   clip_grad_value_ = { "parameters", "float" },
 
   assert_close = { "tree", "tree", CLOSE },
-  gradcheck = { "fn", "tree", { eps = "float", check_forward_ad = "bool" } },
+  gradcheck = { "fn", { "leaf", "tree?" }, { eps = "float", check_forward_ad = "bool" } },
   check_wrapper = { "wrapper", CHECK },
   check_mode = { "mode", CHECK },
 
@@ -163,6 +163,7 @@ local signatures = {
   __newindex = { "int", "Any", or_else = { "field", "tree" } },
 }
 
+kinds.argument = one_of("x a b dim shape")
 kinds.field = one_of("grad grad inner names lr weight bias head ms training")
 
 for _, name in ipairs(round.sorted_keys(moth.nn)) do

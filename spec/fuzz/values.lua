@@ -196,6 +196,8 @@ end
 
 function kinds.Tensor() return chance(0.75) and round.recall("tensor") or kinds.fresh() end
 
+function kinds.leaf() return input.real(unpack(kinds.shape(), 1, between(0, 1))):make("float32"):requires_grad_() end
+
 --- What a transform takes and gives.
 function kinds.tree()
   return values.make(chance(0.5) and "Tensor" or pick({ "float", "Tensor[]", { w = "Tensor", b = "Tensor[]" } }))

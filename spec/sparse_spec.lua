@@ -220,6 +220,11 @@ describe("the gradient through a sparse tensor", function()
     close(second(moth.to_dense), second(moth.coalesce), 1e-3)
   end)
 
+  it("reaches the values under autocast", function()
+    local function loss(values) return example(values):matmul(T({ 1, 2, 4 })):sum() end
+    close({ 4, 2, 4, 1 }, moth.with(require("moth.modes.autocast")(), moth.grad(loss), T({ 1, 2, 3, 4 })))
+  end)
+
   it("is strided, and right where nothing is stored", function()
     local x, s, b = moth.eye(2):requires_grad_(), moth.eye(2):to_sparse():requires_grad_(), T({ 3, 5 })
     x:to_sparse():matmul(b):sum():backward()

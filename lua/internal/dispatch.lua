@@ -65,6 +65,12 @@ end
 ---@return any
 local function expand_natively(_, call) return (foreign.decompose(getmetatable(call).id, call)) end
 
+--- Runs an op's composite.
+---@param call moth.Call
+---@return any result
+---@return moth.Call call which so stays on the stack, where an error finds the composite's name
+local function expand(call) return (composites[getmetatable(call).id] or expand_natively)(nil, call), call end
+
 ---@param value any an argument
 ---@return any
 local function decomposer_of(value)
@@ -72,30 +78,23 @@ local function decomposer_of(value)
   return layer and layer.methods.decompose
 end
 
---- What the first of a call's tensors that has the method `decompose` gives in place of the op's parts.
+--- The same above the backends, where the first tensor that has the method `decompose` may give the result instead.
 ---@param call moth.Call
 ---@return any
-local function expand_by_wrapper(call)
+function dispatch.expand(call)
+  local details, a, b, c = getmetatable(call), rawget(call, 1), rawget(call, 2), rawget(call, 3)
+  if not (details.many_tensors or decomposer_of(a) or decomposer_of(b) or decomposer_of(c)) then
+    return (expand(call))
+  end
   for _, t in ipairs(call:tensors()) do
     if decomposer_of(t) then
-      local own = setmetatable({ unpack(call, 1, call.n) }, getmetatable(call)) -- it may open a written argument
-      return (decomposer_of(t)(t, own))
+      local own = setmetatable({ unpack(call, 1, call.n) }, details) -- it may open a written argument
+      local result = decomposer_of(t)(t, own)
+      if result ~= nil then return result end
+      break
     end
   end
-end
-
---- Runs an op's composite.
----@param call moth.Call
----@return any result
----@return moth.Call call which so stays on the stack, where an error finds the composite's name
-function dispatch.expand(call)
-  local details, result = getmetatable(call), nil
-  local a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
-  if details.many_tensors or decomposer_of(a) or decomposer_of(b) or decomposer_of(c) then
-    result = expand_by_wrapper(call)
-  end
-  if result == nil then result = (composites[details.id] or expand_natively)(nil, call) end
-  return result, call
+  return (expand(call))
 end
 
 ---@param mode moth.Mode
@@ -139,7 +138,8 @@ local function run(call, details, layer, route, track, depth)
   if route == COMPOSITE and layer.kind == "mode" and details.op:has_derivative() then
     ok, result, is_usual = pcall(attempt, split_below, layer.key, call, false, details, track, depth)
   elseif route == COMPOSITE then
-    ok, result, is_usual = pcall(attempt, dispatch.expand, call, call, false, details, track, depth)
+    local split = layer.kind == "backend" and expand or dispatch.expand
+    ok, result, is_usual = pcall(attempt, split, call, call, false, details, track, depth)
   else
     local handler = route == FALLBACK and layer.fallback or layer.handlers[details.id]
     ok, result, is_usual = pcall(attempt, handler, layer.key, call, layer, details, track, depth)
@@ -292,6 +292,6 @@ function dispatch.entry(family, fixed)
   return outline.is_quick and quick_entry(outline.id, slow) or slow
 end
 
-errors.roles[run], errors.roles[dispatch.forward], errors.roles[dispatch.expand] = "handler", "proxy", "composite"
+errors.roles[run], errors.roles[dispatch.forward], errors.roles[expand] = "handler", "proxy", "composite"
 
 return dispatch

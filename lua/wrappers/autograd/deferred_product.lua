@@ -11,7 +11,7 @@ local Product = moth.wrapper({ name = "deferred product" })
 ---@return moth.Tensor
 local function new(left, right)
   local description = { shape = { left:size(1), right:size(1) }, dtype = left:dtype(), device = left:device() }
-  return Product:new(description, { left = left, right = right })
+  return Product:new(description, { left = left, right = right:to(left:dtype()) }) -- under autocast they differ
 end
 
 ---@param t moth.Tensor

@@ -115,8 +115,10 @@ local plans = setmetatable({}, {
 ---@param list moth.Names
 ---@return moth.NamedTensor
 local function named_result(call, t, list)
-  if t:ndim() == #list then return make(t, list) end
-  return call:error("it does not support names, as its result is not what its tags say; %s", DROP_THEM)
+  if t:ndim() ~= #list then
+    call:error("it does not support names, as its result is not what its tags say; %s", DROP_THEM)
+  end
+  return make(t, list)
 end
 
 --- The result of a call, or nil if the op is to be split.

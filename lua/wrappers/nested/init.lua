@@ -257,7 +257,7 @@ function methods:__tostring()
 end
 
 for _, name in ipairs({ "to_padded", "values", "lengths", "offsets", "with_inner", "shape", "size", "numel" }) do
-  local method = methods[name]
+  local method = methods[name] --[[@as function]]
   methods[name] = function(t, a, b)
     if not Nested:is(t) then raise("%s: call it on a nested tensor, with a colon", name) end
     return (method(t, a, b))

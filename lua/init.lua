@@ -16,8 +16,8 @@ local tensor = require("moth.internal.tensor")
 ---@field default_generator moth.Generator
 ---@field nn moth.nn
 ---@field optim moth.optim
----@field compile fun(fn: function): function
----@field trace fun(fn: function, ...: any): moth.Graph
+---@field compile fun(fn: function|table): function
+---@field trace fun(fn: function|table, ...: any): moth.Graph
 ---@field graph moth.graph
 ---@field grad fun(fn: function): function
 ---@field value_and_grad fun(fn: function): function
@@ -147,7 +147,7 @@ function moth.to_dlpack(t, options) return (require("moth.internal.dlpack").to(t
 function moth.from_dlpack(pointer, options) return (require("moth.internal.dlpack").from(pointer, options)) end
 
 --- Calls `fn` without recording gradients, and returns its results.
----@param fn function
+---@param fn function|table
 ---@return any ...
 function moth.no_grad(fn, ...)
   errors.check(errors.is_callable(fn), "no_grad", "the first argument", "a function", fn)

@@ -17,6 +17,12 @@ describe("ops_used", function()
     assert.same({ "max.other", "maximum" }, used(function() x:max(x) end)[1])
   end)
 
+  it("lists the dtype that a comparison promotes to", function()
+    local integers = helpers.ints({ 1 })
+    assert.same({ "bool", "float32", "int64" }, used(function() integers:eq(0.5) end)[2])
+    assert.same({ "bool", "int64" }, used(function() integers:eq(2) end)[2])
+  end)
+
   it("sees the ops of backward, of wrappers' handlers and of libraries' composites", function()
     local Negating = moth.wrapper({
       name = "negating",
@@ -39,6 +45,6 @@ describe("ops_used", function()
       'OPS="gt ones relu" DTYPES="bool float32"\n',
       (helpers.launch({ "--mode", "ops_used:make", "-e", code }))
     )
-    helpers.raises(function() ops_used({ mak = true }) end, "no option mak")
+    helpers.raises(function() ops_used({ mak = true }) end, 'there is no option "mak"')
   end)
 end)

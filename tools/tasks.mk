@@ -37,7 +37,7 @@ test-sanitized:
 # All of Moth under the sanitizers, with an emulated GPU. It is for the tests alone, so it has AVX-512 only
 # where that can run.
 emulated:
-	@$(MAKE) --no-print-directory all programs BUILD=$(EMULATED) EMULATE_CUDA=1 BACKENDS='cpu sparse cuda' LTO= \
+	@$(MAKE) --no-print-directory all programs BUILD=$(EMULATED) EMULATE_CUDA=1 LTO= \
 		SIMD='$(filter-out $(if $(shell grep -s -m1 avx512f /proc/cpuinfo),,avx512),$(SIMD))' CFLAGS='-O1 -g1 $(SANITIZERS)'
 
 small:

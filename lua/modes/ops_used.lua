@@ -35,6 +35,19 @@ local function would_split(call, overload)
   return moth.explain(overload, next(named) and named or nil)[1].how == "composite"
 end
 
+--- Whether the op computes in float32 although none of its tensors is a float, as `integers:eq(0.5)` does.
+---@param call moth.Call
+---@return boolean
+local function is_promoted_by_fraction(call)
+  local has_fraction = false
+  for i = 1, call.n do
+    local value = call[i]
+    if moth.is_tensor(value) and value:is_floating_point() then return false end
+    has_fraction = has_fraction or type(value) == "number" and (value % 1 ~= 0 or math.abs(value) > 2 ^ 53)
+  end
+  return has_fraction
+end
+
 ---@param call moth.Call
 function OpsUsed:fallback(call)
   local op = call.op
@@ -47,6 +60,7 @@ function OpsUsed:fallback(call)
     self._dtypes[t:dtype()] = true
     return t
   end)
+  if op.tags.pointwise and is_promoted_by_fraction(call) then self._dtypes.float32 = true end
   return result
 end
 
@@ -65,9 +79,7 @@ end
 ---@param options { make: boolean? }?
 ---@return moth.OpsUsed
 return function(options)
-  for name in entries(options or {}) do
-    if name ~= "make" then error(("ops_used: there is no option %s; the only one is make"):format(name), 2) end
-  end
+  options = require("moth.modes").check_options("ops_used", options, { make = "boolean" })
   return moth.wrapper({
     name = "ops_used",
     below = "autograd",
@@ -76,6 +88,6 @@ return function(options)
     report = OpsUsed.report,
     _ops = {},
     _dtypes = {},
-    _make = options and options.make,
+    _make = options.make,
   }) --[[@as moth.OpsUsed]]
 end

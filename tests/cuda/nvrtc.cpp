@@ -1,5 +1,7 @@
 /* A kernel's source goes to the host's compiler, and its code is the path of a shared library. Where the real
  * NVRTC is installed, that must compile it too. */
+#include "emulator.h"
+
 #include <emulated_library.h>
 #include <nvrtc.h>
 
@@ -46,6 +48,13 @@ struct closure {
     const entry *kernel;
     char parameter[emulator::MAX_PARAMETER_BYTES - sizeof(void *)];
 };
+
+/* It reads the compiled kernel's entry, which is in host memory. */
+UNCHECKED void run_thread(const void *copy) {
+    const auto *self = (const closure *)copy;
+    const uint3 place[] = {threadIdx, blockIdx, blockDim, gridDim};
+    self->kernel->run(self->parameter, place);
+}
 
 /* Gives false, and sets the log, if the real NVRTC refuses the program. */
 bool suits_real_nvrtc(emulated_program &self, int option_count, const char *const *options) {
@@ -159,10 +168,5 @@ cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **p
     if (queued.kernel->bytes > sizeof queued.parameter)
         emulator::fault("a kernel's parameters are too large");
     memcpy(queued.parameter, parameters[0], queued.kernel->bytes);
-    auto run = [](const void *copy) {
-        const auto *self = (const closure *)copy;
-        const uint3 place[] = {threadIdx, blockIdx, blockDim, gridDim};
-        self->kernel->run(self->parameter, place);
-    };
-    return emulator::launch({grid, block, shared_bytes, stream}, run, &queued, sizeof queued);
+    return emulator::launch({grid, block, shared_bytes, stream}, run_thread, &queued, sizeof queued);
 }

@@ -5,7 +5,7 @@
 #   lua          the Lua tests, with the JIT compiler on and off; a bare BUILD means this
 #   native       the Lua tests of native libraries, likewise
 #   commands     the launcher, and the examples of the manual
-#   builds       the selective build
+#   builds       the selective build, and the public names
 #   hosts        examples/engine, also under the sanitizers, and the packages
 #   game         examples/love, headless and under Xvfb
 #   distributed  ranks under mpirun

@@ -109,7 +109,7 @@ describe("a long job", function()
     end
     local profile = require("moth.modes.profile")({ max_events = 100 })
     local own = moth.mode({ name = "own", fallback = function(_, call) return call:forward() end })
-    moth.with(profile, moth.with, require("moth.modes.memory")(), moth.with, own, work)
+    moth.with(profile, moth.with, require("moth.modes.flops")(), moth.with, own, work)
     assert.equal(10 * tenth, profile:rows()[1].calls)
     assert.is_true(held[10].tensors <= held[2].tensors and held[10].kilobytes < held[2].kilobytes + 256)
   end)

@@ -44,8 +44,8 @@ function jobs.files()
     return ok and loaded or error(loaded, 0)
   end
   return function()
-    local a, b = copy(".safetensors", { a = x, b = x }).a, moth.load("spec/files/saved.npz")
-    return next(b) and copy(".mothgraph", graph)(a + copy(".npy", x:t())):sum():item()
+    local a = copy(".safetensors", { a = x, b = x }).a
+    return copy(".mothgraph", graph)(a + copy(".npy", x:t())):sum():item()
   end,
     75
 end

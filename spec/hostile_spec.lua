@@ -59,3 +59,17 @@ describe("a call that would never end is refused", function()
     raises(function() t:unflatten(1, { { "A", 2 }, { "...", 2 } }) end, "cannot be the name")
   end)
 end)
+
+describe("an error that native code has replaced by its own", function()
+  it("is let go", function()
+    local library, held = moth.library("core", { fragment = true }), setmetatable({}, { __mode = "v" })
+    finally(function() library:close() end)
+    local sparse, fault = moth.ones({ 2 }):to_sparse(), {}
+    held[1] = fault
+    library:impl("neg", "cpu", function() error(fault) end)
+    raises(function() return -sparse end, "neg: ", "an error that is no string")
+    fault = nil
+    collectgarbage()
+    assert.is_nil(held[1])
+  end)
+end)

@@ -10,13 +10,11 @@ static const char REGISTRY_NAME[] = "moth";
 int bridge_raise(lua_State *L) {
     const bridge *self = bridge_of(L);
     lua_settop(L, 0);
-    if (self->raised_at ==
-        self->context->failures) { /* a script's own error has come back through native code */
-        lua_getfield(L, UP_SHARED, "raised");
-        lua_pushboolean(L, false);
-        lua_setfield(L, UP_SHARED, "raised");
-        return lua_error(L);
-    }
+    lua_getfield(L, UP_SHARED, "raised");
+    lua_pushboolean(L, false);
+    lua_setfield(L, UP_SHARED, "raised");
+    if (self->raised_at == self->context->failures)
+        return lua_error(L); /* a script's own error has come back through native code */
     lua_getfield(L, UP_SHARED, "raise");
     lua_pushliteral(L, "%s");
     lua_pushstring(L, moth_error(self->context));

@@ -172,7 +172,7 @@ compare.table({
   title = "The game, against plain LuaJIT",
   threads = { 1 },
   rounds = 3,
-  rows = { { title = "The tensor work of a frame (target: 2 ms)", work = "game frame", lua_peer = "game plain_frame" } },
+  rows = { { title = "A frame's tensor work (target: 2 ms)", work = "game frame", lua_peer = "game plain_frame" } },
 })
 
 -- The time includes starting a shell, and the process ends when it has printed its peak memory.

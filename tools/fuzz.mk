@@ -42,6 +42,7 @@ OPTIONS.tensors = ASAN_OPTIONS=detect_leaks=0
 
 # A graph's checksums are off in this build. An input that fails is written beside the fuzzer.
 $(PARSERS:%=fuzz-%): fuzz-%:
+	@$(SETUP) fuzz $(TOOLS)
 	@$(SUBMAKE) $(FUZZED)/fuzzers/$* BUILD=$(FUZZED) CC=clang LTO= SIMD=portable BLAS=no \
 		CPPFLAGS='-DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION -D__SANITIZE_ADDRESS__' \
 		CFLAGS='-O1 -g1 -w -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'

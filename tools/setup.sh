@@ -62,6 +62,7 @@ tests="g++ libcmocka-dev libdlpack-dev lua-busted luajit util-linux $models $zip
 case $task in
 demo) debian $build $data ;;
 test) debian $build $data $tests $packages $game && readers ;;
+fuzz) debian $build $tests clang libclang-rt-dev ;;
 game) debian $build love ;;
 test-cuda) debian $build $data $tests ;;
 test-luajit) debian $build $data $tests && readers && conda luajit luajit ;;

@@ -11,7 +11,7 @@ local blocks = {}
 local function pass(...) return ... end
 
 --- Calls `fn`, but not as a tail call, which would make the pcall around it several times slower.
----@param fn function
+---@param fn function|table
 ---@return any ...
 function blocks.shim(fn, ...) return pass(fn(...)) end
 
@@ -28,13 +28,13 @@ end
 
 --- Calls `fn` in a frame that has been entered, and leaves the frame, also on an error.
 ---@param layer moth.Layer?
----@param fn function
+---@param fn function|table
 ---@return any ...
 function blocks.run(track, depth, layer, fn, ...) return finish(track, depth, layer, pcall(shim, fn, ...)) end
 
 --- Calls `fn` with `key` included, and returns its results.
 ---@param key moth.Key
----@param fn function
+---@param fn function|table
 ---@return any ...
 function blocks.with(key, fn, ...)
   local layer = layers.of(key)
@@ -46,7 +46,7 @@ end
 
 --- Calls `fn` with `key` excluded, and returns its results. A name stands for every key that has it.
 ---@param key moth.Key|string
----@param fn function
+---@param fn function|table
 ---@return any ...
 function blocks.without(key, fn, ...)
   local found = layers.find(key)

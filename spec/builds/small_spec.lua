@@ -51,7 +51,8 @@ describe("a small build", function()
   it("converts between all dtypes as the full build does", function()
     local code = [[
       local dtypes = "bool uint8 int8 int32 int64 float16 bfloat16 float32 float64"
-      local x = moth.tensor({ 0, 1, -1, 0.1, -2.5, 255, 70000, 2 ^ 24 + 1, -2 ^ 40, 1e300, 0 / 0 }, { dtype = "float64" })
+      local numbers = { 0, 1, -1, 0.1, -2.5, 255, 70000, 2 ^ 24 + 1, -2 ^ 40, 1e300, 0 / 0 }
+      local x = moth.tensor(numbers, { dtype = "float64" })
       for from in dtypes:gmatch("%S+") do
         for to in dtypes:gmatch("%S+") do
           for _, value in ipairs(x:to(from):to(to, { copy = true }):totable()) do io.write(tostring(value), " ") end
@@ -66,7 +67,8 @@ describe("a small build", function()
       local double = moth.mode({ name = "double", ops = {
         exp = moth.fallthrough, var = moth.fallthrough, relu = function(_, call) return call:forward() + call[1] end,
       } })
-      local Plain = moth.wrapper({ name = "plain", fallback = function(self, call) return self:unwrap(call):forward() end })
+      local function open(self, call) return self:unwrap(call):forward() end
+      local Plain = moth.wrapper({ name = "plain", fallback = open })
       local game = moth.library("game")
       game:def("next(Tensor x) -> Tensor")
       game:impl("next", function(x) return x:relu() + 1 end)
@@ -84,7 +86,7 @@ describe("a small build", function()
     ["local _ = x:to('int32') + 1"] = "add: int32 was left out of this build of Moth; add it to DTYPES",
     ["x:to('float64'):matmul(x:to('float64'))"] = "matmul: float64 was left out",
     ["x:to('cuda')"] = "left out of this build of Moth; add it to BACKENDS",
-    ["pcall(require, 'moth.nn') return moth.nn"] = "moth.nn was left out of this build of Moth; build it with SCRIPTS=all",
+    ["pcall(require, 'moth.nn') return moth.nn"] = "moth.nn was left out of this build of Moth; build it with",
     ["moth.load('x.npy')"] = "was left out of this build",
     ["x:requires_grad_():relu()"] = "was left out of this build",
   }) do

@@ -64,7 +64,8 @@ bool suits_real_nvrtc(emulated_program &self, int option_count, const char *cons
 #define REAL(function) ((decltype(&(function)))dlsym(real, #function))
     nvrtcProgram program = nullptr;
     size_t size = 0;
-    REAL(nvrtcCreateProgram)(&program, self.source, "chain.cu", (int)self.names.size(), self.headers.data(), self.names.data());
+    REAL(nvrtcCreateProgram)
+    (&program, self.source, "chain.cu", (int)self.names.size(), self.headers.data(), self.names.data());
     nvrtcResult result = REAL(nvrtcCompileProgram)(program, option_count, options);
     REAL(nvrtcGetProgramLogSize)(program, &size);
     self.log.resize(size);
@@ -104,7 +105,8 @@ bool emulator::has_nvrtc() {
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram *program, const char *source, const char *, int header_count,
                                const char *const *headers, const char *const *header_names) {
-    *program = new emulated_program{source, {headers, headers + header_count}, {header_names, header_names + header_count}};
+    *program = new emulated_program{
+        source, {headers, headers + header_count}, {header_names, header_names + header_count}};
     return NVRTC_SUCCESS;
 }
 
@@ -118,7 +120,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int option_count, const ch
         return NVRTC_ERROR_COMPILATION;
     program->code = P_tmpdir "/moth-kernel-XXXXXX";
     close(mkstemp(program->code.data()));
-    std::string command = "c++ -x c++ -std=c++17 -w -shared -fPIC -fwrapv -ffp-contract=off - -o " + program->code;
+    std::string command =
+        "c++ -x c++ -std=c++17 -w -shared -fPIC -fwrapv -ffp-contract=off - -o " + program->code;
     FILE *compiler = popen(command.c_str(), "w"); /* NOLINT(cert-env33-c) */
     if (!compiler || fputs(whole_source(*program).c_str(), compiler) < 0 || pclose(compiler) != 0)
         emulator::fault("the host's compiler failed on this kernel:\n%s", program->source);
@@ -162,8 +165,8 @@ cudaError_t cudaLibraryUnload(cudaLibrary_t library) {
     return dlclose(library) == 0 ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **parameters, size_t shared_bytes,
-                             cudaStream_t stream) {
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **parameters,
+                             size_t shared_bytes, cudaStream_t stream) {
     closure queued = {(const entry *)kernel};
     if (queued.kernel->bytes > sizeof queued.parameter)
         emulator::fault("a kernel's parameters are too large");

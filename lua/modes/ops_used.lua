@@ -69,7 +69,17 @@ end
 ---@return string[] dtypes
 function OpsUsed:list() return sorted(self._ops), sorted(self._dtypes) end
 
+--- Under this key a compiled function runs plain. Otherwise its number arguments would be float64 tensors.
+---@param self moth.OpsUsed
+local function add_arithmetic(self)
+  for name in ("add sub mul div neg pow remainder"):gmatch("%S+") do
+    self._ops[name] = true
+  end
+  self._dtypes.float64 = true
+end
+
 function OpsUsed:report()
+  if rawget(moth, "compile") then add_arithmetic(self) end -- the field loads on first use
   local ops, dtypes = self:list()
   local format = self._make and 'OPS="%s" DTYPES="%s"' or "%s"
   print(format:format(table.concat(ops, " "), dtypes[1] and table.concat(dtypes, " ") or "float32"))

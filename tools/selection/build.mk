@@ -40,8 +40,6 @@ closure = $(if $2,$(call closure,$1,$(filter-out $2 $3,$(sort $(call $1,$2))),$2
 
 # What it takes to make, move and read a tensor.
 BASE_OPS := empty zeros ones full tensor to clone contiguous copy_ fill_ select item totable
-# A compiled function does the arithmetic of its numbers by ops, which the plain one does not need.
-BASE_OPS += $(if $(HAS_GRAPHS),add sub mul div neg pow remainder)
 # The ops that shape rules and native handlers call, which no mode sees.
 INNER.index := nonzero
 INNER.index_put := nonzero
@@ -50,9 +48,9 @@ INNER.sparse_coo = $(filter $(ALL_OPS),$(subst ",,$(shell grep -oh '"[a-z_]*"' b
 
 needed_by = $(foreach op,$1,$(NEEDS.$(op)) $(INNER.$(op)))
 KEPT_OPS := $(if $(filter all,$(OPS)),$(ALL_OPS),$(call closure,needed_by,$(sort $(OPS) $(BASE_OPS))))
-# Sparse ops compute on indices, composites widen 16-bit floats, and a compiled function's numbers are float64.
+# Sparse ops compute on indices, and composites widen 16-bit floats.
 KEPT_DTYPES := $(sort $(DTYPES) $(if $(filter sparse_coo,$(KEPT_OPS)),bool int64) \
-	$(if $(filter %float16,$(DTYPES)),float32) $(if $(HAS_GRAPHS),float64))
+	$(if $(filter %float16,$(DTYPES)),float32))
 
 # ---- Scripts ----
 

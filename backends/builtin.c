@@ -29,13 +29,13 @@ static const char *load_cuda(void) {
 moth_status moth_add_builtin_backends(moth_context *context);
 
 moth_status moth_add_builtin_backends(moth_context *context) {
-    moth_backend *added;
+    moth_backend *added, *cpu;
     MOTH_TRY(moth_backend_add(context, &(moth_backend_options){.name = "meta", .shapes_only = true}, &added));
-    MOTH_TRY(cpu_add_backend(context));
+    MOTH_TRY(cpu_add_backend(context, &cpu));
     MOTH_TRY(moth_backend_add(context, &(moth_backend_options){.name = "cuda", .load = load_cuda}, &added));
-#ifdef BUILD_WITHOUT_sparse
-    return MOTH_OK;
-#else
-    return sparse_add_backends(context);
+#ifndef BUILD_WITHOUT_sparse
+    MOTH_TRY(sparse_add_backends(context));
 #endif
+    /* An op's newest kernel is the first that a call looks at. */
+    return cpu_add_kernels(context, cpu);
 }

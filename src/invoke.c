@@ -106,8 +106,8 @@ __attribute__((noinline)) static moth_status look_up(moth_context *context, moth
     return MOTH_OK;
 }
 
-moth_status moth_typed_call(moth_context *context, moth_typed_op *typed, const moth_value *args,
-                            void *result) {
+FLATTEN moth_status moth_typed_call(moth_context *context, moth_typed_op *typed, const moth_value *args,
+                                    void *result) {
     match found = {__atomic_load_n(&typed->found, __ATOMIC_ACQUIRE)};
     const moth_op *op = found.generation == ops_generation() ? op_shared((int)found.place - 1) : NULL;
     if (!op || atomic_load_explicit(&op->removed, memory_order_relaxed))

@@ -70,7 +70,13 @@ static moth_status add_family(moth_context *context, moth_backend *backend, cons
     return MOTH_OK;
 }
 
-moth_status cpu_add_backend(moth_context *context) {
+moth_status cpu_add_backend(moth_context *context, moth_backend **backend) {
+    cpu_level = choose_level();
+    loops = BEST_LEVEL(loops);
+    return moth_backend_add(context, &(moth_backend_options){.name = "cpu", .describe = describe}, backend);
+}
+
+moth_status cpu_add_kernels(moth_context *context, moth_backend *backend) {
     static const moth_kernel_options *const computing[] = {cpu_adam_kernels,
                                                            cpu_index_kernels,
                                                            cpu_matmul_kernels,
@@ -82,11 +88,6 @@ moth_status cpu_add_backend(moth_context *context) {
                                                            cpu_pooling_kernels,
                                                            cpu_attention_kernels,
                                                            NULL};
-    cpu_level = choose_level();
-    loops = BEST_LEVEL(loops);
-    moth_backend *backend;
-    MOTH_TRY(
-        moth_backend_add(context, &(moth_backend_options){.name = "cpu", .describe = describe}, &backend));
     MOTH_TRY(add_family(context, backend, cpu_copy_kernels, true));
     MOTH_TRY(add_family(context, backend, cpu_make_kernels, true));
     for (int i = 0; computing[i]; i++)

@@ -5,7 +5,8 @@
 #include "build.h"
 #include "moth.h"
 
-moth_status cpu_add_backend(moth_context *context);
+moth_status cpu_add_backend(moth_context *context, moth_backend **backend);
+moth_status cpu_add_kernels(moth_context *context, moth_backend *backend);
 
 #define KERNEL(op, function, data)                                                                           \
     { KEEPS_OP(op) ? (op) : "", IF_KEPT(op, function), IF_KEPT(op, data), IF_KEPT(op, MOTH_SOURCE) }

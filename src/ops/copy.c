@@ -29,11 +29,6 @@ static moth_status clone(moth_call *call) {
     return output_like(call, call->args[0].tensor);
 }
 
-static moth_status output_alias(moth_call *call) {
-    layout where = tensor_layout(call->args[0].tensor);
-    return call_output_view(call, call->args[0].tensor, &where);
-}
-
 static moth_status contiguous(moth_call *call) {
     return call->args[0].tensor->contiguous ? output_alias(call) : clone(call);
 }

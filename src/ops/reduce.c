@@ -43,13 +43,16 @@ static moth_status extreme_and_index(moth_call *call) {
     return output_reduced(call, 1, MOTH_INT64, true);
 }
 
+static moth_dtype truth_dtype(const moth_call *call) {
+    return call->args[0].tensor->dtype == MOTH_UINT8 ? MOTH_UINT8 : MOTH_BOOL;
+}
+
 static moth_status truth(moth_call *call) {
-    return output_reduced(call, 0, call->args[0].tensor->dtype == MOTH_UINT8 ? MOTH_UINT8 : MOTH_BOOL, false);
+    return output_reduced(call, 0, truth_dtype(call), false);
 }
 
 static moth_status verdict(moth_call *call) {
-    return moth_call_output(call, 0, call->args[0].tensor->dtype == MOTH_UINT8 ? MOTH_UINT8 : MOTH_BOOL, 0,
-                            NULL);
+    return moth_call_output(call, 0, truth_dtype(call), 0, NULL);
 }
 
 /* How a composite checks elements. `item` would shut out tensors on meta, and wrappers that have no elements

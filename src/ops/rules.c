@@ -85,6 +85,11 @@ moth_status check_float(const moth_call *call, moth_dtype dtype) {
     return MOTH_OK;
 }
 
+moth_status output_alias(moth_call *call) {
+    layout where = tensor_layout(call->args[0].tensor);
+    return call_output_view(call, call->args[0].tensor, &where);
+}
+
 moth_status write_into(moth_call *call, moth_tensor *target, moth_value source) {
     moth_value args[] = {value_of_tensor(target), source};
     moth_tensor *written;

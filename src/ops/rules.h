@@ -38,6 +38,9 @@ moth_status check_fits(const moth_call *call, const moth_value *value, moth_dtyp
 moth_status check_same_dtype(const moth_call *call, const moth_tensor *a, const moth_tensor *b);
 moth_status check_float(const moth_call *call, moth_dtype dtype);
 
+/* Makes the result a view of all of the first argument. */
+moth_status output_alias(moth_call *call);
+
 /* Runs copy_ or fill_, as `source` is a tensor or a number. */
 moth_status write_into(moth_call *call, moth_tensor *target, moth_value source);
 

@@ -14,18 +14,13 @@ static moth_status not_sparse(moth_call *call) {
     return moth_fail(call, "needs a sparse tensor, got a strided one; convert with :to_sparse()");
 }
 
-static moth_status already_dense(moth_call *call) {
-    layout where = tensor_layout(call->args[0].tensor);
-    return call_output_view(call, call->args[0].tensor, &where);
-}
-
 #define SPARSE(schema, tags, rule) PORTABLE_OP(schema, tags, rule, nothing_to_compute)
 
 const op_row sparse_ops[] = {
     SPARSE("sparse_coo(Tensor indices, Tensor values, int[] shape) -> Tensor", TAG_DATA_DEPENDENT,
            unavailable),
     SPARSE("to_sparse(Tensor(a) x) -> Tensor(a)", TAG_DATA_DEPENDENT, unavailable),
-    SPARSE("to_dense(Tensor(a) x) -> Tensor(a)", 0, already_dense),
+    SPARSE("to_dense(Tensor(a) x) -> Tensor(a)", 0, output_alias),
     SPARSE("coalesce(Tensor(a) x) -> Tensor(a)", TAG_DATA_DEPENDENT, not_sparse),
     SPARSE("is_coalesced(Tensor x) -> bool", TAG_DATA_DEPENDENT, not_sparse),
     SPARSE("indices(Tensor x) -> Tensor", TAG_DATA_DEPENDENT, not_sparse),

@@ -220,8 +220,7 @@ static moth_status diagonal(moth_call *call) {
 }
 
 static moth_status detach(moth_call *call) {
-    layout where = tensor_layout(call->args[0].tensor);
-    MOTH_TRY(call_output_view(call, call->args[0].tensor, &where));
+    MOTH_TRY(output_alias(call));
     tensor_of(call->results[0].tensor)->detached = true;
     tensor_of(call->results[0].tensor)->unrecorded = false;
     return MOTH_OK;

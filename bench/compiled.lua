@@ -41,12 +41,7 @@ function work.particles() return time_step(moth.rand({ COUNT, 3 }), moth.rand({ 
 
 --- The loop of particles.c.
 ---@param build string the folder of the build
-function work.particles_in_c(build)
-  local pipe = assert(io.popen(build .. "/bench/particles"))
-  local seconds = pipe:read("*n")
-  pipe:close()
-  return seconds
-end
+function work.particles_in_c(build) return timing.printed_by(build .. "/bench/particles") end
 
 ---@return moth.Tensor x
 ---@return moth.Tensor v

@@ -26,4 +26,14 @@ function timing.best(fn, seconds)
   return best
 end
 
+--- The seconds that a program prints, having timed itself.
+---@param command string
+---@return number?
+function timing.printed_by(command)
+  local pipe = assert(io.popen(command))
+  local seconds = pipe:read("*n")
+  pipe:close()
+  return seconds
+end
+
 return timing

@@ -1,13 +1,10 @@
 --- Work that is called from C, by the programs that tools/native.mk builds. typed.py is its twin.
+local timing = require("timing")
+
 local work = {}
 
 ---@param build string the folder of the build
 ---@return number?
-function work.add(build)
-  local pipe = assert(io.popen(build .. "/bench/typed_add"))
-  local seconds = pipe:read("*n")
-  pipe:close()
-  return seconds
-end
+function work.add(build) return timing.printed_by(build .. "/bench/typed_add") end
 
 return work

@@ -293,6 +293,7 @@ local function add_blocks(self)
   ---@return any
   local function callable(fn)
     if type(fn) == "userdata" then
+      self:take(fn) -- it must be a proxy
       return function(...) return fn(...) end
     end
     return type(fn) == "table" and {} or fn

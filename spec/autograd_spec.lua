@@ -375,3 +375,59 @@ describe("backward refuses", function()
     helpers.raises(function() y:backward() end, "mul", "changed")
   end)
 end)
+
+describe("many slices of one tensor", function()
+  local COUNT = 40
+
+  --- Each row, each column twice over, each window of 7 rows, and the whole, with a weight for each kind.
+  local function loss(x)
+    local total = x:sum() * 1000
+    for i, row in ipairs(x:unbind()) do
+      total = total + row:sum() * i + x:select(-1, -1 - i % 2):sum() * 100 + x:slice(1, i, i + 6):sum() * 0.5
+    end
+    return total + x:slice(1, 3, 2):sum() + x:slice(1, 1, -1, 39):sum() * 0.25
+  end
+
+  local expected = {}
+  for i = 1, COUNT do
+    local slope = 1000 + i + 100 * COUNT / 2 + 0.5 * math.min(i, 7) + (i % 39 == 1 and 0.25 or 0)
+    expected[i] = { slope, slope }
+  end
+
+  it("give their gradients to backward and to grad, also under vmap", function()
+    local x = moth.ones({ COUNT, 2 }):requires_grad_()
+    loss(x * 1):backward()
+    assert.same(expected, x.grad:totable())
+    assert.same({ expected, expected }, moth.vmap(moth.grad(loss))(moth.ones({ 2, COUNT, 2 })):totable())
+  end)
+
+  it("have a second derivative", function()
+    local function cubes(x) return (moth.stack(x:unbind()) ^ 3):sum() end
+    local x = moth.range(1, COUNT):to("float32")
+    close(6 * x, moth.grad(function(at) return moth.grad(cubes)(at):sum() end)(x))
+    close(6 * x, select(2, moth.jvp(moth.grad(cubes), x, x:ones_like())))
+  end)
+
+  it("do not each take a tensor of the whole's size", function()
+    local x, log = moth.ones({ COUNT }):requires_grad_(), {}
+    local total = moth.stack(x:unbind()):sum()
+    moth.with(helpers.spy("spy", log), total.backward, total)
+    assert.equal(1, select(2, table.concat(log, " "):gsub("index_add", "")))
+    close(x:ones_like(), x.grad)
+  end)
+end)
+
+describe("autograd:differentiating", function()
+  it("is nil after an error, and outside a coroutine that waits in a rule", function()
+    local autograd, lib = require("moth.wrappers.autograd"), moth.library("slow")
+    finally(function() lib:close() end)
+    lib:def("same(Tensor x) -> Tensor")
+    lib:impl("same", moth.clone)
+    lib:derivative("same", { x = function() error(coroutine.yield(autograd:differentiating())) end })
+    local y = moth.ops.slow.same(leaf(1))
+    local job = coroutine.wrap(function() return select(2, pcall(y.backward, y)), autograd:differentiating() end)
+    assert.equal("slow::same", job())
+    assert.is_nil(autograd:differentiating())
+    assert.same({ { "fault" } }, { job({ "fault" }) })
+  end)
+end)

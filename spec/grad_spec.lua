@@ -250,6 +250,22 @@ for name, way in pairs(WAYS) do
       close({ 5, 2 }, way(f))
     end)
 
+    it("uses a library's rule that branches where its gradient is 0, or clips it", function()
+      local lib = moth.library("guarded")
+      finally(function() lib:close() end)
+      lib:def("twice(Tensor x) -> Tensor")
+      lib:impl("twice", function(x) return x * 2 end)
+      for _, rule in ipairs({
+        function(g) return moth.where(g:eq(0), 0, g * 2) end,
+        function(g) return 2 * (g:relu() - g:neg():relu()) end,
+        function(g) return 2 * g:sign() * g:abs() end,
+        function(g) return 2 * g:clamp(-1, 1) end,
+      }) do
+        lib:derivative("twice", { x = rule })
+        close({ 2, 2 }, way(function(x) return moth.ops.guarded.twice(x):sum() end))
+      end
+    end)
+
     it("sees through a wrapper, made outside or inside", function()
       local Doubled = moth.wrapper({
         name = "doubled",

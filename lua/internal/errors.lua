@@ -11,25 +11,29 @@ local errors = {}
 ---@type table<function, "proxy"|"handler"|"composite">
 errors.roles = {}
 
+--- LuaJIT finds each level from the top of the stack, so a walk to the bottom of a deep one is slow. A call that was kept
+--- has no handler under it, and a proxy for it stops passing over the script's frames after this many.
+local MOST_PASSED = 200
+
 --- The innermost line that is not Moth's, and the outermost composite on the way to it.
 ---@param from integer? the level of the stack to start at; 2 is the caller
 ---@return string? position
 ---@return string? composite
 function errors.position(from)
-  local level, passing, first_passed, composite = from or 2, false, nil, nil
+  local level, to_pass, first_passed, composite = from or 2, nil, nil, nil
   while true do
     local frame = getinfo(level, "Slf")
-    if not frame then return first_passed, composite end
+    if not frame or to_pass == 0 then return first_passed, composite end
     local role = errors.roles[frame.func]
     if role == "composite" then
       local _, call = getlocal(level, 1)
       composite = call.op.name
     elseif role then
-      passing = role == "proxy"
+      to_pass = role == "proxy" and MOST_PASSED or nil
     elseif frame.currentline > 0 and not frame.source:find("^=moth/") then
       local position = frame.short_src .. ":" .. frame.currentline
-      if not passing then return position, composite end
-      first_passed = first_passed or position
+      if not to_pass then return position, composite end
+      first_passed, to_pass = first_passed or position, to_pass - 1
     end
     level = level + 1
   end
@@ -48,13 +52,21 @@ end
 ---@return any
 function errors.raise(format, ...) throw(format:format(...), errors.position()) end
 
+--- The text of a script's own error. Without values, the message is no format.
+---@param who string
+---@param message any
+---@return string
+function errors.text(who, message, ...)
+  errors.check(type(message) == "string" or type(message) == "number", who, "the message", "a string", message)
+  if select("#", ...) == 0 then return tostring(message) end
+  local ok, text = pcall(string.format, message, ...)
+  return ok and text or errors.raise("%s: the values do not suit the format %s", who, errors.show(message))
+end
+
 --- `moth.raise`: raises at the line that called the calling function, or the first above it that is not Moth's.
 ---@param format string
 ---@return any
-function errors.raise_above(format, ...)
-  errors.check(type(format) == "string", "raise", "the message", "a string", format)
-  throw(select("#", ...) > 0 and format:format(...) or format, errors.position(4))
-end
+function errors.raise_above(format, ...) throw(errors.text("raise", format, ...), errors.position(4)) end
 
 foreign.raise = errors.raise
 
@@ -104,7 +116,28 @@ function errors.is_whole(value, least)
   return type(value) == "number" and value >= least and value <= 2 ^ 53 and value % 1 == 0
 end
 
---- Checks a table of options against the Lua type of each, and returns it; an empty one if it is nil.
+---@param who string
+---@param options table
+---@param types table<string, string>
+local function check_entries(who, options, types)
+  for name, value in entries(options) do
+    if not types[name] then
+      local known = {}
+      for each in entries(types) do
+        known[#known + 1] = tostring(each)
+      end
+      table.sort(known)
+      local advice = known[1] and "the options are " .. table.concat(known, ", ") or "it takes none"
+      errors.raise("%s: there is no option %s; %s", who, errors.show(name), advice)
+    end
+    if types[name] ~= "any" and type(value) ~= types[name] then
+      errors.check(false, who, name, ("a %s"):format(types[name]), value)
+    end
+  end
+end
+
+--- Checks a table of options against the Lua type of each, and returns it; an empty one if it is nil. Of a table with a
+--- metatable it returns a copy, so that what that inherits is read once, and checked too.
 ---@param who string
 ---@param options any
 ---@param types table<string, string> a type's name, or "any"
@@ -112,19 +145,14 @@ end
 function errors.options(who, options, types)
   if options == nil then return {} end
   errors.check(errors.is_table(options), who, "the options", "a table", options)
-  for name, value in entries(options) do
-    if not types[name] then
-      local known = {}
-      for each in entries(types) do
-        known[#known + 1] = each
-      end
-      table.sort(known)
-      local advice = known[1] and "the options are " .. table.concat(known, ", ") or "it takes none"
-      errors.raise("%s: there is no option %s; %s", who, errors.show(name), advice)
-    end
-    errors.check(types[name] == "any" or type(value) == types[name], who, name, "a " .. types[name], value)
+  check_entries(who, options, types)
+  if getmetatable(options) == nil then return options end
+  local own, all = {}, {}
+  for name in entries(types) do
+    own[name], all[name] = rawget(options, name), options[name]
   end
-  return options
+  check_entries(who, all, types)
+  return setmetatable(own, { __index = all })
 end
 
 return errors

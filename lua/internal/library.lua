@@ -38,11 +38,12 @@ local module
 --- The names whose overloads never change, so that their functions can be the faster kind.
 local builtin = {}
 
+--- From the end, where `close` finds each at once.
 ---@param list table
----@param item any
+---@param item any which is there at most once
 local function remove_from(list, item)
   for i = #list, 1, -1 do
-    if list[i] == item then table.remove(list, i) end
+    if list[i] == item then return table.remove(list, i) end
   end
 end
 
@@ -93,6 +94,7 @@ Registration.__index = Registration
 
 --- Undoes the registration. Doing so twice is harmless.
 function Registration:remove()
+  errors.check_self(getmetatable(self) == Registration and self, "remove")
   local undo = self.undo
   self.undo = nil
   if undo then undo() end

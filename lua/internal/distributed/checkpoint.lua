@@ -23,7 +23,8 @@ local function check(who, path, parts)
   errors.check(errors.is_table(parts) and not getmetatable(parts), who, "the parts", "as in { model = model }", parts)
   for name, part in entries(parts) do
     errors.check(type(name) == "string" and name:find("^[%w_]+$"), who, "the name of a part", "a word", name)
-    local suits = is_generator(part) or (errors.is_table(part) and part.state_dict and part.load_state_dict)
+    local suits = is_generator(part)
+      or (errors.is_table(part) and errors.is_callable(part.state_dict) and errors.is_callable(part.load_state_dict))
     errors.check(suits, who, name, "a module, an optimizer or a generator", part)
   end
 end

@@ -12,7 +12,8 @@ local parallel = {}
 ---@param module moth.nn.Module
 ---@return moth.nn.Module module
 function parallel.broadcast_module(module)
-  errors.check(errors.is_table(module) and module.parameters, "broadcast_module", "the argument", "a module", module)
+  local suits = errors.is_table(module) and errors.is_callable(module.parameters) and errors.is_callable(module.buffers)
+  errors.check(suits, "broadcast_module", "the argument", "a module", module)
   for _, tensors in ipairs({ module:parameters(), module:buffers() }) do
     for _, t in ipairs(tensors) do
       moth.no_grad(distributed.broadcast, t, 0)

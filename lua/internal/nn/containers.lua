@@ -9,6 +9,7 @@ local ModuleList = Module:extend("ModuleList")
 
 ---@param modules moth.nn.Module[]?
 function ModuleList:init(modules)
+  tree.check_self(self, "init")
   modules = modules or {}
   errors.check(is_list(modules), self._name, "the argument", "a list of modules", modules)
   for i = 1, table.maxn(modules) do
@@ -19,7 +20,7 @@ end
 ---@param module moth.nn.Module
 ---@return self
 function ModuleList:append(module)
-  errors.check_self(self, "append")
+  tree.check_self(self, "append")
   errors.check(tree.is_module(module), self._name, "child " .. #self + 1, "a module", module)
   self[#self + 1] = module
   return self
@@ -31,6 +32,7 @@ local Sequential = ModuleList:extend("Sequential")
 
 ---@param ... moth.nn.Module
 function Sequential:init(...)
+  tree.check_self(self, "init")
   for i = 1, select("#", ...) do
     local module = select(i, ...)
     errors.check(tree.is_module(module), self._name, "argument " .. i, "a module", module)
@@ -39,6 +41,7 @@ function Sequential:init(...)
 end
 
 function Sequential:forward(x)
+  tree.check_self(self, "forward")
   for i = 1, #self do
     x = self[i](x)
   end

@@ -36,8 +36,8 @@ end
 function layer.sizes(least, count)
   return layer.kind(("an integer from %d, or a list of %s"):format(least, count or "them"), function(value)
     if not errors.is_table(value) then return errors.is_whole(value, least) end
-    for _, size in ipairs(value) do
-      if not errors.is_whole(size, least) then return false end
+    for i = 1, #value do
+      if not errors.is_whole(value[i], least) then return false end
     end
     return #value == (count or math.max(#value, 1))
   end)
@@ -81,22 +81,29 @@ end
 ---@param value any
 ---@return string
 local function show(value)
-  return errors.is_table(value) and "{" .. table.concat(value, ", ") .. "}" or errors.show(value)
+  if not errors.is_table(value) then return errors.show(value) end
+  local items = {}
+  for i = 1, #value do
+    items[i] = errors.show(value[i])
+  end
+  return "{" .. table.concat(items, ", ") .. "}"
 end
 
 --- Makes a class whose arguments become the fields of its modules. With `build`, which makes a module's tensors, the
 --- arguments `device` and `dtype` can be named too, and reach it as `place`.
 ---@param name string
 ---@param signature moth.nn.Argument[]
+---@param forward fun(self: moth.nn.Module, x: moth.Tensor, target: moth.Tensor): moth.Tensor
 ---@param build fun(self: moth.nn.Module, place: table)?
 ---@return moth.nn.Module
-function layer.define(name, signature, build)
+function layer.define(name, signature, forward, build)
   local class, types = Module:extend(name), build and { device = "string", dtype = "string" } or {}
   for _, argument in ipairs(signature) do
     types[argument[1]] = "any"
   end
 
   function class.init(self, ...)
+    tree.check_self(self, "init")
     local bound = bind(name, signature, types, ...)
     for _, argument in ipairs(signature) do
       local value = bound[argument[1]]
@@ -105,7 +112,13 @@ function layer.define(name, signature, build)
     if build then build(self, { device = bound.device, dtype = bound.dtype }) end
   end
 
+  function class.forward(self, x, target)
+    errors.check_self(self, "forward")
+    return (forward(self, x, target))
+  end
+
   function class.extra_repr(self)
+    errors.check_self(self, "extra_repr")
     local parts = {}
     for _, argument in ipairs(signature) do
       local value = self[argument[1]]

@@ -20,19 +20,21 @@ Module.to, Module.state_dict, Module.load_state_dict = state.convert, state.coll
 ---@param name string
 ---@return moth.nn.Module
 function Module:extend(name)
-  errors.check_self(self, "extend")
+  errors.check_self(errors.is_table(self) and self.init and self, "extend")
   errors.check(type(name) == "string", "extend", "the name of the class", "a string", name)
   return setmetatable({ _name = name }, { __index = self, __call = tree.new })
 end
 
 --- Gets the arguments of the call that makes the module.
 function Module:init(...)
+  errors.check_self(self, "init")
   if select("#", ...) > 0 then errors.raise("%s: takes no arguments, as it has no init method", self._name) end
 end
 
 ---@param ... any
 ---@return any ...
 function Module:forward(...) -- luacheck: no unused args
+  errors.check_self(self, "forward")
   return errors.raise("%s: it has no forward method", self._name)
 end
 
@@ -98,7 +100,7 @@ end
 
 ---@return self
 function Module:eval()
-  errors.check_self(self, "eval")
+  tree.check_self(self, "eval")
   self:train(false)
   return self
 end

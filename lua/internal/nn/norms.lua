@@ -10,27 +10,37 @@ local MOMENTUM = layer.kind(
   function(momentum) return momentum == false or layer.FRACTION.accepts(momentum) end
 )
 
-local LayerNorm = layer.define("LayerNorm", {
-  { "normalized_shape", layer.sizes(1) },
-  { "eps", EPSILON, 1e-5 },
-  { "elementwise_affine", FLAG, true },
-  { "bias", FLAG, true },
-}, function(self, place)
-  self.weight = self.elementwise_affine and Parameter(moth.ones(self.normalized_shape, place)) or nil
-  self.bias = self.weight and self.bias and Parameter(moth.zeros(self.normalized_shape, place)) or nil
-end)
+local function layer_norm(self, x) return (moth.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)) end
 
-function LayerNorm:forward(x) return (moth.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)) end
+local LayerNorm = layer.define(
+  "LayerNorm",
+  {
+    { "normalized_shape", layer.sizes(1) },
+    { "eps", EPSILON, 1e-5 },
+    { "elementwise_affine", FLAG, true },
+    { "bias", FLAG, true },
+  },
+  layer_norm,
+  function(self, place)
+    self.weight = self.elementwise_affine and Parameter(moth.ones(self.normalized_shape, place)) or nil
+    self.bias = self.weight and self.bias and Parameter(moth.zeros(self.normalized_shape, place)) or nil
+  end
+)
 
-local RMSNorm = layer.define("RMSNorm", {
-  { "normalized_shape", layer.sizes(1) },
-  { "eps", EPSILON, optional = true },
-  { "elementwise_affine", FLAG, true },
-}, function(self, place)
-  if self.elementwise_affine then self.weight = Parameter(moth.ones(self.normalized_shape, place)) end
-end)
+local function rms_norm(self, x) return (moth.rms_norm(x, self.normalized_shape, self.weight, self.eps)) end
 
-function RMSNorm:forward(x) return (moth.rms_norm(x, self.normalized_shape, self.weight, self.eps)) end
+local RMSNorm = layer.define(
+  "RMSNorm",
+  {
+    { "normalized_shape", layer.sizes(1) },
+    { "eps", EPSILON, optional = true },
+    { "elementwise_affine", FLAG, true },
+  },
+  rms_norm,
+  function(self, place)
+    if self.elementwise_affine then self.weight = Parameter(moth.ones(self.normalized_shape, place)) end
+  end
+)
 
 ---@param self moth.nn.Module
 ---@param place table
@@ -52,15 +62,7 @@ end
 ---@param shapes string the same, in words
 ---@return moth.nn.Module
 local function batch_norm(name, ranks, shapes)
-  local class = layer.define(name, {
-    { "num_features", layer.COUNT },
-    { "eps", EPSILON, 1e-5 },
-    { "momentum", MOMENTUM, 0.1 },
-    { "affine", FLAG, true },
-    { "track_running_stats", FLAG, true },
-  }, add_statistics)
-
-  function class:forward(x)
+  local function forward(self, x)
     errors.check(moth.is_tensor(x), name, "the input", "a tensor", x)
     if not ranks[x:ndim()] then
       errors.raise("%s: the input must be %s, got {%s}", name, shapes, table.concat(x:shape(), ", "))
@@ -74,7 +76,13 @@ local function batch_norm(name, ranks, shapes)
     if count then count:add_(1) end
     return y
   end
-  return class
+  return layer.define(name, {
+    { "num_features", layer.COUNT },
+    { "eps", EPSILON, 1e-5 },
+    { "momentum", MOMENTUM, 0.1 },
+    { "affine", FLAG, true },
+    { "track_running_stats", FLAG, true },
+  }, forward, add_statistics)
 end
 
 return {

@@ -14,11 +14,8 @@ local layers = {}
 
 ---@param name string
 ---@param signature moth.nn.Argument[]
----@param forward fun(self: moth.nn.Module, x: moth.Tensor, target: moth.Tensor): moth.Tensor
-local function define(name, signature, forward)
-  layers[name] = layer.define(name, signature)
-  layers[name].forward = forward
-end
+---@param forward fun(self: moth.nn.Module, x: moth.Tensor): moth.Tensor
+local function define(name, signature, forward) layers[name] = layer.define(name, signature, forward) end
 
 local relu, relu_ = moth.relu, moth.relu_
 define("ReLU", { INPLACE }, function(self, x) return ((self.inplace and relu_ or relu)(x)) end)

@@ -76,14 +76,22 @@ end
 
 ---@param value any
 ---@return boolean
-local function is_class(value) return errors.is_table(value) and rawget(value, "_name") ~= nil end
+function tree.is_class(value) return errors.is_table(value) and rawget(value, "_name") ~= nil end
+
+--- Raises if a module's method was called with a dot.
+---@param self any
+---@param method string
+function tree.check_self(self, method)
+  if tree.is_class(self) then errors.raise("%s: %s is a class; call it to make a module", method, self._name) end
+  errors.check_self(tree.is_module(self) and self, method)
+end
 
 --- Whether `value` is a module of this class, or of one that extends it.
 ---@param value any
 ---@param class moth.nn.Module
 ---@return boolean
 function tree.isinstance(value, class)
-  errors.check(is_class(class), "isinstance", "the second argument", "a class, such as nn.Linear", class)
+  errors.check(tree.is_class(class), "isinstance", "the second argument", "a class, such as nn.Linear", class)
   local own = tree.is_module(value) and record_of(value).class or nil
   while own and own ~= class do
     own = getmetatable(own).__index
@@ -126,8 +134,7 @@ end
 ---@param who string the method that asks
 ---@return moth.nn.Member[]
 function tree.modules(root, who)
-  if is_class(root) then errors.raise("%s: %s is a class; call it to make a module", who, root._name) end
-  errors.check_self(tree.is_module(root) and root, who)
+  tree.check_self(root, who)
   local found, open = {}, {}
   local function add(path, module)
     if open[module] then errors.raise("%s: '%s' is a module that contains itself", who, path) end

@@ -21,14 +21,13 @@ local function add_weights(self, shape, place)
   tree.declare(self, "bias", "parameter")
 end
 
+local linear = moth.linear
 local Linear = layer.define(
   "Linear",
   { { "in_features", COUNT }, { "out_features", COUNT }, { "bias", FLAG, true } },
+  function(self, x) return (linear(x, self.weight, self.bias)) end,
   function(self, place) add_weights(self, { self.out_features, self.in_features }, place) end
 )
-
-local linear = moth.linear
-function Linear:forward(x) return (linear(x, self.weight, self.bias)) end
 
 ---@param name string
 ---@param op string
@@ -40,48 +39,63 @@ local function convolution(name, op, dims)
     margins.wanted .. ", or " .. words.wanted,
     function(value) return margins.accepts(value) or words.accepts(value) end
   )
-  local class = layer.define(name, {
-    { "in_channels", COUNT },
-    { "out_channels", COUNT },
-    { "kernel_size", sizes },
-    { "stride", sizes, 1 },
-    { "padding", padding, 0 },
-    { "dilation", sizes, 1 },
-    { "groups", COUNT, 1 },
-    { "bias", FLAG, true },
-  }, function(self, place)
-    local inputs, outputs, groups, kernel = self.in_channels, self.out_channels, self.groups, self.kernel_size
-    if inputs % groups ~= 0 or outputs % groups ~= 0 then
-      errors.raise("%s: %d groups do not divide both %d and %d channels", name, groups, inputs, outputs)
-    end
-    local shape = { outputs, inputs / groups }
-    for dim = 1, dims do
-      shape[2 + dim] = type(kernel) == "table" and kernel[dim] or kernel
-    end
-    add_weights(self, shape, place)
-  end)
-  function class:forward(x)
+  local function forward(self, x)
     return (moth[op](x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups))
   end
-  return class
+  return layer.define(
+    name,
+    {
+      { "in_channels", COUNT },
+      { "out_channels", COUNT },
+      { "kernel_size", sizes },
+      { "stride", sizes, 1 },
+      { "padding", padding, 0 },
+      { "dilation", sizes, 1 },
+      { "groups", COUNT, 1 },
+      { "bias", FLAG, true },
+    },
+    forward,
+    function(self, place)
+      local inputs, outputs, groups, kernel = self.in_channels, self.out_channels, self.groups, self.kernel_size
+      if inputs % groups ~= 0 or outputs % groups ~= 0 then
+        errors.raise("%s: %d groups do not divide both %d and %d channels", name, groups, inputs, outputs)
+      end
+      local shape = { outputs, inputs / groups }
+      for dim = 1, dims do
+        shape[2 + dim] = type(kernel) == "table" and kernel[dim] or kernel
+      end
+      add_weights(self, shape, place)
+    end
+  )
 end
 
-local Embedding = layer.define("Embedding", {
-  { "num_embeddings", COUNT },
-  { "embedding_dim", COUNT },
-  { "padding_idx", layer.INDEX, optional = true },
-}, function(self, place)
-  local rows, padding = self.num_embeddings, self.padding_idx
-  local weight = moth.randn({ rows, self.embedding_dim }, place)
-  if padding then
-    errors.check(padding ~= 0 and math.abs(padding) <= rows, "Embedding", "padding_idx", "from 1 to " .. rows, padding)
-    self.padding_idx = padding > 0 and padding or rows + 1 + padding
-    weight[padding] = 0
-  end
-  self.weight = Parameter(weight)
-end)
+local function look_up(self, indices) return (moth.embedding(indices, self.weight, self.padding_idx)) end
 
-function Embedding:forward(indices) return (moth.embedding(indices, self.weight, self.padding_idx)) end
+local Embedding = layer.define(
+  "Embedding",
+  {
+    { "num_embeddings", COUNT },
+    { "embedding_dim", COUNT },
+    { "padding_idx", layer.INDEX, optional = true },
+  },
+  look_up,
+  function(self, place)
+    local rows, padding = self.num_embeddings, self.padding_idx
+    local weight = moth.randn({ rows, self.embedding_dim }, place)
+    if padding then
+      errors.check(
+        padding ~= 0 and math.abs(padding) <= rows,
+        "Embedding",
+        "padding_idx",
+        "from 1 to " .. rows,
+        padding
+      )
+      self.padding_idx = padding > 0 and padding or rows + 1 + padding
+      weight[padding] = 0
+    end
+    self.weight = Parameter(weight)
+  end
+)
 
 return {
   Linear = Linear,

@@ -25,12 +25,30 @@ local saved = require("moth.internal.optim.saved")
 ---@field _rule moth.optim.Rule
 ---@field _states table<moth.Tensor, table>
 ---@field [string] any
-local Optimizer = { state_dict = saved.collect, load_state_dict = saved.load }
+local Optimizer = {}
 Optimizer.__index = Optimizer
+
+---@param self any
+---@param method string
+local function check_self(self, method) errors.check_self(errors.is_table(self) and self._rule and self, method) end
+
+--- A copy of the options and the state, which later steps leave alone.
+---@return table<string, moth.Tensor>
+function Optimizer:state_dict()
+  check_self(self, "state_dict")
+  return saved.collect(self)
+end
+
+--- Takes them from what `state_dict` gave. It checks all before it changes any.
+---@param tensors table<string, moth.Tensor>
+function Optimizer:load_state_dict(tensors)
+  check_self(self, "load_state_dict")
+  saved.load(self, tensors)
+end
 
 --- Drops the gradients.
 function Optimizer:zero_grad()
-  errors.check_self(self, "zero_grad")
+  check_self(self, "zero_grad")
   for _, group in ipairs(self.param_groups) do
     for _, parameter in ipairs(group.params) do
       parameter.grad = nil
@@ -68,7 +86,7 @@ end
 
 --- Updates each parameter that has a gradient.
 function Optimizer:step()
-  errors.check_self(self, "step")
+  check_self(self, "step")
   moth.no_grad(update_all, self)
 end
 
@@ -93,14 +111,11 @@ local function with_options(rule, given, types, into)
   return fault and errors.raise("%s: %s", rule.name, fault) or into
 end
 
---- Adds parameters, with options of their own: `{ params = list, lr = 0.1 }`.
----@param given moth.optim.Group
-function Optimizer:add_param_group(given)
-  errors.check_self(self, "add_param_group")
+--- Adds groups. A parameter may be in only one, so all are numbered, as in the state.
+---@param self moth.optim.Optimizer
+---@param groups moth.optim.Group[]
+local function add_groups(self, groups)
   local who, places, count = self._rule.name, {}, 0
-  local group = with_options(self._rule, given, { params = "table" }, setmetatable({}, { __index = self }))
-  local params_given = given and given.params
-  errors.check(is_list(params_given), who, "'params' of a group", "a list of tensors", params_given)
   local function note(params)
     for i = 1, table.maxn(params) do
       local parameter = params[i]
@@ -117,8 +132,20 @@ function Optimizer:add_param_group(given)
   for _, other in ipairs(self.param_groups) do
     note(other.params)
   end
-  note(group.params)
-  table.insert(self.param_groups, group)
+  for _, given in ipairs(groups) do
+    local group = with_options(self._rule, given, { params = "table" }, setmetatable({}, { __index = self }))
+    local params = rawget(given, "params")
+    errors.check(is_list(params), who, "'params' of a group", "a list of tensors", params)
+    note(group.params)
+    table.insert(self.param_groups, group)
+  end
+end
+
+--- Adds parameters, with options of their own: `{ params = list, lr = 0.1 }`.
+---@param group moth.optim.Group
+function Optimizer:add_param_group(group)
+  check_self(self, "add_param_group")
+  add_groups(self, { group == nil and {} or group })
 end
 
 ---@param rule moth.optim.Rule
@@ -131,8 +158,6 @@ return function(rule, parameters, options)
   local self = with_options(rule, rule.defaults, {}, { param_groups = {}, _rule = rule, _states = {} })
   setmetatable(with_options(rule, options, {}, self), Optimizer)
   local grouped = errors.is_table(parameters[1]) and not getmetatable(parameters[1])
-  for _, group in ipairs(grouped and parameters or { { params = parameters } }) do
-    self:add_param_group(group)
-  end
+  add_groups(self, grouped and parameters or { { params = parameters } })
   return self
 end

@@ -11,11 +11,9 @@ local saved = {}
 ---@return moth.Tensor
 local function stored(value) return moth.tensor(value, { dtype = type(value) == "boolean" and "bool" or "float64" }) end
 
---- A copy of the state, which later steps leave alone.
 ---@param self moth.optim.Optimizer
 ---@return table<string, moth.Tensor>
 function saved.collect(self)
-  errors.check_self(self, "state_dict")
   local tensors, index = {}, 0
   local function add_options(prefix, options)
     for name in entries(self._rule.defaults) do
@@ -87,11 +85,9 @@ local function read_state(rule, tensors, mismatches, prefix, parameter)
   return state
 end
 
---- Takes the options and the state from what `state_dict` gave. It checks all before it changes any.
 ---@param self moth.optim.Optimizer
 ---@param tensors table<string, moth.Tensor>
 function saved.load(self, tensors)
-  errors.check_self(getmetatable(self) and self, "load_state_dict")
   local rule, mismatches, states, index = self._rule, Mismatches.of(tensors), {}, 0
   local options = { [self] = read_options(rule, tensors, mismatches, "defaults", rule.defaults) }
   for i, group in ipairs(self.param_groups) do

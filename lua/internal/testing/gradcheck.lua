@@ -1,6 +1,6 @@
 --- Derivatives against finite differences: each element of each result, by each element of each input.
 local autograd = require("moth.wrappers.autograd")
-local chain = require("moth.wrappers.autograd.chain")
+local walk = require("moth.wrappers.autograd.walk")
 local close = require("moth.internal.testing.close")
 local errors = require("moth.internal.errors")
 local inside = require("moth.wrappers.autograd.level").inside
@@ -190,8 +190,8 @@ local function by_backward(run, variables)
     for one = 1, result:numel() do
       local gradients = {}
       if result._node then
-        chain.add(gradients, result._node, result._output, unit(result, one))
-        moth.no_grad(chain.pull, { result._node }, gradients)
+        walk.add(gradients, result._node, result._output, unit(result, one))
+        moth.no_grad(walk.pull, { result._node }, gradients)
       end
       for i, leaf in ipairs(leaves) do
         local slopes = flattened(gradients[leaf._node], {})

@@ -1,9 +1,9 @@
 --- The backward pass. It changes nothing until every gradient is known, so an error loses nothing.
-local chain = require("moth.wrappers.autograd.chain")
 local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
 local moth = require("moth")
 local scope = require("moth.internal.scope")
+local walk = require("moth.wrappers.autograd.walk")
 
 --- A leaf gets a tensor of its own: a rule may have given the same one to others, or a view.
 ---@param leaves moth.Tensor[]
@@ -30,15 +30,15 @@ end
 return function(root, gradient, retain_graph)
   gradient = gradient or moth.ones(root:shape(), { dtype = root:dtype(), device = root:device() })
   local gradients, leaves = { [root._node] = { [root._output] = gradient } }, {}
-  local visited = chain.pull({ root._node }, gradients)
+  local visited = walk.pull({ root._node }, gradients)
   for _, node in ipairs(visited) do
     leaves[#leaves + 1] = node.leaf
   end
   accumulate(leaves, gradients)
   for _, node in ipairs(retain_graph and {} or visited) do
     -- A view needs none of its base's values, and a script may keep one of a parameter from step to step.
-    if not (node.base and node.base.node.leaf) then
-      node.call, node.edges, node.result, node.outputs, node.versions = nil, nil, nil, nil, nil
+    if node.edges and not (node.base and node.base.node.leaf) then
+      node.call, node.edges, node.result, node.versions = nil, nil, nil, nil
     end
   end
 end

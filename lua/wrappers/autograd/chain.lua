@@ -1,15 +1,14 @@
---- The chain rule: carries gradients back through one node, or through a graph of them.
+--- The chain rule: carries gradients back through one node.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
+local nodes = require("moth.wrappers.autograd.nodes")
 local tensor = require("moth.internal.tensor")
 
 local transform = require("moth.internal.call").transform
-local deep_version, is_freed = tensor.deep_version, tensor.is_freed
+local deep_version, is_freed, edge, edge_count = tensor.deep_version, tensor.is_freed, nodes.edge, nodes.edge_count
 
 local chain = {}
-
-local NO_EDGES = {}
 
 --- Stands in for a saved tensor that has changed. A rule may ask for its shape, and fails if it uses its values.
 local Changed = moth.wrapper({
@@ -58,7 +57,7 @@ local function looked_up(t, by_output) return by_output[t] or false end
 local function arranged(node, gradients)
   if moth.is_tensor(node.result) then return gradients[1] end
   local by_output = {}
-  for i, t in ipairs(node.outputs) do
+  for i, t in ipairs(nodes.outputs(node.result)) do
     by_output[t] = gradients[i] or moth.zeros_like(t)
   end
   return (transform(node.result, looked_up, by_output))
@@ -77,12 +76,12 @@ end
 function chain.strided(t) return (t:is_contiguous() or t:layout() == "strided") and t or t:to_dense() end
 
 --- Undoes broadcasting and promotion.
+---@param node moth.Node
 ---@param gradient moth.Tensor
 ---@param input moth.Tensor
----@param node moth.Node
 ---@param arg_name string
 ---@return moth.Tensor
-local function fitted(gradient, input, node, arg_name)
+function chain.fitted(node, gradient, input, arg_name)
   gradient = chain.strided(gradient)
   local ndim, summed = input:ndim(), nil
   local added = gradient:ndim() - ndim
@@ -104,12 +103,15 @@ end
 --- Runs the rule for one edge, unless an earlier one gave its gradient too. A rule returns its gradient, or a table
 --- of gradients by the names of their arguments.
 ---@param node moth.Node
----@param edge moth.Edge
+---@param i integer which edge
 ---@param by_name table<string, any> what the rules have given for this `grad`
 ---@param call moth.Call
----@return moth.Tensor
-local function run_rule(node, edge, by_name, call, grad, out)
-  local name = call.op.args[edge.arg].name --[[@as string]]
+---@return moth.Tensor gradient
+---@return moth.Tensor input
+---@return string arg_name
+local function run_rule(node, i, by_name, call, grad, out)
+  local _, _, input, arg, item = edge(node, i)
+  local name = call.op.args[arg].name --[[@as string]]
   if by_name[name] == nil then
     local rule = node.rules and node.rules[name]
       or errors.raise("%s: %s has no derivative for '%s'", node.who, node.name, name)
@@ -126,17 +128,17 @@ local function run_rule(node, edge, by_name, call, grad, out)
     end
   end
   local given = by_name[name]
-  given = edge.item and errors.is_table(given) and given[edge.item] or given
+  given = item and errors.is_table(given) and given[item] or given
   if not moth.is_tensor(given) then blame_rule(node, name, "returned %s, not a tensor", errors.show(given)) end
-  return given
+  return given, input, name
 end
 
 --- What the rule of one edge makes of `grad`, with broadcasting and promotion as they are.
 ---@param node moth.Node of an op with one result, which has just run
----@param edge moth.Edge
+---@param i integer which edge
 ---@param grad moth.Tensor
 ---@return moth.Tensor
-function chain.along(node, edge, grad) return (run_rule(node, edge, {}, assert(node.call), grad, node.result)) end
+function chain.along(node, i, grad) return (run_rule(node, i, {}, assert(node.call), grad, node.result)) end
 
 --- The gradient for each of a node's edges, from those of its outputs.
 ---@param node moth.Node
@@ -145,94 +147,10 @@ function chain.along(node, edge, grad) return (run_rule(node, edge, {}, assert(n
 function chain.through(node, gradients)
   local call, out = saved(node)
   local grad, by_name, given = arranged(node, gradients), {}, {}
-  for i, edge in ipairs(node.edges) do
-    given[i] = fitted(run_rule(node, edge, by_name, call, grad, out), edge.input, node, call.op.args[edge.arg].name)
+  for i = 1, edge_count(node) do
+    given[i] = chain.fitted(node, run_rule(node, i, by_name, call, grad, out))
   end
   return given
-end
-
----@alias moth.Gradients table<moth.Node, table<integer, moth.Tensor>> for each node, those of its outputs
-
---- Adds to the gradient of one output of a node.
----@param gradients moth.Gradients
----@param node moth.Node
----@param output integer
----@param gradient moth.Tensor
-function chain.add(gradients, node, output, gradient)
-  local totals = gradients[node] or {}
-  gradients[node], totals[output] = totals, totals[output] and totals[output] + gradient or gradient
-end
-
----@param node moth.Node
----@param gradients moth.Gradients
-local function propagate(node, gradients)
-  for i, gradient in ipairs(chain.through(node, gradients[node])) do
-    local edge = node.edges[i]
-    chain.add(gradients, edge.node, edge.output, gradient)
-    if node.check then node.check(gradients[edge.node][edge.output], node.call.op.args[edge.arg].name) end
-  end
-  gradients[node], node.check = nil, nil
-end
-
---- Counts, for each node from the roots down, the edges that lead to it.
----@param roots moth.Node[]
----@return table<moth.Node, integer>
-local function count_users(roots)
-  local users, pending = {}, {}
-  for i, root in ipairs(roots) do
-    users[root], pending[i] = 0, root
-  end
-  while pending[1] do
-    local node = table.remove(pending)
-    if node.fault then errors.raise("backward: %s", node.fault) end
-    if node.name and not node.edges then
-      errors.raise(
-        "backward: an earlier backward released the graph at %s; pass { retain_graph = true } to it",
-        node.name
-      )
-    end
-    for _, edge in ipairs(node.edges or NO_EDGES) do
-      if not users[edge.node] then pending[#pending + 1] = edge.node end
-      users[edge.node] = (users[edge.node] or 0) + 1
-    end
-  end
-  return users
-end
-
---- Replaces the gradients of the roots by those of the leaves under them.
----@param roots moth.Node[] each once
----@param gradients moth.Gradients
----@return moth.Node[] visited each after all that use it
-function chain.pull(roots, gradients)
-  local users, ready, visited = count_users(roots), {}, {}
-  for _, root in ipairs(roots) do
-    ready[#ready + 1] = users[root] == 0 and root or nil
-  end
-  while ready[1] do
-    local node = table.remove(ready)
-    visited[#visited + 1] = node
-    if node.edges then propagate(node, gradients) end
-    for _, edge in ipairs(node.edges or NO_EDGES) do
-      users[edge.node] = users[edge.node] - 1
-      if users[edge.node] == 0 then ready[#ready + 1] = edge.node end
-    end
-  end
-  return visited
-end
-
---- The functions whose first argument is the node being differentiated. Asking the stack costs nothing until then.
----@type table<function, true>
-chain.differentiators = { [propagate] = true }
-
---- The outermost such node, whose rules have made any others.
----@return moth.Node?
-function chain.running()
-  local node
-  for level = 2, math.huge do
-    local frame = debug.getinfo(level, "f")
-    if not frame then return node end
-    if chain.differentiators[frame.func] then node = select(2, debug.getlocal(level, 1)) end
-  end
 end
 
 return chain

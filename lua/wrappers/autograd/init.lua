@@ -14,8 +14,7 @@ local tensor = require("moth.internal.tensor")
 local autograd = keys.autograd
 local is_tensor, methods, rawget, rawset = tensor.is_tensor, tensor.methods, rawget, rawset
 
-local OUTDATED = "was changed through another view of its storage, and autograd does not follow such a write; "
-  .. "build the tensor with cat, stack, where or index_put instead"
+local OUTDATED = nodes.OUTDATED:format("autograd")
 
 --- Notes one tensor argument in a node. Returns true if its history is wrong.
 ---@param node moth.Node
@@ -26,9 +25,7 @@ local OUTDATED = "was changed through another view of its storage, and autograd 
 local function note_input(node, t, arg, item)
   node.versions[t] = tensor.deep_version(t)
   local history = rawget(t, "_node")
-  if history then
-    node.edges[#node.edges + 1] = { node = history, output = rawget(t, "_output"), input = t, arg = arg, item = item }
-  end
+  if history then nodes.add_edge(node, history, rawget(t, "_output"), t, arg, item) end
   return tensor.is(t, "outdated", node.name)
 end
 
@@ -44,9 +41,10 @@ local function is_of_leaf(t)
 end
 
 ---@param node moth.Node
+---@param outputs moth.Tensor[]
 ---@param written boolean
-local function attach(node, written)
-  for i, t in ipairs(node.outputs) do
+local function attach(node, outputs, written)
+  for i, t in ipairs(outputs) do
     rawset(t, "_node", node)
     rawset(t, "_output", i)
     foreign.mark_grad(t, true, written)
@@ -69,8 +67,7 @@ local function record_write(call, node, outdated)
     end
   end
   if outdated and targets[1] then call:error("'%s' %s", call.op.args[outdated].name, OUTDATED) end
-  nodes.run_write(node, targets)
-  attach(node, true)
+  attach(node, nodes.run_write(node, targets), true)
   return node.result
 end
 
@@ -87,12 +84,15 @@ local function record(_, call)
   if details.returns_tensor and (node.versions[result] or rawget(result, "_node")) then
     result = tensor.alias(result)
   end
-  nodes.collect_floats(result, node.outputs)
-  if node.outputs[1] then
+  local outputs = nodes.outputs(result)
+  if outputs[1] then
     if outdated then call:error("'%s' %s", call.op.args[outdated].name, OUTDATED) end
     node.result = errors.is_table(result) and { unpack(result, 1, table.maxn(result)) } or result
-    node.base = call.op.returns[1].type:find("(a)", 1, true) and node.edges[1]
-    attach(node, false)
+    if node.edges[1] and call.op.returns[1].type:find("(a)", 1, true) then
+      local history, _, input = nodes.edge(node, 1)
+      node.base = { node = history, input = input }
+    end
+    attach(node, outputs, false)
   end
   return result
 end
@@ -124,7 +124,7 @@ end
 ---@return string? name
 ---@return string? source
 function autograd.differentiating()
-  local node = require("moth.wrappers.autograd.chain").running()
+  local node = require("moth.wrappers.autograd.walk").running()
   if node then return node.name, node.source end
 end
 
@@ -132,7 +132,7 @@ end
 ---@param check fun(gradient: moth.Tensor, name: string)
 function autograd.watch_gradients(_, check)
   errors.check(errors.is_callable(check), "watch_gradients", "the argument", "a function", check)
-  local node = require("moth.wrappers.autograd.chain").running()
+  local node = require("moth.wrappers.autograd.walk").running()
   if not node then errors.raise("watch_gradients: no op is being differentiated") end
   node.check = check
 end

@@ -5,10 +5,16 @@ local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local reverse = require("moth.wrappers.autograd.reverse")
 local variables = require("moth.wrappers.autograd.variables")
+local walk = require("moth.wrappers.autograd.walk")
 
----@param edge moth.Edge
+--- The tangent of the argument at the end of an edge.
+---@param node moth.Node
+---@param i integer
 ---@return moth.Tensor
-local function tangent_of(edge) return edge.node.tangents[edge.output] end
+local function tangent_of(node, i)
+  local history, output = nodes.edge(node, i)
+  return history.tangents[output]
+end
 
 --- Like a gradient, a tangent is always strided.
 ---@param t moth.Tensor
@@ -22,11 +28,12 @@ local function widened(t, like) return chain.strided(t):to(like:device(), like:d
 local function by_symmetry(node)
   local out, total = node.result, nil
   if not (node.call.op.tags.pointwise and moth.is_tensor(out)) then return nil end
-  for _, edge in ipairs(node.edges) do
-    if edge.input:ndim() > out:ndim() then return nil end
+  for i = 1, nodes.edge_count(node) do
+    local _, _, input = nodes.edge(node, i)
+    if input:ndim() > out:ndim() then return nil end
   end
-  for _, edge in ipairs(node.edges) do
-    local part = chain.along(node, edge, widened(tangent_of(edge), out))
+  for i = 1, nodes.edge_count(node) do
+    local part = chain.along(node, i, widened(tangent_of(node, i), out))
     total = total and total + part or part
   end
   return {
@@ -34,24 +41,36 @@ local function by_symmetry(node)
   }
 end
 
---- Records the rules of a node on gradients of zeros. Gives what they return, each seeded with its argument's tangent.
+--- A gradient at which to differentiate a node's rules. A library's rule may be linear and yet branch where its gradient
+--- is 0, as `where(grad:eq(0), 0, grad / x)` does. It gets small uneven numbers, which one that clips them lets pass.
+---@param node moth.Node
+---@param t moth.Tensor an output
+---@return moth.Tensor
+local function probe(node, t)
+  local place = { dtype = t:dtype(), device = t:device() }
+  if not node.call.op:has_derivative() then return moth.zeros(t:shape(), place) end
+  local uneven = moth.range(0, t:numel(), { device = t:device() }):slice(1, 2):sin() + 2
+  return (uneven * 2 ^ -20):to(place.dtype):view(t:shape())
+end
+
+--- Records the rules of a node on such gradients. Gives what they return, each seeded with its argument's tangent.
 ---@param key moth.Level
 ---@param node moth.Node
 ---@param leaves moth.Node[] one for each output
 ---@return moth.Node[] roots
 ---@return moth.Gradients
 local function record_rules(key, node, leaves)
-  local zeros, roots, seeds = {}, {}, {}
+  local probes, roots, seeds = {}, {}, {}
   key.is_linear = true
-  for i, t in ipairs(node.outputs) do
-    leaves[i] = { leaf = moth.zeros(t:shape(), { dtype = t:dtype(), device = t:device() }) }
-    zeros[i] = level.borrow(leaves[i].leaf, key, leaves[i])
+  for i, t in ipairs(nodes.outputs(node.result)) do
+    leaves[i] = { leaf = probe(node, t) }
+    probes[i] = level.borrow(leaves[i].leaf, key, leaves[i])
   end
-  for i, gradient in ipairs(chain.through(node, zeros)) do
+  for i, gradient in ipairs(chain.through(node, probes)) do
     local _, root, output = level.open(gradient, key)
     if root then
       roots[#roots + 1] = not seeds[root] and root or nil
-      chain.add(seeds, root, output --[[@as integer]], tangent_of(node.edges[i]))
+      walk.add(seeds, root, output --[[@as integer]], tangent_of(node, i))
     end
   end
   return roots, seeds
@@ -63,16 +82,18 @@ end
 local function by_transposing(node)
   local leaves, tangents = {}, {}
   local roots, gradients = reverse.run("jvp", record_rules, node, leaves)
-  chain.pull(roots, gradients)
+  walk.pull(roots, gradients)
   for i, each in ipairs(leaves) do
-    tangents[i] = gradients[each] and gradients[each][1] or each.leaf
+    tangents[i] = gradients[each] and gradients[each][1] or each.leaf:zeros_like()
   end
   return tangents
 end
 
+---@param cursor moth.Cursor
 ---@param node moth.Node
 ---@return moth.Node
-local function push_forward(node)
+local function differentiate(cursor, node)
+  cursor.node = node
   local tangents = by_symmetry(node) or by_transposing(node)
   for _, tangent in ipairs(node.check and tangents or {}) do
     node.check(tangent, "result")
@@ -80,7 +101,9 @@ local function push_forward(node)
   return { tangents = tangents }
 end
 
-chain.differentiators[push_forward] = true
+---@param node moth.Node
+---@return moth.Node
+local function push_forward(node) return (walk.with_cursor(differentiate, node)) end
 
 ---@param key moth.Level
 ---@param primal moth.Tensor

@@ -18,9 +18,6 @@ local version_of, rawget, rawset = nodes.version_of, rawget, rawset
 
 local level = {}
 
-local OUTDATED = "was changed through another view of its storage, and %s does not follow such a write; "
-  .. "build the tensor with cat, stack, where or index_put instead"
-
 ---@param t moth.Tensor of a level
 ---@param origin moth.Node?
 ---@param index integer?
@@ -95,12 +92,10 @@ local function note_input(node, t, arg, item, key)
   local inner, origin = rawget(t, "inner") or key:unwrap(t), rawget(t, "_origin")
   local version = version_of(inner)
   if is_outdated(key, t, version) then
-    moth.raise("%s: '%s' " .. OUTDATED, node.name, node.call.op.args[arg].name, key.name)
+    moth.raise("%s: '%s' " .. nodes.OUTDATED, node.name, node.call.op.args[arg].name, key.name)
   end
   node.versions[inner] = version
-  if origin then
-    node.edges[#node.edges + 1] = { node = origin, output = rawget(t, "_index"), input = inner, arg = arg, item = item }
-  end
+  if origin then nodes.add_edge(node, origin, rawget(t, "_index"), inner, arg, item) end
 end
 
 --- Runs a call as if its tensors were constants.
@@ -128,11 +123,12 @@ local function returns_written(op)
   return false
 end
 
---- Runs a call that writes, and gives the level's tensors that it wrote, by their inner ones.
+--- Runs a call that writes.
 ---@param key moth.Level
 ---@param call moth.Call
 ---@param node moth.Node
----@return table<moth.Tensor, moth.Tensor>
+---@return moth.Tensor[] outputs
+---@return table<moth.Tensor, moth.Tensor> written the level's tensors that it wrote, by their inner ones
 local function run_write(key, call, node)
   local targets, written = nodes.write_targets(call), {}
   local only_keeps_statistics = node.rules and not returns_written(call.op)
@@ -152,8 +148,7 @@ local function run_write(key, call, node)
     end
   end
   key.has_written = key.has_written or node.edges[1] ~= nil
-  nodes.run_write(node, targets)
-  return written
+  return nodes.run_write(node, targets), written
 end
 
 --- Whether a result lies in the caller's elements.
@@ -170,18 +165,18 @@ end
 ---@param node moth.Node
 ---@return any
 local function record(key, call, node)
-  local made = {}
+  local outputs, made
   node.call = key:unwrap(call)
   if call.op.tags.inplace then
-    made = run_write(key, call, node)
+    outputs, made = run_write(key, call, node)
   else
     node.result = node.call:forward()
-    nodes.collect_floats(node.result, node.outputs)
+    outputs, made = nodes.outputs(node.result), {}
   end
-  if not node.outputs[1] then return node.result end
+  if not outputs[1] then return node.result end
   nodes.seal(node)
   local origin = node.edges[1] and key.differentiates(node)
-  for i, t in ipairs(node.outputs) do
+  for i, t in ipairs(outputs) do
     local own = made[t] or key:wrap(t)
     if is_borrowed(t, call[1]) then rawset(own, "_borrowed", true) end
     nodes.note_holder(own, node, made[t] ~= nil)
@@ -232,7 +227,7 @@ function level.open(t, key)
     t = rawget(sink:copy_(t), "_source")
   end
   if not key:is(t) then return t end
-  if is_outdated(key, t, version_of(t.inner)) then moth.raise("%s: a result " .. OUTDATED, key.name, key.name) end
+  if is_outdated(key, t, version_of(t.inner)) then moth.raise("%s: a result " .. nodes.OUTDATED, key.name, key.name) end
   return t.inner, rawget(t, "_origin"), rawget(t, "_index")
 end
 
@@ -245,7 +240,11 @@ end
 
 ---@param t moth.Tensor
 ---@return boolean
-local function requires_grad(t) return rawget(t, "_origin") ~= nil or t.inner:requires_grad() end
+local function requires_grad(t)
+  if not moth.is_tensor(t) then moth.raise("requires_grad: call it on a tensor, with a colon") end
+  local inner = rawget(t, "inner")
+  return rawget(t, "_origin") ~= nil or (inner or t):requires_grad()
+end
 
 local OPS = { copy_ = copy }
 

@@ -2,6 +2,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
+local new_table = require("table.new")
 local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
@@ -9,15 +10,11 @@ local tensor = require("moth.internal.tensor")
 local transform = require("moth.internal.call").transform
 local is_tensor = tensor.is_tensor
 
---- From a recorded op to the history of one of its tensor arguments.
----@class moth.Edge
----@field node moth.Node
----@field output integer which of that node's outputs the tensor is
----@field input moth.Tensor
----@field arg integer its position in the call
----@field item integer? its position in that argument, if it is a list
+--- An edge takes this many places in its node's list. A table for each would be a third of a graph's memory.
+local EDGE = 5
 
---- A leaf's node has only `leaf`. One that `backward` has released has only `name`, and one of `jvp` `tangents`.
+--- A leaf's node has only `leaf`. One that `backward` has released has only `name`, and one of `jvp` `tangents`. The
+--- usual one has eight fields, and a ninth doubles its table.
 ---@class moth.Node
 ---@field leaf moth.Tensor?
 ---@field name string?
@@ -25,12 +22,11 @@ local is_tensor = tensor.is_tensor
 ---@field source string? the script line that called the op, if a key wants that
 ---@field check fun(gradient: moth.Tensor, name: string)? for what it hands on, this once
 ---@field fault string? why a gradient must not reach it
----@field base moth.Edge? of an op whose result may be a view: the edge to its base
+---@field base { node: moth.Node, input: moth.Tensor }? of an op whose result may be a view: its base, with its history
 ---@field call moth.Call?
 ---@field rules table<string, function>? nil if the op has no derivative
----@field edges moth.Edge[]?
+---@field edges any[]? see `nodes.edge`
 ---@field result any as the handler returned it
----@field outputs moth.Tensor[]? the float tensors in the result
 ---@field versions table<moth.Tensor, integer>? of all its tensors, when it ran
 ---@field tangents moth.Tensor[]? of its outputs
 ---@field _made_at integer?
@@ -41,6 +37,9 @@ local nodes = {
   source_readers = setmetatable({}, { __mode = "k" }),
   --- What a node notes of a tensor, to tell later whether it has been written.
   version_of = tensor.deep_version,
+  --- Why the history of a tensor is wrong. It takes the name of what differentiates.
+  OUTDATED = "was changed through another view of its storage, and %s does not follow such a write; "
+    .. "build the tensor with cat, stack, where or index_put instead",
 }
 
 ---@type table<string, table<string, function>|false>?
@@ -80,10 +79,11 @@ end
 ---@return moth.Node
 ---@return integer?
 function nodes.new(who, call, rules, note, context)
-  local op, flagged = call.op, nil
-  local node = { name = op.name, who = who, call = call, rules = rules, edges = {}, outputs = {}, versions = {} }
+  local node, positions, flagged = new_table(0, 8), getmetatable(call).tensor_args, nil
+  node.name, node.who, node.call, node.rules = call.op.name, who, call, rules
+  node.edges, node.versions = new_table(EDGE * #positions, 0), new_table(0, #positions + 1)
   if next(nodes.source_readers) then node.source = wanted_source() end
-  for _, i in ipairs(getmetatable(call).tensor_args) do
+  for _, i in ipairs(positions) do
     local arg = call[i]
     if is_tensor(arg) then
       if note(node, arg, i, nil, context) then flagged = i end
@@ -96,18 +96,54 @@ function nodes.new(who, call, rules, note, context)
   return node, flagged
 end
 
---- Collects the float tensors in a result or an argument.
+--- Adds an edge, which leads from a recorded op to the history of one of its tensor arguments.
+---@param node moth.Node
+---@param history moth.Node
+---@param output integer
+---@param input moth.Tensor
+---@param arg integer
+---@param item integer?
+function nodes.add_edge(node, history, output, input, arg, item)
+  local edges = assert(node.edges)
+  local at = #edges
+  edges[at + 1], edges[at + 2], edges[at + 3], edges[at + 4], edges[at + 5] = history, output, input, arg, item or false
+end
+
+---@param node moth.Node
+---@return integer
+function nodes.edge_count(node) return node.edges and #node.edges / EDGE or 0 end
+
+---@param node moth.Node
+---@param i integer
+---@return moth.Node history
+---@return integer output which of that node's outputs the tensor is
+---@return moth.Tensor input
+---@return integer arg its position in the call
+---@return integer|false item its position in that argument, if it is a list
+function nodes.edge(node, i)
+  local edges, at = assert(node.edges), (i - 1) * EDGE
+  return edges[at + 1], edges[at + 2], edges[at + 3], edges[at + 4], edges[at + 5]
+end
+
+--- Adds the float tensors in a result or an argument to a list.
 ---@param value any
 ---@param floats moth.Tensor[]
-function nodes.collect_floats(value, floats)
+---@return moth.Tensor[] floats
+local function collect_floats(value, floats)
   if is_tensor(value) then
     floats[#floats + 1] = value:is_floating_point() and value or nil
   elseif type(value) == "table" then
     for i = 1, table.maxn(value) do
-      nodes.collect_floats(value[i], floats)
+      collect_floats(value[i], floats)
     end
   end
+  return floats
 end
+
+--- The outputs of a node are the float tensors in its result.
+---@param result any
+---@return moth.Tensor[]
+function nodes.outputs(result) return (collect_floats(result, {})) end
 
 --- The float tensors that a call is about to write.
 ---@param call moth.Call
@@ -115,7 +151,7 @@ end
 function nodes.write_targets(call)
   local targets = {}
   for _, i in ipairs(getmetatable(call).written_args or targets) do
-    nodes.collect_floats(call[i], targets)
+    collect_floats(call[i], targets)
   end
   return targets
 end
@@ -129,6 +165,7 @@ local function as_before(t, before) return before[t] or t end
 --- that has no rules, so that a gradient through it is an error.
 ---@param node moth.Node
 ---@param targets moth.Tensor[]
+---@return moth.Tensor[] outputs
 function nodes.run_write(node, targets)
   local call, before, returned = assert(node.call), {}, {}
   for _, t in ipairs(node.rules and targets or before) do
@@ -136,16 +173,17 @@ function nodes.run_write(node, targets)
   end
   node.result = call:forward()
   node.call = transform(call, as_before, before)
-  nodes.collect_floats(node.result, node.outputs)
-  for _, t in ipairs(node.outputs) do
+  local outputs = nodes.outputs(node.result)
+  for _, t in ipairs(outputs) do
     returned[t] = true
   end
   for _, t in ipairs(targets) do
     if not returned[t] and (not node.rules or rawget(t, "_node")) then
-      table.insert(node.outputs, t)
+      table.insert(outputs, t)
       node.rules = nil
     end
   end
+  return outputs
 end
 
 ---@param t moth.Tensor

@@ -1,9 +1,9 @@
 --- Reverse mode as a level: it keeps its nodes while a function runs, and walks them once it has ended.
-local chain = require("moth.wrappers.autograd.chain")
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local variables = require("moth.wrappers.autograd.variables")
+local walk = require("moth.wrappers.autograd.walk")
 
 local reverse = {}
 
@@ -79,8 +79,8 @@ function reverse.differentiate(who, f, x, ...)
   local inputs, root, further = reverse.run(who, record, f, leaves, x, ...)
   if root.node then
     local one = moth.ones(root.plain:shape(), { dtype = root.plain:dtype(), device = root.plain:device() })
-    chain.add(gradients, root.node, root.output, one)
-    chain.pull({ root.node }, gradients)
+    walk.add(gradients, root.node, root.output, one)
+    walk.pull({ root.node }, gradients)
   end
   local gradient = moth.map(inputs, function(own)
     local node = leaves[own]

@@ -1,0 +1,141 @@
+--- Carries gradients back through a graph of nodes.
+local chain = require("moth.wrappers.autograd.chain")
+local errors = require("moth.internal.errors")
+local nodes = require("moth.wrappers.autograd.nodes")
+local pieces = require("moth.wrappers.autograd.pieces")
+
+local edge, edge_count = nodes.edge, nodes.edge_count
+
+local walk = {}
+
+---@alias moth.Gradients table<moth.Node, table<integer, moth.Tensor>> for each node, those of its outputs
+
+---@alias moth.Cursor { node: moth.Node? } the node that is being differentiated
+
+--- For each coroutine, the cursor of its outermost walk, whose rules have begun any others.
+---@type table<thread|string, moth.Cursor>
+local cursors = setmetatable({}, { __mode = "kv" })
+
+--- Calls `fn(cursor, ...)`. Until that ends, `walk.running` gives the cursor's node.
+---@param fn fun(cursor: moth.Cursor, a: any, b: any): any
+---@return any
+function walk.with_cursor(fn, a, b)
+  local thread, cursor = coroutine.running() or "main", {}
+  if cursors[thread] then return (fn(cursor, a, b)) end
+  cursors[thread] = cursor
+  local ok, result = pcall(fn, cursor, a, b)
+  cursors[thread] = nil
+  if not ok then error(result, 0) end
+  return result
+end
+
+--- The node that this coroutine is differentiating.
+---@return moth.Node?
+function walk.running()
+  local cursor = cursors[coroutine.running() or "main"]
+  return cursor and cursor.node
+end
+
+--- Adds to the gradient of one output of a node.
+---@param gradients moth.Gradients
+---@param node moth.Node
+---@param output integer
+---@param gradient moth.Tensor
+function walk.add(gradients, node, output, gradient)
+  local totals = gradients[node] or {}
+  gradients[node], totals[output] = totals, totals[output] and totals[output] + gradient or gradient
+end
+
+--- Adds a gradient for each of a node's edges to the total at its end.
+---@param node moth.Node
+---@param given moth.Tensor[]
+---@param gradients moth.Gradients
+local function hand_on(node, given, gradients)
+  for i, gradient in ipairs(given) do
+    local history, output, _, arg = edge(node, i)
+    walk.add(gradients, history, output, gradient)
+    if node.check then node.check(gradients[history][output], node.call.op.args[arg].name) end
+  end
+  if node.check then node.check = nil end
+end
+
+--- Counts, for each node from the roots down, the edges that lead to it.
+---@param roots moth.Node[]
+---@return table<moth.Node, integer>
+local function count_users(roots)
+  local users, pending = {}, {}
+  for i, root in ipairs(roots) do
+    users[root], pending[i] = 0, root
+  end
+  while pending[1] do
+    local node = table.remove(pending)
+    if node.fault then errors.raise("backward: %s", node.fault) end
+    if node.name and not node.edges then
+      errors.raise(
+        "backward: an earlier backward released the graph at %s; pass { retain_graph = true } to it",
+        node.name
+      )
+    end
+    for i = 1, edge_count(node) do
+      local history = edge(node, i)
+      if not users[history] then pending[#pending + 1] = history end
+      users[history] = (users[history] or 0) + 1
+    end
+  end
+  return users
+end
+
+--- Hands on the gradients of a batch of pieces, as the work of its first node.
+---@param cursor moth.Cursor
+---@param batch moth.Pieces
+---@param gradients moth.Gradients
+local function hand_on_pieces(cursor, batch, gradients)
+  local node = batch.nodes[1]
+  if not node then return end
+  cursor.node = node
+  hand_on(node, { chain.fitted(node, pieces.take(batch), node.call[1], "x") }, gradients)
+end
+
+local NONE = {}
+
+---@param cursor moth.Cursor
+---@param roots moth.Node[]
+---@param gradients moth.Gradients
+---@return moth.Node[]
+local function pull(cursor, roots, gradients)
+  local users, ready, visited, batches = count_users(roots), {}, {}, {}
+  for _, root in ipairs(roots) do
+    ready[#ready + 1] = users[root] == 0 and root or nil
+  end
+  while ready[1] do
+    local node = table.remove(ready)
+    visited[#visited + 1] = node
+    for _, batch in ipairs(batches[node] or NONE) do
+      hand_on_pieces(cursor, batch, gradients)
+    end
+    if node.edges then
+      cursor.node = node
+      local batch = pieces.put(batches, node, gradients[node][1], users)
+      if not batch then
+        hand_on(node, chain.through(node, gradients[node]), gradients)
+      elseif pieces.is_full(batch) then
+        hand_on_pieces(cursor, batch, gradients)
+      end
+      gradients[node] = nil
+    end
+    for i = 1, edge_count(node) do
+      local history = edge(node, i)
+      users[history] = users[history] - 1
+      if users[history] == 0 then ready[#ready + 1] = history end
+    end
+  end
+  return visited
+end
+
+--- Replaces the gradients of the roots by those of the leaves under them.
+---@param roots moth.Node[] each once
+---@param gradients moth.Gradients
+---@return moth.Node[] visited each after all that use it
+function walk.pull(roots, gradients) return (walk.with_cursor(pull, roots, gradients)) end
+
+return walk

@@ -1,5 +1,6 @@
 --- Derivatives against finite differences: each element of each result, by each element of each input.
 local autograd = require("moth.wrappers.autograd")
+local strided = require("moth.wrappers.autograd.chain").strided
 local walk = require("moth.wrappers.autograd.walk")
 local close = require("moth.internal.testing.close")
 local errors = require("moth.internal.errors")
@@ -92,7 +93,7 @@ local function checked_result(t, path)
   if t:dtype() ~= "float64" then
     errors.raise("gradcheck: result %s is %s, too coarse for finite differences; compute in float64", path, t:dtype())
   end
-  return chain.strided(t)
+  return strided(t)
 end
 
 --- The float tensors that `f` gives for these values of the variables. Each call gets copies, which it may write.

@@ -38,11 +38,6 @@ end
 --- Rows are padded together if that makes them at most this many times larger, or makes at most this many cells.
 local MOST_GROWTH, FEW_CELLS = 4, 4096
 
----@param cells integer
----@param elements integer
----@return boolean
-local function is_affordable(cells, elements) return cells <= math.max(MOST_GROWTH * elements, FEW_CELLS) end
-
 --- Lists of rows that can be padded together. The rows of each are under a quarter as long as the longest of the one
 --- before, so there are few. Nil if all can be.
 ---@param all moth.Rows[] of each nested operand
@@ -52,7 +47,7 @@ local function groups_of(all)
   for _, rows in ipairs(all) do
     longest, total = longest + rows.longest, total + rows.total
   end
-  if is_affordable(count * longest, total) then return nil end
+  if count * longest <= math.max(MOST_GROWTH * total, FEW_CELLS) then return nil end
   local order, sizes = {}, {}
   for row = 1, count do
     order[row], sizes[row] = row, 0
@@ -61,13 +56,14 @@ local function groups_of(all)
     end
   end
   table.sort(order, function(a, b) return sizes[a] > sizes[b] or sizes[a] == sizes[b] and a < b end)
-  local groups, group, elements = {}, nil, 0
+  local groups, group = {}, nil
   for _, row in ipairs(order) do
-    if not (group and is_affordable((#group + 1) * sizes[group[1]], elements + sizes[row])) then
-      group, elements = {}, 0
+    local size = group and sizes[group[1]]
+    if not group or (size > MOST_GROWTH * sizes[row] and (#group + 1) * size > FEW_CELLS) then
+      group = {}
       groups[#groups + 1] = group
     end
-    group[#group + 1], elements = row, elements + sizes[row]
+    group[#group + 1] = row
   end
   return groups
 end

@@ -199,6 +199,52 @@ describe("compile", function()
     assert.equal(2, runs[1])
   end)
 
+  it("finds what is stored however far off it is, and an argument too", function()
+    local lib, world, hidden, holder = moth.library("compiling"), {}, {}, T({ 0 })
+    finally(function() lib:close() end)
+    for i = 1, 5000 do
+      world[i] = {}
+    end
+    local function keeping(place)
+      return function(x)
+        place().total = (place().total or 0) + x
+        return place().total
+      end
+    end
+    local function fresh()
+      local place = {}
+      return keeping(function() return place end)
+    end
+    lib:def("tally(Tensor x) -> Tensor")
+    lib:impl("tally", fresh())
+    local global = "return function(x) return (function() total = (total or 0) + x return total end)() end"
+    for name, fn in pairs({
+      far = keeping(function() return world[5000] end),
+      field = keeping(function() return holder end),
+      metatable = setmetatable({}, {
+        __call = function(_, x)
+          return keeping(function() return hidden end)(x)
+        end,
+      }),
+      global = setfenv(loadstring(global), {})(),
+      unnamed = setfenv(keeping(setfenv(function() return getfenv(1) end, { getfenv = getfenv })), {}),
+      compiled = moth.compile(fresh()),
+      composite = moth.ops.compiling.tally,
+    }) do
+      local step = moth.compile(fn)
+      for i = 1, 4 do
+        assert.equal(i, step(T({ 1 })):item(), name)
+      end
+    end
+    local previous = T({ 0 })
+    local change = moth.compile(function(x)
+      local difference = x - previous
+      previous = x
+      return difference
+    end)
+    close({ { 1 }, { 3 }, { 5 }, { 7 } }, { change(T({ 1 })), change(T({ 4 })), change(T({ 9 })), change(T({ 16 })) })
+  end)
+
   it("stops recording what it can never replay", function()
     local lib, w, recordings = moth.library("compiling"), T({ 2 }):requires_grad_(), 0
     finally(function() lib:close() end)

@@ -110,7 +110,7 @@ local function is_unsettled(recorder, roots)
   if recorder.unrepeatable or recorder.unfinished > 0 then return true end
   return escapes(roots, function(t)
     local value = recorder.low:is(t) and t.value() or recorder.values[t]
-    return value ~= nil and value.node ~= nil
+    return value ~= nil and not value.tensor
   end)
 end
 
@@ -158,7 +158,7 @@ return function(fn, given, variant)
     returned[i] = restore(returned[i])
   end
   if fault then return returned, nil, fault end
-  if variant and is_unsettled(recorder, { fn, given }) then variant:expire() end
+  if variant and is_unsettled(recorder, { fn, given, recorder.composites }) then variant:expire() end
   local graph = Graph.new({
     inputs = inputs,
     nodes = recorder.nodes,

@@ -36,7 +36,6 @@ function Variant:expire()
 end
 
 ---@class moth.Compiled
----@field fn function
 ---@field variants table<string, moth.Variant>
 ---@field count integer
 ---@field clock integer
@@ -130,13 +129,14 @@ local function note_use(self, variant)
 end
 
 ---@param self moth.Compiled
+---@param fn function
 ---@param given table
 ---@param unsettled integer of the earlier recordings for such arguments
 ---@return table results
-local function record(self, given, unsettled)
+local function record(self, fn, given, unsettled)
   local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
   local variant = setmetatable({ arguments = arguments, unsettled = unsettled, used_at = 0 }, Variant)
-  local results, graph = capture(self.fn, given, variant)
+  local results, graph = capture(fn, given, variant)
   if variant.expired then
     variant.unsettled = unsettled + 1
     variant:expire()
@@ -155,9 +155,10 @@ local function record(self, given, unsettled)
 end
 
 ---@param self moth.Compiled
+---@param fn function which is an upvalue of the compiled function, where escapes.lua finds it
 ---@return any ...
-local function look_up(self, ...)
-  if not nothing:run() then return self.fn(...) end
+local function look_up(self, fn, ...)
+  if not nothing:run() then return fn(...) end
   local given = nesting.pack(...)
   local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
   local signature = signature_of(self, inputs, arguments)
@@ -169,9 +170,9 @@ local function look_up(self, ...)
     variant.unsettled = variant.unsettled + 1
   end
   if variant then note_use(self, variant) end
-  if not signature or (variant and not (variant.program or variant.expired)) then return self.fn(...) end
+  if not signature or (variant and not (variant.program or variant.expired)) then return fn(...) end
   local results = outputs and nesting.build(variant.results, outputs)
-    or record(self, given, variant and variant.unsettled or 0)
+    or record(self, fn, given, variant and variant.unsettled or 0)
   return unpack(results, 1, results.n)
 end
 
@@ -183,7 +184,7 @@ jit.off(look_up, true)
 ---@return F
 return function(fn)
   errors.check(errors.is_callable(fn), "compile", "the argument", "a function", fn)
-  local self, run = { fn = fn, variants = {}, count = 0, clock = 0 }, nothing.run
+  local self, run = { variants = {}, count = 0, clock = 0 }, nothing.run
   return function(...)
     local program, count = self.direct, self.direct_results
     if program then
@@ -196,6 +197,6 @@ return function(fn)
         return a, b, c, d
       end
     end
-    return look_up(self, ...)
+    return look_up(self, fn, ...)
   end
 end

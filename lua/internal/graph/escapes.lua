@@ -1,47 +1,82 @@
---- Finds out whether a function has stored a tensor that it made, as `state = state or moth.zeros(...)` does. A replay
+--- Finds out whether a function has stored a tensor of its own, as `state = state or moth.zeros(...)` does. A replay
 --- would store nothing, and would make the tensor anew.
 --
--- Lua cannot report such an assignment, and a function may reach a whole game. So the search goes breadth first, and
--- ends after a fixed number of steps.
+-- Lua cannot report such an assignment, so this searches all that the function can reach.
 local entries = require("moth.internal.entries")
 local moth = require("moth")
+local tensor = require("moth.internal.tensor")
+local util = require("jit.util")
 
 jit.off(true, true)
 
-local getinfo, getupvalue, is_tensor = debug.getinfo, debug.getupvalue, moth.is_tensor
+local getinfo, getmetatable, getupvalue, type = debug.getinfo, debug.getmetatable, debug.getupvalue, type
 
-local MOST_STEPS, MOST_ENTRIES = 3000, 300
+--- By these, a function reaches globals that it does not name.
+local REACH_ALL = { getfenv = true, load = true, loadstring = true, loadfile = true, dofile = true }
 
----@param fn function
----@return any[]
-local function reached_by(fn)
-  local info, found = getinfo(fn, "Su"), {}
-  if info.what ~= "Lua" or info.source:find("^=moth/") then return found end
-  for i = 1, info.nups do
-    found[i] = select(2, getupvalue(fn, i))
+--- Visits the globals and the modules that a function, or one inside it, has the name of among its constants. That
+--- spares the search the rest of a game.
+---@param code any a function or a prototype
+---@param globals table
+---@param visit fun(item: any)
+local function visit_named(code, globals, visit)
+  for i = 1, util.funcinfo(code).gcconsts do
+    local constant = util.funck(code, -i)
+    if type(constant) == "string" then
+      visit(REACH_ALL[constant] and globals or rawget(globals, constant))
+      visit(package.loaded[constant])
+    elseif type(constant) == "proto" then
+      visit_named(constant, globals, visit)
+    end
   end
-  found[info.nups + 1] = getfenv(fn)
-  return found
 end
 
----@param roots any[] the function, and the arguments that it gets as they are
----@param is_made fun(t: moth.Tensor): boolean
+--- Of one of Moth's, such as `vmap` makes, only the functions that it calls are the script's business.
+---@param fn function
+---@param visit fun(item: any)
+local function open_function(fn, visit)
+  local info = getinfo(fn, "Su")
+  local is_scripts = info.what ~= "C" and not info.source:find("^=moth/")
+  for i = 1, info.nups do
+    local _, value = getupvalue(fn, i)
+    if is_scripts or type(value) == "function" then visit(value) end
+  end
+  if not is_scripts then return end
+  visit(getmetatable(getfenv(fn)))
+  visit_named(fn, getfenv(fn), visit)
+end
+
+---@param holder table
+---@param visit fun(item: any)
+local function open_table(holder, visit)
+  local is_tensor = tensor.is_tensor(holder)
+  for key, item in entries(holder) do
+    if type(key) == "table" then visit(key) end
+    if type(item) ~= "number" and not (is_tensor and tensor.is_reserved(key)) then visit(item) end
+  end
+  if not is_tensor then visit(getmetatable(holder)) end
+end
+
+---@param roots any[] the function, and whatever else it runs or is given
+---@param is_own fun(t: moth.Tensor): boolean
 ---@return boolean
-return function(roots, is_made)
-  local queue, steps = { roots }, 0
+return function(roots, is_own)
+  local queue, count = { roots }, 1
   local seen = { [moth] = true, [package] = true } -- which lead to Moth's own tables
-  for _, holder in ipairs(queue) do
-    local last = math.min(steps + MOST_ENTRIES, MOST_STEPS)
-    for _, item in entries(type(holder) == "function" and reached_by(holder) or holder) do
-      if is_tensor(item) then
-        if is_made(item) then return true end
-      elseif (type(item) == "table" or type(item) == "function") and not seen[item] then
-        queue[#queue + 1], seen[item] = item, true
-      end
-      steps = steps + 1
-      if steps >= last then break end
+  local function visit(item)
+    if (type(item) == "table" or type(item) == "function") and not seen[item] then
+      count = count + 1
+      queue[count], seen[item] = item, true
     end
-    if steps >= MOST_STEPS then break end
+  end
+  for _, item in ipairs(queue) do
+    if type(item) == "function" then
+      open_function(item, visit)
+    elseif tensor.is_tensor(item) and is_own(item) then
+      return true
+    else
+      open_table(item, visit)
+    end
   end
   return false
 end

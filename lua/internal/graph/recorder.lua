@@ -7,7 +7,9 @@
 local entries = require("moth.internal.entries")
 local build = require("moth.internal.graph.build")
 local errors = require("moth.internal.errors")
+local facts = require("moth.internal.graph.facts")
 local form = require("moth.internal.graph.form")
+local layers = require("moth.internal.layers")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
 
@@ -25,6 +27,7 @@ local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 ---@field values table<moth.Tensor, moth.GraphValue>
 ---@field assigned table<moth.Tensor, boolean> whether the script has set their `.grad`
 ---@field viewed_numbers table<moth.Tensor, moth.Tensor> vmap gives a number a dimension before it gives it a dtype
+---@field composites table<moth.Op, moth.Registered> the libraries' that have run, which a replay will not run
 ---@field uses_grad boolean? the script has used a `.grad`
 ---@field variant moth.Variant? that `compile` records. It gives up, instead of recording gradients and wrappers
 ---@field unrepeatable string? what the function has done that a replay would not do again
@@ -168,6 +171,13 @@ function Recorder:splits(call)
   return true
 end
 
+---@param call moth.Call
+---@return any
+function Recorder:split(call)
+  if call.op.name:find("::") then self.composites[call.op] = layers.registered(layers.composites, facts[call.op].id) end
+  return call:decompose()
+end
+
 --- Runs a call and records it.
 ---@param call moth.Call
 ---@param has_numbers boolean
@@ -229,7 +239,7 @@ function Recorder:record(call)
     if is_read(call) then self:refuse(call.op.name) end
     if call.op.name:find("^resize_") then call:error("cannot change a shape inside %s; make a new tensor", self.who) end
     if has_numbers and call.op.name == "range" then call:error("a number argument cannot decide a size; capture it") end
-    if self:splits(call) then return call:decompose() end
+    if self:splits(call) then return self:split(call) end
   end
   local viewed = call.op.name == "view" and self.low:is(call[1]) and call[1]
   local unrounded = call.op.name == "to" and call[1]:version() == 0 and self.viewed_numbers[call[1]]
@@ -305,7 +315,7 @@ end
 ---@param variant moth.Variant? nil for a trace
 ---@return moth.Recorder
 return function(variant)
-  local self = setmetatable({ variant = variant, nodes = {}, unfinished = 0 }, Recorder)
+  local self = setmetatable({ variant = variant, nodes = {}, composites = {}, unfinished = 0 }, Recorder)
   self.who = variant and "compile" or "trace"
   self.values, self.assigned, self.viewed_numbers =
     setmetatable({}, WEAK), setmetatable({}, WEAK), setmetatable({}, WEAK)

@@ -234,7 +234,6 @@ local methods = {}
 ---@param t moth.Tensor
 ---@return moth.Tensor
 function methods.eval(t)
-  if not lazy:is(t) then error("eval: call it on a lazy tensor, with a colon", 2) end
   local state = deferred(t)
   if state then
     state.wanted = true
@@ -249,7 +248,7 @@ end
 function methods.requires_grad(t)
   local state = deferred(t)
   if state then return state.requires_grad end
-  return t.inner:requires_grad()
+  return lazy:unwrap(t):requires_grad()
 end
 
 ---@param t moth.Tensor
@@ -270,7 +269,7 @@ end
 ---@return integer
 function methods.version(t)
   if deferred(t) then return 0 end
-  return t.inner:version() - (t._lazy_state and t._lazy_state().first_version or 0)
+  return lazy:unwrap(t):version() - (t._lazy_state and t._lazy_state().first_version or 0)
 end
 
 ---@param t moth.Tensor
@@ -289,12 +288,20 @@ function methods.strides(t) return t:eval():strides() end
 ---@return moth.Graph
 function methods.graph(t)
   local state = deferred(t)
-  return graph.of({ state and state.value or graph.snapshot(t.inner) }):rewrite(function() end)
+  return graph.of({ state and state.value or graph.snapshot(lazy:unwrap(t)) }):rewrite(function() end)
 end
 
 ---@param t moth.Tensor
 ---@return string
 function methods.__tostring(t) return "lazy " .. tostring(t:eval()) end
+
+for name in ("eval requires_grad requires_grad_ backward version is_contiguous strides graph"):gmatch("%S+") do
+  local method = methods[name] --[[@as function]]
+  methods[name] = function(t, a, b)
+    if not lazy:is(t) then moth.raise("%s: call it on a lazy tensor, with a colon", name) end
+    return method(t, a, b)
+  end
+end
 
 lazy = moth.wrapper({
   name = "lazy",

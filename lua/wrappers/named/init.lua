@@ -153,9 +153,16 @@ local function handle(self, call)
 end
 
 Named:update({ fallback = handle })
-methods.decompose = answer -- the parts of a composite would lose names, or be refused them
 
 -- Methods
+
+--- The parts of a composite would lose names, or be refused them.
+---@param call moth.Call
+---@return any
+function methods:decompose(call)
+  if type(call) ~= "table" or not call.forward then moth.raise("decompose: needs a call, got a %s", type(call)) end
+  return (answer(self, call))
+end
 
 --- Gives `value`, unless there is a fault, which it raises for the method `who`.
 ---@generic T
@@ -312,15 +319,25 @@ end
 ---@return integer
 function methods:size(dim) return self.inner:size(need("size", names.resolve(self.names, dim))) end
 
+---@param t any
+---@param method string
+local function check_self(t, method)
+  if Named:is(t) and t.inner and t.names then return end
+  moth.raise("%s: call it on a named tensor, as named:wrap makes, with a colon", method)
+end
+
 -- The inner tensor may be a wrapper that has its own answers to these.
 for _, method in ipairs({ "is_contiguous", "version", "get", "set" }) do
-  methods[method] = function(t, ...) return t.inner[method](t.inner, ...) end
+  methods[method] = function(t, ...)
+    check_self(t, method)
+    return t.inner[method](t.inner, ...)
+  end
 end
 
 for name in ("with_inner rename refine_names align_to align_as flatten unflatten size"):gmatch("%S+") do
   local method = methods[name]
   methods[name] = function(t, a, b)
-    if not Named:is(t) then moth.raise("%s: call it on a named tensor, with a colon", name) end
+    check_self(t, name)
     return (method(t, a, b))
   end
 end

@@ -158,11 +158,26 @@ function Nested.from_padded(_, padded, lengths)
 end
 
 function Nested.wrap() raise("wrap: a nested tensor is made by nested:from, from_packed or from_padded") end
+function Nested.new() raise("new: a nested tensor is made by nested:from, from_packed or from_padded") end
 
 -- Methods
 
+---@param t any
+---@param method string
+local function check_self(t, method)
+  if not Nested:is(t) then raise("%s: call it on a nested tensor, with a colon", method) end
+end
+
 ---@class moth.NestedTensor
-local methods = { decompose = answer } -- the parts of a composite may count on the rows being alike
+local methods = {}
+
+--- The parts of a composite may count on the rows being alike.
+---@param call moth.Call
+---@return any
+function methods:decompose(call)
+  if type(call) ~= "table" or not call.forward then raise("decompose: needs a call, got a %s", type(call)) end
+  return (answer(self, call))
+end
 
 --- A plain tensor in which `filler` follows each row, up to the length of the longest, or up to `shape`.
 ---@param filler number|boolean? 0 by default
@@ -233,6 +248,7 @@ end
 -- The row comes first, since the range of the other indices depends on it.
 for _, method in ipairs({ "get", "set" }) do
   methods[method] = function(t, index, ...)
+    check_self(t, method)
     local count = select("#", ...) + (method == "get" and 1 or 0)
     if count ~= t:ndim() then raise("%s: needs an index for each of %d dimensions, got %d", method, t:ndim(), count) end
     local row = t:select(1, index)
@@ -256,10 +272,10 @@ function methods:__tostring()
   return ("nested({%s}%s)"):format(rows, self:requires_grad() and ", requires_grad=true" or "")
 end
 
-for _, name in ipairs({ "to_padded", "values", "lengths", "offsets", "with_inner", "shape", "size", "numel" }) do
+for name in ("to_padded values lengths offsets with_inner shape size numel is_contiguous version"):gmatch("%S+") do
   local method = methods[name] --[[@as function]]
   methods[name] = function(t, a, b)
-    if not Nested:is(t) then raise("%s: call it on a nested tensor, with a colon", name) end
+    check_self(t, name)
     return (method(t, a, b))
   end
 end

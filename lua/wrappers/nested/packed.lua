@@ -15,6 +15,8 @@ local moth = require("moth")
 
 local Nested = moth.wrapper({ name = "nested" })
 
+local new = Nested.new
+
 local packed = { key = Nested }
 
 ---@param values moth.Tensor
@@ -26,7 +28,7 @@ function packed.make(values, rows, ragged)
   shape[ragged - 1] = rows.longest
   shape = { rows.count, shape[1], shape[2], shape[3], shape[4], shape[5], shape[6], shape[7], shape[8] }
   local description = { shape = shape, dtype = values:dtype(), device = values:device() }
-  local t = Nested:new(description, { inner = values }) --[[@as moth.NestedTensor]]
+  local t = new(Nested, description, { inner = values }) --[[@as moth.NestedTensor]]
   return rawset(rawset(t, "_rows", rows), "_ragged", ragged) -- as fields of `new`, they would be searched for tensors
 end
 

@@ -1,14 +1,41 @@
---- What the built-in modes share, and a user's may too: checked options, a view of the real work,
+--- What the built-in modes share, and a user's may too: checked options and methods, a view of the real work,
 --- and the text of reports.
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local layers = require("moth.internal.layers")
 local moth = require("moth")
+local printable = require("moth.internal.printable")
 
 local modes = {}
 
 --- Checks a constructor's options against the Lua type of each, such as `{ ms = "number" }`. Returns them, or an
 --- empty table for nil.
----@type fun(name: string, options: any, types: table<string, string>): table
-modes.check_options = errors.options
+---@param name string
+---@param options any
+---@param types table<string, string>
+---@return table
+function modes.check_options(name, options, types)
+  errors.check(errors.is_table(types), "check_options", "the types", "a table", types)
+  return errors.options(name, options, types)
+end
+
+--- Gives a key methods, which raise unless they are called on it.
+---@generic K: moth.Key
+---@param key K
+---@param methods table<string, function>
+---@return K key
+function modes.add_methods(key, methods)
+  errors.check(layers.of(key), "add_methods", "the first argument", "a mode or a wrapper", key)
+  errors.check(errors.is_table(methods), "add_methods", "the methods", "a table", methods)
+  for name, method in entries(methods) do
+    errors.check(errors.is_callable(method), "add_methods", "each method", "a function", method)
+    key[name] = function(self, ...)
+      if not rawequal(self, key) then errors.raise("%s: call it on the mode, with a colon", name) end
+      return method(self, ...)
+    end
+  end
+  return key
+end
 
 --- Makes a mode whose handler gets each call after autograd and the wrappers have had it, as the ops on plain tensors
 --- that they turn it into.
@@ -24,13 +51,38 @@ function modes.under_wrappers(handler, definition)
   return mode
 end
 
+---@param list any
+---@param suits fun(item: any): boolean
+---@return boolean
+local function is_list_of(list, suits)
+  if not errors.is_table(list) then return false end
+  for _, item in ipairs(list) do
+    if not suits(item) then return false end
+  end
+  return true
+end
+
+local function is_cell(item) return type(item) == "string" or type(item) == "number" end
+
+local function is_row(item) return is_list_of(item, is_cell) end
+
+--- One line of valid UTF-8. Control characters, and bytes that are not UTF-8, become Lua's escapes, such as `\010`.
+---@param text string
+---@return string
+function modes.format_text(text)
+  errors.check(type(text) == "string", "format_text", "the text", "a string", text)
+  return printable(text)
+end
+
 --- An amount in the largest unit that it reaches, where each unit is 1,000 of the one before: "1.5 kB".
 ---@param amount number
 ---@param units string[]
 ---@return string
 function modes.format_amount(amount, units)
+  errors.check(type(amount) == "number", "format_amount", "the amount", "a number", amount)
+  errors.check(is_list_of(units, is_cell) and units[1], "format_amount", "the units", "a list of strings", units)
   local i = 1
-  while amount >= 1000 and units[i + 1] do
+  while math.abs(amount) >= 1000 and units[i + 1] do
     amount, i = amount / 1000, i + 1
   end
   return (i == 1 and "%.0f %s" or "%.1f %s"):format(amount, units[i])
@@ -38,24 +90,38 @@ end
 
 ---@param bytes number
 ---@return string
-function modes.format_bytes(bytes) return modes.format_amount(bytes, { "B", "kB", "MB", "GB", "TB" }) end
+function modes.format_bytes(bytes)
+  errors.check(type(bytes) == "number", "format_bytes", "the amount", "a number", bytes)
+  return modes.format_amount(bytes, { "B", "kB", "MB", "GB", "TB" })
+end
+
+---@param cell string|number
+---@return string text
+---@return integer characters
+local function measured(cell)
+  local text = printable(tostring(cell))
+  return text, #text:gsub("[\128-\191]", "")
+end
 
 --- Lines up rows of cells. `align` has an "l" or an "r" for each column.
 ---@param align string
 ---@param rows (string|number)[][]
 ---@return string
 function modes.format_table(align, rows)
+  errors.check(type(align) == "string", "format_table", "the alignment", 'a string such as "lrr"', align)
+  errors.check(is_list_of(rows, is_row), "format_table", "the rows", "lists of strings and numbers", rows)
   local widths, lines = {}, {}
   for _, row in ipairs(rows) do
     for column, cell in ipairs(row) do
-      widths[column] = math.max(widths[column] or 0, #tostring(cell))
+      widths[column] = math.max(widths[column] or 0, (select(2, measured(cell))))
     end
   end
   for i, row in ipairs(rows) do
     local cells = {}
     for column, cell in ipairs(row) do
-      local padding = (" "):rep(widths[column] - #tostring(cell))
-      cells[column] = align:sub(column, column) == "r" and padding .. cell or cell .. padding
+      local text, width = measured(cell)
+      local padding = (" "):rep(widths[column] - width)
+      cells[column] = align:sub(column, column) == "r" and padding .. text or text .. padding
     end
     lines[i] = table.concat(cells, "  "):gsub(" +$", "")
   end

@@ -329,6 +329,38 @@ describe("the modes that only watch", function()
   end
 end)
 
+describe("what the modes share", function()
+  local modes = require("moth.modes")
+
+  it("lines up cells by their characters", function()
+    local rows = { { "größe", 1 }, { "a\n", modes.format_bytes(1500) }, { "", modes.format_bytes(-2e6) } }
+    assert.equal("größe        1\na\\010   1.5 kB\n       -2.0 MB", modes.format_table("lr", rows))
+  end)
+
+  it("keeps UTF-8, and escapes all else", function()
+    for text, shown in pairs({
+      ["é蛾😀 %s \\"] = "é蛾😀 %s \\",
+      ["\0001\27\127\194\133"] = [[\0001\027\127\194\133]],
+      ["\233a\128é\128"] = [[\233a\128é\128]],
+      ["\192\128\237\160\128\244\144\128\128\232\155"] = [[\192\128\237\160\128\244\144\128\128\232\155]],
+    }) do
+      assert.equal(shown, modes.format_text(text))
+    end
+  end)
+
+  it("says what is wrong with an argument", function()
+    raises(function() modes.format_bytes() end, "modes_spec.lua", "format_bytes: the amount must be a number, got nil")
+    raises(function() modes.format_amount(1, {}) end, "format_amount: the units must be a list of strings")
+    raises(function() modes.format_table({ {} }) end, "format_table: the alignment must be")
+    raises(function() modes.format_table("l", { { true } }) end, "format_table: the rows must be lists of strings")
+    raises(function() modes.format_text(1) end, "format_text: the text must be a string")
+    raises(function() modes.check_options("mine", {}) end, "check_options: the types must be a table")
+    for _, name in ipairs({ "flops", "memory", "ops_used", "profile", "trace" }) do
+      raises(function() make(name).report() end, "modes_spec.lua", "report: call it on the mode, with a colon")
+    end
+  end)
+end)
+
 describe("a meter", function()
   it("counts a storage once, on the first meter, and may go before it", function()
     local first, second, x = moth.meter(), moth.meter(), moth.ones({ 10 })

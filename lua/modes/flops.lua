@@ -89,7 +89,7 @@ end
 ---@return moth.Flops
 return function(options)
   modes.check_options("flops", options, {})
-  local flops = modes.under_wrappers(count, { name = "flops", reset = Flops.reset, report = Flops.report })
+  local flops = modes.add_methods(modes.under_wrappers(count, { name = "flops" }), Flops)
   flops:reset()
   return flops --[[@as moth.Flops]]
 end

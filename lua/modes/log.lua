@@ -44,7 +44,7 @@ end
 local function log(self, call)
   local line = show_call(call) -- first, as the op may resize an argument
   local ok, result = pcall(call.forward, call)
-  self.write(line .. " -> " .. (ok and show(result) or "error"))
+  self.write(modes.format_text(line .. " -> " .. (ok and show(result) or "error")))
   if not ok then error(result, 0) end
   return result
 end

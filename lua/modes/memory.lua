@@ -61,9 +61,7 @@ end
 ---@return moth.Memory
 return function(options)
   modes.check_options("memory", options, {})
-  local definition = { name = "memory", rows = Memory.rows, report = Memory.report, reset = Memory.reset }
-  local memory = modes.under_wrappers(measure, definition) --[[@as moth.Memory]]
-  memory._older = moth.meter()
-  memory:reset()
+  local memory = modes.under_wrappers(measure, { name = "memory", _older = moth.meter() }) --[[@as moth.Memory]]
+  modes.add_methods(memory, Memory):reset()
   return memory
 end

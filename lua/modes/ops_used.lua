@@ -1,5 +1,5 @@
 --- Lists the built-in ops that a script runs, as a selective build takes them.
-local entries = require("moth.internal.entries")
+local modes = require("moth.modes")
 local moth = require("moth")
 
 jit.off(true, true)
@@ -14,15 +14,16 @@ local OpsUsed = {}
 ---@param set table<string, true>
 ---@return string[]
 local function sorted(set)
-  local names = {}
-  for name in entries(set) do
-    names[#names + 1] = name
+  local names = { (next(set)) }
+  for i, name in ipairs(names) do
+    names[i + 1] = next(set, name)
   end
   table.sort(names)
   return names
 end
 
---- Whether the backend would run the op as its parts, having no kernel for it.
+--- Whether the backend would run the op as its parts, having no kernel for it. `moth.graph.has_parts` asks what a
+--- graph should hold, so it keeps an op on a sparse tensor whole, and passes over a kernel that is written in Lua.
 ---@param call moth.Call
 ---@param overload string
 ---@return boolean
@@ -48,18 +49,17 @@ local function is_promoted_by_fraction(call)
   return has_fraction
 end
 
+---@param self moth.OpsUsed
 ---@param call moth.Call
-function OpsUsed:fallback(call)
+---@return any
+local function note(self, call)
   local op = call.op
   local overload = op.overload == "" and op.name or op.name .. "." .. op.overload
   local splits = would_split(call, overload)
   if not op.name:find("::") then self._ops[splits and overload or op.name] = true end
   if splits then return call:decompose() end
   local result = call:forward()
-  moth.map({ call:tensors(), result }, function(t)
-    self._dtypes[t:dtype()] = true
-    return t
-  end)
+  moth.map({ call:tensors(), result }, function(t) self._dtypes[t:dtype()] = true end)
   if op.tags.pointwise and is_promoted_by_fraction(call) then self._dtypes.float32 = true end
   return result
 end
@@ -89,15 +89,8 @@ end
 ---@param options { make: boolean? }?
 ---@return moth.OpsUsed
 return function(options)
-  options = require("moth.modes").check_options("ops_used", options, { make = "boolean" })
-  return moth.wrapper({
-    name = "ops_used",
-    below = "autograd",
-    fallback = OpsUsed.fallback,
-    list = OpsUsed.list,
-    report = OpsUsed.report,
-    _ops = {},
-    _dtypes = {},
-    _make = options.make,
-  }) --[[@as moth.OpsUsed]]
+  options = modes.check_options("ops_used", options, { make = "boolean" })
+  local key = moth.wrapper({ name = "ops_used", below = "autograd", fallback = note }) --[[@as moth.OpsUsed]]
+  key._ops, key._dtypes, key._make = {}, {}, options.make
+  return modes.add_methods(key, OpsUsed)
 end

@@ -81,9 +81,10 @@ local function settle(self)
   end
 end
 
+---@param self moth.Profile
 ---@param call moth.Call
 ---@return any
-function Profile:fallback(call)
+local function measure(self, call)
   local name, source = call.op.name, self.by_line and call:source() or nil
   local device, first = start_on_gpu(call)
   local start = clock()
@@ -150,17 +151,17 @@ end
 
 ---@param text string
 ---@return string
-local function json_string(text)
-  return '"' .. text:gsub('[%c"\\]', function(c) return ("\\u%04x"):format(c:byte()) end) .. '"'
-end
+local function json_string(text) return '"' .. modes.format_text(text):gsub('["\\]', "\\%0") .. '"' end
 
 --- Writes the first `max_events` calls in the Trace Event format. The host is thread 1, and "cuda:N" is N + 2.
 ---@param path string
 function Profile:save(path)
-  if type(path) ~= "string" then error("save: the path must be a string, got " .. tostring(path), 2) end
+  if type(path) ~= "string" or path:find("%z") then
+    moth.raise("save: the path must be the name of a file, got %s", modes.format_text(tostring(path)))
+  end
   settle(self)
   local file, fault = io.open(path, "w")
-  if not file then error("save: cannot write " .. fault, 2) end
+  if not file then return moth.raise("save: cannot write %s", fault) end
   local events, count = self._events, math.min(self._event_count, self.max_events)
   local ok = file:write(('{"otherData":{"dropped_events":%d},"traceEvents":[\n'):format(self._event_count - count))
   for i = 0, count - 1 do
@@ -177,7 +178,7 @@ function Profile:save(path)
     ok = ok and file:write(i > 0 and ",\n" or "", event)
   end
   ok = ok and file:write("\n]}\n")
-  if not (file:close() and ok) then error(("save: could not write all of %s; is the disk full?"):format(path), 2) end
+  if not (file:close() and ok) then moth.raise("save: could not write all of %s; is the disk full?", path) end
 end
 
 local OPTIONS = { by_line = "boolean", trace = "string", max_events = "number" }
@@ -186,18 +187,18 @@ local OPTIONS = { by_line = "boolean", trace = "string", max_events = "number" }
 ---@param options { by_line: boolean?, trace: string?, max_events: integer? }?
 ---@return moth.Profile
 return function(options)
-  ---@type table<string, any>
-  local definition = { name = "profile", max_events = 250000 }
-  for name, value in next, modes.check_options("profile", options, OPTIONS) do
-    definition[name] = value
+  options = modes.check_options("profile", options, OPTIONS)
+  local max_events = options.max_events or 250000
+  if max_events < 0 or max_events % 1 ~= 0 then
+    error("profile: max_events must be an integer from 0, got " .. max_events, 2)
   end
-  if definition.max_events < 0 or definition.max_events % 1 ~= 0 then
-    error("profile: max_events must be an integer from 0, got " .. definition.max_events, 2)
-  end
-  for _, name in ipairs({ "fallback", "reset", "rows", "report", "save" }) do
-    definition[name] = Profile[name]
-  end
-  local profile = moth.mode(definition) --[[@as moth.Profile]]
-  profile:reset()
+  local profile = moth.mode({
+    name = "profile",
+    fallback = measure,
+    by_line = options.by_line,
+    trace = options.trace,
+    max_events = max_events,
+  }) --[[@as moth.Profile]]
+  modes.add_methods(profile, Profile):reset()
   return profile
 end

@@ -1,5 +1,6 @@
 --- Records the ops of a block, views, writes and backward passes too, as a graph. `moth.trace` does the same for a
 --- function, whose arguments become the graph's inputs.
+local modes = require("moth.modes")
 local moth = require("moth")
 
 ---@class moth.Trace: moth.Mode
@@ -9,7 +10,8 @@ local moth = require("moth")
 ---@return moth.Trace
 return function()
   local mode, graph_of = moth.graph.recorder()
-  function mode.graph(_, ...) return graph_of(...) end
-  function mode.report() print(graph_of()) end
-  return mode --[[@as moth.Trace]]
+  return modes.add_methods(mode --[[@as moth.Trace]], {
+    graph = function(_, ...) return graph_of(...) end,
+    report = function() print(graph_of()) end,
+  })
 end

@@ -28,6 +28,9 @@ local MOST_VALUES = 4000 -- that pass through Lua's stack at once
 ---@param graph moth.Graph
 ---@return boolean
 local function suits_a_program(graph)
+  for _, output in ipairs(graph.outputs) do
+    if type(output) == "string" and output:find("%z") then return false end
+  end
   for _, node in ipairs(graph.nodes) do
     if form.is_arithmetic(node) and node.results[1].whole ~= nil then return false end -- it is checked on the way
     for _, value in ipairs(form.used(node)) do

@@ -56,6 +56,11 @@ function saved.describe(graph)
     errors.raise("this format holds a graph, as moth.trace gives, got %s", errors.show(graph))
   end
   if graph.unrepeatable then errors.raise("the graph cannot be replayed, as the function %s", graph.unrepeatable) end
+  for _, output in ipairs(graph.outputs) do
+    if type(output) == "string" and output:find("%z") then
+      errors.raise("the graph returns %s, but a file cannot hold a result with a zero byte", errors.show(output))
+    end
+  end
   local description = lower(graph, graph.outputs)
   local no_grad = graph.no_grad or false
   for _, node in ipairs(graph.nodes) do

@@ -1,19 +1,18 @@
 --- A graph as text, and in Graphviz's language.
 local facts = require("moth.internal.graph.facts")
 local form = require("moth.internal.graph.form")
+local printable = require("moth.internal.printable")
 
 jit.off(true, true)
 
 local show = {}
 
-local MOST_ITEMS = 16
+local MOST_ITEMS, LONGEST_LINE = 16, 200
 
 --- A string on one line, as Lua reads it.
 ---@param text string
 ---@return string
-local function quoted(text)
-  return '"' .. text:gsub('["\\]', "\\%0"):gsub("%c", function(c) return ("\\%03d"):format(c:byte()) end) .. '"'
-end
+local function quoted(text) return '"' .. printable((text:gsub('["\\]', "\\%0"))) .. '"' end
 
 ---@param item any
 ---@param name_of fun(value: moth.GraphValue): string
@@ -123,7 +122,24 @@ end
 --- Graphviz reads escapes and entities in a quoted string.
 ---@param text string
 ---@return string
-local function dot_string(text) return '"' .. text:gsub('["\\]', "\\%0"):gsub("&", "&amp;"):gsub("%c", " ") .. '"' end
+local function dot_escaped(text) return (text:gsub('["\\]', "\\%0"):gsub("&", "&amp;")) end
+
+--- It takes no string over 16 KB, so a long label is a sum of lines.
+---@param text string
+---@return string
+local function dot_label(text)
+  local lines, first = {}, 1
+  while first <= #text do
+    local following = text:find("[^\128-\191]", first + LONGEST_LINE) or #text + 1
+    lines[#lines + 1], first = dot_escaped(text:sub(first, following - 1)), following
+  end
+  return '"' .. table.concat(lines, '\\n" + "') .. '"'
+end
+
+--- It reads the backslashes of a tooltip twice.
+---@param text string
+---@return string
+local function dot_tooltip(text) return '"' .. dot_escaped((printable(text):gsub("\\", "\\\\"))) .. '"' end
 
 --- An edge comes from the node that made a value, or from the last that wrote it.
 ---@param graph moth.Graph
@@ -133,8 +149,8 @@ function show.dot(graph)
   local lines, origins, count = { "digraph {" }, {}, 0
   local function add(label, shape, source, read, made)
     count = count + 1
-    local tooltip = source and ", tooltip=" .. dot_string(source) or ""
-    lines[#lines + 1] = ("  n%d [label=%s, shape=%s%s];"):format(count, dot_string(label), shape, tooltip)
+    local tooltip = source and ", tooltip=" .. dot_tooltip(source) or ""
+    lines[#lines + 1] = ("  n%d [label=%s, shape=%s%s];"):format(count, dot_label(label), shape, tooltip)
     for _, value in ipairs(form.values(read)) do
       lines[#lines + 1] = ("  n%d -> n%d;"):format(origins[value], count)
     end

@@ -1,4 +1,4 @@
--- A mode that counts calls. Try: build/moth --mode examples/count.lua examples/fashion_mnist.lua
+-- examples/count.lua
 return require("moth").mode({
   name = "count",
   calls = 0,

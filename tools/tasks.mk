@@ -20,7 +20,7 @@ demo:
 test:
 	@$(SETUP) test $(TOOLS)
 	@$(SUBMAKE) all programs mpi-programs emulated small tsan
-	@$(TEST) $(addsuffix =$(BUILD),c lua native commands builds hosts game distributed models) \
+	@$(TEST) $(addsuffix =$(BUILD),c lua native commands builds hosts game distributed models manual) \
 		emulator=$(EMULATED) cuda=$(EMULATED)
 
 test-cuda:

@@ -4,7 +4,8 @@
 #   c            the C tests, under the command MOTH_RUNNER if that is set
 #   lua          the Lua tests, with the JIT compiler on and off; a bare BUILD means this
 #   native       the Lua tests of native libraries, likewise
-#   commands     the launcher, and the examples of the manual
+#   commands     the launcher, the fuzzer of calls, and the Lua examples of the manual
+#   manual       every block and link of the README and docs/
 #   builds       the selective build, and the public names
 #   hosts        examples/engine, also under the sanitizers, and the packages
 #   game         examples/love, headless and under Xvfb
@@ -56,7 +57,7 @@ for suite; do
     case $suite in
     c=*) for source in tests/*_test.c; do run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}"; done ;;
     native=*) for jit in on off; do specs "spec/native, JIT $jit" "$jit" spec/native; done ;;
-    commands=* | builds=* | hosts=* | distributed=* | game=*) specs "spec/${suite%%=*}" on "spec/${suite%%=*}" ;;
+    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=*) specs "spec/${suite%%=*}" on "spec/${suite%%=*}" ;;
     models=*) specs spec/models on spec/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
     cuda=*)

@@ -1,7 +1,8 @@
 --- Moth as others get it: installed outside the checkout by make, from a packed rock, and from a git URL.
 local helpers = require("spec.helpers")
+local short_data = require("spec.short_data")
 
-local DATA, IMAGES = "/usr/share/datasets/fashion-mnist/", 2048
+local IMAGES = 2048
 local folder
 
 --- Runs a command in the temporary folder, where nothing of the checkout is on Lua's paths.
@@ -14,22 +15,6 @@ local function sh(command, ...)
   )
   assert.equal(0, status, output)
   return output
-end
-
-local function write(path, ...)
-  local file = assert(io.open(folder .. "/" .. path, "wb"))
-  file:write(...)
-  file:close()
-end
-
---- The first images of each part. zlib also reads a file that is not compressed.
-local function shorten_data()
-  for _, part in ipairs({ "train", "t10k" }) do
-    for name, sizes in pairs({ ["-images-idx3-ubyte.gz"] = { 16, 784 }, ["-labels-idx1-ubyte.gz"] = { 8, 1 } }) do
-      local bytes = sh("gzip -dc %s 2>/dev/null | head -c %d", DATA .. part .. name, sizes[1] + IMAGES * sizes[2])
-      write("data/" .. part .. name, bytes:sub(1, 4), string.char(0, 0, IMAGES / 256, 0), bytes:sub(9))
-    end
-  end
 end
 
 local function runs_the_main_job(prefix)
@@ -49,7 +34,7 @@ describe("a package", function()
   setup(function()
     folder = helpers.shell("mktemp -d"):gsub("\n", "")
     sh('mkdir data examples && cp "$CHECKOUT"/examples/*.lua examples && cp -r "$CHECKOUT"/examples/engine .')
-    shorten_data()
+    short_data(folder .. "/data", IMAGES)
   end)
   teardown(function() helpers.shell("rm -rf " .. folder) end)
 
@@ -91,18 +76,10 @@ describe("a package", function()
       assert.not_matches("moth", sh("objdump -p cmake/static | grep NEEDED"))
     end)
 
-    it("builds the manual's program", function()
-      local page = assert(io.open("docs/embedding.md"))
-      write("manual.c", page:read("*a"):match("```c\n(#include.-)```"))
-      page:close()
-      local flags = "$(PKG_CONFIG_PATH=usr/lib/pkgconfig pkg-config --cflags --libs moth luajit)"
-      assert.equal("2 4 6\n", sh("cc -Wall -Werror manual.c %s && LD_LIBRARY_PATH=usr/lib ./a.out", flags))
-    end)
-
     it("is all removed by make uninstall, which leaves what others have", function()
       local place = ([["DESTDIR=%s/two words" PREFIX=/opt]]):format(folder)
       make("install " .. place)
-      write("two words/opt/lib/other.so", "")
+      sh("touch 'two words/opt/lib/other.so'")
       make("uninstall " .. place)
       assert.equal("two words/opt/lib/other.so\n", sh("find 'two words' ! -type d"))
     end)

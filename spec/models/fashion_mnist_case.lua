@@ -1,8 +1,8 @@
 local helpers = require("spec.helpers")
 
-describe("the Fashion-MNIST example", function()
-  it("reaches 85% in three epochs, and prints its profile", function()
-    local output, status = helpers.launch({ "--mode", "profile", "examples/fashion_mnist.lua" })
+describe("make demo", function()
+  it("reaches 85% in three epochs of Fashion-MNIST, and prints its profile", function()
+    local output, status = helpers.shell("make demo SETUP=true BUILD=" .. helpers.build)
     assert.equal(0, status, output)
     assert.is_true(tonumber(output:match("epoch 3/3[^\r\n]*test accuracy ([%d.]+)")) >= 85, output)
     assert.matches("\nadam_step_ +11256 ", output)

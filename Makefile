@@ -9,7 +9,7 @@
 # make lint    the formatters, linters and type checker; make format rewrites the files
 #
 # OPS, DTYPES, BACKENDS, SMALL and others choose what a build keeps; see tools/selection/build.mk.
-# The tests, demo, bench and lint install what they lack, by tools/setup.sh.
+# The tests, demo, game, fuzz, bench and lint install what they lack, by tools/setup.sh.
 
 BUILD ?= build
 TOOLS ?= build/tools

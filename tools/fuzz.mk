@@ -24,10 +24,12 @@ test-limits:
 MAKE_CHECKED = $(SUBMAKE) BUILD=$(CHECKED) SIMD=portable LTO= CFLAGS='-O1 -g1 $(SANITIZERS)'
 
 fuzz-calls:
+	@$(SETUP) fuzz $(TOOLS)
 	@$(MAKE_CHECKED) $(CHECKED)/moth
 	ASAN_OPTIONS=hard_rss_limit_mb=2000 $(CHECKED)/moth spec/fuzz/main.lua $(FUZZ_SEED) $(FUZZ_CALLS)
 
 fuzz-memory:
+	@$(SETUP) fuzz $(TOOLS)
 	@$(MAKE_CHECKED) $(CHECKED)/tests/exhaustion_test
 	MOTH_THOROUGH=1 $(CHECKED)/tests/exhaustion_test
 

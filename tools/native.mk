@@ -1,4 +1,4 @@
-# The native libraries and programs that the tests and the benchmark build against Moth.
+# The native libraries that the tests build against Moth.
 
 .PHONY: plugins
 
@@ -26,18 +26,3 @@ $(INSTALLED)/plugin/libparticles.so: $(wildcard examples/plugin/*) $(BUILD)/moth
 	@$(MAKE) --no-print-directory -o all install NVCC= PREFIX=$(INSTALLED) DESTDIR=
 	@cp -r examples/plugin $(@D)
 	@PKG_CONFIG_PATH=$(INSTALLED)/lib/pkgconfig $(MAKE) -s -B -C $(@D) CFLAGS='$(CFLAGS) $(WARNINGS)'
-
-# Each side of bench/typed.lua. TORCH is a conda environment with PyTorch.
-TORCH ?= $(abspath $(TOOLS))/torch
-
-.PHONY: bench-programs
-bench-programs: $(BUILD)/bench/typed_add $(BUILD)/bench/torch_add
-
-$(BUILD)/bench/typed_add: bench/typed_add.c bench/best.h $(BUILD)/libmoth.so
-	@mkdir -p $(@D)
-	@$(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) $< -L$(BUILD) -Wl,-rpath,$(abspath $(BUILD)) -lmoth -o $@
-
-$(BUILD)/bench/torch_add: bench/torch_add.cpp bench/best.h
-	@mkdir -p $(@D)
-	@$(CXX) -std=c++17 -O2 -isystem $(TORCH)/include $< -L$(TORCH)/lib -Wl,-rpath,$(TORCH)/lib -ltorch_cpu -lc10 \
-		-Wl,--allow-shlib-undefined -o $@

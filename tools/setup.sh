@@ -17,8 +17,12 @@ debian() {
         dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
     done
     [ -n "$missing" ] || return 0
+    sudo=''
+    [ "$(id -u)" = 0 ] || sudo=$(command -v sudo) || {
+        echo "'$task' needs some packages, and there is no sudo. As root, run: apt-get install$missing" >&2
+        exit 1
+    }
     echo "Installing from Debian:$missing"
-    sudo=$([ "$(id -u)" = 0 ] || echo sudo)
     $sudo apt-get update -qq
     # shellcheck disable=SC2086
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $missing >/dev/null
@@ -44,19 +48,21 @@ conda() {
     echo "$*" >"$prefix/.packages"
 }
 
-# NumPy and safetensors, to read what Moth writes. Without them that test is skipped.
 readers() {
-    if find_manager >/dev/null; then conda readers numpy safetensors; fi
+    if find_manager >/dev/null; then
+        conda readers numpy safetensors
+    else
+        echo "The test that NumPy and safetensors read Moth's files will be skipped: it needs micromamba, mamba or conda."
+    fi
 }
 
-build='gcc libc6-dev binutils pkg-config libluajit-5.1-dev libopenblas-openmp-dev'
+build='gcc libc6-dev binutils make pkg-config libluajit-5.1-dev libopenblas-openmp-dev'
 data='dataset-fashion-mnist zlib1g lua-argparse'
 models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua-dkjson'
 mpi='libopenmpi-dev openmpi-bin'
-zip=$(apt-cache show libzip5 >/dev/null 2>&1 && echo libzip5 || echo libzip4)
 game='love xvfb xauth libgl1 libgl1-mesa-dri libglx-mesa0'
 packages='ccache cmake git luarocks zip'
-tests="g++ libcmocka-dev libdlpack-dev lua-busted luajit util-linux $models $zip $mpi"
+tests="g++ libcmocka-dev libdlpack-dev libzip-dev lua-busted luajit util-linux $models $mpi"
 
 # shellcheck disable=SC2086
 case $task in
@@ -65,9 +71,9 @@ test) debian $build $data $tests $packages $game && readers ;;
 fuzz) debian $build $tests clang libclang-rt-dev ;;
 game) debian $build love ;;
 test-cuda) debian $build $data $tests ;;
-test-luajit) debian $build $data $tests && readers && conda luajit luajit ;;
+test-luajit) conda luajit luajit && readers && debian $build $data $tests ;;
 test-arm) debian $build $tests gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;
-lint) debian $build $tests clang-format clang-tidy lua-check && conda lint stylua lua-language-server ;;
-bench) debian $build $data $models $mpi g++ && conda torch pytorch-cpu numpy safetensors onnx onnxruntime ;;
+lint) conda lint stylua lua-language-server && debian $build $tests clang-format clang-tidy lua-check ;;
+bench) conda torch pytorch-cpu numpy safetensors onnx onnxruntime && debian $build $data $models $mpi g++ ;;
 *) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;
 esac

@@ -1,7 +1,6 @@
 # The tasks that the Makefile lists. Each installs what it lacks, and only then builds, in a make of its own.
 
-.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small bench bench-cuda reference lint run-lint \
-	format clean
+.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small reference lint run-lint format clean
 
 DEVICE = cpu
 # On a machine that has what a task needs by other means, SETUP=true installs nothing.
@@ -86,18 +85,6 @@ $(BUILD)/tests/cuda/host_test: $(BUILD)/objects/tests/cuda/host_test.o $(BUILD)/
 	@echo 'LINK $@'
 	@$(CUDA_LINK) $< -L$(BUILD) -Xlinker -rpath -Xlinker $(abspath $(BUILD)) $(if $(EMULATE_CUDA),-lmoth_cuda) -lmoth \
 		$(shell $(PKG_CONFIG) --libs cmocka) -o $@
-
-bench:
-	@$(SETUP) bench $(TOOLS)
-	@$(SUBMAKE) -s core mpi bench-programs
-	@$(BUILD)/moth bench/run.lua $(BUILD)/moth $(TOOLS)/torch/bin/python '$(ONLY)'
-
-# PYTHON has a PyTorch that was built for CUDA.
-PYTHON ?= python3
-bench-cuda:
-	@$(SETUP) demo $(TOOLS)
-	@$(SUBMAKE) -s all
-	@$(BUILD)/moth bench/run_gpu.lua $(BUILD)/moth $(PYTHON) '$(ONLY)'
 
 reference: core
 	$(BUILD)/moth tools/reference.lua

@@ -32,8 +32,8 @@ find_manager() {
     command -v micromamba || command -v mamba || command -v conda
 }
 
-# conda NAME PACKAGE...: makes the environment TOOLS/NAME.
-conda() {
+# conda_forge NAME PACKAGE...: makes the environment TOOLS/NAME.
+conda_forge() {
     prefix=$tools/$1
     shift
     [ "$(cat "$prefix/.packages" 2>/dev/null)" != "$*" ] || return 0
@@ -50,7 +50,7 @@ conda() {
 
 readers() {
     if find_manager >/dev/null; then
-        conda readers numpy safetensors
+        conda_forge readers numpy safetensors
     else
         echo "The test that NumPy and safetensors read Moth's files will be skipped: it needs micromamba, mamba or conda."
     fi
@@ -71,9 +71,9 @@ test) debian $build $data $tests $packages $game && readers ;;
 fuzz) debian $build $tests clang libclang-rt-dev ;;
 game) debian $build love ;;
 test-cuda) debian $build $data $tests ;;
-test-luajit) conda luajit luajit && readers && debian $build $data $tests ;;
+test-luajit) conda_forge luajit luajit && readers && debian $build $data $tests ;;
 test-arm) debian $build $tests gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;
-lint) conda lint stylua lua-language-server && debian $build $tests clang-format clang-tidy lua-check ;;
-bench) conda torch pytorch-cpu numpy safetensors onnx onnxruntime && debian $build $data $models $mpi g++ ;;
+lint) conda_forge lint stylua lua-language-server && debian $build $tests clang-format clang-tidy lua-check ;;
+bench) conda_forge torch pytorch-cpu numpy safetensors onnx onnxruntime && debian $build $data $models $mpi g++ ;;
 *) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;
 esac

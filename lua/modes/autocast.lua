@@ -66,7 +66,7 @@ end
 return function(options)
   local dtype = modes.check_options("autocast", options, { dtype = "string" }).dtype or "bfloat16"
   if dtype ~= "bfloat16" and dtype ~= "float16" then
-    error(('autocast: dtype must be "bfloat16" or "float16", got %q'):format(dtype), 2)
+    moth.raise('autocast: dtype must be "bfloat16" or "float16", got %q', dtype)
   end
   return moth.mode({ name = "autocast", dtype = dtype, ops = ops, fallback = moth.fallthrough })
 end

@@ -27,6 +27,6 @@ end
 ---@return moth.Mode
 return function(options)
   local ms = modes.check_options("budget", options, { ms = "number" }).ms or 2
-  if ms < 0 or ms ~= ms then error("budget: ms must be a number from 0, got " .. ms, 2) end
+  if ms < 0 or ms ~= ms then moth.raise("budget: ms must be a number from 0, got %s", ms) end
   return moth.mode({ name = "budget", ms = ms, fallback = pace, _started = setmetatable({}, { __mode = "k" }) })
 end

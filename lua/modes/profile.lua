@@ -190,7 +190,7 @@ return function(options)
   options = modes.check_options("profile", options, OPTIONS)
   local max_events = options.max_events or 250000
   if max_events < 0 or max_events % 1 ~= 0 then
-    error("profile: max_events must be an integer from 0, got " .. max_events, 2)
+    moth.raise("profile: max_events must be an integer from 0, got %s", max_events)
   end
   local profile = moth.mode({
     name = "profile",

@@ -43,13 +43,10 @@ function packed.show_shape(t) return (table.concat(t:shape(), "x"):gsub("%-1", "
 ---@return integer
 function packed.dimension(call, dim, ndim)
   if type(dim) == "string" then call:error("a dimension is given by name, but the tensor has no names") end
+  ---@cast dim integer
   if dim == 0 then call:error("dimensions start at 1, got 0") end
-  if
-    math.abs(dim --[[@as integer]]) > ndim
-  then
-    call:error("dimension %.0f is out of range for %d dimensions", dim, ndim)
-  end
-  return dim > 0 and dim --[[@as integer]] or dim + ndim + 1
+  if math.abs(dim) > ndim then call:error("dimension %.0f is out of range for %d dimensions", dim, ndim) end
+  return dim > 0 and dim or dim + ndim + 1
 end
 
 --- Raises, for what a nested tensor cannot do.

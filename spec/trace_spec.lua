@@ -248,6 +248,16 @@ describe("a graph", function()
     assert.equal("exp add neg_ exp add", op_names(graph:optimize()))
   end)
 
+  it("leaves out an op whose recording ran out of memory", function()
+    local mode, data = require("moth.modes.trace")(), moth.ones({ 2 ^ 15 }):totable()
+    collectgarbage()
+    collectgarbage()
+    moth.configure({ max_bytes = moth.memory().bytes + 3 * 2 ^ 17 }) -- room for the tensor, but not for its literal
+    finally(function() moth.configure({ max_bytes = 0 }) end)
+    raises(function() moth.with(mode, T, data, { dtype = "float64" }) end, "memory")
+    assert.same({}, mode:graph().nodes)
+  end)
+
   it("is drawn with an edge from the last write", function()
     local dot = moth.trace(function(x) return x:neg_():assert_all("not zero") end, T({ 1 })):to_dot()
     assert.matches("n1 %-> n2;.*n2 %-> n3;.*n3 %-> n4;", dot)

@@ -8,6 +8,7 @@ local form = require("moth.internal.graph.form")
 local moth = require("moth")
 local nesting = require("moth.internal.graph.nesting")
 local new_recorder = require("moth.internal.graph.recorder")
+local numbers = require("moth.internal.graph.numbers")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
@@ -28,7 +29,7 @@ local function stand_ins_for(recorder, examples)
   for i, example in ipairs(examples) do
     if type(example) == "number" then
       inputs[i] = form.value({ number = true })
-      stand_ins[i] = recorder:number(example, inputs[i])
+      stand_ins[i] = numbers.stand_in(recorder, example, inputs[i])
     else
       inputs[i], stand_ins[i] = form.value_like(example), tensor.alias(example)
       recorder.values[stand_ins[i]] = inputs[i]

@@ -11,6 +11,7 @@ local facts = require("moth.internal.graph.facts")
 local form = require("moth.internal.graph.form")
 local layers = require("moth.internal.layers")
 local moth = require("moth")
+local numbers = require("moth.internal.graph.numbers")
 local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
@@ -90,74 +91,12 @@ function Recorder:value_of(t)
   return self.values[t]
 end
 
---- The tensor that stands for a number. Its value is behind a function, where no scope searches the graph.
----@param number number
----@param value moth.GraphValue
----@return moth.Tensor
-function Recorder:number(number, value)
-  local stand_in = self.low:new({ shape = {}, dtype = "float32" }, { value = function() return value end })
-  self.has_stand_ins = true
-  return (rawset(stand_in, form.NUMBER, number))
-end
-
+--- A node without its results. It joins the others only once it has them, as a script may catch an error on the way.
 ---@param call moth.Call
----@return moth.GraphNode
-function Recorder:add_node(call)
+---@return table
+function Recorder:node_for(call)
   local args = moth.map({ unpack(call, 1, call.n) }, function(t) return self:value_of(t) end)
-  local node = { op = call.op, args = args, source = self.source, no_grad = self.no_grad or nil }
-  if not self.stopped then self.nodes[#self.nodes + 1] = node end
-  return node
-end
-
---- Does an op on numbers alone as Lua would. Gives nil for any other call.
----@param call moth.Call
----@return moth.Tensor?
-function Recorder:calculate(call)
-  local name, operands = call.op.overload == "" and call.op.name, {}
-  if not (form.arithmetic[name] or name == "remainder") or (call[3] or 1) ~= 1 then return nil end
-  for i = 1, math.min(call.n, 2) do
-    operands[i] = self.low:is(call[i]) and number_in(call[i]) or call[i]
-    if type(operands[i]) ~= "number" then return nil end
-  end
-  if name == "remainder" then return call[1] - moth.floor(call[1] / call[2]) * call[2] end -- Lua's own definition
-  local node = self:add_node(call)
-  node.results = { form.value({ number = true, node = node }) }
-  return self:number(form.arithmetic[name](operands[1], operands[2]), node.results[1])
-end
-
---- Whether a call has tensors, and none of floats, so that it matters whether a number beside them is whole.
----@param call moth.Call
----@return boolean
-function Recorder:has_only_integers(call)
-  local integers = false
-  for i, t in ipairs(call:tensors()) do
-    if not self.low:is(t) and not (call.op.name == "where" and i == 1) then
-      if t:is_floating_point() then return false end
-      integers = true
-    end
-  end
-  return integers
-end
-
---- A tensor that is filled with a number.
----@param number moth.Tensor
----@param shape integer[]
----@param dtype string
----@return moth.Tensor
-function Recorder:filled(number, shape, dtype)
-  return self:run(setmetatable({ shape, number, dtype }, form.details_of(moth.op("full"))) --[[@as moth.Call]], true)
-end
-
---- Where an op takes no number, one becomes a 0-d tensor: of float32, unless the op is about to convert it.
----@param call moth.Call
----@return moth.Call
-function Recorder:with_tensors(call)
-  local dtype = (call.op.name == "copy_" or call.op.name == "to") and "float64" or "float32"
-  local function materialize(t) return self.low:is(t) and self:filled(t, {}, dtype) or t end
-  for i, arg in ipairs(call.op.args) do
-    if arg.type:find("^Tensor") and not arg.type:find("Scalar") then call[i] = moth.map(call[i], materialize) end
-  end
-  return call
+  return { op = call.op, args = args, source = self.source, no_grad = self.no_grad or nil }
 end
 
 --- A composite is split unless the backend has a kernel for it, or its own derivative would be lost.
@@ -166,7 +105,8 @@ end
 function Recorder:splits(call)
   if not build.has_parts(call) or (not self.variant and call.op:has_derivative()) then return false end
   for _, t in ipairs(call.op.tags.pointwise and call:tensors() or {}) do
-    if self.low:is(t) then return not self:has_only_integers(call) end -- its parts would take a number for a float
+    -- Its parts would take a number for a float.
+    if self.low:is(t) then return not numbers.has_only_integers(self, call) end
   end
   return true
 end
@@ -176,6 +116,33 @@ end
 function Recorder:split(call)
   if call.op.name:find("::") then self.composites[call.op] = layers.registered(layers.composites, facts[call.op].id) end
   return call:decompose()
+end
+
+---@param call moth.Call
+---@param result any
+---@param has_numbers boolean
+---@return moth.GraphNode
+function Recorder:finished_node(call, result, has_numbers)
+  local node = self:node_for(call)
+  if call.op.name == "tensor" then -- its elements are not read from Lua again
+    node.op, node.args = moth.op("clone"), { form.constant(result:clone()) }
+    node.args[1].is_literal = true
+  end
+  local promotes = has_numbers and not call.op.tags.inplace and moth.is_tensor(result) and result:dtype() ~= "bool"
+  for _, t in ipairs(promotes and numbers.has_only_integers(self, call) and call:tensors() or {}) do
+    if self.low:is(t) then t.value().whole = form.is_whole(number_in(t)) end
+  end
+  local returned = form.details_of(call.op).returned_args
+  node.results = {}
+  for i = 1, #call.op.returns do
+    node.results[i] = returned[i] and node.args[returned[i]]
+      or moth.map(#call.op.returns == 1 and result or result[i], function(t)
+        self.values[t] = form.value_like(t)
+        self.values[t].node = node
+        return self.values[t]
+      end)
+  end
+  return node
 end
 
 --- Runs a call and records it.
@@ -192,27 +159,8 @@ function Recorder:run(call, has_numbers)
   end
   self.unfinished = self.unfinished + 1
   local result = plain:forward()
+  if not self.stopped then table.insert(self.nodes, self:finished_node(call, result, has_numbers)) end
   self.unfinished = self.unfinished - 1
-  if self.stopped then return result end
-  local node = self:add_node(call)
-  if call.op.name == "tensor" then -- its elements are not read from Lua again
-    node.op, node.args = moth.op("clone"), { form.constant(result:clone()) }
-    node.args[1].is_literal = true
-  end
-  local promotes = has_numbers and not call.op.tags.inplace and moth.is_tensor(result) and result:dtype() ~= "bool"
-  for _, t in ipairs(promotes and self:has_only_integers(call) and call:tensors() or {}) do
-    if self.low:is(t) then t.value().whole = form.is_whole(number_in(t)) end
-  end
-  local returned = form.details_of(call.op).returned_args
-  node.results = {}
-  for i = 1, #call.op.returns do
-    node.results[i] = returned[i] and node.args[returned[i]]
-      or moth.map(#call.op.returns == 1 and result or result[i], function(t)
-        self.values[t] = form.value_like(t)
-        self.values[t].node = node
-        return self.values[t]
-      end)
-  end
   return result
 end
 
@@ -233,7 +181,7 @@ function Recorder:record(call)
       )
     end
   end
-  local calculated = has_numbers and self:calculate(call)
+  local calculated = has_numbers and numbers.calculate(self, call)
   if calculated then return calculated end
   if not self.stopped then
     if is_read(call) then self:refuse(call.op.name) end
@@ -243,32 +191,10 @@ function Recorder:record(call)
   end
   local viewed = call.op.name == "view" and self.low:is(call[1]) and call[1]
   local unrounded = call.op.name == "to" and call[1]:version() == 0 and self.viewed_numbers[call[1]]
-  if unrounded then call[1] = self:filled(unrounded, call[1]:shape(), "float64") end
-  local result = self:run(has_numbers and self:with_tensors(call) or call, has_numbers)
+  if unrounded then call[1] = numbers.filled(self, unrounded, call[1]:shape(), "float64") end
+  local result = self:run(has_numbers and numbers.with_tensors(self, call) or call, has_numbers)
   if viewed then self.viewed_numbers[result] = viewed end
   return result
-end
-
---- `moth.tensor({ dt, 0 })` is a literal, into which each stand-in is then written.
----@param call moth.Call
----@return moth.Tensor
-function Recorder:literal(call)
-  local data, has_numbers = call[1], false
-  call[1] = moth.map(data, function(t)
-    has_numbers = has_numbers or self.low:is(t)
-    return self.low:is(t) and number_in(t) or t
-  end)
-  local made, position = call:forward(), 0
-  local flat = has_numbers and made:view({ -1 })
-  local function write(item, ndim)
-    if ndim == 0 then position = position + 1 end
-    if self.low:is(item) then flat[position] = item end
-    for i = 1, ndim > 0 and #item or 0 do
-      write(item[i], ndim - 1)
-    end
-  end
-  if has_numbers then write(data, made:ndim()) end
-  return made
 end
 
 --- Whether the call has a part in gradients, or a tensor that is not plain.
@@ -335,7 +261,7 @@ return function(variant)
       self.no_grad = self.grad_enabled and not moth.is_grad_enabled()
       self.source = not variant and call:source() or nil
       if self.has_stand_ins and call.op.name == "tensor" then
-        return moth.with(guard, moth.with, self.low, self.literal, self, call)
+        return moth.with(guard, moth.with, self.low, numbers.literal, self, call)
       end
       return moth.with(guard, moth.with, self.low, call.forward, call)
     end,

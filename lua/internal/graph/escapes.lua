@@ -62,7 +62,7 @@ end
 ---@return boolean
 return function(roots, is_own)
   local queue, count = { roots }, 1
-  local seen = { [moth] = true, [package] = true } -- which lead to Moth's own tables
+  local seen = { [moth] = true, [package] = true, [package.loaded] = true } -- which lead to Moth's own tables
   local function visit(item)
     if (type(item) == "table" or type(item) == "function") and not seen[item] then
       count = count + 1

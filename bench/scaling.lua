@@ -1,4 +1,4 @@
--- How processor time and peak memory grow with a job: each of scaling_jobs.lua at its usual size, and at ten times that.
+-- How processor time and peak memory grow: each job of scaling_jobs.lua at its usual size, and at ten times that.
 -- Each run has a process of its own. It is for Linux, which tells the peak.
 -- usage: moth bench/scaling.lua [TEXT]     runs the jobs whose title has that text; by default all
 local jobs = require("scaling_jobs")

@@ -115,19 +115,23 @@ end)
 
 -- ---- Files ----
 
+local function through_file(format, content)
+  local reserved = os.tmpname()
+  local path = reserved .. "." .. format
+  moth.save(path, content)
+  local loaded = moth.load(path)
+  os.remove(path)
+  os.remove(reserved)
+  return loaded
+end
+
 for _, format in ipairs({ "safetensors", "npz" }) do
   prepared(("Tensors in a .%s file, saved and loaded"):format(format), 1e3, function(n)
-    local tensors, reserved = {}, os.tmpname()
+    local tensors = {}
     for i = 1, n do
       tensors["layer." .. i] = small()
     end
-    return function()
-      local path = reserved .. "." .. format
-      moth.save(path, tensors)
-      moth.load(path)
-      os.remove(path)
-      os.remove(reserved)
-    end
+    return function() through_file(format, tensors) end
   end)
 end
 
@@ -138,7 +142,7 @@ local function layer() return nn.Linear(2, 2) end
 job("Layers in a module: making it, `to`, and its state", 500, function(n)
   local model = nn.ModuleList(list_of(n, layer)):to("float64"):eval()
   model:load_state_dict(model:state_dict())
-  tostring(model)
+  return tostring(model)
 end)
 
 prepared("Groups of an optimizer: making it, a step, and its state", 1e3, function(n)
@@ -212,22 +216,31 @@ job("Nested coroutines with a block each, around 10,000 ops", 10, function(n)
 end)
 
 job("Depth of the Lua stack, under 100 backward passes with autocast and 100 errors", 500, function(n)
-  local autocast, w, kept = require("moth.modes.autocast")(), moth.ones({ 2, 2 }):requires_grad_(), nil
-  local keeper = moth.mode({ name = "keeper" })
-  keeper:update({
-    fallback = function(_, call)
-      kept = call
-      return call:forward()
-    end,
-  })
-  moth.with(keeper, moth.view, w, { 4 })
-  kept[2] = { 3 }
+  local w, keeper = moth.ones({ 2, 2 }):requires_grad_(), new_mode()
+  keeper:update({ fallback = function(_, call) error(call) end })
+  local _, faulty = pcall(moth.with, keeper, moth.view, w, { 3 })
   local function work()
     w:matmul(w):sum():backward()
-    return pcall(kept.forward, kept)
+    return pcall(faulty.forward, faulty)
   end
   local function descend(depth) return (depth == 0 and list_of(100, work) or descend(depth - 1)) end
-  moth.with(autocast, descend, n)
+  moth.with(require("moth.modes.autocast")(), descend, n)
 end)
+
+-- ---- Graphs ----
+
+local function chain_of(count)
+  return function(x) return repeated(count, moth.sin, x) end
+end
+
+job(
+  "trace: ops, saved, loaded and replayed",
+  2e3,
+  function(n) through_file("mothgraph", moth.trace(chain_of(n), small()))(small()) end
+)
+
+job("compile: ops", 2e3, function(n) moth.compile(chain_of(n))(small()) end)
+
+job("lazy: ops", 2e3, function(n) chain_of(n)(require("moth.wrappers.lazy"):wrap(small())):eval() end)
 
 return jobs

@@ -31,6 +31,7 @@ local function refuse(format, ...) error({ refusal = format:format(...) }, 0) en
 
 ---@return string
 local function builtin_modes()
+  if foreign.left_out_modules then return "left out of this build" end
   local names = {}
   for module in entries(package.preload) do
     local name = module:match("^moth%.modes%.(.*)")

@@ -77,6 +77,18 @@ describe("a small build", function()
     assert.same({ "4\n", 0 }, { run(SMALL, code) })
   end)
 
+  it(
+    "offers no mode that it left out",
+    function()
+      assert.matches(
+        "The built-in modes are left out of this build.",
+        (helpers.shell(SMALL .. "/moth --help")),
+        1,
+        true
+      )
+    end
+  )
+
   for code, message in pairs({
     ["x:exp()"] = "exp: this op was left out of this build of Moth; add it to OPS",
     ["x:exp_()"] = "exp_: this op was left out",

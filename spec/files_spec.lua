@@ -391,7 +391,8 @@ end)
 
 describe("what Moth saves", function()
   local python = os.getenv("MOTH_PYTHON")
-  if not python then return pending("is read by NumPy and safetensors: MOTH_PYTHON is not set") end
+  local lacking = "MOTH_PYTHON is not set, as make test sets that up only with micromamba, mamba or conda"
+  if not python then return pending("is read by NumPy and safetensors: " .. lacking) end
 
   it("is read by NumPy and safetensors", function()
     -- Each dtype's name in safetensors, and the bytes of 1 in it.

@@ -1,17 +1,6 @@
-local ffi = require("ffi")
 local helpers = require("spec.helpers")
 local moth = require("moth")
 local support = require("spec.distributed.support")
-
-local function write_idx(path, t)
-  local file = assert(io.open(path, "wb"))
-  file:write(string.char(0, 0, 8, t:ndim()))
-  for _, size in ipairs(t:shape()) do
-    file:write(string.char(0, 0, math.floor(size / 256), size % 256))
-  end
-  file:write(ffi.string(t:data(), t:numel()))
-  file:close()
-end
 
 local function largest_difference(a, b)
   local largest = 0
@@ -27,12 +16,7 @@ describe("the Fashion-MNIST example", function()
   -- The last batch has two images, so that one of three ranks gets none.
   setup(function()
     folder, remove = support.folder()
-    local idx = dofile("examples/idx.lua")
-    for _, kind in ipairs({ "-images-idx3-ubyte.gz", "-labels-idx1-ubyte.gz" }) do
-      local some = idx.read(idx.folder .. "/t10k" .. kind):slice(1, 1, 5 * 64 + 2)
-      write_idx(folder .. "/train" .. kind, some)
-      write_idx(folder .. "/t10k" .. kind, some)
-    end
+    require("spec.short_data")(folder, 5 * 64 + 2)
   end)
   teardown(function() remove() end)
 

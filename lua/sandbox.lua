@@ -292,8 +292,7 @@ local function add_blocks(self)
   local view = self.moth
   ---@return any
   local function callable(fn)
-    if type(fn) == "userdata" then
-      self:take(fn) -- it must be a proxy
+    if type(fn) == "userdata" and self._taken[fn] then
       return function(...) return fn(...) end
     end
     return type(fn) == "table" and {} or fn

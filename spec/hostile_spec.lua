@@ -73,3 +73,41 @@ describe("an error that native code has replaced by its own", function()
     assert.is_nil(held[1])
   end)
 end)
+
+describe("a misused function says what is wrong", function()
+  local library = moth.library("misused", { fragment = true })
+  local registration, layer = library:def("gone() -> ()"), moth.nn.Linear(1, 1)
+  local optimizer = moth.optim.SGD(layer:parameters())
+  library:close()
+
+  it("if it is a method that was called with a dot", function()
+    for _, method in ipairs({
+      registration.remove,
+      layer.init,
+      layer.forward,
+      layer.extra_repr,
+      layer.eval,
+      layer.extend,
+      moth.nn.Sequential.forward,
+      optimizer.zero_grad,
+      optimizer.add_param_group,
+    }) do
+      helpers.raises(method, "with a colon")
+      if method ~= layer.forward and method ~= layer.extra_repr then
+        helpers.raises(function() method({ params = {} }) end, "with a colon")
+      end
+    end
+  end)
+
+  it("if the values do not suit a format", function()
+    helpers.raises(function() moth.raise("%d", {}) end, 'raise: the values do not suit the format "%d"')
+    helpers.raises(function() moth.raise("100%") end, "100%")
+  end)
+
+  it("if options inherit a value of the wrong type", function()
+    local function inheriting(options) return setmetatable({}, { __index = options }) end
+    local budget = require("moth.modes.budget")
+    assert.equal(5, budget(inheriting({ ms = 5 })).ms)
+    helpers.raises(function() budget(inheriting({ ms = {} })) end, "ms must be a number, got a table")
+  end)
+end)

@@ -11,8 +11,8 @@ local errors = {}
 ---@type table<function, "proxy"|"handler"|"composite">
 errors.roles = {}
 
---- LuaJIT finds each level from the top of the stack, so a walk to the bottom of a deep one is slow. A call that was kept
---- has no handler under it, and a proxy for it stops passing over the script's frames after this many.
+--- A call that was kept has no handler under it. LuaJIT finds each level from the top of the stack, so looking for one
+--- takes quadratic time, and stops after this many of the script's frames.
 local MOST_PASSED = 200
 
 --- The innermost line that is not Moth's, and the outermost composite on the way to it.

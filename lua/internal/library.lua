@@ -88,15 +88,15 @@ function library.dismiss(outline)
 end
 
 ---@class moth.Registration
----@field private undo function?
+---@field package _undo function?
 local Registration = {}
 Registration.__index = Registration
 
 --- Undoes the registration. Doing so twice is harmless.
 function Registration:remove()
   errors.check_self(getmetatable(self) == Registration and self, "remove")
-  local undo = self.undo
-  self.undo = nil
+  local undo = self._undo
+  self._undo = nil
   if undo then undo() end
 end
 
@@ -119,10 +119,10 @@ end
 ---@return moth.Registration
 local function register(self, undo)
   local registrations, registration = assert(self._registrations), setmetatable({}, Registration)
-  rawset(registration, "undo", function()
+  function registration._undo()
     remove_from(registrations, registration)
     undo()
-  end)
+  end
   registrations[#registrations + 1] = registration
   return registration
 end

@@ -10,7 +10,10 @@ local MOMENTUM = layer.kind(
   function(momentum) return momentum == false or layer.FRACTION.accepts(momentum) end
 )
 
-local function layer_norm(self, x) return (moth.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)) end
+local function layer_norm(self, x)
+  local shape = self.normalized_shape
+  return (moth.layer_norm(x, shape, self.weight, self.bias, self.eps))
+end
 
 local LayerNorm = layer.define(
   "LayerNorm",

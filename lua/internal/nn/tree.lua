@@ -55,7 +55,7 @@ end
 
 ---@param module moth.nn.Module
 local function assign(module, key, value)
-  if next(record_of(module).readers) and not rawequal(module[key], value) then expire_readers(module) end
+  if not rawequal(module[key], value) then expire_readers(module) end
   if type(key) ~= "string" then
     errors.check(key == #module + 1, module._name, "the index of a new child", tostring(#module + 1), key)
     errors.check(value == nil or tree.is_module(value), module._name, "child " .. key, "a module", value)

@@ -117,7 +117,7 @@ end
 function autograd.record_sources(_, key)
   local layer = layers.of(key)
   errors.check(layer, "record_sources", "the argument", "a mode or a wrapper", key)
-  nodes.source_readers[assert(layer)] = true
+  nodes.add_source_reader(assert(layer))
 end
 
 --- The op whose derivative is being computed in this coroutine, if there is one, and the line that called it.

@@ -41,8 +41,8 @@ local function by_symmetry(node)
   }
 end
 
---- A gradient at which to differentiate a node's rules. A library's rule may be linear and yet branch where its gradient
---- is 0, as `where(grad:eq(0), 0, grad / x)` does. It gets small uneven numbers, which one that clips them lets pass.
+--- A gradient at which to differentiate a node's rules. A library's may be linear and yet branch at 0, as
+--- `where(grad:eq(0), 0, grad / x)` does. So it gets uneven numbers, small enough to pass one that clips them.
 ---@param node moth.Node
 ---@param t moth.Tensor an output
 ---@return moth.Tensor

@@ -32,9 +32,6 @@ local EDGE = 5
 ---@field _made_at integer?
 
 local nodes = {
-  --- The keys in whose blocks a node notes its source.
-  ---@type table<moth.Layer, true>
-  source_readers = setmetatable({}, { __mode = "k" }),
   --- What a node notes of a tensor, to tell later whether it has been written.
   version_of = tensor.deep_version,
   --- Why the history of a tensor is wrong. It takes the name of what differentiates.
@@ -62,10 +59,26 @@ end
 ---@return table<string, function>|false|nil
 function nodes.rules_for(call) return nodes.rules_of(getmetatable(call).id) end
 
----@return string?
-local function wanted_source()
-  for reader in entries(nodes.source_readers) do
-    if foreign.standing(reader.native) then return (errors.position()) end
+--- The keys in whose blocks a node notes its source; nil once there is none.
+---@type table<moth.Layer, true>?
+local source_readers
+
+---@param layer moth.Layer
+function nodes.add_source_reader(layer)
+  source_readers = source_readers or setmetatable({}, { __mode = "k" })
+  source_readers[layer] = true
+end
+
+---@param node moth.Node
+local function note_source(node)
+  local readers = assert(source_readers)
+  source_readers = nil
+  for reader in entries(readers) do
+    source_readers = readers
+    if foreign.standing(reader.native) then
+      node.source = errors.position()
+      return
+    end
   end
 end
 
@@ -82,7 +95,7 @@ function nodes.new(who, call, rules, note, context)
   local node, positions, flagged = new_table(0, 8), getmetatable(call).tensor_args, nil
   node.name, node.who, node.call, node.rules = call.op.name, who, call, rules
   node.edges, node.versions = new_table(EDGE * #positions, 0), new_table(0, #positions + 1)
-  if next(nodes.source_readers) then node.source = wanted_source() end
+  if source_readers then note_source(node) end
   for _, i in ipairs(positions) do
     local arg = call[i]
     if is_tensor(arg) then

@@ -1,9 +1,11 @@
 --- What `grad` and `jvp` differentiate by: a float tensor, or a table of them, to any depth.
 local moth = require("moth")
 
-local entries = pairs -- luacheck: ignore (under this name the loop is an ordinary one; see docs/architecture.md)
+local entries = pairs -- luacheck: ignore (it is never compiled here; see docs/architecture.md)
 
 local variables = {}
+
+jit.off(true, true)
 
 local MAX_DEPTH = 100
 

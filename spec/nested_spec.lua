@@ -201,6 +201,13 @@ describe("a nested tensor", function()
     finally(function() moth.configure({ max_bytes = 0 }) end)
     close(lengths, x:sum(2))
     close(2000, x:softmax(2):sum())
+    local shapes = {}
+    local function note(_, call)
+      shapes[#shapes + 1] = call.op.name == "sum" and call[1]:shape() or nil
+      return call:forward()
+    end
+    moth.with(moth.wrapper({ name = "kernels", below = "autograd", fallback = note }), moth.sum, x, 2)
+    assert.same({ { 1, 20000 }, { 1999, 1 } }, shapes)
   end)
 
   it("describes itself", function()

@@ -117,6 +117,14 @@ describe("batch_norm, unless it is training,", function()
 end)
 
 describe("a method of a named or nested tensor", function()
+  it("raises if it is called on another tensor, as a lazy one's does", function()
+    local x, lazy = T({ 1 }), require("moth.wrappers.lazy")
+    for kind, t in pairs({ named = named:wrap(x), nested = batch(), lazy = lazy:wrap(x) }) do
+      raises(function() t.version(x) end, "wrappers_together_spec.lua", "version: call it on a " .. kind .. " tensor")
+    end
+    raises(function() named:new({ shape = { 1 } }):get(1) end, "get: call it on a named tensor, as named:wrap makes")
+  end)
+
   it("says so if it is called with a dot", function()
     raises(function() batch().to_padded(0) end, "to_padded", "with a colon")
     raises(function() matrix().align_to({ "C", "N" }) end, "align_to", "with a colon")

@@ -41,21 +41,11 @@ static moth_status check_attention(moth_call *call, int first, layout *out) {
 }
 
 static moth_status attention(moth_call *call) {
-    layout out = {0};
-    MOTH_TRY(check_attention(call, 0, &out));
-    return moth_call_output(call, 0, call->args[0].tensor->dtype, out.ndim, out.shape);
+    return output_forward(call, check_attention);
 }
 
-/* Gives the gradients of the query, the key and the value. */
 static moth_status attention_backward(moth_call *call) {
-    layout out = {0};
-    MOTH_TRY(check_attention(call, 1, &out));
-    MOTH_TRY(check_gradient(call, call->args[1].tensor, out.ndim, out.shape));
-    for (int i = 0; i < 3; i++) {
-        const moth_tensor *input = call->args[i + 1].tensor;
-        MOTH_TRY(moth_call_output(call, i, input->dtype, input->ndim, input->shape));
-    }
-    return MOTH_OK;
+    return output_backward(call, check_attention);
 }
 
 #define ARGUMENTS                                                                                            \

@@ -131,8 +131,7 @@ static moth_status resize(moth_call *call) {
     int64_t numel;
     MOTH_TRY(call_check_shape(call, ndim, shape, &numel));
     layout wanted = layout_contiguous(ndim, shape);
-    call_replace(call, 1,
-                 (moth_value){0}); /* its elements are not read, so they need no copy if they overlap x */
+    call_replace(call, 1, (moth_value){0}); /* it is not read, so it needs no copy if it overlaps x */
     if (tensor_has_shape(x, wanted.ndim, wanted.shape))
         return output_like(call, x);
     if (numel > tensor_room(x))

@@ -81,7 +81,7 @@ static moth_status indexed_shape(moth_call *call, layout *out) {
 static moth_status index_read(moth_call *call) {
     layout out = {0};
     MOTH_TRY(indexed_shape(call, &out));
-    return moth_call_output(call, 0, call->args[0].tensor->dtype, out.ndim, out.shape);
+    return output_in_shape(call, &out);
 }
 
 static moth_status check_values(const moth_call *call, const moth_value *values) {
@@ -120,7 +120,7 @@ static moth_status selected_shape(const moth_call *call, layout *out) {
 static moth_status index_select(moth_call *call) {
     layout out = {0};
     MOTH_TRY(selected_shape(call, &out));
-    return moth_call_output(call, 0, call->args[0].tensor->dtype, out.ndim, out.shape);
+    return output_in_shape(call, &out);
 }
 
 static moth_status index_add(moth_call *call) {

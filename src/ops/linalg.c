@@ -26,7 +26,7 @@ static moth_status matmul(moth_call *call) {
         out.shape[out.ndim++] = a->shape[a->ndim - 2];
     if (b->ndim > 1)
         out.shape[out.ndim++] = b->shape[b->ndim - 1];
-    return moth_call_output(call, 0, a->dtype, out.ndim, out.shape);
+    return output_in_shape(call, &out);
 }
 
 static moth_status linear(moth_call *call) {
@@ -45,7 +45,7 @@ static moth_status linear(moth_call *call) {
             return moth_fail(call, "a bias of %s does not fit a result of %s", SHAPE_OF(bias),
                              SHAPE_OF(&out));
     }
-    return moth_call_output(call, 0, x->dtype, out.ndim, out.shape);
+    return output_in_shape(call, &out);
 }
 
 const op_row linalg_ops[] = {

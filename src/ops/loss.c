@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* x is argument `first`, before the other arguments of cross_entropy. Gives the shape of the loss. */
-static moth_status check_classes(const moth_call *call, int first, layout *loss) {
+static moth_status check_classes(moth_call *call, int first, layout *loss) {
     const moth_value *args = call->args + first;
     const moth_tensor *x = args[0].tensor, *target = args[1].tensor;
     const char *reduction = args[2].string;
@@ -34,16 +34,11 @@ static moth_status check_classes(const moth_call *call, int first, layout *loss)
 }
 
 static moth_status cross_entropy(moth_call *call) {
-    layout loss = {0};
-    MOTH_TRY(check_classes(call, 0, &loss));
-    return moth_call_output(call, 0, call->args[0].tensor->dtype, loss.ndim, loss.shape);
+    return output_forward(call, check_classes);
 }
 
 static moth_status cross_entropy_backward(moth_call *call) {
-    layout loss = {0};
-    MOTH_TRY(check_classes(call, 1, &loss));
-    MOTH_TRY(check_gradient(call, call->args[1].tensor, loss.ndim, loss.shape));
-    return output_like(call, call->args[1].tensor);
+    return output_backward(call, check_classes);
 }
 
 #define OPTIONS                                                                                              \

@@ -40,4 +40,26 @@ static inline moth_status check_gradient(const moth_call *call, const moth_tenso
     return check_argument_shape(call, 0, ndim, shape);
 }
 
+/* Checks the arguments of a forward op, which start at `first`, and gives the shape of its result. */
+typedef moth_status (*shaping)(moth_call *call, int first, layout *out);
+
+static inline moth_status output_forward(moth_call *call, shaping shape_of) {
+    layout out = {0};
+    MOTH_TRY(shape_of(call, 0, &out));
+    return output_in_shape(call, &out);
+}
+
+/* For a backward op that takes the gradient, and then the arguments of its forward op. It gives the gradients
+ * of the first of those. */
+static inline moth_status output_backward(moth_call *call, shaping shape_of) {
+    layout out = {0};
+    MOTH_TRY(shape_of(call, 1, &out));
+    MOTH_TRY(check_gradient(call, call->args[1].tensor, out.ndim, out.shape));
+    for (int i = 0; i < call->op->schema->result_count; i++) {
+        const moth_tensor *input = call->args[i + 1].tensor;
+        MOTH_TRY(moth_call_output(call, i, input->dtype, input->ndim, input->shape));
+    }
+    return MOTH_OK;
+}
+
 #endif

@@ -52,4 +52,9 @@ static inline moth_status output_like(moth_call *call, const moth_tensor *model)
     return moth_call_output(call, 0, model->dtype, model->ndim, model->shape);
 }
 
+/* A result of this shape, in the dtype of the first argument. */
+static inline moth_status output_in_shape(moth_call *call, const layout *out) {
+    return moth_call_output(call, 0, call->args[0].tensor->dtype, out->ndim, out->shape);
+}
+
 #endif

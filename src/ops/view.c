@@ -83,7 +83,7 @@ static moth_status reshape(moth_call *call) {
     MOTH_TRY(complete_shape(call, &where));
     if (restride(x, &where))
         return call_output_view(call, x, &where);
-    return moth_call_output(call, 0, x->dtype, where.ndim, where.shape);
+    return output_in_shape(call, &where);
 }
 
 static moth_status copy_reshaped(moth_call *call) {

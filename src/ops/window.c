@@ -101,7 +101,7 @@ static moth_status conv2d(moth_call *call) {
     if (call->args[2].kind == MOTH_KIND_TENSOR)
         MOTH_TRY(check_same_dtype(call, x, call->args[2].tensor));
     MOTH_TRY(check_argument_shape(call, 2, 1, weight->shape));
-    return moth_call_output(call, 0, x->dtype, out.ndim, out.shape);
+    return output_in_shape(call, &out);
 }
 
 static moth_status conv2d_backward_input(moth_call *call) {
@@ -173,10 +173,6 @@ static moth_status pool_adaptive(const moth_call *call, int input, const int64_t
     return MOTH_OK;
 }
 
-static moth_status output_pooled(moth_call *call, const layout *out) {
-    return moth_call_output(call, 0, call->args[0].tensor->dtype, out->ndim, out->shape);
-}
-
 static moth_status output_unpooled(moth_call *call, const layout *out) {
     const moth_tensor *grad = call->args[0].tensor;
     MOTH_TRY(check_gradient(call, grad, out->ndim, out->shape));
@@ -184,22 +180,15 @@ static moth_status output_unpooled(moth_call *call, const layout *out) {
 }
 
 static moth_status max_pool2d(moth_call *call) {
-    layout out = {0};
-    MOTH_TRY(pool_max(call, 0, &out));
-    return output_pooled(call, &out);
+    return output_forward(call, pool_max);
 }
 
 static moth_status max_pool2d_backward(moth_call *call) {
-    layout out = {0};
-    MOTH_TRY(pool_max(call, 1, &out));
-    MOTH_TRY(check_gradient(call, call->args[1].tensor, out.ndim, out.shape));
-    return output_like(call, call->args[1].tensor);
+    return output_backward(call, pool_max);
 }
 
 static moth_status avg_pool2d(moth_call *call) {
-    layout out = {0};
-    MOTH_TRY(pool_average(call, 0, &out));
-    return output_pooled(call, &out);
+    return output_forward(call, pool_average);
 }
 
 static moth_status avg_pool2d_backward(moth_call *call) {
@@ -214,7 +203,7 @@ static moth_status adaptive_avg_pool2d(moth_call *call) {
     MOTH_TRY(check_float(call, call->args[0].tensor->dtype));
     MOTH_TRY(read_pair(call, 1, 0, &counts));
     MOTH_TRY(pool_adaptive(call, 0, counts, &out));
-    return output_pooled(call, &out);
+    return output_in_shape(call, &out);
 }
 
 static moth_status adaptive_avg_pool2d_backward(moth_call *call) {

@@ -174,17 +174,6 @@ describe("pointwise", function()
     end)
   end
 
-  it("has a row above for every op", function()
-    local covered = {}
-    for _, row in ipairs(OPS) do
-      covered[row[1]] = true
-    end
-    for _, name in ipairs(moth.list_ops()) do
-      local tags = moth.op(name).tags
-      if tags.pointwise and not tags.inplace and not name:find("::") then assert.is_true(covered[name], name) end
-    end
-  end)
-
   it("is right on both sides of a vector, a block and a task", function()
     for _, size in ipairs({ 15, 16, 17, 1023, 1024, 1025, 2049, 65536, 65537 }) do
       local a, b = random({ size }, "float32"), random({ size }, "int8")

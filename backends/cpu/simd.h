@@ -7,8 +7,8 @@
 #include "build.h"
 #include "levels.h"
 
-/* Told that these have vector forms, GCC calls those of glibc's libmvec, which has all of them from 2.35 on.
- */
+/* The functions of <tgmath.h> that have vector forms in glibc's libmvec, from 2.35 on. Told so, GCC calls
+ * those, for any op that uses one. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #if __GLIBC_PREREQ(2, 35)
 #define VECTORISED __attribute__((simd("notinbranch")))
@@ -19,8 +19,10 @@
     VECTORISED double name(double, double);                                                                  \
     VECTORISED float name##f(float, float);
 /* clang-format off */
-UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin)
-UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(erf) BINARY(pow) BINARY(atan2)
+UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(cbrt)
+UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(erf) UNARY(erfc)
+UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
+BINARY(pow) BINARY(atan2) BINARY(hypot)
 /* clang-format on */
 #endif
 #endif

@@ -37,7 +37,7 @@ def run(call, widen):
             return [build(item) for item in value]
         if not isinstance(value, dict):
             return value
-        dtype = getattr(torch, WIDER[value["dtype"]] if widen else value["dtype"])
+        dtype = getattr(torch, WIDER.get(value["dtype"], value["dtype"]) if widen else value["dtype"])
         tensors.append(torch.tensor(value["values"], dtype=torch.float64).reshape(value["shape"]).to(dtype))
         return from_zero(tensors[-1]) if value.get("is_index") else tensors[-1]
 

@@ -6,6 +6,9 @@
 enum {
     TASK_PRODUCT = 1 << 18, /* multiplications, from which a second thread is worth waking */
     AT_ONCE = 4,            /* terms that are added to a row in one pass */
+    AHEAD = 8,              /* terms, for which a row of the strided factor has time to arrive */
+    LINE = 64,              /* of the cache, in bytes; a shorter row is not worth fetching ahead */
+    FETCHED = 4 * LINE,     /* bytes of a row, after which the processor follows it by itself */
     CHUNK = 1 << 24         /* the most elements that a product by strided ops holds at once */
 };
 
@@ -21,6 +24,12 @@ typedef struct product {
 typedef struct share {
     int64_t start, end, low, high;
 } share;
+
+/* The processor cannot foresee which row comes next. */
+static inline void fetch(const void *row, int64_t bytes) {
+    for (int64_t offset = 0; offset < bytes && offset < FETCHED; offset += LINE)
+        __builtin_prefetch((const char *)row + offset);
+}
 
 #define T float
 #define NAME(name) name##_float

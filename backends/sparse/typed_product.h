@@ -20,12 +20,14 @@ __attribute__((always_inline)) static inline void NAME(add_rows)(T *restrict out
 static void NAME(add_terms)(const product *job, share own) {
     const int64_t *rows = job->rows->data, *columns = job->columns->data;
     const T *values = job->values->data, *dense = job->dense->data;
-    int64_t width = job->out->shape[1];
+    int64_t width = job->out->shape[1], bytes = width * (int64_t)sizeof(T);
     for (int64_t i = own.start, count; i < own.end; i += count) {
         for (count = 1; count < AT_ONCE && i + count < own.end && rows[i + count] == rows[i];)
             count++;
         if (rows[i] < own.low || rows[i] > own.high)
             continue;
+        for (int64_t k = i + AHEAD; bytes >= LINE && k < i + AHEAD + count && k < own.end; k++)
+            fetch(dense + (columns[k] - 1) * width, bytes);
         T *out = (T *)job->out->data + (rows[i] - 1) * width;
         if (count == AT_ONCE)
             NAME(add_rows)(out, dense, width, columns + i, values + i, AT_ONCE);

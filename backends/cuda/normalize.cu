@@ -215,7 +215,7 @@ moth_status layer_norm_backward(const job &on) {
 
 /* ---- Batch norm ---- */
 
-/* In both directions, an element of the result is (x - mean) * of_x + (grad + shift) * factor. */
+/* In both directions, an element of the result is ((x - mean) * of_x + grad + shift) * factor. */
 template <class T> struct affine { T mean, of_x, shift, factor; };
 
 struct batch {
@@ -259,8 +259,8 @@ __global__ void plan_backward(affine<T> *plans, IN_PLACE batch work, T *of_weigh
         double along_x = (work.training ? sum.gd - now.offset * sum.g : sum.gd) * now.scale,
                factor = now.scale * work.weight.get(c, 1);
         auto count = (double)work.sums.count;
-        plans[c] = {(T)now.mean, (T)(-along_x / count * now.scale * factor),
-                    (T)(work.training ? -sum.g / count : 0), (T)factor};
+        plans[c] = {(T)now.mean, (T)(-along_x / count * now.scale), (T)(work.training ? -sum.g / count : 0),
+                    (T)factor};
         of_weight[c] = (T)along_x;
         of_bias[c] = (T)sum.g;
     }
@@ -275,7 +275,7 @@ __global__ void apply_plans(S *out, int64_t count, divisor inner, divisor channe
         inner.split(plane);
         affine<T> plan = plans[channels.split(plane)];
         T from_x = x ? (convert<T>(x[i]) - plan.mean) * plan.of_x : 0;
-        out[i] = convert<S>(from_x + ((grad ? convert<T>(grad[i]) : 0) + plan.shift) * plan.factor);
+        out[i] = convert<S>((from_x + (grad ? convert<T>(grad[i]) : 0) + plan.shift) * plan.factor);
     }
 }
 

@@ -100,6 +100,8 @@ template <class S> struct targets {
     }
 
     __device__ T share_of(const row_group<S> &group, int64_t own, int64_t i) const {
+        if (is_sharp())
+            return i == own ? weight_of(i) : 0;
         return weight_of(i) *
                ((classes ? (T)(i == own) : convert<T>(chances[group.offset(i)])) * kept + spread);
     }

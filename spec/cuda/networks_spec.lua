@@ -61,6 +61,29 @@ describe("on cuda,", function()
     agrees("float64 float32", "batch_norm_backward", moth.randn_like(x), x, nil, nil, nil, true)
   end)
 
+  it("infinities and NaN reach the results that they reach on the CPU", function()
+    local function as_on_cpu(name, ...)
+      local args, count = { ... }, select("#", ...)
+      local got = { moth[name](unpack(moth.map(args, function(t) return t:to("cuda") end), 1, count)) }
+      moth.testing.assert_close(got, { moth[name](...) }, { equal_nan = true, check_device = false, msg = name })
+    end
+    local inf, nan, T = math.huge, 0 / 0, moth.tensor
+    local x, classes = T({ { 0, 1, -inf }, { nan, 0, 0 } }), T({ 1, -100 }, { dtype = "int64" })
+    as_on_cpu("cross_entropy", x, classes, { weight = T({ 2, inf, nan }) })
+    as_on_cpu("cross_entropy_backward", T(1), x, classes, "mean", T({ 2, inf, nan }))
+    local grad = T({ { 1 }, { 2 }, { -4 } })
+    as_on_cpu("batch_norm_backward", grad, T({ { 1 }, { 5 }, { 2 } }), nil, nil, T({ inf }), true)
+    local mask = T({ { 0, -inf }, { -inf, -inf } })
+    as_on_cpu(
+      "attention_backward",
+      T({ { 1 }, { 2 } }),
+      T({ { 1 }, { 2 } }),
+      T({ { 1 }, { 3 } }),
+      T({ { 1 }, { 2 } }),
+      mask
+    )
+  end)
+
   it("a class out of range is an error, after which the GPU works", function()
     local scores = moth.zeros({ 2, 3 }, { device = "cuda" })
     local function classes(last) return moth.tensor({ 1, last }, { dtype = "int64", device = "cuda" }) end

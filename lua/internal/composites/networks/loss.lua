@@ -36,37 +36,42 @@ local function classes_last(t, back)
   return t:permute(order)
 end
 
---- What cross entropy makes of its target.
+--- What cross entropy makes of its target. What takes no part is chosen away, as 0 times an infinity would be NaN.
 ---@class moth.Targets
 ---@field shares moth.Tensor the factor of each log-probability in the loss, with the classes last
----@field counted moth.Tensor? for class targets, which are not ignored
+---@field counted moth.Tensor? for class targets, the samples that are not ignored, laid out to broadcast
+---@field taken moth.Tensor? likewise, the log-probabilities that take part
 ---@field total moth.Tensor|number what the mean divides by
 
 ---@return moth.Targets
 local function targets_of(x, target, weight, ignore_index, label_smoothing)
-  local classes, targets = x:size(math.min(x:ndim(), 2)), {}
-  local function weighted(shares) return weight and shares * weight or shares end
-  if target:is_floating_point() then
-    targets.shares, targets.total = widened(classes_last(target)), x:numel() / classes
-  else
-    target = narrowed(target, "int64")
-    targets.counted = target:ne(ignore_index)
-    local chosen = moth.where(targets.counted, target, 1):one_hot(classes) * targets.counted:unsqueeze(-1)
-    targets.shares = chosen:to(x:dtype() == "float64" and "float64" or "float32")
-    targets.total = weighted(targets.shares):sum()
+  local classes = x:size(math.min(x:ndim(), 2))
+  local function shares_of(chances, smoothing)
+    if smoothing > 0 then chances = chances * (1 - smoothing) + smoothing / classes end
+    return weight and chances * weight or chances
   end
-  if label_smoothing > 0 then targets.shares = targets.shares * (1 - label_smoothing) + label_smoothing / classes end
-  targets.shares = weighted(targets.shares)
-  return targets
+  if target:is_floating_point() then
+    return { shares = shares_of(widened(classes_last(target)), label_smoothing), total = x:numel() / classes }
+  end
+  target = narrowed(target, "int64")
+  local is_counted = target:ne(ignore_index)
+  local counted = is_counted:unsqueeze(-1)
+  local own = moth.where(is_counted, target, 1):one_hot(classes):logical_and(counted)
+  local chances, taken =
+    own:to(x:dtype() == "float64" and "float64" or "float32"), label_smoothing > 0 and counted or own
+  return {
+    shares = moth.where(taken, shares_of(chances, label_smoothing), 0),
+    counted = counted,
+    taken = taken,
+    total = moth.where(own, shares_of(chances, 0), 0):sum(),
+  }
 end
 
 local function cross_entropy(x, target, reduction, weight, ignore_index, label_smoothing)
   infer("cross_entropy", x, target, reduction, weight, ignore_index, label_smoothing)
-  local targets = targets_of(x, target, weight, ignore_index, label_smoothing)
-  local logs = widened(classes_last(x)):log_softmax(-1)
-  if targets.counted and label_smoothing == 0 then logs = logs:masked_fill(targets.shares:eq(0), 0) end -- may be -inf
-  local losses = (logs * -targets.shares):sum(-1)
-  if targets.counted then losses = moth.where(targets.counted, losses, 0) end
+  local targets, scores = targets_of(x, target, weight, ignore_index, label_smoothing), widened(classes_last(x))
+  local logs = (targets.counted and moth.where(targets.counted, scores, 0) or scores):log_softmax(-1)
+  local losses = ((targets.taken and moth.where(targets.taken, logs, 0) or logs) * -targets.shares):sum(-1)
   return narrowed(reduction == "mean" and losses:sum() / targets.total or reduced(losses, reduction), x:dtype())
 end
 
@@ -84,7 +89,7 @@ local function cross_entropy_backward(grad, x, target, reduction, weight, ignore
   local targets = targets_of(x, target, weight, ignore_index, label_smoothing)
   local slopes = widened(classes_last(x)):softmax(-1) * targets.shares:sum(-1, true) - targets.shares
   slopes = slopes * per_sample(grad, reduction, targets)
-  if targets.counted then slopes = moth.where(targets.counted:unsqueeze(-1), slopes, 0) end
+  if targets.counted then slopes = moth.where(targets.counted, slopes, 0) end
   return narrowed(classes_last(slopes, true):contiguous(), x:dtype())
 end
 

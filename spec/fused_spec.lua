@@ -118,8 +118,8 @@ describe("the fused kernel of", function()
 
   for _, op in ipairs({ "softmax", "log_softmax" }) do
     fused(op, 18, function(random, seed)
-      local x = random(({ { 20, 2100 }, { 300, 130 } })[seed] or small_shape(0))
-      local dim = seed == 1 and -1 or between(1, math.max(x:ndim(), 1))
+      local x = random(({ { 20, 2100 }, { 300, 130 }, { 3, 70, 300 } })[seed] or small_shape(0))
+      local dim = ({ -1, 1, 2 })[seed] or between(1, math.max(x:ndim(), 1))
       return { inputs = { x }, call = function(t) return moth[op](t, dim) end }
     end)
   end

@@ -121,6 +121,12 @@ describe("reductions", function()
     end)
   end
 
+  it("are right along a middle dimension, where a task starts within a run of columns", function()
+    local x = moth.randint(-99, 99, { 90, 19, 53 }):to("float32"):narrow(3, 2, 50)
+    local rows = x:transpose(2, 3):contiguous()
+    assert.is_true(x:sum(2):equal(rows:sum(3)) and x:amax(2):equal(rows:amax(3)))
+  end)
+
   it("find one odd element wherever it is", function()
     for _, at in ipairs({ 1, 16, 17, 1024, 1025, 70000, 140001 }) do
       local x = moth.ones({ 140001 })

@@ -11,6 +11,9 @@ enum {
     SHORT_RUN = 16   /* elements, below which a channel's runs are worth joining, by a copy */
 };
 
+/* The statistics of a row are one long chain of steps. Those of several short rows in turn overlap. */
+enum { SHORT_ROW = 64, BATCH = 8 };
+
 typedef struct norm_job {
     const row_loops *loops;
     dense grad, x, weight, bias, out;
@@ -18,6 +21,7 @@ typedef struct norm_job {
     double *totals; /* the gradient of the weight, then that of the bias */
     /* Layer norm's */
     int64_t length, grain;
+    runs row;
     /* Batch norm's */
     bool training;
     runs channel;
@@ -50,20 +54,27 @@ static moth_status start_layer(moth_call *call, const moth_value *args, norm_job
     *job = (norm_job){BEST_LEVEL(row_loops)->of[dtype], .eps = call->args[4].real, .length = 1};
     for (int d = 0; d < args[1].count; d++)
         job->length *= args[1].integers[d];
+    job->row = (runs){1, job->length};
     MOTH_TRY(dense_read(call, strided_of(args[0].tensor), dtype, &job->x));
     MOTH_TRY(dense_read_or(call, &args[2], job->length, true, dtype, &job->weight));
     return dense_start(call, strided_of(call->results[0].tensor), dtype, &job->out);
 }
 
 static standard standard_of_row(const norm_job *job, int64_t at) {
-    return standard_of(job->loops->moments(dense_at(&job->x, at), (runs){1, job->length}), job->eps);
+    return standard_of(job->loops->moments(dense_at(&job->x, at), job->row), job->eps);
 }
 
 static void layer_rows(const void *data, int64_t start, int64_t end) {
     const norm_job *job = data;
-    for (int64_t at = start * job->length; at < end * job->length; at += job->length)
-        job->loops->layer_norm(dense_at(&job->out, at), dense_at(&job->x, at), standard_of_row(job, at),
-                               job->weight.data, job->bias.data, job->length);
+    for (int64_t count, most = job->length > SHORT_ROW ? 1 : BATCH; (count = smaller(most, end - start)) > 0;
+         start += count) {
+        standard by[BATCH];
+        for (int64_t i = 0; i < count; i++)
+            by[i] = standard_of_row(job, (start + i) * job->length);
+        for (int64_t i = 0, at = start * job->length; i < count; i++, at += job->length)
+            job->loops->layer_norm(dense_at(&job->out, at), dense_at(&job->x, at), by[i], job->weight.data,
+                                   job->bias.data, job->length);
+    }
 }
 
 static moth_status layer_norm(moth_call *call) {

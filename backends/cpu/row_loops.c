@@ -39,18 +39,29 @@ ALWAYS_INLINE void fetch(const void *ahead, int64_t offset, int bytes) {
 #define PLUS(a, b) ((a) + (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 
-/* Adds a term to a double for each `i` below `count`. */
+/* Adds a term to a double for each `i` below `count`. The parts start at -0, since for 0 GCC calls on a
+ * string instruction, which takes longer than a short row does. */
 #define ADD_UP(total, count, term) ADD_UP_FETCHING(total, count, NULL, term)
 #define ADD_UP_FETCHING(total, count, ahead, term)                                                           \
     for (int64_t chunk = 0; chunk < (count); chunk += CHUNK) {                                               \
         const int64_t chunk_end = chunk + CHUNK < (count) ? chunk + CHUNK : (count);                         \
-        T parts[PARTS] = {0};                                                                                \
+        T parts[PARTS];                                                                                      \
+        FOR_EACH(PARTS) parts[i] = (T)-0.0;                                                                  \
         FOR_PARTS(chunk, chunk_end, ahead, parts[k] += (term));                                              \
         FOLD_PARTS(parts, PLUS)                                                                              \
         (total) += parts[0];                                                                                 \
     }
 
 #define FOR_EACH(count) _Pragma("omp simd") for (int64_t i = 0; i < (count); i++)
+
+/* Runs a statement for each element of some runs, with its offset in `at` and its column in `i`. */
+#define FOR_CELLS(where, statement)                                                                          \
+    for (int64_t run = 0; run < (where).count; run++) {                                                      \
+        FOR_EACH((where).length) {                                                                           \
+            const int64_t at = run * (where).stride + i;                                                     \
+            statement;                                                                                       \
+        }                                                                                                    \
+    }
 
 /* The exponential of a number up to 0. What would be subnormal may be 0, which saves a third of the work. */
 ALWAYS_INLINE float decay_float(float x) {

@@ -10,6 +10,9 @@ typedef struct runs {
     int64_t count, length, stride;
 } runs;
 
+/* The most columns that a loop down the columns takes at once. */
+enum { PANEL = 128 };
+
 typedef struct moments {
     double mean, variance;
 } moments;
@@ -42,6 +45,9 @@ typedef struct row_loops {
     /* The result may be `grad`. */
     void (*softmax_backward)(void *result, const void *grad, const void *out, int64_t count, double factor);
     void (*log_softmax_backward)(void *result, const void *grad, const void *out, int64_t count);
+    /* The same four down the columns of some runs, each of up to PANEL elements. */
+    void (*softmax_down)(void *out, const void *x, runs where, bool log);
+    void (*softmax_down_backward)(void *result, const void *grad, const void *out, runs where, bool log);
 
     /* The sum of the shares times the negated log-probabilities. */
     double (*shared_loss)(const void *x, log_sum total, const class_shares *shares, int64_t count);

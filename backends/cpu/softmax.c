@@ -1,14 +1,17 @@
-/* Softmax and cross entropy. They see their dimension as the last, so that each row is contiguous. */
+/* Softmax and cross entropy. They see their dimension as the last, so that each row is contiguous, unless
+ * enough elements follow it for softmax to work down many columns at once. */
+#include "../selection.h"
 #include "dense.h"
 #include "row_loops.h"
 
-#include <inttypes.h>
 #include <string.h>
+
+enum { FEWEST_COLUMNS = 8 };
 
 typedef struct softmax_job {
     const row_loops *loops;
-    dense in[2], out; /* backward, the inputs are the gradient and the forward result */
-    int64_t length;
+    dense in[2], out;        /* backward, the inputs are the gradient and the forward result */
+    int64_t length, columns; /* the size of the dimension, and the product of those after it */
     bool log, backward;
 } softmax_job;
 
@@ -27,6 +30,19 @@ static void softmax_rows(const void *data, int64_t start, int64_t end) {
     }
 }
 
+static void softmax_panels(const void *data, int64_t start, int64_t end) {
+    const softmax_job *job = data;
+    for (int64_t panel = start, across = divide_up(job->columns, PANEL); panel < end; panel++) {
+        int64_t column = panel % across * PANEL, at = panel / across * job->length * job->columns + column;
+        runs where = {job->length, smaller(PANEL, job->columns - column), job->columns};
+        void *out = dense_at(&job->out, at), *first = dense_at(&job->in[0], at);
+        if (job->backward)
+            job->loops->softmax_down_backward(out, first, dense_at(&job->in[1], at), where, job->log);
+        else
+            job->loops->softmax_down(out, first, where, job->log);
+    }
+}
+
 static moth_status softmax(moth_call *call) {
     const moth_tensor *out = call->results[0].tensor;
     if (out->numel == 0)
@@ -34,12 +50,22 @@ static moth_status softmax(moth_call *call) {
     moth_dtype dtype = computing_dtype(out->dtype);
     softmax_job job = {BEST_LEVEL(row_loops)->of[dtype], .log = call->data != NULL,
                        .backward = call->args[1].kind == MOTH_KIND_TENSOR};
-    int dim = moth_dim_offset(call->args[1 + job.backward].integer, out->ndim), last = out->ndim - 1;
+    int dim = moth_dim_offset(call->args[1 + job.backward].integer, out->ndim);
     job.length = out->ndim ? out->shape[dim] : 1;
+    job.columns = 1;
+    for (int d = dim + 1; d < out->ndim; d++)
+        job.columns *= out->shape[d];
+    bool down = job.columns >= FEWEST_COLUMNS;
+    int place = down ? dim : out->ndim - 1;
     for (int i = 0; i <= job.backward; i++)
-        MOTH_TRY(dense_read(call, strided_moved(call->args[i].tensor, dim, last), dtype, &job.in[i]));
-    MOTH_TRY(dense_start(call, strided_moved(out, dim, last), dtype, &job.out));
-    cpu_for_ranges(call, out->numel / job.length, grain_for(2 * job.length), softmax_rows, &job);
+        MOTH_TRY(dense_read(call, strided_moved(call->args[i].tensor, dim, place), dtype, &job.in[i]));
+    MOTH_TRY(dense_start(call, strided_moved(out, dim, place), dtype, &job.out));
+    int64_t rows = out->numel / job.length;
+    if (down)
+        cpu_for_ranges(call, rows / job.columns * divide_up(job.columns, PANEL),
+                       grain_for(2 * job.length * smaller(PANEL, job.columns)), softmax_panels, &job);
+    else
+        cpu_for_ranges(call, rows, grain_for(2 * job.length), softmax_rows, &job);
     dense_finish(call, &job.out);
     return MOTH_OK;
 }
@@ -81,8 +107,7 @@ static moth_status weigh_labels(const moth_call *call, const loss_job *job, doub
         if (label == job->ignored)
             continue;
         if (label < 1 || label > job->classes)
-            return moth_fail(call, "classes run from 1 to %" PRId64 ", got %" PRId64 "%s", job->classes,
-                             label, label == 0 ? "; labels that count from 0 need + 1" : "");
+            return fail_class(call, job->classes, label);
         *total += dense_get(&job->weight, label - 1);
     }
     return MOTH_OK;

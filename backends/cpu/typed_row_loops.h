@@ -73,6 +73,35 @@ static void TYPED(log_softmax_backward)(void *result, const void *gradient, cons
     FOR_EACH(count)((T *)result)[i] = grad[i] - exp(out[i]) * sum;
 }
 
+static void TYPED(softmax_down)(void *output, const void *input, runs where, bool is_log) {
+    const T *x = input;
+    T *out = output, largest[PANEL], last[PANEL];
+    double totals[PANEL] = {0};
+    FOR_EACH(where.length) largest[i] = -INFINITY;
+    FOR_CELLS(where, largest[i] = GREATER(x[at], largest[i]))
+    FOR_CELLS(where, totals[i] += out[at] = TYPED(decay)(x[at] - largest[i]))
+    if (is_log) {
+        FOR_EACH(where.length) last[i] = (T)log(totals[i]);
+        FOR_CELLS(where, out[at] = x[at] - largest[i] - last[i])
+    } else {
+        FOR_EACH(where.length) last[i] = (T)(1 / totals[i]);
+        FOR_CELLS(where, out[at] *= last[i])
+    }
+}
+
+static void TYPED(softmax_down_backward)(void *result, const void *gradient, const void *output, runs where,
+                                         bool is_log) {
+    const T *grad = gradient, *out = output;
+    double totals[PANEL] = {0};
+    if (is_log) {
+        FOR_CELLS(where, totals[i] += grad[at])
+        FOR_CELLS(where, ((T *)result)[at] = grad[at] - exp(out[at]) * (T)totals[i])
+    } else {
+        FOR_CELLS(where, totals[i] += grad[at] * out[at])
+        FOR_CELLS(where, ((T *)result)[at] = (grad[at] - (T)totals[i]) * out[at])
+    }
+}
+
 static inline T TYPED(share)(const class_shares *shares, int64_t i) {
     const T *weight = shares->weight, *probabilities = shares->probabilities;
     return weight[i] * ((probabilities ? (T)shares->keep * probabilities[i] : 0) + (T)shares->spread);
@@ -100,7 +129,7 @@ static void TYPED(loss_backward)(void *output, const void *x, const class_shares
 
 /* The mean is taken relative to the first element, so that it is exact if all are equal. */
 static moments TYPED(moments)(const void *input, runs where) {
-    const T *first = input, origin = *first;
+    const T *first = input, origin = isfinite(*first) ? *first : 0;
     double count = (double)where.count * (double)where.length, total = 0, squares = 0;
     for (int64_t run = 0; run < where.count; run++) {
         const T *x = first + run * where.stride;
@@ -175,6 +204,8 @@ static const row_loops TYPED(all) = {
     .log_sum_exp = TYPED(log_sum_exp),
     .softmax_backward = TYPED(softmax_backward),
     .log_softmax_backward = TYPED(log_softmax_backward),
+    .softmax_down = TYPED(softmax_down),
+    .softmax_down_backward = TYPED(softmax_down_backward),
     .shared_loss = TYPED(shared_loss),
     .loss_backward = TYPED(loss_backward),
     .moments = TYPED(moments),

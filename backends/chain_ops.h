@@ -1,27 +1,13 @@
-/* From an op in a chain to its scalar function in scalar_ops.h, for all backends. Include it after the header
- * that has pointwise_id. */
+/* From an op in a chain to its scalar function, for all backends. */
 #ifndef MOTH_CHAIN_OPS_H
 #define MOTH_CHAIN_OPS_H
 
 #include "graph/chain.h"
+#include "pointwise.h"
 #include "scalar.h"
 
 /* The `function` of CHAIN_COPY. */
 enum { CHAIN_CONVERT = -1 };
-
-typedef struct scalar_function {
-    const char *name;
-    int operands; /* the arguments after these are parameters, and always numbers */
-    bool is_test;
-} scalar_function;
-
-static const scalar_function scalar_functions[] = {
-#define ANY_OP(name, operands, ...) {#name, operands, false},
-#define SPLIT_OP ANY_OP
-#define FLOAT_OP ANY_OP
-#define TEST_OP(name, operands, ...) {#name, operands, true},
-#include "scalar_ops.h"
-};
 
 static inline bool chain_is_number(const chain_node *node) {
     return !node->op && node->leaf.kind >= MOTH_KIND_BOOL && node->leaf.kind <= MOTH_KIND_FLOAT;
@@ -32,11 +18,6 @@ static inline double chain_number(const chain_node *node) {
     return number->kind == MOTH_KIND_FLOAT ? number->real
            : number->kind == MOTH_KIND_INT ? (double)number->integer
                                            : number->boolean;
-}
-
-static inline void chain_become(chain_node *node, int function, int count) {
-    node->function = function;
-    node->count = count;
 }
 
 /* Rounds each number to the 16-bit float that it is compared with. A 0-d tensor would need the same. */
@@ -55,50 +36,35 @@ static inline bool chain_narrow_numbers(chain *self, const chain_node *node) {
     return true;
 }
 
-/* Chooses the function and its arguments as the op's own kernel does. Gives false if the op has no scalar
- * function, or could fail. */
+static inline void chain_choose_form(const chain *self, chain_node *node, pointwise_id id) {
+    const moth_value made = {MOTH_KIND_TENSOR};
+    moth_value args[CHAIN_ARGS];
+    for (int i = 0; i < node->count; i++)
+        args[i] = self->nodes[node->args[i]].op ? made : self->nodes[node->args[i]].leaf;
+    scalar_call form;
+    scalar_call_start(&form, id, args, node->count);
+    for (int i = form.left_out; i >= 0 && i < form.count; i++)
+        node->args[i] = node->args[i + 1];
+    node->function = form.function->id;
+    node->count = form.count;
+}
+
+/* Sets the node's function. Gives false if the op has no scalar function, or could fail. */
 static inline bool chain_lower(chain *self, chain_node *node) {
-    int id = (int)(sizeof scalar_functions / sizeof *scalar_functions) - 1;
-    while (id >= 0 &&
-           (scalar_functions[id].name[0] != node->op[0] || strcmp(scalar_functions[id].name, node->op) != 0))
-        id--;
-    const chain_node *second = &self->nodes[node->args[node->count > 1]];
-    const chain_node *last = &self->nodes[node->args[node->count - 1]];
-    node->function = id;
-    switch (id) {
-    case CHAIN_CONVERT:
+    const scalar_function *own = scalar_functions, *end = own + POINTWISE_COUNT;
+    while (own < end && (own->name[0] != node->op[0] || strcmp(own->name, node->op) != 0))
+        own++;
+    if (own == end) {
+        node->function = CHAIN_CONVERT;
         return strcmp(node->op, CHAIN_COPY) == 0;
-    case POINTWISE_eq:
-    case POINTWISE_ne:
-    case POINTWISE_lt:
-    case POINTWISE_le:
-    case POINTWISE_gt:
-    case POINTWISE_ge:
-        return moth_dtype_size(node->promoted) != 2 || chain_narrow_numbers(self, node);
-    case POINTWISE_remainder:
-    case POINTWISE_floor_divide:
-        return moth_dtype_is_float(node->promoted) || (chain_is_number(second) && chain_number(second) != 0);
-    case POINTWISE_pow:
-        if (second->leaf.kind == MOTH_KIND_INT && second->leaf.integer == 2)
-            chain_become(node, POINTWISE_square, 1);
-        else if (second->leaf.kind == MOTH_KIND_FLOAT && second->leaf.real == 0.5)
-            chain_become(node, POINTWISE_sqrt, 1);
-        return true;
-    case POINTWISE_clamp:
-        if (!second->op && second->leaf.kind == MOTH_KIND_NONE) {
-            node->args[1] = node->args[2];
-            chain_become(node, POINTWISE_minimum, 2);
-        } else if (!last->op && last->leaf.kind == MOTH_KIND_NONE) {
-            chain_become(node, POINTWISE_maximum, 2);
-        }
-        return true;
-    case POINTWISE_gelu:
-    case POINTWISE_gelu_backward: /* the row of the approximation follows the op's own */
-        chain_become(node, id + (strcmp(last->leaf.string, "tanh") == 0), node->count - 1);
-        return true;
-    default:
-        return true;
     }
+    chain_choose_form(self, node, own->id);
+    if (pointwise_compares(own->id) && moth_dtype_size(node->promoted) == 2)
+        return chain_narrow_numbers(self, node);
+    if (!pointwise_divides(own->id) || moth_dtype_is_float(node->promoted))
+        return true;
+    const chain_node *divisor = &self->nodes[node->args[1]];
+    return chain_is_number(divisor) && chain_number(divisor) != 0;
 }
 
 #endif

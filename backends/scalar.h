@@ -46,8 +46,8 @@ SCALAR uint16_t float16_from_float(float x) {
     uint32_t sign = float_bits(x) >> 16 & 0x8000, rest = float_bits(x) & 0x7fffffff;
     if (rest >= float_bits(65520.0F))
         return (uint16_t)(sign | (x != x ? 0x7e00 : 0x7c00));
-    if (rest <
-        float_bits(0x1p-14F)) /* beside 0.5, a float's last place is 2^-24, so the sum does the rounding */
+    /* Beside 0.5, a float's last place is 2^-24, so the sum rounds a subnormal. */
+    if (rest < float_bits(0x1p-14F))
         return (uint16_t)(sign | (float_bits(float_from_bits(rest) + 0.5F) - float_bits(0.5F)));
     return (uint16_t)(sign | (rest - ((127 - 15) << 23) + 0xfff + (rest >> 13 & 1)) >> 13);
 }

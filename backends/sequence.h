@@ -72,8 +72,7 @@ SCALAR term sequence_at(const sequence *self, int64_t position) {
             (int64_t)(first + random_up_to(philox(self->seed, drawn), (uint64_t)self->last.integer - first));
     else if (self->whole)
         made.integer = (int64_t)(first + (uint64_t)position * (uint64_t)self->step.integer);
-    else if (self->kind == SEQUENCE_LINSPACE &&
-             position > to_go) /* counted back, so that both ends are exact */
+    else if (self->kind == SEQUENCE_LINSPACE && position > to_go) /* so that both ends are exact */
         made.real = self->last.real - (double)to_go * self->step.real;
     else
         made.real = self->first.real + (double)position * self->step.real;

@@ -13,6 +13,35 @@ describe("a fused chain", function()
     end
   end)
 
+  it("gives those bits where it runs several ops as one loop", function()
+    local function sums(a, b, c)
+      local shared = b - 0.3 * c
+      return a + (b + c * 0.7) * 3, a - (0.1 * b + c), a + (b - c) * 0.3, a - 2 * (b - 7 * c), a + shared, a - shared
+    end
+    local function choices(a, b, c)
+      local where, low = moth.where, a:lt(0.1)
+      return where(low, -b, b), where(low, b * -0.8, b), where(low, -c, b), where(a:ge(c), 0.3 * b, b), where(low, c, 1)
+    end
+    local function step(a, b, c)
+      b:add_((c - 0.1 * b) * 0.01)
+      a:add_(b * 0.01)
+      return b:copy_(moth.where(a:le(0), -b, b)), a
+    end
+    for _, dtype in ipairs({ "float32", "float64", "float16", "int32" }) do
+      for _, fn in ipairs({ sums, choices, dtype ~= "int32" and step or nil }) do
+        local inputs = moth.map(
+          { moth.randn({ 1501, 3 }), moth.randn({ 1501, 3 }), moth.randn({ 3 }) },
+          function(t) return (t * 4):to(dtype) end
+        )
+        local graph = moth.trace(fn, unpack(moth.map(inputs, moth.clone)))
+        local got = { graph(unpack(moth.map(inputs, moth.clone))) }
+        for i, expected in ipairs({ fn(unpack(inputs)) }) do
+          assert.is_true(expected:equal(got[i]), dtype)
+        end
+      end
+    end
+  end)
+
   local function build(inputs, steps, outputs, constants)
     local described = {}
     for i, input in ipairs(inputs) do

@@ -1,5 +1,4 @@
 /* Convolution and its gradients, as products with an unfolded input. */
-#include "convert.h"
 #include "fold_loops.h"
 #include "unfold.h"
 
@@ -264,12 +263,8 @@ static moth_status conv2d_backward_weight(moth_call *call) {
     job.partial = (dense){partial, dtype, job.plan.size};
     MOTH_TRY(cpu_for_tasks(call, job.parts * shape.groups * job.blocks,
                            threads_for(call, multiplications(&shape)), job.plan.bytes, correlate_part, &job));
-    double alpha[3] = {0};
-    convert_one(alpha, dtype, &(int64_t){1}, MOTH_INT64);
-    for (int64_t part = 1; part < job.parts; part++) {
-        const void *operands[] = {job.out.data, dense_at(&job.partial, (part - 1) * out->numel)};
-        loops->of[dtype]->pointwise[POINTWISE_add](job.out.data, operands, alpha, out->numel);
-    }
+    for (int64_t part = 1; part < job.parts; part++)
+        cpu_add_into(dtype, job.out.data, dense_at(&job.partial, (part - 1) * out->numel), out->numel);
     dense_finish(call, &job.out);
     return MOTH_OK;
 }

@@ -1,11 +1,12 @@
 /* Copying, filling and reading elements. */
+#include "../dims.h"
 #include "convert.h"
 #include "strided.h"
 
 static moth_status copy(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     int order[MOTH_MAX_DIMS];
-    strided_memory_order(x, order);
+    memory_order(x, order);
     strided target = strided_broadcast(&call->args[0], x->ndim, x->shape, order);
     strided source = strided_broadcast(&call->args[1], x->ndim, x->shape, order);
     strided_copy(call, &target, &source, x->numel);

@@ -79,6 +79,11 @@ typedef struct worker {
     bool has_repeats; /* they have been loaded */
 } worker;
 
+/* The stream in which a register lies if it can, or -1 for one that is always in its buffer. */
+static inline int memory_of(const instruction *each) {
+    return each->action == FUSE_LOAD && !each->is_stored && !each->repeats ? each->source : each->home;
+}
+
 /* The last block may end within a vector. It is then padded in buffers, so that a result does not depend on
  * its position. */
 static void run_block(const fused *code, worker *self, int64_t start, int64_t count) {
@@ -87,8 +92,7 @@ static void run_block(const fused *code, worker *self, int64_t start, int64_t co
         const instruction *each = &code->instructions[i];
         if (each->action == FUSE_NONE || (each->repeats && self->has_repeats))
             continue;
-        int stream =
-            each->action == FUSE_LOAD && !each->is_stored && !each->repeats ? each->source : each->home;
+        int stream = memory_of(each);
         int64_t size = each->size;
         void *direct =
             stream >= 0 && count == padded ? find_direct(&code->streams[stream], start, count, each) : NULL;
@@ -115,10 +119,75 @@ static void run_block(const fused *code, worker *self, int64_t start, int64_t co
             self->registers[each->from]);
 }
 
+/* ---- The short way ----
+ *
+ * Mostly a chain's tensors are contiguous or repeat, and it converts nothing. Each block after the first then
+ * takes only the loops, on addresses that move by fixed steps. */
+
+/* The addresses are those of the operands, and then that of the result. */
+typedef struct moving_loop {
+    const instruction *of;
+    char *addresses[CHAIN_ARGS + 1];
+    int64_t steps[CHAIN_ARGS + 1];
+} moving_loop;
+
+static bool is_flat(const strided *stream, const instruction *of) {
+    return stream->ndim == 1 && find_direct(stream, 0, 1, of);
+}
+
+static bool needs_only_loops(const fused *code) {
+    for (const instruction *each = code->instructions; each < code->instructions + code->count; each++) {
+        if (each->action == FUSE_CONVERT ||
+            (each->action == FUSE_LOAD && !each->repeats &&
+             (each->is_stored || !is_flat(&code->streams[each->source], each))))
+            return false;
+    }
+    for (const store *each = code->stores; each < code->stores + code->store_count; each++) {
+        const instruction *from = &code->instructions[each->from];
+        if (from->home != each->stream || !is_flat(&code->streams[each->stream], from))
+            return false;
+    }
+    return true;
+}
+
+/* Runs whole blocks after the one that the worker has just run. */
+static void run_only_loops(const fused *code, const worker *self, int64_t blocks) {
+    moving_loop all[CHAIN_OPS], *end = all;
+    for (int i = 0; i < code->count; i++) {
+        if (code->instructions[i].action != FUSE_APPLY)
+            continue;
+        end->of = &code->instructions[i];
+        for (int k = 0; k <= CHAIN_ARGS; k++) {
+            int which = k < CHAIN_ARGS ? end->of->in[k] : i;
+            const instruction *held = &code->instructions[which];
+            end->addresses[k] = self->registers[which];
+            end->steps[k] = memory_of(held) >= 0 ? code->block * held->size : 0;
+        }
+        end++;
+    }
+    for (; blocks > 0; blocks--) {
+#pragma GCC unroll 8
+        for (moving_loop *each = all; each < end; each++) {
+            for (int k = 0; k <= CHAIN_ARGS; k++)
+                each->addresses[k] += each->steps[k];
+            each->of->loop(each->addresses[CHAIN_ARGS], (const void *const *)each->addresses,
+                           &each->of->parameters, code->block);
+        }
+    }
+}
+
+/* ---- The kernel ---- */
+
 static void run_range(const void *data, int64_t start, int64_t end) {
     const fused *code = data;
+    int64_t blocks = (end - start) / code->block;
     worker self;
     self.has_repeats = false;
+    if (blocks > 1 && needs_only_loops(code)) {
+        run_block(code, &self, start, code->block);
+        run_only_loops(code, &self, blocks - 1);
+        start += blocks * code->block;
+    }
     for (int64_t count; (count = smaller(code->block, end - start)) > 0; start += count)
         run_block(code, &self, start, count);
 }

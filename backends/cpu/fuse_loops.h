@@ -9,9 +9,11 @@
 typedef struct chain_loops {
     pointwise_loop map[POINTWISE_COUNT];    /* NULL for an op that calls libm; a test gives 0 or 1 */
     pointwise_loop select[POINTWISE_COUNT]; /* where(test(in[0], in[1]), in[2], in[3]) */
-    /* For floats, the same with -in[2], and with in[2] times a parameter: a reflection, and a leak or a
-     * bounce. */
+    /* For floats, where(test(in[0], q), -in[2], in[2]), and the same with p * in[2]: a reflection, and a leak
+     * or a bounce. They read half as much, and reading is what bounds a loop. */
     pointwise_loop negated[POINTWISE_COUNT], scaled[POINTWISE_COUNT];
+    /* in[0] + p * (in[1] + q * in[2]), by whether the outer op subtracts, and whether the inner one does. */
+    pointwise_loop sums[2][2];
 } chain_loops;
 
 typedef struct chain_loop_set {

@@ -1,12 +1,13 @@
 /* From a chain to instructions. See fuse.h. */
+#include "../chain_ops.h"
+#include "../dims.h"
 #include "convert.h"
 #include "fuse.h"
-
-#include "../chain_ops.h"
 
 typedef struct translator {
     const chain_node *nodes;
     fused *made;
+    short uses[CHAIN_NODES];                 /* by other nodes, and by a target */
     short held[CHAIN_NODES];                 /* the register with an op's result, exactly, in some dtype */
     short as[CHAIN_NODES][MOTH_FLOAT64 + 1]; /* those with a node's elements in each dtype, or -1 */
 } translator;
@@ -64,10 +65,9 @@ static void set_parameter(instruction *of, int index, const chain_node *number) 
                 &number->leaf.integer, number_dtype(&number->leaf));
 }
 
-/* The op that gave argument `index`, if it was computed in this dtype and not rounded since; or NULL. */
-static const chain_node *maker_of(const translator *self, const chain_node *node, int index,
-                                  moth_dtype dtype) {
-    const chain_node *maker = &self->nodes[node->args[index]];
+/* The node, if it is an op that is computed in this dtype and not rounded since; or NULL. */
+static const chain_node *maker_of(const translator *self, int node, moth_dtype dtype) {
+    const chain_node *maker = &self->nodes[node];
     if (!maker->op || maker->function == CHAIN_CONVERT || loop_dtype(self->nodes, maker) != dtype)
         return NULL;
     return maker->dtype == dtype || scalar_functions[maker->function].is_test ? maker : NULL;
@@ -88,31 +88,64 @@ static bool is_scaling(const translator *self, const chain_node *op, int *factor
 /* The loop of add is a + alpha * b, which rounds as a product and then a sum do. So a + b * number is one. */
 static void absorb_product(const translator *self, const chain_node *node, moth_dtype dtype, int *args) {
     if (chain_number(&self->nodes[args[2]]) != 1 ||
-        is_scaling(self, maker_of(self, node, 1, dtype), &args[1], &args[2]))
+        is_scaling(self, maker_of(self, node->args[1], dtype), &args[1], &args[2]))
         return;
     if (node->function == POINTWISE_add &&
-        is_scaling(self, maker_of(self, node, 0, dtype), &args[1], &args[2]))
+        is_scaling(self, maker_of(self, node->args[0], dtype), &args[1], &args[2]))
         args[0] = node->args[1];
 }
 
-/* A `where` does the test that gives its condition, and a negation or scaling of its first choice. */
-static void absorb_test(const translator *self, const chain_node *node, instruction *made, int *args) {
-    const chain_loops *own = BEST_LEVEL(chain_loops)->of[made->dtype];
-    const chain_node *test = maker_of(self, node, 0, made->dtype),
-                     *choice = maker_of(self, node, 1, made->dtype);
-    if (!test || !own->select[test->function])
+static bool is_sum(const chain_node *op) {
+    return op && (op->function == POINTWISE_add || op->function == POINTWISE_sub);
+}
+
+/* A sum also does its second term, if that is a sum that nothing else needs. */
+static void absorb_sum(const translator *self, const chain_node *node, instruction *made, int *args) {
+    const chain_node *inner = maker_of(self, args[1], made->dtype);
+    if (!is_sum(inner) || self->uses[args[1]] > 1)
         return;
-    memcpy(args, (int[]){test->args[0], test->args[test->count - 1], args[1], args[2]},
-           CHAIN_ARGS * sizeof *args);
-    made->loop = own->select[test->function];
-    made->count = 4;
-    int number;
-    if (own->negated[test->function] && choice && choice->function == POINTWISE_neg) {
-        made->loop = own->negated[test->function];
-        args[2] = choice->args[0];
-    } else if (own->scaled[test->function] && is_scaling(self, choice, &args[2], &number)) {
-        made->loop = own->scaled[test->function];
-        set_parameter(made, 0, &self->nodes[number]);
+    int terms[CHAIN_ARGS];
+    memcpy(terms, inner->args, sizeof terms);
+    absorb_product(self, inner, made->dtype, terms);
+    set_parameter(made, 1, &self->nodes[terms[2]]);
+    args[1] = terms[0];
+    args[2] = terms[1];
+    made->count = 3;
+    const chain_loops *own = BEST_LEVEL(chain_loops)->of[made->dtype];
+    made->loop = own->sums[node->function == POINTWISE_sub][inner->function == POINTWISE_sub];
+}
+
+/* Whether the first choice of a `where` is the second one negated or scaled. If so, chooses the loop. */
+static bool absorb_choice(const translator *self, const chain_node *node, int test, instruction *made) {
+    const chain_loops *own = BEST_LEVEL(chain_loops)->of[made->dtype];
+    const chain_node *choice = maker_of(self, node->args[1], made->dtype);
+    int factor, number;
+    if (!own->negated[test] || !choice)
+        return false;
+    if (choice->function == POINTWISE_neg && choice->args[0] == node->args[2]) {
+        made->loop = own->negated[test];
+        return true;
+    }
+    if (!is_scaling(self, choice, &factor, &number) || factor != node->args[2])
+        return false;
+    made->loop = own->scaled[test];
+    set_parameter(made, 0, &self->nodes[number]);
+    return true;
+}
+
+/* A `where` does the test that gives its condition. */
+static void absorb_test(const translator *self, const chain_node *node, instruction *made, int *args) {
+    const chain_node *test = maker_of(self, node->args[0], made->dtype);
+    if (!test || !scalar_functions[test->function].is_test)
+        return;
+    int tested = test->args[0], bound = test->args[test->count - 1];
+    if (chain_is_number(&self->nodes[bound]) && absorb_choice(self, node, test->function, made)) {
+        set_parameter(made, 1, &self->nodes[bound]);
+        args[0] = args[1] = tested;
+    } else {
+        memcpy(args, (int[]){tested, bound, args[1], args[2]}, CHAIN_ARGS * sizeof *args);
+        made->loop = BEST_LEVEL(chain_loops)->of[made->dtype]->select[test->function];
+        made->count = 4;
     }
 }
 
@@ -125,10 +158,12 @@ static short apply(translator *self, const chain_node *node) {
     memcpy(args, node->args, sizeof args);
     made.loop =
         own->map[node->function] ? own->map[node->function] : loops->of[dtype]->pointwise[node->function];
-    if (node->function == POINTWISE_add || node->function == POINTWISE_sub)
+    if (is_sum(node))
         absorb_product(self, node, dtype, args);
     for (int i = function->operands; i < node->count; i++)
         set_parameter(&made, i - function->operands, &self->nodes[args[i]]);
+    if (is_sum(node))
+        absorb_sum(self, node, &made, args);
     if (node->function == POINTWISE_where)
         absorb_test(self, node, &made, args);
     for (int i = 0; i < 4; i++) {
@@ -202,14 +237,6 @@ static void give_buffers(fused *self) {
 
 /* ---- Blocks ---- */
 
-/* After how many elements a broadcast stream starts again, or 0 if it never does. */
-static int64_t period_of(const strided *stream) {
-    int64_t period = stream->steps[0] == 0;
-    for (int d = 1; d < stream->ndim; d++)
-        period *= stream->shape[d];
-    return period;
-}
-
 /* The least multiple of `unit` that is one of `size` too, or 0 if that would be over `most`. */
 static int64_t common_multiple(int64_t unit, int64_t size, int64_t most) {
     for (int64_t multiple = unit; size > 0 && size <= most && multiple <= most; multiple += unit) {
@@ -230,7 +257,7 @@ static void choose_block(fused *self, int64_t columns) {
     unit = unit ? unit : LANES;
     for (int i = 0; i < self->count; i++) {
         instruction *each = &self->instructions[i];
-        int64_t period = each->action == FUSE_LOAD ? period_of(&self->streams[each->source]) : 0;
+        int64_t period = each->action == FUSE_LOAD ? strided_period(&self->streams[each->source]) : 0;
         int64_t wider = common_multiple(unit, period, most);
         each->repeats = wider && each->home < 0;
         unit = wider ? wider : unit;
@@ -242,10 +269,15 @@ static void choose_block(fused *self, int64_t columns) {
 void fuse_translate(const chain *source, const moth_tensor *model, fused *made) {
     translator self = {source->nodes, made};
     int order[MOTH_MAX_DIMS];
-    strided_memory_order(model, order);
+    memory_order(model, order);
     memset(self.as, -1, (size_t)source->count * sizeof *self.as);
     made->count = made->store_count = 0;
     made->element_bytes = made->buffer_count = 1;
+    for (int i = 0; i < source->count; i++) {
+        self.uses[i] = (short)(source->nodes[i].target != NULL);
+        for (int k = 0; k < source->nodes[i].count; k++)
+            self.uses[source->nodes[i].args[k]]++;
+    }
     for (int i = 0; i < source->count; i++) {
         const chain_node *node = &source->nodes[i];
         const moth_value *memory =

@@ -1,6 +1,5 @@
 /* Reading and writing by index tensors. */
 #include "../selection.h"
-#include "convert.h"
 #include "loops.h"
 #include "strided.h"
 
@@ -76,13 +75,10 @@ static moth_status take(moth_call *call, selection self) {
 static void add_run(moth_dtype dtype, char *target, const char *source, int64_t width) {
     moth_dtype computing = computing_dtype(dtype);
     strided sum = strided_flat(target, dtype, width), addend = strided_flat((char *)source, dtype, width);
-    _Alignas(8) char alpha[16] = {0};
-    convert_one(alpha, computing, &(int64_t){1}, MOTH_INT64);
     block_buffer buffers[2];
     for (int64_t start = 0, count; (count = smaller(BLOCK, width - start)) > 0; start += count) {
         void *out = strided_read(&sum, start, count, computing, &buffers[0]);
-        const void *in[] = {out, strided_read(&addend, start, count, computing, &buffers[1])};
-        loops->of[computing]->pointwise[POINTWISE_add](out, in, alpha, count);
+        cpu_add_into(computing, out, strided_read(&addend, start, count, computing, &buffers[1]), count);
         if (out == &buffers[0])
             strided_scatter(&sum, start, count, computing, out);
     }

@@ -6,12 +6,8 @@
 
 /* A loop stays for its own op, and for the kernels that borrow it. */
 #define IS_LOOP(name, other) (POINTWISE_##name == POINTWISE_##other)
-#define KEEPS_LOOP(name)                                                                                     \
-    (KEEPS_OP(#name) || IS_LOOP(name, add) ||                                                                \
-     (KEEPS_OP("pow") && (IS_LOOP(name, square) || IS_LOOP(name, sqrt))) ||                                  \
-     (KEEPS_OP("clamp") && (IS_LOOP(name, minimum) || IS_LOOP(name, maximum))) ||                            \
-     (KEEPS_OP("gelu") && IS_LOOP(name, gelu_tanh)) ||                                                       \
-     (KEEPS_OP("gelu_backward") && IS_LOOP(name, gelu_tanh_backward)))
+#define OR_KEPT_FORM(name, op, index, condition, function) || (KEEPS_OP(#op) && IS_LOOP(name, function))
+#define KEEPS_LOOP(name) (KEEPS_OP(#name) || IS_LOOP(name, add) EACH_FORM(OR_KEPT_FORM, name))
 
 #define T int32_t
 #include "typed_loops.h"

@@ -4,21 +4,13 @@
 #define MOTH_LOOPS_H
 
 #include "../adam.h"
+#include "../pointwise.h"
 #include "levels.h"
-
-typedef enum pointwise_id {
-#define ANY_OP(name, ...) POINTWISE_##name,
-#define SPLIT_OP(name, ...) POINTWISE_##name,
-#define FLOAT_OP(name, ...) POINTWISE_##name,
-#define TEST_OP(name, ...) POINTWISE_##name,
-#include "../scalar_ops.h"
-    POINTWISE_COUNT
-} pointwise_id;
 
 /* No vector is longer than this, so a loop over a multiple of it has no scalar tail. */
 enum { LANES = 16 };
 
-/* `out` may be one of the inputs. `parameters` has three elements. */
+/* `out` may be one of the inputs. `parameters` has MAX_PARAMETERS elements. */
 typedef void (*pointwise_loop)(void *out, const void *const *in, const void *parameters, int64_t count);
 
 typedef struct typed_loops {
@@ -42,5 +34,13 @@ static inline moth_dtype computing_dtype(moth_dtype dtype) {
            : dtype == MOTH_FLOAT16 || dtype == MOTH_BFLOAT16 ? MOTH_FLOAT32
                                                              : dtype;
 }
+
+/* Where sums of a dtype are kept. */
+static inline moth_dtype total_dtype(moth_dtype dtype) {
+    return moth_dtype_is_float(dtype) ? MOTH_FLOAT64 : MOTH_INT64;
+}
+
+/* Adds `count` elements to those of `sums`, in one of the dtypes that loops compute in. */
+void cpu_add_into(moth_dtype dtype, void *sums, const void *terms, int64_t count);
 
 #endif

@@ -1,6 +1,5 @@
 /* Matrix products, cut into tiles for the threads. A tile goes to BLAS or to the loops of products.h. */
 #include "blas.h"
-#include "convert.h"
 #include "loops.h"
 #include "products.h"
 #include "strided.h"
@@ -173,19 +172,10 @@ static int64_t cut_tiles(product *job) {
     job->tile_n = tile_size(job->n, across);
     job->tiles_m = divide_up(job->m, job->tile_m);
     job->tiles_n = divide_up(job->n, job->tile_n);
-    int64_t rows =
-        job->tile_m > FEW_ROWS ? job->tile_m : FEW_ROWS; /* a thin tile takes as long as a full one */
+    /* A thin tile takes as long as a full one. */
+    int64_t rows = job->tile_m > FEW_ROWS ? job->tile_m : FEW_ROWS;
     int64_t columns = job->tile_n > LANES ? job->tile_n : LANES;
     return divide_up(divide_up(TASK_PRODUCT, rows * columns), job->k / job->pieces);
-}
-
-static void add_pieces(const product *job) {
-    int64_t count = job->m * job->n, alpha[3] = {0};
-    convert_one(alpha, job->dtype, &(int64_t){1}, MOTH_INT64);
-    for (int64_t i = 0; i < job->pieces - 1; i++) {
-        const void *in[] = {job->out, job->partial + i * count * job->size};
-        loops->of[job->dtype]->pointwise[POINTWISE_add](job->out, in, alpha, count);
-    }
 }
 
 static moth_status run_tiles(moth_call *call, product *job) {
@@ -197,16 +187,16 @@ static moth_status run_tiles(moth_call *call, product *job) {
         MOTH_TRY(moth_call_scratch(call, (job->pieces - 1) * job->m * job->n, job->size, &partial));
     job->partial = partial;
     cpu_for_ranges(call, tiles, grain, multiply_tiles, job);
-    if (partial)
-        add_pieces(job);
+    for (int64_t i = 0, count = job->m * job->n; i < job->pieces - 1; i++)
+        cpu_add_into(job->dtype, job->out, job->partial + i * count * job->size, count);
     return MOTH_OK;
 }
 
 static moth_status multiply_into(moth_call *call, product *job, int64_t numel) {
     if (job->b.ndim == 2 && job->a.ndim > 2)
         merge_rows(&job->a);
-    if (job->b.shape[job->b.ndim - 1] ==
-        1) { /* a column of results is also a row, of the transposed product */
+    /* A column of results is also a row, of the transposed product. */
+    if (job->b.shape[job->b.ndim - 1] == 1) {
         factor left = job->b;
         job->b = job->a;
         job->a = left;

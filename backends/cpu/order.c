@@ -1,5 +1,6 @@
 /* Ops that run along one dimension in order: sums so far, and sorting. */
 #include "../scalar.h"
+#include "loops.h"
 #include "strided.h"
 
 typedef union number {
@@ -42,10 +43,6 @@ static strided line_at(const lines *self, int64_t line) {
     return strided_make(first, x->dtype, x->ndim > 0, &self->length, &x->strides[self->dim]);
 }
 
-static moth_dtype wide_dtype(moth_dtype dtype) {
-    return moth_dtype_is_float(dtype) ? MOTH_FLOAT64 : MOTH_INT64;
-}
-
 /* ---- Sums so far. A strip is up to BLOCK lines that lie side by side. ---- */
 
 typedef struct summing {
@@ -75,7 +72,7 @@ static void add_integers(number *block, number *totals, int64_t count, int64_t w
 static void sum_strips(const void *data, int64_t strip, int64_t end) {
     const summing *self = data;
     int64_t inner = self->lines.inner, length = self->lines.length;
-    moth_dtype wide = wide_dtype(self->out.dtype);
+    moth_dtype wide = total_dtype(self->out.dtype);
     number block[BLOCK], totals[BLOCK];
     for (; strip < end; strip++) {
         int64_t column = strip % self->strips_across * BLOCK, width = smaller(BLOCK, inner - column);
@@ -174,7 +171,7 @@ static void stable_sort(entry *list, entry *spare, int64_t count) {
 /* Leaves the best of a line at the start of `list`. Whenever the list is full it is sorted and cut back, and
  * from then on an element must beat the last that was kept. */
 static void rank_line(const ranking *self, const strided *line, entry *list) {
-    moth_dtype wide = wide_dtype(line->dtype);
+    moth_dtype wide = total_dtype(line->dtype);
     int64_t held = 0, room = self->room, length = self->lines.length;
     uint64_t worst = UINT64_MAX, invert = self->invert;
     block_buffer buffer;

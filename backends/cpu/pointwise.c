@@ -1,27 +1,10 @@
 /* Runs the scalar functions of scalar_ops.h over tensors. */
+#include "../dims.h"
 #include "convert.h"
 #include "loops.h"
 #include "strided.h"
 
 #include <string.h>
-
-enum { MAX_OPERANDS = 3, MAX_PARAMETERS = 3 };
-
-typedef struct pointwise_op {
-    const char *name;
-    pointwise_id id;
-    int operands;
-    bool gives_bool;
-    bool uses_libm; /* its vector and scalar forms may differ in the last bit */
-} pointwise_op;
-
-static const pointwise_op ops[POINTWISE_COUNT] = {
-#define ANY_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false, false},
-#define SPLIT_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false, true},
-#define FLOAT_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false, true},
-#define TEST_OP(name, operands, ...) {#name, POINTWISE_##name, operands, true, false},
-#include "../scalar_ops.h"
-};
 
 typedef union numbers {
     int32_t int32[MAX_PARAMETERS];
@@ -31,7 +14,7 @@ typedef union numbers {
 } numbers;
 
 typedef struct plan {
-    const pointwise_op *op;
+    const scalar_function *op;
     pointwise_loop loop;
     moth_dtype dtype, out_dtype; /* what the loop takes and gives */
     numbers parameters;
@@ -97,14 +80,6 @@ static void run_range(const void *data, int64_t start, int64_t end) {
     }
 }
 
-/* After how many elements a broadcast operand starts again, or 0 if it never does. */
-static int64_t period_of(const strided *operand) {
-    int64_t period = operand->steps[0] == 0;
-    for (int d = 1; d < operand->ndim; d++)
-        period *= operand->shape[d];
-    return period;
-}
-
 /* A transposed operand is much faster to copy than to read in order, and a new result has room for one. */
 static void gather_transposed(const moth_call *call, job *work) {
     int operands = work->how->op->operands;
@@ -133,12 +108,12 @@ __attribute__((noinline)) static void run_strided(const moth_call *call, const p
                                                   const moth_value *operands) {
     const moth_tensor *out = call->results[0].tensor;
     int order[MOTH_MAX_DIMS];
-    strided_memory_order(out, order);
+    memory_order(out, order);
     job work = {how, strided_broadcast(&call->results[0], out->ndim, out->shape, order)};
     int64_t unit = 1; /* a multiple of the periods, and of the vector length if there is room */
     for (int i = 0; i < how->op->operands; i++) {
         work.in[i] = strided_broadcast(&operands[i], out->ndim, out->shape, order);
-        int64_t period = period_of(&work.in[i]);
+        int64_t period = strided_period(&work.in[i]);
         work.repeats[i] = period > 0 && period <= BLOCK; /* periods are trailing sizes, so they nest */
         unit = work.repeats[i] && period > unit ? period : unit;
     }
@@ -186,13 +161,13 @@ __attribute__((noinline)) static void set_later_parameters(plan *how, const moth
 }
 
 /* `args` are the op's operands, then its parameters. */
-static inline moth_status run(moth_call *call, const pointwise_op *op, const moth_value *args, int count) {
+static inline moth_status run(moth_call *call, const scalar_function *op, const moth_value *args, int count) {
     if (!KEEPS_EVERY_DTYPE && !KEEPS_DTYPE(call->dtype))
         return cpu_refuse_dtype(call, call->dtype);
     plan how = {op, .dtype = computing_dtype(call->dtype)};
     if (how.dtype == MOTH_INT32)
         how.dtype = integer_dtype(args, op->operands);
-    how.out_dtype = op->gives_bool ? MOTH_BOOL : how.dtype;
+    how.out_dtype = op->is_test ? MOTH_BOOL : how.dtype;
     how.loop = loops->of[how.dtype]->pointwise[op->id];
     if (count > op->operands) {
         repeat_number(&how.parameters, how.dtype, &args[op->operands], 1);
@@ -208,8 +183,6 @@ FLATTEN static moth_status pointwise(moth_call *call) {
     return run(call, call->data, call->args, call->count);
 }
 
-/* A number or a 0-d tensor is compared as the other side would hold it, so that x:eq(0.1) finds the 0.1 in a
- * float16 tensor. */
 static moth_status comparison(moth_call *call) {
     moth_value args[] = {call->args[0], call->args[1]};
     for (int i = 0; i < 2 && (call->dtype == MOTH_FLOAT16 || call->dtype == MOTH_BFLOAT16); i++) {
@@ -227,7 +200,7 @@ static moth_status comparison(moth_call *call) {
 
 static bool has_zero(const moth_value *operand, const moth_tensor *out) {
     strided divisor = strided_broadcast(operand, out->ndim, out->shape, NULL);
-    int64_t period = period_of(&divisor), end = period ? smaller(period, out->numel) : out->numel;
+    int64_t period = strided_period(&divisor), end = period ? smaller(period, out->numel) : out->numel;
     block_buffer buffer;
     for (int64_t start = 0, count; (count = smaller(BLOCK, end - start)) > 0; start += count) {
         if (memchr(strided_read(&divisor, start, count, MOTH_BOOL, &buffer), 0, (size_t)count))
@@ -242,43 +215,28 @@ static moth_status division(moth_call *call) {
     return pointwise(call);
 }
 
-static moth_status power(moth_call *call) {
-    const moth_value *exponent = &call->args[1];
-    if (exponent->kind == MOTH_KIND_INT && exponent->integer == 2)
-        return run(call, &ops[POINTWISE_square], call->args, 1);
-    if (exponent->kind == MOTH_KIND_FLOAT && exponent->real == 0.5)
-        return run(call, &ops[POINTWISE_sqrt], call->args, 1);
-    return pointwise(call);
+FLATTEN static moth_status in_its_form(moth_call *call) {
+    const scalar_function *op = call->data;
+    scalar_call form;
+    scalar_call_start(&form, op->id, call->args, call->count);
+    return run(call, form.function, form.args, form.count);
 }
 
-static moth_status clamp(moth_call *call) {
-    const moth_value *args = call->args;
-    if (args[1].kind == MOTH_KIND_NONE)
-        return run(call, &ops[POINTWISE_minimum], (moth_value[]){args[0], args[2]}, 2);
-    return args[2].kind == MOTH_KIND_NONE ? run(call, &ops[POINTWISE_maximum], args, 2) : pointwise(call);
-}
-
-/* Serves gelu_backward too. The row of the approximation follows the op's own. */
-static moth_status gelu(moth_call *call) {
-    const pointwise_op *op = call->data;
-    bool approximate = strcmp(call->args[op->operands].string, "tanh") == 0;
-    return run(call, op + approximate, call->args, op->operands);
+void cpu_add_into(moth_dtype dtype, void *sums, const void *terms, int64_t count) {
+    numbers alpha = {.int64 = {0}};
+    convert_one(&alpha, dtype, &(int64_t){1}, MOTH_INT64);
+    loops->of[dtype]->pointwise[POINTWISE_add](sums, (const void *[]){sums, terms}, &alpha, count);
 }
 
 moth_status cpu_add_pointwise_kernels(moth_context *context, moth_backend *backend) {
-    static const moth_kernel special[POINTWISE_COUNT] = {
-        [POINTWISE_remainder] = division, [POINTWISE_floor_divide] = division,
-        [POINTWISE_pow] = power,          [POINTWISE_clamp] = clamp,
-        [POINTWISE_gelu] = gelu,          [POINTWISE_eq] = comparison,
-        [POINTWISE_ne] = comparison,      [POINTWISE_lt] = comparison,
-        [POINTWISE_le] = comparison,      [POINTWISE_gt] = comparison,
-        [POINTWISE_ge] = comparison,      [POINTWISE_gelu_backward] = gelu,
-    };
-    for (int id = 0; id < POINTWISE_COUNT; id++) {
-        moth_kernel kernel = special[id] ? special[id] : pointwise;
-        if (id != POINTWISE_gelu_tanh && id != POINTWISE_gelu_tanh_backward) /* forms of other ops */
-            MOTH_TRY(moth_kernel_add(context, backend,
-                                     &(moth_kernel_options){ops[id].name, kernel, &ops[id], MOTH_SOURCE}));
+    for (const scalar_function *op = scalar_functions; op < scalar_functions + POINTWISE_COUNT; op++) {
+        moth_kernel kernel = pointwise_compares(op->id)    ? comparison
+                             : pointwise_divides(op->id)   ? division
+                             : pointwise_has_forms(op->id) ? in_its_form
+                                                           : pointwise;
+        if (pointwise_is_op(op->id))
+            MOTH_TRY(
+                moth_kernel_add(context, backend, &(moth_kernel_options){op->name, kernel, op, MOTH_SOURCE}));
     }
     return MOTH_OK;
 }

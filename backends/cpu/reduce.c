@@ -1,5 +1,6 @@
 /* Reductions. The input is read as a matrix: a row for each result if its reduced dimensions lie innermost in
  * memory, and otherwise a column for each. Totals are kept in int64 or float64. */
+#include "../dims.h"
 #include "convert.h"
 #include "fold_loops.h"
 #include "loops.h"
@@ -10,6 +11,9 @@
 /* When there are few results, each is split into at most this many pieces, for the threads to share. A piece
  * is long enough to outweigh the merging of its total. */
 enum { MAX_PIECES = 64, MIN_PIECE = 256 };
+
+/* Shorter runs of columns are quicker to gather than to fold one by one. */
+enum { MIN_RUN = 16 };
 
 typedef union total {
     int64_t integer;
@@ -28,22 +32,13 @@ typedef struct reduction {
     int64_t *indices;      /* of max and min */
 } reduction;
 
-static unsigned reduced_dims(const moth_value *dims, int ndim) {
-    if (dims->kind == MOTH_KIND_INT)
-        return 1U << moth_dim_offset(dims->integer, ndim);
-    unsigned reduced = dims->kind == MOTH_KIND_INTS && dims->count ? 0 : ~0U;
-    for (int i = 0; dims->kind == MOTH_KIND_INTS && i < dims->count; i++)
-        reduced |= 1U << moth_dim_offset(dims->integers[i], ndim);
-    return reduced;
-}
-
 /* `in_order`: each result must meet its elements in a row, in the order of their indices. */
 static reduction arrange(const moth_call *call, moth_dtype dtype, bool in_order) {
     const moth_tensor *x = call->args[0].tensor;
     unsigned reduced = reduced_dims(&call->args[1], x->ndim);
     reduction self = {.fold = *(const fold_id *)call->data, .by_rows = true, .results = 1, .length = 1};
     int by_stride[MOTH_MAX_DIMS], order[MOTH_MAX_DIMS], count = 0;
-    strided_memory_order(x, by_stride);
+    memory_order(x, by_stride);
     for (int i = 0; i < x->ndim; i++) {
         int d = by_stride[i];
         bool gone = reduced >> d & 1;
@@ -61,7 +56,7 @@ static reduction arrange(const moth_call *call, moth_dtype dtype, bool in_order)
     }
     self.in = strided_broadcast(&call->args[0], x->ndim, x->shape, order);
     self.dtype = computing_dtype(dtype);
-    self.wide = moth_dtype_is_float(dtype) ? MOTH_FLOAT64 : MOTH_INT64;
+    self.wide = total_dtype(dtype);
     return self;
 }
 
@@ -71,6 +66,19 @@ static total identity(const reduction *self) {
     total start;
     convert_one(&start, self->wide, &reals[self->fold], MOTH_FLOAT64);
     return start;
+}
+
+/* Folds columns where they lie, if they come in contiguous runs, as those of a middle dimension do. */
+static bool fold_runs(const reduction *self, fold_loop loop, total *totals, int64_t first, int64_t rows,
+                      int64_t columns) {
+    const strided *in = &self->in;
+    int64_t run = in->shape[in->ndim - 1], size = moth_dtype_size(self->dtype);
+    if (self->by_rows || in->ndim == 1 || in->shape[0] != self->length || run < MIN_RUN ||
+        !strided_direct(in, 0, run, self->dtype))
+        return false;
+    for (int64_t c = 0, count; (count = smaller(run - (first + c) % run, columns - c)) > 0; c += count)
+        loop(totals + c, strided_direct(in, first + c, count, self->dtype), in->steps[0] / size, rows, count);
+    return true;
 }
 
 /* Folds the part of the matrix in `rows` rows from `row` and `columns` columns from `column`. */
@@ -85,6 +93,8 @@ static void fold_tile(const reduction *self, total *totals, int64_t row, int64_t
         loop(totals, direct, width, rows, columns);
         return;
     }
+    if (fold_runs(self, loop, totals, first, rows, columns))
+        return;
     int64_t at_once = columns == width && width <= BLOCK ? BLOCK / width : 1;
     block_buffer buffer;
     for (int64_t r = 0; r < rows; r += at_once) {

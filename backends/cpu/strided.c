@@ -1,5 +1,6 @@
 #include "strided.h"
 
+#include "../dims.h"
 #include "convert.h"
 
 strided strided_make(void *data, moth_dtype dtype, int ndim, const int64_t *shape, const int64_t *strides) {
@@ -23,22 +24,20 @@ strided strided_broadcast(const moth_value *operand, int ndim, const int64_t *sh
     const moth_tensor *x = operand->kind == MOTH_KIND_TENSOR ? operand->tensor : NULL;
     int64_t sizes[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
     for (int i = 0; i < ndim; i++) {
-        int d = order ? order[i] : i, own = x ? d - (ndim - x->ndim) : -1;
+        int d = order ? order[i] : i;
         sizes[i] = shape[d];
-        strides[i] = own >= 0 && x->shape[own] != 1 ? x->strides[own] : 0;
+        strides[i] = stride_along(x, d, ndim);
     }
     if (x)
         return strided_make(x->data, x->dtype, ndim, sizes, strides);
     return strided_make((void *)&operand->integer, number_dtype(operand), ndim, sizes, strides);
 }
 
-void strided_memory_order(const moth_tensor *x, int *order) {
-    for (int d = 0; d < x->ndim; d++) {
-        int i = d;
-        for (; i > 0 && x->strides[order[i - 1]] < x->strides[d]; i--)
-            order[i] = order[i - 1];
-        order[i] = d;
-    }
+int64_t strided_period(const strided *self) {
+    int64_t period = self->steps[0] == 0;
+    for (int d = 1; d < self->ndim; d++)
+        period *= self->shape[d];
+    return period;
 }
 
 void *strided_direct(const strided *self, int64_t start, int64_t count, moth_dtype dtype) {

@@ -35,8 +35,8 @@ static inline strided strided_flat(void *data, moth_dtype dtype, int64_t count) 
 /* A tensor or a number, broadcast to `shape`. `order` lists the dimensions from the outermost, or is NULL. */
 strided strided_broadcast(const moth_value *operand, int ndim, const int64_t *shape, const int *order);
 
-/* The order of dimensions that walks `x` through memory. */
-void strided_memory_order(const moth_tensor *x, int *order);
+/* After how many elements a broadcast tensor starts again, or 0 if it never does. */
+int64_t strided_period(const strided *self);
 
 /* The address of element `position`, and its index in each dimension. */
 static inline char *strided_locate(const strided *self, int64_t position, int64_t *index) {

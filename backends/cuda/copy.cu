@@ -121,8 +121,7 @@ template <class T> moth_status cast(const job &on, const moth_tensor *target, co
 } // namespace
 
 moth_status assign(const job &on, const moth_tensor *target, const moth_value &source) {
-    const moth_tensor *from =
-        source.kind == MOTH_KIND_TENSOR && source.tensor->device == on.place ? source.tensor : nullptr;
+    const moth_tensor *from = on.resident(source);
     if (target->numel == 0)
         return MOTH_OK;
     if (from && from->dtype != target->dtype)

@@ -1,9 +1,9 @@
 /* From a chain to the source of its kernel. Node n is the variable vn, in the type that its dtype is held in.
  */
-#include "fuse.cuh"
-#include "pointwise.cuh"
-
 #include "../chain_ops.h"
+#include "copy.cuh"
+#include "fuse.cuh"
+#include "strided.cuh"
 
 #include <cstdarg>
 #include <cstdio>
@@ -88,8 +88,8 @@ class writer {
     char *text;
     int length = 0, used = 0;
     strided<MAX_NODES + 1> layout; /* of the call's result, and then of each node */
-    const moth_tensor *in_gpu[MAX_NODES + 1] =
-        {}; /* likewise; NULL for a node that is not in the GPU's memory */
+    /* Likewise; NULL for a node that is not in the GPU's memory. */
+    const moth_tensor *in_gpu[MAX_NODES + 1] = {};
 
     MOTH_PRINTF(2, 3) void put(const char *format, ...) { /* NOLINT(cert-dcl50-cpp) */
         va_list values;
@@ -109,8 +109,7 @@ class writer {
         in_gpu[0] = on.result();
         for (int n = 0; n < source.count; n++) {
             const chain_node &node = source.nodes[n];
-            bool is_there = node.leaf.kind == MOTH_KIND_TENSOR && node.leaf.tensor->device == on.place;
-            in_gpu[n + 1] = is_there ? node.leaf.tensor : node.target;
+            in_gpu[n + 1] = node.op ? node.target : on.resident(node.leaf);
         }
         layout = strided_together(in_gpu);
     }
@@ -151,13 +150,15 @@ class writer {
     void put_call(const chain_node &node) {
         const scalar_function &function = scalar_functions[node.function];
         put("op_%s(", function.name);
-        for (int i = 0; i < 6; i++) {
-            int arg = i < 3 ? (i < function.operands ? i : -1) : function.operands + i - 3;
+        for (int i = 0; i < MAX_OPERANDS + MAX_PARAMETERS; i++) {
+            int arg = i < function.operands ? i
+                      : i < MAX_OPERANDS    ? -1
+                                            : function.operands + i - MAX_OPERANDS;
             if (arg >= 0 && arg < node.count)
                 put_operand(node.args[arg], node.promoted);
             else
                 put("(%s)0", FORMS[node.promoted].held);
-            put(i < 5 ? ", " : ")");
+            put(i + 1 < MAX_OPERANDS + MAX_PARAMETERS ? ", " : ")");
         }
     }
 

@@ -25,6 +25,11 @@ class job {
         return args[index].kind == MOTH_KIND_TENSOR ? args[index].tensor : nullptr;
     }
 
+    /* The tensor, if the value is one on this GPU. NULL for a number, or a 0-d tensor of the host. */
+    const moth_tensor *resident(const moth_value &value) const {
+        return value.kind == MOTH_KIND_TENSOR && value.tensor->device == place ? value.tensor : nullptr;
+    }
+
     const moth_tensor *result(int index = 0) const {
         return call->results[index].tensor;
     }

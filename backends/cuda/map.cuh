@@ -26,9 +26,9 @@ mapping<T, N> mapping_of(const job &on, const moth_tensor *out, const moth_value
     mapping<T, N> self = {{}, elements_of(out), {}};
     const moth_tensor *tensors[N + 1] = {out};
     for (int k = 0; k < count; k++) {
-        if (operands[k].kind == MOTH_KIND_TENSOR && operands[k].tensor->device == on.place)
-            self.in[k].memory = elements_of(tensors[k + 1] = operands[k].tensor);
-        else
+        tensors[k + 1] = on.resident(operands[k]);
+        self.in[k].memory = elements_of(tensors[k + 1]);
+        if (!tensors[k + 1])
             self.in[k].number = host_number<T>(operands[k]);
     }
     self.layout = strided_together(tensors);

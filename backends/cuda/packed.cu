@@ -5,4 +5,4 @@
 #define ELEMENT float
 #endif
 
-template bool try_packed<ELEMENT>(const job &, const pointwise_call &, moth_status *);
+template bool try_packed<ELEMENT>(const job &, const scalar_call &, moth_status *);

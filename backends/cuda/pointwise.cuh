@@ -2,15 +2,8 @@
 #ifndef MOTH_POINTWISE_CUH
 #define MOTH_POINTWISE_CUH
 
+#include "../pointwise.h"
 #include "map.cuh"
-
-enum pointwise_id {
-#define ANY_OP(name, ...) POINTWISE_##name,
-#define SPLIT_OP ANY_OP
-#define FLOAT_OP ANY_OP
-#define TEST_OP ANY_OP
-#include "../scalar_ops.h"
-};
 
 template <pointwise_id Id> struct scalar_op;
 
@@ -34,13 +27,6 @@ template <pointwise_id Id> struct scalar_op;
 #include "../scalar_ops.h"
 #undef DEFINE_OP
 
-/* An op and its operands, which may differ from the call's: pow(x, 2) runs as square(x). */
-struct pointwise_call {
-    pointwise_id id;
-    const moth_value *args; /* the operands, then the parameters */
-    int count;
-};
-
 /* One op's function, with its parameters. */
 template <pointwise_id Id, class T> struct one_op {
     T p, q, r;
@@ -50,12 +36,12 @@ template <pointwise_id Id, class T> struct one_op {
     }
 };
 
-template <class T> T parameter(const pointwise_call &op, int index) {
+template <class T> T parameter(const scalar_call &op, int index) {
     return index < op.count ? host_number<T>(op.args[index]) : 0;
 }
 
 template <pointwise_id Id, class S>
-bool try_packed_op(const job &on, const pointwise_call &op, moth_status *status) {
+bool try_packed_op(const job &on, const scalar_call &op, moth_status *status) {
     using T = computing<S>;
     constexpr int N = scalar_op<Id>::operands;
     using Out = std::conditional_t<scalar_op<Id>::gives_bool, boolean, S>;
@@ -72,8 +58,8 @@ bool try_packed_op(const job &on, const pointwise_call &op, moth_status *status)
 }
 
 /* Queues the op's own kernel, if its tensors are all of S and lie in packs, and says whether it did. */
-template <class S> bool try_packed(const job &on, const pointwise_call &op, moth_status *status) {
-    switch (op.id) {
+template <class S> bool try_packed(const job &on, const scalar_call &op, moth_status *status) {
+    switch (op.function->id) {
 #define ANY_OP(name, ...)                                                                                    \
     case POINTWISE_##name:                                                                                   \
         if constexpr (is_float<S> || scalar_op<POINTWISE_##name>::takes_integers)                            \
@@ -83,16 +69,18 @@ template <class S> bool try_packed(const job &on, const pointwise_call &op, moth
 #define FLOAT_OP ANY_OP
 #define TEST_OP ANY_OP
 #include "../scalar_ops.h"
+    default:
+        break;
     }
     return false;
 }
 
 /* These are many kernels, so packed.cu is compiled once for each type, side by side. */
-extern template bool try_packed<int32_t>(const job &, const pointwise_call &, moth_status *);
-extern template bool try_packed<int64_t>(const job &, const pointwise_call &, moth_status *);
-extern template bool try_packed<float16>(const job &, const pointwise_call &, moth_status *);
-extern template bool try_packed<bfloat16>(const job &, const pointwise_call &, moth_status *);
-extern template bool try_packed<float>(const job &, const pointwise_call &, moth_status *);
-extern template bool try_packed<double>(const job &, const pointwise_call &, moth_status *);
+extern template bool try_packed<int32_t>(const job &, const scalar_call &, moth_status *);
+extern template bool try_packed<int64_t>(const job &, const scalar_call &, moth_status *);
+extern template bool try_packed<float16>(const job &, const scalar_call &, moth_status *);
+extern template bool try_packed<bfloat16>(const job &, const scalar_call &, moth_status *);
+extern template bool try_packed<float>(const job &, const scalar_call &, moth_status *);
+extern template bool try_packed<double>(const job &, const scalar_call &, moth_status *);
 
 #endif

@@ -131,29 +131,21 @@ template <class Fold> __global__ void join_pieces(IN_PLACE reduction work) {
         deliver<Fold>(work, result, total, true);
 }
 
-bool is_reduced(const moth_value &dims, int d, int ndim) {
-    if (dims.kind == MOTH_KIND_INT)
-        return moth_dim_offset(dims.integer, ndim) == d;
-    bool found = dims.kind != MOTH_KIND_INTS || dims.count == 0;
-    for (int i = 0; !found && i < dims.count; i++)
-        found = moth_dim_offset(dims.integers[i], ndim) == d;
-    return found;
-}
-
 /* `in_order`: an element's position must be that of its indices. Says whether the results are rows. */
 bool arrange(const moth_tensor *x, const moth_value &dims, bool in_order, reduction *work) {
     int order[MOTH_MAX_DIMS];
     int64_t out_strides[MOTH_MAX_DIMS], results = 1;
+    unsigned reduced = reduced_dims(&dims, x->ndim);
     memory_order(x, order);
     for (int d = x->ndim - 1; d >= 0; d--) {
         out_strides[d] = results;
-        results *= is_reduced(dims, d, x->ndim) ? 1 : x->shape[d];
+        results *= reduced >> d & 1 ? 1 : x->shape[d];
     }
-    for (int i = 0; i < x->ndim; i++) {
-        int d = order[i], gone = in_order ? x->ndim - 1 - i : d;
-        if (!is_reduced(dims, d, x->ndim))
+    for (int i = x->ndim - 1; i >= 0; i--) {
+        int d = order[i], gone = in_order ? i : d;
+        if (!(reduced >> d & 1))
             work->kept.add_outer(x->shape[d], {x->strides[d], out_strides[d]});
-        if (is_reduced(dims, gone, x->ndim))
+        if (reduced >> gone & 1)
             work->reduced.add_outer(x->shape[gone], {x->strides[gone]});
     }
     return results == 1 ||

@@ -2,6 +2,7 @@
 #ifndef MOTH_CUDA_STRIDED_CUH
 #define MOTH_CUDA_STRIDED_CUH
 
+#include "../dims.h"
 #include "elements.cuh"
 
 /* A GPU has no instruction that divides. Below 2^31, a multiplication and a shift do it (Granlund and
@@ -94,28 +95,12 @@ template <int N> struct strided {
     }
 };
 
-/* The stride of `x` along dimension `d` of a shape that it broadcasts to. No tensor has none. */
-inline int64_t stride_along(const moth_tensor *x, int d, int ndim) {
-    int own = x ? d - (ndim - x->ndim) : -1;
-    return own >= 0 && x->shape[own] != 1 ? x->strides[own] : 0;
-}
-
-/* The dimensions of `x`, from that with the smallest stride. */
-inline void memory_order(const moth_tensor *x, int *order) {
-    for (int d = 0; d < x->ndim; d++) {
-        int i = d;
-        for (; i > 0 && x->strides[order[i - 1]] >= x->strides[d]; i--)
-            order[i] = order[i - 1];
-        order[i] = d;
-    }
-}
-
 /* Tensors that broadcast to the first, walked in the order of its memory. Any other may be NULL. */
 template <int N> strided<N> strided_together(const moth_tensor *const (&tensors)[N]) {
     strided<N> self;
     int order[MOTH_MAX_DIMS], ndim = tensors[0]->ndim;
     memory_order(tensors[0], order);
-    for (int i = 0; i < ndim; i++) {
+    for (int i = ndim - 1; i >= 0; i--) {
         int64_t steps[N];
         for (int k = 0; k < N; k++)
             steps[k] = stride_along(tensors[k], order[i], ndim);

@@ -91,7 +91,7 @@ end
 local function fused(op, count, make, dtypes)
   it(op .. " agrees with its composite", function()
     dtypes = dtypes or FLOATS
-    for seed = 1, count * (tonumber(os.getenv("MOTH_ROUNDS")) or 1) do
+    for seed = 1, tonumber(os.getenv("MOTH_SEEDS")) or count do
       moth.scope(check_case, op, make, seed, dtypes[(seed - 1) % #dtypes + 1])
     end
   end)

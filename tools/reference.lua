@@ -2,6 +2,7 @@
 --- the test matrix holds it to.
 --- usage: build/moth tools/reference.lua [FOLDER], in the project's root. The files go under FOLDER, by default there.
 local cases = require("spec.matrix.cases")
+local derivatives = require("moth.wrappers.autograd.derivatives")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
 local reference = require("spec.reference")
@@ -17,7 +18,7 @@ local TITLES = {
   linalg = "Linear algebra",
   networks = "Networks",
   backward = "Backward ops",
-  other = "Other ops",
+  sparse = "Sparse tensors",
 }
 
 local function overloads(name)
@@ -68,7 +69,7 @@ local NAMED_DTYPES = {
 }
 
 local function dtypes_of(name)
-  local text = table.concat(cases.dtypes(name), " ")
+  local text = table.concat(cases.groups[name] and cases.dtypes(name) or reference.DTYPES, " ")
   return NAMED_DTYPES[text] or text
 end
 
@@ -87,8 +88,9 @@ local function kind_of(op)
   return registered:find("\n  cpu ") and "fused" or "composite"
 end
 
---- Whether `backward` passes through the op, on any of its samples.
+--- Whether `backward` passes through the op, on any of its samples. The sparse ops have none.
 local function is_differentiable(name)
+  if not cases.groups[name] then return derivatives[name] ~= nil end
   for _, case in ipairs(cases.of(name, 1, 1)) do
     local tensors = moth.map(
       case:tensors(),
@@ -123,12 +125,12 @@ local function page()
   end
   for _, name in ipairs(cases.all_ops()) do
     if in_place[name:sub(1, -2)] ~= name then
-      local family = cases.groups[name] and cases.groups[name][1].family or "other"
+      local family = cases.groups[name] and cases.groups[name][1].family or "sparse"
       rows[family] = (rows[family] or "") .. row(name, in_place[name]) .. "\n"
     end
   end
   local families = { unpack(cases.FAMILIES) }
-  families[#families + 1] = rows.other and "other"
+  families[#families + 1] = "sparse"
   for _, family in ipairs(families) do
     local heading = "## %s\n\n| Schema | Dtypes | In place | Tags | Kind | Gradient |\n|---|---|---|---|---|---|\n"
     lines[#lines + 1] = heading:format(TITLES[family]) .. rows[family]

@@ -16,18 +16,20 @@ local scope = {
   clock = 0,
 }
 
-local any_open, any_holder = false, false
+local any_open = false
 
---- Tensors that have come to hold others, by a graph or a gradient, while a scope was open.
----@type table<moth.Tensor, true>
-local holders = setmetatable({}, { __mode = "k" })
+--- Tensors that have come to hold others, by a graph or a gradient, while a scope was open. Each is at the number of its
+--- last note, so that a scope looks only at those since it opened.
+---@type table<integer, moth.Tensor>, table<moth.Tensor, integer>, integer
+local holders, last_notes, notes = setmetatable({}, { __mode = "v" }), setmetatable({}, { __mode = "k" }), 0
 
 --- Notes that `t` now reaches tensors that it did not reach when it was made.
 ---@param t moth.Tensor
 function scope.note_holder(t)
-  if any_open then
-    holders[t], any_holder = true, true
-  end
+  if not any_open then return end
+  notes = notes + 1
+  if last_notes[t] then holders[last_notes[t]] = nil end
+  holders[notes], last_notes[t] = t, notes
 end
 
 --- Notes that `t`, which is new, reaches `held`. That matters only if `t` may outlive the scope of `held`.
@@ -85,12 +87,11 @@ end
 
 --- The tables among a scope's results, and the tensors from outside that may hold some of its own.
 ---@return table[]?
-local function roots_of(id, ...)
+local function roots_of(id, notes_before, ...)
   local roots = tables_among(...)
-  for holder in entries(holders) do
-    if tensor.is_freed(holder) then
-      holders[holder] = nil
-    elseif foreign.outlives(holder._handle, id) then
+  for i = notes_before + 1, notes do
+    local holder = holders[i]
+    if holder and foreign.outlives(holder._handle, id) then
       roots = roots or {}
       roots[#roots + 1] = holder
     end
@@ -100,13 +101,13 @@ end
 
 ---@param ok boolean
 ---@return any ...
-local function finish(track, depth, id, opened_at, ok, ...)
-  local roots = (select("#", ...) > 0 or any_holder) and roots_of(id, ...)
+local function finish(track, depth, id, opened_at, notes_before, ok, ...)
+  local roots = (select("#", ...) > 0 or notes > notes_before) and roots_of(id, notes_before, ...)
   any_open = leave_scope(track, depth, roots and reachable(roots, opened_at))
-  if any_holder and not any_open then
-    any_holder = false
-    for holder in entries(holders) do
-      holders[holder] = nil
+  if notes > 0 and not any_open then
+    notes = 0
+    for holder, i in entries(last_notes) do
+      holders[i], last_notes[holder] = nil, nil
     end
   end
   if not ok then error(select(1, ...), 0) end
@@ -122,7 +123,7 @@ function scope.scope(fn, ...)
   local track, depth, id = enter_scope()
   local opened_at = scope.clock + 1
   scope.clock, any_open = opened_at, true
-  return finish(track, depth, id, opened_at, pcall(shim, fn, ...))
+  return finish(track, depth, id, opened_at, notes, pcall(shim, fn, ...))
 end
 
 --- Takes the tensors that the values reach out of their scopes, and returns the values.

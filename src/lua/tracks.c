@@ -70,9 +70,10 @@ static lua_State *resumed_by(lua_State *thread) {
     return resumed;
 }
 
+enum { MORE_THAN_LUA_NESTS = 1000 };
+
 /* How many resumes lie between a running coroutine and the innermost one, `L`. */
 static int distance_to(lua_State *thread, lua_State *L) {
-    enum { MORE_THAN_LUA_NESTS = 1000 };
     int distance = 0;
     for (; thread && thread != L && distance < MORE_THAN_LUA_NESTS; distance++)
         thread = resumed_by(thread);
@@ -95,8 +96,21 @@ __attribute__((noinline)) static moth_status rebuild_chain(lua_State *L, bridge 
     return blocks_refresh(state) ? MOTH_OK : context_no_memory(self->context);
 }
 
+/* Whether the same coroutines are running as before, each resumed by the one before it. */
+__attribute__((noinline)) static bool chain_holds(const blocks *state) {
+    for (const track *each = state->open; each; each = each->next) {
+        if ((lua_status(each->thread) == 0) != each->running)
+            return false;
+    }
+    for (const track *each = state->top; each->outer && each->outer->outer; each = each->outer) {
+        if (distance_to(each->outer->thread, each->thread) == MORE_THAN_LUA_NESTS)
+            return false;
+    }
+    return !state->stale;
+}
+
 moth_status tracks_update(lua_State *L, bridge *self) {
-    return tracks_are_current(self) ? MOTH_OK : rebuild_chain(L, self);
+    return tracks_are_current(self) || chain_holds(&self->context->blocks) ? MOTH_OK : rebuild_chain(L, self);
 }
 
 moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered) {

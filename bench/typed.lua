@@ -1,4 +1,4 @@
---- Work that is called from C, by the programs that tools/native.mk builds. typed.py is its twin.
+--- Work that is called from C, by the programs that tools/bench.mk builds. typed.py is its twin.
 local timing = require("timing")
 
 local work = {}

@@ -1,4 +1,4 @@
-"""Work that is called from C++, by the programs that tools/native.mk builds. typed.lua is its twin."""
+"""Work that is called from C++, by the programs that tools/bench.mk builds. typed.lua is its twin."""
 
 from subprocess import check_output
 

@@ -8,24 +8,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#define KIND(name) (1u << MOTH_KIND_##name)
-#define NUMBERS (KIND(BOOL) | KIND(INT) | KIND(FLOAT))
-
-/* The kinds that each type takes as they are. A string as a dim is a name, for a wrapper to resolve. */
-static const unsigned accepted[] = {[TYPE_TENSOR] = KIND(TENSOR),
-                                    [TYPE_OPERAND] = KIND(TENSOR) | NUMBERS,
-                                    [TYPE_SCALAR] = NUMBERS,
-                                    [TYPE_INT] = KIND(INT),
-                                    [TYPE_FLOAT] = KIND(FLOAT),
-                                    [TYPE_BOOL] = KIND(BOOL),
-                                    [TYPE_STRING] = KIND(STRING),
-                                    [TYPE_DIM] = KIND(INT) | KIND(STRING),
-                                    [TYPE_DTYPE] = 0,
-                                    [TYPE_DEVICE] = 0,
-                                    [TYPE_GENERATOR] = KIND(GENERATOR),
-                                    [TYPE_ANY] = ~(KIND(TENSOR) | KIND(TENSORS)),
-                                    [TYPE_OBJECT] = 0};
-
 moth_status arguments_reject(moth_context *context, const moth_op *op, int index, const char *got) {
     const parameter *arg = &op->schema->args[index];
     return context_fail(context, "%s: argument '%s' must be %s, got %s", op->name, arg->name, arg->type_text,
@@ -83,7 +65,7 @@ bool value_suits(const moth_value *value, const parameter *wanted) {
     case TYPE_OBJECT:
         return value->kind == MOTH_KIND_OBJECT && object_is(value->object, wanted->type_text);
     default:
-        return accepted[wanted->type] & 1U << value->kind;
+        return wanted->kinds >> value->kind & 1;
     }
 }
 
@@ -136,12 +118,9 @@ __attribute__((noinline)) static moth_status convert(moth_context *context, cons
                                                      arguments *args, int index) {
     const parameter *arg = &op->schema->args[index];
     moth_value *value = &args->values[index];
-    if (value->kind == MOTH_KIND_NONE) {
-        if (!arg->optional && arg->type != TYPE_ANY)
-            return context_fail(context, "%s: argument '%s' (%s) is missing or nil", op->name, arg->name,
-                                arg->type_text);
-        return MOTH_OK;
-    }
+    if (value->kind == MOTH_KIND_NONE)
+        return context_fail(context, "%s: argument '%s' (%s) is missing or nil", op->name, arg->name,
+                            arg->type_text);
     if (arg->list)
         return bind_list(context, op, args, index);
     if (arg->type == TYPE_FLOAT && value->kind == MOTH_KIND_INT) {
@@ -161,13 +140,14 @@ __attribute__((noinline)) static moth_status convert(moth_context *context, cons
 }
 
 moth_status arguments_bind(moth_context *context, const moth_op *op, arguments *args) {
-    const schema *signature = op->schema;
-    for (int i = 0; i < signature->arg_count; i++) {
-        const parameter *arg = &signature->args[i];
+    const parameter *arg = op->schema->args;
+    for (int i = 0, count = op->schema->arg_count; i < count; i++, arg++) {
         moth_kind kind = args->values[i].kind;
+        if (arg->kinds >> kind & 1)
+            continue;
         if (kind == MOTH_KIND_NONE && arg->has_default)
             args->values[i] = arg->default_value;
-        else if (arg->list || !(accepted[arg->type] & 1u << kind))
+        else
             MOTH_TRY(convert(context, op, args, i));
     }
     return MOTH_OK;

@@ -179,7 +179,13 @@ bool blocks_push(blocks *self, track *current, const frame *entered) {
     if (!ARRAY_RESERVE(current->frames, current->capacity, current->depth + 1))
         return false;
     frame *added = &current->frames[current->depth];
-    *added = *entered;
+    added->kind = entered->kind; /* field by field: copying all of a struct that was just written stalls */
+    added->scope = entered->scope;
+    added->resumed = entered->resumed;
+    added->key = entered->key;
+    added->at = entered->at;
+    added->op = entered->op;
+    added->opened = entered->opened;
     if (!apply(self, current, added))
         return false;
     key_retain(added->key);

@@ -176,10 +176,8 @@ static moth_status check_resizable(moth_context *context, const moth_op *op, con
 __attribute__((noinline)) static moth_status check_histories(moth_context *context, const moth_op *op,
                                                              const moth_value *args, const key *wrapper) {
     for (const moth_value *value = args; value < args + op->schema->arg_count; value++) {
-        int count = value->kind == MOTH_KIND_TENSORS ? value->count : value->kind == MOTH_KIND_TENSOR;
-        for (int k = 0; k < count; k++) {
-            const tensor *each =
-                tensor_of(value->kind == MOTH_KIND_TENSOR ? value->tensor : value->tensors[k]);
+        for (int k = 0; k < value_tensor_count(value); k++) {
+            const tensor *each = tensor_of(value_tensors(value)[k]);
             if (each && each->wrapper == wrapper && each->requires_grad)
                 return context_fail(
                     context,

@@ -15,6 +15,24 @@ static const char *const type_names[] = {"Tensor",    "Tensor|Scalar", "Scalar",
                                          "bool",      "str",           "dim",    "dtype", "device",
                                          "Generator", "Any",           "object"};
 
+#define KIND(name) (1u << MOTH_KIND_##name)
+#define NUMBERS (KIND(BOOL) | KIND(INT) | KIND(FLOAT))
+
+/* The kinds that each type takes as they are. A string as a dim is a name, for a wrapper to resolve. */
+static const unsigned type_kinds[] = {[TYPE_TENSOR] = KIND(TENSOR),
+                                    [TYPE_OPERAND] = KIND(TENSOR) | NUMBERS,
+                                    [TYPE_SCALAR] = NUMBERS,
+                                    [TYPE_INT] = KIND(INT),
+                                    [TYPE_FLOAT] = KIND(FLOAT),
+                                    [TYPE_BOOL] = KIND(BOOL),
+                                    [TYPE_STRING] = KIND(STRING),
+                                    [TYPE_DIM] = KIND(INT) | KIND(STRING),
+                                    [TYPE_DTYPE] = 0,
+                                    [TYPE_DEVICE] = 0,
+                                    [TYPE_GENERATOR] = KIND(GENERATOR),
+                                    [TYPE_ANY] = ~(KIND(NONE) | KIND(TENSOR) | KIND(TENSORS)),
+                                    [TYPE_OBJECT] = 0};
+
 typedef struct parser {
     moth_context *context;
     const char *text, *at;
@@ -143,6 +161,7 @@ static moth_status read_type(parser *p, parameter *into) {
     into->optional = accept(p, "?");
     if (accept(p, "["))
         MOTH_TRY(read_list(p, into));
+    into->kinds = into->list ? 0 : type_kinds[type];
     const char *end = p->at;
     while (strchr(" \t\r\n", end[-1]))
         end--;
@@ -292,6 +311,8 @@ static moth_status read_argument(parser *p, schema *into, bool keyword_only) {
         }
     }
     arg->has_default = accept(p, "=");
+    if (!arg->has_default && (arg->optional || arg->type == TYPE_ANY))
+        arg->kinds |= KIND(NONE);
     start = p->at;
     if (arg->has_default && !read_default(p, arg, &arg->default_value)) {
         p->at = start;

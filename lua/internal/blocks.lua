@@ -38,6 +38,7 @@ function blocks.run(track, depth, layer, fn, ...) return finish(track, depth, la
 ---@return any ...
 function blocks.with(key, fn, ...)
   local layer = layers.of(key)
+  if type(key) == "function" then errors.raise("with: got a function instead of a mode; if it makes one, call it") end
   errors.check(layer, "with", "the first argument", "a mode or a wrapper", key)
   errors.check(errors.is_callable(fn), "with", "the second argument", "a function", fn)
   local track, depth = foreign.enter(layer --[[@as moth.Layer]].native, true)

@@ -20,10 +20,17 @@ local Call = ops.call_methods
 
 Call.forward = dispatch.forward
 
+---@param self any
+---@param method string
+local function check_self(self, method)
+  local details = getmetatable(self)
+  errors.check_self(type(details) == "table" and details.tensor_args and self, method)
+end
+
 ---@param name string
 ---@return any
 function Call:arg(name)
-  errors.check_self(self, "arg")
+  check_self(self, "arg")
   for i, arg in ipairs(self.op.args) do
     if arg.name == name then return self[i] end
   end
@@ -33,7 +40,7 @@ end
 --- The tensors among the arguments, those in lists too.
 ---@return moth.Tensor[]
 function Call:tensors()
-  errors.check_self(self, "tensors")
+  check_self(self, "tensors")
   local found = {}
   for _, i in ipairs(getmetatable(self).tensor_args) do
     local arg = self[i]
@@ -61,7 +68,7 @@ end
 --- Runs a composite op as its parts. They start again at the key whose handler has this call.
 ---@return any
 function Call:decompose()
-  errors.check_self(self, "decompose")
+  check_self(self, "decompose")
   if not self.op.tags.composite then self:error("it is a primitive, and has no parts") end
   local track, depth = foreign.resume(getmetatable(self).id)
   if not depth then return (expand(self)) end
@@ -71,7 +78,7 @@ end
 --- Checks the call, and describes its result without running it.
 ---@return any description a moth.Description, or a list of them
 function Call:infer()
-  errors.check_self(self, "infer")
+  check_self(self, "infer")
   if self.n <= 4 then return (self.op:infer(self[1], self[2], self[3], self[4])) end -- unpack would end a trace
   return (self.op:infer(unpack(self, 1, self.n)))
 end
@@ -79,8 +86,8 @@ end
 --- Raises an error that names the op, at the line that called it.
 ---@param format string
 function Call:error(format, ...)
-  errors.check_self(self, "error")
-  errors.raise("%s: %s", self.op.name, select("#", ...) > 0 and format:format(...) or format)
+  check_self(self, "error")
+  errors.raise("%s: %s", self.op.name, errors.text("error", format, ...))
 end
 
 --- The script line that called the op, as "file:line".

@@ -16,7 +16,7 @@ local getmetatable, setmetatable, pcall, rawget, type, unpack = getmetatable, se
 local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
 local try_call, take_pending, all_details = foreign.try_call, foreign.take_pending, ops.details
-local quick_list, composites = foreign.quick_list, layers.composites.handlers
+local quick_list, composites, all_layers = foreign.quick_list, layers.composites.handlers, layers.all
 
 local dispatch = {}
 
@@ -98,51 +98,70 @@ function dispatch.expand(call)
 end
 
 ---@param mode moth.Mode
----@param call moth.Call
----@return any
-local function split_below(mode, call) return (require("moth.internal.split_below")(mode, call, dispatch.expand)) end
+---@return fun(call: moth.Call): any
+local function splitter_below(mode)
+  return function(call) return (require("moth.internal.split_below")(mode, call, dispatch.expand)) end
+end
 
---- Calls a handler and leaves its frame. Returns the result, and whether that needs no more work.
----
---- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
---- a trace can stop. Other traces then jump to this function's instead of each taking a copy of the handler.
+--- Calls a handler, or without a layer a composite. Where `call` is nil, its arguments come after `details`, and are boxed
+--- only here, so that compiled code need not make a call that is just read and forwarded.
 ---@param handler function
----@param first any
----@param call moth.Call
----@param layer moth.Layer|false unless it is a composite
+---@param layer moth.Layer|false
+---@param call moth.Call?
 ---@param details moth.OpDetails
----@return any result
----@return boolean is_usual
-local function attempt(handler, first, call, layer, details, track, depth)
-  local a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
-  local result = handler(first, call)
+---@return any
+local function answer(handler, layer, call, details, a, b, c, d)
+  if call then
+    a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
+  else
+    call = setmetatable({ a, b, c, d }, details)
+  end
+  local result = handler(layer and layer.key or call, call)
   if details.returns_new_tensor then
     local own = result == a or result == b or result == c or (details.many_tensors and results.is_among(call, result))
     if own then result = results.distinct(result, layer) end
   end
+  return result
+end
+
+--- The same, and leaves the frame. Returns the result, and whether that needs no more work.
+---
+--- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
+--- a trace can stop. Other traces then jump to this function's instead of each taking a copy of the handler.
+---@param handler function
+---@param layer moth.Layer|false
+---@param call moth.Call?
+---@param details moth.OpDetails
+---@return any result
+---@return boolean is_usual
+local function attempt(track, depth, handler, layer, call, details, a, b, c, d)
+  local result = answer(handler, layer, call, details, a, b, c, d)
   local usual = details.returns_new_tensor
     and not (layer and layer.kind == "backend")
     and getmetatable(result) == Tensor
   return result, (leave(track, depth, usual and result._handle))
 end
 
---- Runs the script that C chose, in the frame that C entered for it.
----@param call moth.Call
+--- Runs the script that C chose, in the frame that C entered for it. The call is given boxed, or else as `a` to `d`.
+---@param call moth.Call?
 ---@param details moth.OpDetails
----@param layer moth.Layer
+---@param key number
 ---@param route integer
 ---@return any
-local function run(call, details, layer, route, track, depth)
-  local written = details.written_args and writes.note(call, layer)
+local function run(call, details, key, route, track, depth, a, b, c, d)
+  local layer, written = all_layers[key], nil
+  if details.written_args then
+    call = call or setmetatable({ a, b, c, d }, details)
+    written = writes.note(call, layer)
+  end
   local ok, result, is_usual
-  if route == COMPOSITE and layer.kind == "mode" and details.op:has_derivative() then
-    ok, result, is_usual = pcall(attempt, split_below, layer.key, call, false, details, track, depth)
-  elseif route == COMPOSITE then
-    local split = layer.kind == "backend" and expand or dispatch.expand
-    ok, result, is_usual = pcall(attempt, split, call, call, false, details, track, depth)
-  else
+  if route ~= COMPOSITE then
     local handler = route == FALLBACK and layer.fallback or layer.handlers[details.id]
-    ok, result, is_usual = pcall(attempt, handler, layer.key, call, layer, details, track, depth)
+    ok, result, is_usual = pcall(attempt, track, depth, handler, layer, call, details, a, b, c, d)
+  else
+    local split = layer.kind == "backend" and expand or dispatch.expand
+    if layer.kind == "mode" and details.op:has_derivative() then split = splitter_below(layer.key) end
+    ok, result, is_usual = pcall(attempt, track, depth, split, false, call, details, a, b, c, d)
   end
   if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short
   if not ok then
@@ -158,23 +177,21 @@ end
 --- The same for a call that native code has made.
 ---@param call moth.Call
 ---@return any
-function foreign.run(call, layer, route, track, depth)
-  return (run(call, getmetatable(call), layer, route, track, depth))
-end
+function foreign.run(call, key, route, track, depth) return (run(call, getmetatable(call), key, route, track, depth)) end
 
---- Boxes and runs the call that the FFI entry has left to a script. Gives nil if `call` must do that instead.
+--- Runs the call that the FFI entry has left to a script. Gives nil if `call` must do that instead.
 ---@param details moth.OpDetails
 ---@param forwarding boolean
 ---@return moth.Tensor?
 local function run_pending(details, forwarding, a, b, c, d)
   if details.has_list and type(b) ~= "table" then return nil end -- a number may have to become one
-  local layer, route, track, depth = take_pending(forwarding)
-  if not layer then return nil end
+  local key, route, track, depth = take_pending(forwarding)
+  if not key then return nil end
   local defaults = details.defaults
   if b == nil then b = defaults[2] end
   if c == nil then c = defaults[3] end
   if d == nil then d = defaults[4] end
-  return (run(setmetatable({ a, b, c, d }, details), details, layer, route, track, depth))
+  return (run(nil, details, key, route, track, depth, a, b, c, d))
 end
 
 --- C declines a fraction.
@@ -211,8 +228,8 @@ function dispatch.forward(call)
     if scripted then result = run_pending(details, true, a, b, c, d) end
     if result then return result end
   end
-  local value, layer, route, track, depth = native_forward(details.id, call)
-  if layer then value = run(value, getmetatable(value), layer, route, track, depth) end
+  local value, key, route, track, depth = native_forward(details.id, call)
+  if key then value = run(value, getmetatable(value), key, route, track, depth) end
   return value
 end
 
@@ -238,8 +255,8 @@ end
 ---@return function
 local function small_entry(id)
   return function(a, b, c, d, e, f)
-    local value, layer, route, track, depth = native_call(id, a, b, c, d, e, f)
-    if layer then value = run(value, getmetatable(value), layer, route, track, depth) end
+    local value, key, route, track, depth = native_call(id, a, b, c, d, e, f)
+    if key then value = run(value, getmetatable(value), key, route, track, depth) end
     return value
   end
 end
@@ -265,16 +282,16 @@ local function general_entry(family)
   return function(...)
     if family.is_native then foreign.catch_up() end -- it may have been replaced
     local outline = family[1]
-    local value, layer, route, track, depth
+    local value, key, route, track, depth
     if outline then
-      value, layer, route, track, depth = (family[2] and try_call or native_call)(outline.id, ...)
+      value, key, route, track, depth = (family[2] and try_call or native_call)(outline.id, ...)
     end
     if value == nil then
       local call = dispatch.box(family, ...)
       outline = ops.outlines[getmetatable(call).id]
-      value, layer, route, track, depth = native_forward(outline.id, call)
+      value, key, route, track, depth = native_forward(outline.id, call)
     end
-    if layer then value = run(value, getmetatable(value), layer, route, track, depth) end
+    if key then value = run(value, getmetatable(value), key, route, track, depth) end
     if outline.result_count == 1 then return value end
     return unpack(value or {}, 1, outline.result_count)
   end

@@ -44,7 +44,8 @@ end
 ---@param found moth.Explanation[]
 local function descend(call, found)
   local id = getmetatable(call).id
-  local _, layer, route, track, depth = foreign.explain(id, call)
+  local _, key, route, track, depth = foreign.explain(id, call)
+  local layer = layers.all[key]
   blocks.run(track, depth, layer, function()
     found[#found + 1] = describe(layer, route, id)
     if layer.kind == "backend" or found[#found].how == "composite" then return end

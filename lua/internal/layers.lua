@@ -31,8 +31,8 @@ local ops = require("moth.internal.ops")
 local layers = {
   --- As a mode's handler or fallback, lets the call pass the mode at no cost.
   fallthrough = setmetatable({}, { __tostring = function() return "moth.fallthrough" end }),
-  --- Every layer that is alive.
-  ---@type table<any, moth.Layer>
+  --- Every layer that is alive, by the number of its key.
+  ---@type table<number, moth.Layer>
   all = foreign.layers,
   ---@type moth.Layer[]
   backends = {},

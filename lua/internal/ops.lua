@@ -2,6 +2,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
+local new_table = require("table.new")
 
 ---@class moth.Parameter
 ---@field name string?
@@ -87,9 +88,8 @@ local ids = setmetatable({}, { __mode = "k" })
 ---@return moth.OpDetails
 local function work_out(id)
   local op, outline = foreign.describe_op(id), ops.outlines[id]
-  local details =
-    { id = id, op = op, tensor_args = {}, holds_tensors = {}, returned_args = {}, result_types = {}, defaults = {} }
-  details.is_quick = outline.is_quick
+  local details = { id = id, op = op, tensor_args = {}, holds_tensors = {}, returned_args = {}, result_types = {} }
+  details.is_quick, details.defaults = outline.is_quick, new_table(4, 0)
   outline.source, op.source = outline.source or op.source, nil
   op.tags.composite = outline.composite
   local written = {}
@@ -199,14 +199,14 @@ function ops.list()
   return names
 end
 
---- The op's schemas, and all that is registered for them, as text.
----@return string
-function Op:dump() return require("moth.internal.explain").dump(self.name) end
-
 ---@param op any
 ---@param who string
 ---@return integer
 local function id_of(op, who) return ids[op] or errors.raise("%s: call it on an op, with a colon", who) end
+
+--- The op's schemas, and all that is registered for them, as text.
+---@return string
+function Op:dump() return require("moth.internal.explain").dump(ops.outlines[id_of(self, "dump")].name) end
 
 --- Whether a library has given the op a derivative, which splitting the op above autograd would lose.
 ---@return boolean

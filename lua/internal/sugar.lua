@@ -21,7 +21,8 @@ function Tensor.__tostring(t) return require("moth.internal.format")(t) end
 
 ---@param key any
 local function check_key(key)
-  errors.check(type(key) == "string", "a tensor", "the index", "a number (for index tensors, use :index)", key)
+  if type(key) == "string" then return end
+  errors.raise("a tensor's index must be a number, got %s; for index tensors, use :index", errors.show(key))
 end
 
 function Tensor.__index(t, key)

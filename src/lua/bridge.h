@@ -22,7 +22,7 @@
 #define UP_TENSOR lua_upvalueindex(3)      /* the metatable of tensors */
 #define UP_HANDLE_NAME lua_upvalueindex(4) /* "_handle" */
 #define UP_OWNERS lua_upvalueindex(5)      /* weak: from a handle's index to its tensor */
-#define UP_LAYERS lua_upvalueindex(6)      /* weak: from a key's address to its layer */
+#define UP_LAYERS lua_upvalueindex(6)      /* weak: from a key's number to its layer */
 #define UP_CALLS lua_upvalueindex(7)       /* from an op's id to the metatable of its calls */
 #define UP_TRACKS lua_upvalueindex(8)      /* weak: from a coroutine to its track */
 #define UP_LENT lua_upvalueindex(9)    /* weak: from an address that native code has had to its Lua value */
@@ -47,6 +47,7 @@ typedef struct bridge {
     script_host host;
     moth_context *context; /* NULL once the state is closing */
     lua_State *thread;     /* any of the state's, for asking about the collector */
+    lua_State *main_thread; /* once it has entered a frame */
     handles handles;
     int owners_room;    /* in the array part of the table of owners */
     uint32_t unclaimed; /* the slot whose Lua object may not have reached the table of owners yet */
@@ -134,7 +135,7 @@ FFI_FUNCTIONS(DECLARE)
 
 /* ---- calls.c ---- */
 
-/* Enters the frame of the script that was chosen, and pushes the layer, the route, the track and its former
+/* Enters the frame of the script that was chosen, and pushes its key's number, the route, the track and its former
  * depth. Fails if the call has been going round in circles. */
 moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
                             bool forwarding);
@@ -276,6 +277,11 @@ const moth_op *check_op(lua_State *L, const bridge *self, int index);
 void push_outline(lua_State *L, const moth_op *op);
 
 moth_backend *check_backend(lua_State *L, int index);
+
+/* Pushes the number that stands for a key in its state. Compiled code finds a layer by it faster than C can. */
+static inline void push_key_number(lua_State *L, const key *which) {
+    lua_pushnumber(L, (double)(which->serial * (KEY_MODE + 1) + which->kind));
+}
 
 static inline key *key_at(lua_State *L, int index) {
     return *(key **)lua_touserdata(L, index);

@@ -45,11 +45,11 @@ void ffi_quick_list(void *state, int count, double a, double b, double c, double
 }
 
 /* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, and
- * QUICK_BOXED if even those that must be named may be given, QUICK_LIST if the second is a list. Gives the
- * result's handle, negated if the result is unowned, or IN_PLACE  if the result is the first argument;
- * SCRIPTED  if a script is to answer, for `take_pending`; DECLINED if a library is to answer, and on any
- * failure, which changes nothing, and which `call` is to repeat and report.
- */
+ * QUICK_BOXED if even those that must be named may be given, QUICK_LIST if the second is a list. It gives:
+ *   a handle   of the result, negated if that is unowned
+ *   IN_PLACE   if the result is the first argument
+ *   SCRIPTED   if a script is to answer, for `take_pending`
+ *   DECLINED   if a library is to answer, and on a failure, which changes nothing, for `call` to report */
 FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
@@ -132,8 +132,7 @@ moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const
     MOTH_TRY(check_progress(self, op, chosen, forwarding));
     frame entered = {chosen->route == ROUTE_COMPOSITE ? FRAME_SPLIT : FRAME_HANDLER, .key = chosen->key,
                      .at = chosen->at, .op = op, .opened = chosen->opened};
-    lua_pushlightuserdata(L, chosen->key);
-    lua_rawget(L, UP_LAYERS);
+    push_key_number(L, chosen->key);
     lua_pushinteger(L, chosen->route);
     return tracks_enter(L, self, &entered);
 }

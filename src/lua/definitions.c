@@ -27,7 +27,7 @@ static int collect_key(lua_State *L) {
     lua_getfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
     if (self->context && lua_istable(L, -1)) {
         lua_getfield(L, -1, "layers");
-        lua_pushlightuserdata(L, held);
+        push_key_number(L, held);
         lua_rawget(L, -2);
         if (lua_istable(L, -1)) {
             *push_key_box(L) = held;
@@ -51,7 +51,7 @@ static key **push_key_box(lua_State *L) {
 static int attach_layer(lua_State *L, bridge *self) {
     if (!key_at(L, -1))
         return BRIDGE_NO_MEMORY(L, self);
-    lua_pushlightuserdata(L, key_at(L, -1));
+    push_key_number(L, key_at(L, -1));
     lua_pushvalue(L, 1);
     lua_rawset(L, UP_LAYERS);
     return 1;

@@ -26,16 +26,24 @@ typedef struct handles {
     int scopes; /* how many are open */
 } handles;
 
+/* Adding 2^52 puts a whole number in the low bits of a double. Any number that is out of range has other high
+ * bits, and so matches no generation. */
+static inline uint64_t handle_bits(double handle) {
+    union {
+        double real;
+        uint64_t bits;
+    } origin = {0x1p52}, shifted = {0x1p52 + handle};
+    return shifted.bits - origin.bits;
+}
+
 static inline uint32_t handle_index(double handle) {
-    return (uint32_t)((int64_t)handle & ((1 << INDEX_BITS) - 1));
+    return handle_bits(handle) & ((1 << INDEX_BITS) - 1);
 }
 
 /* NULL if the tensor was freed. */
 static inline moth_tensor *handles_get(const handles *self, double handle) {
-    if (!(handle > 0 && handle < 0x1p51))
-        return NULL;
     uint32_t index = handle_index(handle);
-    if (index >= (uint32_t)self->count || self->slots[index].generation != (int64_t)handle >> INDEX_BITS)
+    if (index >= (uint32_t)self->count || self->slots[index].generation != handle_bits(handle) >> INDEX_BITS)
         return NULL;
     return self->slots[index].tensor;
 }

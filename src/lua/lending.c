@@ -155,7 +155,7 @@ static moth_status push_tensor(lua_State *L, bridge *self, moth_tensor *which) {
     MOTH_TRY(values_push(L, self, &value));
     if (held) {
         lua_pushliteral(L, "_layer");
-        lua_pushlightuserdata(L, own->wrapper);
+        push_key_number(L, own->wrapper);
         lua_rawget(L, UP_LAYERS);
         lua_rawset(L, -3);
         lua_pushliteral(L, "inner");

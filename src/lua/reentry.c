@@ -257,7 +257,7 @@ static moth_status expose(bridge *self, moth_tensor *which) {
 }
 
 static moth_status take_tensor(lua_State *L, bridge *self, request *asked) {
-    parameter type = {"index", "Tensor", TYPE_TENSOR};
+    parameter type = {"index", "Tensor", TYPE_TENSOR, .kinds = 1U << MOTH_KIND_TENSOR};
     return take(L, self, "moth_lua_to_tensor", (schema){.arg_count = 1, .args = &type}, 1, asked->results);
 }
 

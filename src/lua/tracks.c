@@ -34,8 +34,11 @@ static track *track_at(lua_State *L, bridge *self) {
 }
 
 static track *push_track(lua_State *L, bridge *self) {
-    if (lua_pushthread(L)) {
+    if (L != self->main_thread && lua_pushthread(L)) {
         lua_pop(L, 1);
+        self->main_thread = L;
+    }
+    if (L == self->main_thread) {
         lua_pushnil(L);
         return &self->context->blocks.main;
     }

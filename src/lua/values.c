@@ -135,7 +135,7 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
     base_type type = from->op->schema->args[arg].type;
     int given = lua_type(L, -1);
     double number = 0;
-    if (values_handle(L, from->bridge, lua_gettop(L), &number)) {
+    if (given == LUA_TTABLE && values_handle(L, from->bridge, lua_gettop(L), &number)) {
         if (type == TYPE_TENSOR)
             return find_tensor(from, arg, number, (moth_tensor **)items + position);
         if (read_stand_in(L, lua_gettop(L), &(moth_value){0}))
@@ -236,7 +236,7 @@ static int find_argument(const schema *signature, const char *name) {
 /* Whether the last value given, in position `arg`, names arguments. It may instead be an empty list, or the
  * value of an Any. */
 static bool names_arguments(lua_State *L, const schema *signature, int arg, int index) {
-    if (lua_type(L, index) != LUA_TTABLE)
+    if (lua_type(L, index) != LUA_TTABLE || lua_objlen(L, index) > 0)
         return false;
     if (lua_getmetatable(L, index)) {
         lua_pop(L, 1);

@@ -1,17 +1,18 @@
 --- Batches the views. The result is a view of the batch just where that of an example would be one.
 local batch = require("moth.wrappers.batched.batch")
 
---- The product of the sizes from `dim` on. It recurs, as a loop would keep the handler from being compiled.
----@param shape integer[]
----@param dim integer
+--- The product of up to 7 sizes. It is written out, as a loop would keep the handler from being compiled.
+---@param s integer[]
 ---@return integer
-local function count(shape, dim) return shape[dim] and shape[dim] * count(shape, dim + 1) or 1 end
+local function count(s)
+  return (s[1] or 1) * (s[2] or 1) * (s[3] or 1) * (s[4] or 1) * (s[5] or 1) * (s[6] or 1) * (s[7] or 1)
+end
 
 --- For view and reshape.
 ---@type moth.BatchingRule
 local function rearranged(level, call)
   local x, shape = call[1], call[2]
-  local is_whole = #shape < 8 and count(shape, 1) == x:numel()
+  local is_whole = #shape < 8 and count(shape) == x:numel()
   call[1], call[2] = x.inner, batch.shape(level, is_whole and shape or call:infer().shape)
   return (call:forward())
 end

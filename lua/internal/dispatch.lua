@@ -207,7 +207,9 @@ local function forward_with_list(details, call)
   local a, list, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
   if type(list) ~= "table" or getmetatable(list) then return nil end
   local p, q, r, s, t, u = list[1], list[2], list[3], list[4], list[5], list[6]
-  quick_list(state, #list, as_item(p), as_item(q), as_item(r), as_item(s), as_item(t), as_item(u))
+  local count = u and 6 or t and 5 or s and 4 or r and 3 or q and 2 or p and 1 or 0 -- a constant, unlike #list
+  if list[count + 1] ~= nil then return nil end
+  quick_list(state, count, as_item(p), as_item(q), as_item(r), as_item(s), as_item(t), as_item(u))
   local result, scripted = try_quick(details.id, BOXED + LIST, a, nil, c, d)
   return scripted and run_pending(details, true, a, { p, q, r, s, t, u }, c, d) or result
 end

@@ -30,12 +30,12 @@ static inline bool read_quick(const bridge *self, int kind, double payload, moth
     return true;
 }
 
-/* Sets the list that QUICK_LIST stands for, if its `count` items are all here, and are integers. It serves
+/* Sets the list that QUICK_LIST stands for, if its `count` items are integers. It serves
  * one call, as a finalizer may come in between with a list of its own. */
 void ffi_quick_list(void *state, int count, double a, double b, double c, double d, double e, double f) {
     bridge *self = state;
     const double given[QUICK_ITEMS] = {a, b, c, d, e, f};
-    self->has_quick_list = count <= QUICK_ITEMS;
+    self->has_quick_list = true;
     self->quick_list_count = count;
     for (int i = 0; self->has_quick_list && i < count; i++) {
         moth_value item = value_of_number(given[i]);

@@ -12,7 +12,7 @@ end
 ---@type moth.BatchingRule
 local function rearranged(level, call)
   local x, shape = call[1], call[2]
-  local is_whole = #shape < 8 and count(shape) == x:numel()
+  local is_whole = not shape[8] and count(shape) == x:numel()
   call[1], call[2] = x.inner, batch.shape(level, is_whole and shape or call:infer().shape)
   return (call:forward())
 end

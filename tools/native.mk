@@ -2,7 +2,7 @@
 
 .PHONY: plugins
 
-INSTALLED = $(abspath $(BUILD))/tests/installed
+INSTALLED = $(BUILD)/tests/installed
 PLUGINS := $(basename $(notdir $(wildcard tests/plugins/*)))
 
 programs: plugins
@@ -23,6 +23,6 @@ $(BUILD)/tests/plugins/lib%.so: tests/plugins/%.cpp src/moth.h
 $(INSTALLED)/plugin/libparticles.so: $(wildcard examples/plugin/*) $(BUILD)/moth $(BUILD)/moth.so $(BUILD)/libmoth.a \
 		tools/package.mk $(wildcard tools/package/*)
 	@rm -rf $(INSTALLED)
-	@$(MAKE) --no-print-directory -o all install NVCC= PREFIX=$(INSTALLED) DESTDIR=
+	@$(MAKE) --no-print-directory -o all install NVCC= PREFIX='$(abspath $(INSTALLED))' DESTDIR=
 	@cp -r examples/plugin $(@D)
-	@PKG_CONFIG_PATH=$(INSTALLED)/lib/pkgconfig $(MAKE) -s -B -C $(@D) CFLAGS='$(CFLAGS) $(WARNINGS)'
+	@PKG_CONFIG_PATH='$(abspath $(INSTALLED))'/lib/pkgconfig $(MAKE) -s -B -C $(@D) CFLAGS='$(CFLAGS) $(WARNINGS)'

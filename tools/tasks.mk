@@ -2,6 +2,11 @@
 
 .PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small reference lint run-lint format clean
 
+# These hand absolute paths to make and to pkg-config, which split them at a space.
+ifneq ($(and $(word 2,$(CURDIR)),$(filter test% bench% programs,$(MAKECMDGOALS))),)
+$(error the tests and the benchmark need a path without spaces; move the clone from '$(CURDIR)')
+endif
+
 DEVICE = cpu
 # On a machine that has what a task needs by other means, SETUP=true installs nothing.
 SETUP ?= tools/setup.sh
@@ -119,4 +124,5 @@ format:
 	$(TOOLS)/lint/bin/stylua $(LUA_FOLDERS)
 
 clean:
+	$(if $(findstring ^$(patsubst %/,%,$(abspath $(BUILD)))/,^$(CURDIR)/),$(error BUILD='$(BUILD)' holds the sources, so nothing is removed))
 	rm -rf $(filter-out $(TOOLS),$(wildcard $(BUILD)/*))

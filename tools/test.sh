@@ -7,7 +7,7 @@
 #   commands     the launcher, the fuzzer of calls, and the Lua examples of the manual
 #   manual       every block and link of the README and docs/
 #   builds       the selective build, and the public names
-#   hosts        examples/engine, also under the sanitizers, and the packages
+#   hosts        examples/engine, also under the sanitizers; the packages; and the Makefile and its set-up
 #   game         examples/love, headless and under Xvfb
 #   distributed  ranks under mpirun
 #   models       the examples that train, or run on real weights

@@ -2,7 +2,7 @@
 local entries = require("moth.internal.entries")
 local foreign = require("moth.internal.foreign")
 
-local getinfo, getlocal = debug.getinfo, debug.getlocal
+local getlocal, next_frame = debug.getlocal, foreign.next_frame
 
 local errors = {}
 
@@ -22,20 +22,18 @@ local MOST_PASSED = 200
 function errors.position(from)
   local level, to_pass, first_passed, composite = from or 2, nil, nil, nil
   while true do
-    local frame = getinfo(level, "Slf")
-    if not frame or to_pass == 0 then return first_passed, composite end
-    local role = errors.roles[frame.func]
+    local found, role, position = next_frame(level, errors.roles)
+    if not found or to_pass == 0 then return first_passed, composite end
     if role == "composite" then
-      local _, call = getlocal(level, 1)
+      local _, call = getlocal(found, 1)
       composite = call.op.name
     elseif role then
       to_pass = role == "proxy" and MOST_PASSED or nil
-    elseif frame.currentline > 0 and not frame.source:find("^=moth/") then
-      local position = frame.short_src .. ":" .. frame.currentline
+    else
       if not to_pass then return position, composite end
       first_passed, to_pass = first_passed or position, to_pass - 1
     end
-    level = level + 1
+    level = found + 1
   end
 end
 

@@ -75,8 +75,8 @@ typedef struct bridge {
 /* The functions of the module, by the file that has them. */
 extern const luaL_Reg call_functions[], definition_functions[], device_functions[], dlpack_functions[],
     lending_functions[], file_functions[], generator_functions[], graph_functions[], infer_functions[],
-    memory_functions[], table_functions[], tensor_functions[], track_functions[], library_functions[],
-    meter_functions[], reentry_functions[];
+    memory_functions[], table_functions[], tensor_functions[], stack_functions[], track_functions[],
+    library_functions[], meter_functions[], reentry_functions[];
 
 /* Raises the context's last error at the script's line. */
 int bridge_raise(lua_State *L);

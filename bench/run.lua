@@ -81,10 +81,10 @@ compare.table({
   rounds = 3,
   rows = {
     { title = "4-element add under vmap", work = "transforms op add", target = 2 },
-    { title = "A broadcast under vmap", work = "transforms op broadcast" },
-    { title = "sum under vmap", work = "transforms op sum" },
-    { title = "matmul under vmap", work = "transforms op matmul" },
-    { title = "view under vmap", work = "transforms op view" },
+    { title = "A broadcast under vmap", work = "transforms op broadcast", target = 2 },
+    { title = "sum under vmap", work = "transforms op sum", target = 2 },
+    { title = "matmul under vmap", work = "transforms op matmul", target = 2 },
+    { title = "view under vmap", work = "transforms op view", target = 2 },
     { title = "A whole vmap call of two ops", work = "transforms call", target = 5 },
     { title = "The example's gradients for each of 64 images", work = "transforms per_example", target = 1 },
   },
@@ -174,6 +174,8 @@ compare.table({
   rounds = 3,
   rows = { { title = "A frame's tensor work (target: 2 ms)", work = "game frame", lua_peer = "game plain_frame" } },
 })
+
+if compare.is_chosen("Scaling") then io.write(compare.output_of(arg[1] .. " bench/scaling.lua")) end
 
 -- The time includes starting a shell, and the process ends when it has printed its peak memory.
 local FIRST_OP = [[-e 'local _ = require("moth").ones({ 4 }) + 1

@@ -301,6 +301,24 @@ describe("modes", function()
       assert.same({ "later:cat" }, log)
     end)
 
+    it("is whole, and its own, when a handler that has long only forwarded first keeps one", function()
+      local kept = {}
+      local function keep_a_few(_, call)
+        if call[2] % 200 == 0 then kept[#kept + 1] = call end
+        return call:forward()
+      end
+      with(moth.mode({ name = "rare", fallback = keep_a_few }), function()
+        for i = 1, 600 do
+          local _ = x + i
+        end
+      end)
+      assert.equal(3, #kept)
+      for i, call in ipairs(kept) do
+        assert.same({ "add", true, 200 * i, 1 }, { call.op.name, call[1] == x, call[2], call:arg("alpha") })
+        close({ 200 * i + 1, 200 * i + 2 }, call:forward())
+      end
+    end)
+
     it("forwards to one list for several results", function()
       close({ 2, 2 }, call_of(moth.max, x, 1):forward())
       close({ 2, 2 }, { with(spy("s"), moth.max, x, 1) })

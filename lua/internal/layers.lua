@@ -189,4 +189,6 @@ function layers.notice(id)
   end
 end
 
+jit.off(layers.notice) -- see entries.lua
+
 return layers

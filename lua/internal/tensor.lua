@@ -99,8 +99,9 @@ function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]
 ---@param detail any
 function tensor.notify(event, t, detail)
   if not tensor.is_watched then return end
-  tensor.is_watched = next(tensor.watchers) ~= nil
+  tensor.is_watched = false
   for watcher in entries(tensor.watchers) do
+    tensor.is_watched = true
     watcher[event](watcher, t, detail)
   end
 end

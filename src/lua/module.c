@@ -86,29 +86,19 @@ static void push_ffi_functions(lua_State *L) {
     }
 }
 
-static int open_native(lua_State *L) {
-    static const luaL_Reg *const files[] = {call_functions,
-                                            definition_functions,
-                                            device_functions,
-                                            dlpack_functions,
-                                            lending_functions,
+static const luaL_Reg *const files[] = {
 #ifndef BUILD_LEFT_OUT_MODULES
-                                            file_functions,
+    file_functions,
 #endif
 #ifndef BUILD_WITHOUT_GRAPHS
-                                            graph_functions,
+    graph_functions,
 #endif
-                                            generator_functions,
-                                            infer_functions,
-                                            memory_functions,
-                                            meter_functions,
-                                            table_functions,
-                                            tensor_functions,
-                                            stack_functions,
-                                            track_functions,
-                                            library_functions,
-                                            reentry_functions,
-                                            NULL};
+    call_functions,    definition_functions, device_functions,  dlpack_functions,
+    lending_functions, generator_functions,  infer_functions,   memory_functions,
+    meter_functions,   table_functions,      tensor_functions,  stack_functions,
+    track_functions,   library_functions,    reentry_functions, NULL};
+
+static int open_native(lua_State *L) {
     enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, LAYERS, CALLS };
     static const char *const exported[] = {[BRIDGE] = "bridge",
                                            [TENSOR] = "Tensor",

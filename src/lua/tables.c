@@ -178,4 +178,12 @@ static int to_table(lua_State *L) {
     return 1;
 }
 
-const luaL_Reg table_functions[] = {{"from_table", from_table}, {"to_table", to_table}, {0}};
+/* Lua's `next`, which the compiler cannot inline; see entries.lua. */
+static int next_entry(lua_State *L) {
+    luaL_checktype(L, 1, LUA_TTABLE);
+    lua_settop(L, 2);
+    return lua_next(L, 1) ? 2 : 0;
+}
+
+const luaL_Reg table_functions[] = {
+    {"from_table", from_table}, {"to_table", to_table}, {"next_entry", next_entry}, {0}};

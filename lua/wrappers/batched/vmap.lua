@@ -4,7 +4,7 @@ local batched = require("moth.wrappers.batched")
 local moth = require("moth")
 
 local is_tensor = moth.is_tensor
-local entries = pairs -- luacheck: ignore (under this name the loop is an ordinary one; see docs/architecture.md)
+local entries = pairs -- luacheck: ignore (no function that uses it is compiled; see docs/architecture.md)
 
 --- A dimension; false for none; or a table of them, shaped like the value that they belong to.
 ---@alias moth.Dims integer|false|table
@@ -75,19 +75,15 @@ local function closed(y, dim, level)
   return dim and batch.moved(batch.of(level, y), 1, dim > 0 and dim or dim + ndim + 1) or y
 end
 
---- Copies a value, with `convert` applied to each tensor in it and its dimension.
+local converted
+
+--- Copies a table, whose items each have their own entry in `dims`.
 ---@param value any
----@param dims moth.Dims?
+---@param dims table
 ---@param convert function
 ---@param level moth.BatchingLevel
----@return any
-local function converted(value, dims, convert, level)
-  if dims == nil then dims = 1 end
-  if type(dims) ~= "table" then
-    if is_tensor(value) then return (convert(value, dims, level)) end
-    if type(value) ~= "table" or not dims and convert == opened then return value end
-    return (moth.map(value, function(t) return convert(t, dims, level) end))
-  end
+---@return table
+local function converted_by_key(value, dims, convert, level)
   local which = convert == opened and "in_dims" or "out_dims"
   if type(value) ~= "table" or getmetatable(value) then
     refuse("%s has a table for a %s", which, is_tensor(value) and "tensor" or "value that is no table")
@@ -100,6 +96,20 @@ local function converted(value, dims, convert, level)
     copy[key] = converted(item, dims[key], convert, level)
   end
   return copy
+end
+
+--- Copies a value, with `convert` applied to each tensor in it and its dimension.
+---@param value any
+---@param dims moth.Dims?
+---@param convert function
+---@param level moth.BatchingLevel
+---@return any
+function converted(value, dims, convert, level)
+  if dims == nil then dims = 1 end
+  if type(dims) == "table" then return (converted_by_key(value, dims, convert, level)) end
+  if is_tensor(value) then return (convert(value, dims, level)) end
+  if type(value) ~= "table" or not dims and convert == opened then return value end
+  return (moth.map(value, function(t) return convert(t, dims, level) end))
 end
 
 --- The same for each argument or result, in place.
@@ -139,6 +149,26 @@ local function fault_in(dims, depth)
   end
 end
 
+--- The two kinds of dimensions, checked, whether they were given in order or by name.
+---@return moth.Dims? in_dims
+---@return moth.Dims? out_dims
+local function checked_dims(in_dims, out_dims)
+  local is_plain = type(in_dims) == "table" and not getmetatable(in_dims)
+  if is_plain and out_dims == nil and (in_dims.in_dims ~= nil or in_dims.out_dims ~= nil) then
+    for key in entries(in_dims) do
+      if key ~= "in_dims" and key ~= "out_dims" then refuse("there is no option '%s'", tostring(key)) end
+    end
+    in_dims, out_dims = in_dims.in_dims, in_dims.out_dims
+  end
+  if fault_in(in_dims, 1) then refuse("in_dims %s", fault_in(in_dims, 1)) end
+  if fault_in(out_dims, 1) then refuse("out_dims %s", fault_in(out_dims, 1)) end
+  return in_dims, out_dims
+end
+
+jit.off(converted_by_key)
+jit.off(fault_in)
+jit.off(checked_dims)
+
 ---@return table
 local function pack(...) return { n = select("#", ...), ... } end
 
@@ -152,14 +182,7 @@ return function(fn, in_dims, out_dims)
   if type(fn) ~= "function" and not (type(metatable) == "table" and metatable.__call) then
     refuse("the first argument must be a function, got %s", is_tensor(fn) and "a tensor" or type(fn))
   end
-  if type(in_dims) == "table" and out_dims == nil and (in_dims.in_dims ~= nil or in_dims.out_dims ~= nil) then
-    for key in entries(in_dims) do
-      if key ~= "in_dims" and key ~= "out_dims" then refuse("there is no option '%s'", tostring(key)) end
-    end
-    in_dims, out_dims = in_dims.in_dims, in_dims.out_dims
-  end
-  if fault_in(in_dims, 1) then refuse("in_dims %s", fault_in(in_dims, 1)) end
-  if fault_in(out_dims, 1) then refuse("out_dims %s", fault_in(out_dims, 1)) end
+  in_dims, out_dims = checked_dims(in_dims, out_dims)
   return function(...)
     local level, args = batched.new(), pack(...)
     convert_all(args, args.n, in_dims, opened, level)

@@ -39,7 +39,7 @@ static inline bool chain_narrow_numbers(chain *self, const chain_node *node) {
 static inline void chain_choose_form(const chain *self, chain_node *node, pointwise_id id) {
     const moth_value made = {MOTH_KIND_TENSOR};
     moth_value args[CHAIN_ARGS];
-    for (int i = 0; i < node->count; i++)
+    for (int i = 0; i < CHAIN_ARGS; i++)
         args[i] = self->nodes[node->args[i]].op ? made : self->nodes[node->args[i]].leaf;
     scalar_call form;
     scalar_call_start(&form, id, args, node->count);

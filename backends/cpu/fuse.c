@@ -166,6 +166,7 @@ static void run_only_loops(const fused *code, const worker *self, int64_t blocks
         end++;
     }
     for (; blocks > 0; blocks--) {
+        /* With a call of its own for each loop, the processor foresees where it goes. */
 #pragma GCC unroll 8
         for (moving_loop *each = all; each < end; each++) {
             for (int k = 0; k <= CHAIN_ARGS; k++)

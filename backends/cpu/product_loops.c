@@ -14,10 +14,12 @@ enum { TILE_ROWS = 6, DOT_ROWS = 3, DOT_COLUMNS = 4 };
 
 enum {
     DEPTH = 256,           /* terms that a tile sums before it adds them to the result */
-    DOT_DEPTH = 4096,      /* the same for dot products, which spread them over a vector */
     BLOCK_DEPTH = 48,      /* the same for a right side that comes from memory */
     CACHED_BYTES = 1 << 17 /* a larger right side is taken to come from memory */
 };
+
+/* The DEPTH of dot products, which spread their terms over a vector. A narrow one would lose more digits. */
+enum { DOT_DEPTH = VECTOR_BYTES > 16 ? 4096 : 2048 };
 
 #define T int32_t
 #include "typed_products.h"

@@ -57,8 +57,8 @@ local function targets_of(x, target, weight, ignore_index, label_smoothing)
   local is_counted = target:ne(ignore_index)
   local counted = is_counted:unsqueeze(-1)
   local own = moth.where(is_counted, target, 1):one_hot(classes):logical_and(counted)
-  local chances, taken =
-    own:to(x:dtype() == "float64" and "float64" or "float32"), label_smoothing > 0 and counted or own
+  local chances = own:to(x:dtype() == "float64" and "float64" or "float32")
+  local taken = label_smoothing > 0 and counted or own
   return {
     shares = moth.where(taken, shares_of(chances, label_smoothing), 0),
     counted = counted,

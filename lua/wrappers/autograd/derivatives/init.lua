@@ -163,11 +163,11 @@ end
 
 --- The set of dimensions that a reduction takes away.
 local function reduced(x, dims)
-  local chosen = {}
-  for _, dim in ipairs(type(dims) == "table" and dims or { dims }) do
+  local chosen, listed = {}, type(dims) == "table" and dims or { dims }
+  for _, dim in ipairs(listed) do
     chosen[resolved(dim, x:ndim())] = true
   end
-  for dim = 1, next(chosen) and 0 or x:ndim() do
+  for dim = 1, listed[1] and 0 or x:ndim() do
     chosen[dim] = true
   end
   return chosen

@@ -74,7 +74,7 @@ typedef struct scalar_call {
     const scalar_function *function;
     int count;
     int left_out; /* the argument of the op that chose the function, or -1 */
-    moth_value args[MAX_OPERANDS + MAX_PARAMETERS];
+    moth_value args[MAX_OPERANDS + MAX_PARAMETERS]; /* none after the first `count` */
 } scalar_call;
 
 /* `args` are those of the op. */
@@ -90,6 +90,8 @@ static inline void scalar_call_start(scalar_call *self, pointwise_id id, const m
     EACH_FORM(CHOOSE, id)
 #undef CHOOSE
     self->count = 0;
+    for (int i = 0; i < MAX_OPERANDS + MAX_PARAMETERS; i++)
+        self->args[i].kind = MOTH_KIND_NONE;
     for (int i = 0; i < count; i++) {
         if (i != self->left_out)
             self->args[self->count++] = args[i];

@@ -3,9 +3,9 @@ local files = require("spec.files.support")
 local helpers = require("spec.helpers")
 local pages = require("spec.manual.pages")
 
-local folder
+describe("an example or a tool:", function()
+  local folder
 
-describe("what the project shows:", function()
   before_each(function() folder = files.make_folder() end)
   after_each(function() files.remove_folder(folder) end)
 
@@ -32,7 +32,7 @@ describe("what the project shows:", function()
   end
 end)
 
-describe("the README's mode", function()
+describe("examples/count.lua", function()
   it("counts", function()
     local code = 'local _ = require("moth").ones({ 2 }) * 3'
     assert.same({ "2 ops\n", 0 }, { helpers.launch({ "--mode", "examples/count.lua", "-e", code }) })

@@ -4,6 +4,8 @@ local errors = require("moth.internal.errors")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
 
+jit.off(true, true)
+
 local SUMMARY_FROM, EDGE, LINE_WIDTH, GAP = 1000, 3, 80, "..."
 
 --- The elements as nested lists. In a summary, GAP stands for the middle of each long dimension.

@@ -85,7 +85,7 @@ local function record(_, call)
     result = tensor.alias(result)
   end
   local outputs = nodes.outputs(result)
-  if outputs[1] then
+  if outputs[1] and call.op.returns[1] then -- a handler may return what its schema does not
     if outdated then call:error("'%s' %s", call.op.args[outdated].name, OUTDATED) end
     node.result = errors.is_table(result) and { unpack(result, 1, table.maxn(result)) } or result
     if node.edges[1] and call.op.returns[1].type:find("(a)", 1, true) then
@@ -200,7 +200,7 @@ end
 ---@return moth.Tensor gradient without the wrappers that `gradient_of` puts around one
 local function checked_gradient(t, gradient, who)
   errors.check(is_tensor(gradient), who, "the gradient", "a tensor", gradient)
-  while gradient.with_inner and not t.with_inner do
+  while gradient.with_inner and gradient.inner and not t.with_inner do
     gradient = gradient.inner
   end
   if nodes.describe(gradient) ~= nodes.describe(t) then

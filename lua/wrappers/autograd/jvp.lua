@@ -113,7 +113,7 @@ local function push_forward(node) return (walk.with_cursor(differentiate, node))
 local function paired(key, primal, tangent, path)
   if not moth.is_tensor(tangent) then variables.reject("jvp", "the tangent of " .. path, "a tensor", tangent) end
   while tangent.with_inner do
-    tangent = tangent.inner
+    tangent = level.inner_of(tangent)
   end
   return level.inside(primal, function(t)
     if nodes.describe(tangent) ~= nodes.describe(t) then

@@ -39,12 +39,17 @@ local function is_outdated(key, t, version)
   return version ~= rawget(t, "_version") and (rawget(t, "_origin") ~= nil or key.has_written)
 end
 
+--- What a tensor that has `with_inner` wraps.
+---@param t moth.Tensor
+---@return moth.Tensor
+function level.inner_of(t) return t.inner or moth.raise("a tensor that has with_inner needs an inner one; use wrap") end
+
 --- Applies `fn(t, a, b)` under the wrappers that stay outside levels.
 ---@param t moth.Tensor
 ---@param fn function
 ---@return moth.Tensor
 function level.inside(t, fn, a, b)
-  if t.with_inner then return t:with_inner(level.inside(t.inner, fn, a, b)) end
+  if t.with_inner then return t:with_inner(level.inside(level.inner_of(t), fn, a, b)) end
   return fn(t, a, b)
 end
 

@@ -17,8 +17,8 @@ local function each_tensor(given, action)
   end
 end
 
---- Recurses until the stack is full, and calls `fn` at some of the last depths. The first frames are large, as some
---- errors walk the stack, in a time that grows with the square of their number.
+--- Recurses until the stack is full, and calls `fn` at some of the last depths. The first frames are large, so
+--- that few of them fill it.
 local function overflow(fn, padding, ...) -- luacheck: no unused args
   local ok, height = pcall(function() return (overflow(fn, padding, unpack({}, 1, padding))) end)
   if not ok and padding > 0 then
@@ -159,7 +159,12 @@ local METHODS =
 --- A wrapper's methods come before the tensor's own, and may say anything.
 function kinds.methods()
   local answer = values.make(pick({ "int", "shape", "dtype", "bool", "Tensor" }))
-  return { [pick(METHODS)] = unruly(function() return answer end, 0) }
+  local say = unruly(function() return answer end, 0)
+  local function method(...)
+    round.is_misled = true
+    return say(...)
+  end
+  return { [pick(METHODS)] = method }
 end
 
 function kinds.wrapper_definition()

@@ -1,7 +1,7 @@
 --- The steps of a round. Each calls an op, a public function or a method. Ops are found by their schemas, and the
 --- others by walking the module and the objects that it gives, so a new one is called without being listed.
 local cases = require("moth.internal.testing.cases")
-local ffi = require("ffi")
+local guarded = require("spec.fuzz.guarded")
 local input = require("moth.internal.testing.input")
 local moth = require("moth")
 local round = require("spec.fuzz.round")
@@ -116,7 +116,7 @@ local SPARSE_OPS = round.words([[coalesce is_coalesced indices values to_dense t
 
 --- The samples have no sparse tensors. The other operand mostly fits.
 local function call_sparse_op()
-  local shape, dtype, count, rows = values.make("shape"), values.make("dtype"), between(0, 5), {}
+  local shape, dtype, count, rows = values.make("shape"), values.kinds.dtype(), between(0, 5), {}
   local function make()
     for dim = 1, #shape do
       rows[dim] = {}
@@ -150,43 +150,13 @@ end
 
 -- ---- Functions and methods ----
 
---- These load libraries, take addresses or start MPI.
-local LEFT_OUT = { load_library = true, from_pointer = true, from_dlpack = true, cuda = true, distributed = true }
-
---- What a call must not change for good, or would take minutes with.
-local GUARDED = {}
-
---- A pointer that is refused stays with its holder, who deletes it.
-function GUARDED.to_dlpack(t, options)
-  options = getmetatable(options) == nil and options or nil -- both must get the same answer from it
-  local pointer = moth.to_dlpack(t, options)
-  local ok, taken = pcall(moth.from_dlpack, pointer, options)
-  if not ok then ffi.cast("void (**)(void *)", pointer)[options and options.versioned and 2 or 7](pointer) end
-  return assert(ok and taken, taken)
-end
-
-function GUARDED.configure(settings)
-  local ok, fault = pcall(moth.configure, settings)
-  moth.configure({ max_bytes = pick({ 300, 5000, round.MAX_BYTES, round.MAX_BYTES }), threads = 2 })
-  assert(ok, fault)
-end
-
-for _, name in ipairs({ "check_mode", "check_wrapper" }) do
-  GUARDED[name] = function(key, options)
-    if options == nil or type(options) == "table" and not rawget(options, "ops") then
-      options = getmetatable(options) == nil and options or {}
-      options.ops = { pick({ "neg", "view", "copy_", "zeros", "dot" }) }
-    end
-    return moth.testing[name](key, options)
-  end
-end
-
-function GUARDED.update(key, ...) return package.loaded["moth.wrappers." .. key.name] == key or key:update(...) end
-
 local SYNTAX = {
   __call = function(object, ...) return object(...) end,
   __index = function(object, key) return object[key] end,
-  __newindex = function(object, key, value) object[key] = value end,
+  __newindex = function(object, key, value)
+    round.is_misled = round.is_misled or key == "inner"
+    object[key] = value
+  end,
   __tostring = tostring,
   __add = function(a, b) return -a + b end,
 }
@@ -204,12 +174,11 @@ local FUNCTIONS = {}
 for name in ("compile grad jvp meter reload sandbox trace value_and_grad vmap"):gmatch("%S+") do
   assert(moth[name]) -- it loads on use
 end
-for _, owner in ipairs({ moth, moth.nn, moth.optim, moth.graph, moth.testing, (require("moth.modes")) }) do
+local MODULES = { moth.nn, moth.optim, moth.graph, moth.testing, moth.cuda, moth.distributed, (require("moth.modes")) }
+for _, owner in ipairs({ moth, unpack(MODULES) }) do
   for _, name in ipairs(round.sorted_keys(owner)) do
     local is_callable = type(owner[name]) == "function" or owner == moth.nn
-    if is_callable and not LEFT_OUT[name] and not (owner == moth and is_op[name]) then
-      FUNCTIONS[#FUNCTIONS + 1] = { owner, name }
-    end
+    if is_callable and not (owner == moth and is_op[name]) then FUNCTIONS[#FUNCTIONS + 1] = { owner, name } end
   end
 end
 local modes = {}
@@ -222,7 +191,7 @@ local FAVOURITES = round.words("with with with with scope mode wrapper library c
 
 local function call_function()
   local owner, name = unpack(chance(0.5) and { moth, pick(FAVOURITES) } or pick(FUNCTIONS))
-  call(GUARDED[name] and GUARDED or owner, name, arguments(name))
+  call(guarded[name] and guarded or owner, name, arguments(name))
 end
 
 local TENSOR_METHODS = require("moth.internal.tensor").methods
@@ -256,9 +225,11 @@ local function call_method()
   local name = chance(0.2) and pick(round.sorted_keys(SYNTAX)) or pick(methods_of(object)) or "__tostring"
   if name == "__newindex" and not is_mutable or name == "close" and chance(0.7) then name = "__call" end
   local args, gives = arguments(name)
-  args = { chance(round.rudeness) and values.wrong() or object, n = args.n + 1, unpack(args, 1, args.n) }
+  if SYNTAX[name] or not chance(round.rudeness) then -- else it is called with a dot
+    args = { chance(round.rudeness) and values.wrong() or object, n = args.n + 1, unpack(args, 1, args.n) }
+  end
   if name == "__newindex" then args[1] = object end
-  call(SYNTAX[name] and SYNTAX or name == "update" and GUARDED or object, name, args, gives)
+  call(SYNTAX[name] and SYNTAX or name == "update" and guarded or object, name, args, gives)
 end
 
 --- Again with the same arguments, so that what is compiled replays.

@@ -1,6 +1,7 @@
 --- usage: moth spec/fuzz/main.lua FIRST_SEED CALLS [verbose]
---- Runs seeded rounds of hostile calls until it has made that many. Each call must give a result or an error. After
---- each round, Moth must work as before and hold no more tensors. `verbose` prints each call before it is made.
+--- Runs seeded rounds of hostile calls until it has made that many. Each call must give a result, or an error that is
+--- not Lua's own from inside Moth. After each round, Moth must work as before and hold no more tensors. `verbose`
+--- prints each call before it is made.
 local callbacks = require("spec.fuzz.callbacks")
 local ffi = require("ffi")
 local moth = require("moth")
@@ -87,3 +88,7 @@ while round.calls < wanted do
 end
 os.execute("rm -r '" .. folder .. "'")
 say(("%d calls in seeds %d to %d, of which %d raised an error"):format(round.calls, first, seed - 1, round.failures))
+for _, line in ipairs(round.sorted_keys(round.raw_errors)) do
+  say(round.raw_errors[line])
+end
+assert(not next(round.raw_errors), "Lua raised those errors inside Moth")

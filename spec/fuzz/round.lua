@@ -9,6 +9,9 @@ local numel, device, layout = plain.numel, plain.device, plain.layout -- a wrapp
 
 local round = { calls = 0, failures = 0, MAX_BYTES = 2 ^ 22 }
 
+--- The errors that Lua raised inside Moth, where a check of Moth's should have come first: the first from each line.
+round.raw_errors = {}
+
 local state = 1
 
 --- From 0 to below 1.
@@ -45,7 +48,7 @@ function round.start(seed)
   for _ = 1, 4 do
     round.draw()
   end
-  round.met, round.depth, round.fuel = {}, 0, 0
+  round.seed, round.met, round.depth, round.fuel, round.is_misled = seed, {}, 0, 0, false
   round.rudeness = round.pick({ 0.01, 0.04, 0.1, 0.25 }) -- the chance that a value is a wrong one
   round.sandbox = round.chance(0.15) and moth.sandbox() or nil
 end
@@ -105,10 +108,20 @@ local function show(value, depth)
   return "{" .. table.concat(parts, ", ") .. "}"
 end
 
-local function finish(kind, ok, ...)
+--- Moth trusts what a wrapper's own methods and `inner` say of its tensors. Once that is false, any error will do.
+local function note_if_raw(name, args, message)
+  if round.is_misled or message:find("stack overflow") or message:find("the scope has been collected") then return end
+  local line = message:match("%f[%w/]moth/[%w_/.]+:%d+: ") or message:match("^bad argument #%d+ to '.-'")
+  if line and not round.raw_errors[line] then
+    round.raw_errors[line] = ("seed %d: %s%s: %s"):format(round.seed, name, show(args, 0), message)
+  end
+end
+
+local function finish(name, args, kind, ok, ...)
   local first = select(1, ...)
   if not ok then
     round.failures = round.failures + 1
+    if type(first) == "string" then note_if_raw(name, args, first) end
     if round.log then round.log("error: " .. (type(first) == "string" and first:sub(1, 300) or type(first))) end
     error(first, 0)
   end
@@ -121,7 +134,7 @@ end
 function round.call(name, fn, args, kind)
   round.calls = round.calls + 1
   if round.log then round.log(("  "):rep(round.depth) .. name .. show(args, 0)) end
-  return finish(kind, pcall(fn, unpack(args, 1, args.n)))
+  return finish(name, args, kind, pcall(fn, unpack(args, 1, args.n)))
 end
 
 return round

@@ -1,5 +1,6 @@
 --- What the public functions and methods take, by name, in the kinds of values.lua. `gives` is the kind of the first
 --- result. One that is not listed gets any arguments.
+local ffi = require("ffi")
 local moth = require("moth")
 local round = require("spec.fuzz.round")
 local values = require("spec.fuzz.values")
@@ -41,6 +42,12 @@ function kinds.bytes()
   return chance(0.5) and damaged(bytes) or bytes
 end
 
+kinds.element = one_of("float double int32_t uint8_t int16_t char")
+
+function kinds.array() return ffi.new(kinds.element() .. "[?]", pick({ 0, 1, 7, 64, 1024 })) end
+
+function kinds.stride() return chance(0.8) and pick({ 0, 4, 8, 8, 24 }) or kinds.int() end
+
 function kinds.state()
   return chance(0.7) and round.recall("state") or values.make({ weight = "Tensor", bias = "Tensor" })
 end
@@ -60,6 +67,7 @@ local READ = { device = "device", filter = "fn", metadata = "bool" }
 local CLOSE = { rtol = "float", atol = "float" }
 local CHECK = { dtype = "dtype", gradients = "bool", wrap = "fn", unwrap = "fn" }
 local ADAM = { "parameters", { lr = "float", betas = { "float", "float" }, eps = "float" }, gives = "optimizer" }
+local PARTS = { model = "module", optimizer = "optimizer", stream = "generator" }
 local DESCRIPTION = { shape = "shape", dtype = "dtype", device = "device" }
 
 local signatures = {
@@ -76,7 +84,7 @@ local signatures = {
   no_grad = { "fn", "Tensor" },
   configure = { { threads = "int", max_bytes = "int", gc = "str", entry = "str" } },
   seed = { "int" },
-  raise = { "str", "Any" },
+  raise = { "format", "Any?" },
   generator = { "int", gives = "generator" },
   meter = { gives = "meter" },
   reload = { "key", "path", { read = "reader", check = "fn", options = "Any" } },
@@ -84,6 +92,9 @@ local signatures = {
   load = { "path", READ, gives = "state" },
   decode = { "bytes", READ, gives = "state" },
   to_dlpack = { "Tensor", { versioned = "bool" } },
+  from_dlpack = { "Any", { versioned = "bool" } },
+  from_pointer = { "array", "shape", { dtype = "dtype", byte_strides = "stride[]", owner = "Any" } },
+  load_library = { "path" },
   sandbox = { gives = "sandbox" },
   give = { "tree" },
   take = { "tree" },
@@ -104,6 +115,12 @@ local signatures = {
   rules_of = { "op" },
   record_sources = { "mode" },
   watch_gradients = { "fn" },
+  check_options = { "str", { ms = "float" }, { ms = "str" } },
+  format_table = { "str", "str[][]" },
+  format_amount = { "float", "str[]" },
+  format_bytes = { "float" },
+  format_text = { "str" },
+  add_methods = { "mode", { report = "fn" } },
   under_wrappers = { "handler", "mode_definition", gives = "mode" },
 
   compile = { "fn", gives = "function" },
@@ -135,6 +152,7 @@ local signatures = {
   to_padded = { "float?", "int[]?" },
   manual_seed = { "int" },
   arg = { "argument" },
+  error = { "format", "Any?" },
 
   Sequential = { "module", "module?", gives = "module" },
   ModuleList = { "module[]", gives = "module" },
@@ -152,6 +170,21 @@ local signatures = {
   clip_grad_norm_ = { "parameters", "float", { norm_type = "float" } },
   clip_grad_value_ = { "parameters", "float" },
 
+  get_device_name = { "any_device?" },
+  synchronize = { "any_device?" },
+  memory = { "any_device?" },
+  record_event = { "any_device?" },
+  all_reduce = { "Tensor", "str?" },
+  broadcast = { "Tensor", "int?" },
+  all_gather = { "Tensor" },
+  send = { "Tensor", "int" },
+  recv = { "Tensor", "int" },
+  shard = { "Tensor", "dim?" },
+  broadcast_module = { "module" },
+  average_gradients = { "parameters", { weight = "float", bucket_bytes = "int" } },
+  save_checkpoint = { "checkpoint", PARTS, "int" },
+  load_checkpoint = { "checkpoint", PARTS },
+
   assert_close = { "tree", "tree", CLOSE },
   gradcheck = { "fn", { "leaf", "tree?" }, { eps = "float", check_forward_ad = "bool" } },
   check_wrapper = { "wrapper", CHECK },
@@ -163,6 +196,9 @@ local signatures = {
   __newindex = { "int", "Any", or_else = { "field", "tree" } },
 }
 
+kinds.any_device = one_of("cpu meta cuda:999 cuda:-1 cuda: gpu")
+kinds.checkpoint = one_of("a.safetensors")
+kinds.format = one_of("text %s %d %q%q 100%")
 kinds.argument = one_of("x a b dim shape")
 kinds.field = one_of("grad grad inner names lr weight bias head ms training")
 

@@ -38,6 +38,7 @@ end
 
 local function raise() error("a metamethod raises") end
 
+local TENSOR_METHODS = require("moth.internal.tensor").methods
 local RAISING = { __index = raise, __newindex = raise, __tostring = raise, __call = raise }
 
 local WRONG = {
@@ -66,7 +67,11 @@ local WRONG = {
   end,
   function() return setmetatable({ 1, 2 }, RAISING) end,
   function()
-    return setmetatable({}, { __index = function() return values.wrong() end, __metatable = false })
+    local function answer(_, name)
+      round.is_misled = round.is_misled or name == "with_inner" or name == "__tostring" or TENSOR_METHODS[name] ~= nil
+      return values.wrong()
+    end
+    return setmetatable({}, { __index = answer, __metatable = false })
   end,
   function() return pick({ newproxy(true), coroutine.create(raise), ffi.new("int64_t", 2), ffi.new("void *") }) end,
   function() return round.recall(pick(round.sorted_keys(round.met)) or "tensor") end,

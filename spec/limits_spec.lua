@@ -41,6 +41,11 @@ describe("the limit", function()
     end
   end)
 
+  it("on a dimension in totable is 2^27, and is checked before anything is copied", function()
+    local vast = moth.ones({ 1, 1 }):expand({ 2 ^ 20, 2 ^ 27 + 1 })
+    raises(function() return vast:totable() end, "1048576x134217729 is too large for Lua tables")
+  end)
+
   it("on the lists of an empty tensor is 2^24", function()
     raises(function() return moth.empty({ 2 ^ 20, 2 ^ 20, 0 }):totable() end, "too large for Lua tables")
     raises(function() return moth.tensor(nest({}, 7, 100)) end, "over 2^24 empty lists")

@@ -8,6 +8,7 @@ local raise = require("moth.internal.errors").raise
 jit.off(true, true)
 
 local _, HOST = foreign.backends()
+local LONGEST_TABLE = 2 ^ 27
 
 local function from_table(data, dtype, device)
   local made = foreign.from_table(data, dtype)
@@ -15,6 +16,11 @@ local function from_table(data, dtype, device)
 end
 
 local function to_table(x)
+  for dim = 1, x:numel() > LONGEST_TABLE and x:ndim() or 0 do -- C refuses it too, but only after the copy
+    if x:size(dim) > LONGEST_TABLE then
+      raise("totable: %s is too large for Lua tables", table.concat(x:shape(), "x"))
+    end
+  end
   if x:layout() ~= "strided" then x = x:to_dense() end
   if x:device() == "meta" then raise("totable: it needs the elements, which a tensor on meta does not have") end
   local numbers = x:device() == HOST and x:to("float64", { copy = true }) or x:to(HOST, "float64")

@@ -12,6 +12,8 @@ jit.off(true, true)
 
 local between, chance, pick = round.between, round.chance, round.pick
 
+local TENSOR_METHODS = require("moth.internal.tensor").methods
+
 local OPS = cases.ops()
 local is_op = {}
 for _, name in ipairs(OPS) do
@@ -100,6 +102,14 @@ local function is_vast(shape)
   end
 end
 
+--- Millions of parts are within the limit, and take minutes and gigabytes.
+local function has_millions_of_parts(t, length)
+  local ok, shape = pcall(TENSOR_METHODS.shape, t)
+  for _, size in ipairs(ok and type(shape) == "table" and type(length) == "number" and shape or {}) do
+    if type(size) == "number" and size / length > 1e5 and size / length <= 2 ^ 24 then return true end
+  end
+end
+
 local function call_op()
   local name = pick(OPS)
   if name:find("_$") and chance(0.6) then name = pick(OPS) end
@@ -107,6 +117,7 @@ local function call_op()
   local group = groups and chance(0.7) and pick(groups)
   local args = group and group[1] and from_sample(group) or from_schema(moth.op(name))
   if name == "expand" and is_vast(args[2]) then args[1] = moth.to(args[1], "meta") end
+  if name == "split" and has_millions_of_parts(args[1], args[2]) then args[2] = 1 end
   local result = call(moth, name, args)
   if chance(0.3) and moth.is_tensor(result) then call(result, "backward", { moth.sum(result), n = 1 }) end
 end
@@ -193,8 +204,6 @@ local function call_function()
   local owner, name = unpack(chance(0.5) and { moth, pick(FAVOURITES) } or pick(FUNCTIONS))
   call(guarded[name] and guarded or owner, name, arguments(name))
 end
-
-local TENSOR_METHODS = require("moth.internal.tensor").methods
 
 local function methods_of(object)
   local found, owners = {}, { object }

@@ -16,7 +16,8 @@ local getmetatable, setmetatable, pcall, rawget, type, unpack = getmetatable, se
 local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
 local try_call, take_pending, all_details = foreign.try_call, foreign.take_pending, ops.details
-local quick_list, composites, all_layers = foreign.quick_list, layers.composites.handlers, layers.all
+local quick_list, end_trace = foreign.quick_list, foreign.end_trace
+local composites, all_layers = layers.composites.handlers, layers.all
 
 local dispatch = {}
 
@@ -65,11 +66,15 @@ end
 ---@return any
 local function expand_natively(_, call) return (foreign.decompose(getmetatable(call).id, call)) end
 
---- Runs an op's composite.
+--- Runs an op's composite. The built-in ones are not compiled, and a trace that ran into one would fail. LuaJIT would
+--- then give up on the function where that trace began, which all handlers share. So traces end here.
 ---@param call moth.Call
 ---@return any result
 ---@return moth.Call call which so stays on the stack, where an error finds the composite's name
-local function expand(call) return (composites[getmetatable(call).id] or expand_natively)(nil, call), call end
+local function expand(call)
+  end_trace()
+  return (composites[getmetatable(call).id] or expand_natively)(nil, call), call
+end
 
 ---@param value any an argument
 ---@return any
@@ -103,8 +108,8 @@ local function splitter_below(mode)
   return function(call) return (require("moth.internal.split_below")(mode, call, dispatch.expand)) end
 end
 
---- Calls a handler, or without a layer a composite. Where `call` is nil, its arguments come after `details`, and are boxed
---- only here, so that compiled code need not make a call that is just read and forwarded.
+--- Calls a handler, or without a layer a composite. Where `call` is nil, its arguments are `a` to `d`. They are
+--- boxed only here, so that compiled code need not make a call that is just read and forwarded.
 ---@param handler function
 ---@param layer moth.Layer|false
 ---@param call moth.Call?
@@ -177,7 +182,7 @@ end
 --- The same for a call that native code has made.
 ---@param call moth.Call
 ---@return any
-function foreign.run(call, key, route, track, depth) return (run(call, getmetatable(call), key, route, track, depth)) end
+function foreign.run(call, ...) return (run(call, getmetatable(call), ...)) end
 
 --- Runs the call that the FFI entry has left to a script. Gives nil if `call` must do that instead.
 ---@param details moth.OpDetails

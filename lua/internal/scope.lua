@@ -18,8 +18,8 @@ local scope = {
 
 local any_open = false
 
---- Tensors that have come to hold others, by a graph or a gradient, while a scope was open. Each is at the number of its
---- last note, so that a scope looks only at those since it opened.
+--- Tensors that have come to hold others, by a graph or a gradient, while a scope was open. Each is at the number of
+--- its last note, so that a scope looks only at those since it opened.
 ---@type table<integer, moth.Tensor>, table<moth.Tensor, integer>, integer
 local holders, last_notes, notes = setmetatable({}, { __mode = "v" }), setmetatable({}, { __mode = "k" }), 0
 

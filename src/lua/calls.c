@@ -258,6 +258,12 @@ static int box(lua_State *L) {
     return 2;
 }
 
+/* A trace ends at any lua_CFunction. */
+static int end_trace(lua_State *L) {
+    (void)L;
+    return 0;
+}
+
 /* set_interprets(on) */
 static int set_interprets(lua_State *L) {
     ((bridge *)lua_touserdata(L, UP_BRIDGE))->interprets = lua_toboolean(L, 1);
@@ -274,6 +280,7 @@ static int handle_of(lua_State *L) {
 
 const luaL_Reg call_functions[] = {{"set_interprets", set_interprets},
                                    {"handle_of", handle_of},
+                                   {"end_trace", end_trace},
                                    {"call", call},
                                    {"try_call", try_call},
                                    {"forward", forward},

@@ -2,5 +2,17 @@ std = "luajit"
 max_line_length = 120
 exclude_files = { "build" }
 files["spec"] = { std = "+busted" }
-files["lua"] = { not_globals = { "pairs" } } -- see lua/internal/entries.lua
+
+-- See lua/internal/entries.lua. `next` may stand where nothing is compiled.
+files["lua"] = { not_globals = { "pairs", "next" } }
 files["lua/internal/entries.lua"] = { read_globals = { "pairs" } }
+for _, uncompiled in ipairs({
+  "internal/format",
+  "internal/graph/build",
+  "internal/graph/init",
+  "internal/testing/cases",
+  "modes/ops_used",
+  "wrappers/named/names",
+}) do
+  files["lua/" .. uncompiled .. ".lua"] = { read_globals = { "next" } }
+end

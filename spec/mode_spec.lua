@@ -45,6 +45,29 @@ describe("a list that a handler has changed", function()
   end)
 end)
 
+describe("a list beside a wrapper tensor", function()
+  it("is checked as it is beside a plain one, and the handler gets its own copy", function()
+    local seen
+    local Open = moth.wrapper({
+      name = "open",
+      fallback = function(self, call)
+        seen = call[2]
+        return self:unwrap(call):forward()
+      end,
+    })
+    local t, shape = Open:wrap(moth.ones({ 2, 3 })), { 3, 2 }
+    assert.same({ shape, shape, false }, { t:view(shape):shape(), seen, rawequal(seen, shape) })
+    assert.same({ 1, 3 }, t:sum({ 1 }, { keepdim = true }):shape())
+    assert.same({ 6 }, t:view({ shape = { 6 } }):shape())
+    assert.same({}, t:sum({}):shape())
+    for _, wrong in ipairs({ { 1, keepdim = true }, { 1, nil, 2 }, { [0] = 1, 2 }, { 1, [9] = 2 } }) do
+      helpers.raises(function() t:sum(wrong) end, "sum", "not a list")
+    end
+    helpers.raises(function() t:sum({ 1, false }) end, "sum", "a list with a boolean")
+    helpers.raises(function() t:view({ 6 }, 1) end, "view", "too many")
+  end)
+end)
+
 describe("modes", function()
   before_each(function()
     x, log = T({ 1, 2 }), {}

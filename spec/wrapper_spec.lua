@@ -119,7 +119,8 @@ describe("wrappers", function()
     close({ -1, -2 }, -logged("w"):wrap(x))
   end)
 
-  -- LuaJIT of early 2022 may end a compiled `pairs` early : by chance, and once in a process.
+  -- LuaJIT of early 2022 may end a compiled `pairs` early: by chance, and once in a process.
+  -- The test has processes of its own, so the run without the JIT would only repeat it.
   if jit.status() then
     it("lose no item of a list while the compiler warms up", function()
       local code = [[

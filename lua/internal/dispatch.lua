@@ -2,7 +2,7 @@
 --
 -- The code here is shaped for the trace compiler. Each op's function is a closure of one small prototype with a
 -- fixed number of parameters, and all that is scripted shares one slow path. Code that is generated for each op, or
--- that takes varargs, makes a large program flush the trace cache over and over, the host's traces too. And what is
+-- that reads varargs, makes a large program flush the trace cache over and over, the host's traces too. And what is
 -- done for each argument is written out: a helper would get hot before its caller, and split the caller's traces.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
@@ -187,10 +187,11 @@ function foreign.run(call, ...) return (run(call, getmetatable(call), ...)) end
 --- Runs the call that the FFI entry has left to a script. Gives nil if `call` must do that instead.
 ---@param details moth.OpDetails
 ---@param forwarding boolean
+---@param list table? what `b` is a copy of, if that has yet to be checked for stray keys
 ---@return moth.Tensor?
-local function run_pending(details, forwarding, a, b, c, d)
+local function run_pending(details, forwarding, a, b, c, d, list)
   if details.has_list and type(b) ~= "table" then return nil end -- a number may have to become one
-  local key, route, track, depth = take_pending(forwarding)
+  local key, route, track, depth = take_pending(forwarding, list)
   if not key then return nil end
   local defaults = details.defaults
   if b == nil then b = defaults[2] end
@@ -205,18 +206,18 @@ end
 local function as_item(item) return type(item) == "number" and item or 0.5 end
 
 --- Tries the FFI entry for a call whose second argument is a short list of integers, such as a shape.
----@param details moth.OpDetails
----@param call moth.Call
+---@param id integer
+---@param forwarding boolean
 ---@return moth.Tensor?
-local function forward_with_list(details, call)
-  local a, list, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
+local function try_with_list(id, forwarding, a, list, c, d)
   if type(list) ~= "table" or getmetatable(list) then return nil end
   local p, q, r, s, t, u = list[1], list[2], list[3], list[4], list[5], list[6]
   local count = u and 6 or t and 5 or s and 4 or r and 3 or q and 2 or p and 1 or 0 -- a constant, unlike #list
   if list[count + 1] ~= nil then return nil end
   quick_list(state, count, as_item(p), as_item(q), as_item(r), as_item(s), as_item(t), as_item(u))
-  local result, scripted = try_quick(details.id, BOXED + LIST, a, nil, c, d)
-  return scripted and run_pending(details, true, a, { p, q, r, s, t, u }, c, d) or result
+  local result, scripted = try_quick(id, forwarding and BOXED + LIST or LIST, a, nil, c, d)
+  if not scripted then return result end
+  return (run_pending(all_details[id], forwarding, a, { p, q, r, s, t, u }, c, d, not forwarding and list or nil))
 end
 
 --- Calls the op again on the call's arguments, choosing keys afresh.
@@ -227,10 +228,10 @@ function dispatch.forward(call)
   if not (details and details.op) then errors.raise("forward: call it with a colon, as call:forward()") end
   local written = details.written_args and call._written
   if written and written.mode then writes.check_kept(call, written) end
-  local listed = use_ffi and details.takes_sizes and forward_with_list(details, call)
+  local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
+  local listed = use_ffi and details.takes_sizes and try_with_list(details.id, true, a, b, c, d)
   if listed then return listed end
   if use_ffi and details.is_quick then
-    local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
     local result, scripted = try_quick(details.id, BOXED, a, b, c, d)
     if scripted then result = run_pending(details, true, a, b, c, d) end
     if result then return result end
@@ -268,12 +269,30 @@ local function small_entry(id)
   end
 end
 
+--- The same if its second argument is a list of integers. Only C can check a list for stray keys, as in
+--- `{ 1, keepdim = true }`, and the FFI entry gives it the chance only on the way to a script: so for a wrapper tensor.
+---@param id integer
+---@return function
+local function sized_entry(id)
+  return function(a, b, c, d, e, f)
+    local is_wrapped = use_ffi and e == nil and f == nil and type(a) == "table" and rawget(a, "_layer")
+    local result = is_wrapped and try_with_list(id, false, a, b, c, d)
+    if result then return result end
+    local value, key, route, track, depth = native_call(id, a, b, c, d, e, f)
+    if key then value = run(value, getmetatable(value), key, route, track, depth) end
+    return value
+  end
+end
+
 --- For an op whose first form has one result and few arguments, which may all be tensors and numbers.
+---
+--- It declares `...` only because no trace starts at such a function. One that did would grow a side trace for each
+--- caller that it returns to, and so compile a second copy of much of the program.
 ---@param id integer
 ---@param slow function
 ---@return function
 local function quick_entry(id, slow)
-  return function(a, b, c, d, e, f)
+  return function(a, b, c, d, e, f, ...) -- luacheck: no unused
     if use_ffi and e == nil and f == nil then
       local result, scripted = try_quick(id, 0, a, b, c, d)
       if scripted then result = run_pending(all_details[id], false, a, b, c, d) end
@@ -311,8 +330,8 @@ end
 function dispatch.entry(family, fixed)
   local outline = family[1]
   if not (fixed and outline.result_count == 1 and outline.arg_count <= QUICK_ARGS) then return general_entry(family) end
-  local slow = family[2] and general_entry(family) or small_entry(outline.id)
-  outline.is_quick = outline.plain
+  local slow = family[2] and general_entry(family) or (outline.sized and sized_entry or small_entry)(outline.id)
+  outline.is_quick, outline.takes_sizes = outline.plain, outline.sized
   return outline.is_quick and quick_entry(outline.id, slow) or slow
 end
 

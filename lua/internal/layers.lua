@@ -185,10 +185,8 @@ end
 ---@param id integer
 function layers.notice(id)
   for _, layer in entries(layers.all) do
-    if next(layer.named) and layers.registered(layer, id) then layers.refresh(layer, id) end
+    if layers.registered(layer, id) then layers.refresh(layer, id) end
   end
 end
-
-jit.off(layers.notice) -- see entries.lua
 
 return layers

@@ -32,11 +32,13 @@ Op.__index = Op
 ---@field arg_count integer
 ---@field result_count integer
 ---@field plain boolean it returns one tensor, and needs no list, string or table
+---@field sized boolean the same, but that its second argument, and no other, is a list of integers
 ---@field method boolean
 ---@field functional integer? of a derived in-place form: the id of the op that it comes from
 ---@field source string?
 ---@field composite boolean?
 ---@field is_quick boolean? set if its calls may try the FFI entry
+---@field takes_sizes boolean? set if they may do so with a list
 
 --- The rest, worked out on first need. It is also the metatable of the op's calls.
 ---@class moth.OpDetails
@@ -51,9 +53,9 @@ Op.__index = Op
 ---@field returns_new_tensor boolean and it is not in place
 ---@field defaults any[]
 ---@field has_list boolean?
----@field takes_sizes boolean? it suits the FFI entry, but that its second argument is a list of integers
 ---@field many_tensors boolean? some may be in a list, or after the third argument
 ---@field is_quick boolean?
+---@field takes_sizes boolean?
 ---@field __index table
 
 --- The overloads of one name, in order. It outlasts them, so that a function of the op that a script holds
@@ -89,7 +91,7 @@ local ids = setmetatable({}, { __mode = "k" })
 local function work_out(id)
   local op, outline = foreign.describe_op(id), ops.outlines[id]
   local details = { id = id, op = op, tensor_args = {}, holds_tensors = {}, returned_args = {}, result_types = {} }
-  details.is_quick, details.defaults = outline.is_quick, new_table(4, 0)
+  details.is_quick, details.takes_sizes, details.defaults = outline.is_quick, outline.takes_sizes, new_table(4, 0)
   outline.source, op.source = outline.source or op.source, nil
   op.tags.composite = outline.composite
   local written = {}
@@ -113,11 +115,6 @@ local function work_out(id)
   end
   details.returns_tensor = #op.returns == 1 and details.result_types[1] == "Tensor" and not op.returns[1].list
   details.returns_new_tensor = details.returns_tensor and not details.written_args
-  local second = details.returns_new_tensor and #op.args <= 4 and not op.name:find("::") and op.args[2]
-  details.takes_sizes = second and second.list and (second.type:find("^int") or second.type:find("^dim")) ~= nil
-  for i = 3, 4 do
-    details.takes_sizes = details.takes_sizes and not (op.args[i] and op.args[i].list)
-  end
   ids[op] = id
   details.__index = { op = setmetatable(op, Op), n = #op.args }
   for name, method in entries(ops.call_methods) do

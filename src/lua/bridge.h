@@ -45,8 +45,8 @@ enum { BARE_TENSORS = 2048 };
 
 typedef struct bridge {
     script_host host;
-    moth_context *context; /* NULL once the state is closing */
-    lua_State *thread;     /* any of the state's, for asking about the collector */
+    moth_context *context;  /* NULL once the state is closing */
+    lua_State *thread;      /* any of the state's, for asking about the collector */
     lua_State *main_thread; /* once it has entered a frame */
     handles handles;
     int owners_room;    /* in the array part of the table of owners */
@@ -57,7 +57,7 @@ typedef struct bridge {
     choice pending_choice;
     int64_t quick_list[MOTH_MAX_DIMS]; /* for the next call by the FFI entry */
     int quick_list_count;
-    bool has_quick_list;
+    bool has_quick_list, pending_has_list;
     bool manual_gc;
     int64_t paced_at; /* the pool's bytes in use when the collector last caught up with them */
     unsigned version; /* of the registry, as Lua last learnt of it */
@@ -135,8 +135,8 @@ FFI_FUNCTIONS(DECLARE)
 
 /* ---- calls.c ---- */
 
-/* Enters the frame of the script that was chosen, and pushes its key's number, the route, the track and its former
- * depth. Fails if the call has been going round in circles. */
+/* Enters the frame of the script that was chosen, and pushes its key's number, the route, the track and its
+ * former depth. Fails if the call has been going round in circles. */
 moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
                             bool forwarding);
 
@@ -278,7 +278,8 @@ void push_outline(lua_State *L, const moth_op *op);
 
 moth_backend *check_backend(lua_State *L, int index);
 
-/* Pushes the number that stands for a key in its state. Compiled code finds a layer by it faster than C can. */
+/* Pushes the number that stands for a key in its state. Compiled code finds a layer by it faster than C can.
+ */
 static inline void push_key_number(lua_State *L, const key *which) {
     lua_pushnumber(L, (double)(which->serial * (KEY_MODE + 1) + which->kind));
 }

@@ -60,7 +60,7 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
         !handles_reserve(&self->handles))
         return DECLINED;
     const moth_op *op = op_by_id(context, id);
-    if (kinds < QUICK_BOXED && kinds >> 2 * op->schema->positional_count)
+    if (!(kinds & QUICK_BOXED) && kinds % QUICK_BOXED >> 2 * op->schema->positional_count)
         return DECLINED;
     const double given[QUICK_ARGS] = {a, b, c, d};
     arguments args;
@@ -81,6 +81,7 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
         if (chosen->route == ROUTE_LIBRARY)
             return DECLINED;
         self->pending = op;
+        self->pending_has_list = kinds & QUICK_LIST;
         return SCRIPTED;
     }
     moth_value result;
@@ -137,13 +138,21 @@ moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const
     return tracks_enter(L, self, &entered);
 }
 
-/* take_pending(forwarding) hands over the call that the FFI entry has just left, as only a lua_CFunction
- * learns which coroutine is running. It returns nothing if a finalizer has called an op in between. */
+static int count_entries(lua_State *L, int table) {
+    int count = 0;
+    for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1))
+        count++;
+    return count;
+}
+
+/* take_pending(forwarding, list) hands over the call that the FFI entry has just left, as only a
+ * lua_CFunction learns which coroutine is running. It returns nothing if a finalizer has called an op in
+ * between, or if `list` is given and has more than the items that the entry got. */
 FLATTEN static int take_pending(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = self->pending;
     self->pending = NULL;
-    if (!op)
+    if (!op || (self->pending_has_list && lua_istable(L, 2) && count_entries(L, 2) != self->quick_list_count))
         return 0;
     if (calls_hand_over(L, self, op, &self->pending_choice, lua_toboolean(L, 1)) != MOTH_OK)
         return bridge_raise(L);

@@ -124,12 +124,18 @@ static int tag_names(lua_State *L) {
     return 1;
 }
 
-/* Whether an op returns one tensor, and can be called with tensors, numbers and booleans alone. */
-static bool is_plain(const schema *signature) {
+/* Whether an op returns one tensor, and can be called with tensors, numbers and booleans alone. If `sized`,
+ * its second argument must instead be a list of integers, and its only list. */
+static bool is_plain(const schema *signature, bool sized) {
     bool plain = signature->result_count == 1 && signature->results[0].type == TYPE_TENSOR &&
-                 !signature->results[0].list;
-    for (const parameter *arg = signature->args; arg < signature->args + signature->arg_count; arg++)
-        plain &= arg->has_default || (!arg->list && (arg->type <= TYPE_BOOL || arg->type == TYPE_DIM));
+                 !signature->results[0].list && (!sized || signature->positional_count > 1);
+    for (int i = 0; i < signature->arg_count; i++) {
+        const parameter *arg = &signature->args[i];
+        if (sized && (i == 1 || arg->list))
+            plain &= i == 1 && arg->list && (arg->type == TYPE_INT || arg->type == TYPE_DIM);
+        else
+            plain &= arg->has_default || (!arg->list && (arg->type <= TYPE_BOOL || arg->type == TYPE_DIM));
+    }
     return plain;
 }
 
@@ -141,7 +147,8 @@ void push_outline(lua_State *L, const moth_op *op) {
     set_string(L, "overload", signature->overload);
     set_integer(L, "arg_count", signature->arg_count);
     set_integer(L, "result_count", signature->result_count);
-    set_boolean(L, "plain", is_plain(signature));
+    set_boolean(L, "plain", is_plain(signature, false));
+    set_boolean(L, "sized", is_plain(signature, true));
     set_boolean(L, "method",
                 signature->arg_count && signature->args[0].type <= TYPE_OPERAND && !signature->args[0].list);
     if (op->functional)

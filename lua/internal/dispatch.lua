@@ -319,7 +319,7 @@ local function general_entry(family)
     end
     if key then value = run(value, getmetatable(value), key, route, track, depth) end
     if outline.result_count == 1 then return value end
-    return unpack(value or {}, 1, outline.result_count)
+    if outline.result_count > 1 then return unpack(value, 1, outline.result_count) end
   end
 end
 

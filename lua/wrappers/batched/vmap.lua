@@ -12,10 +12,18 @@ local entries = pairs -- luacheck: ignore (no function that uses it is compiled;
 ---@param format string
 local function refuse(format, ...) moth.raise("vmap: " .. format, ...) end
 
+local HOLLOW = "a tensor that has with_inner needs an inner one; use wrap"
+
 --- Whether a tensor is a nested one, or a wrapper around such.
 ---@param t moth.Tensor
 ---@return boolean
 local function is_ragged(t) return rawget(t, "inner") ~= nil and math.min(0, unpack(t:shape())) < 0 end
+
+--- A tensor like `model` around `inner`. A mode may have dropped the wrapper from the model.
+---@param model moth.Tensor
+---@param inner moth.Tensor
+---@return moth.Tensor
+local function around(model, inner) return model.with_inner and model:with_inner(inner) or inner end
 
 --- A tensor from outside as the level's.
 ---@param x moth.Tensor
@@ -30,8 +38,8 @@ local function opened(x, dim, level)
   end
   if is_ragged(x) then refuse("cannot map over a ragged tensor; its ops act on each row") end
   if x.with_inner then
-    local inner = opened(x.inner, dim, level)
-    return (x:size(dim) > 0 and x:select(dim, 1) or x:sum(dim)):with_inner(inner)
+    local inner = opened(x.inner or refuse(HOLLOW), dim, level)
+    return around(x:size(dim) > 0 and x:select(dim, 1) or x:sum(dim), inner)
   end
   if x:layout() ~= "strided" then refuse("cannot map over a sparse tensor; convert it with to_dense") end
   local size = x:size(dim)
@@ -63,8 +71,8 @@ local function closed(y, dim, level)
   end
   if dim and is_ragged(y) then refuse("cannot stack ragged tensors; pad them") end
   if y.with_inner then
-    local inner = closed(y.inner, dim, level)
-    return (dim and moth.with(level, moth.unsqueeze, y, dim) or y):with_inner(inner)
+    local inner = closed(y.inner or refuse(HOLLOW), dim, level)
+    return around(dim and moth.with(level, moth.unsqueeze, y, dim) or y, inner)
   end
   if not level:is(y) and has_escaped(y) then
     local held = batched.unwrapped(level, y)
@@ -107,6 +115,7 @@ end
 function converted(value, dims, convert, level)
   if dims == nil then dims = 1 end
   if type(dims) == "table" then return (converted_by_key(value, dims, convert, level)) end
+  if dims and type(dims) ~= "number" then refuse("a table of dimensions has inherited a %s as one", type(dims)) end
   if is_tensor(value) then return (convert(value, dims, level)) end
   if type(value) ~= "table" or not dims and convert == opened then return value end
   return (moth.map(value, function(t) return convert(t, dims, level) end))

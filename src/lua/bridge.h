@@ -116,6 +116,14 @@ static inline void set_boolean(lua_State *L, const char *field, bool value) {
     lua_setfield(L, -2, field);
 }
 
+/* Of the table at an absolute index. */
+static inline int64_t count_entries(lua_State *L, int table) {
+    int64_t count = 0;
+    for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1))
+        count++;
+    return count;
+}
+
 /* Pushes a new metatable whose __gc shares the module's upvalues. */
 void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 

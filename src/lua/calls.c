@@ -138,13 +138,6 @@ moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const
     return tracks_enter(L, self, &entered);
 }
 
-static int count_entries(lua_State *L, int table) {
-    int count = 0;
-    for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1))
-        count++;
-    return count;
-}
-
 /* take_pending(forwarding, list) hands over the call that the FFI entry has just left, as only a
  * lua_CFunction learns which coroutine is running. It returns nothing if a finalizer has called an op in
  * between, or if `list` is given and has more than the items that the entry got. */

@@ -54,13 +54,6 @@ static moth_status fill_element(filler *self, int depth) {
     return MOTH_OK;
 }
 
-static int64_t count_keys(lua_State *L) {
-    int64_t count = 0;
-    for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1))
-        count++;
-    return count;
-}
-
 /* Takes the elements of the value on top of the stack. */
 static moth_status fill(filler *self, int depth) {
     lua_State *L = self->L;
@@ -68,7 +61,7 @@ static moth_status fill(filler *self, int depth) {
         return fill_element(self, depth);
     if (!is_list(L, self->bridge))
         return reject(self, depth, "a list");
-    int64_t size = self->numbers->shape[depth], count = count_keys(L);
+    int64_t size = self->numbers->shape[depth], count = count_entries(L, lua_gettop(L));
     if (count != size) {
         fail_at(self, depth);
         if (count != (int64_t)lua_objlen(L, -1))

@@ -99,11 +99,37 @@ local function roots_of(id, notes_before, ...)
   return roots
 end
 
+--- A coroutine's scope may end within one that opened after it. That one gets its survivors, and so must search from as
+--- far back. These are the marks to start from, by the id of such a scope.
+---@type table<integer, { opened_at: integer, notes_before: integer }>
+local inherited = {}
+
+---@param id integer
+---@param opened_at integer
+---@param notes_before integer
+---@return integer opened_at
+---@return integer notes_before
+local function earliest(id, opened_at, notes_before)
+  local marks = inherited[id]
+  if not marks then return opened_at, notes_before end
+  return math.min(opened_at, marks.opened_at), math.min(notes_before, marks.notes_before)
+end
+
 ---@param ok boolean
 ---@return any ...
 local function finish(track, depth, id, opened_at, notes_before, ok, ...)
+  local is_out_of_order = track or inherited[id]
+  if is_out_of_order then
+    opened_at, notes_before = earliest(id, opened_at, notes_before)
+    inherited[id] = nil
+  end
   local roots = (select("#", ...) > 0 or notes > notes_before) and roots_of(id, notes_before, ...)
-  any_open = leave_scope(track, depth, roots and reachable(roots, opened_at))
+  local is_any_open, outer = leave_scope(track, depth, roots and reachable(roots, opened_at))
+  any_open = is_any_open
+  if is_out_of_order and outer ~= 0 then
+    opened_at, notes_before = earliest(outer, opened_at, notes_before)
+    inherited[outer] = { opened_at = opened_at, notes_before = notes_before }
+  end
   if notes > 0 and not any_open then
     notes = 0
     for holder, i in entries(last_notes) do

@@ -218,7 +218,8 @@ static int enter_scope(lua_State *L) {
 }
 
 /* leave_scope(track, depth, survivors) frees the scope's tensors, but for those whose handles are listed,
- * which pass to the enclosing scope. It returns whether any scope is still open. */
+ * which pass to the enclosing scope. It returns whether any scope is still open, and the one that got
+ * survivors, or 0. */
 static int leave_scope(lua_State *L) {
     bridge *self = bridge_of(L);
     track *current = track_at(L, self);
@@ -237,7 +238,8 @@ static int leave_scope(lua_State *L) {
     handles_close_scope(&self->handles, scope);
     memory_note_freed(self);
     lua_pushboolean(L, self->handles.scopes > 0);
-    return 1;
+    lua_pushinteger(L, outer);
+    return 2;
 }
 
 const luaL_Reg track_functions[] = {

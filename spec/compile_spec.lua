@@ -218,6 +218,13 @@ describe("compile", function()
     lib:def("tally(Tensor x) -> Tensor")
     lib:impl("tally", fresh())
     local global = "return function(x) return (function() total = (total or 0) + x return total end)() end"
+    local function as_method(fn)
+      return function(_, x) return fn(x) end
+    end
+    local object, struct_globals = newproxy(true), {}
+    getmetatable(object).__index = { tally = as_method(fresh()) }
+    local methods = { tally = as_method(setfenv(loadstring(global), struct_globals)()) }
+    local struct = require("ffi").metatype("struct { int unused; }", { __index = methods })()
     for name, fn in pairs({
       far = keeping(function() return world[5000] end),
       field = keeping(function() return holder end),
@@ -229,6 +236,16 @@ describe("compile", function()
       global = setfenv(loadstring(global), {})(),
       unnamed = setfenv(keeping(setfenv(function() return getfenv(1) end, { getfenv = getfenv })), {}),
       compiled = moth.compile(fresh()),
+      module = moth.compile(setmetatable({}, { __call = as_method(fresh()) })),
+      coroutine = coroutine.wrap(function(x)
+        local total = x * 1
+        while true do
+          total = total + coroutine.yield(total)
+        end
+      end),
+      userdata = function(x) return object:tally(x) end,
+      struct = setfenv(function(x) return struct:tally(x) end, struct_globals),
+      mod = moth.sandbox():take(fresh()),
       composite = moth.ops.compiling.tally,
     }) do
       local step = moth.compile(fn)

@@ -3,6 +3,7 @@
 --
 -- Lua cannot report such an assignment, so this searches all that the function can reach.
 local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
 local util = require("jit.util")
@@ -31,19 +32,45 @@ local function visit_named(code, globals, visit)
   end
 end
 
---- Of one of Moth's, such as `vmap` makes, only the functions that it calls are the script's business.
+--- Of one of Moth's, such as `vmap` makes, only the functions and modules that it calls are the script's business.
 ---@param fn function
 ---@param visit fun(item: any)
+---@return table? globals of a script's function
 local function open_function(fn, visit)
   local info = getinfo(fn, "Su")
   local is_scripts = info.what ~= "C" and not info.source:find("^=moth/")
   for i = 1, info.nups do
     local _, value = getupvalue(fn, i)
-    if is_scripts or type(value) == "function" then visit(value) end
+    if is_scripts or type(value) == "thread" or errors.is_callable(value) then visit(value) end
   end
-  if not is_scripts then return end
+  if not is_scripts then return nil end
   visit(getmetatable(getfenv(fn)))
   visit_named(fn, getfenv(fn), visit)
+  return getfenv(fn)
+end
+
+--- A coroutine that is running has the recording itself on its stack.
+---@param thread thread
+---@param visit fun(item: any)
+local function open_coroutine(thread, visit)
+  local level = 0
+  while coroutine.status(thread) == "suspended" and getinfo(thread, level, "") do
+    visit(getinfo(thread, level, "f").func)
+    for i = 1, math.huge do
+      local name, value = debug.getlocal(thread, level, i)
+      if not name then break end
+      visit(value)
+    end
+    level = level + 1
+  end
+end
+
+--- A sandbox's proxy has its object in its environment; see membrane.lua.
+---@param value userdata
+---@param visit fun(item: any)
+local function open_userdata(value, visit)
+  visit(getmetatable(value))
+  visit(rawget(debug.getfenv(value) or {}, "real"))
 end
 
 ---@param holder table
@@ -57,25 +84,35 @@ local function open_table(holder, visit)
   if not is_tensor then visit(getmetatable(holder)) end
 end
 
+--- Code that cannot be seen, such as the method of a C struct, may have set a global.
+---@param globals table
+---@param visit fun(item: any)
+local function open_globals(globals, visit)
+  for _, item in entries(globals) do
+    if tensor.is_tensor(item) then visit(item) end
+  end
+end
+
+local OPENERS = { table = open_table, thread = open_coroutine, userdata = open_userdata, ["function"] = open_function }
+
 ---@param roots any[] the function, and whatever else it runs or is given
 ---@param is_own fun(t: moth.Tensor): boolean
 ---@return boolean
 return function(roots, is_own)
-  local queue, count = { roots }, 1
+  local queue, count, environments = { roots }, 1, {}
   local seen = { [moth] = true, [package] = true, [package.loaded] = true } -- which lead to Moth's own tables
   local function visit(item)
-    if (type(item) == "table" or type(item) == "function") and not seen[item] then
+    if OPENERS[type(item)] and not seen[item] then
       count = count + 1
       queue[count], seen[item] = item, true
     end
   end
   for _, item in ipairs(queue) do
-    if type(item) == "function" then
-      open_function(item, visit)
-    elseif tensor.is_tensor(item) and is_own(item) then
-      return true
-    else
-      open_table(item, visit)
+    if tensor.is_tensor(item) and is_own(item) then return true end
+    local globals = OPENERS[type(item)](item, visit)
+    if globals and not environments[globals] then
+      environments[globals] = true
+      open_globals(globals, visit)
     end
   end
   return false

@@ -198,7 +198,7 @@ end
 function Wrapper:wrap(value, fields)
   local layer = layer_of(self, "wrap")
   if layer.is_shared then layers.check_scripted(layer, "wrap") end
-  errors.check(fields == nil or errors.is_table(fields), "wrap", "the fields", "a table", fields)
+  errors.check(rawequal(fields, nil) or errors.is_table(fields), "wrap", "the fields", "a table", fields)
   return (transform(value, wrap_one, layer, fields))
 end
 
@@ -231,7 +231,7 @@ function Wrapper:new(description, fields)
   local layer = layer_of(self, "new")
   layers.check_scripted(layer, "new")
   description = errors.options("new", description, DESCRIPTION)
-  errors.check(fields == nil or errors.is_table(fields), "new", "the fields", "a table", fields)
+  errors.check(rawequal(fields, nil) or errors.is_table(fields), "new", "the fields", "a table", fields)
   local t = foreign.blank(layer.native, description.shape, description.dtype, description.device)
   rawset(t, "_layer", layer)
   if fields then set_fields(t, fields) end

@@ -43,6 +43,7 @@ end
 function Sequential:forward(x)
   tree.check_self(self, "forward")
   for i = 1, #self do
+    if not errors.is_callable(self[i]) then errors.check(false, self._name, "child " .. i, "a module", self[i]) end
     x = self[i](x)
   end
   for _, name in ipairs(tree.names(self)) do

@@ -30,7 +30,10 @@ Optimizer.__index = Optimizer
 
 ---@param self any
 ---@param method string
-local function check_self(self, method) errors.check_self(errors.is_table(self) and self._rule and self, method) end
+local function check_self(self, method)
+  local rule = errors.is_table(self) and self._rule
+  errors.check_self(errors.is_table(rule) and errors.is_table(rule.defaults) and self, method)
+end
 
 --- A copy of the options and the state, which later steps leave alone.
 ---@return table<string, moth.Tensor>

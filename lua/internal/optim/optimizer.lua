@@ -31,7 +31,7 @@ Optimizer.__index = Optimizer
 ---@param self any
 ---@param method string
 local function check_self(self, method)
-  local rule = errors.is_table(self) and self._rule
+  local rule = errors.is_table(self) and self._rule --[[@as any]]
   errors.check_self(errors.is_table(rule) and errors.is_table(rule.defaults) and self, method)
 end
 

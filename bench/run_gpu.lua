@@ -1,4 +1,4 @@
--- Prints the tables of docs/cuda.md.
+-- Prints the tables of `make bench-cuda`.
 -- usage: moth bench/run_gpu.lua MOTH PYTHON [only the rows with this text]
 package.path = (arg[0]:match("^(.*/)") or "./") .. "?.lua;" .. package.path
 local compare = require("compare")

@@ -20,18 +20,18 @@ static const char *const type_names[] = {"Tensor",    "Tensor|Scalar", "Scalar",
 
 /* The kinds that each type takes as they are. A string as a dim is a name, for a wrapper to resolve. */
 static const unsigned type_kinds[] = {[TYPE_TENSOR] = KIND(TENSOR),
-                                    [TYPE_OPERAND] = KIND(TENSOR) | NUMBERS,
-                                    [TYPE_SCALAR] = NUMBERS,
-                                    [TYPE_INT] = KIND(INT),
-                                    [TYPE_FLOAT] = KIND(FLOAT),
-                                    [TYPE_BOOL] = KIND(BOOL),
-                                    [TYPE_STRING] = KIND(STRING),
-                                    [TYPE_DIM] = KIND(INT) | KIND(STRING),
-                                    [TYPE_DTYPE] = 0,
-                                    [TYPE_DEVICE] = 0,
-                                    [TYPE_GENERATOR] = KIND(GENERATOR),
-                                    [TYPE_ANY] = ~(KIND(NONE) | KIND(TENSOR) | KIND(TENSORS)),
-                                    [TYPE_OBJECT] = 0};
+                                      [TYPE_OPERAND] = KIND(TENSOR) | NUMBERS,
+                                      [TYPE_SCALAR] = NUMBERS,
+                                      [TYPE_INT] = KIND(INT),
+                                      [TYPE_FLOAT] = KIND(FLOAT),
+                                      [TYPE_BOOL] = KIND(BOOL),
+                                      [TYPE_STRING] = KIND(STRING),
+                                      [TYPE_DIM] = KIND(INT) | KIND(STRING),
+                                      [TYPE_DTYPE] = 0,
+                                      [TYPE_DEVICE] = 0,
+                                      [TYPE_GENERATOR] = KIND(GENERATOR),
+                                      [TYPE_ANY] = ~(KIND(NONE) | KIND(TENSOR) | KIND(TENSORS)),
+                                      [TYPE_OBJECT] = 0};
 
 typedef struct parser {
     moth_context *context;

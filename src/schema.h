@@ -30,8 +30,8 @@ typedef struct parameter {
     base_type type;
     bool optional, list, optional_items;
     bool written, keyword_only, has_default;
-    char alias; /* the letter in Tensor(a), or 0 */
-    int length; /* the 2 in int[2], or 0 */
+    char alias;     /* the letter in Tensor(a), or 0 */
+    int length;     /* the 2 in int[2], or 0 */
     unsigned kinds; /* a bit for each moth_kind that it takes without a check or a conversion */
     moth_value default_value;
 } parameter;

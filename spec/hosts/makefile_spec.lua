@@ -1,7 +1,7 @@
 --- Where make must refuse. These are dry runs.
 local helpers = require("spec.helpers")
 
-local function plan(words) return (helpers.shell("MAKEFLAGS= make -n " .. words)) end
+local function plan(words) return (helpers.shell("MAKEFLAGS= make --no-print-directory -n " .. words)) end
 
 describe("make", function()
   it("builds in a path with a space, but does not test there", function()

@@ -286,8 +286,7 @@ void push_outline(lua_State *L, const moth_op *op);
 
 moth_backend *check_backend(lua_State *L, int index);
 
-/* Pushes the number that stands for a key in its state. Compiled code finds a layer by it faster than C can.
- */
+/* Pushes a key's number in its state, by which compiled code finds the layer faster than C can. */
 static inline void push_key_number(lua_State *L, const key *which) {
     lua_pushnumber(L, (double)(which->serial * (KEY_MODE + 1) + which->kind));
 }

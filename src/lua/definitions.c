@@ -20,12 +20,13 @@ moth_backend *check_backend(lua_State *L, int index) {
 
 static key **push_key_box(lua_State *L);
 
-/* A layer that another finalizer can still reach is in use, and gets a new box for its key. */
+/* A layer that another finalizer can still reach is in use, and gets a new box for its key. A box is empty
+ * if its key could not be made. */
 static int collect_key(lua_State *L) {
     const bridge *self = lua_touserdata(L, UP_BRIDGE);
     key *held = key_at(L, 1);
     lua_getfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
-    if (self->context && lua_istable(L, -1)) {
+    if (held && self->context && lua_istable(L, -1)) {
         lua_getfield(L, -1, "layers");
         push_key_number(L, held);
         lua_rawget(L, -2);

@@ -189,6 +189,16 @@ function compare.alone(spec)
   end
 end
 
+--- Runs a script that prints a table of its own, if that is chosen.
+---@param title string
+---@param script string
+function compare.apart(title, script)
+  if not compare.is_chosen(title) then return end
+  io.flush()
+  local status = os.execute(("%s %s%s"):format(launcher, here, script))
+  if status ~= 0 and status ~= true then failures[#failures + 1] = title .. " failed" end
+end
+
 --- Prints the versions of both sides, and the processor.
 function compare.describe()
   io.write(compare.output_of(launcher .. " --version; sed -n 's/^model name\\t*: //p' /proc/cpuinfo | head -n 1"))

@@ -126,7 +126,7 @@ compare.table({
   },
 })
 
-if compare.is_chosen("Frames") then io.write(compare.output_of(arg[1] .. " bench/frames.lua")) end
+compare.apart("Frames", "frames.lua")
 
 local build = arg[1]:match("^(.*)/")
 compare.table({
@@ -175,7 +175,7 @@ compare.table({
   rows = { { title = "A frame's tensor work (target: 2 ms)", work = "game frame", lua_peer = "game plain_frame" } },
 })
 
-if compare.is_chosen("Scaling") then io.write(compare.output_of(arg[1] .. " bench/scaling.lua")) end
+compare.apart("Scaling", "scaling.lua")
 
 -- The time includes starting a shell, and the process ends when it has printed its peak memory.
 local FIRST_OP = [[-e 'local _ = require("moth").ones({ 4 }) + 1

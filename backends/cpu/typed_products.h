@@ -138,6 +138,26 @@ static void TYPED(by_dots)(matrix c, matrix a, matrix b, int64_t m, int64_t n, i
     }
 }
 
+/* For STREAMS contiguous rows of b, of whole vectors. A processor fetches ahead by the stride of each load
+ * instruction, so each stream has its own: one that goes round them, as a tile's does, may be half as fast. */
+static void TYPED(by_streams)(matrix c, matrix a, matrix b, int64_t m, int64_t n, bool add) {
+    for (int64_t j = 0; j < n; j += WIDTH) {
+        VECTOR right[STREAMS];
+        UNROLLED for (int i = 0; i < STREAMS; i++) {
+            right[i] = *(const VECTOR *)(AT(b, i, 0) + j);
+        }
+        for (int64_t r = 0; r < m; r++) {
+            VECTOR sum = {0}, *out = (VECTOR *)(AT(c, r, 0) + j);
+            UNROLLED for (int i = 0; i < STREAMS; i++) {
+                sum += *AT(a, r, i) * right[i];
+            }
+            if (add)
+                sum += *out;
+            *out = sum;
+        }
+    }
+}
+
 /* Each pass takes `depth` rows of b that lie far apart, as streams, and the next pass takes those that follow
  * them. */
 static void TYPED(by_passes)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool add,
@@ -146,7 +166,10 @@ static void TYPED(by_passes)(matrix c, matrix a, matrix b, int64_t m, int64_t n,
     for (int64_t i = 0; i < passes; i++) {
         matrix left = {(char *)AT(a, 0, i), a.row_stride, a.column_stride * passes};
         matrix right = {(char *)AT(b, i, 0), b.row_stride * passes, b.column_stride};
-        TYPED(by_panels)(c, left, right, m, n, divide_up(k - i, passes), add || i > 0, 0);
+        int64_t rows = divide_up(k - i, passes);
+        int64_t done = depth == STREAMS && rows == STREAMS ? n - n % WIDTH : 0;
+        TYPED(by_streams)(c, left, right, m, done, add || i > 0);
+        TYPED(by_panels)(FROM(c, 0, done), left, FROM(right, 0, done), m, n - done, rows, add || i > 0, 0);
     }
 }
 

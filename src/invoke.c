@@ -55,6 +55,11 @@ moth_status invoke_composite(moth_context *context, const moth_op *op, const cho
     return run(context, op, &chosen, args, results);
 }
 
+/* The caller has just stored each field, and one load across several stores waits until they are done. */
+static inline moth_value value_by_fields(const volatile moth_value *value) {
+    return (moth_value){value->kind, value->count, .integer = value->integer};
+}
+
 /* A host without scripts goes straight to a built-in kernel. */
 FLATTEN moth_status moth_op_call(moth_context *context, const moth_op *op, const moth_value *given, int count,
                                  moth_value *results) {
@@ -63,7 +68,7 @@ FLATTEN moth_status moth_op_call(moth_context *context, const moth_op *op, const
                             count);
     arguments args;
     for (int i = 0; i < op->schema->arg_count; i++) {
-        args.values[i] = i < count ? given[i] : (moth_value){0};
+        args.values[i] = i < count ? value_by_fields(&given[i]) : (moth_value){0};
         if (!value_is_well_formed(&args.values[i]))
             return arguments_reject(context, op, i, "a null pointer or a malformed value");
     }

@@ -48,6 +48,9 @@ local NONE, SCRIPT, FALLTHROUGH = 0, 1, 2
 ---@return integer
 local function answer_of(handler) return handler == layers.fallthrough and FALLTHROUGH or handler and SCRIPT or NONE end
 
+--- Stands for the `named` and `methods` that a layer lacks. Those are replaced whole, and never changed.
+local NOTHING = {}
+
 ---@param kind string
 ---@param name string
 ---@param below moth.Layer?
@@ -56,7 +59,7 @@ local function answer_of(handler) return handler == layers.fallthrough and FALLT
 function layers.new(kind, name, below, address)
   local layer = new_table(0, 16) -- a transform makes one for each call, and growing it would double that cost
   layer.kind, layer.name, layer.batch_dims = kind, name, 0
-  layer.handlers, layer.named, layer.stacks, layer.methods = {}, {}, {}, {}
+  layer.handlers, layer.named, layer.stacks, layer.methods = {}, NOTHING, {}, NOTHING
   layer.below_autograd = below and (below.kind == "autograd" or below.below_autograd)
   if kind ~= "composite" then layer.native = foreign.key(layer, kind, name, below and below.native, address) end
   return layer

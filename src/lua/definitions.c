@@ -18,7 +18,14 @@ moth_backend *check_backend(lua_State *L, int index) {
     return backend;
 }
 
-static key **push_key_box(lua_State *L);
+/* Replaces the metatable on top of the stack by an empty box that has it. */
+static key **box_with_metatable(lua_State *L) {
+    key **box = lua_newuserdata(L, sizeof(key *));
+    *box = NULL;
+    lua_insert(L, -2);
+    lua_setmetatable(L, -2);
+    return box;
+}
 
 /* A layer that another finalizer can still reach is in use, and gets a new box for its key. A box is empty
  * if its key could not be made. */
@@ -30,8 +37,8 @@ static int collect_key(lua_State *L) {
         lua_getfield(L, -1, "layers");
         push_key_number(L, held);
         lua_rawget(L, -2);
-        if (lua_istable(L, -1)) {
-            *push_key_box(L) = held;
+        if (lua_istable(L, -1) && lua_getmetatable(L, 1)) {
+            *box_with_metatable(L) = held;
             lua_setfield(L, -2, "native");
             return 0;
         }
@@ -40,12 +47,16 @@ static int collect_key(lua_State *L) {
     return 0;
 }
 
+/* A transform makes a key for each call, so the boxes share one metatable. */
 static key **push_key_box(lua_State *L) {
-    key **box = lua_newuserdata(L, sizeof(key *));
-    *box = NULL;
-    bridge_push_finalizer(L, collect_key);
-    lua_setmetatable(L, -2);
-    return box;
+    lua_getfield(L, UP_SHARED, "KeyBox");
+    if (lua_isnil(L, -1)) {
+        lua_pop(L, 1);
+        bridge_push_finalizer(L, collect_key);
+        lua_pushvalue(L, -1);
+        lua_setfield(L, UP_SHARED, "KeyBox");
+    }
+    return box_with_metatable(L);
 }
 
 /* Gives the key in the box on top of the stack its layer, which is at index 1. */

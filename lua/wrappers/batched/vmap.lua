@@ -111,6 +111,16 @@ local function converted_by_key(value, dims, convert, level)
   return copy
 end
 
+--- The closure stands apart from `converted`, which could not be compiled with one.
+---@param value table
+---@param dim integer|false
+---@param convert function
+---@param level moth.BatchingLevel
+---@return table
+local function converted_alike(value, dim, convert, level)
+  return (moth.map(value, function(t) return convert(t, dim, level) end))
+end
+
 --- Copies a value, with `convert` applied to each tensor in it and its dimension.
 ---@param value any
 ---@param dims moth.Dims?
@@ -123,7 +133,7 @@ function converted(value, dims, convert, level)
   if dims and type(dims) ~= "number" then refuse("a table of dimensions has inherited a %s as one", type(dims)) end
   if is_tensor(value) then return (convert(value, dims, level)) end
   if type(value) ~= "table" or not dims and convert == opened then return value end
-  return (moth.map(value, function(t) return convert(t, dims, level) end))
+  return (converted_alike(value, dims, convert, level))
 end
 
 --- The same for each argument or result, in place.

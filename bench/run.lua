@@ -78,7 +78,7 @@ compare.table({
 compare.table({
   title = "Transforms",
   threads = { 1 },
-  rounds = 3,
+  rounds = 5,
   rows = {
     { title = "4-element add under vmap", work = "transforms op add", target = 2 },
     { title = "A broadcast under vmap", work = "transforms op broadcast", target = 2 },

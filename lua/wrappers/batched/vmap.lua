@@ -193,8 +193,9 @@ jit.off(converted_by_key)
 jit.off(fault_in)
 jit.off(checked_dims)
 
----@return table
-local function pack(...) return { n = select("#", ...), ... } end
+---@return any[] values
+---@return integer count
+local function pack(...) return { ... }, select("#", ...) end
 
 --- Makes a function that calls `fn` once, as if for each example of its arguments, and stacks the results.
 ---@param fn function
@@ -208,11 +209,11 @@ return function(fn, in_dims, out_dims)
   end
   in_dims, out_dims = checked_dims(in_dims, out_dims)
   return function(...)
-    local level, args = batched.new(), pack(...)
-    convert_all(args, args.n, in_dims, opened, level)
+    local level, args, arg_count = batched.new(), pack(...)
+    convert_all(args, arg_count, in_dims, opened, level)
     if not level.size then refuse("no argument has a tensor to map over") end
-    local results = pack(moth.with(level, fn, unpack(args, 1, args.n)))
-    convert_all(results, results.n, out_dims, closed, level)
-    return unpack(results, 1, results.n)
+    local results, result_count = pack(moth.with(level, fn, unpack(args, 1, arg_count)))
+    convert_all(results, result_count, out_dims, closed, level)
+    return unpack(results, 1, result_count)
   end
 end

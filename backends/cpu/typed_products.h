@@ -139,8 +139,7 @@ static void TYPED(by_dots)(matrix c, matrix a, matrix b, int64_t m, int64_t n, i
 }
 
 /* For STREAMS contiguous rows of b, of whole vectors. A processor fetches ahead by the stride of each load
- * instruction, so each stream has its own: one that goes round them, as a tile's does, may be half as fast.
- */
+ * instruction, so each stream has its own. A tile's one load for all rows may be half as fast. */
 static void TYPED(by_streams)(matrix c, matrix a, matrix b, int64_t m, int64_t n, bool add) {
     for (int64_t j = 0; j < n; j += WIDTH) {
         VECTOR right[STREAMS];

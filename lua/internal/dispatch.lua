@@ -190,10 +190,11 @@ function foreign.run(call, ...) return (run(call, getmetatable(call), ...)) end
 ---@param list table? what `b` is a copy of, if that has yet to be checked for stray keys
 ---@return moth.Tensor?
 local function run_pending(details, forwarding, a, b, c, d, list)
-  if details.has_list and type(b) ~= "table" then return nil end -- a number may have to become one
+  local defaults = details.defaults
+  local lacks_list = b == nil and details.takes_sizes and defaults[2] == nil
+  if details.has_list and type(b) ~= "table" and not lacks_list then return nil end -- a number may have to become one
   local key, route, track, depth = take_pending(forwarding, list)
   if not key then return nil end
-  local defaults = details.defaults
   if b == nil then b = defaults[2] end
   if c == nil then c = defaults[3] end
   if d == nil then d = defaults[4] end

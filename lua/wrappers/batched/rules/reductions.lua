@@ -1,12 +1,14 @@
 --- Batches the ops that reduce dimensions, or run along one. To them a 0-d example is 1-d.
 local batch = require("moth.wrappers.batched.batch")
 
---- For each number of dimensions that an example has, all of those in a batch.
----@type integer[][]
-local EVERY_DIM = { [0] = { 2 } }
-for ndim = 1, 7 do
-  EVERY_DIM[ndim] = { unpack(ndim > 1 and EVERY_DIM[ndim - 1] or {}) }
-  EVERY_DIM[ndim][ndim] = ndim + 1
+--- The dimensions of a batch that are its examples'. It recurs, as a loop or `unpack` would end a trace.
+---@param ndim integer of an example
+---@return integer[]
+local function every_dim(ndim)
+  if ndim <= 1 then return { 2 } end
+  local dims = every_dim(ndim - 1)
+  dims[ndim] = ndim + 1
+  return dims
 end
 
 --- Without dimensions, or with an empty list, all are reduced.
@@ -17,7 +19,7 @@ local function over_dims(level, call)
   local is_usual = x:ndim() > 0 and x:numel() > 0 and (is_total or not dims[2] and batch.is_dim(x, dims[1]))
   local out = not is_usual and call:infer()
   call[1] = batch.widened(x.inner, 1)
-  call[2] = is_total and { unpack(EVERY_DIM[x:ndim()]) } or is_usual and { batch.dim(dims[1]) } or batch.dims(dims)
+  call[2] = is_total and every_dim(x:ndim()) or is_usual and { batch.dim(dims[1]) } or batch.dims(dims)
   if x:ndim() > 0 then return (call:forward()) end
   return batch.shaped(level, call:forward(), out)
 end

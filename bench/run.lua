@@ -9,7 +9,7 @@ compare.describe()
 compare.table({
   title = "Small work, on one thread",
   threads = { 1 },
-  rounds = 5,
+  rounds = 8,
   rows = {
     { title = "4-element add, in a scope", work = "small add scope", peer = "small add", target = 12 },
     { title = "4-element add, collected", work = "small add", target = 5 },
@@ -78,7 +78,7 @@ compare.table({
 compare.table({
   title = "Transforms",
   threads = { 1 },
-  rounds = 5,
+  rounds = 8,
   rows = {
     { title = "4-element add under vmap", work = "transforms op add", target = 2 },
     { title = "A broadcast under vmap", work = "transforms op broadcast", target = 2 },
@@ -94,7 +94,7 @@ local ragged = { { title = "linear", work = "nested linear" } }
 for op in ("gelu layer_norm mean softmax to_padded attention"):gmatch("%S+") do
   ragged[#ragged + 1] = { title = op, work = "nested ragged " .. op }
 end
-compare.table({ title = "Nested: 1,000 rows of up to 64x64", threads = { 1 }, rounds = 2, rows = ragged })
+compare.table({ title = "Nested: 1,000 rows of up to 64x64", threads = { 1 }, rounds = 4, rows = ragged })
 
 compare.table({
   title = "Sparse products",

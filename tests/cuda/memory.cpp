@@ -19,7 +19,7 @@ namespace {
 
 constexpr size_t ALIGNMENT = 256, RED_ZONE = 256;
 constexpr size_t POOL_STEP = 1 << 20;  /* a pool reserves memory in multiples of this */
-constexpr size_t PAGE_BYTES = 1 << 16; /* a multiple of any host's page */
+constexpr size_t PAGE_BYTES = 1 << 21; /* a huge page */
 constexpr size_t PINNED_BYTES = 1 << 30;
 
 size_t round_up(size_t bytes, size_t step) {
@@ -49,11 +49,13 @@ class Arena {
     }
 
     /* Where the processor has protection keys, a switch costs nothing and is for the calling thread alone.
-     * Elsewhere it takes time for each page that has been used. */
-    void use_protection_key() {
+     * Elsewhere it takes time for each page that has been used, so the pages are huge. */
+    void make_switching_cheap() {
         int found = pkey_alloc(0, PKEY_DISABLE_ACCESS);
         if (found >= 0 && pkey_mprotect(start, capacity, PROT_READ | PROT_WRITE, found) == 0)
             key = found;
+        else
+            madvise(start, capacity, MADV_HUGEPAGE);
     }
 
   public:
@@ -82,7 +84,7 @@ class Arena {
             start = static_cast<char *>(mapped) + -(uintptr_t)mapped % PAGE_BYTES;
             capacity = address_space;
             if (of_device)
-                use_protection_key();
+                make_switching_cheap();
         }
         size_t size = slot_size(bytes);
         std::deque<char *> &slots = spare[size];
@@ -102,7 +104,7 @@ class Arena {
     void give_back(char *memory, size_t bytes) {
         size_t size = slot_size(bytes);
         IF_SANITIZED(__asan_poison_memory_region(memory, round_up(bytes, 8)));
-        if (size > 4 * PAGE_BYTES) /* changing the protection takes time for each resident page */
+        if (size >= PAGE_BYTES) /* less would split a page */
             madvise(memory - RED_ZONE, size, MADV_DONTNEED);
         spare[size].push_back(memory - RED_ZONE);
     }

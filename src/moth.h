@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define MOTH_VERSION "0.3.0"
+#define MOTH_VERSION "0.4.0"
 #define MOTH_MAX_DIMS 8
 
 /* When its options grow, a function gets a new symbol. The old one stays for programs that are already

@@ -5,7 +5,7 @@ files["spec"] = { std = "+busted" }
 
 -- See lua/internal/entries.lua. `next` may stand where nothing is compiled.
 files["lua"] = { not_globals = { "pairs", "next" } }
-files["lua/internal/entries.lua"] = { read_globals = { "pairs" } }
+files["lua/internal/entries.lua"] = { read_globals = { "next" } }
 for _, uncompiled in ipairs({
   "internal/format",
   "internal/graph/build",

@@ -93,7 +93,7 @@ $(BUILD)/objects/moth.o: $(OBJECTS)
 	@$(CC) $(SECTIONS) $(CFLAGS) -fPIC $(if $(LTO),$(LTO) -flinker-output=nolto-rel) -r -Wl,--unique -nostdlib $^ -o $@
 	@$(OBJCOPY) --wildcard --weaken-symbol='lua_*' --weaken-symbol='luaL_*' $@
 
-$(BUILD)/moth: $(BUILD)/objects/src/launcher/main.o $(LIBRARY)
+$(BUILD)/moth: $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard src/launcher/*.c)) $(LIBRARY)
 	@echo 'LINK $@'
 	@$(LINK) $(LTO) -rdynamic $^ $(LUAJIT_LIBS) $(LIBS) -o $@
 

@@ -52,6 +52,7 @@ local moth = {
   memory = memory.report,
   configure = memory.configure,
   clock = foreign.clock,
+  prepare_luajit = require("moth.internal.vm"),
 }
 
 --- Each of these modules returns the value of its field.

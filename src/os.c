@@ -247,6 +247,12 @@ static const char *follow_links(const char *path, char target[PATH_MAX]) {
     return strerror(ELOOP);
 }
 
+static atomic_int open_drafts;
+
+bool file_has_drafts(void) {
+    return open_drafts > 0;
+}
+
 static const char *open_draft(file *self, mode_t mode) {
     static atomic_uint drafts;
     char name[PATH_MAX];
@@ -259,6 +265,7 @@ static const char *open_draft(file *self, mode_t mode) {
     if (self->descriptor < 0)
         return errno == ENOENT ? "its folder does not exist" : strerror(errno);
     memcpy(self->draft, name, strlen(name) + 1);
+    open_drafts++;
     return NULL;
 }
 
@@ -319,6 +326,7 @@ const char *file_commit(file *self) {
     if (fsync(self->descriptor) != 0 || rename(self->draft, self->target) != 0)
         return strerror(errno);
     self->draft[0] = '\0';
+    open_drafts--;
     flush_folder(self->target);
     return NULL;
 }
@@ -326,8 +334,10 @@ const char *file_commit(file *self) {
 void file_close(file *self) {
     if (self->descriptor >= 0)
         close(self->descriptor);
-    if (self->draft[0])
+    if (self->draft[0]) {
         unlink(self->draft);
+        open_drafts--;
+    }
     mapping_release(self->mapping);
     *self = (file){.descriptor = -1};
 }

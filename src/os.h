@@ -93,4 +93,7 @@ const char *file_commit(file *self);
 /* Removes a draft that was not committed. It may be called again. */
 void file_close(file *self);
 
+/* Whether any thread has a draft that is neither committed nor removed. A signal handler may ask. */
+bool file_has_drafts(void);
+
 #endif

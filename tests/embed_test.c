@@ -185,6 +185,12 @@ static lua_Alloc real_allocator;
 static bool starved;
 static int64_t until_starved = -1; /* how many more requests succeed */
 
+/* LuaJIT can crash if an allocation fails in compiled code, as it then reads a stale frame. Switching the
+ * compiler off keeps the traces that it has made, so they are flushed too. */
+static void stop_compiling(lua_State *L) {
+    run(L, "jit.off() jit.flush() moth.configure({})");
+}
+
 static void *allocate(void *data, void *old, size_t old_size, size_t size) {
     starved |= size > old_size && until_starved-- == 0;
     return starved && size > old_size ? NULL : real_allocator(data, old, old_size, size);
@@ -200,6 +206,7 @@ static void returns_to_native_code_when_lua_has_no_memory(void **state) {
     lua_State *L = *state;
     moth_registration added = add_host(L);
     lua_register(L, "starve", starve);
+    stop_compiling(L);
     run(L, "script:impl('step', starve) collectgarbage() collectgarbage()");
     assert_int_equal(luaL_loadstring(L, "moth.ops.host.step(x)"), 0);
     void *data;
@@ -246,8 +253,8 @@ static void leaks_nothing_wherever_lua_has_no_memory(void **state) {
         moth_op_add(context, &(moth_op_options){"host::first(Tensor[] list, Any note) -> Tensor"}), MOTH_OK);
     assert_int_equal(
         moth_handler_add(context, NULL, &(moth_kernel_options){"host::first", keep_first, &kept}), MOTH_OK);
-    run(L, "jit.off() moth.configure({})\n"
-           "local function view(self, call) return self:wrap(self:unwrap(call):forward()) end\n"
+    stop_compiling(L);
+    run(L, "local function view(self, call) return self:wrap(self:unwrap(call):forward()) end\n"
            "local x, held = moth.ones({ 2 }), moth.wrapper({ name = 'held', ops = { view = view } })\n"
            "return function()\n"
            "  local list = { held:wrap(x), (x:topk(1)) }\n"

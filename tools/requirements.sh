@@ -10,7 +10,7 @@ lacks() {
 
 command -v "${CC%% *}" >/dev/null || lacks "a C compiler ($CC)" 'gcc libc6-dev'
 command -v "$PKG_CONFIG" >/dev/null || lacks pkg-config pkg-config
-"$PKG_CONFIG" --exists luajit 2>/dev/null || lacks "LuaJIT's headers and library" libluajit-5.1-dev
+"$PKG_CONFIG" --exists luajit 2>/dev/null || lacks "LuaJIT's headers and library" libluajit2-5.1-dev
 [ -z "$BLAS" ] || "$PKG_CONFIG" --exists openblas 2>/dev/null || lacks OpenBLAS libopenblas-openmp-dev
 
 if [ -n "$missing" ]; then

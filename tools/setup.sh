@@ -7,6 +7,10 @@ set -eu
 task=$1
 tools=$2
 
+is_installed() {
+    dpkg-query -W -f '${Status}\n' "$1" 2>/dev/null | grep -q 'ok installed'
+}
+
 debian() {
     command -v dpkg-query >/dev/null || {
         echo "This is not Debian, so nothing is installed. '$task' needs the like of: $*"
@@ -14,7 +18,7 @@ debian() {
     }
     missing=''
     for package; do
-        dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
+        is_installed "$package" || missing="$missing $package"
     done
     [ -n "$missing" ] || return 0
     sudo=''
@@ -56,13 +60,17 @@ readers() {
     fi
 }
 
-build='gcc libc6-dev binutils make pkg-config libluajit-5.1-dev libopenblas-openmp-dev'
+# Debian's luajit2 has fewer faults than its luajit. The two conflict, so a system that has the latter keeps it.
+luajit=luajit2
+! is_installed libluajit-5.1-2 || luajit=luajit
+
+build="gcc libc6-dev binutils make pkg-config lib$luajit-5.1-dev libopenblas-openmp-dev"
 data='dataset-fashion-mnist zlib1g lua-argparse'
 models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua-dkjson'
 mpi='libopenmpi-dev openmpi-bin'
 game='love xvfb xauth libgl1 libgl1-mesa-dri libglx-mesa0'
 packages='ccache cmake git luarocks zip'
-tests="g++ libcmocka-dev libdlpack-dev libzip-dev lua-busted luajit util-linux $models $mpi"
+tests="g++ libcmocka-dev libdlpack-dev libzip-dev lua-busted $luajit util-linux $models $mpi"
 
 # shellcheck disable=SC2086
 case $task in

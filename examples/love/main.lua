@@ -1,9 +1,9 @@
 --- Moths: the part that LÖVE calls. It owns the buffers, the files and the keys; world.lua has the tensor work.
-require("jit.opt").start("maxmcode=16384", "maxtrace=16000") -- see docs/embedding.md
+local moth = require("moth")
+moth.prepare_luajit() -- see docs/embedding.md
 
 local World = require("world")
 local love = require("love")
-local moth = require("moth")
 
 local MODE_FILE, LOOK_EVERY = "nerves.lua", 0.25
 

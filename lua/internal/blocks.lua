@@ -3,7 +3,7 @@ local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
 
-local pcall, leave = pcall, foreign.leave
+local xpcall, leave, keep_frames = xpcall, foreign.leave, foreign.keep_frames
 
 local blocks = {}
 
@@ -22,7 +22,7 @@ local shim = blocks.shim
 ---@return any ...
 local function finish(track, depth, _, ok, ...)
   leave(track, depth)
-  if not ok then error(select(1, ...), 0) end
+  if not ok then errors.rethrow(...) end
   return ...
 end
 
@@ -30,7 +30,9 @@ end
 ---@param layer moth.Layer?
 ---@param fn function|table
 ---@return any ...
-function blocks.run(track, depth, layer, fn, ...) return finish(track, depth, layer, pcall(shim, fn, ...)) end
+function blocks.run(track, depth, layer, fn, ...)
+  return finish(track, depth, layer, xpcall(shim, keep_frames, fn, ...))
+end
 
 --- Calls `fn` with `key` included, and returns its results.
 ---@param key moth.Key

@@ -12,11 +12,11 @@ local results = require("moth.internal.results")
 local tensor = require("moth.internal.tensor")
 local writes = require("moth.internal.writes")
 
-local getmetatable, setmetatable, pcall, rawget, type, unpack = getmetatable, setmetatable, pcall, rawget, type, unpack
+local getmetatable, setmetatable, rawget, type, unpack = getmetatable, setmetatable, rawget, type, unpack
 local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
 local try_call, take_pending, all_details = foreign.try_call, foreign.take_pending, ops.details
-local quick_list, end_trace = foreign.quick_list, foreign.end_trace
+local quick_list, end_trace, xpcall, keep_frames = foreign.quick_list, foreign.end_trace, xpcall, foreign.keep_frames
 local composites, all_layers = layers.composites.handlers, layers.all
 
 local dispatch = {}
@@ -162,16 +162,16 @@ local function run(call, details, key, route, track, depth, a, b, c, d)
   local ok, result, is_usual
   if route ~= COMPOSITE then
     local handler = route == FALLBACK and layer.fallback or layer.handlers[details.id]
-    ok, result, is_usual = pcall(attempt, track, depth, handler, layer, call, details, a, b, c, d)
+    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, handler, layer, call, details, a, b, c, d)
   else
     local split = layer.kind == "backend" and expand or dispatch.expand
     if layer.kind == "mode" and details.op:has_derivative() then split = splitter_below(layer.key) end
-    ok, result, is_usual = pcall(attempt, track, depth, split, false, call, details, a, b, c, d)
+    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, split, false, call, details, a, b, c, d)
   end
   if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short
   if not ok then
     leave(track, depth)
-    error(result, 0)
+    errors.rethrow(result)
   end
   results.check(details, result, layer, route == COMPOSITE)
   if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(details.result_types, result) end

@@ -1,11 +1,14 @@
---- `pairs`, for the runtime, where luacheck refuses that. Debian 12's LuaJIT has two faults in compiled loops over a
---- table. One that names `pairs` or `next` gets a bytecode of its own, and can skip entries. And on x64, any compiled
---- `next` that reaches the end can, rarely, crash the process, by swapping only 32 bits of its result.
-local next_entry = require("moth.internal.native").next_entry
+--- `pairs`, for the runtime, where luacheck refuses that. LuaJIT has two faults in compiled loops over a table. In
+--- releases up to 2026, a loop that names `pairs` or `next` gets a bytecode of its own, which can skip entries. And in
+--- the 2.1 betas on x64, any compiled `next` that reaches the end can, rarely, crash the process, by swapping only 32
+--- bits of its result. So loops use another iterator than the built-in one, which in those betas is never compiled.
+local next, is_beta = next, jit.arch == "x64" and jit.version:find("beta")
 
-local function uncompiled(t) return next_entry, t, nil end
+local function compiled(t, key) return next(t, key) end
+
+local next_entry = is_beta and require("moth.internal.native").next_entry or compiled
 
 ---@type fun(t: table): (fun(t: table, key: any): any, any), table
-local entries = jit.arch == "x64" and jit.version:find("beta") and uncompiled or pairs
+local function entries(t) return next_entry, t, nil end
 
 return entries

@@ -2,7 +2,7 @@
 local entries = require("moth.internal.entries")
 local foreign = require("moth.internal.foreign")
 
-local getlocal, next_frame = debug.getlocal, foreign.next_frame
+local getlocal, xpcall, next_frame, keep_frames = debug.getlocal, xpcall, foreign.next_frame, foreign.keep_frames
 
 local errors = {}
 
@@ -67,6 +67,16 @@ end
 function errors.raise_above(format, ...) throw(errors.text("raise", format, ...), errors.position(4)) end
 
 foreign.raise = errors.raise
+
+--- `pcall` for code that cleans up after an error and passes it on by `errors.rethrow`, which together keep the
+--- traceback. See Note [Tracebacks] in src/lua/stack.c.
+---@param fn function|table
+---@return boolean ok
+---@return any ...
+function errors.try(fn, ...) return xpcall(fn, keep_frames, ...) end
+
+---@type fun(raised: any)
+errors.rethrow = foreign.rethrow
 
 --- A short form of any value, for a message.
 ---@param value any

@@ -10,6 +10,7 @@ for name, row in entries(foreign.ffi) do
   foreign[name] = ffi.cast(row.type, row.address)
 end
 foreign.state = ffi.cast("void *", foreign.bridge)
+foreign.pcall, foreign.xpcall = pcall, xpcall -- see Note [Tracebacks] in src/lua/stack.c
 
 local clock = foreign.clock
 

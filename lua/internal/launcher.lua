@@ -196,8 +196,9 @@ end
 local function explain(fault)
   if fault == nil then return nil end
   if type(fault) == "table" and fault.refusal then return fault.refusal end
-  local lines = { tostring(fault) }
-  for line in debug.traceback("", 2):gmatch("\n\t([^\n]*)") do
+  local message, inner = tostring(fault):match("^(.-)\nstack traceback, inner frames:(.*)")
+  local lines = { message or tostring(fault) }
+  for line in ((inner or "") .. debug.traceback("", 2)):gmatch("\n\t([^\n]*)") do
     if not line:find("^moth/") and not line:find("^%[") then lines[#lines + 1] = "  from " .. line end
   end
   return table.concat(lines, "\n")
@@ -216,15 +217,17 @@ end
 
 --- Runs a command line, and returns the exit status.
 ---@param words string[] from 0
+---@param cancel_interrupt function drops a Ctrl-C that has not been raised yet, so that it cannot stop a report
 ---@return integer
-return function(words)
-  -- The default 512 KB of machine code runs out at about a thousand hot call sites.
-  require("jit.opt").start("maxmcode=16384", "maxtrace=16000")
+return function(words, cancel_interrupt)
+  moth.prepare_luajit()
   local exit = os.exit
   rawset(os, "exit", function(...)
+    cancel_interrupt()
     if attempt(finish) then exit(...) end
     exit(1)
   end)
   local ran = attempt(run, words)
+  cancel_interrupt()
   return attempt(finish) and ran and 0 or 1
 end

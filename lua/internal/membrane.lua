@@ -38,13 +38,13 @@ local function convert_all(self, convert, ...)
   return unpack(values, 1, count)
 end
 
---- Takes what `pcall` gave. An error's value crosses as a result does.
+--- Takes what `errors.try` gave. An error's value crosses as a result does.
 ---@param self moth.Sandbox
 ---@param convert function
 ---@param ok boolean
 ---@return any ...
 local function convert_outcome(self, convert, ok, ...)
-  if not ok then error(convert(self, select(1, ...), {}), 0) end
+  if not ok then errors.rethrow(convert(self, select(1, ...), {})) end
   return convert_all(self, convert, ...)
 end
 
@@ -97,7 +97,7 @@ function give(self, value, copies)
   if known then return known end
   if type(value) == "table" and not getmetatable(value) then return copy_table(self, value, give, copies) end
   if type(value) ~= "function" then return new_proxy(self, value) end
-  local function wrapped(...) return convert_outcome(self, give, pcall(value, convert_all(self, take, ...))) end
+  local function wrapped(...) return convert_outcome(self, give, errors.try(value, convert_all(self, take, ...))) end
   pair(self, value, wrapped)
   self._own[value] = true
   return wrapped
@@ -114,7 +114,7 @@ function take(self, value, copies)
   if known then return known end
   if type(value) == "table" then return copy_table(self, value, take, copies) end
   if type(value) ~= "function" then errors.raise("sandbox: this %s is not from this sandbox", type(value)) end
-  local function wrapped(...) return convert_outcome(self, take, pcall(value, convert_all(self, give, ...))) end
+  local function wrapped(...) return convert_outcome(self, take, errors.try(value, convert_all(self, give, ...))) end
   pair(self, wrapped, value)
   self._own[wrapped] = true
   return wrapped
@@ -185,8 +185,8 @@ local function equip(self, metatable)
 
   --- Indexing a tensor runs ops, and so the host's modes, which may raise anything.
   local function access(fn, ...)
-    local ok, value = pcall(fn, self, ...)
-    if not ok then error(give(self, value, {}), 0) end
+    local ok, value = errors.try(fn, self, ...)
+    if not ok then errors.rethrow(give(self, value, {})) end
     return value
   end
 
@@ -206,7 +206,7 @@ local function equip(self, metatable)
   function metatable.__call(proxy, ...)
     local real, kind = open(proxy)
     if not kind.is_callable then errors.raise("sandbox: a %s cannot be called", kind.name) end
-    return convert_outcome(self, give, pcall(real, convert_all(self, take, ...)))
+    return convert_outcome(self, give, errors.try(real, convert_all(self, take, ...)))
   end
 end
 

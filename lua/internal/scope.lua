@@ -5,10 +5,10 @@ local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local tensor = require("moth.internal.tensor")
 
-local pcall, rawget, select, type = pcall, rawget, select, type
+local xpcall, rawget, select, type = xpcall, rawget, select, type
 local Tensor, shim, enter_scope, leave_scope = foreign.Tensor, blocks.shim, foreign.enter_scope, foreign.leave_scope
 
-local may_outlive, state = foreign.may_outlive, foreign.state
+local may_outlive, state, keep_frames = foreign.may_outlive, foreign.state, foreign.keep_frames
 
 local scope = {
   --- How many scopes have been opened. A table that never changes, such as a node of a graph, may note this in
@@ -136,7 +136,7 @@ local function finish(track, depth, id, opened_at, notes_before, ok, ...)
       holders[i], last_notes[holder] = nil, nil
     end
   end
-  if not ok then error(select(1, ...), 0) end
+  if not ok then errors.rethrow(...) end
   return ...
 end
 
@@ -149,7 +149,7 @@ function scope.scope(fn, ...)
   local track, depth, id = enter_scope()
   local opened_at = scope.clock + 1
   scope.clock, any_open = opened_at, true
-  return finish(track, depth, id, opened_at, notes, pcall(shim, fn, ...))
+  return finish(track, depth, id, opened_at, notes, xpcall(shim, keep_frames, fn, ...))
 end
 
 --- Takes the tensors that the values reach out of their scopes, and returns the values.

@@ -63,6 +63,76 @@ describe("the launcher", function()
     assert.not_matches("internal", output)
   end)
 
+  it("shows the script's lines inside a block", function()
+    local code = "local moth = require('moth')\nlocal function layer()\nerror('boom')\nend\nmoth.scope(function()\nlayer()\nend)"
+    local output = launch({ file("deep.lua", code) })
+    assert.matches("boom\n  from [^\n]*:3: in function 'layer'\n  from [^\n]*:6: [^\n]*\n  from [^\n]*:5: ", output)
+  end)
+
+  it("keeps a compiled loop over a table from skipping entries", function()
+    local code = [[
+      local row, skipped = { 1, 2, 3, 4, 5 }, 0
+      local rows = { a = row, b = row, c = row, d = row, e = row }
+      local function leave_the_trace(...) for _ = 1, 100 do end end
+      for _ = 1, 100000 do
+        leave_the_trace()
+        local by_pairs, by_next = 0, 0
+        for _, each in pairs(rows) do for _ in pairs(each) do end by_pairs = by_pairs + 1 end
+        for _, each in next, rows do for _ in next, each do end by_next = by_next + 1 end
+        skipped = skipped + 10 - by_pairs - by_next
+      end
+      print(skipped, next({}), select(2, pcall(function() pairs() end)))]]
+    local wanted = "0\tnil\t(command line):11: bad argument #1 to 'pairs' (table expected, got nil)\n"
+    assert.same({ wanted, 0 }, { launch({ "-e", code }) })
+  end)
+
+  it("prepares a LuaJIT that has no compiler", function()
+    local code = "jit.opt, package.loaded['jit.opt'] = nil, nil require('moth').prepare_luajit() print(1)"
+    assert.same({ "1\n", 0 }, { launch({ "-e", code }) })
+  end)
+
+  describe("on Ctrl-C", function()
+    -- The script signals itself, without a branch, so that a compiled loop stays on its trace.
+    local START = [[
+      local moth, ffi = require("moth"), require("ffi")
+      ffi.cdef("int raise(int);")
+      local x, signals = moth.ones({ 4 }), ffi.new("int[3]", 0, 2, 0)
+      local function press_at(i) ffi.C.raise(signals[math.min(math.max(i - 4999, 0), 2)]) end
+    ]]
+    local WITH_SIGINT = "env --default-signal=INT" -- a shell's background jobs ignore it
+
+    for _, body in ipairs({ "x:add_(x)", "moth.ones({ 2 })", "moth.scope(x.exp, x)" }) do
+      it("raises an error that a script can catch, in a loop of " .. body, function()
+        local code = START .. "print(pcall(function() for i = 1, 1e5 do press_at(i) %s end end)) print(x:numel())"
+        local wanted = "false\t%(command line%):%d: interrupted by Ctrl%-C\n4\n$"
+        local output, status = launch({ "-e", code:format(body) }, WITH_SIGINT)
+        assert.equal(0, status, output)
+        assert.matches(wanted, output)
+      end)
+    end
+
+    it("prints the reports, and ends by the signal", function()
+      local words = { "--mode", file("counter.lua", COUNTER), "-e", START .. "press_at(5000) print('went on')" }
+      local output, status = launch(words, WITH_SIGINT)
+      assert.equal(130, status, output)
+      assert.matches("^moth: [^\n]*interrupted by Ctrl%-C\n.*count=1\n", output)
+      assert.not_matches("went on", output)
+    end)
+
+    it("leaves the old file and no draft, in the middle of a save", function()
+      local code = [[
+        local path = "%s/saves/w.safetensors"
+        moth.save(path, { a = x })
+        local pressing = moth.mode({ name = "press", ops = { copy_ = function() press_at(5000) end } })
+        print(pcall(moth.with, pressing, moth.save, path, { a = x, b = x:slice(1, 1, -1, 2) }))
+        print(moth.load(path).b)]]
+      helpers.shell("mkdir " .. quote(folder .. "/saves"))
+      local output = launch({ "-e", START .. code:format(folder) }, WITH_SIGINT)
+      assert.matches("^false\t[^\n]*interrupted by Ctrl%-C\nnil\n$", output)
+      assert.equal("w.safetensors\n", (helpers.shell("ls " .. quote(folder .. "/saves"))))
+    end)
+  end)
+
   it("runs a built-in mode with options", function()
     local trace = folder .. "/run.json"
     local output, status = launch({ "--mode", "profile:by_line,trace=" .. trace, "-e", NEG })

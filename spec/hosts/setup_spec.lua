@@ -32,6 +32,12 @@ describe("the set-up of a task", function()
     expect(0, "\napt%-get install [^\n]*recommends gcc\n$", set_up("demo", { ["dpkg-query"] = all_but_gcc }))
   end)
 
+  it("takes luajit2, unless the system has the LuaJIT that conflicts with it", function()
+    expect(0, " libluajit2%-5.1%-dev .* luajit2 ", set_up("test", {}))
+    local only_luajit = 'case $* in *" libluajit-5.1-2") echo install ok installed ;; esac'
+    expect(0, " libluajit%-5.1%-dev .* luajit ", set_up("test", { ["dpkg-query"] = only_luajit }))
+  end)
+
   it("uses sudo for a user, or else says what root should run", function()
     expect(0, "\nsudo apt%-get update", set_up("demo", { id = "echo 1000", sudo = ECHO }))
     expect(1, "no sudo. As root, run: apt%-get install gcc ", set_up("demo", { id = "echo 1000" }))

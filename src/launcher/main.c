@@ -1,5 +1,6 @@
 /* The launcher: a Lua state with Moth in it. The command line is read by lua/internal/launcher.lua. */
 #include "../moth.h"
+#include "interrupt.h"
 
 #include <lauxlib.h>
 #include <lua.h>
@@ -24,7 +25,9 @@ static int run(lua_State *L) {
         lua_pushstring(L, given->words[i]);
         lua_rawseti(L, -2, i);
     }
-    lua_call(L, 1, 1);
+    lua_pushcfunction(L, interrupt_cancel);
+    interrupt_start(L);
+    lua_call(L, 2, 1);
     given->status = (int)lua_tointeger(L, -1);
     return 0;
 }
@@ -38,6 +41,9 @@ int main(int argc, char **argv) {
     }
     if (lua_cpcall(L, run, &given) != 0)
         fprintf(stderr, "moth: %s\n", lua_tostring(L, -1));
+    interrupt_stop();
     lua_close(L);
+    if (given.status != 0)
+        interrupt_pass_on();
     return given.status;
 }

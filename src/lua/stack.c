@@ -1,24 +1,22 @@
-/* The search of Lua's stack for a script's line. A mode may ask at every op, and `debug.getinfo` would make a
- * table for each of Moth's own frames on the way. */
-#include "bridge.h"
+/* Searches of Lua's stack for the script's own frames. A mode may ask at every op, and `debug.getinfo` would
+ * make a table for each of Moth's frames on the way. */
+#include "stack.h"
 
-#include <string.h>
+#include "bridge.h"
 
 /* next_frame(level, roles) finds the first frame from that level whose function is a key of `roles`, or that
  * is at a script's line. It returns the frame's level, and the role, or else nil and "file:line". */
 static int next_frame(lua_State *L) {
-    static const char OWN[] = "=moth/";
     luaL_checktype(L, 2, LUA_TTABLE);
     lua_Debug info;
     for (int level = (int)lua_tointeger(L, 1); lua_getstack(L, level, &info); level++) {
         lua_settop(L, 2);
         lua_pushinteger(L, level);
-        lua_getinfo(L, "fS", &info);
+        lua_getinfo(L, "f", &info);
         lua_rawget(L, 2);
         if (!lua_isnil(L, -1))
             return 2;
-        if (strncmp(info.source, OWN, strlen(OWN)) != 0 && lua_getinfo(L, "l", &info) &&
-            info.currentline > 0) {
+        if (stack_is_script(L, &info) && info.currentline > 0) {
             lua_pushfstring(L, "%s:%d", info.short_src, info.currentline);
             return 3;
         }
@@ -26,4 +24,69 @@ static int next_frame(lua_State *L) {
     return 0;
 }
 
-const luaL_Reg stack_functions[] = {{"next_frame", next_frame}, {0}};
+/* Note [Tracebacks]. A block must catch an error to leave its frame, and raising the error again loses the
+ * frames inside the block. So a block runs under xpcall with `keep_frames`, which adds those frames to the
+ * message, and passes the error on by `rethrow`. The message stays as it is if pcall is going to catch it, as
+ * the caller of pcall sees no frames in any case. */
+
+/* LuaJIT finds each level from the top of the stack, so a search of them all would take quadratic time. */
+enum { MOST_LEVELS = 1000, MOST_LINES = 30 };
+
+/* rethrow(error) */
+static int rethrow(lua_State *L) {
+    lua_settop(L, 1);
+    return lua_error(L);
+}
+
+static int keep_frames(lua_State *L);
+
+static bool top_is(lua_State *L, const char *name) {
+    lua_getfield(L, UP_SHARED, name);
+    bool is = lua_rawequal(L, -1, -2);
+    lua_pop(L, 1);
+    return is;
+}
+
+/* The level of the outermost block that the error will leave before it is caught; 0 if there is nothing to
+ * add. The first slot of xpcall's frame holds its message handler. */
+static int outermost_block(lua_State *L) {
+    int found = 0;
+    lua_Debug info;
+    for (int level = 1; level < MOST_LEVELS && lua_getstack(L, level, &info); level++, lua_settop(L, 1)) {
+        lua_getinfo(L, "f", &info);
+        if (top_is(L, "pcall") || lua_tocfunction(L, -1) == rethrow)
+            return 0;
+        if (!top_is(L, "xpcall"))
+            continue;
+        if (!lua_getlocal(L, &info, 1) || lua_tocfunction(L, -1) != keep_frames)
+            break;
+        found = level;
+    }
+    return found;
+}
+
+/* A single frame adds nothing to the position at the start of the message. */
+static int keep_frames(lua_State *L) {
+    int end = lua_type(L, 1) == LUA_TSTRING ? outermost_block(L) : 0, lines = 0;
+    lua_Debug info;
+    lua_settop(L, 1);
+    lua_pushliteral(L, "\nstack traceback, inner frames:");
+    for (int level = 1; level < end && lines < MOST_LINES && lua_getstack(L, level, &info); level++) {
+        if (!stack_is_script(L, &info) || !lua_getinfo(L, "n", &info))
+            continue;
+        lua_Debug caller;
+        if (info.name && lua_getstack(L, level + 1, &caller) && stack_is_script(L, &caller))
+            lua_pushfstring(L, "\n\t%s:%d: in function '%s'", info.short_src, info.currentline, info.name);
+        else
+            lua_pushfstring(L, "\n\t%s:%d: in function <%s:%d>", info.short_src, info.currentline,
+                            info.short_src, info.linedefined);
+        lua_concat(L, 2);
+        lines++;
+    }
+    lua_settop(L, 1 + (lines > 1));
+    lua_concat(L, lua_gettop(L));
+    return 1;
+}
+
+const luaL_Reg stack_functions[] = {
+    {"next_frame", next_frame}, {"keep_frames", keep_frames}, {"rethrow", rethrow}, {0}};

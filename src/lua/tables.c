@@ -175,7 +175,10 @@ static int to_table(lua_State *L) {
 static int next_entry(lua_State *L) {
     luaL_checktype(L, 1, LUA_TTABLE);
     lua_settop(L, 2);
-    return lua_next(L, 1) ? 2 : 0;
+    if (lua_next(L, 1))
+        return 2;
+    lua_pushnil(L);
+    return 1;
 }
 
 const luaL_Reg table_functions[] = {

@@ -139,14 +139,14 @@ return function(fn, given, variant)
     return moth.map(value, function(t) return recorder.low:is(t) and form.number_in(t) or originals[t] or t end)
   end
 
-  local outcome = nesting.pack(pcall(moth.with, recorder.mode, fn, unpack(passed, 1, passed.n)))
+  local outcome = nesting.pack(errors.try(moth.with, recorder.mode, fn, unpack(passed, 1, passed.n)))
   local fault = recorder.stopped and "it uses gradients or wrappers" or nil
   recorder:stop()
   for i, example in ipairs(variant and examples or {}) do
     if type(example) ~= "number" and hand_back_gradients(stand_ins[i], example) then fault = "it uses gradients" end
   end
   if assign_back(tables, restore) then fault = "it assigned to a table that it was given; return the value instead" end
-  if not outcome[1] then error(outcome[2], 0) end
+  if not outcome[1] then errors.rethrow(outcome[2]) end
 
   local returned = nesting.pack(unpack(outcome, 2, outcome.n))
   local flat, results = nesting.flatten(who, returned, is_present)

@@ -79,7 +79,7 @@ local function finish(overrides, ok, ...)
     end
     if not record.overrides[1] then record.__index = record.fields end
   end
-  if not ok then error(select(1, ...), 0) end
+  if not ok then errors.rethrow(...) end
   return ...
 end
 
@@ -96,5 +96,5 @@ return function(module, tensors, ...)
     record.overrides, record.__index = record.overrides or {}, look_up
     table.insert(record.overrides, override)
   end
-  return finish(overrides, pcall(shim, module, ...))
+  return finish(overrides, errors.try(shim, module, ...))
 end

@@ -23,9 +23,9 @@ function walk.with_cursor(fn, a, b)
   local thread, cursor = coroutine.running() or "main", {}
   if cursors[thread] then return (fn(cursor, a, b)) end
   cursors[thread] = cursor
-  local ok, result = pcall(fn, cursor, a, b)
+  local ok, result = errors.try(fn, cursor, a, b)
   cursors[thread] = nil
-  if not ok then error(result, 0) end
+  if not ok then errors.rethrow(result) end
   return result
 end
 

@@ -1,0 +1,16 @@
+/* Telling a script's frames on the Lua stack from Moth's own. */
+#ifndef MOTH_STACK_H
+#define MOTH_STACK_H
+
+#include <lua.h>
+#include <stdbool.h>
+#include <string.h>
+
+/* Whether a frame runs Lua code that is neither Moth's nor LuaJIT's. If so, it fills in the source and line. */
+static inline bool stack_is_script(lua_State *L, lua_Debug *info) {
+    static const char OWN[] = "=moth/";
+    return lua_getinfo(L, "S", info) && strncmp(info->source, OWN, strlen(OWN)) != 0 &&
+           info->linedefined >= 0 && lua_getinfo(L, "l", info) && info->currentline >= 0;
+}
+
+#endif

@@ -1,48 +1,8 @@
---- Pretrained models: fetching their files from Hugging Face, and loading them without a copy.
+--- Pretrained models: reading their files in the forms that Hugging Face uses, and loading them without a copy.
 local json = require("dkjson")
 local moth = require("moth")
 
 local hub = {}
-
---- A variable of the environment, unless it is empty.
----@param name string
----@return string?
-local function variable(name) return (os.getenv(name) or ""):match(".+") end
-
----@param word string
----@return string
-local function quote(word) return "'" .. word:gsub("'", [['\'']]) .. "'" end
-
--- The file gets its name only once it is whole.
-local DOWNLOAD = [[url=%s path=%s; part=$path.part$$
-trap 'rm -f -- "$part"' EXIT; trap 'exit 1' INT TERM HUP
-curl --fail --location --progress-bar --connect-timeout 30 --speed-time 300 --create-dirs \
-  --output "$part" --url "$url" && mv -- "$part" "$path"]]
-
---- The folder with a model's files, in the user's cache. Those that it lacks are downloaded.
----@param repository string
----@param names string[]
----@return string
-function hub.fetch(repository, names)
-  local home = variable("HOME")
-  local cache = variable("XDG_CACHE_HOME") or (home and home .. "/.cache") or error("HOME is not set", 0)
-  local endpoint = (variable("HF_ENDPOINT") or "https://huggingface.co"):gsub("/+$", "")
-  local folder = cache .. "/moth/" .. repository
-  for _, name in ipairs(names) do
-    local url, path = ("%s/%s/resolve/main/%s"):format(endpoint, repository, name), folder .. "/" .. name
-    local file = io.open(path)
-    if file then
-      file:close()
-    else
-      io.stderr:write("Downloading ", url, " to ", folder, "\n")
-      local status = os.execute(DOWNLOAD:format(quote(url), quote(path)))
-      if status ~= 0 and status ~= true then
-        error(("cannot download %s with curl; name a folder that has the model, with --model"):format(url), 0)
-      end
-    end
-  end
-  return folder
-end
 
 ---@param path string
 ---@return string

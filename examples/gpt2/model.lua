@@ -1,4 +1,5 @@
 --- GPT-2 (Radford et al., 2019), with a cache of keys and values.
+local download = require("download")
 local hub = require("hub")
 local moth = require("moth")
 
@@ -126,8 +127,18 @@ function GPT2.from_pretrained(folder, device)
   return hub.build(GPT2, config, weights, device)
 end
 
+---@return string folder
 function GPT2.download()
-  return hub.fetch("distilbert/distilgpt2", { "config.json", "vocab.json", "merges.txt", "model.safetensors" })
+  return download({
+    repository = "distilbert/distilgpt2",
+    commit = "2290a62682d06624634c1f46a6ad5be0f47f38aa",
+    files = {
+      ["config.json"] = "4ec5947c1d59fee6212cdf3b0ec1a53eac02092554c5ff0a733488cbd2c64f3a",
+      ["merges.txt"] = "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+      ["model.safetensors"] = "e1ff18884359fe8beb795a5f414feb85a6ce3d929ad019c0d958c039d2b94a1b",
+      ["vocab.json"] = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+    },
+  })
 end
 
 return GPT2

@@ -1,4 +1,5 @@
 --- ResNet-18 (He et al., 2015), under the names of timm and torchvision.
+local download = require("download")
 local hub = require("hub")
 local moth = require("moth")
 
@@ -61,6 +62,16 @@ function ResNet18.from_pretrained(folder, device)
   return hub.build(ResNet18, config, moth.load(folder .. "/model.safetensors") --[[@as table]], device)
 end
 
-function ResNet18.download() return hub.fetch("timm/resnet18.a1_in1k", { "config.json", "model.safetensors" }) end
+---@return string folder
+function ResNet18.download()
+  return download({
+    repository = "timm/resnet18.a1_in1k",
+    commit = "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    files = {
+      ["config.json"] = "a15887d36094642dbffa237f2c7b66101d7f8ab704c45981b9fafb107cd99d28",
+      ["model.safetensors"] = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+    },
+  })
+end
 
 return ResNet18

@@ -5,12 +5,15 @@ package.path = "examples/?.lua;" .. package.path
 
 local support = { recorded = "spec/models/recorded/", write = files.write }
 
---- An `it` for specs that need a model's files. It reports them as skipped if those cannot be downloaded.
+--- An `it` for specs that need a model's files. They are skipped if the server is unreachable or refuses, and any
+--- other error of the download fails them.
 function support.needing(download, it, pending)
-  local ok, folder = pcall(download)
+  local ok, result = pcall(download)
+  local line = tostring(result):match("[^\n]*")
+  local unavailable = not ok and (line:find(": the server is unreachable %(") or line:find(": the server refuses %("))
   return function(name, body)
-    if not ok then return pending(name .. " (" .. folder .. ")") end
-    it(name, function() body(folder) end)
+    if unavailable then return pending(name .. " (" .. line .. ")") end
+    it(name, function() body(ok and result or error(result, 0)) end)
   end
 end
 

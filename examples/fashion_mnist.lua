@@ -29,7 +29,16 @@ local model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)):
 local parameters = distributed.broadcast_module(model):parameters()
 local optimizer = moth.optim.Adam(parameters, { lr = 1e-3 })
 local saved = { model = model, optimizer = optimizer }
-local epochs_done = options.checkpoint and distributed.load_checkpoint(options.checkpoint, saved) or 0
+
+local epochs_done = 0
+if options.checkpoint then
+  local ok, result = pcall(distributed.load_checkpoint, options.checkpoint, saved)
+  if not ok then error(("cannot go on from %s: %s"):format(options.checkpoint, result), 0) end
+  epochs_done = result or 0
+  if is_first and result and result >= EPOCHS then
+    print(("%s is already at epoch %d; ask for more epochs to go on"):format(options.checkpoint, result))
+  end
+end
 
 ---@param order moth.Tensor
 ---@param first integer

@@ -15,9 +15,9 @@ parser:option("--seed", "For sampling.", "0", flags.integer(0))
 local options = parser:parse()
 
 local folder = options.model or GPT2.download()
-local tokenizer = Tokenizer.from_pretrained(folder)
-local prompt = tokenizer:encode(options.prompt)
 local model = GPT2.from_pretrained(folder, options.device)
+local tokenizer = Tokenizer.from_pretrained(folder, model.config.vocab_size)
+local prompt = tokenizer:encode(options.prompt)
 
 moth.seed(options.seed)
 local next_id, start, count = generate(model, prompt, options), moth.clock(), 0

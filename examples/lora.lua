@@ -14,7 +14,8 @@ parser:option("--steps", "Of Adam.", "25", flags.integer(0))
 local options = parser:parse()
 
 local folder = options.model or GPT2.download()
-local tokenizer, model = Tokenizer.from_pretrained(folder), GPT2.from_pretrained(folder, options.device)
+local model = GPT2.from_pretrained(folder, options.device)
+local tokenizer = Tokenizer.from_pretrained(folder, model.config.vocab_size)
 local ids = tokenizer:encode(options.text)
 if #ids < 3 or #ids > model.config.n_positions then
   parser:error(("the text must have from 3 to %d tokens, got %d"):format(model.config.n_positions, #ids))

@@ -15,12 +15,14 @@ local options = parser:parse()
 local model = ResNet18.from_pretrained(options.model or ResNet18.download(), options.device)
 local config = model.config
 
--- A model with classes of its own may list them, as timm writes it.
+-- A model with classes of its own may name them, as timm writes it: in a list, or by index from 0.
 local names = config.label_names or {}
 if not config.label_names and config.num_classes == 1000 then
-  for name in hub.read(arg[0]:gsub("%.lua$", "/classes.txt")):gmatch("\n([^#\n]+)") do
-    names[#names + 1] = name
+  local path = arg[0]:gsub("%.lua$", "/classes.txt")
+  for line in hub.lines(path) do
+    if not line:find("^#") then names[#names + 1] = line end
   end
+  if #names ~= 1000 then error(("%s has %d names, but the model has 1000 classes"):format(path, #names), 0) end
 end
 
 ---@param path string
@@ -29,7 +31,8 @@ local function classify(path)
   local chances, classes = model(input)[1]:softmax(1):topk(math.min(options.top, config.num_classes))
   print(path)
   for rank, class in ipairs(classes:totable()) do
-    print(("%7.2f%%  %s"):format(100 * chances:get(rank), names[class] or ("class " .. class)))
+    local name = names[class] or names[tostring(class - 1)] or ("class " .. class)
+    print(("%7.2f%%  %s"):format(100 * chances:get(rank), name))
   end
 end
 

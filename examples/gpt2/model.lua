@@ -106,6 +106,23 @@ local SETTINGS = {
   tie_word_embeddings = true,
 }
 
+---@param folder string
+---@param config table
+local function check_config(folder, config)
+  if not config.n_embd then error(folder .. "/config.json is not that of a GPT-2", 0) end
+  local check, epsilon = hub.checker(folder, config), config.layer_norm_epsilon
+  for name, wanted in pairs(SETTINGS) do
+    check(name, wanted, config[name] == nil or config[name] == wanted)
+  end
+  for _, name in ipairs({ "n_embd", "n_head", "n_layer", "n_positions", "vocab_size" }) do
+    check(name, "a positive integer", hub.is_integer(config[name], 1))
+  end
+  check("n_head", "a divisor of n_embd", config.n_embd % config.n_head == 0)
+  check("n_inner", "a positive integer or null", config.n_inner == nil or hub.is_integer(config.n_inner, 1))
+  check("eos_token_id", "an integer from 0", hub.is_integer(config.eos_token_id, 0))
+  check("layer_norm_epsilon", "a positive number", epsilon == nil or type(epsilon) == "number" and epsilon > 0)
+end
+
 --- Older files also hold masks, which `forward` makes for itself.
 local function is_weight(name) return not (name:find("%.attn%.bias$") or name:find("%.masked_bias$")) end
 
@@ -115,16 +132,11 @@ local function is_weight(name) return not (name:find("%.attn%.bias$") or name:fi
 ---@return moth.nn.Module
 function GPT2.from_pretrained(folder, device)
   local config, weights = hub.read_json(folder .. "/config.json"), {}
-  if not config.n_embd then error(folder .. "/config.json is not that of a GPT-2", 0) end
-  for name, wanted in pairs(SETTINGS) do
-    if config[name] ~= nil and config[name] ~= wanted then
-      error(("%s/config.json: %s must be %s, got %s"):format(folder, name, wanted, config[name]), 0)
-    end
-  end
+  check_config(folder, config)
   for name, t in pairs(moth.load(folder .. "/model.safetensors", { filter = is_weight })) do
     weights[name:gsub("^transformer%.", "")] = name:find("%.c_%a+%.weight$") and t:t() or t -- stored as {in, out}
   end
-  return hub.build(GPT2, config, weights, device)
+  return hub.build(GPT2, folder, config, weights, device)
 end
 
 ---@return string folder

@@ -72,31 +72,83 @@ local function tokens_of(word, ranks)
   end
 end
 
+--- The tokens, by id from 1.
+---@param path string
+---@param ids table<string, integer>
+---@return string[]
+local function invert(path, ids)
+  local tokens = {}
+  for token, id in pairs(ids) do
+    if not hub.is_integer(id, 0) then error(("%s is no vocabulary: %q has no integer id"):format(path, token), 0) end
+    if tokens[id + 1] then error(("%s: %q and %q have the same id"):format(path, tokens[id + 1], token), 0) end
+    tokens[id + 1] = token
+  end
+  return tokens
+end
+
+--- Returns the rank of each pair in merges.txt, and the ids of the tokens that text can become: bytes and pairs.
+---@param path string
+---@param ids table<string, integer>
+---@return table<string, integer> ranks
+---@return table<string, integer> reachable
+local function read_merges(path, ids)
+  local ranks, reachable = {}, {}
+  for symbol in pairs(BYTES) do
+    reachable[symbol] = ids[symbol]
+  end
+  for line, number in hub.lines(path) do
+    if not line:find("^#version") then
+      local left, right = line:match("^(%S+)%s+(%S+)$")
+      local fault = not left and "is not two tokens"
+        or not (ids[left] and ids[right] and ids[left .. right]) and "does not fit vocab.json; are both from one model?"
+        or not (reachable[left] and reachable[right]) and "joins a token that no earlier line makes"
+      if fault then error(("%s:%d: '%.80s' %s"):format(path, number, line, fault), 0) end
+      ranks[left .. " " .. right], reachable[left .. right] = number, ids[left .. right]
+    end
+  end
+  -- A token that two others spell needs a merge. Special tokens have none, but no two others spell them.
+  for token in pairs(ids) do
+    for i = 1, reachable[token] and 0 or #token - 1 do
+      if reachable[token:sub(1, i)] and reachable[token:sub(i + 1)] then
+        error(("%s has no merge for '%s' of vocab.json; is it cut off, or from another model?"):format(path, token), 0)
+      end
+    end
+  end
+  return ranks, reachable
+end
+
+local SPARE_IDS = 1024 -- a model may have so many beyond its vocabulary, for padding and special tokens
+
 ---@class gpt2.Tokenizer
+---@field private path string of vocab.json
 ---@field private ids table<string, integer> from 0, as in the file
 ---@field private tokens string[]
 ---@field private ranks table<string, integer>
 local Tokenizer = {}
 
 ---@param folder string with vocab.json and merges.txt
+---@param vocab_size integer? that of the model which the tokenizer must fit
 ---@return gpt2.Tokenizer
-function Tokenizer.from_pretrained(folder)
-  local self, count = { ids = hub.read_json(folder .. "/vocab.json"), tokens = {}, ranks = {} }, 0
-  for token, id in pairs(self.ids) do
-    self.tokens[id + 1] = token
+function Tokenizer.from_pretrained(folder, vocab_size)
+  local path = folder .. "/vocab.json"
+  local ids = hub.read_json(path)
+  local tokens, size = invert(path, ids), 0
+  local ranks, reachable = read_merges(folder .. "/merges.txt", ids)
+  for _, id in pairs(reachable) do
+    size = math.max(size, id + 1)
   end
-  for pair in hub.read(folder .. "/merges.txt"):gsub("^#version[^\n]*", ""):gmatch("[^\r\n]+") do
-    if not self.ids[pair:gsub(" ", "")] then error(folder .. "/merges.txt does not fit vocab.json", 0) end
-    self.ranks[pair], count = count, count + 1
+  if vocab_size and (size > vocab_size or table.maxn(tokens) + SPARE_IDS < vocab_size) then
+    local message = "%s has %d tokens, but the vocab_size of config.json is %d; are they from one model?"
+    error(message:format(path, table.maxn(tokens), vocab_size), 0)
   end
-  return setmetatable(self, { __index = Tokenizer })
+  return setmetatable({ path = path, ids = ids, tokens = tokens, ranks = ranks }, { __index = Tokenizer })
 end
 
 ---@param text string
 ---@return integer[]
 function Tokenizer:encode(text)
   local ids = {}
-  local function add(token) ids[#ids + 1] = (self.ids[token] or error("vocab.json lacks " .. token, 0)) + 1 end
+  local function add(token) ids[#ids + 1] = (self.ids[token] or error(self.path .. " lacks " .. token, 0)) + 1 end
   for document in (text .. END_OF_TEXT):gmatch("(.-)" .. END_OF_TEXT) do
     for word in words_of(document) do
       for _, token in ipairs(tokens_of(word, self.ranks)) do
@@ -115,7 +167,7 @@ end
 function Tokenizer:decode(ids)
   local tokens = {}
   for i, id in ipairs(ids) do
-    tokens[i] = self.tokens[id] or error("vocab.json has no token " .. id, 0)
+    tokens[i] = self.tokens[id] or error(("%s has no token with the id %d"):format(self.path, id - 1), 0)
   end
   return (table.concat(tokens):gsub("[^\128-\191][\128-\191]*", BYTES))
 end

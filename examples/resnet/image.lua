@@ -22,6 +22,7 @@ const char *tjGetErrorStr2(void *jpeg);
 ]])
 local SPNG_FMT_RGB8 = 4
 local TJPF_RGB, TJPF_CMYK, TJCS_CMYK, TJFLAG_STOPONWARNING, TJFLAG_LIMITSCANS = 0, 11, 3, 8192, 32768
+local ORIENTATION_TAG = 0x112
 
 local MAX_PIXELS = 2 ^ 28 -- a file of a few bytes can claim any size
 
@@ -75,6 +76,43 @@ local function decode_jpeg(bytes)
   return (pixels:slice(3, 1, 3):to("float32") * pixels:slice(3, 4) / 255):round():to("uint8")
 end
 
+--- The EXIF orientation of a JPEG, from 1 to 8. EXIF is a TIFF file in an APP1 segment, and a damaged one counts as 1.
+---@param bytes string
+---@return integer
+local function orientation_of(bytes)
+  local at = 3
+  while not bytes:find("^\255\225..Exif%z%z", at) do
+    local high, low = bytes:match("^\255[^\218](.)(.)", at) -- the pixels start at the marker 218
+    if not high then return 1 end
+    at = at + 2 + 256 * high:byte() + low:byte()
+  end
+  local tiff = bytes:sub(at + 10, at + 1 + 256 * bytes:byte(at + 2) + bytes:byte(at + 3))
+  local function integer(offset, size)
+    local digits, value = tiff:sub(offset + 1, offset + size), 0
+    for digit in (tiff:find("^II") and digits:reverse() or digits):gmatch(".") do
+      value = 256 * value + digit:byte()
+    end
+    return value
+  end
+  local directory = math.min(integer(4, 4), #tiff)
+  for entry = directory + 2, directory + 12 * integer(directory, 2), 12 do
+    local value = integer(entry + 8, 2)
+    if integer(entry, 2) == ORIENTATION_TAG and value >= 1 and value <= 8 then return value end
+  end
+  return 1
+end
+
+--- Turns and mirrors a photograph as its camera recorded.
+---@param pixels moth.Tensor
+---@param orientation integer
+---@return moth.Tensor
+local function upright(pixels, orientation)
+  if orientation >= 5 then pixels = pixels:transpose(1, 2) end
+  if orientation % 4 == 3 or orientation % 4 == 0 then pixels = pixels:flip(1) end
+  if orientation % 4 == 2 or orientation % 4 == 3 then pixels = pixels:flip(2) end
+  return pixels
+end
+
 local image = {}
 
 --- The pixels, as uint8 of {height, width, 3}. Alpha is dropped, and 16 bits are cut to the higher 8.
@@ -85,7 +123,8 @@ function image.read(path)
   local decode = bytes:find("^\137PNG") and decode_png or bytes:find("^\255\216") and decode_jpeg
   if not decode then error(path .. ": it is neither a PNG nor a JPEG", 0) end
   local ok, result = pcall(decode, bytes)
-  return ok and result or error(path .. ": " .. tostring(result), 0)
+  if not ok then error(path .. ": " .. tostring(result), 0) end
+  return decode == decode_jpeg and upright(result, orientation_of(bytes)) or result
 end
 
 return image

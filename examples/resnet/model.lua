@@ -50,16 +50,51 @@ function ResNet18:forward(x)
   return self.fc(self.avgpool(x):flatten(2))
 end
 
+--- Whether `list` is three numbers, each above `bound`.
+---@param list any
+---@param bound number
+---@return boolean
+local function is_triple(list, bound)
+  local function fits(i) return type(list[i]) == "number" and list[i] > bound end
+  return type(list) == "table" and #list == 3 and fits(1) and fits(2) and fits(3)
+end
+
+---@param folder string
+---@param config table
+local function check_config(folder, config)
+  local input, names = config.pretrained_cfg, config.label_names
+  if config.architecture ~= "resnet18" or type(input) ~= "table" then
+    error(folder .. "/config.json is not that of timm's resnet18", 0)
+  end
+  local check = hub.checker(folder, config)
+  check("num_classes", "a positive integer", hub.is_integer(config.num_classes, 1))
+  check("global_pool", "avg", (config.global_pool or "avg") == "avg")
+  local named = type(names) == "table" and (#names == 0 or #names == config.num_classes) -- a list, or names by index
+  check("label_names", "a name for each class", names == nil or named)
+
+  local arguments = type(config.model_args) == "table" and config.model_args or {}
+  check = hub.checker(folder, arguments)
+  check("act_layer", "relu", (arguments.act_layer or "relu") == "relu")
+  check("output_stride", 32, (arguments.output_stride or 32) == 32)
+
+  local size, crop = input.input_size, input.crop_pct
+  check = hub.checker(folder, input)
+  check("input_size", "[3, n, n]", is_triple(size, 0) and size[1] == 3 and size[2] % 1 == 0 and size[2] == size[3])
+  check("interpolation", "bilinear or bicubic", input.interpolation == "bilinear" or input.interpolation == "bicubic")
+  check("crop_mode", "center", (input.crop_mode or "center") == "center")
+  check("crop_pct", "above 0 and at most 1", type(crop) == "number" and crop > 0 and crop <= 1)
+  check("mean", "three numbers", is_triple(input.mean, -math.huge))
+  check("std", "three positive numbers", is_triple(input.std, 0))
+end
+
 --- Reads a model in the form that timm writes.
 ---@param folder string
 ---@param device string?
 ---@return moth.nn.Module
 function ResNet18.from_pretrained(folder, device)
   local config = hub.read_json(folder .. "/config.json")
-  if config.architecture ~= "resnet18" or not config.pretrained_cfg then
-    error(folder .. "/config.json is not that of timm's resnet18", 0)
-  end
-  return hub.build(ResNet18, config, moth.load(folder .. "/model.safetensors") --[[@as table]], device)
+  check_config(folder, config)
+  return hub.build(ResNet18, folder, config, moth.load(folder .. "/model.safetensors") --[[@as table]], device)
 end
 
 ---@return string folder

@@ -32,6 +32,23 @@ describe("a graph file", function()
     end
   end)
 
+  -- Saved by 0.4.0, from function(x) return x * 2, x:clone():fill_(2.5), x + 0.5, x:max() end, on two uint8.
+  it("of the first version still wraps, and still gives the index of max", function()
+    local graph, x = moth.load(support.sample("version_1_integers.mothgraph")), T({ 200, 10 }, { dtype = "uint8" })
+    local wanted = { { 144, 20 }, { 2, 2 }, { 200.5, 10.5 }, 200, 1 }
+    helpers.close(wanted, { graph(x) }, 0)
+    helpers.close(wanted, { moth.with(helpers.spy("spy", {}), graph, x) }, 0)
+    moth.save(path, graph)
+    helpers.close(wanted, { moth.load(path)(x) }, 0)
+  end)
+
+  it("tells a Lua number from an int64", function()
+    local small, large = T({ 2 }, { dtype = "uint8" }), T({ 200 }, { dtype = "uint8" })
+    moth.save(path, moth.trace(function(a, b) return a * 2, b * ffi.new("int64_t", 2) end, small, small))
+    helpers.close({ { 4 }, { 144 } }, { moth.load(path)(small, large) }, 0)
+    raises(function() moth.load(path)(large, small) end, "200 * 2 does not fit in uint8")
+  end)
+
   it("loads to another device", function()
     local total, rest = moth.load(FIXTURE, { device = "meta" })({ x = moth.ones({ 3 }, { device = "meta" }) }, 4)
     assert.same({ "meta", "meta" }, { total:device(), rest[1]:device() })
@@ -58,8 +75,8 @@ describe("a graph file", function()
     raises(function() moth.decode(bytes:sub(1, -2)) end, "decode: it is cut off")
     raises(function() moth.decode(bytes .. "x") end, "decode: it is damaged: it goes on after its end")
     raises(function() moth.decode((bytes:gsub("relu", "tanh"))) end, "decode: it is damaged: a checksum is wrong")
-    support.write(path, bytes:sub(1, 8) .. "\2" .. bytes:sub(10))
-    raises(function() moth.load(path) end, "load: " .. path .. ": it is a graph of version 2", "use a newer one")
+    support.write(path, bytes:sub(1, 8) .. "\3" .. bytes:sub(10))
+    raises(function() moth.load(path) end, "load: " .. path .. ": it is a graph of version 3", "use a newer one")
   end)
 
   it("is refused if its checksum is right and its content is not", function()

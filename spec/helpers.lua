@@ -35,6 +35,9 @@ function helpers.raises(fn, ...)
   return message
 end
 
+--- The formatter cannot read `1LL`.
+helpers.int64 = require("ffi").typeof("int64_t")
+
 function helpers.ints(list) return moth.tensor(list, { dtype = "int64" }) end
 
 --- A mode that appends "name:op" to `log` for each call.

@@ -19,7 +19,8 @@ describe("factories", function()
         for _, row in ipairs({
           { 0, moth.zeros(shape, options), model:zeros_like(), model:clone():zero_() },
           { 1, moth.ones(shape, options), model:ones_like() },
-          { 2.7, moth.full(shape, 2.7, options), model:full_like(2.7), model:empty_like():fill_(2.7) },
+          { 2.7, moth.full(shape, 2.7, options), model:full_like(2.7, options) },
+          { 3, model:full_like(3), model:empty_like():fill_(3) },
         }) do
           local expected = constant(shape, dtype, row[1])
           for i = 2, #row do

@@ -93,7 +93,7 @@ describe("sort", function()
 
   it("orders the whole range of int64 exactly", function()
     local least = ints({ -2 ^ 53 }) * 1024
-    local x = moth.cat({ least - 1, least + 1, least - 2, least })
+    local x = moth.cat({ least - ints(1), least + 1, least - ints(2), least })
     close({ 4, 2, 3, 1 }, x:argsort())
     close({ 4, 2, 3, 1 }, (x:tile(30):argsort():slice(1, 1, -1, 30)))
     close({ 1, 5 }, (select(2, x:tile(30):topk(2))))

@@ -2,6 +2,8 @@ local helpers = require("spec.helpers")
 local moth = require("moth")
 local reference = require("spec.reference")
 
+local LL = require("spec.helpers").int64
+
 local close, raises, check = helpers.close, helpers.raises, reference.check
 local map, random, tensor = reference.map, reference.random, reference.tensor
 local exp, log, INF, NAN = math.exp, math.log, math.huge, 0 / 0
@@ -91,8 +93,8 @@ local OPS = {
   { "isfinite", TEST, function(a) return math.abs(a) < INF end },
   { "logical_not", TEST, function(a) return a == 0 end },
   { "add", ANY, function(a, b) return a + b end },
-  { "add", NUMERIC, function(a, b) return a + 3 * b end, with = { { alpha = 3 } } },
-  { "sub", NUMERIC, function(a, b) return a - 2 * b end, with = { { alpha = 2 } } },
+  { "add", NUMERIC, function(a, b) return a + 3 * b end, with = { { alpha = LL(3) } } },
+  { "sub", NUMERIC, function(a, b) return a - 2 * b end, with = { { alpha = LL(2) } } },
   { "mul", ANY, function(a, b) return a * b end },
   { "div", REAL, function(a, b) return a / b end },
   { "pow", NUMERIC, math.pow, tame = math.abs },
@@ -258,11 +260,11 @@ describe("pointwise", function()
     local function of(dtype, ...) return moth.tensor({ ... }, { dtype = dtype }) end
     close(
       { { 4 }, { -128 }, { -2 ^ 31 } },
-      { of("uint8", 250) + 10, -of("int8", -128), of("int32", 2 ^ 31 - 1) + 1 },
+      { of("uint8", 250) + LL(10), -of("int8", -128), of("int32", 2 ^ 31 - 1) + LL(1) },
       0
     )
     close({ 1 }, of("int64", 2 ^ 60) + 1 - of("int64", 2 ^ 60), 0)
-    close({ { -2 ^ 63 }, { 0 } }, { of("int64", -2 ^ 63):floor_divide(-1), of("int64", -2 ^ 63) % -1 }, 0)
+    close({ { -2 ^ 63 }, { 0 } }, { of("int64", -2 ^ 63):floor_divide(LL(-1)), of("int64", -2 ^ 63) % -1 }, 0)
     close({ { true }, { false } }, { of("int8", 1):lt(300), of("int32", 0):eq(2 ^ 32) })
     close({ 0, 1, -1 }, of("int64", 2, 1, -1) ^ of("int64", -3), 0)
   end)

@@ -102,14 +102,15 @@ describe("a fused chain", function()
   end)
 
   it("gives the same bits where it makes one loop of several ops", function()
+    local three, mul = require("spec.helpers").int64(3), moth.mul
     local function plain(a, b)
       local below = a:lt(b)
       return moth.where(below, -a, b),
-        moth.where(below, b * 3, a),
-        moth.where(a:isnan(), 3 * a, b),
-        a * 3 + b,
-        a - 3 * b,
-        3 * a - b
+        moth.where(below, b * three, a),
+        moth.where(a:isnan(), mul(three, a), b),
+        a * three + b,
+        a - mul(three, b),
+        mul(three, a) - b
     end
     for _, dtype in ipairs({ "int8", "int32", "int64", "float16", "float32", "float64" }) do
       local a, b = (moth.randn({ 3001 }) * 40):to(dtype), (moth.randn({ 3001 }) * 40):to(dtype)

@@ -140,7 +140,7 @@ describe("reductions", function()
   it("give the index with the value, and reduce expanded tensors", function()
     local x = moth.tensor({ 3, 7, 7, 1 }):expand({ 2, 4 })
     close({ { 7, 7 }, { 2, 2 } }, { x:max(2) }, 0)
-    close({ 1, 4 }, { x:min() }, 0)
+    close({ 1, 4 }, { x:min(), x:argmin() }, 0)
     close({ 6, 14, 14, 2 }, x:sum(1), 0)
   end)
 

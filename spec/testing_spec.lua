@@ -32,7 +32,7 @@ describe("assert_close", function()
     ["expected inf, got 1"] = { T(1), T(INF), { rtol = 1, atol = 0 } },
     ["got -inf"] = { T(-INF), T(INF) },
     ["expected 100000001"] = { helpers.ints(1e8), helpers.ints(1e8 + 1) },
-    ["beyond 2^53"] = { long, long + 1 },
+    ["expected 36028797018963969, got 36028797018963968"] = { long, long + 1 },
     ["expected false, got true"] = { T(1):gt(0), T(1):lt(0) },
     ["shape {0, 3}, got {0, 2}"] = { moth.zeros({ 0, 2 }), moth.zeros({ 0, 3 }) },
     ["expected float64, got float32"] = { T(1), T(1):to("float64") },

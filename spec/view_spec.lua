@@ -217,7 +217,7 @@ describe("conversions", function()
 
   it("drop the fraction, wrap narrow integers, and saturate int64", function()
     local x = moth.tensor({ 1.9, -1.9, 300, NAN, INF, -1e30 })
-    close({ 1, -1, 300, 0, 2 ^ 63, -2 ^ 63 }, x:to("int64"), 0)
+    close({ 1, -1, 300, 0, helpers.int64(-2 ^ 63) - 1, -2 ^ 63 }, x:to("int64"), 0)
     close({ 1, 255, 44 }, x:slice(1, 1, 3):to("uint8"), 0)
     close({ true, true, true, false }, moth.tensor({ 0.5, NAN, 256, 0 }):to("bool"))
   end)

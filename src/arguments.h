@@ -59,8 +59,33 @@ static inline moth_value value_of_number(double number) {
     return (moth_value){.kind = MOTH_KIND_FLOAT, .real = number};
 }
 
+/* Note [Script numbers]. Lua cannot tell 2.0 from 2, so a script that writes `pixels * 2.0` has not asked for
+ * arithmetic that wraps. With an integer tensor, a Lua number therefore gives the true value or an error, and
+ * only an int64 cdata wraps, as a C caller's integer does. A number's `count` says which kind it is. */
+enum { FROM_LUA_NUMBER = -1, FROM_LUA_INT64 = -2 };
+
+static inline moth_value value_of_lua_number(double number) {
+    moth_value value = value_of_number(number);
+    value.count = FROM_LUA_NUMBER;
+    return value;
+}
+
+static inline bool value_is_lua_int64(const moth_value *value) {
+    return value->kind == MOTH_KIND_INT && value->count == FROM_LUA_INT64;
+}
+
+/* Whether it is a Lua number that is whole. */
+static inline bool value_is_lua_integer(const moth_value *value) {
+    return value->kind == MOTH_KIND_INT && value->count == FROM_LUA_NUMBER;
+}
+
 static inline moth_value value_of_tensor(moth_tensor *given) {
     return (moth_value){.kind = MOTH_KIND_TENSOR, .tensor = given};
+}
+
+/* Of a bool or an integer. */
+static inline int64_t value_as_integer(const moth_value *value) {
+    return value->kind == MOTH_KIND_BOOL ? value->boolean : value->integer;
 }
 
 /* Of a bool, an integer or a float. */

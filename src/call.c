@@ -66,6 +66,13 @@ moth_status call_temporary(moth_call *call, const moth_device *device, moth_dtyp
     return MOTH_OK;
 }
 
+moth_status call_temporary_like(moth_call *call, const moth_device *device, moth_dtype dtype,
+                                const moth_tensor *like, moth_tensor **made) {
+    MOTH_TRY(call_temporary(call, device, dtype, like->numel, made));
+    tensor_rearrange(*made, *made, like->ndim, like->shape);
+    return MOTH_OK;
+}
+
 moth_status moth_call_device_scratch(moth_call *call, const moth_device *device, int64_t count, int size,
                                      void **memory) {
     int64_t bytes;

@@ -15,6 +15,7 @@ typedef struct running_call {
     struct temporary *temporaries;
     const struct choice *chosen; /* NULL unless it came by ROUTE_LIBRARY */
     uint64_t claimed;            /* positions of the random stream */
+    bool skipped_check;          /* the shape rule would check elements, but its device has none */
 } running_call;
 
 static inline running_call *running(const moth_call *call) {
@@ -48,6 +49,10 @@ moth_status call_check_shape(const moth_call *call, int ndim, const int64_t *sha
 /* Makes a 1-d tensor that lasts until the call ends. */
 moth_status call_temporary(moth_call *call, const moth_device *device, moth_dtype dtype, int64_t count,
                            moth_tensor **made);
+
+/* Makes a contiguous tensor with the shape of `like`, which lasts until the call ends. */
+moth_status call_temporary_like(moth_call *call, const moth_device *device, moth_dtype dtype,
+                                const moth_tensor *like, moth_tensor **made);
 
 /* Makes a view that lasts until the call ends. */
 moth_status call_temporary_view(moth_call *call, const moth_tensor *base, const layout *where,

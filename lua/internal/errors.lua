@@ -4,6 +4,8 @@ local foreign = require("moth.internal.foreign")
 
 local getlocal, xpcall, next_frame, keep_frames = debug.getlocal, xpcall, foreign.next_frame, foreign.keep_frames
 
+local is_int64 = foreign.is_int64
+
 local errors = {}
 
 --- What the dispatcher's own functions mean on the stack. A "proxy" acts for the caller of the op, so the frames
@@ -84,7 +86,7 @@ errors.rethrow = foreign.rethrow
 function errors.show(value)
   local kind = type(value)
   if kind == "string" then return ("%q"):format(value:sub(1, 60)) end
-  if kind == "number" or kind == "boolean" or kind == "nil" then return tostring(value) end
+  if errors.is_scalar(value) or kind == "nil" then return tostring(value) end
   return getmetatable(value) == foreign.Tensor and "a tensor" or "a " .. kind
 end
 
@@ -124,10 +126,52 @@ function errors.is_whole(value, least)
   return type(value) == "number" and value >= least and value <= 2 ^ 53 and value % 1 == 0
 end
 
+--- Whether `value` is a whole number within 2^53, or an int64 cdata.
+---@param value any
+---@return boolean
+function errors.is_integer(value) return errors.is_whole(value, -2 ^ 53) or is_int64(value) end
+
+--- Whether `value` is what a schema calls a Scalar.
+---@param value any
+---@return boolean
+function errors.is_scalar(value) return type(value) == "number" or type(value) == "boolean" or is_int64(value) end
+
+--- Turns an int64 cdata into a Lua number if that is exact, for code that takes a size or an index. Any other value
+--- stays as it is.
+---@param value any
+---@return any
+function errors.as_number(value)
+  return is_int64(value) and math.abs(tonumber(value) --[[@as number]]) < 2 ^ 53 and tonumber(value) or value
+end
+
+--- Raises if a number, or one in nested lists, would lose its fraction in a tensor of `dtype`.
+---@param who string
+---@param value any
+---@param dtype string
+function errors.check_no_fraction(who, value, dtype)
+  if not dtype:find("int") then return end
+  for _, item in ipairs(errors.is_table(value) and value or {}) do
+    errors.check_no_fraction(who, item, dtype)
+  end
+  if type(value) == "number" and value % 1 > 0 then
+    errors.raise("%s: %.17g does not fit in %s; round it, or convert the tensor with :to()", who, value, dtype)
+  end
+end
+
+--- All the digits of a whole number or an int64 cdata.
+---@param integer any
+---@return string
+function errors.digits(integer)
+  return type(integer) == "number" and ("%.0f"):format(integer) or tostring(integer):match("^%-?%d+")
+end
+
+--- Returns whether an option is an int64 cdata where a number is wanted.
 ---@param who string
 ---@param options table
 ---@param types table<string, string>
+---@return boolean
 local function check_entries(who, options, types)
+  local has_int64 = false
   for name, value in entries(options) do
     if not types[name] then
       local known = {}
@@ -139,13 +183,16 @@ local function check_entries(who, options, types)
       errors.raise("%s: there is no option %s; %s", who, errors.show(name), advice)
     end
     if types[name] ~= "any" and type(value) ~= types[name] then
-      errors.check(false, who, name, ("a %s"):format(types[name]), value)
+      has_int64 = type(errors.as_number(value)) == types[name]
+      errors.check(has_int64, who, name, ("a %s"):format(types[name]), value)
     end
   end
+  return has_int64
 end
 
 --- Checks a table of options against the Lua type of each, and returns it; an empty one if it is nil. Of a table with a
---- metatable it returns a copy, so that what that inherits is read once, and checked too.
+--- metatable it returns a copy, so that what that inherits is read once, and checked too. An int64 cdata serves
+--- as a number.
 ---@param who string
 ---@param options any
 ---@param types table<string, string> a type's name, or "any"
@@ -153,11 +200,11 @@ end
 function errors.options(who, options, types)
   if options == nil then return {} end
   errors.check(errors.is_table(options), who, "the options", "a table", options)
-  check_entries(who, options, types)
-  if getmetatable(options) == nil then return options end
+  if not check_entries(who, options, types) and getmetatable(options) == nil then return options end
   local own, all = {}, {}
-  for name in entries(types) do
+  for name, kind in entries(types) do
     own[name], all[name] = rawget(options, name), options[name]
+    if kind == "number" then own[name], all[name] = errors.as_number(own[name]), errors.as_number(all[name]) end
   end
   check_entries(who, all, types)
   return setmetatable(own, { __index = all })

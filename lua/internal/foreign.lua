@@ -12,6 +12,28 @@ end
 foreign.state = ffi.cast("void *", foreign.bridge)
 foreign.pcall, foreign.xpcall = pcall, xpcall -- see Note [Tracebacks] in src/lua/stack.c
 
+local Int64, Uint64, int64 = ffi.typeof("int64_t"), ffi.typeof("uint64_t"), ffi.cast("int64_t *", foreign.int64_address)
+
+--- Whether a value is a 64-bit cdata integer, such as `1LL`, that int64 can hold.
+---@param value any
+---@return boolean
+function foreign.is_int64(value)
+  return type(value) == "cdata" and (ffi.istype(Int64, value) or ffi.istype(Uint64, value) and value < 2 ^ 63)
+end
+
+--- For C, which is reading a call's arguments and must not meet the collector; so this is never compiled.
+---@param value any
+---@return boolean
+function foreign.store_int64(value)
+  if not foreign.is_int64(value) then return false end
+  int64[0] = value
+  return true
+end
+jit.off(foreign.store_int64)
+
+---@return ffi.cdata*
+function foreign.load_int64() return int64[0] end
+
 local clock = foreign.clock
 
 --- Seconds on a clock that never goes back.

@@ -25,7 +25,7 @@ end
 ---@param items any
 ---@param visit fun(element: number|boolean)
 local function each_element(items, visit)
-  if type(items) ~= "table" then return items ~= GAP and visit(items) end
+  if type(items) ~= "table" then return not rawequal(items, GAP) and visit(items) end
   for _, item in ipairs(items) do
     each_element(item, visit)
   end
@@ -46,8 +46,8 @@ local function notation(items, is_float)
   local pattern = whole and "%.0f." or "%.4f"
   if most > 1e8 or most / least > 1000 or least < 1e-4 then pattern = "%.4e" end
   return function(x)
-    if type(x) == "boolean" or x ~= x or math.abs(x) == math.huge then return tostring(x) end
-    return (is_float and pattern or "%.0f"):format(x)
+    if type(x) == "boolean" or is_float and (x ~= x or math.abs(x) == math.huge) then return tostring(x) end
+    return is_float and pattern:format(x) or errors.digits(x)
   end
 end
 
@@ -57,7 +57,7 @@ end
 ---@param show fun(element: any): string
 ---@return string
 local function layout(items, ndim, indent, show)
-  if items == GAP then return GAP end
+  if rawequal(items, GAP) then return GAP end
   if ndim == 0 then return show(items) end
   local text, column, margin = {}, indent + 1, (" "):rep(indent + 1)
   for i, item in ipairs(items) do

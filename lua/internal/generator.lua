@@ -26,14 +26,17 @@ end
 local metatable = getmetatable(generator.default)
 metatable.__index = Generator
 
-function metatable:__tostring() return ("generator: seed %.0f, position %.0f"):format(state_of(self, "tostring")) end
+function metatable:__tostring() 
+  local seed, position = state_of(self, "tostring")
+  return ("generator: seed %s, position %s"):format(errors.digits(seed), errors.digits(position))
+end
 
 ---@param self moth.Generator
 ---@param seed any
 ---@param who string
 ---@return moth.Generator
 function generator.restart(self, seed, who)
-  errors.check(errors.is_whole(seed, -2 ^ 53), who, "the seed", "an integer", seed)
+  errors.check(errors.is_integer(seed), who, "the seed", "an integer", seed)
   foreign.generator_state(self, seed, 0)
   tensor.notify("on_unrepeatable", self, "seeds a generator; do that outside")
   return self
@@ -65,7 +68,7 @@ function Generator:set_state(state)
   state_of(self, "set_state")
   local suits = moth.is_tensor(state) and state:dtype() == "int64" and state:ndim() == 1 and state:numel() == 2
   local seed, position = unpack(suits and state:totable() or {})
-  suits = errors.is_whole(seed, -2 ^ 53) and errors.is_whole(position, 0)
+  suits = errors.is_integer(seed) and position >= 0
   errors.check(suits, "set_state", "the state", "the two int64 that get_state gives", state)
   foreign.generator_state(self, seed, position)
   return self

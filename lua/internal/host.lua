@@ -56,12 +56,15 @@ end
 
 ---@param strides any
 ---@param shape any
-local function check_strides(strides, shape)
-  local count = type(shape) == "table" and #shape or 1
+---@return integer[]
+local function checked_strides(strides, shape)
+  local count, numbers = type(shape) == "table" and #shape or 1, {}
   errors.check(#strides == count, "from_pointer", "the length of byte_strides", "that of the shape", #strides)
   for i = 1, count do
-    errors.check(errors.is_whole(strides[i], 0), "from_pointer", "a byte stride", "an integer from 0", strides[i])
+    numbers[i] = errors.as_number(strides[i])
+    errors.check(errors.is_whole(numbers[i], 0), "from_pointer", "a byte stride", "an integer from 0", strides[i])
   end
+  return numbers
 end
 
 --- The bytes from a tensor's first element to the end of its last.
@@ -89,10 +92,10 @@ function host.from_pointer(pointer, shape, options)
   if not dtype and (element ~= "void" and not element:find("^struct")) then
     errors.raise("from_pointer: no dtype is like the C type %s; pass a dtype to read it as one", element)
   end
-  if options.byte_strides then check_strides(options.byte_strides, shape) end
+  local strides = options.byte_strides and checked_strides(options.byte_strides, shape)
   local address = ffi.new("const void *[1]")
   address[0] = pointer
-  local t, lease = foreign.borrow(address, options.byte_strides, shape, dtype, nil)
+  local t, lease = foreign.borrow(address, strides, shape, dtype, nil)
   leases[lease] = { pointer, options.owner }
   tensor.notify("on_unrepeatable", t, "calls from_pointer, and that memory may move; call it outside")
   if bytes and extent(t) > bytes then

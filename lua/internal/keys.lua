@@ -303,7 +303,7 @@ function keys.wrapper(definition)
   if definition.level and definition.below then
     errors.raise("wrapper: a level ranks by its block, and takes no below")
   end
-  local hidden = definition.batch_dims or 0
+  local hidden = errors.as_number(definition.batch_dims or 0)
   errors.check(errors.is_whole(hidden, 0), "wrapper", "batch_dims", "an integer from 0", hidden)
   local key = define("wrapper", definition.level and "level" or "wrapper", definition, anchor_for(definition.below))
   getmetatable(key).batch_dims = hidden

@@ -92,7 +92,7 @@ end
 ---@param copies table<table, table>
 ---@return any
 function give(self, value, copies)
-  if PASSES[type(value)] then return value end
+  if PASSES[type(value)] or errors.is_integer(value) then return value end
   local known = self._given[value] or copies[value]
   if known then return known end
   if type(value) == "table" and not getmetatable(value) then return copy_table(self, value, give, copies) end
@@ -109,7 +109,7 @@ end
 ---@param copies table<table, table>
 ---@return any
 function take(self, value, copies)
-  if PASSES[type(value)] then return value end
+  if PASSES[type(value)] or errors.is_integer(value) then return value end
   local known = self._taken[value] or copies[value]
   if known then return known end
   if type(value) == "table" then return copy_table(self, value, take, copies) end
@@ -196,11 +196,11 @@ local function equip(self, metatable)
   end
   function metatable.__index(proxy, key)
     local real, kind = open(proxy)
-    return access(kind.get, real, key)
+    return access(kind.get, real, errors.as_number(key))
   end
   function metatable.__newindex(proxy, key, value)
     local real, kind = open(proxy)
-    if kind.set and access(kind.set, real, key, value) then return end
+    if kind.set and access(kind.set, real, errors.as_number(key), value) then return end
     errors.raise("sandbox: a mod cannot set %s of this %s", errors.show(key), kind.name)
   end
   function metatable.__call(proxy, ...)

@@ -3,21 +3,13 @@ local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local tensor = require("moth.internal.tensor")
 
-local is_tensor = tensor.is_tensor
+local is_tensor, is_scalar, is_integer = tensor.is_tensor, errors.is_scalar, errors.is_integer
 
 local results = {}
 
 ---@param value any
 ---@return boolean
-local function is_scalar(value) return type(value) == "number" or type(value) == "boolean" end
-
----@param value any
----@return boolean
 local function is_string(value) return type(value) == "string" end
-
----@param value any
----@return boolean
-local function is_integer(value) return errors.is_whole(value, -2 ^ 53) end
 
 ---@type table<string, fun(value: any, wanted: moth.Parameter): boolean>
 local SUITS = {

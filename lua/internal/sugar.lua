@@ -6,7 +6,7 @@ local tensor = require("moth.internal.tensor")
 
 local rawget, type = rawget, type
 local Tensor, methods, properties = foreign.Tensor, tensor.methods, tensor.properties
-local neg, select_op = moth.neg, moth.select
+local neg, select_op, is_int64 = moth.neg, moth.select, foreign.is_int64
 
 Tensor.__add, Tensor.__sub, Tensor.__mul, Tensor.__div = moth.add, moth.sub, moth.mul, moth.div
 Tensor.__mod, Tensor.__pow = moth.remainder, moth.pow
@@ -30,7 +30,7 @@ function Tensor.__index(t, key)
   local found = layer and layer.methods[key] or methods[key]
   if found then return found end
   if key == "_handle" then return rawset(t, key, foreign.handle_of(t))[key] end -- Note [Bare tensors] in bridge.h
-  if type(key) == "number" then return (select_op(t, 1, key)) end
+  if type(key) == "number" or is_int64(key) then return (select_op(t, 1, key)) end
   check_key(key)
   return properties[key] and properties[key].get(t)
 end
@@ -38,7 +38,11 @@ end
 ---@param target moth.Tensor
 ---@param value moth.Tensor|number|boolean|table
 local function assign(target, value)
-  if errors.is_table(value) then value = moth.tensor(value, { dtype = target:dtype(), device = target:device() }) end
+  if errors.is_table(value) then
+    local list = value
+    value = moth.tensor(list, { dtype = target:dtype(), device = target:device() })
+    errors.check_no_fraction("assignment", list, target:dtype())
+  end
   if tensor.is_tensor(value) then
     moth.copy_(target, value --[[@as moth.Tensor]])
   else
@@ -47,7 +51,7 @@ local function assign(target, value)
 end
 
 function Tensor.__newindex(t, key, value)
-  if type(key) == "number" then
+  if type(key) == "number" or is_int64(key) then
     assign(select_op(t, 1, key), value)
   elseif properties[key] then
     properties[key].set(t, value)
@@ -87,6 +91,22 @@ function methods.layout(t)
     t = t.inner
   end
   return (foreign.layout(t))
+end
+
+---@param value any
+---@return boolean
+local function names_dim(value) return errors.is_table(value) and value.dim ~= nil end
+
+-- Without `dim`, `max` and `min` give their value alone, as the index would spill into the call around them. The op
+-- itself always has both results.
+for _, name in ipairs({ "max", "min" }) do
+  local both = moth[name]
+  local function entry(x, dim, keepdim, named, ...)
+    local has_dim = dim ~= nil and type(dim) ~= "table" or names_dim(x) or names_dim(dim) or names_dim(keepdim) or names_dim(named)
+    if has_dim then return both(x, dim, keepdim, named, ...) end
+    return (both(x, dim, keepdim, named, ...))
+  end
+  moth[name], moth.ops.core[name], methods[name] = entry, entry, entry
 end
 
 --- One element: `x:get(row, column)`.

@@ -172,6 +172,7 @@ end
 ---@return integer
 function methods:size(dim)
   local ndim, other = ask(self, ASK_NDIM, "size"), shaper(self)
+  if type(dim) == "cdata" then dim = errors.as_number(dim) end
   if other then return (other:size(dim)) end
   errors.check(type(dim) == "number" and dim % 1 == 0, "size", "the dimension", "an integer (shape() gives all)", dim)
   if dim == 0 then errors.raise("size: dimensions start at 1, got 0") end

@@ -66,9 +66,9 @@ def extreme(op):
     def call(x, dim=None, keepdim=False):
         if torch.is_tensor(dim):
             return op(x, dim)
-        values, indices = op(x.flatten(), 0) if dim is None else op(x, dim, keepdim)
-        shape = [1] * x.dim() if dim is None and keepdim else values.shape
-        return values.reshape(shape), indices.reshape(shape)
+        if dim is None:
+            return op(x.flatten(), 0).values.reshape([1] * x.dim() if keepdim else [])
+        return tuple(op(x, dim, keepdim))
 
     return call
 

@@ -9,7 +9,7 @@
 #endif
 
 #define GRAPH_MAGIC "MOTHGRPH"
-enum { GRAPH_VERSION = 1 };
+enum { GRAPH_VERSION = 2 };
 
 typedef struct graph_header {
     char magic[8];
@@ -31,7 +31,8 @@ typedef enum operand_tag {
     OPERAND_DTYPE,
     OPERAND_DEVICE,
     OPERAND_INTS,
-    OPERAND_FLOATS
+    OPERAND_FLOATS,
+    OPERAND_INT64
 } operand_tag;
 
 /* The CRC-32 of zlib and PNG. */

@@ -102,7 +102,7 @@ static bool is_large(const fuser *self, const moth_op *op, const moth_value *arg
     return op->tags & TAG_FACTORY;
 }
 
-/* Runs the shape rule alone. If that fails, it will do so again when the call is run by itself. */
+/* Runs the shape rule alone. If that fails or needs the elements, the call is to run by itself. */
 static bool describe(const fuser *self, const moth_op *op, const moth_value *args, link *made) {
     static const moth_device nowhere = {.shapes_only = true};
     if (!fuser_knows(op) ||
@@ -115,8 +115,10 @@ static bool describe(const fuser *self, const moth_op *op, const moth_value *arg
     running_call call = {{self->context, op, made->args, count, &result}, made->args, NULL, &nowhere};
     moth_status status = op->rule(&call.public);
     call_end(&call.public);
-    if (status != MOTH_OK)
+    if (status != MOTH_OK || call.skipped_check) {
+        moth_value_release(&result);
         return false;
+    }
     if (!op->in_place)
         result.tensor->device = self->device;
     if (converts)

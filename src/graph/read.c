@@ -66,6 +66,7 @@ static moth_status read_description(reader *self) {
             (unsigned)header.version, GRAPH_VERSION);
     if (header.version == 0 || header.description_bytes > MAX_DESCRIPTION_BYTES)
         return DAMAGED(self, "its header is wrong");
+    self->graph->version = (int)header.version;
     MOTH_TRY(check_room(self, header.description_bytes));
     self->description_bytes = header.description_bytes;
     if (!(self->description = moth_malloc((size_t)header.description_bytes + 1)))
@@ -156,7 +157,9 @@ static moth_status take_operand(reader *self, operand *taken) {
         return MOTH_OK;
     case OPERAND_INT:
     case OPERAND_FLOAT:
-        value->kind = tag == OPERAND_INT ? MOTH_KIND_INT : MOTH_KIND_FLOAT;
+    case OPERAND_INT64:
+        value->kind = tag == OPERAND_FLOAT ? MOTH_KIND_FLOAT : MOTH_KIND_INT;
+        value->count = tag == OPERAND_INT64 ? FROM_LUA_INT64 : self->graph->version > 1 ? FROM_LUA_NUMBER : 0;
         return take(self, &value->integer, sizeof value->integer);
     case OPERAND_STRING:
         value->kind = MOTH_KIND_STRING;
@@ -281,8 +284,13 @@ static moth_status take_graph(reader *self) {
     static moth_status (*const parts[])(reader *) = {take_input, take_buffer, take_constant, take_step,
                                                      take_output};
     moth_value text = {MOTH_KIND_STRING};
-    MOTH_TRY(read_description(self));
     MOTH_TRY(graph_new(self->context, &self->graph));
+    MOTH_TRY(read_description(self));
+    int version = 1; /* it changes what numbers mean, so the checksum covers a copy of it */
+    if (self->graph->version > 1)
+        MOTH_TRY(take_count(self, &version));
+    if (version != self->graph->version)
+        return DAMAGED(self, "its header is wrong");
     MOTH_TRY(take_text(self, &text.string));
     if (*text.string)
         MOTH_TRY(moth_value_copy(self->context, &text, &self->graph->layout));

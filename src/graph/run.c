@@ -35,7 +35,7 @@ static moth_status read_args(const runner *self, const step *each, arguments *in
 /* A whole number is an integer, as it is once it has passed through Lua. */
 static void settle_number(moth_value *value) {
     if (value->kind == MOTH_KIND_FLOAT)
-        *value = value_of_number(value->real);
+        *value = value_of_lua_number(value->real);
 }
 
 static moth_status call_op(runner *self, const step *each, const moth_value *args) {

@@ -162,6 +162,7 @@ static bool put_operand(writer *self, const operand *which) {
         return false;
     put_byte(self, (int)(which->from >= 0           ? OPERAND_VALUE
                          : which->from == FROM_LIST ? OPERAND_VALUES
+                         : value_is_lua_int64(value) ? OPERAND_INT64
                                                     : tags[value->kind]));
     if (which->from >= 0)
         put_count(self, which->from);
@@ -219,6 +220,7 @@ static void put_constants(writer *self) {
 
 static moth_status put_description(writer *self) {
     const moth_graph *graph = self->graph;
+    put_count(self, GRAPH_VERSION);
     put_text(self, graph->layout.kind == MOTH_KIND_STRING ? graph->layout.string : "");
     put_count(self, graph->inputs.count);
     for (int i = 0; i < graph->inputs.count; i++) {

@@ -68,6 +68,7 @@ typedef struct bridge {
     struct list_memory
         *long_lists;    /* of all calls, so that those which a Lua error has passed by are found */
     unsigned raised_at; /* the context's count of failures, when the last was a Lua error */
+    int64_t int64;      /* on its way to or from a cdata */
     bool interprets;    /* the FFI entry is not in use */
     bare_tensor bare[BARE_TENSORS];
 } bridge;
@@ -169,6 +170,15 @@ void values_free_all(bridge *self);
 
 /* For an argument that a trace's number cannot fill. */
 moth_status values_reject_stand_in(moth_context *context, const moth_op *op, int arg);
+
+/* Reads a Lua number, or an int64 or uint64 cdata under 2^63. Gives false for any other value. */
+bool values_number(lua_State *L, int index, moth_value *number);
+
+/* The type of a value that values_number has refused, for a message. */
+const char *values_type_name(lua_State *L, int index);
+
+/* Pushes an integer as a Lua number if that is exact, and otherwise as an int64 cdata. */
+void values_push_integer(lua_State *L, int64_t integer);
 
 /* Pushes the boxed call. */
 void values_box(lua_State *L, const moth_op *op, const lua_arguments *read);

@@ -22,7 +22,7 @@ static inline bool read_quick(const bridge *self, int kind, double payload, moth
         return (value->tensor = handles_get(&self->handles, payload));
     }
     if (kind == QUICK_NUMBER) {
-        *value = value_of_number(payload);
+        *value = value_of_lua_number(payload);
     } else {
         value->kind = kind == QUICK_NIL ? MOTH_KIND_NONE : MOTH_KIND_BOOL;
         value->boolean = payload != 0;

@@ -38,10 +38,11 @@ static int generator_state(lua_State *L) {
     moth_generator *stream = generator_at(L, 1);
     if (!stream)
         return 0;
-    if (lua_isnumber(L, 2))
-        *stream = (moth_generator){(uint64_t)(int64_t)lua_tonumber(L, 2), (uint64_t)lua_tonumber(L, 3)};
-    lua_pushnumber(L, (double)(int64_t)stream->seed);
-    lua_pushnumber(L, (double)stream->position);
+    moth_value seed, position;
+    if (values_number(L, 2, &seed) && values_number(L, 3, &position))
+        *stream = (moth_generator){(uint64_t)seed.integer, (uint64_t)position.integer};
+    values_push_integer(L, (int64_t)stream->seed);
+    values_push_integer(L, (int64_t)stream->position);
     return 2;
 }
 

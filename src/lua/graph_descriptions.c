@@ -69,9 +69,9 @@ static operand read_operand(lua_State *L, bridge *self, const parameter *wanted)
         return read;
     if (type == LUA_TTABLE && wanted->list)
         return read_items(L, self, wanted->type);
-    if (type == LUA_TNUMBER) {
-        *value = value_of_number(lua_tonumber(L, index));
-    } else if (type == LUA_TBOOLEAN) {
+    if (values_number(L, index, value))
+        return read;
+    if (type == LUA_TBOOLEAN) {
         *value = (moth_value){.kind = MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
     } else if (type == LUA_TSTRING && wanted->type == TYPE_DEVICE) {
         value->kind = MOTH_KIND_DEVICE;
@@ -201,7 +201,8 @@ static void push_input(lua_State *L, bridge *self, const moth_graph_input *input
 }
 
 void description_push(lua_State *L, bridge *self, const moth_graph *graph) {
-    lua_createtable(L, 0, 5);
+    lua_createtable(L, 0, 6);
+    set_integer(L, "version", graph->version);
     lua_createtable(L, graph->inputs.count, 0);
     for (int i = 0; i < graph->inputs.count; i++) {
         push_input(L, self, &graph->inputs.items[i]);

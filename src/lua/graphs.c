@@ -128,7 +128,7 @@ static bool read_inputs(lua_State *L, const bridge *self, const moth_graph *grap
     for (int i = 0; i < graph->inputs.count; i++) {
         double handle = 0;
         if (lua_type(L, i + 2) == LUA_TNUMBER)
-            inputs[i] = value_of_number(lua_tonumber(L, i + 2));
+            inputs[i] = value_of_lua_number(lua_tonumber(L, i + 2));
         else if (values_handle(L, self, i + 2, &handle))
             inputs[i] = value_of_tensor(handles_get(&self->handles, handle));
         else

@@ -151,6 +151,8 @@ static int open_native(lua_State *L) {
     lua_pushliteral(L, BUILD_LEFT_OUT_COMPOSITES);
     lua_setfield(L, MODULE, "left_out_composites");
 #endif
+    lua_pushlightuserdata(L, &self->int64);
+    lua_setfield(L, MODULE, "int64_address");
     lua_pushinteger(L, (1 << INDEX_BITS) - 1);
     lua_setfield(L, MODULE, "index_mask");
     lua_settop(L, MODULE);

@@ -1,5 +1,5 @@
-/* Tensors from nested Lua tables, and back. Both ways pass through a contiguous float64 tensor on the host.
- */
+/* Tensors from nested Lua tables, and back. Both ways pass through a contiguous tensor on the host, of int64
+ * for that dtype and of float64 for the others. */
 #include "../call.h"
 #include "../dtype.h"
 #include "bridge.h"
@@ -11,8 +11,9 @@ typedef struct filler {
     bridge *bridge;
     const moth_tensor *numbers;
     moth_dtype dtype;
-    double *next;
-    bool only_booleans;
+    int64_t filled;
+    bool only_booleans, has_int64;
+    bool needs_integers; /* an int64 cdata has chosen the dtype */
     int path[MOTH_MAX_DIMS];
 } filler;
 
@@ -34,23 +35,29 @@ static moth_status reject(const filler *self, int depth, const char *wanted) {
     bool is_tensor = lua_istable(L, -1) && !is_list(L, self->bridge);
     fail_at(self, depth);
     context_explain(self->bridge->context, " must be %s, got %s", wanted,
-                    is_tensor ? "a tensor; use stack, or clone" : luaL_typename(L, -1));
+                    is_tensor ? "a tensor; use stack, or clone" : depth < self->numbers->ndim ? luaL_typename(L, -1) : values_type_name(L, -1));
     return MOTH_ERROR;
 }
 
 static moth_status fill_element(filler *self, int depth) {
-    int type = lua_type(self->L, -1);
-    if (type != LUA_TNUMBER && type != LUA_TBOOLEAN)
+    moth_value value = {MOTH_KIND_BOOL, .boolean = lua_toboolean(self->L, -1)};
+    if (!values_number(self->L, -1, &value) && !lua_isboolean(self->L, -1))
         return reject(self, depth, "a number or a boolean");
-    double number = type == LUA_TNUMBER ? lua_tonumber(self->L, -1) : lua_toboolean(self->L, -1);
-    if (!dtype_holds(self->dtype, number)) {
+    bool is_int64 = value_is_lua_int64(&value), is_float = value.kind == MOTH_KIND_FLOAT;
+    double number = is_int64 || value.kind == MOTH_KIND_BOOL ? value_as_number(&value) : lua_tonumber(self->L, -1);
+    bool fits = (is_int64 && self->dtype == MOTH_INT64) || dtype_holds(self->dtype, number);
+    if (!fits || (self->needs_integers && is_float && number != (double)(int64_t)number)) {
         fail_at(self, depth);
         context_explain(self->bridge->context, " is %.17g, which does not fit in %s", number,
                         moth_dtype_name(self->dtype));
         return MOTH_ERROR;
     }
-    self->only_booleans &= type == LUA_TBOOLEAN;
-    *self->next++ = number;
+    self->only_booleans &= value.kind == MOTH_KIND_BOOL;
+    self->has_int64 |= is_int64;
+    if (self->dtype == MOTH_INT64)
+        ((int64_t *)self->numbers->data)[self->filled++] = is_float ? (int64_t)number : value_as_integer(&value);
+    else
+        ((double *)self->numbers->data)[self->filled++] = number;
     return MOTH_OK;
 }
 
@@ -104,27 +111,30 @@ static moth_status measure(lua_State *L, bridge *self, layout *shape) {
     return fault ? context_fail(self->context, "tensor: bad shape %s: %s", SHAPE_OF(shape), fault) : MOTH_OK;
 }
 
-static moth_status convert(lua_State *L, bridge *self, moth_value *result) {
+/* Without a dtype, data that turns out to have an int64 cdata in it is converted again, `as_int64`. */
+static moth_status convert(lua_State *L, bridge *self, bool as_int64, moth_value *result) {
     layout shape = {0};
     MOTH_TRY(measure(L, self, &shape));
     const moth_device *host = device_default();
-    moth_tensor *numbers = tensor_new(self->context->pool, host, MOTH_FLOAT64, shape.ndim, shape.shape);
+    moth_dtype dtype = as_int64 ? MOTH_INT64 : MOTH_FLOAT32;
+    bool chosen = as_int64 || (lua_isstring(L, 2) && dtype_from_name(lua_tostring(L, 2), &dtype));
+    moth_tensor *numbers = tensor_new(self->context->pool, host, dtype == MOTH_INT64 ? dtype : MOTH_FLOAT64,
+                                      shape.ndim, shape.shape);
     if (!numbers) {
         context_report(self->context, "tensor: out of memory for %s elements", SHAPE_OF(&shape));
         return MOTH_NO_MEMORY;
     }
-    filler work = {L, self, numbers, MOTH_FLOAT32, numbers->data, numbers->numel > 0};
-    bool chosen = lua_isstring(L, 2) && dtype_from_name(lua_tostring(L, 2), &work.dtype);
+    filler work = {L, self, numbers, dtype, .only_booleans = numbers->numel > 0, .needs_integers = as_int64};
     lua_pushvalue(L, 1);
     moth_status status = fill(&work, 0);
-    moth_value args[] = {
-        value_of_tensor(numbers),
-        {.kind = MOTH_KIND_DTYPE, .dtype = !chosen && work.only_booleans ? MOTH_BOOL : work.dtype},
-        {.kind = MOTH_KIND_BOOL}};
-    if (status == MOTH_OK)
+    moth_value args[] = {value_of_tensor(numbers),
+                         {.kind = MOTH_KIND_DTYPE, .dtype = !chosen && work.only_booleans ? MOTH_BOOL : dtype},
+                         {.kind = MOTH_KIND_BOOL}};
+    bool again = status == MOTH_OK && !chosen && work.has_int64;
+    if (status == MOTH_OK && !again)
         status = call_native(self->context, self->to, host->backend, host, args, result);
     moth_tensor_release(numbers);
-    return status;
+    return again ? convert(L, self, true, result) : status;
 }
 
 /* from_table(data, dtype) */
@@ -132,20 +142,22 @@ static int from_table(lua_State *L) {
     bridge *self = bridge_of(L);
     luaL_checkstack(L, 4 * MOTH_MAX_DIMS, "a tensor's dimensions");
     moth_value result;
-    moth_status status = convert(L, self, &result);
+    moth_status status = convert(L, self, false, &result);
     lua_settop(L, 2);
     if (status == MOTH_NO_MEMORY && memory_collect(L, self))
-        status = convert(L, self, &result);
+        status = convert(L, self, false, &result);
     return status == MOTH_OK && values_push(L, self, &result) == MOTH_OK ? 1 : bridge_raise(L);
 }
 
-static const double *push_nested(lua_State *L, const moth_tensor *x, int depth, const double *next,
-                                 bool booleans) {
+/* Pushes the elements from position `next` on, and gives the position after them. */
+static int64_t push_nested(lua_State *L, const moth_tensor *x, int depth, int64_t next, bool booleans) {
     if (depth == x->ndim) {
-        if (booleans)
-            lua_pushboolean(L, *next != 0);
+        if (x->dtype == MOTH_INT64)
+            values_push_integer(L, ((const int64_t *)x->data)[next]);
+        else if (booleans)
+            lua_pushboolean(L, ((const double *)x->data)[next] != 0);
         else
-            lua_pushnumber(L, *next);
+            lua_pushnumber(L, ((const double *)x->data)[next]);
         return next + 1;
     }
     lua_createtable(L, (int)x->shape[depth], 0);
@@ -161,13 +173,13 @@ static int to_table(lua_State *L) {
     enum { LONGEST_TABLE = 1 << 27 };
     bridge *self = bridge_of(L);
     const moth_tensor *x = &values_check_tensor(L, self, 1, "totable")->public;
-    if (x->dtype != MOTH_FLOAT64 || !x->contiguous || !x->data || x->device->driver)
-        return BRIDGE_FAIL(L, self, "totable: the kernel of `to` did not give contiguous float64 elements");
+    if ((x->dtype != MOTH_FLOAT64 && x->dtype != MOTH_INT64) || !x->contiguous || !x->data || x->device->driver)
+        return BRIDGE_FAIL(L, self, "totable: the kernel of `to` did not give contiguous elements of its dtype");
     for (int d = 0; d < x->ndim; d++) {
         if (x->shape[d] > LONGEST_TABLE || is_vast_but_empty(x->ndim, x->shape))
             return BRIDGE_FAIL(L, self, "totable: %s is too large for Lua tables", SHAPE_OF(x));
     }
-    push_nested(L, x, 0, x->data, lua_toboolean(L, 2));
+    push_nested(L, x, 0, 0, lua_toboolean(L, 2));
     return 1;
 }
 

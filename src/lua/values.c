@@ -41,6 +41,44 @@ tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *w
     return found;
 }
 
+/* LuaJIT's C interface cannot see into a cdata or make one, so foreign.lua does that, through the bridge's
+ * field `int64`. */
+enum { CDATA = 10 };
+
+static void push_int64(lua_State *L, int64_t integer) {
+    luaL_checkstack(L, 1, "a 64-bit integer");
+    bridge_of(L)->int64 = integer;
+    lua_getfield(L, UP_SHARED, "load_int64");
+    lua_call(L, 0, 1);
+}
+
+void values_push_integer(lua_State *L, int64_t integer) {
+    if (integer < -MAX_ELEMENTS || integer > MAX_ELEMENTS)
+        push_int64(L, integer);
+    else
+        lua_pushnumber(L, (double)integer);
+}
+
+bool values_number(lua_State *L, int index, moth_value *number) {
+    int type = lua_type(L, index);
+    if (type == LUA_TNUMBER)
+        *number = value_of_lua_number(lua_tonumber(L, index));
+    if (type != CDATA)
+        return type == LUA_TNUMBER;
+    luaL_checkstack(L, 2, "a 64-bit integer");
+    lua_getfield(L, UP_SHARED, "store_int64");
+    lua_pushvalue(L, index < 0 ? index - 1 : index);
+    lua_call(L, 1, 1);
+    *number = (moth_value){MOTH_KIND_INT, FROM_LUA_INT64, .integer = bridge_of(L)->int64};
+    bool stored = lua_toboolean(L, -1);
+    lua_pop(L, 1);
+    return stored;
+}
+
+const char *values_type_name(lua_State *L, int index) {
+    return lua_type(L, index) == CDATA ? "cdata that is no int64" : luaL_typename(L, index);
+}
+
 /* Room for a list of integers, numbers or pointers. NULL if memory ran out. */
 static void *list_room(bridge *self, lua_arguments *into, int count) {
     int room = (int)(sizeof into->short_lists / sizeof(int64_t)) - into->short_lists_used;
@@ -105,7 +143,7 @@ static bool read_stand_in(lua_State *L, int index, moth_value *number) {
     lua_rawgeti(L, index, 0);
     bool found = lua_type(L, -1) == LUA_TNUMBER;
     if (found)
-        *number = value_of_number(lua_tonumber(L, -1));
+        *number = value_of_lua_number(lua_tonumber(L, -1));
     lua_pop(L, 1);
     return found;
 }
@@ -150,10 +188,10 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
         from->into->args.values[arg].kind = MOTH_KIND_SCRIPT;
         return MOTH_OK;
     }
-    if (type == TYPE_TENSOR || given != LUA_TNUMBER)
-        return reject(from, arg, "a list with a %s in it", lua_typename(L, given));
-    number = lua_tonumber(L, -1);
-    moth_value value = value_of_number(number);
+    moth_value value;
+    if (type == TYPE_TENSOR || !values_number(L, -1, &value))
+        return reject(from, arg, "a list with a %s in it", type == TYPE_TENSOR ? luaL_typename(L, -1) : values_type_name(L, -1));
+    number = value_as_number(&value);
     if (type == TYPE_FLOAT) {
         ((double *)items)[position] = number;
     } else if (value.kind == MOTH_KIND_INT) {
@@ -201,7 +239,7 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
                (given == LUA_TSTRING && wanted->type == TYPE_DIM && wanted->list)) {
         value->kind = MOTH_KIND_SCRIPT;
     } else if (given == LUA_TNUMBER) {
-        *value = value_of_number(lua_tonumber(L, index));
+        *value = value_of_lua_number(lua_tonumber(L, index));
     } else if (values_handle(L, from->bridge, index, &handle)) {
         if (wanted->type != TYPE_TENSOR && wanted->type != TYPE_OPERAND && read_stand_in(L, index, value))
             return accept_stand_in(from, arg);
@@ -219,8 +257,10 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
         value->kind = MOTH_KIND_GENERATOR;
     } else if ((value->object = object_at(L, index))) {
         value->kind = MOTH_KIND_OBJECT;
-    } else {
-        return reject(from, arg, "a %s", lua_typename(L, given));
+    } else if (!values_number(L, index, value)) {
+        return reject(from, arg, "a %s", values_type_name(L, index));
+    } else if (wanted->type != TYPE_SCALAR && wanted->type != TYPE_OPERAND) {
+        value->count = FROM_LUA_NUMBER; /* a size or an index, which a handler is to get as a number */
     }
     return MOTH_OK;
 }
@@ -306,8 +346,10 @@ static void push_plain(lua_State *L, const moth_value *value) {
         lua_pushboolean(L, value->boolean);
         break;
     case MOTH_KIND_INT:
+        (value_is_lua_int64(value) ? push_int64 : values_push_integer)(L, value->integer);
+        break;
     case MOTH_KIND_FLOAT:
-        lua_pushnumber(L, value_as_number(value));
+        lua_pushnumber(L, value->real);
         break;
     case MOTH_KIND_STRING:
         lua_pushstring(L, value->string);

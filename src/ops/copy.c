@@ -21,7 +21,7 @@ static moth_status fill(moth_call *call) {
     if (value->kind == MOTH_KIND_TENSOR && value->tensor->ndim)
         return moth_fail(call, "the value must be a number or a 0-d tensor, got %s; use copy_",
                          SHAPE_OF(value->tensor));
-    MOTH_TRY(check_fits(call, value, call->args[0].tensor->dtype));
+    MOTH_TRY(check_written(call, value, call->args[0].tensor->dtype));
     return output_like(call, call->args[0].tensor);
 }
 

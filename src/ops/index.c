@@ -1,4 +1,5 @@
 /* Ops that read or write elements at the positions in index tensors. The kernels check the positions. */
+#include "overflow.h"
 #include "rules.h"
 
 static moth_status check_index_dtype(const moth_call *call, const moth_tensor *index) {
@@ -87,7 +88,7 @@ static moth_status index_read(moth_call *call) {
 static moth_status check_values(const moth_call *call, const moth_value *values) {
     if (values->kind == MOTH_KIND_TENSOR)
         return check_same_dtype(call, call->args[0].tensor, values->tensor);
-    return check_fits(call, values, call->args[0].tensor->dtype);
+    return check_written(call, values, call->args[0].tensor->dtype);
 }
 
 static moth_status index_put(moth_call *call) {
@@ -102,7 +103,8 @@ static moth_status index_put(moth_call *call) {
     if (values->kind == MOTH_KIND_TENSOR && !broadcast_to(values->tensor, target.ndim, target.shape, &where))
         return moth_fail(call, "cannot put %s where the indices select %s", SHAPE_OF(values->tensor),
                          SHAPE_OF(&target));
-    return output_like(call, call->args[0].tensor);
+    MOTH_TRY(output_like(call, call->args[0].tensor));
+    return call->args[3].boolean ? check_accumulation(call, op_index, 2) : MOTH_OK;
 }
 
 static moth_status selected_shape(const moth_call *call, layout *out) {
@@ -174,6 +176,11 @@ static moth_status scatter(moth_call *call) {
     return output_like(call, call->args[0].tensor);
 }
 
+static moth_status scatter_add(moth_call *call) {
+    MOTH_TRY(scatter(call));
+    return check_accumulation(call, op_gather, 3);
+}
+
 static moth_status one_hot(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     MOTH_TRY(check_index_dtype(call, x));
@@ -191,7 +198,7 @@ const op_row index_ops[] = {
     OP("index_add(Tensor x, dim dim, Tensor index, Tensor source) -> Tensor", WITH_INPLACE, index_add),
     OP("gather(Tensor x, dim dim, Tensor index) -> Tensor", 0, gather),
     OP("scatter(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor", WITH_INPLACE, scatter),
-    OP("scatter_add(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor", WITH_INPLACE, scatter),
+    OP("scatter_add(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor", WITH_INPLACE, scatter_add),
     OP("nonzero(Tensor x) -> Tensor", TAG_DATA_DEPENDENT, nothing_to_compute),
     OP("one_hot(Tensor x, int num_classes) -> Tensor", 0, one_hot),
     {0},

@@ -19,8 +19,11 @@ static moth_status from_shape(moth_call *call) {
 }
 
 static moth_status full(moth_call *call) {
-    moth_dtype dtype = chosen_dtype(call, call->args[1].kind == MOTH_KIND_BOOL ? MOTH_BOOL : MOTH_FLOAT32);
-    MOTH_TRY(check_fits(call, &call->args[1], dtype));
+    const moth_value *value = &call->args[1];
+    moth_dtype dtype = chosen_dtype(call, value->kind == MOTH_KIND_BOOL ? MOTH_BOOL
+                                          : value_is_lua_int64(value)   ? MOTH_INT64
+                                                                        : MOTH_FLOAT32);
+    MOTH_TRY(check_fits(call, value, dtype));
     return output_shaped(call, &call->args[0], dtype);
 }
 
@@ -33,7 +36,9 @@ static moth_status fill_ones(moth_call *call) {
 }
 
 static moth_status fill_value(moth_call *call) {
-    return write_into(call, call->results[0].tensor, call->args[1]);
+    moth_value value = call->args[1];
+    value.count = 0; /* a dtype that was asked for may drop a Lua number's fraction */
+    return write_into(call, call->results[0].tensor, value);
 }
 
 static moth_status eye(moth_call *call) {
@@ -60,6 +65,16 @@ static moth_status output_between(moth_call *call, moth_dtype otherwise, int64_t
     return moth_call_output(call, 0, dtype, 1, &count);
 }
 
+/* How many whole steps lead from the first argument towards the second, or -1 if that lies behind it. Past
+ * 2^53 a double would miscount. */
+static double whole_steps(const moth_value *args) {
+    int64_t first = value_as_integer(&args[0]), last = value_as_integer(&args[1]), step = value_as_integer(&args[2]);
+    if (step > 0 ? last < first : last > first)
+        return -1;
+    uint64_t span = (uint64_t)last - (uint64_t)first, steps = step > 0 ? span / (uint64_t)step : -span / -(uint64_t)step;
+    return (double)steps;
+}
+
 static moth_status range(moth_call *call) {
     const moth_value *args = call->args;
     double first = value_as_number(&args[0]), last = value_as_number(&args[1]),
@@ -69,7 +84,7 @@ static moth_status range(moth_call *call) {
     bool whole =
         args[0].kind != MOTH_KIND_FLOAT && args[1].kind != MOTH_KIND_FLOAT && args[2].kind != MOTH_KIND_FLOAT;
     /* The allowance keeps `last` in range(0, 0.3, 0.1), whose quotient rounds to just under 3. */
-    double count = floor((last - first) / step * (whole ? 1 : 1 + 0x1p-48)) + 1;
+    double count = (whole ? whole_steps(args) : floor((last - first) / step * (1 + 0x1p-48))) + 1;
     if (!(count <= (double)MAX_ELEMENTS))
         return moth_fail(call, "%g elements are too many", count);
     return output_between(call, whole ? MOTH_INT64 : MOTH_FLOAT32, count > 0 ? (int64_t)count : 0);

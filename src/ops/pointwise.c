@@ -1,8 +1,10 @@
 /* Ops that work element by element. The arguments of type Tensor or Tensor|Scalar are the operands, which
  * broadcast and promote; the others are parameters. The scalar functions are in backends/scalar_ops.h. */
+#include "overflow.h"
 #include "rules.h"
 
 #include <float.h>
+#include <math.h>
 #include <string.h>
 
 enum { NO_DTYPE = -1 };
@@ -21,10 +23,12 @@ static inline int combine(int strong, int weak) {
 /* PyTorch's promotion over the operands from `first` on: tensors outweigh 0-d tensors, and those numbers. */
 static moth_dtype promoted_mixed(const moth_call *call, int first) {
     int found[3] = {NO_DTYPE, NO_DTYPE, NO_DTYPE};
+    bool has_int64 = false;
     for (int i = first; i < call->op->operand_count; i++) {
         if (!is_given(call, i))
             continue;
         const moth_value *arg = &call->args[i];
+        has_int64 |= value_is_lua_int64(arg);
         int weight = arg->kind != MOTH_KIND_TENSOR ? 2 : arg->tensor->ndim == 0;
         moth_dtype dtype = arg->kind == MOTH_KIND_TENSOR ? arg->tensor->dtype
                            : arg->kind == MOTH_KIND_BOOL ? MOTH_BOOL
@@ -34,7 +38,7 @@ static moth_dtype promoted_mixed(const moth_call *call, int first) {
         found[weight] = (int)(same ? dtype : dtype_promote((moth_dtype)found[weight], dtype));
     }
     if (found[0] == NO_DTYPE && found[1] == NO_DTYPE) /* numbers alone */
-        return found[2] == MOTH_BOOL ? MOTH_BOOL : MOTH_FLOAT32;
+        return found[2] == MOTH_BOOL || has_int64 ? (moth_dtype)found[2] : MOTH_FLOAT32;
     return (moth_dtype)combine(found[0], combine(found[1], found[2]));
 }
 
@@ -108,30 +112,66 @@ static moth_status predicate(moth_call *call) {
     return output_broadcast(call, MOTH_BOOL);
 }
 
-static moth_status add(moth_call *call) {
+/* An integer tensor and a fraction promote to float32, which rounds both. Where that could change the answer,
+ * they are compared as integers if the number is one, and otherwise in float64. */
+static moth_status comparison(moth_call *call) {
+    for (int i = 0; i < 2; i++) {
+        const moth_value *other = &call->args[!i];
+        if (call->args[i].kind != MOTH_KIND_FLOAT || other->kind != MOTH_KIND_TENSOR ||
+            moth_dtype_is_float(other->tensor->dtype))
+            continue;
+        double number = call->args[i].real;
+        if (fabs(number) > 0x1p53 && dtype_holds(MOTH_INT64, number)) {
+            call_replace(call, i, (moth_value){MOTH_KIND_INT, .integer = (int64_t)number});
+        } else if (isfinite(number) && (float)number == floorf((float)number)) {
+            call->dtype = MOTH_FLOAT64;
+            return output_broadcast(call, MOTH_BOOL);
+        }
+    }
+    return predicate(call);
+}
+
+static inline moth_status output_exact(moth_call *call, arithmetic kind) {
+    MOTH_TRY(output_broadcast(call, call->dtype));
+    return moth_dtype_is_float(call->dtype) ? MOTH_OK : check_arithmetic(call, kind);
+}
+
+static inline moth_status add_or_subtract(moth_call *call, arithmetic kind) {
     call->dtype = promoted(call, 0);
+    if (kind == SUBTRACTION && call->dtype == MOTH_BOOL)
+        return reject_bool(call);
     if (call->args[2].kind == MOTH_KIND_FLOAT && !moth_dtype_is_float(call->dtype))
         return moth_fail(call, "alpha must be an integer for %s, got %g", moth_dtype_name(call->dtype),
                          call->args[2].real);
-    return output_broadcast(call, call->dtype);
+    return output_exact(call, kind);
+}
+
+static moth_status add(moth_call *call) {
+    return add_or_subtract(call, ADDITION);
 }
 
 static moth_status subtract(moth_call *call) {
-    return promoted(call, 0) == MOTH_BOOL ? reject_bool(call) : add(call);
+    return add_or_subtract(call, SUBTRACTION);
+}
+
+static moth_status multiply(moth_call *call) {
+    call->dtype = promoted(call, 0);
+    return output_exact(call, MULTIPLICATION);
 }
 
 static moth_status power(moth_call *call) {
     const moth_value *exponent = &call->args[1];
     if (exponent->kind == MOTH_KIND_INT && exponent->integer < 0 && !moth_dtype_is_float(promoted(call, 0)))
-        return moth_fail(call, "cannot raise integers to the negative power %" PRId64, exponent->integer);
-    return numeric(call);
+        return moth_fail(call, "cannot raise integers to the negative power %" PRId64 "; convert them first, as by :to(\"float32\")", exponent->integer);
+    call->dtype = promoted(call, 0);
+    return call->dtype == MOTH_BOOL ? reject_bool(call) : output_exact(call, POWER);
 }
 
 /* For an op whose result would be wrong, not merely wrap, if a number did not fit its dtype. */
 static moth_status output_selected(moth_call *call, moth_dtype dtype) {
     call->dtype = dtype;
     for (int i = 0; i < call->count; i++)
-        MOTH_TRY(check_fits(call, &call->args[i], dtype));
+        MOTH_TRY(check_written(call, &call->args[i], dtype));
     return output_broadcast(call, dtype);
 }
 
@@ -141,6 +181,11 @@ static moth_status selecting(moth_call *call) {
 
 static moth_status dividing(moth_call *call) {
     return promoted(call, 0) == MOTH_BOOL ? reject_bool(call) : selecting(call);
+}
+
+static moth_status floor_divide(moth_call *call) {
+    MOTH_TRY(dividing(call));
+    return moth_dtype_is_float(call->dtype) ? MOTH_OK : check_arithmetic(call, FLOOR_DIVISION);
 }
 
 static moth_status clamp(moth_call *call) {
@@ -255,23 +300,23 @@ const op_row pointwise_ops[] = {
     POINTWISE("nan_to_num(Tensor x, float nan=0, float? posinf=None, float? neginf=None)", nan_to_num),
     POINTWISE("add(Tensor|Scalar a, Tensor|Scalar b, *, Scalar alpha=1)", add),
     POINTWISE("sub(Tensor|Scalar a, Tensor|Scalar b, *, Scalar alpha=1)", subtract),
-    BINARY(mul, any_dtype),
+    BINARY(mul, multiply),
     BINARY(div, to_float),
     BINARY(pow, power),
     BINARY(remainder, dividing),
-    BINARY(floor_divide, dividing),
+    BINARY(floor_divide, floor_divide),
     BINARY(atan2, to_float),
     BINARY(maximum, selecting),
     BINARY(minimum, selecting),
     OP("relu_backward(Tensor grad, Tensor out) -> Tensor", TAG_POINTWISE | WITHOUT_INPLACE, floats_only),
     OP("gelu_backward(Tensor grad, Tensor x, str approximate=\"none\") -> Tensor",
        TAG_POINTWISE | WITHOUT_INPLACE, gelu),
-    BINARY(eq, predicate),
-    BINARY(ne, predicate),
-    BINARY(lt, predicate),
-    BINARY(le, predicate),
-    BINARY(gt, predicate),
-    BINARY(ge, predicate),
+    BINARY(eq, comparison),
+    BINARY(ne, comparison),
+    BINARY(lt, comparison),
+    BINARY(le, comparison),
+    BINARY(gt, comparison),
+    BINARY(ge, comparison),
     BINARY(logical_and, predicate),
     BINARY(logical_or, predicate),
     BINARY(logical_xor, predicate),

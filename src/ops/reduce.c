@@ -58,13 +58,9 @@ static moth_status verdict(moth_call *call) {
 /* How a composite checks elements. `item` would shut out tensors on meta, and wrappers that have no elements
  * yet. */
 static moth_status assert_all(moth_call *call) {
-    const moth_tensor *x = call->args[0].tensor;
-    layout like_x = layout_contiguous(x->ndim, x->shape);
-    moth_tensor *flat, *truths;
-    MOTH_TRY(call_temporary(call, device_default(), MOTH_BOOL, x->numel, &flat));
-    MOTH_TRY(call_temporary_view(call, flat, &like_x, &truths));
-    MOTH_TRY(write_into(call, truths, call->args[0]));
-    if (x->numel && memchr(flat->data, 0, (size_t)x->numel))
+    moth_tensor *truths;
+    MOTH_TRY(copy_to_host(call, call->args[0].tensor, MOTH_BOOL, &truths));
+    if (truths->numel && memchr(truths->data, 0, (size_t)truths->numel))
         return moth_context_fail(call->context, "%s", call->args[1].string);
     return write_into(call, call->results[0].tensor, (moth_value){.kind = MOTH_KIND_BOOL, .boolean = true});
 }

@@ -72,6 +72,15 @@ moth_status check_fits(const moth_call *call, const moth_value *value, moth_dtyp
     return MOTH_OK;
 }
 
+moth_status check_written(const moth_call *call, const moth_value *value, moth_dtype dtype) {
+    MOTH_TRY(check_fits(call, value, dtype));
+    if (value->kind == MOTH_KIND_FLOAT && value->count == FROM_LUA_NUMBER && dtype_category(dtype) == 1 &&
+        value->real != (double)(int64_t)value->real)
+        return moth_fail(call, "%.17g does not fit in %s; round it, or convert the tensor with :to()",
+                         value->real, moth_dtype_name(dtype));
+    return MOTH_OK;
+}
+
 moth_status check_same_dtype(const moth_call *call, const moth_tensor *a, const moth_tensor *b) {
     if (a->dtype != b->dtype)
         return moth_fail(call, "got %s and %s, which must be the same; convert one with :to()",
@@ -97,4 +106,9 @@ moth_status write_into(moth_call *call, moth_tensor *target, moth_value source) 
     MOTH_TRY(call_inner(call, source.kind == MOTH_KIND_TENSOR ? op_copy : op_fill, args, &written));
     tensor_of(target)->storage->version = version; /* a step of another op is no write of its own */
     return MOTH_OK;
+}
+
+moth_status copy_to_host(moth_call *call, moth_tensor *x, moth_dtype dtype, moth_tensor **copy) {
+    MOTH_TRY(call_temporary_like(call, device_default(), dtype, x, copy));
+    return write_into(call, *copy, value_of_tensor(x));
 }

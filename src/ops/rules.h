@@ -35,6 +35,9 @@ bool broadcast_to(const moth_tensor *source, int ndim, const int64_t *shape, lay
 /* Fails if `value` is a number that `dtype` cannot hold. */
 moth_status check_fits(const moth_call *call, const moth_value *value, moth_dtype dtype);
 
+/* check_fits for a number that is written into a tensor. A Lua number must not lose a fraction either. */
+moth_status check_written(const moth_call *call, const moth_value *value, moth_dtype dtype);
+
 moth_status check_same_dtype(const moth_call *call, const moth_tensor *a, const moth_tensor *b);
 moth_status check_float(const moth_call *call, moth_dtype dtype);
 
@@ -43,6 +46,9 @@ moth_status output_alias(moth_call *call);
 
 /* Runs copy_ or fill_, as `source` is a tensor or a number. */
 moth_status write_into(moth_call *call, moth_tensor *target, moth_value source);
+
+/* Makes a contiguous copy on the host, which lasts until the call ends. */
+moth_status copy_to_host(moth_call *call, moth_tensor *x, moth_dtype dtype, moth_tensor **copy);
 
 static inline moth_dtype dtype_or(const moth_value *option, moth_dtype otherwise) {
     return option->kind == MOTH_KIND_DTYPE ? option->dtype : otherwise;

@@ -68,6 +68,7 @@ local function pad(x, widths, mode, value)
   if #widths % 2 == 1 or #widths > 2 * x:ndim() then
     raise("needs two widths for each of the last dimensions of %s, got %d", shape_of(x), #widths)
   end
+  errors.check_no_fraction("pad", value, x:dtype())
   local result, filler = x, moth.full({}, value or 0, { dtype = x:dtype(), device = x:device() })
   for back = 1, #widths / 2 do
     local before, after, shape = widths[2 * back - 1], widths[2 * back], result:shape()

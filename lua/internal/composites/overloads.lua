@@ -12,7 +12,7 @@ local raise = errors.raise
 local function are_integers(a, b)
   local function is_integer(x)
     if moth.is_tensor(x) then return not x:is_floating_point() end
-    return type(x) == "boolean" or errors.is_whole(x, -2 ^ 53)
+    return type(x) == "boolean" or errors.is_integer(x)
   end
   return (moth.is_tensor(a) or moth.is_tensor(b)) and is_integer(a) and is_integer(b)
 end
@@ -51,7 +51,7 @@ local function index_add_(x, dim, index, source, alpha) return x:index_add_(dim,
 
 local function one_hot(x)
   if x:numel() == 0 then raise("an empty tensor does not tell how many classes there are; pass num_classes") end
-  return x:one_hot(math.max(x:to("int64"):amax():item(), 1))
+  return x:one_hot(math.max(tonumber(x:to("int64"):amax():item()), 1))
 end
 
 local POINTWISE = { pointwise = true }

@@ -23,7 +23,8 @@ local function to_table(x)
   end
   if x:layout() ~= "strided" then x = x:to_dense() end
   if x:device() == "meta" then raise("totable: it needs the elements, which a tensor on meta does not have") end
-  local numbers = x:device() == HOST and x:to("float64", { copy = true }) or x:to(HOST, "float64")
+  local dtype = x:dtype() == "int64" and "int64" or "float64"
+  local numbers = x:device() == HOST and x:to(dtype, { copy = true }) or x:to(HOST, dtype)
   local nested = foreign.to_table(numbers, x:dtype() == "bool")
   numbers:free()
   return nested

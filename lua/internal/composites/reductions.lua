@@ -1,6 +1,7 @@
 --- The built-in ops that reduce, rank or compare, and are made of other ops.
 local common = require("moth.internal.composites.common")
 local library = require("moth.internal.library")
+local ops = require("moth.internal.ops")
 local raise = require("moth.internal.errors").raise
 
 jit.off(true, true) -- each caller would take a copy of a composite into the trace cache, and gain little
@@ -69,6 +70,11 @@ local function norm(x, p, dims, keepdim, dtype)
   return narrowed(p == 0 and total or root(total, p), x:dtype())
 end
 
+--- The composite of `argmax` or `argmin`. It takes the op's own entry, which gives the index without `dim` too.
+local function position_of(extreme)
+  return function(x, dim, keepdim) return (select(2, ops.families[extreme].entry(x, dim, keepdim))) end
+end
+
 local function argsort(x, dim, descending) return (select(2, x:detach():sort(dim, descending))) end
 
 local function topk(x, k, dim, largest)
@@ -101,8 +107,8 @@ local SPREAD = "(Tensor x, dim[]? dim=None, bool? unbiased=None, bool keepdim=Fa
 
 library.define_builtins({
   { "mean", mean },
-  { "argmax" .. POSITION, function(x, dim, keepdim) return (select(2, x:max(dim, keepdim))) end, tags = REDUCTION },
-  { "argmin" .. POSITION, function(x, dim, keepdim) return (select(2, x:min(dim, keepdim))) end, tags = REDUCTION },
+  { "argmax" .. POSITION, position_of("max"), tags = REDUCTION },
+  { "argmin" .. POSITION, position_of("min"), tags = REDUCTION },
   { "logsumexp(Tensor x, dim[]? dim=None, bool keepdim=False) -> Tensor", logsumexp, tags = REDUCTION },
   { "var" .. SPREAD .. " -> Tensor", var, tags = REDUCTION },
   { "std" .. SPREAD .. " -> Tensor", std, tags = REDUCTION },

@@ -12,6 +12,7 @@ local VIEW, FACTORY = { view = true }, { factory = true }
 local OPTIONS = "*, dtype? dtype=None, device? device=None) -> Tensor"
 
 local function full_like(x, value, dtype, device)
+  if not dtype then errors.check_no_fraction("full_like", value, x:dtype()) end
   return moth.full(x:shape(), value, { dtype = dtype or x:dtype(), device = device or x:device() })
 end
 

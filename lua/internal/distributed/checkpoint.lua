@@ -96,7 +96,7 @@ end
 ---@param step integer
 function checkpoint.save(path, parts, step)
   check("save_checkpoint", path, parts)
-  errors.check(errors.is_whole(step, 0), "save_checkpoint", "the step", "an integer from 0", step)
+  errors.check(errors.is_integer(step) and step >= 0, "save_checkpoint", "the step", "an integer from 0", step)
   moth.scope(write, path, parts, step)
 end
 

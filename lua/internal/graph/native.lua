@@ -14,6 +14,7 @@ local native = {}
 ---@field steps { op: string, args: any[] }[] the arguments of the boxed call, with `{ value = k }` for a value
 ---@field outputs any[] values, numbers, booleans and strings
 ---@field layout string? how the inputs and outputs nest; it is only saved
+---@field version integer? of the file that it was read from
 
 ---@class moth.graph.Program
 local Program = {}

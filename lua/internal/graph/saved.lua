@@ -8,6 +8,7 @@ local Graph = require("moth.internal.graph.graph")
 local build = require("moth.internal.graph.build")
 local errors = require("moth.internal.errors")
 local facts = require("moth.internal.graph.facts")
+local ffi = require("ffi")
 local form = require("moth.internal.graph.form")
 local json = require("moth.internal.files.json")
 local lower = require("moth.internal.graph.lower")
@@ -141,12 +142,34 @@ local function as_arithmetic(node)
   return { op = operation.op, args = { widening.args[2], other, alpha }, results = {} }
 end
 
+--- In a file of version 1, these ops wrap on a whole number, and those that are true here also drop a fraction.
+local INTEGER_OPS = { add = false, sub = false, mul = false, pow = false, floor_divide = false, fill = true, masked_fill = true, index_put = true, scatter = true, scatter_add = true }
+
+--- Migrates a node from version 1: beside integer tensors, its numbers become the int64 that means the same now.
+---@param node moth.GraphNode
+local function migrate(node)
+  local truncates, has_integers = INTEGER_OPS[(node.op.name:gsub("_$", ""))], false
+  for i = 1, truncates == nil and 0 or truncates and 1 or 2 do
+    local dtype = form.is_value(node.args[i]) and node.args[i].dtype or ""
+    if dtype:find("float") then return end
+    has_integers = has_integers or dtype ~= ""
+  end
+  for i, arg in ipairs(has_integers and node.op.args or {}) do
+    local number = node.args[i]
+    if arg.type:find("Scalar") and type(number) == "number" and (truncates or form.is_whole(number)) then
+      node.args[i] = ffi.new("int64_t", number)
+    end
+  end
+end
+
 --- A file has no shapes but its inputs', so they are worked out again, as far as shape rules tell them.
 ---@param step table
 ---@param values moth.GraphValue[]
+---@param version integer
 ---@return moth.GraphNode
-local function node_for(step, values)
+local function node_for(step, values, version)
   local node = { op = moth.op(step.op), args = resolve(step.args, values), results = {} }
+  if version == 1 then migrate(node) end
   if form.details_of(node.op).result_types[1] == "Scalar" then
     node = as_arithmetic(node)
     node.results = { form.value({ number = true, node = node }) }
@@ -168,7 +191,7 @@ function saved.restore(description)
     values[#values + 1] = form.constant(t)
   end
   for i, step in ipairs(description.steps) do
-    fields.nodes[i] = node_for(step, values)
+    fields.nodes[i] = node_for(step, values, description.version)
     for _, result in ipairs(fields.nodes[i].results) do
       values[#values + 1] = result
     end

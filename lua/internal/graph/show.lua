@@ -1,4 +1,5 @@
 --- A graph as text, and in Graphviz's language.
+local errors = require("moth.internal.errors")
 local facts = require("moth.internal.graph.facts")
 local form = require("moth.internal.graph.form")
 local printable = require("moth.internal.printable")
@@ -21,7 +22,7 @@ local function show_item(item, name_of)
   if form.is_value(item) then return name_of(item) end
   if type(item) == "string" then return quoted(item) end
   if type(item) ~= "table" or getmetatable(item) then
-    return (type(item) == "number" or type(item) == "boolean" or item == nil) and tostring(item) or "<object>"
+    return (errors.is_scalar(item) or item == nil) and tostring(item) or "<object>"
   end
   local parts = {}
   for i = 1, table.maxn(item) do

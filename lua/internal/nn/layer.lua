@@ -2,6 +2,7 @@
 local Module = require("moth.internal.nn.module")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local is_list = require("moth.internal.is_list")
 local moth = require("moth")
 local tree = require("moth.internal.nn.tree")
 
@@ -50,6 +51,18 @@ layer.NUMBER = layer.kind("a number", function(value) return type(value) == "num
 layer.FRACTION = layer.kind("a number from 0 to 1", function(p) return type(p) == "number" and p >= 0 and p <= 1 end)
 layer.TENSOR = layer.kind("a tensor", moth.is_tensor)
 
+--- An argument, with Lua numbers for the int64 cdata in it.
+---@param value any
+---@return any
+local function with_numbers(value)
+  if not is_list(value) then return errors.as_number(value) end
+  local numbers = {}
+  for i = 1, table.maxn(value) do
+    numbers[i] = errors.as_number(value[i])
+  end
+  return numbers
+end
+
 --- The arguments by name, checked and with their defaults. A last table that is no list names any of them.
 ---@param who string
 ---@param signature moth.nn.Argument[]
@@ -72,7 +85,8 @@ local function bind(who, signature, types, ...)
     if given[i] ~= nil and bound[name] ~= nil then errors.raise("%s: %s is given twice", who, name) end
     if given[i] ~= nil then bound[name] = given[i] end
     if bound[name] == nil then bound[name] = argument[3] end
-    local value = bound[name]
+    local value = with_numbers(bound[name])
+    bound[name] = value
     errors.check((value == nil and argument.optional) or kind.accepts(value), who, name, kind.wanted, value)
   end
   return bound

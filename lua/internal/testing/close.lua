@@ -106,17 +106,14 @@ local function tolerance_of(actual, expected)
   return a.rtol > b.rtol and a or b
 end
 
---- Past 2^53, Lua's numbers cannot tell integers apart.
----@param t any
----@return boolean
-local function has_long_integers(t)
-  return is_tensor(t) and t:dtype() == "int64" and not rawget(t, "_layer") and t:layout() == "strided"
-end
-
 --- An object, such as a module, may keep its fields behind `__index`, where no loop finds them.
 ---@param value any
 ---@return boolean
 local function is_plain_table(value) return type(value) == "table" and not (debug.getmetatable(value) or {}).__index end
+
+---@param value any
+---@return boolean
+local function is_number(value) return type(value) == "number" or errors.is_integer(value) end
 
 local compare
 
@@ -131,11 +128,7 @@ local function compare_tensors(state, actual, expected, depth)
     return value
   end
   local within = state.options.rtol and state.options or tolerance_of(actual, expected)
-  fault = compare(state, values(actual), values(expected), within, depth)
-  if fault or state.worst or within.rtol + within.atol > 0 then return fault end
-  if has_long_integers(actual) and has_long_integers(expected) and not actual:equal(expected:to(actual:device())) then
-    return "integers beyond 2^53 differ" .. place(state, depth)
-  end
+  return compare(state, values(actual), values(expected), within, depth)
 end
 
 --- Notes the numbers that differ. Any other difference ends the comparison, and is returned.
@@ -144,8 +137,12 @@ end
 ---@param depth integer
 ---@return string?
 function compare(state, actual, expected, within, depth)
-  if type(actual) == "number" and type(expected) == "number" then
-    return compare_numbers(state, actual, expected, within, depth)
+  if is_number(actual) and is_number(expected) then
+    local a, b = tonumber(actual) --[[@as number]], tonumber(expected) --[[@as number]]
+    if a == b and actual ~= expected and within.rtol + within.atol == 0 then
+      return ("expected %s, got %s%s"):format(errors.digits(expected), errors.digits(actual), place(state, depth))
+    end
+    return compare_numbers(state, a, b, within, depth)
   elseif is_tensor(actual) or is_tensor(expected) then
     return compare_tensors(state, actual, expected, depth)
   elseif not (is_plain_table(actual) and is_plain_table(expected)) then

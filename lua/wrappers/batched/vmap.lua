@@ -160,6 +160,7 @@ end
 ---@param depth integer
 ---@return string?
 local function fault_in(dims, depth)
+  dims = type(dims) == "cdata" and tonumber(dims) or dims
   if not dims or type(dims) == "number" and dims % 1 == 0 and dims ~= 0 then return nil end
   if dims == 0 then return "has a 0, but dimensions start at 1" end
   if type(dims) ~= "table" or getmetatable(dims) or depth > 100 then
@@ -171,6 +172,18 @@ local function fault_in(dims, depth)
       or depth == 1 and not is_position and ("must be a list, but has the key '%s'"):format(tostring(key))
     if fault then return fault end
   end
+end
+
+--- A copy of some dimensions, in which each int64 cdata is a number.
+---@param dims moth.Dims?
+---@return moth.Dims?
+local function as_numbers(dims)
+  if type(dims) ~= "table" then return type(dims) == "cdata" and tonumber(dims) or dims end
+  local numbers = {}
+  for key, item in entries(dims) do
+    numbers[key] = as_numbers(item)
+  end
+  return numbers
 end
 
 --- The two kinds of dimensions, checked, whether they were given in order or by name.
@@ -186,11 +199,12 @@ local function checked_dims(in_dims, out_dims)
   end
   if fault_in(in_dims, 1) then refuse("in_dims %s", fault_in(in_dims, 1)) end
   if fault_in(out_dims, 1) then refuse("out_dims %s", fault_in(out_dims, 1)) end
-  return in_dims, out_dims
+  return as_numbers(in_dims), as_numbers(out_dims)
 end
 
 jit.off(converted_by_key)
 jit.off(fault_in)
+jit.off(as_numbers)
 jit.off(checked_dims)
 
 ---@return any[] values

@@ -157,7 +157,7 @@ end
 ---@param parts { [1]: string|false, [2]: integer }[]
 ---@return moth.NamedTensor
 function methods:unflatten(dim, parts)
-  dim = need("unflatten", names.resolve(self.names, dim))
+  dim = need("unflatten", names.resolve(self.names, type(dim) == "cdata" and tonumber(dim) or dim))
   if type(dim) ~= "number" or self.names[dim < 0 and dim + #self.names + 1 or dim] == nil then
     moth.raise("unflatten: there is no dimension %s in %s", tostring(dim), names.show(self.names))
   end

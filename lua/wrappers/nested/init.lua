@@ -81,6 +81,11 @@ local function check_plain(who, what, t, ndim)
   end
 end
 
+--- An int64 cdata as a number, and any other value as it is.
+---@param value any
+---@return any
+local function as_number(value) return type(value) == "cdata" and tonumber(value) or value end
+
 --- The rows that a script's list, or tensor, of lengths describes.
 ---@param who string
 ---@param given any
@@ -89,7 +94,7 @@ local function rows_of(who, given)
   local lengths, list = {}, moth.is_tensor(given) and given:totable() or given
   if type(list) ~= "table" then raise("%s: the lengths must be a list or a vector, got %s", who, tostring(list)) end
   for i = 1, table.maxn(list) do
-    local length = list[i]
+    local length = as_number(list[i])
     if type(length) ~= "number" or not (length >= 0 and length <= 2 ^ 53 and length % 1 == 0) then
       raise("%s: length %d must be an integer from 0 to 2^53, got %s", who, i, tostring(length))
     end
@@ -185,13 +190,13 @@ end
 ---@return moth.Tensor
 function methods:to_padded(filler, shape)
   if filler == nil then filler = 0 end
-  if type(filler) ~= "number" and type(filler) ~= "boolean" then
+  if type(as_number(filler)) ~= "number" and type(filler) ~= "boolean" then
     raise("to_padded: the padding must be a number or a boolean, got a %s", type(filler))
   end
   local padded, widths = padding.pad(self, filler), {}
   if shape == nil then return padded:contiguous() end
   for dim = self:ndim(), 1, -1 do
-    local size = type(shape) == "table" and #shape == self:ndim() and shape[dim]
+    local size = type(shape) == "table" and #shape == self:ndim() and as_number(shape[dim])
     if type(size) ~= "number" or not (size >= padded:size(dim) and size % 1 == 0) then
       raise("to_padded: the shape must be a list of sizes no smaller than %s", show_shape(padded))
     end
@@ -234,6 +239,7 @@ end
 ---@return integer
 function methods:size(dim)
   local shape = self:shape()
+  dim = as_number(dim)
   local size = shape[type(dim) == "number" and dim < 0 and dim + #shape + 1 or dim]
   if size == -1 then raise("size: dimension %d is ragged, and has no one size; use :lengths()", self._ragged) end
   return size or raise("size: there is no dimension %s in %s", tostring(dim), show_shape(self))

@@ -32,7 +32,7 @@ local function binary(ops, dtypes, a, b)
     { a(0, 3), b(3) },
     { a(3), 2 },
     { a(3), 0.75 },
-    { 2, b(3) },
+    { 2, ops == "pow" and a(3) or b(3) },
     { 0.1, b(3) },
     { a(2, 3), b(3):as("int32") },
     { a(2, 3), b(3):as("float16") },
@@ -93,10 +93,11 @@ return {
     dtypes = { "int64" },
     { given({ 2 ^ 40 + 1, -2 ^ 35, 2 ^ 32 + 7 }), given({ 3, -5, 7 }) },
   },
-  { ops = "add sub", dtypes = NUMERIC, { real(2, 3), real(3), alpha = 3 } },
+  { ops = "add", dtypes = NUMERIC, { real(2, 3), real(3), alpha = 3 } },
+  { ops = "sub", dtypes = input.SIGNED, { real(2, 3), real(3), alpha = 3 } },
   { ops = "add sub", dtypes = FLOATS, { real(2, 3), real(3), alpha = 0.3 } },
   { ops = "pow", dtypes = NUMERIC, { real(9), 2 }, { real(9), 3 }, { real(3), 0 }, { real(3), 1 } },
-  { ops = "pow", dtypes = FLOATS, { positive(9), 0.5 }, { positive(9), -1 }, { positive(3), -0.5 }, { ROW, 3 } },
+  { ops = "pow", dtypes = FLOATS, { 2, real(3) }, { positive(9), 0.5 }, { positive(9), -1 }, { positive(3), -0.5 }, { ROW, 3 } },
   {
     ops = "add",
     large = function(n)

@@ -1,6 +1,7 @@
 #include "backend.h"
 
 #include "context.h"
+#include "options.h"
 #include "registry.h"
 #include "shared_keys.h"
 
@@ -125,9 +126,11 @@ static moth_status set_driver(moth_context *context, moth_backend *backend, moth
     return MOTH_OK;
 }
 
-moth_status moth_backend_set_driver(moth_context *context, moth_backend *backend, const moth_driver *driver) {
+moth_status moth_backend_set_driver_sized(moth_context *context, moth_backend *backend,
+                                          const moth_driver *given, size_t size) {
+    READ_OPTIONS(context, moth_driver, driver, given, size);
     registry_lock();
-    moth_status status = set_driver(context, backend, *driver);
+    moth_status status = set_driver(context, backend, driver);
     registry_unlock();
     return status;
 }
@@ -157,13 +160,14 @@ static moth_status add(moth_context *context, const moth_backend_options *option
     return MOTH_OK;
 }
 
-moth_status moth_backend_add(moth_context *context, const moth_backend_options *options,
-                             moth_backend **backend) {
+moth_status moth_backend_add_sized(moth_context *context, const moth_backend_options *given, size_t size,
+                                   moth_backend **backend) {
+    READ_OPTIONS(context, moth_backend_options, options, given, size);
     moth_backend *added = moth_calloc(1, sizeof *added);
     if (!added)
         return context_no_memory(context);
     registry_lock();
-    moth_status status = add(context, options, added);
+    moth_status status = add(context, &options, added);
     registry_unlock();
     if (status == MOTH_OK)
         *backend = added;

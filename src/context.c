@@ -7,10 +7,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-const char *moth_version(void) {
-    return MOTH_VERSION;
-}
-
 moth_context *moth_context_new(void) {
     moth_context *self = moth_calloc(1, sizeof *self);
     if (!self)

@@ -3,6 +3,7 @@
 #include "context.h"
 #include "heap.h"
 #include "object.h"
+#include "options.h"
 #include "registry.h"
 #include "shared_keys.h"
 
@@ -83,16 +84,17 @@ static void configure(moth_config given) {
     heap_configure(given.allocator, given.max_bytes);
 }
 
-moth_status moth_init(const moth_config *given) {
+moth_status moth_init_sized(const moth_config *given, size_t size) {
+    READ_OPTIONS(NULL, moth_config, wanted, given, size);
     if (running || heap_bytes())
         return host_fail(MOTH_ERROR, "moth_init: Moth is running already; call this before anything else, or "
                                      "after moth_shutdown has succeeded");
-    if (given && !given->allocator.allocate != !given->allocator.release)
+    if (!wanted.allocator.allocate != !wanted.allocator.release)
         return host_fail(MOTH_ERROR, "moth_init: an allocator needs both allocate and release");
-    if (given && (given->max_bytes < 0 || given->threads < 0))
+    if (wanted.max_bytes < 0 || wanted.threads < 0)
         return host_fail(MOTH_ERROR, "moth_init: max_bytes and threads start at 0, got %" PRId64 " and %d",
-                         given->max_bytes, given->threads);
-    configure(given ? *given : (moth_config){0});
+                         wanted.max_bytes, wanted.threads);
+    configure(wanted);
     moth_context_free(moth_context_new());
     if (running)
         return MOTH_OK;

@@ -1,6 +1,7 @@
 #include "implementation.h"
 
 #include "context.h"
+#include "options.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -140,19 +141,22 @@ static moth_status add(moth_context *context, const void *owner, bool is_handler
     return status;
 }
 
-moth_status moth_kernel_add(moth_context *context, moth_backend *backend,
-                            const moth_kernel_options *options) {
-    if (!backend || !options->op || options->fallthrough)
+moth_status moth_kernel_add_sized(moth_context *context, moth_backend *backend,
+                                  const moth_kernel_options *given, size_t size) {
+    READ_OPTIONS(context, moth_kernel_options, options, given, size);
+    if (!backend || !options.op || options.fallthrough)
         return context_fail(context, "a kernel needs a backend, an op and a function");
-    return add(context, backend, false, options);
+    return add(context, backend, false, &options);
 }
 
-moth_status moth_handler_add(moth_context *context, moth_key *to, const moth_kernel_options *options) {
-    if (!options->op && (!to || options->typed))
+moth_status moth_handler_add_sized(moth_context *context, moth_key *to, const moth_kernel_options *given,
+                                   size_t size) {
+    READ_OPTIONS(context, moth_kernel_options, options, given, size);
+    if (!options.op && (!to || options.typed))
         return context_fail(context, "a fallback needs a key, and cannot be typed; a composite needs an op");
     if (to && !key_is_shared(to))
         return context_fail(context, "the handlers of '%s' are written in Lua", to->name);
-    if (options->fallthrough && (!to || to->kind != KEY_MODE))
+    if (options.fallthrough && (!to || to->kind != KEY_MODE))
         return context_fail(context, "only a mode can fall through");
-    return add(context, to ? implementation_owner(to) : NULL, true, options);
+    return add(context, to ? implementation_owner(to) : NULL, true, &options);
 }

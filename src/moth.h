@@ -16,10 +16,11 @@ extern "C" {
 #define MOTH_VERSION "0.4.0"
 #define MOTH_MAX_DIMS 8
 
-/* When its options grow, a function gets a new symbol. The old one stays for programs that are already
- * compiled. */
-#define moth_backend_add moth_backend_add_2
-#define moth_kernel_add moth_kernel_add_2
+/* Note [Growing options]. moth_config, moth_driver and the structs named *_options may gain fields in any
+ * release. So a function that takes one is inline here, and passes the caller's sizeof to the symbol of the
+ * same name with `_sized` at its end. Fields that the caller's header lacks take their defaults. Setting one
+ * that the library lacks is an error. A new field goes last and is 8 bytes wide, so that it adds no padding,
+ * whose bytes may be anything. */
 
 #if defined(__GNUC__)
 #define MOTH_API __attribute__((visibility("default")))
@@ -67,7 +68,7 @@ typedef struct moth_config {
 
 /* Starts Moth, before any other use. `config` may be NULL, which is how the first context starts it
  * otherwise. No other thread may use Moth during this or moth_shutdown. */
-MOTH_API moth_status moth_init(const moth_config *config);
+static inline moth_status moth_init(const moth_config *config);
 
 /* Removes all registrations, ends Moth's threads, frees all its memory and forgets the configuration. Moth
  * may then start again. No op, key, class, backend or device outlasts it. It fails while a context or a Lua
@@ -161,9 +162,9 @@ typedef struct moth_borrow_options {
 } moth_borrow_options;
 
 /* Makes a tensor over the host's own memory, without a copy. `options` may be NULL. */
-MOTH_API moth_status moth_tensor_borrow(moth_context *context, void *data, moth_dtype dtype, int ndim,
-                                        const int64_t *shape, const moth_borrow_options *options,
-                                        moth_tensor **tensor);
+static inline moth_status moth_tensor_borrow(moth_context *context, void *data, moth_dtype dtype, int ndim,
+                                             const int64_t *shape, const moth_borrow_options *options,
+                                             moth_tensor **tensor);
 
 /* Makes every later op on this borrowed memory fail. Each tensor over it must still be released. */
 MOTH_API moth_status moth_tensor_revoke(moth_context *context, moth_tensor *tensor);
@@ -351,18 +352,13 @@ typedef struct moth_library_options {
 
 /* Runs `start`. All that it adds belongs to the library, and is removed if it fails. Other threads wait to
  * add or remove until it returns. */
-MOTH_API moth_status moth_library_add(moth_context *context, const moth_library_options *options);
+static inline moth_status moth_library_add(moth_context *context, const moth_library_options *options);
 
 /* Records why a library cannot start, and returns MOTH_ERROR. */
 MOTH_API moth_status moth_context_fail(moth_context *context, const char *format, ...) MOTH_PRINTF(2, 3);
 
 /* Changes when a library that was compiled against the last version of this header must be compiled again. */
-#define MOTH_ABI 1
-
-typedef struct moth_library_entry {
-    int abi;
-    moth_library_options options;
-} moth_library_entry;
+#define MOTH_ABI 2
 
 /* A shared library has this line once: MOTH_LIBRARY("game", start); */
 #ifdef __cplusplus
@@ -372,8 +368,8 @@ typedef struct moth_library_entry {
 #endif
 
 /* Opens a shared library and adds it, unless that has been done. A name without a slash is sought beside the
- * file that holds Moth, and then where the system keeps libraries. The library links no Moth of its own, and
- * stays loaded. */
+ * file that holds Moth, and then where the system keeps libraries. The library stays loaded. Its calls must
+ * reach this copy of Moth, so a program that links libmoth.a needs -rdynamic. */
 MOTH_API moth_status moth_load_library(moth_context *context, const char *path);
 
 /* ---- Ops and kernels ---- */
@@ -439,7 +435,7 @@ typedef struct moth_op_options {
     moth_registration *registration;
 } moth_op_options;
 
-MOTH_API moth_status moth_op_add(moth_context *context, const moth_op_options *options);
+static inline moth_status moth_op_add(moth_context *context, const moth_op_options *options);
 
 typedef struct moth_backend moth_backend;
 
@@ -461,8 +457,8 @@ typedef struct moth_kernel_options {
 } moth_kernel_options;
 
 /* The newest kernel for an op wins. A built-in op's also serves the in-place form that is derived from it. */
-MOTH_API moth_status moth_kernel_add(moth_context *context, moth_backend *backend,
-                                     const moth_kernel_options *options);
+static inline moth_status moth_kernel_add(moth_context *context, moth_backend *backend,
+                                          const moth_kernel_options *options);
 
 /* ---- Modes, wrappers and handlers ---- */
 
@@ -476,15 +472,16 @@ typedef struct moth_key_options {
     moth_registration *registration;
 } moth_key_options;
 
-MOTH_API moth_status moth_key_add(moth_context *context, const moth_key_options *options, moth_key **key);
+static inline moth_status moth_key_add(moth_context *context, const moth_key_options *options,
+                                       moth_key **key);
 /* Finds a native mode or wrapper, a backend, or "autograd". It lasts for ever, and serves every context. */
 MOTH_API moth_status moth_key_find(moth_context *context, const char *name, moth_key **key);
 
 /* A handler answers a call in place of the shape rule and the kernel, mostly by calling ops. While it runs,
  * the included keys at or above its own are off. The newest wins. Without an op, it is the key's fallback.
  * Without a key, it is the op's composite, which serves every key that has no other answer. */
-MOTH_API moth_status moth_handler_add(moth_context *context, moth_key *key,
-                                      const moth_kernel_options *options);
+static inline moth_status moth_handler_add(moth_context *context, moth_key *key,
+                                           const moth_kernel_options *options);
 
 /* Each runs `body` with a mode, a wrapper or autograd included, or excluded, in this context. */
 MOTH_API moth_status moth_with(moth_context *context, moth_key *key,
@@ -508,8 +505,8 @@ typedef struct moth_wrap_options {
 
 /* Makes a tensor of a wrapper, which retains `inner` and has its shape, dtype and device. `options` may be
  * NULL. */
-MOTH_API moth_status moth_tensor_wrap(moth_context *context, moth_key *wrapper, moth_tensor *inner,
-                                      const moth_wrap_options *options, moth_tensor **tensor);
+static inline moth_status moth_tensor_wrap(moth_context *context, moth_key *wrapper, moth_tensor *inner,
+                                           const moth_wrap_options *options, moth_tensor **tensor);
 /* Lends the inner tensor, and sets `*data` unless `data` is NULL. Gives NULL if the tensor is not the
  * wrapper's. */
 MOTH_API moth_tensor *moth_tensor_unwrap(const moth_tensor *tensor, const moth_key *wrapper, void **data);
@@ -526,8 +523,8 @@ typedef struct moth_class_options {
     moth_registration *registration;
 } moth_class_options;
 
-MOTH_API moth_status moth_class_add(moth_context *context, const moth_class_options *options,
-                                    moth_class **type);
+static inline moth_status moth_class_add(moth_context *context, const moth_class_options *options,
+                                         moth_class **type);
 
 /* Makes a value of MOTH_KIND_OBJECT that owns `data`, unless it fails. Values count its references. */
 MOTH_API moth_status moth_object_new(moth_context *context, const moth_class *type, void *data,
@@ -550,8 +547,8 @@ typedef struct moth_backend_options {
 } moth_backend_options;
 
 /* Adds a backend, which outranks those before it, and is on host memory until it gets a driver. */
-MOTH_API moth_status moth_backend_add(moth_context *context, const moth_backend_options *options,
-                                      moth_backend **backend);
+static inline moth_status moth_backend_add(moth_context *context, const moth_backend_options *options,
+                                           moth_backend **backend);
 
 MOTH_API moth_status moth_backend_find(moth_context *context, const char *name, moth_backend **backend);
 
@@ -576,8 +573,8 @@ typedef struct moth_driver {
 } moth_driver;
 
 /* Gives a backend its devices, once, before any thread uses it. */
-MOTH_API moth_status moth_backend_set_driver(moth_context *context, moth_backend *backend,
-                                             const moth_driver *driver);
+static inline moth_status moth_backend_set_driver(moth_context *context, moth_backend *backend,
+                                                  const moth_driver *driver);
 
 /* Makes a backend one of tensors with a layout of its own, such as "sparse_coo", once, before any thread uses
  * it. It is then no device. It gets each call with one of its tensors, and no op serves it unasked but the
@@ -589,9 +586,9 @@ MOTH_API moth_status moth_backend_set_layout(moth_context *context, moth_backend
 /* Makes a tensor of such a backend, whose key moth_key_find gives. It retains `elements`, a strided tensor,
  * and has its dtype, device and count of writes, but no `data` or `strides`. moth_tensor_unwrap gives back
  * `elements` and the data of `options`, which may be NULL. */
-MOTH_API moth_status moth_tensor_pack(moth_context *context, moth_key *backend, moth_tensor *elements,
-                                      int ndim, const int64_t *shape, const moth_wrap_options *options,
-                                      moth_tensor **tensor);
+static inline moth_status moth_tensor_pack(moth_context *context, moth_key *backend, moth_tensor *elements,
+                                           int ndim, const int64_t *shape, const moth_wrap_options *options,
+                                           moth_tensor **tensor);
 /* The layout of its backend, or "strided". */
 MOTH_API const char *moth_tensor_layout(const moth_tensor *tensor);
 
@@ -659,10 +656,104 @@ MOTH_API moth_status moth_lua_to_tensor(struct lua_State *L, int index, moth_ten
 /* Pushes a tensor, which the caller still has to release. */
 MOTH_API moth_status moth_lua_push_tensor(struct lua_State *L, moth_tensor *tensor);
 
+/* ---- The functions that take options; see Note [Growing options] ---- */
+
+MOTH_API moth_status moth_init_sized(const moth_config *config, size_t size);
+static inline moth_status moth_init(const moth_config *config) {
+    return moth_init_sized(config, sizeof *config);
+}
+
+MOTH_API moth_status moth_tensor_borrow_sized(moth_context *context, void *data, moth_dtype dtype, int ndim,
+                                              const int64_t *shape, const moth_borrow_options *options,
+                                              size_t size, moth_tensor **tensor);
+static inline moth_status moth_tensor_borrow(moth_context *context, void *data, moth_dtype dtype, int ndim,
+                                             const int64_t *shape, const moth_borrow_options *options,
+                                             moth_tensor **tensor) {
+    return moth_tensor_borrow_sized(context, data, dtype, ndim, shape, options, sizeof *options, tensor);
+}
+
+MOTH_API moth_status moth_library_add_sized(moth_context *context, const moth_library_options *options,
+                                            size_t size);
+static inline moth_status moth_library_add(moth_context *context, const moth_library_options *options) {
+    return moth_library_add_sized(context, options, sizeof *options);
+}
+
+MOTH_API moth_status moth_op_add_sized(moth_context *context, const moth_op_options *options, size_t size);
+static inline moth_status moth_op_add(moth_context *context, const moth_op_options *options) {
+    return moth_op_add_sized(context, options, sizeof *options);
+}
+
+MOTH_API moth_status moth_kernel_add_sized(moth_context *context, moth_backend *backend,
+                                           const moth_kernel_options *options, size_t size);
+static inline moth_status moth_kernel_add(moth_context *context, moth_backend *backend,
+                                          const moth_kernel_options *options) {
+    return moth_kernel_add_sized(context, backend, options, sizeof *options);
+}
+
+MOTH_API moth_status moth_key_add_sized(moth_context *context, const moth_key_options *options, size_t size,
+                                        moth_key **key);
+static inline moth_status moth_key_add(moth_context *context, const moth_key_options *options,
+                                       moth_key **key) {
+    return moth_key_add_sized(context, options, sizeof *options, key);
+}
+
+MOTH_API moth_status moth_handler_add_sized(moth_context *context, moth_key *key,
+                                            const moth_kernel_options *options, size_t size);
+static inline moth_status moth_handler_add(moth_context *context, moth_key *key,
+                                           const moth_kernel_options *options) {
+    return moth_handler_add_sized(context, key, options, sizeof *options);
+}
+
+MOTH_API moth_status moth_tensor_wrap_sized(moth_context *context, moth_key *wrapper, moth_tensor *inner,
+                                            const moth_wrap_options *options, size_t size,
+                                            moth_tensor **tensor);
+static inline moth_status moth_tensor_wrap(moth_context *context, moth_key *wrapper, moth_tensor *inner,
+                                           const moth_wrap_options *options, moth_tensor **tensor) {
+    return moth_tensor_wrap_sized(context, wrapper, inner, options, sizeof *options, tensor);
+}
+
+MOTH_API moth_status moth_class_add_sized(moth_context *context, const moth_class_options *options,
+                                          size_t size, moth_class **type);
+static inline moth_status moth_class_add(moth_context *context, const moth_class_options *options,
+                                         moth_class **type) {
+    return moth_class_add_sized(context, options, sizeof *options, type);
+}
+
+MOTH_API moth_status moth_backend_add_sized(moth_context *context, const moth_backend_options *options,
+                                            size_t size, moth_backend **backend);
+static inline moth_status moth_backend_add(moth_context *context, const moth_backend_options *options,
+                                           moth_backend **backend) {
+    return moth_backend_add_sized(context, options, sizeof *options, backend);
+}
+
+MOTH_API moth_status moth_backend_set_driver_sized(moth_context *context, moth_backend *backend,
+                                                   const moth_driver *driver, size_t size);
+static inline moth_status moth_backend_set_driver(moth_context *context, moth_backend *backend,
+                                                  const moth_driver *driver) {
+    return moth_backend_set_driver_sized(context, backend, driver, sizeof *driver);
+}
+
+MOTH_API moth_status moth_tensor_pack_sized(moth_context *context, moth_key *backend, moth_tensor *elements,
+                                            int ndim, const int64_t *shape, const moth_wrap_options *options,
+                                            size_t size, moth_tensor **tensor);
+static inline moth_status moth_tensor_pack(moth_context *context, moth_key *backend, moth_tensor *elements,
+                                           int ndim, const int64_t *shape, const moth_wrap_options *options,
+                                           moth_tensor **tensor) {
+    return moth_tensor_pack_sized(context, backend, elements, ndim, shape, options, sizeof *options, tensor);
+}
+
 /* ---- The workings of the macros above, which may change ---- */
 
+typedef struct moth_library_entry {
+    int abi;                      /* first in every version */
+    const char *(*version)(void); /* moth_version, in the copy of Moth that the library's calls reach */
+    size_t size;                  /* of `options` */
+    moth_library_options options;
+} moth_library_entry;
+
 #define MOTH_LIBRARY_ENTRY(name, start)                                                                      \
-    MOTH_API const moth_library_entry moth_library_main = {MOTH_ABI, {name, start, MOTH_SOURCE, NULL}}
+    MOTH_API const moth_library_entry moth_library_main = {                                                  \
+        MOTH_ABI, moth_version, sizeof(moth_library_options), {name, start, MOTH_SOURCE, NULL}}
 
 /* C would only warn of a function that takes other types, and then convert the arguments. */
 #ifdef __cplusplus

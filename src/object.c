@@ -1,6 +1,7 @@
 #include "object.h"
 
 #include "context.h"
+#include "options.h"
 #include "registry.h"
 
 #include <stdlib.h>
@@ -26,17 +27,19 @@ static moth_status link_in(moth_context *context, const moth_class_options *opti
     return MOTH_OK;
 }
 
-moth_status moth_class_add(moth_context *context, const moth_class_options *options, moth_class **type) {
-    if (!options->name)
+moth_status moth_class_add_sized(moth_context *context, const moth_class_options *given, size_t size,
+                                 moth_class **type) {
+    READ_OPTIONS(context, moth_class_options, options, given, size);
+    if (!options.name)
         return context_fail(context, "a class needs a name");
-    size_t size = strlen(options->name) + 1;
-    moth_class *added = moth_malloc(sizeof *added + size);
+    size_t bytes = strlen(options.name) + 1;
+    moth_class *added = moth_malloc(sizeof *added + bytes);
     if (!added)
         return context_no_memory(context);
     *added =
-        (moth_class){memcpy(added + 1, options->name, size), source_text(options->source), options->release};
+        (moth_class){memcpy(added + 1, options.name, bytes), source_text(options.source), options.release};
     registry_lock();
-    moth_status status = link_in(context, options, added);
+    moth_status status = link_in(context, &options, added);
     registry_unlock();
     if (status == MOTH_OK)
         *type = added;

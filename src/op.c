@@ -4,6 +4,7 @@
 #include "build.h"
 #include "context.h"
 #include "implementation.h"
+#include "options.h"
 #include "registry.h"
 
 #include <stdio.h>
@@ -166,14 +167,15 @@ static moth_status add_native(moth_context *context, const moth_op_options *opti
     return MOTH_OK;
 }
 
-moth_status moth_op_add(moth_context *context, const moth_op_options *options) {
-    if (!options->schema || options->tags & ~(unsigned)ALL_TAGS)
+moth_status moth_op_add_sized(moth_context *context, const moth_op_options *given, size_t size) {
+    READ_OPTIONS(context, moth_op_options, options, given, size);
+    if (!options.schema || options.tags & ~(unsigned)ALL_TAGS)
         return context_fail(context, "an op needs a schema, and tags that are a sum of moth_tag");
-    op_row row = {options->schema, options->tags, options->shape_rule, .source = options->source};
+    op_row row = {options.schema, options.tags, options.shape_rule, .source = options.source};
     moth_op *op = NULL;
     registry_lock();
     moth_status status = make(context, &row, &op);
-    if (status == MOTH_OK && (status = add_native(context, options, op)) != MOTH_OK)
+    if (status == MOTH_OK && (status = add_native(context, &options, op)) != MOTH_OK)
         discard(op);
     registry_unlock();
     return status;

@@ -140,6 +140,10 @@ void *os_library_symbol(void *library, const char *name) {
     return dlsym(library, name);
 }
 
+bool os_is_exported(const char *name) {
+    return dlsym(RTLD_DEFAULT, name);
+}
+
 const char *os_library_error(void) {
     return dlerror();
 }

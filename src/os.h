@@ -53,6 +53,8 @@ void *os_library_open_alone(const char *path);
 /* For one that calls Moth. A name without a slash is sought beside the file that holds Moth first. */
 void *os_library_open_plugin(const char *path);
 void *os_library_symbol(void *library, const char *name);
+/* Whether a library that is opened now would find this symbol in the process. */
+bool os_is_exported(const char *name);
 
 const char *os_library_error(void);
 void os_library_close(void *library);

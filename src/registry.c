@@ -1,6 +1,7 @@
 #include "registry.h"
 
 #include "context.h"
+#include "options.h"
 #include "os.h"
 
 #include <string.h>
@@ -192,14 +193,15 @@ static moth_status start(moth_context *context, const moth_library_options *opti
     return context_check_failure(context, status, failures, name[0] ? name : "a library");
 }
 
-moth_status registry_add_library(moth_context *context, const moth_library_options *options,
+moth_status registry_add_library(moth_context *context, const moth_library_options *given, size_t size,
                                  const void *identity) {
+    READ_OPTIONS(context, moth_library_options, options, given, size);
     registry_lock();
-    moth_status status = start(context, options, identity);
+    moth_status status = start(context, &options, identity);
     registry_unlock();
     return status;
 }
 
-moth_status moth_library_add(moth_context *context, const moth_library_options *options) {
-    return registry_add_library(context, options, NULL);
+moth_status moth_library_add_sized(moth_context *context, const moth_library_options *options, size_t size) {
+    return registry_add_library(context, options, size, NULL);
 }

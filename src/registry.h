@@ -28,7 +28,7 @@ registry_section registry_begin_section(bool builtin);
 void registry_end_section(registry_section outer);
 
 /* `identity`, unless it is NULL, is the same whenever this library is added, which then happens only once. */
-moth_status registry_add_library(moth_context *context, const moth_library_options *options,
+moth_status registry_add_library(moth_context *context, const moth_library_options *given, size_t size,
                                  const void *identity);
 
 /* Undoes all that is not part of Moth, or all that there is, from the newest. */

@@ -1,6 +1,7 @@
 #include "shared_keys.h"
 
 #include "dispatch.h"
+#include "options.h"
 #include "registry.h"
 
 #include <stdlib.h>
@@ -74,9 +75,11 @@ moth_status shared_key_add(moth_context *context, const moth_key_options *option
     return MOTH_OK;
 }
 
-moth_status moth_key_add(moth_context *context, const moth_key_options *options, moth_key **added) {
+moth_status moth_key_add_sized(moth_context *context, const moth_key_options *given, size_t size,
+                               moth_key **added) {
+    READ_OPTIONS(context, moth_key_options, options, given, size);
     registry_lock();
-    moth_status status = shared_key_add(context, options, NULL, added);
+    moth_status status = shared_key_add(context, &options, NULL, added);
     registry_unlock();
     return status;
 }
@@ -116,22 +119,25 @@ static moth_status hold(moth_context *context, key *owner, place at, const moth_
         moth_free(held);
         return context_no_memory(context);
     }
-    *held = (contents){1, moth_tensor_retain(inner), options ? *options : (moth_wrap_options){0}};
+    *held = (contents){1, moth_tensor_retain(inner), *options};
     tensor_of(made)->held = held;
     *holder = made;
     return MOTH_OK;
 }
 
-moth_status moth_tensor_wrap(moth_context *context, moth_key *wrapper, moth_tensor *inner,
-                             const moth_wrap_options *options, moth_tensor **wrapped) {
+moth_status moth_tensor_wrap_sized(moth_context *context, moth_key *wrapper, moth_tensor *inner,
+                                   const moth_wrap_options *given, size_t size, moth_tensor **wrapped) {
+    READ_OPTIONS(context, moth_wrap_options, options, given, size);
     if (!wrapper || wrapper->kind != KEY_WRAPPER || !inner)
         return context_fail(context, "wrap: needs a wrapper and a tensor");
     place at = dispatch_place_above(context, dispatch_place_of_key(context, wrapper), tensor_of(inner));
-    return hold(context, wrapper, at, inner, inner, options, wrapped);
+    return hold(context, wrapper, at, inner, inner, &options, wrapped);
 }
 
-moth_status moth_tensor_pack(moth_context *context, moth_key *backend, moth_tensor *elements, int ndim,
-                             const int64_t *shape, const moth_wrap_options *options, moth_tensor **packed) {
+moth_status moth_tensor_pack_sized(moth_context *context, moth_key *backend, moth_tensor *elements, int ndim,
+                                   const int64_t *shape, const moth_wrap_options *given, size_t size,
+                                   moth_tensor **packed) {
+    READ_OPTIONS(context, moth_wrap_options, options, given, size);
     if (!backend || !backend->backend || !backend->backend->layout || !elements ||
         tensor_of(elements)->wrapper || (ndim && !shape))
         return context_fail(context, "pack: needs a backend with a layout, a plain tensor and a shape");
@@ -144,7 +150,7 @@ moth_status moth_tensor_pack(moth_context *context, moth_key *backend, moth_tens
     moth_tensor *model = tensor_view(context->pool, elements, &where);
     if (!model)
         return context_no_memory(context);
-    moth_status status = hold(context, backend, (place){backend}, model, elements, options, packed);
+    moth_status status = hold(context, backend, (place){backend}, model, elements, &options, packed);
     moth_tensor_release(model);
     return status;
 }

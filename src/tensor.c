@@ -2,6 +2,7 @@
 
 #include "context.h"
 #include "dtype.h"
+#include "options.h"
 #include "snapshot.h"
 
 #include <inttypes.h>
@@ -327,10 +328,10 @@ static moth_status element_strides(moth_context *context, moth_dtype dtype, cons
     return MOTH_OK;
 }
 
-moth_status moth_tensor_borrow(moth_context *context, void *data, moth_dtype dtype, int ndim,
-                               const int64_t *shape, const moth_borrow_options *options,
-                               moth_tensor **borrowed) {
-    moth_borrow_options given = options ? *options : (moth_borrow_options){0};
+moth_status moth_tensor_borrow_sized(moth_context *context, void *data, moth_dtype dtype, int ndim,
+                                     const int64_t *shape, const moth_borrow_options *options, size_t size,
+                                     moth_tensor **borrowed) {
+    READ_OPTIONS(context, moth_borrow_options, given, options, size);
     int64_t numel;
     const char *fault = shape_check(ndim, shape, &numel);
     if (fault)

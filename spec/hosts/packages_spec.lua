@@ -76,6 +76,49 @@ describe("a package", function()
       assert.not_matches("moth", sh("objdump -p cmake/static | grep NEEDED"))
     end)
 
+    describe("with a native library", function()
+      local SHARED = "-Lusr/lib -lmoth -Wl,-rpath,$PWD/usr/lib"
+
+      local function build_host(name, flags)
+        sh('cc -Iusr/include "$CHECKOUT"/tests/host/loader.c %s -lm -o %s', flags, name)
+      end
+
+      local function build_library(name, flags)
+        sh('cc -shared -fPIC "$CHECKOUT"/examples/plugin/*.c %s -Iusr/include -lm -o %s.so', flags, name)
+      end
+
+      local function load(host, library) return sh("./%s ./%s.so particles::collide", host, library) end
+
+      setup(function()
+        build_host("dynamic", SHARED)
+        build_host("exporting", "usr/lib/libmoth.a -rdynamic")
+        build_host("hiding", "usr/lib/libmoth.a")
+      end)
+
+      it("loads one that links Moth too, or says that the host must export its own", function()
+        for name, flags in pairs({ alone = "", linked = SHARED, archived = "usr/lib/libmoth.a" }) do
+          build_library(name, flags)
+          assert.same({ "found\n", "found\n" }, { load("dynamic", name), load("exporting", name) })
+          assert.matches("with -rdynamic", load("hiding", name), 1, true)
+        end
+        assert.matches("linked.so calls a second copy of Moth", load("hiding", "linked"), 1, true)
+      end)
+
+      it("refuses one that has a private copy of Moth", function()
+        build_library("private", "usr/lib/libmoth.a -Wl,--exclude-libs,ALL")
+        assert.matches("second copy of Moth.*link no Moth into the library", load("dynamic", "private"))
+      end)
+
+      it("loads one from a newer header, unless it sets an option that Moth lacks", function()
+        sh([[mkdir newer && sed -E 's/^} moth_[a-z]+_options;/int64_t added; &/' usr/include/moth.h >newer/moth.h]])
+        build_library("leaves", "-Inewer")
+        assert.equal("found\n", load("dynamic", "leaves"))
+        sh([[sed -i 's/{name, start, MOTH_SOURCE, NULL/&, 1/' newer/moth.h]])
+        build_library("sets", "-Inewer")
+        assert.matches("moth_library_options has an option set that Moth [%d.]+ lacks", load("dynamic", "sets"))
+      end)
+    end)
+
     it("is all removed by make uninstall, which leaves what others have", function()
       local place = ([["DESTDIR=%s/two words" PREFIX=/opt]]):format(folder)
       make("install " .. place)

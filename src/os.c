@@ -97,17 +97,33 @@ void *os_library_open(const char *path) {
     return dlopen(path, RTLD_LAZY | RTLD_LOCAL);
 }
 
+/* Moves this thread to other processors. Gives false if it cannot, and otherwise sets where it was. */
+static bool move_thread(const cpu_set_t *to, cpu_set_t *from) {
+    return sched_getaffinity(0, sizeof *from, from) == 0 && sched_setaffinity(0, sizeof *to, to) == 0;
+}
+
 void *os_library_open_alone(const char *path) {
-    cpu_set_t allowed, one;
+    cpu_set_t own, one;
     int here = sched_getcpu();
     CPU_ZERO(&one);
     CPU_SET(here > 0 ? here : 0, &one);
-    bool pinned =
-        sched_getaffinity(0, sizeof allowed, &allowed) == 0 && sched_setaffinity(0, sizeof one, &one) == 0;
+    bool moved = move_thread(&one, &own);
     void *library = os_library_open(path);
-    if (pinned)
-        sched_setaffinity(0, sizeof allowed, &allowed);
+    if (moved)
+        sched_setaffinity(0, sizeof own, &own);
     return library;
+}
+
+void *os_openmp_open(void) {
+    cpu_set_t own, first;
+    bool moved = sched_getaffinity(getpid(), sizeof first, &first) == 0 && move_thread(&first, &own);
+    void *runtime = os_library_open("libgomp.so.1");
+    int (*count_threads)(void); /* LLVM's runtime, which may go by this name, starts at its first call */
+    if (runtime && (*(void **)&count_threads = dlsym(runtime, "omp_get_max_threads")))
+        count_threads();
+    if (moved)
+        sched_setaffinity(0, sizeof own, &own);
+    return runtime;
 }
 
 /* The shared library that holds Moth, or "" if the program itself does. */

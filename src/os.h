@@ -50,6 +50,9 @@ bool os_after_fork(void (*run)(void));
 void *os_library_open(const char *path);
 /* For a library that would start a thread for each processor as it loads: it sees only one. */
 void *os_library_open_alone(const char *path);
+/* Starts the OpenMP runtime, which counts processors only once. It sees those of the process's first thread,
+ * and is not left to bind this one. */
+void *os_openmp_open(void);
 /* For one that calls Moth. A name without a slash is sought beside the file that holds Moth first. */
 void *os_library_open_plugin(const char *path);
 void *os_library_symbol(void *library, const char *name);

@@ -4,9 +4,7 @@
 
 #include "os.h"
 
-#include <stdatomic.h>
 #include <stdio.h>
-#include <string.h>
 
 /* The Makefile gives the file that pkg-config found. */
 #define BLAS_SONAME "libopenblas.so.0"
@@ -39,39 +37,79 @@ static struct {
 } blas;
 
 static os_mutex mutex = OS_MUTEX;
-static bool loaded;
-static atomic_int buffers; /* how many OpenBLAS is known to have */
+static enum { UNTRIED, LOADED, UNUSABLE } state;
 static char failure[200];
+
+/* Note [Buffers]. No more calls run at once than OpenBLAS has buffers, so it never maps one by itself. Where
+ * the address space has no room for another, calls take turns, which changes no bits. */
+static struct {
+    int count, most; /* that OpenBLAS is known to have, and that it may get */
+    int wanted;      /* the most callers that there have been at once */
+    int callers, running;
+    os_condition freed;
+} buffers = {.freed = OS_CONDITION};
 
 static bool can_map_buffers(int64_t count) {
     return os_can_map((size_t)(count * BUFFER_BYTES));
 }
 
-/* The pthread build starts a thread for each further processor that it sees. The OpenMP build starts none,
- * and must see them all, as the host may come to share its runtime. */
-static void *open_library(const char *path) {
-    return strstr(path, "openmp") ? os_library_open(path) : os_library_open_alone(path);
+static bool lacks_buffers(void) {
+    return buffers.count < buffers.wanted && buffers.count < buffers.most;
+}
+
+/* Has OpenBLAS map those that are wanted, as far as there is room. No call may be running. */
+static void add_buffers(void) {
+    int count = buffers.wanted < buffers.most ? buffers.wanted : buffers.most;
+    while (count > buffers.count && !can_map_buffers(count - buffers.count))
+        buffers.most = --count;
+    void *taken[MAX_BUFFERS];
+    for (int i = 0; i < count && blas.take_buffer; i++)
+        taken[i] = blas.take_buffer(0);
+    for (int i = 0; i < count && blas.take_buffer; i++)
+        blas.give_buffer(taken[i]);
+    buffers.count = count;
+}
+
+static void enter(void) {
+    os_lock(&mutex);
+    if (++buffers.callers > buffers.wanted)
+        buffers.wanted = buffers.callers;
+    while (buffers.running == buffers.count || (buffers.running > 0 && lacks_buffers()))
+        os_wait(&buffers.freed, &mutex);
+    if (lacks_buffers())
+        add_buffers();
+    buffers.running++;
+    os_unlock(&mutex);
+}
+
+static void leave(void) {
+    os_lock(&mutex);
+    buffers.callers--;
+    buffers.running--;
+    os_wake_all(&buffers.freed);
+    os_unlock(&mutex);
+}
+
+static void forget_callers(void) {
+    mutex = (os_mutex)OS_MUTEX;
+    buffers.freed = (os_condition)OS_CONDITION;
+    buffers.callers = buffers.running = 0;
+}
+
+static bool fail(const char *cause) {
+    snprintf(failure, sizeof failure, "by Moth's own loops, as OpenBLAS cannot be loaded: %s", cause);
+    return false;
 }
 
 #define FIND(field, name) (*(void **)&blas.field = os_library_symbol(library, name))
 
-static moth_status load(void) {
-    if (loaded)
-        return MOTH_OK;
-    int processors = os_all_processors(); /* as it loads, it may map a buffer for each */
-    if (!can_map_buffers((processors < MAX_BUFFERS ? processors : MAX_BUFFERS) + 1)) {
-        snprintf(failure, sizeof failure, "out of memory");
-        return MOTH_NO_MEMORY;
-    }
-    void *library = open_library(BLAS_PATH);
-    if (!library)
-        library = open_library(BLAS_SONAME);
-    if (!library || !FIND(sgemm, "cblas_sgemm") || !FIND(dgemm, "cblas_dgemm") ||
+static const char NO_ROOM[] = "the address space has no room for its buffers";
+
+static bool start(void *library) {
+    if (!FIND(sgemm, "cblas_sgemm") || !FIND(dgemm, "cblas_dgemm") ||
         !FIND(get_config, "openblas_get_config") || !FIND(get_parallel, "openblas_get_parallel") ||
-        !FIND(set_threads, "openblas_set_num_threads")) {
-        snprintf(failure, sizeof failure, "%s", os_library_error());
-        return MOTH_ERROR;
-    }
+        !FIND(set_threads, "openblas_set_num_threads"))
+        return fail(os_library_error());
     if (!FIND(take_buffer, "blas_memory_alloc") || !FIND(give_buffer, "blas_memory_free"))
         blas.take_buffer = NULL;
     blas.build = blas.get_parallel();
@@ -80,47 +118,55 @@ static moth_status load(void) {
         blas.build = PTHREAD_BUILD;
     if (blas.build == PTHREAD_BUILD)
         blas.set_threads(1);
-    loaded = true;
-    moth_log(MOTH_LOG_INFO, "loaded %s", blas.get_config());
-    return MOTH_OK;
+    /* The serial build has no locks of its own, and gives wrong results if calls run at once. */
+    buffers.most = blas.build == SERIAL_BUILD ? 1 : MAX_BUFFERS;
+    buffers.wanted = 1;
+    add_buffers();
+    return buffers.count > 0 || fail(NO_ROOM);
 }
 
-/* Has OpenBLAS map its buffers now, while a failure can still be reported. */
-static moth_status reserve_buffers(int count) {
-    if (count <= buffers)
-        return MOTH_OK;
-    if (!can_map_buffers(count - buffers))
-        return MOTH_NO_MEMORY;
-    void *taken[MAX_BUFFERS];
-    for (int i = 0; i < count && blas.take_buffer; i++)
-        taken[i] = blas.take_buffer(0);
-    for (int i = 0; i < count && blas.take_buffer; i++)
-        blas.give_buffer(taken[i]);
-    buffers = count;
-    return MOTH_OK;
+/* The pthread build starts a thread for each further processor that it sees, so it is shown one. */
+static bool load_from(const char *path) {
+    void *library = os_library_open_alone(path);
+    if (!library)
+        return fail(os_library_error());
+    bool started = start(library);
+    if (!started)
+        os_library_close(library);
+    return started;
 }
 
-moth_status blas_prepare(const moth_call *call, int threads) {
-    threads = threads < MAX_BUFFERS ? threads : MAX_BUFFERS;
-    if (threads <= buffers)
-        return MOTH_OK;
+/* Which build a file holds is known only once it has loaded. So OpenMP starts first, as it would in the host,
+ * and goes again unless that build needs it. */
+static bool load(void) {
+    int processors = os_all_processors(); /* as it loads, it may map a buffer for each */
+    if (!can_map_buffers((processors < MAX_BUFFERS ? processors : MAX_BUFFERS) + 1))
+        return fail(NO_ROOM);
+    if (!os_after_fork(forget_callers))
+        return fail("out of memory");
+    void *openmp = os_openmp_open();
+    bool loaded = load_from(BLAS_PATH) || load_from(BLAS_SONAME);
+    if (openmp)
+        os_library_close(openmp);
+    return loaded;
+}
+
+bool blas_is_usable(void) {
     os_lock(&mutex);
-    moth_status status = load();
-    if (status == MOTH_OK)
-        status = reserve_buffers(threads);
-    if (status == MOTH_NO_MEMORY)
-        moth_fail_memory(call, threads * BUFFER_BYTES);
-    else if (status != MOTH_OK)
-        moth_fail(call, "cannot load OpenBLAS: %s", failure);
+    if (state == UNTRIED) {
+        state = load() ? LOADED : UNUSABLE;
+        if (state == LOADED)
+            moth_log(MOTH_LOG_INFO, "loaded %s", blas.get_config());
+        else
+            moth_log(MOTH_LOG_WARNING, "large products run %s", failure);
+    }
+    bool usable = state == LOADED;
     os_unlock(&mutex);
-    return status;
+    return usable;
 }
 
 const char *blas_describe(void) {
-    os_lock(&mutex);
-    const char *description = load() == MOTH_OK ? blas.get_config() : failure;
-    os_unlock(&mutex);
-    return description;
+    return blas_is_usable() ? blas.get_config() : failure;
 }
 
 void blas_multiply(moth_dtype dtype, matrix c, matrix a, matrix b, int m, int n, int k, bool accumulate) {
@@ -129,8 +175,7 @@ void blas_multiply(moth_dtype dtype, matrix c, matrix a, matrix b, int m, int n,
     int a_form = a_as_is ? AS_IS : TRANSPOSED, lda = (int)(a_as_is ? a.row_stride : a.column_stride);
     int b_form = b_as_is ? AS_IS : TRANSPOSED, ldb = (int)(b_as_is ? b.row_stride : b.column_stride);
     int ldc = (int)c.row_stride, host_threads = 0;
-    if (blas.build == SERIAL_BUILD) /* which has no locks of its own, and gives wrong results without one */
-        os_lock(&mutex);
+    enter();
     if (blas.build == OPENMP_BUILD) { /* the setting is this thread's, and the host gets it back */
         host_threads = blas.omp_get_threads();
         blas.omp_set_threads(1);
@@ -141,6 +186,5 @@ void blas_multiply(moth_dtype dtype, matrix c, matrix a, matrix b, int m, int n,
         blas.dgemm(ROW_MAJOR, a_form, b_form, m, n, k, 1, a.data, lda, b.data, ldb, accumulate, c.data, ldc);
     if (blas.build == OPENMP_BUILD)
         blas.omp_set_threads(host_threads);
-    if (blas.build == SERIAL_BUILD)
-        os_unlock(&mutex);
+    leave();
 }

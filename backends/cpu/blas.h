@@ -17,8 +17,9 @@ typedef struct matrix {
     int64_t row_stride, column_stride;
 } matrix;
 
-/* Loads the library on first need, and sees that `threads` calls can run at once. */
-moth_status blas_prepare(const moth_call *call, int threads);
+/* Tries to load the library, once. The answer holds for the life of the process, so that a product gives the
+ * same bits on every call. */
+bool blas_is_usable(void);
 
 /* c = a b, or c += a b. c is m by n with contiguous rows, and a is m by k. The sizes and strides fit an int.
  */

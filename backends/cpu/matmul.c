@@ -180,8 +180,6 @@ static int64_t cut_tiles(product *job) {
 
 static moth_status run_tiles(moth_call *call, product *job) {
     int64_t grain = cut_tiles(job), tiles = job->batch * job->tiles_m * job->tiles_n * job->pieces;
-    if (HAS_BLAS && job->use_blas)
-        MOTH_TRY(blas_prepare(call, (int)smaller(moth_call_threads(call), divide_up(tiles, grain))));
     void *partial = NULL;
     if (job->pieces > 1)
         MOTH_TRY(moth_call_scratch(call, (job->pieces - 1) * job->m * job->n, job->size, &partial));
@@ -208,7 +206,7 @@ static moth_status multiply_into(moth_call *call, product *job, int64_t numel) {
     job->batch = numel / (job->m * job->n);
     MOTH_TRY(make_usable(call, &job->a, job->dtype, job->m > FEW_ROWS));
     MOTH_TRY(make_usable(call, &job->b, job->dtype, true));
-    job->use_blas = HAS_BLAS && suits_blas(job);
+    job->use_blas = HAS_BLAS && suits_blas(job) && blas_is_usable();
     if (job->use_blas || job->batch > 1 || numel > TASK_WEIGHTS / job->k)
         return run_tiles(call, job);
     matrix c = {job->out, job->n, 1}, a = matrix_at(job, &job->a, 0, 0, 0),

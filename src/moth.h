@@ -106,7 +106,8 @@ MOTH_API void moth_context_free(moth_context *context);
  * moth_init, moth_shutdown or moth_open on this thread. */
 MOTH_API const char *moth_error(const moth_context *context);
 
-/* The most threads that one op uses; 0 means one for each processor. moth_config caps this and the next. */
+/* The most threads that one op uses; 0 means one for each processor, within a container's CPU quota.
+ * moth_config caps this and the next. */
 MOTH_API void moth_set_threads(moth_context *context, int threads);
 /* Past this many bytes of host memory, an op fails with MOTH_NO_MEMORY; 0 means no limit. */
 MOTH_API void moth_set_max_bytes(moth_context *context, int64_t bytes);
@@ -643,7 +644,7 @@ struct lua_State;
 MOTH_API int luaopen_moth(struct lua_State *L);
 
 /* The same for a host: it never raises, leaves the stack as it was, and has `require` find the module. It
- * reads no file. The state must have the standard libraries open; lua_close ends its part of Moth. */
+ * needs no file. The state must have the standard libraries open; lua_close ends its part of Moth. */
 MOTH_API moth_status moth_open(struct lua_State *L);
 
 /* The state's own context, or NULL if the module is not open. Calls on it also reach the state's ops, modes,

@@ -24,9 +24,59 @@ double os_clock(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
+/* Reads a short file into `text`, which is empty if there is none. */
+static char *read_text(const char *folder, const char *name, char text[PATH_MAX]) {
+    snprintf(text, PATH_MAX, "%s/%s", folder, name);
+    int descriptor = open(text, O_RDONLY | O_CLOEXEC);
+    ssize_t length = descriptor < 0 ? 0 : read(descriptor, text, PATH_MAX - 1);
+    if (descriptor >= 0)
+        close(descriptor);
+    text[length > 0 ? length : 0] = '\0';
+    return text;
+}
+
+/* Gives the lesser of `least` and the quota of one group. Version 2 has "QUOTA PERIOD" in one file, and
+ * version 1 has two files. Without a limit, the quota is "max" or -1. */
+static int apply_quota(const char *folder, bool is_version_2, int least) {
+    char text[PATH_MAX], *rest;
+    long quota = strtol(read_text(folder, is_version_2 ? "cpu.max" : "cpu.cfs_quota_us", text), &rest, 10);
+    if (quota <= 0)
+        return least;
+    long period = strtol(is_version_2 ? rest : read_text(folder, "cpu.cfs_period_us", text), NULL, 10);
+    return period > 0 && (quota - 1) / period < least ? (int)((quota - 1) / period) + 1 : least;
+}
+
+/* Each line is "ID:CONTROLLERS:PATH". A group's ancestors limit it too. A container may have its own group
+ * mounted as the top one, which the walk also reaches. */
+int os_quota(const char *root) {
+    char groups[PATH_MAX], folder[PATH_MAX];
+    int least = INT_MAX;
+    for (char *rest = read_text(root, "proc/self/cgroup", groups); rest;) {
+        char *path = strsep(&rest, "\n");
+        strsep(&path, ":");
+        char *controllers = strsep(&path, ":");
+        if (!path)
+            continue;
+        bool is_version_2 = !controllers[0], has_cpu = is_version_2;
+        while (controllers)
+            has_cpu |= strcmp(strsep(&controllers, ","), "cpu") == 0;
+        for (char *end = strchr(path, '\0'); has_cpu && end; end = strrchr(path, '/')) {
+            *end = '\0';
+            snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s%s", root, is_version_2 ? "" : "/cpu", path);
+            least = apply_quota(folder, is_version_2, least);
+        }
+    }
+    return least;
+}
+
 int os_processors(void) {
+    static atomic_int quota;
+    if (!quota)
+        quota = os_quota("");
     cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : os_all_processors();
+    int count =
+        sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : os_all_processors();
+    return count < quota ? count : quota;
 }
 
 int os_all_processors(void) {

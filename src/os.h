@@ -20,9 +20,13 @@ typedef pthread_cond_t os_condition;
 
 /* Seconds on a clock that never goes back. */
 double os_clock(void);
-/* Those that this thread may run on, and all that there are. */
+/* Those that this thread may run on, within the quota that the process had at the first call; and all that
+ * there are. */
 int os_processors(void);
 int os_all_processors(void);
+/* The processors' worth of time that the process's control groups allow, rounded up, or INT_MAX. The system's
+ * files are sought under the folder `root`. */
+int os_quota(const char *root);
 
 /* Gives NULL, or memory for free(). */
 void *os_allocate(size_t bytes, size_t alignment);

@@ -73,27 +73,40 @@ void dense_store(const moth_call *call, const moth_tensor *tensor, double *numbe
 typedef struct tasks {
     scratch_work work;
     const void *data;
+    int64_t count;
+    bool clears;
     char *scratch;
-    int64_t bytes, count;
+    int64_t bytes;
     _Atomic int64_t next;
 } tasks;
 
 static void take_tasks(void *data, int64_t thread) {
     tasks *all = data;
-    char *scratch = memset(all->scratch + thread * all->bytes, 0, (size_t)all->bytes);
+    char *scratch = all->scratch + thread * all->bytes;
+    if (all->clears)
+        memset(scratch, 0, (size_t)all->bytes);
     for (int64_t index; (index = atomic_fetch_add(&all->next, 1)) < all->count;)
         all->work(all->data, index, scratch);
 }
 
-moth_status cpu_for_tasks(moth_call *call, int64_t count, int threads, double bytes, scratch_work work,
-                          const void *data) {
+static moth_status run_tasks(moth_call *call, tasks *all, int threads, double bytes) {
     if (bytes > 0x1p53)
         return moth_fail_memory(call, INT64_MAX);
-    tasks all = {work, data, .bytes = divide_up((int64_t)bytes, CACHE_LINE) * CACHE_LINE, .count = count};
+    all->bytes = divide_up((int64_t)bytes, CACHE_LINE) * CACHE_LINE;
     void *scratch;
-    threads = (int)smaller(threads, count);
-    MOTH_TRY(moth_call_scratch(call, all.bytes, threads, &scratch));
-    all.scratch = scratch;
-    moth_call_parallel(call, threads, take_tasks, &all);
+    threads = (int)smaller(threads, all->count);
+    MOTH_TRY(moth_call_scratch(call, all->bytes, threads, &scratch));
+    all->scratch = scratch;
+    moth_call_parallel(call, threads, take_tasks, all);
     return MOTH_OK;
+}
+
+moth_status cpu_for_tasks(moth_call *call, int64_t count, int threads, double bytes, scratch_work work,
+                          const void *data) {
+    return run_tasks(call, &(tasks){work, data, count, .clears = true}, threads, bytes);
+}
+
+moth_status cpu_for_uncleared_tasks(moth_call *call, int64_t count, int threads, double bytes,
+                                    scratch_work work, const void *data) {
+    return run_tasks(call, &(tasks){work, data, count}, threads, bytes);
 }

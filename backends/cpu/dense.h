@@ -56,6 +56,9 @@ typedef void (*scratch_work)(const void *data, int64_t index, void *scratch);
  * memory, aligned for vectors. It starts as zeros, since reading stray subnormal numbers can be slow. */
 moth_status cpu_for_tasks(moth_call *call, int64_t count, int threads, double bytes, scratch_work work,
                           const void *data);
+/* As cpu_for_tasks, for work that reads no scratch memory which it has not written. */
+moth_status cpu_for_uncleared_tasks(moth_call *call, int64_t count, int threads, double bytes,
+                                    scratch_work work, const void *data);
 
 /* The threads that are worth waking for so many multiplications. */
 static inline int threads_for(const moth_call *call, double multiplications) {

@@ -2,6 +2,7 @@
 #include "fuse.h"
 
 #include "convert.h"
+#include "dense.h"
 
 #include <string.h>
 
@@ -179,28 +180,38 @@ static void run_only_loops(const fused *code, const worker *self, int64_t blocks
 
 /* ---- The kernel ---- */
 
-static void run_range(const void *data, int64_t start, int64_t end) {
-    const fused *code = data;
+static void run_range(const fused *code, worker *self, int64_t start, int64_t end) {
     int64_t blocks = (end - start) / code->block;
-    worker self;
-    self.has_repeats = false;
+    self->has_repeats = false;
     if (blocks > 1 && needs_only_loops(code)) {
-        run_block(code, &self, start, code->block);
-        run_only_loops(code, &self, blocks - 1);
+        run_block(code, self, start, code->block);
+        run_only_loops(code, self, blocks - 1);
         start += blocks * code->block;
     }
     for (int64_t count; (count = smaller(code->block, end - start)) > 0; start += count)
-        run_block(code, &self, start, count);
+        run_block(code, self, start, count);
+}
+
+typedef struct job {
+    fused code;
+    int64_t numel, grain;
+} job;
+
+static void run_task(const void *data, int64_t index, void *scratch) {
+    const job *work = data;
+    run_range(&work->code, scratch, index * work->grain, smaller((index + 1) * work->grain, work->numel));
 }
 
 static moth_status run_chain(moth_call *call) {
     const moth_tensor *model = call->results[0].tensor;
     void *memory;
-    MOTH_TRY(moth_call_scratch(call, 1, sizeof(fused), &memory));
-    fused *code = memory;
-    fuse_translate(call->data, model, code);
-    cpu_for_ranges(call, model->numel, GRAIN / code->block * code->block, run_range, code);
-    return MOTH_OK;
+    MOTH_TRY(moth_call_scratch(call, 1, sizeof(job), &memory));
+    job *work = memory;
+    fuse_translate(call->data, model, &work->code);
+    work->numel = model->numel;
+    work->grain = GRAIN / work->code.block * work->code.block;
+    return cpu_for_uncleared_tasks(call, divide_up(work->numel, work->grain), moth_call_threads(call),
+                                   sizeof(worker), run_task, work);
 }
 
 /* Smaller tensors stay in the cache from one op to the next in any case. */

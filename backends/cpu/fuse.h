@@ -45,7 +45,7 @@ typedef struct fused {
     strided streams[CHAIN_NODES]; /* by node: a leaf or a target, over the chain's shape */
 } fused;
 
-/* The bytes of all buffers together. They are on the stack of each thread. */
+/* The bytes of all buffers together. Each thread has its own. */
 enum { FUSE_ROOM = 32 << 10 };
 _Static_assert(FUSE_ROOM >= sizeof(double) * LANES * MAX_REGISTERS, "a register holds at least a vector");
 

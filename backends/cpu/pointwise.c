@@ -63,20 +63,25 @@ typedef struct job {
     bool repeats[MAX_OPERANDS]; /* every block of it is the same, so it is read once */
 } job;
 
+/* The stack that the buffers of the operands and the result share. */
+enum { ROOM = 3 * sizeof(block_buffer) };
+
 static void run_range(const void *data, int64_t start, int64_t end) {
     const job *work = data;
     const plan *how = work->how;
-    block_buffer buffers[MAX_OPERANDS], result;
+    _Alignas(64) char buffers[ROOM];
+    int64_t share = ROOM / (how->op->operands + 1);
+    char *result = buffers + ROOM - share;
     const void *in[MAX_OPERANDS] = {0};
     for (int64_t count; (count = smaller(work->block, end - start)) > 0; start += count) {
         for (int i = 0; i < how->op->operands; i++) {
             if (!in[i] || !work->repeats[i])
-                in[i] = strided_read(&work->in[i], start, count, how->dtype, &buffers[i]);
+                in[i] = strided_read(&work->in[i], start, count, how->dtype, buffers + i * share);
         }
         void *direct = strided_direct(&work->out, start, count, how->out_dtype);
-        run_loop(how, direct ? direct : &result, in, count);
+        run_loop(how, direct ? direct : result, in, count);
         if (!direct)
-            strided_scatter(&work->out, start, count, how->out_dtype, &result);
+            strided_scatter(&work->out, start, count, how->out_dtype, result);
     }
 }
 
@@ -111,17 +116,18 @@ __attribute__((noinline)) static void run_strided(const moth_call *call, const p
     memory_order(out, order);
     job work = {how, strided_broadcast(&call->results[0], out->ndim, out->shape, order)};
     int64_t unit = 1; /* a multiple of the periods, and of the vector length if there is room */
+    int64_t most = smaller(BLOCK, ROOM / ((how->op->operands + 1) * moth_dtype_size(how->dtype)));
     for (int i = 0; i < how->op->operands; i++) {
         work.in[i] = strided_broadcast(&operands[i], out->ndim, out->shape, order);
         int64_t period = strided_period(&work.in[i]);
-        work.repeats[i] = period > 0 && period <= BLOCK; /* periods are trailing sizes, so they nest */
+        work.repeats[i] = period > 0 && period <= most; /* periods are trailing sizes, so they nest */
         unit = work.repeats[i] && period > unit ? period : unit;
     }
     if (out->numel > BLOCK)
         gather_transposed(call, &work);
-    while (unit % LANES && 2 * unit <= BLOCK)
+    while (unit % LANES && 2 * unit <= most)
         unit *= 2;
-    work.block = out->numel > BLOCK && needs_no_buffer(&work, out->numel) ? GRAIN : BLOCK / unit * unit;
+    work.block = out->numel > BLOCK && needs_no_buffer(&work, out->numel) ? GRAIN : most / unit * unit;
     cpu_for_ranges(call, out->numel, GRAIN / work.block * work.block, run_range, &work);
 }
 
@@ -129,7 +135,7 @@ __attribute__((noinline)) static void run_strided(const moth_call *call, const p
 static inline bool run_direct(const moth_tensor *out, const plan *how, const moth_value *operands) {
     if (!out->contiguous || out->dtype != how->out_dtype || out->numel > BLOCK)
         return false;
-    block_buffer buffers[MAX_OPERANDS];
+    block_buffer buffers[how->op->operands]; /* variable, so that it leaves the stack before run_strided */
     const void *in[MAX_OPERANDS] = {0};
     for (int i = 0; i < how->op->operands; i++) {
         const moth_tensor *x = operands[i].kind == MOTH_KIND_TENSOR ? operands[i].tensor : NULL;

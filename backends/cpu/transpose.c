@@ -1,4 +1,4 @@
-/* Copies whose source lies densest along another dimension than the last. They go by square tiles. */
+/* Copies whose source lies densest along another dimension than the last. They go by tiles. */
 #include "convert.h"
 #include "strided.h"
 
@@ -9,6 +9,11 @@ typedef struct transposition {
 } transposition;
 
 enum { TILE = 64, BAND = 4 };
+
+/* A tile is on the stack, so one of wide elements has half as many rows. */
+static int64_t tile_rows(moth_dtype dtype) {
+    return moth_dtype_size(dtype) > 4 ? TILE / 2 : TILE;
+}
 
 /* Converts a band of rows at a time, and fetches the next band of `far`, which is the target or the source:
  * its rows are too short for the processor to do that by itself. */
@@ -32,13 +37,13 @@ static void transpose_tiles(const void *data, int64_t start, int64_t end) {
     const transposition *job = data;
     const strided *target = &job->target, *source = &job->source;
     int column = source->ndim - 1, row = column - 1, size = moth_dtype_size(target->dtype);
-    _Alignas(CACHE_LINE) char buffer[TILE * (TILE * sizeof(double) + CACHE_LINE)];
-    int64_t pitch = TILE * size + CACHE_LINE, index[MOTH_MAX_DIMS];
+    _Alignas(CACHE_LINE) char buffer[TILE * (TILE * sizeof(float) + CACHE_LINE)];
+    int64_t height = tile_rows(target->dtype), pitch = height * size + CACHE_LINE, index[MOTH_MAX_DIMS];
     for (int64_t tile = start; tile < end; tile++) {
-        int64_t top = tile / job->across % job->down * TILE, left = tile % job->across * TILE;
+        int64_t top = tile / job->across % job->down * height, left = tile % job->across * TILE;
         int64_t first =
             (tile / job->across / job->down * source->shape[row] + top) * source->shape[column] + left;
-        int64_t rows = smaller(TILE, source->shape[row] - top),
+        int64_t rows = smaller(height, source->shape[row] - top),
                 columns = smaller(TILE, source->shape[column] - left);
         plane from = {strided_locate(source, first, index), source->steps[column], source->steps[row]};
         plane to = {strided_locate(target, first, index), target->steps[row], target->steps[column]};
@@ -88,7 +93,7 @@ bool strided_transpose(const moth_call *call, const strided *target, const strid
         return false;
     swap_dims(&job.target, near, last - 1);
     swap_dims(&job.source, near, last - 1);
-    job.down = divide_up(source->shape[near], TILE);
+    job.down = divide_up(source->shape[near], tile_rows(target->dtype));
     job.across = divide_up(source->shape[last], TILE);
     int64_t tiles = count / (source->shape[near] * source->shape[last]) * job.down * job.across;
     cpu_for_ranges(call, tiles, divide_up(GRAIN, divide_up(count, tiles)), transpose_tiles, &job);

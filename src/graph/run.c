@@ -6,6 +6,8 @@
 
 #include <string.h>
 
+/* The fuser is too large for the stack, so this is one block of the pool, with the values and then the lists.
+ */
 typedef struct runner {
     moth_context *context;
     const moth_graph *graph;
@@ -93,31 +95,32 @@ static moth_status copy_outputs(const runner *self, moth_value *outputs) {
 moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                       moth_value *outputs) {
     size_t value_bytes = (size_t)graph->value_count * sizeof(moth_value);
-    size_t bytes = value_bytes + (size_t)graph->most_listed * sizeof(moth_tensor *);
-    runner self;
-    self.context = context;
-    self.graph = graph;
-    if (!(self.values = pool_take(context->pool, bytes, (charge){0})))
+    size_t bytes = sizeof(runner) + value_bytes + (size_t)graph->most_listed * sizeof(moth_tensor *);
+    runner *self = pool_take(context->pool, bytes, (charge){0});
+    if (!self)
         return context_no_memory(context);
-    self.listed = (moth_tensor **)(self.values + graph->value_count);
-    fuser_start(&self.fuser, context);
-    memset(self.values, 0, value_bytes);
+    self->context = context;
+    self->graph = graph;
+    self->values = (moth_value *)(self + 1);
+    self->listed = (moth_tensor **)(self->values + graph->value_count);
+    fuser_start(&self->fuser, context);
+    memset(self->values, 0, value_bytes);
     int given = graph->inputs.count;
     for (int i = 0; i < given + graph->constants.count; i++) {
-        self.values[i] = i < given ? inputs[i] : value_of_tensor(graph->constants.items[i - given].tensor);
-        settle_number(&self.values[i]);
-        if (self.values[i].kind == MOTH_KIND_TENSOR)
-            moth_tensor_retain(self.values[i].tensor);
+        self->values[i] = i < given ? inputs[i] : value_of_tensor(graph->constants.items[i - given].tensor);
+        settle_number(&self->values[i]);
+        if (self->values[i].kind == MOTH_KIND_TENSOR)
+            moth_tensor_retain(self->values[i].tensor);
     }
-    moth_status status = run_steps(&self);
+    moth_status status = run_steps(self);
     if (status == MOTH_OK)
-        status = copy_outputs(&self, outputs);
+        status = copy_outputs(self, outputs);
     for (int i = 0; i < graph->value_count; i++) {
-        if (self.values[i].kind != MOTH_KIND_NONE)
-            moth_value_release(&self.values[i]);
+        if (self->values[i].kind != MOTH_KIND_NONE)
+            moth_value_release(&self->values[i]);
     }
-    fuser_flush(&self.fuser); /* the writes before a step that failed */
-    pool_give(context->pool, self.values, bytes, (charge){0});
+    fuser_flush(&self->fuser); /* the writes before a step that failed */
+    pool_give(context->pool, self, bytes, (charge){0});
     return status;
 }
 

@@ -2,12 +2,14 @@
 # has NCCL too. MPI= leaves both out, and NCCL= the second.
 
 MPI ?= $(if $(filter mpi,$(BACKENDS)),$(shell $(PKG_CONFIG) --exists ompi-c 2>/dev/null && echo ompi-c))
-MPI_CFLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(MPI)))
-MPI_LIBS = $(shell $(PKG_CONFIG) --libs $(MPI))
+# Through PMIx, Open MPI's launcher tells which ranks have ended.
+PMIX ?= $(shell $(PKG_CONFIG) --atleast-version=4 pmix 2>/dev/null && echo pmix)
+MPI_CFLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(MPI) $(PMIX))) $(if $(PMIX),-DWITH_PMIX)
+MPI_LIBS = $(shell $(PKG_CONFIG) --libs $(MPI) $(PMIX))
 CUDA_HEADERS = $(abspath $(CUDA_LIBRARIES)/../include)
 NCCL ?= $(if $(EMULATE_CUDA),,$(if $(NVCC),$(firstword $(wildcard $(CUDA_HEADERS)/nccl.h /usr/include/nccl.h))))
 
-MPI_OBJECTS := $(patsubst %,$(BUILD)/objects/backends/mpi/%.o,library transfer world)
+MPI_OBJECTS := $(patsubst %,$(BUILD)/objects/backends/mpi/%.o,library transfer watch world)
 MPI_LIBRARIES := $(if $(MPI),$(BUILD)/libmoth_mpi.so $(if $(NCCL),$(BUILD)/libmoth_nccl.so))
 
 .PHONY: mpi mpi-programs

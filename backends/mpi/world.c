@@ -1,12 +1,14 @@
 #include "world.h"
 
+#include "watch.h"
+
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { INTENT_TAG = 1, DEFAULT_TIMEOUT = 1800 };
+enum { INTENT_TAG = 1, DEFAULT_TIMEOUT = 1800, DEFAULT_START_TIMEOUT = 300 };
 
 /* A wait that has gone on for this many seconds leaves the processor to others. */
 static const double SPIN_SECONDS = 0.001;
@@ -18,7 +20,7 @@ place world;
 static struct {
     bool joined, broken;
     pid_t starter;
-    double timeout;
+    double timeout, start_timeout;
     /* MPI may still have these after a wait has timed out, so they last until it ends. */
     intent own, *heard;
     MPI_Request *requests;
@@ -63,9 +65,9 @@ static int post_all(const intent *own) {
 
 /* Waits for any request, and sets `*done` to it; to MPI_UNDEFINED if none is left; or to -1 at the deadline.
  */
-static int wait_any(double start, double seconds, int *done) {
+static int wait_any(int count, MPI_Request *requests, double start, double seconds, int *done) {
     for (int ready = false;;) {
-        int code = MPI_Testany(2 * world.size, state.requests, done, &ready, MPI_STATUS_IGNORE);
+        int code = MPI_Testany(count, requests, done, &ready, MPI_STATUS_IGNORE);
         double waited = MPI_Wtime() - start;
         if (code || ready)
             return code;
@@ -90,7 +92,7 @@ static moth_status fail_late(const moth_call *call) {
 static moth_status hear_all(const moth_call *call) {
     for (double start = MPI_Wtime();;) {
         int done;
-        MOTH_TRY(world_check(call, wait_any(start, state.timeout, &done)));
+        MOTH_TRY(world_check(call, wait_any(2 * world.size, state.requests, start, state.timeout, &done)));
         if (done == MPI_UNDEFINED)
             return MOTH_OK;
         if (done < 0)
@@ -143,7 +145,7 @@ static int leave(MPI_Comm self, int key, void *value, void *data) {
         return MPI_SUCCESS;
     int code = post_all(&farewell);
     for (int done = 0; !code && done != MPI_UNDEFINED;)
-        code = wait_any(0, 0, &done);
+        code = wait_any(2 * world.size, state.requests, 0, 0, &done);
     MPI_Free_mem(state.heard);
     return code ? code : MPI_Comm_free(&world.comm);
 }
@@ -155,13 +157,13 @@ static void finalize(int status, void *data) {
         MPI_Finalize();
 }
 
-static moth_status read_timeout(moth_context *context) {
-    const char *text = getenv(TIMEOUT);
+static moth_status read_seconds(moth_context *context, const char *variable, double usual, double *seconds) {
+    const char *text = getenv(variable);
     char *end = NULL;
-    state.timeout = text ? strtod(text, &end) : DEFAULT_TIMEOUT;
-    if (text && (end == text || *end || !(state.timeout >= 0)))
+    *seconds = text ? strtod(text, &end) : usual;
+    if (text && (end == text || *end || !(*seconds >= 0)))
         return moth_context_fail(context, "%s must be a number of seconds, or 0 for no limit, got '%.40s'",
-                                 TIMEOUT, text);
+                                 variable, text);
     return MOTH_OK;
 }
 
@@ -171,14 +173,27 @@ static moth_status start_mpi(moth_context *context) {
     if (dladdr(MPI_COMM_WORLD, &library)) /* Open MPI's components seek its symbols among the global ones */
         dlopen(library.dli_fname, RTLD_NOLOAD | RTLD_LAZY | RTLD_GLOBAL);
     state.starter = getpid();
-    if (on_exit(finalize, NULL) != 0 || MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided))
-        return moth_context_fail(context, "MPI could not start");
-    return MOTH_OK;
+    if (on_exit(finalize, NULL) != 0 || !watch_start(state.start_timeout))
+        return moth_context_fail(context, "MPI could not start: out of memory or threads");
+    int code = MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided);
+    watch_stop();
+    return code ? moth_context_fail(context, "MPI could not start") : MOTH_OK;
+}
+
+/* Where the host has started MPI, this is the first wait for the other ranks. A later try goes on with the
+ * same request, as it cannot be cancelled. */
+static int copy_world(bool *late) {
+    static MPI_Request copying = MPI_REQUEST_NULL;
+    int done = 0;
+    int code =
+        copying == MPI_REQUEST_NULL ? MPI_Comm_idup(MPI_COMM_WORLD, &world.comm, &copying) : MPI_SUCCESS;
+    code = code ? code : wait_any(1, &copying, MPI_Wtime(), state.start_timeout, &done);
+    *late = done == -1;
+    return code;
 }
 
 static int open_world(void) {
-    int key, code = MPI_Comm_dup(MPI_COMM_WORLD, &world.comm);
-    code = code ? code : MPI_Comm_set_errhandler(world.comm, MPI_ERRORS_RETURN);
+    int key, code = MPI_Comm_set_errhandler(world.comm, MPI_ERRORS_RETURN);
     code = code ? code : MPI_Comm_rank(world.comm, &world.rank);
     code = code ? code : MPI_Comm_size(world.comm, &world.size);
     size_t bytes = (size_t)world.size * (sizeof(intent) + sizeof(MPI_Request[2]));
@@ -196,10 +211,15 @@ moth_status world_join(moth_context *context) {
     MPI_Finalized(&ended);
     if (ended)
         return moth_context_fail(context, "MPI has been finalized, and cannot start again");
-    MOTH_TRY(read_timeout(context));
+    MOTH_TRY(read_seconds(context, TIMEOUT, DEFAULT_TIMEOUT, &state.timeout));
+    MOTH_TRY(read_seconds(context, START_TIMEOUT, DEFAULT_START_TIMEOUT, &state.start_timeout));
     if (!started)
         MOTH_TRY(start_mpi(context));
-    int code = open_world();
+    bool late;
+    int code = copy_world(&late);
+    if (late)
+        return moth_context_fail(context, LATE_START, state.start_timeout);
+    code = code ? code : open_world();
     state.joined = code == MPI_SUCCESS;
     return state.joined ? MOTH_OK : moth_context_fail(context, "cannot join the MPI job: error %d", code);
 }

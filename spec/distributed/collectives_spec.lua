@@ -49,6 +49,44 @@ describe("the collectives", function()
   end)
 end)
 
+describe("a rank that has not yet used moth.distributed", function()
+  local IS_LAST = 'local is_last = os.getenv("OMPI_COMM_WORLD_RANK") == "2" '
+  local BARRIER = ' require("moth").distributed.barrier()'
+
+  local function run(code, prefix, program)
+    local words = program and { program, IS_LAST .. code } or { support.launcher, "-e", IS_LAST .. code }
+    return support.run(3, words, prefix)
+  end
+
+  it("ends the job if it has exited before any other starts MPI", function()
+    local folder, remove = support.folder()
+    finally(remove)
+    local script = [[if [ $OMPI_COMM_WORLD_RANK = 2 ]; then echo $$ >$0/new && mv $0/new $0/pid; exit 0; fi
+      until [ -e $0/pid ] && ! kill -0 $(cat $0/pid) 2>/dev/null; do sleep 0.05; done; exec "$@"]]
+    local output, status = support.run(3, { "sh", "-c", script, folder, support.launcher, "-e", BARRIER })
+    assert.are_not.equal(0, status, output)
+    assert.matches("rank 2 has ended without using moth.distributed", output, 1, true)
+  end)
+
+  it("is waited for, even with its output closed", function()
+    local script = '[ $OMPI_COMM_WORLD_RANK != 2 ] || { exec >/dev/null 2>&1; sleep 3; }; exec "$@"'
+    assert.same({ "", 0 }, { support.run(3, { "sh", "-c", script, "sh", support.launcher, "-e", BARRIER }) })
+  end)
+
+  it("ends the job at the deadline", function()
+    local output, status =
+      run("if is_last then os.execute('sleep 100') end" .. BARRIER, "MOTH_DISTRIBUTED_START_TIMEOUT=1")
+    assert.are_not.equal(0, status, output)
+    assert.matches("has not used moth.distributed within 1 s", output, 1, true)
+  end)
+
+  it("has the others raise at the deadline in a host that has started MPI", function()
+    local host = helpers.build .. "/tests/mpi/host"
+    local output = run("if is_last then return end" .. BARRIER, "MOTH_DISTRIBUTED_START_TIMEOUT=0.2", host)
+    assert.equal(2, select(2, output:gsub("has not used moth.distributed within 0.2 s", "")), output)
+  end)
+end)
+
 describe("a job ends with a message", function()
   local function ends(title, size, code, message, prefix)
     it(title, function()

@@ -18,7 +18,7 @@ extern "C" {
 
 /* The most stack that a function here needs on the CPU, OpenBLAS included. Lua, a library's handlers and
  * kernels, and the host's callbacks come on top of it. */
-#define MOTH_STACK_BYTES 40960
+#define MOTH_STACK_BYTES 45056
 
 /* Note [Growing options]. moth_config, moth_driver and the structs named *_options may gain fields in any
  * release. So a function that takes one is inline here, and passes the caller's sizeof to the symbol of the

@@ -98,6 +98,7 @@ static const char EVERY_SAMPLE[] =
 #define LARGE_WORK                                                                                           \
     "function work(x, image, weight)\n"                                                                      \
     "  local y = moth.linear(x, x, x[1]):mul(2):add(x:t()):tanh():sub(x[1]):add(x:t():contiguous())\n"       \
+    "  y = y + moth.attention(x, x, x)\n"                                                                    \
     "  return y:matmul(x:slice(2, 1, 20)) + (x:t() + x):sum() + moth.conv2d(image, weight):sum()\n"          \
     "end\n"                                                                                                  \
     "function operands(dtype)\n"                                                                             \

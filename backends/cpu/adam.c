@@ -12,9 +12,9 @@ typedef struct job {
 
 static void run_range(const void *data, int64_t start, int64_t end) {
     const job *work = data;
-    _Alignas(64) double buffers[TENSORS][BLOCK / 2]; /* whole blocks would take too much stack */
+    block_buffer buffers[TENSORS];
     void *blocks[TENSORS];
-    for (int64_t count; (count = smaller(BLOCK / 2, end - start)) > 0; start += count) {
+    for (int64_t count; (count = smaller(BLOCK, end - start)) > 0; start += count) {
         for (int i = 0; i < TENSORS; i++)
             blocks[i] = strided_read(&work->tensors[i], start, count, work->dtype, &buffers[i]);
         loops->of[work->dtype]->adam(blocks, &work->factors, count);

@@ -13,8 +13,7 @@
 enum { TILE_ROWS = 6, DOT_ROWS = 3, DOT_COLUMNS = 4 };
 
 enum {
-    /* The terms that a tile sums before it adds them to the result. A panel that deep is on the stack. */
-    DEPTH = VECTOR_BYTES > 32 ? 128 : 256,
+    DEPTH = 256,           /* terms that a tile sums before it adds them to the result */
     BLOCK_DEPTH = 48,      /* the same for a right side that comes from memory */
     CACHED_BYTES = 1 << 17 /* a larger right side is taken to come from memory */
 };

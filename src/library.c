@@ -5,8 +5,9 @@
 
 #include <string.h>
 
-#define REBUILD "; rebuild it with the moth.h of this Moth, " MOTH_VERSION
-#define EXPORT "; link a program that holds Moth with -rdynamic"
+static const char REBUILD[] =
+    "; it was built for another Moth, so rebuild it with the moth.h of " MOTH_VERSION;
+static const char EXPORT[] = "; link a program that holds Moth with -rdynamic";
 
 /* Its address tells this copy of Moth from any other in the process. */
 static const char version[] = MOTH_VERSION;
@@ -20,8 +21,7 @@ static moth_status fail_to_open(moth_context *context) {
     const char *why = os_library_error();
     context_report(context, "cannot load %s", why);
     if (strstr(why, "undefined symbol: moth_"))
-        context_explain(context, os_is_exported("moth_version") ? ", as it was built for another Moth" REBUILD
-                                                                : EXPORT);
+        context_explain(context, "%s", os_is_exported("moth_version") ? REBUILD : EXPORT);
     return MOTH_ERROR;
 }
 
@@ -33,13 +33,13 @@ moth_status moth_load_library(moth_context *context, const char *path) {
         return fail_to_open(context);
     const moth_library_entry *entry = os_library_symbol(library, "moth_library_main");
     if (entry && entry->abi != MOTH_ABI)
-        context_report(context, "%s was built for version %d of Moth's ABI, and this is version %d" REBUILD,
-                       path, entry->abi, MOTH_ABI);
+        context_report(context, "%s has version %d of Moth's ABI, and this is version %d%s", path, entry->abi,
+                       MOTH_ABI, REBUILD);
     else if (!entry || !entry->version)
         context_report(context, "%s is not a library for Moth: it has no MOTH_LIBRARY line", path);
     else if (entry->version() != version)
-        context_report(context, "%s calls a second copy of Moth" EXPORT ", and link no Moth into the library",
-                       path);
+        context_report(context, "%s calls a second copy of Moth%s, and link no Moth into the library", path,
+                       EXPORT);
     else
         return registry_add_library(context, &entry->options, entry->size, entry);
     os_library_close(library);

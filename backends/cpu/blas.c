@@ -145,7 +145,9 @@ static bool load(void) {
     if (!os_after_fork(forget_callers))
         return fail("out of memory");
     void *openmp = os_openmp_open();
-    bool loaded = load_from(BLAS_PATH) || load_from(BLAS_SONAME);
+    bool loaded = load_from(BLAS_PATH);
+    if (!loaded)
+        loaded = load_from(BLAS_SONAME);
     if (openmp)
         os_library_close(openmp);
     return loaded;

@@ -131,11 +131,13 @@ __attribute__((noinline)) static void run_strided(const moth_call *call, const p
     cpu_for_ranges(call, out->numel, GRAIN / work.block * work.block, run_range, &work);
 }
 
-/* The short way for small tensors that need no iterator. Gives false if these do. */
-static inline bool run_direct(const moth_tensor *out, const plan *how, const moth_value *operands) {
+/* The short way for small tensors that need no iterator. Gives false if these do. Inlined, it would leave its
+ * buffers on the stack under run_strided. */
+__attribute__((noinline)) static bool run_direct(const moth_tensor *out, const plan *how,
+                                                 const moth_value *operands) {
     if (!out->contiguous || out->dtype != how->out_dtype || out->numel > BLOCK)
         return false;
-    block_buffer buffers[how->op->operands]; /* variable, so that it leaves the stack before run_strided */
+    block_buffer buffers[MAX_OPERANDS];
     const void *in[MAX_OPERANDS] = {0};
     for (int i = 0; i < how->op->operands; i++) {
         const moth_tensor *x = operands[i].kind == MOTH_KIND_TENSOR ? operands[i].tensor : NULL;

@@ -95,6 +95,8 @@ DROP_UNUSED := -Wl,--gc-sections $(if $(IS_SMALL),-s -z noseparate-code)
 # A Lua error unwinds through the binding's frames, and through no others.
 ifneq ($(IS_SMALL),)
 $(BUILD)/objects/%.o: UNWINDING = $(if $(filter src/lua/% src/launcher/% tests/%,$<),,-fno-asynchronous-unwind-tables -fno-unwind-tables)
+# GCC also writes tables for every function that follows one of the binding's in a partition.
+$(BUILD)/objects/moth.o: private LTO := $(if $(LTO),$(LTO) -flto-partition=1to1)
 endif
 
 # Objects depend on this file, which changes with the selection.

@@ -10,6 +10,13 @@
 
 enum { STACK_BYTES = MOTH_STACK_BYTES, GUARD_BYTES = 1 << 20 };
 
+/* A sanitizer's frames are larger, so under one the same calls run on the usual stack. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+enum { IS_SANITIZED = true };
+#else
+enum { IS_SANITIZED = false };
+#endif
+
 static char *stack;
 static moth_context *plain; /* has no Lua state */
 
@@ -24,6 +31,8 @@ static void run_job(void) {
 }
 
 static moth_status on_fiber(moth_status (*body)(void *data), void *data) {
+    if (IS_SANITIZED)
+        return body(data);
     ucontext_t caller, fiber;
     getcontext(&fiber);
     fiber.uc_stack = (stack_t){.ss_sp = stack, .ss_size = STACK_BYTES};
@@ -47,13 +56,6 @@ static moth_status shut_down(void *unused) {
     (void)unused;
     moth_context_free(plain);
     return moth_shutdown();
-}
-
-static void start_on_fiber(void) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-    skip(); /* their frames are larger */
-#endif
-    assert_int_equal(on_fiber(start, NULL), MOTH_OK);
 }
 
 /* ---- Ops ---- */
@@ -108,7 +110,7 @@ static const char EVERY_SAMPLE[] =
 
 static void runs_every_op(void **state) {
     (void)state;
-    start_on_fiber();
+    assert_int_equal(on_fiber(start, NULL), MOTH_OK);
     moth_key *mode;
     assert_int_equal(moth_key_add(plain, &(moth_key_options){"fiber"}, &mode), MOTH_OK);
     assert_int_equal(moth_handler_add(plain, mode, &(moth_kernel_options){.kernel = move_to_fiber}), MOTH_OK);
@@ -133,6 +135,7 @@ typedef struct saved {
     const char *path, *bytes; /* it is decoded if there are bytes */
     size_t size;
     moth_value inputs[3], output;
+    int64_t allocations; /* in the last run */
 } saved;
 
 static moth_status run_graph(void *data) {
@@ -140,14 +143,20 @@ static moth_status run_graph(void *data) {
     moth_graph *graph;
     MOTH_TRY(self->bytes ? moth_graph_decode(plain, self->bytes, self->size, NULL, &graph)
                          : moth_graph_load(plain, self->path, NULL, &graph));
-    moth_status status = moth_graph_run(plain, graph, self->inputs, COUNT(self->inputs), &self->output);
+    moth_status status = MOTH_OK;
+    for (int i = 0; i < 3 && status == MOTH_OK; i++) {
+        moth_value_release(&self->output);
+        int64_t before = moth_memory_used(plain).allocations;
+        status = moth_graph_run(plain, graph, self->inputs, COUNT(self->inputs), &self->output);
+        self->allocations = moth_memory_used(plain).allocations - before;
+    }
     moth_graph_free(graph);
     return status;
 }
 
 static void loads_and_runs_a_graph(void **state) {
     (void)state;
-    start_on_fiber();
+    assert_int_equal(on_fiber(start, NULL), MOTH_OK);
     lua_State *L = moth_state();
     run(L, LARGE_WORK);
     for (int decodes = 0; decodes < 2; decodes++) {
@@ -163,6 +172,7 @@ static void loads_and_runs_a_graph(void **state) {
         }
         if (on_fiber(run_graph, &graph) != MOTH_OK)
             fail_msg("%s", moth_error(plain));
+        assert_int_equal(graph.allocations, 0);
         assert_int_equal(moth_lua_push_tensor(L, graph.output.tensor), MOTH_OK);
         lua_setglobal(L, "got");
         run(L, "os.remove(base) os.remove(path) assert(got:equal(work(operands(dtype))))");

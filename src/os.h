@@ -20,9 +20,13 @@ typedef pthread_cond_t os_condition;
 
 /* Seconds on a clock that never goes back. */
 double os_clock(void);
-/* Those that this thread may run on, and all that there are. */
+/* Those that this thread may run on, within the quota that the process had at the first call; and all that
+ * there are. */
 int os_processors(void);
 int os_all_processors(void);
+/* The processors' worth of time that the process's control groups allow, rounded up, or INT_MAX. The system's
+ * files are sought under the folder `root`. */
+int os_quota(const char *root);
 
 /* Gives NULL, or memory for free(). */
 void *os_allocate(size_t bytes, size_t alignment);
@@ -50,9 +54,14 @@ bool os_after_fork(void (*run)(void));
 void *os_library_open(const char *path);
 /* For a library that would start a thread for each processor as it loads: it sees only one. */
 void *os_library_open_alone(const char *path);
+/* Starts the OpenMP runtime, which counts processors only once. It sees those of the process's first thread,
+ * and is not left to bind this one. */
+void *os_openmp_open(void);
 /* For one that calls Moth. A name without a slash is sought beside the file that holds Moth first. */
 void *os_library_open_plugin(const char *path);
 void *os_library_symbol(void *library, const char *name);
+/* Whether a library that is opened now would find this symbol in the process. */
+bool os_is_exported(const char *name);
 
 const char *os_library_error(void);
 void os_library_close(void *library);

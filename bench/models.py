@@ -12,7 +12,7 @@ from small import read_bytes
 from timing import best
 from torch import nn
 
-MODELS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moth"
+MODELS = Path(os.environ.get("HF_HOME") or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moth"
 
 
 @cache

@@ -32,8 +32,7 @@ local saved = { model = model, optimizer = optimizer }
 
 local epochs_done = 0
 if options.checkpoint then
-  local ok, result = pcall(distributed.load_checkpoint, options.checkpoint, saved)
-  if not ok then error(("cannot go on from %s: %s"):format(options.checkpoint, result), 0) end
+  local result = distributed.load_checkpoint(options.checkpoint, saved)
   epochs_done = result or 0
   if is_first and result and result >= EPOCHS then
     print(("%s is already at epoch %d; ask for more epochs to go on"):format(options.checkpoint, result))

@@ -172,15 +172,22 @@ describe("reading", function()
 end)
 
 describe("a large file", function()
-  local path
+  local MMAP, path = { mmap = true }, nil
   before_each(function()
     path = folder .. "large.safetensors"
     moth.save(path, { a = moth.ones({ 512, 1024 }), b = counting(3) })
   end)
 
-  it("is mapped, untouched, until its last tensor goes", function()
-    local before = moth.memory().bytes
+  it("is read by default, so that nothing which happens to it reaches its tensors", function()
     local tensors = moth.load(path)
+    assert.is_nil(support.resident(path))
+    write(path, "")
+    assert.equal(512 * 1024, tensors.a:sum():item())
+  end)
+
+  it("is mapped on request, untouched, until its last tensor goes", function()
+    local before = moth.memory().bytes
+    local tensors = moth.load(path, MMAP)
     assert.is_true(moth.memory().bytes <= before)
     assert.same({ 0, 0 }, { support.resident(path), support.count_open(folder) })
     local view = tensors.a:slice(1, 2, 3)
@@ -193,25 +200,25 @@ describe("a large file", function()
 
   it("is mapped in Fortran order too", function()
     local header = "{'descr': '<f4', 'fortran_order': True, 'shape': (2, 131072), }  \n"
-    local t = moth.load(write(folder .. "f.npy", support.npy_of(header, pack("float", 1, 2):rep(131072))))
+    local t = moth.load(write(folder .. "f.npy", support.npy_of(header, pack("float", 1, 2):rep(131072))), MMAP)
     assert.equal(0, support.resident(folder .. "f.npy"))
     assert.same({ 131072, 262144 }, t:sum(2):totable())
   end)
 
   it("can be trained without changing, and saved over while it is in use", function()
-    local bytes, tensors = read(path), moth.load(path)
+    local bytes, tensors = read(path), moth.load(path, MMAP)
     local w = tensors.a:requires_grad_()
     w:sum():backward()
     moth.no_grad(function() w:add_(w.grad) end)
     assert.is_true(bytes == read(path))
     moth.save(path, { a = w })
     assert.same({ 0, 1, 2 }, tensors.b:totable())
-    assert.equal(2 * 512 * 1024, moth.load(path).a:sum():item())
+    assert.equal(2 * 512 * 1024, moth.load(path, MMAP).a:sum():item())
   end)
 
   it("paces the collector, as written pages are memory", function()
     for _ = 1, 200 do
-      moth.load(path)
+      moth.load(path, MMAP)
     end
     assert.is_true(select(2, read("/proc/self/maps"):gsub("large%.safetensors", "")) < 100)
   end)
@@ -280,7 +287,7 @@ describe("save", function()
       for _, t in ipairs({ row:expand({ 3, -1 }), row:slice(1, 1, 7):expand({ 2 ^ 18 + 1, -1 }) }) do
         moth.save(arg[1], t)
         local grown = moth.memory().peak_bytes - before
-        print(grown <= 2 ^ 22, moth.scope(function() return moth.load(arg[1]):ne(t):sum():item() end))
+        print(grown <= 2 ^ 22, moth.scope(function() return moth.load(arg[1], { mmap = true }):ne(t):sum():item() end))
       end]]
     assert.equal("true\t0\ntrue\t0\n", (helpers.launch({ write(folder .. "a.lua", code), folder .. "a.npy" })))
   end)

@@ -3,6 +3,7 @@
 local distributed = require("moth.distributed")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local faults = require("moth.internal.files.faults")
 local moth = require("moth")
 
 local NO_SUCH_FILE = 2
@@ -142,7 +143,9 @@ local function read(path, parts)
     for key, t in entries(tensors) do
       if key:sub(1, #name + 1) == name .. "." then own[key:sub(#name + 2)] = t end
     end
-    if not is_generator(part) then part:load_state_dict(own) end
+    if not is_generator(part) then
+      faults.about(("load_checkpoint: %s: %s"):format(path, name), part.load_state_dict, part, own)
+    end
   end
   for key, stream in entries(streams) do
     stream:set_state(tensors[key][distributed.rank() % tensors[key]:size(1) + 1])

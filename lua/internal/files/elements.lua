@@ -2,6 +2,7 @@
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local moth = require("moth")
+local is = require("moth.internal.tensor").is
 
 local raise = errors.raise
 
@@ -9,8 +10,6 @@ local elements = {}
 
 jit.off(true, true) -- compiled code may collect a tensor while a pointer into it is in use
 
---- A file under this size is copied, so that nothing which happens to it later can reach its tensors.
-local LEAST_MAPPED = 2 ^ 20
 --- The most that a save copies at a time.
 local PIECE_BYTES = 2 ^ 22
 local MAX_DIMS = 8
@@ -89,7 +88,7 @@ function elements.read(input, array)
   local dtype = stored.dtype or stored.name
   -- To a file, any byte but 0 is true, but the kernels count on 1.
   local converted = stored.dtype or dtype == "bool" or (array.swapped and stored.size > 1)
-  if input.file and input.size >= LEAST_MAPPED and bytes > 0 and not converted and array.offset % stored.size == 0 then
+  if input.mmap and bytes > 0 and not converted and array.offset % stored.size == 0 then
     local mapped = foreign.mapped_tensor(array.shape, dtype, array.fortran, input.file, array.offset)
     if mapped then return mapped end
   end
@@ -108,7 +107,7 @@ end
 local function write_copy(output, t)
   local shape, bytes = t:shape(), t:numel() * t:element_size()
   for d, size in ipairs(shape) do
-    shape[d] = math.max(size, 0)
+    shape[d] = math.max(tonumber(size) or 0, 0)
   end
   local copy = foreign.host_tensor(shape, t:dtype())
   copy:copy_(t)
@@ -133,10 +132,10 @@ end
 ---@param t moth.Tensor
 function elements.write(output, t)
   if t:numel() == 0 then return end
-  if rawget(t, "_layer") or t:device() ~= "cpu" or not t:is_contiguous() then
+  if rawget(t, "_layer") or t:device() ~= "cpu" or not t:is_contiguous() or is(t, "revoked", "save") then
     return moth.no_grad(moth.scope, write_in_pieces, output, t)
   end
-  output.write(t:data(), t:numel() * t:element_size())
+  output.write(foreign.data(foreign.state, t._handle), t:numel() * t:element_size()) -- `data` would expose it
 end
 
 return elements

@@ -18,8 +18,9 @@ local FORMATS = {
   npz = require("moth.internal.files.npz"),
 }
 local READ_OPTIONS = { device = "string", filter = "function", metadata = "boolean" }
+local LOAD_OPTIONS = { device = "string", filter = "function", metadata = "boolean", mmap = "boolean" }
 
----@alias moth.files.ReadOptions { device: string?, filter: (fun(name: string): any)?, metadata: boolean? }
+---@alias moth.files.ReadOptions { device: string?, filter: (fun(name: string): any)?, metadata: boolean?, mmap: boolean? }
 
 ---@class moth.files.Item
 ---@field name string
@@ -49,6 +50,7 @@ end
 ---@return table<string, string>? metadata
 local function read(input, options)
   local device, filter = options.device, options.filter
+  input.mmap = options.mmap
   if device then moth.empty({ 0 }, { device = device }):free() end -- a bad one fails before anything is read
   local name_of_format = identify(input)
   if name_of_format == "mothgraph" then return require("moth.internal.files.mothgraph").read(input, options) end
@@ -68,7 +70,7 @@ end
 ---@return table<string, string>? metadata
 function files.load(path, options)
   check_path("load", path)
-  options = errors.options("load", options, READ_OPTIONS)
+  options = errors.options("load", options, LOAD_OPTIONS)
   return faults.about("load: " .. path, streams.reading, path, function(input) return read(input, options) end)
 end
 

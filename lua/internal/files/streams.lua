@@ -11,6 +11,7 @@ local streams = {}
 ---@field read fun(offset: integer, into: ffi.cdata*, count: integer)
 ---@field file userdata? if it is a whole file
 ---@field path string? likewise
+---@field mmap boolean? its tensors are to lie over a mapping of the file, where they can
 ---@field bytes string? if it is a string
 
 ---@class moth.files.Output

@@ -73,6 +73,17 @@ local function update_adam(options, parameter, grad, state)
   tensor.notify("on_unrepeatable", parameter, "steps Adam, which counts its steps in Lua; step it outside")
 end
 
+--- In float16, an average of squares underflows, after which the steps explode, or overflows, after which they stop.
+--- Where it has, it gets the value that a steady gradient would have given it, whose steps have the size of `lr`.
+---@param options table
+---@param state table
+local function mend_adam(options, state)
+  local squares, step = state.exp_avg_sq, math.max(state.step, 1)
+  local steady = state.exp_avg:square() * ((1 - options.betas[2] ^ step) / (1 - options.betas[1] ^ step) ^ 2)
+  local underflowed = squares:lt(2 ^ -14):logical_and(squares:lt(steady / 2))
+  squares:copy_(moth.where(squares:isinf(), steady:clamp(65504), moth.where(underflowed, steady, squares)))
+end
+
 ---@param name string
 ---@param decay number
 ---@param decoupled boolean
@@ -91,6 +102,7 @@ local function adam(name, decay, decoupled)
     counts_steps = true,
     check = check_adam,
     update = update_adam,
+    mend = mend_adam,
   }
 end
 

@@ -72,16 +72,47 @@ static moth_status take(moth_call *call, selection self) {
     return MOTH_OK;
 }
 
-static void add_run(moth_dtype dtype, char *target, const char *source, int64_t width) {
+/* Adds run `first` of `source` to the target, and then each run that `next`, if it is not NULL, leads to. */
+static void add_runs(moth_dtype dtype, char *target, char *source, int64_t width, int64_t first,
+                     const int64_t *next) {
     moth_dtype computing = computing_dtype(dtype);
-    strided sum = strided_flat(target, dtype, width), addend = strided_flat((char *)source, dtype, width);
+    strided sum = strided_flat(target, dtype, width);
     block_buffer buffers[2];
     for (int64_t start = 0, count; (count = smaller(BLOCK, width - start)) > 0; start += count) {
         void *out = strided_read(&sum, start, count, computing, &buffers[0]);
-        cpu_add_into(computing, out, strided_read(&addend, start, count, computing, &buffers[1]), count);
+        for (int64_t i = first; i >= 0; i = next ? next[i] : -1) {
+            strided addend = strided_flat(source + i * width * moth_dtype_size(dtype), dtype, width);
+            cpu_add_into(computing, out, strided_read(&addend, start, count, computing, &buffers[1]), count);
+        }
         if (out == &buffers[0])
             strided_scatter(&sum, start, count, computing, out);
     }
+}
+
+/* A 16-bit total would saturate. So a hash table links the runs that have one offset, in order, and each such
+ * list is added up in float32. */
+static moth_status add_in_float32(moth_call *call, const selection *self, const int64_t *offsets,
+                                  char *source) {
+    int bits = 1;
+    while (INT64_C(1) << bits < 2 * self->runs)
+        bits++;
+    int64_t slots = INT64_C(1) << bits;
+    void *memory;
+    MOTH_TRY(moth_call_scratch(call, slots + self->runs, sizeof(int64_t), &memory));
+    int64_t *firsts = memset(memory, -1, (size_t)slots * sizeof(int64_t)), *next = firsts + slots;
+    for (int64_t i = self->runs - 1; i >= 0; i--) {
+        int64_t slot = (int64_t)((uint64_t)offsets[i] * UINT64_C(0x9e3779b97f4a7c15) >> (64 - bits));
+        while (firsts[slot] >= 0 && offsets[firsts[slot]] != offsets[i])
+            slot = (slot + 1) % slots;
+        next[i] = firsts[slot];
+        firsts[slot] = i;
+    }
+    for (const int64_t *first = firsts; first < firsts + slots; first++) {
+        if (*first >= 0)
+            add_runs(self->x->dtype, (char *)self->x->data + offsets[*first] * (int64_t)sizeof(uint16_t),
+                     source, self->width, *first, next);
+    }
+    return MOTH_OK;
 }
 
 /* `self` selects from the result. Where indices repeat, the last value wins, or the values add up in order.
@@ -97,12 +128,14 @@ static moth_status put(moth_call *call, const selection *self, strided values, b
         strided_copy(call, &copy, &original, x->numel);
     }
     int64_t size = moth_dtype_size(x->dtype), bytes = self->width * size;
+    if (accumulate && bytes && size == sizeof(uint16_t))
+        return add_in_float32(call, self, offsets, source);
     for (int64_t i = 0; i < self->runs && bytes; i++) {
         char *target = (char *)out->data + offsets[i] * size, *run = (char *)source + i * bytes;
         if (accumulate && bytes == sizeof(float) && x->dtype == MOTH_FLOAT32)
             *(float *)target += *(const float *)run;
         else if (accumulate)
-            add_run(x->dtype, target, run, self->width);
+            add_runs(x->dtype, target, source, self->width, i, NULL);
         else
             memcpy(target, run, (size_t)bytes);
     }

@@ -17,17 +17,16 @@ template <class S> __global__ void adam(IN_PLACE update work) {
     FOR_EACH(i, work.layout.count) {
         int64_t offsets[TENSORS];
         work.layout.locate(i, offsets);
-        computing<S> x[TENSORS];
-        for (int k = 0; k < TENSORS; k++)
-            x[k] = convert<computing<S>>(((const S *)work.data[k])[offsets[k]]);
+        using T = computing<S>; /* the dtype of the averages */
+        S *parameter = (S *)work.data[PARAMETER] + offsets[PARAMETER];
+        T x = convert<T>(*parameter), grad = convert<T>(((const S *)work.data[GRADIENT])[offsets[GRADIENT]]);
+        T *average = (T *)work.data[AVERAGE] + offsets[AVERAGE];
+        T *average_square = (T *)work.data[AVERAGE_SQUARE] + offsets[AVERAGE_SQUARE];
         if constexpr (std::is_same_v<S, double>)
-            adam_update_double(&x[PARAMETER], x[GRADIENT], &x[AVERAGE], &x[AVERAGE_SQUARE], work.factors);
+            adam_update_double(&x, grad, average, average_square, work.factors);
         else
-            adam_update_float(&x[PARAMETER], x[GRADIENT], &x[AVERAGE], &x[AVERAGE_SQUARE], work.factors);
-        for (int k = 0; k < TENSORS; k++) {
-            if (k != GRADIENT)
-                ((S *)work.data[k])[offsets[k]] = convert<S>(x[k]);
-        }
+            adam_update_float(&x, grad, average, average_square, work.factors);
+        *parameter = convert<S>(x);
     }
 }
 

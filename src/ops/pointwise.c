@@ -162,7 +162,10 @@ static moth_status multiply(moth_call *call) {
 static moth_status power(moth_call *call) {
     const moth_value *exponent = &call->args[1];
     if (exponent->kind == MOTH_KIND_INT && exponent->integer < 0 && !moth_dtype_is_float(promoted(call, 0)))
-        return moth_fail(call, "cannot raise integers to the negative power %" PRId64 "; convert them first, as by :to(\"float32\")", exponent->integer);
+        return moth_fail(call,
+                         "cannot raise integers to the negative power %" PRId64
+                         "; convert them first, as by :to(\"float32\")",
+                         exponent->integer);
     call->dtype = promoted(call, 0);
     return call->dtype == MOTH_BOOL ? reject_bool(call) : output_exact(call, POWER);
 }
@@ -244,7 +247,11 @@ static moth_status adam_step(moth_call *call) {
     MOTH_TRY(check_float(call, param->dtype));
     for (int i = 1; i < 4; i++) {
         const moth_tensor *other = call->args[i].tensor;
-        MOTH_TRY(check_same_dtype(call, param, other));
+        if (i == 1 || dtype_size(param->dtype) > 2)
+            MOTH_TRY(check_same_dtype(call, param, other));
+        else if (other->dtype != MOTH_FLOAT32)
+            return moth_fail(call, "'%s' must be float32 for a %s parameter, as 16 bits lose its small terms",
+                             call->op->schema->args[i].name, moth_dtype_name(param->dtype));
         if (!tensor_has_shape(other, param->ndim, param->shape))
             return moth_fail(call, "'%s' is %s, but the parameter is %s", call->op->schema->args[i].name,
                              SHAPE_OF(other), SHAPE_OF(param));

@@ -3,15 +3,18 @@ local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local is_list = require("moth.internal.is_list")
 local last_index = require("moth.internal.last_index")
+local master_copy = require("moth.internal.master_copy")
 local moth = require("moth")
 local saved = require("moth.internal.optim.saved")
+local tensor = require("moth.internal.tensor")
 
 --- What makes one kind of optimizer.
 ---@class moth.optim.Rule
 ---@field name string
 ---@field defaults table<string, number|boolean|number[]>
 ---@field check fun(options: table): string? what is wrong with the options, if their types are right
----@field buffers string[] the tensors in a parameter's state, each shaped like it
+---@field buffers string[] the tensors in a parameter's state, each shaped like it and of at least 32 bits
+---@field mend (fun(options: table, state: table))? repairs a state that was saved in float16
 ---@field counts_steps boolean? the state also has the number `step`
 ---@field update fun(options: table, parameter: moth.Tensor, grad: moth.Tensor, state: table)
 
@@ -64,11 +67,30 @@ end
 ---@param buffers string[]
 ---@param parameter moth.Tensor
 local function follow(state, buffers, parameter)
-  local first, device, dtype = state[buffers[1]], parameter:device(), parameter:dtype()
+  local first, device, dtype = state[buffers[1]], parameter:device(), saved.state_dtype(parameter)
+  if state.master then
+    local is_needed = parameter:element_size() == 2
+    state.master = is_needed and (state.master:device() == device and state.master or state.master:to(device):keep())
+      or nil
+  end
   if not first or (first:device() == device and first:dtype() == dtype) then return end
   for i = #buffers, 1, -1 do
     state[buffers[i]] = state[buffers[i]]:to(device, dtype):keep()
   end
+end
+
+--- Updates a 16-bit parameter through its master copy, which is part of its state.
+---@param rule moth.optim.Rule
+---@param options table
+---@param parameter moth.Tensor
+---@param state table
+local function update_narrow(rule, options, parameter, state)
+  if not state.master then
+    tensor.notify("on_unrepeatable", parameter, "starts an optimizer's state; trace a later step")
+  end
+  state.master = master_copy(parameter, state.master):keep()
+  rule.update(options, state.master, parameter.grad:to("float32"), state)
+  parameter:copy_(state.master)
 end
 
 ---@param self moth.optim.Optimizer
@@ -81,7 +103,11 @@ local function update_all(self)
         local state = states[parameter] or {}
         states[parameter] = state
         follow(state, rule.buffers, parameter)
-        rule.update(group, parameter, grad, state)
+        if parameter:element_size() == 2 then
+          moth.scope(update_narrow, rule, group, parameter, state)
+        else
+          rule.update(group, parameter, grad, state)
+        end
       end
     end
   end

@@ -11,6 +11,11 @@ local saved = {}
 ---@return moth.Tensor
 local function stored(value) return moth.tensor(value, { dtype = type(value) == "boolean" and "bool" or "float64" }) end
 
+--- The dtype of a parameter's state: a 16-bit float would lose the small terms of an average.
+---@param parameter moth.Tensor
+---@return string
+function saved.state_dtype(parameter) return parameter:element_size() == 2 and "float32" or parameter:dtype() end
+
 ---@param self moth.optim.Optimizer
 ---@return table<string, moth.Tensor>
 function saved.collect(self)
@@ -59,28 +64,36 @@ local function read_options(rule, tensors, mismatches, prefix, inherited)
   return options
 end
 
---- A parameter has no state before its first step, and all of it afterwards.
+--- A parameter has no state before its first step, and all of it afterwards. Only a master copy is always optional.
 ---@param rule moth.optim.Rule
+---@param options table those of its group
 ---@param tensors table<string, moth.Tensor>
 ---@param mismatches moth.Mismatches
 ---@param prefix string
 ---@param parameter moth.Tensor
 ---@return table
-local function read_state(rule, tensors, mismatches, prefix, parameter)
+local function read_state(rule, options, tensors, mismatches, prefix, parameter)
   local state, started = {}, rule.counts_steps and tensors[prefix .. "step"] ~= nil
   for _, name in ipairs(rule.buffers) do
     started = started or tensors[prefix .. name] ~= nil
   end
-  for _, name in ipairs(started and rule.buffers or {}) do
+  local names = started and { unpack(rule.buffers) } or {}
+  names[#names + 1] = tensors[prefix .. "master"] ~= nil and "master" or nil
+  local is_whole, has_float16 = true, false
+  for _, name in ipairs(names) do
     local t = mismatches:take(prefix .. name, parameter:shape())
     -- A parameter on meta is yet to be loaded, and its first step will bring the state to it.
     local device = t and parameter:device() == "meta" and t:device() or parameter:device()
-    state[name] = t and t:detach():to(device, parameter:dtype(), { copy = true }):keep()
+    state[name] = t
+      and t:detach():to(device, name == "master" and "float32" or saved.state_dtype(parameter), { copy = true }):keep()
+    is_whole, has_float16 = is_whole and t ~= nil, has_float16 or t ~= nil and t:dtype() == "float16"
   end
   local step = started and rule.counts_steps and mismatches:take(prefix .. "step", {})
   state.step = step and step:item() or nil
   if step and not errors.is_whole(state.step, 0) then
     mismatches:add(prefix .. "step", "must be an integer from 0, got %s", tostring(state.step))
+  elseif step and is_whole and has_float16 and rule.mend then
+    rule.mend(options, state)
   end
   return state
 end
@@ -98,7 +111,8 @@ function saved.load(self, tensors)
       mismatches:add(prefix .. ".size", "is %s, but the group has %d parameters", tostring(size:item()), #group.params)
     end
     for _, parameter in ipairs(group.params) do
-      states[parameter], index = read_state(rule, tensors, mismatches, "state." .. index .. ".", parameter), index + 1
+      states[parameter] = read_state(rule, options[group], tensors, mismatches, "state." .. index .. ".", parameter)
+      index = index + 1
     end
   end
   mismatches:finish(true)

@@ -1,9 +1,20 @@
 --- The backward pass. It changes nothing until every gradient is known, so an error loses nothing.
 local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
+local master_copy = require("moth.internal.master_copy")
 local moth = require("moth")
 local scope = require("moth.internal.scope")
 local walk = require("moth.wrappers.autograd.walk")
+
+--- A 16-bit `.grad` holds its master copy, as `_master`, from its second pass on.
+---@param grad moth.Tensor
+---@param term moth.Tensor
+local function add_to(grad, term)
+  if grad:element_size() > 2 then return grad:add_(term) end
+  local master = master_copy(grad, rawget(grad, "_master"))
+  scope.note_holder(rawset(grad, "_master", master))
+  return grad:copy_(master:add_(term))
+end
 
 --- A leaf gets a tensor of its own: a rule may have given the same one to others, or a view.
 ---@param leaves moth.Tensor[]
@@ -19,7 +30,7 @@ local function accumulate(leaves, gradients)
       rawset(leaf, "_grad", firsts[i])
       scope.note_holder(leaf)
     else
-      leaf.grad:add_(gradients[leaf._node][1])
+      add_to(leaf.grad, gradients[leaf._node][1])
     end
   end
 end

@@ -32,6 +32,7 @@ end
 
 local function adam_step(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled)
   infer("adam_step_", param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled)
+  grad = common.widened(grad)
   grad = decoupled and grad or grad:add(param, { alpha = weight_decay })
   exp_avg:lerp_(grad, 1 - beta1)
   exp_avg_sq:lerp_(grad:square(), 1 - beta2)

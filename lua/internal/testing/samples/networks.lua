@@ -229,12 +229,20 @@ local groups = {
   { ops = "binary_cross_entropy_with_logits", { given({ 0, 90, -90 }), given({ 0.25, 0, 1 }), reduction = "none" } },
   {
     ops = "adam_step_",
+    dtypes = { "float32", "float64" },
     gradient = "rough",
     large = function(n) return { { real(n), real(n), real(n), positive(n), 3, lr = 0.1 } } end,
     { real(2, 3), real(2, 3), real(2, 3), positive(2, 3), 2, lr = 0.1, weight_decay = 0.5 },
     { real(3), real(3), real(3), positive(3), 5, lr = 0.1, weight_decay = 0.5, decoupled_weight_decay = true },
     { real(), real(), real(), positive(), 1, lr = 1.5, beta1 = 0.5, beta2 = 0.75, eps = 0.25 },
     { real(0), real(0), real(0), real(0), 1 },
+  },
+  {
+    ops = "adam_step_",
+    dtypes = { "float16", "bfloat16" },
+    gradient = "rough",
+    pytorch = false, -- it has no float32 state for a 16-bit parameter
+    { real(2, 3), real(2, 3), real(2, 3):as("float32"), positive(2, 3):as("float32"), 2, lr = 0.1, weight_decay = 0.5 },
   },
 }
 

@@ -97,7 +97,15 @@ return {
   { ops = "sub", dtypes = input.SIGNED, { real(2, 3), real(3), alpha = 3 } },
   { ops = "add sub", dtypes = FLOATS, { real(2, 3), real(3), alpha = 0.3 } },
   { ops = "pow", dtypes = NUMERIC, { real(9), 2 }, { real(9), 3 }, { real(3), 0 }, { real(3), 1 } },
-  { ops = "pow", dtypes = FLOATS, { 2, real(3) }, { positive(9), 0.5 }, { positive(9), -1 }, { positive(3), -0.5 }, { ROW, 3 } },
+  {
+    ops = "pow",
+    dtypes = FLOATS,
+    { 2, real(3) },
+    { positive(9), 0.5 },
+    { positive(9), -1 },
+    { positive(3), -0.5 },
+    { ROW, 3 },
+  },
   {
     ops = "add",
     large = function(n)

@@ -177,6 +177,36 @@ Sequential(
   end)
 end)
 
+describe("a plain table in a module", function()
+  local METHODS = "parameters named_parameters buffers state_dict train eval zero_grad requires_grad_"
+
+  it("may not be all that holds a module, at any depth", function()
+    local model = nn.Sequential(nn.Linear(1, 1))
+    model[1].blocks = { { attention = nn.Linear(1, 1) } }
+    for method in METHODS:gmatch("%S+") do
+      raises(function() model[method](model) end, "the plain table '0.blocks' holds a module", "nn.ModuleList")
+    end
+    raises(function() model:to("float64") end, "to: the plain table")
+    raises(function() model:load_state_dict({}) end, "load_state_dict: the plain table")
+    assert.same({ "float32", true }, { model[1].weight:dtype(), model.training })
+  end)
+
+  it("may not be all that holds a parameter or a buffer", function()
+    for _, role in ipairs({ nn.Parameter, nn.Buffer }) do
+      local model = nn.Module()
+      model.gains = { role(moth.ones({ 1 })) }
+      raises(function() model:state_dict() end, "'gains' holds a parameter or buffer")
+    end
+  end)
+
+  it("may refer to what is registered elsewhere, and hold anything else", function()
+    local model, settings = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), { cache = moth.ones({ 1 }) }
+    settings.self, model.settings, model.order = settings, settings, { model[2], model[1], model[1].bias }
+    model[1].family = { parent = model, sibling = model[2] }
+    assert.same({ 4, 2 }, { #model:parameters(), #model[1]:parameters() })
+  end)
+end)
+
 describe("a module's to", function()
   it("converts floats only, gradients too, and leaves each tensor the same object", function()
     local net = Net()
@@ -282,6 +312,28 @@ describe("a module's state", function()
     raises(function() net:load_state_dict(Net({ device = "meta" }):state_dict()) end, "scale is on meta")
     raises(function() net:load_state_dict("net.safetensors") end, "a table of tensors")
     close(before, net.second.weight, 0)
+  end)
+
+  it("is refused, with both names, if it has two values for a tied tensor", function()
+    for _, assign in ipairs({ false, true }) do
+      local net, state = Net(), Net():state_dict()
+      local before = net.second.weight:clone()
+      state["second.weight"] = state["second.weight"] + 1
+      raises(function() net:load_state_dict(state, { assign = assign }) end, "first.0.weight", "second.weight", "tied")
+      close(before, net.second.weight, 0)
+      state["first.0.weight"], state["second.weight"] = before * (0 / 0), before * (0 / 0)
+      net:load_state_dict(state, { assign = assign })
+      assert.is_true(net.second.weight:isnan():all():item())
+    end
+  end)
+
+  it("knows a weight that is tied to the transpose of another", function()
+    local coder, weight = nn.Module(), moth.zeros({ 2, 3 })
+    coder.encode, coder.decode = nn.Parameter(weight), nn.Parameter(weight:t())
+    local values = moth.rand({ 2, 3 })
+    raises(function() coder:load_state_dict({ encode = values, decode = values:view({ 3, 2 }) }) end, "tied")
+    coder:load_state_dict({ encode = values, decode = values:t():contiguous() })
+    close(values, weight, 0)
   end)
 
   it("may lack names and have others, if it is not strict", function()

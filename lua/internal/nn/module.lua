@@ -1,4 +1,5 @@
 --- The base class of modules.
+local check_strays = require("moth.internal.nn.strays")
 local errors = require("moth.internal.errors")
 local state = require("moth.internal.nn.state")
 local tree = require("moth.internal.nn.tree")
@@ -62,14 +63,24 @@ local function named(members)
   end
 end
 
+---@param self moth.nn.Module
+---@param who string
+---@param roles table<moth.nn.Role, true>
+---@param options { recurse: boolean? }?
+---@return moth.nn.Member[]
+local function all_tensors(self, who, roles, options)
+  check_strays(self, who)
+  return tree.tensors(self, who, roles, options)
+end
+
 --- A parameter that layers share is listed once.
 ---@param options { recurse: boolean? }?
 ---@return moth.Tensor[]
-function Module:parameters(options) return values(tree.tensors(self, "parameters", PARAMETERS, options)) end
+function Module:parameters(options) return values(all_tensors(self, "parameters", PARAMETERS, options)) end
 
 ---@param options { recurse: boolean? }?
 ---@return moth.Tensor[]
-function Module:buffers(options) return values(tree.tensors(self, "buffers", BUFFERS, options)) end
+function Module:buffers(options) return values(all_tensors(self, "buffers", BUFFERS, options)) end
 
 --- This module and all below it.
 ---@return moth.nn.Module[]
@@ -78,11 +89,11 @@ function Module:modules() return values(tree.modules(self, "modules")) end
 --- `for name, parameter in module:named_parameters() do`
 ---@param options { recurse: boolean? }?
 ---@return fun(): string, moth.Tensor
-function Module:named_parameters(options) return named(tree.tensors(self, "named_parameters", PARAMETERS, options)) end
+function Module:named_parameters(options) return named(all_tensors(self, "named_parameters", PARAMETERS, options)) end
 
 ---@param options { recurse: boolean? }?
 ---@return fun(): string, moth.Tensor
-function Module:named_buffers(options) return named(tree.tensors(self, "named_buffers", BUFFERS, options)) end
+function Module:named_buffers(options) return named(all_tensors(self, "named_buffers", BUFFERS, options)) end
 
 ---@return fun(): string, moth.nn.Module
 function Module:named_modules() return named(tree.modules(self, "named_modules")) end
@@ -91,7 +102,7 @@ function Module:named_modules() return named(tree.modules(self, "named_modules")
 ---@param mode boolean?
 ---@return self
 function Module:train(mode)
-  tree.modules(self, "train") -- refuses a cycle
+  check_strays(self, "train") -- refuses a cycle too
   errors.check(mode == nil or type(mode) == "boolean", "train", "the argument", "true or false", mode)
   self.training = mode ~= false
   tree.each_child(self, function(_, child) child:train(self.training) end)
@@ -107,7 +118,7 @@ end
 
 --- Drops the gradients.
 function Module:zero_grad()
-  for _, member in ipairs(tree.tensors(self, "zero_grad", PARAMETERS)) do
+  for _, member in ipairs(all_tensors(self, "zero_grad", PARAMETERS)) do
     member.value.grad = nil
   end
 end
@@ -116,7 +127,7 @@ end
 ---@param wanted boolean?
 ---@return self
 function Module:requires_grad_(wanted)
-  for _, member in ipairs(tree.tensors(self, "requires_grad_", PARAMETERS)) do
+  for _, member in ipairs(all_tensors(self, "requires_grad_", PARAMETERS)) do
     if member.value:is_floating_point() then member.value:requires_grad_(wanted) end
   end
   return self

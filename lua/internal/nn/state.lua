@@ -1,7 +1,9 @@
 --- A module's tensors as a whole: listing them by name, loading them, and converting them.
 local Mismatches = require("moth.internal.mismatches")
+local check_strays = require("moth.internal.nn.strays")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
 local tree = require("moth.internal.nn.tree")
@@ -10,6 +12,8 @@ local SAVED, ALL = { parameter = true, buffer = true }, { parameter = true, buff
 local REPLACED = "a parameter was replaced, by to or load_state_dict, after the graph was recorded"
 
 local state = {}
+
+---@alias moth.nn.Load { name: string, target: moth.Tensor, value: moth.Tensor, order: integer[]? }
 
 --- Whether the tensor is the result of a recorded op. A leaf in its place would cut the gradient off.
 ---@param t moth.Tensor
@@ -74,6 +78,7 @@ end
 ---@param second string|{ dtype: string? }?
 ---@return moth.nn.Module self
 function state.convert(self, first, second)
+  check_strays(self, "to")
   local members = tree.distinct(tree.tensors(self, "to", ALL))
   -- What the arguments do to two unlike tensors shows which of them were given.
   local function probe(dtype)
@@ -96,6 +101,7 @@ state.twins = setmetatable({}, { __mode = "k" })
 ---@param self moth.nn.Module
 ---@return table<string, moth.Tensor>
 function state.collect(self)
+  check_strays(self, "state_dict")
   local tensors, marks = {}, {}
   for _, member in ipairs(tree.tensors(self, "state_dict", SAVED)) do
     marks[member.value] = marks[member.value] or {}
@@ -116,6 +122,39 @@ local function obstacle(target, value, assign)
   if target:requires_grad() and not value:is_floating_point() then return "must be a float, got " .. value:dtype() end
 end
 
+--- A key that is the same for tensors over the same elements, such as a weight and a parameter made of its transpose,
+--- and the order of dimensions in which those elements lie. Only a copy can reach another tensor's elements.
+---@param t moth.Tensor
+---@param assign boolean?
+---@return any key
+---@return integer[]? order
+local function place_of(t, assign)
+  if assign or rawget(t, "_layer") or t:layout() ~= "strided" or t:numel() == 0 then return t end
+  local order, strides, parts =
+    {}, t:strides(), { t:device(), t:dtype(), tostring(foreign.data(foreign.state, t._handle)) }
+  for dim = 1, t:ndim() do
+    order[dim] = dim
+  end
+  table.sort(order, function(a, b) return strides[a] > strides[b] or strides[a] == strides[b] and a < b end)
+  for _, dim in ipairs(order) do
+    parts[#parts + 1] = t:size(dim) .. "*" .. strides[dim]
+  end
+  return table.concat(parts, " "), order
+end
+
+--- Whether two loads would give a tensor the same elements.
+---@param a moth.nn.Load
+---@param b moth.nn.Load
+---@param dtype string? nil to take them as they are
+---@return boolean
+local function agree(a, b, dtype)
+  local function elements(load)
+    return (load.order and load.value:permute(load.order) or load.value):to(a.value:device(), dtype)
+  end
+  local x, y = elements(a), elements(b)
+  return x:eq(y):logical_or(x:isnan():logical_and(y:isnan())):all():item()
+end
+
 --- Copies tensors in by name or, with `assign`, takes them as they are. It checks all before it changes any. One
 --- name is enough for a tensor that is shared, as safetensors files hold it once.
 ---@param self moth.nn.Module
@@ -124,9 +163,10 @@ end
 ---@return string[] missing
 ---@return string[] unexpected
 function state.load(self, tensors, options)
+  check_strays(self, "load_state_dict")
   local members, mismatches = tree.tensors(self, "load_state_dict", SAVED), Mismatches.of(tensors)
   options = errors.options("load_state_dict", options, { strict = "boolean", assign = "boolean" })
-  local given, loads = {}, {}
+  local given, loads, by_place = {}, {}, {}
   for _, member in ipairs(members) do
     given[member.value] = given[member.value] or tensors[member.name] ~= nil
   end
@@ -137,12 +177,21 @@ function state.load(self, tensors, options)
     if fault then
       mismatches:add(name, "%s", fault)
     elseif value then
-      loads[#loads + 1] = { target, options.assign and trained_like(target, value:detach()) or value }
+      local place, order = place_of(target, options.assign)
+      local load, earlier = { name = name, target = target, value = value, order = order }, by_place[place]
+      if not earlier then
+        by_place[place], loads[#loads + 1] = load, load
+      elseif not moth.no_grad(moth.scope, agree, earlier, load, not options.assign and target:dtype() or nil) then
+        mismatches:add(earlier.name, "and %s are one tied tensor, but have different values; leave one out", name)
+      end
     end
   end
   local missing, unexpected = mismatches:finish(options.strict ~= false)
+  for _, load in ipairs(options.assign and loads or {}) do
+    load.value = trained_like(load.target, load.value:detach())
+  end
   for _, load in ipairs(loads) do
-    moth.no_grad(options.assign and replace or moth.copy_, load[1], load[2])
+    moth.no_grad(options.assign and replace or moth.copy_, load.target, load.value)
   end
   return missing, unexpected
 end

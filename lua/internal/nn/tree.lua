@@ -15,6 +15,7 @@ local tensor = require("moth.internal.tensor")
 ---@field overrides moth.nn.Override[]?
 ---@field class table
 ---@field readers table<moth.Variant, true> weak: the compiled recordings that have called the module
+---@field parents table<moth.nn.Module, true> weak: the modules in which it has been seen as a child
 ---@field names string[] of the fields that have held a module, a parameter or a buffer
 ---@field roles table<string, moth.nn.Role|"child">
 
@@ -56,6 +57,7 @@ end
 ---@param module moth.nn.Module
 local function assign(module, key, value)
   if not rawequal(module[key], value) then expire_readers(module) end
+  if tree.is_module(value) then record_of(value).parents[module] = true end
   if type(key) ~= "string" then
     errors.check(key == #module + 1, module._name, "the index of a new child", tostring(#module + 1), key)
     errors.check(value == nil or tree.is_module(value), module._name, "child " .. key, "a module", value)
@@ -116,6 +118,7 @@ function tree.names(module) return record_of(module).names end
 function tree.each_child(module, visit)
   for i, child in ipairs(module) do
     errors.check(tree.is_module(child), module._name, "child " .. i, "a module", child)
+    record_of(child).parents[module] = true -- table.insert makes no assignment
     visit(tostring(i - 1), child)
   end
   for _, name in ipairs(tree.names(module)) do
@@ -206,7 +209,7 @@ local function construct(class, ...)
   local fields = setmetatable({ training = true }, { __index = class })
   local record = { __index = fields, __newindex = assign, __call = call, __tostring = describe }
   record.fields, record.class, record.names, record.roles = fields, class, {}, {}
-  record.readers = setmetatable({}, WEAK)
+  record.readers, record.parents = setmetatable({}, WEAK), setmetatable({}, WEAK)
   local module = setmetatable({}, record)
   module:init(...)
   return module, fields

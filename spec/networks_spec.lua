@@ -278,6 +278,30 @@ describe("scaled_dot_product_attention", function()
     end
   end)
 
+  both("lets no hidden key or value reach a result or a gradient, even if it is not finite", function()
+    local seen = moth.range(1, 70):le(40)
+    for _, options in ipairs({ { seen }, { moth.where(seen, 0, -INF):to("float32") }, { nil, 0, true } }) do
+      local function outcome(hidden)
+        moth.seed(1)
+        local query, key, value = moth.randn({ 2, 40, 8 }), moth.randn({ 2, 70, 8 }), moth.randn({ 2, 70, 8 })
+        key:slice(2, 41):fill_(hidden)
+        value:slice(2, 41):fill_(hidden)
+        local out = attend(query:requires_grad_(), key:requires_grad_(), value:requires_grad_(), unpack(options, 1, 3))
+        out:square():sum():backward()
+        return { out, query.grad, key.grad, value.grad }
+      end
+      for _, hidden in ipairs({ NAN, INF, -INF }) do
+        close(outcome(0), outcome(hidden))
+      end
+    end
+  end)
+
+  both("passes on a NaN to the queries that see it, and to no others", function()
+    local value = moth.tensor({ { 1, 1 }, { NAN, 3 }, { 5, 5 } })
+    close({ { 1, 1 }, { NAN, 2 }, { NAN, 3 } }, attend(ones(3, 1), ones(3, 1), value, { is_causal = true }))
+    close({ { 1 }, { NAN }, { NAN } }, attend(ones(3, 2), value, ones(3, 1), { is_causal = true }))
+  end)
+
   both("shares keys among heads, and broadcasts batches", function()
     local query, key, value, mask =
       moth.randn({ 2, 6, 3, 4 }), moth.randn({ 2, 5, 4 }), moth.randn({ 1, 2, 5, 2 }), moth.randn({ 6, 1, 5 })

@@ -38,11 +38,32 @@ describe("a sparse tensor", function()
     close({ 4096 }, repeated(moth.ones({ 4096 }, { dtype = "float16" })):to_dense())
   end)
 
-  it("stores NaN, and what it does not store stays zero in a product", function()
-    local s = T({ 0, 0 / 0, 2 }):to_sparse()
-    close({ { 2, 3 } }, s:indices())
-    close({ 0, 0 / 0, math.huge }, (s * math.huge):to_dense())
-    close({ { 3 } }, (s * T({ 1, 0, 1 }):to_sparse()):indices())
+  it("stores NaN, also where it meets a zero that another does not store", function()
+    local s = T({ 0, 0 / 0, 2, math.huge, 5 }):to_sparse()
+    close({ { 2, 3, 4, 5 } }, s:indices())
+    local product = s * T({ 1, 0, 1, 0, 0 }):to_sparse()
+    close({ { 2, 3, 4 } }, product:indices())
+    close({ 0, 0 / 0, 2, 0 / 0, 0 }, product:to_dense())
+  end)
+
+  it("raises where a zero that it does not store would become NaN", function()
+    local s = T({ { 0, 1 }, { 0, 2 } }):to_sparse()
+    for _, factor in ipairs({ math.huge, 0 / 0, T(-math.huge), T({ math.huge, 1 }), T({ { 1, 1 }, { 0 / 0, 1 } }) }) do
+      raises(function() return s * factor end, "mul: a zero that is not stored would become NaN")
+      raises(function() return factor * s end, "mul: a zero that is not stored would become NaN")
+    end
+    for _, divisor in ipairs({ 0, 0 / 0, T(0), T({ 0, 1 }), T({ { 1 }, { 0 } }), ints({ 0, 1 }) }) do
+      raises(function() return s / divisor end, "div: a zero that is not stored would become NaN")
+    end
+  end)
+
+  it("agrees with the strided op wherever its zeros stay zeros", function()
+    local x = T({ { 0, 1 }, { 0, 2 } })
+    for _, other in ipairs({ T({ 1, 0 }), T({ 1, math.huge }), T({ { 2, 0 / 0 }, { 3, 1 } }), T({ 3e38, 3e38 }) }) do
+      close({ x * other, x / other }, { (x:to_sparse() * other):to_dense(), (x:to_sparse() / other):to_dense() })
+    end
+    close(x / math.huge, (x:to_sparse() / math.huge):to_dense())
+    close({ math.huge }, (T({ 1 }):to_sparse() / 0):to_dense())
   end)
 
   it("may be far larger than memory", function()

@@ -25,6 +25,7 @@ typedef struct job {
     int64_t size; /* of an element */
     double scale;
     bool causal;
+    bool hides; /* some keys, by causality or by a mask */
 } job;
 
 /* The queries from `first` of one head, which see no keys past `keys`. */
@@ -75,6 +76,18 @@ static void multiply(const job *work, matrix c, matrix a, matrix b, int64_t m, i
         memset(c.data, 0, (size_t)(m * c.row_stride * work->size));
 }
 
+/* c = weights b, in which a weight of 0 hides its row of b. The product makes NaN of a hidden row that is not
+ * finite, so a result that has a NaN is made again without those rows. */
+static void multiply_visible(const job *work, matrix c, matrix weights, matrix b, block part) {
+    multiply(work, c, weights, b, part.rows, part.keys, false);
+    if (!work->hides || !work->loops->has_nan(c.data, part.rows * c.row_stride))
+        return;
+    for (int64_t row = 0; row < part.rows; row++)
+        work->loops->weigh_rows(c.data + row * c.row_stride * work->size,
+                                weights.data + row * part.keys * work->size, part.keys, b.data, b.row_stride,
+                                b.column_stride, c.row_stride);
+}
+
 static block block_of(const job *work, int64_t head, int64_t first) {
     int64_t rows = smaller(BLOCK_ROWS, work->queries - first);
     return (block){head, first, rows, work->causal ? smaller(work->keys, first + rows) : work->keys};
@@ -101,9 +114,8 @@ static void attend_block(const void *data, int64_t index, void *scratch) {
     const job *work = data;
     int64_t blocks = divide_up(work->queries, BLOCK_ROWS);
     block part = block_of(work, index / blocks, index % blocks * BLOCK_ROWS);
-    multiply(work, result_of(&work->results[0], part.head * work->queries + part.first, work->values),
-             weights_of(work, part, scratch), matrix_of(work, &work->value, part.head, 0), part.rows,
-             part.keys, false);
+    multiply_visible(work, result_of(&work->results[0], part.head * work->queries + part.first, work->values),
+                     weights_of(work, part, scratch), matrix_of(work, &work->value, part.head, 0), part);
 }
 
 static void attend_head_backward(const void *data, int64_t head, void *scratch) {
@@ -119,11 +131,13 @@ static void attend_head_backward(const void *data, int64_t head, void *scratch) 
         multiply(work, of_value, transposed(weights), grad, part.keys, part.rows, true);
         multiply(work, of_scores, grad, transposed(matrix_of(work, &work->value, head, 0)), part.rows,
                  work->values, false);
+        if (work->hides)
+            work->loops->clear_hidden(of_scores.data, weights.data, part.rows * part.keys);
         for (int64_t row = 0, at = 0; row < part.rows; row++, at += part.keys * work->size)
             work->loops->softmax_backward(of_scores.data + at, of_scores.data + at, weights.data + at,
                                           part.keys, work->scale);
-        multiply(work, result_of(&work->results[0], head * work->queries + first, work->features), of_scores,
-                 matrix_of(work, &work->key, head, 0), part.rows, part.keys, false);
+        multiply_visible(work, result_of(&work->results[0], head * work->queries + first, work->features),
+                         of_scores, matrix_of(work, &work->key, head, 0), part);
         multiply(work, of_key, transposed(of_scores), matrix_of(work, &work->query, head, first), part.keys,
                  part.rows, true);
     }
@@ -143,7 +157,8 @@ static moth_status read_operands(moth_call *call, const moth_value *args, moth_d
                   .values = value->shape[last],
                   .size = moth_dtype_size(dtype),
                   .scale = args[5].real,
-                  .causal = args[4].boolean};
+                  .causal = args[4].boolean,
+                  .hides = args[4].boolean || args[3].kind == MOTH_KIND_TENSOR};
     for (int d = 0; d < last - 1; d++)
         work->heads *= query->shape[d];
     MOTH_TRY(read_stack(call, work, query, dtype, &work->query));

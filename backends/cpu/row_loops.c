@@ -4,6 +4,8 @@
 #include "cpu.h"
 #include "simd.h"
 
+#include <string.h>
+
 /* A row is folded in PARTS interleaved parts, which hide the latency of an addition. A sum moves on to
  * float64 after each CHUNK elements, so that its error does not grow with the row. */
 enum { PARTS = 32, CHUNK = 2048 };

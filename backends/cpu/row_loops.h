@@ -38,6 +38,12 @@ typedef struct row_loops {
     /* Scales the scores of attention and applies a mask, if it is not NULL, whose elements are `step` apart.
      */
     void (*mask)(void *scores, double scale, const void *mask, int64_t step, bool is_bool, int64_t count);
+    bool (*has_nan)(const void *x, int64_t count);
+    /* A weighted sum of `count` rows, each of `length` elements, without the rows whose weight is 0. */
+    void (*weigh_rows)(void *out, const void *weights, int64_t count, const void *rows, int64_t row_step,
+                       int64_t step, int64_t length);
+    /* Sets `x` to 0 wherever its weight is 0. */
+    void (*clear_hidden)(void *x, const void *weights, int64_t count);
     /* A row of only -inf gives NaN or, if `masked`, zeros. `out` may be `x`. */
     void (*softmax)(void *out, const void *x, int64_t count, bool masked);
     void (*log_softmax)(void *out, const void *x, int64_t count);

@@ -6,8 +6,11 @@ ALWAYS_INLINE void TYPED(mask_by)(T *scores, T scale, const void *mask, int64_t 
         const T scaled = scores[i] * scale;
         if (mask && is_bool)
             scores[i] = ((const uint8_t *)mask)[i * step] ? scaled : -INFINITY;
+        else if (mask)
+            scores[i] =
+                ((const T *)mask)[i * step] == -INFINITY ? -INFINITY : scaled + ((const T *)mask)[i * step];
         else
-            scores[i] = mask ? scaled + ((const T *)mask)[i * step] : scaled;
+            scores[i] = scaled;
     }
 }
 
@@ -17,6 +20,30 @@ static void TYPED(mask)(void *scores, double scale, const void *mask, int64_t st
         TYPED(mask_by)(scores, (T)scale, mask, 1, is_bool, count);
     else
         TYPED(mask_by)(scores, (T)scale, mask, step, is_bool, count);
+}
+
+static bool TYPED(has_nan)(const void *input, int64_t count) {
+    const T *x = input;
+    int found = 0;
+#pragma omp simd reduction(| : found)
+    for (int64_t i = 0; i < count; i++)
+        found |= x[i] != x[i];
+    return found;
+}
+
+static void TYPED(weigh_rows)(void *output, const void *weights, int64_t count, const void *rows,
+                              int64_t row_step, int64_t step, int64_t length) {
+    T *out = memset(output, 0, (size_t)length * sizeof(T));
+    for (int64_t k = 0; k < count; k++) {
+        const T weight = ((const T *)weights)[k], *row = (const T *)rows + k * row_step;
+        if (weight != 0)
+            FOR_EACH(length) out[i] += weight * row[i * step];
+    }
+}
+
+static void TYPED(clear_hidden)(void *output, const void *weights, int64_t count) {
+    T *x = output;
+    FOR_EACH(count) x[i] = ((const T *)weights)[i] == 0 ? 0 : x[i];
 }
 
 /* Passes over NaN, which reaches the results through the sum of the exponentials. */
@@ -199,6 +226,9 @@ static void TYPED(channel_backward)(void *output, const void *gradient, const vo
 
 static const row_loops TYPED(all) = {
     .mask = TYPED(mask),
+    .has_nan = TYPED(has_nan),
+    .weigh_rows = TYPED(weigh_rows),
+    .clear_hidden = TYPED(clear_hidden),
     .softmax = TYPED(softmax),
     .log_softmax = TYPED(log_softmax),
     .log_sum_exp = TYPED(log_sum_exp),

@@ -31,21 +31,45 @@ __global__ void __launch_bounds__(MAX_ROW_THREADS)
             return (T)-INFINITY;
         if (!mask || hide.mask.dtype == MOTH_BOOL)
             return score;
-        return score + (hide.mask.dtype == MOTH_FLOAT32 ? ((const float *)mask)[at]
-                                                        : convert<T>(((const S *)mask)[at]));
+        T added =
+            hide.mask.dtype == MOTH_FLOAT32 ? ((const float *)mask)[at] : convert<T>(((const S *)mask)[at]);
+        return added == (T)-INFINITY ? added : score + added;
     });
     softmax_terms<T> terms = softmax_terms_of(group, row);
     T factor = terms.total == 0 ? 0 : 1 / terms.total;
     auto weight = [&](int64_t, T score) { return exp(score - terms.top) * factor; };
     if (slopes) {
         auto of_weights = group.hold(grads);
-        T total =
-            group.sum([&](int64_t key, T score, T g) { return weight(key, score) * g; }, row, of_weights);
+        auto weighted = [&](int64_t key, T score, T g) {
+            return score == (T)-INFINITY ? 0 : weight(key, score) * g;
+        };
+        T total = group.sum(weighted, row, of_weights);
         group.write(
-            slopes, [&](int64_t key, T score, T g) { return weight(key, score) * (g - total); }, row,
+            slopes, [&](int64_t key, T score, T g) { return weighted(key, score, g - total); }, row,
             of_weights);
     }
     group.write(weights, weight, row);
+}
+
+/* For c = scale * weights b, in which a weight of 0 hides its row of b. The product makes NaN of a hidden row
+ * that is not finite, so each NaN of c is added up again without those rows. */
+template <class S, class T = computing<S>>
+__global__ void mend_hidden(matrices c, matrices weights, matrices b, divisor rows, divisor columns,
+                            int64_t keys, int64_t count, T scale) {
+    FOR_EACH(i, count) {
+        int64_t item = i, column = columns.split(item), row = rows.split(item);
+        S *out = (S *)c.data + item * c.batch_stride + row * c.row_stride + column * c.column_stride;
+        if (convert<T>(*out) == convert<T>(*out))
+            continue;
+        const S *own = (const S *)weights.data + item * weights.batch_stride + row * weights.row_stride;
+        const S *terms = (const S *)b.data + item * b.batch_stride + column * b.column_stride;
+        T total = 0;
+        for (int64_t key = 0; key < keys; key++) {
+            T weight = convert<T>(own[key]);
+            total += weight == 0 ? 0 : weight * convert<T>(terms[key * b.row_stride]);
+        }
+        *out = convert<S>(scale * total);
+    }
 }
 
 /* The queries from `query` on, of the heads from `head` on. With several heads, it has all their queries. */
@@ -92,9 +116,7 @@ class attention {
         stack out = stack_of(on.result());
         return each_chunk([&](const chunk &part) {
             MOTH_TRY(weigh(part));
-            return multiply(on,
-                            {out.from(part.head, part.query), by_keys(weights, part), value.from(part.head),
-                             part.heads, part.queries, value_size, keys, dtype, dtype});
+            return multiply_visible(part, out, weights, value, value_size, 1);
         });
     }
 
@@ -112,8 +134,7 @@ class attention {
             MOTH_TRY(multiply(on, {by_keys(grads, part), of_out, transposed(value.from(part.head)), batch,
                                    count, keys, value_size, dtype, grads.dtype}));
             MOTH_TRY(weigh(part));
-            MOTH_TRY(multiply(on, {of_query.from(part.head, part.query), of_scores, key.from(part.head),
-                                   batch, count, key_size, keys, dtype, dtype, false, scale}));
+            MOTH_TRY(multiply_visible(part, of_query, slopes, key, key_size, scale));
             MOTH_TRY(multiply(on, {stack_of(&of_key).from(part.head), transposed(of_scores),
                                    query.from(part.head, part.query), batch, keys, key_size, count, dtype,
                                    of_key.dtype, again, scale}));
@@ -164,6 +185,21 @@ class attention {
 
     matrices by_keys(const moth_tensor &room, const chunk &part) const {
         return dense_matrices(room.data, part.queries, keys);
+    }
+
+    /* A chunk's rows of `out` become sums of the rows of `terms`, which have `size` elements. */
+    moth_status multiply_visible(const chunk &part, const stack &out, const moth_tensor &factors,
+                                 const stack &terms, int64_t size, double by) const {
+        matrices c = out.from(part.head, part.query), a = by_keys(factors, part), b = terms.from(part.head);
+        MOTH_TRY(multiply(on, {c, a, b, part.heads, part.queries, size, keys, dtype, dtype, false, by}));
+        if (!hide.causal && !hide.mask.data)
+            return MOTH_OK;
+        int64_t count = part.heads * part.queries * size;
+        return with_float(dtype, [&](auto element) {
+            using S = decltype(element);
+            return on.launch_over(count, mend_hidden<S>, c, a, b, divisor(part.queries), divisor(size), keys,
+                                  count, (computing<S>)by);
+        });
     }
 
     moth_status weigh(const chunk &part) {

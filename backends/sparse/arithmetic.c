@@ -2,6 +2,7 @@
  * indices. */
 #include "coo.h"
 
+#include <math.h>
 #include <string.h>
 
 enum { MAX_OPERANDS = 2, MAX_ARGS = 3 };
@@ -52,19 +53,55 @@ static moth_status of_two_sparse(moth_call *call, bool intersect) {
     given.args[1].tensor = sum_by_slot(&work, b.values, slots[1], count);
     out.values = steps_repeat(&work, given.args);
     if (intersect) {
-        moth_tensor *kept[] = {NULL, both_present(&work, slots, count)};
+        moth_tensor *is_nan = RUN(&work, "isnan", TENSOR(out.values)); /* as of 0 times an infinity */
+        moth_tensor *kept[] = {
+            NULL, RUN(&work, "logical_or", TENSOR(both_present(&work, slots, count)), TENSOR(is_nan))};
         out.indices = RUN(&work, "index", TENSOR(out.indices), TENSORS(kept, 2));
         out.values = RUN(&work, "index", TENSOR(out.values), TENSORS(kept + 1, 1));
     }
     return coo_return(&work, out);
 }
 
+/* Whether a number or a strided tensor is sure to leave a zero as it is: it is finite and, for a divisor,
+ * nowhere zero. A tensor is read twice at most, and nothing of its size is made. */
+static bool keeps_zeros(steps *work, moth_value other, bool divides) {
+    if (other.kind == MOTH_KIND_TENSOR) {
+        moth_value all = divides ? *CALL(work, "item", TENSOR(RUN(work, "all", other))) : BOOL(true);
+        other = *CALL(work, "item", TENSOR(RUN(work, "sum", other)));
+        return (all.kind == MOTH_KIND_BOOL ? all.boolean : all.integer) &&
+               (other.kind != MOTH_KIND_FLOAT || isfinite(other.real));
+    }
+    if (other.kind == MOTH_KIND_FLOAT)
+        return isfinite(other.real) && (other.real != 0 || !divides);
+    return !divides || (other.kind == MOTH_KIND_BOOL ? other.boolean : other.integer != 0);
+}
+
+/* Fails if the op makes a NaN of a zero that is not stored, as the result cannot hold that. `given` has the
+ * operands of the call, of which `which` is the sparse one. */
+static void check_zeros(steps *work, coo parts, operands given, int which) {
+    int64_t size = 1;
+    for (int d = 0; d < parts.ndim; d++)
+        size *= parts.shape[d];
+    given.args[which].tensor =
+        RUN(work, "zeros", INTS(NULL, 0), DTYPE(parts.values->dtype), DEVICE(parts.values->device));
+    moth_tensor *is_nan = RUN(work, "isnan", TENSOR(steps_repeat(work, given.args)));
+    moth_tensor *stored = is_nan->ndim ? coo_gather(work, parts, is_nan)
+                                       : RUN(work, "expand", TENSOR(is_nan), INTS(parts.values->shape, 1));
+    int64_t in_all = CALL(work, "item", TENSOR(RUN(work, "sum", TENSOR(is_nan))))->integer;
+    int64_t in_stored = CALL(work, "item", TENSOR(RUN(work, "sum", TENSOR(stored))))->integer;
+    if (!work->status && in_all && in_all * (size / is_nan->numel) > in_stored)
+        STEPS_FAIL(work, "a zero that is not stored would become NaN, as 0 / 0 and 0 * inf do; convert with "
+                         ":to_dense(), or compute on :values()");
+}
+
 /* The result has the indices of operand `which`, the only sparse one. */
-static moth_status of_one_sparse(moth_call *call, int which) {
+static moth_status of_one_sparse(moth_call *call, int which, bool divides) {
     steps work = {call};
     operands given = operands_of(call);
     moth_value *own = &given.args[which], *other = &given.args[!which];
     coo out = coo_coalesce(&work, unstretched(&work, own->tensor, steps_infer(&work)));
+    if (call->count > 1 && !work.status && !keeps_zeros(&work, *other, divides))
+        check_zeros(&work, out, given, which);
     own->tensor = out.values;
     if (other->kind == MOTH_KIND_TENSOR && other->tensor->ndim)
         other->tensor = coo_gather(&work, out, other->tensor);
@@ -96,17 +133,18 @@ static moth_status add_in_place(moth_call *call) {
 
 static moth_status mul(moth_call *call) {
     bool second = is_sparse(&call->args[1]);
-    return second && is_sparse(&call->args[0]) ? of_two_sparse(call, true) : of_one_sparse(call, second);
+    return second && is_sparse(&call->args[0]) ? of_two_sparse(call, true)
+                                               : of_one_sparse(call, second, false);
 }
 
 static moth_status divide(moth_call *call) {
     if (is_sparse(&call->args[1]))
         return moth_fail(call, "cannot divide by a sparse tensor; convert it with :to_dense()");
-    return of_one_sparse(call, 0);
+    return of_one_sparse(call, 0, true);
 }
 
 static moth_status neg(moth_call *call) {
-    return of_one_sparse(call, 0);
+    return of_one_sparse(call, 0, false);
 }
 
 /* A sum over all dimensions is strided. */

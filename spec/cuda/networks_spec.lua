@@ -25,6 +25,19 @@ end
 describe("on cuda,", function()
   before_each(function() moth.seed(1) end)
 
+  it("attention ignores hidden keys and values that are not finite", function()
+    local seen, query, grad = moth.range(1, 70):le(40), normal(2, 40, 8), normal(2, 40, 8)
+    for _, hidden in ipairs({ 0 / 0, math.huge }) do
+      local key, value = normal(2, 70, 8), normal(2, 70, 8)
+      key:slice(2, 41):fill_(hidden)
+      value:slice(2, 41):fill_(hidden)
+      for _, options in ipairs({ { attn_mask = seen }, { attn_mask = seen:to("float64"):log() }, { is_causal = true } }) do
+        agrees("float64 float32 float16", "attention", query, key, value, options)
+        agrees("float64 float32 float16", "attention_backward", grad, query, key, value, options)
+      end
+    end
+  end)
+
   it("a convolution crosses chunks of whole images, and chunks within an image", function()
     for _, shape in ipairs({ { 5, 4, 59, 120 }, { 2, 4, 131, 240 } }) do
       local x, weight, options = normal(unpack(shape)), normal(6, 2, 3, 3), { { 1, 2 }, 1, { 2, 1 }, 2 }

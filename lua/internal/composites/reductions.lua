@@ -27,13 +27,16 @@ local function mean(x, dims, keepdim, dtype)
   return narrowed(total / count_in(total, x, dims), x:dtype())
 end
 
---- The largest element is taken out first, so that no exponential overflows; an infinite one would give NaN.
+--- The largest element is taken out first, so that no exponential overflows; an infinite one would give NaN. Where
+--- all elements are -inf, the gradient is 0.
 local function logsumexp(x, dims, keepdim)
   x = x:is_floating_point() and x or x:to("float32")
   if x:numel() == 0 then return x:sum(dims, keepdim):log() end
   local wide = widened(x)
   local largest = wide:detach():amax(dims, true):nan_to_num(0, 0, 0)
-  local logs = (wide - largest):exp():sum(dims, keepdim):log()
+  local total = (wide - largest):exp():sum(dims, keepdim)
+  local is_zero = total:eq(0)
+  local logs = total:masked_fill(is_zero, 1):log():masked_fill(is_zero, -INF)
   return narrowed(logs + largest:view(logs:shape()), x:dtype())
 end
 

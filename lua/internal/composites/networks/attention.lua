@@ -16,11 +16,49 @@ local attention = {}
 ---@return number
 local function scale_of(query, scale) return scale or math.max(query:size(-1), 1) ^ -0.5 end
 
+--- A hidden key or value must take no part, but a weight of 0 times an infinity or a NaN is NaN. So where there is a
+--- mask, the products get zeros in place of such elements, which are then put back for the queries that see them.
+---@param t moth.Tensor keys or values
+---@return moth.Tensor finite
+---@return moth.Tensor rest with zeros where `t` is finite
+local function split_finite(t)
+  t = widened(t)
+  local is_finite = t:isfinite()
+  return moth.where(is_finite, t, 0), moth.where(is_finite, 0, t:detach())
+end
+
+--- The product of each row of `x` with each of `t`.
+---@param x moth.Tensor
+---@param t moth.Tensor keys or values
+---@param is_masked any
+---@return moth.Tensor
+local function by_rows(x, t, is_masked)
+  if not is_masked then return widened(x):matmul(widened(t):transpose(-1, -2)) end
+  local finite, rest = split_finite(t)
+  return widened(x):matmul(finite:transpose(-1, -2)) + (rest * 0):sum(-1):unsqueeze(-2)
+end
+
+--- Sums of the rows of `t`.
+---@param factors moth.Tensor
+---@param t moth.Tensor keys or values
+---@param weights moth.Tensor|false|nil if there is a mask, the weights, which are 0 for the rows that it hides
+---@return moth.Tensor
+local function weighted(factors, t, weights)
+  if not weights then return factors:matmul(widened(t)) end
+  local finite, rest = split_finite(t)
+  local sees_rest = weights:detach():matmul(rest:ne(0):any(-1, true):to(weights:dtype())):gt(0)
+  return factors:matmul(finite) + moth.where(sees_rest, rest:sum(-2, true), 0)
+end
+
 --- How much each query attends to each key. One that may attend to none gets zeros.
 ---@return moth.Tensor
 local function weights_of(query, key, mask, is_causal, scale)
-  local scores = widened(query):matmul(widened(key):transpose(-1, -2)) * scale_of(query, scale)
-  if mask then scores = mask:dtype() == "bool" and moth.where(mask, scores, -INF) or scores + mask end
+  local scores = by_rows(query, key, mask or is_causal) * scale_of(query, scale)
+  if mask and mask:dtype() == "bool" then
+    scores = moth.where(mask, scores, -INF)
+  elseif mask then
+    scores = (scores + mask):masked_fill(mask:eq(-INF), -INF)
+  end
   if is_causal then
     local function positions(t) return moth.range(1, t:size(-2), { device = t:device() }) end
     scores = scores:masked_fill(positions(key):gt(positions(query):unsqueeze(2)), -INF)
@@ -31,22 +69,26 @@ end
 
 local function attend(query, key, value, mask, is_causal, scale)
   infer("attention", query, key, value, mask, is_causal, scale)
-  return narrowed(weights_of(query, key, mask, is_causal, scale):matmul(widened(value)), query:dtype())
+  local weights = weights_of(query, key, mask, is_causal, scale)
+  return narrowed(weighted(weights, value, (mask or is_causal) and weights), query:dtype())
 end
 
 --- The gradient of the scores, which is that of a float mask, and the weights.
 ---@return moth.Tensor, moth.Tensor
 function attention.score_gradient(grad, query, key, value, mask, is_causal, scale)
-  local weights = weights_of(query, key, mask, is_causal, scale)
-  return widened(grad):matmul(widened(value):transpose(-1, -2)):softmax_backward(weights, -1), weights
+  local weights, of_weights = weights_of(query, key, mask, is_causal, scale), by_rows(grad, value, mask or is_causal)
+  if mask or is_causal then of_weights = of_weights:masked_fill(weights:eq(0), 0) end
+  return of_weights:softmax_backward(weights, -1), weights
 end
 
 local function attend_backward(grad, query, key, value, mask, is_causal, scale)
   infer("attention_backward", grad, query, key, value, mask, is_causal, scale)
   local of_scores, weights = attention.score_gradient(grad, query, key, value, mask, is_causal, scale)
   of_scores = of_scores * scale_of(query, scale)
-  local function product(a, b) return narrowed(a:matmul(widened(b)), grad:dtype()) end
-  return product(of_scores, key), product(of_scores:transpose(-1, -2), query), product(weights:transpose(-1, -2), grad)
+  local function product(a, b, seen) return narrowed(weighted(a, b, seen), grad:dtype()) end
+  return product(of_scores, key, (mask or is_causal) and weights),
+    product(of_scores:transpose(-1, -2), query),
+    product(weights:transpose(-1, -2), grad)
 end
 
 --- Expands the tensors to the same leading dimensions.
@@ -109,8 +151,8 @@ local function scaled_dot_product_attention(query, key, value, mask, dropout_p, 
     out = query:attention(key, value, mask, is_causal, scale)
   else
     infer("attention", query, key, value, mask, is_causal, scale)
-    local weights = weights_of(query, key, mask, is_causal, scale)
-    out = weights:dropout(dropout_p, { generator = generator }):matmul(widened(value))
+    local weights = weights_of(query, key, mask, is_causal, scale):dropout(dropout_p, { generator = generator })
+    out = weighted(weights, value, (mask or is_causal) and weights)
   end
   return narrowed(groups and out:flatten(-4, -3) or out, query:dtype())
 end

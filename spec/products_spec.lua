@@ -5,6 +5,23 @@ local close, raises, ints, tensor, einsum = helpers.close, helpers.raises, helpe
 
 local function noise(...) return moth.randn({ ... }, { generator = moth.generator(select("#", ...) + ...) }) end
 
+--- Runs `fn` with only so many megabytes to spare.
+local function within(megabytes, fn)
+  collectgarbage()
+  collectgarbage()
+  finally(function() moth.configure({ max_bytes = 0 }) end)
+  moth.configure({ max_bytes = moth.memory().bytes + megabytes * 2 ^ 20 })
+  moth.scope(fn)
+end
+
+describe("the gradient of a broadcast matmul", function()
+  it("does not hold a product for each copy of a factor", function()
+    local a, b = noise(100, 2, 1, 300):requires_grad_(), noise(2, 300, 300):requires_grad_()
+    within(16, function() a:matmul(b):sum():backward() end) -- the copies would take 72 MB
+    close(a:sum(1):transpose(2, 3):expand(b:shape()), b.grad, 1e-4)
+  end)
+end)
+
 describe("cross", function()
   it("works along the first dimension of size 3, or the one that is given", function()
     close({ -3, 6, -3 }, ints({ 1, 2, 3 }):cross(ints({ 4, 5, 6 })))
@@ -49,6 +66,28 @@ describe("cdist", function()
     end
   end)
 
+  it("has gradients that never hold all the differences, in any transform", function()
+    local points = noise(100, 1000) -- whose differences take 40 MB
+    for _, p in ipairs({ 1, 2, 3, math.huge }) do
+      local function loss(x) return x:cdist(points, p, MODES[2]):sum() end
+      within(20, function() loss(points:clone():requires_grad_()):backward() end)
+      within(20, function() moth.grad(loss)(points) end)
+      within(20, function() moth.vmap(moth.grad(loss))(points:unsqueeze(1)) end)
+      within(20, function() moth.jvp(loss, points, points) end)
+    end
+  end)
+
+  it("has the gradients of its definition, across batches of points", function()
+    local a, b, weights = noise(2, 150, 3), noise(700, 3), noise(2, 150, 700)
+    local function gradients(distances)
+      return moth.grad(function(x) return (distances(x[1], x[2]) * weights):sum() end)({ a, b })
+    end
+    for _, p in ipairs({ 1, 1.5, 2, math.huge }) do
+      local expected = gradients(function(x, y) return (x:unsqueeze(3) - y):norm(p, -1) end)
+      close(expected, gradients(function(x, y) return x:cdist(y, p) end), 1e-3)
+    end
+  end)
+
   it("refuses bad arguments", function()
     raises(function() noise(2, 3):cdist(noise(2, 4)) end, "cdist: needs rows of equal length", "2x3 and 2x4")
     raises(function() noise(2, 1, 3):cdist(noise(3, 1, 3)) end, "cdist: cannot broadcast 2x1x3 with 3x1x3")
@@ -58,6 +97,11 @@ describe("cdist", function()
 end)
 
 describe("einsum", function()
+  it("takes an order whose intermediate results are small", function()
+    local u, v, matrix = noise(2000), noise(2000), noise(2000, 2000)
+    within(1, function() close(u:matmul(matrix):dot(v), einsum("i,j,ij->", u, v, matrix), 1e-3) end)
+  end)
+
   local a, b, v, square = noise(2, 3), noise(3, 4), noise(4), noise(3, 3)
 
   it("takes its operands in a list, or one by one", function()

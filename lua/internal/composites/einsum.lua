@@ -185,24 +185,39 @@ local function contract(a, b, needed, sizes)
   return { x = matrices(a, rows, inner):matmul(matrices(b, inner, columns)):view(shape), labels = labels }
 end
 
---- Removes the two terms that take the fewest multiplications to contract.
+--- The labels that the result needs, and those of all terms but two.
 ---@param terms moth.einsum.Term[]
+---@param output string
+---@return string
+local function needed_beside(terms, output, first, second)
+  for i, term in ipairs(terms) do
+    if i ~= first and i ~= second then output = output .. select(2, partition(term.labels, output)) end
+  end
+  return output
+end
+
+--- An element of an intermediate result takes about as long as so many multiplications in a product, and takes memory.
+local ELEMENT_COST = 32
+
+--- The positions of the two terms that cost the least to contract.
+---@param terms moth.einsum.Term[]
+---@param output string
 ---@param sizes moth.einsum.Sizes
----@return moth.einsum.Term
----@return moth.einsum.Term
-local function take_cheapest(terms, sizes)
+---@return integer first
+---@return integer second
+local function cheapest(terms, output, sizes)
   local least, first, second = math.huge, 1, 2
-  for i = 1, #terms do
+  for i = 1, terms[3] and #terms or 0 do
     for j = i + 1, #terms do
-      local _, added = partition(terms[j].labels, terms[i].labels)
-      local cost = volume(terms[i].labels .. added, sizes)
+      local labels = terms[i].labels .. select(2, partition(terms[j].labels, terms[i].labels))
+      local kept = partition(labels, needed_beside(terms, output, i, j))
+      local cost = volume(labels, sizes) + ELEMENT_COST * volume(kept, sizes)
       if cost < least then
         least, first, second = cost, i, j
       end
     end
   end
-  local b = table.remove(terms, second)
-  return table.remove(terms, first), b
+  return first, second
 end
 
 ---@param equation string
@@ -220,11 +235,9 @@ return function(equation, operands)
   local sizes = settle_sizes(terms)
   output = read_output(output, inputs, sizes)
   while terms[2] do
-    local needed, a, b = output, take_cheapest(terms, sizes)
-    for _, term in ipairs(terms) do
-      needed = needed .. select(2, partition(term.labels, needed))
-    end
-    table.insert(terms, 1, contract(a, b, needed, sizes))
+    local first, second = cheapest(terms, output, sizes)
+    local needed, b = needed_beside(terms, output, first, second), table.remove(terms, second)
+    table.insert(terms, 1, contract(table.remove(terms, first), b, needed, sizes))
   end
   local result = arranged(summed_to(terms[1], output), output)
   return operands[2] and result:contiguous() or result:clone()

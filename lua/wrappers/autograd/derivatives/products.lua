@@ -1,5 +1,7 @@
---- The derivatives of the matrix products.
+--- The derivatives of the matrix products and distances.
 local deferred_product = require("moth.wrappers.autograd.deferred_product")
+local distances = require("moth.internal.composites.distances")
+local moth = require("moth")
 
 ---@type table<string, table<string, function>>
 local derivatives = {}
@@ -24,16 +26,32 @@ local function over_rows(left, right) return deferred_product(rows(left):t(), ro
 
 local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "strided" end
 
+--- `left:matmul(right)`, as the gradient of a factor that may have been broadcast. Where the products of all its copies
+--- would be larger than the operands, they are added up within one product.
+local function product_for(factor, left, right)
+  local ndim, rows_here, columns = math.max(left:ndim(), right:ndim()), left:size(-2), right:size(-1)
+  local is_large = rows_here * columns > (rows_here + columns) * left:size(-1)
+  if ndim == 2 or factor:ndim() < 2 or not is_large or is_sparse(left) or is_sparse(right) then
+    return left:matmul(right)
+  end
+  local function batch_of(t) return ("abcdef"):sub(ndim - t:ndim() + 1, ndim - 2) end
+  local kept = batch_of(factor):gsub("().", function(dim) return factor:size(dim) == 1 and "" or nil end)
+  if #kept == ndim - 2 then return left:matmul(right) end
+  local equation = ("%sij,%sjk->%sik"):format(batch_of(left), batch_of(right), kept)
+  return moth.einsum(equation, left, right:to(left:dtype())):reshape(factor:shape())
+end
+
+derivatives.cdist = { a = distances.gradients, b = distances.gradients }
 derivatives.matmul = {
   a = function(grad, _, a, b)
     grad, b = as_matrix(grad, a, b), b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2)
-    return is_sparse(a) and over_rows(grad:transpose(-1, -2), b) or grad:matmul(b)
+    return is_sparse(a) and over_rows(grad:transpose(-1, -2), b) or product_for(a, grad, b)
   end,
   b = function(grad, _, a, b)
     grad = as_matrix(grad, a, b)
     if is_sparse(b) then return over_rows(a, grad) end
     local result = b:ndim() <= 2 and rows(a):transpose(1, 2):matmul(rows(grad))
-      or (a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2)):matmul(grad)
+      or product_for(b, a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2), grad)
     return b:ndim() == 1 and result:squeeze(-1) or result
   end,
 }

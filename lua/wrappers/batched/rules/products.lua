@@ -36,6 +36,17 @@ local function linear(level, call)
   return (product + bias).inner
 end
 
+--- Its parts would hold all the differences for the backward pass.
+---@type moth.BatchingRule
+local function cdist(level, call)
+  local a_ndim, b_ndim = call[1]:ndim(), call[2]:ndim()
+  if math.min(a_ndim, b_ndim) < 2 then return nil end -- the parts say what is wrong
+  for i = 1, 2 do
+    call[i] = batch.aligned(level, call[i], math.max(a_ndim, b_ndim))
+  end
+  return call:forward()
+end
+
 return function(rules)
-  rules.matmul, rules.linear = matmul, linear
+  rules.matmul, rules.linear, rules.cdist = matmul, linear, cdist
 end

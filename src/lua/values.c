@@ -188,9 +188,11 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
         from->into->args.values[arg].kind = MOTH_KIND_SCRIPT;
         return MOTH_OK;
     }
-    moth_value value;
-    if (type == TYPE_TENSOR || !values_number(L, -1, &value))
-        return reject(from, arg, "a list with a %s in it", type == TYPE_TENSOR ? luaL_typename(L, -1) : values_type_name(L, -1));
+    moth_value value = value_of_number(-1); /* which the size of a ragged dimension stands for */
+    bool is_ragged = type == TYPE_INT && given == LUA_TSTRING && strcmp(lua_tostring(L, -1), "ragged") == 0;
+    if (type == TYPE_TENSOR || !(is_ragged || values_number(L, -1, &value)))
+        return reject(from, arg, "a list with a %s in it",
+                      type == TYPE_TENSOR ? luaL_typename(L, -1) : values_type_name(L, -1));
     number = value_as_number(&value);
     if (type == TYPE_FLOAT) {
         ((double *)items)[position] = number;

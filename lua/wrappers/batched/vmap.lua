@@ -22,7 +22,7 @@ end
 --- Whether a tensor is a nested one, or a wrapper around such.
 ---@param t moth.Tensor
 ---@return boolean
-local function is_ragged(t) return rawget(t, "inner") ~= nil and math.min(0, unpack(t:shape())) < 0 end
+local function is_ragged(t) return rawget(t, "inner") ~= nil and table.concat(t:shape()):find("ragged") ~= nil end
 
 --- A tensor like `model` around `inner`. A mode may have dropped the wrapper from the model.
 ---@param model moth.Tensor

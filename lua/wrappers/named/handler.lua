@@ -71,10 +71,10 @@ end
 local function reshape(call)
   local x, result = call[1], Named:unwrap(call):forward()
   if not Named:is(x) then return result end
-  local function span(before, size) return ("%.0f after %.0f"):format(size, before) end
+  local function span(before, size) return ("%s after %.0f"):format(size, before) end
   local list, spans, before = names.none(result:ndim()), {}, 1
   for dim, size in ipairs(result:shape()) do
-    spans[dim], before = span(before, size), before * size
+    spans[dim], before = span(before, size), before * (tonumber(size) or -1)
   end
   before = 1
   for dim, size in ipairs(x:shape()) do
@@ -84,7 +84,7 @@ local function reshape(call)
     elseif x.names[dim] then
       call:error("it does not support names on a dimension that it changes, here %q; %s", x.names[dim], DROP_THEM)
     end
-    before = before * size
+    before = before * (tonumber(size) or -1)
   end
   return make(result, list)
 end

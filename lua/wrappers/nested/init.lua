@@ -76,7 +76,7 @@ end
 ---@param ndim integer the least
 local function check_plain(who, what, t, ndim)
   if not moth.is_tensor(t) then raise("%s: %s must be a tensor, got a %s", who, what, type(t)) end
-  if t:ndim() < ndim or math.min(unpack(t:shape())) < 0 then
+  if t:ndim() < ndim or show_shape(t):find("ragged") then
     raise("%s: %s must have %d or more dimensions, and none ragged, got {%s}", who, what, ndim, show_shape(t))
   end
 end
@@ -227,11 +227,11 @@ function methods:with_inner(values)
   return make(values, self._rows, self._ragged)
 end
 
---- With -1 for the ragged dimension.
+--- With "ragged" for that dimension: no arithmetic takes it for a size, and an op that takes a shape reads it as -1.
 ---@return integer[]
 function methods:shape()
   local shape = { self._rows.count, unpack(self.inner:shape()) }
-  shape[self._ragged] = -1
+  shape[self._ragged] = "ragged"
   return shape
 end
 
@@ -241,7 +241,7 @@ function methods:size(dim)
   local shape = self:shape()
   dim = as_number(dim)
   local size = shape[type(dim) == "number" and dim < 0 and dim + #shape + 1 or dim]
-  if size == -1 then raise("size: dimension %d is ragged, and has no one size; use :lengths()", self._ragged) end
+  if size == "ragged" then raise("size: dimension %d is ragged, and has no one size; use :lengths()", self._ragged) end
   return size or raise("size: there is no dimension %s in %s", tostring(dim), show_shape(self))
 end
 

@@ -34,7 +34,7 @@ end
 
 ---@param t moth.Tensor
 ---@return string
-function packed.show_shape(t) return (table.concat(t:shape(), "x"):gsub("%-1", "(ragged)")) end
+function packed.show_shape(t) return (table.concat(t:shape(), "x"):gsub("ragged", "(ragged)")) end
 
 --- A dimension from 1 up.
 ---@param call moth.Call

@@ -155,6 +155,9 @@ function moth.no_grad(fn, ...)
   return blocks.without(autograd, fn, ...)
 end
 
+--- Collects garbage, and gives the memory that is cached back to the system.
+function moth.empty_cache() foreign.empty_cache() end
+
 --- Whether an op on a tensor that requires grad would be recorded here: false under `no_grad`.
 ---@return boolean
 function moth.is_grad_enabled() return foreign.is_grad_enabled() end

@@ -52,7 +52,9 @@ describe("an integer tensor with a Lua number", function()
           local wanted, all_fit = {}, name ~= "floor_divide" or fits(number)
           for i, element in ipairs(list) do
             wanted[i] = true_value(swapped and number or element, swapped and element or number)
-            all_fit = all_fit and fits(wanted[i]) and (name ~= "pow" or (swapped and element or number) >= 0 or swapped and math.abs(number) == 1)
+            all_fit = all_fit
+              and fits(wanted[i])
+              and (name ~= "pow" or (swapped and element or number) >= 0 or swapped and math.abs(number) == 1)
           end
           if fits(list[1]) then
             local x = of(dtype, list):tile(copies)
@@ -69,9 +71,15 @@ describe("an integer tensor with a Lua number", function()
   for name, way in pairs(WAYS) do
     it("raises and names the cure, or wraps with an int64: " .. name, function()
       local x = of("uint8", { 10, 200 }):tile(5000)
-      raises(function() way(function(t) return t * 2.0 - t end, x) end, "200 * 2 does not fit in uint8", ":to(", "LL")
+      raises(function()
+        way(function(t) return t * 2.0 - t end, x)
+      end, "200 * 2 does not fit in uint8", ":to(", "LL")
       close({ 10, 200 }, way(function(t) return t * LL(2) - t end, x):slice(1, 1, 2), 0)
-      close({ 25, 95 }, way(function(t) return t + 5 + t:floor_divide(1) - t:gt(99):to("uint8") * 54 end, x):slice(1, 1, 2), 0)
+      close(
+        { 25, 95 },
+        way(function(t) return t + 5 + t:floor_divide(1) - t:gt(99):to("uint8") * 54 end, x):slice(1, 1, 2),
+        0
+      )
     end)
   end
 
@@ -80,7 +88,11 @@ describe("an integer tensor with a Lua number", function()
     local a, b = of("uint8", { { 5 }, { 10 } }), of("uint8", { 1, 2 })
     close({ { 3, 1 }, { 8, 6 } }, a:sub(b, { alpha = 2 }), 0)
     raises(function() a:sub(b, { alpha = 3 }) end, "5 - 3 * 2 does not fit")
-    close({ 2, 0 }, of("uint8", { 5, 24 }):tile(100):sub(of("uint8", { 1, 8 }):tile(100), { alpha = 3 }):slice(1, 1, 2), 0)
+    close(
+      { 2, 0 },
+      of("uint8", { 5, 24 }):tile(100):sub(of("uint8", { 1, 8 }):tile(100), { alpha = 3 }):slice(1, 1, 2),
+      0
+    )
     local scale = moth.compile(function(x, k) return x * k end)
     scale(b, 2)
     raises(function() scale(b, 200) end, "2 * 200 does not fit")
@@ -129,7 +141,10 @@ end)
 describe("an int64", function()
   it("comes out as a number within 2^53, and as cdata beyond", function()
     local x = ints({ 7, -2 ^ 53, BIG, -BIG })
-    for _, list in ipairs({ x:totable(), { x[1]:item(), x:get(2), x[3]:item(), moth.with(helpers.spy("spy", {}), x.get, x, 4) } }) do
+    for _, list in ipairs({
+      x:totable(),
+      { x[1]:item(), x:get(2), x[3]:item(), moth.with(helpers.spy("spy", {}), x.get, x, 4) },
+    }) do
       assert.same({ "number", "number", "cdata" }, { type(list[1]), type(list[2]), type(list[3]) })
       assert.is_true(list[1] == 7 and list[2] == -2 ^ 53 and list[3] == BIG and list[4] == -BIG)
     end
@@ -161,18 +176,31 @@ describe("an int64", function()
     local one, two = LL(1), LL(2)
     local x = moth.range(one, LL(6)):view({ two, LL(3) }):to("float32")
     x[one] = two
-    close({ 6, 15, 2, 5, 4 }, { x:sum(two)[one], x:sum({ two }):get(two), x:size(one), x:get(two, two), x:flip(one):narrow(two, one, one):get(1, 1) })
+    close(
+      { 6, 15, 2, 5, 4 },
+      {
+        x:sum(two)[one],
+        x:sum({ two }):get(two),
+        x:size(one),
+        x:get(two, two),
+        x:flip(one):narrow(two, one, one):get(1, 1),
+      }
+    )
     close({ 6, 7, 8 }, moth.vmap(moth.sum, { two })(x))
     assert.same({ 1, 2, 2, 2 }, moth.nn.Conv2d(two, one, { two, two }).weight:shape())
     moth.configure({ threads = LL(0) })
     local generator = moth.generator(BIG)
     local restored = moth.generator(0):set_state(generator:get_state())
     assert.is_true(restored:initial_seed() == BIG)
-    assert.is_false(moth.rand({ 4 }, { generator = restored }):equal(moth.rand({ 4 }, { generator = moth.generator(2 ^ 53) })))
+    assert.is_false(
+      moth.rand({ 4 }, { generator = restored }):equal(moth.rand({ 4 }, { generator = moth.generator(2 ^ 53) }))
+    )
   end)
 
   it("is a number like any other beside floats, with gradients too", function()
-    local function f(x, k) return (x * k + x:add(x, { alpha = k }) + x ^ k + moth.pow(k, x) + x:clamp(k) + x:lerp(k, k) + x / k):sum() end
+    local function f(x, k)
+      return (x * k + x:add(x, { alpha = k }) + x ^ k + moth.pow(k, x) + x:clamp(k) + x:lerp(k, k) + x / k):sum()
+    end
     local x = moth.tensor({ 1, 4 })
     close({ moth.value_and_grad(f)(x, 3) }, { moth.value_and_grad(f)(x, LL(3)) })
   end)
@@ -183,8 +211,14 @@ describe("max and min", function()
     local x = moth.tensor({ { 4, 9, 6 } })
     local function count(...) return select("#", ...) end
     for _, op in ipairs({ moth.max, x.min, moth.ops.core.max }) do
-      assert.same({ 1, 1, 1, 1 }, { count(op(x)), count(op(x, nil, true)), count(op(x, { keepdim = true })), count(op(x, x)) })
-      assert.same({ 2, 2, 2, 2 }, { count(op(x, 1)), count(op(x, LL(1))), count(op(x, { dim = 1 })), count(op({ x = x, dim = 1 })) })
+      assert.same(
+        { 1, 1, 1, 1 },
+        { count(op(x)), count(op(x, nil, true)), count(op(x, { keepdim = true })), count(op(x, x)) }
+      )
+      assert.same(
+        { 2, 2, 2, 2 },
+        { count(op(x, 1)), count(op(x, LL(1))), count(op(x, { dim = 1 })), count(op({ x = x, dim = 1 })) }
+      )
     end
     close({ { 4, 9, 6 } }, x:clamp(x:min()))
   end)

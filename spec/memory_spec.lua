@@ -218,6 +218,63 @@ describe("memory", function()
     end)
   end)
 
+  describe("that is cached", function()
+    -- Each script starts with 200 MB in the cache of a process of its own.
+    local function run(code)
+      local start = [[
+        local moth = require("moth")
+        local function resident() return io.open("/proc/self/status"):read("*a"):match("VmRSS:%s*(%d+)") / 1024 end
+        local function frame() moth.scope(function() local t = {} for i = 1, 50 do t[i] = moth.ones({ 1e6 }) end end) end
+        local function requests_of(fn) local n = moth.memory().allocations fn() return moth.memory().allocations - n end
+        frame()
+        local full = resident()
+      ]]
+      return (helpers.launch({ "-e", start .. code }, "ASAN_OPTIONS=quarantine_size_mb=0"))
+    end
+
+    it(
+      "goes back at once by empty_cache, garbage too",
+      function()
+        assert.equal(
+          "true\ttrue\n",
+          run([[
+        moth.ones({ 2e7 })
+        moth.empty_cache()
+        print(resident() < full - 150, requests_of(frame) >= 50)]])
+        )
+      end
+    )
+
+    it(
+      "goes back once work has gone on without it",
+      function()
+        assert.equal(
+          "true\n",
+          run([[
+        local x, deadline = moth.ones({ 4 }), moth.clock() + 60
+        repeat for _ = 1, 1000 do x:add_(1) end until resident() < full - 150 or moth.clock() > deadline
+        print(resident() < full - 150)]])
+        )
+      end
+    )
+
+    it(
+      "stays for a steady loop, also across a pause",
+      function()
+        assert.equal(
+          "0\n",
+          run([[
+        print(requests_of(function()
+          local finish = moth.clock() + 2.5
+          repeat frame() until moth.clock() > finish
+          os.execute("sleep 2.5")
+          frame()
+        end))]])
+        )
+      end
+    )
+  end)
+
   describe("with a limit", function()
     before_each(function() moth.configure({ max_bytes = settled().bytes + 8 * MB }) end)
 
@@ -317,17 +374,19 @@ describe("memory", function()
       assert.is_nil(weak[1])
     end)
 
-    it("is out of reach once revoked: by views, wrappers and graphs", function()
+    it("is out of reach once revoked: by views and wrappers, while a graph has its copy", function()
       local x = moth.from_pointer(floats(), { 4 })
       local view, wrapped, copy = x[1], helpers.forwarding_wrapper("w"):wrap(x), x:clone()
-      local loss = (x * T(2):requires_grad_()):sum()
+      local w = T(2):requires_grad_()
+      local loss = (x * w):sum()
       x:revoke()
       for _, t in ipairs({ x, view, wrapped }) do
         raises(function() t:neg() end, "neg", "revoked")
         raises(function() t:totable() end, "revoked")
         raises(function() t:data() end, "data", "revoked")
       end
-      raises(function() loss:backward() end, "revoked")
+      loss:backward()
+      close(10, w.grad)
       close({ 1, 2, 3, 4 }, copy)
       raises(function() copy:revoke() end, "revoke")
     end)

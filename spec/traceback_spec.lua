@@ -47,9 +47,10 @@ describe("an error", function()
       assert.equal(1, select(2, message:gsub("in function 'my_layer'", "")), message)
     end)
 
-    it("keeps its message through " .. name .. ", for pcall", function()
-      assert.matches("^[^\n]*: boom$", (helpers.raises(run)))
-    end)
+    it(
+      "keeps its message through " .. name .. ", for pcall",
+      function() assert.matches("^[^\n]*: boom$", (helpers.raises(run))) end
+    )
   end
 
   it("keeps its traceback when it ends a coroutine", function()

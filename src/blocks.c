@@ -33,6 +33,8 @@ __attribute__((noinline)) static bool copy_without(blocks *self, outlook *view, 
 static bool set_included(blocks *self, outlook *view, key *which, bool included) {
     if (which->kind == KEY_AUTOGRAD) {
         view->autograd_off = !included;
+        view->in_kernel = false;
+        view->recording = 0;
         return true;
     }
     if (!copy_without(self, view, which))
@@ -54,9 +56,14 @@ static bool enter_handler(blocks *self, outlook *view, const frame *entered) {
         view->count--;
     if (entered->key->kind != KEY_MODE || split)
         view->nesting++;
+    view->in_kernel =
+        entered->key->kind == KEY_BACKEND || (view->in_kernel && entered->key->kind == KEY_LEVEL);
     if (split)
         return true;
-    view->autograd_off |= reaches_autograd(entered->at);
+    if (!view->autograd_off && reaches_autograd(entered->at)) {
+        view->autograd_off = true;
+        view->recording = entered->call;
+    }
     /* A lifted wrapper stands above its own inclusion, which must be off too. */
     return entered->at.lift == 0 || view->count == 0 || copy_without(self, view, entered->key);
 }
@@ -186,6 +193,7 @@ bool blocks_push(blocks *self, track *current, const frame *entered) {
     added->at = entered->at;
     added->op = entered->op;
     added->opened = entered->opened;
+    added->call = self->calls += entered->kind == FRAME_HANDLER && entered->key->kind != KEY_AUTOGRAD;
     if (!apply(self, current, added))
         return false;
     key_retain(added->key);

@@ -26,6 +26,8 @@ typedef struct outlook {
     int height;       /* the number of frames in force */
     int nesting;      /* how many of them are handlers of keys other than modes, or splits */
     bool autograd_off;
+    bool in_kernel;     /* a backend is handling a call, and no block inside it has switched autograd */
+    uint32_t recording; /* the number of the call whose handler has turned autograd off; 0 if none has */
     uint32_t scope;     /* the binding's name for the open scope; 0 for none */
     const track *owner; /* the track of the innermost block */
 } outlook;
@@ -33,7 +35,8 @@ typedef struct outlook {
 typedef struct frame {
     frame_kind kind;
     uint32_t scope;
-    bool resumed; /* of an inclusion: it only gives a handler's key back, and is no block of the script's */
+    uint32_t call; /* of a handler: its number */
+    bool resumed;  /* of an inclusion: it only gives a handler's key back, and is no block of the script's */
     key *key;
     place at;                  /* of a handler or split */
     const moth_op *op;         /* of a handler */
@@ -57,9 +60,10 @@ typedef struct key_switch {
 
 typedef struct blocks {
     outlook now;
-    bool stale;  /* blocks_refresh must run before `now` is read */
-    track *top;  /* the innermost running track */
-    track *open; /* the coroutines' tracks that have frames, running or not */
+    uint32_t calls; /* how many have gone to handlers; see Note [Captured tensors] in dispatch.h */
+    bool stale;     /* blocks_refresh must run before `now` is read */
+    track *top;     /* the innermost running track */
+    track *open;    /* the coroutines' tracks that have frames, running or not */
     track main;
     outlook base; /* what the switches alone give */
     key_switch *switches;

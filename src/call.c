@@ -320,6 +320,8 @@ moth_status call_native(moth_context *context, const moth_op *op, const moth_bac
     moth_status status = op->rule(&call.public);
     if (status == MOTH_OK)
         status = settle_claim(&call.public, run_after_rule(&call.public));
+    if (status == MOTH_OK && results[0].kind == MOTH_KIND_TENSOR)
+        pool_count_work(context->pool, (args[0].kind == MOTH_KIND_TENSOR ? args : results)->tensor->numel);
     if (call.temporaries)
         call_end(&call.public);
     for (int i = 0; status != MOTH_OK && i < result_count; i++) {

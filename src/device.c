@@ -81,3 +81,15 @@ moth_status moth_device_set_stream(moth_context *context, const moth_device *dev
                               : "it has no streams";
     return failure ? unusable(context, "set_stream", device->name, failure) : MOTH_OK;
 }
+
+void moth_empty_cache(moth_context *context) {
+    pool_empty(context->pool);
+    for (const moth_backend *each = backend_first(); each; each = each->next) {
+        const moth_device *device;
+        bool has_cache = each->loaded && !each->key->removed && each->driver.empty_cache;
+        for (int index = 0; has_cache && (device = backend_device(each, index)); index++) {
+            if (device->ready)
+                each->driver.empty_cache(index);
+        }
+    }
+}

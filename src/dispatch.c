@@ -189,6 +189,35 @@ __attribute__((noinline)) static moth_status check_histories(moth_context *conte
     return MOTH_OK;
 }
 
+moth_status dispatch_check_captured(moth_context *context, const char *who, const tensor *x) {
+    const outlook *now = &context->blocks.now;
+    if (!now->in_kernel || !now->recording || !x->requires_grad || (int32_t)(x->passed - now->recording) >= 0)
+        return MOTH_OK;
+    return context_fail(
+        context,
+        "%s: an op's kernel or composite uses a tensor that requires grad but is not one of that "
+        "op's Tensor arguments, so its gradient would be lost; pass it as one, or detach it",
+        who);
+}
+
+/* Numbers the arguments of a call that autograd is about to record, or checks those of a call in a kernel. */
+__attribute__((noinline)) static moth_status track_arguments(moth_context *context, const moth_op *op,
+                                                             const moth_value *args, bool recorded) {
+    if (!recorded && (op == op_detach || op->tags & (TAG_FACTORY | TAG_DATA_DEPENDENT)))
+        return MOTH_OK;
+    context->blocks.calls += recorded;
+    for (const moth_value *value = args; value < args + op->schema->arg_count; value++) {
+        for (int k = 0; k < value_tensor_count(value); k++) {
+            tensor *each = tensor_of(value_tensors(value)[k]);
+            if (each && recorded && each->requires_grad)
+                each->passed = context->blocks.calls;
+            else if (each && !recorded)
+                MOTH_TRY(dispatch_check_captured(context, op->name, each));
+        }
+    }
+    return MOTH_OK;
+}
+
 /* Chooses among the keys above the backends. Leaves `chosen->key` NULL if none of them takes the call. */
 __attribute__((noinline)) static moth_status choose_layer(moth_context *context, const moth_op *op,
                                                           const carried *keys, choice *chosen) {
@@ -262,6 +291,8 @@ moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth
         MOTH_TRY(choose_layer(context, op, &keys, chosen));
         if (keys.recorded && chosen->opened && !context->blocks.now.autograd_off)
             MOTH_TRY(check_histories(context, op, args, chosen->key));
+        if (chosen->key == context->autograd || (keys.autograd && context->blocks.now.in_kernel))
+            MOTH_TRY(track_arguments(context, op, args, chosen->key == context->autograd));
         if (chosen->key)
             return MOTH_OK;
     }

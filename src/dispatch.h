@@ -37,4 +37,10 @@ place dispatch_place_above(const moth_context *context, place own, const tensor 
 /* Where a tensor stands in the order of keys; the anchor is NULL if it is plain and autograd ignores it. */
 place dispatch_place_of(const moth_context *context, const tensor *which);
 
+/* Note [Captured tensors]. Autograd is off inside a kernel, and an op's rules cover only its arguments. So a
+ * kernel that uses another tensor which requires grad, such as an upvalue, would lose that one's gradient. To
+ * tell the two apart, each call that autograd records has a number, which its arguments get too. This fails
+ * for a tensor that is older than the call whose kernel is running. */
+moth_status dispatch_check_captured(moth_context *context, const char *who, const tensor *x);
+
 #endif

@@ -3,7 +3,7 @@
 #include "call.h"
 #include "context.h"
 #include "dtype.h"
-#include "snapshot.h"
+#include "exposure.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -67,8 +67,7 @@ static moth_status describe(moth_context *context, moth_tensor *x, dl_tensor *de
     if (!on_host && strcmp(x->device->backend->options.name, CUDA) != 0)
         return context_fail(context, "to_dlpack: DLPack has no device like %s; copy the tensor to %s",
                             x->device->name, device_default()->name);
-    MOTH_TRY(snapshot_before_write(context, x));
-    own->storage->exposed = true;
+    MOTH_TRY(tensor_expose(context, x));
     MOTH_TRY(moth_device_synchronize(context, x->device));
     moth_tensor *alias = tensor_alias(context->pool, x);
     if (!alias)

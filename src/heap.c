@@ -49,6 +49,11 @@ void heap_give(void *memory, size_t size) {
     taken -= (int64_t)size;
 }
 
+void heap_return_pages(void) {
+    if (!host.release)
+        os_return_pages();
+}
+
 void *moth_malloc(size_t size) {
     header *made = size < PTRDIFF_MAX ? heap_take(sizeof *made + size, _Alignof(header)) : NULL;
     if (!made)

@@ -15,4 +15,8 @@ int64_t heap_bytes(void);
 void *heap_take(size_t size, size_t alignment);
 void heap_give(void *memory, size_t size);
 
+/* After much has been given: has the C library pass it on to the system, unless the host has its own
+ * allocator. */
+void heap_return_pages(void);
+
 #endif

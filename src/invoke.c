@@ -49,7 +49,9 @@ moth_status invoke_composite(moth_context *context, const moth_op *op, const cho
     choice chosen = at ? *at : (choice){0};
     MOTH_TRY(context_prepare(context));
     do {
-        if (!dispatch_choose_composite(context, op, &chosen))
+        if (!at) /* a script's own choice has led here */
+            chosen = (choice){ROUTE_LIBRARY, .handler = implementation_find(op->symbol, NULL)};
+        if (at ? !dispatch_choose_composite(context, op, &chosen) : !chosen.handler)
             return context_fail(context, "%s: it is a primitive, and has no parts", op->name);
     } while (!claim(&chosen));
     return run(context, op, &chosen, args, results);

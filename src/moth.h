@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define MOTH_VERSION "0.4.0"
+#define MOTH_VERSION "0.5.0"
 #define MOTH_MAX_DIMS 8
 
 /* The most stack that a function here needs on the CPU, OpenBLAS included. Lua, a library's handlers and
@@ -117,6 +117,8 @@ MOTH_API void moth_set_threads(moth_context *context, int threads);
 MOTH_API void moth_set_max_bytes(moth_context *context, int64_t bytes);
 MOTH_API void moth_seed(moth_context *context, uint64_t seed);
 MOTH_API moth_memory moth_memory_used(const moth_context *context);
+/* Gives back the freed memory that the context has cached, and that of every device in use. */
+MOTH_API void moth_empty_cache(moth_context *context);
 
 /* A stream of random numbers, which a random op takes as its argument `generator`, and advances. The caller
  * owns it: {.seed = 7} starts one, and a copy is a checkpoint. */
@@ -249,7 +251,7 @@ typedef struct moth_object moth_object;
 
 typedef struct moth_value {
     moth_kind kind;
-    int count; /* of a list */
+    int count; /* of a list. Leave it 0 for a number: Moth marks there the numbers that come from Lua */
     union {
         bool boolean;
         int64_t integer;
@@ -575,6 +577,8 @@ typedef struct moth_driver {
     const char *(*event_record)(int device, void **event);
     const char *(*event_measure)(int device, void *first, void *last, double *seconds);
     void (*event_free)(int device, void *event);
+    /* Gives back the released memory that the driver has cached. It may be NULL. */
+    void (*empty_cache)(int device);
 } moth_driver;
 
 /* Gives a backend its devices, once, before any thread uses it. */

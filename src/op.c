@@ -12,7 +12,8 @@
 const char *const op_tag_names[TAG_COUNT] = {"pointwise", "reduction", "view",          "inplace",
                                              "factory",   "random",    "data_dependent"};
 
-const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_fill, *op_gather, *op_index, *op_nonzero;
+const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_detach, *op_fill, *op_gather, *op_index,
+    *op_nonzero;
 
 /* Other threads may be reading a list of the shared ops that has been outgrown, so it stays. */
 typedef struct shared_list {
@@ -226,6 +227,7 @@ moth_status op_table_load(moth_context *context) {
     MOTH_TRY(moth_op_find(context, "fill_", &op_fill));
     MOTH_TRY(moth_op_find(context, "amax", &op_amax));
     MOTH_TRY(moth_op_find(context, "amin", &op_amin));
+    MOTH_TRY(moth_op_find(context, "detach", &op_detach));
     MOTH_TRY(moth_op_find(context, "gather", &op_gather));
     MOTH_TRY(moth_op_find(context, "index", &op_index));
     return moth_op_find(context, "nonzero", &op_nonzero);

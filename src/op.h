@@ -68,7 +68,8 @@ extern const op_row make_ops[], pointwise_ops[], reduce_ops[], view_ops[], copy_
     linalg_ops[], order_ops[], normalize_ops[], loss_ops[], window_ops[], attention_ops[], sparse_ops[];
 
 /* Shape rules and portable kernels are made of these. */
-extern const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_fill, *op_gather, *op_index, *op_nonzero;
+extern const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_detach, *op_fill, *op_gather, *op_index,
+    *op_nonzero;
 
 moth_status op_table_load(moth_context *context);
 

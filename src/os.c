@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <link.h>
+#include <malloc.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -94,6 +95,10 @@ void *os_allocate(size_t bytes, size_t alignment) {
     if (huge)
         madvise(memory, bytes, MADV_HUGEPAGE);
     return memory;
+}
+
+void os_return_pages(void) {
+    malloc_trim(0);
 }
 
 bool os_can_map(size_t bytes) {

@@ -30,6 +30,8 @@ int os_quota(const char *root);
 
 /* Gives NULL, or memory for free(). */
 void *os_allocate(size_t bytes, size_t alignment);
+/* Has the C library give the pages that it holds free back to the system. */
+void os_return_pages(void);
 /* Whether the address space has room for so much. */
 bool os_can_map(size_t bytes);
 

@@ -39,17 +39,61 @@ static inline void unlock(pool *self) {
     atomic_store_explicit(&self->locked, false, memory_order_release);
 }
 
-/* Frees cached blocks, the largest first, until the pool holds at most `target` bytes. */
-__attribute__((noinline)) static void trim(pool *self, int64_t target) {
+/* Frees the cached blocks of one set of lists, the largest first, until the pool holds at most `target`
+ * bytes. */
+static void trim_lists(pool *self, void **lists, int64_t target) {
     for (int class = POOL_CLASSES - 1; class >= 0 && self->held > target; class --) {
-        while (self->free_lists[class] && self->held > target) {
-            void **block = self->free_lists[class];
-            self->free_lists[class] = *block;
+        while (lists[class] && self->held > target) {
+            void **block = lists[class];
+            lists[class] = *block;
             self->held -= size_of(class);
             self->cached -= size_of(class);
             ASAN_UNPOISON_MEMORY_REGION(block, size_of(class));
             heap_give(block, (size_t)size_of(class));
         }
+    }
+}
+
+__attribute__((noinline)) static void trim(pool *self, int64_t target) {
+    trim_lists(self, self->idle_lists, target);
+    trim_lists(self, self->free_lists, target);
+}
+
+void pool_empty(pool *self) {
+    lock(self);
+    trim(self, 0);
+    unlock(self);
+    heap_return_pages();
+}
+
+/* A small cache stays, as the blocks that the collector frees come in bursts. */
+static void age(pool *self) {
+    enum { KEPT_BYTES = 16 << 20 };
+    lock(self);
+    int64_t before = self->held;
+    trim_lists(self, self->idle_lists, self->held - self->cached + KEPT_BYTES);
+    for (int class = 0; class < POOL_CLASSES; class ++) {
+        if (!self->idle_lists[class]) {
+            self->idle_lists[class] = self->free_lists[class];
+            self->free_lists[class] = NULL;
+        }
+    }
+    bool is_much = before - self->held > KEPT_BYTES;
+    unlock(self);
+    if (is_much)
+        heap_return_pages();
+}
+
+/* A pause is no work, so one reading counts for only part of a second. */
+__attribute__((cold, noinline)) void pool_check_clock(pool *self) {
+    enum { ELEMENTS_BETWEEN = 1 << 15 };
+    double now = os_clock();
+    self->worked += now - self->read_at < 0.25 ? now - self->read_at : 0.25;
+    self->read_at = now;
+    self->countdown = ELEMENTS_BETWEEN;
+    if (self->worked >= 1) {
+        self->worked = 0;
+        age(self);
     }
 }
 
@@ -157,9 +201,9 @@ void *pool_take(pool *self, size_t size, charge cost) {
     void **block = NULL;
     lock(self);
     if (!self->max_bytes || !cost.bytes || cost.bytes <= self->max_bytes - self->used.bytes) {
-        block = self->free_lists[class];
-        if (block) {
-            self->free_lists[class] = *block;
+        void **list = self->free_lists[class] ? &self->free_lists[class] : &self->idle_lists[class];
+        if ((block = *list)) {
+            *list = *block;
             self->cached -= size_of(class);
             prefetch(*block);
         } else {

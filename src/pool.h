@@ -20,7 +20,10 @@ typedef struct pool {
     int64_t device_bytes;      /* that its tensors have on devices, less the discount of each */
     _Atomic int64_t in_use;    /* for readers without the lock */
     struct pool *next, **link; /* in the list of all pools */
+    int64_t countdown;      /* of work, until the clock is read; only its context's thread has these three */
+    double read_at, worked; /* when that was last done; seconds since the cache was last aged */
     void *free_lists[POOL_CLASSES];
+    void *idle_lists[POOL_CLASSES]; /* the blocks that have been free since the cache was last aged */
 } pool;
 
 /* What a block adds to the counts of moth_memory. */
@@ -37,6 +40,19 @@ moth_memory pool_used(pool *self);
 void *pool_take(pool *self, size_t size, charge cost);
 /* With a NULL block, only takes `cost` off the counts. */
 void pool_give(pool *self, void *block, size_t size, charge cost);
+
+/* Gives its cached blocks back to the host. */
+void pool_empty(pool *self);
+
+void pool_check_clock(pool *self);
+
+/* Counts an op on so many elements. After each second of work, the blocks that were free throughout that
+ * second go back to the host, so a steady loop keeps all that it needs. */
+static inline void pool_count_work(pool *self, int64_t elements) {
+    enum { OP_ELEMENTS = 512 }; /* which take as long as a call does */
+    if (__builtin_expect((self->countdown -= OP_ELEMENTS + elements) < 0, false))
+        pool_check_clock(self);
+}
 
 /* Gives the cached blocks of all pools back to the host. Says whether there were any. */
 bool pools_empty_caches(void);

@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "context.h"
+#include "exposure.h"
 
 static moth_status copy_of(moth_context *context, moth_tensor *source, moth_tensor **copy) {
     moth_value given = value_of_tensor(source), made;
@@ -12,7 +13,7 @@ static moth_status copy_of(moth_context *context, moth_tensor *source, moth_tens
 
 moth_status snapshot_take(moth_context *context, moth_tensor *source, moth_tensor **taken) {
     storage *over = tensor_of(source)->storage;
-    if (over->borrowed || over->exposed)
+    if (storage_is_exposed(over))
         return copy_of(context, source, taken);
     *taken = tensor_alias(context->pool, source);
     if (!*taken)

@@ -24,6 +24,10 @@ typedef struct storage {
     void (*release)(void *owner);
     void *owner;
     struct tensor *snapshots; /* those that still share it */
+    bool watched;             /* autograd has noted its version; see exposure.h for the rest */
+    uint32_t verified_in;
+    uint64_t fingerprint;
+    int64_t fingerprint_version;
 } storage;
 
 /* For a holder that is no tensor. */
@@ -44,6 +48,7 @@ typedef struct tensor {
     bool unrecorded; /* a view of a tensor that requires grad, made where autograd did not see it */
     bool moved;      /* from the storage that it shares a block with */
     int lift;        /* with `anchor`, its place */
+    uint32_t passed; /* the last recorded call that it was an argument of; see Note [Captured tensors] */
     int64_t epoch;   /* of its storage, when its own history was last right */
     storage *storage;
     pool *pool;

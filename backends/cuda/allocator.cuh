@@ -13,7 +13,9 @@ class allocator {
     /* NULL if memory ran out. */
     void *take(int64_t bytes, cudaStream_t stream);
     void give(void *block, int64_t bytes, cudaStream_t stream);
-    /* Gives the cache back to the driver: now, and again at the next `take`, after the collector has run. */
+    /* Gives the cache back to the driver. */
+    void empty(cudaStream_t stream);
+    /* Empties the cache now, and again at the next `take`, after the collector has run. */
     void make_room(cudaStream_t stream);
     moth_device_memory used();
 
@@ -30,7 +32,6 @@ class allocator {
     void trim(int64_t target, cudaStream_t stream);
 
     bool list_block(void *block, int which);
-    void empty(cudaStream_t stream);
 
     int index = 0;
     bool room_wanted = false;

@@ -66,6 +66,11 @@ moth_device_memory memory_used(int index) {
     return held(index).self.memory.used();
 }
 
+void empty_cache(int index) {
+    held on(index);
+    on.self.memory.empty(on.self.stream);
+}
+
 const char *synchronize(int index) {
     return failure_of(cudaStreamSynchronize(held(index).self.stream));
 }
@@ -130,7 +135,7 @@ moth_status gpu_add_driver(moth_context *context, moth_backend *backend) {
         return moth_context_fail(context, "the NVIDIA driver failed to start: %s", failure);
     if (!gpus && !(gpus = new (std::nothrow) gpu[count]))
         return moth_context_fail(context, "out of memory");
-    moth_driver driver = {count,       open,       describe,     allocate,      release,   memory_used,
-                          synchronize, set_stream, event_record, event_measure, event_free};
+    moth_driver driver = {count,       open,       describe,     allocate,      release,    memory_used,
+                          synchronize, set_stream, event_record, event_measure, event_free, empty_cache};
     return moth_backend_set_driver(context, backend, &driver);
 }

@@ -30,9 +30,7 @@ end
 ---@param layer moth.Layer?
 ---@param fn function|table
 ---@return any ...
-function blocks.run(track, depth, layer, fn, ...)
-  return finish(track, depth, layer, xpcall(shim, keep_frames, fn, ...))
-end
+function blocks.run(track, depth, layer, fn, ...) return finish(track, depth, layer, xpcall(shim, keep_frames, fn, ...)) end
 
 --- Calls `fn` with `key` included, and returns its results.
 ---@param key moth.Key

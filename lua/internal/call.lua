@@ -70,9 +70,13 @@ end
 function Call:decompose()
   check_self(self, "decompose")
   if not self.op.tags.composite then self:error("it is a primitive, and has no parts") end
-  local track, depth = foreign.resume(getmetatable(self).id)
-  if not depth then return (expand(self)) end
-  return (blocks.run(track, depth, nil, expand, self))
+  local id, split = getmetatable(self).id, expand
+  if self.op:has_derivative() then
+    split = dispatch.keeping_derivative(foreign.layers[foreign.handling(id) or 0], expand)
+  end
+  local track, depth = foreign.resume(id)
+  if not depth then return (split(self)) end
+  return (blocks.run(track, depth, nil, split, self))
 end
 
 --- Checks the call, and describes its result without running it.

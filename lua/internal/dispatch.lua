@@ -102,10 +102,12 @@ function dispatch.expand(call)
   return (expand(call))
 end
 
----@param mode moth.Mode
+--- The way to split an op that has a derivative of its own, for a key that may rank above autograd.
+---@param layer moth.Layer?
+---@param split fun(call: moth.Call): any
 ---@return fun(call: moth.Call): any
-local function splitter_below(mode)
-  return function(call) return (require("moth.internal.split_below")(mode, call, dispatch.expand)) end
+function dispatch.keeping_derivative(layer, split)
+  return function(call) return (require("moth.internal.split_below")(layer, call, split)) end
 end
 
 --- Calls a handler, or without a layer a composite. Where `call` is nil, its arguments are `a` to `d`. They are
@@ -165,7 +167,9 @@ local function run(call, details, key, route, track, depth, a, b, c, d)
     ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, handler, layer, call, details, a, b, c, d)
   else
     local split = layer.kind == "backend" and expand or dispatch.expand
-    if layer.kind == "mode" and details.op:has_derivative() then split = splitter_below(layer.key) end
+    if layer.kind ~= "backend" and details.op:has_derivative() then
+      split = dispatch.keeping_derivative(layer, split)
+    end
     ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, split, false, call, details, a, b, c, d)
   end
   if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short

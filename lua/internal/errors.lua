@@ -204,7 +204,9 @@ function errors.options(who, options, types)
   local own, all = {}, {}
   for name, kind in entries(types) do
     own[name], all[name] = rawget(options, name), options[name]
-    if kind == "number" then own[name], all[name] = errors.as_number(own[name]), errors.as_number(all[name]) end
+    if kind == "number" then
+      own[name], all[name] = errors.as_number(own[name]), errors.as_number(all[name])
+    end
   end
   check_entries(who, all, types)
   return setmetatable(own, { __index = all })

@@ -26,7 +26,7 @@ end
 local metatable = getmetatable(generator.default)
 metatable.__index = Generator
 
-function metatable:__tostring() 
+function metatable:__tostring()
   local seed, position = state_of(self, "tostring")
   return ("generator: seed %s, position %s"):format(errors.digits(seed), errors.digits(position))
 end

@@ -119,7 +119,7 @@ function tensor.methods.data(t)
     errors.raise("data: a %s tensor has no strided elements; convert with :to_dense()", t:layout())
   end
   tensor.notify("on_data", t)
-  if not tensor.is(t, "exposed", "data") then foreign.expose(t) end
+  if rawget(t, "_node") or not tensor.is(t, "exposed", "data") then foreign.expose(t) end
   return ffi.cast(C_TYPES[t:dtype()] .. " *", foreign.data(foreign.state, t._handle))
 end
 

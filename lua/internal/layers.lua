@@ -157,9 +157,11 @@ end
 function layers.refresh(layer, id)
   local registered = layers.registered(layer, id)
   local handler = registered and registered.handler
-  foreign.answer(layer.native, id, answer_of(handler))
+  local is_native = layer == layers.composites and foreign.has_composite(id)
+  -- A native composite with a derivative is split by way of Lua, which sees that the derivative is not lost.
+  foreign.answer(layer.native, id, answer_of(handler or is_native and (ops.derivatives[id] or {})[1]))
   layer.handlers[id] = handler --[[@as moth.Handler]]
-  if layer == layers.composites then ops.mark_composite(id, handler ~= nil or foreign.has_composite(id)) end
+  if layer == layers.composites then ops.mark_composite(id, handler ~= nil or is_native) end
 end
 
 --- Replaces the handlers of a key's definition.

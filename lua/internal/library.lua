@@ -257,7 +257,11 @@ function Library:derivative(name, rules)
   end
   local stack = ops.derivatives[id] or {}
   ops.derivatives[id], stack[#stack + 1] = stack, added
-  return register(self, function() remove_from(stack, added) end)
+  layers.refresh(layers.composites, id)
+  return register(self, function()
+    remove_from(stack, added)
+    layers.refresh(layers.composites, id)
+  end)
 end
 
 --- Undoes all of the library's registrations, and gives up its namespace. Doing so twice is harmless.

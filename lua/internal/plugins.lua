@@ -33,7 +33,7 @@ function plugins.catch_up()
     end
   end
   for id in entries(ops.outlines) do
-    ops.mark_composite(id, layers.composites.handlers[id] ~= nil or foreign.has_composite(id))
+    layers.refresh(layers.composites, id)
   end
 end
 

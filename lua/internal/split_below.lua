@@ -1,7 +1,10 @@
---- A mode that has no answer for a composite gets its parts. If the op has a derivative of its own, autograd must see
---- it whole first, so for that call the mode moves below autograd.
+--- Splits a composite that has a derivative of its own, which autograd must see whole. For that call a mode moves below
+--- autograd. A wrapper cannot, as it holds the tensors that autograd sees, so there it is an error.
 local entries = require("moth.internal.entries")
 local moth = require("moth")
+local tensor = require("moth.internal.tensor")
+
+local is_freed, is_reserved = tensor.is_freed, tensor.is_reserved
 
 jit.off(true, true)
 
@@ -9,28 +12,40 @@ jit.off(true, true)
 ---@type table<moth.Wrapper, integer>
 local depths = setmetatable({}, { __mode = "k" })
 
----@param call moth.Call
+--- Whether a tensor requires grad, or one in a wrapper's fields or in a plain table does.
+---@param value any
+---@param seen table<table, true>
 ---@return boolean
-local function is_recorded(call)
-  for _, t in ipairs(moth.is_grad_enabled() and call:tensors() or {}) do
-    if t:requires_grad() then return true end
+local function requires_grad(value, seen)
+  if type(value) ~= "table" or seen[value] then return false end
+  seen[value] = true
+  if moth.is_tensor(value) and not is_freed(value) and value:requires_grad() then return true end
+  local has_fields = not getmetatable(value) or moth.is_tensor(value) and rawget(value, "_layer")
+  for name, item in entries(has_fields and value or {}) do
+    if not is_reserved(name) and requires_grad(item, seen) then return true end
   end
   return false
 end
 
----@param mode moth.Mode
+---@param layer moth.Layer? of the key that splits it
 ---@param call moth.Call
 ---@param expand fun(call: moth.Call): any runs the op's parts
 ---@return any
-return function(mode, call, expand)
-  if not is_recorded(call) then return (expand(call)) end
+return function(layer, call, expand)
+  if not (moth.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (expand(call)) end
+  if not layer or layer.kind ~= "mode" then
+    local format =
+      "splitting it here would lose its own derivative; give '%s' a handler that forwards it, or use no_grad"
+    call:error(format, layer and layer.name or "the key")
+  end
+  local mode = layer.key --[[@as moth.Mode]]
   local above, depth = "autograd", 0 ---@type string|moth.Wrapper, integer
   for key, own in entries(depths) do
     if own > depth and key:is_entered() then
       above, depth = key, own
     end
   end
-  local function enter(_, lower) return moth.with(mode, lower.forward, lower) end
+  local function enter(_, lower) return moth.with(mode, lower.op == call.op and expand or lower.forward, lower) end
   local stand_in = moth.wrapper({ name = mode.name, below = above, fallback = enter })
   depths[stand_in] = depth + 1
   local result = moth.without(mode, moth.with, stand_in, call.forward, call)

@@ -102,7 +102,11 @@ local function names_dim(value) return errors.is_table(value) and value.dim ~= n
 for _, name in ipairs({ "max", "min" }) do
   local both = moth[name]
   local function entry(x, dim, keepdim, named, ...)
-    local has_dim = dim ~= nil and type(dim) ~= "table" or names_dim(x) or names_dim(dim) or names_dim(keepdim) or names_dim(named)
+    local has_dim = dim ~= nil and type(dim) ~= "table"
+      or names_dim(x)
+      or names_dim(dim)
+      or names_dim(keepdim)
+      or names_dim(named)
     if has_dim then return both(x, dim, keepdim, named, ...) end
     return (both(x, dim, keepdim, named, ...))
   end

@@ -43,6 +43,7 @@ local tensor = {
 
 -- As in src/lua/tensors.c.
 local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION, ASK_FLAGS, ASK_BACKEND, ASK_DEVICE_INDEX = 0, -1, -2, -3, -4, -5, -6
+local ASK_WATCHED_VERSION = -7
 local FLAGS =
   { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, unrecorded = 32, exposed = 1024 }
 
@@ -120,7 +121,7 @@ function tensor.alias(t)
   return alias
 end
 
-local RESERVED = { _handle = true, _layer = true, _node = true, _output = true, _grad = true }
+local RESERVED = { _handle = true, _layer = true, _node = true, _output = true, _grad = true, _master = true }
 
 --- Whether Moth keeps a field of this name on tensors.
 ---@param name any
@@ -224,13 +225,13 @@ end
 ---@param t moth.Tensor
 ---@return integer
 function tensor.deep_version(t)
-  local version = ask(t, ASK_VERSION, "version")
+  local version = ask(t, ASK_WATCHED_VERSION, "version")
   local layer = rawget(t, "_layer")
   if not layer then return version end
   if layer.methods.version then return layer.methods.version(t) end
   for name, value in entries(t) do
     if not RESERVED[name] and tensor.is_tensor(value) and not tensor.is_freed(value) then
-      version = version + (name == "inner" and tensor.deep_version(value) or ask(value, ASK_VERSION, "version"))
+      version = version + (name == "inner" and tensor.deep_version(value) or ask(value, ASK_WATCHED_VERSION, "version"))
     end
   end
   return version

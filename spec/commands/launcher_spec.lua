@@ -64,7 +64,8 @@ describe("the launcher", function()
   end)
 
   it("shows the script's lines inside a block", function()
-    local code = "local moth = require('moth')\nlocal function layer()\nerror('boom')\nend\nmoth.scope(function()\nlayer()\nend)"
+    local code =
+      "local moth = require('moth')\nlocal function layer()\nerror('boom')\nend\nmoth.scope(function()\nlayer()\nend)"
     local output = launch({ file("deep.lua", code) })
     assert.matches("boom\n  from [^\n]*:3: in function 'layer'\n  from [^\n]*:6: [^\n]*\n  from [^\n]*:5: ", output)
   end)

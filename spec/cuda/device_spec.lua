@@ -134,6 +134,13 @@ describe("an error on a GPU names its cause, and leaves the GPU usable:", functi
     close({ 7, 8 }, x)
   end)
 
+  it("an integer that overflows beside a Lua number", function()
+    local pixels = moth.tensor({ 200, 10 }, { dtype = "uint8", device = "cuda" })
+    raises(function() return pixels * 2 end, "mul", "uint8")
+    raises(function() pixels:sub_(11) end, "sub_", "uint8")
+    close({ { 205, 15 }, { 144, 20 } }, { pixels + 5, pixels * helpers.int64(2) })
+  end)
+
   it("too little memory", function()
     local total = cuda.memory().total_bytes
     raises(function() moth.empty({ total }, GPU) end, "empty: out of memory on cuda", ("of its %.0f"):format(total))
@@ -181,6 +188,15 @@ describe("a GPU's memory", function()
     end
     assert.same({ before, reserved }, { cuda.memory().bytes, cuda.memory().reserved_bytes })
     assert.is_true(cuda.memory().peak_bytes >= before + 800000)
+  end)
+
+  it("goes back to the driver by empty_cache", function()
+    moth.empty_cache()
+    local before = cuda.memory().reserved_bytes
+    moth.empty({ 2 ^ 23 }, GPU)
+    assert.is_true(cuda.memory().reserved_bytes >= 2 ^ 25)
+    moth.empty_cache()
+    assert.is_true(cuda.memory().reserved_bytes <= before)
   end)
 
   it_if(

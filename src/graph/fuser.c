@@ -298,6 +298,7 @@ __attribute__((noinline)) moth_status fuser_flush(fuser *self) {
     if (status == MOTH_NO_MEMORY && host && host->collect(host))
         status = run_chain(self, &call.public);
     call_end(&call.public);
+    pool_count_work(self->context->pool, self->model->numel);
     self->pending.count = self->pending.op_count = 0;
     drop_members(self, 0);
     return status;

@@ -48,7 +48,7 @@ struct moth_graph {
     int *next_release; /* for each value: another that is released after the same step, or -1 */
     int most_listed;   /* tensors in the lists of one step */
     bool has_library_ops;
-    int version; /* of the file that it was read from, if any */
+    int version;       /* of the file that it was read from, if any */
     moth_value layout; /* none, or a script's text about how inputs and outputs nest */
 };
 

@@ -160,10 +160,10 @@ static bool put_operand(writer *self, const operand *which) {
     const moth_value *value = &which->literal;
     if (value->kind > MOTH_KIND_FLOATS)
         return false;
-    put_byte(self, (int)(which->from >= 0           ? OPERAND_VALUE
-                         : which->from == FROM_LIST ? OPERAND_VALUES
+    put_byte(self, (int)(which->from >= 0            ? OPERAND_VALUE
+                         : which->from == FROM_LIST  ? OPERAND_VALUES
                          : value_is_lua_int64(value) ? OPERAND_INT64
-                                                    : tags[value->kind]));
+                                                     : tags[value->kind]));
     if (which->from >= 0)
         put_count(self, which->from);
     else if (value->kind == MOTH_KIND_BOOL)

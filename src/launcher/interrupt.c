@@ -1,5 +1,5 @@
-/* The signal handler only sets a Lua hook. The hook waits for a line of the script and raises there, so Moth's
- * own Lua code, such as a save or an optimizer's step, is not cut short. */
+/* The signal handler only sets a Lua hook. The hook waits for a line of the script and raises there, so
+ * Moth's own Lua code, such as a save or an optimizer's step, is not cut short. */
 #include "interrupt.h"
 
 #include "../context.h"
@@ -56,7 +56,8 @@ static void on_signal(int number) {
         pending_since = os_clock();
         pending = true;
         lua_sethook(state, leave_compiled_code, LUA_MASKCALL | LUA_MASKCOUNT, 1);
-        context->blocks.stale = true; /* the FFI entry then declines, which takes a loop of ops off its trace */
+        context->blocks.stale =
+            true; /* the FFI entry then declines, which takes a loop of ops off its trace */
     } else if (os_clock() - pending_since > ECHO_SECONDS && !file_has_drafts()) {
         interrupt_stop();
         raise(number);

@@ -13,7 +13,8 @@ int interrupt_cancel(lua_State *L);
 /* Gives SIGINT its former action back, before the state closes. */
 void interrupt_stop(void);
 
-/* Ends the process by SIGINT if an interrupt was raised, as only then does a shell stop the loop around it. */
+/* Ends the process by SIGINT if an interrupt was raised, as only then does a shell stop the loop around it.
+ */
 void interrupt_pass_on(void);
 
 #endif

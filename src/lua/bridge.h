@@ -68,6 +68,7 @@ typedef struct bridge {
     struct list_memory
         *long_lists;    /* of all calls, so that those which a Lua error has passed by are found */
     unsigned raised_at; /* the context's count of failures, when the last was a Lua error */
+    uint32_t pass;      /* the number of backward passes so far */
     int64_t int64;      /* on its way to or from a cdata */
     bool interprets;    /* the FFI entry is not in use */
     bare_tensor bare[BARE_TENSORS];

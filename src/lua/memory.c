@@ -150,6 +150,14 @@ static int report(lua_State *L) {
     return 4;
 }
 
+/* Tensors that are garbage go first, as their blocks would otherwise stay. */
+static int empty_cache(lua_State *L) {
+    bridge *self = bridge_of(L);
+    memory_collect(L, self);
+    moth_empty_cache(self->context);
+    return 0;
+}
+
 /* configure(threads, max_bytes, manual_gc); nil leaves a setting as it is. */
 static int configure(lua_State *L) {
     bridge *self = bridge_of(L);
@@ -167,11 +175,6 @@ double ffi_clock(void) {
 }
 
 const luaL_Reg memory_functions[] = {
-    {"sweep", sweep},
-    {"free", free_tensor},
-    {"keep", keep},
-    {"memory", report},
-    {"configure", configure},
-    {"outlives", outlives},
-    {0},
+    {"sweep", sweep},         {"free", free_tensor},        {"keep", keep},         {"memory", report},
+    {"configure", configure}, {"empty_cache", empty_cache}, {"outlives", outlives}, {0},
 };

@@ -2,8 +2,8 @@
  *
  * Each way back is a lua_pcall of `serve`, so no Lua error unwinds a native frame. The error is put aside,
  * native code sees a status and a message, and bridge_raise throws the same error again. */
+#include "../exposure.h"
 #include "../invoke.h"
-#include "../snapshot.h"
 #include "bridge.h"
 
 /* Room on the Lua stack for the values of one call. */
@@ -249,13 +249,6 @@ moth_context *moth_lua_context(lua_State *L) {
     return self && prepare(&self->host) == MOTH_OK ? self->context : NULL;
 }
 
-/* The host may write through the tensor's pointer at any time. */
-static moth_status expose(bridge *self, moth_tensor *which) {
-    MOTH_TRY(snapshot_before_write(self->context, which));
-    tensor_of(which)->storage->exposed = true;
-    return MOTH_OK;
-}
-
 static moth_status take_tensor(lua_State *L, bridge *self, request *asked) {
     parameter type = {"index", "Tensor", TYPE_TENSOR, .kinds = 1U << MOTH_KIND_TENSOR};
     return take(L, self, "moth_lua_to_tensor", (schema){.arg_count = 1, .args = &type}, 1, asked->results);
@@ -271,7 +264,7 @@ moth_status moth_lua_to_tensor(lua_State *L, int index, moth_tensor **found) {
     else
         lua_pushvalue(L, index);
     MOTH_TRY(protect(L, self, &(request){take_tensor, .results = &value}, 1, 0));
-    moth_status status = expose(self, value.tensor);
+    moth_status status = tensor_expose(self->context, value.tensor);
     if (status == MOTH_OK)
         *found = value.tensor;
     else
@@ -285,7 +278,7 @@ moth_status moth_lua_push_tensor(lua_State *L, moth_tensor *which) {
     if (!self)
         return MOTH_ERROR;
     if (which)
-        MOTH_TRY(expose(self, which));
+        MOTH_TRY(tensor_expose(self->context, which));
     return protect(L, self, &(request){push_results, .results = &value, .count = 1}, 0, 1);
 }
 

@@ -35,7 +35,9 @@ static moth_status reject(const filler *self, int depth, const char *wanted) {
     bool is_tensor = lua_istable(L, -1) && !is_list(L, self->bridge);
     fail_at(self, depth);
     context_explain(self->bridge->context, " must be %s, got %s", wanted,
-                    is_tensor ? "a tensor; use stack, or clone" : depth < self->numbers->ndim ? luaL_typename(L, -1) : values_type_name(L, -1));
+                    is_tensor                     ? "a tensor; use stack, or clone"
+                    : depth < self->numbers->ndim ? luaL_typename(L, -1)
+                                                  : values_type_name(L, -1));
     return MOTH_ERROR;
 }
 
@@ -44,7 +46,8 @@ static moth_status fill_element(filler *self, int depth) {
     if (!values_number(self->L, -1, &value) && !lua_isboolean(self->L, -1))
         return reject(self, depth, "a number or a boolean");
     bool is_int64 = value_is_lua_int64(&value), is_float = value.kind == MOTH_KIND_FLOAT;
-    double number = is_int64 || value.kind == MOTH_KIND_BOOL ? value_as_number(&value) : lua_tonumber(self->L, -1);
+    double number =
+        is_int64 || value.kind == MOTH_KIND_BOOL ? value_as_number(&value) : lua_tonumber(self->L, -1);
     bool fits = (is_int64 && self->dtype == MOTH_INT64) || dtype_holds(self->dtype, number);
     if (!fits || (self->needs_integers && is_float && number != (double)(int64_t)number)) {
         fail_at(self, depth);
@@ -55,7 +58,8 @@ static moth_status fill_element(filler *self, int depth) {
     self->only_booleans &= value.kind == MOTH_KIND_BOOL;
     self->has_int64 |= is_int64;
     if (self->dtype == MOTH_INT64)
-        ((int64_t *)self->numbers->data)[self->filled++] = is_float ? (int64_t)number : value_as_integer(&value);
+        ((int64_t *)self->numbers->data)[self->filled++] =
+            is_float ? (int64_t)number : value_as_integer(&value);
     else
         ((double *)self->numbers->data)[self->filled++] = number;
     return MOTH_OK;
@@ -127,9 +131,10 @@ static moth_status convert(lua_State *L, bridge *self, bool as_int64, moth_value
     filler work = {L, self, numbers, dtype, .only_booleans = numbers->numel > 0, .needs_integers = as_int64};
     lua_pushvalue(L, 1);
     moth_status status = fill(&work, 0);
-    moth_value args[] = {value_of_tensor(numbers),
-                         {.kind = MOTH_KIND_DTYPE, .dtype = !chosen && work.only_booleans ? MOTH_BOOL : dtype},
-                         {.kind = MOTH_KIND_BOOL}};
+    moth_value args[] = {
+        value_of_tensor(numbers),
+        {.kind = MOTH_KIND_DTYPE, .dtype = !chosen && work.only_booleans ? MOTH_BOOL : dtype},
+        {.kind = MOTH_KIND_BOOL}};
     bool again = status == MOTH_OK && !chosen && work.has_int64;
     if (status == MOTH_OK && !again)
         status = call_native(self->context, self->to, host->backend, host, args, result);
@@ -173,8 +178,10 @@ static int to_table(lua_State *L) {
     enum { LONGEST_TABLE = 1 << 27 };
     bridge *self = bridge_of(L);
     const moth_tensor *x = &values_check_tensor(L, self, 1, "totable")->public;
-    if ((x->dtype != MOTH_FLOAT64 && x->dtype != MOTH_INT64) || !x->contiguous || !x->data || x->device->driver)
-        return BRIDGE_FAIL(L, self, "totable: the kernel of `to` did not give contiguous elements of its dtype");
+    if ((x->dtype != MOTH_FLOAT64 && x->dtype != MOTH_INT64) || !x->contiguous || !x->data ||
+        x->device->driver)
+        return BRIDGE_FAIL(L, self,
+                           "totable: the kernel of `to` did not give contiguous elements of its dtype");
     for (int d = 0; d < x->ndim; d++) {
         if (x->shape[d] > LONGEST_TABLE || is_vast_but_empty(x->ndim, x->shape))
             return BRIDGE_FAIL(L, self, "totable: %s is too large for Lua tables", SHAPE_OF(x));

@@ -1,7 +1,10 @@
 /* What Lua asks of a tensor outside of ops: its description, wrappers, host memory and autograd's marks. */
 #include "../dtype.h"
+#include "../exposure.h"
 #include "../snapshot.h"
 #include "bridge.h"
+
+#include <string.h>
 
 /* As in lua/internal/tensor.lua. From 1 up, a question asks for that dimension's size. */
 enum {
@@ -11,7 +14,8 @@ enum {
     ASK_VERSION = -3,
     ASK_FLAGS = -4,
     ASK_BACKEND = -5,
-    ASK_DEVICE_INDEX = -6
+    ASK_DEVICE_INDEX = -6,
+    ASK_WATCHED_VERSION = -7
 };
 enum {
     FLAG_CONTIGUOUS = 1,
@@ -29,8 +33,16 @@ static int flags_of(const bridge *self, const tensor *which) {
     bool above = which->wrapper && place_compare(dispatch_place_of(self->context, which), autograd) > 0;
     return which->public.contiguous * FLAG_CONTIGUOUS + tensor_is_outdated(which) * FLAG_OUTDATED +
            above * FLAG_ABOVE_AUTOGRAD + which->unrecorded * FLAG_UNRECORDED +
-           which->storage->revoked * FLAG_REVOKED + which->storage->exposed * FLAG_EXPOSED +
+           which->storage->revoked * FLAG_REVOKED + storage_is_exposed(which->storage) * FLAG_EXPOSED +
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
+}
+
+/* The version, as autograd asks for it. */
+static int64_t watched_version(const bridge *self, storage *over) {
+    over->watched = true;
+    if (over->fingerprint)
+        storage_verify(over, self->pass);
+    return over->version;
 }
 
 double ffi_inspect(void *state, double handle, int question) {
@@ -47,6 +59,8 @@ double ffi_inspect(void *state, double handle, int question) {
         return x->dtype;
     case ASK_VERSION:
         return (double)tensor_of(x)->storage->version;
+    case ASK_WATCHED_VERSION:
+        return (double)watched_version(self, tensor_of(x)->storage);
     case ASK_FLAGS:
         return flags_of(self, tensor_of(x));
     case ASK_BACKEND:
@@ -162,10 +176,26 @@ static int snapshot(lua_State *L) {
 static int expose(lua_State *L) {
     bridge *self = bridge_of(L);
     tensor *x = values_check_tensor(L, self, 1, "data");
-    if (snapshot_before_write(self->context, &x->public) != MOTH_OK)
+    if (tracks_update(L, self) != MOTH_OK || dispatch_check_captured(self->context, "data", x) != MOTH_OK ||
+        tensor_expose(self->context, &x->public) != MOTH_OK)
         return bridge_raise(L);
-    x->storage->exposed = true;
     return 0;
+}
+
+/* start_pass() has each fingerprint verified again when its version is next asked for. */
+static int start_pass(lua_State *L) {
+    bridge_of(L)->pass++;
+    return 0;
+}
+
+/* same_bytes(a, b) says whether two tensors are contiguous on the host, alike, and have the same elements. */
+static int same_bytes(lua_State *L) {
+    const moth_tensor *a = &values_check_tensor(L, bridge_of(L), 1, "backward")->public,
+                      *b = &values_check_tensor(L, bridge_of(L), 2, "backward")->public;
+    lua_pushboolean(L, a->data && b->data && !a->device->driver && a->device == b->device && a->contiguous &&
+                           b->contiguous && a->dtype == b->dtype && tensor_has_shape(a, b->ndim, b->shape) &&
+                           memcmp(a->data, b->data, (size_t)(a->numel * dtype_size(a->dtype))) == 0);
+    return 1;
 }
 
 /* A lease is a reference to a storage over memory that Lua keeps alive. If the state closes while native code
@@ -278,6 +308,7 @@ static int mark_grad(lua_State *L) {
     tensor *x = values_check_tensor(L, bridge_of(L), 1, "requires_grad_");
     x->requires_grad = lua_toboolean(L, 2);
     x->unrecorded = false;
+    x->passed = bridge_of(L)->context->blocks.calls;
     x->detached &= !x->requires_grad;
     x->storage->epoch += lua_toboolean(L, 3);
     x->epoch = x->storage->epoch;
@@ -285,9 +316,21 @@ static int mark_grad(lua_State *L) {
 }
 
 const luaL_Reg tensor_functions[] = {
-    {"check_tensor", check_tensor}, {"blank", blank},         {"alias", alias},
-    {"snapshot", snapshot},         {"expose", expose},       {"borrow", borrow},
-    {"is_released", is_released},   {"revoke", revoke},       {"shape", shape},
-    {"strides", strides},           {"layout", layout_name},  {"shares_storage", shares_storage},
-    {"mark_written", mark_written}, {"mark_grad", mark_grad}, {0},
+    {"check_tensor", check_tensor},
+    {"blank", blank},
+    {"alias", alias},
+    {"snapshot", snapshot},
+    {"expose", expose},
+    {"start_pass", start_pass},
+    {"same_bytes", same_bytes},
+    {"borrow", borrow},
+    {"is_released", is_released},
+    {"revoke", revoke},
+    {"shape", shape},
+    {"strides", strides},
+    {"layout", layout_name},
+    {"shares_storage", shares_storage},
+    {"mark_written", mark_written},
+    {"mark_grad", mark_grad},
+    {0},
 };

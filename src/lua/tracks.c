@@ -198,6 +198,20 @@ static int is_grad_enabled(lua_State *L) {
     return 1;
 }
 
+static int is_in_kernel(lua_State *L) {
+    lua_pushboolean(L, bridge_of(L)->context->blocks.now.in_kernel);
+    return 1;
+}
+
+/* handling(id) gives the number of the key whose handler has this op, if there is one. */
+static int handling(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const frame *handler = blocks_handler_of(push_track(L, self), check_op(L, self, 1));
+    if (handler)
+        push_key_number(L, handler->key);
+    return handler != NULL;
+}
+
 static int enter_unscoped(lua_State *L) {
     return enter(L, bridge_of(L), (frame){FRAME_SCOPE});
 }
@@ -247,5 +261,6 @@ const luaL_Reg track_functions[] = {
     {"standing", standing},       {"leave", leave},
     {"switch", set_switch},       {"is_grad_enabled", is_grad_enabled},
     {"enter_scope", enter_scope}, {"enter_unscoped", enter_unscoped},
-    {"leave_scope", leave_scope}, {0},
+    {"leave_scope", leave_scope}, {"is_in_kernel", is_in_kernel},
+    {"handling", handling},       {0},
 };

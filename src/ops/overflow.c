@@ -121,11 +121,13 @@ static moth_status check_bounds(moth_call *call, const expression *self, bool *p
         moth_tensor *x = operand->kind == MOTH_KIND_TENSOR ? operand->tensor : NULL;
         bool reduces = x && !own->device->shapes_only && x->device == own->device &&
                        reductions[i % 2]->rule && call_has_kernel(own->backend, reductions[i % 2]);
-        bounds[i / 2][i % 2] = (bound){x ? LIMITS[x->dtype][i % 2] : value_as_integer(operand), reduces ? x : NULL};
+        bounds[i / 2][i % 2] =
+            (bound){x ? LIMITS[x->dtype][i % 2] : value_as_integer(operand), reduces ? x : NULL};
     }
     /* These two can be out of range between the corners: at a divisor of -1, and at an odd exponent. */
-    *proven = self->kind == FLOOR_DIVISION ? fits(self, bounds[0][0].value, -1) || bounds[1][0].value > -1 || bounds[1][1].value < -1
-              : self->kind != POWER || self->dtype != MOTH_UINT8 || bounds[0][0].value >= 0;
+    *proven = self->kind == FLOOR_DIVISION
+                  ? fits(self, bounds[0][0].value, -1) || bounds[1][0].value > -1 || bounds[1][1].value < -1
+                  : self->kind != POWER || self->dtype != MOTH_UINT8 || bounds[0][0].value >= 0;
     for (int corner = 0; corner < 4 && *proven && self->kind != FLOOR_DIVISION; corner++) {
         bound *a = &bounds[0][corner / 2], *b = &bounds[1][corner % 2];
         while (!(*proven = fits(self, a->value, b->value)) && (a->unread || b->unread))
@@ -138,7 +140,8 @@ moth_status check_arithmetic(moth_call *call, arithmetic kind) {
     const moth_value *args = call->args;
     const moth_tensor *out = call->results[0].tensor;
     const moth_device *device = running(call)->device;
-    expression self = {kind, {args[0], args[1]}, call->count > 2 ? value_as_integer(&args[2]) : 1, out->dtype};
+    expression self = {
+        kind, {args[0], args[1]}, call->count > 2 ? value_as_integer(&args[2]) : 1, out->dtype};
     bool has_number = false, proven = false;
     for (int i = 0; i < call->count; i++) {
         if (value_is_lua_int64(&args[i]))

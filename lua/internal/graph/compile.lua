@@ -49,7 +49,8 @@ local function identity_of(value)
   local kind = type(value)
   if kind == "string" then return ("%q"):format(value) end
   if kind == "number" then return ("%a"):format(value) end
-  return (kind == "nil" or kind == "boolean" or errors.is_integer(value)) and tostring(value) or ("%s %p"):format(kind, value)
+  return (kind == "nil" or kind == "boolean" or errors.is_integer(value)) and tostring(value)
+    or ("%s %p"):format(kind, value)
 end
 
 ---@param items moth.Nesting[]

@@ -108,7 +108,12 @@ end
 ---@return boolean
 local function is_same(a, b)
   if type(a) ~= "table" or type(b) ~= "table" then return a == b end
-  if not (a.keys and b.keys) then return a.keys == b.keys and (rawequal(a.fixed, b.fixed) or errors.is_integer(a.fixed) and errors.is_integer(b.fixed) and a.fixed == b.fixed) end
+  if not (a.keys and b.keys) then
+    return a.keys == b.keys
+      and (
+        rawequal(a.fixed, b.fixed) or errors.is_integer(a.fixed) and errors.is_integer(b.fixed) and a.fixed == b.fixed
+      )
+  end
   for i = 1, math.max(#a.keys, #b.keys) do
     if not rawequal(a.keys[i], b.keys[i]) or not is_same(a.items[i], b.items[i]) then return false end
   end

@@ -143,7 +143,18 @@ local function as_arithmetic(node)
 end
 
 --- In a file of version 1, these ops wrap on a whole number, and those that are true here also drop a fraction.
-local INTEGER_OPS = { add = false, sub = false, mul = false, pow = false, floor_divide = false, fill = true, masked_fill = true, index_put = true, scatter = true, scatter_add = true }
+local INTEGER_OPS = {
+  add = false,
+  sub = false,
+  mul = false,
+  pow = false,
+  floor_divide = false,
+  fill = true,
+  masked_fill = true,
+  index_put = true,
+  scatter = true,
+  scatter_add = true,
+}
 
 --- Migrates a node from version 1: beside integer tensors, its numbers become the int64 that means the same now.
 ---@param node moth.GraphNode

@@ -44,13 +44,13 @@ end
 ---@param outputs moth.Tensor[]
 ---@param written boolean
 local function attach(node, outputs, written)
+  nodes.seal(node, true)
   for i, t in ipairs(outputs) do
     rawset(t, "_node", node)
     rawset(t, "_output", i)
     foreign.mark_grad(t, true, written)
     nodes.note_holder(t, node, written)
   end
-  nodes.seal(node)
 end
 
 ---@param call moth.Call
@@ -67,8 +67,10 @@ local function record_write(call, node, outdated)
     end
   end
   if outdated and targets[1] then call:error("'%s' %s", call.op.args[outdated].name, OUTDATED) end
-  attach(node, nodes.run_write(node, targets), true)
-  return node.result
+  local outputs = nodes.run_write(node, targets)
+  local result = node.result
+  attach(node, outputs, true)
+  return result
 end
 
 ---@param call moth.Call

@@ -22,6 +22,20 @@ end
 ---@return moth.Tensor
 local function widened(t, like) return chain.strided(t):to(like:device(), like:dtype()):expand(like:shape()) end
 
+local NOT_LINEAR = "jvp: the derivative rule of %s is not linear in its gradient, so it has no forward mode"
+
+--- Asserts that a library's pointwise rule is linear at this tangent. Scaling by a power of two commutes with rounding,
+--- and what overflows or underflows is passed over.
+---@param node moth.Node
+---@param i integer which edge
+---@param tangent moth.Tensor
+---@param part moth.Tensor what the rule has made of it
+local function check_scaling(node, i, tangent, part)
+  local again = chain.along(node, i, tangent * -0.5) * -2
+  local gap, least = (again - part):abs(), part:dtype() == "float16" and 2 ^ -14 or 2 ^ -100
+  gap:gt(part:abs() * 2 ^ -6 + least):logical_and(gap:isfinite()):logical_not():assert_all(NOT_LINEAR:format(node.name))
+end
+
 --- The Jacobians of a pointwise op are diagonal, so each rule is its own transpose.
 ---@param node moth.Node
 ---@return moth.Tensor[]? nil if the op is of another kind
@@ -33,7 +47,9 @@ local function by_symmetry(node)
     if input:ndim() > out:ndim() then return nil end
   end
   for i = 1, nodes.edge_count(node) do
-    local part = chain.along(node, i, widened(tangent_of(node, i), out))
+    local tangent = widened(tangent_of(node, i), out)
+    local part = chain.along(node, i, tangent)
+    if node.call.op:has_derivative() then check_scaling(node, i, tangent, part) end
     total = total and total + part or part
   end
   return {
@@ -41,16 +57,41 @@ local function by_symmetry(node)
   }
 end
 
+--- A gradient for one output: uneven numbers, of a size that a rule which clips lets pass.
+---@param t moth.Tensor
+---@param phase number? for other such numbers
+---@return moth.Tensor
+local function small_gradient(t, phase)
+  local uneven = (moth.range(0, t:numel(), { device = t:device() }):slice(1, 2) + (phase or 0)):sin() + 2
+  return (uneven * (t:dtype() == "float16" and 2 ^ -10 or 2 ^ -20)):to(t:dtype()):view(t:shape())
+end
+
 --- A gradient at which to differentiate a node's rules. A library's may be linear and yet branch at 0, as
---- `where(grad:eq(0), 0, grad / x)` does. So it gets uneven numbers, small enough to pass one that clips them.
+--- `where(grad:eq(0), 0, grad / x)` does, so it does not get zeros.
 ---@param node moth.Node
 ---@param t moth.Tensor an output
 ---@return moth.Tensor
 local function probe(node, t)
-  local place = { dtype = t:dtype(), device = t:device() }
-  if not node.call.op:has_derivative() then return moth.zeros(t:shape(), place) end
-  local uneven = moth.range(0, t:numel(), { device = t:device() }):slice(1, 2):sin() + 2
-  return (uneven * 2 ^ -20):to(place.dtype):view(t:shape())
+  if node.call.op:has_derivative() then return small_gradient(t) end
+  return moth.zeros(t:shape(), { dtype = t:dtype(), device = t:device() })
+end
+
+--- Asserts that what a library's rules do to small gradients is a derivative. They must add up there, and give large
+--- gradients no more in proportion. So a rule may clip, but not normalise, round, or drop what is small.
+---@param node moth.Node
+local function check_additivity(node)
+  local LARGER, outputs = 2 ^ 20, nodes.outputs(node.result)
+  local function through(gradient_for) return chain.through(node, moth.map(outputs, gradient_for)) end
+  local function size(t) return t:abs():sum({ dtype = "float64" }) end
+  local function other(t) return small_gradient(t, 2) * -0.75 end
+  local of_one, of_other = through(small_gradient), through(other)
+  local of_sum = through(function(t) return small_gradient(t) + other(t) end)
+  local of_large = through(function(t) return small_gradient(t) * LARGER end)
+  for i, one in ipairs(of_one) do
+    local slack = (size(one) + size(of_other[i])) / 16 + one:numel() * 2 ^ (one:element_size() == 2 and -23 or -36)
+    local excess = moth.maximum(size(one + of_other[i] - of_sum[i]), size(of_large[i]) / LARGER - size(one))
+    excess:gt(slack):logical_and(excess:isfinite()):logical_not():assert_all(NOT_LINEAR:format(node.name))
+  end
 end
 
 --- Records the rules of a node on such gradients. Gives what they return, each seeded with its argument's tangent.
@@ -82,6 +123,7 @@ end
 local function by_transposing(node)
   local leaves, tangents = {}, {}
   local roots, gradients = reverse.run("jvp", record_rules, node, leaves)
+  if node.call.op:has_derivative() then check_additivity(node) end
   walk.pull(roots, gradients)
   for i, each in ipairs(leaves) do
     tangents[i] = gradients[each] and gradients[each][1] or each.leaf:zeros_like()
@@ -143,6 +185,7 @@ end
 ---@param f function
 ---@return any ...
 local function run(key, f, primals, tangents)
+  key.is_forward = true
   local args = variables.map("jvp", "primals", primals, function(...) return paired(key, ...) end, tangents)
   if moth.is_tensor(args) or args[1] == nil then return close(key, f(args)) end
   return close(key, f(unpack(args)))

@@ -6,6 +6,7 @@
 --   _version   of its elements, when that was last right
 --   _borrowed  true if its elements are the caller's, which a write would change without a record
 local autograd = require("moth.wrappers.autograd")
+local foreign = require("moth.internal.foreign")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 
@@ -14,9 +15,16 @@ local version_of, rawget, rawset = nodes.version_of, rawget, rawset
 ---@class moth.Level: moth.Wrapper
 ---@field differentiates fun(node: moth.Node): moth.Node gives what the outputs of a recorded op keep of it
 ---@field is_linear boolean? its function must be linear, so it may not read or detach its tensors
+---@field is_forward boolean? it is jvp's, which keeps no nodes
 ---@field has_written boolean? it has recorded a write
 
 local level = {}
+
+local CAPTURED = "%s uses a tensor of '%s' that is not one of the op's Tensor arguments, so its derivative would be "
+  .. "lost; pass it as an argument, or detach it"
+
+--- The composites whose rules only save memory in reverse mode. Forward mode needs less of it by their parts.
+local SPLIT_FORWARD = { cdist = true }
 
 ---@param t moth.Tensor of a level
 ---@param origin moth.Node?
@@ -178,8 +186,12 @@ local function record(key, call, node)
     node.result = node.call:forward()
     outputs, made = nodes.outputs(node.result), {}
   end
-  if not outputs[1] then return node.result end
-  nodes.seal(node)
+  local result = node.result
+  if not outputs[1] then return result end
+  for _, t in ipairs(outputs) do
+    if key:is(t) then call:error(CAPTURED, "its composite", key.name) end
+  end
+  nodes.seal(node, not key.is_forward)
   local origin = node.edges[1] and key.differentiates(node)
   for i, t in ipairs(outputs) do
     local own = made[t] or key:wrap(t)
@@ -187,7 +199,7 @@ local function record(key, call, node)
     nodes.note_holder(own, node, made[t] ~= nil)
     made[t] = mark(own, origin, i, node.versions[t] or version_of(t))
   end
-  return made[node.result] or moth.map(node.result, function(t) return made[t] or t end)
+  return made[result] or moth.map(result, function(t) return made[t] or t end)
 end
 
 ---@param key moth.Level
@@ -199,12 +211,18 @@ local function answer(key, call)
   if key.is_linear and (stopped or reads or rules == false) and not tags.factory then
     moth.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
   end
+  if stopped and rules ~= false and not reads and foreign.is_in_kernel() then
+    for _, t in ipairs(call:tensors()) do
+      if key:is(t) and rawget(t, "_origin") then call:error(CAPTURED, "a kernel", key.name) end
+    end
+  end
   if stopped then return pass(key, call) end
   if rules == false and tags.factory then return constants(pass(key, call), key) end
   if rules == false then return pass(key, call) end
   local node, outranked = nodes.new(key.name, call, rules --[[@as table?]], note_input, key)
   if outranked then return lifted(call, key):forward() end
-  if not rules and tags.composite then return call:decompose() end
+  local is_split = not rules or key.is_forward and SPLIT_FORWARD[node.name] and not call.op:has_derivative()
+  if is_split and tags.composite then return call:decompose() end
   return record(key, call, node)
 end
 

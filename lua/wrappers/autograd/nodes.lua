@@ -1,6 +1,7 @@
 --- The record of one call, which `backward`, `grad` and `jvp` all differentiate by the same rules.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local exposed = require("moth.wrappers.autograd.exposed")
 local foreign = require("moth.internal.foreign")
 local new_table = require("table.new")
 local ops = require("moth.internal.ops")
@@ -8,7 +9,7 @@ local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
 local transform = require("moth.internal.call").transform
-local is_tensor = tensor.is_tensor
+local is_exposed, is_tensor = exposed.is, tensor.is_tensor
 
 --- An edge takes this many places in its node's list. A table for each would be a third of a graph's memory.
 local EDGE = 5
@@ -21,6 +22,7 @@ local EDGE = 5
 ---@field who string? what differentiates it, for errors
 ---@field source string? the script line that called the op, if a key wants that
 ---@field check fun(gradient: moth.Tensor, name: string)? for what it hands on, this once
+---@field is_exposed boolean? it has a tensor that may be written unseen; see exposed.lua
 ---@field fault string? why a gradient must not reach it
 ---@field base { node: moth.Node, input: moth.Tensor }? of an op whose result may be a view: its base, with its history
 ---@field call moth.Call?
@@ -82,6 +84,12 @@ local function note_source(node)
   end
 end
 
+---@param t moth.Tensor
+---@param node moth.Node
+local function note_exposure(t, node)
+  if is_exposed(t, node.name) then node.is_exposed = true end
+end
+
 --- Makes the node of a call that is about to run. `note(node, t, arg, item, context)` gets each tensor argument, to
 --- add its version and its edge. Also returns the position of the last argument for which `note` gave true.
 ---@param who string
@@ -100,9 +108,11 @@ function nodes.new(who, call, rules, note, context)
     local arg = call[i]
     if is_tensor(arg) then
       if note(node, arg, i, nil, context) then flagged = i end
+      note_exposure(arg, node)
     elseif type(arg) == "table" then
       for item = 1, #arg do
         if arg[item] and note(node, arg[item], i, item, context) then flagged = i end
+        if arg[item] then note_exposure(arg[item], node) end
       end
     end
   end
@@ -184,8 +194,9 @@ function nodes.run_write(node, targets)
   for _, t in ipairs(node.rules and targets or before) do
     before[t] = t:clone()
   end
-  node.result = call:forward()
   node.call = transform(call, as_before, before)
+  if node.is_exposed and node.rules then node.call = exposed.copied(node.call, node) end
+  node.result = call:forward()
   local outputs = nodes.outputs(node.result)
   for _, t in ipairs(outputs) do
     returned[t] = true
@@ -200,14 +211,21 @@ function nodes.run_write(node, targets)
 end
 
 ---@param t moth.Tensor
----@param versions table<moth.Tensor, integer>
-local function note_version(t, versions) versions[t] = tensor.deep_version(t) end
-
---- Ends the record of a call that has run.
 ---@param node moth.Node
-function nodes.seal(node)
+local function note_result(t, node)
+  node.versions[t] = tensor.deep_version(t)
+  note_exposure(t, node)
+end
+
+--- Ends the record of a call that has run. Its `result` may then be a copy.
+---@param node moth.Node
+---@param is_kept boolean its rules will run later, rather than at once
+function nodes.seal(node, is_kept)
   node._made_at = scope.clock
-  transform(node.result, note_version, node.versions)
+  transform(node.result, note_result, node)
+  if not (node.is_exposed and is_kept and node.rules and node.edges[1]) then return end
+  if not getmetatable(node.call).written_args then node.call = exposed.copied(node.call, node) end
+  node.result = exposed.copied(node.result, node)
 end
 
 --- Tells the scopes that `t` has come to hold `node`.

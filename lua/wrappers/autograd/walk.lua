@@ -1,6 +1,8 @@
 --- Carries gradients back through a graph of nodes.
 local chain = require("moth.wrappers.autograd.chain")
+local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
 local nodes = require("moth.wrappers.autograd.nodes")
 local pieces = require("moth.wrappers.autograd.pieces")
 
@@ -8,7 +10,8 @@ local edge, edge_count = nodes.edge, nodes.edge_count
 
 local walk = {}
 
----@alias moth.Gradients table<moth.Node, table<integer, moth.Tensor>> for each node, those of its outputs
+--- For each node, the gradients of its outputs. `narrow` has the 16-bit dtype of each that has several terms.
+---@alias moth.Gradients table<moth.Node, { [integer]: moth.Tensor, narrow: table<integer, string>? }>
 
 ---@alias moth.Cursor { node: moth.Node? } the node that is being differentiated
 
@@ -36,14 +39,28 @@ function walk.running()
   return cursor and cursor.node
 end
 
---- Adds to the gradient of one output of a node.
+--- Adds to the gradient of one output of a node. A 16-bit total would saturate, so from its third term on it is float32.
 ---@param gradients moth.Gradients
 ---@param node moth.Node
 ---@param output integer
 ---@param gradient moth.Tensor
 function walk.add(gradients, node, output, gradient)
   local totals = gradients[node] or {}
-  gradients[node], totals[output] = totals, totals[output] and totals[output] + gradient or gradient
+  local total = totals[output]
+  if total and gradient:element_size() == 2 then
+    totals.narrow = totals.narrow or {}
+    if totals.narrow[output] then total = total:to("float32") end
+    totals.narrow[output] = gradient:dtype()
+  end
+  gradients[node], totals[output] = totals, total and total + gradient or gradient
+end
+
+--- Rounds a node's totals to their own dtypes, once they are complete.
+---@param totals table
+local function narrow(totals)
+  for output, dtype in entries(totals.narrow) do
+    if totals[output]:dtype() ~= dtype then totals[output] = totals[output]:to(dtype) end
+  end
 end
 
 --- Adds a gradient for each of a node's edges to the total at its end.
@@ -113,6 +130,7 @@ local function pull(cursor, roots, gradients)
     for _, batch in ipairs(batches[node] or NONE) do
       hand_on_pieces(cursor, batch, gradients)
     end
+    if gradients[node].narrow then narrow(gradients[node]) end
     if node.edges then
       cursor.node = node
       local batch = pieces.put(batches, node, gradients[node][1], users)
@@ -136,6 +154,9 @@ end
 ---@param roots moth.Node[] each once
 ---@param gradients moth.Gradients
 ---@return moth.Node[] visited each after all that use it
-function walk.pull(roots, gradients) return (walk.with_cursor(pull, roots, gradients)) end
+function walk.pull(roots, gradients)
+  foreign.start_pass()
+  return (walk.with_cursor(pull, roots, gradients))
+end
 
 return walk

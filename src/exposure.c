@@ -1,0 +1,46 @@
+#include "exposure.h"
+
+#include "snapshot.h"
+
+#include <string.h>
+
+/* Never 0, which stands for none. */
+static uint64_t fingerprint_of(const storage *self) {
+    enum { LANES = 4 };
+    uint64_t lanes[LANES] = {0}, all = 0;
+    for (int64_t at = 0, size = self->bytes + self->lent_bytes; at < size; at += (int64_t)sizeof lanes) {
+        uint64_t words[LANES] = {0};
+        if (size - at >= (int64_t)sizeof words)
+            memcpy(words, (const char *)self->data + at, sizeof words);
+        else
+            memcpy(words, (const char *)self->data + at, (size_t)(size - at));
+        for (int i = 0; i < LANES; i++) {
+            uint64_t mixed = (lanes[i] + words[i] + 1) * UINT64_C(0x9e3779b97f4a7c15);
+            lanes[i] = mixed ^ mixed >> 29;
+        }
+    }
+    for (int i = 0; i < LANES; i++)
+        all = (all ^ lanes[i]) * UINT64_C(0xbf58476d1ce4e5b9);
+    return all ? all : 1;
+}
+
+/* A device's memory cannot be hashed here, so exposing it counts as the write. */
+moth_status tensor_expose(moth_context *context, const moth_tensor *x) {
+    storage *over = tensor_of(x)->storage;
+    MOTH_TRY(snapshot_before_write(context, x));
+    if (over->watched && !storage_is_exposed(over)) {
+        over->version += over->device_bytes > 0;
+        over->fingerprint = over->device_bytes ? 0 : fingerprint_of(over);
+        over->fingerprint_version = over->version;
+    }
+    over->exposed = true;
+    return MOTH_OK;
+}
+
+void storage_verify(storage *self, uint32_t pass) {
+    if (self->version == self->fingerprint_version && self->verified_in != pass)
+        self->version += fingerprint_of(self) != self->fingerprint;
+    self->verified_in = pass;
+    if (self->version != self->fingerprint_version)
+        self->fingerprint = 0;
+}

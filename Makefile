@@ -36,7 +36,7 @@ LUAJIT_CFLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags luajit 
 LUAJIT_LIBS = $(shell $(PKG_CONFIG) --libs luajit)
 
 # Integers wrap, as in PyTorch. Without contraction, a result is the same with and without FMA.
-LANGUAGE = -std=c11 -D_GNU_SOURCE -Isrc $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -ffp-contract=off \
+LANGUAGE = -std=c11 -D_GNU_SOURCE -Isrc -Ibackends $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -ffp-contract=off \
 	-fno-math-errno -fno-trapping-math
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-interposition -fno-plt -pthread -MMD -MP \
@@ -44,10 +44,10 @@ COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-
 LINK = $(CC) -pthread $(DROP_UNUSED) $(CFLAGS) $(LDFLAGS)
 LIBS := -lm -ldl
 
-SOURCES := $(filter-out %loops.c $(LEFT_OUT_SOURCES),$(wildcard src/*.c src/graph/*.c src/ops/*.c src/lua/*.c \
-	backends/*.c backends/cpu/*.c backends/sparse/*.c))
-LOOPS := $(notdir $(wildcard backends/cpu/*loops.c))
-LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(LOOPS:%.c=$(BUILD)/objects/simd/$(level)/%.o))
+SOURCES := $(filter-out %loops.c $(LEFT_OUT_SOURCES),$(wildcard $(patsubst %,src/%/*.c,base core ops graph interop lua) \
+	backends/*.c backends/cpu/*.c backends/cpu/*/*.c backends/sparse/*.c))
+LOOPS := $(wildcard backends/cpu/*/*loops.c)
+LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(patsubst %.c,$(BUILD)/objects/simd/$(level)/%.o,$(notdir $(LOOPS))))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)
 LIBRARY := $(BUILD)/objects/moth.o $(if $(EMBEDDED),$(BUILD)/objects/scripts.o)
 
@@ -70,7 +70,7 @@ $(BUILD)/objects/%.o: %.c Makefile $(SELECTED) | requirements
 	@$(COMPILE) $(LTO) -c $< -o $@
 
 .SECONDEXPANSION:
-$(LOOP_OBJECTS): $(BUILD)/objects/simd/%.o: backends/cpu/$$(*F).c Makefile $(SELECTED) | requirements
+$(LOOP_OBJECTS): $(BUILD)/objects/simd/%.o: $$(wildcard backends/cpu/*/$$(*F).c) Makefile $(SELECTED) | requirements
 	@mkdir -p $(@D)
 	@echo 'CC $< ($(*D))'
 	@$(COMPILE) -DLEVEL=$(*D) $(SIMD_FLAGS_$(*D)) $(if $(IS_SMALL),-O2) -c $< -o $@

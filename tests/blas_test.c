@@ -1,6 +1,6 @@
 /* OpenBLAS where it is missing, found by its name alone, or short of address space. A process loads it once,
  * so each scenario runs in a child. */
-#include "os.h"
+#include "base/os.h"
 #include "state.h"
 
 #include <dlfcn.h>

@@ -1,5 +1,5 @@
 /* The order of keys, and the choice among them. */
-#include "dispatch.h"
+#include "core/dispatch.h"
 #include "support.h"
 
 static void orders_keys_by_kind_age_and_placement(void **state) {

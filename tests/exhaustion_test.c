@@ -1,7 +1,7 @@
 /* Fails the Nth allocation, for every N, in each job of tests/exhaustion.lua. With MOTH_THOROUGH set, each N
  * has a state of its own, so that what is allocated only once fails too, and also fails alone. */
 #include "allocator.h"
-#include "context.h"
+#include "core/context.h"
 #include "state.h"
 
 static ledger books;

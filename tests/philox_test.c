@@ -1,4 +1,4 @@
-#include "../backends/philox.h"
+#include "common/philox.h"
 #include "support.h"
 
 /* From Random123's kat_vectors: 6627e8d5 e169c58d bc57ac4c 9b00dbd8. */

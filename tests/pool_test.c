@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "base/pool.h"
 #include "support.h"
 
 static int open_pool(void **state) {

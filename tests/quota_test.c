@@ -1,5 +1,5 @@
 /* The CPU quota of a container, from files that are laid out as the system's are. */
-#include "os.h"
+#include "base/os.h"
 #include "support.h"
 
 #include <ftw.h>

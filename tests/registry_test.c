@@ -1,5 +1,5 @@
 /* Adding and removing from C: in any order, all or nothing, and while other threads call. */
-#include "implementation.h"
+#include "core/implementation.h"
 #include "support.h"
 
 #include <pthread.h>

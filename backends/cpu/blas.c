@@ -2,7 +2,7 @@
  * milliseconds at start-up and, with its pthread build, a set of idle threads. */
 #include "blas.h"
 
-#include "os.h"
+#include "base/os.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 #include "convert.h"
 
-#include "../scalar.h"
-#include "build.h"
+#include "base/build.h"
+#include "common/scalar.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 #include "cpu.h"
 
+#include "base/os.h"
 #include "blas.h"
-#include "loops.h"
-#include "os.h"
+#include "cpu/simd/loops.h"
 
 #include <stdio.h>
 #include <stdlib.h>

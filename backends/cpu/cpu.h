@@ -2,7 +2,7 @@
 #ifndef MOTH_CPU_H
 #define MOTH_CPU_H
 
-#include "build.h"
+#include "base/build.h"
 #include "moth.h"
 
 moth_status cpu_add_backend(moth_context *context, moth_backend **backend);

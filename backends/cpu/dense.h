@@ -3,7 +3,7 @@
 #ifndef MOTH_DENSE_H
 #define MOTH_DENSE_H
 
-#include "loops.h"
+#include "cpu/simd/loops.h"
 #include "strided.h"
 
 /* A tensor's elements, in the order of a strided view of it. */

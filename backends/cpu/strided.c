@@ -1,6 +1,6 @@
 #include "strided.h"
 
-#include "../dims.h"
+#include "common/dims.h"
 #include "convert.h"
 
 strided strided_make(void *data, moth_dtype dtype, int ndim, const int64_t *shape, const int64_t *strides) {

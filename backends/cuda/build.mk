@@ -8,10 +8,10 @@ CUDA_TARGETS ?= sm_80,sm_90,compute_80
 NVCCFLAGS ?= -O1
 
 CUDA_ELEMENTS := float double float16 bfloat16 int32_t int64_t
-CUDA_NAMES := $(filter-out packed,$(basename $(notdir $(wildcard backends/cuda/*.cu))))
+CUDA_NAMES := $(filter-out ops/packed,$(patsubst backends/cuda/%.cu,%,$(wildcard backends/cuda/*/*.cu)))
 CUDA_OBJECTS := $(patsubst %,$(BUILD)/objects/cuda/%.o,$(CUDA_ELEMENTS:%=packed-%) $(CUDA_NAMES))
 CXX_WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers
-EMULATED_LANGUAGE := -x c++ -std=c++17 -Isrc -Itests/cuda/include -fwrapv -fno-strict-aliasing -ffp-contract=off \
+EMULATED_LANGUAGE := -x c++ -std=c++17 -Isrc -Ibackends -Itests/cuda/include -fwrapv -fno-strict-aliasing -ffp-contract=off \
 	-Wno-unknown-pragmas
 
 ifdef EMULATE_CUDA
@@ -23,7 +23,7 @@ CUDA_LINK = $(CXX) -pthread $(CFLAGS) $(LDFLAGS)
 else
 CUDA_LIBRARIES = $(abspath $(dir $(realpath $(NVCC)))../lib64)
 # As on the CPU, a product and a sum are rounded separately.
-CUDA_COMPILE = $(NVCC) -std=c++17 -Isrc -fmad=false '-gencode=arch=compute_80,code=[$(CUDA_TARGETS)]' -MMD -MP \
+CUDA_COMPILE = $(NVCC) -std=c++17 -Isrc -Ibackends -fmad=false '-gencode=arch=compute_80,code=[$(CUDA_TARGETS)]' -MMD -MP \
 	$(addprefix -Xcompiler=,-fPIC -fvisibility=hidden -fwrapv $(CXX_WARNINGS)) $(NVCCFLAGS)
 CUDA_LINK = $(NVCC) -Wno-deprecated-gpu-targets -Xlinker=--exclude-libs,ALL
 CUDA_LIBS = -L$(CUDA_LIBRARIES) -Xlinker=-rpath,$(CUDA_LIBRARIES) -lcublas
@@ -37,7 +37,7 @@ cuda:
 	@$(if $(filter cuda,$(BACKENDS)),echo 'The CUDA backend is left out: there is no nvcc.')
 endif
 
-$(CUDA_ELEMENTS:%=$(BUILD)/objects/cuda/packed-%.o): $(BUILD)/objects/cuda/packed-%.o: backends/cuda/packed.cu \
+$(CUDA_ELEMENTS:%=$(BUILD)/objects/cuda/packed-%.o): $(BUILD)/objects/cuda/packed-%.o: backends/cuda/ops/packed.cu \
 		backends/cuda/build.mk
 	@mkdir -p $(@D)
 	@echo 'CU $< ($*)'

@@ -21,7 +21,7 @@ local composites, all_layers = layers.composites.handlers, layers.all
 
 local dispatch = {}
 
--- As in src/dispatch.h and src/lua/calls.c.
+-- As in src/core/dispatch.h and src/lua/calls.c.
 local FALLBACK, COMPOSITE = 2, 3
 local QUICK_ARGS, NIL, TENSOR, NUMBER, BOOLEAN, BOXED, LIST = 4, 0, 1, 2, 3, 256, 512
 local IN_PLACE, SCRIPTED = 0, 2

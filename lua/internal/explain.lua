@@ -14,7 +14,7 @@ local explain = {}
 ---@field how "handler"|"fallback"|"composite"|"kernel"
 ---@field source string
 
--- As in src/dispatch.h.
+-- As in src/core/dispatch.h.
 local NATIVE, HANDLER, FALLBACK, LIBRARY = 0, 1, 2, 4
 
 ---@param fn any

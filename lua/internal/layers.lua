@@ -41,7 +41,7 @@ local layers = {
   shared = {},
 }
 
--- As in src/key.h.
+-- As in src/core/key.h.
 local NONE, SCRIPT, FALLTHROUGH = 0, 1, 2
 
 ---@param handler any

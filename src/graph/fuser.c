@@ -1,9 +1,9 @@
 #include "fuser.h"
 
-#include "../call.h"
-#include "../dtype.h"
-#include "../ops/rules.h"
-#include "../snapshot.h"
+#include "core/call.h"
+#include "core/dtype.h"
+#include "core/snapshot.h"
+#include "ops/rules.h"
 
 #include <string.h>
 

@@ -4,8 +4,8 @@
 #ifndef MOTH_FUSER_H
 #define MOTH_FUSER_H
 
-#include "../dispatch.h"
 #include "chain.h"
+#include "core/dispatch.h"
 
 /* A tensor that the chain reads, writes or makes. The fuser holds a reference to it. */
 typedef struct member {

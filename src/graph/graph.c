@@ -1,7 +1,7 @@
 /* Building a graph, and working out when each of its values is released. */
 #include "graph.h"
 
-#include "../array.h"
+#include "base/array.h"
 #include "fuser.h"
 
 #define RESERVE_ONE(list) ARRAY_RESERVE((list).items, (list).capacity, (list).count + 1)

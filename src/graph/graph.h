@@ -3,9 +3,9 @@
 #ifndef MOTH_GRAPH_H
 #define MOTH_GRAPH_H
 
-#include "../arguments.h"
-#include "../context.h"
-#include "../tensor.h"
+#include "core/arguments.h"
+#include "core/context.h"
+#include "core/tensor.h"
 
 enum { MAX_VALUES = 1 << 26 };
 

@@ -1,8 +1,8 @@
 /* Reading a graph file. Nothing in it is trusted: memory grows only with the bytes that are really there, and
  * a step's arguments are checked when it runs, as any call's are. */
-#include "../array.h"
-#include "../dtype.h"
-#include "../os.h"
+#include "base/array.h"
+#include "base/os.h"
+#include "core/dtype.h"
 #include "format.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 /* Running a graph. Each value is released after its last use, so the pool gives its memory to the next. */
-#include "../call.h"
-#include "../invoke.h"
+#include "core/call.h"
+#include "core/invoke.h"
 #include "fuser.h"
 #include "graph.h"
 

@@ -1,8 +1,8 @@
 /* Writing a graph file. */
-#include "../array.h"
-#include "../call.h"
-#include "../dtype.h"
-#include "../os.h"
+#include "base/array.h"
+#include "base/os.h"
+#include "core/call.h"
+#include "core/dtype.h"
 #include "format.h"
 
 #include <stdlib.h>

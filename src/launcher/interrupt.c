@@ -2,9 +2,9 @@
  * Moth's own Lua code, such as a save or an optimizer's step, is not cut short. */
 #include "interrupt.h"
 
-#include "../context.h"
-#include "../lua/stack.h"
-#include "../os.h"
+#include "base/os.h"
+#include "core/context.h"
+#include "lua/stack.h"
 
 #include <luajit.h>
 #include <signal.h>

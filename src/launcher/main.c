@@ -1,6 +1,6 @@
 /* The launcher: a Lua state with Moth in it. The command line is read by lua/internal/launcher.lua. */
-#include "../moth.h"
 #include "interrupt.h"
+#include "moth.h"
 
 #include <lauxlib.h>
 #include <lua.h>

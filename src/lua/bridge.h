@@ -8,9 +8,9 @@
 #ifndef MOTH_BRIDGE_H
 #define MOTH_BRIDGE_H
 
-#include "../arguments.h"
-#include "../dispatch.h"
-#include "../registry.h"
+#include "core/arguments.h"
+#include "core/dispatch.h"
+#include "core/registry.h"
 #include "handles.h"
 
 #include <lauxlib.h>

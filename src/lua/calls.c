@@ -1,6 +1,6 @@
 /* The ways from Lua into the dispatcher. */
-#include "../call.h"
 #include "bridge.h"
+#include "core/call.h"
 
 /* Handlers of wrappers, kernels and composites that are nested deeper than this are taken for a loop. */
 enum { MAX_NESTING = 500 };

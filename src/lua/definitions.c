@@ -1,6 +1,6 @@
 /* Keys, ops and answers, as Lua defines and inspects them. */
-#include "../dtype.h"
 #include "bridge.h"
+#include "core/dtype.h"
 
 #include <string.h>
 

@@ -1,9 +1,9 @@
 /* What lua/internal/files needs of C: files, tensors to hold their elements, and the libraries' functions. An
  * error here gives only the cause; Lua adds the file and the tensor. No op is called, so no mode interferes.
  */
-#include "../dtype.h"
-#include "../os.h"
+#include "base/os.h"
 #include "bridge.h"
+#include "core/dtype.h"
 
 #include <errno.h>
 #include <math.h>

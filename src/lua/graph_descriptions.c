@@ -1,6 +1,6 @@
 #include "graph_descriptions.h"
 
-#include "../dtype.h"
+#include "core/dtype.h"
 
 #include <string.h>
 

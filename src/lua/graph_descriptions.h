@@ -2,8 +2,8 @@
 #ifndef MOTH_GRAPH_DESCRIPTIONS_H
 #define MOTH_GRAPH_DESCRIPTIONS_H
 
-#include "../graph/graph.h"
 #include "bridge.h"
+#include "graph/graph.h"
 
 static inline void check(lua_State *L, moth_status status) {
     if (status != MOTH_OK)

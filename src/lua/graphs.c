@@ -1,5 +1,5 @@
 /* Programs: graphs that Lua builds, runs, saves and reads. See lua/internal/graph/native.lua. */
-#include "../call.h"
+#include "core/call.h"
 #include "graph_descriptions.h"
 
 #define PROGRAM "moth.Program"

@@ -1,6 +1,6 @@
 #include "handles.h"
 
-#include "../array.h"
+#include "base/array.h"
 
 bool handles_grow(handles *self) {
     int index = self->count ? self->count : 1;

@@ -4,8 +4,8 @@
 #ifndef MOTH_HANDLES_H
 #define MOTH_HANDLES_H
 
-#include "../build.h"
-#include "../moth.h"
+#include "base/build.h"
+#include "moth.h"
 
 /* Together they stay under 2^51, up to which Lua's bit.band is exact. */
 enum { INDEX_BITS = 26, GENERATION_BITS = 24 };

@@ -1,6 +1,6 @@
 /* An op's shape rule on its own: what `call:infer()` needs of C. */
-#include "../call.h"
 #include "bridge.h"
+#include "core/call.h"
 
 #include <string.h>
 

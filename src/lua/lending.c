@@ -4,8 +4,8 @@
  * what is lent is noted under its address, and comes back as the same Lua value. The note is weak, unless the
  * value cannot be made again and native code still has it: then it is pinned, until a sweep finds that Lua's
  * is the last reference. Native code thus releases things without the Lua state, on any thread. */
-#include "../object.h"
 #include "bridge.h"
+#include "core/object.h"
 
 #include <string.h>
 

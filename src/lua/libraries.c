@@ -1,8 +1,8 @@
 /* What native libraries have added, as Lua learns of it. The other half is lua/internal/plugins.lua. */
-#include "../call.h"
-#include "../object.h"
-#include "../shared_keys.h"
 #include "bridge.h"
+#include "core/call.h"
+#include "core/object.h"
+#include "core/shared_keys.h"
 
 /* Lua sets `on_change` once it has started. */
 void libraries_catch_up(lua_State *L, bridge *self) {

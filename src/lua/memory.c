@@ -1,6 +1,6 @@
 /* Freeing tensors from Lua, and pacing the collector by native bytes, which it cannot see. Only elements
  * count: a tensor's header is under four times its Lua object, by which the collector paces itself. */
-#include "../os.h"
+#include "base/os.h"
 #include "bridge.h"
 
 static bool may_collect(lua_State *L, const bridge *self) {

@@ -1,6 +1,6 @@
 /* Opening and closing the module `moth`. */
-#include "../host.h"
 #include "bridge.h"
+#include "core/host.h"
 #include "scripts.h"
 
 #include <string.h>

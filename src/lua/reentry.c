@@ -2,9 +2,9 @@
  *
  * Each way back is a lua_pcall of `serve`, so no Lua error unwinds a native frame. The error is put aside,
  * native code sees a status and a message, and bridge_raise throws the same error again. */
-#include "../exposure.h"
-#include "../invoke.h"
 #include "bridge.h"
+#include "core/exposure.h"
+#include "core/invoke.h"
 
 /* Room on the Lua stack for the values of one call. */
 enum { ROOM = 2 * MAX_ARGS + LUA_MINSTACK };

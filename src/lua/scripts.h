@@ -2,7 +2,7 @@
 #ifndef MOTH_SCRIPTS_H
 #define MOTH_SCRIPTS_H
 
-#include "../moth.h"
+#include "moth.h"
 
 typedef struct script {
     const char *module, *chunk_name;

@@ -1,8 +1,8 @@
 /* Tensors from nested Lua tables, and back. Both ways pass through a contiguous tensor on the host, of int64
  * for that dtype and of float64 for the others. */
-#include "../call.h"
-#include "../dtype.h"
 #include "bridge.h"
+#include "core/call.h"
+#include "core/dtype.h"
 
 #include <stdio.h>
 

@@ -1,8 +1,8 @@
 /* What Lua asks of a tensor outside of ops: its description, wrappers, host memory and autograd's marks. */
-#include "../dtype.h"
-#include "../exposure.h"
-#include "../snapshot.h"
 #include "bridge.h"
+#include "core/dtype.h"
+#include "core/exposure.h"
+#include "core/snapshot.h"
 
 #include <string.h>
 

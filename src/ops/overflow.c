@@ -1,6 +1,6 @@
 #include "overflow.h"
 
-#include "../context.h"
+#include "core/context.h"
 #include "rules.h"
 
 #include <stdio.h>

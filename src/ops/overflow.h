@@ -4,7 +4,7 @@
 #ifndef MOTH_OVERFLOW_H
 #define MOTH_OVERFLOW_H
 
-#include "../moth.h"
+#include "moth.h"
 
 typedef enum arithmetic { ADDITION, SUBTRACTION, MULTIPLICATION, FLOOR_DIVISION, POWER } arithmetic;
 

@@ -1,5 +1,6 @@
 /* Ops that work element by element. The arguments of type Tensor or Tensor|Scalar are the operands, which
- * broadcast and promote; the others are parameters. The scalar functions are in backends/scalar_ops.h. */
+ * broadcast and promote; the others are parameters. The scalar functions are in backends/common/scalar_ops.h.
+ */
 #include "overflow.h"
 #include "rules.h"
 

@@ -2,8 +2,8 @@
 #ifndef MOTH_RULES_H
 #define MOTH_RULES_H
 
-#include "../call.h"
-#include "../dtype.h"
+#include "core/call.h"
+#include "core/dtype.h"
 
 #include <inttypes.h>
 

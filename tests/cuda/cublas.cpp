@@ -1,5 +1,5 @@
 /* cuBLAS's matrix products as plain loops. */
-#include "../../backends/scalar.h"
+#include "common/scalar.h"
 #include "emulator.h"
 
 #include <cublas_v2.h>

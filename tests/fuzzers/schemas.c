@@ -1,5 +1,5 @@
 /* For libFuzzer: defines an op by a schema. See tools/fuzz.mk. */
-#include "op.h"
+#include "core/op.h"
 
 #include <stdlib.h>
 #include <string.h>

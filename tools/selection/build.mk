@@ -1,4 +1,4 @@
-# What a build keeps. docs/builds.md explains these variables, and src/build.h how the source follows them.
+# What a build keeps. docs/builds.md explains these variables, and src/base/build.h how the source follows them.
 
 SMALL =
 IS_SMALL := $(filter-out 0 no,$(SMALL))

@@ -1,5 +1,5 @@
 --- Saving tensors that are exposed: those that the host or a script can write through a pointer, where no version
---- counts it. A node saves a copy of each such tensor whose elements its rules may read. See also src/exposure.h.
+--- counts it. A node saves a copy of each such tensor whose elements its rules may read. See also src/core/exposure.h.
 local entries = require("moth.internal.entries")
 local foreign = require("moth.internal.foreign")
 local tensor = require("moth.internal.tensor")

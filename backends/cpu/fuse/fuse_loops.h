@@ -1,0 +1,25 @@
+/* The loops of chains, for the ops that are so cheap that the loop itself counts. They take four operands and
+ * whole vectors. A bool stays as wide as what was tested, as packing it into a byte and widening it again
+ * would take longer than the test. */
+#ifndef MOTH_FUSE_LOOPS_H
+#define MOTH_FUSE_LOOPS_H
+
+#include "cpu/simd/loops.h"
+
+typedef struct chain_loops {
+    pointwise_loop map[POINTWISE_COUNT];    /* NULL for an op that calls libm; a test gives 0 or 1 */
+    pointwise_loop select[POINTWISE_COUNT]; /* where(test(in[0], in[1]), in[2], in[3]) */
+    /* For floats, where(test(in[0], q), -in[2], in[2]), and the same with p * in[2]: a reflection, and a leak
+     * or a bounce. They read half as much, and reading is what bounds a loop. */
+    pointwise_loop negated[POINTWISE_COUNT], scaled[POINTWISE_COUNT];
+    /* in[0] + p * (in[1] + q * in[2]), by whether the outer op subtracts, and whether the inner one does. */
+    pointwise_loop sums[2][2];
+} chain_loops;
+
+typedef struct chain_loop_set {
+    const chain_loops *of[MOTH_FLOAT64 + 1];
+} chain_loop_set;
+
+DECLARE_LEVELS(const chain_loop_set, chain_loops);
+
+#endif

@@ -1,0 +1,221 @@
+/* Reading and writing by index tensors. */
+#include "common/selection.h"
+#include "cpu/simd/loops.h"
+#include "cpu/strided.h"
+
+#include <string.h>
+
+static moth_status add_index(const moth_call *call, const selection *self, const index_tensor *index,
+                             int64_t *offsets) {
+    strided in =
+        strided_make(index->tensor->data, index->tensor->dtype, self->run_dims, self->shape, index->strides);
+    int64_t size = size_at(self->x, index->dim), stride = stride_at(self->x, index->dim);
+    block_buffer buffer;
+    for (int64_t start = 0, count; (count = smaller(BLOCK, self->runs - start)) > 0; start += count) {
+        const int64_t *positions = strided_read(&in, start, count, MOTH_INT64, &buffer);
+        for (int64_t i = 0; i < count; i++) {
+            int64_t position = positions[i];
+            if (position == 0 || position > size || position < -size)
+                return fail_index(call, self, index->dim, position);
+            offsets[start + i] += (position > 0 ? position - 1 : position + size) * stride;
+        }
+    }
+    return MOTH_OK;
+}
+
+static moth_status tabulate(moth_call *call, const selection *self, int64_t **table) {
+    void *memory;
+    MOTH_TRY(moth_call_scratch(call, self->runs, sizeof(int64_t), &memory));
+    int64_t *offsets = *table = memory;
+    if (self->runs == 0)
+        return MOTH_OK;
+    offsets[0] = 0;
+    int64_t filled = 1; /* each dimension repeats the table of those after it */
+    for (int d = self->run_dims - 1; d >= 0; filled *= self->shape[d--]) {
+        for (int64_t i = filled; i < filled * self->shape[d]; i++)
+            offsets[i] = offsets[i - filled] + self->strides[d];
+    }
+    for (int i = 0; i < self->index_count; i++)
+        MOTH_TRY(add_index(call, self, &self->indices[i], offsets));
+    return MOTH_OK;
+}
+
+typedef struct taking {
+    char *out;
+    const char *x;
+    const int64_t *offsets;
+    int64_t size, bytes; /* of an element, and of a run */
+} taking;
+
+static inline void copy_runs(taking work, int64_t start, int64_t end, int64_t bytes) {
+    for (int64_t i = start; i < end; i++)
+        memcpy(work.out + i * bytes, work.x + work.offsets[i] * work.size, (size_t)bytes);
+}
+
+/* With a constant length, memcpy is one move. */
+static void take_runs(const void *data, int64_t start, int64_t end) {
+    taking work = *(const taking *)data;
+    if (work.bytes == 4)
+        copy_runs(work, start, end, 4);
+    else if (work.bytes == 8)
+        copy_runs(work, start, end, 8);
+    else
+        copy_runs(work, start, end, work.bytes);
+}
+
+static moth_status take(moth_call *call, selection self) {
+    int64_t *offsets, size = moth_dtype_size(self.x->dtype);
+    MOTH_TRY(tabulate(call, &self, &offsets));
+    taking work = {call->results[0].tensor->data, self.x->data, offsets, size, self.width * size};
+    if (self.width > 0)
+        cpu_for_ranges(call, self.runs, divide_up(GRAIN, self.width), take_runs, &work);
+    return MOTH_OK;
+}
+
+/* Adds run `first` of `source` to the target, and then each run that `next`, if it is not NULL, leads to. */
+static void add_runs(moth_dtype dtype, char *target, char *source, int64_t width, int64_t first,
+                     const int64_t *next) {
+    moth_dtype computing = computing_dtype(dtype);
+    strided sum = strided_flat(target, dtype, width);
+    block_buffer buffers[2];
+    for (int64_t start = 0, count; (count = smaller(BLOCK, width - start)) > 0; start += count) {
+        void *out = strided_read(&sum, start, count, computing, &buffers[0]);
+        for (int64_t i = first; i >= 0; i = next ? next[i] : -1) {
+            strided addend = strided_flat(source + i * width * moth_dtype_size(dtype), dtype, width);
+            cpu_add_into(computing, out, strided_read(&addend, start, count, computing, &buffers[1]), count);
+        }
+        if (out == &buffers[0])
+            strided_scatter(&sum, start, count, computing, out);
+    }
+}
+
+/* A 16-bit total would saturate. So a hash table links the runs that have one offset, in order, and each such
+ * list is added up in float32. */
+static moth_status add_in_float32(moth_call *call, const selection *self, const int64_t *offsets,
+                                  char *source) {
+    int bits = 1;
+    while (INT64_C(1) << bits < 2 * self->runs)
+        bits++;
+    int64_t slots = INT64_C(1) << bits;
+    void *memory;
+    MOTH_TRY(moth_call_scratch(call, slots + self->runs, sizeof(int64_t), &memory));
+    int64_t *firsts = memset(memory, -1, (size_t)slots * sizeof(int64_t)), *next = firsts + slots;
+    for (int64_t i = self->runs - 1; i >= 0; i--) {
+        int64_t slot = (int64_t)((uint64_t)offsets[i] * UINT64_C(0x9e3779b97f4a7c15) >> (64 - bits));
+        while (firsts[slot] >= 0 && offsets[firsts[slot]] != offsets[i])
+            slot = (slot + 1) % slots;
+        next[i] = firsts[slot];
+        firsts[slot] = i;
+    }
+    for (const int64_t *first = firsts; first < firsts + slots; first++) {
+        if (*first >= 0)
+            add_runs(self->x->dtype, (char *)self->x->data + offsets[*first] * (int64_t)sizeof(uint16_t),
+                     source, self->width, *first, next);
+    }
+    return MOTH_OK;
+}
+
+/* `self` selects from the result. Where indices repeat, the last value wins, or the values add up in order.
+ */
+static moth_status put(moth_call *call, const selection *self, strided values, bool accumulate) {
+    const moth_tensor *x = call->args[0].tensor, *out = self->x;
+    int64_t *offsets;
+    MOTH_TRY(tabulate(call, self, &offsets));
+    void *source;
+    MOTH_TRY(strided_dense(call, &values, self->runs * self->width, x->dtype, &source));
+    if (out != x) {
+        strided copy = strided_of(out), original = strided_of(x);
+        strided_copy(call, &copy, &original, x->numel);
+    }
+    int64_t size = moth_dtype_size(x->dtype), bytes = self->width * size;
+    if (accumulate && bytes && size == sizeof(uint16_t))
+        return add_in_float32(call, self, offsets, source);
+    for (int64_t i = 0; i < self->runs && bytes; i++) {
+        char *target = (char *)out->data + offsets[i] * size, *run = (char *)source + i * bytes;
+        if (accumulate && bytes == sizeof(float) && x->dtype == MOTH_FLOAT32)
+            *(float *)target += *(const float *)run;
+        else if (accumulate)
+            add_runs(x->dtype, target, source, self->width, i, NULL);
+        else
+            memcpy(target, run, (size_t)bytes);
+    }
+    return MOTH_OK;
+}
+
+static moth_status index_read(moth_call *call) {
+    return take(call, select_by_list(call->args, call->args[0].tensor));
+}
+
+static moth_status index_select(moth_call *call) {
+    return take(call, select_along(call->args, call->args[0].tensor, false));
+}
+
+static moth_status gather(moth_call *call) {
+    return take(call, select_along(call->args, call->args[0].tensor, true));
+}
+
+static moth_status index_put(moth_call *call) {
+    selection self = select_by_list(call->args, call->results[0].tensor);
+    return put(call, &self, strided_broadcast(&call->args[2], self.ndim, self.shape, NULL),
+               call->args[3].boolean);
+}
+
+static moth_status index_add(moth_call *call) {
+    selection self = select_along(call->args, call->results[0].tensor, false);
+    return put(call, &self, strided_of(call->args[3].tensor), true);
+}
+
+/* The source may be larger than the index; walked in the index's shape, it gives its leading corner. */
+static moth_status scatter(moth_call *call) {
+    selection self = select_along(call->args, call->results[0].tensor, true);
+    return put(call, &self, strided_broadcast(&call->args[3], self.ndim, self.shape, NULL),
+               call->data != NULL);
+}
+
+static moth_status nonzero(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    strided in = strided_of(x);
+    void *memory;
+    MOTH_TRY(strided_dense(call, &in, x->numel, MOTH_BOOL, &memory));
+    const uint8_t *set = memory;
+    int64_t shape[] = {0, x->ndim};
+    for (int64_t i = 0; i < x->numel; i++)
+        shape[0] += set[i] != 0;
+    MOTH_TRY(moth_call_output(call, 0, MOTH_INT64, 2, shape));
+    int64_t *row = call->results[0].tensor->data;
+    for (int64_t i = 0; i < x->numel; i++) {
+        for (int64_t d = x->ndim - 1, rest = i; set[i] && d >= 0; rest /= x->shape[d--])
+            row[d] = rest % x->shape[d] + 1;
+        row += set[i] ? x->ndim : 0;
+    }
+    return MOTH_OK;
+}
+
+static moth_status one_hot(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor, *out = call->results[0].tensor;
+    int64_t classes = call->args[1].integer, *row = out->data;
+    strided in = strided_of(x);
+    void *memory;
+    MOTH_TRY(strided_dense(call, &in, x->numel, MOTH_INT64, &memory));
+    memset(row, 0, (size_t)out->numel * sizeof *row);
+    for (int64_t i = 0; i < x->numel; i++, row += classes) {
+        int64_t label = ((const int64_t *)memory)[i];
+        if (label < 1 || label > classes)
+            return fail_class(call, classes, label);
+        row[label - 1] = 1;
+    }
+    return MOTH_OK;
+}
+
+const moth_kernel_options cpu_index_kernels[] = {
+    KERNEL("index", index_read, NULL),
+    KERNEL("index_select", index_select, NULL),
+    KERNEL("gather", gather, NULL),
+    KERNEL("index_put", index_put, NULL),
+    KERNEL("index_add", index_add, NULL),
+    KERNEL("scatter", scatter, NULL),
+    KERNEL("scatter_add", scatter, "accumulate"),
+    KERNEL("nonzero", nonzero, NULL),
+    KERNEL("one_hot", one_hot, NULL),
+    {0},
+};

@@ -1,0 +1,241 @@
+/* Reductions. The input is read as a matrix: a row for each result if its reduced dimensions lie innermost in
+ * memory, and otherwise a column for each. Totals are kept in int64 or float64. */
+#include "common/dims.h"
+#include "cpu/convert.h"
+#include "cpu/simd/fold_loops.h"
+#include "cpu/simd/loops.h"
+#include "cpu/strided.h"
+
+#include <math.h>
+
+/* When there are few results, each is split into at most this many pieces, for the threads to share. A piece
+ * is long enough to outweigh the merging of its total. */
+enum { MAX_PIECES = 64, MIN_PIECE = 256 };
+
+/* Shorter runs of columns are quicker to gather than to fold one by one. */
+enum { MIN_RUN = 16 };
+
+typedef union total {
+    int64_t integer;
+    double real;
+} total;
+
+typedef struct reduction {
+    fold_id fold;
+    strided in;
+    bool by_rows;
+    int64_t results, length; /* how many results, and how many elements go into each */
+    moth_dtype dtype, wide;
+    int64_t group, groups; /* results in one task */
+    int64_t piece, pieces; /* elements of one result in one task */
+    total *totals;         /* pieces by results */
+    int64_t *indices;      /* of max and min */
+} reduction;
+
+/* `in_order`: each result must meet its elements in a row, in the order of their indices. */
+static reduction arrange(const moth_call *call, moth_dtype dtype, bool in_order) {
+    const moth_tensor *x = call->args[0].tensor;
+    unsigned reduced = reduced_dims(&call->args[1], x->ndim);
+    reduction self = {.fold = *(const fold_id *)call->data, .by_rows = true, .results = 1, .length = 1};
+    int by_stride[MOTH_MAX_DIMS], order[MOTH_MAX_DIMS], count = 0;
+    memory_order(x, by_stride);
+    for (int i = 0; i < x->ndim; i++) {
+        int d = by_stride[i];
+        bool gone = reduced >> d & 1;
+        *(gone ? &self.length : &self.results) *= x->shape[d];
+        if (x->shape[d] > 1 && !in_order)
+            self.by_rows = gone;
+    }
+    for (int pass = 0; pass < 2; pass++) {
+        bool gone = pass == self.by_rows;
+        for (int i = 0; i < x->ndim; i++) {
+            int d = gone && !in_order ? by_stride[i] : i;
+            if ((reduced >> d & 1) == gone)
+                order[count++] = d;
+        }
+    }
+    self.in = strided_broadcast(&call->args[0], x->ndim, x->shape, order);
+    self.dtype = computing_dtype(dtype);
+    self.wide = total_dtype(dtype);
+    return self;
+}
+
+static total identity(const reduction *self) {
+    static const double reals[FOLD_COUNT] = {
+        [FOLD_PROD] = 1, [FOLD_MAX] = -INFINITY, [FOLD_MIN] = INFINITY, [FOLD_ALL] = 1};
+    total start;
+    convert_one(&start, self->wide, &reals[self->fold], MOTH_FLOAT64);
+    return start;
+}
+
+/* Folds columns where they lie, if they come in contiguous runs, as those of a middle dimension do. */
+static bool fold_runs(const reduction *self, fold_loop loop, total *totals, int64_t first, int64_t rows,
+                      int64_t columns) {
+    const strided *in = &self->in;
+    int64_t run = in->shape[in->ndim - 1], size = moth_dtype_size(self->dtype);
+    if (self->by_rows || in->ndim == 1 || in->shape[0] != self->length || run < MIN_RUN ||
+        !strided_direct(in, 0, run, self->dtype))
+        return false;
+    for (int64_t c = 0, count; (count = smaller(run - (first + c) % run, columns - c)) > 0; c += count)
+        loop(totals + c, strided_direct(in, first + c, count, self->dtype), in->steps[0] / size, rows, count);
+    return true;
+}
+
+/* Folds the part of the matrix in `rows` rows from `row` and `columns` columns from `column`. */
+static void fold_tile(const reduction *self, total *totals, int64_t row, int64_t rows, int64_t column,
+                      int64_t columns) {
+    const typed_folds *typed = BEST_LEVEL(folds)->of[self->dtype];
+    fold_loop loop = self->by_rows ? typed->rows[self->fold] : typed->columns[self->fold];
+    int64_t width = self->by_rows ? self->length : self->results;
+    int64_t first = row * width + column;
+    const void *direct = strided_direct(&self->in, first, (rows - 1) * width + columns, self->dtype);
+    if (direct) {
+        loop(totals, direct, width, rows, columns);
+        return;
+    }
+    if (fold_runs(self, loop, totals, first, rows, columns))
+        return;
+    int64_t at_once = columns == width && width <= BLOCK ? BLOCK / width : 1;
+    block_buffer buffer;
+    for (int64_t r = 0; r < rows; r += at_once) {
+        int64_t height = smaller(at_once, rows - r);
+        for (int64_t c = 0; c < columns; c += BLOCK) {
+            int64_t count = smaller(BLOCK, columns - c), start = first + r * width + c;
+            const void *in = strided_read(&self->in, start, height * count, self->dtype, &buffer);
+            loop(totals + (self->by_rows ? r : c), in, count, height, count);
+        }
+    }
+}
+
+static void fold_task(void *data, int64_t index) {
+    const reduction *self = data;
+    int64_t piece = index / self->groups, first = index % self->groups * self->group,
+            start = piece * self->piece;
+    int64_t results = smaller(self->group, self->results - first),
+            length = smaller(self->piece, self->length - start);
+    total *totals = self->totals + piece * self->results + first, empty = identity(self);
+    for (int64_t i = 0; i < results; i++)
+        totals[i] = empty;
+    if (length > 0 && self->by_rows)
+        fold_tile(self, totals, first, results, start, length);
+    else if (length > 0)
+        fold_tile(self, totals, start, length, first, results);
+}
+
+static moth_status fold(moth_call *call, reduction *self) {
+    if (self->results == 0)
+        return MOTH_OK;
+    self->group = self->by_rows ? divide_up(GRAIN, self->length + 1) : 4 * (int64_t)BLOCK;
+    self->groups = divide_up(self->results, self->group);
+    int64_t wanted =
+        smaller(smaller(self->group, self->results) * self->length / GRAIN, self->length / MIN_PIECE);
+    self->pieces = smaller(wanted, MAX_PIECES / self->groups);
+    self->pieces = self->pieces > 1 ? self->pieces : 1;
+    self->piece = divide_up(self->length, self->pieces);
+    void *memory;
+    MOTH_TRY(moth_call_scratch(call, self->pieces * self->results, sizeof(total), &memory));
+    self->totals = memory;
+    moth_call_parallel(call, self->pieces * self->groups, fold_task, self);
+    fold_loop merge = BEST_LEVEL(folds)->of[self->wide]->columns[self->fold];
+    merge(self->totals, self->totals + self->results, self->results, self->pieces - 1, self->results);
+    return MOTH_OK;
+}
+
+/* A float32 sum starts in float32, where it may overflow although its total fits. It is then made again. */
+static moth_status fold_safely(moth_call *call, reduction *self) {
+    MOTH_TRY(fold(call, self));
+    bool finite = true;
+    for (int64_t i = 0; self->dtype == MOTH_FLOAT32 && self->fold == FOLD_SUM && i < self->results; i++)
+        finite &= isfinite(self->totals[i].real);
+    if (finite)
+        return MOTH_OK;
+    self->dtype = MOTH_FLOAT64;
+    return fold(call, self);
+}
+
+static moth_status store_totals(const moth_call *call, const reduction *self) {
+    strided out = strided_of(call->results[0].tensor);
+    strided_scatter(&out, 0, self->results, self->wide, self->totals);
+    return MOTH_OK;
+}
+
+/* For sum and prod, whose elements take the result's dtype first. A small integer is widened by the loop. */
+static moth_status accumulate(moth_call *call) {
+    moth_dtype dtype = call->results[0].tensor->dtype;
+    bool small_integers = dtype == MOTH_INT64 && call->args[0].tensor->dtype <= MOTH_INT32;
+    reduction self = arrange(call, small_integers ? MOTH_INT32 : dtype, false);
+    MOTH_TRY(fold_safely(call, &self));
+    return store_totals(call, &self);
+}
+
+static moth_status mean(moth_call *call) {
+    reduction self = arrange(call, call->results[0].tensor->dtype, false);
+    MOTH_TRY(fold_safely(call, &self));
+    for (int64_t i = 0; i < self.results; i++)
+        self.totals[i].real /= (double)self.length;
+    return store_totals(call, &self);
+}
+
+static moth_status compare(moth_call *call) {
+    reduction self = arrange(call, call->args[0].tensor->dtype, false);
+    MOTH_TRY(fold(call, &self));
+    return store_totals(call, &self);
+}
+
+/* The first of equal extremes wins, and so does the first NaN. */
+static inline bool beats(const reduction *self, total x, total best) {
+    if (self->wide == MOTH_INT64)
+        return self->fold == FOLD_MAX ? x.integer > best.integer : x.integer < best.integer;
+    return !isnan(best.real) && !(self->fold == FOLD_MAX ? x.real <= best.real : x.real >= best.real);
+}
+
+/* Whether any of `count` elements beats the best so far, which is much quicker to tell than which one. */
+static bool any_beats(const reduction *self, const total *in, int64_t count, total best) {
+    total extreme = in[0];
+    BEST_LEVEL(folds)->of[self->wide]->rows[self->fold](&extreme, in, count, 1, count);
+    return beats(self, extreme, best);
+}
+
+static void search_rows(const void *data, int64_t row, int64_t end_row) {
+    const reduction *self = data;
+    block_buffer buffer;
+    int64_t column = 0, end = end_row * self->length;
+    for (int64_t start = row * self->length, count; (count = smaller(BLOCK, end - start)) > 0;
+         start += count) {
+        const total *in = strided_read(&self->in, start, count, self->wide, &buffer);
+        if (column > 0 && column + count < self->length && !any_beats(self, in, count, self->totals[row])) {
+            column += count;
+            continue;
+        }
+        for (int64_t i = 0; i < count; i++) {
+            if (column++ == 0 || beats(self, in[i], self->totals[row])) {
+                self->totals[row] = in[i];
+                self->indices[row] = column;
+            }
+            if (column == self->length) {
+                column = 0;
+                row++;
+            }
+        }
+    }
+}
+
+static moth_status search(moth_call *call) {
+    reduction self = arrange(call, call->args[0].tensor->dtype, true);
+    void *memory;
+    MOTH_TRY(moth_call_scratch(call, self.results, sizeof(total), &memory));
+    self.totals = memory;
+    self.indices = call->results[1].tensor->data;
+    cpu_for_ranges(call, self.results, divide_up(GRAIN, self.length), search_rows, &self);
+    return store_totals(call, &self);
+}
+
+#define REDUCTION(op, kernel, fold) KERNEL(op, kernel, &(const fold_id){fold})
+
+const moth_kernel_options cpu_reduce_kernels[] = {
+    REDUCTION("sum", accumulate, FOLD_SUM), REDUCTION("prod", accumulate, FOLD_PROD),
+    REDUCTION("mean", mean, FOLD_SUM),      REDUCTION("amax", compare, FOLD_MAX),
+    REDUCTION("amin", compare, FOLD_MIN),   REDUCTION("any", compare, FOLD_ANY),
+    REDUCTION("all", compare, FOLD_ALL),    REDUCTION("max", search, FOLD_MAX),
+    REDUCTION("min", search, FOLD_MIN),     {0},
+};

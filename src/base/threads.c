@@ -1,0 +1,127 @@
+/* The one pool of threads, shared by all contexts and kernels. Workers start on first need. The caller takes
+ * tasks too, so a job finishes even if no worker could start, or if a fork left them behind. */
+#include "core/context.h"
+#include "core/host.h"
+#include "os.h"
+
+#include <fenv.h>
+
+enum { MAX_WORKERS = 63 };
+
+/* A worker looks out for the next job this long before it sleeps: waking it costs as much as a small job. */
+static const double SPIN_SECONDS = 200e-6;
+
+typedef struct job {
+    void (*task)(void *data, int64_t index);
+    void *data;
+    int64_t count;
+    fenv_t environment; /* the caller's rounding and flushing to zero, on which the bits depend */
+    _Atomic int64_t next;
+    int vacancies;      /* how many more workers may join; guarded by the mutex */
+    atomic_int helpers; /* how many are in it */
+} job;
+
+static os_mutex mutex = OS_MUTEX;
+static os_condition posted = OS_CONDITION;
+static job *current;
+static atomic_uint jobs_posted;
+static os_thread worker_threads[MAX_WORKERS];
+static int workers;
+static bool stopping, has_warned;
+
+static void take_tasks(job *work) {
+    for (int64_t i; (i = atomic_fetch_add(&work->next, 1)) < work->count;)
+        work->task(work->data, i);
+}
+
+static void *worker(void *unused) {
+    (void)unused;
+    bool last = false;
+    for (unsigned seen = 0; !last;) {
+        for (double until = os_clock() + SPIN_SECONDS; jobs_posted == seen && os_clock() < until;)
+            os_yield();
+        os_lock(&mutex);
+        while (jobs_posted == seen)
+            os_wait(&posted, &mutex);
+        seen = jobs_posted;
+        last = stopping;
+        job *work = current && current->vacancies > 0 ? current : NULL;
+        if (work) {
+            work->vacancies--;
+            work->helpers++;
+        }
+        os_unlock(&mutex);
+        if (work) {
+            fesetenv(&work->environment);
+            take_tasks(work);
+            work->helpers--;
+        }
+    }
+    return NULL;
+}
+
+static void forget_workers(void) {
+    mutex = (os_mutex)OS_MUTEX;
+    posted = (os_condition)OS_CONDITION;
+    current = NULL;
+    workers = 0;
+}
+
+static void start_workers(int wanted) {
+    static bool watching_forks;
+    if (!watching_forks)
+        watching_forks = os_after_fork(forget_workers);
+    while (workers < wanted && os_thread_start(&worker_threads[workers], worker))
+        workers++;
+    if (workers < wanted && !has_warned)
+        moth_log(MOTH_LOG_WARNING, "the system started only %d of %d threads", workers, wanted);
+    has_warned |= workers < wanted;
+}
+
+void threads_stop(void) {
+    os_lock(&mutex);
+    stopping = true;
+    jobs_posted++;
+    os_wake_all(&posted);
+    os_unlock(&mutex);
+    while (workers > 0)
+        os_thread_join(worker_threads[--workers]);
+    stopping = has_warned = false;
+}
+
+/* Gives false if the pool has another job, which leaves this one to its caller. */
+static bool post(job *work) {
+    fegetenv(&work->environment);
+    os_lock(&mutex);
+    bool idle = !current;
+    if (idle) {
+        if (workers < work->vacancies)
+            start_workers(work->vacancies);
+        current = work;
+        jobs_posted++;
+        os_wake_all(&posted);
+    }
+    os_unlock(&mutex);
+    return idle;
+}
+
+int moth_call_threads(const moth_call *call) {
+    return call->context->threads > MAX_WORKERS ? MAX_WORKERS + 1 : call->context->threads;
+}
+
+void moth_call_parallel(const moth_call *call, int64_t count, void (*task)(void *data, int64_t index),
+                        void *data) {
+    int threads = count < moth_call_threads(call) ? (int)count : moth_call_threads(call);
+    job work = {.task = task, .data = data, .count = count, .vacancies = threads - 1};
+    if (threads < 2 || !post(&work)) {
+        for (int64_t i = 0; i < count; i++)
+            task(data, i);
+        return;
+    }
+    take_tasks(&work);
+    os_lock(&mutex);
+    current = NULL;
+    os_unlock(&mutex);
+    while (work.helpers > 0)
+        os_yield();
+}

@@ -1,0 +1,256 @@
+#include "blocks.h"
+
+#include "base/array.h"
+
+/* Whether autograd is at or above a place. Only a root's kind tells which side of autograd it is on. */
+static bool reaches_autograd(place at) {
+    if (at.height)
+        return false;
+    const key *root = at.anchor;
+    while (root->parent)
+        root = root->parent;
+    if (root->kind != KEY_AUTOGRAD)
+        return root->kind < KEY_AUTOGRAD;
+    return root != at.anchor || at.lift == 0;
+}
+
+/* Takes `which` out of the included keys, and leaves room for one more. Other outlooks may share the slice,
+ * so the rest are copied. */
+__attribute__((noinline)) static bool copy_without(blocks *self, outlook *view, const key *which) {
+    if (!ARRAY_RESERVE(self->places, self->place_capacity, view->end + view->count + 1))
+        return false;
+    int count = 0;
+    for (int i = 0; i < view->count; i++) {
+        if (self->places[view->first + i].anchor != which)
+            self->places[view->end + count++] = self->places[view->first + i];
+    }
+    view->first = view->end;
+    view->count = count;
+    view->end += count + 1;
+    return true;
+}
+
+static bool set_included(blocks *self, outlook *view, key *which, bool included) {
+    if (which->kind == KEY_AUTOGRAD) {
+        view->autograd_off = !included;
+        view->in_kernel = false;
+        view->recording = 0;
+        return true;
+    }
+    if (!copy_without(self, view, which))
+        return false;
+    if (included) {
+        place added = {.anchor = which, .height = which->kind >= KEY_LEVEL ? view->height : 0};
+        place *places = self->places + view->first;
+        int i = view->count++;
+        for (; i > 0 && place_compare(places[i - 1], added) > 0; i--)
+            places[i] = places[i - 1];
+        places[i] = added;
+    }
+    return true;
+}
+
+static bool enter_handler(blocks *self, outlook *view, const frame *entered) {
+    bool split = entered->kind == FRAME_SPLIT;
+    while (view->count && place_compare(self->places[view->first + view->count - 1], entered->at) >= split)
+        view->count--;
+    if (entered->key->kind != KEY_MODE || split)
+        view->nesting++;
+    view->in_kernel =
+        entered->key->kind == KEY_BACKEND || (view->in_kernel && entered->key->kind == KEY_LEVEL);
+    if (split)
+        return true;
+    if (!view->autograd_off && reaches_autograd(entered->at)) {
+        view->autograd_off = true;
+        view->recording = entered->call;
+    }
+    /* A lifted wrapper stands above its own inclusion, which must be off too. */
+    return entered->at.lift == 0 || view->count == 0 || copy_without(self, view, entered->key);
+}
+
+/* Computes the outlook above a frame from `self->now`, the one below it. */
+static bool apply(blocks *self, const track *owner, frame *entered) {
+    outlook *view = &entered->above;
+    bool done = true;
+    *view = self->now;
+    view->height++;
+    if (entered->kind >= FRAME_HANDLER) {
+        done = enter_handler(self, view, entered);
+    } else if (entered->resumed) {
+        done = set_included(self, view, entered->key, true);
+    } else {
+        if (view->owner != owner) /* a coroutine with a block of its own is outside its resumer's scopes */
+            view->scope = 0;
+        view->owner = owner;
+        if (entered->kind == FRAME_SCOPE)
+            view->scope = entered->scope;
+        else
+            done = set_included(self, view, entered->key, entered->kind == FRAME_INCLUDE);
+    }
+    return done;
+}
+
+/* The height of the innermost inclusion of `which` among the first `depth` frames of `from` and all before.
+ */
+static int find_height(const blocks *self, const track *from, int depth, const key *which) {
+    for (; from; from = from->outer, depth = from ? from->depth : 0) {
+        for (int i = depth - 1; i >= 0; i--) {
+            if (from->frames[i].kind == FRAME_INCLUDE && from->frames[i].key == which)
+                return from->frames[i].above.height;
+        }
+    }
+    for (int i = 0; i < self->switch_count; i++) {
+        if (self->switches[i].key == which && self->switches[i].included)
+            return i + 1;
+    }
+    return 0;
+}
+
+int blocks_height_of(const blocks *self, const key *which) {
+    return find_height(self, self->top, self->top->depth, which);
+}
+
+const frame *blocks_handler_of(const track *current, const moth_op *op) {
+    for (int i = current->depth - 1; i >= 0; i--) {
+        if (current->frames[i].kind == FRAME_HANDLER && current->frames[i].op == op)
+            return &current->frames[i];
+    }
+    return NULL;
+}
+
+static const outlook *outlook_at(const blocks *self, const track *which, int depth) {
+    if (depth > 0)
+        return &which->frames[depth - 1].above;
+    return which->outer ? outlook_at(self, which->outer, which->outer->depth) : &self->base;
+}
+
+bool blocks_was_included(const blocks *self, const track *current, const frame *handler) {
+    const outlook *before = outlook_at(self, current, (int)(handler - current->frames));
+    for (int i = 0; i < before->count; i++) {
+        if (self->places[before->first + i].anchor == handler->key)
+            return true;
+    }
+    return handler->key->kind == KEY_AUTOGRAD;
+}
+
+static bool refresh_track(blocks *self, track *which) {
+    if (which->outer && !refresh_track(self, which->outer))
+        return false;
+    for (int i = 0; i < which->depth; i++) {
+        frame *each = &which->frames[i];
+        /* A handler whose mode has gone since it started keeps the height that the mode had. */
+        int height = each->at.height ? find_height(self, which, i, each->at.anchor) : 0;
+        if (height)
+            each->at.height = height;
+        if (!apply(self, which, each))
+            return false;
+        self->now = each->above;
+    }
+    return true;
+}
+
+bool blocks_refresh(blocks *self) {
+    self->stale = true;
+    self->base = (outlook){0};
+    for (int i = 0; i < self->switch_count; i++) {
+        const key_switch *each = &self->switches[i];
+        self->base.height++;
+        if (!set_included(self, &self->base, each->key, !each->excluded))
+            return false;
+    }
+    self->now = self->base;
+    self->stale = !refresh_track(self, self->top);
+    return !self->stale;
+}
+
+bool blocks_switch(blocks *self, key *which, bool exclude, bool on) {
+    int i = 0;
+    while (i < self->switch_count && self->switches[i].key != which)
+        i++;
+    if (i == self->switch_count) {
+        if (!ARRAY_RESERVE(self->switches, self->switch_capacity, i + 1))
+            return false;
+        self->switches[self->switch_count++] = (key_switch){.key = key_retain(which)};
+    }
+    key_switch *found = &self->switches[i];
+    *(exclude ? &found->excluded : &found->included) = on;
+    if (!found->included && !found->excluded) {
+        memmove(found, found + 1, (size_t)(--self->switch_count - i) * sizeof *found);
+        key_release(which);
+    }
+    self->stale = true;
+    return true;
+}
+
+bool blocks_push(blocks *self, track *current, const frame *entered) {
+    if (!ARRAY_RESERVE(current->frames, current->capacity, current->depth + 1))
+        return false;
+    frame *added = &current->frames[current->depth];
+    added->kind = entered->kind; /* field by field: copying all of a struct that was just written stalls */
+    added->scope = entered->scope;
+    added->resumed = entered->resumed;
+    added->key = entered->key;
+    added->at = entered->at;
+    added->op = entered->op;
+    added->opened = entered->opened;
+    added->call = self->calls += entered->kind == FRAME_HANDLER && entered->key->kind != KEY_AUTOGRAD;
+    if (!apply(self, current, added))
+        return false;
+    key_retain(added->key);
+    key_retain(added->at.anchor);
+    self->now = added->above;
+    if (current->depth++ == 0 && current != &self->main) {
+        current->running = true;
+        current->outer = self->top;
+        current->next = self->open;
+        self->top = self->open = current;
+    }
+    return true;
+}
+
+void blocks_name_scope(blocks *self, uint32_t scope) {
+    frame *newest = &self->top->frames[self->top->depth - 1];
+    newest->scope = newest->above.scope = self->now.scope = scope;
+}
+
+static void close_track(blocks *self, track *which) {
+    track **link = &self->open;
+    while (*link != which)
+        link = &(*link)->next;
+    *link = which->next;
+    link = &self->top;
+    while (*link && *link != which)
+        link = &(*link)->outer;
+    if (*link)
+        *link = which->outer;
+    which->running = false;
+}
+
+void blocks_leave(blocks *self, track *which, int depth) {
+    if (depth >= which->depth)
+        return;
+    self->stale |= which != self->top;
+    while (which->depth > depth) {
+        frame *left = &which->frames[--which->depth];
+        key_release(left->key);
+        key_release(left->at.anchor);
+    }
+    if (depth == 0 && which != &self->main)
+        close_track(self, which);
+    self->now = *outlook_at(self, self->top, self->top->depth);
+}
+
+void blocks_init(blocks *self) {
+    *self = (blocks){.top = &self->main, .main.running = true};
+}
+
+void blocks_destroy(blocks *self) {
+    while (self->open)
+        blocks_leave(self, self->open, 0);
+    blocks_leave(self, &self->main, 0);
+    for (int i = 0; i < self->switch_count; i++)
+        key_release(self->switches[i].key);
+    moth_free(self->main.frames);
+    moth_free(self->switches);
+    moth_free(self->places);
+}

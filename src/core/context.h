@@ -1,0 +1,79 @@
+/* What belongs to one caller. Nothing is thread-local, so a Lua state may move between threads, and two
+ * states on one thread do not see each other's modes. */
+#ifndef MOTH_CONTEXT_H
+#define MOTH_CONTEXT_H
+
+#include "backend.h"
+#include "base/pool.h"
+#include "blocks.h"
+#include "op.h"
+
+struct choice;
+
+/* How native code reaches the scripts of a context that belongs to a Lua state. None of these raises. */
+typedef struct script_host {
+    /* Brings the blocks, and the scripts' knowledge of what is registered, up to date. */
+    moth_status (*prepare)(struct script_host *self);
+    moth_status (*run)(struct script_host *self, const moth_op *op, const struct choice *chosen,
+                       const moth_value *args, moth_value *results);
+    /* Frees the scripts' garbage. Says whether it did. */
+    bool (*collect)(struct script_host *self);
+} script_host;
+
+struct moth_context {
+    pool *pool;
+    blocks blocks;
+    key **backend_keys; /* by the backend's index, made on first need */
+    int backend_key_capacity;
+    key *autograd;
+    answers composites;
+    op_list ops; /* those that its scripts have defined */
+    int threads;
+    moth_generator generator;
+    script_host *host; /* NULL without a Lua state, and while it is not safe to enter it */
+    int native_depth;  /* how many handlers, kernels and shape rules of libraries are running */
+    unsigned failures; /* how many there have been, which tells whether `error` was replaced */
+    char error[1024];
+};
+
+/* Replaces the message of the last failure. Cold, so that the compiler moves each failing path out of the
+ * way. */
+__attribute__((cold)) void context_report(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);
+
+/* A macro, so that compilers and analysers see that it never gives MOTH_OK. */
+#define context_fail(...)                                                                                    \
+    __extension__({                                                                                          \
+        context_report(__VA_ARGS__);                                                                         \
+        MOTH_ERROR;                                                                                          \
+    })
+
+static inline moth_status context_no_memory(moth_context *self) {
+    context_report(self, "out of memory");
+    return MOTH_NO_MEMORY;
+}
+
+/* Adds to the message of the last failure, as far as there is room. */
+void context_explain(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);
+
+/* Gives the status of a library's function, and sees that a failure has a message. `failures` is the count
+ * from before it ran. */
+moth_status context_check_failure(moth_context *self, moth_status status, unsigned failures, const char *who);
+
+/* Brings the blocks up to date, before native code dispatches or enters a frame. */
+static inline moth_status context_prepare(moth_context *self) {
+    if (self->host)
+        return self->host->prepare(self->host);
+    return !self->blocks.stale || blocks_refresh(&self->blocks) ? MOTH_OK : context_no_memory(self);
+}
+
+key *context_add_backend_key(moth_context *self, const moth_backend *backend);
+
+/* NULL if memory ran out. */
+__attribute__((always_inline)) static inline key *context_backend_key(moth_context *self,
+                                                                      const moth_backend *backend) {
+    if (backend->index < self->backend_key_capacity && self->backend_keys[backend->index])
+        return self->backend_keys[backend->index];
+    return context_add_backend_key(self, backend);
+}
+
+#endif

@@ -1,0 +1,125 @@
+/* Tensors and their storage, both counted by reference. */
+#ifndef MOTH_TENSOR_H
+#define MOTH_TENSOR_H
+
+#include "backend.h"
+#include "base/build.h"
+#include "base/pool.h"
+#include "key.h"
+
+/* Counts of elements stay exact as Lua numbers, and counts of bytes fit in 64 bits. */
+#define MAX_ELEMENTS (INT64_C(1) << 53)
+
+typedef struct storage {
+    atomic_int references;
+    bool borrowed, revoked;
+    atomic_bool exposed;  /* a script or the host has had a pointer into it */
+    atomic_bool left;     /* its first tensor has moved to another storage, and both still exist */
+    int64_t version;      /* the number of writes */
+    int64_t epoch;        /* the number of writes that autograd has recorded */
+    int64_t bytes;        /* that Moth allocated on the host */
+    int64_t device_bytes; /* or on a device */
+    int64_t lent_bytes;   /* or that were borrowed, if they have no gaps */
+    void *data;
+    void (*release)(void *owner);
+    void *owner;
+    struct tensor *snapshots; /* those that still share it */
+    bool watched;             /* autograd has noted its version; see exposure.h for the rest */
+    uint32_t verified_in;
+    uint64_t fingerprint;
+    int64_t fingerprint_version;
+} storage;
+
+/* For a holder that is no tensor. */
+void storage_release(storage *self);
+
+/* What the tensors of a native wrapper hold. A script's wrapper keeps the like in Lua. */
+typedef struct contents {
+    atomic_int references;
+    moth_tensor *inner;
+    moth_wrap_options own;
+} contents;
+
+typedef struct tensor {
+    moth_tensor public;
+    atomic_int references;
+    bool requires_grad;
+    bool detached;   /* from the history of its storage */
+    bool unrecorded; /* a view of a tensor that requires grad, made where autograd did not see it */
+    bool moved;      /* from the storage that it shares a block with */
+    int lift;        /* with `anchor`, its place */
+    uint32_t passed; /* the last recorded call that it was an argument of; see Note [Captured tensors] */
+    int64_t epoch;   /* of its storage, when its own history was last right */
+    storage *storage;
+    pool *pool;
+    key *wrapper, *anchor; /* NULL for a plain tensor, and a backend's key for one of that backend's layout */
+    contents *held;        /* of a wrapper tensor: NULL unless the wrapper is native */
+    struct tensor **snapshot_link; /* what points to it in its storage's list; NULL unless it is there */
+    struct tensor *next_snapshot;
+} tensor;
+
+static inline tensor *tensor_of(const moth_tensor *public) {
+    return (tensor *)public;
+}
+
+/* The backend whose layout it has; NULL if it is strided, or a wrapper's. */
+static inline const moth_backend *tensor_packer(const tensor *self) {
+    return self->wrapper ? self->wrapper->backend : NULL;
+}
+
+static inline bool tensor_is_wrapped(const tensor *self) {
+    return self->wrapper && !self->wrapper->backend;
+}
+
+/* Whether a recorded write through another view has changed it, so that its own history is wrong. */
+static inline bool tensor_is_outdated(const tensor *self) {
+    return self->epoch != self->storage->epoch && !self->detached;
+}
+
+/* Where the elements of a view lie, relative to the first one of its base. */
+typedef struct layout {
+    int ndim;
+    int64_t offset;
+    int64_t shape[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
+} layout;
+
+typedef struct shape_text {
+    char text[MOTH_MAX_DIMS * 21 + 8];
+} shape_text;
+
+/* "2x3", for messages. */
+shape_text shape_show(int ndim, const int64_t *shape);
+#define SHAPE_OF(t) shape_show((t)->ndim, (t)->shape).text
+
+/* Returns NULL and sets `numel` if a tensor can have this shape, or else the reason why not. */
+const char *shape_check(int ndim, const int64_t *shape, int64_t *numel);
+
+bool tensor_has_shape(const moth_tensor *self, int ndim, const int64_t *shape);
+layout tensor_layout(const moth_tensor *self);
+layout layout_contiguous(int ndim, const int64_t *shape);
+
+/* These take a shape that has been checked, and return NULL if memory ran out. */
+moth_tensor *tensor_new(pool *memory, const moth_device *device, moth_dtype dtype, int ndim,
+                        const int64_t *shape);
+moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *where);
+
+/* A wrapper tensor has no elements. It shares the versions of `inner`, or has its own if that is NULL. */
+moth_tensor *tensor_wrapper(pool *memory, const moth_tensor *like, const moth_tensor *inner, key *wrapper,
+                            place at);
+
+/* Another tensor over the same elements, or of the same wrapper, that does not require grad. */
+moth_tensor *tensor_alias(pool *memory, const moth_tensor *self);
+
+/* How many elements its storage has, from its first one on. */
+int64_t tensor_room(const moth_tensor *self);
+
+/* Makes it a contiguous tensor of this shape, from the first element of `over`, which may be itself. */
+void tensor_rearrange(moth_tensor *self, const moth_tensor *over, int ndim, const int64_t *shape);
+
+/* Whether two of its indices may name the same element. */
+bool tensor_overlaps_itself(const moth_tensor *self);
+/* Whether the addresses from the first to the last element of each meet. */
+bool tensors_may_overlap(const moth_tensor *a, const moth_tensor *b);
+bool tensors_coincide(const moth_tensor *a, const moth_tensor *b);
+
+#endif

@@ -8,9 +8,9 @@ files["lua"] = { not_globals = { "pairs", "next" } }
 files["lua/internal/entries.lua"] = { read_globals = { "next" } }
 for _, uncompiled in ipairs({
   "internal/format",
-  "internal/graph/build",
-  "internal/graph/init",
-  "internal/testing/cases",
+  "graph/build",
+  "graph/init",
+  "testing/cases",
   "modes/ops_used",
   "wrappers/named/names",
 }) do

@@ -57,11 +57,11 @@ local moth = {
 
 --- Each of these modules returns the value of its field.
 local LOADED_ON_USE = {
-  compile = "moth.internal.graph.compile",
+  compile = "moth.graph.compile",
   cuda = "moth.cuda",
   distributed = "moth.distributed",
   grad = "moth.wrappers.autograd.grad",
-  graph = "moth.internal.graph",
+  graph = "moth.graph",
   jvp = "moth.wrappers.autograd.jvp",
   meter = "moth.internal.meter",
   nn = "moth.nn",
@@ -69,7 +69,7 @@ local LOADED_ON_USE = {
   reload = "moth.internal.reload",
   sandbox = "moth.sandbox",
   testing = "moth.testing",
-  trace = "moth.internal.graph.trace",
+  trace = "moth.graph.trace",
   value_and_grad = "moth.wrappers.autograd.value_and_grad",
   vmap = "moth.wrappers.batched.vmap",
 }
@@ -84,9 +84,9 @@ setmetatable(moth, {
 -- The scripts below are written against the module, as a user's are.
 package.loaded.moth = moth
 library.publish_builtins(moth)
-require("moth.internal.composites.primitives")
+require("moth.builtins.primitives")
 if foreign.left_out_modules then require("moth.internal.left_out") end
-if package.preload["moth.internal.composites"] then require("moth.internal.composites") end
+if package.preload["moth.builtins"] then require("moth.builtins") end
 require("moth.internal.sugar")
 
 local generator = require("moth.internal.generator")
@@ -120,20 +120,20 @@ end
 ---@param options table?
 ---@return moth.Tensor|table<string, moth.Tensor>
 ---@return table<string, string>? metadata
-function moth.load(path, options) return require("moth.internal.files").load(path, options) end
+function moth.load(path, options) return require("moth.io").load(path, options) end
 
 --- Reads the bytes of such a file.
 ---@param bytes string
 ---@param options table?
 ---@return moth.Tensor|table<string, moth.Tensor>
 ---@return table<string, string>? metadata
-function moth.decode(bytes, options) return require("moth.internal.files").decode(bytes, options) end
+function moth.decode(bytes, options) return require("moth.io").decode(bytes, options) end
 
 --- Writes such a file, in the format that its extension names.
 ---@param path string
 ---@param tensors moth.Tensor|table<string, moth.Tensor>
 ---@param options table?
-function moth.save(path, tensors, options) require("moth.internal.files").save(path, tensors, options) end
+function moth.save(path, tensors, options) require("moth.io").save(path, tensors, options) end
 
 --- Shares a tensor's elements as a `DLManagedTensor *`, or a `DLManagedTensorVersioned *`. Its taker deletes it.
 ---@param t moth.Tensor

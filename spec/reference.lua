@@ -1,6 +1,6 @@
 --- Tensors in plain Lua, computed in the most obvious way, and seeded generators of inputs for them.
 --- An array is { shape, dtype, values }, with its values in row-major order and a bool as 0 or 1.
-local input = require("moth.internal.testing.input")
+local input = require("moth.testing.input")
 local moth = require("moth")
 
 local reference = {}

@@ -1,6 +1,6 @@
 -- Names and strings that a user chooses come out as the same text, or are refused.
 local helpers = require("spec.helpers")
-local json = require("moth.internal.files.json")
+local json = require("moth.io.json")
 local moth = require("moth")
 local support = require("spec.files.support")
 

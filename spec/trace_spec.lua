@@ -269,7 +269,7 @@ describe("a graph", function()
   end)
 
   it("refuses a file's layout that does not fit it", function()
-    local saved = require("moth.internal.graph.saved")
+    local saved = require("moth.graph.saved")
     local description = saved.describe(moth.trace(moth.neg, T({ 1 })))
     for _, results in ipairs({
       "[2]",

@@ -83,7 +83,7 @@ static moth_status move_to_fiber(moth_call *call) {
 
 /* Each op's samples, small and large, in each dtype; and the large ones again with transposed operands. */
 static const char EVERY_SAMPLE[] =
-    "local cases, fiber = require('moth.internal.testing.cases'), moth.key('fiber')\n"
+    "local cases, fiber = require('moth.testing.cases'), moth.key('fiber')\n"
     "local function transposed(t) return #t:shape() < 2 and t or t:transpose(-1, "
     "-2):contiguous():transpose(-1, "
     "-2) end\n"

@@ -61,6 +61,11 @@ static const char *print_row(lua_State *L, const char *path, bool strip) {
     return NULL;
 }
 
+/* Whether `text` starts with `start`, which then ends at `end`. */
+static bool ends_at(const char *text, const char *start, const char *end) {
+    return strncmp(text, start, strlen(start)) == 0 && text + strlen(start) == end;
+}
+
 int main(int argc, char **argv) {
     lua_State *L = luaL_newstate();
     const char *fault = NULL;
@@ -79,7 +84,9 @@ int main(int argc, char **argv) {
     for (int i = 1 + strip; i < argc && !fault; i++) {
         lua_settop(L, 0);
         const char *module = push_module(L, argv[i]);
-        if (strchr(module, '.') && !strstr(module, ".internal."))
+        const char *first = strchr(module, '.'), *last = strrchr(module, '.');
+        if (first &&
+            (first == last || ends_at(module, "moth.modes", last) || ends_at(module, "moth.wrappers", last)))
             printf("SCRIPT_OPENER(%s, \"%s\")\n", luaL_gsub(L, module, ".", "_"), module);
     }
     lua_close(L);

@@ -86,7 +86,7 @@ describe(DEVICE .. " agrees with the CPU", function()
       local list = n == MILLIONS and not cases.has_kernel(name) and {} or cases.of(name, first, rest, n)
       if list[1] or not n then
         it(("for %s, %s"):format(name, title), function()
-          assert(list[1], "there is no sample for it in lua/internal/testing/samples")
+          assert(list[1], "there is no sample for it in lua/testing/samples")
           cases.check(list, checks, compare.expected)
         end)
       end

@@ -1,8 +1,8 @@
 --- The steps of a round. Each calls an op, a public function or a method. Ops are found by their schemas, and the
 --- others by walking the module and the objects that it gives, so a new one is called without being listed.
-local cases = require("moth.internal.testing.cases")
+local cases = require("moth.testing.cases")
 local guarded = require("spec.fuzz.guarded")
-local input = require("moth.internal.testing.input")
+local input = require("moth.testing.input")
 local moth = require("moth")
 local round = require("spec.fuzz.round")
 local signatures = require("spec.fuzz.signatures")

@@ -1,7 +1,7 @@
 --- Makes values of each kind, and now and then a wrong one. The kinds are the types of schemas, and those that
 --- callbacks.lua and signatures.lua add.
 local ffi = require("ffi")
-local input = require("moth.internal.testing.input")
+local input = require("moth.testing.input")
 local lazy = require("moth.wrappers.lazy")
 local moth = require("moth")
 local named = require("moth.wrappers.named")

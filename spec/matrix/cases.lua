@@ -1,7 +1,7 @@
 --- The cases that moth.testing ships, with what only the specs ask of them.
-local input = require("moth.internal.testing.input")
+local input = require("moth.testing.input")
 local moth = require("moth")
-local shipped = require("moth.internal.testing.cases")
+local shipped = require("moth.testing.cases")
 
 local cases = setmetatable({
   --- The n of large samples that cross the edges of vectors, warps and blocks.

@@ -140,7 +140,7 @@ local function check_coverage(name, list)
     local op = moth.op(outline.overload == "" and name or name .. "." .. outline.overload)
     for _, arg in ipairs(op.args) do
       local is_given = given[op.overload .. " " .. arg.name] or arg.name == "device"
-      assert(is_given, ("no sample in lua/internal/testing/samples gives '%s' of %s"):format(arg.name, op.schema))
+      assert(is_given, ("no sample in lua/testing/samples gives '%s' of %s"):format(arg.name, op.schema))
     end
   end
 end
@@ -170,7 +170,7 @@ describe("the matrix", function()
   for _, name in ipairs(cases.ops()) do
     it("holds for " .. name, function()
       local list = cases.usual(name)
-      assert(list[1], "there is no sample for it in lua/internal/testing/samples")
+      assert(list[1], "there is no sample for it in lua/testing/samples")
       cases.check(list, CHECKS, compare.expected)
       cases.check(refused_cases(name, list[1]), { { "which it must refuse", refuses } }, nothing)
       cases.check(

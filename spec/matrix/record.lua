@@ -3,7 +3,7 @@
 local cases = require("spec.matrix.cases")
 local compare = require("spec.matrix.compare")
 local digest = require("spec.matrix.digest")
-local input = require("moth.internal.testing.input")
+local input = require("moth.testing.input")
 local moth = require("moth")
 local reference = require("spec.reference")
 

@@ -1,4 +1,4 @@
-/* The launcher: a Lua state with Moth in it. The command line is read by lua/internal/launcher.lua. */
+/* The launcher: a Lua state with Moth in it. The command line is read by lua/cli/launcher.lua. */
 #include "interrupt.h"
 #include "moth.h"
 
@@ -18,7 +18,7 @@ static int run(lua_State *L) {
     lua_pushcfunction(L, luaopen_moth);
     lua_call(L, 0, 0);
     lua_getglobal(L, "require");
-    lua_pushliteral(L, "moth.internal.launcher");
+    lua_pushliteral(L, "moth.cli.launcher");
     lua_call(L, 1, 1);
     lua_createtable(L, given->count, 0);
     for (int i = 0; i < given->count; i++) {

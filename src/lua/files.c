@@ -1,4 +1,4 @@
-/* What lua/internal/files needs of C: files, tensors to hold their elements, and the libraries' functions. An
+/* What lua/io needs of C: files, tensors to hold their elements, and the libraries' functions. An
  * error here gives only the cause; Lua adds the file and the tensor. No op is called, so no mode interferes.
  */
 #include "base/os.h"

@@ -1,4 +1,4 @@
-/* Between a graph and the table that describes it in Lua. See lua/internal/graph/native.lua. These raise. */
+/* Between a graph and the table that describes it in Lua. See lua/graph/native.lua. These raise. */
 #ifndef MOTH_GRAPH_DESCRIPTIONS_H
 #define MOTH_GRAPH_DESCRIPTIONS_H
 

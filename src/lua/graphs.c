@@ -1,4 +1,4 @@
-/* Programs: graphs that Lua builds, runs, saves and reads. See lua/internal/graph/native.lua. */
+/* Programs: graphs that Lua builds, runs, saves and reads. See lua/graph/native.lua. */
 #include "core/call.h"
 #include "graph_descriptions.h"
 

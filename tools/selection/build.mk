@@ -63,12 +63,12 @@ named_by = $(shell grep -oh '"moth\.[a-z_.]*[a-z]"' $1 | sed 's/"moth\.\|"//g')
 
 ifeq ($(SCRIPTS),core)
 HAS_COMPOSITES := $(filter $(SCRIPTED_OPS),$(KEPT_OPS))
-CORE_MODULES := init internal.left_out internal.launcher internal.format internal.plugins
+CORE_MODULES := init internal.left_out cli.launcher internal.format internal.plugins
 EMBEDDED := $(call closure,loaded_by,$(call files_of,$(CORE_MODULES)) \
-	$(if $(HAS_COMPOSITES),$(filter lua/internal/composites/%,$(LUA_FILES))))
+	$(if $(HAS_COMPOSITES),$(filter lua/builtins/%,$(LUA_FILES))))
 OTHER_MODULES := $(sort $(call named_by,$(EMBEDDED)) \
 	$(subst /,.,$(basename $(patsubst lua/%,%,$(wildcard lua/modes/* lua/wrappers/*)))))
-LEFT_OUT_MODULES := $(foreach name,$(filter-out internal.composites,$(OTHER_MODULES)), \
+LEFT_OUT_MODULES := $(foreach name,$(filter-out builtins,$(OTHER_MODULES)), \
 	$(if $(filter-out $(EMBEDDED),$(call files_of,$(name))),$(name)))
 else
 EMBEDDED := $(if $(filter all,$(SCRIPTS)),$(LUA_FILES))

@@ -1,7 +1,7 @@
 --- The backward pass. It changes nothing until every gradient is known, so an error loses nothing.
 local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
-local master_copy = require("moth.internal.master_copy")
+local master_copy = require("moth.wrappers.autograd.master_copy")
 local moth = require("moth")
 local scope = require("moth.internal.scope")
 local walk = require("moth.wrappers.autograd.walk")

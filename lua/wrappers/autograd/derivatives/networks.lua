@@ -1,6 +1,6 @@
 --- The derivatives of the ops of neural networks that have fused kernels.
-local attention = require("moth.internal.composites.networks.attention")
-local loss = require("moth.internal.composites.networks.loss")
+local attention = require("moth.builtins.networks.attention")
+local loss = require("moth.builtins.networks.loss")
 local moth = require("moth")
 
 ---@type table<string, table<string, function>|false>

@@ -1,6 +1,6 @@
 --- The derivatives of the matrix products and distances.
 local deferred_product = require("moth.wrappers.autograd.deferred_product")
-local distances = require("moth.internal.composites.distances")
+local distances = require("moth.builtins.distances")
 local moth = require("moth")
 
 ---@type table<string, table<string, function>>

@@ -1,0 +1,128 @@
+--- cdist and its gradient. Each takes the points of `a` in batches, so neither holds all the differences at once.
+local common = require("moth.builtins.common")
+local errors = require("moth.internal.errors")
+local library = require("moth.internal.library")
+local moth = require("moth")
+
+jit.off(true, true) -- each caller would take a copy of a composite into the trace cache, and gain little
+
+local raise, shape_of, widened, narrowed = errors.raise, common.shape_of, common.widened, common.narrowed
+
+local distances = {}
+
+--- Makes a function that gives the Euclidean distances to `b` by a matrix product. The terms cancel for near points,
+--- so they are in float64, and what is within their rounding error is 0.
+---@param b moth.Tensor
+---@return fun(a: moth.Tensor): moth.Tensor
+local function by_product(b)
+  b = b:to("float64"):transpose(-1, -2)
+  local b_squares = b:square():sum(-2, true)
+  return function(a)
+    a = a:to("float64")
+    local squares = a:square():sum(-1, true) + b_squares
+    local squared = squares:sub(a:matmul(b), { alpha = 2 })
+    return common.root(squared:masked_fill(squared:lt(squares * 2 ^ -48), 0), 2)
+  end
+end
+
+---@param b moth.Tensor
+---@param p number
+---@return fun(a: moth.Tensor): moth.Tensor
+local function by_differences(b, p)
+  b = widened(b):unsqueeze(-3)
+  return function(a) return (widened(a):unsqueeze(-2) - b):norm(b:size(-1) == 0 and 1 or p, -1) end
+end
+
+--- For each compute_mode, how many points either side may have before a product is used.
+local DIRECT_UP_TO =
+  { use_mm_for_euclid_dist_if_necessary = 25, use_mm_for_euclid_dist = 0, donot_use_mm_for_euclid_dist = math.huge }
+
+--- A batch holds about this many elements, unless that takes too many batches.
+local STEP_ELEMENTS, MOST_STEPS = 2 ^ 18, 2 ^ 12
+local PRODUCT_ROWS = 64 -- fewer would slow the product
+
+---@return boolean direct whether to take the differences rather than a product
+---@return integer points in a batch
+local function plan(a, b, p, compute_mode)
+  local limit = DIRECT_UP_TO[compute_mode] or raise("there is no compute_mode %s", errors.show(compute_mode))
+  local direct = p ~= 2 or math.max(a:size(-2), b:size(-2)) <= limit
+  local for_each_point = b:size(-2) * (direct and b:size(-1) or 1)
+  for _, size in ipairs(common.broadcast(a, b, 2)) do
+    for_each_point = for_each_point * size
+  end
+  local points = math.max(STEP_ELEMENTS / (for_each_point + 1), a:size(-2) / MOST_STEPS, direct and 1 or PRODUCT_ROWS)
+  return direct, math.ceil(points)
+end
+
+local function cdist(a, b, p, compute_mode)
+  common.check_float(a)
+  common.check_same_dtype(a, b)
+  if a:ndim() < 2 or b:ndim() < 2 or a:size(-1) ~= b:size(-1) then
+    raise("needs rows of equal length, in at least 2 dimensions, got %s and %s", shape_of(a), shape_of(b))
+  end
+  errors.check(p >= 0, "cdist", "p", "0 or more", p)
+  local direct, points = plan(a, b, p, compute_mode)
+  local distances_to_b, parts = (direct and by_differences or by_product)(b, p), a:split(points, -2)
+  for i, part in ipairs(parts) do
+    parts[i] = narrowed(moth.scope(distances_to_b, part), a:dtype())
+  end
+  return parts[2] and moth.cat(parts, -2) or parts[1]
+end
+
+--- `x ^ power`, but 0 where x is 0, and with no infinite derivative there.
+---@param x moth.Tensor
+---@param power number
+---@return moth.Tensor
+local function power_or_zero(x, power)
+  local is_zero = x:eq(0)
+  return (x:masked_fill(is_zero, 1) ^ power):masked_fill(is_zero, 0)
+end
+
+--- The gradient of each difference, from that of its norm.
+---@return moth.Tensor
+local function of_differences(grad, norms, differences, p)
+  if p == 0 or differences:numel() == 0 then return differences:zeros_like() * grad end
+  if p == 1 then return differences:sign() * grad end
+  if p == 2 then return differences * (grad * power_or_zero(norms, -1)) end
+  local sizes = differences:abs()
+  if p < math.huge then
+    return differences:sign() * power_or_zero(sizes, p - 1) * (grad * power_or_zero(norms, 1 - p))
+  end
+  local is_largest = sizes:eq(sizes:amax(-1, true))
+  return differences:sign() * is_largest * (grad / is_largest:sum(-1, true))
+end
+
+--- The gradients of one batch of `a`, and of `b`, added to `total`.
+---@return moth.Tensor, moth.Tensor
+local function batch_gradients(direct, grad, out, a, b, p, total)
+  local of_a, of_b
+  if direct then
+    local differences = widened(a):unsqueeze(-2) - b:unsqueeze(-3)
+    local slopes = of_differences(widened(grad):unsqueeze(-1), widened(out):unsqueeze(-1), differences, p)
+    of_a, of_b = slopes:sum(-2), -slopes:sum(-3)
+  else
+    local weights = grad:to("float64") * power_or_zero(out:to("float64"), -1)
+    local transposed, points = weights:transpose(-1, -2), a:to("float64")
+    of_a = points * weights:sum(-1, true) - weights:matmul(b)
+    of_b = b * transposed:sum(-1, true) - transposed:matmul(points)
+  end
+  return of_a, total and total + of_b or of_b
+end
+
+--- The rule of cdist for both its arguments. It takes the differences again, where its parts would save them all.
+---@return { a: moth.Tensor, b: moth.Tensor }
+function distances.gradients(grad, out, a, b, p, compute_mode)
+  local direct, points = plan(a, b, p, compute_mode)
+  local grads, outs, parts, of_b = grad:split(points, -2), out:split(points, -2), a:split(points, -2), nil
+  b = direct and widened(b) or b:to("float64")
+  for i, part in ipairs(parts) do
+    parts[i], of_b = moth.scope(batch_gradients, direct, grads[i], outs[i], part, b, p, of_b)
+  end
+  return { a = moth.cat(parts, -2), b = of_b }
+end
+
+library.define_builtins({
+  { 'cdist(Tensor a, Tensor b, float p=2, str compute_mode="use_mm_for_euclid_dist_if_necessary") -> Tensor', cdist },
+})
+
+return distances

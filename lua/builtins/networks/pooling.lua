@@ -1,0 +1,110 @@
+--- Pooling, made of other ops.
+local common = require("moth.builtins.common")
+local infer = require("moth.builtins.networks.infer")
+local library = require("moth.internal.library")
+local moth = require("moth")
+local windows = require("moth.builtins.networks.windows")
+
+jit.off(true, true)
+
+local widened, narrowed = common.widened, common.narrowed
+
+--- The elements of all windows of max pooling, and their positions. A tap in the padding reads the first element of its
+--- window instead, so that the padding never wins a tie.
+---@return moth.Tensor, moth.Tensor
+local function candidates(x, out, kernel, stride, padding, dilation)
+  local input, by = x:shape(), { kernel = kernel, stride = stride, padding = padding, dilation = dilation }
+  local positions = windows.positions(input, windows.sliding(input, out, by, x:device()))
+  positions = moth.where(positions:gt(x:size(-2) * x:size(-1)), positions:amin(1), positions)
+  local lowest = x:is_floating_point() and -math.huge or x:dtype() == "uint8" and 0 or -2 ^ (8 * x:element_size() - 1)
+  return windows.read(x, positions, lowest), positions
+end
+
+local function max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode)
+  local shape = infer("max_pool2d", x, kernel_size, stride, padding, dilation, ceil_mode)
+  return (candidates(x, shape, kernel_size, stride, padding, dilation):max(2)):view(shape)
+end
+
+local function max_pool2d_backward(grad, x, kernel_size, stride, padding, dilation, ceil_mode)
+  infer("max_pool2d_backward", grad, x, kernel_size, stride, padding, dilation, ceil_mode)
+  local elements, positions = candidates(x:detach(), grad:shape(), kernel_size, stride, padding, dilation)
+  local winners = positions:gather(1, elements:argmax(2))
+  return narrowed(windows.spread(windows.flat(widened(grad)), winners, x:shape()), grad:dtype())
+end
+
+--- The positions of the windows of an average, and what each sum is divided by.
+---@param input integer[] its shape
+---@param axes moth.Axis[]
+---@param counted moth.Tensor[]? for each axis, the taps that count; by default those inside
+---@return moth.Tensor positions
+---@return moth.Tensor divisors
+local function averages(input, axes, counted)
+  counted = counted or { axes[1].inside, axes[2].inside }
+  return windows.positions(input, axes), counted[1]:sum(1):outer(counted[2]:sum(1))
+end
+
+---@return moth.Tensor positions
+---@return moth.Tensor|integer divisors
+local function sliding(input, out, device, kernel, stride, padding, _, count_include_pad, divisor_override)
+  local axes = windows.sliding(input, out, { kernel = kernel, stride = stride, padding = padding }, device)
+  local padded = count_include_pad
+    and { axes[1].at:lt(input[#input - 1] + padding[1]), axes[2].at:lt(input[#input] + padding[2]) }
+  local positions, divisors = averages(input, axes, padded or nil)
+  return positions, divisor_override or divisors
+end
+
+---@return moth.Tensor positions
+---@return moth.Tensor divisors
+local function adaptive(input, out, device)
+  local axes = {}
+  for d = 1, 2 do
+    local size, count = input[#input - 2 + d], math.max(out[#out - 2 + d], 1)
+    local starts = windows.counting(out[#out - 2 + d], device) * size
+    local at = starts:floor_divide(count) + windows.counting(math.ceil(size / count) + 1, device):unsqueeze(2)
+    axes[d] = { at = at, inside = (at * count):lt(starts + size) }
+  end
+  return averages(input, axes)
+end
+
+--- An average of integers drops its fraction.
+local function average(x, shape, positions, divisors)
+  local sums = windows.read(widened(x), positions, 0):sum(2):view(shape)
+  if x:is_floating_point() then return narrowed(sums / divisors, x:dtype()) end
+  if type(divisors) == "number" then divisors = moth.full({}, divisors, { dtype = "int64" }) end -- wraps, as the kernel does
+  return narrowed(sums:div(divisors, { rounding_mode = "trunc" }), x:dtype())
+end
+
+local function average_backward(grad, input, positions, divisors)
+  local shares = windows.flat(widened(grad) / divisors):unsqueeze(2)
+  shares = shares:expand({ shares:size(1), positions:size(1), positions:size(2) }):flatten(2)
+  return narrowed(windows.spread(shares, positions:view({ positions:numel() }), input), grad:dtype())
+end
+
+local function avg_pool2d(x, ...)
+  local shape = infer("avg_pool2d", x, ...)
+  return average(x, shape, sliding(x:shape(), shape, x:device(), ...))
+end
+
+local function avg_pool2d_backward(grad, input, ...)
+  infer("avg_pool2d_backward", grad, input, ...)
+  return average_backward(grad, input, sliding(input, grad:shape(), grad:device(), ...))
+end
+
+local function adaptive_avg_pool2d(x, output_size)
+  local shape = infer("adaptive_avg_pool2d", x, output_size)
+  return average(x, shape, adaptive(x:shape(), shape, x:device()))
+end
+
+local function adaptive_avg_pool2d_backward(grad, input)
+  infer("adaptive_avg_pool2d_backward", grad, input)
+  return average_backward(grad, input, adaptive(input, grad:shape(), grad:device()))
+end
+
+library.define_builtins({
+  { "max_pool2d", max_pool2d },
+  { "max_pool2d_backward", max_pool2d_backward },
+  { "avg_pool2d", avg_pool2d },
+  { "avg_pool2d_backward", avg_pool2d_backward },
+  { "adaptive_avg_pool2d", adaptive_avg_pool2d },
+  { "adaptive_avg_pool2d_backward", adaptive_avg_pool2d_backward },
+})

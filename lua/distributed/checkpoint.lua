@@ -1,0 +1,165 @@
+--- A checkpoint is one safetensors file, which only rank 0 writes and reads. Users keep such files, so the names in
+--- it, which docs/distributed.md lists, must go on loading.
+local distributed = require("moth.distributed")
+local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
+local faults = require("moth.io.faults")
+local moth = require("moth")
+
+local NO_SUCH_FILE = 2
+
+local checkpoint = {}
+
+---@alias moth.distributed.Parts table<string, moth.nn.Module|moth.optim.Optimizer|moth.Generator>
+
+---@param part any
+---@return boolean
+local function is_generator(part) return getmetatable(part) == getmetatable(moth.default_generator) end
+
+---@param who string
+---@param path any
+---@param parts any
+local function check(who, path, parts)
+  errors.check(type(path) == "string" and path:find("%.safetensors$"), who, "the path", "a .safetensors file's", path)
+  errors.check(errors.is_table(parts) and not getmetatable(parts), who, "the parts", "as in { model = model }", parts)
+  for name, part in entries(parts) do
+    errors.check(type(name) == "string" and name:find("^[%w_]+$"), who, "the name of a part", "a word", name)
+    local suits = is_generator(part)
+      or (errors.is_table(part) and errors.is_callable(part.state_dict) and errors.is_callable(part.load_state_dict))
+    errors.check(suits, who, name, "a module, an optimizer or a generator", part)
+  end
+end
+
+--- Rank 0's string, or its lack of one, on every rank.
+---@param text string?
+---@return string?
+local function broadcast_text(text)
+  local size = distributed.broadcast(moth.tensor(text and #text or -1, { dtype = "int64" })):item() --[[@as integer]]
+  if size < 0 then return nil end
+  local characters = {}
+  for i = 1, size do
+    characters[i] = text and text:byte(i) or 0
+  end
+  for i, byte in ipairs(distributed.broadcast(moth.tensor(characters, { dtype = "uint8" })):totable()) do
+    characters[i] = string.char(byte)
+  end
+  return table.concat(characters)
+end
+
+--- Calls `fn` on rank 0 alone, but raises its error on every rank, so that they stay in step.
+---@param fn function
+---@return any result nil on the other ranks
+local function on_first_rank(fn, ...)
+  local ok, result = true, nil
+  if distributed.rank() == 0 then
+    ok, result = pcall(fn, ...)
+  end
+  local fault = broadcast_text(not ok and tostring(result) or nil)
+  if fault then error(fault, 0) end
+  return result
+end
+
+--- The streams of random numbers by their names in the file, and those names in an order that all ranks share.
+---@param parts moth.distributed.Parts
+---@return table<string, moth.Generator>
+---@return string[]
+local function streams_of(parts)
+  local streams, keys = { generators = moth.default_generator }, { "generators" }
+  for name, part in entries(parts) do
+    if is_generator(part) then
+      streams[name .. ".generators"] = part --[[@as moth.Generator]]
+      keys[#keys + 1] = name .. ".generators"
+    end
+  end
+  table.sort(keys)
+  return streams, keys
+end
+
+local function write(path, parts, step)
+  local tensors, streams, keys = { step = moth.tensor(step, { dtype = "int64" }) }, streams_of(parts)
+  for _, key in ipairs(keys) do
+    tensors[key] = distributed.all_gather(streams[key]:get_state())
+  end
+  on_first_rank(function()
+    for name, part in entries(parts) do
+      for key, t in entries(is_generator(part) and {} or part:state_dict()) do
+        tensors[name .. "." .. key] = t
+      end
+    end
+    moth.save(path, tensors)
+  end)
+end
+
+--- Saves rank 0's parts, each rank's place in its streams of random numbers, and how far training has got.
+--- Until it returns, the file is the former one or this one, whole.
+---@param path string
+---@param parts moth.distributed.Parts
+---@param step integer
+function checkpoint.save(path, parts, step)
+  check("save_checkpoint", path, parts)
+  errors.check(errors.is_integer(step) and step >= 0, "save_checkpoint", "the step", "an integer from 0", step)
+  moth.scope(write, path, parts, step)
+end
+
+--- Any other reason why it cannot be opened is for `load` to raise.
+---@param path string
+---@return boolean
+local function exists(path)
+  local file, _, code = io.open(path, "rb")
+  if file then file:close() end
+  return code ~= NO_SUCH_FILE
+end
+
+--- The tensors of rank 0's file, on every rank.
+---@param path string
+---@return table<string, moth.Tensor>?
+local function fetch(path)
+  local own, listed = on_first_rank(function() return exists(path) and moth.load(path) or nil end), {}
+  for name, t in entries(own or {}) do
+    listed[#listed + 1] = ("%s %s;%s\0"):format(t:dtype(), table.concat(t:shape(), " "), name)
+  end
+  local listing, tensors = broadcast_text(own and table.concat(listed)), {}
+  if not listing then return nil end
+  for dtype, sizes, name in listing:gmatch("(%w+) ([%d ]*);(%Z*)%z") do
+    local shape = {}
+    for size in sizes:gmatch("%d+") do
+      shape[#shape + 1] = tonumber(size)
+    end
+    tensors[name] = distributed.broadcast(own and own[name] or moth.empty(shape, { dtype = dtype }))
+  end
+  return tensors
+end
+
+local function read(path, parts)
+  local tensors = fetch(path)
+  if not tensors then return nil end
+  if not tensors.step or not tensors.generators then errors.raise("load_checkpoint: %s is no checkpoint", path) end
+  local streams = streams_of(parts)
+  for key in entries(streams) do
+    if not tensors[key] then errors.raise("load_checkpoint: %s has no %s", path, key) end
+  end
+  for name, part in entries(parts) do
+    local own = {}
+    for key, t in entries(tensors) do
+      if key:sub(1, #name + 1) == name .. "." then own[key:sub(#name + 2)] = t end
+    end
+    if not is_generator(part) then
+      faults.about(("load_checkpoint: %s: %s"):format(path, name), part.load_state_dict, part, own)
+    end
+  end
+  for key, stream in entries(streams) do
+    stream:set_state(tensors[key][distributed.rank() % tensors[key]:size(1) + 1])
+  end
+  return tensors.step:item()
+end
+
+--- Loads the parts and the random streams on every rank, and gives the step; or nil, if there is no such file.
+---@param path string
+---@param parts moth.distributed.Parts
+---@return integer?
+function checkpoint.load(path, parts)
+  check("load_checkpoint", path, parts)
+  return moth.scope(read, path, parts)
+end
+
+return checkpoint

@@ -1,0 +1,210 @@
+--- The parts of a graph: values, and the nodes that compute them.
+local entries = require("moth.internal.entries")
+local facts = require("moth.graph.facts")
+local last_index = require("moth.internal.last_index")
+local moth = require("moth")
+local ops = require("moth.internal.ops")
+local tensor = require("moth.internal.tensor")
+
+jit.off(true, true)
+
+--- A tensor or a number in a graph: an input, a constant, or a node's result.
+---@class moth.GraphValue
+---@field shape integer[]? with `dtype` and `device`, of a tensor; nil where only a run can tell
+---@field dtype string?
+---@field device string?
+---@field number boolean? it is a Lua number
+---@field whole boolean? of a number on which a dtype depends: whether it was an integer
+---@field tensor moth.Tensor? of a constant
+---@field version integer? of that tensor, if it is a snapshot
+---@field is_literal boolean? nothing else can reach that tensor
+---@field node moth.GraphNode? that computes it
+local Value = {}
+
+---@class moth.GraphNode
+---@field op moth.Op
+---@field args any[] as in the boxed call, with a value for each tensor
+---@field results any[] in schema order; that of an in-place op is the value that it wrote
+---@field source string? "file:line"
+---@field no_grad boolean?
+---@field _used moth.GraphValue[]?
+
+local NONE = {}
+
+local form = {
+  --- What a plain function can do with numbers. A node with one of these ops and a number as its result does that.
+  ---@type table<string, fun(a: any, b: any): any>
+  arithmetic = {
+    add = function(a, b) return a + b end,
+    sub = function(a, b) return a - b end,
+    mul = function(a, b) return a * b end,
+    div = function(a, b) return a / b end,
+    pow = function(a, b) return a ^ b end,
+    floor = function(a) return moth.is_tensor(a) and moth.floor(a) or math.floor(a) end,
+    neg = function(a) return -a end,
+  },
+}
+
+---@param fields table
+---@return moth.GraphValue
+function form.value(fields) return setmetatable(fields, Value) end
+
+---@param item any
+---@return boolean
+function form.is_value(item) return getmetatable(item) == Value end
+
+--- Where the tensor that stands in for a number has that number. src/lua/values.c looks there too.
+form.NUMBER = 0
+
+--- The number that a trace's stand-in has, or else the item itself.
+---@param item any
+---@return any
+function form.number_in(item) return tensor.is_tensor(item) and rawget(item, form.NUMBER) or item end
+
+--- Whether a value tells all about a tensor: it is dense, and no wrapper's.
+---@param t moth.Tensor
+---@return boolean
+function form.is_plain(t)
+  tensor.reject(t, "graph.is_plain")
+  return not rawget(t, "_layer") and t:layout() == "strided"
+end
+
+---@param t moth.Tensor
+---@return moth.GraphValue
+function form.value_like(t) return form.value({ shape = t:shape(), dtype = t:dtype(), device = t:device() }) end
+
+--- Holds the tensor by reference, beyond any scope.
+---@param t moth.Tensor
+---@return moth.GraphValue
+function form.constant(t)
+  local value = form.value_like(t)
+  value.tensor = t:keep()
+  return value
+end
+
+--- Copies a node's arguments or results, with `fn` applied to each value.
+---@param item any
+---@param fn fun(value: moth.GraphValue): any
+---@return any
+function form.map(item, fn)
+  if type(item) ~= "table" then return item end
+  if getmetatable(item) then return getmetatable(item) == Value and fn(item) or item end
+  local copy = {}
+  for key, each in entries(item) do
+    copy[key] = form.map(each, fn)
+  end
+  return copy
+end
+
+--- The same for a node's arguments, and faster.
+---@param node moth.GraphNode
+---@param fn fun(value: moth.GraphValue): any
+---@return any[]
+function form.map_args(node, fn)
+  local count = #node.op.args
+  local copy = { unpack(node.args, 1, count) }
+  for i = 1, count do
+    if type(copy[i]) == "table" then copy[i] = form.map(copy[i], fn) end
+  end
+  return copy
+end
+
+--- The values among a node's arguments or results, in order.
+---@param item any
+---@param found moth.GraphValue[]?
+---@return moth.GraphValue[]
+function form.values(item, found)
+  found = found or {}
+  if getmetatable(item) == Value then
+    found[#found + 1] = item
+  elseif type(item) == "table" and not getmetatable(item) then
+    for i = 1, last_index(item) do
+      local each = item[i]
+      if getmetatable(each) == Value then
+        found[#found + 1] = each
+      elseif type(each) == "table" then
+        form.values(each, found)
+      end
+    end
+  end
+  return found
+end
+
+--- Notes in `bound` what each value in `pattern` is, by the same place in `actual`.
+---@param pattern any
+---@param actual any
+---@param bound table<moth.GraphValue, any>
+function form.bind(pattern, actual, bound)
+  if getmetatable(pattern) == Value then
+    bound[pattern] = actual
+  elseif type(pattern) == "table" then
+    for i = 1, table.maxn(pattern) do
+      form.bind(pattern[i], actual[i], bound)
+    end
+  end
+end
+
+---@param node moth.GraphNode
+---@return boolean
+function form.is_arithmetic(node)
+  local result = node.results[1]
+  return result and result.number and form.arithmetic[node.op.name] ~= nil
+end
+
+---@param op moth.Op
+---@return moth.OpDetails
+function form.details_of(op) return ops.details[facts[op].id] end
+
+--- The values among a finished node's arguments. Like the next two lists, it is only for reading.
+---@param node moth.GraphNode
+---@return moth.GraphValue[]
+function form.used(node)
+  node._used = node._used or form.values(node.args)
+  return node._used
+end
+
+--- The values among a node's results.
+---@param node moth.GraphNode
+---@return moth.GraphValue[]
+function form.made(node) return facts[node.op].has_plain_results and node.results or form.values(node.results) end
+
+--- The values that a node writes.
+---@param node moth.GraphNode
+---@return moth.GraphValue[]
+function form.written(node)
+  if not node.op.tags.inplace then return NONE end
+  local found = {}
+  for _, i in ipairs(form.details_of(node.op).written_args) do
+    form.values(node.args[i], found)
+  end
+  return found
+end
+
+--- Whether a call must run even if nothing uses its results: it draws, checks, or may act on an object or the world.
+---@param op moth.Op
+---@param args any[]
+---@return boolean
+function form.has_effect(op, args)
+  for _, i in ipairs(facts[op].objects) do
+    if args[i] ~= nil then return true end
+  end
+  return facts[op].acts
+end
+
+--- Whether a number is an integer beside a tensor.
+---@param number number
+---@return boolean
+function form.is_whole(number) return number % 1 == 0 and math.abs(number) <= 2 ^ 53 end
+
+--- Such as "float32[2,3]", with any device but the CPU.
+---@param value { shape: integer[]?, dtype: string?, device: string?, number: boolean? }
+---@return string
+function form.type_of(value)
+  if not value.shape then return value.number and "number" or "tensor" end
+  local device = value.device == "cpu" and "" or "@" .. value.device
+  return ("%s[%s]%s"):format(value.dtype, table.concat(value.shape, ","), device)
+end
+
+Value.__tostring = form.type_of
+
+return form

@@ -1,0 +1,112 @@
+--- A graph: nodes in the order in which they run, between flat lists of inputs and outputs.
+local errors = require("moth.internal.errors")
+local form = require("moth.graph.form")
+local is_tensor = require("moth.internal.tensor").is_tensor
+local nesting = require("moth.graph.nesting")
+local replay = require("moth.graph.replay")
+
+jit.off(true, true)
+
+--- A run adds a computed `gradient` to the `.grad` of `leaf`. A constant one must still be its `.grad`.
+---@class moth.GraphGradient
+---@field leaf moth.GraphValue
+---@field gradient moth.GraphValue
+---@field replaces boolean? the function had set that `.grad` itself, so it is not added to
+
+--- It never changes. `rewrite` makes another.
+---@class moth.Graph
+---@field inputs moth.GraphValue[]
+---@field nodes moth.GraphNode[]
+---@field outputs any[] values, or numbers, booleans and strings
+---@field arguments moth.Nesting[] where the inputs are among a call's arguments
+---@field results moth.Nesting[] and the outputs among its results
+---@field gradients moth.GraphGradient[]
+---@field no_grad boolean? it is not known which of its nodes must have no gradient
+---@field uses_grad boolean? the function used a `.grad`
+---@field unrepeatable string? what the function did that no replay would; it can then only be looked at
+---@field _program moth.graph.Program|false?
+---@overload fun(...: any): ...: any
+local methods = {}
+local metatable = { __index = methods }
+
+local Graph = {}
+
+---@param fields table
+---@return moth.Graph
+function Graph.new(fields)
+  fields.arguments = fields.arguments or nesting.flat(#fields.inputs)
+  fields.results = fields.results or nesting.flat(#fields.outputs)
+  fields.gradients = fields.gradients or {}
+  return setmetatable(fields, metatable)
+end
+
+---@param value any
+---@return boolean
+function Graph.is(value) return getmetatable(value) == metatable end
+
+--- Whether an argument is an input, rather than fixed.
+---@param value any
+---@return boolean
+function Graph.is_input(value) return type(value) == "number" or is_tensor(value) end
+
+---@param self any
+---@param method string
+local function check_self(self, method)
+  if not Graph.is(self) then errors.raise("%s: call it on a graph, with a colon", method) end
+end
+
+function metatable:__call(...)
+  local inputs, arguments = nesting.flatten("graph", nesting.pack(...), Graph.is_input)
+  local differing = nesting.difference(self.arguments, arguments)
+  if differing and #arguments ~= #self.arguments then
+    errors.raise("graph: it takes %d arguments, as when it was traced, got %d", #self.arguments, #arguments)
+  elseif differing then
+    local input = self.inputs[self.arguments[differing]]
+    errors.raise(
+      "graph: argument %d must be %s when it was traced, got %s",
+      differing,
+      input and form.type_of(input) .. ", as" or "the same value, or have the same keys, as",
+      errors.show((select(differing, ...)))
+    )
+  end
+  local results = nesting.build(self.results, replay.run(self, inputs))
+  return unpack(results, 1, results.n)
+end
+
+--- Runs it on a flat list of inputs, and returns the flat list of outputs.
+---@param inputs (moth.Tensor|number)[]
+---@return any[]
+function methods:run(inputs)
+  check_self(self, "run")
+  local suits = errors.is_table(inputs) and #inputs == #self.inputs
+  errors.check(suits, "run", "the inputs", ("a list of %d"):format(#self.inputs), inputs)
+  return replay.run(self, inputs)
+end
+
+function metatable:__tostring() return require("moth.graph.show").text(self) end
+
+--- The graph in Graphviz's language.
+---@return string
+function methods:to_dot()
+  check_self(self, "to_dot")
+  return require("moth.graph.show").dot(self)
+end
+
+--- Makes another graph. `rule` gets each node, and returns nothing to keep it, or else the values that replace its
+--- results. It makes new nodes with `emit(name, ...)`, which takes values for tensors.
+---@param rule fun(node: moth.GraphNode, emit: fun(name: string, ...: any): ...: any): ...: any
+---@return moth.Graph
+function methods:rewrite(rule)
+  check_self(self, "rewrite")
+  errors.check(errors.is_callable(rule), "rewrite", "the rule", "a function", rule)
+  return Graph.new(require("moth.graph.rewrite").apply(self, rule))
+end
+
+--- The same graph without its dead and repeated work, which a native run leaves out in any case.
+---@return moth.Graph
+function methods:optimize()
+  check_self(self, "optimize")
+  return Graph.new(require("moth.graph.rewrite").optimized(self))
+end
+
+return Graph

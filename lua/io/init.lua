@@ -1,0 +1,138 @@
+--- `load`, `decode` and `save`. Each format is a module with `read` and `write`, the `options` of its save, and
+--- `named` if it holds tensors by name.
+local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
+local faults = require("moth.io.faults")
+local identify = require("moth.io.identify")
+local moth = require("moth")
+local streams = require("moth.io.streams")
+local tensor = require("moth.internal.tensor")
+
+local raise = errors.raise
+
+local files = {}
+
+local FORMATS = {
+  safetensors = require("moth.io.safetensors"),
+  npy = require("moth.io.npy"),
+  npz = require("moth.io.npz"),
+}
+local READ_OPTIONS = { device = "string", filter = "function", metadata = "boolean" }
+local LOAD_OPTIONS = { device = "string", filter = "function", metadata = "boolean", mmap = "boolean" }
+
+---@alias moth.files.ReadOptions { device: string?, filter: (fun(name: string): any)?, metadata: boolean?, mmap: boolean? }
+
+---@class moth.files.Item
+---@field name string
+---@field tensor moth.Tensor
+
+--- How a format hands over each tensor that is wanted: as the function that makes it.
+---@alias moth.files.Deliver fun(make: (fun(): moth.Tensor), name: string?)
+
+---@param who string
+---@param path any
+local function check_path(who, path)
+  errors.check(type(path) == "string" and path:find("^%Z+$"), who, "the path", "the name of a file", path)
+end
+
+---@param make fun(): moth.Tensor
+---@param device string?
+---@return moth.Tensor
+local function make_on(make, device)
+  local t = make()
+  return device and device ~= t:device() and t:to(device) or t
+end
+
+--- The outer scope frees what was read before a failure, and the inner the host's copy of a tensor that has moved.
+---@param input moth.files.Input
+---@param options moth.files.ReadOptions
+---@return moth.Tensor|table<string, moth.Tensor>
+---@return table<string, string>? metadata
+local function read(input, options)
+  local device, filter = options.device, options.filter
+  input.mmap = options.mmap
+  if device then moth.empty({ 0 }, { device = device }):free() end -- a bad one fails before anything is read
+  local name_of_format = identify(input)
+  if name_of_format == "mothgraph" then return require("moth.io.mothgraph").read(input, options) end
+  local format, tensors = FORMATS[name_of_format], {}
+  if filter and not format.named then raise("a .npy file holds one tensor, with no name for the filter") end
+  local function is_wanted(name) return not filter or faults.about_tensor(name, filter, name) end
+  local function deliver(make, name) tensors[name or 1] = moth.scope(make_on, make, device) end
+  local _, metadata = moth.scope(function() return tensors, format.read(input, deliver, is_wanted) end)
+  local content = format.named and tensors or tensors[1]
+  if options.metadata then return content, metadata or {} end
+  return content
+end
+
+---@param path string
+---@param options moth.files.ReadOptions?
+---@return moth.Tensor|table<string, moth.Tensor>
+---@return table<string, string>? metadata
+function files.load(path, options)
+  check_path("load", path)
+  options = errors.options("load", options, LOAD_OPTIONS)
+  return faults.about("load: " .. path, streams.reading, path, function(input) return read(input, options) end)
+end
+
+---@param bytes string
+---@param options moth.files.ReadOptions?
+---@return moth.Tensor|table<string, moth.Tensor>
+---@return table<string, string>? metadata
+function files.decode(bytes, options)
+  errors.check(type(bytes) == "string", "decode", "the first argument", "a string of a file's bytes", bytes)
+  options = errors.options("decode", options, READ_OPTIONS)
+  return faults.about("decode", read, streams.of_string(bytes), options)
+end
+
+---@param t any
+local function check_tensor(t)
+  if not moth.is_tensor(t) then raise("it must be a tensor, got %s", errors.show(t)) end
+  if tensor.is_freed(t) then tensor.reject(t, "it cannot be read") end
+end
+
+--- In the order of their names. An object is refused: a module has no entries of its own, and would give an empty file.
+---@param tensors any
+---@return moth.files.Item[]
+local function list_items(tensors)
+  if not errors.is_table(tensors) then
+    raise("this format holds tensors by name, as in { w = w }, got %s", errors.show(tensors))
+  end
+  if getmetatable(tensors) then
+    raise("this format holds a plain table of tensors, got an object; for a module, pass its :state_dict()")
+  end
+  local items = {}
+  for name, t in entries(tensors) do
+    if type(name) ~= "string" or name:find("%z") then
+      raise("the name of a tensor must be a string without zero bytes, got %s", errors.show(name))
+    end
+    faults.about_tensor(name, check_tensor, t)
+    items[#items + 1] = { name = name, tensor = t }
+  end
+  table.sort(items, function(a, b) return a.name < b.name end)
+  return items
+end
+
+---@param path string
+---@param tensors moth.Tensor|table<string, moth.Tensor>|table a graph too
+---@param options { metadata: table<string, string>?, compress: boolean? }?
+function files.save(path, tensors, options)
+  check_path("save", path)
+  options = errors.options("save", options, { metadata = "table", compress = "boolean" })
+  faults.about("save: " .. path, function()
+    local extension = (path:match("%.(%w+)$") or ""):lower()
+    if extension == "mothgraph" then return require("moth.io.mothgraph").save(path, tensors, options) end
+    local format = FORMATS[extension]
+      or raise("the name must end in .safetensors, .npy or .npz, or .mothgraph for a graph")
+    for name, value in entries(options) do
+      if value and not format.options[name] then raise("a .%s file has no option %s", extension, name) end
+    end
+    if not format.named then
+      if errors.is_table(tensors) then raise("this format holds one tensor, got a table; use .npz or .safetensors") end
+      check_tensor(tensors)
+    end
+    local content = format.named and list_items(tensors) or tensors
+    streams.replacing(path, function(output) format.write(output, content, options) end)
+  end)
+end
+
+return files

@@ -1,0 +1,93 @@
+--- Where bytes come from and go to: a file, a string or a zip entry, and the draft of a new file.
+local faults = require("moth.io.faults")
+local ffi = require("ffi")
+local foreign = require("moth.internal.foreign")
+
+local streams = {}
+
+--- Callers keep within its size.
+---@class moth.files.Input
+---@field size integer
+---@field read fun(offset: integer, into: ffi.cdata*, count: integer)
+---@field file userdata? if it is a whole file
+---@field path string? likewise
+---@field mmap boolean? its tensors are to lie over a mapping of the file, where they can
+---@field bytes string? if it is a string
+
+---@class moth.files.Output
+---@field size integer so far
+---@field path string of the draft
+---@field write fun(bytes: string|ffi.cdata*, count: integer?)
+
+local Box = ffi.typeof("const void *[1]")
+
+---@param pointer string|ffi.cdata*
+---@return ffi.cdata*
+local function boxed(pointer)
+  local box = Box()
+  box[0] = pointer
+  return box
+end
+
+---@param bytes string
+---@return moth.files.Input
+function streams.of_string(bytes)
+  local function read(offset, into, count) ffi.copy(into, ffi.cast("const char *", bytes) + offset, count) end
+  return { size = #bytes, read = read, bytes = bytes }
+end
+
+--- Up to `count` bytes from `offset`, as a string.
+---@param input moth.files.Input
+---@param offset integer
+---@param count integer
+---@return string
+function streams.text(input, offset, count)
+  count = math.min(count, input.size - offset)
+  local buffer = ffi.new("char[?]", count)
+  input.read(offset, buffer, count)
+  return ffi.string(buffer, count)
+end
+
+--- Calls `fn` with the file as its input, and returns its results.
+---@param path string
+---@param fn fun(input: moth.files.Input): ...
+---@return any ...
+function streams.reading(path, fn)
+  local file, size = foreign.open_file(path)
+  local function read(offset, into, count) foreign.read_file(file, offset, boxed(into), count) end
+  return faults.closing(foreign.close_file, file, fn, { size = size, read = read, file = file, path = path })
+end
+
+--- Calls `fn` with a draft, which takes the place of the file if `fn` succeeds, and is removed if it does not.
+---@param path string
+---@param fn fun(output: moth.files.Output)
+function streams.replacing(path, fn)
+  local file, draft = foreign.create_file(path)
+  local output = { size = 0, path = draft }
+  function output.write(bytes, count)
+    foreign.write_file(file, boxed(bytes), count or #bytes)
+    output.size = output.size + (count or #bytes)
+  end
+  faults.closing(foreign.close_file, file, function()
+    fn(output)
+    foreign.commit_file(file)
+  end)
+end
+
+--- The number that some bytes spell, with the least significant first.
+---@param bytes string
+---@return integer
+function streams.unpack_number(bytes)
+  local number = 0
+  for i = #bytes, 1, -1 do
+    number = number * 256 + bytes:byte(i)
+  end
+  return number
+end
+
+---@param number integer
+---@param count integer of bytes
+---@return string
+function streams.pack_number(number, count) return ffi.string(ffi.new("uint64_t[1]", number), count) end
+
+return streams

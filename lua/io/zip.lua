@@ -1,0 +1,211 @@
+--- Zip archives, by libzip.
+local bind = require("moth.io.bind")
+local errors = require("moth.internal.errors")
+local faults = require("moth.io.faults")
+local ffi = require("ffi")
+local foreign = require("moth.internal.foreign")
+
+local raise = errors.raise
+
+local zip = {}
+
+jit.off(true, true) -- compiled code may collect a string while libzip reads it
+
+local C = bind("libzip", { "libzip.so.5", "libzip.so.4" }, {
+  zip_error_strerror = "const char *(*)(void *)",
+  zip_error_fini = "void (*)(void *)",
+  zip_strerror = "const char *(*)(void *)",
+  zip_file_strerror = "const char *(*)(void *)",
+  zip_source_buffer_create = "void *(*)(const void *, uint64_t, int, void *)",
+  zip_source_filep_create = "void *(*)(void *, uint64_t, int64_t, void *)",
+  zip_source_file_create = "void *(*)(const char *, uint64_t, int64_t, void *)",
+  zip_source_free = "void (*)(void *)",
+  zip_open_from_source = "void *(*)(void *, int, void *)",
+  zip_close = "int (*)(void *)",
+  zip_discard = "void (*)(void *)",
+  zip_get_num_entries = "int64_t (*)(void *, uint32_t)",
+  zip_stat_index = "int (*)(void *, uint64_t, uint32_t, void *)",
+  zip_fopen_index = "void *(*)(void *, uint64_t, uint32_t)",
+  zip_fread = "int64_t (*)(void *, void *, uint64_t)",
+  zip_fclose = "int (*)(void *)",
+  zip_file_add = "int64_t (*)(void *, const char *, void *, uint32_t)",
+  zip_set_file_compression = "int (*)(void *, uint64_t, int32_t, uint32_t)",
+  zip_file_set_dostime = "int (*)(void *, uint64_t, uint16_t, uint16_t, uint32_t)",
+  zip_file_set_external_attributes = "int (*)(void *, uint64_t, uint32_t, uint8_t, uint32_t)",
+})
+local Error = ffi.typeof("struct { int code, system_code; char *text; }")
+local Stat = ffi.typeof([[struct {
+  uint64_t valid; const char *name; uint64_t index, size, packed; long time; uint32_t crc; uint16_t method, cipher;
+  uint32_t flags;
+}]])
+local COMPARE_HEADERS, TRUNCATE, READ_ONLY = 4, 8, 16
+local RAW_NAME, UTF_8_NAME = 64, 2048
+local STORE, DEFLATE = 0, 8
+local TO_THE_END = -1
+
+--- What every saved entry is given, so that equal tensors make equal files: zlib's usual level, 1 January 1980, and
+--- the Unix mode of a plain file.
+local LEVEL, DATE, UNIX, MODE = 6, 0x21, 3, tonumber("100644", 8) * 2 ^ 16
+
+local BLOCK_BYTES = 2 ^ 20
+
+--- Calls a function of libzip's that takes an error last and returns a pointer, and raises if it fails.
+---@param fn ffi.cdata*
+---@return ffi.cdata*
+local function make(fn, ...)
+  local fault = Error() --[[@as any]]
+  local arguments = { ... }
+  arguments[#arguments + 1] = fault
+  local made = fn(unpack(arguments))
+  local reason = made == nil and ffi.string(C.zip_error_strerror(fault))
+  C.zip_error_fini(fault)
+  return reason and raise("%s", reason) or made
+end
+
+--- The finalizer serves a coroutine that is dropped while it has an archive open.
+---@param source ffi.cdata* which this takes over
+---@param flags integer
+---@return ffi.cdata*
+local function open(source, flags)
+  local ok, archive = pcall(make, C.zip_open_from_source, source, flags)
+  if ok then return ffi.gc(archive, C.zip_discard) end
+  C.zip_source_free(source)
+  error(archive, 0)
+end
+
+local function discard(archive) C.zip_discard(ffi.gc(archive, nil)) end
+
+---@class moth.files.Entry
+---@field name string
+---@field size integer as the archive claims
+---@field packed integer its bytes in the archive
+---@field archive ffi.cdata*
+---@field index integer
+
+---@param archive ffi.cdata*
+---@return moth.files.Entry[]
+local function list(archive)
+  local found = {}
+  local stat = Stat() --[[@as any]]
+  for index = 0, tonumber(C.zip_get_num_entries(archive, 0)) - 1 do
+    if C.zip_stat_index(archive, index, RAW_NAME, stat) ~= 0 then raise("%s", ffi.string(C.zip_strerror(archive))) end
+    local name, size, packed = ffi.string(stat.name), tonumber(stat.size), tonumber(stat.packed)
+    found[index + 1] = { name = name, size = size, packed = packed, archive = archive, index = index }
+  end
+  return found
+end
+
+---@param input moth.files.Input
+---@param flags integer
+---@return ffi.cdata*
+local function open_input(input, flags)
+  local source = input.bytes and make(C.zip_source_buffer_create, input.bytes, input.size, 0)
+    or make(C.zip_source_filep_create, foreign.stream_file(input.file), 0, TO_THE_END)
+  return faults.about("its zip archive is cut off or damaged", open, source, flags)
+end
+
+--- Calls `fn` with the entries of an archive, which last until it returns. No CRC covers a name, so its two copies are
+--- compared. That comes last, because its error cannot say which entry is at fault.
+---@param input moth.files.Input
+---@param fn fun(entries: moth.files.Entry[])
+function zip.reading(input, fn)
+  local archive = open_input(input, READ_ONLY)
+  faults.closing(discard, archive, function() fn(list(archive)) end)
+  discard(open_input(input, READ_ONLY + COMPARE_HEADERS))
+end
+
+--- Unpacks an entry as far as `fn` reads it, which must be in order. Reading to its end checks its size and its CRC.
+---@param entry moth.files.Entry
+---@param fn fun(input: moth.files.Input): ...
+---@return any ...
+function zip.unpacking(entry, fn)
+  local file, position = C.zip_fopen_index(entry.archive, entry.index, 0), 0
+  if file == nil then raise("its zip entry cannot be opened: %s", ffi.string(C.zip_strerror(entry.archive))) end
+
+  local function take(into, count)
+    local got = tonumber(C.zip_fread(file, into, count))
+    if got < 0 then raise("its zip entry is damaged: %s", ffi.string(C.zip_file_strerror(file))) end
+    position = position + got
+    return got
+  end
+
+  local function fill(into, count)
+    local start = position
+    while position < start + count do
+      if take(ffi.cast("char *", into) + (position - start), math.min(start + count - position, BLOCK_BYTES)) == 0 then
+        raise("its sizes do not add up: its zip entry claims %.0f bytes, and holds %d", entry.size, position)
+      end
+    end
+  end
+
+  local function read(offset, into, count)
+    local skipped = ffi.new("char[?]", math.min(offset - position, BLOCK_BYTES))
+    while position < offset do
+      fill(skipped, math.min(offset - position, BLOCK_BYTES))
+    end
+    fill(into, count)
+    if position == entry.size and take(ffi.new("char[1]"), 1) > 0 then
+      raise("its sizes do not add up: its zip entry claims %.0f bytes, and holds more", entry.size)
+    end
+  end
+
+  return faults.closing(C.zip_fclose, file, fn, { size = entry.size, read = read })
+end
+
+---@class moth.files.Part
+---@field name string
+---@field offset integer
+---@field size integer
+
+--- libzip would cut a longer name short, and let these sequences pass for UTF-8, which Python then cannot read.
+local LONGEST_NAME = 65535
+local NOT_UTF_8 = { "[\192\193\245-\255]", "\224[\128-\159]", "\237[\160-\191]", "\240[\128-\143]", "\244[\144-\191]" }
+
+---@param name string
+---@return boolean
+local function may_name(name)
+  for _, pattern in ipairs(NOT_UTF_8) do
+    if name:find(pattern) then return false end
+  end
+  return #name <= LONGEST_NAME
+end
+
+---@param archive ffi.cdata*
+---@param path string
+---@param part moth.files.Part
+---@param method integer
+local function add(archive, path, part, method)
+  local source = make(C.zip_source_file_create, path, part.offset, part.size)
+  local index = may_name(part.name) and C.zip_file_add(archive, part.name, source, UTF_8_NAME) or -1
+  if index < 0 then
+    C.zip_source_free(source)
+    raise("%s cannot name a zip entry, which needs printable UTF-8 of under 65,536 bytes", faults.quote(part.name))
+  end
+  local status = C.zip_set_file_compression(archive, index, method, method == DEFLATE and LEVEL or 0)
+    + C.zip_file_set_dostime(archive, index, 0, DATE, 0)
+    + C.zip_file_set_external_attributes(archive, index, 0, UNIX, MODE)
+  if status ~= 0 then raise("%s", ffi.string(C.zip_strerror(archive))) end
+end
+
+--- Replaces a draft with the archive of its parts. libzip fetches the entries itself, as it closes the archive, and no
+--- op can run under it; so they are first written out.
+---@param output moth.files.Output
+---@param parts moth.files.Part[]
+---@param compress boolean?
+function zip.pack(output, parts, compress)
+  if #parts == 0 then return output.write("PK\5\6" .. ("\0"):rep(18)) end -- libzip writes no empty archive
+  local archive = open(make(C.zip_source_file_create, output.path, 0, TO_THE_END), TRUNCATE)
+  local ok, message = pcall(function()
+    for _, part in ipairs(parts) do
+      add(archive, output.path, part, compress and DEFLATE or STORE)
+    end
+    if C.zip_close(archive) ~= 0 then raise("%s", ffi.string(C.zip_strerror(archive))) end
+  end)
+  if not ok then
+    discard(archive)
+    error(message, 0)
+  end
+  ffi.gc(archive, nil) -- zip_close has freed it
+end
+
+return zip

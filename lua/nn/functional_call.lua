@@ -1,0 +1,100 @@
+--- Runs a module on other tensors than its own. Like a block, that applies while the call is running, and not while
+--- its coroutine is suspended, so a job that waits leaves the module as it was.
+local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
+local moth = require("moth")
+local shim = require("moth.internal.blocks").shim
+local tree = require("moth.nn.tree")
+local twins = require("moth.nn.state").twins
+
+local TENSORS = { parameter = true, buffer = true, transient = true }
+
+--- What one call puts in the fields of one module.
+---@class moth.nn.Override
+---@field thread thread? nil for the main one
+---@field tensors table<string, moth.Tensor>
+
+---@param override moth.nn.Override
+---@return boolean
+local function applies(override)
+  local status = override.thread and coroutine.status(override.thread)
+  return status ~= "suspended" and status ~= "dead"
+end
+
+---@param module moth.nn.Module
+---@param name any
+---@return any
+local function look_up(module, name)
+  local record = getmetatable(module)
+  for i = #record.overrides, 1, -1 do
+    local override = record.overrides[i]
+    if override.tensors[name] and applies(override) then return override.tensors[name] end
+  end
+  return record.fields[name]
+end
+
+--- Whether it does not matter which of the two is used.
+---@param a moth.Tensor
+---@param b moth.Tensor
+---@return boolean
+local function are_same(a, b)
+  return a == b or twins[a] ~= nil and twins[a] == twins[b] and not (a:requires_grad() or b:requires_grad())
+end
+
+--- A tensor that layers share is replaced under all its names.
+---@param module moth.nn.Module
+---@param given table<string, moth.Tensor>
+---@return table<moth.nn.Module, moth.nn.Override>
+local function overrides_for(module, given)
+  local members, named, replacing, overrides = tree.tensors(module, "functional_call", TENSORS), {}, {}, {}
+  for _, member in ipairs(members) do
+    named[member.name] = member.value
+  end
+  for name, t in entries(given) do
+    local own = named[name]
+    if not own then errors.raise("functional_call: the module has no parameter or buffer %s", errors.show(name)) end
+    errors.check(moth.is_tensor(t), "functional_call", ("'%s'"):format(name), "a tensor", t)
+    if replacing[own] and not are_same(replacing[own], t) then
+      errors.raise("functional_call: '%s' is shared, and has another tensor under another name; give it once", name)
+    end
+    replacing[own] = t
+  end
+  for _, member in ipairs(members) do
+    if replacing[member.value] then
+      overrides[member.owner] = overrides[member.owner] or { thread = coroutine.running(), tensors = {} }
+      overrides[member.owner].tensors[member.field] = replacing[member.value]
+    end
+  end
+  return overrides
+end
+
+---@param overrides table<moth.nn.Module, moth.nn.Override>
+---@param ok boolean
+---@return any ...
+local function finish(overrides, ok, ...)
+  for owner, override in entries(overrides) do
+    local record = getmetatable(owner)
+    for i = #record.overrides, 1, -1 do
+      if record.overrides[i] == override then table.remove(record.overrides, i) end
+    end
+    if not record.overrides[1] then record.__index = record.fields end
+  end
+  if not ok then errors.rethrow(...) end
+  return ...
+end
+
+--- Calls `module(...)` with the given tensors in place of its parameters and buffers of those names.
+---@param module moth.nn.Module
+---@param tensors table<string, moth.Tensor> named as in `state_dict`
+---@return any ...
+return function(module, tensors, ...)
+  errors.check(tree.is_module(module), "functional_call", "the first argument", "a module", module)
+  errors.check(errors.is_table(tensors), "functional_call", "the second argument", "a table of tensors", tensors)
+  local overrides = overrides_for(module, tensors)
+  for owner, override in entries(overrides) do
+    local record = getmetatable(owner)
+    record.overrides, record.__index = record.overrides or {}, look_up
+    table.insert(record.overrides, override)
+  end
+  return finish(overrides, errors.try(shim, module, ...))
+end

@@ -1,0 +1,96 @@
+--- The layers that normalize.
+local errors = require("moth.internal.errors")
+local layer = require("moth.nn.layer")
+local moth = require("moth")
+
+local FLAG, Buffer, Parameter = layer.FLAG, layer.Buffer, layer.Parameter
+local EPSILON = layer.kind("a number from 0", function(eps) return type(eps) == "number" and eps >= 0 end)
+local MOMENTUM = layer.kind(
+  layer.FRACTION.wanted .. ", or false for the mean of all batches",
+  function(momentum) return momentum == false or layer.FRACTION.accepts(momentum) end
+)
+
+local function layer_norm(self, x)
+  local shape = self.normalized_shape
+  return (moth.layer_norm(x, shape, self.weight, self.bias, self.eps))
+end
+
+local LayerNorm = layer.define(
+  "LayerNorm",
+  {
+    { "normalized_shape", layer.sizes(1) },
+    { "eps", EPSILON, 1e-5 },
+    { "elementwise_affine", FLAG, true },
+    { "bias", FLAG, true },
+  },
+  layer_norm,
+  function(self, place)
+    self.weight = self.elementwise_affine and Parameter(moth.ones(self.normalized_shape, place)) or nil
+    self.bias = self.weight and self.bias and Parameter(moth.zeros(self.normalized_shape, place)) or nil
+  end
+)
+
+local function rms_norm(self, x) return (moth.rms_norm(x, self.normalized_shape, self.weight, self.eps)) end
+
+local RMSNorm = layer.define(
+  "RMSNorm",
+  {
+    { "normalized_shape", layer.sizes(1) },
+    { "eps", EPSILON, optional = true },
+    { "elementwise_affine", FLAG, true },
+  },
+  rms_norm,
+  function(self, place)
+    if self.elementwise_affine then self.weight = Parameter(moth.ones(self.normalized_shape, place)) end
+  end
+)
+
+---@param self moth.nn.Module
+---@param place table
+local function add_statistics(self, place)
+  local size = self.num_features
+  if self.affine then
+    self.weight = Parameter(moth.ones(size, place))
+    self.bias = Parameter(moth.zeros(size, place))
+  end
+  if self.track_running_stats then
+    self.running_mean = Buffer(moth.zeros(size, place))
+    self.running_var = Buffer(moth.ones(size, place))
+    self.num_batches_tracked = Buffer(moth.zeros({}, { dtype = "int64", device = place.device }))
+  end
+end
+
+---@param name string
+---@param ranks table<integer, true> of the inputs that it takes
+---@param shapes string the same, in words
+---@return moth.nn.Module
+local function batch_norm(name, ranks, shapes)
+  local function forward(self, x)
+    errors.check(moth.is_tensor(x), name, "the input", "a tensor", x)
+    if not ranks[x:ndim()] then
+      errors.raise("%s: the input must be %s, got {%s}", name, shapes, table.concat(x:shape(), ", "))
+    end
+    local mean, var, count = self.running_mean, self.running_var, self.training and self.num_batches_tracked
+    if self.training and not self.track_running_stats then
+      mean, var, count = nil, nil, nil
+    end
+    local momentum = self.momentum or (count and 1 / (count:item() + 1)) or 0
+    local y = moth.batch_norm(x, mean, var, self.weight, self.bias, self.training or not mean, momentum, self.eps)
+    if count then count:add_(1) end
+    return y
+  end
+  return layer.define(name, {
+    { "num_features", layer.COUNT },
+    { "eps", EPSILON, 1e-5 },
+    { "momentum", MOMENTUM, 0.1 },
+    { "affine", FLAG, true },
+    { "track_running_stats", FLAG, true },
+  }, forward, add_statistics)
+end
+
+return {
+  LayerNorm = LayerNorm,
+  RMSNorm = RMSNorm,
+  BatchNorm1d = batch_norm("BatchNorm1d", { [2] = true, [3] = true }, "{N, C} or {N, C, L}"),
+  BatchNorm2d = batch_norm("BatchNorm2d", { [4] = true }, "{N, C, H, W}"),
+}

@@ -1,0 +1,35 @@
+local real = require("moth.testing.input").real
+
+return {
+  {
+    ops = "view",
+    layouts = { "offset", "spread" },
+    { real(2, 3), { 3, -1 } },
+    { real(), { 1, 1 } },
+    { real(1), {} },
+    { real(0, 3), { 3, 0 } },
+  },
+  { ops = "reshape", { real(2, 3), { 6 } }, { real(2, 6), { 3, -1, 2 } }, { real(), { 1, 1 } }, { real(0, 3), { 0 } } },
+  { ops = "flatten", { real(2, 3, 2), 2 }, { real(2, 3, 2), 1, -2 }, { real(2, 3) }, { real() }, { real(2, 0) } },
+  {
+    ops = "squeeze",
+    { real(1, 3, 1) },
+    { real(1, 3, 1), -1 },
+    { real(), 1 },
+    { real(1, 3), {} },
+    { real(1, 0), { 1, 2 } },
+  },
+  { ops = "unsqueeze", { real(2, 3), -2 }, { real(), 1 }, { real(0), 2 } },
+  { ops = "transpose", { real(2, 3, 2), 1, -2 }, { real(), 1, -1 }, { real(0, 2), 1, 2 } },
+  { ops = "t", { real(2, 3) }, { real(3) }, { real() }, { real(0, 2) } },
+  { ops = "permute", { real(2, 3, 2), { 2, -1, 1 } }, { real(), {} }, { real(0, 2), { 2, 1 } } },
+  { ops = "expand", { real(3, 1), { 2, 3, 2 } }, { real(3, 1), { -1, 2 } }, { real(), { 2 } }, { real(1), { 0 } } },
+  { ops = "narrow", { real(2, 4), 2, -3, 2 }, { real(3), 1, 2, 0 }, { real(0, 2), 2, 1, 1 } },
+  { ops = "select", { real(2, 3), -1, -2 }, { real(3), 1, 1 }, { real(0, 2), 2, 2 } },
+  { ops = "slice", { real(2, 5), -1, 2, 9, 2 }, { real(3), 1, 3, 1 }, { real(4), 1, -3, -2 }, { real(0, 2), 1 } },
+  { ops = "split", { real(5), 2 }, { real(2, 3), { 1, 2 }, 2 }, { real(2, 3), 2, -1 }, { real(0), 1 } },
+  { ops = "chunk", { real(5), 2 }, { real(2, 6), 4, 2 }, { real(0, 2), 2, 2 } },
+  { ops = "unbind", { real(2, 3), 2 }, { real(2) }, { real(2, 0) }, { real(0, 2) } },
+  { ops = "diagonal", { real(3, 2, 3), 1, 3, 1 }, { real(3, 2) }, { real(3, 3), -1 }, { real(2, 2), 5 } },
+  { ops = "detach", gradient = "none", { real(2, 3) }, { real() }, { real(0) } },
+}

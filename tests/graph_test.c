@@ -1,11 +1,12 @@
-/* A saved graph, run with no Lua state. spec/graph_files_spec.lua has the function that the file came from.
+/* A saved graph, run with no Lua state. spec/graph/graph_files_spec.lua has the function that the file came
+ * from.
  */
 #include "support.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#define FIXTURE "spec/files/version_1.mothgraph"
+#define FIXTURE "spec/io/files/version_1.mothgraph"
 
 /* Gives the first output, or -1. */
 static float run_once(moth_context *context, const moth_graph *graph) {

@@ -1,6 +1,6 @@
 # The long runs, which CI has no time for. `make fuzz` does all but the first.
 #
-#   test-limits      the long jobs of spec/limits_spec.lua, at their full size
+#   test-limits      the long jobs of spec/system/limits_spec.lua, at their full size
 #   fuzz-calls       FUZZ_CALLS hostile calls from the seed FUZZ_SEED on, under the sanitizers; see spec/fuzz
 #   fuzz-memory      the failure of each allocation, in a fresh state each time, likewise
 #   fuzz-graphs, fuzz-schemas, fuzz-tensors
@@ -19,7 +19,7 @@ fuzz: fuzz-calls fuzz-memory $(PARSERS:%=fuzz-%)
 test-limits:
 	@$(SETUP) test $(TOOLS)
 	@$(SUBMAKE) core
-	@MOTH_THOROUGH=1 SPEC=spec/limits_spec.lua tools/test.sh commands=$(BUILD)
+	@MOTH_THOROUGH=1 SPEC=spec/system/limits_spec.lua tools/test.sh commands=$(BUILD)
 
 MAKE_CHECKED = $(SUBMAKE) BUILD=$(CHECKED) SIMD=portable LTO= CFLAGS='-O1 -g1 $(SANITIZERS)'
 
@@ -34,10 +34,10 @@ fuzz-memory:
 	MOTH_THOROUGH=1 $(CHECKED)/tests/exhaustion_test
 
 # Each puts its samples in the folder $1.
-SAMPLES.graphs = cp spec/files/*.mothgraph $1
+SAMPLES.graphs = cp spec/io/files/*.mothgraph $1
 SAMPLES.schemas = grep -o '`[^`]* -> [^`]*`' docs/ops.md | tr -d '`\\' | { i=0; while read -r schema; do \
 	printf 'game::%s' "$$schema" >$1/$$((i += 1)); done; }
-SAMPLES.tensors = cp spec/files/*.np[yz] spec/files/*.safetensors $1
+SAMPLES.tensors = cp spec/io/files/*.np[yz] spec/io/files/*.safetensors $1
 
 # The leak checker cannot see into Lua's heap, so this one counts its tensors itself.
 OPTIONS.tensors = ASAN_OPTIONS=detect_leaks=0

@@ -5,7 +5,7 @@ local cases = require("spec.matrix.cases")
 local derivatives = require("moth.wrappers.autograd.derivatives")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
-local reference = require("spec.reference")
+local reference = require("spec.support.reference")
 
 local TITLES = {
   make = "Making tensors",

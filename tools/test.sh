@@ -56,15 +56,15 @@ for suite; do
     export MOTH_BUILD="${suite#*=}"
     case $suite in
     c=*) for source in tests/*_test.c; do run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}"; done ;;
-    native=*) for jit in on off; do specs "spec/native, JIT $jit" "$jit" spec/native; done ;;
-    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=*) specs "spec/${suite%%=*}" on "spec/${suite%%=*}" ;;
-    models=*) specs spec/models on spec/models/*_case.lua ;;
+    native=*) for jit in on off; do specs "spec/system/native, JIT $jit" "$jit" spec/system/native; done ;;
+    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=*) specs "spec/system/${suite%%=*}" on "spec/system/${suite%%=*}" ;;
+    models=*) specs spec/system/models on spec/system/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
     cuda=*)
         [ -n "${SPEC:-}" ] || run tests/cuda/host_test.cu "$MOTH_BUILD/tests/cuda/host_test"
-        specs "spec/cuda, on $MOTH_BUILD" on spec/cuda
+        specs "spec/system/cuda, on $MOTH_BUILD" on spec/system/cuda
         ;;
-    *) for jit in on off; do specs "spec, JIT $jit" "$jit" spec/*_spec.lua spec/matrix; done ;;
+    *) for jit in on off; do specs "spec, JIT $jit" "$jit" $(ls -d spec/*/ | grep -v system) spec/system/*_spec.lua; done ;;
     esac
 done
 

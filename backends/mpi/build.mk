@@ -32,7 +32,7 @@ $(BUILD)/libmoth_nccl.so: $(BUILD)/objects/backends/mpi/nccl.o
 	@echo 'LINK $@'
 	@$(LINK) -shared -Wl,-z,defs $< -L$(CUDA_LIBRARIES) -Wl,-rpath,$(CUDA_LIBRARIES) -lnccl -lcudart -o $@
 
-# What spec/distributed runs.
+# What spec/system/distributed runs.
 mpi-programs: $(BUILD)/moth $(BUILD)/tests/mpi/host mpi
 
 $(BUILD)/tests/mpi/host: tests/mpi/host.c $(BUILD)/libmoth.so

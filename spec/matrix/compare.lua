@@ -1,5 +1,5 @@
 --- What the passes on the CPU and on a device share: agreement of results, layouts, and gradients.
-local reference = require("spec.reference")
+local reference = require("spec.support.reference")
 
 local compare = {
   --- How many times the rounding error of one op two ways of computing a result may differ, and a gradient.

@@ -1,8 +1,8 @@
 --- The gradients that finite differences cannot check.
 local moth = require("moth")
-local reference = require("spec.reference")
+local reference = require("spec.support.reference")
 
-local close, FLOAT64 = require("spec.helpers").close, { dtype = "float64" }
+local close, FLOAT64 = require("spec.support.helpers").close, { dtype = "float64" }
 
 describe("a gradient", function()
   local function gradient(values, fn)

@@ -2,7 +2,7 @@
 --
 -- A line is a call and then, after tabs, its outcome for each list of dtypes: `int8,int32=T[2,3] 1.25 -0.5`. T is the
 -- dtype under test, and the numbers are two weighted sums of the elements. Several results are joined by ";".
-local reference = require("spec.reference")
+local reference = require("spec.support.reference")
 
 local digest = { PATH = "spec/matrix/pytorch.txt" }
 

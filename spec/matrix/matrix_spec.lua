@@ -2,9 +2,9 @@
 local cases = require("spec.matrix.cases")
 local compare = require("spec.matrix.compare")
 local digest = require("spec.matrix.digest")
-local helpers = require("spec.helpers")
+local helpers = require("spec.support.helpers")
 local moth = require("moth")
-local reference = require("spec.reference")
+local reference = require("spec.support.reference")
 local under_vmap = require("spec.matrix.batched")
 
 local overloads = require("moth.internal.ops").matching

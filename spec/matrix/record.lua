@@ -5,7 +5,7 @@ local compare = require("spec.matrix.compare")
 local digest = require("spec.matrix.digest")
 local input = require("moth.testing.input")
 local moth = require("moth")
-local reference = require("spec.reference")
+local reference = require("spec.support.reference")
 
 local python = assert(arg[1], "usage: moth spec/matrix/record.lua PYTHON")
 

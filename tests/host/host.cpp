@@ -1,4 +1,4 @@
-/* A host in C++, which spec/hosts builds against the installed files. */
+/* A host in C++, which spec/system/hosts builds against the installed files. */
 #include <moth.h>
 
 #include <cstdio>

@@ -1,4 +1,4 @@
-/* A library for spec/native, with the mistakes that authors make, and what comes close to them. */
+/* A library for spec/system/native, with the mistakes that authors make, and what comes close to them. */
 #include "moth.h"
 
 static moth_registration override;

@@ -1,4 +1,4 @@
-/* A library for spec/native, with one of each thing that native code can add. */
+/* A library for spec/system/native, with one of each thing that native code can add. */
 #include "moth.h"
 
 #include <stdlib.h>

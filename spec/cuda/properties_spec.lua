@@ -1,1 +1,0 @@
-require("spec.properties")(os.getenv("MOTH_DEVICE") or "cuda", 200)

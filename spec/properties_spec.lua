@@ -1,1 +1,0 @@
-require("spec.properties")("cpu", 400)

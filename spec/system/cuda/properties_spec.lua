@@ -1,0 +1,1 @@
+require("spec.support.properties")(os.getenv("MOTH_DEVICE") or "cuda", 200)

@@ -1,0 +1,10 @@
+local helpers = require("spec.support.helpers")
+
+describe("make demo", function()
+  it("reaches 85% in three epochs of Fashion-MNIST, and prints its profile", function()
+    local output, status = helpers.shell("make demo SETUP=true BUILD=" .. helpers.build)
+    assert.equal(0, status, output)
+    assert.is_true(tonumber(output:match("epoch 3/3[^\r\n]*test accuracy ([%d.]+)")) >= 85, output)
+    assert.matches("\nadam_step_ +11256 ", output)
+  end)
+end)

@@ -61,10 +61,10 @@ readers() {
 }
 
 # Debian's luajit2 has fewer faults than its luajit. The two conflict, so a system that has the latter keeps it.
-luajit=luajit2
-! is_installed libluajit-5.1-2 || luajit=luajit
+luajit=luajit2 headers=libluajit2-5.1-dev
+! is_installed libluajit-5.1-2 || luajit=luajit headers=libluajit-5.1-dev
 
-build="gcc libc6-dev binutils make pkg-config lib$luajit-5.1-dev libopenblas-openmp-dev"
+build="gcc libc6-dev binutils make pkg-config $headers libopenblas-openmp-dev"
 data='dataset-fashion-mnist zlib1g lua-argparse'
 models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua-dkjson'
 mpi='libopenmpi-dev openmpi-bin'

@@ -20,7 +20,11 @@ local FORMATS = {
 local READ_OPTIONS = { device = "string", filter = "function", metadata = "boolean" }
 local LOAD_OPTIONS = { device = "string", filter = "function", metadata = "boolean", mmap = "boolean" }
 
----@alias moth.files.ReadOptions { device: string?, filter: (fun(name: string): any)?, metadata: boolean?, mmap: boolean? }
+---@class moth.files.ReadOptions
+---@field device string?
+---@field filter (fun(name: string): any)?
+---@field metadata boolean?
+---@field mmap boolean?
 
 ---@class moth.files.Item
 ---@field name string

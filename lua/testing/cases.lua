@@ -23,7 +23,7 @@ local cases = {
 }
 
 for _, family in ipairs(cases.FAMILIES) do
-  for _, group in ipairs(require("moth.internal.testing.samples." .. family)) do
+  for _, group in ipairs(require("moth.testing.samples." .. family)) do
     group.family, group.dtypes = family, group.dtypes or input.ALL
     for name in group.ops:gmatch("%S+") do
       cases.groups[name] = cases.groups[name] or {}

@@ -224,7 +224,8 @@ describe("memory", function()
       local start = [[
         local moth = require("moth")
         local function resident() return io.open("/proc/self/status"):read("*a"):match("VmRSS:%s*(%d+)") / 1024 end
-        local function frame() moth.scope(function() local t = {} for i = 1, 50 do t[i] = moth.ones({ 1e6 }) end end) end
+        local function fill() local all = {} for i = 1, 50 do all[i] = moth.ones({ 1e6 }) end end
+        local function frame() moth.scope(fill) end
         local function requests_of(fn) local n = moth.memory().allocations fn() return moth.memory().allocations - n end
         frame()
         local full = resident()

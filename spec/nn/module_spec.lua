@@ -201,7 +201,8 @@ describe("a plain table in a module", function()
 
   it("may refer to what is registered elsewhere, and hold anything else", function()
     local model, settings = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), { cache = moth.ones({ 1 }) }
-    settings.self, model.settings, model.order = settings, settings, { model[2], model[1], model[1].bias }
+    model.settings, model.order = settings, { model[2], model[1], model[1].bias }
+    model.settings.self = settings
     model[1].family = { parent = model, sibling = model[2] }
     assert.same({ 4, 2 }, { #model:parameters(), #model[1]:parameters() })
   end)

@@ -114,8 +114,8 @@ describe("autograd's copies", function()
     x:data()
     return moth.scope(function()
       local before = moth.memory().bytes
-      fn(w, x)
-      return math.floor((moth.memory().bytes - before) / 4e5)
+      local held = fn(w, x)
+      return held and math.floor((moth.memory().bytes - before) / 4e5)
     end)
   end
 
@@ -130,6 +130,7 @@ describe("autograd's copies", function()
       for i = 1, 20 do
         results[i] = w * x
       end
+      return results
     end)
     assert.equal(1 + 20, copies_and_results)
   end)

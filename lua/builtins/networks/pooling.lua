@@ -70,7 +70,8 @@ end
 local function average(x, shape, positions, divisors)
   local sums = windows.read(widened(x), positions, 0):sum(2):view(shape)
   if x:is_floating_point() then return narrowed(sums / divisors, x:dtype()) end
-  if type(divisors) == "number" then divisors = moth.full({}, divisors, { dtype = "int64" }) end -- wraps, as the kernel does
+  -- With a tensor, the division wraps, as the kernel's does.
+  if type(divisors) == "number" then divisors = moth.full({}, divisors, { dtype = "int64" }) end
   return narrowed(sums:div(divisors, { rounding_mode = "trunc" }), x:dtype())
 end
 

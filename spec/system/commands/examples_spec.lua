@@ -63,7 +63,7 @@ describe("an example or a tool:", function()
     end
   end)
 
-  -- spec/system/manual runs every kind of block, but once. This suite also runs under the sanitizers, and on a current LuaJIT.
+  -- spec/system/manual runs each kind of block once. This suite also runs under the sanitizers, and on a newer LuaJIT.
   for _, page in ipairs(pages.all()) do
     if pages.blocks(page, "lua")[1] then
       it("the Lua of " .. page.path .. " runs", function() examples.run_lua(page, folder) end)

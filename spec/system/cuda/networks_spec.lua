@@ -31,7 +31,8 @@ describe("on cuda,", function()
       local key, value = normal(2, 70, 8), normal(2, 70, 8)
       key:slice(2, 41):fill_(hidden)
       value:slice(2, 41):fill_(hidden)
-      for _, options in ipairs({ { attn_mask = seen }, { attn_mask = seen:to("float64"):log() }, { is_causal = true } }) do
+      local added = seen:to("float64"):log()
+      for _, options in ipairs({ { attn_mask = seen }, { attn_mask = added }, { is_causal = true } }) do
         agrees("float64 float32 float16", "attention", query, key, value, options)
         agrees("float64 float32 float16", "attention_backward", grad, query, key, value, options)
       end

@@ -73,7 +73,7 @@ end
 local function run_session(page, folder, data)
   local session = session_of(page)
   if session == "" then return "" end
-  files.write(folder .. "session.sh", '. "$MOTH/spec/manual/stand_ins.sh"\n' .. session)
+  files.write(folder .. "session.sh", '. "$MOTH/spec/system/manual/stand_ins.sh"\n' .. session)
   local settings = ("MOTH=%s MOTH_BUILD=%s DATA=%s"):format(quote(CHECKOUT), quote(BUILD), quote(data))
   return run(folder, settings .. " sh -eu session.sh")
 end

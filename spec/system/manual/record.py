@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 HERE = Path(__file__).parent
-(block,) = re.findall(r"```python\n(.*?)```", (HERE / "../../docs/pytorch.md").read_text(), re.DOTALL)
+(block,) = re.findall(r"```python\n(.*?)```", (HERE / "../../../docs/pytorch.md").read_text(), re.DOTALL)
 
 torch.manual_seed(1)
 names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}

@@ -49,6 +49,7 @@ SOURCES := $(filter-out %loops.c $(LEFT_OUT_SOURCES),$(wildcard $(patsubst %,src
 LOOPS := $(wildcard backends/cpu/*/*loops.c)
 LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(patsubst %.c,$(BUILD)/objects/simd/$(level)/%.o,$(notdir $(LOOPS))))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)
+FAMILIES := $(filter-out %/init.lua,$(filter $(wildcard lua/builtins/*.lua),$(EMBEDDED)))
 LIBRARY := $(BUILD)/objects/moth.o $(if $(EMBEDDED),$(BUILD)/objects/scripts.o)
 
 MAKEFLAGS += --no-builtin-rules
@@ -82,9 +83,10 @@ $(BUILD)/objects/embed: tools/embed.c | requirements
 	@echo 'CC $<'
 	@$(HOST_CC) $(LANGUAGE) $(WARNINGS) $< $(LUAJIT_LIBS) -o $@
 
-$(BUILD)/objects/scripts.o: $(BUILD)/objects/embed $(EMBEDDED) $(sort $(dir $(LUA_FILES))) $(SELECTED)
+$(BUILD)/objects/scripts.o: $(BUILD)/objects/embed tools/index.lua $(EMBEDDED) $(sort $(dir $(LUA_FILES))) $(SELECTED)
 	@echo 'EMBED lua/'
-	@$< $(if $(IS_SMALL),--strip) $(EMBEDDED) >$(@:.o=.c)
+	@$< --run tools/index.lua $(FAMILIES) >$(@D)/index.lua
+	@$< $(if $(IS_SMALL),--strip) $(EMBEDDED) $(if $(FAMILIES),lua/builtins/support/index.lua=$(@D)/index.lua) >$(@:.o=.c)
 	@$(COMPILE) -c $(@:.o=.c) -o $@
 
 # One library serves C hosts and Lua. Its references to Lua are weak, so it needs LuaJIT only where the host has it.

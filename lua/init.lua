@@ -44,7 +44,7 @@ local moth = {
 
   library = library.open,
   ops = library.namespaces,
-  op = ops.find,
+  op = function(name) return ops.find("op", name) end,
   list_ops = ops.list,
 
   scope = scope.scope,
@@ -66,7 +66,7 @@ local LOADED_ON_USE = {
   meter = "moth.internal.meter",
   nn = "moth.nn",
   optim = "moth.optim",
-  reload = "moth.internal.reload",
+  reload = "moth.reload",
   sandbox = "moth.sandbox",
   testing = "moth.testing",
   trace = "moth.graph.trace",
@@ -83,10 +83,10 @@ setmetatable(moth, {
 
 -- The scripts below are written against the module, as a user's are.
 package.loaded.moth = moth
-library.publish_builtins(moth)
-require("moth.builtins.primitives")
-if foreign.left_out_modules then require("moth.internal.left_out") end
+require("moth.builtins.support.primitives")
 if package.preload["moth.builtins"] then require("moth.builtins") end
+library.publish_builtins(moth)
+if foreign.left_out_modules then require("moth.internal.left_out") end
 require("moth.internal.sugar")
 
 local generator = require("moth.internal.generator")

@@ -283,7 +283,14 @@ typedef enum moth_tag {
     MOTH_TAG_INPLACE = 1 << 3, /* follows from the schema */
     MOTH_TAG_FACTORY = 1 << 4,
     MOTH_TAG_RANDOM = 1 << 5,
-    MOTH_TAG_DATA_DEPENDENT = 1 << 6
+    MOTH_TAG_DATA_DEPENDENT = 1 << 6,
+    MOTH_TAG_ALONG_DIM = 1 << 7, /* it treats each line along its one `dim` apart, and keeps all dimensions */
+    MOTH_TAG_DISCRETE = 1 << 8,  /* its results are integers or booleans, and so have no gradient */
+    MOTH_TAG_SIDE_EFFECTS = 1 << 9,      /* it must run even if nothing uses its results */
+    MOTH_TAG_UNINITIALIZED = 1 << 10,    /* its result may have elements that were never set */
+    MOTH_TAG_AUTOCAST_LOW = 1 << 11,     /* under autocast it runs in 16 bits, */
+    MOTH_TAG_AUTOCAST_FLOAT32 = 1 << 12, /* in float32, */
+    MOTH_TAG_AUTOCAST_WIDEST = 1 << 13   /* or in the widest dtype among its floats */
 } moth_tag;
 
 /* Finds "add", "game::damp", or an overload such as "to.device". The op lasts as long as the context. */

@@ -1,6 +1,8 @@
-/* usage: embed [--strip] lua/FILE.lua...
+/* usage: embed [--strip] lua/FILE.lua[=GENERATED]...
  * Prints the C source of the table in src/lua/scripts.h. It runs on the machine that builds.
- * --strip leaves out the text, and the bytecode's line numbers and names. */
+ * --strip leaves out the text, and the bytecode's line numbers and names.
+ * `embed --run SCRIPT ARGUMENT...` runs a script instead, as a build may have LuaJIT's library but no
+ * `luajit`. */
 #include <lauxlib.h>
 #include <lua.h>
 #include <lualib.h>
@@ -35,10 +37,16 @@ static const char *push_module(lua_State *L, const char *path) {
     return lua_pushfstring(L, "moth%s", luaL_gsub(L, stem, "/", "."));
 }
 
+static const char *push_name(lua_State *L, const char *argument) {
+    lua_pushlstring(L, argument, strcspn(argument, "="));
+    return lua_tostring(L, -1);
+}
+
 /* Returns NULL, or what went wrong. */
 static const char *print_row(lua_State *L, const char *path, bool strip) {
     size_t size, bytecode_size;
-    const char *text = push_file(L, path, &size);
+    const char *text = push_file(L, strchr(path, '=') ? strchr(path, '=') + 1 : path, &size);
+    path = push_name(L, path);
     if (!text || strncmp(path, "lua/", 4) != 0)
         return "expected a readable file under lua/";
     const char *chunk_name = lua_pushfstring(L, "=moth/%s", path + 4);
@@ -66,12 +74,24 @@ static bool ends_at(const char *text, const char *start, const char *end) {
     return strncmp(text, start, strlen(start)) == 0 && text + strlen(start) == end;
 }
 
+static int run(lua_State *L, const char *script, int count, char **arguments) {
+    int failed = luaL_loadfile(L, script) || !lua_checkstack(L, count);
+    for (int i = 0; i < count && !failed; i++)
+        lua_pushstring(L, arguments[i]);
+    if ((failed = failed || lua_pcall(L, count, 0, 0)))
+        fprintf(stderr, "%s\n", lua_tostring(L, -1));
+    lua_close(L);
+    return failed;
+}
+
 int main(int argc, char **argv) {
     lua_State *L = luaL_newstate();
     const char *fault = NULL;
     if (!L)
         return 1;
     luaL_openlibs(L);
+    if (argc > 2 && strcmp(argv[1], "--run") == 0)
+        return run(L, argv[2], argc - 3, argv + 3);
     bool strip = argc > 1 && strcmp(argv[1], "--strip") == 0;
     printf("#include \"lua/scripts.h\"\nconst script embedded_scripts[] = {\n");
     for (int i = 1 + strip; i < argc && !fault; i++) {
@@ -83,7 +103,7 @@ int main(int argc, char **argv) {
     printf("{0},\n};\n");
     for (int i = 1 + strip; i < argc && !fault; i++) {
         lua_settop(L, 0);
-        const char *module = push_module(L, argv[i]);
+        const char *module = push_module(L, push_name(L, argv[i]));
         const char *first = strchr(module, '.'), *last = strrchr(module, '.');
         if (first &&
             (first == last || ends_at(module, "moth.modes", last) || ends_at(module, "moth.wrappers", last)))

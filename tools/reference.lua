@@ -2,7 +2,6 @@
 --- the test matrix holds it to.
 --- usage: build/moth tools/reference.lua [FOLDER], in the project's root. The files go under FOLDER, by default there.
 local cases = require("spec.matrix.cases")
-local derivatives = require("moth.wrappers.autograd.derivatives")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
 local reference = require("spec.support.reference")
@@ -21,13 +20,7 @@ local TITLES = {
   sparse = "Sparse tensors",
 }
 
-local function overloads(name)
-  local list = {}
-  for i, outline in ipairs(ops.matching(name)) do
-    list[i] = ops.details[outline.id].op
-  end
-  return list
-end
+local overloads = ops.matching
 
 -- The reference
 
@@ -90,7 +83,7 @@ end
 
 --- Whether `backward` passes through the op, on any of its samples. The sparse ops have none.
 local function is_differentiable(name)
-  if not cases.groups[name] then return derivatives[name] ~= nil end
+  if not cases.groups[name] then return moth.op(name):rule("vjp") ~= nil end
   for _, case in ipairs(cases.of(name, 1, 1)) do
     local tensors = moth.map(
       case:tensors(),
@@ -120,8 +113,8 @@ end
 local function page()
   local rows, in_place, lines = {}, {}, { INTRODUCTION }
   for _, name in ipairs(cases.all_ops()) do
-    local functional = ops.outline("reference", name).functional
-    if functional then in_place[ops.outlines[functional].name] = name end
+    local functional = moth.op(name).functional
+    if functional then in_place[ops.by_id[functional].name] = name end
   end
   for _, name in ipairs(cases.all_ops()) do
     if in_place[name:sub(1, -2)] ~= name then
@@ -166,11 +159,11 @@ local TYPES = {
 
 --- A number serves as a list of one. Whether `item` gives a number or a boolean, only the caller knows.
 local function type_of(parameter, is_result)
-  local base = is_result and parameter.type == "Scalar" and "Any" or parameter.type:match("^[%a|]+")
+  local base = is_result and parameter.kind == "Scalar" and "Any" or parameter.kind
   local element = assert(TYPES[base], "tools/reference.lua lacks the type " .. base)
   if not parameter.list then return element end
   if base ~= "Tensor" then return element .. "[]" .. (is_result and "" or "|" .. element) end
-  return parameter.type:find("?[", 1, true) and "(moth.Tensor|false)[]" or "moth.Tensor[]"
+  return parameter.optional_items and "(moth.Tensor|false)[]" or "moth.Tensor[]"
 end
 
 local function is_required(parameter) return parameter.default == nil and not parameter.optional end
@@ -212,7 +205,7 @@ local function annotations()
   for _, name in ipairs(cases.all_ops()) do
     for _, op in ipairs(overloads(name)) do
       local named, definition = named_arguments(op)
-      local class = ops.outline("reference", name).method and methods or functions
+      local class = moth.op(name).is_method and methods or functions
       tables[#tables + 1] = op.args[2] and definition or nil
       class[#class + 1] = "--- `" .. op.schema .. "`"
       for _, signature in ipairs(signatures(op, named)) do

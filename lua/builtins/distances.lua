@@ -1,14 +1,17 @@
 --- cdist and its gradient. Each takes the points of `a` in batches, so neither holds all the differences at once.
-local common = require("moth.builtins.common")
+local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
-local library = require("moth.internal.library")
+local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 
-jit.off(true, true) -- each caller would take a copy of a composite into the trace cache, and gain little
+jit.off(true, true)
 
-local raise, shape_of, widened, narrowed = errors.raise, common.shape_of, common.widened, common.narrowed
+local batch = kits.batch
+local narrowed, shape_of, widened = common.narrowed, common.shape_of, common.widened
+local raise = errors.raise
 
-local distances = {}
+---@type table<string, moth.Builtin>
+local builtins = {}
 
 --- Makes a function that gives the Euclidean distances to `b` by a matrix product. The terms cancel for near points,
 --- so they are in float64, and what is within their rounding error is 0.
@@ -111,7 +114,7 @@ end
 
 --- The rule of cdist for both its arguments. It takes the differences again, where its parts would save them all.
 ---@return { a: moth.Tensor, b: moth.Tensor }
-function distances.gradients(grad, out, a, b, p, compute_mode)
+local function cdist_gradients(grad, out, a, b, p, compute_mode)
   local direct, points = plan(a, b, p, compute_mode)
   local grads, outs, parts, of_b = grad:split(points, -2), out:split(points, -2), a:split(points, -2), nil
   b = direct and widened(b) or b:to("float64")
@@ -121,8 +124,25 @@ function distances.gradients(grad, out, a, b, p, compute_mode)
   return { a = moth.cat(parts, -2), b = of_b }
 end
 
-library.define_builtins({
-  { 'cdist(Tensor a, Tensor b, float p=2, str compute_mode="use_mm_for_euclid_dist_if_necessary") -> Tensor', cdist },
-})
+--- Its parts would hold all the differences for the backward pass.
+---@type moth.BatchingRule
+local function batched_cdist(level, call)
+  local a_ndim, b_ndim = call[1]:ndim(), call[2]:ndim()
+  if math.min(a_ndim, b_ndim) < 2 then return nil end -- the parts say what is wrong
+  for i = 1, 2 do
+    call[i] = batch.aligned(level, call[i], math.max(a_ndim, b_ndim))
+  end
+  return call:forward()
+end
 
-return distances
+builtins.cdist = {
+  schema = '(Tensor a, Tensor b, float p=2, str compute_mode="use_mm_for_euclid_dist_if_necessary") -> Tensor',
+  tags = "autocast_float32",
+  composite = cdist,
+  vjp = { a = cdist_gradients, b = cdist_gradients },
+  vmap = batched_cdist,
+  flops = "parts",
+  lacks = "named nested",
+}
+
+return builtins

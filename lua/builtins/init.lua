@@ -1,9 +1,75 @@
---- Defines the built-in composites.
-require("moth.builtins.shapes")
-require("moth.builtins.copies")
-require("moth.builtins.reductions")
-require("moth.builtins.products")
-require("moth.builtins.distances")
-require("moth.builtins.random")
-require("moth.builtins.overloads")
-require("moth.builtins.networks")
+--- The Lua half of the built-in ops. Each other file here is a **family**, which has an **entry** for each of its ops.
+--- This file defines the ops from an index that tools/index.lua makes of those entries as Moth is built. A family loads
+--- when one of its composites or rules is first needed.
+local composites = require("moth.internal.layers").composites
+local entries = require("moth.internal.entries")
+local library = require("moth.internal.library")
+local ops = require("moth.internal.ops")
+
+jit.off(true, true)
+
+--- An entry is named as `moth.op` takes it. An op needs a rule only where the default for its tags does not serve.
+---@class moth.Builtin
+---@field schema string? after the name, for an op that is not in C's op table
+---@field tags string? of such an op, separated by spaces
+---@field composite function? the op, made of other ops
+---@field vjp table<string, function>|false|nil as `lib:derivative` takes it; false if the results are constants
+---@field vmap moth.BatchingRule?
+---@field named moth.NameRule?
+---@field nested moth.NestedRule?
+---@field neutral number|(fun(call: moth.Call): number)|nil a ragged row's padding, which leaves the result as it is
+---@field flops (fun(out: any, ...: any): number)|"parts"|nil "parts" counts those of the composite
+---@field sandbox string? the op that a mod gets in place of one that is uninitialized or has side effects
+---@field lacks string? the transforms for which the op has no rule on purpose, separated by spaces
+
+--- An overload that is a composite takes these from the entry of its name.
+local INHERITED = { "named", "nested", "neutral", "flops", "lacks" }
+
+---@type table<string, string>, table<string, table<string, moth.Builtin>>
+local family_of, loaded = {}, {}
+
+---@param full_name string
+---@return moth.Op
+local function op_named(full_name)
+  for _, op in ipairs(ops.sets[full_name:match("^[^.]*")]) do
+    if op.full_name == full_name then return op end
+  end
+  error("lua/builtins has an entry for " .. full_name .. ", which is no op")
+end
+
+---@param family string
+---@return table<string, moth.Builtin>
+local function load(family)
+  local compile, builtins = require("moth.builtins.support.common").compile, require("moth.builtins." .. family)
+  for name, entry in entries(builtins) do
+    if entry.composite then library.set_builtin_composite(op_named(name), entry.composite) end
+    for _, rule in entries(entry.vjp or {}) do
+      compile(rule)
+    end
+    for _, field in ipairs(INHERITED) do
+      entry[field] = entry[field] or (builtins[name:match("^[^.]*")] or entry)[field]
+    end
+  end
+  loaded[family] = builtins
+  return builtins
+end
+
+function ops.load_entry(op)
+  local name = family_of[op.full_name] and op.full_name or op.name
+  return family_of[name] and (loaded[family_of[name]] or load(family_of[name]))[name]
+end
+
+--- Stands for every built-in composite until its family has loaded.
+---@param call moth.Call
+---@return any
+local function load_and_run(_, call)
+  call.op:rule("composite")
+  return (composites.handlers[call.op.id](nil, call))
+end
+
+for _, row in ipairs(require("moth.builtins.support.index")) do
+  local name, family, is_composite, schema, tags = unpack(row, 1, 5)
+  local op = schema and library.define_builtin(name .. schema, tags)
+  family_of[name] = family
+  if is_composite then library.set_builtin_composite(op or op_named(name), load_and_run, true) end
+end

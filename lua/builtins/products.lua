@@ -1,13 +1,157 @@
---- The built-in products that are made of other ops.
-local common = require("moth.builtins.common")
+--- The matrix products. Under vmap, a factor that all examples share meets them in one product.
+local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
-local library = require("moth.internal.library")
+local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 
-jit.off(true, true) -- each caller would take a copy of a composite into the trace cache, and gain little
+jit.off(true, true)
 
-local raise, shape_of, check_same_dtype = errors.raise, common.shape_of, common.check_same_dtype
-local widened, narrowed = common.widened, common.narrowed
+local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
+local padding, elements = kits.padding, kits.elements
+local check_same_dtype, narrowed, shape_of, widened =
+  common.check_same_dtype, common.narrowed, common.shape_of, common.widened
+local raise = errors.raise
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+--- All the rows of a stack, as one matrix.
+local function rows(x)
+  local shape, count = x:shape(), 1
+  for dim = 1, #shape - 1 do
+    count = count * shape[dim]
+  end
+  return #shape == 2 and x or x:reshape({ count, shape[#shape] })
+end
+
+--- A product's gradient with the dimensions that vector factors took away.
+local function as_matrix(grad, a, b)
+  grad = b:ndim() == 1 and grad:unsqueeze(-1) or grad
+  return a:ndim() == 1 and grad:unsqueeze(-2) or grad
+end
+
+--- The gradient of a sparse matrix: the sum of the outer products of two stacks' rows.
+local function over_rows(left, right)
+  return require("moth.wrappers.autograd.deferred_product")(rows(left):t(), rows(right):t())
+end
+
+local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "strided" end
+
+--- `left:matmul(right)`, as the gradient of a factor that may have been broadcast. Where the products of all its copies
+--- would be larger than the operands, they are added up within one product.
+local function product_for(factor, left, right)
+  local ndim, rows_here, columns = math.max(left:ndim(), right:ndim()), left:size(-2), right:size(-1)
+  local is_large = rows_here * columns > (rows_here + columns) * left:size(-1)
+  if ndim == 2 or factor:ndim() < 2 or not is_large or is_sparse(left) or is_sparse(right) then
+    return left:matmul(right)
+  end
+  local function batch_of(t) return ("abcdef"):sub(ndim - t:ndim() + 1, ndim - 2) end
+  local kept = batch_of(factor):gsub("().", function(dim) return factor:size(dim) == 1 and "" or nil end)
+  if #kept == ndim - 2 then return left:matmul(right) end
+  local equation = ("%sij,%sjk->%sik"):format(batch_of(left), batch_of(right), kept)
+  return moth.einsum(equation, left, right:to(left:dtype())):reshape(factor:shape())
+end
+
+--- Up to this length, starting a product for each pair of vectors takes longer than multiplying and summing them all.
+local SHORT = 64
+
+---@type moth.BatchingRule
+local function batched_matmul(level, call)
+  local a, b = call[1], call[2]
+  local is_alike = a:dtype() == b:dtype()
+  local out = is_alike and call:infer() or batch.infer(level, call)
+  local a_ndim, b_ndim = a:ndim(), b:ndim()
+  if not level:is(b) and b_ndim <= 2 then return a.inner:matmul(b) end
+  if not level:is(a) and a_ndim <= 2 and b_ndim == 1 and a:layout() == "strided" then return b.inner:linear(a) end
+  if a_ndim + b_ndim == 2 and a:numel() <= SHORT and is_alike and a:is_floating_point() and a:element_size() > 2 then
+    return (a.inner * b.inner):sum(2)
+  end
+  local ndim = math.max(a_ndim, b_ndim, 2)
+  a = batch.aligned(level, a, ndim)
+  b = level:is(b) and batch.widened(b_ndim == 1 and b.inner:unsqueeze(3) or b.inner, ndim) or b
+  local product = a:matmul(b)
+  return math.min(a_ndim, b_ndim) > 1 and product or batch.shaped(level, product, out)
+end
+
+local function product_names(call, a, of)
+  local b = of(call[2])
+  local result = naming.unify(call, naming.leading(a, 2), naming.leading(b, 2))
+  if #a > 1 then result[#result + 1] = a[#a - 1] end
+  if #b > 1 then result[#result + 1] = b[#b] end
+  return result
+end
+
+---@param call moth.Call
+---@param a moth.NestedTensor
+---@param b moth.NestedTensor
+---@return moth.Tensor
+local function of_two_nested(call, a, b)
+  local ndim = a:ndim()
+  local sums_ragged, batched =
+    a._ragged == ndim and b._ragged == ndim - 1, a._ragged == b._ragged and a._ragged < ndim - 1
+  if b:ndim() ~= ndim or not (sums_ragged or batched) then
+    local hint = "a result has at most one ragged dimension, so for scores use scaled_dot_product_attention"
+    call:error("cannot multiply %s by %s; %s", packed.show_shape(a), packed.show_shape(b), hint)
+  end
+  packed.check_lengths(call, a, b)
+  if batched then return packed.make(a.inner:matmul(b.inner), a._rows, a._ragged) end
+  return padding.in_groups(call, a, function(group) return padding.with_zeros(group):forward() end)
+end
+
+local function nested_matmul(call, x)
+  local side, ndim = x == call[1] and 1 or 2, x:ndim()
+  local other = call[3 - side]
+  if ndim < 3 then
+    packed.refuse(call, "each row must be a matrix, or a batch of them, got %s", packed.show_shape(x))
+  end
+  if packed.is(other) then return of_two_nested(call, x, other) end
+  if x._ragged == ndim + 1 - side then
+    call:error(
+      "cannot multiply %s by %s, of which only one is ragged",
+      packed.show_shape(call[1]),
+      packed.show_shape(call[2])
+    )
+  end
+  if other:ndim() <= 2 then
+    local values = packed.unwrap(call):forward()
+    return packed.make(values, x._rows, math.min(x._ragged, values:ndim() + 1))
+  end
+  packed.check_batch(call, x, other)
+  return padding.in_groups(
+    call,
+    x,
+    function(group) return padding.unpad(padding.with_zeros(group):forward(), group[side]._rows, x._ragged) end
+  )
+end
+
+--- Only the stored elements of a sparse side are multiplied.
+local function product_flops(out, a, b)
+  local flops = 2 * out:numel() * a:size(-1)
+  for _, side in ipairs({ a, b }) do
+    if side:layout() ~= "strided" and flops > 0 then flops = flops * side:values():numel() / side:numel() end
+  end
+  return flops
+end
+
+builtins.matmul = {
+  vjp = {
+    a = function(grad, _, a, b)
+      grad, b = as_matrix(grad, a, b), b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2)
+      return is_sparse(a) and over_rows(grad:transpose(-1, -2), b) or product_for(a, grad, b)
+    end,
+    b = function(grad, _, a, b)
+      grad = as_matrix(grad, a, b)
+      if is_sparse(b) then return over_rows(a, grad) end
+      local result = b:ndim() <= 2 and rows(a):transpose(1, 2):matmul(rows(grad))
+        or product_for(b, a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2), grad)
+      return b:ndim() == 1 and result:squeeze(-1) or result
+    end,
+  },
+  vmap = batched_matmul,
+  named = product_names,
+  nested = nested_matmul,
+  flops = product_flops,
+}
 
 local function linear(x, weight, bias)
   local product = x:matmul(weight:t())
@@ -15,15 +159,69 @@ local function linear(x, weight, bias)
   return bias and product + bias:expand(product:shape()) or product
 end
 
+---@type moth.BatchingRule
+local function batched_linear(level, call)
+  local x, weight, bias = call[1], call[2], call[3]
+  batch.infer(level, call)
+  if not (level:is(weight) or level:is(bias)) then return x.inner:linear(weight, bias) end
+  local product = x:matmul(weight:t())
+  if not bias then return product.inner end
+  if bias:dtype() ~= product:dtype() then
+    if product:dtype() == x:dtype() and x:dtype() == weight:dtype() then call:infer() end -- no mode has converted them
+    bias = bias:to(product:dtype())
+  end
+  return (product + bias).inner
+end
+
+builtins.linear = {
+  composite = linear,
+  vjp = {
+    x = function(grad, _, _, w) return w:ndim() == 1 and grad:unsqueeze(-1) * w or grad:matmul(w) end,
+    weight = function(grad, _, x, weight)
+      if is_sparse(weight) then return over_rows(grad, x) end
+      return rows(weight:ndim() == 1 and grad:unsqueeze(-1) or grad):transpose(1, 2):matmul(rows(x))
+    end,
+    bias = function(grad) return grad end,
+  },
+  vmap = batched_linear,
+  named = function(call, x, of)
+    local product = names.spliced(x, #x, #x, naming.leading(of(call[2]), 1))
+    return call[3] and naming.unify(call, product, of(call[3])) or product
+  end,
+  nested = function(call, x)
+    if call[3] and call[3]:ndim() > 1 then
+      packed.refuse(call, "the bias must be a vector, got %s", packed.show_shape(call[3]))
+    end
+    return elements.on_last(call, x, 1)
+  end,
+  flops = product_flops,
+}
+
 local function dot(a, b)
   if a:ndim() ~= 1 or b:ndim() ~= 1 then raise("needs two vectors, got %s and %s", shape_of(a), shape_of(b)) end
   return a:matmul(b)
 end
 
+builtins.dot = {
+  schema = "(Tensor a, Tensor b) -> Tensor",
+  tags = "autocast_widest",
+  composite = dot,
+  named = product_names,
+  flops = "parts",
+  lacks = "nested",
+}
+
 local function outer(a, b)
   if a:ndim() ~= 1 or b:ndim() ~= 1 then raise("needs two vectors, got %s and %s", shape_of(a), shape_of(b)) end
   return a:unsqueeze(2) * b
 end
+
+builtins.outer = {
+  schema = "(Tensor a, Tensor b) -> Tensor",
+  composite = outer,
+  named = function(call, a, of) return { a[1] or false, of(call[2])[1] or false } end,
+  lacks = "nested flops autocast",
+}
 
 local function cross(a, b, dim)
   check_same_dtype(a, b)
@@ -39,7 +237,21 @@ local function cross(a, b, dim)
   return narrowed(moth.stack(parts, dim), a:dtype())
 end
 
-local function einsum(equation, operands) return require("moth.builtins.einsum")(equation, operands) end
+builtins.cross = {
+  schema = "(Tensor a, Tensor b, dim? dim=None) -> Tensor",
+  tags = "autocast_widest",
+  composite = cross,
+  named = kits.unified_names,
+  lacks = "nested flops",
+}
+
+builtins.einsum = {
+  schema = "(str equation, Tensor[] operands) -> Tensor",
+  tags = "autocast_low",
+  composite = function(equation, operands) return require("moth.builtins.support.einsum")(equation, operands) end,
+  flops = "parts",
+  lacks = "named nested",
+}
 
 local function einsum_spread(equation, ...)
   local operands = { ... }
@@ -49,14 +261,11 @@ local function einsum_spread(equation, ...)
   return moth.einsum(equation, operands)
 end
 
-library.define_builtins({
-  { "linear", linear },
-  { "dot(Tensor a, Tensor b) -> Tensor", dot },
-  { "outer(Tensor a, Tensor b) -> Tensor", outer },
-  { "cross(Tensor a, Tensor b, dim? dim=None) -> Tensor", cross },
-  { "einsum(str equation, Tensor[] operands) -> Tensor", einsum },
-  {
-    "einsum.spread(str equation, Tensor a, Tensor? b=None, Tensor? c=None, Tensor? d=None, Tensor? e=None) -> Tensor",
-    einsum_spread,
-  },
-})
+builtins["einsum.spread"] = {
+  schema = "(str equation, Tensor a, Tensor? b=None, Tensor? c=None, Tensor? d=None, Tensor? e=None) -> Tensor",
+  composite = einsum_spread,
+}
+
+common.compile(rows, as_matrix, is_sparse, product_for, batched_matmul, batched_linear)
+
+return builtins

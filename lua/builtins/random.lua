@@ -1,12 +1,53 @@
---- The built-in random ops that are made of other ops.
-local common = require("moth.builtins.common")
+--- The random ops.
+local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
-local library = require("moth.internal.library")
+local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 
-jit.off(true, true) -- each caller would take a copy of a composite into the trace cache, and gain little
+jit.off(true, true)
 
-local raise, check_float = errors.raise, common.check_float
+local batch = kits.batch
+local check_float, like = common.check_float, common.like
+local raise = errors.raise
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+local GENERATOR = "Generator? generator=None) -> Tensor"
+
+--- The vmap rule of a factory, by which each example draws its own numbers.
+---@param position integer of the shape
+---@return moth.BatchingRule
+local function drawn(position)
+  return function(level, call)
+    call:infer()
+    call[position] = batch.shape(level, call[position])
+    return call:forward()
+  end
+end
+
+for _, name in ipairs({ "rand", "randn" }) do
+  builtins[name] = { vmap = drawn(1) }
+  builtins[name .. "_like"] = {
+    schema = "(Tensor x, *, dtype? dtype=None, device? device=None, " .. GENERATOR,
+    tags = "factory random",
+    composite = like(name),
+    vjp = false,
+    named = kits.same_names,
+    nested = kits.on_values,
+  }
+end
+builtins.randint = { vmap = drawn(3) }
+
+--- The order of random keys. Ties, which would bias it, are negligible in float64.
+---@type moth.BatchingRule
+local function batched_randperm(level, call)
+  local out = call:infer()
+  local options = { dtype = "float64", device = out.device, generator = call:arg("generator") }
+  return moth.rand(batch.shape(level, out.shape), options):argsort(2):to(out.dtype)
+end
+
+builtins.randperm = { vmap = batched_randperm }
 
 local function bernoulli(x, generator)
   check_float(x)
@@ -15,6 +56,14 @@ local function bernoulli(x, generator)
   return x:rand_like({ dtype = dtype, generator = generator }):lt(x):to(x:dtype())
 end
 
+builtins.bernoulli = {
+  schema = "(Tensor x, *, " .. GENERATOR,
+  tags = "random",
+  composite = bernoulli,
+  named = kits.same_names,
+  nested = kits.on_values,
+}
+
 local function dropout(x, p, training, generator)
   errors.check(p >= 0 and p <= 1, "dropout", "p", "from 0 to 1", p)
   if not training or p == 0 then return x end
@@ -22,6 +71,14 @@ local function dropout(x, p, training, generator)
   local kept = x:rand_like({ dtype = "float32", generator = generator }):ge(p)
   return x * kept * (p < 1 and 1 / (1 - p) or 0)
 end
+
+builtins.dropout = {
+  schema = "(Tensor(a) x, float p=0.5, bool training=True, *, " .. GENERATOR .. "(a)",
+  tags = "random",
+  composite = dropout,
+  named = kits.same_names,
+  nested = kits.on_values,
+}
 
 --- For each of `targets`, the index of the first in its row of `totals` that is larger, by binary search.
 local function first_above(totals, targets)
@@ -57,14 +114,11 @@ local function multinomial(x, count, replacement, generator)
   return (select(2, (weights / -weights:rand_like(options):log()):topk(count)))
 end
 
-local RANDOM, FACTORY = { random = true }, { factory = true, random = true }
-local GENERATOR = "Generator? generator=None) -> Tensor"
-local LIKE = "_like(Tensor x, *, dtype? dtype=None, device? device=None, " .. GENERATOR
+builtins.multinomial = {
+  schema = "(Tensor x, int num_samples, bool replacement=False, *, " .. GENERATOR,
+  tags = "random discrete",
+  composite = multinomial,
+  lacks = "named nested",
+}
 
-library.define_builtins({
-  { "rand" .. LIKE, common.like("rand"), tags = FACTORY },
-  { "randn" .. LIKE, common.like("randn"), tags = FACTORY },
-  { "bernoulli(Tensor x, *, " .. GENERATOR, bernoulli, tags = RANDOM },
-  { "dropout(Tensor(a) x, float p=0.5, bool training=True, *, " .. GENERATOR .. "(a)", dropout, tags = RANDOM },
-  { "multinomial(Tensor x, int num_samples, bool replacement=False, *, " .. GENERATOR, multinomial, tags = RANDOM },
-})
+return builtins

@@ -1,7 +1,6 @@
 --- Makes nodes without running them.
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
-local facts = require("moth.graph.facts")
 local form = require("moth.graph.form")
 local moth = require("moth")
 local native = require("moth.graph.native")
@@ -15,15 +14,19 @@ local build = {}
 --- Its tensors stand for values in a call that is only checked.
 local Blank = moth.wrapper({ name = "graph value" })
 
+local NONE = {}
+
 --- Whether a call tells the script something of a tensor's elements, if only by a shape.
 ---@param call moth.Call
 ---@return boolean
 function build.is_read(call)
-  if call.op.name ~= "index" then return facts[call.op].reads end
-  for _, index in ipairs(call[2]) do
+  for _, result in ipairs(call.op.returns) do
+    if result.kind ~= "Tensor" then return true end
+  end
+  for _, index in ipairs(call.op.name == "index" and call[2] or NONE) do
     if index and index:dtype() == "bool" then return true end
   end
-  return false
+  return call.op.tags.data_dependent or false
 end
 
 --- Raises for what `infer` leaves to the dispatcher.
@@ -59,7 +62,7 @@ end
 ---@param described any as `infer` gives it, which this uses up; nil if that is not known
 ---@return moth.GraphNode node
 function build.set_results(node, described)
-  local returned, count = form.details_of(node.op).returned_args, #node.op.returns
+  local returned, count = node.op.returned_args, #node.op.returns
   node.results = count == 1 and { described } or described or {}
   for i = 1, count do
     local item = node.results[i]
@@ -94,7 +97,7 @@ end
 ---@param given table the arguments, with their count as `n`
 ---@return moth.GraphNode
 function build.node(name, given)
-  ops.outline("rewrite", name)
+  ops.find("rewrite", name)
   local values, has_tensors = {}, false
   given = form.map(moth.map(given, form.constant), function(value)
     local blank = blank_for(value)
@@ -112,14 +115,16 @@ function build.node(name, given)
   return build.set_results(node, build.infer(node))
 end
 
---- Whether the arguments that are no tensors are what they will be: no names of dimensions, or a trace's numbers.
+--- Whether no result is optional, and no argument is the name of a dimension or a trace's number.
 ---@param call moth.Call
----@param details moth.OpDetails
 ---@return boolean
-local function has_plain_options(call, details)
-  for i, holds_tensors in ipairs(details.holds_tensors) do
-    local arg = not holds_tensors and call[i]
-    if getmetatable(arg) and (type(arg) ~= "string" or call.op.args[i].type:find("^dim")) then return false end
+local function is_settled(call)
+  for i, parameter in ipairs(call.op.args) do
+    local arg = not parameter.holds_tensors and call[i]
+    if getmetatable(arg) and (type(arg) ~= "string" or parameter.kind == "dim") then return false end
+  end
+  for _, result in ipairs(call.op.returns) do
+    if result.optional then return false end
   end
   return true
 end
@@ -129,9 +134,8 @@ end
 ---@param value_of fun(t: moth.Tensor): moth.GraphValue
 ---@return moth.GraphNode?
 function build.deferred(call, value_of)
-  local op, details = call.op, getmetatable(call)
-  if op.tags.inplace or form.has_effect(op, call) or build.is_read(call) then return nil end
-  if facts[op].has_optional_results or not has_plain_options(call, details) then return nil end
+  local op = call.op
+  if op.tags.inplace or form.has_effect(op, call) or build.is_read(call) or not is_settled(call) then return nil end
   local ok, described = pcall(call.infer, call)
   if not ok then -- either the call is wrong, or its shapes cannot be told without its elements or its kernel
     if (tostring(described):match(".*:%d+: (.*)") or ""):find("meta") then return nil end
@@ -157,7 +161,7 @@ function build.has_parts(call)
     if t:layout() ~= "strided" then return false end
     if t:device() ~= "cpu" then device = t:device() end
   end
-  return not native.has_kernel(facts[call.op].name, device)
+  return not native.has_kernel(call.op.full_name, device)
 end
 
 return build

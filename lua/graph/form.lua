@@ -1,9 +1,7 @@
 --- The parts of a graph: values, and the nodes that compute them.
 local entries = require("moth.internal.entries")
-local facts = require("moth.graph.facts")
 local last_index = require("moth.internal.last_index")
 local moth = require("moth")
-local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
@@ -151,10 +149,6 @@ function form.is_arithmetic(node)
   return result and result.number and form.arithmetic[node.op.name] ~= nil
 end
 
----@param op moth.Op
----@return moth.OpDetails
-function form.details_of(op) return ops.details[facts[op].id] end
-
 --- The values among a finished node's arguments. Like the next two lists, it is only for reading.
 ---@param node moth.GraphNode
 ---@return moth.GraphValue[]
@@ -166,7 +160,7 @@ end
 --- The values among a node's results.
 ---@param node moth.GraphNode
 ---@return moth.GraphValue[]
-function form.made(node) return facts[node.op].has_plain_results and node.results or form.values(node.results) end
+function form.made(node) return node.op.returns_tensor and node.results or form.values(node.results) end
 
 --- The values that a node writes.
 ---@param node moth.GraphNode
@@ -174,7 +168,7 @@ function form.made(node) return facts[node.op].has_plain_results and node.result
 function form.written(node)
   if not node.op.tags.inplace then return NONE end
   local found = {}
-  for _, i in ipairs(form.details_of(node.op).written_args) do
+  for _, i in ipairs(node.op.written_args) do
     form.values(node.args[i], found)
   end
   return found
@@ -185,10 +179,10 @@ end
 ---@param args any[]
 ---@return boolean
 function form.has_effect(op, args)
-  for _, i in ipairs(facts[op].objects) do
-    if args[i] ~= nil then return true end
+  for i, arg in ipairs(op.args) do
+    if arg.kind == "Any" or (arg.kind == "object" or arg.kind == "Generator") and args[i] ~= nil then return true end
   end
-  return facts[op].acts
+  return op.tags.random or op.tags.side_effects or not (op.returns[1] or op.tags.inplace)
 end
 
 --- Whether a number is an integer beside a tensor.

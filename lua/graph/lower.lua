@@ -1,6 +1,5 @@
 --- Turns a graph into the description that native.lua runs and saves.
 local foreign = require("moth.internal.foreign")
-local facts = require("moth.graph.facts")
 local form = require("moth.graph.form")
 local optimize = require("moth.graph.optimize")
 local tensor = require("moth.internal.tensor")
@@ -87,7 +86,7 @@ return function(graph, outputs)
   for _, node in ipairs(nodes) do
     if not form.is_arithmetic(node) then
       local step = { op = false, args = false } -- see Note [Table templates]
-      step.op, step.args = facts[node.op].name, form.map_args(node, refer)
+      step.op, step.args = node.op.full_name, form.map_args(node, refer)
       steps[#steps + 1] = step
       for i = 1, #node.op.returns do
         local result = node.results[i]

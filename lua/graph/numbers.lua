@@ -59,7 +59,7 @@ end
 ---@param dtype string
 ---@return moth.Tensor
 function numbers.filled(recorder, number, shape, dtype)
-  local call = setmetatable({ shape, number, dtype }, form.details_of(moth.op("full"))) --[[@as moth.Call]]
+  local call = setmetatable({ shape, number, dtype }, moth.op("full")) --[[@as moth.Call]]
   return recorder:run(call, true)
 end
 
@@ -71,7 +71,7 @@ function numbers.with_tensors(recorder, call)
   local dtype = (call.op.name == "copy_" or call.op.name == "to") and "float64" or "float32"
   local function materialize(t) return recorder.low:is(t) and numbers.filled(recorder, t, {}, dtype) or t end
   for i, arg in ipairs(call.op.args) do
-    if arg.type:find("^Tensor") and not arg.type:find("Scalar") then call[i] = moth.map(call[i], materialize) end
+    if arg.kind == "Tensor" then call[i] = moth.map(call[i], materialize) end
   end
   return call
 end

@@ -2,8 +2,6 @@
 --
 -- Writes make this a matter of memory rather than of values. So each value belongs to a region: a new result has its
 -- own, a view has that of its base, and all inputs and constants share one, since at a replay any two may overlap.
-local entries = require("moth.internal.entries")
-local facts = require("moth.graph.facts")
 local form = require("moth.graph.form")
 
 jit.off(true, true)
@@ -25,8 +23,8 @@ local function regions_of(nodes, outputs)
     for _, value in ipairs(form.made(node)) do
       if value.node == node then of[value] = value end
     end
-    for i, position in entries(facts[node.op].bases) do
-      local base = form.values(node.args[position])[1]
+    for i, result in ipairs(node.op.returns) do
+      local base = result.view_of and form.values(node.args[result.view_of])[1]
       for _, value in ipairs(base and form.values(node.results[i]) or {}) do
         of[value] = of[base]
       end
@@ -94,7 +92,7 @@ local function without_repeats(nodes, regions)
       can_serve = can_serve and not regions.written[of[value]]
       can_go = can_go and not regions.returned[of[value]]
     end
-    local key = can_serve and facts[node.op].name .. tostring(node.no_grad or false) .. key_of(node.args, number_of)
+    local key = can_serve and node.op.full_name .. tostring(node.no_grad or false) .. key_of(node.args, number_of)
     local earlier = seen[key]
     if can_serve and node.op.name == "clone" and node.args[1].is_literal then earlier = node.args end
     if earlier and can_go then

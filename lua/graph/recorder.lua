@@ -7,7 +7,6 @@
 local entries = require("moth.internal.entries")
 local build = require("moth.graph.build")
 local errors = require("moth.internal.errors")
-local facts = require("moth.graph.facts")
 local form = require("moth.graph.form")
 local layers = require("moth.internal.layers")
 local moth = require("moth")
@@ -114,7 +113,7 @@ end
 ---@param call moth.Call
 ---@return any
 function Recorder:split(call)
-  if call.op.name:find("::") then self.composites[call.op] = layers.registered(layers.composites, facts[call.op].id) end
+  if not call.op.is_builtin then self.composites[call.op] = layers.registered(layers.composites, call.op) end
   return call:decompose()
 end
 
@@ -132,7 +131,7 @@ function Recorder:finished_node(call, result, has_numbers)
   for _, t in ipairs(promotes and numbers.has_only_integers(self, call) and call:tensors() or {}) do
     if self.low:is(t) then t.value().whole = form.is_whole(number_in(t)) end
   end
-  local returned = form.details_of(call.op).returned_args
+  local returned = call.op.returned_args
   node.results = {}
   for i = 1, #call.op.returns do
     node.results[i] = returned[i] and node.args[returned[i]]

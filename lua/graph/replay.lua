@@ -81,7 +81,7 @@ local function run_node(graph, node, args)
     check_wholeness(node.results[1], number)
     return number
   end
-  local call = setmetatable(args, form.details_of(node.op)) --[[@as moth.Call]]
+  local call = setmetatable(args, node.op) --[[@as moth.Call]]
   if node.no_grad then return (moth.no_grad(dispatch.forward, call)) end
   for _, t in ipairs(graph.no_grad and moth.is_grad_enabled() and call:tensors() or {}) do
     if t:requires_grad() then

@@ -7,7 +7,6 @@
 local Graph = require("moth.graph.graph")
 local build = require("moth.graph.build")
 local errors = require("moth.internal.errors")
-local facts = require("moth.graph.facts")
 local ffi = require("ffi")
 local form = require("moth.graph.form")
 local json = require("moth.io.json")
@@ -135,7 +134,7 @@ local function feeding(node) return form.is_value(node.args[1]) and node.args[1]
 ---@return moth.GraphNode
 local function as_arithmetic(node)
   local operation = node.op.name == "item" and feeding(node)
-  local widening = operation and form.arithmetic[facts[operation.op].name] and feeding(operation)
+  local widening = operation and form.arithmetic[operation.op.full_name] and feeding(operation)
   if not (operation and widening and widening.op.name == "full" and widening.args[3] == "float64") then return node end
   local other, alpha = operation.args[2], operation.args[3]
   if widening.args[1][1] or (alpha or 1) ~= 1 or (form.is_value(other) and not other.number) then return node end
@@ -167,7 +166,11 @@ local function migrate(node)
   end
   for i, arg in ipairs(has_integers and node.op.args or {}) do
     local number = node.args[i]
-    if arg.type:find("Scalar") and type(number) == "number" and (truncates or form.is_whole(number)) then
+    if
+      (arg.kind == "Scalar" or arg.kind == "Tensor|Scalar")
+      and type(number) == "number"
+      and (truncates or form.is_whole(number))
+    then
       node.args[i] = ffi.new("int64_t", number)
     end
   end
@@ -181,7 +184,7 @@ end
 local function node_for(step, values, version)
   local node = { op = moth.op(step.op), args = resolve(step.args, values), results = {} }
   if version == 1 then migrate(node) end
-  if form.details_of(node.op).result_types[1] == "Scalar" then
+  if node.op.returns[1] and node.op.returns[1].kind == "Scalar" then
     node = as_arithmetic(node)
     node.results = { form.value({ number = true, node = node }) }
     return node

@@ -1,6 +1,5 @@
 --- A graph as text, and in Graphviz's language.
 local errors = require("moth.internal.errors")
-local facts = require("moth.graph.facts")
 local form = require("moth.graph.form")
 local printable = require("moth.internal.printable")
 
@@ -47,7 +46,7 @@ local function show_call(node, name_of)
       parts[#parts + 1] = (is_named and arg.name .. " = " or "") .. show_item(node.args[i], name_of)
     end
   end
-  return ("%s(%s)"):format(facts[node.op].name, table.concat(parts, ", "))
+  return ("%s(%s)"):format(node.op.full_name, table.concat(parts, ", "))
 end
 
 --- Numbers the inputs, then the constants, and then the results.

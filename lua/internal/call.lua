@@ -23,8 +23,8 @@ Call.forward = dispatch.forward
 ---@param self any
 ---@param method string
 local function check_self(self, method)
-  local details = getmetatable(self)
-  errors.check_self(type(details) == "table" and details.tensor_args and self, method)
+  local op = getmetatable(self)
+  errors.check_self(type(op) == "table" and op.tensor_args and self, method)
 end
 
 ---@param name string
@@ -133,10 +133,10 @@ end
 
 --- The first four arguments are written out, since a loop would keep the handler around it from being compiled.
 ---@param boxed moth.Call
----@param details moth.OpDetails
+---@param op moth.Op
 ---@return moth.Call
-local function map_call(boxed, details, fn, a, b)
-  local transform, holds = call.transform, details.holds_tensors
+local function map_call(boxed, op, fn, a, b)
+  local transform, holds = call.transform, op.holds_tensors
   local first, second, third, fourth = rawget(boxed, 1), rawget(boxed, 2), rawget(boxed, 3), rawget(boxed, 4)
   if holds[1] then first = transform(first, fn, a, b) end
   if holds[2] then second = transform(second, fn, a, b) end
@@ -144,8 +144,8 @@ local function map_call(boxed, details, fn, a, b)
   if holds[4] then fourth = transform(fourth, fn, a, b) end
   local copy = { first, second, third, fourth }
   if holds[5] ~= nil then map_rest(boxed, copy, holds, fn, a, b) end
-  if details.written_args then copy._written = boxed._written end
-  setmetatable(copy, details)
+  if op.written_args then copy._written = boxed._written end
+  setmetatable(copy, op)
   return copy
 end
 

@@ -15,7 +15,7 @@ local writes = require("moth.internal.writes")
 local getmetatable, setmetatable, rawget, type, unpack = getmetatable, setmetatable, rawget, type, unpack
 local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
-local try_call, take_pending, all_details = foreign.try_call, foreign.take_pending, ops.details
+local try_call, take_pending, by_id = foreign.try_call, foreign.take_pending, ops.by_id
 local quick_list, end_trace, xpcall, keep_frames = foreign.quick_list, foreign.end_trace, xpcall, foreign.keep_frames
 local composites, all_layers = layers.composites.handlers, layers.all
 
@@ -87,13 +87,11 @@ end
 ---@param call moth.Call
 ---@return any
 function dispatch.expand(call)
-  local details, a, b, c = getmetatable(call), rawget(call, 1), rawget(call, 2), rawget(call, 3)
-  if not (details.many_tensors or decomposer_of(a) or decomposer_of(b) or decomposer_of(c)) then
-    return (expand(call))
-  end
+  local op, a, b, c = getmetatable(call), rawget(call, 1), rawget(call, 2), rawget(call, 3)
+  if not (op.many_tensors or decomposer_of(a) or decomposer_of(b) or decomposer_of(c)) then return (expand(call)) end
   for _, t in ipairs(call:tensors()) do
     if decomposer_of(t) then
-      local own = setmetatable({ unpack(call, 1, call.n) }, details) -- it may open a written argument
+      local own = setmetatable({ unpack(call, 1, call.n) }, op) -- it may open a written argument
       local result = decomposer_of(t)(t, own)
       if result ~= nil then return result end
       break
@@ -115,17 +113,17 @@ end
 ---@param handler function
 ---@param layer moth.Layer|false
 ---@param call moth.Call?
----@param details moth.OpDetails
+---@param op moth.Op
 ---@return any
-local function answer(handler, layer, call, details, a, b, c, d)
+local function answer(handler, layer, call, op, a, b, c, d)
   if call then
     a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
   else
-    call = setmetatable({ a, b, c, d }, details)
+    call = setmetatable({ a, b, c, d }, op)
   end
   local result = handler(layer and layer.key or call, call)
-  if details.returns_new_tensor then
-    local own = result == a or result == b or result == c or (details.many_tensors and results.is_among(call, result))
+  if op.returns_new_tensor then
+    local own = result == a or result == b or result == c or (op.many_tensors and results.is_among(call, result))
     if own then result = results.distinct(result, layer) end
   end
   return result
@@ -138,48 +136,44 @@ end
 ---@param handler function
 ---@param layer moth.Layer|false
 ---@param call moth.Call?
----@param details moth.OpDetails
+---@param op moth.Op
 ---@return any result
 ---@return boolean is_usual
-local function attempt(track, depth, handler, layer, call, details, a, b, c, d)
-  local result = answer(handler, layer, call, details, a, b, c, d)
-  local usual = details.returns_new_tensor
-    and not (layer and layer.kind == "backend")
-    and getmetatable(result) == Tensor
+local function attempt(track, depth, handler, layer, call, op, a, b, c, d)
+  local result = answer(handler, layer, call, op, a, b, c, d)
+  local usual = op.returns_new_tensor and not (layer and layer.kind == "backend") and getmetatable(result) == Tensor
   return result, (leave(track, depth, usual and result._handle))
 end
 
 --- Runs the script that C chose, in the frame that C entered for it. The call is given boxed, or else as `a` to `d`.
 ---@param call moth.Call?
----@param details moth.OpDetails
+---@param op moth.Op
 ---@param key number
 ---@param route integer
 ---@return any
-local function run(call, details, key, route, track, depth, a, b, c, d)
+local function run(call, op, key, route, track, depth, a, b, c, d)
   local layer, written = all_layers[key], nil
-  if details.written_args then
-    call = call or setmetatable({ a, b, c, d }, details)
+  if op.written_args then
+    call = call or setmetatable({ a, b, c, d }, op)
     written = writes.note(call, layer)
   end
   local ok, result, is_usual
   if route ~= COMPOSITE then
-    local handler = route == FALLBACK and layer.fallback or layer.handlers[details.id]
-    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, handler, layer, call, details, a, b, c, d)
+    local handler = route == FALLBACK and layer.fallback or layer.handlers[op.id]
+    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, handler, layer, call, op, a, b, c, d)
   else
     local split = layer.kind == "backend" and expand or dispatch.expand
-    if layer.kind ~= "backend" and details.op:has_derivative() then
-      split = dispatch.keeping_derivative(layer, split)
-    end
-    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, split, false, call, details, a, b, c, d)
+    if layer.kind ~= "backend" and op:has_derivative() then split = dispatch.keeping_derivative(layer, split) end
+    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, split, false, call, op, a, b, c, d)
   end
   if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short
   if not ok then
     leave(track, depth)
     errors.rethrow(result)
   end
-  results.check(details, result, layer, route == COMPOSITE)
-  if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(details.result_types, result) end
-  if written then result = writes.restore(details, written, result, route ~= COMPOSITE and layer.kind ~= "mode") end
+  results.check(op, result, layer, route == COMPOSITE)
+  if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(op, result) end
+  if written then result = writes.restore(op, written, result, route ~= COMPOSITE and layer.kind ~= "mode") end
   return result
 end
 
@@ -189,20 +183,20 @@ end
 function foreign.run(call, ...) return (run(call, getmetatable(call), ...)) end
 
 --- Runs the call that the FFI entry has left to a script. Gives nil if `call` must do that instead.
----@param details moth.OpDetails
+---@param op moth.Op
 ---@param forwarding boolean
 ---@param list table? what `b` is a copy of, if that has yet to be checked for stray keys
 ---@return moth.Tensor?
-local function run_pending(details, forwarding, a, b, c, d, list)
-  local defaults = details.defaults
-  local lacks_list = b == nil and details.takes_sizes and defaults[2] == nil
-  if details.has_list and type(b) ~= "table" and not lacks_list then return nil end -- a number may have to become one
+local function run_pending(op, forwarding, a, b, c, d, list)
+  local defaults = op.defaults
+  local lacks_list = b == nil and op.takes_sizes and defaults[2] == nil
+  if op.has_list and type(b) ~= "table" and not lacks_list then return nil end -- a number may have to become one
   local key, route, track, depth = take_pending(forwarding, list)
   if not key then return nil end
   if b == nil then b = defaults[2] end
   if c == nil then c = defaults[3] end
   if d == nil then d = defaults[4] end
-  return (run(nil, details, key, route, track, depth, a, b, c, d))
+  return (run(nil, op, key, route, track, depth, a, b, c, d))
 end
 
 --- C declines a fraction.
@@ -222,44 +216,44 @@ local function try_with_list(id, forwarding, a, list, c, d)
   quick_list(state, count, as_item(p), as_item(q), as_item(r), as_item(s), as_item(t), as_item(u))
   local result, scripted = try_quick(id, forwarding and BOXED + LIST or LIST, a, nil, c, d)
   if not scripted then return result end
-  return (run_pending(all_details[id], forwarding, a, { p, q, r, s, t, u }, c, d, not forwarding and list or nil))
+  return (run_pending(by_id[id], forwarding, a, { p, q, r, s, t, u }, c, d, not forwarding and list or nil))
 end
 
 --- Calls the op again on the call's arguments, choosing keys afresh.
 ---@param call moth.Call
 ---@return any result one value; a list if the op has several
 function dispatch.forward(call)
-  local details = getmetatable(call)
-  if not (details and details.op) then errors.raise("forward: call it with a colon, as call:forward()") end
-  local written = details.written_args and call._written
+  local op = getmetatable(call)
+  if not (op and op.tensor_args) then errors.raise("forward: call it with a colon, as call:forward()") end
+  local written = op.written_args and call._written
   if written and written.mode then writes.check_kept(call, written) end
   local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
-  local listed = use_ffi and details.takes_sizes and try_with_list(details.id, true, a, b, c, d)
+  local listed = use_ffi and op.takes_sizes and try_with_list(op.id, true, a, b, c, d)
   if listed then return listed end
-  if use_ffi and details.is_quick then
-    local result, scripted = try_quick(details.id, BOXED, a, b, c, d)
-    if scripted then result = run_pending(details, true, a, b, c, d) end
+  if use_ffi and op.is_quick then
+    local result, scripted = try_quick(op.id, BOXED, a, b, c, d)
+    if scripted then result = run_pending(op, true, a, b, c, d) end
     if result then return result end
   end
-  local value, key, route, track, depth = native_forward(details.id, call)
+  local value, key, route, track, depth = native_forward(op.id, call)
   if key then value = run(value, getmetatable(value), key, route, track, depth) end
   return value
 end
 
 --- The first overload that suits the arguments, as a boxed call.
----@param family moth.Family
+---@param set moth.OverloadSet
 ---@return moth.Call
-function dispatch.box(family, ...)
+function dispatch.box(set, ...)
   local faults, first, differ = {}, nil, false
-  for i, outline in ipairs(family) do
-    local call, fault = foreign.box(outline.id, ...)
+  for i, op in ipairs(set) do
+    local call, fault = foreign.box(op.id, ...)
     if call then return call end
-    faults[i] = ("\n  %s\n    %s"):format(ops.details[outline.id].op.schema, fault)
+    faults[i] = ("\n  %s\n    %s"):format(ops.by_id[op.id].schema, fault)
     first = first or fault
     differ = differ or fault ~= first
   end
-  if not family[1] then errors.raise("%s: the op has gone, as its library was closed", family.name) end
-  if differ then errors.raise("%s: the arguments suit none of its forms:%s", family.name, table.concat(faults)) end
+  if not set[1] then errors.raise("%s: the op has gone, as its library was closed", set.name) end
+  if differ then errors.raise("%s: the arguments suit none of its forms:%s", set.name, table.concat(faults)) end
   return errors.raise("%s", first)
 end
 
@@ -300,44 +294,44 @@ local function quick_entry(id, slow)
   return function(a, b, c, d, e, f, ...) -- luacheck: no unused
     if use_ffi and e == nil and f == nil then
       local result, scripted = try_quick(id, 0, a, b, c, d)
-      if scripted then result = run_pending(all_details[id], false, a, b, c, d) end
+      if scripted then result = run_pending(by_id[id], false, a, b, c, d) end
       if result then return result end
     end
     return (slow(a, b, c, d, e, f))
   end
 end
 
----@param family moth.Family
+---@param set moth.OverloadSet
 ---@return function
-local function general_entry(family)
+local function general_entry(set)
   return function(...)
-    if family.is_native then foreign.catch_up() end -- it may have been replaced
-    local outline = family[1]
+    if set.is_native then foreign.catch_up() end -- it may have been replaced
+    local op = set[1]
     local value, key, route, track, depth
-    if outline then
-      value, key, route, track, depth = (family[2] and try_call or native_call)(outline.id, ...)
+    if op then
+      value, key, route, track, depth = (set[2] and try_call or native_call)(op.id, ...)
     end
     if value == nil then
-      local call = dispatch.box(family, ...)
-      outline = ops.outlines[getmetatable(call).id]
-      value, key, route, track, depth = native_forward(outline.id, call)
+      local call = dispatch.box(set, ...)
+      op = getmetatable(call)
+      value, key, route, track, depth = native_forward(op.id, call)
     end
     if key then value = run(value, getmetatable(value), key, route, track, depth) end
-    if outline.result_count == 1 then return value end
-    if outline.result_count > 1 then return unpack(value, 1, outline.result_count) end
+    if op.result_count == 1 then return value end
+    if op.result_count > 1 then return unpack(value, 1, op.result_count) end
   end
 end
 
---- The Lua function of an op. A `fixed` family never changes.
----@param family moth.Family
+--- The Lua function of an op. A `fixed` overload set never changes.
+---@param set moth.OverloadSet
 ---@param fixed boolean
 ---@return function
-function dispatch.entry(family, fixed)
-  local outline = family[1]
-  if not (fixed and outline.result_count == 1 and outline.arg_count <= QUICK_ARGS) then return general_entry(family) end
-  local slow = family[2] and general_entry(family) or (outline.sized and sized_entry or small_entry)(outline.id)
-  outline.is_quick, outline.takes_sizes = outline.plain, outline.sized
-  return outline.is_quick and quick_entry(outline.id, slow) or slow
+function dispatch.entry(set, fixed)
+  local op = set[1]
+  if not (fixed and op.result_count == 1 and op.arg_count <= QUICK_ARGS) then return general_entry(set) end
+  local slow = set[2] and general_entry(set) or (op.is_sized and sized_entry or small_entry)(op.id)
+  op.is_quick, op.takes_sizes = op.is_plain, op.is_sized
+  return op.is_quick and quick_entry(op.id, slow) or slow
 end
 
 errors.roles[run], errors.roles[dispatch.forward], errors.roles[expand] = "handler", "proxy", "composite"

@@ -26,16 +26,17 @@ end
 
 ---@param layer moth.Layer
 ---@param route integer
----@param id integer
+---@param op moth.Op
 ---@return moth.Explanation
-local function describe(layer, route, id)
+local function describe(layer, route, op)
   if route == NATIVE or route == LIBRARY then
-    local found = foreign.implementations(id, layer.native, true)[1] or foreign.implementations(id)[1]
+    local found = foreign.implementations(op.id, layer.native, true)[1] or foreign.implementations(op.id)[1]
     return { key = layer.name, how = found.how, source = found.source }
   end
   if route == FALLBACK then return { key = layer.name, how = "fallback", source = source_of(layer.fallback) } end
   local how = route ~= HANDLER and "composite" or layer.kind == "backend" and "kernel" or "handler"
-  local registered = assert(layers.registered(route == HANDLER and layer or layers.composites, id))
+  op:rule("composite") -- loads a built-in one
+  local registered = assert(layers.registered(route == HANDLER and layer or layers.composites, op))
   return { key = layer.name, how = how, source = source_of(registered.origin) }
 end
 
@@ -43,11 +44,10 @@ end
 ---@param call moth.Call
 ---@param found moth.Explanation[]
 local function descend(call, found)
-  local id = getmetatable(call).id
-  local _, key, route, track, depth = foreign.explain(id, call)
+  local _, key, route, track, depth = foreign.explain(call.op.id, call)
   local layer = layers.all[key]
   blocks.run(track, depth, layer, function()
-    found[#found + 1] = describe(layer, route, id)
+    found[#found + 1] = describe(layer, route, call.op)
     if layer.kind == "backend" or found[#found].how == "composite" then return end
     if layer.kind == "mode" or layer.kind == "autograd" then return descend(call, found) end
     for _, t in ipairs(call:tensors()) do -- what lies under a tensor without storage, only its handler knows
@@ -60,18 +60,19 @@ end
 ---@param name string
 ---@return moth.Explanation[]
 function explain.explain(name, ...)
-  ops.outline("explain", name)
-  local family, found = ops.matching(name), {}
-  descend(dispatch.box({ name = name, unpack(family) }, ...), found)
+  ops.find("explain", name)
+  local set, found = ops.matching(name), {}
+  descend(dispatch.box({ name = name, unpack(set) }, ...), found)
   return found
 end
 
----@param id integer
+---@param op moth.Op
 ---@return string[]
-local function registrations(id)
+local function registrations(op)
+  op:rule("composite") -- loads a built-in one
   local lines = {}
   local function list(into, layer, key, how)
-    local registered, found = layers.registered(layer, id), foreign.implementations(id, layer.native)
+    local registered, found = layers.registered(layer, op), foreign.implementations(op.id, layer.native)
     if registered then table.insert(found, 1, { how = how, source = source_of(registered.origin) }) end
     for i, each in ipairs(found) do
       into[#into + 1] = ("  %-12s %-10s %s"):format(key, i > 1 and "overridden" or each.how, each.source)
@@ -89,9 +90,9 @@ end
 ---@return string
 function explain.dump(name)
   local parts = {}
-  for _, outline in ipairs(ops.matching(name)) do
-    parts[#parts + 1] = ops.details[outline.id].op.schema
-    for _, line in ipairs(registrations(outline.id)) do
+  for _, op in ipairs(ops.matching(name)) do
+    parts[#parts + 1] = op.schema
+    for _, line in ipairs(registrations(op)) do
       parts[#parts + 1] = line
     end
   end

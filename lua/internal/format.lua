@@ -1,7 +1,8 @@
 --- A tensor as text: aligned columns, with the middle of a large tensor left out.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local moth = require("moth")
+local autograd = require("moth.internal.keys").autograd
+local without = require("moth.internal.blocks").without
 local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
@@ -134,7 +135,7 @@ local function format(t, indent)
   if layer and tensor.is_tensor(inner) then
     parts[1] = format(inner, indent + #name + 1)
   else
-    parts[1] = describe and moth.no_grad(describe, t, indent + #name + 1) or "shape=" .. brief(t:shape())
+    parts[1] = describe and without(autograd, describe, t, indent + #name + 1) or "shape=" .. brief(t:shape())
     local evident = t:dtype() == "float32" or (shown and (t:dtype() == "int64" or t:dtype() == "bool"))
     if not evident then parts[#parts + 1] = "dtype=" .. brief(t:dtype()) end
     if t:device() ~= "cpu" then parts[#parts + 1] = "device=" .. brief(t:device()) end

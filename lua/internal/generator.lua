@@ -2,7 +2,8 @@
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local tensor = require("moth.internal.tensor")
-local moth = require("moth")
+local core = require("moth.internal.library").namespaces.core
+local is_tensor = require("moth.internal.tensor").is_tensor
 
 ---@class moth.Generator
 local Generator = {}
@@ -59,14 +60,14 @@ function Generator:initial_seed() return (state_of(self, "initial_seed")) end
 
 --- The seed and the position in its stream, as a tensor, which a checkpoint can hold.
 ---@return moth.Tensor
-function Generator:get_state() return (moth.tensor({ state_of(self, "get_state") }, { dtype = "int64" })) end
+function Generator:get_state() return (core.tensor({ state_of(self, "get_state") }, { dtype = "int64" })) end
 
 --- Goes on from where `get_state` was called, on this generator or another.
 ---@param state moth.Tensor
 ---@return moth.Generator self
 function Generator:set_state(state)
   state_of(self, "set_state")
-  local suits = moth.is_tensor(state) and state:dtype() == "int64" and state:ndim() == 1 and state:numel() == 2
+  local suits = is_tensor(state) and state:dtype() == "int64" and state:ndim() == 1 and state:numel() == 2
   local seed, position = unpack(suits and state:totable() or {})
   suits = errors.is_integer(seed) and position >= 0
   errors.check(suits, "set_state", "the state", "the two int64 that get_state gives", state)

@@ -57,7 +57,7 @@ local function checked_handlers(layer, definition)
     errors.check(type(name) == "string", layer.name, "each key of ops", "an op's name", name)
     name = name:gsub("^core::", "")
     -- A library's op may be defined later. A built-in one exists by now, or is misspelt.
-    if not name:find("::") and not ops.left_out[name] then ops.outline(layer.name, name) end
+    if not name:find("::") and not ops.left_out[name] then ops.find(layer.name, name) end
     check_handler(layer, "the handler of " .. name, handler)
     named[name] = handler
   end

@@ -142,26 +142,28 @@ end
 
 --- What answers for an op: a library's newest, or else the key's own, by overload and then by name.
 ---@param layer moth.Layer
----@param id integer
+---@param op moth.Op
 ---@return moth.Registered?
-function layers.registered(layer, id)
-  local stack, outline = layer.stacks[id], ops.outlines[id]
+function layers.registered(layer, op)
+  local stack = layer.stacks[op.id]
   if stack and stack[1] then return stack[#stack] end
-  local own = layer.named[outline.name .. "." .. outline.overload] or layer.named[outline.name]
+  local own = layer.named[op.name .. "." .. op.overload] or layer.named[op.name]
   return own and { handler = own, origin = own }
 end
 
 --- Tells C what now answers for an op.
 ---@param layer moth.Layer
----@param id integer
-function layers.refresh(layer, id)
-  local registered = layers.registered(layer, id)
+---@param op moth.Op
+function layers.refresh(layer, op)
+  local registered = layers.registered(layer, op)
   local handler = registered and registered.handler
-  local is_native = layer == layers.composites and foreign.has_composite(id)
+  local is_native = layer == layers.composites and foreign.has_composite(op.id)
   -- A native composite with a derivative is split by way of Lua, which sees that the derivative is not lost.
-  foreign.answer(layer.native, id, answer_of(handler or is_native and (ops.derivatives[id] or {})[1]))
-  layer.handlers[id] = handler --[[@as moth.Handler]]
-  if layer == layers.composites then ops.mark_composite(id, handler ~= nil or is_native) end
+  foreign.answer(layer.native, op.id, answer_of(handler or is_native and op.tags and op:has_derivative()))
+  layer.handlers[op.id] = handler --[[@as moth.Handler]]
+  if layer ~= layers.composites then return end
+  op.is_composite = (handler or is_native) and true or nil
+  if op.tags then op.tags.composite = op.is_composite end
 end
 
 --- Replaces the handlers of a key's definition.
@@ -172,8 +174,8 @@ function layers.set_handlers(layer, named)
   layer.named = named
   for _, changed in ipairs({ before, named }) do
     for name in entries(changed) do
-      for _, outline in ipairs(ops.matching(name)) do
-        layers.refresh(layer, outline.id)
+      for _, op in ipairs(ops.matching(name)) do
+        layers.refresh(layer, op)
       end
     end
   end
@@ -187,11 +189,12 @@ function layers.set_fallback(layer, fallback)
 end
 
 --- Connects a new op to the keys that named it before it existed.
----@param id integer
-function layers.notice(id)
+---@param op moth.Op
+function layers.notice(op)
   for _, layer in entries(layers.all) do
-    if layers.registered(layer, id) then layers.refresh(layer, id) end
+    if layers.registered(layer, op) then layers.refresh(layer, op) end
   end
+  layers.refresh(layers.composites, op)
 end
 
 return layers

@@ -1,9 +1,8 @@
 --- In a build with only the core scripts, stands in for the others, so that an error says why they are missing.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
-local moth = require("moth")
+local library = require("moth.internal.library")
 local ops = require("moth.internal.ops")
-local tensor = require("moth.internal.tensor")
 
 for name in foreign.left_out_modules:gmatch("%S+") do
   package.preload["moth." .. name] = function()
@@ -14,8 +13,8 @@ end
 
 for name in foreign.left_out_composites:gmatch("%S+") do
   ops.left_out[name] = true
-  if not name:find(".", 1, true) and not ops.families[name] then
+  if not name:find(".", 1, true) and not ops.sets[name] then
     local function refuse() errors.raise("%s: this op was left out of this build of Moth; add it to OPS", name) end
-    moth[name], moth.ops.core[name], tensor.methods[name] = refuse, refuse, refuse
+    library.publish_core(name, refuse)
   end
 end

@@ -35,9 +35,6 @@ local owners = { core = "Moth" }
 --- The module `moth`, which also has the ops of `core`.
 local module
 
---- The names whose overloads never change, so that their functions can be the faster kind.
-local builtin = {}
-
 --- From the end, where `close` finds each at once.
 ---@param list table
 ---@param item any which is there at most once
@@ -47,44 +44,46 @@ local function remove_from(list, item)
   end
 end
 
---- Makes the places that hold an op's function agree with whether the op exists.
----@param family moth.Family
-local function publish(family)
-  local namespace, name = family.name:match("^(.*)::(.*)$")
-  namespace, name = namespace or "core", name or family.name
-  family.entry = family.entry or dispatch.entry(family, builtin[name] and namespace == "core")
-  namespace_named(namespace)[name] = family[1] and family.entry
-  if namespace == "core" then
-    module[name] = family[1] and family.entry
-    tensor.methods[name] = family[1] and family[1].method and family.entry or nil
-  end
+--- Makes `fn` the function of a name in `core`, for the module and, unless `is_method` is false, for tensors.
+---@param name string
+---@param fn function?
+---@param is_method boolean?
+function library.publish_core(name, fn, is_method)
+  module[name], library.namespaces.core[name], tensor.methods[name] = fn, fn, is_method ~= false and fn or nil
 end
 
+--- Makes the places that hold an op's function agree with whether the op exists.
+---@param set moth.OverloadSet
+local function publish(set)
+  local namespace, name = set.name:match("^(.*)::(.*)$")
+  set.call = set.call or dispatch.entry(set, set[1].is_builtin)
+  if not namespace then return library.publish_core(set.name, set[1] and set.call, set[1] and set[1].is_method) end
+  namespace_named(namespace)[name] = set[1] and set.call
+end
+
+--- Gives the module the functions of the built-in ops, once all of those are defined.
 ---@param moth table
 function library.publish_builtins(moth)
   module = moth
-  for name, family in entries(ops.families) do
-    builtin[name] = true
-    publish(family)
+  for _, set in entries(ops.sets) do
+    publish(set)
   end
 end
 
 --- Makes an op that C has defined known to scripts.
----@param outline moth.Outline
-function library.admit(outline)
-  local family = ops.add(outline)
-  layers.notice(outline.id)
-  ops.mark_composite(outline.id, foreign.has_composite(outline.id))
-  publish(family)
+---@param op moth.Op
+function library.admit(op)
+  local set = ops.add(op)
+  layers.notice(op)
+  publish(set)
 end
 
---- The opposite, once C has removed it.
----@param outline moth.Outline
-function library.dismiss(outline)
-  local family = ops.families[outline.name]
-  ops.details[outline.id] = nil
-  remove_from(family, outline)
-  publish(family)
+--- Hides an op that C has removed.
+---@param op moth.Op
+function library.dismiss(op)
+  ops.defined[op.id], ops.by_id[op.id] = nil, nil
+  remove_from(ops.sets[op.name], op)
+  publish(ops.sets[op.name])
 end
 
 ---@class moth.Registration
@@ -159,14 +158,14 @@ end
 local function check_free(schema)
   foreign.catch_up()
   local name, overload = schema:match("^([%w_:]*)%s*%.?%s*([%w_]*)")
-  local family = ops.families[name] or {}
-  for _, outline in ipairs(family) do
-    if outline.overload == overload or builtin[name] then
-      local schema_there = ops.details[outline.id].op.schema
-      errors.raise("def: %s is defined already, at %s, as %s", name, outline.source or "start-up", schema_there)
+  local set = ops.sets[name] or {}
+  for _, op in ipairs(set) do
+    if op.overload == overload or op.is_builtin then
+      local other = ops.by_id[op.id]
+      errors.raise("def: %s is defined already, at %s, as %s", name, other.source or "start-up", other.schema)
     end
   end
-  if not family[1] and not name:find("::") and (module[name] or tensor.methods[name] or tensor.properties[name]) then
+  if not set[1] and not name:find("::") and (module[name] or tensor.methods[name] or tensor.properties[name]) then
     errors.raise("def: moth or its tensors already have something named %s", name)
   end
 end
@@ -179,23 +178,26 @@ function Library:def(schema, options)
   schema = qualify(self, "def", schema)
   local bits = tag_bits(errors.options("def", options, { tags = "table" }).tags)
   check_free(schema)
-  local outline = foreign.define(schema, bits)
-  outline.source = errors.position()
-  library.admit(outline)
+  local op = foreign.define(schema, bits)
+  op.source = errors.position()
+  library.admit(op)
   return register(self, function()
-    foreign.undefine(outline.id)
-    library.dismiss(outline)
+    foreign.undefine(op.id)
+    library.dismiss(op)
   end)
 end
 
 --- Makes a handler of a function that takes and returns plain values.
 ---@param fn function
----@param outline moth.Outline
+---@param op moth.Op
 ---@return moth.Handler
-local function boxed(fn, outline)
-  local count = outline.arg_count
-  if outline.result_count > 1 then
+local function boxed(fn, op)
+  local count = op.arg_count
+  if op.result_count > 1 then
     return function(_, call) return { fn(unpack(call, 1, count)) } end
+  end
+  if op.is_builtin and count <= 4 then -- unpack would end a trace
+    return function(_, call) return (fn(call[1], call[2], call[3], call[4])) end
   end
   return function(_, call) return (fn(unpack(call, 1, count))) end
 end
@@ -215,7 +217,7 @@ end
 ---@param fn function|table?
 ---@return moth.Registration
 function Library:impl(name, key, fn)
-  local outline, layer = ops.outline("impl", qualify(self, "impl", name)), layers.composites
+  local op, layer = ops.find("impl", qualify(self, "impl", name)), layers.composites
   if fn == nil and type(key) ~= "string" and not layers.of(key) then
     fn = key
   else
@@ -224,16 +226,31 @@ function Library:impl(name, key, fn)
   end
   local skips = fn == layers.fallthrough and layer.kind == "mode"
   errors.check(skips or errors.is_callable(fn), "impl", "the last argument", "a function", fn)
-  local stack = layer.stacks[outline.id] or {}
+  local stack = layer.stacks[op.id] or {}
   local added = {
-    handler = skips and fn or boxed(fn --[[@as function]], outline),
+    handler = skips and fn or boxed(fn --[[@as function]], op),
     origin = fn,
   }
-  layer.stacks[outline.id], stack[#stack + 1] = stack, added
-  layers.refresh(layer, outline.id)
+  layer.stacks[op.id], stack[#stack + 1] = stack, added
+  layers.refresh(layer, op)
   return register(self, function()
     remove_from(stack, added)
-    layers.refresh(layer, outline.id)
+    layers.refresh(layer, op)
+  end)
+end
+
+---@param self moth.Library
+---@param op moth.Op
+---@param transform string
+---@param rule any
+---@return moth.Registration
+local function add_rule(self, op, transform, rule)
+  local stack, added = op.library_rules[transform] or {}, { rule = rule }
+  op.library_rules[transform], stack[#stack + 1] = stack, added
+  layers.refresh(layers.composites, op)
+  return register(self, function()
+    remove_from(stack, added)
+    layers.refresh(layers.composites, op)
   end)
 end
 
@@ -242,26 +259,40 @@ end
 ---@param rules table<string, function>
 ---@return moth.Registration
 function Library:derivative(name, rules)
-  local id = ops.outline("derivative", qualify(self, "derivative", name)).id
+  local op, tensor_names, own = ops.find("derivative", qualify(self, "derivative", name)), {}, {}
   errors.check(errors.is_table(rules), "derivative", "the rules", "a table", rules)
-  local details, tensor_names, added = ops.details[id], {}, { rules = {} }
-  for _, i in ipairs(details.tensor_args) do
-    tensor_names[details.op.args[i].name] = true
+  for _, i in ipairs(op.tensor_args) do
+    tensor_names[op.args[i].name] = true
   end
   for arg, rule in entries(rules) do
     if not tensor_names[arg] then
-      errors.raise("derivative: there is no tensor argument %s in %s", errors.show(arg), details.op.schema)
+      errors.raise("derivative: there is no tensor argument %s in %s", errors.show(arg), op.schema)
     end
     errors.check(errors.is_callable(rule), "derivative", "the rule for " .. arg, "a function", rule)
-    added.rules[arg] = rule
+    own[arg] = rule
   end
-  local stack = ops.derivatives[id] or {}
-  ops.derivatives[id], stack[#stack + 1] = stack, added
-  layers.refresh(layers.composites, id)
-  return register(self, function()
-    remove_from(stack, added)
-    layers.refresh(layers.composites, id)
-  end)
+  return add_rule(self, op, "vjp", own)
+end
+
+--- These ask an op for its rule, so they need not have been loaded when a library gives one.
+local TRANSFORMS = { vmap = true, named = true, nested = true, flops = true }
+
+--- Gives an op its rule for a built-in transform or, as `impl` does, for any other wrapper. The newest wins.
+---@param name string
+---@param transform string|moth.Wrapper
+---@param fn function
+---@return moth.Registration
+function Library:rule(name, transform, fn)
+  local op = ops.find("rule", qualify(self, "rule", name))
+  errors.check(errors.is_callable(fn), "rule", "the last argument", "a function", fn)
+  local layer = layers.of(transform)
+  if TRANSFORMS[layer and layer.name or transform] then
+    return add_rule(self, op, layer and layer.name or transform, fn)
+  end
+  layer = layers.find(transform)[1]
+  local wanted = '"vmap", "named", "nested", "flops" or a wrapper'
+  errors.check(layer and layer.kind == "wrapper", "rule", "the transform", wanted, transform)
+  return self:impl(name, transform, fn)
 end
 
 --- Undoes all of the library's registrations, and gives up its namespace. Doing so twice is harmless.
@@ -297,32 +328,32 @@ function library.open(namespace, options)
   return setmetatable({ namespace = namespace, _owner = owner, _registrations = {} }, Library)
 end
 
---- Defines built-in ops, each by its schema and, unless it is a primitive, its composite. A bare name in place of
---- the schema gives the composite of an op that is in the op table, and has fused kernels.
----@param overloads { [1]: string, [2]: function?, tags: table<string, boolean>? }[]
-function library.define_builtins(overloads)
-  local added = {}
-  for _, row in ipairs(overloads) do
-    local outline = row[1]:find("(", 1, true) and foreign.define(row[1], tag_bits(row.tags))
-    if outline then added[ops.add(outline)] = true end
-    outline = outline or ops.outline("define", row[1])
-    if row[2] then
-      local fn = assert(row[2])
-      local function spread(_, call) return (fn(call[1], call[2], call[3], call[4])) end -- unpack ends a trace
-      layers.composites.stacks[outline.id] =
-        { { handler = outline.arg_count > 4 and boxed(fn, outline) or spread, origin = fn } }
-      layers.refresh(layers.composites, outline.id)
-    end
-  end
-  for family in entries(added) do
-    builtin[family.name], family.entry = true, nil -- its function may have been made for a single form
-    publish(family)
-  end
+--- Defines a built-in op that is not in C's op table.
+---@param schema string
+---@param tags table<string, boolean>?
+---@return moth.Op
+function library.define_builtin(schema, tags)
+  local op = foreign.define(schema, tag_bits(tags))
+  op.is_builtin = true
+  ops.add(op)
+  return op
+end
+
+--- Sets the composite of a built-in op, below any that a library has given it.
+---@param op moth.Op
+---@param fn function takes and returns plain values, unless `is_handler`
+---@param is_handler boolean?
+function library.set_builtin_composite(op, fn, is_handler)
+  local stack = layers.composites.stacks[op.id] or {}
+  layers.composites.stacks[op.id], stack[1] = stack, { handler = is_handler and fn or boxed(fn, op), origin = fn }
+  layers.refresh(layers.composites, op)
 end
 
 -- As in ops.lua, start-up is not worth compiling.
-for _, fn in ipairs({ publish, library.publish_builtins, library.define_builtins, dispatch.entry }) do
+for _, fn in ipairs({ publish, library.publish_builtins, library.publish_core, tag_bits, dispatch.entry }) do
   jit.off(fn)
 end
+jit.off(library.define_builtin)
+jit.off(library.set_builtin_composite)
 
 return library

@@ -1,215 +1,210 @@
---- The ops that exist, by name and by id, and what scripts may know of each.
+--- The ops that exist, and the one description that Lua has of each.
+---
+--- An **op** is one overload, such as `to.device`. The overloads of one name form an **overload set**. C supplies a few
+--- fields of every op at start-up, and the parsed schema when the op is first used. An op is also the metatable of its
+--- boxed calls.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local new_table = require("table.new")
 
+--- An argument or a result.
 ---@class moth.Parameter
 ---@field name string?
 ---@field type string as the schema writes it
+---@field kind string the type without its marks, such as "Tensor", "Tensor|Scalar" or "dim"; "object" for a class
+---@field class string? the name of that class
+---@field holds_tensors boolean
 ---@field optional boolean
 ---@field list boolean
+---@field optional_items boolean
 ---@field written boolean
 ---@field keyword_only boolean
 ---@field default any
+---@field alias string? the letter in `Tensor(a)`
+---@field view_of integer? of a result: the position of the argument whose memory it may share
 
---- One overload of an op.
 ---@class moth.Op
+---@field id integer
 ---@field name string
 ---@field overload string empty for the default one
----@field schema string
+---@field full_name string as `moth.op` takes it
+---@field arg_count integer
+---@field result_count integer
+---@field is_builtin boolean?
+---@field is_method boolean its first argument is a tensor
+---@field is_composite boolean?
+---@field is_plain boolean it returns one tensor, and needs no list, string or table
+---@field is_sized boolean as `is_plain`, except that its second argument is a list of integers
+---@field is_quick boolean? its calls may try the FFI entry
+---@field takes_sizes boolean? its calls may try the FFI entry with a list
+---@field functional integer? of a derived in-place form: the id of the op that it comes from
+---@field source string?
+---@field schema string this field and those below are set on first use
 ---@field args moth.Parameter[]
 ---@field returns moth.Parameter[]
 ---@field tags table<string, true>
+---@field defaults any[]
+---@field holds_tensors boolean[] for each argument
+---@field tensor_args integer[] the positions of the arguments that can hold tensors
+---@field dim_args integer[] the positions of those that are dimensions
+---@field written_args integer[]|false
+---@field returned_args table<integer, integer> for a result that is a written argument: its position
+---@field has_list boolean some argument is a list
+---@field many_tensors boolean some tensors may be in a list, or after the third argument
+---@field returns_tensor boolean one, and nothing else
+---@field returns_new_tensor boolean and the op writes no argument
+---@field library_rules table<string, { rule: any }[]> by transform, the newest last
+---@field entry moth.Builtin|false what lua/builtins has for it; false until a rule is asked for
 local Op = {}
 Op.__index = Op
 
---- The little that is known of every op at start-up.
----@class moth.Outline
----@field id integer
+--- An overload set outlasts its ops, so a function that a script holds works again once a closed library is redefined.
+---@class moth.OverloadSet
 ---@field name string
----@field overload string
----@field arg_count integer
----@field result_count integer
----@field plain boolean it returns one tensor, and needs no list, string or table
----@field sized boolean the same, but that its second argument, and no other, is a list of integers
----@field method boolean
----@field functional integer? of a derived in-place form: the id of the op that it comes from
----@field source string?
----@field composite boolean?
----@field is_quick boolean? set if its calls may try the FFI entry
----@field takes_sizes boolean? set if they may do so with a list
-
---- The rest, worked out on first need. It is also the metatable of the op's calls.
----@class moth.OpDetails
----@field id integer
----@field op moth.Op
----@field tensor_args integer[] the positions of the arguments that can hold tensors
----@field holds_tensors boolean[] the same, for each argument
----@field written_args integer[]?
----@field returned_args table<integer, integer> for a result that is a written argument: its position
----@field result_types string[] without lists and options
----@field returns_tensor boolean one, and nothing else
----@field returns_new_tensor boolean and it is not in place
----@field defaults any[]
----@field has_list boolean?
----@field many_tensors boolean? some may be in a list, or after the third argument
----@field is_quick boolean?
----@field takes_sizes boolean?
----@field __index table
-
---- The overloads of one name, in order. It outlasts them, so that a function of the op that a script holds
---- follows when a library is closed and defined again.
----@class moth.Family
----@field name string
----@field entry function?
+---@field call function? what scripts call
 ---@field is_native boolean? a native library has had an op in it
----@field [integer] moth.Outline
+---@field [integer] moth.Op
 
 local ops = {
-  ---@type table<string, moth.Family>
-  families = {},
-  ---@type table<integer, moth.Outline>
-  outlines = {},
-  ---@type table<integer, moth.OpDetails>
-  details = foreign.calls,
+  ---@type table<string, moth.OverloadSet>
+  sets = {},
+  --- The ops that exist now, by id. Some may not be described yet.
+  ---@type table<integer, moth.Op>
+  defined = {},
+  --- Any op by its id, described in full.
+  ---@type table<integer, moth.Op>
+  by_id = foreign.calls,
   --- What every boxed call can do.
   call_methods = {},
-  --- The rules that libraries have given, newest last.
-  ---@type table<integer, { rules: table<string, function> }[]>
-  derivatives = {},
   --- The composites that a selective build has left out.
   ---@type table<string, true>
   left_out = {},
+  --- Loads a built-in op's entry. lua/builtins sets this, in a build that has it.
+  ---@type (fun(op: moth.Op): moth.Builtin?)?
+  load_entry = nil,
 }
 
----@type table<moth.Op, integer>
-local ids = setmetatable({}, { __mode = "k" })
-
----@param id integer
----@return moth.OpDetails
-local function work_out(id)
-  local op, outline = foreign.describe_op(id), ops.outlines[id]
-  local details = { id = id, op = op, tensor_args = {}, holds_tensors = {}, returned_args = {}, result_types = {} }
-  details.is_quick, details.takes_sizes, details.defaults = outline.is_quick, outline.takes_sizes, new_table(4, 0)
-  outline.source, op.source = outline.source or op.source, nil
-  op.tags.composite = outline.composite
-  local written = {}
+---@param op moth.Op with the parsed schema from C
+---@return moth.Op
+local function complete(op)
+  op.tensor_args, op.dim_args, op.holds_tensors, op.returned_args, op.defaults = {}, {}, {}, {}, new_table(4, 0)
+  op.written_args, op.has_list, op.many_tensors, op.library_rules, op.entry = false, false, false, {}, false
+  op.tags.composite = op.is_composite
+  local aliased = {}
   for i, arg in ipairs(op.args) do
-    details.holds_tensors[i] = arg.base:find("^Tensor") ~= nil
-    if details.holds_tensors[i] then
-      table.insert(details.tensor_args, i)
-      details.many_tensors = details.many_tensors or arg.list or i > 3
-    end
-    details.defaults[i], details.has_list = arg.default, details.has_list or arg.list
+    op.holds_tensors[i], op.defaults[i], op.has_list = arg.holds_tensors, arg.default, op.has_list or arg.list
+    op.many_tensors = op.many_tensors or arg.holds_tensors and (arg.list or i > 3)
+    if arg.holds_tensors then table.insert(op.tensor_args, i) end
+    if arg.kind == "dim" then table.insert(op.dim_args, i) end
+    if arg.alias then aliased[arg.alias] = aliased[arg.alias] or i end
     if arg.written then
-      details.written_args = details.written_args or {}
-      table.insert(details.written_args, i)
-      written[arg.alias] = i
+      op.written_args = op.written_args or {}
+      table.insert(op.written_args, i)
     end
-    arg.base, arg.alias = nil, nil
   end
   for i, result in ipairs(op.returns) do
-    details.result_types[i], details.returned_args[i] = result.base, result.written and written[result.alias] or nil
-    result.base, result.alias = nil, nil
+    result.view_of = aliased[result.alias]
+    op.returned_args[i] = result.written and result.view_of or nil
   end
-  details.returns_tensor = #op.returns == 1 and details.result_types[1] == "Tensor" and not op.returns[1].list
-  details.returns_new_tensor = details.returns_tensor and not details.written_args
-  ids[op] = id
-  details.__index = { op = setmetatable(op, Op), n = #op.args }
+  op.returns_tensor = op.result_count == 1 and op.returns[1].kind == "Tensor" and not op.returns[1].list
+  op.returns_new_tensor = op.returns_tensor and not op.written_args
+  local of_calls = { op = op, n = op.arg_count }
   for name, method in entries(ops.call_methods) do
-    details.__index[name] = method
+    of_calls[name] = method
   end
-  return details
+  return setmetatable(rawset(op, "__index", of_calls), Op)
 end
 
-setmetatable(ops.details, {
-  __index = function(details, id)
-    details[id] = work_out(id)
-    return details[id]
+setmetatable(ops.by_id, {
+  __index = function(by_id, id)
+    by_id[id] = complete(foreign.describe_op(id, ops.defined[id]))
+    return by_id[id]
   end,
 })
 
----@param outline moth.Outline
----@return moth.Family
-function ops.add(outline)
-  local family = ops.families[outline.name] or { name = outline.name }
-  ops.families[outline.name], ops.outlines[outline.id], family[#family + 1] = family, outline, outline
-  return family
+---@param op moth.Op
+---@return moth.OverloadSet
+function ops.add(op)
+  local set = ops.sets[op.name] or { name = op.name }
+  ops.sets[op.name], ops.defined[op.id], set[#set + 1] = set, op, op
+  return set
 end
 
 -- What runs once for each op at start-up would take longer to compile than to run, and use the host's trace cache.
 jit.off(true)
 jit.off(ops.add)
-for _, outline in ipairs(foreign.builtin_ops()) do
-  ops.add(outline)
-end
-
----@param id integer
----@param is_composite boolean
-function ops.mark_composite(id, is_composite)
-  local details = rawget(ops.details, id)
-  ops.outlines[id].composite = is_composite or nil
-  if details then details.op.tags.composite = is_composite or nil end
+for _, op in ipairs(foreign.builtin_ops()) do
+  ops.add(op)
 end
 
 --- The overloads that a name stands for: all of "to", or the one of "to.device".
 ---@param name string
----@return moth.Outline[]
+---@return moth.Op[]
 function ops.matching(name)
   foreign.catch_up()
   local base, overload = name:gsub("^core::", ""):match("^([^.]*)%.?(.*)$")
   local found = {}
-  for _, outline in ipairs(ops.families[base] or found) do
-    if overload == "" or outline.overload == overload then found[#found + 1] = outline end
+  for _, op in ipairs(ops.sets[base] or found) do
+    if overload == "" or op.overload == overload then found[#found + 1] = ops.by_id[op.id] end
   end
   return found
 end
 
---- The one overload that a name stands for: without an overload's name, the default or else the first.
----@param who string
----@param name any
----@return moth.Outline
-function ops.outline(who, name)
-  errors.check(type(name) == "string", who, "the op's name", "a string", name)
-  local found = ops.matching(name)
-  if not found[1] then errors.raise("%s: there is no op %s", who, errors.show(name)) end
-  for _, outline in ipairs(found) do
-    if outline.overload == "" then return outline end
-  end
-  return found[1]
-end
-
----@param name string such as "add", "to.device" or "game::damp"
+--- The one overload that a name stands for. Without an overload's name, that is the default one, or else the first.
+---@param caller string
+---@param name any such as "add", "to.device" or "game::damp"
 ---@return moth.Op
-function ops.find(name) return ops.details[ops.outline("op", name).id].op end
+function ops.find(caller, name)
+  errors.check(type(name) == "string", caller, "the op's name", "a string", name)
+  local found = ops.matching(name)
+  for _, op in ipairs(found) do
+    if op.overload == "" then return op end
+  end
+  return found[1] or errors.raise("%s: there is no op %s", caller, errors.show(name))
+end
 
 --- The names of all ops, sorted.
 ---@return string[]
 function ops.list()
   foreign.catch_up()
   local names = {}
-  for name, family in entries(ops.families) do
-    if family[1] then names[#names + 1] = name end
+  for name, set in entries(ops.sets) do
+    if set[1] then names[#names + 1] = name end
   end
   table.sort(names)
   return names
 end
 
 ---@param op any
----@param who string
----@return integer
-local function id_of(op, who) return ids[op] or errors.raise("%s: call it on an op, with a colon", who) end
+---@param caller string
+---@return moth.Op
+local function checked(op, caller)
+  return getmetatable(op) == Op and op or errors.raise("%s: call it on an op, with a colon", caller)
+end
 
 --- The op's schemas, and all that is registered for them, as text.
 ---@return string
-function Op:dump() return require("moth.internal.explain").dump(ops.outlines[id_of(self, "dump")].name) end
+function Op:dump() return require("moth.internal.explain").dump(checked(self, "dump").name) end
 
---- Whether a library has given the op a derivative, which splitting the op above autograd would lose.
+local NO_ENTRY = {}
+
+--- The op's rule for a transform: the newest that a library has given, or else the built-in one.
+---@param transform string
+---@return any rule
+---@return true? is_from_library
+function Op:rule(transform)
+  local given = checked(self, "rule").library_rules[transform]
+  if given and given[1] then return given[#given].rule, true end
+  self.entry = self.entry or self.is_builtin and ops.load_entry and ops.load_entry(self) or NO_ENTRY
+  return self.entry[transform]
+end
+
+--- Whether a library has given the op a derivative, which decomposing the op above autograd would lose.
 ---@return boolean
 function Op:has_derivative()
-  local stack = ops.derivatives[id_of(self, "has_derivative")]
-  return stack ~= nil and stack[1] ~= nil
+  local given = checked(self, "has_derivative").library_rules.vjp
+  return given ~= nil and given[1] ~= nil
 end
 
 --- A tensor, but for its elements.
@@ -222,9 +217,8 @@ end
 --- tensor, or a list. No key sees that.
 ---@return any
 function Op:infer(...)
-  local id = id_of(self, "infer")
-  local described, device = foreign.infer(id, ...)
-  return described or require("moth.internal.infer")(id, device, ...)
+  local described, device = foreign.infer(checked(self, "infer").id, ...)
+  return described or require("moth.internal.infer")(self, device, ...)
 end
 
 return ops

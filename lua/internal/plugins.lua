@@ -9,7 +9,7 @@ local ops = require("moth.internal.ops")
 local plugins = {}
 
 --- The native ops that scripts know of, by id.
----@type table<integer, moth.Outline>
+---@type table<integer, moth.Op>
 local admitted = {}
 
 function plugins.catch_up()
@@ -18,22 +18,22 @@ function plugins.catch_up()
     if layer.kind ~= "backend" and not layer.key then keys.expose(layer) end
   end
   local present = {}
-  for _, outline in ipairs(foreign.library_ops()) do
-    present[outline.id] = true
-    if not admitted[outline.id] then
-      admitted[outline.id] = outline
-      library.admit(outline)
-      ops.families[outline.name].is_native = true
+  for _, op in ipairs(foreign.library_ops()) do
+    present[op.id] = true
+    if not admitted[op.id] then
+      admitted[op.id] = op
+      library.admit(op)
+      ops.sets[op.name].is_native = true
     end
   end
-  for id, outline in entries(admitted) do
+  for id, op in entries(admitted) do
     if not present[id] then
       admitted[id] = nil
-      library.dismiss(outline)
+      library.dismiss(op)
     end
   end
-  for id in entries(ops.outlines) do
-    layers.refresh(layers.composites, id)
+  for _, op in entries(ops.defined) do
+    layers.refresh(layers.composites, op)
   end
 end
 
@@ -44,10 +44,10 @@ end
 function plugins.method(object, name)
   local class = foreign.class_of(object)
   foreign.catch_up()
-  local family = type(name) == "string" and ops.families[class:match("^.*::") .. name] or {}
-  for _, outline in ipairs(family) do
-    local first = ops.details[outline.id].op.args[1]
-    if first and first.type:match("^[%w_:]*") == class then return family.entry end
+  local set = type(name) == "string" and ops.sets[class:match("^.*::") .. name] or {}
+  for _, op in ipairs(set) do
+    local first = ops.by_id[op.id].args[1]
+    if first and first.class == class then return set.call end
   end
 end
 

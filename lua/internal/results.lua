@@ -25,7 +25,7 @@ local SUITS = {
   device = is_string,
   Generator = function(value) return foreign.generator_state(value) ~= nil end,
   Any = function() return true end,
-  object = function(value, wanted) return foreign.class_of(value) == wanted.type:match("^[%w_:]*") end,
+  object = function(value, wanted) return foreign.class_of(value) == wanted.class end,
 }
 
 ---@param value any
@@ -36,17 +36,17 @@ local function show(value)
 end
 
 --- Says what is wrong with one result, if anything is.
----@param details moth.OpDetails
+---@param op moth.Op
 ---@param index integer
 ---@param value any
 ---@return string?
-local function fault_in(details, index, value)
-  local wanted, suits = details.op.returns[index], SUITS[details.result_types[index]]
+local function fault_in(op, index, value)
+  local wanted, suits = op.returns[index], SUITS[op.returns[index].kind]
   if value == nil and wanted.optional then return nil end
   if not wanted.list then return not suits(value, wanted) and show(value) or nil end
   if not errors.is_table(value) then return show(value) end
   for i = 1, #value do
-    local absent = value[i] == false and wanted.type:find("?[", 1, true)
+    local absent = value[i] == false and wanted.optional_items
     if not absent and not suits(value[i], wanted) then
       return ("a list whose item %d is %s"):format(i, show(value[i]))
     end
@@ -54,21 +54,20 @@ local function fault_in(details, index, value)
 end
 
 --- Raises unless `result` is what the schema promises: one value, or a list of several.
----@param details moth.OpDetails
+---@param op moth.Op
 ---@param result any
 ---@param layer moth.Layer
 ---@param is_composite boolean
-function results.check(details, result, layer, is_composite)
-  local op = details.op
+function results.check(op, result, layer, is_composite)
   local count, fault = #op.returns, nil
   if count == 1 then
-    fault = fault_in(details, 1, result)
+    fault = fault_in(op, 1, result)
   elseif count > 1 and not errors.is_table(result) then
     fault = ("%s instead of a list of its %d results"):format(show(result), count)
   elseif count > 1 then
     fault = #result > count and ("%d results"):format(#result) or nil
     for i = 1, count do
-      local wrong = fault_in(details, i, result[i])
+      local wrong = fault_in(op, i, result[i])
       fault = fault or wrong and ("%s as result %d"):format(wrong, i)
     end
   end
@@ -117,13 +116,13 @@ local function renew(value)
   return renewed
 end
 
----@param types string[]
+---@param op moth.Op
 ---@param result any
 ---@return any
-function results.renew(types, result)
-  if #types == 1 then return types[1] == "Tensor" and renew(result) or result end
-  for i, each in ipairs(types) do
-    if each == "Tensor" then result[i] = renew(result[i]) end
+function results.renew(op, result)
+  if op.result_count == 1 then return op.returns[1].kind == "Tensor" and renew(result) or result end
+  for i, each in ipairs(op.returns) do
+    if each.kind == "Tensor" then result[i] = renew(result[i]) end
   end
   return result
 end

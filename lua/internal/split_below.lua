@@ -1,7 +1,9 @@
 --- Splits a composite that has a derivative of its own, which autograd must see whole. For that call a mode moves below
 --- autograd. A wrapper cannot, as it holds the tensors that autograd sees, so there it is an error.
+local blocks = require("moth.internal.blocks")
 local entries = require("moth.internal.entries")
-local moth = require("moth")
+local foreign = require("moth.internal.foreign")
+local keys = require("moth.internal.keys")
 local tensor = require("moth.internal.tensor")
 
 local is_freed, is_reserved = tensor.is_freed, tensor.is_reserved
@@ -19,8 +21,8 @@ local depths = setmetatable({}, { __mode = "k" })
 local function requires_grad(value, seen)
   if type(value) ~= "table" or seen[value] then return false end
   seen[value] = true
-  if moth.is_tensor(value) and not is_freed(value) and value:requires_grad() then return true end
-  local has_fields = not getmetatable(value) or moth.is_tensor(value) and rawget(value, "_layer")
+  if tensor.is_tensor(value) and not is_freed(value) and value:requires_grad() then return true end
+  local has_fields = not getmetatable(value) or tensor.is_tensor(value) and rawget(value, "_layer")
   for name, item in entries(has_fields and value or {}) do
     if not is_reserved(name) and requires_grad(item, seen) then return true end
   end
@@ -32,7 +34,7 @@ end
 ---@param expand fun(call: moth.Call): any runs the op's parts
 ---@return any
 return function(layer, call, expand)
-  if not (moth.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (expand(call)) end
+  if not (foreign.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (expand(call)) end
   if not layer or layer.kind ~= "mode" then
     local format =
       "splitting it here would lose its own derivative; give '%s' a handler that forwards it, or use no_grad"
@@ -45,10 +47,10 @@ return function(layer, call, expand)
       above, depth = key, own
     end
   end
-  local function enter(_, lower) return moth.with(mode, lower.op == call.op and expand or lower.forward, lower) end
-  local stand_in = moth.wrapper({ name = mode.name, below = above, fallback = enter })
+  local function enter(_, lower) return blocks.with(mode, lower.op == call.op and expand or lower.forward, lower) end
+  local stand_in = keys.wrapper({ name = mode.name, below = above, fallback = enter })
   depths[stand_in] = depth + 1
-  local result = moth.without(mode, moth.with, stand_in, call.forward, call)
+  local result = blocks.without(mode, blocks.with, stand_in, call.forward, call)
   depths[stand_in] = nil
   return result
 end

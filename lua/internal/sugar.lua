@@ -1,15 +1,15 @@
 --- Operators, indexing and printing of tensors, in terms of ops.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
-local moth = require("moth")
+local library = require("moth.internal.library")
 local tensor = require("moth.internal.tensor")
 
-local rawget, type = rawget, type
+local core, rawget, type = library.namespaces.core, rawget, type
 local Tensor, methods, properties = foreign.Tensor, tensor.methods, tensor.properties
-local neg, select_op, is_int64 = moth.neg, moth.select, foreign.is_int64
+local neg, select_op, is_int64 = core.neg, core.select, foreign.is_int64
 
-Tensor.__add, Tensor.__sub, Tensor.__mul, Tensor.__div = moth.add, moth.sub, moth.mul, moth.div
-Tensor.__mod, Tensor.__pow = moth.remainder, moth.pow
+Tensor.__add, Tensor.__sub, Tensor.__mul, Tensor.__div = core.add, core.sub, core.mul, core.div
+Tensor.__mod, Tensor.__pow = core.remainder, core.pow
 
 function Tensor.__unm(t) return (neg(t)) end
 
@@ -40,13 +40,13 @@ end
 local function assign(target, value)
   if errors.is_table(value) then
     local list = value
-    value = moth.tensor(list, { dtype = target:dtype(), device = target:device() })
+    value = core.tensor(list, { dtype = target:dtype(), device = target:device() })
     errors.check_no_fraction("assignment", list, target:dtype())
   end
   if tensor.is_tensor(value) then
-    moth.copy_(target, value --[[@as moth.Tensor]])
+    core.copy_(target, value --[[@as moth.Tensor]])
   else
-    moth.fill_(target, value)
+    core.fill_(target, value)
   end
 end
 
@@ -100,7 +100,7 @@ local function names_dim(value) return errors.is_table(value) and value.dim ~= n
 -- Without `dim`, `max` and `min` give their value alone, as the index would spill into the call around them. The op
 -- itself always has both results.
 for _, name in ipairs({ "max", "min" }) do
-  local both = moth[name]
+  local both = core[name]
   local function entry(x, dim, keepdim, named, ...)
     local has_dim = dim ~= nil and type(dim) ~= "table"
       or names_dim(x)
@@ -110,14 +110,14 @@ for _, name in ipairs({ "max", "min" }) do
     if has_dim then return both(x, dim, keepdim, named, ...) end
     return (both(x, dim, keepdim, named, ...))
   end
-  moth[name], moth.ops.core[name], methods[name] = entry, entry, entry
+  library.publish_core(name, entry)
 end
 
 --- One element: `x:get(row, column)`.
 ---@param t moth.Tensor
 ---@return number|boolean
-function methods.get(t, ...) return (moth.item(element("get", t, select("#", ...), ...))) end
+function methods.get(t, ...) return (core.item(element("get", t, select("#", ...), ...))) end
 
 --- Sets one element: `x:set(row, column, value)`.
 ---@param t moth.Tensor
-function methods.set(t, ...) moth.fill_(element("set", t, select("#", ...) - 1, ...), (select(-1, ...))) end
+function methods.set(t, ...) core.fill_(element("set", t, select("#", ...) - 1, ...), (select(-1, ...))) end

@@ -220,6 +220,15 @@ function methods:shares_storage(other)
   return (foreign.shares_storage(self._handle, other._handle))
 end
 
+--- Why the history of an outdated tensor is wrong. It takes the name of what differentiates.
+tensor.OUTDATED = "was changed through another view of its storage, and %s does not follow such a write; "
+  .. "build the tensor with cat, stack, where or index_put instead"
+
+--- What a tensor shares with its gradient or tangent.
+---@param t moth.Tensor
+---@return string
+function tensor.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(t:shape(), ", "), t:device()) end
+
 --- A number that grows when the tensor is written, or one that a wrapper tensor has as a field. A wrapper that
 --- has its own method `version` answers for itself.
 ---@param t moth.Tensor

@@ -25,17 +25,17 @@ function writes.note(call, layer)
 end
 
 --- Gives the caller its own arguments back, and counts a write that a script made without an op.
----@param details moth.OpDetails
+---@param op moth.Op
 ---@param written table
 ---@param result any
 ---@param by_script boolean
 ---@return any
-function writes.restore(details, written, result, by_script)
+function writes.restore(op, written, result, by_script)
   for t, version in entries(written.versions) do
     if by_script and not is_freed(t) and t:version() == version then foreign.mark_written(t) end
   end
-  for index, i in entries(details.returned_args) do
-    if #details.op.returns == 1 then return written[i] end
+  for index, i in entries(op.returned_args) do
+    if #op.returns == 1 then return written[i] end
     result[index] = written[i]
   end
   return result

@@ -42,23 +42,17 @@ end
 
 local in_low_precision, in_float32 = in_dtype(nil), in_dtype("float32")
 
-local POLICIES = {
-  { in_low_precision, "attention conv1d conv2d einsum linear matmul scaled_dot_product_attention" },
-  { in_float32, "cumsum exp expm1 log log1p log2 logsumexp pow prod reciprocal rsqrt softplus std sum var" },
-  { in_float32, "cdist layer_norm log_softmax norm normalize rms_norm softmax" },
-  { in_float32, "binary_cross_entropy_with_logits cross_entropy mse_loss" },
-  { in_one_dtype, "allclose cross dot lerp lerp_" },
-  { in_one_dtype, "index_add index_add_ index_put index_put_ scatter scatter_ scatter_add scatter_add_" },
-}
-
-local ops = {}
-for _, name in ipairs(moth.list_ops()) do
-  if name:find("^[^:]*_backward") then ops[name] = in_one_dtype end
-end
-for _, policy in ipairs(POLICIES) do
-  for name in policy[2]:gmatch("%S+") do
-    ops[name] = policy[1]
+--- The handler for each op whose tags ask for one. An in-place op is converted only so that its floats agree.
+---@return table<string, moth.Handler>
+local function handlers()
+  local by_name = {}
+  for _, name in ipairs(moth.list_ops()) do
+    local tags = moth.op(name).tags
+    by_name[name] = tags.autocast_widest and in_one_dtype
+      or not tags.inplace and (tags.autocast_low and in_low_precision or tags.autocast_float32 and in_float32)
+      or nil
   end
+  return by_name
 end
 
 ---@param options { dtype: "bfloat16"|"float16"? }?
@@ -68,5 +62,5 @@ return function(options)
   if dtype ~= "bfloat16" and dtype ~= "float16" then
     moth.raise('autocast: dtype must be "bfloat16" or "float16", got %q', dtype)
   end
-  return moth.mode({ name = "autocast", dtype = dtype, ops = ops, fallback = moth.fallthrough })
+  return moth.mode({ name = "autocast", dtype = dtype, ops = handlers(), fallback = moth.fallthrough })
 end

@@ -4,9 +4,6 @@ local autograd = require("moth.wrappers.autograd")
 local modes = require("moth.modes")
 local moth = require("moth")
 
---- Their results are not set, and may hold anything.
-local UNSET = { empty = true, empty_like = true, resize_ = true, resize_as_ = true }
-
 ---@param test fun(t: moth.Tensor): moth.Tensor
 ---@param t moth.Tensor
 ---@return boolean
@@ -64,7 +61,7 @@ local function check(self, call)
   local outputs = written(call)
   local had_nan = outputs[1] and has(call, moth.isnan) -- afterwards is too late
   local result = call:forward()
-  if had_nan or call.op.tags.view or UNSET[call.op.name] then return result end
+  if had_nan or call.op.tags.view or call.op.tags.uninitialized then return result end
   if not has(outputs[1] and { result, outputs } or result, moth.isnan) then return result end
   if not outputs[1] and has(call, moth.isnan) then return result end
   local forward_op, source = autograd:differentiating()

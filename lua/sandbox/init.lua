@@ -5,6 +5,7 @@ local errors = require("moth.internal.errors")
 local layers = require("moth.internal.layers")
 local membrane = require("moth.sandbox.membrane")
 local moth = require("moth")
+local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
 
 local nn = require("moth.nn")
@@ -36,19 +37,19 @@ local OP = set_of("args name overload returns schema tags")
 local KEY = set_of("from from_packed from_padded is unwrap")
 local DEFINITION = set_of("batch_dims below fallback level methods ops")
 
---- The ops whose results hold what was in that memory before, and those that a mod gets instead.
-local UNSET = { empty = "zeros", empty_like = "zeros_like", resize_ = false, resize_as_ = false }
-
 ---@param key any
 ---@return boolean
 local function is_public(key) return type(key) == "number" or (type(key) == "string" and key:find("^[^_]") ~= nil) end
 
---- The built-in op that a mod gets under a name, if any.
+--- The built-in op that a mod gets under a name, if any. One that may show old memory, or has side effects, is refused
+--- unless its entry names an op for it.
 ---@param name any
 ---@return string?
 local function op_named(name)
-  if UNSET[name] ~= nil then return UNSET[name] or nil end
-  return type(name) == "string" and rawget(moth.ops.core, name) and name or nil
+  local set = type(name) == "string" and rawget(moth.ops.core, name) and ops.sets[name]
+  local op = set and ops.by_id[set[1].id]
+  if op and (op.tags.uninitialized or op.tags.side_effects) then return (op:rule("sandbox")) end
+  return op and name or nil
 end
 
 --- A method that refuses any other `self`, which it might write to.
@@ -197,7 +198,7 @@ local Call = {
   is = is_call,
   get = getter(is_call, CALL, function(key) return type(key) == "number" or key == "n" or key == "op" end),
   set = function(self, call, key, value)
-    return type(key) == "number" and UNSET[call.op.name] == nil and store(self, call, key, value)
+    return type(key) == "number" and not call.op.tags.uninitialized and store(self, call, key, value)
   end,
 }
 

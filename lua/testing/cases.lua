@@ -169,7 +169,7 @@ function Case:run(tensors, device)
   local values, results = { moth[self.name](unpack(args, 1, count)) }, {}
   for i, declared in ipairs(self.op.returns) do
     local value = values[i]
-    if not declared.type:find("^Tensor") then value = moth.tensor(value, { dtype = "float64", device = device }) end
+    if not declared.holds_tensors then value = moth.tensor(value, { dtype = "float64", device = device }) end
     for _, t in ipairs(declared.list and value or { value }) do
       results[#results + 1] = t
     end
@@ -207,7 +207,7 @@ end
 function Case:weigh(results)
   local total
   for i, t in ipairs(results) do
-    if t:is_floating_point() and self.op.returns[1].type:find("^Tensor") then
+    if t:is_floating_point() and self.op.returns[1].holds_tensors then
       moth.seed(i)
       local weights = (moth.randint(-16, 15, t:shape(), { dtype = t:dtype() }) + 0.5) / 8
       total = (t * weights:to(t:device())):sum() + (total or 0)

@@ -68,7 +68,7 @@ local function with_companions(targets)
   end
   local work = graph.of(values)
   for _, node in ipairs(work.nodes) do
-    local is_cheap = node.no_grad and (node.op.tags.pointwise or node.op.tags.view) and not node.op.name:find("::")
+    local is_cheap = node.no_grad and (node.op.tags.pointwise or node.op.tags.view) and node.op.is_builtin
     for _, value in ipairs(graph.values(node.results)) do
       ---@cast value moth.LazyValue
       if value.family and (value.has_run or not is_cheap) then take(value) end
@@ -128,7 +128,7 @@ local function may_alias(call)
     return not (call:arg("copy") or moves or (call:arg("dtype") or call[1]:dtype()) ~= call[1]:dtype())
   end
   local result = call.op.returns[1]
-  return result ~= nil and result.type:find("(", 1, true) ~= nil
+  return result ~= nil and result.view_of ~= nil
 end
 
 --- No shape rule knows what another wrapper, or a sparse layout, makes of an op.
@@ -218,7 +218,7 @@ end
 local function defer(call, tensors)
   local base
   if may_alias(call) then
-    base = not call.op.name:find("::") and moth.is_tensor(call[1]) and deferred(call[1])
+    base = call.op.is_builtin and moth.is_tensor(call[1]) and deferred(call[1])
     if not base or (call.op.name == "view" and not base.is_dense) then return nil end
   end
   local node = graph.node(call, value_of)

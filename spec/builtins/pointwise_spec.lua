@@ -139,7 +139,7 @@ local SPECIAL = { NAN, INF, -INF, 0, 1, -1, 0.5, 2.5, -100, 100 }
 local function try(row, dtype, make)
   local name, arrays, args = row[1], {}, {}
   for i, arg in ipairs(moth.op(name).args) do
-    if arg.type:find("^Tensor") then arrays[i] = make(i, i == row.mask and "bool" or dtype) end
+    if arg.holds_tensors then arrays[i] = make(i, i == row.mask and "bool" or dtype) end
   end
   if row.tame and not reference.is_float(dtype) then arrays[#arrays] = map(row.tame, dtype, arrays[#arrays]) end
   for i, array in ipairs(arrays) do

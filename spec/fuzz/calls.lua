@@ -144,7 +144,7 @@ local function call_sparse_op()
   local name, sparse = pick(SPARSE_OPS), make()
   local args = from_schema(moth.op(name))
   args[1] = sparse
-  if moth.op(name).args[2] and moth.op(name).args[2].type:find("^Tensor") and chance(0.8) then
+  if moth.op(name).args[2] and moth.op(name).args[2].holds_tensors and chance(0.8) then
     local dense = input.real(unpack(name == "matmul" and { shape[#shape], 2 } or shape))
     args[2] = chance(0.3) and make() or values.disguise(dense:make(dtype))
     if chance(0.4) then

@@ -34,7 +34,7 @@ local function run_batched(case, examples, chosen)
   local function outcome(own)
     local results = case:outcome(own)
     for i, t in ipairs(results) do
-      local is_new = not case.writes and not case.op.returns[1].type:find("(", 1, true)
+      local is_new = not case.writes and not case.op.returns[1].view_of
       assert(not is_new or t:is_contiguous(), ("result %d is not contiguous"):format(i))
     end
     return results

@@ -13,7 +13,8 @@ describe("a gradient", function()
 
   it("is shared in a tie", function()
     close({ 0.5, 0.5, 0 }, gradient({ 3, 3, 1 }, moth.amax))
-    close({ 1, 0, 0 }, gradient({ 3, 3, 1 }, moth.max))
+    close({ 0.5, 0.5, 0 }, gradient({ 3, 3, 1 }, moth.max))
+    close({ 1, 0, 0 }, gradient({ 3, 3, 1 }, function(x) return (x:max(1)) end))
     close({ 0.5, 0, 1 }, gradient({ 2, 1, 3 }, function(x) return x:maximum(2) end))
   end)
 

@@ -136,8 +136,7 @@ local function check_coverage(name, list)
     end
     seen[case.sample] = true
   end
-  for _, outline in ipairs(overloads(name)) do
-    local op = moth.op(outline.overload == "" and name or name .. "." .. outline.overload)
+  for _, op in ipairs(overloads(name)) do
     for _, arg in ipairs(op.args) do
       local is_given = given[op.overload .. " " .. arg.name] or arg.name == "device"
       assert(is_given, ("no sample in lua/testing/samples gives '%s' of %s"):format(arg.name, op.schema))

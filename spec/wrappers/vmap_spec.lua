@@ -313,18 +313,6 @@ describe("a user's op under vmap", function()
 end)
 
 describe("the level of vmap", function()
-  it("has a rule for every built-in primitive", function()
-    local rules, lacking = require("moth.wrappers.batched.rules"), {}
-    for _, name in ipairs(moth.list_ops()) do
-      local op = moth.op(name)
-      local is_reached = not name:find("::")
-        and (op.tags.random or op.args[1].type:find("^Tensor"))
-        and name ~= "resize_"
-      lacking[#lacking + 1] = is_reached and not (op.tags.composite or op.tags.pointwise or rules[name]) and name or nil
-    end
-    assert.same({}, lacking)
-  end)
-
   it("gives each example its own .grad", function()
     local x = T({ 1, 2 }):requires_grad_()
     x:square():sum():backward()

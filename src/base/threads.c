@@ -1,12 +1,13 @@
 /* The one pool of threads, shared by all contexts and kernels. Workers start on first need. The caller takes
  * tasks too, so a job finishes even if no worker could start, or if a fork left them behind. */
-#include "core/context.h"
-#include "core/host.h"
+#include "threads.h"
+
+#include "moth.h"
 #include "os.h"
 
-#include <fenv.h>
+#include <stdatomic.h>
 
-enum { MAX_WORKERS = 63 };
+#include <fenv.h>
 
 /* A worker looks out for the next job this long before it sleeps: waking it costs as much as a small job. */
 static const double SPIN_SECONDS = 200e-6;
@@ -105,13 +106,8 @@ static bool post(job *work) {
     return idle;
 }
 
-int moth_call_threads(const moth_call *call) {
-    return call->context->threads > MAX_WORKERS ? MAX_WORKERS + 1 : call->context->threads;
-}
-
-void moth_call_parallel(const moth_call *call, int64_t count, void (*task)(void *data, int64_t index),
-                        void *data) {
-    int threads = count < moth_call_threads(call) ? (int)count : moth_call_threads(call);
+void threads_run(int most, int64_t count, void (*task)(void *data, int64_t index), void *data) {
+    int threads = count < most ? (int)count : most;
     job work = {.task = task, .data = data, .count = count, .vacancies = threads - 1};
     if (threads < 2 || !post(&work)) {
         for (int64_t i = 0; i < count; i++)

@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include "base/threads.h"
 #include "context.h"
 #include "dtype.h"
 #include "handler.h"
@@ -330,4 +331,13 @@ moth_status call_native(moth_context *context, const moth_op *op, const moth_bac
         results[i].kind = MOTH_KIND_NONE;
     }
     return status;
+}
+
+int moth_call_threads(const moth_call *call) {
+    return call->context->threads > MAX_WORKERS ? MAX_WORKERS + 1 : call->context->threads;
+}
+
+void moth_call_parallel(const moth_call *call, int64_t count, void (*task)(void *data, int64_t index),
+                        void *data) {
+    threads_run(moth_call_threads(call), count, task, data);
 }

@@ -203,7 +203,7 @@ moth_status dispatch_check_captured(moth_context *context, const char *who, cons
 /* Numbers the arguments of a call that autograd is about to record, or checks those of a call in a kernel. */
 __attribute__((noinline)) static moth_status track_arguments(moth_context *context, const moth_op *op,
                                                              const moth_value *args, bool recorded) {
-    if (!recorded && (op == op_detach || op->tags & (TAG_FACTORY | TAG_DATA_DEPENDENT)))
+    if (!recorded && (op == op_detach || op->tags & (TAG_FACTORY | TAG_DISCRETE)))
         return MOTH_OK;
     context->blocks.calls += recorded;
     for (const moth_value *value = args; value < args + op->schema->arg_count; value++) {

@@ -1,6 +1,7 @@
 #include "host.h"
 
 #include "base/heap.h"
+#include "base/threads.h"
 #include "context.h"
 #include "object.h"
 #include "options.h"

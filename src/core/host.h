@@ -17,7 +17,4 @@ void host_leave(void);
 moth_status host_fail(moth_status status, const char *format, ...) MOTH_PRINTF(2, 3);
 const char *host_error(void);
 
-/* Ends the workers of threads.c, and waits for them. */
-void threads_stop(void);
-
 #endif

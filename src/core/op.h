@@ -14,17 +14,24 @@ typedef enum op_tag {
     TAG_FACTORY = MOTH_TAG_FACTORY,
     TAG_RANDOM = MOTH_TAG_RANDOM,
     TAG_DATA_DEPENDENT = MOTH_TAG_DATA_DEPENDENT,
-    TAG_COUNT = 7,
+    TAG_ALONG_DIM = MOTH_TAG_ALONG_DIM,
+    TAG_DISCRETE = MOTH_TAG_DISCRETE,
+    TAG_SIDE_EFFECTS = MOTH_TAG_SIDE_EFFECTS,
+    TAG_UNINITIALIZED = MOTH_TAG_UNINITIALIZED,
+    CAST_LOW = MOTH_TAG_AUTOCAST_LOW,
+    CAST_FLOAT32 = MOTH_TAG_AUTOCAST_FLOAT32,
+    CAST_WIDEST = MOTH_TAG_AUTOCAST_WIDEST,
+    TAG_COUNT = 14,
     ALL_TAGS = (1 << TAG_COUNT) - 1,
     /* In a row only: derive the op's in-place form, as for every row that is tagged pointwise. */
-    WITH_INPLACE = 1 << 8,
+    WITH_INPLACE = 1 << 16,
     /* In a row only: a pointwise op whose first argument is not like its result, and so has no in-place form.
      */
-    WITHOUT_INPLACE = 1 << 9,
+    WITHOUT_INPLACE = 1 << 17,
     /* In a row only: the op copies between devices. */
-    CROSS_DEVICE = 1 << 10,
+    CROSS_DEVICE = 1 << 18,
     /* In a row only: the op changes the shape of its first argument. */
-    RESIZES = 1 << 11
+    RESIZES = 1 << 19
 } op_tag;
 
 extern const char *const op_tag_names[TAG_COUNT];

@@ -23,8 +23,8 @@
 #define UP_HANDLE_NAME lua_upvalueindex(4) /* "_handle" */
 #define UP_OWNERS lua_upvalueindex(5)      /* weak: from a handle's index to its tensor */
 #define UP_LAYERS lua_upvalueindex(6)      /* weak: from a key's number to its layer */
-#define UP_CALLS lua_upvalueindex(7)       /* from an op's id to the metatable of its calls */
-#define UP_TRACKS lua_upvalueindex(8)      /* weak: from a coroutine to its track */
+#define UP_CALLS lua_upvalueindex(7)   /* from an op's id to its table, which is the metatable of its calls */
+#define UP_TRACKS lua_upvalueindex(8)  /* weak: from a coroutine to its track */
 #define UP_LENT lua_upvalueindex(9)    /* weak: from an address that native code has had to its Lua value */
 #define UP_PINNED lua_upvalueindex(10) /* those of them that must not go while native code has them */
 enum { UPVALUES = 10 };
@@ -292,8 +292,8 @@ void generator_detach(lua_State *L, int index);
 
 const moth_op *check_op(lua_State *L, const bridge *self, int index);
 
-/* Pushes the little that Lua needs of every op. */
-void push_outline(lua_State *L, const moth_op *op);
+/* Pushes an op's table, with the fields that Lua needs before the op is used. */
+void push_op(lua_State *L, const moth_op *op);
 
 moth_backend *check_backend(lua_State *L, int index);
 

@@ -151,17 +151,20 @@ static bool is_plain(const schema *signature, bool sized) {
     return plain;
 }
 
-void push_outline(lua_State *L, const moth_op *op) {
+void push_op(lua_State *L, const moth_op *op) {
     const schema *signature = op->schema;
-    lua_createtable(L, 0, 8);
+    lua_createtable(L, 0, 16);
     set_integer(L, "id", op->id);
     set_string(L, "name", op->name);
     set_string(L, "overload", signature->overload);
+    lua_pushfstring(L, *signature->overload ? "%s.%s" : "%s", op->name, signature->overload);
+    lua_setfield(L, -2, "full_name");
+    set_boolean(L, "is_builtin", op->builtin);
     set_integer(L, "arg_count", signature->arg_count);
     set_integer(L, "result_count", signature->result_count);
-    set_boolean(L, "plain", is_plain(signature, false));
-    set_boolean(L, "sized", is_plain(signature, true));
-    set_boolean(L, "method",
+    set_boolean(L, "is_plain", is_plain(signature, false));
+    set_boolean(L, "is_sized", is_plain(signature, true));
+    set_boolean(L, "is_method",
                 signature->arg_count && signature->args[0].type <= TYPE_OPERAND && !signature->args[0].list);
     if (op->functional)
         set_integer(L, "functional", op->functional->id);
@@ -170,7 +173,7 @@ void push_outline(lua_State *L, const moth_op *op) {
 static int builtin_ops(lua_State *L) {
     lua_newtable(L);
     for (int i = 0; op_shared(i) && op_shared(i)->builtin; i++) {
-        push_outline(L, op_shared(i));
+        push_op(L, op_shared(i));
         lua_rawseti(L, -2, i + 1);
     }
     return 1;
@@ -182,7 +185,13 @@ static void set_parameters(lua_State *L, const char *field, const parameter *lis
         lua_createtable(L, 0, 8);
         set_string(L, "name", list[i].name);
         set_string(L, "type", list[i].type_text);
-        set_string(L, "base", schema_type_name(list[i].type));
+        set_string(L, "kind", schema_type_name(list[i].type));
+        if (list[i].type == TYPE_OBJECT) {
+            lua_pushlstring(L, list[i].type_text, strcspn(list[i].type_text, "?["));
+            lua_setfield(L, -2, "class");
+        }
+        set_boolean(L, "holds_tensors", list[i].type <= TYPE_OPERAND);
+        set_boolean(L, "optional_items", list[i].optional_items);
         set_string(L, "alias", list[i].alias ? (char[]){list[i].alias, '\0'} : NULL);
         set_boolean(L, "optional", list[i].optional);
         set_boolean(L, "list", list[i].list);
@@ -195,13 +204,14 @@ static void set_parameters(lua_State *L, const char *field, const parameter *lis
     lua_setfield(L, -2, field);
 }
 
+/* describe_op(id, op) adds the parsed schema to the op's table, which is nil once the op has been removed. */
 static int describe_op(lua_State *L) {
     const moth_op *op = check_op(L, bridge_of(L), 1);
-    lua_newtable(L);
-    set_string(L, "name", op->name);
-    set_string(L, "overload", op->schema->overload);
+    if (!lua_istable(L, 2))
+        push_op(L, op);
     set_string(L, "schema", op->schema->text);
-    set_string(L, "source", op->source);
+    if (op->source)
+        set_string(L, "source", op->source);
     set_parameters(L, "args", op->schema->args, op->schema->arg_count);
     set_parameters(L, "returns", op->schema->results, op->schema->result_count);
     lua_newtable(L);
@@ -213,13 +223,13 @@ static int describe_op(lua_State *L) {
     return 1;
 }
 
-/* define(schema, tags) returns the new op's outline. */
+/* define(schema, tags) returns the new op's table. */
 static int define(lua_State *L) {
     bridge *self = bridge_of(L);
     moth_op *op;
     if (op_define(self->context, luaL_checkstring(L, 1), (unsigned)lua_tointeger(L, 2), &op) != MOTH_OK)
         return bridge_raise(L);
-    push_outline(L, op);
+    push_op(L, op);
     return 1;
 }
 

@@ -58,14 +58,14 @@ static int shared_keys(lua_State *L) {
     return 1;
 }
 
-/* Lists the outlines of the ops that native libraries have now. */
+/* Lists the ops that native libraries have now. */
 static int library_ops(lua_State *L) {
     lua_newtable(L);
     const moth_op *op;
     for (int i = 0; (op = op_shared(i)); i++) {
         if (op->builtin || op->removed)
             continue;
-        push_outline(L, op);
+        push_op(L, op);
         set_string(L, "source", source_text(op->source));
         append(L);
     }

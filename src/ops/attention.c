@@ -53,7 +53,8 @@ static moth_status attention_backward(moth_call *call) {
     "scale=None)"
 
 const op_row attention_ops[] = {
-    OP("attention(" ARGUMENTS " -> Tensor", 0, attention),
-    OP("attention_backward(Tensor grad, " ARGUMENTS " -> (Tensor, Tensor, Tensor)", 0, attention_backward),
+    OP("attention(" ARGUMENTS " -> Tensor", CAST_LOW, attention),
+    OP("attention_backward(Tensor grad, " ARGUMENTS " -> (Tensor, Tensor, Tensor)", CAST_WIDEST,
+       attention_backward),
     {0},
 };

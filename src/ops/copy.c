@@ -151,7 +151,9 @@ const op_row copy_ops[] = {
     PORTABLE_OP("to.device(Tensor(a) x, device device, dtype? dtype=None, *, bool copy=False) -> Tensor(a)",
                 CROSS_DEVICE, to, copy_unless_alias),
     PORTABLE_OP("cat(Tensor[] tensors, dim dim=1) -> Tensor", 0, cat, copy_parts),
-    PORTABLE_OP("resize_(Tensor(a!) x, int[] shape) -> Tensor(a!)", RESIZES, resize, nothing_to_compute),
-    PORTABLE_OP("resize_as_(Tensor(a!) x, Tensor other) -> Tensor(a!)", RESIZES, resize, nothing_to_compute),
+    PORTABLE_OP("resize_(Tensor(a!) x, int[] shape) -> Tensor(a!)", RESIZES | TAG_UNINITIALIZED, resize,
+                nothing_to_compute),
+    PORTABLE_OP("resize_as_(Tensor(a!) x, Tensor other) -> Tensor(a!)", RESIZES | TAG_UNINITIALIZED, resize,
+                nothing_to_compute),
     {0},
 };

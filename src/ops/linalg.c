@@ -49,7 +49,7 @@ static moth_status linear(moth_call *call) {
 }
 
 const op_row linalg_ops[] = {
-    OP("matmul(Tensor a, Tensor b) -> Tensor", 0, matmul),
-    OP("linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", 0, linear),
+    OP("matmul(Tensor a, Tensor b) -> Tensor", CAST_LOW, matmul),
+    OP("linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", CAST_LOW, linear),
     {0},
 };

@@ -45,7 +45,8 @@ static moth_status cross_entropy_backward(moth_call *call) {
     "str reduction=\"mean\", Tensor? weight=None, int ignore_index=-100, float label_smoothing=0) -> Tensor"
 
 const op_row loss_ops[] = {
-    OP("cross_entropy(Tensor x, Tensor target, *, " OPTIONS, 0, cross_entropy),
-    OP("cross_entropy_backward(Tensor grad, Tensor x, Tensor target, " OPTIONS, 0, cross_entropy_backward),
+    OP("cross_entropy(Tensor x, Tensor target, *, " OPTIONS, CAST_FLOAT32, cross_entropy),
+    OP("cross_entropy_backward(Tensor grad, Tensor x, Tensor target, " OPTIONS, CAST_WIDEST,
+       cross_entropy_backward),
     {0},
 };

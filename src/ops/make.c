@@ -126,7 +126,8 @@ static moth_status randperm(moth_call *call) {
 }
 
 const op_row make_ops[] = {
-    PORTABLE_OP("empty(int[] shape, " OPTIONS, TAG_FACTORY, from_shape, nothing_to_compute),
+    PORTABLE_OP("empty(int[] shape, " OPTIONS, TAG_FACTORY | TAG_UNINITIALIZED, from_shape,
+                nothing_to_compute),
     PORTABLE_OP("zeros(int[] shape, " OPTIONS, TAG_FACTORY, from_shape, fill_zeros),
     PORTABLE_OP("ones(int[] shape, " OPTIONS, TAG_FACTORY, from_shape, fill_ones),
     PORTABLE_OP("full(int[] shape, Scalar fill_value, " OPTIONS, TAG_FACTORY, full, fill_value),

@@ -39,8 +39,8 @@ static moth_status topk(moth_call *call) {
 /* Equal elements keep their order, whatever `stable` and `sorted` say. NaN is the largest, and -0 equals 0.
  */
 const op_row order_ops[] = {
-    OP("cumsum(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", 0, cumsum),
-    OP("sort(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False)" RANKED, 0, sort),
-    OP("topk(Tensor x, int k, dim dim=-1, bool largest=True, bool sorted=True)" RANKED, 0, topk),
+    OP("cumsum(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, cumsum),
+    OP("sort(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False)" RANKED, TAG_ALONG_DIM, sort),
+    OP("topk(Tensor x, int k, dim dim=-1, bool largest=True, bool sorted=True)" RANKED, TAG_ALONG_DIM, topk),
     {0},
 };

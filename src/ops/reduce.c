@@ -69,15 +69,16 @@ static moth_status assert_all(moth_call *call) {
 #define OVER_DIM "(Tensor x, dim? dim=None, bool keepdim=False) -> (Tensor values, Tensor indices)"
 
 const op_row reduce_ops[] = {
-    OP("sum" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION, accumulating),
-    OP("prod" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION, accumulating),
+    OP("sum" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | CAST_FLOAT32, accumulating),
+    OP("prod" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | CAST_FLOAT32, accumulating),
     OP("mean" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION, mean),
     OP("amax" OVER_DIMS ") -> Tensor", TAG_REDUCTION, extreme),
     OP("amin" OVER_DIMS ") -> Tensor", TAG_REDUCTION, extreme),
-    OP("any" OVER_DIMS ") -> Tensor", TAG_REDUCTION, truth),
-    OP("all" OVER_DIMS ") -> Tensor", TAG_REDUCTION, truth),
+    OP("any" OVER_DIMS ") -> Tensor", TAG_REDUCTION | TAG_DISCRETE, truth),
+    OP("all" OVER_DIMS ") -> Tensor", TAG_REDUCTION | TAG_DISCRETE, truth),
     OP("max" OVER_DIM, TAG_REDUCTION, extreme_and_index),
     OP("min" OVER_DIM, TAG_REDUCTION, extreme_and_index),
-    PORTABLE_OP("assert_all(Tensor x, str message) -> Tensor", 0, verdict, assert_all),
+    PORTABLE_OP("assert_all(Tensor x, str message) -> Tensor", TAG_DISCRETE | TAG_SIDE_EFFECTS, verdict,
+                assert_all),
     {0},
 };

@@ -22,8 +22,8 @@ const op_row sparse_ops[] = {
     SPARSE("to_sparse(Tensor(a) x) -> Tensor(a)", TAG_DATA_DEPENDENT, unavailable),
     SPARSE("to_dense(Tensor(a) x) -> Tensor(a)", 0, output_alias),
     SPARSE("coalesce(Tensor(a) x) -> Tensor(a)", TAG_DATA_DEPENDENT, not_sparse),
-    SPARSE("is_coalesced(Tensor x) -> bool", TAG_DATA_DEPENDENT, not_sparse),
-    SPARSE("indices(Tensor x) -> Tensor", TAG_DATA_DEPENDENT, not_sparse),
+    SPARSE("is_coalesced(Tensor x) -> bool", TAG_DATA_DEPENDENT | TAG_DISCRETE, not_sparse),
+    SPARSE("indices(Tensor x) -> Tensor", TAG_DATA_DEPENDENT | TAG_DISCRETE, not_sparse),
     SPARSE("values(Tensor(a) x) -> Tensor(a)", TAG_DATA_DEPENDENT, not_sparse),
     {0},
 };

@@ -222,17 +222,17 @@ static moth_status adaptive_avg_pool2d_backward(moth_call *call) {
     POOLING "bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor"
 
 const op_row window_ops[] = {
-    OP("conv2d(Tensor x, Tensor weight, Tensor? bias=None, " CONVOLUTION, 0, conv2d),
-    OP("conv2d_backward_input(Tensor grad, Tensor weight, int[] input_shape, " CONVOLUTION, 0,
+    OP("conv2d(Tensor x, Tensor weight, Tensor? bias=None, " CONVOLUTION, CAST_LOW, conv2d),
+    OP("conv2d_backward_input(Tensor grad, Tensor weight, int[] input_shape, " CONVOLUTION, CAST_WIDEST,
        conv2d_backward_input),
-    OP("conv2d_backward_weight(Tensor grad, Tensor x, int[2] kernel_size, " CONVOLUTION, 0,
+    OP("conv2d_backward_weight(Tensor grad, Tensor x, int[2] kernel_size, " CONVOLUTION, CAST_WIDEST,
        conv2d_backward_weight),
     OP("max_pool2d(Tensor x, " MAX, 0, max_pool2d),
-    OP("max_pool2d_backward(Tensor grad, Tensor x, " MAX, 0, max_pool2d_backward),
+    OP("max_pool2d_backward(Tensor grad, Tensor x, " MAX, CAST_WIDEST, max_pool2d_backward),
     OP("avg_pool2d(Tensor x, " AVERAGE, 0, avg_pool2d),
-    OP("avg_pool2d_backward(Tensor grad, int[] input_shape, " AVERAGE, 0, avg_pool2d_backward),
+    OP("avg_pool2d_backward(Tensor grad, int[] input_shape, " AVERAGE, CAST_WIDEST, avg_pool2d_backward),
     OP("adaptive_avg_pool2d(Tensor x, int[2] output_size) -> Tensor", 0, adaptive_avg_pool2d),
-    OP("adaptive_avg_pool2d_backward(Tensor grad, int[] input_shape) -> Tensor", 0,
+    OP("adaptive_avg_pool2d_backward(Tensor grad, int[] input_shape) -> Tensor", CAST_WIDEST,
        adaptive_avg_pool2d_backward),
     {0},
 };

@@ -6,108 +6,31 @@ local foreign = require("moth.internal.foreign")
 local keys = require("moth.internal.keys")
 local layers = require("moth.internal.layers")
 local moth = require("moth")
-local nodes = require("moth.wrappers.autograd.nodes")
-local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
 local autograd = keys.autograd
 local is_tensor, methods, rawget, rawset = tensor.is_tensor, tensor.methods, rawget, rawset
 
-local OUTDATED = nodes.OUTDATED:format("autograd")
+local OUTDATED = tensor.OUTDATED:format("autograd")
 
---- Notes one tensor argument in a node. Returns true if its history is wrong.
----@param node moth.Node
----@param t moth.Tensor
----@param arg integer
----@param item integer?
----@return boolean
-local function note_input(node, t, arg, item)
-  node.versions[t] = tensor.deep_version(t)
-  local history = rawget(t, "_node")
-  if history then nodes.add_edge(node, history, rawget(t, "_output"), t, arg, item) end
-  return tensor.is(t, "outdated", node.name)
+--- Loads the code that records, which a program without gradients never needs.
+---@type moth.Handler
+local function load_and_record(self, call)
+  local record = require("moth.wrappers.autograd.record")
+  autograd:update({ fallback = record })
+  return (record(self, call))
 end
 
---- Whether `t` is a leaf, or a view of one.
----@param t moth.Tensor
----@return boolean
-local function is_of_leaf(t)
-  local node = rawget(t, "_node")
-  while node and node.base and foreign.shares_storage(t._handle, node.base.input._handle) do
-    node = node.base.node
-  end
-  return node ~= nil and node.leaf ~= nil
-end
-
----@param node moth.Node
----@param outputs moth.Tensor[]
----@param written boolean
-local function attach(node, outputs, written)
-  nodes.seal(node, true)
-  for i, t in ipairs(outputs) do
-    rawset(t, "_node", node)
-    rawset(t, "_output", i)
-    foreign.mark_grad(t, true, written)
-    nodes.note_holder(t, node, written)
-  end
-end
-
----@param call moth.Call
----@param node moth.Node
----@param outdated integer? the position of such an argument
----@return any
-local function record_write(call, node, outdated)
-  local targets = nodes.write_targets(call)
-  for _, t in ipairs(targets) do
-    if tensor.is(t, "unrecorded", call.op.name) then
-      call:error("cannot write to a view that was made under no_grad, of a tensor that requires grad; use moth.no_grad")
-    elseif is_of_leaf(t) then
-      call:error("cannot write to a leaf that requires grad, or to a view of one; use moth.no_grad")
-    end
-  end
-  if outdated and targets[1] then call:error("'%s' %s", call.op.args[outdated].name, OUTDATED) end
-  local outputs = nodes.run_write(node, targets)
-  local result = node.result
-  attach(node, outputs, true)
-  return result
-end
-
----@param call moth.Call
----@return any
-local function record(_, call)
-  local details = getmetatable(call)
-  local rules = nodes.rules_of(details.id)
-  if rules == false then return call:forward() end
-  if not rules and call.op.tags.composite then return call:decompose() end
-  local node, outdated = nodes.new("backward", call, rules, note_input)
-  if details.written_args then return record_write(call, node, outdated) end
-  local result = call:forward()
-  if details.returns_tensor and (node.versions[result] or rawget(result, "_node")) then
-    result = tensor.alias(result)
-  end
-  local outputs = nodes.outputs(result)
-  if outputs[1] and call.op.returns[1] then -- a handler may return what its schema does not
-    if outdated then call:error("'%s' %s", call.op.args[outdated].name, OUTDATED) end
-    node.result = errors.is_table(result) and { unpack(result, 1, table.maxn(result)) } or result
-    if node.edges[1] and call.op.returns[1].type:find("(a)", 1, true) then
-      local history, _, input = nodes.edge(node, 1)
-      node.base = { node = history, input = input }
-    end
-    attach(node, outputs, false)
-  end
-  return result
-end
-
-autograd:update({ fallback = record })
+autograd:update({ fallback = load_and_record })
 
 --- The rules of an op's derivative, by argument, for a script that differentiates in its own way. They are false if its
 --- results never depend on its arguments' values, and nil if it has none.
 ---@param op moth.Op
 ---@return table<string, function>|false|nil
 function autograd.rules_of(_, op)
-  errors.check(errors.is_table(op) and op.schema, "rules_of", "the argument", "an op, such as call.op", op)
-  local rules, copy = nodes.rules_of(ops.outline("rules_of", op.name .. "." .. op.overload).id), {}
+  errors.check(errors.is_table(op) and op.library_rules, "rules_of", "the argument", "an op, such as call.op", op)
+  local rules, copy = require("moth.wrappers.autograd.nodes").rules_of(op), {}
   for name, rule in entries(rules or copy) do
     copy[name] = rule
   end
@@ -119,7 +42,7 @@ end
 function autograd.record_sources(_, key)
   local layer = layers.of(key)
   errors.check(layer, "record_sources", "the argument", "a mode or a wrapper", key)
-  nodes.add_source_reader(assert(layer))
+  require("moth.wrappers.autograd.nodes").add_source_reader(assert(layer))
 end
 
 --- The op whose derivative is being computed in this coroutine, if there is one, and the line that called it.
@@ -205,8 +128,8 @@ local function checked_gradient(t, gradient, who)
   while gradient.with_inner and gradient.inner and not t.with_inner do
     gradient = gradient.inner
   end
-  if nodes.describe(gradient) ~= nodes.describe(t) then
-    errors.raise("%s: the gradient must be %s, got %s", who, nodes.describe(t), nodes.describe(gradient))
+  if tensor.describe(gradient) ~= tensor.describe(t) then
+    errors.raise("%s: the gradient must be %s, got %s", who, tensor.describe(t), tensor.describe(gradient))
   end
   return gradient
 end

@@ -4,6 +4,7 @@ local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local reverse = require("moth.wrappers.autograd.reverse")
+local tensor = require("moth.internal.tensor")
 local variables = require("moth.wrappers.autograd.variables")
 local walk = require("moth.wrappers.autograd.walk")
 
@@ -158,8 +159,8 @@ local function paired(key, primal, tangent, path)
     tangent = level.inner_of(tangent)
   end
   return level.inside(primal, function(t)
-    if nodes.describe(tangent) ~= nodes.describe(t) then
-      moth.raise("jvp: the tangent of %s must be %s, got %s", path, nodes.describe(t), nodes.describe(tangent))
+    if tensor.describe(tangent) ~= tensor.describe(t) then
+      moth.raise("jvp: the tangent of %s must be %s, got %s", path, tensor.describe(t), tensor.describe(tangent))
     end
     return level.borrow(t, key, { tangents = { chain.strided(tangent):clone() } })
   end)

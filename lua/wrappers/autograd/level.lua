@@ -9,6 +9,7 @@ local autograd = require("moth.wrappers.autograd")
 local foreign = require("moth.internal.foreign")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
+local tensor = require("moth.internal.tensor")
 
 local version_of, rawget, rawset = nodes.version_of, rawget, rawset
 
@@ -105,7 +106,7 @@ local function note_input(node, t, arg, item, key)
   local inner, origin = rawget(t, "inner") or key:unwrap(t), rawget(t, "_origin")
   local version = version_of(inner)
   if is_outdated(key, t, version) then
-    moth.raise("%s: '%s' " .. nodes.OUTDATED, node.name, node.call.op.args[arg].name, key.name)
+    moth.raise("%s: '%s' " .. tensor.OUTDATED, node.name, node.call.op.args[arg].name, key.name)
   end
   node.versions[inner] = version
   if origin then nodes.add_edge(node, origin, rawget(t, "_index"), inner, arg, item) end
@@ -206,12 +207,12 @@ end
 ---@param call moth.Call
 ---@return any
 local function answer(key, call)
-  local tags, rules, stopped = call.op.tags, nodes.rules_for(call), not moth.is_grad_enabled()
-  local reads = tags.data_dependent and not (#call.op.returns == 1 and call.op.returns[1].type == "Tensor")
+  local tags, rules, stopped = call.op.tags, nodes.rules_of(call.op), not moth.is_grad_enabled()
+  local reads = tags.data_dependent and not (call.op.returns_tensor and not call.op.returns[1].view_of)
   if key.is_linear and (stopped or reads or rules == false) and not tags.factory then
     moth.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
   end
-  if stopped and rules ~= false and not reads and foreign.is_in_kernel() then
+  if stopped and rules ~= false and not tags.discrete and foreign.is_in_kernel() then
     for _, t in ipairs(call:tensors()) do
       if key:is(t) and rawget(t, "_origin") then call:error(CAPTURED, "a kernel", key.name) end
     end
@@ -250,7 +251,9 @@ function level.open(t, key)
     t = rawget(sink:copy_(t), "_source")
   end
   if not key:is(t) then return t end
-  if is_outdated(key, t, version_of(t.inner)) then moth.raise("%s: a result " .. nodes.OUTDATED, key.name, key.name) end
+  if is_outdated(key, t, version_of(t.inner)) then
+    moth.raise("%s: a result " .. tensor.OUTDATED, key.name, key.name)
+  end
   return t.inner, rawget(t, "_origin"), rawget(t, "_index")
 end
 

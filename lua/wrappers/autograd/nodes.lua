@@ -36,30 +36,16 @@ local EDGE = 5
 local nodes = {
   --- What a node notes of a tensor, to tell later whether it has been written.
   version_of = tensor.deep_version,
-  --- Why the history of a tensor is wrong. It takes the name of what differentiates.
-  OUTDATED = "was changed through another view of its storage, and %s does not follow such a write; "
-    .. "build the tensor with cat, stack, where or index_put instead",
 }
 
----@type table<string, table<string, function>|false>?
-local builtin_rules
-
 --- The op's rules; false if its results never depend on its arguments' values, and nil if it has none.
----@param id integer
+---@param op moth.Op
 ---@return table<string, function>|false|nil
-function nodes.rules_of(id)
-  local stack, outline = ops.derivatives[id], ops.outlines[id]
-  if stack and stack[1] then return stack[#stack].rules end
-  if outline.functional then return nodes.rules_of(outline.functional) end
-  if outline.overload ~= "" and outline.composite then return nil end -- the rules of its name suit other arguments
-  builtin_rules = builtin_rules or require("moth.wrappers.autograd.derivatives")
-  return builtin_rules[outline.name]
+function nodes.rules_of(op)
+  local rules = op:rule("vjp")
+  if rules == nil and op.functional then return (ops.by_id[op.functional]:rule("vjp")) end
+  return rules
 end
-
---- The same for a call's op.
----@param call moth.Call
----@return table<string, function>|false|nil
-function nodes.rules_for(call) return nodes.rules_of(getmetatable(call).id) end
 
 --- The keys in whose blocks a node notes its source; nil once there is none.
 ---@type table<moth.Layer, true>?
@@ -238,10 +224,5 @@ function nodes.note_holder(t, node, written)
     scope.note_link(t, input)
   end
 end
-
---- What a tensor shares with its gradient or tangent.
----@param t moth.Tensor
----@return string
-function nodes.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(t:shape(), ", "), t:device()) end
 
 return nodes

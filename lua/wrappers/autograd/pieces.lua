@@ -1,6 +1,5 @@
 --- The gradients of many slices of one tensor, such as `unbind` makes. By its rule, each would become a tensor of the
 --- whole's size, and the time would grow with the square of their number. So they are put in place together.
-local derivatives = require("moth.wrappers.autograd.derivatives")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 
@@ -25,7 +24,8 @@ local MANY = 16
 ---@param users table<moth.Node, integer> how many uses of each node are yet to be visited
 ---@return moth.Pieces?
 function pieces.put(batches, node, gradient, users)
-  if not (node.edges[1] and (node.rules == derivatives.select or node.rules == derivatives.slice)) then return nil end
+  local is_slice = node.name == "select" or node.name == "slice"
+  if not (is_slice and node.edges[1]) or node.call.op:has_derivative() then return nil end
   local whole, output = nodes.edge(node, 1)
   local dim = node.call[2]
   if not (batches[whole] or users[whole] >= MANY) or type(dim) ~= "number" or node.call[1]:ndim() == 0 then
@@ -36,7 +36,7 @@ function pieces.put(batches, node, gradient, users)
     own[name] = { nodes = {}, gradients = {}, length = 0 }
     batches[whole], own[#own + 1] = own, own[name]
   end
-  local batch, piece = own[name], node.rules == derivatives.select and gradient:unsqueeze(dim) or gradient
+  local batch, piece = own[name], node.name == "select" and gradient:unsqueeze(dim) or gradient
   table.insert(batch.nodes, node)
   table.insert(batch.gradients, piece)
   batch.length = batch.length + piece:size(dim)
@@ -62,7 +62,9 @@ function pieces.take(batch)
   end
   local gradient = moth.cat(batch.gradients, dim)
   batch.nodes, batch.gradients, batch.length = {}, {}, 0
-  return derivatives.index_select.x(gradient, nil, x, dim, moth.cat(positions))
+  return moth
+    .zeros(x:shape(), { dtype = gradient:dtype(), device = gradient:device() })
+    :index_add(dim, moth.cat(positions), gradient)
 end
 
 return pieces

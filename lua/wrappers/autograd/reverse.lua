@@ -1,7 +1,7 @@
 --- Reverse mode as a level: it keeps its nodes while a function runs, and walks them once it has ended.
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
-local nodes = require("moth.wrappers.autograd.nodes")
+local tensor = require("moth.internal.tensor")
 local variables = require("moth.wrappers.autograd.variables")
 local walk = require("moth.wrappers.autograd.walk")
 
@@ -27,7 +27,7 @@ function reverse.run(who, fn, ...) return level.run(who, kept, fn, ...) end
 local function close(key, loss, ...)
   if not moth.is_tensor(loss) then variables.reject(key.name, "the function's first result", "a tensor", loss) end
   if loss:numel() ~= 1 or not loss:is_floating_point() then
-    moth.raise("%s: the function must return one float, got %s; sum it first", key.name, nodes.describe(loss))
+    moth.raise("%s: the function must return one float, got %s; sum it first", key.name, tensor.describe(loss))
   end
   local root = {}
   root.value = level.inside(loss, function(t)

@@ -47,6 +47,30 @@ function batch.shaped(level, result, out)
   return result
 end
 
+--- The batch of a tensor, with the examples merged into its first dimension.
+---@param level moth.BatchingLevel
+---@param t moth.Tensor
+---@return moth.Tensor
+function batch.merged(level, t) return batch.of(level, t):flatten(1, 2) end
+
+--- The shape that `merged` gives.
+---@param level moth.BatchingLevel
+---@param shape integer[]
+---@return integer[]
+function batch.merged_shape(level, shape) return { level.size * shape[1], unpack(shape, 2) } end
+
+--- Whether any of a call's arguments from `first` on is batched.
+---@param level moth.BatchingLevel
+---@param call moth.Call
+---@param first integer
+---@return boolean
+function batch.varies_from(level, call, first)
+  for i = first, call.n do
+    if level:is(call[i]) then return true end
+  end
+  return false
+end
+
 --- Whether `t` has the dimension `dim`.
 ---@param t moth.Tensor
 ---@param dim integer|string
@@ -133,6 +157,7 @@ function batch.stacked(level, call)
 end
 
 jit.off(batch.dims)
+jit.off(batch.varies_from)
 jit.off(batch.moved)
 jit.off(batch.infer, true)
 jit.off(batch.check_writes, true)

@@ -16,29 +16,6 @@ local is_tensor = moth.is_tensor
 ---@class moth.BatchingLevel: moth.Wrapper
 ---@field size integer how many examples there are
 
---- What the level needs to know of an op.
----@class moth.BatchingPlan
----@field rule moth.BatchingRule?
----@field is_builtin boolean
----@field is_pointwise boolean?
----@field is_small boolean its tensors are among its first three arguments, and in no list
-
----@type table<moth.Op, moth.BatchingPlan>
-local plans = setmetatable({}, {
-  __mode = "k",
-  __index = function(known, op)
-    local plan = { is_builtin = not op.name:find("::", 1, true), is_small = true }
-    for i, arg in ipairs(op.args) do
-      if arg.type:find("^Tensor") and (arg.list or i > 3) then plan.is_small = false end
-    end
-    if plan.is_builtin and (op.overload == "" or not op.tags.composite) then
-      plan.rule, plan.is_pointwise = op.tags.pointwise and pointwise.rule or rules[op.name], op.tags.pointwise
-    end
-    known[op] = plan
-    return plan
-  end,
-})
-
 --- A wrapper with the method `with_inner` stays outside the level, and comes back to it with what it wraps.
 ---@param t moth.Tensor
 ---@param level moth.BatchingLevel
@@ -88,20 +65,22 @@ end
 ---@return any
 local function fallback(level, call)
   local op = call.op
-  local plan = plans[op]
   local is_batched, has_wrapper
-  if plan.is_small then
+  if not op.many_tensors then
     is_batched, has_wrapper = survey_small(level, call[1], call[2], call[3])
   else
     is_batched, has_wrapper = survey(level, call)
   end
   local is_shared = not (is_batched or op.tags.random)
-  if is_shared and (plan.is_builtin or has_wrapper) then return (call:forward()) end
+  if is_shared and (op.is_builtin or has_wrapper) then return (call:forward()) end
   if has_wrapper then return (pass_to_wrapper(level, call)) end
-  local result = plan.is_pointwise and pointwise.directly(level, call) or plan.rule and plan.rule(level, call)
+  local rule, is_from_library = op:rule("vmap")
+  if is_from_library and not is_shared then return (level:wrap(rules.from_library(rule, level, call))) end
+  rule = not is_shared and (rule or rules.default(op))
+  local result = rule == pointwise.rule and pointwise.directly(level, call) or rule and rule(level, call)
   if result then return (level:wrap(result)) end
   -- A user's op is split even without a batched tensor, as its parts may be random.
-  if can_split(op) and (plan.is_builtin or not op.tags.data_dependent) then return (call:decompose()) end
+  if can_split(op) and (op.is_builtin or not op.tags.data_dependent) then return (call:decompose()) end
   if is_shared then return (call:forward()) end
   return (level:wrap(loop(level, call)))
 end

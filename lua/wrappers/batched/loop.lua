@@ -56,7 +56,7 @@ end
 return function(level, call)
   batch.check_writes(level, call)
   for _, result in ipairs(call.op.returns) do
-    if result.type:find("(", 1, true) and not result.written then
+    if result.view_of and not result.written then
       call:error("vmap cannot stack views into a view; give the op a composite, and no derivative")
     end
   end

@@ -1,11 +1,11 @@
 --- The key of named tensors, and its handler, which takes the names off, runs the op, and names the result by its rule.
 local moth = require("moth")
 local names = require("moth.wrappers.named.names")
-local rule_of = require("moth.wrappers.named.rules")
+local rules = require("moth.wrappers.named.rules")
 
 jit.off(true, true)
 
-local DROP_THEM = "drop them with :rename(), and name the result with named:wrap"
+local DROP_THEM = rules.DROP_THEM
 
 local Named = moth.wrapper({ name = "named" })
 
@@ -56,7 +56,7 @@ end
 ---@param call moth.Call
 ---@return any
 local function without_rule(call)
-  if call.op.tags.composite and call.op.name:find("::") and not call.op:has_derivative() then return nil end
+  if call.op.tags.composite and not call.op.is_builtin and not call.op:has_derivative() then return nil end
   for _, t in ipairs(call:tensors()) do
     for _, name in ipairs(names_of(t)) do
       if name then call:error("it does not support names, and got %s; %s", names.show(t.names), DROP_THEM) end
@@ -64,43 +64,6 @@ local function without_rule(call)
   end
   return Named:unwrap(call):forward()
 end
-
---- A dimension keeps its name if it keeps its size, and its place among the elements.
----@param call moth.Call
----@return moth.Tensor
-local function reshape(call)
-  local x, result = call[1], Named:unwrap(call):forward()
-  if not Named:is(x) then return result end
-  local function span(before, size) return ("%s after %.0f"):format(size, before) end
-  local list, spans, before = names.none(result:ndim()), {}, 1
-  for dim, size in ipairs(result:shape()) do
-    spans[dim], before = span(before, size), before * (tonumber(size) or -1)
-  end
-  before = 1
-  for dim, size in ipairs(x:shape()) do
-    local at = names.find(spans, span(before, size))
-    if at then
-      list[at], spans[at] = x.names[dim], false
-    elseif x.names[dim] then
-      call:error("it does not support names on a dimension that it changes, here %q; %s", x.names[dim], DROP_THEM)
-    end
-    before = before * (tonumber(size) or -1)
-  end
-  return make(result, list)
-end
-
---- What is known of each op: its rule, and which of its arguments are dimensions.
----@type table<moth.Op, { rule: moth.NameRule?, dims: integer[] }>
-local plans = setmetatable({}, {
-  __mode = "k",
-  __index = function(known, op)
-    known[op] = { rule = rule_of(op), dims = {} }
-    for i, arg in ipairs(op.args) do
-      if arg.type:find("^dim") then table.insert(known[op].dims, i) end
-    end
-    return known[op]
-  end,
-})
 
 ---@param call moth.Call
 ---@param t moth.Tensor
@@ -119,12 +82,16 @@ end
 local function answer(_, call)
   local op, first = call.op, moth.is_tensor(call[1]) and call[1] or call:tensors()[1]
   if not first then return call:forward() end
-  if op.name == "view" or op.name == "reshape" then return reshape(call) end
-  local plan = plans[op]
-  resolve_dims(call, plan.dims)
-  if not plan.rule then return without_rule(call) end
+  local rule, is_from_library = op:rule("named")
+  rule = is_from_library and rules.from_library(rule) or rule or rules.default(op)
+  resolve_dims(call, op.dim_args)
+  if not rule then return without_rule(call) end
   local own = names_of(first)
-  local list = plan.rule(call, own, names_of)
+  local list = rule(call, own, names_of)
+  if type(list) == "function" then
+    local result = Named:unwrap(call):forward()
+    return make(result, list(result))
+  end
   local twice = list ~= own and names.repeated(list)
   if twice then call:error("the result would have the name %q twice; rename one of them", twice) end
   local result = Named:unwrap(call):forward()

@@ -46,61 +46,12 @@ end
 ---@param x moth.NestedTensor
 ---@param used integer
 ---@return moth.NestedTensor
-local function on_last(call, x, used)
+function elements.on_last(call, x, used)
   for i = 2, call.n do
     if Nested:is(call[i]) then refuse(call, "'%s' cannot be nested", call.op.args[i].name) end
   end
   if x._ragged > x:ndim() - used then refuse(call, "it would act across the ragged dimension of %s", show_shape(x)) end
   return make(Nested:unwrap(call):forward(), x._rows, x._ragged)
-end
-
----@type table<string, moth.NestedRule>
-local rules = {}
-elements.rules = rules
-
-for name in
-  ("mse_loss binary_cross_entropy_with_logits allclose assert_all max.other min.other adam_step_"):gmatch("%S+")
-do
-  rules[name] = elements.pointwise
-end
-
-local UNARY = "clone contiguous detach to bernoulli dropout one_hot embedding "
-  .. "empty_like zeros_like ones_like full_like rand_like randn_like"
-for name in UNARY:gmatch("%S+") do
-  rules[name] = function(call, x) return on_last(call, x, 0) end
-end
-
-function rules.linear(call, x)
-  if call[3] and call[3]:ndim() > 1 then refuse(call, "the bias must be a vector, got %s", show_shape(call[3])) end
-  return on_last(call, x, 1)
-end
-
-function rules.layer_norm(call, x) return on_last(call, x, #call[2]) end
-rules.rms_norm = rules.layer_norm
-
-function rules.tril(call, x) return on_last(call, x, 2) end
-rules.triu = rules.tril
-
-function rules.pad(call, x) return on_last(call, x, math.ceil(#call[2] / 2)) end
-
---- The classes are dimension 2, so the values are a batch of one.
-function rules.cross_entropy(call, x)
-  local scores, target = call[1], call[2]
-  local missing = scores:ndim() - target:ndim()
-  if x ~= scores or not Nested:is(target) or x._ragged == 2 or target._ragged ~= x._ragged - missing then
-    local wanted = "needs nested scores with the classes in dimension 2, as transpose(2, 3) gives, and a nested target"
-    call:error("%s; got %s and %s", wanted, show_shape(scores), show_shape(target))
-  end
-  if Nested:is(call:arg("weight")) then refuse(call, "'weight' cannot be nested") end
-  packed.check_lengths(call, x, target)
-  local losses = moth.map(call, function(t) return Nested:is(t) and t.inner:unsqueeze(1) or t end):forward()
-  return losses:ndim() == 0 and losses or make(losses:select(1, 1), x._rows, x._ragged - 1)
-end
-
-function rules.equal(call)
-  local a, b = call[1], call[2]
-  local alike = Nested:is(a) and Nested:is(b) and a._ragged == b._ragged and a._rows.signature == b._rows.signature
-  return alike and a.inner:equal(b.inner)
 end
 
 return elements

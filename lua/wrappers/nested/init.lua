@@ -1,5 +1,6 @@
 --- Nested tensors: rows of different lengths in one packed buffer, so that an op is not a loop over them.
 local Rows = require("moth.wrappers.nested.rows")
+local dimensions = require("moth.wrappers.nested.dimensions")
 local elements = require("moth.wrappers.nested.elements")
 local moth = require("moth")
 local named = require("moth.wrappers.named")
@@ -15,28 +16,21 @@ local Nested = packed.key
 
 -- Ops
 
---- Each has rules by the op's name, or by "name.overload".
----@type table<string, moth.NestedRule>[]
-local FAMILIES = {
-  elements.rules,
-  require("moth.wrappers.nested.dimensions").rules,
-  require("moth.wrappers.nested.views"),
-  (require("moth.wrappers.nested.products")),
-}
-
----@param op moth.Op
----@return moth.NestedRule
-local function rule_of(op)
-  for _, name in ipairs({ op.name .. "." .. op.overload, op.name }) do
-    for _, rules in ipairs(FAMILIES) do
-      if rules[name] then return rules[name] end
-    end
+--- Runs an op by its own rule, or else by that for its tags.
+---@type moth.NestedRule
+local function by_rule(call, x)
+  local op, tags = call.op, call.op.tags
+  local rule, is_from_library = op:rule("nested")
+  if is_from_library then
+    local results = { rule(unpack(call, 1, call.n)) }
+    return #op.returns == 1 and results[1] or results
   end
-  return op.tags.pointwise and elements.pointwise or packed.unsupported
+  rule = rule
+    or tags.pointwise and elements.pointwise
+    or tags.along_dim and dimensions.along
+    or tags.reduction and op:rule("neutral") and dimensions.reduce
+  return (rule or packed.unsupported)(call, x)
 end
-
----@type table<moth.Op, moth.NestedRule>
-local known_rules = setmetatable({}, { __mode = "k" })
 
 ---@param t moth.Tensor
 local function as_named(t) return Nested:is(t) and named:wrap(t) or t end
@@ -46,7 +40,7 @@ local function as_named(t) return Nested:is(t) and named:wrap(t) or t end
 ---@param call moth.Call
 ---@return any
 local function answer(_, call)
-  local x, has_names, op = nil, false, call.op
+  local x, has_names = nil, false
   for _, t in ipairs(call:tensors()) do
     if Nested:is(t) then
       x = x or t
@@ -56,8 +50,7 @@ local function answer(_, call)
   end
   if not x then return call:forward() end
   if has_names then return moth.map(call, as_named):forward() end
-  known_rules[op] = known_rules[op] or rule_of(op)
-  return known_rules[op](call, x --[[@as moth.NestedTensor]])
+  return by_rule(call, x --[[@as moth.NestedTensor]])
 end
 
 ---@param call moth.Call

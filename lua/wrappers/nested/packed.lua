@@ -19,6 +19,15 @@ local new = Nested.new
 
 local packed = { key = Nested }
 
+---@param value any
+---@return boolean
+function packed.is(value) return Nested:is(value) end
+
+---@generic T
+---@param value T
+---@return T
+function packed.unwrap(value) return Nested:unwrap(value) end
+
 ---@param values moth.Tensor
 ---@param rows moth.Rows
 ---@param ragged integer
@@ -60,7 +69,7 @@ end
 --- The rule of an op that has none. A library's composite is split, unless that would lose its own derivative.
 ---@type moth.NestedRule
 function packed.unsupported(call)
-  if call.op.tags.composite and call.op.name:find("::") and not call.op:has_derivative() then return nil end
+  if call.op.tags.composite and not call.op.is_builtin and not call.op:has_derivative() then return nil end
   return packed.refuse(call, "it does not support nested tensors")
 end
 
@@ -91,6 +100,19 @@ function packed.check_lengths(call, x, other)
     if length ~= theirs then
       call:error("row %d has the lengths %.0f and %.0f, which must be equal", i, length, theirs)
     end
+  end
+end
+
+--- Raises unless a plain operand's dimensions in front of its matrices broadcast against those of `x`.
+---@param call moth.Call
+---@param x moth.NestedTensor
+---@param t moth.Tensor
+function packed.check_batch(call, x, t)
+  local missing = x:ndim() - t:ndim()
+  local fits = missing > 0 or missing == 0 and (t:size(1) == 1 or t:size(1) == x:size(1))
+  local meets_ragged = x._ragged <= x:ndim() - 2 and x._ragged > missing
+  if not fits or meets_ragged and t:size(x._ragged - missing) ~= 1 then
+    call:error("cannot broadcast the batches of %s and %s", packed.show_shape(x), packed.show_shape(t))
   end
 end
 

@@ -35,6 +35,15 @@ function padding.unpad(padded, rows, ragged)
   return packed.make(values:transpose(1, ragged - 1), rows, ragged)
 end
 
+--- A copy of a call, with each nested tensor padded with zeros.
+---@param call moth.Call
+---@return moth.Call
+function padding.with_zeros(call)
+  return moth.map(call, function(t)
+    return Nested:is(t) and padding.pad(t --[[@as moth.NestedTensor]], 0) or t
+  end)
+end
+
 --- Rows are padded together if that makes them at most this many times larger, or makes at most this many cells.
 local MOST_GROWTH, FEW_CELLS = 4, 4096
 

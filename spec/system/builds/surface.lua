@@ -48,8 +48,8 @@ end
 
 for _, name in ipairs(moth.list_ops()) do
   is_op[name] = true
-  for _, outline in ipairs(ops.matching(name)) do
-    local op, arguments = ops.details[outline.id].op, {}
+  for _, op in ipairs(ops.matching(name)) do
+    local arguments = {}
     for i, argument in ipairs(op.args) do
       arguments[i] = argument.name
     end
@@ -98,8 +98,9 @@ for name, value in pairs(sandbox.moth) do
   if type(value) == "table" then add_fields("sandbox " .. name .. ".", value) end
 end
 
-add_data("Op", moth.op("add"), "name overload schema args returns tags")
-add_data("Parameter", moth.op("add").args[3], "name type default optional list written keyword_only")
+add_data("Op", moth.op("add"), "name overload schema args returns tags is_builtin tensor_args dim_args many_tensors")
+add_data("Parameter", moth.op("add").args[3], "name type kind default optional list written keyword_only holds_tensors")
+add_data("Parameter", moth.op("view").returns[1], "view_of")
 add_data("Explanation", moth.explain("add", x, x)[1], "key how source")
 add_data("Graph", graph, "inputs outputs nodes")
 add_data("Node", graph.nodes[1], "op args results source")

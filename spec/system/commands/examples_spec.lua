@@ -52,7 +52,7 @@ describe("an example or a tool:", function()
     moth.distributed.save_checkpoint(path, { model = model, optimizer = moth.optim.Adam(model:parameters()) }, 1)
     local output, status = helpers.launch(words)
     assert.equal(1, status)
-    assert.matches("cannot go on from " .. path, output, 1, true)
+    assert.matches("load_checkpoint: " .. path .. ": model: ", output, 1, true)
   end)
 
   it("tools/reference.lua writes the op reference and the annotations that are committed", function()

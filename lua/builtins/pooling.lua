@@ -1,13 +1,16 @@
---- Pooling, made of other ops.
-local common = require("moth.builtins.common")
-local infer = require("moth.builtins.networks.infer")
-local library = require("moth.internal.library")
+--- Pooling.
+local common = require("moth.builtins.support.common")
+local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
-local windows = require("moth.builtins.networks.windows")
+local windows = require("moth.builtins.support.windows")
 
 jit.off(true, true)
 
-local widened, narrowed = common.widened, common.narrowed
+local batch = kits.batch
+local infer, narrowed, widened = common.infer, common.narrowed, common.widened
+
+---@type table<string, moth.Builtin>
+local builtins = {}
 
 --- The elements of all windows of max pooling, and their positions. A tap in the padding reads the first element of its
 --- window instead, so that the padding never wins a tie.
@@ -101,11 +104,50 @@ local function adaptive_avg_pool2d_backward(grad, input)
   return average_backward(grad, input, adaptive(input, grad:shape(), grad:device()))
 end
 
-library.define_builtins({
-  { "max_pool2d", max_pool2d },
-  { "max_pool2d_backward", max_pool2d_backward },
-  { "avg_pool2d", avg_pool2d },
-  { "avg_pool2d_backward", avg_pool2d_backward },
-  { "adaptive_avg_pool2d", adaptive_avg_pool2d },
-  { "adaptive_avg_pool2d_backward", adaptive_avg_pool2d_backward },
-})
+--- Each plane is pooled on its own, so the examples can join the images or the channels.
+---@type moth.BatchingRule
+local function pooled(level, call)
+  local out = batch.infer(level, call)
+  for i, arg in ipairs(call.op.args) do
+    if arg.holds_tensors then call[i] = batch.merged(level, call[i]) end
+    if arg.name == "input_shape" then call[i] = batch.merged_shape(level, call[i]) end
+  end
+  return batch.shaped(level, call:forward(), out)
+end
+
+--- Adds the entries of a pooling op and of its backward op.
+---@param name string
+---@param composite function
+---@param backward function the composite of the backward op
+---@param rule function
+local function define_pooling(name, composite, backward, rule)
+  builtins[name] = {
+    composite = composite,
+    vjp = { x = rule },
+    vmap = pooled,
+    named = kits.same_names,
+    lacks = "nested flops autocast",
+  }
+  builtins[name .. "_backward"] = { composite = backward, vmap = pooled, lacks = "named nested flops" }
+end
+
+define_pooling(
+  "max_pool2d",
+  max_pool2d,
+  max_pool2d_backward,
+  function(grad, _, ...) return moth.max_pool2d_backward(grad, ...) end
+)
+define_pooling(
+  "avg_pool2d",
+  avg_pool2d,
+  avg_pool2d_backward,
+  function(grad, _, x, ...) return moth.avg_pool2d_backward(grad, x:shape(), ...) end
+)
+define_pooling(
+  "adaptive_avg_pool2d",
+  adaptive_avg_pool2d,
+  adaptive_avg_pool2d_backward,
+  function(grad, _, x) return moth.adaptive_avg_pool2d_backward(grad, x:shape()) end
+)
+
+return builtins

@@ -1,5 +1,6 @@
---- What the built-in composites share.
+--- What the op families share, most of it for their composites.
 local moth = require("moth")
+local ops = require("moth.internal.ops")
 local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
@@ -96,6 +97,24 @@ function common.root(x, p)
   local is_zero = x:eq(0)
   x = x:masked_fill(is_zero, 1)
   return (p == 2 and x:sqrt() or x ^ (1 / p)):masked_fill(is_zero, 0 ^ (1 / p))
+end
+
+--- Checks all the arguments of an op in C's op table, by its shape rule, and describes its first result.
+---@param name string
+---@return integer[] shape
+---@return string dtype
+function common.infer(name, ...)
+  local results = ops.by_id[ops.sets[name][1].id]:infer(...)
+  local first = results[1] or results
+  return first.shape, first.dtype
+end
+
+--- Lets the JIT compile these functions. A family is otherwise not compiled, as each caller would take a copy of a
+--- composite into the trace cache, and gain little. A LuaJIT without `jit.opt` has no compiler.
+function common.compile(...)
+  for _, fn in ipairs(jit.opt and { ... } or {}) do
+    jit.on(fn, true)
+  end
 end
 
 return common

@@ -2,7 +2,6 @@
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
 local library = require("moth.internal.library")
-local moth = require("moth")
 local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
@@ -30,12 +29,10 @@ local function to_table(x)
   return nested
 end
 
-library.define_builtins({
-  { "tensor(Any data, *, dtype? dtype=None, device? device=None) -> Tensor", tags = { factory = true } },
-  { "totable(Tensor x) -> Any", tags = { data_dependent = true } },
-})
+library.define_builtin("tensor(Any data, *, dtype? dtype=None, device? device=None) -> Tensor", { factory = true })
+library.define_builtin("totable(Tensor x) -> Any", { data_dependent = true })
 
-local core = moth.library("core", { fragment = true })
+local core = library.open("core", { fragment = true })
 layers.each_backend(function(backend)
   core:impl("tensor", backend, from_table)
   core:impl("totable", backend, to_table)

@@ -1,14 +1,22 @@
---- Softmax and the norms, made of other ops.
-local common = require("moth.builtins.common")
-local infer = require("moth.builtins.networks.infer")
-local library = require("moth.internal.library")
-local raise = require("moth.internal.errors").raise
+--- Softmax and the norms. A vmap rule declines where the composite does as well.
+local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
+local kits = require("moth.builtins.support.kits")
+local moth = require("moth")
 
 jit.off(true, true)
 
-local check_float, widened, narrowed = common.check_float, common.widened, common.narrowed
+local batch, dimensions, elements = kits.batch, kits.dimensions, kits.elements
+local check_float, infer, narrowed, widened = common.check_float, common.infer, common.narrowed, common.widened
+local raise = errors.raise
+local INF = math.huge
 
---- Less its largest element along `dim`, which the softmax ignores, so that no exponential overflows.
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+-- Softmax
+
+--- Returns x - max(x, dim), so that exp cannot overflow. The softmax is the same.
 ---@param x moth.Tensor
 ---@param dim integer|string
 ---@return moth.Tensor
@@ -30,6 +38,26 @@ local function log_softmax(x, dim, dtype)
   return narrowed(logits - logits:exp():sum(dim, true):log(), dtype)
 end
 
+--- Converts first, where the op would, since an integer cannot be padded with an infinity.
+---@type moth.NestedRule
+local function nested_softmax(call, x)
+  if call:arg("dtype") and not x:is_floating_point() then call[1] = x:to(call:arg("dtype")) end
+  return dimensions.along(call, call[1])
+end
+
+builtins.softmax = {
+  composite = softmax,
+  vjp = { x = function(grad, out, _, dim) return moth.softmax_backward(grad, out, dim) end },
+  neutral = -INF,
+  nested = nested_softmax,
+}
+builtins.log_softmax = {
+  composite = log_softmax,
+  vjp = { x = function(grad, out, _, dim) return moth.log_softmax_backward(grad, out, dim) end },
+  neutral = -INF,
+  nested = nested_softmax,
+}
+
 --- Any dimension serves the shape rule, since `dim` may be a name, and the sums check it.
 local function softmax_backward(grad, out, dim)
   infer("softmax_backward", grad, out, 1)
@@ -42,11 +70,23 @@ local function log_softmax_backward(grad, out, dim)
   return narrowed(grad - widened(out):exp() * widened(grad):sum(dim, true), grad:dtype())
 end
 
+builtins.softmax_backward = { composite = softmax_backward, lacks = "neutral" }
+builtins.log_softmax_backward = { composite = log_softmax_backward, lacks = "neutral" }
+
 local function normalize(x, p, dim, eps)
   check_float(x)
   local wide = widened(x)
   return narrowed(wide / wide:norm(p, dim, true):clamp(eps), x:dtype())
 end
+
+builtins.normalize = {
+  schema = "(Tensor x, float p=2, dim dim=2, float eps=1e-12) -> Tensor",
+  tags = "along_dim autocast_float32",
+  composite = normalize,
+  nested = kits.decomposed,
+}
+
+-- Norms over the last dimensions
 
 --- The dimensions of `x` from `first` to `last`, but for `skipped`.
 ---@param first integer
@@ -94,11 +134,43 @@ local function projected(grad, standard, dims)
   return grad - grad:mean(dims, true) - standard * (grad * standard):mean(dims, true)
 end
 
+--- The rules of a norm whose backward op gives the gradients of x, the weight and the bias at once.
+---@param backward function
+---@return table<string, function>
+local function norm_rules(backward)
+  local function rule(...)
+    local x, weight, bias = backward(...)
+    return { x = x, weight = weight, bias = bias }
+  end
+  return { x = rule, weight = rule, bias = rule }
+end
+
 local function layer_norm(x, normalized_shape, weight, bias, eps)
   infer("layer_norm", x, normalized_shape, weight, bias, eps)
   local deviations, variance = centred(x, layer_dims(x, normalized_shape))
   return narrowed(affine(deviations * (variance + eps):rsqrt(), weight, bias), x:dtype())
 end
+
+---@type moth.BatchingRule
+local function batched_layer_norm(level, call)
+  batch.infer(level, call)
+  if batch.varies_from(level, call, 2) then return nil end
+  call[1] = call[1].inner
+  return call:forward()
+end
+
+local function on_normalized_dims(call, x) return elements.on_last(call, x, #call[2]) end
+
+builtins.layer_norm = {
+  composite = layer_norm,
+  vjp = norm_rules(
+    function(grad, _, x, shape, weight, _, eps) return moth.layer_norm_backward(grad, x, shape, weight, eps) end
+  ),
+  vmap = batched_layer_norm,
+  named = kits.unified_names,
+  nested = on_normalized_dims,
+  lacks = "flops",
+}
 
 local function layer_norm_backward(grad, x, normalized_shape, weight, eps)
   infer("layer_norm_backward", grad, x, normalized_shape, weight, eps)
@@ -110,6 +182,25 @@ local function layer_norm_backward(grad, x, normalized_shape, weight, eps)
   local of_x = projected(affine(wide, weight), standard, dims) * scale
   return narrowed(of_x, x:dtype()), total(wide * standard), total(wide)
 end
+
+--- The kernel would sum the gradients of the weight and the bias over the examples.
+---@type moth.BatchingRule
+local function batched_layer_norm_backward(level, call)
+  batch.infer(level, call)
+  local grad, x, shape, weight, eps = unpack(call, 1, 5)
+  if level:is(weight) or x:element_size() == 2 then return nil end
+  local rows = {}
+  for dim = 2, x:ndim() - #shape + 1 do
+    rows[dim - 1] = dim
+  end
+  grad, x = batch.of(level, grad), batch.of(level, x)
+  local function total(t) return rows[1] and t:sum(rows) or t:clone() end
+  local of_x = moth.layer_norm_backward(grad, x, shape, weight, eps)
+  return { of_x, total(grad * x:layer_norm(shape, nil, nil, eps)), total(grad) }
+end
+
+builtins.layer_norm_backward =
+  { composite = layer_norm_backward, vmap = batched_layer_norm_backward, lacks = "named nested flops" }
 
 local function rms_norm(x, normalized_shape, weight, eps)
   local sizes, last = table.concat(normalized_shape, "x"), x:ndim() - #normalized_shape + 1
@@ -127,6 +218,17 @@ local function rms_norm(x, normalized_shape, weight, eps)
     x:dtype()
   )
 end
+
+builtins.rms_norm = {
+  schema = "(Tensor x, int[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
+  tags = "autocast_float32",
+  composite = rms_norm,
+  named = kits.unified_names,
+  nested = on_normalized_dims,
+  lacks = "flops",
+}
+
+-- Batch norm
 
 --- One element for each channel, laid out to broadcast against `x`.
 ---@param t moth.Tensor?
@@ -162,6 +264,27 @@ local function batch_norm(x, running_mean, running_var, weight, bias, training, 
   return narrowed(out, x:dtype())
 end
 
+--- Unless it is training, each sample is on its own.
+---@type moth.BatchingRule
+local function batched_batch_norm(level, call)
+  local out = batch.infer(level, call)
+  if call:arg("training") or batch.varies_from(level, call, 2) then return nil end
+  call[1] = batch.merged(level, call[1])
+  return batch.shaped(level, call:forward(), out)
+end
+
+builtins.batch_norm = {
+  composite = batch_norm,
+  vjp = norm_rules(
+    function(grad, _, x, mean, variance, weight, _, training, _, eps)
+      return moth.batch_norm_backward(grad, x, mean, variance, weight, training, eps)
+    end
+  ),
+  vmap = batched_batch_norm,
+  named = kits.same_names,
+  lacks = "nested flops autocast",
+}
+
 local function batch_norm_backward(grad, x, running_mean, running_var, weight, training, eps)
   infer("batch_norm_backward", grad, x, running_mean, running_var, weight, training, eps)
   local dims, wide = dims_between(1, x:ndim(), 2), widened(grad)
@@ -172,15 +295,6 @@ local function batch_norm_backward(grad, x, running_mean, running_var, weight, t
   return narrowed(of_x, x:dtype()), (wide * standard):sum(dims), wide:sum(dims)
 end
 
-library.define_builtins({
-  { "softmax", softmax },
-  { "log_softmax", log_softmax },
-  { "softmax_backward", softmax_backward },
-  { "log_softmax_backward", log_softmax_backward },
-  { "normalize(Tensor x, float p=2, dim dim=2, float eps=1e-12) -> Tensor", normalize },
-  { "layer_norm", layer_norm },
-  { "layer_norm_backward", layer_norm_backward },
-  { "rms_norm(Tensor x, int[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor", rms_norm },
-  { "batch_norm", batch_norm },
-  { "batch_norm_backward", batch_norm_backward },
-})
+builtins.batch_norm_backward = { composite = batch_norm_backward, lacks = "named nested flops" }
+
+return builtins

@@ -1,5 +1,5 @@
 --- einsum: reads an equation, and contracts its operands two at a time by matmul.
-local common = require("moth.builtins.common")
+local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 
 jit.off(true, true)

@@ -1,15 +1,18 @@
---- Attention, made of other ops.
-local common = require("moth.builtins.common")
-local infer = require("moth.builtins.networks.infer")
-local library = require("moth.internal.library")
+--- Attention.
+local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
+local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
-local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
-local shape_of, widened, narrowed, INF = common.shape_of, common.widened, common.narrowed, math.huge
+local batch, naming, packed, padding = kits.batch, kits.naming, kits.packed, kits.padding
+local infer, narrowed, shape_of, widened = common.infer, common.narrowed, common.shape_of, common.widened
+local raise = errors.raise
+local INF = math.huge
 
-local attention = {}
+---@type table<string, moth.Builtin>
+local builtins = {}
 
 ---@param query moth.Tensor
 ---@param scale number?
@@ -75,7 +78,7 @@ end
 
 --- The gradient of the scores, which is that of a float mask, and the weights.
 ---@return moth.Tensor, moth.Tensor
-function attention.score_gradient(grad, query, key, value, mask, is_causal, scale)
+local function score_gradient(grad, query, key, value, mask, is_causal, scale)
   local weights, of_weights = weights_of(query, key, mask, is_causal, scale), by_rows(grad, value, mask or is_causal)
   if mask or is_causal then of_weights = of_weights:masked_fill(weights:eq(0), 0) end
   return of_weights:softmax_backward(weights, -1), weights
@@ -83,7 +86,7 @@ end
 
 local function attend_backward(grad, query, key, value, mask, is_causal, scale)
   infer("attention_backward", grad, query, key, value, mask, is_causal, scale)
-  local of_scores, weights = attention.score_gradient(grad, query, key, value, mask, is_causal, scale)
+  local of_scores, weights = score_gradient(grad, query, key, value, mask, is_causal, scale)
   of_scores = of_scores * scale_of(query, scale)
   local function product(a, b, seen) return narrowed(weighted(a, b, seen), grad:dtype()) end
   return product(of_scores, key, (mask or is_causal) and weights),
@@ -95,22 +98,22 @@ end
 ---@param tensors moth.Tensor[]
 ---@return moth.Tensor, moth.Tensor, moth.Tensor
 local function batched_alike(tensors)
-  local ndim, batch = math.max(tensors[1]:ndim(), tensors[2]:ndim(), tensors[3]:ndim()), {}
+  local ndim, shape = math.max(tensors[1]:ndim(), tensors[2]:ndim(), tensors[3]:ndim()), {}
   local alike = true
   for dim = 1, ndim - 2 do
     for _, t in ipairs(tensors) do
       local size = dim > ndim - t:ndim() and t:size(dim - ndim - 1) or 1
-      alike = alike and t:ndim() == ndim and size == (batch[dim] or size)
-      if size ~= 1 and (batch[dim] or 1) ~= 1 and size ~= batch[dim] then
+      alike = alike and t:ndim() == ndim and size == (shape[dim] or size)
+      if size ~= 1 and (shape[dim] or 1) ~= 1 and size ~= shape[dim] then
         local shapes = ("%s, %s and %s"):format(shape_of(tensors[1]), shape_of(tensors[2]), shape_of(tensors[3]))
         raise("cannot broadcast the batches of %s; for fewer key heads than query heads, set enable_gqa", shapes)
       end
-      batch[dim] = size ~= 1 and size or batch[dim] or 1
+      shape[dim] = size ~= 1 and size or shape[dim] or 1
     end
   end
   for i, t in ipairs(alike and {} or tensors) do
-    batch[ndim - 1], batch[ndim] = t:size(-2), t:size(-1)
-    tensors[i] = t:expand(batch)
+    shape[ndim - 1], shape[ndim] = t:size(-2), t:size(-1)
+    tensors[i] = t:expand(shape)
   end
   return tensors[1], tensors[2], tensors[3]
 end
@@ -157,15 +160,101 @@ local function scaled_dot_product_attention(query, key, value, mask, dropout_p, 
   return narrowed(groups and out:flatten(-4, -3) or out, query:dtype())
 end
 
-library.define_builtins({
-  { "attention", attend },
-  { "attention_backward", attend_backward },
-  {
-    "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0, "
-      .. "bool is_causal=False, *, float? scale=None, bool enable_gqa=False, Generator? generator=None) -> Tensor",
-    scaled_dot_product_attention,
-    tags = { random = true },
-  },
-})
+local function attention_rule(grad, _, ...)
+  local query, key, value = moth.attention_backward(grad, ...)
+  return { query = query, key = key, value = value }
+end
 
-return attention
+--- The mask, which broadcasts, comes after the other tensors.
+---@type moth.BatchingRule
+local function batched_attention(level, call)
+  batch.infer(level, call)
+  local ndim = call[1]:ndim()
+  for i, arg in ipairs(call.op.args) do
+    call[i] = arg.holds_tensors and not arg.optional and batch.of(level, call[i]) or batch.aligned(level, call[i], ndim)
+  end
+  return call:forward()
+end
+
+local function attention_names(call, query, of)
+  local key, value = of(call[2]), of(call[3])
+  local keys = naming.unify(call, naming.leading(key, 1), naming.leading(value, 1))
+  local batches = naming.unify(call, naming.leading(query, 2), naming.leading(keys, 1))
+  if call[4] then batches = naming.unify(call, batches, naming.leading(of(call[4]), 2)) end
+  return naming.appended(batches, query[#query - 1] or false, value[#value] or false)
+end
+
+--- No query attends to the padding of the keys, and what the padding of the queries gives is left out.
+---@param call moth.Call
+---@return moth.Tensor
+local function attend_padded(call)
+  local query, key, plain = call[1], call[2], padding.with_zeros(call)
+  if packed.is(key) then
+    local shape = { key:size(1) }
+    for dim = 2, key:ndim() do
+      shape[dim] = dim == key:ndim() and key._rows.longest or 1
+    end
+    plain[4] = key._rows:mask(key:device()):view(shape)
+  end
+  local out = plain:forward()
+  return packed.is(query) and padding.unpad(out, query._rows, query._ragged) or out
+end
+
+local function nested_attention(call, x)
+  local key, value = call[2], call[3]
+  if call[4] then call:error("nested tensors take no attn_mask; their lengths are the mask, and is_causal works") end
+  for _, t in ipairs({ call[1], key, value }) do
+    if packed.is(t) and (t:ndim() < 3 or t._ragged ~= t:ndim() - 1) then
+      call:error(
+        "the ragged dimension must be the last but one, got %s; transpose the heads to the front",
+        packed.show_shape(t)
+      )
+    elseif packed.is(t) then
+      packed.check_layout(call, x, t)
+      packed.check_count(call, x, t)
+    else
+      packed.check_batch(call, x, t)
+    end
+  end
+  if packed.is(key) ~= packed.is(value) then call:error("the key and the value must both be nested, or both plain") end
+  if packed.is(key) then packed.check_lengths(call, key, value) end
+  return padding.in_groups(call, x, attend_padded)
+end
+
+--- The flops of so many products with the keys, and with the values.
+---@return number
+local function flops(query, key, value, with_keys, with_values)
+  local queries = query:numel() / math.max(query:size(-1), 1)
+  return 2 * queries * key:size(-2) * (with_keys * query:size(-1) + with_values * value:size(-1))
+end
+
+builtins.attention = {
+  composite = attend,
+  vjp = {
+    query = attention_rule,
+    key = attention_rule,
+    value = attention_rule,
+    attn_mask = function(grad, _, ...) return (score_gradient(grad, ...)) end,
+  },
+  vmap = batched_attention,
+  named = attention_names,
+  nested = nested_attention,
+  flops = function(_, query, key, value) return flops(query, key, value, 1, 1) end,
+}
+builtins.attention_backward = {
+  composite = attend_backward,
+  vmap = batched_attention,
+  flops = function(_, _, query, key, value) return flops(query, key, value, 3, 2) end, -- it works the scores out again
+  lacks = "named nested",
+}
+builtins.scaled_dot_product_attention = {
+  schema = "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0, "
+    .. "bool is_causal=False, *, float? scale=None, bool enable_gqa=False, Generator? generator=None) -> Tensor",
+  tags = "random autocast_low",
+  composite = scaled_dot_product_attention,
+  named = attention_names,
+  nested = nested_attention,
+  flops = "parts",
+}
+
+return builtins

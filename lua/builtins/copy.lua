@@ -1,0 +1,217 @@
+--- The ops that copy, convert, read and rearrange elements.
+local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
+local gradients = require("moth.builtins.support.gradients")
+local kits = require("moth.builtins.support.kits")
+local moth = require("moth")
+
+jit.off(true, true)
+
+local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
+local dimensions, elements, Rows = kits.dimensions, kits.elements, kits.Rows
+local resolve, shape_of = common.resolve, common.shape_of
+local blank, same, zero = gradients.blank, gradients.same, gradients.zero
+local raise = errors.raise
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+local MOVES_ONLY = "flops autocast"
+
+builtins.clone =
+  { vjp = { x = same }, vmap = kits.stacked, named = kits.same_names, nested = kits.on_values, lacks = MOVES_ONLY }
+builtins.to = builtins.clone
+
+--- A batch may have gaps between examples that have none in them.
+---@type moth.BatchingRule
+local function batched_contiguous(_, call)
+  local x = call[1].inner
+  return call[1]:is_contiguous() and x:view(x:shape()) or x:contiguous()
+end
+
+builtins.contiguous = {
+  composite = function(x) return x:is_contiguous() and x or x:clone() end,
+  vjp = { x = same },
+  vmap = batched_contiguous,
+  named = kits.same_names,
+  nested = kits.on_values,
+  lacks = MOVES_ONLY,
+}
+builtins.copy_ = { vjp = { x = zero, src = same } }
+builtins.fill_ = { vjp = { x = zero, value = same } }
+builtins.zero_ =
+  { schema = "(Tensor(a!) x) -> Tensor(a!)", tags = "pointwise", composite = function(x) return x:fill_(0) end }
+builtins.resize_ = { lacks = "vjp vmap named nested flops autocast" }
+builtins.resize_as_ = {
+  composite = function(x, other) return x:resize_(other:shape()) end,
+  vjp = false,
+  lacks = "named nested flops autocast",
+}
+
+---@type moth.BatchingRule
+local function unreadable(_, call)
+  call:error("inside vmap, the elements differ by example; return the tensor, or choose with where")
+end
+
+builtins.item = { vmap = unreadable, named = kits.no_names, lacks = "nested" }
+builtins.totable =
+  { vmap = unreadable, named = kits.no_names, nested = function(_, x) return moth.map(x:unbind(), moth.totable) end }
+
+--- An empty 1-d tensor joins with anything, and counts for the dtype.
+---@type moth.BatchingRule
+local function batched_cat(level, call)
+  local out = call:infer()
+  local parts, dim = {}, call[2] > 0 and call[2] or call[2] + #out.shape + 1
+  local nothing = batch.shape(level, out.shape)
+  nothing[dim + 1] = 0
+  for i, t in ipairs(call[1]) do
+    parts[i] = t:ndim() == #out.shape and batch.of(level, t) or batch.of(level, t):view(nothing)
+  end
+  return moth.cat(parts, dim + 1)
+end
+
+local function nested_cat(call, x)
+  local tensors, chosen = call[1], dimensions.chosen(call, x)
+  if not (chosen.has[1] or chosen.has[x._ragged]) then return dimensions.regular(call, x, chosen) end
+  local lengths, before, joined, done = {}, {}, {}, 0
+  for k, t in ipairs(tensors) do
+    packed.check_layout(call, x, t)
+    if not chosen.has[1] then packed.check_count(call, x, t) end
+    for row, length in ipairs(t._rows.lengths) do
+      local run = chosen.has[1] and #lengths + 1 or (row - 1) * #tensors + k
+      lengths[run], before[run], joined[row] = length, done, (joined[row] or 0) + length
+      done = done + length
+    end
+  end
+  local dim, runs = x._ragged - 1, Rows.new(lengths)
+  local values = moth.cat(packed.unwrap(tensors), dim)
+  if chosen.has[1] then return packed.make(values, runs, x._ragged) end
+  return packed.make(packed.gathered(values, dim, runs, before), Rows.new(joined), x._ragged)
+end
+
+builtins.cat = {
+  vjp = {
+    tensors = function(grad, _, tensors, dim)
+      local parts, first = {}, 1
+      for i, t in ipairs(tensors) do
+        local size = t:ndim() == grad:ndim() and t:size(dim) or 0
+        parts[i], first = t:numel() > 0 and grad:narrow(dim, first, size) or blank(grad, t), first + size
+      end
+      return parts
+    end,
+  },
+  vmap = batched_cat,
+  named = kits.unified_names,
+  nested = nested_cat,
+  lacks = MOVES_ONLY,
+}
+
+--- The entry of a composite that moves elements, and keeps each dimension's place.
+---@param schema string
+---@param composite function
+---@param nested moth.NestedRule?
+---@return moth.Builtin
+local function moving(schema, composite, nested)
+  return { schema = schema, composite = composite, named = kits.same_names, nested = nested, lacks = MOVES_ONLY }
+end
+
+--- These ops return a copy even where they have nothing to change.
+local function copied(result, x) return result == x and x:clone() or result end
+
+local function flip(x, dims)
+  local result, chosen = x, common.resolve_all(dims, x:ndim())
+  for dim = 1, x:ndim() do
+    if chosen[dim] then result = result:index_select(dim, moth.range(x:size(dim), 1, -1, { device = x:device() })) end
+  end
+  return copied(result, x)
+end
+
+builtins.flip = moving("(Tensor x, dim[] dims) -> Tensor", flip, kits.on_shared_dims)
+
+local function roll(x, shifts, dims)
+  if #shifts ~= math.max(#dims, 1) then raise("needs a shift for each dimension, got %d for %d", #shifts, #dims) end
+  if not dims[1] then return roll(x:flatten(), shifts, { 1 }):view(x:shape()) end
+  local result = x
+  for i, given in ipairs(dims) do
+    local dim = resolve(given, x:ndim())
+    local size = x:ndim() > 0 and x:size(dim) or 0
+    local staying = size > 0 and math.fmod(-shifts[i], size) % size or 0 -- % alone rounds a huge shift
+    if staying > 0 then result = moth.cat({ result:slice(dim, staying + 1), result:slice(dim, 1, staying) }, dim) end
+  end
+  return copied(result, x)
+end
+
+builtins.roll = moving("(Tensor x, int[] shifts, dim[] dims=[]) -> Tensor", roll, kits.on_shared_dims)
+
+--- One dimension at a time, as all at once would take twice the dimensions that a tensor has.
+local function tile(x, counts)
+  local result, shape, inner = x, x:shape(), 1
+  for _ = #shape + 1, #counts do
+    table.insert(shape, 1, 1)
+  end
+  for dim = #shape, 1, -1 do
+    local count, outer = counts[dim - #shape + #counts] or 1, 1
+    if count < 0 then raise("a count cannot be negative, got %.0f", count) end
+    for before = 1, dim - 1 do
+      outer = outer * shape[before]
+    end
+    inner = inner * shape[dim]
+    if count ~= 1 then result = result:reshape({ outer, 1, inner }):expand({ outer, count, inner }):clone() end
+    shape[dim], inner = shape[dim] * count, inner * count
+  end
+  return copied(result, x):view(shape)
+end
+
+builtins.tile = {
+  schema = "(Tensor x, int[] dims) -> Tensor",
+  composite = tile,
+  named = function(call, x) return naming.unify(call, x, names.none(#call[2])) end,
+  lacks = "nested " .. MOVES_ONLY,
+}
+
+---@param is_cleared "gt"|"lt" how the column of an element that is cleared compares with that of the diagonal
+---@return function
+local function triangle(is_cleared)
+  return function(x, diagonal)
+    if x:ndim() < 2 then raise("needs at least 2 dimensions, got %s", shape_of(x)) end
+    local options = { device = x:device() }
+    local on_diagonal = moth.range(1, x:size(-2), options):unsqueeze(2) + diagonal
+    return x:masked_fill(moth[is_cleared](moth.range(1, x:size(-1), options), on_diagonal), 0)
+  end
+end
+
+local function on_matrices(call, x) return elements.on_last(call, x, 2) end
+
+builtins.tril = moving("(Tensor x, int diagonal=0) -> Tensor", triangle("gt"), on_matrices)
+builtins.triu = moving("(Tensor x, int diagonal=0) -> Tensor", triangle("lt"), on_matrices)
+
+--- A negative width cuts.
+local function pad(x, widths, mode, value)
+  if mode ~= "constant" then raise('the only mode is "constant", got %s', errors.show(mode)) end
+  if #widths % 2 == 1 or #widths > 2 * x:ndim() then
+    raise("needs two widths for each of the last dimensions of %s, got %d", shape_of(x), #widths)
+  end
+  errors.check_no_fraction("pad", value, x:dtype())
+  local result, filler = x, moth.full({}, value or 0, { dtype = x:dtype(), device = x:device() })
+  for back = 1, #widths / 2 do
+    local before, after, shape = widths[2 * back - 1], widths[2 * back], result:shape()
+    local dim = #shape + 1 - back
+    local length = shape[dim] + math.min(before, 0) + math.min(after, 0)
+    if length < 0 then raise("cannot cut %.0f from dimension %d of %s", shape[dim] - length, dim, shape_of(x)) end
+    local function margin(width)
+      shape[dim] = math.max(width, 0)
+      return filler:expand(shape)
+    end
+    if before ~= 0 or after ~= 0 then
+      local middle = length == shape[dim] and result or result:narrow(dim, 1 - math.min(before, 0), length)
+      result = moth.cat({ margin(before), middle, margin(after) }, dim)
+    end
+  end
+  return copied(result, x)
+end
+
+local function on_padded_dims(call, x) return elements.on_last(call, x, math.ceil(#call[2] / 2)) end
+
+builtins.pad = moving('(Tensor x, int[] pad, str mode="constant", Scalar? value=None) -> Tensor', pad, on_padded_dims)
+
+return builtins

@@ -1,0 +1,417 @@
+--- The ops that read or write at the positions in index tensors. Under vmap, any of their tensors may be batched.
+local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
+local gradients = require("moth.builtins.support.gradients")
+local kits = require("moth.builtins.support.kits")
+local moth = require("moth")
+
+jit.off(true, true)
+
+local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
+local dimensions, Rows = kits.dimensions, kits.Rows
+local shape_of = common.shape_of
+local blank, same = gradients.blank, gradients.same
+local raise = errors.raise
+local where = moth.where
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+local MOVES_ONLY = "flops autocast"
+
+--- The batch of a tensor, in which a 0-d example is 1-d.
+---@param level moth.BatchingLevel
+---@param t moth.Tensor
+---@return moth.Tensor
+local function rows_of(level, t) return batch.widened(batch.of(level, t), 1) end
+
+--- A 0-d tensor on the CPU may go with another device's, but a batch of them may not.
+---@param t moth.Tensor
+---@param device string
+---@return moth.Tensor
+local function on(t, device) return t:device() == device and t or t:to(device) end
+
+--- The rule of an in-place form. It would write a 0-d example through a view, which has no gradient.
+---@param rule moth.BatchingRule
+---@return moth.BatchingRule
+local function in_place(rule)
+  return function(level, call)
+    batch.check_writes(level, call)
+    if call[1]:ndim() > 0 then return rule(level, call) end
+    return call[1]:copy_(moth[call.op.name:sub(1, -2)](unpack(call, 1, call.n))).inner
+  end
+end
+
+--- The other tensors are free to give `dim` another name, as it has another length in them.
+local function indexed(call, x, of)
+  local dim = naming.positive(call[2], #x)
+  for _, t in ipairs(call:tensors()) do
+    if t:ndim() == #x and x[dim] ~= nil then x = naming.unify(call, x, names.spliced(of(t), dim, dim, { false })) end
+  end
+  return x
+end
+
+--- Adds the entries of an op that writes, and of its in-place form, which has the same derivative.
+---@param name string
+---@param entry moth.Builtin
+---@param vmap_in_place moth.BatchingRule?
+local function with_in_place(name, entry, vmap_in_place)
+  entry.lacks = entry.nested and "flops" or "nested flops"
+  builtins[name] = entry
+  builtins[name .. "_"] = { vmap = vmap_in_place or in_place(entry.vmap), named = entry.named, lacks = "nested flops" }
+end
+
+-- An index for each element. Where indices repeat in a write that does not add, only the last value counts.
+
+--- For gather, scatter and scatter_add.
+---@type moth.BatchingRule
+local function elementwise(level, call)
+  local out = batch.infer(level, call)
+  call[1], call[2], call[3] = rows_of(level, call[1]), batch.dim(call[2]), on(rows_of(level, call[3]), out.device)
+  if moth.is_tensor(call[4]) then call[4] = on(rows_of(level, call[4]), out.device) end
+  return batch.shaped(level, call:forward(), out)
+end
+
+builtins.gather = {
+  vjp = { x = function(grad, _, x, dim, index) return blank(grad, x):scatter_add(dim, index, grad) end },
+  vmap = elementwise,
+  -- A 0-d tensor and a vector may index each other.
+  named = function(call, x, of) return #x == call[3]:ndim() and indexed(call, x, of) or of(call[3]) end,
+  nested = kits.on_shared_dims,
+  lacks = MOVES_ONLY,
+}
+
+--- The source of a scatter may be larger than its index, and then only its leading corner is used.
+local function into_corner(gathered, src)
+  if gathered:numel() == 0 then return blank(gathered, src) end
+  if src:numel() == gathered:numel() then return gathered:reshape(src:shape()) end
+  local corner, widths = gathered:ndim() > 0 and gathered or gathered:unsqueeze(1), {}
+  for back = 1, src:ndim() do
+    widths[2 * back - 1], widths[2 * back] = 0, src:size(-back) - corner:size(-back)
+  end
+  return corner:pad(widths)
+end
+
+--- Reads the gradient at the positions that were written, leaving 0 for a value that a later one overwrote.
+local function of_last_writes(grad, read, write)
+  local gathered, options = read(grad), { dtype = "int64", device = grad:device() }
+  local order = moth.range(1, gathered:numel(), options):view(gathered:shape())
+  return where(read(write(moth.zeros(grad:shape(), options), order)):eq(order), gathered, 0)
+end
+
+with_in_place("scatter", {
+  vjp = {
+    x = function(grad, _, _, dim, index) return grad:scatter(dim, index, 0) end,
+    src = function(grad, _, _, dim, index, src)
+      local function read(t) return t:gather(dim, index) end
+      return into_corner(of_last_writes(grad, read, function(t, v) return t:scatter(dim, index, v) end), src)
+    end,
+  },
+  vmap = elementwise,
+  named = indexed,
+  nested = kits.on_shared_dims,
+})
+with_in_place("scatter_add", {
+  vjp = {
+    x = same,
+    src = function(grad, _, _, dim, index, src) return into_corner(grad:gather(dim, index), src) end,
+  },
+  vmap = elementwise,
+  named = indexed,
+  nested = kits.on_shared_dims,
+})
+
+-- A list of positions along one dimension
+
+--- A batch of lists of positions along `dim`, spread over the other dimensions of a batch of this shape.
+---@param index moth.Tensor of the level
+---@param dim integer
+---@param shape integer[]
+---@param device string
+---@return moth.Tensor
+local function spread(index, dim, shape, device)
+  local lined = { shape[1] }
+  shape[dim] = index:numel()
+  for each = 2, #shape do
+    lined[each] = each == dim and shape[dim] or 1
+  end
+  return on(index.inner, device):view(lined):expand(shape)
+end
+
+---@type moth.BatchingRule
+local function batched_index_select(level, call)
+  local out = batch.infer(level, call)
+  local x, dim, index = call[1], batch.resolved(call[1], call[2]), call[3]
+  if not level:is(index) then return batch.shaped(level, rows_of(level, x):index_select(dim + 1, index), out) end
+  if level:is(x) or x:ndim() == 0 then
+    x = rows_of(level, x)
+    return batch.shaped(level, x:gather(dim + 1, spread(index, dim + 1, x:shape(), out.device)), out)
+  end
+  local shape = { unpack(out.shape) }
+  table.insert(shape, dim, level.size)
+  local selected = x:index_select(dim, on(index.inner, out.device):flatten()):view(shape)
+  return batch.moved(selected, dim, 1):contiguous()
+end
+
+--- The index of an `index_select`, read on the host, where the lengths are.
+---@param call moth.Call
+---@return integer[]
+local function indices_of(call)
+  local index = call[3]
+  if index:ndim() > 1 or not (index:dtype() == "int64" or index:dtype() == "int32") then
+    call:error("the index must be a vector of int32 or int64, got %s of %s", packed.show_shape(index), index:dtype())
+  end
+  return index:flatten():totable()
+end
+
+---@type moth.NestedRule
+local function some_rows(call, x)
+  local chosen = indices_of(call)
+  for i, index in ipairs(chosen) do
+    chosen[i] = dimensions.position(call, index, x._rows.count)
+  end
+  return packed.take(x, chosen)
+end
+
+--- As many come from each row, so the result is plain.
+---@type moth.NestedRule
+local function some_of_each_row(call, x)
+  local indices, rows, places, shape = indices_of(call), x._rows, {}, x:transpose(2, x._ragged):shape()
+  for row, length in ipairs(rows.lengths) do
+    for _, index in ipairs(indices) do
+      places[#places + 1] = rows.offsets[row] + dimensions.position(call, index, length, row)
+    end
+  end
+  shape[2] = #indices
+  local picked = x.inner:transpose(1, x._ragged - 1):index_select(1, Rows.integers(places, x:device()))
+  return picked:view(shape):transpose(2, x._ragged):contiguous()
+end
+
+builtins.index_select = {
+  vjp = { x = function(grad, _, x, dim, index) return blank(grad, x):index_add(dim, index, grad) end },
+  vmap = batched_index_select,
+  named = kits.same_names,
+  nested = function(call, x) return dimensions.pick(call, x, some_rows, some_of_each_row) end,
+  lacks = MOVES_ONLY,
+}
+
+---@type moth.BatchingRule
+local function batched_index_add(level, call)
+  local out = batch.infer(level, call)
+  local x, dim, index = rows_of(level, call[1]), batch.resolved(call[1], call[2]) + 1, call[3]
+  local source, name = rows_of(level, call[4]), call.op.name
+  if level:is(index) then
+    index, name = spread(index, dim, x:shape(), out.device), (name:gsub("index", "scatter"))
+  end
+  return batch.shaped(level, x[name](x, dim, index, source), out)
+end
+
+with_in_place("index_add", {
+  vjp = { x = same, source = function(grad, _, _, dim, index) return grad:index_select(dim, index) end },
+  vmap = batched_index_add,
+  named = indexed,
+})
+
+local function scaled(source, alpha)
+  if not source:is_floating_point() and alpha % 1 ~= 0 then
+    raise("alpha must be an integer for %s, got %g", source:dtype(), alpha)
+  end
+  return alpha == 1 and source or common.narrowed(source * alpha, source:dtype())
+end
+
+local ADDED = " x, dim dim, Tensor index, Tensor source, *, float alpha) -> "
+builtins["index_add.alpha"] = {
+  schema = "(Tensor" .. ADDED .. "Tensor",
+  composite = function(x, dim, index, source, alpha) return x:index_add(dim, index, scaled(source, alpha)) end,
+}
+builtins["index_add_.alpha"] = {
+  schema = "(Tensor(a!)" .. ADDED .. "Tensor(a!)",
+  composite = function(x, dim, index, source, alpha) return x:index_add_(dim, index, scaled(source, alpha)) end,
+}
+
+--- The row at `padding_idx` is read like any other, but gets no gradient.
+local function embedding(indices, weight, padding_idx)
+  if weight:ndim() ~= 2 then raise("the weight must have 2 dimensions, got %s", shape_of(weight)) end
+  local count, shape, flat = weight:size(1), indices:shape(), indices:flatten()
+  if not indices:is_floating_point() then -- else index_select has the better complaint
+    flat:ge(1):assert_all("indices start at 1, got a smaller one; ids that count from 0 need + 1")
+  end
+  local rows = weight:index_select(1, flat)
+  if padding_idx then
+    if padding_idx == 0 or math.abs(padding_idx) > count then
+      raise("padding_idx must be a row from 1 to %.0f, or count from the end, got %.0f", count, padding_idx)
+    end
+    rows = moth.where(flat:eq(padding_idx % (count + 1)):unsqueeze(2), rows:detach(), rows)
+  end
+  shape[#shape + 1] = weight:size(2)
+  return rows:view(shape)
+end
+
+builtins.embedding = {
+  schema = "(Tensor indices, Tensor weight, int? padding_idx=None) -> Tensor",
+  composite = embedding,
+  named = function(call, indices, of) return naming.appended(indices, of(call[2])[2] or false) end,
+  nested = kits.on_values,
+  lacks = MOVES_ONLY,
+}
+builtins.one_hot = {
+  vmap = kits.stacked,
+  named = function(_, x) return naming.appended(x, false) end,
+  nested = kits.on_values,
+  lacks = "flops",
+}
+
+local function one_hot(x)
+  if x:numel() == 0 then raise("an empty tensor does not tell how many classes there are; pass num_classes") end
+  return x:one_hot(math.max(tonumber(x:to("int64"):amax():item()), 1))
+end
+
+builtins["one_hot.inferred"] =
+  { schema = "(Tensor x) -> Tensor", tags = "data_dependent discrete", composite = one_hot }
+
+-- Indices for several dimensions, and masks
+
+--- Replaces each mask among the indices by the positions where it is true, and describes the call's result.
+---@param level moth.BatchingLevel
+---@param call moth.Call
+---@return moth.Description
+local function without_masks(level, call)
+  local indices, shape = {}, call[1]:shape()
+  for _, index in ipairs(call[2]) do
+    local is_mask = index and index:dtype() == "bool"
+    if is_mask and level:is(index) then
+      call:error("inside vmap, a mask would select more for one example than another; use where or masked_fill")
+    end
+    local covered = is_mask and table.concat({ unpack(shape, #indices + 1, #indices + index:ndim()) }, "x")
+    if is_mask and (index:ndim() == 0 or covered ~= table.concat(index:shape(), "x")) then
+      local sizes = table.concat(index:shape(), ", ")
+      call:error("a mask of {%s} does not match {%s} from dimension %d", sizes, table.concat(shape, ", "), #indices + 1)
+    end
+    for _, each in ipairs(is_mask and index:nonzero():unbind(2) or { index }) do
+      indices[#indices + 1] = each
+    end
+  end
+  call[2] = indices
+  return batch.infer(level, call)
+end
+
+--- The indices for batches. Also gives how many dimensions an example's share, and where those lie in its result:
+--- in place of the indexed ones if they are adjacent, and else first.
+---@param level moth.BatchingLevel
+---@param indices (moth.Tensor|false)[]
+---@param device string
+---@return (moth.Tensor|false)[] indices
+---@return integer ndim
+---@return integer position
+local function batched_indices(level, indices, device)
+  local aligned, ndim, position, runs = {}, 0, 1, 0
+  for dim, index in ipairs(indices) do
+    ndim = math.max(ndim, index and index:ndim() or 0)
+    if index and not indices[dim - 1] then
+      position, runs = runs == 0 and dim or 1, runs + 1
+    end
+  end
+  for dim, index in ipairs(indices) do
+    aligned[dim] = index and level:is(index) and on(batch.widened(index.inner, ndim), device) or index
+  end
+  return aligned, ndim, position
+end
+
+--- An index that pairs each example with itself. With it first, a result has the examples first, and then the
+--- dimensions that the indices share.
+---@param level moth.BatchingLevel
+---@param ndim integer
+---@param device string
+---@return moth.Tensor
+local function examples(level, ndim, device)
+  local positions = moth.range(1, level.size, { device = device })
+  return batch.widened(positions, ndim)
+end
+
+---@type moth.BatchingRule
+local function batched_index(level, call)
+  local out = without_masks(level, call)
+  local x, indices, ndim, position = call[1], batched_indices(level, call[2], out.device)
+  if level:is(x) then
+    table.insert(indices, 1, examples(level, ndim, out.device))
+    return batch.moved(x.inner:index(indices), 2, position + 1, ndim):contiguous()
+  end
+  return batch.moved(x:index(indices), position, 1):contiguous()
+end
+
+builtins.index = {
+  vjp = { x = function(grad, _, x, indices) return blank(grad, x):index_put(indices, grad, true) end },
+  vmap = batched_index,
+  lacks = "named nested " .. MOVES_ONLY,
+}
+
+--- One value, put where one batched mask says.
+---@param level moth.BatchingLevel
+---@param call moth.Call
+---@return moth.Tensor?
+local function put_by_mask(level, call)
+  local x, mask, value, shape = call[1], call[2][1], call[3], call[1]:shape()
+  if #call[2] > 1 or not level:is(mask) or mask:dtype() ~= "bool" then return nil end
+  if moth.is_tensor(value) and value:ndim() > 0 or call:arg("accumulate") then return nil end
+  local covered = table.concat({ unpack(shape, 1, mask:ndim()) }, "x")
+  if mask:ndim() == 0 or covered ~= table.concat(mask:shape(), "x") then return nil end
+  call.op:infer(x, {}, value)
+  for dim = mask:ndim() + 1, #shape do
+    shape[dim] = 1
+  end
+  return moth[call.op.tags.inplace and "masked_fill_" or "masked_fill"](x, mask:view(shape), value).inner
+end
+
+---@type moth.BatchingRule
+local function batched_index_put(level, call)
+  batch.check_writes(level, call)
+  local filled = put_by_mask(level, call)
+  if filled then return filled end
+  local out = without_masks(level, call)
+  local values, indices, ndim, position = call[3], batched_indices(level, call[2], out.device)
+  if moth.is_tensor(values) then
+    local selected = moth.op("index"):infer(call[1], call[2])
+    values = batch.widened(on(batch.of(level, values), out.device), #selected.shape)
+    call[3] = batch.moved(values, position + 1, 2, ndim)
+  end
+  table.insert(indices, 1, examples(level, ndim, out.device))
+  call[1], call[2] = batch.of(level, call[1]), indices
+  return call:forward()
+end
+
+with_in_place("index_put", {
+  vjp = {
+    x = function(grad, _, _, indices, _, accumulate) return accumulate and grad or grad:index_put(indices, 0) end,
+    values = function(grad, _, _, indices, _, accumulate)
+      local function read(t) return t:index(indices) end
+      return accumulate and read(grad) or of_last_writes(grad, read, function(t, v) return t:index_put(indices, v) end)
+    end,
+  },
+  vmap = batched_index_put,
+  named = kits.same_names,
+}, batched_index_put)
+
+builtins.nonzero = {
+  vmap = function(_, call)
+    call:error("inside vmap, the size of the result would differ by example; use where or masked_fill")
+  end,
+  lacks = "named nested",
+}
+
+local function masked_select(x, mask)
+  if mask:dtype() ~= "bool" then raise("'mask' must be bool, got %s", mask:dtype()) end
+  local shape = common.broadcast(x, mask)
+  return x:expand(shape):flatten():index({ mask:expand(shape):flatten() })
+end
+
+builtins.masked_select = {
+  schema = "(Tensor x, Tensor mask) -> Tensor",
+  tags = "data_dependent",
+  composite = masked_select,
+  named = function(call, x, of) return naming.broadcast(call, x, of) and { false } end,
+  lacks = "nested",
+}
+
+common.compile(into_corner, of_last_writes)
+
+return builtins

@@ -1,0 +1,237 @@
+--- The losses.
+local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
+local kits = require("moth.builtins.support.kits")
+local moth = require("moth")
+
+jit.off(true, true)
+
+local batch, naming, packed = kits.batch, kits.naming, kits.packed
+local check_float, infer, narrowed, shape_of = common.check_float, common.infer, common.narrowed, common.shape_of
+local widened = common.widened
+local raise = errors.raise
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+---@param losses moth.Tensor
+---@param reduction string
+---@return moth.Tensor
+local function reduced(losses, reduction)
+  if reduction == "mean" then return losses:mean() end
+  if reduction == "sum" then return losses:sum() end
+  if reduction ~= "none" then raise('reduction must be "mean", "sum" or "none", got %s', errors.show(reduction)) end
+  return losses
+end
+
+-- Cross entropy
+
+--- Moves the classes of scores or probabilities to the last dimension, or back.
+---@param t moth.Tensor
+---@param back boolean?
+---@return moth.Tensor
+local function classes_last(t, back)
+  if t:ndim() <= 2 then return t end
+  local order = { 1, back and t:ndim() or nil }
+  for dim = 2, t:ndim() - 1 do
+    order[#order + 1] = back and dim or dim + 1
+  end
+  order[t:ndim()] = order[t:ndim()] or 2
+  return t:permute(order)
+end
+
+--- What cross entropy makes of its target. What takes no part is chosen away, as 0 times an infinity would be NaN.
+---@class moth.Targets
+---@field shares moth.Tensor the factor of each log-probability in the loss, with the classes last
+---@field counted moth.Tensor? for class targets, the samples that are not ignored, laid out to broadcast
+---@field taken moth.Tensor? likewise, the log-probabilities that take part
+---@field total moth.Tensor|number what the mean divides by
+
+---@return moth.Targets
+local function targets_of(x, target, weight, ignore_index, label_smoothing)
+  local classes = x:size(math.min(x:ndim(), 2))
+  local function shares_of(chances, smoothing)
+    if smoothing > 0 then chances = chances * (1 - smoothing) + smoothing / classes end
+    return weight and chances * weight or chances
+  end
+  if target:is_floating_point() then
+    return { shares = shares_of(widened(classes_last(target)), label_smoothing), total = x:numel() / classes }
+  end
+  target = narrowed(target, "int64")
+  local is_counted = target:ne(ignore_index)
+  local counted = is_counted:unsqueeze(-1)
+  local own = moth.where(is_counted, target, 1):one_hot(classes):logical_and(counted)
+  local chances = own:to(x:dtype() == "float64" and "float64" or "float32")
+  local taken = label_smoothing > 0 and counted or own
+  return {
+    shares = moth.where(taken, shares_of(chances, label_smoothing), 0),
+    counted = counted,
+    taken = taken,
+    total = moth.where(own, shares_of(chances, 0), 0):sum(),
+  }
+end
+
+local function cross_entropy(x, target, reduction, weight, ignore_index, label_smoothing)
+  infer("cross_entropy", x, target, reduction, weight, ignore_index, label_smoothing)
+  local targets, scores = targets_of(x, target, weight, ignore_index, label_smoothing), widened(classes_last(x))
+  local logs = (targets.counted and moth.where(targets.counted, scores, 0) or scores):log_softmax(-1)
+  local losses = ((targets.taken and moth.where(targets.taken, logs, 0) or logs) * -targets.shares):sum(-1)
+  return narrowed(reduction == "mean" and losses:sum() / targets.total or reduced(losses, reduction), x:dtype())
+end
+
+--- The gradient of each sample's loss, laid out to broadcast against its classes.
+---@param grad moth.Tensor
+---@param reduction string
+---@param targets moth.Targets
+---@return moth.Tensor
+local function per_sample(grad, reduction, targets)
+  return (reduction == "mean" and widened(grad) / targets.total or widened(grad)):unsqueeze(-1)
+end
+
+local function cross_entropy_backward(grad, x, target, reduction, weight, ignore_index, label_smoothing)
+  infer("cross_entropy_backward", grad, x, target, reduction, weight, ignore_index, label_smoothing)
+  local targets = targets_of(x, target, weight, ignore_index, label_smoothing)
+  local slopes = widened(classes_last(x)):softmax(-1) * targets.shares:sum(-1, true) - targets.shares
+  slopes = slopes * per_sample(grad, reduction, targets)
+  if targets.counted then slopes = moth.where(targets.counted, slopes, 0) end
+  return narrowed(classes_last(slopes, true):contiguous(), x:dtype())
+end
+
+--- The rule of cross_entropy for a target of probabilities.
+local function target_gradient(grad, _, x, target, reduction, weight, ignore_index, label_smoothing)
+  local factor = per_sample(grad, reduction, targets_of(x, target, nil, ignore_index, 0)) * (label_smoothing - 1)
+  return classes_last(widened(classes_last(x)):log_softmax(-1) * (weight and factor * weight or factor), true)
+end
+
+--- A batch as samples: the examples join the first dimension, unless that holds the classes.
+---@param level moth.BatchingLevel
+---@param t moth.Tensor
+---@param x moth.Tensor the scores
+---@return moth.Tensor
+local function as_samples(level, t, x) return x:ndim() == 1 and batch.of(level, t) or batch.merged(level, t) end
+
+--- The dtype in which to sum a tensor.
+---@param t moth.Tensor
+---@return string
+local function wide(t) return t:element_size() == 2 and "float32" or t:dtype() end
+
+--- What the mean of one example divides by.
+---@return moth.Tensor|number
+local function total_weight(x, target, weight, ignore_index)
+  if target:is_floating_point() then return x:numel() / x:size(math.min(x:ndim(), 2)) end
+  target = target:dtype() == "int64" and target or target:to("int64")
+  local counted = target:ne(ignore_index)
+  if not weight then return counted:sum() end
+  return moth.where(counted, weight:index({ moth.where(counted, target, 1) }), 0):sum({ dtype = wide(weight) })
+end
+
+--- The kernel gives the loss of every sample, and each example reduces its own.
+---@type moth.BatchingRule
+local function batched_cross_entropy(level, call)
+  batch.infer(level, call)
+  local x, target, reduction, weight, ignore_index = unpack(call, 1, 5)
+  if level:is(weight) then return nil end
+  call[3] = "none"
+  local each = batch.infer(level, call)
+  call[1], call[2] = as_samples(level, x, x), as_samples(level, target, x)
+  local losses = level:wrap(batch.shaped(level, call:forward(), each))
+  if reduction == "none" then return losses.inner end
+  local total = losses:sum({ dtype = wide(losses) })
+  if reduction == "mean" then total = total / total_weight(x, target, weight, ignore_index) end
+  return total.inner:to(losses:dtype())
+end
+
+--- A 16-bit float may not hold a sample's share of the gradient, so those take the composite's wider steps.
+---@type moth.BatchingRule
+local function batched_cross_entropy_backward(level, call)
+  local out = batch.infer(level, call)
+  local grad, x, target, reduction, weight, ignore_index = unpack(call, 1, 6)
+  if level:is(weight) or x:element_size() == 2 then return nil end
+  if reduction == "mean" then grad = grad / total_weight(x, target, weight, ignore_index) end
+  local samples = x:shape()
+  table.remove(samples, math.min(#samples, 2))
+  call[1], call[4] = as_samples(level, grad:expand(samples), x), "none"
+  call[2], call[3] = as_samples(level, x, x), as_samples(level, target, x)
+  return batch.shaped(level, call:forward(), out)
+end
+
+--- The classes are dimension 2, so the values are a batch of one.
+local function nested_cross_entropy(call, x)
+  local scores, target = call[1], call[2]
+  local missing = scores:ndim() - target:ndim()
+  if x ~= scores or not packed.is(target) or x._ragged == 2 or target._ragged ~= x._ragged - missing then
+    local wanted = "needs nested scores with the classes in dimension 2, as transpose(2, 3) gives, and a nested target"
+    call:error("%s; got %s and %s", wanted, packed.show_shape(scores), packed.show_shape(target))
+  end
+  if packed.is(call:arg("weight")) then packed.refuse(call, "'weight' cannot be nested") end
+  packed.check_lengths(call, x, target)
+  local losses = moth.map(call, function(t) return packed.is(t) and t.inner:unsqueeze(1) or t end):forward()
+  return losses:ndim() == 0 and losses or packed.make(losses:select(1, 1), x._rows, x._ragged - 1)
+end
+
+builtins.cross_entropy = {
+  composite = cross_entropy,
+  vjp = { x = function(grad, _, ...) return moth.cross_entropy_backward(grad, ...) end, target = target_gradient },
+  vmap = batched_cross_entropy,
+  named = function(call, x, of)
+    local classes, target = math.min(#x, 2), of(call[2])
+    local samples = #target == #x and naming.without(naming.unify(call, x, target), classes)
+      or naming.unify(call, naming.without(x, classes), target)
+    return call:arg("reduction") == "none" and samples or {}
+  end,
+  nested = nested_cross_entropy,
+  lacks = "flops",
+}
+builtins.cross_entropy_backward =
+  { composite = cross_entropy_backward, vmap = batched_cross_entropy_backward, lacks = "named nested flops" }
+
+-- The losses of each element
+
+--- The entry of a loss that is pointwise until it is reduced.
+---@param schema string
+---@param composite function
+---@return moth.Builtin
+local function elementwise(schema, composite)
+  local function named(call, x, of)
+    local unified = naming.broadcast(call, x, of)
+    return call:arg("reduction") == "none" and unified or {}
+  end
+  return {
+    schema = schema,
+    tags = "autocast_float32",
+    composite = composite,
+    named = named,
+    nested = kits.elementwise,
+    lacks = "flops",
+  }
+end
+
+local function mse_loss(x, target, reduction)
+  local difference = x:sub(target)
+  check_float(difference)
+  return narrowed(reduced(widened(difference):square(), reduction), difference:dtype())
+end
+
+builtins.mse_loss = elementwise('(Tensor x, Tensor target, *, str reduction="mean") -> Tensor', mse_loss)
+
+--- Past this, softplus is its argument, even in float64.
+local LINEAR_FROM = 40
+
+local function binary_cross_entropy_with_logits(x, target, weight, reduction, pos_weight)
+  check_float(x)
+  check_float(target)
+  if shape_of(x) ~= shape_of(target) then
+    raise("logits of %s need a target of the same shape, got %s", shape_of(x), shape_of(target))
+  end
+  local logits, chances = widened(x), widened(target)
+  local positive = pos_weight and chances * pos_weight:expand(x:shape()) or chances
+  local losses = positive * (-logits):softplus(1, LINEAR_FROM) + (1 - chances) * logits:softplus(1, LINEAR_FROM)
+  return narrowed(reduced(weight and losses * weight:expand(x:shape()) or losses, reduction), x:dtype())
+end
+
+builtins.binary_cross_entropy_with_logits = elementwise(
+  '(Tensor x, Tensor target, Tensor? weight=None, *, str reduction="mean", Tensor? pos_weight=None) -> Tensor',
+  binary_cross_entropy_with_logits
+)
+
+return builtins

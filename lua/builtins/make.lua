@@ -1,0 +1,49 @@
+--- The factories.
+local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
+local kits = require("moth.builtins.support.kits")
+local moth = require("moth")
+
+jit.off(true, true)
+
+local like = common.like
+local raise = errors.raise
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+local OPTIONS = "*, dtype? dtype=None, device? device=None) -> Tensor"
+
+builtins.empty = { sandbox = "zeros" }
+builtins.zeros =
+  { composite = function(shape, dtype, device) return moth.full(shape, 0, { dtype = dtype, device = device }) end }
+builtins.ones =
+  { composite = function(shape, dtype, device) return moth.full(shape, 1, { dtype = dtype, device = device }) end }
+
+local function eye(n, m, dtype, device)
+  if math.min(n, m or n) < 0 then raise("a size cannot be negative, got %.0f", math.min(n, m or n)) end
+  local options = { device = device }
+  return moth.range(1, n, options):view({ n, 1 }):eq(moth.range(1, m or n, options)):to(dtype or "float32")
+end
+
+builtins.eye = { composite = eye }
+
+local function full_like(x, value, dtype, device)
+  if not dtype then errors.check_no_fraction("full_like", value, x:dtype()) end
+  return moth.full(x:shape(), value, { dtype = dtype or x:dtype(), device = device or x:device() })
+end
+
+for _, name in ipairs({ "empty", "zeros", "ones", "full" }) do
+  builtins[name .. "_like"] = {
+    schema = "(Tensor x, " .. (name == "full" and "Scalar fill_value, " or "") .. OPTIONS,
+    tags = name == "empty" and "factory uninitialized" or "factory",
+    composite = name == "full" and full_like or like(name),
+    vjp = false,
+    vmap = kits.stacked,
+    named = kits.same_names,
+    nested = kits.on_values,
+  }
+end
+builtins.empty_like.sandbox = "zeros_like"
+
+return builtins

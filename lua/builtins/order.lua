@@ -1,0 +1,46 @@
+--- Running totals and sorting, along one dimension.
+local errors = require("moth.internal.errors")
+local gradients = require("moth.builtins.support.gradients")
+
+jit.off(true, true)
+
+local ranked = gradients.ranked
+local raise = errors.raise
+local INF = math.huge
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+builtins.cumsum =
+  { vjp = { x = function(grad, _, _, dim) return grad:flip(dim):cumsum(dim):flip(dim) end }, neutral = 0 }
+
+--- NaN sorts as the largest, so the padding goes last.
+local function sorted_last(call) return call:arg("descending") and -INF or 0 / 0 end
+
+builtins.sort = {
+  vjp = { x = function(grads, outs, x, dim) return ranked(grads, outs, x, dim) end },
+  neutral = sorted_last,
+  lacks = "autocast",
+}
+builtins.argsort = {
+  schema = "(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False) -> Tensor",
+  tags = "along_dim discrete",
+  composite = function(x, dim, descending) return (select(2, x:detach():sort(dim, descending))) end,
+  neutral = sorted_last,
+}
+
+local function topk(x, k, dim, largest)
+  local values, indices = x:sort(dim, largest)
+  local size = x:ndim() > 0 and x:size(dim) or 1
+  if k > size or k < (x:ndim() > 0 and 0 or 1) then raise("cannot take %.0f of %.0f elements", k, size) end
+  if k == size then return values, indices end
+  return values:narrow(dim, 1, k):clone(), indices:narrow(dim, 1, k):clone()
+end
+
+builtins.topk = {
+  composite = topk,
+  vjp = { x = function(grads, outs, x, _, dim) return ranked(grads, outs, x, dim) end },
+  lacks = "neutral autocast",
+}
+
+return builtins

@@ -1,0 +1,241 @@
+--- The ops that work element by element. Their tag is all that vmap and the wrappers need.
+local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
+local gradients = require("moth.builtins.support.gradients")
+local kits = require("moth.builtins.support.kits")
+local moth = require("moth")
+
+jit.off(true, true)
+
+local infer = common.infer
+local promoted, same, zero = gradients.promoted, gradients.same, gradients.zero
+local is_tensor, where = moth.is_tensor, moth.where
+local INF = math.huge
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+-- Unary
+
+local function unary(rule) return { vjp = { x = rule } } end
+
+builtins.abs = unary(function(grad, _, x) return grad * x:sign() end)
+builtins.neg = unary(function(grad) return -grad end)
+builtins.square = unary(function(grad, _, x) return grad * 2 * x end)
+builtins.sqrt = unary(function(grad, out) return grad / (2 * out) end)
+builtins.rsqrt = unary(function(grad, out) return -0.5 * grad * out * out * out end)
+builtins.reciprocal = unary(function(grad, out) return -grad * out * out end)
+builtins.exp = unary(function(grad, out) return grad * out end)
+builtins.expm1 = unary(function(grad, out) return grad * (out + 1) end)
+builtins.log = unary(function(grad, _, x) return grad / x end)
+builtins.log1p = unary(function(grad, _, x) return grad / (x + 1) end)
+builtins.log2 = unary(function(grad, _, x) return grad / (x * math.log(2)) end)
+builtins.sin = unary(function(grad, _, x) return grad * x:cos() end)
+builtins.cos = unary(function(grad, _, x) return -grad * x:sin() end)
+builtins.tan = unary(function(grad, out) return grad * (1 + out * out) end)
+builtins.asin = unary(function(grad, _, x) return grad * (1 - x * x):rsqrt() end)
+builtins.acos = unary(function(grad, _, x) return -grad * (1 - x * x):rsqrt() end)
+builtins.atan = unary(function(grad, _, x) return grad / (1 + x * x) end)
+builtins.sinh = unary(function(grad, _, x) return grad * x:cosh() end)
+builtins.cosh = unary(function(grad, _, x) return grad * x:sinh() end)
+builtins.tanh = unary(function(grad, out) return grad * (1 - out * out) end)
+builtins.erf = unary(function(grad, _, x) return grad * (-x * x):exp() * (2 / math.sqrt(math.pi)) end)
+builtins.sigmoid = unary(function(grad, out) return grad * out * (1 - out) end)
+builtins.leaky_relu = unary(function(grad, _, x, slope) return where(x:gt(0), grad, grad * slope) end)
+builtins.elu = unary(function(grad, _, x, alpha) return where(x:le(0), grad * alpha * x:clamp(nil, 0):exp(), grad) end)
+builtins.silu = unary(function(grad, _, x)
+  local gate = x:sigmoid()
+  return grad * gate * (1 + x * (1 - gate))
+end)
+builtins.softplus = unary(function(grad, _, x, beta, threshold)
+  local z = x * beta
+  return where(z:gt(threshold), grad, grad * z:sigmoid())
+end)
+builtins.nan_to_num = unary(function(grad, _, x) return where(x:isfinite(), grad, 0) end)
+builtins.sign = unary(zero)
+builtins.floor = unary(zero)
+builtins.ceil = unary(zero)
+builtins.round = unary(zero)
+builtins.trunc = unary(zero)
+builtins.relu = unary(function(grad, out) return moth.relu_backward(grad, out) end)
+builtins.gelu = unary(function(grad, _, x, approximate) return moth.gelu_backward(grad, x, approximate) end)
+
+local function relu_backward(grad, out)
+  local _, dtype = infer("relu_backward", grad, out)
+  return moth.where(out:le(0), 0, common.narrowed(grad, dtype))
+end
+
+builtins.relu_backward = { composite = relu_backward }
+
+local ROOT_HALF, ROOT_2_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
+
+local function gelu_slope(x, approximate)
+  if approximate == "none" then return (1 + (x * ROOT_HALF):erf() + x * (-0.5 * x * x):exp() * ROOT_2_OVER_PI) / 2 end
+  local t = (ROOT_2_OVER_PI * (x + 0.044715 * x * x * x)):tanh()
+  return (1 + t + x * (1 - t * t) * ROOT_2_OVER_PI * (1 + 3 * 0.044715 * x * x)) / 2
+end
+
+local function gelu_backward(grad, x, approximate)
+  local _, dtype = infer("gelu_backward", grad, x, approximate)
+  return common.narrowed(grad * gelu_slope(common.widened(common.narrowed(x, dtype)), approximate), dtype)
+end
+
+builtins.gelu_backward = { composite = gelu_backward }
+
+local function round(x, decimals)
+  common.check_float(x)
+  local wide, scale = common.widened(x), 10 ^ math.abs(decimals)
+  local rounded = decimals < 0 and (wide / scale):round() * scale or (wide * scale):round() / scale
+  return common.narrowed(rounded, x:dtype())
+end
+
+builtins["round.decimals"] = { schema = "(Tensor x, *, int decimals) -> Tensor", tags = "pointwise", composite = round }
+builtins["round_.decimals"] = {
+  schema = "(Tensor(a!) x, *, int decimals) -> Tensor(a!)",
+  tags = "pointwise",
+  composite = function(x, decimals) return x:copy_(round(x, decimals)) end,
+}
+
+-- Binary and ternary
+
+local function scaled(grad, alpha) return alpha == 1 and grad or grad * alpha end
+
+builtins.add = { vjp = { a = same, b = function(grad, _, _, _, alpha) return scaled(grad, alpha) end } }
+builtins.sub = { vjp = { a = same, b = function(grad, _, _, _, alpha) return -scaled(grad, alpha) end } }
+builtins.mul =
+  { vjp = {
+    a = function(grad, _, _, b) return grad * b end,
+    b = function(grad, _, a) return grad * a end,
+  } }
+builtins.div = {
+  vjp = {
+    a = function(grad, _, _, b) return grad / b end,
+    b = function(grad, _, a, b) return -grad * (a / b) / b end,
+  },
+}
+builtins.pow = {
+  vjp = {
+    a = function(grad, _, a, b)
+      if not is_tensor(b) then return b == 0 and zero(grad) or grad * b * (b == 2 and a or a ^ (b - 1)) end
+      a, b = promoted(a, grad), promoted(b, grad)
+      local flat = b:eq(0):logical_and(a:reciprocal():isfinite():logical_not())
+      return where(flat, 0, grad * b * where(flat, 1, a) ^ (b - 1))
+    end,
+    b = function(grad, out, a, b)
+      a = promoted(a, grad)
+      local flat = a:eq(0):logical_and(b:ge(0))
+      return where(flat, 0, grad * out * where(flat, 1, a):log())
+    end,
+  },
+}
+builtins.remainder = { vjp = { a = same, b = function(grad, _, a, b) return -grad * moth.floor_divide(a, b) end } }
+builtins.floor_divide = { vjp = { a = zero, b = zero } }
+
+--- Whether `a` and `b` promote to an integer dtype, or to bool.
+local function are_integers(a, b)
+  local function is_integer(x)
+    if moth.is_tensor(x) then return not x:is_floating_point() end
+    return type(x) == "boolean" or errors.is_integer(x)
+  end
+  return (moth.is_tensor(a) or moth.is_tensor(b)) and is_integer(a) and is_integer(b)
+end
+
+local function div(a, b, mode)
+  if mode == "floor" then return moth.floor_divide(a, b) end
+  errors.check(mode == "trunc", "div", "rounding_mode", '"trunc" or "floor"', mode)
+  if not are_integers(a, b) then return moth.div(a, b):trunc() end
+  local floored = moth.floor_divide(a, b) -- a float would round a large integer
+  return floored + floored:lt(0):logical_and(moth.remainder(a, b))
+end
+
+local function div_in_place(a, b, mode)
+  if mode == "floor" then return a:floor_divide_(b) end
+  errors.check(mode == "trunc", "div_", "rounding_mode", '"trunc" or "floor"', mode)
+  return are_integers(a, b) and a:copy_(div(a, b, mode)) or a:div_(b):trunc_()
+end
+
+builtins["div.mode"] =
+  { schema = "(Tensor|Scalar a, Tensor|Scalar b, *, str rounding_mode) -> Tensor", tags = "pointwise", composite = div }
+builtins["div_.mode"] = {
+  schema = "(Tensor(a!) a, Tensor|Scalar b, *, str rounding_mode) -> Tensor(a!)",
+  tags = "pointwise",
+  composite = div_in_place,
+}
+
+--- The gradient over the squared distance from the origin, and 0 at the origin.
+local function over_radius(grad, a, b)
+  local squared = promoted(a, grad):square() + promoted(b, grad):square()
+  return where(squared:eq(0), 0, grad / squared)
+end
+
+builtins.atan2 = {
+  vjp = {
+    a = function(grad, _, a, b) return over_radius(grad, a, b) * b end,
+    b = function(grad, _, a, b) return -over_radius(grad, a, b) * a end,
+  },
+}
+
+--- The gradient of the side that won, and half of it in a tie.
+local function share(grad, a, b, lost) return where(moth.eq(a, b), grad / 2, grad):masked_fill(lost(a, b), 0) end
+
+builtins.maximum = {
+  vjp = {
+    a = function(grad, _, a, b) return share(grad, a, b, moth.lt) end,
+    b = function(grad, _, a, b) return share(grad, a, b, moth.gt) end,
+  },
+}
+builtins.minimum = {
+  vjp = {
+    a = function(grad, _, a, b) return share(grad, a, b, moth.gt) end,
+    b = function(grad, _, a, b) return share(grad, a, b, moth.lt) end,
+  },
+}
+builtins.where = {
+  vjp = {
+    a = function(grad, _, condition) return where(condition, grad, 0) end,
+    b = function(grad, _, condition) return where(condition, 0, grad) end,
+  },
+}
+builtins.clamp = {
+  vjp = {
+    x = function(grad, _, x, min, max) return where(x:ge(min or -INF):logical_and(x:le(max or INF)), grad, 0) end,
+    min = function(grad, _, x, min, max) return where(x:lt(min):logical_and(min:le(max or INF)), grad, 0) end,
+    max = function(grad, _, x, min, max) return where(x:gt(max):logical_or(max:lt(min or -INF)), grad, 0) end,
+  },
+}
+builtins.lerp = {
+  vjp = {
+    a = function(grad, _, _, _, weight) return grad * (1 - promoted(weight, grad)) end,
+    b = function(grad, _, _, _, weight) return grad * weight end,
+    weight = function(grad, _, a, b) return grad * (promoted(b, grad) - promoted(a, grad)) end,
+  },
+}
+builtins.masked_fill = {
+  vjp = {
+    x = function(grad, _, _, mask) return grad:masked_fill(mask, 0) end,
+    value = function(grad, _, _, mask) return where(mask, grad, 0) end,
+  },
+}
+
+local function adam_step(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled)
+  infer("adam_step_", param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled)
+  grad = common.widened(grad)
+  grad = decoupled and grad or grad:add(param, { alpha = weight_decay })
+  exp_avg:lerp_(grad, 1 - beta1)
+  exp_avg_sq:lerp_(grad:square(), 1 - beta2)
+  if decoupled then param:mul_(1 - lr * weight_decay) end
+  local scale = exp_avg_sq:sqrt() / math.sqrt(1 - beta2 ^ step) + eps
+  return param:sub_(exp_avg / scale, { alpha = lr / (1 - beta1 ^ step) })
+end
+
+builtins.adam_step_ = {
+  composite = adam_step,
+  vmap = kits.stacked,
+  named = kits.unified_names,
+  nested = kits.elementwise,
+  lacks = "flops autocast",
+}
+
+common.compile(scaled, over_radius, share)
+
+return builtins

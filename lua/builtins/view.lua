@@ -1,0 +1,344 @@
+--- The views. Under vmap, the result is a view of the batch just where that of an example would be one.
+local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
+local gradients = require("moth.builtins.support.gradients")
+local kits = require("moth.builtins.support.kits")
+local moth = require("moth")
+
+jit.off(true, true)
+
+local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
+local dimensions, Rows = kits.dimensions, kits.Rows
+local resolve = common.resolve
+local blank, inverse_of, same = gradients.blank, gradients.inverse_of, gradients.same
+local raise = errors.raise
+
+---@type table<string, moth.Builtin>
+local builtins = {}
+
+-- Other shapes
+
+local function unflatten(grad, _, x) return grad:reshape(x:shape()) end
+
+--- The product of up to 7 sizes. It is written out, as a loop would keep the handler from being compiled.
+---@param s integer[]
+---@return integer
+local function count(s)
+  return (s[1] or 1) * (s[2] or 1) * (s[3] or 1) * (s[4] or 1) * (s[5] or 1) * (s[6] or 1) * (s[7] or 1)
+end
+
+--- For view and reshape.
+---@type moth.BatchingRule
+local function rearranged(level, call)
+  local x, shape = call[1], call[2]
+  local is_whole = not shape[8] and count(shape) == x:numel()
+  call[1], call[2] = x.inner, batch.shape(level, is_whole and shape or call:infer().shape)
+  return (call:forward())
+end
+
+---@type moth.BatchingRule
+local function viewed(level, call) return (batch.shaped(level, call[1].inner, call:infer())) end
+
+--- A dimension keeps its name if it keeps its size, and its place among the elements.
+---@type moth.NameRule
+local function reshaped_names(call, x)
+  local function spans_of(t)
+    local spans, before = {}, 1
+    for dim, size in ipairs(t:shape()) do
+      spans[dim], before = ("%s after %.0f"):format(size, before), before * (tonumber(size) or -1)
+    end
+    return spans
+  end
+  return function(result)
+    local list, spans = names.none(result:ndim()), spans_of(result)
+    for dim, span in ipairs(spans_of(call[1])) do
+      local at = names.find(spans, span)
+      if at then
+        list[at], spans[at] = x[dim], false
+      elseif x[dim] then
+        call:error("it does not support names on a dimension that it changes, here %q; %s", x[dim], naming.DROP_THEM)
+      end
+    end
+    return list
+  end
+end
+
+---@param sizes integer[]
+---@param first integer
+---@param last integer
+---@return integer
+local function product(sizes, first, last)
+  local total = 1
+  for dim = first, last do
+    total = total * sizes[dim]
+  end
+  return total
+end
+
+--- The shape has the number of rows first, and -1 for the ragged dimension. Each side of that is reshaped by itself.
+local function nested_view(call, x)
+  local shape, own, ragged = { unpack(call[2]) }, x:shape(), 0
+  for dim = #shape, 2, -1 do
+    ragged = shape[dim] == -1 and dim or ragged
+  end
+  local fits = ragged > 0
+    and shape[1] == own[1]
+    and product(shape, 2, ragged - 1) == product(own, 2, x._ragged - 1)
+    and product(shape, ragged + 1, #shape) == product(own, x._ragged + 1, #own)
+  if not fits then
+    local rule = "keep the rows first, write -1 for the ragged dimension, and move no element past it"
+    call:error("cannot make %s into {%s}; %s", packed.show_shape(x), table.concat(shape, ", "), rule)
+  end
+  shape[ragged] = x._rows.total
+  return packed.make(moth[call.op.name](x.inner, { unpack(shape, 2) }), x._rows, ragged)
+end
+
+builtins.view = { vjp = { x = unflatten }, vmap = rearranged, named = reshaped_names, nested = nested_view }
+builtins.reshape = {
+  composite = function(x, shape) return x:contiguous():view(shape) end,
+  vjp = { x = unflatten },
+  vmap = rearranged,
+  named = reshaped_names,
+  nested = nested_view,
+}
+
+local function squeeze(x, dims)
+  local chosen, shape = common.resolve_all(dims or {}, x:ndim()), {}
+  for dim, size in ipairs(x:shape()) do
+    if size ~= 1 or (dims and not chosen[dim]) then shape[#shape + 1] = size end
+  end
+  return x:view(shape)
+end
+
+builtins.squeeze = {
+  composite = squeeze,
+  vjp = { x = unflatten },
+  vmap = viewed,
+  named = function(call, x)
+    local shape = call[1]:shape()
+    return naming.filtered(
+      x,
+      function(dim) return shape[dim] ~= 1 or call[2] and not (call[2][1] and naming.has(call[2], dim, #x)) end
+    )
+  end,
+  nested = function(call, x)
+    if dimensions.chosen(call, x).has[x._ragged] then
+      call:error("the ragged dimension of %s has no one size; list the others to squeeze", packed.show_shape(x))
+    end
+  end,
+}
+
+local function unsqueeze(x, dim)
+  local shape = x:shape()
+  table.insert(shape, resolve(dim, #shape + 1), 1)
+  return x:view(shape)
+end
+
+---@type moth.BatchingRule
+local function batched_unsqueeze(level, call)
+  if not batch.is_dim(call[1], call[2]) then return (viewed(level, call)) end
+  return (call[1].inner:unsqueeze(batch.dim(call[2])))
+end
+
+local function with_new_dim(call, x, of)
+  local dim = naming.positive(call[2], #x + 1)
+  return names.spliced(naming.broadcast(call, x, of), dim, dim - 1, { false })
+end
+
+builtins.unsqueeze = {
+  composite = unsqueeze,
+  vjp = { x = unflatten },
+  vmap = batched_unsqueeze,
+  named = with_new_dim,
+  nested = kits.decomposed,
+}
+
+local function stack(tensors, dim)
+  if not tensors[1] then raise("needs at least one tensor") end
+  local parts, shape = {}, table.concat(tensors[1]:shape(), "x")
+  for i, each in ipairs(tensors) do
+    local own = table.concat(each:shape(), "x")
+    if own ~= shape then raise("tensor %d has the shape {%s}, but the first has {%s}", i, own, shape) end
+    parts[i] = each:unsqueeze(dim)
+  end
+  return moth.cat(parts, dim)
+end
+
+builtins.stack = {
+  schema = "(Tensor[] tensors, dim dim=1) -> Tensor",
+  composite = stack,
+  named = with_new_dim,
+  nested = kits.decomposed,
+  lacks = "flops autocast",
+}
+
+local function flatten(x, start_dim, end_dim)
+  local first, last, shape = resolve(start_dim, x:ndim()), resolve(end_dim, x:ndim()), { 1 }
+  if first > last then raise("start_dim %d is after end_dim %d", first, last) end
+  for dim, size in ipairs(x:shape()) do
+    local merged = dim > first and dim <= last
+    local at = merged and first or dim > last and dim - last + first or dim
+    shape[at] = merged and shape[at] * size or size
+  end
+  return x:reshape(shape)
+end
+
+local function nested_flatten(call, x)
+  local first, last = packed.dimension(call, call[2], x:ndim()), packed.dimension(call, call[3], x:ndim())
+  local rows, ragged = x._rows, x._ragged
+  if first > last then call:error("start_dim %d is after end_dim %d", first, last) end
+  if first == last then return x:view(x:shape()) end
+  if first == 1 and ragged == 2 then return x.inner:flatten(1, last - 1) end
+  if first == 1 or first < ragged and last >= ragged then
+    packed.refuse(call, "it would move elements past the ragged dimension of %s", packed.show_shape(x))
+  end
+  if first == ragged then
+    local lengths, factor = {}, product(x:shape(), first + 1, last)
+    for row, length in ipairs(rows.lengths) do
+      lengths[row] = length * factor
+    end
+    rows = Rows.new(lengths)
+  end
+  return packed.make(x.inner:flatten(first - 1, last - 1), rows, last < ragged and ragged - (last - first) or ragged)
+end
+
+builtins.flatten = {
+  schema = "(Tensor(a) x, dim start_dim=1, dim end_dim=-1) -> Tensor(a)",
+  tags = "view",
+  composite = flatten,
+  named = function(call, x)
+    local first, last = naming.positive(call[2], #x), naming.positive(call[3], #x)
+    if #x == 0 then return { false } end
+    return first >= last and x or names.spliced(x, first, last, { false })
+  end,
+  nested = nested_flatten,
+}
+
+---@type moth.BatchingRule
+local function batched_expand(level, call)
+  local shape = call:infer().shape
+  return (batch.widened(call[1].inner, #shape):expand(batch.shape(level, shape)))
+end
+
+local function nested_expand(call, x)
+  local shape = call[2]
+  if #shape ~= x:ndim() or shape[x._ragged] ~= -1 or shape[1] ~= -1 and shape[1] ~= x:size(1) then
+    local rule = "keep the rows first, and write -1 for the ragged dimension"
+    call:error("cannot expand %s to {%s}; %s", packed.show_shape(x), table.concat(shape, ", "), rule)
+  end
+  return packed.make(x.inner:expand({ unpack(shape, 2) }), x._rows, x._ragged)
+end
+
+builtins.expand = {
+  vjp = { x = same },
+  vmap = batched_expand,
+  named = function(call, x) return naming.unify(call, x, names.none(#call[2])) end,
+  nested = nested_expand,
+}
+builtins.detach = { vjp = false, vmap = kits.stacked, named = kits.same_names, nested = kits.on_values }
+
+-- Other orders
+
+---@type moth.BatchingRule
+local function batched_permute(_, call)
+  call:infer()
+  local order = batch.dims(call[2])
+  table.insert(order, 1, 1)
+  return (call[1].inner:permute(order))
+end
+
+local function nested_permute(call, x)
+  local given = dimensions.chosen(call, x).given
+  if #given ~= x:ndim() then call:error("needs each of %d dimensions, got %d", x:ndim(), #given) end
+  if given[1] ~= 1 then packed.refuse(call, "the rows of a nested tensor must stay its first dimension") end
+  local order, ragged = {}, 0
+  for dim = 2, #given do
+    order[dim - 1], ragged = given[dim] - 1, given[dim] == x._ragged and dim or ragged
+  end
+  return packed.make(x.inner:permute(order), x._rows, ragged)
+end
+
+builtins.permute = {
+  vjp = { x = function(grad, _, _, dims) return grad:permute(inverse_of(dims)) end },
+  vmap = batched_permute,
+  named = function(call, x)
+    local permuted = {}
+    for i, dim in ipairs(call[2]) do
+      permuted[i] = names.find(call[2], dim) == i and x[naming.positive(dim, #x)] or false
+    end
+    return permuted
+  end,
+  nested = nested_permute,
+}
+
+local function transpose(x, dim0, dim1)
+  local order, a, b = {}, resolve(dim0, x:ndim()), resolve(dim1, x:ndim())
+  for dim = 1, x:ndim() do
+    order[dim] = dim == a and b or dim == b and a or dim
+  end
+  return x:permute(order)
+end
+
+---@type moth.BatchingRule
+local function batched_transpose(level, call)
+  local x, a, b = call[1], call[2], call[3]
+  if not (batch.is_dim(x, a) and batch.is_dim(x, b)) then return (viewed(level, call)) end -- it is 0-d, or wrong
+  return (x.inner:transpose(batch.dim(a), batch.dim(b)))
+end
+
+local function swapped(x, first, second)
+  local result, a, b = { unpack(x) }, naming.positive(first, #x), naming.positive(second, #x)
+  if x[a] ~= nil and x[b] ~= nil then
+    result[a], result[b] = x[b], x[a]
+  end
+  return result
+end
+
+builtins.transpose = {
+  composite = transpose,
+  vjp = { x = function(grad, _, _, dim0, dim1) return grad:transpose(dim0, dim1) end },
+  vmap = batched_transpose,
+  named = function(call, x) return swapped(x, call[2], call[3]) end,
+  nested = kits.decomposed,
+}
+builtins.t = {
+  schema = "(Tensor(a) x) -> Tensor(a)",
+  tags = "view",
+  composite = function(x)
+    if x:ndim() > 2 then raise("needs at most 2 dimensions, got %d; use transpose", x:ndim()) end
+    return x:transpose(1, -1)
+  end,
+  named = function(_, x) return swapped(x, 1, -1) end,
+  nested = kits.decomposed,
+}
+
+---@type moth.BatchingRule
+local function batched_diagonal(_, call)
+  call:infer()
+  return (call[1].inner:diagonal(call[2], batch.dim(call[3]), batch.dim(call[4])))
+end
+
+builtins.diagonal = {
+  vjp = {
+    x = function(grad, _, x, offset, dim1, dim2)
+      local at = moth.range(1, x:numel(), { device = x:device() }):view(x:shape()):diagonal(offset, dim1, dim2)
+      return blank(grad, x):flatten():index_add(1, at:flatten(), grad:flatten()):view(x:shape())
+    end,
+  },
+  vmap = batched_diagonal,
+  named = function(call, x) return naming.appended(naming.without(x, { call[3], call[4] }), false) end,
+  lacks = "nested",
+}
+
+common.compile(
+  count,
+  rearranged,
+  viewed,
+  batched_unsqueeze,
+  batched_expand,
+  batched_permute,
+  batched_transpose,
+  batched_diagonal
+)
+
+return builtins

@@ -1,6 +1,7 @@
 # make         the library, the launcher and, where nvcc is found, the CUDA backend, in $(BUILD); installs nothing
 # make demo    trains on Fashion-MNIST under the profiler; DEVICE=cuda does so on a GPU
-# make test    the C and Lua tests; also test-cuda, test-sanitized, test-luajit and test-arm
+# make check   the C and Lua tests, once
+# make test    all the tests; also test-cuda, test-sanitized, test-luajit and test-arm
 # make fuzz    the long runs of tools/fuzz.mk
 # make bench   Moth beside PyTorch; also bench-cuda
 # make install    the header, the libraries and the launcher, under $(DESTDIR)$(PREFIX); also uninstall and rock

@@ -1,9 +1,9 @@
 # The tasks that the Makefile lists. Each installs what it lacks, and only then builds, in a make of its own.
 
-.PHONY: demo test test-cuda test-sanitized test-luajit test-arm arm programs emulated small reference lint run-lint format clean
+.PHONY: demo check test test-cuda test-sanitized test-luajit test-arm arm programs emulated small reference lint run-lint format clean
 
 # These hand absolute paths to make and to pkg-config, which split them at a space.
-ifneq ($(and $(word 2,$(CURDIR)),$(filter test% bench% programs,$(MAKECMDGOALS))),)
+ifneq ($(and $(word 2,$(CURDIR)),$(filter check test% bench% programs,$(MAKECMDGOALS))),)
 $(error the tests and the benchmark need a path without spaces; move the clone from '$(CURDIR)')
 endif
 
@@ -20,6 +20,11 @@ demo:
 	@$(SETUP) demo $(TOOLS)
 	@$(SUBMAKE) -s core $(if $(filter cuda%,$(DEVICE)),cuda)
 	$(BUILD)/moth --mode profile examples/fashion_mnist.lua --device $(DEVICE)
+
+check:
+	@$(SETUP) test $(TOOLS)
+	@$(SUBMAKE) core programs
+	@$(TEST) c=$(BUILD) once=$(BUILD)
 
 test:
 	@$(SETUP) test $(TOOLS)

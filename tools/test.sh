@@ -3,6 +3,7 @@
 # Runs suites of tests, each on a build's folder, and ends with the totals. SPEC names other Lua tests to run.
 #   c            the C tests, under the command MOTH_RUNNER if that is set
 #   lua          the Lua tests, with the JIT compiler on and off; a bare BUILD means this
+#   once         the Lua tests, with the JIT compiler on
 #   native       the Lua tests of native libraries, likewise
 #   commands     the launcher, the fuzzer of calls, and the Lua examples of the manual
 #   manual       every block and link of the README and docs/
@@ -23,8 +24,10 @@ passed=0 failed=0 skipped=0
 run() {
     title=$1
     shift
+    started=$(date +%s%N)
     "$@" >"$log" 2>&1
     status=$?
+    tenths=$((($(date +%s%N) - started) / 100000000))
     skips=$(grep -aciE '^(not )?ok .*# skip' "$log")
     good=$(grep -aviE '# skip' "$log" | grep -ac '^ok ')
     bad=$(grep -aviE '# skip' "$log" | grep -ac '^not ok ')
@@ -34,7 +37,7 @@ run() {
     fi
     [ "$bad" = 0 ] || grep -av '^ok ' "$log"
     grep -aiE '^(not )?ok .*# skip' "$log"
-    printf '%-32s %d of %d\n' "$title" "$good" $((good + bad))
+    printf '%-32s %4d of %-4d %4d.%d s\n' "$title" "$good" $((good + bad)) $((tenths / 10)) $((tenths % 10))
     passed=$((passed + good)) failed=$((failed + bad)) skipped=$((skipped + skips))
 }
 
@@ -52,6 +55,9 @@ specs() {
         -e "jit.$jit() require('moth').configure({})" "$(command -v busted)" --output=TAP ${SPEC:-$*}
 }
 
+lua_specs="$(find spec -mindepth 1 -maxdepth 1 -type d ! -name system | sort) $(echo spec/system/*_spec.lua)"
+
+# shellcheck disable=SC2086
 for suite; do
     export MOTH_BUILD="${suite#*=}"
     case $suite in
@@ -64,7 +70,8 @@ for suite; do
         [ -n "${SPEC:-}" ] || run tests/cuda/host_test.cu "$MOTH_BUILD/tests/cuda/host_test"
         specs "spec/system/cuda, on $MOTH_BUILD" on spec/system/cuda
         ;;
-    *) for jit in on off; do specs "spec, JIT $jit" "$jit" $(ls -d spec/*/ | grep -v system) spec/system/*_spec.lua; done ;;
+    once=*) specs spec on $lua_specs ;;
+    *) for jit in on off; do specs "spec, JIT $jit" "$jit" $lua_specs; done ;;
     esac
 done
 

@@ -72,7 +72,7 @@ static bool keeps_zeros(steps *work, moth_value other, bool divides) {
                (other.kind != MOTH_KIND_FLOAT || isfinite(other.real));
     }
     if (other.kind == MOTH_KIND_FLOAT)
-        return isfinite(other.real) && (other.real != 0 || !divides);
+        return fabs(other.real) < 1e4 && (fabs(other.real) > 1e-4 || !divides); /* in any dtype */
     return !divides || (other.kind == MOTH_KIND_BOOL ? other.boolean : other.integer != 0);
 }
 

@@ -65,11 +65,18 @@ local function cdist(a, b, p, compute_mode)
   end
   errors.check(p >= 0, "cdist", "p", "0 or more", p)
   local direct, points = plan(a, b, p, compute_mode)
-  local distances_to_b, parts = (direct and by_differences or by_product)(b, p), a:split(points, -2)
+  local distances_to_b, shape = (direct and by_differences or by_product)(b, p), a:shape()
+  if b:ndim() == 2 and a:ndim() > 2 then -- a batch may then take part of a matrix, or several
+    a = a:flatten(1, -2)
+    points, shape[#shape] =
+      select(2, plan(a, b, p, direct and "donot_use_mm_for_euclid_dist" or compute_mode)), b:size(1)
+  end
+  local parts = a:split(points, -2)
   for i, part in ipairs(parts) do
     parts[i] = narrowed(moth.scope(distances_to_b, part), a:dtype())
   end
-  return parts[2] and moth.cat(parts, -2) or parts[1]
+  local out = parts[2] and moth.cat(parts, -2) or parts[1]
+  return out:ndim() < #shape and out:view(shape) or out
 end
 
 --- `x ^ power`, but 0 where x is 0, and with no infinite derivative there.
@@ -115,13 +122,17 @@ end
 --- The rule of cdist for both its arguments. It takes the differences again, where its parts would save them all.
 ---@return { a: moth.Tensor, b: moth.Tensor }
 local function cdist_gradients(grad, out, a, b, p, compute_mode)
+  local shape = a:shape()
+  if b:ndim() == 2 then -- one batch of all the points does not hold a gradient of `b` for each matrix
+    grad, out, a = grad:flatten(1, -2), out:flatten(1, -2), a:flatten(1, -2)
+  end
   local direct, points = plan(a, b, p, compute_mode)
   local grads, outs, parts, of_b = grad:split(points, -2), out:split(points, -2), a:split(points, -2), nil
   b = direct and widened(b) or b:to("float64")
   for i, part in ipairs(parts) do
     parts[i], of_b = moth.scope(batch_gradients, direct, grads[i], outs[i], part, b, p, of_b)
   end
-  return { a = moth.cat(parts, -2), b = of_b }
+  return { a = b:ndim() == 2 and moth.cat(parts):view(shape) or moth.cat(parts, -2), b = of_b }
 end
 
 --- Its parts would hold all the differences for the backward pass.

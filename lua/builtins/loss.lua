@@ -75,7 +75,9 @@ local function cross_entropy(x, target, reduction, weight, ignore_index, label_s
   infer("cross_entropy", x, target, reduction, weight, ignore_index, label_smoothing)
   local targets, scores = targets_of(x, target, weight, ignore_index, label_smoothing), widened(classes_last(x))
   local logs = (targets.counted and moth.where(targets.counted, scores, 0) or scores):log_softmax(-1)
-  local losses = ((targets.taken and moth.where(targets.taken, logs, 0) or logs) * -targets.shares):sum(-1)
+  local is_taken = targets.shares:ne(0):logical_or(scores:ne(-math.huge))
+  if targets.taken then is_taken = is_taken:logical_and(targets.taken) end
+  local losses = (moth.where(is_taken, logs, 0) * -targets.shares):sum(-1)
   return narrowed(reduction == "mean" and losses:sum() / targets.total or reduced(losses, reduction), x:dtype())
 end
 

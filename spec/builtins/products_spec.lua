@@ -77,6 +77,12 @@ describe("cdist", function()
     end
   end)
 
+  it("does not hold the differences of many small matrices at once", function()
+    local a, b = noise(100, 1, 1000):requires_grad_(), noise(100, 1000):requires_grad_()
+    within(20, function() a:cdist(b, 1):sum():backward() end)
+    close((a:detach()[1] - b):sign():sum(1, true), a.grad[1])
+  end)
+
   it("has the gradients of its definition, across batches of points", function()
     local a, b, weights = noise(2, 150, 3), noise(700, 3), noise(2, 150, 700)
     local function gradients(distances)

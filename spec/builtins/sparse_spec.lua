@@ -48,11 +48,18 @@ describe("a sparse tensor", function()
 
   it("raises where a zero that it does not store would become NaN", function()
     local s = T({ { 0, 1 }, { 0, 2 } }):to_sparse()
-    for _, factor in ipairs({ math.huge, 0 / 0, T(-math.huge), T({ math.huge, 1 }), T({ { 1, 1 }, { 0 / 0, 1 } }) }) do
+    for _, factor in ipairs({
+      math.huge,
+      1e39,
+      0 / 0,
+      T(-math.huge),
+      T({ math.huge, 1 }),
+      T({ { 1, 1 }, { 0 / 0, 1 } }),
+    }) do
       raises(function() return s * factor end, "mul: a zero that is not stored would become NaN")
       raises(function() return factor * s end, "mul: a zero that is not stored would become NaN")
     end
-    for _, divisor in ipairs({ 0, 0 / 0, T(0), T({ 0, 1 }), T({ { 1 }, { 0 } }), ints({ 0, 1 }) }) do
+    for _, divisor in ipairs({ 0, 1e-50, 0 / 0, T(0), T({ 0, 1 }), T({ { 1 }, { 0 } }), ints({ 0, 1 }) }) do
       raises(function() return s / divisor end, "div: a zero that is not stored would become NaN")
     end
   end)
@@ -126,14 +133,26 @@ describe("a sparse tensor", function()
     os.remove(path)
   end)
 
-  it("gives no op a chance to read it as strided", function()
-    local s, x = moth.eye(2):to_sparse(), moth.eye(2)
+  it("gives what a strided one does in every op, or an error", function()
+    local function calls(s, x) return { { s }, { s, s }, { x, s }, { s, 1 }, { { x, s } }, { x, { s } } } end
+    local function dense(t) return t:to_dense() end
+    local agreed = 0
     for _, name in ipairs(moth.list_ops()) do
-      for _, args in ipairs(moth[name] and { { s }, { s, s }, { x, s }, { s, 1 }, { { x, s } }, { x, { s } } } or {}) do
-        pcall(moth.scope, moth[name], unpack(args))
+      local tags = moth.op(name).tags
+      for i = 1, moth[name] and 6 or 0 do
+        local x = T({ { 1, 0 }, { 0, 2 } })
+        local s = x:to_sparse()
+        local ok, got = pcall(moth[name], unpack(calls(s, x + 1)[i]))
+        if not ok then assert.matches(name:gsub("_$", "") .. "_?: ", got) end
+        local has_peer, expected = pcall(moth[name], unpack(calls(x:clone(), x + 1)[i]))
+        if ok and has_peer and not (tags.random or tags.uninitialized) then
+          moth.testing.assert_close(moth.map(got, dense), moth.map(expected, dense), { msg = name, equal_nan = true })
+          agreed = agreed + 1
+        end
+        if not tags.inplace then close(x, s) end
       end
     end
-    close({ { 1, 0 }, { 0, 1 } }, s)
+    assert(agreed >= 30, agreed .. " calls agreed")
   end)
 
   it("multiplies to the same bits on any number of threads", function()

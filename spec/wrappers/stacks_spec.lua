@@ -96,6 +96,7 @@ describe("a random stack over a random program", function()
       end
     end
     assert(not failures[1], table.concat(failures, "\n\n"))
-    assert(refused <= SEEDS / 4 + 1, ("%d stacks were refused, and %d layers were right"):format(refused, right))
+    local counts = ("%d stacks were refused, and %d layers were right"):format(refused, right)
+    assert(refused <= SEEDS / 4 + 1 and right >= 2 * SEEDS, counts)
   end)
 end)

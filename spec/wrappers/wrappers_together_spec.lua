@@ -197,21 +197,47 @@ describe("vmap", function()
 end)
 
 describe("the samples of every op", function()
+  --- The ops of a report's list that do not say that they lack a rule.
+  local function unexcused(list, transform)
+    local found = {}
+    for _, name in ipairs(list) do
+      found[#found + 1] = not (moth.op(name):rule("lacks") or ""):find(transform) and name or nil
+    end
+    return found
+  end
+
   it("agree on tensors whose names are all false, so that each rule gives one name for each dimension", function()
     local report = moth.testing.check_wrapper(named, { gradients = false })
     assert.same({ {}, { "resize_", "resize_as_" } }, { report.wrong, report.unsupported }, tostring(report))
   end)
 
-  it("agree on nested tensors of equal rows, or are refused", function()
-    local report = moth.testing.check_wrapper(nested, {
+  it("take a name on the last dimension, unless the op says that it lacks a rule", function()
+    local report = moth.testing.check_wrapper(named, {
       gradients = false,
-      wrap = function(t)
-        if t:ndim() < 2 or t:size(1) == 0 then return nil end
-        return nested:from_padded(t, moth.full({ t:size(1) }, t:size(2)))
-      end,
-      unwrap = function(t) return t:to_padded() end,
+      wrap = function(t) return t:ndim() > 0 and named:wrap(t, { names = { "...", "last" } }) or nil end,
     })
-    assert.same({}, report.wrong, tostring(report))
+    local without_rule = {}
+    for _, name in ipairs(report.unsupported) do
+      without_rule[#without_rule + 1] = report.reasons[name]:find("does not support names, and got") and name or nil
+    end
+    assert.same({ {}, {} }, { report.wrong, unexcused(without_rule, "named") }, tostring(report))
+    assert.is_true(#without_rule > 10 and #report.agree > 150)
+  end)
+
+  it("agree on nested tensors of equal rows, or are refused for their shapes, unless the op lacks a rule", function()
+    local without_rule = {}
+    local function wrap(t)
+      if t:ndim() < 2 or t:size(1) == 0 then return nil end
+      return nested:from_padded(t, moth.full({ t:size(1) }, t:size(2)))
+    end
+    local options = { gradients = false, wrap = wrap, unwrap = function(t) return t:to_padded() end }
+    local report = moth.testing.check_wrapper(nested, options)
+    for _, name in ipairs(report.unsupported) do
+      without_rule[#without_rule + 1] = report.reasons[name]:find(name .. ": it does not support nested") and name
+        or nil
+    end
+    assert.same({ {}, {} }, { report.wrong, unexcused(without_rule, "nested") }, tostring(report))
+    assert.is_true(#without_rule > 10 and #report.agree > 80)
     assert.matches(" assert_all .* exp .* flatten .* index_select ", table.concat(report.agree, " "))
   end)
 end)

@@ -5,9 +5,8 @@
 #include "moth.h"
 #include "os.h"
 
-#include <stdatomic.h>
-
 #include <fenv.h>
+#include <stdatomic.h>
 
 /* A worker looks out for the next job this long before it sleeps: waking it costs as much as a small job. */
 static const double SPIN_SECONDS = 200e-6;

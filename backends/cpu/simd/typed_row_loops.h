@@ -139,6 +139,13 @@ static double TYPED(shared_loss)(const void *input, log_sum total, const class_s
     const T *x = input, largest = (T)total.largest, rest = (T)total.rest;
     double loss = 0;
     ADD_UP(loss, count, TYPED(share)(shares, i) * (largest - x[i] + rest))
+    if (loss == loss)
+        return loss;
+    loss = 0; /* a class without a share takes no part, even if it is masked by -inf */
+    for (int64_t i = 0; i < count; i++)
+        loss += TYPED(share)(shares, i) == 0 && x[i] == -INFINITY
+                    ? 0
+                    : TYPED(share)(shares, i) * (largest - x[i] + rest);
     return loss;
 }
 

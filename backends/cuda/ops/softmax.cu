@@ -118,7 +118,12 @@ __global__ void __launch_bounds__(MAX_ROW_THREADS)
     T shift = log(terms.total), loss = 0;
     auto surprise = [&](T x) { return shift - (x - terms.top); };
     if (!target.is_sharp())
-        loss = group.sum([&](int64_t i, T x) { return target.share_of(group, own, i) * surprise(x); }, row);
+        loss = group.sum(
+            [&](int64_t i, T x) {
+                T share = target.share_of(group, own, i);
+                return share == 0 && x == (T)-INFINITY ? 0 : share * surprise(x);
+            },
+            row);
     else if (own >= 0)
         loss = target.weight_of(own) * surprise(convert<T>(scores[group.offset(own)]));
     if (group.leads())

@@ -2,6 +2,7 @@
 --- MOTH_DEVICE names another device than "cuda", and MOTH_LARGE=1 adds samples of millions of elements.
 local cases = require("spec.matrix.cases")
 local compare = require("spec.matrix.compare")
+local helpers = require("spec.support.helpers")
 local moth = require("moth")
 
 local DEVICE = os.getenv("MOTH_DEVICE") or "cuda"
@@ -41,7 +42,7 @@ local function beside_the_cpu(case, expected)
   local args, named = case:arguments(host)
   for i, arg in ipairs(host[2] and case.op.args or {}) do
     local given = args[i] or named[arg.name]
-    local may_stay = arg.type:find("Scalar") or case.op.tags.pointwise and not arg.written
+    local may_stay = arg.kind == "Tensor|Scalar" or case.op.tags.pointwise and not arg.written
     if may_stay and moth.is_tensor(given) and given:ndim() == 0 then
       local tensors = moth.map(host, function(t) return t == given and t or t:to(DEVICE, { copy = true }) end)
       local got = case:outcome(tensors, DEVICE)
@@ -78,6 +79,24 @@ if os.getenv("MOTH_LARGE") == "1" then
   table.insert(PASSES, { "on millions of elements", { PLAIN, STEPPED, GRADIENTS }, 1, 1, MILLIONS })
 end
 
+--- The cases less those in which an integer overflows beside a Lua number, which both devices must refuse alike.
+local function without_overflows(list)
+  local kept = {}
+  for _, case in ipairs(list) do
+    local ok, message = true, nil
+    if case.dtype == "uint8" and not case.is_large then
+      ok, message = pcall(case.run, case, case:tensors())
+    end
+    if not ok and message:find("does not fit in uint8") then
+      local expected = message:match("%w+_?: [^:]*does not fit")
+      helpers.raises(function() case:run(moved(case:tensors()), DEVICE) end, expected)
+    else
+      kept[#kept + 1] = case
+    end
+  end
+  return kept
+end
+
 -- The small samples go first: an emulated GPU slows down as more of its memory has been used.
 describe(DEVICE .. " agrees with the CPU", function()
   for _, pass in ipairs(PASSES) do
@@ -87,7 +106,7 @@ describe(DEVICE .. " agrees with the CPU", function()
       if list[1] or not n then
         it(("for %s, %s"):format(name, title), function()
           assert(list[1], "there is no sample for it in lua/testing/samples")
-          cases.check(list, checks, compare.expected)
+          cases.check(without_overflows(list), checks, compare.expected)
         end)
       end
     end

@@ -25,6 +25,13 @@ end
 describe("on cuda,", function()
   before_each(function() moth.seed(1) end)
 
+  it("cross entropy ignores a masked class that has no share", function()
+    local x, target = normal(3, 5), normal(3, 5):softmax(2)
+    x:select(2, 2):fill_(-math.huge)
+    target:select(2, 2):zero_()
+    agrees("float64 float32 float16", "cross_entropy", x, target)
+  end)
+
   it("attention ignores hidden keys and values that are not finite", function()
     local seen, query, grad = moth.range(1, 70):le(40), normal(2, 40, 8), normal(2, 40, 8)
     for _, hidden in ipairs({ 0 / 0, math.huge }) do

@@ -11,8 +11,7 @@ local infer, narrowed, shape_of, widened = common.infer, common.narrowed, common
 local raise = errors.raise
 local INF = math.huge
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 ---@param query moth.Tensor
 ---@param scale number?
@@ -70,28 +69,12 @@ local function weights_of(query, key, mask, is_causal, scale)
   return scores:masked_fill(blind, 0):softmax(-1):masked_fill(blind, 0)
 end
 
-local function attend(query, key, value, mask, is_causal, scale)
-  infer("attention", query, key, value, mask, is_causal, scale)
-  local weights = weights_of(query, key, mask, is_causal, scale)
-  return narrowed(weighted(weights, value, (mask or is_causal) and weights), query:dtype())
-end
-
 --- The gradient of the scores, which is that of a float mask, and the weights.
 ---@return moth.Tensor, moth.Tensor
 local function score_gradient(grad, query, key, value, mask, is_causal, scale)
   local weights, of_weights = weights_of(query, key, mask, is_causal, scale), by_rows(grad, value, mask or is_causal)
   if mask or is_causal then of_weights = of_weights:masked_fill(weights:eq(0), 0) end
   return of_weights:softmax_backward(weights, -1), weights
-end
-
-local function attend_backward(grad, query, key, value, mask, is_causal, scale)
-  infer("attention_backward", grad, query, key, value, mask, is_causal, scale)
-  local of_scores, weights = score_gradient(grad, query, key, value, mask, is_causal, scale)
-  of_scores = of_scores * scale_of(query, scale)
-  local function product(a, b, seen) return narrowed(weighted(a, b, seen), grad:dtype()) end
-  return product(of_scores, key, (mask or is_causal) and weights),
-    product(of_scores:transpose(-1, -2), query),
-    product(weights:transpose(-1, -2), grad)
 end
 
 --- Expands the tensors to the same leading dimensions.
@@ -127,37 +110,6 @@ local function grouped(t, groups)
   shape[#shape - 2] = shape[#shape - 2] / groups
   table.insert(shape, #shape - 2, groups)
   return t:view(shape)
-end
-
-local function scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, generator)
-  if math.min(query:ndim(), key:ndim(), value:ndim()) < (enable_gqa and 3 or 2) then
-    local shapes = ("%s, %s and %s"):format(shape_of(query), shape_of(key), shape_of(value))
-    raise("the query, key and value need at least %d dimensions, got %s", enable_gqa and 3 or 2, shapes)
-  end
-  local heads = enable_gqa and query:size(-3)
-  local groups = heads and key:size(-3) ~= heads and key:size(-3)
-  if groups then
-    if heads % groups ~= 0 or value:size(-3) ~= groups then
-      raise("%d query heads cannot share %d key heads and %d value heads", heads, groups, value:size(-3))
-    end
-    query, key, value = grouped(query, groups), key:unsqueeze(-3), value:unsqueeze(-3)
-    if mask and mask:ndim() > 2 then
-      if mask:size(-3) ~= 1 and mask:size(-3) ~= heads then
-        raise("a mask of %s does not fit %d heads", shape_of(mask), heads)
-      end
-      mask = grouped(mask, mask:size(-3) == 1 and 1 or groups)
-    end
-  end
-  query, key, value = batched_alike({ query, key, value })
-  local out
-  if dropout_p == 0 then
-    out = query:attention(key, value, mask, is_causal, scale)
-  else
-    infer("attention", query, key, value, mask, is_causal, scale)
-    local weights = weights_of(query, key, mask, is_causal, scale):dropout(dropout_p, { generator = generator })
-    out = weighted(weights, value, (mask or is_causal) and weights)
-  end
-  return narrowed(groups and out:flatten(-4, -3) or out, query:dtype())
 end
 
 local function attention_rule(grad, _, ...)
@@ -229,7 +181,6 @@ local function flops(query, key, value, with_keys, with_values)
 end
 
 builtins.attention = {
-  composite = attend,
   vjp = {
     query = attention_rule,
     key = attention_rule,
@@ -241,20 +192,77 @@ builtins.attention = {
   nested = nested_attention,
   flops = function(_, query, key, value) return flops(query, key, value, 1, 1) end,
 }
+
+function builtins.attention.composite(query, key, value, mask, is_causal, scale)
+  infer("attention", query, key, value, mask, is_causal, scale)
+  local weights = weights_of(query, key, mask, is_causal, scale)
+  return narrowed(weighted(weights, value, (mask or is_causal) and weights), query:dtype())
+end
+
 builtins.attention_backward = {
-  composite = attend_backward,
   vmap = batched_attention,
   flops = function(_, _, query, key, value) return flops(query, key, value, 3, 2) end, -- it works the scores out again
   lacks = "named nested",
 }
+
+function builtins.attention_backward.composite(grad, query, key, value, mask, is_causal, scale)
+  infer("attention_backward", grad, query, key, value, mask, is_causal, scale)
+  local of_scores, weights = score_gradient(grad, query, key, value, mask, is_causal, scale)
+  of_scores = of_scores * scale_of(query, scale)
+  local function product(a, b, seen) return narrowed(weighted(a, b, seen), grad:dtype()) end
+  return product(of_scores, key, (mask or is_causal) and weights),
+    product(of_scores:transpose(-1, -2), query),
+    product(weights:transpose(-1, -2), grad)
+end
+
 builtins.scaled_dot_product_attention = {
   schema = "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0, "
     .. "bool is_causal=False, *, float? scale=None, bool enable_gqa=False, Generator? generator=None) -> Tensor",
   tags = "random autocast_low",
-  composite = scaled_dot_product_attention,
   named = attention_names,
   nested = nested_attention,
   flops = "parts",
 }
+
+function builtins.scaled_dot_product_attention.composite(
+  query,
+  key,
+  value,
+  mask,
+  dropout_p,
+  is_causal,
+  scale,
+  enable_gqa,
+  generator
+)
+  if math.min(query:ndim(), key:ndim(), value:ndim()) < (enable_gqa and 3 or 2) then
+    local shapes = ("%s, %s and %s"):format(shape_of(query), shape_of(key), shape_of(value))
+    raise("the query, key and value need at least %d dimensions, got %s", enable_gqa and 3 or 2, shapes)
+  end
+  local heads = enable_gqa and query:size(-3)
+  local groups = heads and key:size(-3) ~= heads and key:size(-3)
+  if groups then
+    if heads % groups ~= 0 or value:size(-3) ~= groups then
+      raise("%d query heads cannot share %d key heads and %d value heads", heads, groups, value:size(-3))
+    end
+    query, key, value = grouped(query, groups), key:unsqueeze(-3), value:unsqueeze(-3)
+    if mask and mask:ndim() > 2 then
+      if mask:size(-3) ~= 1 and mask:size(-3) ~= heads then
+        raise("a mask of %s does not fit %d heads", shape_of(mask), heads)
+      end
+      mask = grouped(mask, mask:size(-3) == 1 and 1 or groups)
+    end
+  end
+  query, key, value = batched_alike({ query, key, value })
+  local out
+  if dropout_p == 0 then
+    out = query:attention(key, value, mask, is_causal, scale)
+  else
+    infer("attention", query, key, value, mask, is_causal, scale)
+    local weights = weights_of(query, key, mask, is_causal, scale):dropout(dropout_p, { generator = generator })
+    out = weighted(weights, value, (mask or is_causal) and weights)
+  end
+  return narrowed(groups and out:flatten(-4, -3) or out, query:dtype())
+end
 
 return builtins

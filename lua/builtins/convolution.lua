@@ -11,8 +11,7 @@ local batch = kits.batch
 local infer, narrowed, shape_of, widened = common.infer, common.narrowed, common.shape_of, common.widened
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 --- Sees a convolution as matrix products: {groups, outputs, depth} by {batch, groups, depth, windows}.
 ---@param input integer[] its shape
@@ -63,7 +62,20 @@ local GROUPS = 7
 --- Each element of the result takes a multiplication and an addition for each in one filter.
 local function flops(out, weight) return 2 * out:numel() * weight:size(2) * weight:size(3) * weight:size(4) end
 
-local function conv2d(x, weight, bias, stride, padding, dilation, groups)
+builtins.conv2d = {
+  vjp = {
+    x = function(grad, _, x, weight, _, ...) return moth.conv2d_backward_input(grad, weight, x:shape(), ...) end,
+    weight = function(grad, _, x, weight, _, ...)
+      return moth.conv2d_backward_weight(grad, x, { weight:size(3), weight:size(4) }, ...)
+    end,
+    bias = function(grad) return grad:sum(grad:ndim() == 4 and { 1, 3, 4 } or { 2, 3 }) end,
+  },
+  named = kits.same_names,
+  flops = function(out, _, weight) return flops(out, weight) end,
+  lacks = "nested",
+}
+
+function builtins.conv2d.composite(x, weight, bias, stride, padding, dilation, groups)
   local shape = infer("conv2d", x, weight, bias, stride, padding, dilation, groups)
   local positions, as = as_products(x:shape(), weight:shape(), shape, stride, padding, dilation, groups, x:device())
   local columns = windows.read(widened(x), positions, 0):view(as.columns)
@@ -71,8 +83,7 @@ local function conv2d(x, weight, bias, stride, padding, dilation, groups)
   return narrowed(bias and out + bias:view({ bias:size(1), 1, 1 }) or out, x:dtype())
 end
 
----@type moth.BatchingRule
-local function batched_conv2d(level, call)
+function builtins.conv2d.vmap(level, call)
   local out = batch.infer(level, call)
   if not batch.varies_from(level, call, 2) then
     call[1] = as_images(level, call[1])
@@ -85,22 +96,10 @@ local function batched_conv2d(level, call)
   return from_groups(level, call:forward(), out)
 end
 
-builtins.conv2d = {
-  composite = conv2d,
-  vjp = {
-    x = function(grad, _, x, weight, _, ...) return moth.conv2d_backward_input(grad, weight, x:shape(), ...) end,
-    weight = function(grad, _, x, weight, _, ...)
-      return moth.conv2d_backward_weight(grad, x, { weight:size(3), weight:size(4) }, ...)
-    end,
-    bias = function(grad) return grad:sum(grad:ndim() == 4 and { 1, 3, 4 } or { 2, 3 }) end,
-  },
-  vmap = batched_conv2d,
-  named = kits.same_names,
-  flops = function(out, _, weight) return flops(out, weight) end,
-  lacks = "nested",
-}
+builtins.conv2d_backward_input =
+  { flops = function(_, grad, weight) return flops(grad, weight) end, lacks = "named nested" }
 
-local function conv2d_backward_input(grad, weight, input, stride, padding, dilation, groups)
+function builtins.conv2d_backward_input.composite(grad, weight, input, stride, padding, dilation, groups)
   infer("conv2d_backward_input", grad, weight, input, stride, padding, dilation, groups)
   local positions, as =
     as_products(input, weight:shape(), grad:shape(), stride, padding, dilation, groups, grad:device())
@@ -109,8 +108,7 @@ local function conv2d_backward_input(grad, weight, input, stride, padding, dilat
   return narrowed(windows.spread(columns, positions:view({ -1 }), input), grad:dtype())
 end
 
----@type moth.BatchingRule
-local function batched_backward_input(level, call)
+function builtins.conv2d_backward_input.vmap(level, call)
   local out = batch.infer(level, call)
   local shape = { unpack(call[3]) }
   if not level:is(call[2]) then
@@ -124,34 +122,21 @@ local function batched_backward_input(level, call)
   return from_groups(level, call:forward(), out)
 end
 
-builtins.conv2d_backward_input = {
-  composite = conv2d_backward_input,
-  vmap = batched_backward_input,
-  flops = function(_, grad, weight) return flops(grad, weight) end,
-  lacks = "named nested",
-}
+builtins.conv2d_backward_weight = { flops = function(out, grad) return flops(grad, out) end, lacks = "named nested" }
 
-local function conv2d_backward_weight(grad, x, kernel_size, stride, padding, dilation, groups)
+function builtins.conv2d_backward_weight.composite(grad, x, kernel_size, stride, padding, dilation, groups)
   local shape = infer("conv2d_backward_weight", grad, x, kernel_size, stride, padding, dilation, groups)
   local positions, as = as_products(x:shape(), shape, grad:shape(), stride, padding, dilation, groups, x:device())
   local columns = windows.read(widened(x), positions, 0):view(as.columns)
   return narrowed(widened(grad):reshape(as.out):matmul(columns:transpose(3, 4)):sum(1):view(shape), x:dtype())
 end
 
----@type moth.BatchingRule
-local function batched_backward_weight(level, call)
+function builtins.conv2d_backward_weight.vmap(level, call)
   local out = batch.infer(level, call)
   if level.size == 0 then return nil end
   call[1], call[2], call[GROUPS] = as_groups(level, call[1]), as_groups(level, call[2]), call[GROUPS] * level.size
   return batch.shaped(level, call:forward(), out)
 end
-
-builtins.conv2d_backward_weight = {
-  composite = conv2d_backward_weight,
-  vmap = batched_backward_weight,
-  flops = function(out, grad) return flops(grad, out) end,
-  lacks = "named nested",
-}
 
 local OPERANDS = "(Tensor x, Tensor weight, Tensor? bias=None, "
 

@@ -13,8 +13,7 @@ local resolve, shape_of = common.resolve, common.shape_of
 local blank, same, zero = gradients.blank, gradients.same, gradients.zero
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 local MOVES_ONLY = "flops autocast"
 
@@ -22,21 +21,20 @@ builtins.clone =
   { vjp = { x = same }, vmap = kits.stacked, named = kits.same_names, nested = kits.on_values, lacks = MOVES_ONLY }
 builtins.to = builtins.clone
 
---- A batch may have gaps between examples that have none in them.
----@type moth.BatchingRule
-local function batched_contiguous(_, call)
-  local x = call[1].inner
-  return call[1]:is_contiguous() and x:view(x:shape()) or x:contiguous()
-end
-
 builtins.contiguous = {
   composite = function(x) return x:is_contiguous() and x or x:clone() end,
   vjp = { x = same },
-  vmap = batched_contiguous,
   named = kits.same_names,
   nested = kits.on_values,
   lacks = MOVES_ONLY,
 }
+
+--- A batch may have gaps between examples that have none in them.
+function builtins.contiguous.vmap(_, call)
+  local x = call[1].inner
+  return call[1]:is_contiguous() and x:view(x:shape()) or x:contiguous()
+end
+
 builtins.copy_ = { vjp = { x = zero, src = same } }
 builtins.fill_ = { vjp = { x = zero, value = same } }
 builtins.zero_ =
@@ -57,9 +55,23 @@ builtins.item = { vmap = unreadable, named = kits.no_names, lacks = "nested" }
 builtins.totable =
   { vmap = unreadable, named = kits.no_names, nested = function(_, x) return moth.map(x:unbind(), moth.totable) end }
 
+builtins.cat = {
+  vjp = {
+    tensors = function(grad, _, tensors, dim)
+      local parts, first = {}, 1
+      for i, t in ipairs(tensors) do
+        local size = t:ndim() == grad:ndim() and t:size(dim) or 0
+        parts[i], first = t:numel() > 0 and grad:narrow(dim, first, size) or blank(grad, t), first + size
+      end
+      return parts
+    end,
+  },
+  named = kits.unified_names,
+  lacks = MOVES_ONLY,
+}
+
 --- An empty 1-d tensor joins with anything, and counts for the dtype.
----@type moth.BatchingRule
-local function batched_cat(level, call)
+function builtins.cat.vmap(level, call)
   local out = call:infer()
   local parts, dim = {}, call[2] > 0 and call[2] or call[2] + #out.shape + 1
   local nothing = batch.shape(level, out.shape)
@@ -70,7 +82,7 @@ local function batched_cat(level, call)
   return moth.cat(parts, dim + 1)
 end
 
-local function nested_cat(call, x)
+function builtins.cat.nested(call, x)
   local tensors, chosen = call[1], dimensions.chosen(call, x)
   if not (chosen.has[1] or chosen.has[x._ragged]) then return dimensions.regular(call, x, chosen) end
   local lengths, before, joined, done = {}, {}, {}, 0
@@ -88,23 +100,6 @@ local function nested_cat(call, x)
   if chosen.has[1] then return packed.make(values, runs, x._ragged) end
   return packed.make(packed.gathered(values, dim, runs, before), Rows.new(joined), x._ragged)
 end
-
-builtins.cat = {
-  vjp = {
-    tensors = function(grad, _, tensors, dim)
-      local parts, first = {}, 1
-      for i, t in ipairs(tensors) do
-        local size = t:ndim() == grad:ndim() and t:size(dim) or 0
-        parts[i], first = t:numel() > 0 and grad:narrow(dim, first, size) or blank(grad, t), first + size
-      end
-      return parts
-    end,
-  },
-  vmap = batched_cat,
-  named = kits.unified_names,
-  nested = nested_cat,
-  lacks = MOVES_ONLY,
-}
 
 --- The entry of a composite that moves elements, and keeps each dimension's place.
 ---@param schema string
@@ -143,8 +138,14 @@ end
 
 builtins.roll = moving("(Tensor x, int[] shifts, dim[] dims=[]) -> Tensor", roll, kits.on_shared_dims)
 
+builtins.tile = {
+  schema = "(Tensor x, int[] dims) -> Tensor",
+  named = function(call, x) return naming.unify(call, x, names.none(#call[2])) end,
+  lacks = "nested " .. MOVES_ONLY,
+}
+
 --- One dimension at a time, as all at once would take twice the dimensions that a tensor has.
-local function tile(x, counts)
+function builtins.tile.composite(x, counts)
   local result, shape, inner = x, x:shape(), 1
   for _ = #shape + 1, #counts do
     table.insert(shape, 1, 1)
@@ -161,13 +162,6 @@ local function tile(x, counts)
   end
   return copied(result, x):view(shape)
 end
-
-builtins.tile = {
-  schema = "(Tensor x, int[] dims) -> Tensor",
-  composite = tile,
-  named = function(call, x) return naming.unify(call, x, names.none(#call[2])) end,
-  lacks = "nested " .. MOVES_ONLY,
-}
 
 ---@param is_cleared "gt"|"lt" how the column of an element that is cleared compares with that of the diagonal
 ---@return function

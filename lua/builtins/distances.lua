@@ -10,8 +10,7 @@ local batch = kits.batch
 local narrowed, shape_of, widened = common.narrowed, common.shape_of, common.widened
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 --- Makes a function that gives the Euclidean distances to `b` by a matrix product. The terms cancel for near points,
 --- so they are in float64, and what is within their rounding error is 0.
@@ -55,28 +54,6 @@ local function plan(a, b, p, compute_mode)
   end
   local points = math.max(STEP_ELEMENTS / (for_each_point + 1), a:size(-2) / MOST_STEPS, direct and 1 or PRODUCT_ROWS)
   return direct, math.ceil(points)
-end
-
-local function cdist(a, b, p, compute_mode)
-  common.check_float(a)
-  common.check_same_dtype(a, b)
-  if a:ndim() < 2 or b:ndim() < 2 or a:size(-1) ~= b:size(-1) then
-    raise("needs rows of equal length, in at least 2 dimensions, got %s and %s", shape_of(a), shape_of(b))
-  end
-  errors.check(p >= 0, "cdist", "p", "0 or more", p)
-  local direct, points = plan(a, b, p, compute_mode)
-  local distances_to_b, shape = (direct and by_differences or by_product)(b, p), a:shape()
-  if b:ndim() == 2 and a:ndim() > 2 then -- a batch may then take part of a matrix, or several
-    a = a:flatten(1, -2)
-    points, shape[#shape] =
-      select(2, plan(a, b, p, direct and "donot_use_mm_for_euclid_dist" or compute_mode)), b:size(1)
-  end
-  local parts = a:split(points, -2)
-  for i, part in ipairs(parts) do
-    parts[i] = narrowed(moth.scope(distances_to_b, part), a:dtype())
-  end
-  local out = parts[2] and moth.cat(parts, -2) or parts[1]
-  return out:ndim() < #shape and out:view(shape) or out
 end
 
 --- `x ^ power`, but 0 where x is 0, and with no infinite derivative there.
@@ -135,9 +112,38 @@ local function cdist_gradients(grad, out, a, b, p, compute_mode)
   return { a = b:ndim() == 2 and moth.cat(parts):view(shape) or moth.cat(parts, -2), b = of_b }
 end
 
+builtins.cdist = {
+  schema = '(Tensor a, Tensor b, float p=2, str compute_mode="use_mm_for_euclid_dist_if_necessary") -> Tensor',
+  tags = "autocast_float32",
+  vjp = { a = cdist_gradients, b = cdist_gradients },
+  flops = "parts",
+  lacks = "named nested",
+}
+
+function builtins.cdist.composite(a, b, p, compute_mode)
+  common.check_float(a)
+  common.check_same_dtype(a, b)
+  if a:ndim() < 2 or b:ndim() < 2 or a:size(-1) ~= b:size(-1) then
+    raise("needs rows of equal length, in at least 2 dimensions, got %s and %s", shape_of(a), shape_of(b))
+  end
+  errors.check(p >= 0, "cdist", "p", "0 or more", p)
+  local direct, points = plan(a, b, p, compute_mode)
+  local distances_to_b, shape = (direct and by_differences or by_product)(b, p), a:shape()
+  if b:ndim() == 2 and a:ndim() > 2 then -- a batch may then take part of a matrix, or several
+    a = a:flatten(1, -2)
+    points, shape[#shape] =
+      select(2, plan(a, b, p, direct and "donot_use_mm_for_euclid_dist" or compute_mode)), b:size(1)
+  end
+  local parts = a:split(points, -2)
+  for i, part in ipairs(parts) do
+    parts[i] = narrowed(moth.scope(distances_to_b, part), a:dtype())
+  end
+  local out = parts[2] and moth.cat(parts, -2) or parts[1]
+  return out:ndim() < #shape and out:view(shape) or out
+end
+
 --- Its parts would hold all the differences for the backward pass.
----@type moth.BatchingRule
-local function batched_cdist(level, call)
+function builtins.cdist.vmap(level, call)
   local a_ndim, b_ndim = call[1]:ndim(), call[2]:ndim()
   if math.min(a_ndim, b_ndim) < 2 then return nil end -- the parts say what is wrong
   for i = 1, 2 do
@@ -145,15 +151,5 @@ local function batched_cdist(level, call)
   end
   return call:forward()
 end
-
-builtins.cdist = {
-  schema = '(Tensor a, Tensor b, float p=2, str compute_mode="use_mm_for_euclid_dist_if_necessary") -> Tensor',
-  tags = "autocast_float32",
-  composite = cdist,
-  vjp = { a = cdist_gradients, b = cdist_gradients },
-  vmap = batched_cdist,
-  flops = "parts",
-  lacks = "named nested",
-}
 
 return builtins

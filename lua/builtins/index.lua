@@ -14,8 +14,7 @@ local blank, same = gradients.blank, gradients.same
 local raise = errors.raise
 local where = moth.where
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 local MOVES_ONLY = "flops autocast"
 
@@ -138,21 +137,6 @@ local function spread(index, dim, shape, device)
   return on(index.inner, device):view(lined):expand(shape)
 end
 
----@type moth.BatchingRule
-local function batched_index_select(level, call)
-  local out = batch.infer(level, call)
-  local x, dim, index = call[1], batch.resolved(call[1], call[2]), call[3]
-  if not level:is(index) then return batch.shaped(level, rows_of(level, x):index_select(dim + 1, index), out) end
-  if level:is(x) or x:ndim() == 0 then
-    x = rows_of(level, x)
-    return batch.shaped(level, x:gather(dim + 1, spread(index, dim + 1, x:shape(), out.device)), out)
-  end
-  local shape = { unpack(out.shape) }
-  table.insert(shape, dim, level.size)
-  local selected = x:index_select(dim, on(index.inner, out.device):flatten()):view(shape)
-  return batch.moved(selected, dim, 1):contiguous()
-end
-
 --- The index of an `index_select`, read on the host, where the lengths are.
 ---@param call moth.Call
 ---@return integer[]
@@ -189,11 +173,24 @@ end
 
 builtins.index_select = {
   vjp = { x = function(grad, _, x, dim, index) return blank(grad, x):index_add(dim, index, grad) end },
-  vmap = batched_index_select,
   named = kits.same_names,
   nested = function(call, x) return dimensions.pick(call, x, some_rows, some_of_each_row) end,
   lacks = MOVES_ONLY,
 }
+
+function builtins.index_select.vmap(level, call)
+  local out = batch.infer(level, call)
+  local x, dim, index = call[1], batch.resolved(call[1], call[2]), call[3]
+  if not level:is(index) then return batch.shaped(level, rows_of(level, x):index_select(dim + 1, index), out) end
+  if level:is(x) or x:ndim() == 0 then
+    x = rows_of(level, x)
+    return batch.shaped(level, x:gather(dim + 1, spread(index, dim + 1, x:shape(), out.device)), out)
+  end
+  local shape = { unpack(out.shape) }
+  table.insert(shape, dim, level.size)
+  local selected = x:index_select(dim, on(index.inner, out.device):flatten()):view(shape)
+  return batch.moved(selected, dim, 1):contiguous()
+end
 
 ---@type moth.BatchingRule
 local function batched_index_add(level, call)
@@ -229,8 +226,15 @@ builtins["index_add_.alpha"] = {
   composite = function(x, dim, index, source, alpha) return x:index_add_(dim, index, scaled(source, alpha)) end,
 }
 
+builtins.embedding = {
+  schema = "(Tensor indices, Tensor weight, int? padding_idx=None) -> Tensor",
+  named = function(call, indices, of) return naming.appended(indices, of(call[2])[2] or false) end,
+  nested = kits.on_values,
+  lacks = MOVES_ONLY,
+}
+
 --- The row at `padding_idx` is read like any other, but gets no gradient.
-local function embedding(indices, weight, padding_idx)
+function builtins.embedding.composite(indices, weight, padding_idx)
   if weight:ndim() ~= 2 then raise("the weight must have 2 dimensions, got %s", shape_of(weight)) end
   local count, shape, flat = weight:size(1), indices:shape(), indices:flatten()
   if not indices:is_floating_point() then -- else index_select has the better complaint
@@ -247,13 +251,6 @@ local function embedding(indices, weight, padding_idx)
   return rows:view(shape)
 end
 
-builtins.embedding = {
-  schema = "(Tensor indices, Tensor weight, int? padding_idx=None) -> Tensor",
-  composite = embedding,
-  named = function(call, indices, of) return naming.appended(indices, of(call[2])[2] or false) end,
-  nested = kits.on_values,
-  lacks = MOVES_ONLY,
-}
 builtins.one_hot = {
   vmap = kits.stacked,
   named = function(_, x) return naming.appended(x, false) end,
@@ -328,8 +325,12 @@ local function examples(level, ndim, device)
   return batch.widened(positions, ndim)
 end
 
----@type moth.BatchingRule
-local function batched_index(level, call)
+builtins.index = {
+  vjp = { x = function(grad, _, x, indices) return blank(grad, x):index_put(indices, grad, true) end },
+  lacks = "named nested " .. MOVES_ONLY,
+}
+
+function builtins.index.vmap(level, call)
   local out = without_masks(level, call)
   local x, indices, ndim, position = call[1], batched_indices(level, call[2], out.device)
   if level:is(x) then
@@ -338,12 +339,6 @@ local function batched_index(level, call)
   end
   return batch.moved(x:index(indices), position, 1):contiguous()
 end
-
-builtins.index = {
-  vjp = { x = function(grad, _, x, indices) return blank(grad, x):index_put(indices, grad, true) end },
-  vmap = batched_index,
-  lacks = "named nested " .. MOVES_ONLY,
-}
 
 --- One value, put where one batched mask says.
 ---@param level moth.BatchingLevel
@@ -398,19 +393,18 @@ builtins.nonzero = {
   lacks = "named nested",
 }
 
-local function masked_select(x, mask)
+builtins.masked_select = {
+  schema = "(Tensor x, Tensor mask) -> Tensor",
+  tags = "data_dependent",
+  named = function(call, x, of) return naming.broadcast(call, x, of) and { false } end,
+  lacks = "nested",
+}
+
+function builtins.masked_select.composite(x, mask)
   if mask:dtype() ~= "bool" then raise("'mask' must be bool, got %s", mask:dtype()) end
   local shape = common.broadcast(x, mask)
   return x:expand(shape):flatten():index({ mask:expand(shape):flatten() })
 end
-
-builtins.masked_select = {
-  schema = "(Tensor x, Tensor mask) -> Tensor",
-  tags = "data_dependent",
-  composite = masked_select,
-  named = function(call, x, of) return naming.broadcast(call, x, of) and { false } end,
-  lacks = "nested",
-}
 
 common.compile(into_corner, of_last_writes)
 

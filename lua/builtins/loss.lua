@@ -11,8 +11,7 @@ local check_float, infer, narrowed, shape_of = common.check_float, common.infer,
 local widened = common.widened
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 ---@param losses moth.Tensor
 ---@param reduction string
@@ -71,16 +70,6 @@ local function targets_of(x, target, weight, ignore_index, label_smoothing)
   }
 end
 
-local function cross_entropy(x, target, reduction, weight, ignore_index, label_smoothing)
-  infer("cross_entropy", x, target, reduction, weight, ignore_index, label_smoothing)
-  local targets, scores = targets_of(x, target, weight, ignore_index, label_smoothing), widened(classes_last(x))
-  local logs = (targets.counted and moth.where(targets.counted, scores, 0) or scores):log_softmax(-1)
-  local is_taken = targets.shares:ne(0):logical_or(scores:ne(-math.huge))
-  if targets.taken then is_taken = is_taken:logical_and(targets.taken) end
-  local losses = (moth.where(is_taken, logs, 0) * -targets.shares):sum(-1)
-  return narrowed(reduction == "mean" and losses:sum() / targets.total or reduced(losses, reduction), x:dtype())
-end
-
 --- The gradient of each sample's loss, laid out to broadcast against its classes.
 ---@param grad moth.Tensor
 ---@param reduction string
@@ -88,15 +77,6 @@ end
 ---@return moth.Tensor
 local function per_sample(grad, reduction, targets)
   return (reduction == "mean" and widened(grad) / targets.total or widened(grad)):unsqueeze(-1)
-end
-
-local function cross_entropy_backward(grad, x, target, reduction, weight, ignore_index, label_smoothing)
-  infer("cross_entropy_backward", grad, x, target, reduction, weight, ignore_index, label_smoothing)
-  local targets = targets_of(x, target, weight, ignore_index, label_smoothing)
-  local slopes = widened(classes_last(x)):softmax(-1) * targets.shares:sum(-1, true) - targets.shares
-  slopes = slopes * per_sample(grad, reduction, targets)
-  if targets.counted then slopes = moth.where(targets.counted, slopes, 0) end
-  return narrowed(classes_last(slopes, true):contiguous(), x:dtype())
 end
 
 --- The rule of cross_entropy for a target of probabilities.
@@ -127,9 +107,29 @@ local function total_weight(x, target, weight, ignore_index)
   return moth.where(counted, weight:index({ moth.where(counted, target, 1) }), 0):sum({ dtype = wide(weight) })
 end
 
+builtins.cross_entropy = {
+  vjp = { x = function(grad, _, ...) return moth.cross_entropy_backward(grad, ...) end, target = target_gradient },
+  named = function(call, x, of)
+    local classes, target = math.min(#x, 2), of(call[2])
+    local samples = #target == #x and naming.without(naming.unify(call, x, target), classes)
+      or naming.unify(call, naming.without(x, classes), target)
+    return call:arg("reduction") == "none" and samples or {}
+  end,
+  lacks = "flops",
+}
+
+function builtins.cross_entropy.composite(x, target, reduction, weight, ignore_index, label_smoothing)
+  infer("cross_entropy", x, target, reduction, weight, ignore_index, label_smoothing)
+  local targets, scores = targets_of(x, target, weight, ignore_index, label_smoothing), widened(classes_last(x))
+  local logs = (targets.counted and moth.where(targets.counted, scores, 0) or scores):log_softmax(-1)
+  local is_taken = targets.shares:ne(0):logical_or(scores:ne(-math.huge))
+  if targets.taken then is_taken = is_taken:logical_and(targets.taken) end
+  local losses = (moth.where(is_taken, logs, 0) * -targets.shares):sum(-1)
+  return narrowed(reduction == "mean" and losses:sum() / targets.total or reduced(losses, reduction), x:dtype())
+end
+
 --- The kernel gives the loss of every sample, and each example reduces its own.
----@type moth.BatchingRule
-local function batched_cross_entropy(level, call)
+function builtins.cross_entropy.vmap(level, call)
   batch.infer(level, call)
   local x, target, reduction, weight, ignore_index = unpack(call, 1, 5)
   if level:is(weight) then return nil end
@@ -143,22 +143,8 @@ local function batched_cross_entropy(level, call)
   return total.inner:to(losses:dtype())
 end
 
---- A 16-bit float may not hold a sample's share of the gradient, so those take the composite's wider steps.
----@type moth.BatchingRule
-local function batched_cross_entropy_backward(level, call)
-  local out = batch.infer(level, call)
-  local grad, x, target, reduction, weight, ignore_index = unpack(call, 1, 6)
-  if level:is(weight) or x:element_size() == 2 then return nil end
-  if reduction == "mean" then grad = grad / total_weight(x, target, weight, ignore_index) end
-  local samples = x:shape()
-  table.remove(samples, math.min(#samples, 2))
-  call[1], call[4] = as_samples(level, grad:expand(samples), x), "none"
-  call[2], call[3] = as_samples(level, x, x), as_samples(level, target, x)
-  return batch.shaped(level, call:forward(), out)
-end
-
 --- The classes are dimension 2, so the values are a batch of one.
-local function nested_cross_entropy(call, x)
+function builtins.cross_entropy.nested(call, x)
   local scores, target = call[1], call[2]
   local missing = scores:ndim() - target:ndim()
   if x ~= scores or not packed.is(target) or x._ragged == 2 or target._ragged ~= x._ragged - missing then
@@ -171,21 +157,29 @@ local function nested_cross_entropy(call, x)
   return losses:ndim() == 0 and losses or packed.make(losses:select(1, 1), x._rows, x._ragged - 1)
 end
 
-builtins.cross_entropy = {
-  composite = cross_entropy,
-  vjp = { x = function(grad, _, ...) return moth.cross_entropy_backward(grad, ...) end, target = target_gradient },
-  vmap = batched_cross_entropy,
-  named = function(call, x, of)
-    local classes, target = math.min(#x, 2), of(call[2])
-    local samples = #target == #x and naming.without(naming.unify(call, x, target), classes)
-      or naming.unify(call, naming.without(x, classes), target)
-    return call:arg("reduction") == "none" and samples or {}
-  end,
-  nested = nested_cross_entropy,
-  lacks = "flops",
-}
-builtins.cross_entropy_backward =
-  { composite = cross_entropy_backward, vmap = batched_cross_entropy_backward, lacks = "named nested flops" }
+builtins.cross_entropy_backward = { lacks = "named nested flops" }
+
+function builtins.cross_entropy_backward.composite(grad, x, target, reduction, weight, ignore_index, label_smoothing)
+  infer("cross_entropy_backward", grad, x, target, reduction, weight, ignore_index, label_smoothing)
+  local targets = targets_of(x, target, weight, ignore_index, label_smoothing)
+  local slopes = widened(classes_last(x)):softmax(-1) * targets.shares:sum(-1, true) - targets.shares
+  slopes = slopes * per_sample(grad, reduction, targets)
+  if targets.counted then slopes = moth.where(targets.counted, slopes, 0) end
+  return narrowed(classes_last(slopes, true):contiguous(), x:dtype())
+end
+
+--- A 16-bit float may not hold a sample's share of the gradient, so those take the composite's wider steps.
+function builtins.cross_entropy_backward.vmap(level, call)
+  local out = batch.infer(level, call)
+  local grad, x, target, reduction, weight, ignore_index = unpack(call, 1, 6)
+  if level:is(weight) or x:element_size() == 2 then return nil end
+  if reduction == "mean" then grad = grad / total_weight(x, target, weight, ignore_index) end
+  local samples = x:shape()
+  table.remove(samples, math.min(#samples, 2))
+  call[1], call[4] = as_samples(level, grad:expand(samples), x), "none"
+  call[2], call[3] = as_samples(level, x, x), as_samples(level, target, x)
+  return batch.shaped(level, call:forward(), out)
+end
 
 -- The losses of each element
 

@@ -9,8 +9,7 @@ jit.off(true, true)
 local like = common.like
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 local OPTIONS = "*, dtype? dtype=None, device? device=None) -> Tensor"
 
@@ -20,13 +19,13 @@ builtins.zeros =
 builtins.ones =
   { composite = function(shape, dtype, device) return moth.full(shape, 1, { dtype = dtype, device = device }) end }
 
-local function eye(n, m, dtype, device)
+builtins.eye = {}
+
+function builtins.eye.composite(n, m, dtype, device)
   if math.min(n, m or n) < 0 then raise("a size cannot be negative, got %.0f", math.min(n, m or n)) end
   local options = { device = device }
   return moth.range(1, n, options):view({ n, 1 }):eq(moth.range(1, m or n, options)):to(dtype or "float32")
 end
-
-builtins.eye = { composite = eye }
 
 local function full_like(x, value, dtype, device)
   if not dtype then errors.check_no_fraction("full_like", value, x:dtype()) end

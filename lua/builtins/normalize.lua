@@ -11,8 +11,7 @@ local check_float, infer, narrowed, widened = common.check_float, common.infer, 
 local raise = errors.raise
 local INF = math.huge
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 -- Softmax
 
@@ -26,18 +25,6 @@ local function shifted(x, dim)
   return x:numel() == 0 and x or x - x:detach():amax(dim, true)
 end
 
-local function softmax(x, dim, dtype)
-  dtype = dtype or x:dtype()
-  local powers = shifted(narrowed(x, dtype), dim):exp()
-  return narrowed(powers / powers:sum(dim, true), dtype)
-end
-
-local function log_softmax(x, dim, dtype)
-  dtype = dtype or x:dtype()
-  local logits = shifted(narrowed(x, dtype), dim)
-  return narrowed(logits - logits:exp():sum(dim, true):log(), dtype)
-end
-
 --- Converts first, where the op would, since an integer cannot be padded with an infinity.
 ---@type moth.NestedRule
 local function nested_softmax(call, x)
@@ -46,45 +33,56 @@ local function nested_softmax(call, x)
 end
 
 builtins.softmax = {
-  composite = softmax,
   vjp = { x = function(grad, out, _, dim) return moth.softmax_backward(grad, out, dim) end },
   neutral = -INF,
   nested = nested_softmax,
 }
+
+function builtins.softmax.composite(x, dim, dtype)
+  dtype = dtype or x:dtype()
+  local powers = shifted(narrowed(x, dtype), dim):exp()
+  return narrowed(powers / powers:sum(dim, true), dtype)
+end
+
 builtins.log_softmax = {
-  composite = log_softmax,
   vjp = { x = function(grad, out, _, dim) return moth.log_softmax_backward(grad, out, dim) end },
   neutral = -INF,
   nested = nested_softmax,
 }
 
+function builtins.log_softmax.composite(x, dim, dtype)
+  dtype = dtype or x:dtype()
+  local logits = shifted(narrowed(x, dtype), dim)
+  return narrowed(logits - logits:exp():sum(dim, true):log(), dtype)
+end
+
+builtins.softmax_backward = { lacks = "neutral" }
+
 --- Any dimension serves the shape rule, since `dim` may be a name, and the sums check it.
-local function softmax_backward(grad, out, dim)
+function builtins.softmax_backward.composite(grad, out, dim)
   infer("softmax_backward", grad, out, 1)
   local product = widened(grad) * out
   return narrowed(product - out * product:sum(dim, true), grad:dtype())
 end
 
-local function log_softmax_backward(grad, out, dim)
+builtins.log_softmax_backward = { lacks = "neutral" }
+
+function builtins.log_softmax_backward.composite(grad, out, dim)
   infer("log_softmax_backward", grad, out, 1)
   return narrowed(grad - widened(out):exp() * widened(grad):sum(dim, true), grad:dtype())
-end
-
-builtins.softmax_backward = { composite = softmax_backward, lacks = "neutral" }
-builtins.log_softmax_backward = { composite = log_softmax_backward, lacks = "neutral" }
-
-local function normalize(x, p, dim, eps)
-  check_float(x)
-  local wide = widened(x)
-  return narrowed(wide / wide:norm(p, dim, true):clamp(eps), x:dtype())
 end
 
 builtins.normalize = {
   schema = "(Tensor x, float p=2, dim dim=2, float eps=1e-12) -> Tensor",
   tags = "along_dim autocast_float32",
-  composite = normalize,
   nested = kits.decomposed,
 }
+
+function builtins.normalize.composite(x, p, dim, eps)
+  check_float(x)
+  local wide = widened(x)
+  return narrowed(wide / wide:norm(p, dim, true):clamp(eps), x:dtype())
+end
 
 -- Norms over the last dimensions
 
@@ -145,34 +143,33 @@ local function norm_rules(backward)
   return { x = rule, weight = rule, bias = rule }
 end
 
-local function layer_norm(x, normalized_shape, weight, bias, eps)
+local function on_normalized_dims(call, x) return elements.on_last(call, x, #call[2]) end
+
+builtins.layer_norm = {
+  vjp = norm_rules(
+    function(grad, _, x, shape, weight, _, eps) return moth.layer_norm_backward(grad, x, shape, weight, eps) end
+  ),
+  named = kits.unified_names,
+  nested = on_normalized_dims,
+  lacks = "flops",
+}
+
+function builtins.layer_norm.composite(x, normalized_shape, weight, bias, eps)
   infer("layer_norm", x, normalized_shape, weight, bias, eps)
   local deviations, variance = centred(x, layer_dims(x, normalized_shape))
   return narrowed(affine(deviations * (variance + eps):rsqrt(), weight, bias), x:dtype())
 end
 
----@type moth.BatchingRule
-local function batched_layer_norm(level, call)
+function builtins.layer_norm.vmap(level, call)
   batch.infer(level, call)
   if batch.varies_from(level, call, 2) then return nil end
   call[1] = call[1].inner
   return call:forward()
 end
 
-local function on_normalized_dims(call, x) return elements.on_last(call, x, #call[2]) end
+builtins.layer_norm_backward = { lacks = "named nested flops" }
 
-builtins.layer_norm = {
-  composite = layer_norm,
-  vjp = norm_rules(
-    function(grad, _, x, shape, weight, _, eps) return moth.layer_norm_backward(grad, x, shape, weight, eps) end
-  ),
-  vmap = batched_layer_norm,
-  named = kits.unified_names,
-  nested = on_normalized_dims,
-  lacks = "flops",
-}
-
-local function layer_norm_backward(grad, x, normalized_shape, weight, eps)
+function builtins.layer_norm_backward.composite(grad, x, normalized_shape, weight, eps)
   infer("layer_norm_backward", grad, x, normalized_shape, weight, eps)
   local dims, rows = layer_dims(x, normalized_shape), dims_between(1, x:ndim() - #normalized_shape)
   local deviations, variance = centred(x, dims)
@@ -184,8 +181,7 @@ local function layer_norm_backward(grad, x, normalized_shape, weight, eps)
 end
 
 --- The kernel would sum the gradients of the weight and the bias over the examples.
----@type moth.BatchingRule
-local function batched_layer_norm_backward(level, call)
+function builtins.layer_norm_backward.vmap(level, call)
   batch.infer(level, call)
   local grad, x, shape, weight, eps = unpack(call, 1, 5)
   if level:is(weight) or x:element_size() == 2 then return nil end
@@ -199,10 +195,15 @@ local function batched_layer_norm_backward(level, call)
   return { of_x, total(grad * x:layer_norm(shape, nil, nil, eps)), total(grad) }
 end
 
-builtins.layer_norm_backward =
-  { composite = layer_norm_backward, vmap = batched_layer_norm_backward, lacks = "named nested flops" }
+builtins.rms_norm = {
+  schema = "(Tensor x, int[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
+  tags = "autocast_float32",
+  named = kits.unified_names,
+  nested = on_normalized_dims,
+  lacks = "flops",
+}
 
-local function rms_norm(x, normalized_shape, weight, eps)
+function builtins.rms_norm.composite(x, normalized_shape, weight, eps)
   local sizes, last = table.concat(normalized_shape, "x"), x:ndim() - #normalized_shape + 1
   check_float(x)
   if sizes == "" or last < 1 or table.concat(x:shape(), "x", last) ~= sizes then
@@ -218,15 +219,6 @@ local function rms_norm(x, normalized_shape, weight, eps)
     x:dtype()
   )
 end
-
-builtins.rms_norm = {
-  schema = "(Tensor x, int[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
-  tags = "autocast_float32",
-  composite = rms_norm,
-  named = kits.unified_names,
-  nested = on_normalized_dims,
-  lacks = "flops",
-}
 
 -- Batch norm
 
@@ -249,7 +241,17 @@ local function channels_centred(x, running_mean, running_var, training)
   return x - per_channel(running_mean, x), assert(per_channel(running_var, x))
 end
 
-local function batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+builtins.batch_norm = {
+  vjp = norm_rules(
+    function(grad, _, x, mean, variance, weight, _, training, _, eps)
+      return moth.batch_norm_backward(grad, x, mean, variance, weight, training, eps)
+    end
+  ),
+  named = kits.same_names,
+  lacks = "nested flops autocast",
+}
+
+function builtins.batch_norm.composite(x, running_mean, running_var, weight, bias, training, momentum, eps)
   infer("batch_norm", x, running_mean, running_var, weight, bias, training, momentum, eps)
   local deviations, variance, mean = channels_centred(x, running_mean, running_var, training)
   local out = affine(deviations * (variance + eps):rsqrt(), per_channel(weight, x), per_channel(bias, x))
@@ -265,27 +267,16 @@ local function batch_norm(x, running_mean, running_var, weight, bias, training, 
 end
 
 --- Unless it is training, each sample is on its own.
----@type moth.BatchingRule
-local function batched_batch_norm(level, call)
+function builtins.batch_norm.vmap(level, call)
   local out = batch.infer(level, call)
   if call:arg("training") or batch.varies_from(level, call, 2) then return nil end
   call[1] = batch.merged(level, call[1])
   return batch.shaped(level, call:forward(), out)
 end
 
-builtins.batch_norm = {
-  composite = batch_norm,
-  vjp = norm_rules(
-    function(grad, _, x, mean, variance, weight, _, training, _, eps)
-      return moth.batch_norm_backward(grad, x, mean, variance, weight, training, eps)
-    end
-  ),
-  vmap = batched_batch_norm,
-  named = kits.same_names,
-  lacks = "nested flops autocast",
-}
+builtins.batch_norm_backward = { lacks = "named nested flops" }
 
-local function batch_norm_backward(grad, x, running_mean, running_var, weight, training, eps)
+function builtins.batch_norm_backward.composite(grad, x, running_mean, running_var, weight, training, eps)
   infer("batch_norm_backward", grad, x, running_mean, running_var, weight, training, eps)
   local dims, wide = dims_between(1, x:ndim(), 2), widened(grad)
   local deviations, variance = channels_centred(x, running_mean, running_var, training)
@@ -294,7 +285,5 @@ local function batch_norm_backward(grad, x, running_mean, running_var, weight, t
   local of_x = (training and projected(wide, standard, dims) or wide) * affine(scale, per_channel(weight, x))
   return narrowed(of_x, x:dtype()), (wide * standard):sum(dims), wide:sum(dims)
 end
-
-builtins.batch_norm_backward = { composite = batch_norm_backward, lacks = "named nested flops" }
 
 return builtins

@@ -8,8 +8,7 @@ local ranked = gradients.ranked
 local raise = errors.raise
 local INF = math.huge
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 builtins.cumsum =
   { vjp = { x = function(grad, _, _, dim) return grad:flip(dim):cumsum(dim):flip(dim) end }, neutral = 0 }
@@ -29,18 +28,17 @@ builtins.argsort = {
   neutral = sorted_last,
 }
 
-local function topk(x, k, dim, largest)
+builtins.topk = {
+  vjp = { x = function(grads, outs, x, _, dim) return ranked(grads, outs, x, dim) end },
+  lacks = "neutral autocast",
+}
+
+function builtins.topk.composite(x, k, dim, largest)
   local values, indices = x:sort(dim, largest)
   local size = x:ndim() > 0 and x:size(dim) or 1
   if k > size or k < (x:ndim() > 0 and 0 or 1) then raise("cannot take %.0f of %.0f elements", k, size) end
   if k == size then return values, indices end
   return values:narrow(dim, 1, k):clone(), indices:narrow(dim, 1, k):clone()
 end
-
-builtins.topk = {
-  composite = topk,
-  vjp = { x = function(grads, outs, x, _, dim) return ranked(grads, outs, x, dim) end },
-  lacks = "neutral autocast",
-}
 
 return builtins

@@ -12,8 +12,7 @@ local promoted, same, zero = gradients.promoted, gradients.same, gradients.zero
 local is_tensor, where = moth.is_tensor, moth.where
 local INF = math.huge
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 -- Unary
 
@@ -60,12 +59,12 @@ builtins.trunc = unary(zero)
 builtins.relu = unary(function(grad, out) return moth.relu_backward(grad, out) end)
 builtins.gelu = unary(function(grad, _, x, approximate) return moth.gelu_backward(grad, x, approximate) end)
 
-local function relu_backward(grad, out)
+builtins.relu_backward = {}
+
+function builtins.relu_backward.composite(grad, out)
   local _, dtype = infer("relu_backward", grad, out)
   return moth.where(out:le(0), 0, common.narrowed(grad, dtype))
 end
-
-builtins.relu_backward = { composite = relu_backward }
 
 local ROOT_HALF, ROOT_2_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
 
@@ -75,12 +74,12 @@ local function gelu_slope(x, approximate)
   return (1 + t + x * (1 - t * t) * ROOT_2_OVER_PI * (1 + 3 * 0.044715 * x * x)) / 2
 end
 
-local function gelu_backward(grad, x, approximate)
+builtins.gelu_backward = {}
+
+function builtins.gelu_backward.composite(grad, x, approximate)
   local _, dtype = infer("gelu_backward", grad, x, approximate)
   return common.narrowed(grad * gelu_slope(common.widened(common.narrowed(x, dtype)), approximate), dtype)
 end
-
-builtins.gelu_backward = { composite = gelu_backward }
 
 local function round(x, decimals)
   common.check_float(x)
@@ -217,7 +216,22 @@ builtins.masked_fill = {
   },
 }
 
-local function adam_step(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled)
+builtins.adam_step_ =
+  { vmap = kits.stacked, named = kits.unified_names, nested = kits.elementwise, lacks = "flops autocast" }
+
+function builtins.adam_step_.composite(
+  param,
+  grad,
+  exp_avg,
+  exp_avg_sq,
+  step,
+  lr,
+  beta1,
+  beta2,
+  eps,
+  weight_decay,
+  decoupled
+)
   infer("adam_step_", param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled)
   grad = common.widened(grad)
   grad = decoupled and grad or grad:add(param, { alpha = weight_decay })
@@ -227,14 +241,6 @@ local function adam_step(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta
   local scale = exp_avg_sq:sqrt() / math.sqrt(1 - beta2 ^ step) + eps
   return param:sub_(exp_avg / scale, { alpha = lr / (1 - beta1 ^ step) })
 end
-
-builtins.adam_step_ = {
-  composite = adam_step,
-  vmap = kits.stacked,
-  named = kits.unified_names,
-  nested = kits.elementwise,
-  lacks = "flops autocast",
-}
 
 common.compile(scaled, over_radius, share)
 

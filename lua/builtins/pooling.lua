@@ -9,8 +9,7 @@ jit.off(true, true)
 local batch = kits.batch
 local infer, narrowed, widened = common.infer, common.narrowed, common.widened
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 --- The elements of all windows of max pooling, and their positions. A tap in the padding reads the first element of its
 --- window instead, so that the padding never wins a tie.

@@ -12,8 +12,7 @@ local check_same_dtype, narrowed, shape_of, widened =
   common.check_same_dtype, common.narrowed, common.shape_of, common.widened
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 --- All the rows of a stack, as one matrix.
 local function rows(x)
@@ -55,24 +54,6 @@ end
 --- Up to this length, starting a product for each pair of vectors takes longer than multiplying and summing them all.
 local SHORT = 64
 
----@type moth.BatchingRule
-local function batched_matmul(level, call)
-  local a, b = call[1], call[2]
-  local is_alike = a:dtype() == b:dtype()
-  local out = is_alike and call:infer() or batch.infer(level, call)
-  local a_ndim, b_ndim = a:ndim(), b:ndim()
-  if not level:is(b) and b_ndim <= 2 then return a.inner:matmul(b) end
-  if not level:is(a) and a_ndim <= 2 and b_ndim == 1 and a:layout() == "strided" then return b.inner:linear(a) end
-  if a_ndim + b_ndim == 2 and a:numel() <= SHORT and is_alike and a:is_floating_point() and a:element_size() > 2 then
-    return (a.inner * b.inner):sum(2)
-  end
-  local ndim = math.max(a_ndim, b_ndim, 2)
-  a = batch.aligned(level, a, ndim)
-  b = level:is(b) and batch.widened(b_ndim == 1 and b.inner:unsqueeze(3) or b.inner, ndim) or b
-  local product = a:matmul(b)
-  return math.min(a_ndim, b_ndim) > 1 and product or batch.shaped(level, product, out)
-end
-
 local function product_names(call, a, of)
   local b = of(call[2])
   local result = naming.unify(call, naming.leading(a, 2), naming.leading(b, 2))
@@ -98,7 +79,51 @@ local function of_two_nested(call, a, b)
   return padding.in_groups(call, a, function(group) return padding.with_zeros(group):forward() end)
 end
 
-local function nested_matmul(call, x)
+--- Only the stored elements of a sparse side are multiplied.
+local function product_flops(out, a, b)
+  local flops = 2 * out:numel() * a:size(-1)
+  for _, side in ipairs({ a, b }) do
+    if side:layout() ~= "strided" and flops > 0 then flops = flops * side:values():numel() / side:numel() end
+  end
+  return flops
+end
+
+builtins.matmul = {
+  vjp = {
+    a = function(grad, _, a, b)
+      grad, b = as_matrix(grad, a, b), b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2)
+      return is_sparse(a) and over_rows(grad:transpose(-1, -2), b) or product_for(a, grad, b)
+    end,
+    b = function(grad, _, a, b)
+      grad = as_matrix(grad, a, b)
+      if is_sparse(b) then return over_rows(a, grad) end
+      local result = b:ndim() <= 2 and rows(a):transpose(1, 2):matmul(rows(grad))
+        or product_for(b, a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2), grad)
+      return b:ndim() == 1 and result:squeeze(-1) or result
+    end,
+  },
+  named = product_names,
+  flops = product_flops,
+}
+
+function builtins.matmul.vmap(level, call)
+  local a, b = call[1], call[2]
+  local is_alike = a:dtype() == b:dtype()
+  local out = is_alike and call:infer() or batch.infer(level, call)
+  local a_ndim, b_ndim = a:ndim(), b:ndim()
+  if not level:is(b) and b_ndim <= 2 then return a.inner:matmul(b) end
+  if not level:is(a) and a_ndim <= 2 and b_ndim == 1 and a:layout() == "strided" then return b.inner:linear(a) end
+  if a_ndim + b_ndim == 2 and a:numel() <= SHORT and is_alike and a:is_floating_point() and a:element_size() > 2 then
+    return (a.inner * b.inner):sum(2)
+  end
+  local ndim = math.max(a_ndim, b_ndim, 2)
+  a = batch.aligned(level, a, ndim)
+  b = level:is(b) and batch.widened(b_ndim == 1 and b.inner:unsqueeze(3) or b.inner, ndim) or b
+  local product = a:matmul(b)
+  return math.min(a_ndim, b_ndim) > 1 and product or batch.shaped(level, product, out)
+end
+
+function builtins.matmul.nested(call, x)
   local side, ndim = x == call[1] and 1 or 2, x:ndim()
   local other = call[3 - side]
   if ndim < 3 then
@@ -124,57 +149,7 @@ local function nested_matmul(call, x)
   )
 end
 
---- Only the stored elements of a sparse side are multiplied.
-local function product_flops(out, a, b)
-  local flops = 2 * out:numel() * a:size(-1)
-  for _, side in ipairs({ a, b }) do
-    if side:layout() ~= "strided" and flops > 0 then flops = flops * side:values():numel() / side:numel() end
-  end
-  return flops
-end
-
-builtins.matmul = {
-  vjp = {
-    a = function(grad, _, a, b)
-      grad, b = as_matrix(grad, a, b), b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2)
-      return is_sparse(a) and over_rows(grad:transpose(-1, -2), b) or product_for(a, grad, b)
-    end,
-    b = function(grad, _, a, b)
-      grad = as_matrix(grad, a, b)
-      if is_sparse(b) then return over_rows(a, grad) end
-      local result = b:ndim() <= 2 and rows(a):transpose(1, 2):matmul(rows(grad))
-        or product_for(b, a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2), grad)
-      return b:ndim() == 1 and result:squeeze(-1) or result
-    end,
-  },
-  vmap = batched_matmul,
-  named = product_names,
-  nested = nested_matmul,
-  flops = product_flops,
-}
-
-local function linear(x, weight, bias)
-  local product = x:matmul(weight:t())
-  if bias then check_same_dtype(x, bias) end
-  return bias and product + bias:expand(product:shape()) or product
-end
-
----@type moth.BatchingRule
-local function batched_linear(level, call)
-  local x, weight, bias = call[1], call[2], call[3]
-  batch.infer(level, call)
-  if not (level:is(weight) or level:is(bias)) then return x.inner:linear(weight, bias) end
-  local product = x:matmul(weight:t())
-  if not bias then return product.inner end
-  if bias:dtype() ~= product:dtype() then
-    if product:dtype() == x:dtype() and x:dtype() == weight:dtype() then call:infer() end -- no mode has converted them
-    bias = bias:to(product:dtype())
-  end
-  return (product + bias).inner
-end
-
 builtins.linear = {
-  composite = linear,
   vjp = {
     x = function(grad, _, _, w) return w:ndim() == 1 and grad:unsqueeze(-1) * w or grad:matmul(w) end,
     weight = function(grad, _, x, weight)
@@ -183,7 +158,6 @@ builtins.linear = {
     end,
     bias = function(grad) return grad end,
   },
-  vmap = batched_linear,
   named = function(call, x, of)
     local product = names.spliced(x, #x, #x, naming.leading(of(call[2]), 1))
     return call[3] and naming.unify(call, product, of(call[3])) or product
@@ -197,33 +171,57 @@ builtins.linear = {
   flops = product_flops,
 }
 
-local function dot(a, b)
-  if a:ndim() ~= 1 or b:ndim() ~= 1 then raise("needs two vectors, got %s and %s", shape_of(a), shape_of(b)) end
-  return a:matmul(b)
+function builtins.linear.composite(x, weight, bias)
+  local product = x:matmul(weight:t())
+  if bias then check_same_dtype(x, bias) end
+  return bias and product + bias:expand(product:shape()) or product
+end
+
+function builtins.linear.vmap(level, call)
+  local x, weight, bias = call[1], call[2], call[3]
+  batch.infer(level, call)
+  if not (level:is(weight) or level:is(bias)) then return x.inner:linear(weight, bias) end
+  local product = x:matmul(weight:t())
+  if not bias then return product.inner end
+  if bias:dtype() ~= product:dtype() then
+    if product:dtype() == x:dtype() and x:dtype() == weight:dtype() then call:infer() end -- no mode has converted them
+    bias = bias:to(product:dtype())
+  end
+  return (product + bias).inner
 end
 
 builtins.dot = {
   schema = "(Tensor a, Tensor b) -> Tensor",
   tags = "autocast_widest",
-  composite = dot,
   named = product_names,
   flops = "parts",
   lacks = "nested",
 }
 
-local function outer(a, b)
+function builtins.dot.composite(a, b)
   if a:ndim() ~= 1 or b:ndim() ~= 1 then raise("needs two vectors, got %s and %s", shape_of(a), shape_of(b)) end
-  return a:unsqueeze(2) * b
+  return a:matmul(b)
 end
 
 builtins.outer = {
   schema = "(Tensor a, Tensor b) -> Tensor",
-  composite = outer,
   named = function(call, a, of) return { a[1] or false, of(call[2])[1] or false } end,
   lacks = "nested flops autocast",
 }
 
-local function cross(a, b, dim)
+function builtins.outer.composite(a, b)
+  if a:ndim() ~= 1 or b:ndim() ~= 1 then raise("needs two vectors, got %s and %s", shape_of(a), shape_of(b)) end
+  return a:unsqueeze(2) * b
+end
+
+builtins.cross = {
+  schema = "(Tensor a, Tensor b, dim? dim=None) -> Tensor",
+  tags = "autocast_widest",
+  named = kits.unified_names,
+  lacks = "nested flops",
+}
+
+function builtins.cross.composite(a, b, dim)
   check_same_dtype(a, b)
   for each = dim and 0 or a:ndim(), 1, -1 do
     dim = a:size(each) == 3 and each or dim
@@ -236,14 +234,6 @@ local function cross(a, b, dim)
   local parts = { u[2] * v[3] - u[3] * v[2], u[3] * v[1] - u[1] * v[3], u[1] * v[2] - u[2] * v[1] }
   return narrowed(moth.stack(parts, dim), a:dtype())
 end
-
-builtins.cross = {
-  schema = "(Tensor a, Tensor b, dim? dim=None) -> Tensor",
-  tags = "autocast_widest",
-  composite = cross,
-  named = kits.unified_names,
-  lacks = "nested flops",
-}
 
 builtins.einsum = {
   schema = "(str equation, Tensor[] operands) -> Tensor",
@@ -266,6 +256,6 @@ builtins["einsum.spread"] = {
   composite = einsum_spread,
 }
 
-common.compile(rows, as_matrix, is_sparse, product_for, batched_matmul, batched_linear)
+common.compile(rows, as_matrix, is_sparse, product_for, builtins.matmul.vmap, builtins.linear.vmap)
 
 return builtins

@@ -10,8 +10,7 @@ local batch = kits.batch
 local check_float, like = common.check_float, common.like
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 local GENERATOR = "Generator? generator=None) -> Tensor"
 
@@ -39,46 +38,39 @@ for _, name in ipairs({ "rand", "randn" }) do
 end
 builtins.randint = { vmap = drawn(3) }
 
+builtins.randperm = {}
+
 --- The order of random keys. Ties, which would bias it, are negligible in float64.
----@type moth.BatchingRule
-local function batched_randperm(level, call)
+function builtins.randperm.vmap(level, call)
   local out = call:infer()
   local options = { dtype = "float64", device = out.device, generator = call:arg("generator") }
   return moth.rand(batch.shape(level, out.shape), options):argsort(2):to(out.dtype)
 end
 
-builtins.randperm = { vmap = batched_randperm }
+builtins.bernoulli =
+  { schema = "(Tensor x, *, " .. GENERATOR, tags = "random", named = kits.same_names, nested = kits.on_values }
 
-local function bernoulli(x, generator)
+function builtins.bernoulli.composite(x, generator)
   check_float(x)
   x:ge(0):logical_and(x:le(1)):assert_all("each probability must be from 0 to 1")
   local dtype = x:dtype() == "float64" and "float64" or "float32"
   return x:rand_like({ dtype = dtype, generator = generator }):lt(x):to(x:dtype())
 end
 
-builtins.bernoulli = {
-  schema = "(Tensor x, *, " .. GENERATOR,
+builtins.dropout = {
+  schema = "(Tensor(a) x, float p=0.5, bool training=True, *, " .. GENERATOR .. "(a)",
   tags = "random",
-  composite = bernoulli,
   named = kits.same_names,
   nested = kits.on_values,
 }
 
-local function dropout(x, p, training, generator)
+function builtins.dropout.composite(x, p, training, generator)
   errors.check(p >= 0 and p <= 1, "dropout", "p", "from 0 to 1", p)
   if not training or p == 0 then return x end
   check_float(x)
   local kept = x:rand_like({ dtype = "float32", generator = generator }):ge(p)
   return x * kept * (p < 1 and 1 / (1 - p) or 0)
 end
-
-builtins.dropout = {
-  schema = "(Tensor(a) x, float p=0.5, bool training=True, *, " .. GENERATOR .. "(a)",
-  tags = "random",
-  composite = dropout,
-  named = kits.same_names,
-  nested = kits.on_values,
-}
 
 --- For each of `targets`, the index of the first in its row of `totals` that is larger, by binary search.
 local function first_above(totals, targets)
@@ -91,7 +83,13 @@ local function first_above(totals, targets)
   return found
 end
 
-local function multinomial(x, count, replacement, generator)
+builtins.multinomial = {
+  schema = "(Tensor x, int num_samples, bool replacement=False, *, " .. GENERATOR,
+  tags = "random discrete",
+  lacks = "named nested",
+}
+
+function builtins.multinomial.composite(x, count, replacement, generator)
   check_float(x)
   if x:ndim() < 1 or x:ndim() > 2 or x:size(-1) == 0 then
     raise("needs a row of weights, or a matrix of such rows, got %s", common.shape_of(x))
@@ -113,12 +111,5 @@ local function multinomial(x, count, replacement, generator)
   -- Each category arrives after an exponential wait whose rate is its weight, and the first to arrive are taken.
   return (select(2, (weights / -weights:rand_like(options):log()):topk(count)))
 end
-
-builtins.multinomial = {
-  schema = "(Tensor x, int num_samples, bool replacement=False, *, " .. GENERATOR,
-  tags = "random discrete",
-  composite = multinomial,
-  lacks = "named nested",
-}
 
 return builtins

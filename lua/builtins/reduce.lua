@@ -15,8 +15,7 @@ local blank, inverse_of, kept, reduced_dims =
 local raise = errors.raise
 local INF = math.huge
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 local OVER_DIMS = "(Tensor x, dim[]? dim=None, bool keepdim=False) -> Tensor"
 
@@ -50,24 +49,27 @@ end
 builtins.prod = { vjp = { x = product_of_others }, neutral = 1 }
 builtins.any, builtins.all = { neutral = 0 }, { neutral = 1 }
 
----@type moth.BatchingRule
-local function batched_assert_all(level, call)
+builtins.assert_all = { named = kits.no_names, nested = kits.elementwise, sandbox = "assert_all", lacks = "flops" }
+
+function builtins.assert_all.vmap(level, call)
   local holds = call[1].inner:reshape({ level.size, call[1]:numel() }):all(2)
   holds:assert_all(call[2])
   return holds
 end
 
-builtins.assert_all = {
-  vmap = batched_assert_all,
-  named = kits.no_names,
-  nested = kits.elementwise,
-  sandbox = "assert_all",
-  lacks = "flops",
+builtins.logsumexp = {
+  schema = OVER_DIMS,
+  tags = "reduction autocast_float32",
+  neutral = -INF,
+  nested = function(call, x) -- an integer cannot be padded with an infinity
+    call[1] = x:is_floating_point() and x or x:to("float32")
+    return dimensions.reduce(call, call[1])
+  end,
 }
 
 --- The largest element is taken out first, so that no exponential overflows; an infinite one would give NaN. Where
 --- all elements are -inf, the gradient is 0.
-local function logsumexp(x, dims, keepdim)
+function builtins.logsumexp.composite(x, dims, keepdim)
   x = x:is_floating_point() and x or x:to("float32")
   if x:numel() == 0 then return x:sum(dims, keepdim):log() end
   local wide = widened(x)
@@ -77,17 +79,6 @@ local function logsumexp(x, dims, keepdim)
   local logs = total:masked_fill(is_zero, 1):log():masked_fill(is_zero, -INF)
   return narrowed(logs + largest:view(logs:shape()), x:dtype())
 end
-
-builtins.logsumexp = {
-  schema = OVER_DIMS,
-  tags = "reduction autocast_float32",
-  composite = logsumexp,
-  neutral = -INF,
-  nested = function(call, x) -- an integer cannot be padded with an infinity
-    call[1] = x:is_floating_point() and x or x:to("float32")
-    return dimensions.reduce(call, call[1])
-  end,
-}
 
 -- Extremes
 
@@ -190,13 +181,6 @@ local function count_in(total, x, dims)
   return count
 end
 
-local function mean(x, dims, keepdim, dtype)
-  x = dtype and x:to(dtype) or x
-  check_float(x)
-  local total = widened(x):sum(dims, keepdim)
-  return narrowed(total / count_in(total, x, dims), x:dtype())
-end
-
 --- Divides each row of a reduction's result by a function of how many elements went into it.
 ---@param total moth.Tensor
 ---@param x moth.NestedTensor
@@ -218,13 +202,19 @@ local function nested_mean(call, x, chosen)
 end
 
 builtins.mean = {
-  composite = mean,
   vjp = {
     x = function(grad, out, x, dims) return kept(grad / (x:numel() / out:numel()), x, dims):expand(x:shape()) end,
   },
   nested = function(call, x) return dimensions.reduce(call, x, nested_mean) end,
   lacks = "autocast",
 }
+
+function builtins.mean.composite(x, dims, keepdim, dtype)
+  x = dtype and x:to(dtype) or x
+  check_float(x)
+  local total = widened(x):sum(dims, keepdim)
+  return narrowed(total / count_in(total, x, dims), x:dtype())
+end
 
 --- The mean is taken out twice: where it is large, its rounding error can exceed the spread.
 local function wide_variance(x, dims, unbiased, keepdim, correction)
@@ -280,7 +270,17 @@ local function powers(x, p)
   return (x:abs():masked_fill(is_zero, 1) ^ p):masked_fill(is_zero, p < 0 and INF or 0)
 end
 
-local function norm(x, p, dims, keepdim, dtype)
+builtins.norm = {
+  schema = "(Tensor x, float p=2, dim[]? dim=None, bool keepdim=False, *, dtype? dtype=None) -> Tensor",
+  tags = "reduction autocast_float32",
+  neutral = function(call) return call:arg("p") < 0 and INF or 0 end,
+  nested = function(call, x)
+    local p = call:arg("p")
+    return (math.abs(p) == INF and nested_extreme(p < 0) or dimensions.reduce)(call, x)
+  end,
+}
+
+function builtins.norm.composite(x, p, dims, keepdim, dtype)
   check_float(x)
   x = dtype and x:to(dtype) or x
   check_float(x)
@@ -291,20 +291,16 @@ local function norm(x, p, dims, keepdim, dtype)
   return narrowed(p == 0 and total or root(total, p), x:dtype())
 end
 
-builtins.norm = {
-  schema = "(Tensor x, float p=2, dim[]? dim=None, bool keepdim=False, *, dtype? dtype=None) -> Tensor",
-  tags = "reduction autocast_float32",
-  composite = norm,
-  neutral = function(call) return call:arg("p") < 0 and INF or 0 end,
-  nested = function(call, x)
-    local p = call:arg("p")
-    return (math.abs(p) == INF and nested_extreme(p < 0) or dimensions.reduce)(call, x)
-  end,
-}
-
 -- Comparing
 
-local function allclose(a, b, rtol, atol, equal_nan)
+builtins.allclose = {
+  schema = "(Tensor a, Tensor b, float rtol=1e-5, float atol=1e-8, bool equal_nan=False) -> bool",
+  tags = "data_dependent discrete autocast_widest",
+  named = kits.unified_names,
+  nested = kits.elementwise,
+}
+
+function builtins.allclose.composite(a, b, rtol, atol, equal_nan)
   common.check_same_dtype(a, b)
   if not (rtol >= 0 and atol >= 0) then raise("rtol and atol cannot be negative, got %g and %g", rtol, atol) end
   local close = a:eq(b)
@@ -318,13 +314,6 @@ local function allclose(a, b, rtol, atol, equal_nan)
   return close:all():item()
 end
 
-builtins.allclose = {
-  schema = "(Tensor a, Tensor b, float rtol=1e-5, float atol=1e-8, bool equal_nan=False) -> bool",
-  tags = "data_dependent discrete autocast_widest",
-  composite = allclose,
-  named = kits.unified_names,
-  nested = kits.elementwise,
-}
 builtins.equal = {
   schema = "(Tensor a, Tensor b) -> bool",
   tags = "data_dependent discrete",
@@ -337,6 +326,6 @@ builtins.equal = {
   end,
 }
 
-common.compile(batched_assert_all, others_in_row, extreme)
+common.compile(builtins.assert_all.vmap, others_in_row, extreme)
 
 return builtins

@@ -13,8 +13,7 @@ local resolve = common.resolve
 local blank = gradients.blank
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 --- For select and slice.
 ---@type moth.BatchingRule

@@ -8,8 +8,7 @@ jit.off(true, true)
 
 local blank, same = gradients.blank, gradients.same
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 ---@type moth.BatchingRule
 local function unbatchable(_, call) call:error("inside vmap, sparse tensors cannot be batched; make one outside it") end

@@ -13,8 +13,7 @@ local resolve = common.resolve
 local blank, inverse_of, same = gradients.blank, gradients.inverse_of, gradients.same
 local raise = errors.raise
 
----@type table<string, moth.Builtin>
-local builtins = {}
+local builtins = {} ---@type table<string, moth.Builtin>
 
 -- Other shapes
 
@@ -102,16 +101,7 @@ builtins.reshape = {
   nested = nested_view,
 }
 
-local function squeeze(x, dims)
-  local chosen, shape = common.resolve_all(dims or {}, x:ndim()), {}
-  for dim, size in ipairs(x:shape()) do
-    if size ~= 1 or (dims and not chosen[dim]) then shape[#shape + 1] = size end
-  end
-  return x:view(shape)
-end
-
 builtins.squeeze = {
-  composite = squeeze,
   vjp = { x = unflatten },
   vmap = viewed,
   named = function(call, x)
@@ -128,16 +118,12 @@ builtins.squeeze = {
   end,
 }
 
-local function unsqueeze(x, dim)
-  local shape = x:shape()
-  table.insert(shape, resolve(dim, #shape + 1), 1)
+function builtins.squeeze.composite(x, dims)
+  local chosen, shape = common.resolve_all(dims or {}, x:ndim()), {}
+  for dim, size in ipairs(x:shape()) do
+    if size ~= 1 or (dims and not chosen[dim]) then shape[#shape + 1] = size end
+  end
   return x:view(shape)
-end
-
----@type moth.BatchingRule
-local function batched_unsqueeze(level, call)
-  if not batch.is_dim(call[1], call[2]) then return (viewed(level, call)) end
-  return (call[1].inner:unsqueeze(batch.dim(call[2])))
 end
 
 local function with_new_dim(call, x, of)
@@ -145,15 +131,27 @@ local function with_new_dim(call, x, of)
   return names.spliced(naming.broadcast(call, x, of), dim, dim - 1, { false })
 end
 
-builtins.unsqueeze = {
-  composite = unsqueeze,
-  vjp = { x = unflatten },
-  vmap = batched_unsqueeze,
+builtins.unsqueeze = { vjp = { x = unflatten }, named = with_new_dim, nested = kits.decomposed }
+
+function builtins.unsqueeze.composite(x, dim)
+  local shape = x:shape()
+  table.insert(shape, resolve(dim, #shape + 1), 1)
+  return x:view(shape)
+end
+
+function builtins.unsqueeze.vmap(level, call)
+  if not batch.is_dim(call[1], call[2]) then return (viewed(level, call)) end
+  return (call[1].inner:unsqueeze(batch.dim(call[2])))
+end
+
+builtins.stack = {
+  schema = "(Tensor[] tensors, dim dim=1) -> Tensor",
   named = with_new_dim,
   nested = kits.decomposed,
+  lacks = "flops autocast",
 }
 
-local function stack(tensors, dim)
+function builtins.stack.composite(tensors, dim)
   if not tensors[1] then raise("needs at least one tensor") end
   local parts, shape = {}, table.concat(tensors[1]:shape(), "x")
   for i, each in ipairs(tensors) do
@@ -164,15 +162,17 @@ local function stack(tensors, dim)
   return moth.cat(parts, dim)
 end
 
-builtins.stack = {
-  schema = "(Tensor[] tensors, dim dim=1) -> Tensor",
-  composite = stack,
-  named = with_new_dim,
-  nested = kits.decomposed,
-  lacks = "flops autocast",
+builtins.flatten = {
+  schema = "(Tensor(a) x, dim start_dim=1, dim end_dim=-1) -> Tensor(a)",
+  tags = "view",
+  named = function(call, x)
+    local first, last = naming.positive(call[2], #x), naming.positive(call[3], #x)
+    if #x == 0 then return { false } end
+    return first >= last and x or names.spliced(x, first, last, { false })
+  end,
 }
 
-local function flatten(x, start_dim, end_dim)
+function builtins.flatten.composite(x, start_dim, end_dim)
   local first, last, shape = resolve(start_dim, x:ndim()), resolve(end_dim, x:ndim()), { 1 }
   if first > last then raise("start_dim %d is after end_dim %d", first, last) end
   for dim, size in ipairs(x:shape()) do
@@ -183,7 +183,7 @@ local function flatten(x, start_dim, end_dim)
   return x:reshape(shape)
 end
 
-local function nested_flatten(call, x)
+function builtins.flatten.nested(call, x)
   local first, last = packed.dimension(call, call[2], x:ndim()), packed.dimension(call, call[3], x:ndim())
   local rows, ragged = x._rows, x._ragged
   if first > last then call:error("start_dim %d is after end_dim %d", first, last) end
@@ -202,25 +202,15 @@ local function nested_flatten(call, x)
   return packed.make(x.inner:flatten(first - 1, last - 1), rows, last < ragged and ragged - (last - first) or ragged)
 end
 
-builtins.flatten = {
-  schema = "(Tensor(a) x, dim start_dim=1, dim end_dim=-1) -> Tensor(a)",
-  tags = "view",
-  composite = flatten,
-  named = function(call, x)
-    local first, last = naming.positive(call[2], #x), naming.positive(call[3], #x)
-    if #x == 0 then return { false } end
-    return first >= last and x or names.spliced(x, first, last, { false })
-  end,
-  nested = nested_flatten,
-}
+builtins.expand =
+  { vjp = { x = same }, named = function(call, x) return naming.unify(call, x, names.none(#call[2])) end }
 
----@type moth.BatchingRule
-local function batched_expand(level, call)
+function builtins.expand.vmap(level, call)
   local shape = call:infer().shape
   return (batch.widened(call[1].inner, #shape):expand(batch.shape(level, shape)))
 end
 
-local function nested_expand(call, x)
+function builtins.expand.nested(call, x)
   local shape = call[2]
   if #shape ~= x:ndim() or shape[x._ragged] ~= -1 or shape[1] ~= -1 and shape[1] ~= x:size(1) then
     local rule = "keep the rows first, and write -1 for the ragged dimension"
@@ -229,25 +219,29 @@ local function nested_expand(call, x)
   return packed.make(x.inner:expand({ unpack(shape, 2) }), x._rows, x._ragged)
 end
 
-builtins.expand = {
-  vjp = { x = same },
-  vmap = batched_expand,
-  named = function(call, x) return naming.unify(call, x, names.none(#call[2])) end,
-  nested = nested_expand,
-}
 builtins.detach = { vjp = false, vmap = kits.stacked, named = kits.same_names, nested = kits.on_values }
 
 -- Other orders
 
----@type moth.BatchingRule
-local function batched_permute(_, call)
+builtins.permute = {
+  vjp = { x = function(grad, _, _, dims) return grad:permute(inverse_of(dims)) end },
+  named = function(call, x)
+    local permuted = {}
+    for i, dim in ipairs(call[2]) do
+      permuted[i] = names.find(call[2], dim) == i and x[naming.positive(dim, #x)] or false
+    end
+    return permuted
+  end,
+}
+
+function builtins.permute.vmap(_, call)
   call:infer()
   local order = batch.dims(call[2])
   table.insert(order, 1, 1)
   return (call[1].inner:permute(order))
 end
 
-local function nested_permute(call, x)
+function builtins.permute.nested(call, x)
   local given = dimensions.chosen(call, x).given
   if #given ~= x:ndim() then call:error("needs each of %d dimensions, got %d", x:ndim(), #given) end
   if given[1] ~= 1 then packed.refuse(call, "the rows of a nested tensor must stay its first dimension") end
@@ -256,34 +250,6 @@ local function nested_permute(call, x)
     order[dim - 1], ragged = given[dim] - 1, given[dim] == x._ragged and dim or ragged
   end
   return packed.make(x.inner:permute(order), x._rows, ragged)
-end
-
-builtins.permute = {
-  vjp = { x = function(grad, _, _, dims) return grad:permute(inverse_of(dims)) end },
-  vmap = batched_permute,
-  named = function(call, x)
-    local permuted = {}
-    for i, dim in ipairs(call[2]) do
-      permuted[i] = names.find(call[2], dim) == i and x[naming.positive(dim, #x)] or false
-    end
-    return permuted
-  end,
-  nested = nested_permute,
-}
-
-local function transpose(x, dim0, dim1)
-  local order, a, b = {}, resolve(dim0, x:ndim()), resolve(dim1, x:ndim())
-  for dim = 1, x:ndim() do
-    order[dim] = dim == a and b or dim == b and a or dim
-  end
-  return x:permute(order)
-end
-
----@type moth.BatchingRule
-local function batched_transpose(level, call)
-  local x, a, b = call[1], call[2], call[3]
-  if not (batch.is_dim(x, a) and batch.is_dim(x, b)) then return (viewed(level, call)) end -- it is 0-d, or wrong
-  return (x.inner:transpose(batch.dim(a), batch.dim(b)))
 end
 
 local function swapped(x, first, second)
@@ -295,12 +261,25 @@ local function swapped(x, first, second)
 end
 
 builtins.transpose = {
-  composite = transpose,
   vjp = { x = function(grad, _, _, dim0, dim1) return grad:transpose(dim0, dim1) end },
-  vmap = batched_transpose,
   named = function(call, x) return swapped(x, call[2], call[3]) end,
   nested = kits.decomposed,
 }
+
+function builtins.transpose.composite(x, dim0, dim1)
+  local order, a, b = {}, resolve(dim0, x:ndim()), resolve(dim1, x:ndim())
+  for dim = 1, x:ndim() do
+    order[dim] = dim == a and b or dim == b and a or dim
+  end
+  return x:permute(order)
+end
+
+function builtins.transpose.vmap(level, call)
+  local x, a, b = call[1], call[2], call[3]
+  if not (batch.is_dim(x, a) and batch.is_dim(x, b)) then return (viewed(level, call)) end -- it is 0-d, or wrong
+  return (x.inner:transpose(batch.dim(a), batch.dim(b)))
+end
+
 builtins.t = {
   schema = "(Tensor(a) x) -> Tensor(a)",
   tags = "view",
@@ -312,12 +291,6 @@ builtins.t = {
   nested = kits.decomposed,
 }
 
----@type moth.BatchingRule
-local function batched_diagonal(_, call)
-  call:infer()
-  return (call[1].inner:diagonal(call[2], batch.dim(call[3]), batch.dim(call[4])))
-end
-
 builtins.diagonal = {
   vjp = {
     x = function(grad, _, x, offset, dim1, dim2)
@@ -325,20 +298,24 @@ builtins.diagonal = {
       return blank(grad, x):flatten():index_add(1, at:flatten(), grad:flatten()):view(x:shape())
     end,
   },
-  vmap = batched_diagonal,
   named = function(call, x) return naming.appended(naming.without(x, { call[3], call[4] }), false) end,
   lacks = "nested",
 }
+
+function builtins.diagonal.vmap(_, call)
+  call:infer()
+  return (call[1].inner:diagonal(call[2], batch.dim(call[3]), batch.dim(call[4])))
+end
 
 common.compile(
   count,
   rearranged,
   viewed,
-  batched_unsqueeze,
-  batched_expand,
-  batched_permute,
-  batched_transpose,
-  batched_diagonal
+  builtins.unsqueeze.vmap,
+  builtins.expand.vmap,
+  builtins.permute.vmap,
+  builtins.transpose.vmap,
+  builtins.diagonal.vmap
 )
 
 return builtins

@@ -79,11 +79,18 @@ local function run_session(page, folder, data)
 end
 
 --- For each kind, what is wrong with a block once the page has run and printed `output`.
-local FAULTS = { lua = function() end, sh = function() end }
+local FAULTS = { lua = function() end, sh = function() end, mermaid = function() end }
 
 function FAULTS.c(block)
   local sources = helpers.shell("find src backends tests examples -name '*.[ch]' -exec cat {} +")
   return not sources:find(block.text, 1, true) and "it is in no source file, and names no file of its own"
+end
+
+function FAULTS.diff(block)
+  local path = block.text:match("^%-%-%- (%S+)\n")
+  for line in block.text:gmatch("\n ([^\n]+)") do
+    if not files.read(path):find(line, 1, true) then return ("%s has no line '%s'"):format(path, line) end
+  end
 end
 
 function FAULTS.text(block, output)

@@ -1,4 +1,4 @@
---- Reads the README and the pages of docs/.
+--- Reads the pages at the top of the clone, and those of docs/.
 local files = require("spec.io.files.support")
 local helpers = require("spec.support.helpers")
 
@@ -32,7 +32,7 @@ function pages.read(path) return pages.parse(path, files.read(path)) end
 
 function pages.all()
   local list = {}
-  for path in helpers.shell("ls README.md docs/*.md"):gmatch("[^\n]+") do
+  for path in helpers.shell("ls *.md docs/*.md"):gmatch("[^\n]+") do
     list[#list + 1] = pages.read(path)
   end
   return list

@@ -19,6 +19,7 @@ local tensor = require("moth.internal.tensor")
 ---@field compile fun(fn: function|table): function
 ---@field trace fun(fn: function|table, ...: any): moth.Graph
 ---@field graph moth.graph
+---@field tree moth.tree
 ---@field grad fun(fn: function): function
 ---@field value_and_grad fun(fn: function): function
 ---@field jvp fun(fn: function, primals: any, tangents: any): any, any, ...
@@ -70,6 +71,7 @@ local LOADED_ON_USE = {
   sandbox = "moth.sandbox",
   testing = "moth.testing",
   trace = "moth.graph.trace",
+  tree = "moth.tree",
   value_and_grad = "moth.wrappers.autograd.value_and_grad",
   vmap = "moth.wrappers.batched.vmap",
 }

@@ -6,11 +6,11 @@ local escapes = require("moth.graph.escapes")
 local foreign = require("moth.internal.foreign")
 local form = require("moth.graph.form")
 local moth = require("moth")
-local nesting = require("moth.graph.nesting")
 local new_recorder = require("moth.graph.recorder")
 local numbers = require("moth.graph.numbers")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
+local tree = require("moth.internal.tree")
 
 jit.off(true, true)
 
@@ -44,7 +44,7 @@ end
 ---@param original any
 ---@param tables table<table, { original: table, before: table }>
 local function note_tables(copy, original, tables)
-  if not nesting.is_plain_table(copy) then return end
+  if not tree.is_plain(copy) then return end
   tables[copy] = { original = original, before = {} }
   for key, item in entries(copy) do
     tables[copy].before[key] = item
@@ -125,9 +125,9 @@ end
 return function(fn, given, variant)
   local recorder = new_recorder(variant)
   local who = recorder.who
-  local examples, arguments = nesting.flatten(who, given, Graph.is_input)
+  local examples, arguments = Graph.flatten(who, given)
   local stand_ins, inputs = stand_ins_for(recorder, examples)
-  local passed, tables, originals = nesting.build(arguments, stand_ins), {}, {}
+  local passed, tables, originals = Graph.unflatten(arguments, stand_ins), {}, {}
   for i = 1, passed.n do
     note_tables(passed[i], given[i], tables)
   end
@@ -139,7 +139,7 @@ return function(fn, given, variant)
     return moth.map(value, function(t) return recorder.low:is(t) and form.number_in(t) or originals[t] or t end)
   end
 
-  local outcome = nesting.pack(errors.try(moth.with, recorder.mode, fn, unpack(passed, 1, passed.n)))
+  local outcome = form.pack(errors.try(moth.with, recorder.mode, fn, unpack(passed, 1, passed.n)))
   local fault = recorder.stopped and "it uses gradients or wrappers" or nil
   recorder:stop()
   for i, example in ipairs(variant and examples or {}) do
@@ -148,8 +148,8 @@ return function(fn, given, variant)
   if assign_back(tables, restore) then fault = "it assigned to a table that it was given; return the value instead" end
   if not outcome[1] then errors.rethrow(outcome[2]) end
 
-  local returned = nesting.pack(unpack(outcome, 2, outcome.n))
-  local flat, results = nesting.flatten(who, returned, is_present)
+  local returned = form.pack(unpack(outcome, 2, outcome.n))
+  local flat, results = Graph.flatten(who, returned, is_present)
   local outputs = {}
   for i, result in ipairs(fault and {} or flat) do
     local output, wrong = output_for(recorder, result)

@@ -6,7 +6,6 @@ local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local moth = require("moth")
 local native = require("moth.graph.native")
-local nesting = require("moth.graph.nesting")
 local replay = require("moth.graph.replay")
 local tensor = require("moth.internal.tensor")
 
@@ -21,8 +20,8 @@ local nothing = assert(native.program({ inputs = {}, constants = {}, steps = {},
 --- One recording. It has a `program`, or else only the plain function is right.
 ---@class moth.Variant
 ---@field program moth.graph.Program?
----@field arguments moth.Nesting[] which keeps alive the objects whose addresses its signature has
----@field results moth.Nesting[]?
+---@field arguments moth.Structure[] which keeps alive the objects whose addresses its signature has
+---@field results moth.Structure[]?
 ---@field expired boolean? the next call records again
 ---@field has_run boolean?
 ---@field unsettled integer how many recordings in a row were of no use: they had expired by their end, or were declined
@@ -53,33 +52,28 @@ local function identity_of(value)
     or ("%s %p"):format(kind, value)
 end
 
----@param items moth.Nesting[]
+---@param structure moth.Structure
 ---@param parts string[]
-local function sign_nesting(items, parts)
-  for _, item in ipairs(items) do
-    if type(item) == "number" then
-      parts[#parts + 1] = "_"
-    elseif item.keys then
-      parts[#parts + 1] = "{" .. #item.keys
-      for _, key in ipairs(item.keys) do
-        parts[#parts + 1] = identity_of(key)
-      end
-      sign_nesting(item.items, parts)
-    else
-      parts[#parts + 1] = identity_of(item.fixed)
-    end
+local function sign(structure, parts)
+  local keys = type(structure) == "table" and structure.keys
+  parts[#parts + 1] = type(structure) == "number" and "_" or keys and "{" .. #keys or identity_of(structure.fixed)
+  for i = 1, keys and #keys or 0 do
+    parts[#parts + 1] = identity_of(keys[i])
+    sign(structure.items[keys[i]], parts)
   end
 end
 
 --- Nil if the plain function must take these arguments.
 ---@param self moth.Compiled
 ---@param inputs (moth.Tensor|number)[]
----@param arguments moth.Nesting[]
+---@param arguments moth.Structure[]
 ---@return string?
 local function signature_of(self, inputs, arguments)
   local grad_enabled = moth.is_grad_enabled()
   local parts = { tostring(grad_enabled) }
-  sign_nesting(arguments, parts)
+  for _, structure in ipairs(arguments) do
+    sign(structure, parts)
+  end
   for _, input in ipairs(inputs) do
     if type(input) == "number" then
       parts[#parts + 1] = self.by_wholeness and tostring(form.is_whole(input)) or "number"
@@ -123,8 +117,8 @@ local function note_use(self, variant)
   variant.used_at = self.clock
   local is_direct = variant.has_run
     and not self.by_wholeness
-    and nesting.is_flat(variant.arguments)
-    and nesting.is_flat(variant.results)
+    and Graph.is_flat(variant.arguments)
+    and Graph.is_flat(variant.results)
     and #variant.results <= DIRECT_RESULTS
   self.direct, self.direct_results = is_direct and variant.program or nil, is_direct and #variant.results or nil
 end
@@ -135,7 +129,7 @@ end
 ---@param unsettled integer of the earlier recordings for such arguments
 ---@return table results
 local function record(self, fn, given, unsettled)
-  local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
+  local inputs, arguments = Graph.flatten("compile", given)
   local variant = setmetatable({ arguments = arguments, unsettled = unsettled, used_at = 0 }, Variant)
   local results, graph = capture(fn, given, variant)
   if variant.expired then
@@ -160,8 +154,8 @@ end
 ---@return any ...
 local function look_up(self, fn, ...)
   if not nothing:run() then return fn(...) end
-  local given = nesting.pack(...)
-  local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
+  local given = form.pack(...)
+  local inputs, arguments = Graph.flatten("compile", given)
   local signature = signature_of(self, inputs, arguments)
   local variant = self.variants[signature]
   local outputs = variant and variant.program and replay.natively(variant.program, inputs)
@@ -172,7 +166,7 @@ local function look_up(self, fn, ...)
   end
   if variant then note_use(self, variant) end
   if not signature or (variant and not (variant.program or variant.expired)) then return fn(...) end
-  local results = outputs and nesting.build(variant.results, outputs)
+  local results = outputs and Graph.unflatten(variant.results, outputs)
     or record(self, fn, given, variant and variant.unsettled or 0)
   return unpack(results, 1, results.n)
 end

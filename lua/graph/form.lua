@@ -51,6 +51,9 @@ function form.value(fields) return setmetatable(fields, Value) end
 ---@return boolean
 function form.is_value(item) return getmetatable(item) == Value end
 
+---@return table list
+function form.pack(...) return { n = select("#", ...), ... } end
+
 --- Where the tensor that stands in for a number has that number. src/lua/values.c looks there too.
 form.NUMBER = 0
 

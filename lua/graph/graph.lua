@@ -2,8 +2,8 @@
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local is_tensor = require("moth.internal.tensor").is_tensor
-local nesting = require("moth.graph.nesting")
 local replay = require("moth.graph.replay")
+local tree = require("moth.internal.tree")
 
 jit.off(true, true)
 
@@ -18,8 +18,8 @@ jit.off(true, true)
 ---@field inputs moth.GraphValue[]
 ---@field nodes moth.GraphNode[]
 ---@field outputs any[] values, or numbers, booleans and strings
----@field arguments moth.Nesting[] where the inputs are among a call's arguments
----@field results moth.Nesting[] and the outputs among its results
+---@field arguments moth.Structure[] where the inputs are among a call's arguments
+---@field results moth.Structure[] and the outputs among its results
 ---@field gradients moth.GraphGradient[]
 ---@field no_grad boolean? it is not known which of its nodes must have no gradient
 ---@field uses_grad boolean? the function used a `.grad`
@@ -31,11 +31,22 @@ local metatable = { __index = methods }
 
 local Graph = {}
 
+--- The structures of values that are each a leaf.
+---@param values any[]
+---@return moth.Structure[]
+local function flat(values)
+  local structures = {}
+  for i = 1, #values do
+    structures[i] = i
+  end
+  return structures
+end
+
 ---@param fields table
 ---@return moth.Graph
 function Graph.new(fields)
-  fields.arguments = fields.arguments or nesting.flat(#fields.inputs)
-  fields.results = fields.results or nesting.flat(#fields.outputs)
+  fields.arguments = fields.arguments or flat(fields.inputs)
+  fields.results = fields.results or flat(fields.outputs)
   fields.gradients = fields.gradients or {}
   return setmetatable(fields, metatable)
 end
@@ -47,7 +58,46 @@ function Graph.is(value) return getmetatable(value) == metatable end
 --- Whether an argument is an input, rather than fixed.
 ---@param value any
 ---@return boolean
-function Graph.is_input(value) return type(value) == "number" or is_tensor(value) end
+local function is_input(value) return type(value) == "number" or is_tensor(value) end
+
+--- Flattens `list[1]` to `list[list.n]` into one list of leaves, which by default are the inputs.
+---@param who string
+---@param list table
+---@param is_leaf moth.Predicate?
+---@return any[] leaves
+---@return moth.Structure[]
+function Graph.flatten(who, list, is_leaf)
+  local leaves, structures = {}, {}
+  for i = 1, list.n do
+    leaves, structures[i] = tree.flatten(who, list[i], is_leaf or is_input, leaves)
+  end
+  return leaves, structures
+end
+
+---@param structures moth.Structure[]
+---@param leaves any[]
+---@return table list
+function Graph.unflatten(structures, leaves)
+  local list = { n = #structures }
+  for i, structure in ipairs(structures) do
+    list[i] = tree.unflatten(structure, leaves)
+  end
+  return list
+end
+
+---@param structures moth.Structure[]
+---@return boolean
+function Graph.is_flat(structures)
+  for i, structure in ipairs(structures) do
+    if structure ~= i then return false end
+  end
+  return true
+end
+
+local function is_same(fixed, value)
+  return rawequal(fixed, value)
+    or type(value) == "cdata" and errors.is_integer(value) and errors.is_integer(fixed) and fixed == value
+end
 
 ---@param self any
 ---@param method string
@@ -56,20 +106,19 @@ local function check_self(self, method)
 end
 
 function metatable:__call(...)
-  local inputs, arguments = nesting.flatten("graph", nesting.pack(...), Graph.is_input)
-  local differing = nesting.difference(self.arguments, arguments)
-  if differing and #arguments ~= #self.arguments then
-    errors.raise("graph: it takes %d arguments, as when it was traced, got %d", #self.arguments, #arguments)
-  elseif differing then
-    local input = self.inputs[self.arguments[differing]]
-    errors.raise(
-      "graph: argument %d must be %s when it was traced, got %s",
-      differing,
-      input and form.type_of(input) .. ", as" or "the same value, or have the same keys, as",
-      errors.show((select(differing, ...)))
-    )
+  local inputs, given, count = {}, { ... }, select("#", ...)
+  for i = 1, math.max(count, #self.arguments) do
+    local structure = self.arguments[i] or {} -- an extra nil is no argument
+    if tree.match(structure, given[i], inputs, is_input, is_same) then
+      if count ~= #self.arguments then
+        errors.raise("graph: it takes %d arguments, as when it was traced, got %d", #self.arguments, count)
+      end
+      local input = self.inputs[structure]
+      local wanted = input and form.type_of(input) .. ", as" or "the same value, or have the same keys, as"
+      errors.raise("graph: argument %d must be %s when it was traced, got %s", i, wanted, errors.show(given[i]))
+    end
   end
-  local results = nesting.build(self.results, replay.run(self, inputs))
+  local results = Graph.unflatten(self.results, replay.run(self, inputs))
   return unpack(results, 1, results.n)
 end
 

@@ -3,7 +3,6 @@ local build = require("moth.graph.build")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local moth = require("moth")
-local nesting = require("moth.graph.nesting")
 local optimize = require("moth.graph.optimize")
 
 jit.off(true, true)
@@ -63,7 +62,7 @@ function rewrite.apply(graph, rule)
     nodes[#nodes + 1] = node
   end
   local function emit(name, ...)
-    local node = build.node(name, nesting.pack(...))
+    local node = build.node(name, form.pack(...))
     node.source, node.no_grad = current.source, current.no_grad
     add(node)
     return unpack(node.results, 1, #node.op.returns)

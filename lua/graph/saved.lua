@@ -12,7 +12,7 @@ local form = require("moth.graph.form")
 local json = require("moth.io.json")
 local lower = require("moth.graph.lower")
 local moth = require("moth")
-local nesting = require("moth.graph.nesting")
+local tree = require("moth.internal.tree")
 
 jit.off(true, true)
 
@@ -27,24 +27,29 @@ local function encode_literal(value)
   return errors.raise("the graph's arguments have %s, which no file can hold; capture it", errors.show(value))
 end
 
----@param item moth.Nesting
+--- Well within what Jansson reads back.
+local DEEPEST = 1000
+
+---@param item moth.Structure
+---@param depth integer
 ---@return string
-local function encode_item(item)
+local function encode_item(item, depth)
   if type(item) == "number" then return tostring(item) end
   if not item.keys then return item.fixed == nil and '["nil"]' or '["fixed",' .. encode_literal(item.fixed) .. "]" end
+  if depth > DEEPEST then errors.raise("a file cannot hold tables that nest more than %d deep", DEEPEST) end
   local parts = { '"table"' }
   for i, key in ipairs(item.keys) do
-    parts[i + 1] = encode_literal(key) .. "," .. encode_item(item.items[i])
+    parts[i + 1] = encode_literal(key) .. "," .. encode_item(item.items[key], depth + 1)
   end
   return "[" .. table.concat(parts, ",") .. "]"
 end
 
----@param items moth.Nesting[]
+---@param items moth.Structure[]
 ---@return string
 local function encode_items(items)
   local parts = {}
   for i, item in ipairs(items) do
-    parts[i] = encode_item(item)
+    parts[i] = encode_item(item, 1)
   end
   return "[" .. table.concat(parts, ",") .. "]"
 end
@@ -66,7 +71,7 @@ function saved.describe(graph)
   for _, node in ipairs(graph.nodes) do
     no_grad = no_grad or node.no_grad or false
   end
-  if no_grad or not (nesting.is_flat(graph.arguments) and nesting.is_flat(graph.results)) then
+  if no_grad or not (Graph.is_flat(graph.arguments) and Graph.is_flat(graph.results)) then
     local arguments, results = encode_items(graph.arguments), encode_items(graph.results)
     description.layout = ('{"arguments":%s,"results":%s,"no_grad":%s}'):format(arguments, results, no_grad)
   end
@@ -77,10 +82,10 @@ local function check(ok)
   if not ok then errors.raise("the file is damaged: its layout does not fit its inputs and outputs") end
 end
 
---- The positions must run from 1 to `count`, as those of `nesting.flatten` do.
+--- The positions must run from 1 to `count`, as those of `Graph.flatten` do.
 ---@param list any
 ---@param count integer
----@return moth.Nesting[]
+---@return moth.Structure[]
 local function decode_items(list, count)
   local position = 0
   local function decode(item, depth)
@@ -89,7 +94,7 @@ local function decode_items(list, count)
       check(item == position)
       return position
     end
-    check(json.is_array(item) and depth <= nesting.DEEPEST + 1)
+    check(json.is_array(item) and depth <= DEEPEST + 1)
     if item[1] == "nil" then return {} end
     if item[1] == "fixed" and (type(item[2]) == "string" or type(item[2]) == "boolean") then
       return { fixed = item[2] }
@@ -97,8 +102,9 @@ local function decode_items(list, count)
     check(item[1] == "table" and #item % 2 == 1)
     local keys, items = {}, {}
     for i = 1, (#item - 1) / 2 do
-      check(type(item[2 * i]) ~= "table")
-      keys[i], items[i] = item[2 * i], decode(item[2 * i + 1], depth + 1)
+      keys[i] = item[2 * i]
+      check(type(keys[i]) ~= "table" and not items[keys[i]])
+      items[keys[i]] = decode(item[2 * i + 1], depth + 1)
     end
     return { keys = keys, items = items }
   end
@@ -115,7 +121,7 @@ end
 ---@param values moth.GraphValue[]
 ---@return any
 local function resolve(item, values)
-  if not nesting.is_plain_table(item) then return item end
+  if not tree.is_plain(item) then return item end
   if item.value then return values[item.value] end
   local resolved = {}
   for i = 1, table.maxn(item) do

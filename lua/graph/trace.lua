@@ -3,7 +3,6 @@ local Graph = require("moth.graph.graph")
 local capture = require("moth.graph.capture")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
-local nesting = require("moth.graph.nesting")
 local tensor = require("moth.internal.tensor")
 
 --- Runs `fn` on the examples, writes included, and returns the graph of its ops.
@@ -12,8 +11,8 @@ local tensor = require("moth.internal.tensor")
 ---@return moth.Graph
 return function(fn, ...)
   errors.check(errors.is_callable(fn), "trace", "the first argument", "a function", fn)
-  local given = nesting.pack(...)
-  for _, example in ipairs((nesting.flatten("trace", given, Graph.is_input))) do
+  local given = form.pack(...)
+  for _, example in ipairs((Graph.flatten("trace", given))) do
     if type(example) ~= "number" then
       tensor.reject(example, "trace")
       if not form.is_plain(example) then

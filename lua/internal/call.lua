@@ -104,6 +104,7 @@ end
 
 local call = {}
 
+--- Copies a tree, as `moth.tree.map` does. Handlers run this for each list of tensors, so it sorts no keys.
 ---@param value any
 ---@param seen table<table, table>? the tables that are being copied, in case of a cycle
 ---@return any

@@ -33,12 +33,11 @@ local TOLERANCES = {
 }
 local EXACT = { rtol = 0, atol = 0 }
 
-local MAX_DEPTH = 100
-
 --- One comparison in progress.
 ---@class moth.testing.Comparison
 ---@field options moth.testing.CloseOptions
 ---@field path any[] the keys that lead to the values at hand
+---@field open table<table, true?> the expected tables along that path
 ---@field count integer of the numbers compared
 ---@field wrong integer of those that differ
 ---@field worst { excess: number, text: string }?
@@ -154,12 +153,14 @@ function compare(state, actual, expected, within, depth)
     end
     return ("expected %s, got %s%s"):format(errors.show(expected), errors.show(actual), place(state, depth))
   end
-  if depth > MAX_DEPTH then return ("the tables contain themselves, or nest over %d deep"):format(MAX_DEPTH) end
+  if state.open[expected] then return "the tables contain themselves" .. place(state, depth) end
+  state.open[expected] = true
   for key, item in entries(expected) do
     state.path[depth + 1] = key
     local fault = compare(state, actual[key], item, within, depth + 1)
     if fault then return fault end
   end
+  state.open[expected] = nil
   for key, item in entries(actual) do
     if expected[key] == nil then
       state.path[depth + 1] = key
@@ -174,7 +175,7 @@ end
 ---@param options moth.testing.CloseOptions
 ---@return string?
 function close.difference(actual, expected, options)
-  local state = { options = options, path = {}, count = 0, wrong = 0 }
+  local state = { options = options, path = {}, open = {}, count = 0, wrong = 0 }
   local fault = compare(state, actual, expected, options.rtol and options or TOLERANCES.float64, 0)
   if fault or not state.worst then return fault end
   if state.count == 1 then return state.worst.text end

@@ -4,19 +4,19 @@ local strided = require("moth.wrappers.autograd.chain").strided
 local walk = require("moth.wrappers.autograd.walk")
 local close = require("moth.testing.close")
 local errors = require("moth.internal.errors")
-local inside = require("moth.wrappers.autograd.level").inside
-local keys_of = require("moth.testing.input").keys
+local last_index = require("moth.internal.last_index")
+local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
+local tree = require("moth.internal.tree")
 
 jit.off(true, true)
 
 local OPTIONS = { eps = "number", atol = "number", rtol = "number", check_forward_ad = "boolean" }
 
-local MAX_PATH = 500
-
 --- An input that is differentiated by.
 ---@class moth.testing.Variable
----@field path string its place among the arguments
+---@field position integer among the float tensors in the arguments
+---@field path string its place in the arguments
 ---@field values number[]
 ---@field like moth.Tensor
 
@@ -50,50 +50,25 @@ local function unit(like, at)
   return moth.range(1, like:numel(), { device = like:device() }):eq(at or 0):to("float64"):view(like:shape())
 end
 
---- Copies plain tables, with `fn(t, path)` in place of each float tensor. It takes their keys in a fixed order.
----@param value any
----@param path string
----@param fn fun(t: moth.Tensor, path: string): any
----@return any
-local function map_floats(value, path, fn)
-  if moth.is_tensor(value) then return value:is_floating_point() and fn(value, path) or value end
-  if type(value) ~= "table" or getmetatable(value) then return value end
-  if #path > MAX_PATH then errors.raise("gradcheck: the tables contain themselves, or nest too deep") end
-  local copy = {}
-  for _, key in ipairs(keys_of(value)) do
-    copy[key] = map_floats(value[key], path == "" and tostring(key) or ("%s[%s]"):format(path, errors.show(key)), fn)
-  end
-  return copy
-end
+local function is_float(value) return moth.is_tensor(value) and value:is_floating_point() end
+
+--- Such as `2["w"]`, for a leaf in a list of arguments or results.
+local function path_to(structure, position) return (assert(tree.path(structure, position)):gsub("^%[(%d+)%]", "%1")) end
 
 --- The inputs that require grad or, if none does, all the float tensors.
 ---@param args table
 ---@return moth.testing.Variable[]
 local function variables_of(args)
+  local leaves, structure = tree.flatten("gradcheck", args, is_float)
   local floats, wanting = {}, {}
-  map_floats(args, "", function(t, path)
-    inside(t, function(plain)
-      if rawget(plain, "_layer") then
-        errors.raise("gradcheck: input %s has a wrapper; wrap it in the function", path)
-      end
-      floats[#floats + 1] = { path = path, like = plain, values = flattened(plain, {}) }
-      wanting[#wanting + 1] = plain:requires_grad() and floats[#floats] or nil
-      return plain
-    end)
-  end)
+  for i, t in ipairs(leaves) do
+    local plain, path = level.unwrapped(t), path_to(structure, i)
+    if rawget(plain, "_layer") then errors.raise("gradcheck: input %s has a wrapper; wrap it in the function", path) end
+    floats[i] = { position = i, path = path, like = plain, values = flattened(plain, {}) }
+    wanting[#wanting + 1] = plain:requires_grad() and floats[i] or nil
+  end
   if not floats[1] then errors.raise("gradcheck: none of the inputs is a float tensor") end
   return wanting[1] and wanting or floats
-end
-
----@param t moth.Tensor
----@param path string
----@return moth.Tensor
-local function checked_result(t, path)
-  if t.with_inner then return checked_result(t.inner, path) end
-  if t:dtype() ~= "float64" then
-    errors.raise("gradcheck: result %s is %s, too coarse for finite differences; compute in float64", path, t:dtype())
-  end
-  return strided(t)
 end
 
 --- The float tensors that `f` gives for these values of the variables. Each call gets copies, which it may write.
@@ -102,21 +77,25 @@ end
 ---@param variables moth.testing.Variable[]
 ---@return fun(...: moth.Tensor): moth.Tensor[]
 local function of_variables(f, args, variables)
+  local leaves, structure = tree.flatten("gradcheck", args, is_float)
   return function(...)
-    local given, results = {}, {}
+    local given, copies = {}, {}
     for i, variable in ipairs(variables) do
-      given[variable.path] = select(i, ...)
+      given[variable.position] = select(i, ...)
     end
-    local own = map_floats(args, "", function(t, path)
-      return inside(t, function(plain) return (given[path] or plain):to("float64", { copy = true }) end)
-    end)
-    map_floats(
-      { f(unpack(own, 1, table.maxn(own))) },
-      "",
-      function(t, path) table.insert(results, checked_result(t, path)) end
-    )
-    if not results[1] then errors.raise("gradcheck: the function returned no float tensor") end
-    return results
+    for i, t in ipairs(leaves) do
+      copies[i] = level.inside(t, function(plain) return (given[i] or plain):to("float64", { copy = true }) end)
+    end
+    local own = tree.unflatten(structure, copies)
+    local results, returned = tree.flatten("gradcheck", { f(unpack(own, 1, table.maxn(own))) }, is_float)
+    for i, t in ipairs(results) do
+      if t:dtype() ~= "float64" then
+        local text = "gradcheck: result %s is %s, too coarse for finite differences; compute in float64"
+        errors.raise(text, path_to(returned, i), t:dtype())
+      end
+      results[i] = strided(level.unwrapped(t))
+    end
+    return results[1] and results or errors.raise("gradcheck: the function returned no float tensor")
   end
 end
 
@@ -232,7 +211,7 @@ return function(f, inputs, options)
   local eps, within = options.eps or 1e-6, { rtol = options.rtol or 1e-3, atol = options.atol or 1e-5 }
   errors.check(eps > 0, "gradcheck", "eps", "above 0", eps)
   close.check_tolerance("gradcheck", within)
-  local args = (moth.is_tensor(inputs) or table.maxn(inputs) == 0) and { inputs } or inputs
+  local args = (moth.is_tensor(inputs) or last_index(inputs) == 0) and { inputs } or inputs
   local variables = variables_of(args)
   local run = of_variables(f, args, variables)
   local expected = by_differences(run, variables, eps)

@@ -186,7 +186,7 @@ for name in ("compile grad jvp meter reload sandbox trace value_and_grad vmap"):
   assert(moth[name]) -- it loads on use
 end
 local MODULES = { moth.nn, moth.optim, moth.graph, moth.testing, moth.cuda, moth.distributed, (require("moth.modes")) }
-for _, owner in ipairs({ moth, unpack(MODULES) }) do
+for _, owner in ipairs({ moth, moth.tree, unpack(MODULES) }) do
   for _, name in ipairs(round.sorted_keys(owner)) do
     local is_callable = type(owner[name]) == "function" or owner == moth.nn
     if is_callable and not (owner == moth and is_op[name]) then FUNCTIONS[#FUNCTIONS + 1] = { owner, name } end

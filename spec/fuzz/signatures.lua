@@ -15,6 +15,8 @@ function kinds.shared_key() return require("moth.wrappers." .. pick(SHARED_KEYS)
 
 function kinds.key() return round.recall(pick({ "mode", "mode", "wrapper" })) or kinds.shared_key() end
 
+function kinds.structure() return (select(2, moth.tree.flatten({ moth.ones({}), { w = moth.ones({}), "s" } }))) end
+
 kinds.key_name = one_of("one two autograd vmap cpu meta sparse_cpu")
 kinds.namespace = one_of("fuzz fuzz fuzz core")
 kinds.own_op = one_of("a a a b b add to copy_ clone sum")
@@ -76,7 +78,8 @@ local signatures = {
   key = { "key_name" },
   with = { "key", "fn", "Tensor", "Tensor?" },
   without = { "key", "fn", "Tensor" },
-  map = { "tree", "fn" },
+  map = { "tree", "fn", or_else = { "fn", "tree", "tree?" } },
+  flatten = { or_else = { "tree" } },
   op = { "op_name", gives = "op" },
   explain = { "op_name", "Tensor", "Tensor|Scalar?" },
   scope = { "fn", "Tensor" },
@@ -148,7 +151,7 @@ local signatures = {
   rename = { "str[]?" },
   refine_names = { "str[]" },
   align_to = { "str[]" },
-  unflatten = { "dim", { { "str", "int" }, { "str", "int" } } },
+  unflatten = { "dim", { { "str", "int" }, { "str", "int" } }, or_else = { "structure", "Tensor[]" } },
   to_padded = { "float?", "int[]?" },
   manual_seed = { "int" },
   arg = { "argument" },

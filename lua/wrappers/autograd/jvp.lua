@@ -1,11 +1,12 @@
 --- Forward mode: a level that turns each node into the tangents of its outputs at once, and keeps no graph.
 local chain = require("moth.wrappers.autograd.chain")
+local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local reverse = require("moth.wrappers.autograd.reverse")
 local tensor = require("moth.internal.tensor")
-local variables = require("moth.wrappers.autograd.variables")
+local tree = require("moth.internal.tree")
 local walk = require("moth.wrappers.autograd.walk")
 
 --- The tangent of the argument at the end of an edge.
@@ -149,24 +150,6 @@ end
 local function push_forward(node) return (walk.with_cursor(differentiate, node)) end
 
 ---@param key moth.Level
----@param primal moth.Tensor
----@param tangent any
----@param path string
----@return moth.Tensor
-local function paired(key, primal, tangent, path)
-  if not moth.is_tensor(tangent) then variables.reject("jvp", "the tangent of " .. path, "a tensor", tangent) end
-  while tangent.with_inner do
-    tangent = level.inner_of(tangent)
-  end
-  return level.inside(primal, function(t)
-    if tensor.describe(tangent) ~= tensor.describe(t) then
-      moth.raise("jvp: the tangent of %s must be %s, got %s", path, tensor.describe(t), tensor.describe(tangent))
-    end
-    return level.borrow(t, key, { tangents = { chain.strided(tangent):clone() } })
-  end)
-end
-
----@param key moth.Level
 ---@param result any
 ---@return any ... the result, its tangent, and the further ones
 local function close(key, result, ...)
@@ -174,20 +157,34 @@ local function close(key, result, ...)
     local inner, origin, index = level.open(t, key)
     return origin and origin.tangents[index]:clone() or inner:zeros_like()
   end
-  local is_plain = type(result) == "table" and not getmetatable(result)
-  if not (is_plain or moth.is_tensor(result)) then
-    variables.reject("jvp", "the function's first result", "a tensor or a table", result)
-  end
+  local is_tree = tree.is_plain(result) or moth.is_tensor(result)
+  errors.check(is_tree, "jvp", "the function's first result", "a tensor or a table", result)
   local values = level.open_all(key, result, ...)
   return values[1], moth.map(result, function(t) return level.inside(t, tangent) end), unpack(values, 2, values.n)
 end
+
+--- A primal that is no tensor has no tangent, but `moth.tree.map` copies such a value into the tangents that it makes.
+local function is_no_tangent(primal, value) return value == nil or rawequal(primal, value) end
 
 ---@param key moth.Level
 ---@param f function
 ---@return any ...
 local function run(key, f, primals, tangents)
   key.is_forward = true
-  local args = variables.map("jvp", "primals", primals, function(...) return paired(key, ...) end, tangents)
+  local inputs, structure = level.variables("jvp", "primals", primals)
+  local directions = {}
+  local path, wanted, found = tree.match(structure, tangents, directions, moth.is_tensor, is_no_tangent)
+  if path and wanted then errors.check(false, "jvp", "the tangent of primals" .. path, wanted, found) end
+  if path then moth.raise("jvp: there is a tangent for primals%s, which is not a tensor", path) end
+  for i, primal in ipairs(inputs) do
+    local tangent, expected = level.unwrapped(directions[i]), tensor.describe(level.unwrapped(primal))
+    if tensor.describe(tangent) ~= expected then
+      local text = "jvp: the tangent of primals%s must be %s, got %s"
+      moth.raise(text, tree.path(structure, i), expected, tensor.describe(tangent))
+    end
+    inputs[i] = level.inside(primal, level.borrow, key, { tangents = { chain.strided(tangent):clone() } })
+  end
+  local args = tree.unflatten(structure, inputs)
   if moth.is_tensor(args) or args[1] == nil then return close(key, f(args)) end
   return close(key, f(unpack(args)))
 end
@@ -201,6 +198,6 @@ end
 ---@return any tangent
 ---@return any ...
 return function(f, primals, tangents)
-  variables.check_function("jvp", "the first argument", f)
+  errors.check(errors.is_callable(f), "jvp", "the first argument", "a function", f)
   return level.run("jvp", push_forward, run, f, primals, tangents)
 end

@@ -6,10 +6,12 @@
 --   _version   of its elements, when that was last right
 --   _borrowed  true if its elements are the caller's, which a write would change without a record
 local autograd = require("moth.wrappers.autograd")
+local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local tensor = require("moth.internal.tensor")
+local tree = require("moth.internal.tree")
 
 local version_of, rawget, rawset = nodes.version_of, rawget, rawset
 
@@ -51,14 +53,39 @@ end
 --- What a tensor that has `with_inner` wraps.
 ---@param t moth.Tensor
 ---@return moth.Tensor
-function level.inner_of(t) return t.inner or moth.raise("a tensor that has with_inner needs an inner one; use wrap") end
+local function inner_of(t) return t.inner or moth.raise("a tensor that has with_inner needs an inner one; use wrap") end
+
+--- A tensor without its outer wrappers.
+---@param t moth.Tensor
+---@return moth.Tensor
+function level.unwrapped(t) return t.with_inner and level.unwrapped(inner_of(t)) or t end
+
+--- Flattens what `grad` or `jvp` differentiates by: a float tensor, or a tree with such leaves.
+---@param who string
+---@param name string what errors call the value
+---@param value any
+---@return moth.Tensor[] leaves
+---@return moth.Structure
+function level.variables(who, name, value)
+  local leaves, structure = tree.flatten(who, value, tensor.is_tensor)
+  if not leaves[1] and not (tree.is_plain(value) and not structure.keys[1]) then
+    local hint = type(value) == "table" and " (for a module, see nn.functional_call)" or ""
+    errors.check(false, who, name, "a tensor or a plain table of them" .. hint, value)
+  end
+  for i, t in ipairs(leaves) do
+    if not t:is_floating_point() then
+      moth.raise("%s: %s%s needs a float dtype, got %s", who, name, tree.path(structure, i), t:dtype())
+    end
+  end
+  return leaves, structure
+end
 
 --- Applies `fn(t, a, b)` under the wrappers that stay outside levels.
 ---@param t moth.Tensor
 ---@param fn function
 ---@return moth.Tensor
 function level.inside(t, fn, a, b)
-  if t.with_inner then return t:with_inner(level.inside(level.inner_of(t), fn, a, b)) end
+  if t.with_inner then return t:with_inner(level.inside(inner_of(t), fn, a, b)) end
   return fn(t, a, b)
 end
 

@@ -1,8 +1,9 @@
 --- Reverse mode as a level: it keeps its nodes while a function runs, and walks them once it has ended.
+local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
-local variables = require("moth.wrappers.autograd.variables")
+local tree = require("moth.internal.tree")
 local walk = require("moth.wrappers.autograd.walk")
 
 local reverse = {}
@@ -25,7 +26,7 @@ function reverse.run(who, fn, ...) return level.run(who, kept, fn, ...) end
 ---@return { value: moth.Tensor, node: moth.Node?, output: integer?, plain: moth.Tensor } root
 ---@return table further results
 local function close(key, loss, ...)
-  if not moth.is_tensor(loss) then variables.reject(key.name, "the function's first result", "a tensor", loss) end
+  errors.check(moth.is_tensor(loss), key.name, "the function's first result", "a tensor", loss)
   if loss:numel() ~= 1 or not loss:is_floating_point() then
     moth.raise("%s: the function must return one float, got %s; sum it first", key.name, tensor.describe(loss))
   end
@@ -37,28 +38,31 @@ local function close(key, loss, ...)
   return root, level.open_all(key, ...)
 end
 
---- Calls `f` on tensors of the level, and notes the node of each in `leaves`.
+--- Calls `f` with a tensor of the level for each leaf of `x`, and fills `leaves` with the leaves' nodes.
 ---@param key moth.Level
 ---@param f function
----@param leaves table<moth.Tensor, moth.Node> by the tensors of the level
+---@param leaves moth.Node[]
 ---@param x any
----@return any inputs a copy of its first argument, which `f` may change
+---@return moth.Structure structure of `x`
 ---@return any ... what `close` gives
 local function record(key, f, leaves, x, ...)
-  local inputs = variables.map(key.name, "the first argument", x, function(t)
-    local node = { leaf = t }
-    local own = level.inside(t, level.borrow, key, node)
-    leaves[own] = node
-    return own
-  end)
-  return inputs, close(key, f(moth.map(inputs, kept), ...))
+  local inputs, structure = level.variables(key.name, "the first argument", x)
+  for i, t in ipairs(inputs) do
+    leaves[i] = { leaf = t }
+    inputs[i] = level.inside(t, level.borrow, key, leaves[i])
+  end
+  return structure, close(key, f(tree.unflatten(structure, inputs), ...))
 end
 
---- A rule may give one tensor to several arguments, or an expanded one, and the caller may write to what it gets.
----@param gradient moth.Tensor
----@param earlier moth.Tensor[]
+--- The gradient of the leaf `t`, in memory of its own: a rule may give one tensor to several arguments, or an expanded
+--- one, and the caller may write to the gradient.
+---@param t moth.Tensor
+---@param totals moth.Tensor[]? nil if the result does not depend on `t`
+---@param earlier moth.Tensor[] the gradients that were returned without a copy
 ---@return moth.Tensor
-local function unshared(gradient, earlier)
+local function gradient_for(t, totals, earlier)
+  if not totals then return t:zeros_like() end
+  local gradient = totals[1]
   if earlier[MOST_COMPARED] or not gradient:is_contiguous() then return gradient:clone() end
   for _, other in ipairs(earlier) do
     if gradient:shares_storage(other) then return gradient:clone() end
@@ -74,31 +78,33 @@ end
 ---@return moth.Tensor value
 ---@return any gradient arranged like `x`
 ---@return { n: integer, [integer]: any } further results
-function reverse.differentiate(who, f, x, ...)
+local function differentiate(who, f, x, ...)
   local leaves, gradients, earlier = {}, {}, {}
-  local inputs, root, further = reverse.run(who, record, f, leaves, x, ...)
+  local structure, root, further = reverse.run(who, record, f, leaves, x, ...)
   if root.node then
     local one = moth.ones(root.plain:shape(), { dtype = root.plain:dtype(), device = root.plain:device() })
     walk.add(gradients, root.node, root.output, one)
     walk.pull({ root.node }, gradients)
   end
-  local gradient = moth.map(inputs, function(own)
-    local node = leaves[own]
-    return level.inside(
-      node.leaf,
-      function(t) return gradients[node] and unshared(gradients[node][1], earlier) or t:zeros_like() end
-    )
-  end)
-  return root.value, gradient, further
+  for i, node in ipairs(leaves) do
+    leaves[i] = level.inside(node.leaf, gradient_for, gradients[node], earlier)
+  end
+  return root.value, tree.unflatten(structure, leaves), further
 end
 
---- Checks the arguments of `grad` or `value_and_grad`.
+--- Makes the transform `grad` or `value_and_grad`.
 ---@param who string
----@param f any
----@param extra any
-function reverse.check(who, f, extra)
-  variables.check_function(who, "the argument", f)
-  if extra ~= nil then moth.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", who, who) end
+---@return fun(f: function): function
+function reverse.transform(who)
+  return function(f, extra)
+    errors.check(errors.is_callable(f), who, "the argument", "a function", f)
+    if extra ~= nil then moth.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", who, who) end
+    return function(x, ...)
+      local value, gradient, further = differentiate(who, f, x, ...)
+      if who == "grad" then return gradient, unpack(further, 1, further.n) end
+      return value, gradient, unpack(further, 1, further.n)
+    end
+  end
 end
 
 return reverse

@@ -121,7 +121,7 @@ local function converted_alike(value, dim, convert, level)
   return (moth.map(value, function(t) return convert(t, dim, level) end))
 end
 
---- Copies a value, with `convert` applied to each tensor in it and its dimension.
+--- Copies a tree, with `convert` applied to each tensor in it and its dimension.
 ---@param value any
 ---@param dims moth.Dims?
 ---@param convert function
@@ -130,13 +130,12 @@ end
 function converted(value, dims, convert, level)
   if dims == nil then dims = 1 end
   if type(dims) == "table" then return (converted_by_key(value, dims, convert, level)) end
-  if dims and type(dims) ~= "number" then refuse("a table of dimensions has inherited a %s as one", type(dims)) end
   if is_tensor(value) then return (convert(value, dims, level)) end
   if type(value) ~= "table" or not dims and convert == opened then return value end
   return (converted_alike(value, dims, convert, level))
 end
 
---- The same for each argument or result, in place.
+--- Converts each argument or result, in place.
 ---@param values any[]
 ---@param count integer
 ---@param dims moth.Dims?
@@ -155,35 +154,29 @@ local function convert_all(values, count, dims, convert, level)
   end
 end
 
---- Says what is wrong with some dimensions, if anything is.
+--- A checked copy of some dimensions, in which each int64 cdata is a number.
+---@param which string
 ---@param dims any
----@param depth integer
----@return string?
-local function fault_in(dims, depth)
-  dims = type(dims) == "cdata" and tonumber(dims) or dims
-  if not dims or type(dims) == "number" and dims % 1 == 0 and dims ~= 0 then return nil end
-  if dims == 0 then return "has a 0, but dimensions start at 1" end
-  if type(dims) ~= "table" or getmetatable(dims) or depth > 100 then
-    return "must be a dimension, false, or a table of those, got " .. (is_tensor(dims) and "a tensor" or tostring(dims))
-  end
-  for key, item in entries(dims) do
-    local is_position = type(key) == "number" and key >= 1 and key % 1 == 0
-    local fault = fault_in(item, depth + 1)
-      or depth == 1 and not is_position and ("must be a list, but has the key '%s'"):format(tostring(key))
-    if fault then return fault end
-  end
-end
-
---- A copy of some dimensions, in which each int64 cdata is a number.
----@param dims moth.Dims?
+---@param open table<table, true?>? the tables that contain `dims`; nil for the list of arguments or results
 ---@return moth.Dims?
-local function as_numbers(dims)
-  if type(dims) ~= "table" then return type(dims) == "cdata" and tonumber(dims) or dims end
-  local numbers = {}
-  for key, item in entries(dims) do
-    numbers[key] = as_numbers(item)
+local function checked(which, dims, open)
+  dims = type(dims) == "cdata" and tonumber(dims) or dims
+  if dims == 0 then refuse("%s has a 0, but dimensions start at 1", which) end
+  if not dims or type(dims) == "number" and dims % 1 == 0 then return dims end
+  if type(dims) ~= "table" or getmetatable(dims) then
+    local got = is_tensor(dims) and "a tensor" or tostring(dims)
+    refuse("%s must be a dimension, false, or a table of those, got %s", which, got)
   end
-  return numbers
+  local copy, below = {}, open or {}
+  if below[dims] then refuse("the tables of %s may not contain themselves", which) end
+  below[dims] = true
+  for key, item in entries(dims) do
+    copy[key] = checked(which, item, below)
+    local is_position = type(key) == "number" and key >= 1 and key % 1 == 0
+    if not (open or is_position) then refuse("%s must be a list, but has the key '%s'", which, tostring(key)) end
+  end
+  below[dims] = nil
+  return copy
 end
 
 --- The two kinds of dimensions, checked, whether they were given in order or by name.
@@ -197,14 +190,11 @@ local function checked_dims(in_dims, out_dims)
     end
     in_dims, out_dims = in_dims.in_dims, in_dims.out_dims
   end
-  if fault_in(in_dims, 1) then refuse("in_dims %s", fault_in(in_dims, 1)) end
-  if fault_in(out_dims, 1) then refuse("out_dims %s", fault_in(out_dims, 1)) end
-  return as_numbers(in_dims), as_numbers(out_dims)
+  return checked("in_dims", in_dims), checked("out_dims", out_dims)
 end
 
 jit.off(converted_by_key)
-jit.off(fault_in)
-jit.off(as_numbers)
+jit.off(checked)
 jit.off(checked_dims)
 
 ---@return any[] values

@@ -1,0 +1,116 @@
+--- Trees: values in nested plain tables, as JAX's pytrees. `flatten` splits a tree into its leaves, which are tensors
+--- unless the caller says otherwise, and its structure: the tables, and the fixed values, which are all the others.
+local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
+
+jit.off(true, true)
+
+--- A leaf's position in the list of leaves; a table, with its keys in order and its items by key; or a fixed value.
+---@alias moth.Structure integer|{ keys: any[], items: table<any, moth.Structure> }|{ fixed: any }
+
+---@alias moth.Predicate fun(a: any, b: any): any
+
+local tree = {}
+
+---@param value any
+---@return boolean
+function tree.is_plain(value) return type(value) == "table" and getmetatable(value) == nil end
+
+local function precedes(a, b)
+  if type(a) ~= type(b) then return type(a) < type(b) end
+  if type(a) == "number" or type(a) == "string" then return a < b end
+  return tostring(a) < tostring(b)
+end
+
+local function step(key) return ("[%s]"):format(errors.show(key)) end
+
+--- For a cycle, returns nil and the path to it.
+---@param open any the set of tables that contain `value`
+---@return moth.Structure?, string?
+local function flatten(value, is_leaf, leaves, open)
+  if type(value) ~= "table" or getmetatable(value) ~= nil then
+    if not is_leaf(value) then return { fixed = value } end
+    leaves[#leaves + 1] = value
+    return #leaves
+  end
+  if open[value] then return nil, "" end
+  local keys, items, count, is_sorted = {}, {}, 0, true
+  for key in entries(value) do
+    count = count + 1
+    keys[count], is_sorted = key, is_sorted and key == count
+  end
+  if not is_sorted then table.sort(keys, precedes) end
+  open[value] = true
+  for i = 1, count do
+    local item, path = flatten(value[keys[i]], is_leaf, leaves, open)
+    if not item then return nil, step(keys[i]) .. path end
+    items[keys[i]] = item
+  end
+  open[value] = nil
+  return { keys = keys, items = items }
+end
+
+--- Lists a tree's leaves, depth first, in the order of their keys.
+---@param who string
+---@param value any
+---@param is_leaf moth.Predicate
+---@param leaves any[]? a list to append to
+---@return any[] leaves
+---@return moth.Structure
+function tree.flatten(who, value, is_leaf, leaves)
+  leaves = leaves or {}
+  local structure, path = flatten(value, is_leaf, leaves, type(value) == "table" and not getmetatable(value) and {})
+  return leaves, structure or errors.raise("%s: tables may not contain themselves, as the one at %s does", who, path)
+end
+
+---@param structure moth.Structure
+---@param leaves any[]
+---@return any
+function tree.unflatten(structure, leaves)
+  if type(structure) == "number" then return leaves[structure] end
+  if not structure.keys then return structure.fixed end
+  local built = {}
+  for _, key in ipairs(structure.keys) do
+    built[key] = tree.unflatten(structure.items[key], leaves)
+  end
+  return built
+end
+
+--- The path to a leaf, such as `["w"][1]`, for an error.
+---@param structure moth.Structure
+---@param position integer
+---@return string?
+function tree.path(structure, position)
+  if type(structure) == "number" then return structure == position and "" or nil end
+  for _, key in ipairs(structure.keys or {}) do
+    local path = tree.path(structure.items[key], position)
+    if path then return step(key) .. path end
+  end
+end
+
+--- Fills `leaves` from a tree that should have a known structure. Returns nothing, or else the first mismatch.
+---@param structure moth.Structure
+---@param value any
+---@param leaves any[]
+---@param is_leaf moth.Predicate
+---@param fits moth.Predicate whether a fixed value, or nil for an extra key, may be replaced by the second argument
+---@return string? path
+---@return "a tensor"|"a table"|nil wanted nil in place of a fixed value
+---@return any found
+function tree.match(structure, value, leaves, is_leaf, fits)
+  if type(structure) == "number" then
+    leaves[structure] = value
+    return not is_leaf(value) and "" or nil, "a tensor", value
+  end
+  if not structure.keys then return not fits(structure.fixed, value) and "" or nil, nil, value end
+  if not tree.is_plain(value) then return "", "a table", value end
+  for _, key in ipairs(structure.keys) do
+    local path, wanted, found = tree.match(structure.items[key], value[key], leaves, is_leaf, fits)
+    if path then return step(key) .. path, wanted, found end
+  end
+  for key, item in entries(value) do
+    if not (structure.items[key] or fits(nil, item)) then return step(key), nil, item end
+  end
+end
+
+return tree

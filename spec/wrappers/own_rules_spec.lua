@@ -75,6 +75,9 @@ with_library("jvp", function()
     square = moth.square,
     relu = moth.relu,
     normalise = function(grad) return grad / grad:norm() end,
+    ["normalise, with an epsilon"] = function(grad) return grad / (grad:norm() + 1e-4) end,
+    ["normalise, with a large epsilon"] = function(grad) return grad / (grad:norm() + 2) end,
+    ["drop small gradients"] = function(grad) return grad * grad:abs():gt(0.4) end,
     ["add a constant"] = function(grad) return grad + 1 end,
   }
 
@@ -93,6 +96,29 @@ with_library("jvp", function()
       close(T({ 1, 2, 3 }):exp() * T({ 1e20, 0, -1e-20 }), tangent(f, { 1e20, 0, -1e-20 }))
     end)
   end
+
+  it("raises for a pointwise rule that is only a little off", function()
+    local rule
+    local f = define(function(grad) return rule(grad) end, moth.clone, { tags = { pointwise = true } })
+    for at, each in pairs({ [1.01] = function(grad) return grad:clamp(-1, 1) end, [0.2] = moth.tanh }) do
+      rule = each
+      raises(function() tangent(f, { at, 0, 0 }) end, "not linear")
+    end
+  end)
+
+  it("accepts a linear rule in each dtype, and under autocast", function()
+    local w = moth.range(1, 9):sin():view({ 3, 3 }) / 8
+    local function product(x) return x:matmul(w:to(x:dtype())) end
+    local f = define(function(grad) return grad:matmul(w:t():to(grad:dtype())) end, product)
+    for _, dtype in ipairs({ "float16", "bfloat16", "float32", "float64" }) do
+      local x = T({ { 1, 2, 3 } }, { dtype = dtype })
+      close(product(x), select(2, moth.jvp(f, x, x)), 1e-2)
+      if x:element_size() == 2 then
+        local autocast = require("moth.modes.autocast")({ dtype = dtype })
+        close(product(x), select(2, moth.with(autocast, moth.jvp, f, x:to("float32"), x:to("float32"))), 1e-2)
+      end
+    end
+  end)
 
   it("never gives a clipped tangent", function()
     local function clip(grad) return grad:clamp(-1, 1) end

@@ -26,6 +26,16 @@ local function widened(t, like) return chain.strided(t):to(like:device(), like:d
 
 local NOT_LINEAR = "jvp: the derivative rule of %s is not linear in its gradient, so it has no forward mode"
 
+--- A few units in the last place, relative to the value.
+local ROUNDING = { float16 = 2 ^ -8, bfloat16 = 2 ^ -7, float32 = 2 ^ -21, float64 = 2 ^ -50 }
+
+---@param node moth.Node
+---@param gap moth.Tensor how far the node's rule is from linear; a gap that overflowed is ignored
+---@param allowed moth.Tensor
+local function assert_within(node, gap, allowed)
+  gap:gt(allowed):logical_and(gap:isfinite()):logical_not():assert_all(NOT_LINEAR:format(node.name))
+end
+
 --- Asserts that a library's pointwise rule is linear at this tangent. Scaling by a power of two commutes with rounding,
 --- and what overflows or underflows is passed over.
 ---@param node moth.Node
@@ -34,8 +44,8 @@ local NOT_LINEAR = "jvp: the derivative rule of %s is not linear in its gradient
 ---@param part moth.Tensor what the rule has made of it
 local function check_scaling(node, i, tangent, part)
   local again = chain.along(node, i, tangent * -0.5) * -2
-  local gap, least = (again - part):abs(), part:dtype() == "float16" and 2 ^ -14 or 2 ^ -100
-  gap:gt(part:abs() * 2 ^ -6 + least):logical_and(gap:isfinite()):logical_not():assert_all(NOT_LINEAR:format(node.name))
+  local underflow = part:dtype() == "float16" and 2 ^ -14 or 2 ^ -100
+  assert_within(node, (again - part):abs(), part:abs() * (ROUNDING[part:dtype()] or 0) + underflow)
 end
 
 --- The Jacobians of a pointwise op are diagonal, so each rule is its own transpose.
@@ -68,6 +78,8 @@ local function small_gradient(t, phase)
   return (uneven * (t:dtype() == "float16" and 2 ^ -10 or 2 ^ -20)):to(t:dtype()):view(t:shape())
 end
 
+local function other_gradient(t) return small_gradient(t, 2) * -0.75 end
+
 --- A gradient at which to differentiate a node's rules. A library's may be linear and yet branch at 0, as
 --- `where(grad:eq(0), 0, grad / x)` does, so it does not get zeros.
 ---@param node moth.Node
@@ -78,21 +90,28 @@ local function probe(node, t)
   return moth.zeros(t:shape(), { dtype = t:dtype(), device = t:device() })
 end
 
---- Asserts that what a library's rules do to small gradients is a derivative. They must add up there, and give large
---- gradients no more in proportion. So a rule may clip, but not normalise, round, or drop what is small.
+--- Asserts that a library's rules are linear for gradients up to about 2^-5, and give larger ones no more in
+--- proportion. So a rule may clip at 1, but may not normalise, round, or drop small gradients. Tiny gradients may lose
+--- digits in float16, so the tight comparison is between two sizes that do not.
 ---@param node moth.Node
-local function check_additivity(node)
-  local LARGER, outputs = 2 ^ 20, nodes.outputs(node.result)
-  local function through(gradient_for) return chain.through(node, moth.map(outputs, gradient_for)) end
+local function check_linearity(node)
+  local outputs = nodes.outputs(node.result)
+  local small, other = moth.map(outputs, small_gradient), moth.map(outputs, other_gradient)
   local function size(t) return t:abs():sum({ dtype = "float64" }) end
-  local function other(t) return small_gradient(t, 2) * -0.75 end
-  local of_one, of_other = through(small_gradient), through(other)
-  local of_sum = through(function(t) return small_gradient(t) + other(t) end)
-  local of_large = through(function(t) return small_gradient(t) * LARGER end)
-  for i, one in ipairs(of_one) do
-    local slack = (size(one) + size(of_other[i])) / 16 + one:numel() * 2 ^ (one:element_size() == 2 and -23 or -36)
-    local excess = moth.maximum(size(one + of_other[i] - of_sum[i]), size(of_large[i]) / LARGER - size(one))
-    excess:gt(slack):logical_and(excess:isfinite()):logical_not():assert_all(NOT_LINEAR:format(node.name))
+  local function scaled(factor)
+    return chain.through(node, moth.map(small, function(t) return t * factor end))
+  end
+  local unit = outputs[1]:dtype() == "float16" and 1 or 2 ^ 10
+  local of_small, of_other = chain.through(node, small), chain.through(node, other)
+  local of_sum = chain.through(node, moth.tree.map(moth.add, small, other))
+  local of_medium, of_large, of_huge = scaled(unit), scaled(unit * 16), scaled(2 ^ 20)
+  for i, one in ipairs(of_small) do
+    local is_narrow, total, medium = one:element_size() == 2, size(one), size(of_medium[i]) / unit
+    local underflow = one:numel() * 2 ^ (is_narrow and -23 or -36)
+    local gap = moth.maximum(size(one + of_other[i] - of_sum[i]), size(of_huge[i]) / 2 ^ 20 - total)
+    assert_within(node, gap:maximum((medium - total):abs()), (total + size(of_other[i])) / 16 + underflow)
+    gap = size(of_large[i] / 16 - of_medium[i]) / unit
+    assert_within(node, gap, medium * 2 ^ (is_narrow and -6 or -10) + underflow / unit)
   end
 end
 
@@ -125,7 +144,7 @@ end
 local function by_transposing(node)
   local leaves, tangents = {}, {}
   local roots, gradients = reverse.run("jvp", record_rules, node, leaves)
-  if node.call.op:has_derivative() then check_additivity(node) end
+  if node.call.op:has_derivative() then check_linearity(node) end
   walk.pull(roots, gradients)
   for i, each in ipairs(leaves) do
     tangents[i] = gradients[each] and gradients[each][1] or each.leaf:zeros_like()

@@ -135,6 +135,25 @@ describe("autograd's copies", function()
     assert.equal(1 + 20, copies_and_results)
   end)
 
+  it("are one for each view, however often it is taken", function()
+    local copies_and_results = grown_by(function(w, x)
+      local results = {}
+      for i = 1, 10 do
+        results[i] = { w * x:view({ 100, -1 }), w * x:view({ 100, -1 }):t() }
+      end
+      return results
+    end)
+    assert.equal(2 + 20, copies_and_results)
+  end)
+
+  it("follow a change between two uses of a view", function()
+    local x, w = T({ { 1, 2 }, { 3, 4 } }), moth.ones({ 2, 2 }):requires_grad_()
+    local pointer, first = x:data(), w * x:t()
+    pointer[1] = 20
+    (first + w * x:t()):sum():backward()
+    close({ { 2, 6 }, { 22, 8 } }, w.grad)
+  end)
+
   it("are not made for an op whose rule reads no elements", function()
     assert.equal(1, grown_by(function(w, x) return w + x end))
   end)

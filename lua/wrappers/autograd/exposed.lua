@@ -33,40 +33,49 @@ function exposed.is(t, who)
   return false
 end
 
---- The last copy of each tensor, for as long as a graph holds it.
----@type table<moth.Tensor, moth.Tensor>
-local last_copies = setmetatable({}, { __mode = "kv" })
+--- The last copy of each view, by its address and strides, for as long as a graph holds the copy.
+---@type table<string, moth.Tensor>
+local last_copies = setmetatable({}, { __mode = "v" })
 
---- A weight that a loop uses at each step is copied once, unless it changes, or a trace or a graph records the copy.
+--- A weight that a loop uses at each step is copied once, also if each step takes a new view of it. The exceptions are
+--- a weight that changes, and a copy that a trace or autograd records.
 ---@param t moth.Tensor
 ---@return moth.Tensor
 local function copy_of(t)
-  if tensor.is_watched or rawget(t, "_layer") or rawget(t, "_node") and foreign.is_grad_enabled() then
-    return t:clone()
+  local is_recorded = tensor.is_watched or rawget(t, "_node") and foreign.is_grad_enabled()
+  local is_contiguous = t:is_contiguous()
+  if is_recorded or rawget(t, "_layer") or not is_contiguous and t:layout() ~= "strided" then return t:clone() end
+  local view = ("%s %d"):format(tostring(foreign.data(foreign.state, t._handle)), t:numel())
+  if t:ndim() > 1 then view = view .. " " .. table.concat(t:strides(), " ") end
+  local last, elements = last_copies[view], is_contiguous and t or t:contiguous()
+  if last and not tensor.is_freed(last) and foreign.same_bytes(elements, last) then
+    if not is_contiguous then elements:free() end
+    return last
   end
-  local last = last_copies[t]
-  if not last or tensor.is_freed(last) or not foreign.same_bytes(t, last) then last = t:clone() end
-  last_copies[t] = last
+  last = is_contiguous and t:clone() or elements
+  last_copies[view] = last
   return last
 end
 
 ---@param t moth.Tensor
 ---@param node moth.Node
+---@param is_distinct boolean? the copy may not be shared
 ---@return moth.Tensor
-local function saved(t, node)
+local function saved(t, node, is_distinct)
   local op = node.call.op
   if not exposed.is(t, op.name) then return t end
   if READS_NO_FLOATS[op.name] and t:is_floating_point() and not op:has_derivative() then return t end
-  local copy = copy_of(t)
+  local copy = is_distinct and t:clone() or copy_of(t)
   node.versions[copy] = tensor.deep_version(copy)
   return copy
 end
 
---- A node's call or result, with copies in place of the exposed tensors that its rules may read.
+--- A node's call or result, with copies in place of the exposed tensors that its rules may read. A node tells its
+--- outputs apart by identity, so those in a list never share a copy.
 ---@generic T
 ---@param value T
 ---@param node moth.Node
 ---@return T
-function exposed.copied(value, node) return (transform(value, saved, node)) end
+function exposed.copied(value, node) return (transform(value, saved, node, not getmetatable(value))) end
 
 return exposed

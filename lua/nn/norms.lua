@@ -1,6 +1,8 @@
 --- The layers that normalize.
 local errors = require("moth.internal.errors")
+local foreign = require("moth.internal.foreign")
 local layer = require("moth.nn.layer")
+local master_copy = require("moth.wrappers.autograd.master_copy")
 local moth = require("moth")
 
 local FLAG, Buffer, Parameter = layer.FLAG, layer.Buffer, layer.Parameter
@@ -60,6 +62,19 @@ local function add_statistics(self, place)
   end
 end
 
+--- The tensor in which a running statistic is updated: the buffer itself, or a 16-bit buffer's float32 master copy.
+---@param buffer moth.Tensor?
+---@return moth.Tensor?
+local function accumulator(buffer)
+  if not moth.is_tensor(buffer) or buffer:element_size() ~= 2 or rawget(buffer, "_layer") then return buffer end
+  local old = rawget(buffer, "_master")
+  local master = master_copy(buffer, old)
+  if old or rawget(master, "_layer") then return master end
+  -- A trace does not know the alias, so it captures the master as a constant, and each replay updates that.
+  rawset(buffer, "_master", foreign.alias(master):keep())
+  return master_copy(buffer, buffer._master)
+end
+
 ---@param name string
 ---@param ranks table<integer, true> of the inputs that it takes
 ---@param shapes string the same, in words
@@ -75,7 +90,10 @@ local function batch_norm(name, ranks, shapes)
       mean, var, count = nil, nil, nil
     end
     local momentum = self.momentum or (count and 1 / (count:item() + 1)) or 0
-    local y = moth.batch_norm(x, mean, var, self.weight, self.bias, self.training or not mean, momentum, self.eps)
+    local means, vars = self.training and accumulator(mean) or mean, self.training and accumulator(var) or var
+    local y = moth.batch_norm(x, means, vars, self.weight, self.bias, self.training or not mean, momentum, self.eps)
+    if not rawequal(means, mean) then mean:copy_(means) end
+    if not rawequal(vars, var) then var:copy_(vars) end
     if count then count:add_(1) end
     return y
   end

@@ -116,3 +116,37 @@ describe("a layer", function()
     assert.equal(0, norm.num_batches_tracked:item())
   end)
 end)
+
+describe("16-bit running statistics", function()
+  local WAYS = {
+    plain = function(norm) return norm end,
+    scoped = function(norm)
+      return function(x) return moth.scope(norm, x) end
+    end,
+    compiled = function(norm)
+      local compiled = moth.compile(norm)
+      return function(x) return moth.no_grad(compiled, x) end
+    end,
+    traced = moth.trace,
+    differentiated = function(norm)
+      return moth.grad(function(x) return norm(x):sum() end)
+    end,
+  }
+
+  for name, way in pairs(WAYS) do
+    it("do not saturate when " .. name, function()
+      local norm = nn.BatchNorm1d(1, { momentum = 0.01 }):to("bfloat16")
+      local x = moth.tensor({ { 99 }, { 101 } }, { dtype = "bfloat16" })
+      local run = way(norm, x)
+      for _ = 1, 800 do
+        assert.equal("bfloat16", run(x):dtype())
+      end
+      local state = norm:state_dict()
+      assert.same({ 100, 2 }, { state.running_mean:item(), state.running_var:item() })
+      assert.same({ "bfloat16", 5 }, { state.running_mean:dtype(), #moth.tree.flatten(state) })
+      norm.running_mean:zero_()
+      run(x)
+      assert.equal(1, norm.running_mean:item())
+    end)
+  end
+end)

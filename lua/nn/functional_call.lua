@@ -7,8 +7,6 @@ local shim = require("moth.internal.blocks").shim
 local tree = require("moth.nn.tree")
 local twins = require("moth.nn.state").twins
 
-local TENSORS = { parameter = true, buffer = true, transient = true }
-
 --- What one call puts in the fields of one module.
 ---@class moth.nn.Override
 ---@field thread thread? nil for the main one
@@ -46,7 +44,7 @@ end
 ---@param given table<string, moth.Tensor>
 ---@return table<moth.nn.Module, moth.nn.Override>
 local function overrides_for(module, given)
-  local members, named, replacing, overrides = tree.tensors(module, "functional_call", TENSORS), {}, {}, {}
+  local members, named, replacing, overrides = tree.tensors(module, "functional_call", tree.ALL), {}, {}, {}
   for _, member in ipairs(members) do
     named[member.name] = member.value
   end

@@ -69,7 +69,7 @@ end
 ---@param options { recurse: boolean? }?
 ---@return moth.nn.Member[]
 local function all_tensors(self, who, roles, options)
-  check_strays(self, who)
+  check_strays(self, who, true)
   return tree.tensors(self, who, roles, options)
 end
 
@@ -102,7 +102,7 @@ function Module:named_modules() return named(tree.modules(self, "named_modules")
 ---@param mode boolean?
 ---@return self
 function Module:train(mode)
-  check_strays(self, "train") -- refuses a cycle too
+  check_strays(self, "train", true) -- refuses a cycle too
   errors.check(mode == nil or type(mode) == "boolean", "train", "the argument", "true or false", mode)
   self.training = mode ~= false
   tree.each_child(self, function(_, child) child:train(self.training) end)
@@ -118,7 +118,7 @@ end
 
 --- Drops the gradients.
 function Module:zero_grad()
-  for _, member in ipairs(all_tensors(self, "zero_grad", PARAMETERS)) do
+  for _, member in ipairs(tree.tensors(self, "zero_grad", PARAMETERS)) do
     member.value.grad = nil
   end
 end

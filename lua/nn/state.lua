@@ -8,7 +8,7 @@ local moth = require("moth")
 local tensor = require("moth.internal.tensor")
 local tree = require("moth.nn.tree")
 
-local SAVED, ALL = { parameter = true, buffer = true }, { parameter = true, buffer = true, transient = true }
+local SAVED = { parameter = true, buffer = true }
 local REPLACED = "a parameter was replaced, by to or load_state_dict, after the graph was recorded"
 
 local state = {}
@@ -79,7 +79,7 @@ end
 ---@return moth.nn.Module self
 function state.convert(self, first, second)
   check_strays(self, "to")
-  local members = tree.distinct(tree.tensors(self, "to", ALL))
+  local members = tree.distinct(tree.tensors(self, "to", tree.ALL))
   -- What the arguments do to two unlike tensors shows which of them were given.
   local function probe(dtype)
     return moth.empty({ 0 }, { dtype = dtype }):to(unpack(second and { first, second } or { first }))

@@ -4,7 +4,9 @@ local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local tree = require("moth.nn.tree")
 
-local ALL = { parameter = true, buffer = true, transient = true }
+local NONE = {}
+local LEFT_OUT = "%s: the plain table '%s' holds a %s, which would be left out; use nn.ModuleList, or the fields of an "
+  .. "nn.Module()"
 
 --- All that is registered under `root`, or under a module that has it as a descendant. So a layer may refer back to
 --- its parent or its siblings.
@@ -15,7 +17,7 @@ local function family_of(root, who)
   local family, pending, seen = {}, { root }, { [root] = true }
   while pending[1] do
     local module = table.remove(pending)
-    for _, members in ipairs({ tree.modules(module, who), tree.tensors(module, who, ALL) }) do
+    for _, members in ipairs({ tree.modules(module, who), tree.tensors(module, who, tree.ALL) }) do
       for _, member in ipairs(members) do
         family[member.value] = true
       end
@@ -28,47 +30,53 @@ local function family_of(root, who)
   return family
 end
 
---- Calls `visit` for each module, parameter or buffer in a plain table, or in the plain tables within it.
----@param value any
+--- A table with more entries than this, such as a vocabulary, takes too long to search at each step.
+local LARGE = 1000
+
+--- The large tables that held no module, parameter or buffer when they were last searched.
+---@type table<table, true?>
+local cleared = setmetatable({}, { __mode = "k" })
+
+--- Lists the modules, parameters and buffers in a field: among the keys and values of plain tables, and in the array
+--- part of other tables. An object's named fields are its own business, as an optimizer's are.
+---@param field table
 ---@param seen table<table, true>
----@param visit fun(found: table)
-local function search(value, seen, visit)
-  local pending = {}
+---@return table[]
+local function search(field, seen)
+  local pending, found, count = {}, {}, 0
   local function note(item)
+    count = count + 1
     if type(item) ~= "table" or seen[item] then return end
-    if not getmetatable(item) then
-      pending[#pending + 1], seen[item] = item, true
-    elseif tree.is_module(item) or tree.marks[item] then
-      visit(item)
-    end
+    seen[item] = true
+    table.insert((tree.is_module(item) or tree.marks[item]) and found or pending, item)
   end
-  note(value)
+  note(field)
   while pending[1] do
-    for _, item in entries(table.remove(pending)) do
+    local holder = table.remove(pending)
+    for key, item in (getmetatable(holder) and ipairs or entries)(holder) do
+      if type(key) == "table" then note(key) end
       note(item)
     end
   end
+  cleared[field] = count > LARGE and not found[1] or nil
+  return found
 end
 
 --- Raises if `root`, or a module below it, holds a stray.
 ---@param root moth.nn.Module
 ---@param who string the method that asks
-return function(root, who)
+---@param is_frequent boolean? the method may run at each step, so the check skips the tables in `cleared`
+return function(root, who, is_frequent)
   local seen, family = {}, nil
   for _, member in ipairs(tree.modules(root, who)) do
     for name, field in entries(getmetatable(member.value).fields) do
-      if type(field) == "table" and not getmetatable(field) then
-        search(field, seen, function(found)
-          family = family or family_of(root, who)
-          if family[found] then return end
-          errors.raise(
-            "%s: the plain table '%s' holds a %s, which would be left out; %s",
-            who,
-            member.name == "" and name or member.name .. "." .. name,
-            tree.marks[found] and "parameter or buffer" or "module",
-            "use nn.ModuleList, or the fields of an nn.Module()"
-          )
-        end)
+      local is_holder = errors.is_table(field) and not (tree.is_module(field) or is_frequent and cleared[field])
+      for _, found in ipairs(is_holder and not seen[field] and search(field, seen) or NONE) do
+        family = family or family_of(root, who)
+        if not family[found] then
+          local path = member.name == "" and name or member.name .. "." .. name
+          errors.raise(LEFT_OUT, who, path, tree.marks[found] and "parameter or buffer" or "module")
+        end
       end
     end
   end

@@ -22,6 +22,7 @@ local tensor = require("moth.internal.tensor")
 local WEAK = { __mode = "k" }
 
 local tree = {
+  ALL = { parameter = true, buffer = true, transient = true },
   --- The tensors that nn.Parameter and nn.Buffer made.
   ---@type table<moth.Tensor, moth.nn.Role>
   marks = setmetatable({}, WEAK),

@@ -178,7 +178,7 @@ Sequential(
 end)
 
 describe("a plain table in a module", function()
-  local METHODS = "parameters named_parameters buffers state_dict train eval zero_grad requires_grad_"
+  local METHODS = "parameters named_parameters buffers state_dict train eval requires_grad_"
 
   it("may not be all that holds a module, at any depth", function()
     local model = nn.Sequential(nn.Linear(1, 1))
@@ -196,6 +196,35 @@ describe("a plain table in a module", function()
       local model = nn.Module()
       model.gains = { role(moth.ones({ 1 })) }
       raises(function() model:state_dict() end, "'gains' holds a parameter or buffer")
+    end
+  end)
+
+  it("may not hold a module as a key, or in a list with a metatable", function()
+    local List = { __index = {} }
+    for _, holder in ipairs({
+      { [nn.ReLU()] = true },
+      { [{ nn.ReLU() }] = true },
+      setmetatable({ nn.ReLU() }, List),
+      { setmetatable({ 1, nn.ReLU() }, List) },
+    }) do
+      local model = nn.Module()
+      model.holder = holder
+      raises(function() model:parameters() end, "'holder' holds a module")
+      model:zero_grad()
+    end
+  end)
+
+  it("is searched once by the methods of each step if it is large, and always by state_dict and to", function()
+    local model, vocabulary = nn.Linear(1, 1), {}
+    for i = 1, 2000 do
+      vocabulary[i] = { id = i }
+    end
+    model.vocabulary = vocabulary
+    model:parameters()
+    vocabulary[7].layer = nn.ReLU()
+    assert.equal(2, #model:parameters())
+    for _, method in ipairs({ "state_dict", "to", "parameters" }) do
+      raises(function() model[method](model) end, "'vocabulary' holds a module")
     end
   end)
 

@@ -1,4 +1,5 @@
---- The backward pass. It changes nothing until every gradient is known, so an error loses nothing.
+--- `Tensor:backward`: walks the graph, adds to each leaf's `.grad`, and releases the nodes. Nothing changes until every
+--- gradient is known, so a pass that raises can be run again.
 local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
 local master_copy = require("moth.wrappers.autograd.master_copy")
@@ -6,7 +7,7 @@ local moth = require("moth")
 local scope = require("moth.internal.scope")
 local walk = require("moth.wrappers.autograd.walk")
 
---- A 16-bit `.grad` holds its master copy, as `_master`, from its second pass on.
+--- Adds to a `.grad`. A 16-bit one accumulates in a float32 master copy, which it holds as `_master`.
 ---@param grad moth.Tensor
 ---@param term moth.Tensor
 local function add_to(grad, term)
@@ -16,7 +17,8 @@ local function add_to(grad, term)
   return grad:copy_(master:add_(term))
 end
 
---- A leaf gets a tensor of its own: a rule may have given the same one to others, or a view.
+--- Adds each leaf's gradient to its `.grad`. A first gradient is cloned, as a rule may return a view or a shared
+--- tensor.
 ---@param leaves moth.Tensor[]
 ---@param gradients moth.Gradients
 local function accumulate(leaves, gradients)
@@ -47,7 +49,7 @@ return function(root, gradient, retain_graph)
   end
   accumulate(leaves, gradients)
   for _, node in ipairs(retain_graph and {} or visited) do
-    -- A view needs none of its base's values, and a script may keep one of a parameter from step to step.
+    -- The node of a view of a leaf stays: it needs no saved values, and a script may reuse the view at each step.
     if node.edges and not (node.base and node.base.node.leaf) then
       node.call, node.edges, node.result, node.versions = nil, nil, nil, nil
     end

@@ -1,4 +1,5 @@
---- The chain rule: carries gradients back through one node.
+--- The chain rule for one node: runs its rules (vector-Jacobian products) on the gradients of its outputs, and returns
+--- a gradient for each edge. See nodes.lua for the terms.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
@@ -10,7 +11,7 @@ local deep_version, is_freed, edge, edge_count = tensor.deep_version, tensor.is_
 
 local chain = {}
 
---- Stands in for a saved tensor that has changed. A rule may ask for its shape, and fails if it uses its values.
+--- A placeholder for a saved tensor that was modified in place. A rule may read its shape; using its values raises.
 local Changed = moth.wrapper({
   name = "changed",
   fallback = function(self, call)
@@ -70,12 +71,12 @@ local function blame_rule(node, arg_name, fault, ...)
   errors.raise("%s: the rule of %s for '%s' %s", node.who, node.name, arg_name, fault:format(...))
 end
 
---- A rule that is given a sparse tensor may return one.
+--- Converts a sparse gradient, which a rule may return for a sparse argument, to a dense one.
 ---@param t moth.Tensor
 ---@return moth.Tensor
 function chain.strided(t) return (t:is_contiguous() or t:layout() == "strided") and t or t:to_dense() end
 
---- Undoes broadcasting and promotion.
+--- Reduces a gradient to its input's shape, dtype and device, as PyTorch's `sum_to_size` and `to` would.
 ---@param node moth.Node
 ---@param gradient moth.Tensor
 ---@param input moth.Tensor
@@ -104,7 +105,7 @@ end
 --- of gradients by the names of their arguments.
 ---@param node moth.Node
 ---@param i integer which edge
----@param by_name table<string, any> what the rules have given for this `grad`
+---@param by_name table<string, any> the gradients that rules have already returned for this `grad`
 ---@param call moth.Call
 ---@return moth.Tensor gradient
 ---@return moth.Tensor input
@@ -133,7 +134,7 @@ local function run_rule(node, i, by_name, call, grad, out)
   return given, input, name
 end
 
---- What the rule of one edge makes of `grad`, with broadcasting and promotion as they are.
+--- Runs the rule of one edge on `grad`, without reducing the result to the input's shape or dtype.
 ---@param node moth.Node of an op with one result, which has just run
 ---@param i integer which edge
 ---@param grad moth.Tensor

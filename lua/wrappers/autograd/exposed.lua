@@ -1,5 +1,5 @@
---- Saving tensors that are exposed: those that the host or a script can write through a pointer, where no version
---- counts it. A node saves a copy of each such tensor whose elements its rules may read. See also src/core/exposure.h.
+--- Saves exposed tensors for the backward pass. A tensor is "exposed" if the host or a script has a pointer to its
+--- elements, and so can write them without a version bump. A node saves a copy instead. See also src/core/exposure.h.
 local entries = require("moth.internal.entries")
 local foreign = require("moth.internal.foreign")
 local tensor = require("moth.internal.tensor")
@@ -8,7 +8,7 @@ local is, transform = tensor.is, require("moth.internal.call").transform
 
 local exposed = {}
 
---- The built-in ops whose rules read only the shapes of floats. Several of them take less time than a copy would.
+--- The built-in ops whose rules read only the shapes of their float tensors, which therefore need no copy.
 local READS_NO_FLOATS = {}
 for name in
   ([[
@@ -37,8 +37,8 @@ end
 ---@type table<string, moth.Tensor>
 local last_copies = setmetatable({}, { __mode = "v" })
 
---- A weight that a loop uses at each step is copied once, also if each step takes a new view of it. The exceptions are
---- a weight that changes, and a copy that a trace or autograd records.
+--- Copies an exposed tensor, or reuses the last copy of an equal view if the elements are unchanged, so that a loop
+--- holds one copy of a weight. A copy that a trace or autograd records is always new.
 ---@param t moth.Tensor
 ---@return moth.Tensor
 local function copy_of(t)

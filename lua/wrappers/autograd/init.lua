@@ -1,5 +1,6 @@
---- Reverse-mode gradients. The key `autograd` gets each call with a tensor that requires grad, and records it in a
---- node; `backward` walks the nodes. A gradient is right, or it is an error.
+--- Reverse-mode autograd, as in PyTorch: `requires_grad_`, `.grad` and `backward`. The dispatch key `autograd` handles
+--- each call with a tensor that requires grad, and records the call in a node, PyTorch's `grad_fn`. A wrapper is "above
+--- autograd" if its key is dispatched first, so that autograd sees only the wrapper's `inner` tensor.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
@@ -24,8 +25,8 @@ end
 
 autograd:update({ fallback = load_and_record })
 
---- The rules of an op's derivative, by argument, for a script that differentiates in its own way. They are false if its
---- results never depend on its arguments' values, and nil if it has none.
+--- An op's derivative rules by argument name, for a script with its own autograd. Returns false if the op's results
+--- never depend on its arguments' values, and nil if the op has no derivative.
 ---@param op moth.Op
 ---@return table<string, function>|false|nil
 function autograd.rules_of(_, op)
@@ -37,7 +38,7 @@ function autograd.rules_of(_, op)
   return rules and copy
 end
 
---- Has each op that is recorded while `key` is included note its script line, for `differentiating`.
+--- Makes each node that is recorded while `key` is active store its script line, for `differentiating`.
 ---@param key moth.Key
 function autograd.record_sources(_, key)
   local layer = layers.of(key)
@@ -53,7 +54,7 @@ function autograd.differentiating()
   if node then return node.name, node.source end
 end
 
---- Has `check` called on each gradient that this op then hands on, with the name of its argument.
+--- Calls `check` on each gradient that the op being differentiated propagates, with the name of its argument.
 ---@param check fun(gradient: moth.Tensor, name: string)
 function autograd.watch_gradients(_, check)
   errors.check(errors.is_callable(check), "watch_gradients", "the argument", "a function", check)
@@ -62,12 +63,12 @@ function autograd.watch_gradients(_, check)
   node.check = check
 end
 
---- The inner tensor, under a wrapper that ranks above autograd; else nil. A backward pass would go unnoticed by `grad`,
---- and would mix the examples of `vmap`.
+--- The inner tensor of a wrapper above autograd; nil for any other tensor. Raises for a tensor of a transform, since
+--- `grad` would not see a backward pass, and `vmap`'s examples would be mixed by one.
 ---@param t moth.Tensor
 ---@param who string
 ---@return moth.Tensor?
-local function under(t, who)
+local function inner_of(t, who)
   if not tensor.is(t, "above_autograd", who) then return nil end
   local layer, inner = assert(t._layer), rawget(t, "inner")
   local hides_examples = who == "backward" and inner and inner:ndim() ~= t:ndim()
@@ -81,9 +82,9 @@ end
 ---@param t moth.Tensor
 ---@param who string
 ---@return moth.Tensor
-local function seen(t, who)
-  local inner = under(t, who)
-  return inner and seen(inner, who) or t
+local function unwrapped(t, who)
+  local inner = inner_of(t, who)
+  return inner and unwrapped(inner, who) or t
 end
 
 --- Makes a tensor a leaf whose gradient `backward` computes or, with false, stops that.
@@ -92,7 +93,7 @@ end
 ---@return moth.Tensor t
 function methods.requires_grad_(t, wanted)
   errors.check(wanted == nil or type(wanted) == "boolean", "requires_grad_", "the argument", "true or false", wanted)
-  local target = seen(t, "requires_grad_")
+  local target = unwrapped(t, "requires_grad_")
   local node = rawget(target, "_node")
   if tensor.is(target, "outdated", "requires_grad_") then errors.raise("requires_grad_: the tensor %s", OUTDATED) end
   if wanted == false and node then
@@ -134,19 +135,19 @@ local function checked_gradient(t, gradient, who)
   return gradient
 end
 
---- Whether autograd sees nothing of a wrapper tensor, such as a lazy one that has not been evaluated.
+--- Whether a wrapper tensor has no inner tensor for autograd to see, like a lazy one that has not been evaluated.
 ---@param t moth.Tensor
 ---@return boolean
-local function is_hollow(t)
+local function is_unmaterialised(t)
   if not tensor.is(t, "above_autograd", "grad") then return false end
-  return not rawget(t, "inner") or is_hollow(t.inner)
+  return not rawget(t, "inner") or is_unmaterialised(t.inner)
 end
 
---- A wrapper that gives its inner tensor another shape, or names, does the same for the gradient.
+--- The `.grad` of a tensor, wrapped as the tensor is if its wrapper changes the shape or adds names.
 ---@param t moth.Tensor
 ---@return moth.Tensor?
 local function gradient_of(t)
-  local inner = under(t, "grad")
+  local inner = inner_of(t, "grad")
   if not inner then return rawget(t, "_grad") end
   local gradient = gradient_of(inner)
   if gradient and t.with_inner then return t:with_inner(gradient) end
@@ -156,11 +157,11 @@ end
 tensor.properties.grad = {
   get = function(t)
     tensor.notify("on_grad", t)
-    return not is_hollow(t) and gradient_of(t) or nil
+    return not is_unmaterialised(t) and gradient_of(t) or nil
   end,
   set = function(t, gradient)
-    if gradient == nil and is_hollow(t) then return end
-    t = seen(t, "grad")
+    if gradient == nil and is_unmaterialised(t) then return end
+    t = unwrapped(t, "grad")
     tensor.notify("on_grad", t, true)
     if gradient ~= nil then
       gradient = checked_gradient(t, gradient, "grad")
@@ -180,13 +181,13 @@ function methods.backward(t, gradient, options)
     gradient, options = nil, gradient
   end
   options = errors.options("backward", options, { retain_graph = "boolean" })
-  local inner = under(t, "backward")
+  local inner = inner_of(t, "backward")
   if inner then return inner:backward(gradient, options) end -- its wrapper may have a method of its own
   if tensor.is(t, "outdated", "backward") then errors.raise("backward: the tensor %s", OUTDATED) end
   if not rawget(t, "_node") then errors.raise("backward: the tensor does not depend on any that requires grad") end
   if gradient ~= nil then
-    gradient = seen(checked_gradient(t, gradient, "backward"), "backward")
-    gradient = moth.without(autograd, moth.clone, gradient) -- it may be a .grad, about to change
+    gradient = unwrapped(checked_gradient(t, gradient, "backward"), "backward")
+    gradient = moth.without(autograd, moth.clone, gradient) -- the caller may pass a .grad that this pass changes
   elseif t:numel() ~= 1 then
     errors.raise("backward: a tensor of {%s} needs a gradient; or sum it first", table.concat(t:shape(), ", "))
   end

@@ -1,4 +1,6 @@
---- Forward mode: a level that turns each node into the tangents of its outputs at once, and keeps no graph.
+--- `moth.jvp`, forward mode. A level (see level.lua) computes each op's output tangents as the op runs, and keeps no
+--- graph. Ops have only reverse-mode rules. Those are linear in the gradient, so a tangent comes from transposing them.
+--- A "probe" is a made-up gradient at which a rule is run for that.
 local chain = require("moth.wrappers.autograd.chain")
 local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
@@ -9,7 +11,7 @@ local tensor = require("moth.internal.tensor")
 local tree = require("moth.internal.tree")
 local walk = require("moth.wrappers.autograd.walk")
 
---- The tangent of the argument at the end of an edge.
+--- The tangent of the argument that an edge leads to.
 ---@param node moth.Node
 ---@param i integer
 ---@return moth.Tensor
@@ -18,7 +20,7 @@ local function tangent_of(node, i)
   return history.tangents[output]
 end
 
---- Like a gradient, a tangent is always strided.
+--- Converts a tangent to a dense tensor with the shape, dtype and device of `like`.
 ---@param t moth.Tensor
 ---@param like moth.Tensor
 ---@return moth.Tensor
@@ -36,19 +38,19 @@ local function assert_within(node, gap, allowed)
   gap:gt(allowed):logical_and(gap:isfinite()):logical_not():assert_all(NOT_LINEAR:format(node.name))
 end
 
---- Asserts that a library's pointwise rule is linear at this tangent. Scaling by a power of two commutes with rounding,
---- and what overflows or underflows is passed over.
+--- Asserts that a library's pointwise rule is linear at this tangent, by scaling the tangent by a power of two. That is
+--- exact, but for overflow and underflow, which the test ignores.
 ---@param node moth.Node
 ---@param i integer which edge
 ---@param tangent moth.Tensor
----@param part moth.Tensor what the rule has made of it
-local function check_scaling(node, i, tangent, part)
+---@param term moth.Tensor the rule's result for `tangent`
+local function check_scaling(node, i, tangent, term)
   local again = chain.along(node, i, tangent * -0.5) * -2
-  local underflow = part:dtype() == "float16" and 2 ^ -14 or 2 ^ -100
-  assert_within(node, (again - part):abs(), part:abs() * (ROUNDING[part:dtype()] or 0) + underflow)
+  local underflow = term:dtype() == "float16" and 2 ^ -14 or 2 ^ -100
+  assert_within(node, (again - term):abs(), term:abs() * (ROUNDING[term:dtype()] or 0) + underflow)
 end
 
---- The Jacobians of a pointwise op are diagonal, so each rule is its own transpose.
+--- The output tangent of a pointwise op, whose Jacobians are diagonal, so that each rule is its own transpose.
 ---@param node moth.Node
 ---@return moth.Tensor[]? nil if the op is of another kind
 local function by_symmetry(node)
@@ -60,18 +62,18 @@ local function by_symmetry(node)
   end
   for i = 1, nodes.edge_count(node) do
     local tangent = widened(tangent_of(node, i), out)
-    local part = chain.along(node, i, tangent)
-    if node.call.op:has_derivative() then check_scaling(node, i, tangent, part) end
-    total = total and total + part or part
+    local term = chain.along(node, i, tangent)
+    if node.call.op:has_derivative() then check_scaling(node, i, tangent, term) end
+    total = total and total + term or term
   end
   return {
     widened(total --[[@as moth.Tensor]], out),
   }
 end
 
---- A gradient for one output: uneven numbers, of a size that a rule which clips lets pass.
+--- A probe for the output `t`: unequal numbers, small enough that a rule which clips gradients leaves them alone.
 ---@param t moth.Tensor
----@param phase number? for other such numbers
+---@param phase number? selects a different sequence
 ---@return moth.Tensor
 local function small_gradient(t, phase)
   local uneven = (moth.range(0, t:numel(), { device = t:device() }):slice(1, 2) + (phase or 0)):sin() + 2
@@ -80,8 +82,8 @@ end
 
 local function other_gradient(t) return small_gradient(t, 2) * -0.75 end
 
---- A gradient at which to differentiate a node's rules. A library's may be linear and yet branch at 0, as
---- `where(grad:eq(0), 0, grad / x)` does, so it does not get zeros.
+--- The probe at which a node's rules are transposed: zeros for a built-in op. A library's rule may be linear and yet
+--- branch at 0, as `where(grad:eq(0), 0, grad / x)` does, so its probe is nonzero.
 ---@param node moth.Node
 ---@param t moth.Tensor an output
 ---@return moth.Tensor
@@ -115,7 +117,8 @@ local function check_linearity(node)
   end
 end
 
---- Records the rules of a node on such gradients. Gives what they return, each seeded with its argument's tangent.
+--- Runs a node's rules on probes, in a reverse-mode level. Returns the nodes of the rules' results, and as the gradient
+--- of each the tangent of the matching argument.
 ---@param key moth.Level
 ---@param node moth.Node
 ---@param leaves moth.Node[] one for each output
@@ -138,7 +141,7 @@ local function record_rules(key, node, leaves)
   return roots, seeds
 end
 
---- The rules are linear in their gradient, so their own gradient is the transpose, wherever it is taken.
+--- The output tangents of any op. The rules are linear, so their own backward pass, at any probe, is their transpose.
 ---@param node moth.Node
 ---@return moth.Tensor[]
 local function by_transposing(node)

@@ -1,10 +1,11 @@
---- The level that each call of `grad` or `jvp` makes. It records its ops in nodes, as autograd does, but on the
---- tensors that its own wrap. Those may be of outer levels, which so see the ops of the rules as well.
+--- Levels, as in functorch: each call of `grad` or `jvp` makes a new wrapper, its "level", which wraps the inputs and
+--- records ops on them in nodes (see nodes.lua). The wrapped tensors may belong to outer levels, so transforms nest. An
+--- "outer wrapper" has the method `with_inner`, as named tensors do, and always stays outside a level's wrapper.
 --
 -- A tensor of the level has these fields:
---   _origin    the node that it came from, unless it is a constant, and `_index`, which of that node's outputs it is
---   _version   of its elements, when that was last right
---   _borrowed  true if its elements are the caller's, which a write would change without a record
+--   _origin    the node that made the tensor, or nil for a constant; `_index` says which of the node's outputs it is
+--   _version   the version of the elements when `_origin` was set
+--   _borrowed  true if the elements are the caller's, which a write would change without a record
 local autograd = require("moth.wrappers.autograd")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
@@ -16,18 +17,18 @@ local tree = require("moth.internal.tree")
 local version_of, rawget, rawset = nodes.version_of, rawget, rawset
 
 ---@class moth.Level: moth.Wrapper
----@field differentiates fun(node: moth.Node): moth.Node gives what the outputs of a recorded op keep of it
----@field is_linear boolean? its function must be linear, so it may not read or detach its tensors
----@field is_forward boolean? it is jvp's, which keeps no nodes
----@field has_written boolean? it has recorded a write
+---@field differentiates fun(node: moth.Node): moth.Node maps a new node to the `_origin` of its outputs
+---@field is_linear boolean? jvp is transposing a rule, which may not read or detach its gradient
+---@field is_forward boolean? the level is jvp's, and keeps no nodes
+---@field has_written boolean? the level has recorded an in-place op
 
 local level = {}
 
 local CAPTURED = "%s uses a tensor of '%s' that is not one of the op's Tensor arguments, so its derivative would be "
   .. "lost; pass it as an argument, or detach it"
 
---- The composites whose rules only save memory in reverse mode. Forward mode needs less of it by their parts.
-local SPLIT_FORWARD = { cdist = true }
+--- Composites whose rules exist only to save memory in reverse mode. Forward mode takes less by decomposing them.
+local DECOMPOSED_IN_JVP = { cdist = true }
 
 ---@param t moth.Tensor of a level
 ---@param origin moth.Node?
@@ -41,16 +42,17 @@ local function mark(t, origin, index, version)
   return t
 end
 
---- A constant matters only if the write that changed it may have had a history.
+--- Whether `t` was written through another view since its node was recorded. For a constant, that matters only if the
+--- level has recorded a write, which may have made the constant depend on an input.
 ---@param key moth.Level
 ---@param t moth.Tensor
----@param version integer its present one
+---@param version integer the current version of `t`
 ---@return boolean?
 local function is_outdated(key, t, version)
   return version ~= rawget(t, "_version") and (rawget(t, "_origin") ~= nil or key.has_written)
 end
 
---- What a tensor that has `with_inner` wraps.
+--- The tensor that an outer wrapper wraps.
 ---@param t moth.Tensor
 ---@return moth.Tensor
 local function inner_of(t) return t.inner or moth.raise("a tensor that has with_inner needs an inner one; use wrap") end
@@ -80,7 +82,7 @@ function level.variables(who, name, value)
   return leaves, structure
 end
 
---- Applies `fn(t, a, b)` under the wrappers that stay outside levels.
+--- Applies `fn(t, a, b)` to the tensor inside any outer wrappers, and wraps the result in them again.
 ---@param t moth.Tensor
 ---@param fn function
 ---@return moth.Tensor
@@ -89,7 +91,7 @@ function level.inside(t, fn, a, b)
   return fn(t, a, b)
 end
 
---- Makes a tensor of the level from one of the caller's.
+--- Wraps one of the caller's tensors in the level, without copying it.
 ---@param t moth.Tensor
 ---@param key moth.Level
 ---@param origin moth.Node? unless it is a constant
@@ -100,7 +102,7 @@ function level.borrow(t, key, origin)
   return own
 end
 
---- The call, with the level inside each wrapper that stays outside it.
+--- A copy of the call, in which the tensors inside outer wrappers are wrapped in the level.
 ---@param call moth.Call
 ---@param key moth.Level
 ---@return moth.Call
@@ -118,7 +120,8 @@ local function constants(result, key)
   )
 end
 
---- Notes one tensor argument. Returns true if it has a wrapper that must get the call first.
+--- Saves an argument's version in the node, and adds its edge. Returns true if an outer wrapper must handle the call
+--- first.
 ---@param node moth.Node
 ---@param t moth.Tensor
 ---@param arg integer
@@ -143,7 +146,7 @@ end
 ---@param key moth.Level
 ---@param call moth.Call
 ---@return any
-local function pass(key, call)
+local function run_unrecorded(key, call)
   local targets = {}
   for _, t in ipairs(nodes.write_targets(call)) do
     if key:is(t) and not is_outdated(key, t, version_of(t.inner)) then table.insert(targets, t) end
@@ -164,7 +167,7 @@ local function returns_written(op)
   return false
 end
 
---- Runs a call that writes.
+--- Runs an in-place call, unless it writes a tensor whose change the level could not record.
 ---@param key moth.Level
 ---@param call moth.Call
 ---@param node moth.Node
@@ -192,7 +195,7 @@ local function run_write(key, call, node)
   return nodes.run_write(node, targets), written
 end
 
---- Whether a result lies in the caller's elements.
+--- Whether a result is a view of a tensor that was borrowed from the caller.
 ---@param t moth.Tensor
 ---@param base any the op's first argument
 ---@return boolean
@@ -233,7 +236,7 @@ end
 ---@param key moth.Level
 ---@param call moth.Call
 ---@return any
-local function answer(key, call)
+local function handle(key, call)
   local tags, rules, stopped = call.op.tags, nodes.rules_of(call.op), not moth.is_grad_enabled()
   local reads = tags.data_dependent and not (call.op.returns_tensor and not call.op.returns[1].view_of)
   if key.is_linear and (stopped or reads or rules == false) and not tags.factory then
@@ -244,29 +247,30 @@ local function answer(key, call)
       if key:is(t) and rawget(t, "_origin") then call:error(CAPTURED, "a kernel", key.name) end
     end
   end
-  if stopped then return pass(key, call) end
-  if rules == false and tags.factory then return constants(pass(key, call), key) end
-  if rules == false then return pass(key, call) end
+  if stopped then return run_unrecorded(key, call) end
+  if rules == false and tags.factory then return constants(run_unrecorded(key, call), key) end
+  if rules == false then return run_unrecorded(key, call) end
   local node, outranked = nodes.new(key.name, call, rules --[[@as table?]], note_input, key)
   if outranked then return lifted(call, key):forward() end
-  local is_split = not rules or key.is_forward and SPLIT_FORWARD[node.name] and not call.op:has_derivative()
-  if is_split and tags.composite then return call:decompose() end
+  local decomposes = not rules or key.is_forward and DECOMPOSED_IN_JVP[node.name] and not call.op:has_derivative()
+  if decomposes and tags.composite then return call:decompose() end
   return record(key, call, node)
 end
 
---- A copy into a tensor that has no elements hands its source over. See `level.open`.
+--- The handler of `copy_`. An unmaterialised destination only captures the source, for `level.open`.
 ---@param key moth.Level
 ---@param call moth.Call
 ---@return any
 local function copy(key, call)
   local sink = call[1]
-  if not key:is(sink) or rawget(sink, "inner") then return answer(key, call) end
+  if not key:is(sink) or rawget(sink, "inner") then return handle(key, call) end
   rawset(sink, "_source", call[2])
   return sink
 end
 
---- Gives what a tensor that is about to leave the level holds, and its origin and index if it has one. Only its own
---- wrapper knows what another tensor stands for, so that is asked to copy it into one of the level's.
+--- Unwraps a tensor that is leaving the level, and also returns its node and output index, if any. Another wrapper may
+--- hide a tensor of the level, so any other tensor is copied into an unmaterialised one, which captures the hidden
+--- tensor.
 ---@param t moth.Tensor
 ---@param key moth.Level
 ---@return moth.Tensor
@@ -284,7 +288,7 @@ function level.open(t, key)
   return t.inner, rawget(t, "_origin"), rawget(t, "_index")
 end
 
---- The values, with the level taken off the tensors in them.
+--- Packs the values, with each tensor in them unwrapped from the level.
 ---@param key moth.Level
 ---@return { n: integer, [integer]: any }
 function level.open_all(key, ...)
@@ -301,10 +305,12 @@ end
 
 local OPS = { copy_ = copy }
 
---- A level works under a `no_grad` around it: gradients are on for its function, and this turns them off below it.
-local Shield = moth.mode({ name = "no_grad", fallback = function(_, call) return moth.no_grad(call.forward, call) end })
+--- `grad` works under an outer `no_grad`: grad mode is on for the function, and this mode turns it off below the level.
+local OuterNoGrad =
+  moth.mode({ name = "no_grad", fallback = function(_, call) return moth.no_grad(call.forward, call) end })
 
---- Calls `fn(key, ...)` inside a new level. The key is excluded, so that it gets only the calls with its tensors.
+--- Calls `fn(key, ...)` in a new level. `moth.without` keeps the level from handling calls that have none of its
+--- tensors.
 ---@param name string
 ---@param differentiates fun(node: moth.Node): moth.Node
 ---@param fn fun(key: moth.Level, ...): ...
@@ -312,10 +318,10 @@ local Shield = moth.mode({ name = "no_grad", fallback = function(_, call) return
 function level.run(name, differentiates, fn, ...)
   local methods = { requires_grad = requires_grad }
   function methods.__tostring(t) return ("%s(%s)"):format(name, tostring(t.inner)) end
-  local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = answer, methods = methods })
+  local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = handle, methods = methods })
   key.differentiates = differentiates
   if moth.is_grad_enabled() then return moth.with(key, moth.without, key, fn, key, ...) end
-  return moth.with(Shield, moth.with, autograd, moth.with, key, moth.without, key, fn, key, ...)
+  return moth.with(OuterNoGrad, moth.with, autograd, moth.with, key, moth.without, key, fn, key, ...)
 end
 
 return level

@@ -1,9 +1,9 @@
---- A 16-bit float drops a term that is small beside it, so a gradient that many passes add to saturates, and a weight
---- that takes small steps never moves. Such a tensor is therefore updated through its master copy in float32.
+--- Master copies, as in mixed-precision training. Adding a small term to a 16-bit float has no effect, so a 16-bit
+--- weight, gradient or running statistic is updated in a float32 copy, which is then rounded into the tensor.
 local moth = require("moth")
 
---- Brings a master copy up to date, or makes one. An element that no longer rounds to that of `t` has been set by
---- someone else, and starts from there again. The caller updates the copy, and then writes it to `t`.
+--- Makes or refreshes the master copy of `t`. Where the master no longer rounds to `t`, other code has written `t`, and
+--- the master takes that value. The caller updates the master, and then copies it to `t`.
 ---@param t moth.Tensor
 ---@param master moth.Tensor?
 ---@return moth.Tensor master

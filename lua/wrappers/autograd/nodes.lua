@@ -1,4 +1,6 @@
---- The record of one call, which `backward`, `grad` and `jvp` all differentiate by the same rules.
+--- The autograd graph of `backward`, `grad` and `jvp`. A "node" records one call, as PyTorch's `grad_fn` does. Its
+--- "outputs" are the float tensors in the result. An "edge" leads to the "history" of a tensor argument, which is the
+--- node that made the argument. A "rule" is the vector-Jacobian product for one argument.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local exposed = require("moth.wrappers.autograd.exposed")
@@ -11,30 +13,30 @@ local tensor = require("moth.internal.tensor")
 local transform = require("moth.internal.call").transform
 local is_exposed, is_tensor = exposed.is, tensor.is_tensor
 
---- An edge takes this many places in its node's list. A table for each would be a third of a graph's memory.
+--- The slots that an edge takes in its node's flat list. A table for each edge would be a third of a graph's memory.
 local EDGE = 5
 
---- A leaf's node has only `leaf`. One that `backward` has released has only `name`, and one of `jvp` `tangents`. The
---- usual one has eight fields, and a ninth doubles its table.
+--- A leaf's node has only `leaf`, a released node only `name`, and a node of `jvp` only `tangents`. An ordinary node
+--- has eight fields; a ninth would double the size of its table.
 ---@class moth.Node
 ---@field leaf moth.Tensor?
 ---@field name string?
----@field who string? what differentiates it, for errors
+---@field who string? "backward", "grad" or the like, for errors
 ---@field source string? the script line that called the op, if a key wants that
----@field check fun(gradient: moth.Tensor, name: string)? for what it hands on, this once
----@field is_exposed boolean? it has a tensor that may be written unseen; see exposed.lua
+---@field check fun(gradient: moth.Tensor, name: string)? called on each gradient that the next pass propagates
+---@field is_exposed boolean? the call has an exposed tensor; see exposed.lua
 ---@field fault string? why a gradient must not reach it
 ---@field base { node: moth.Node, input: moth.Tensor }? of an op whose result may be a view: its base, with its history
 ---@field call moth.Call?
 ---@field rules table<string, function>? nil if the op has no derivative
 ---@field edges any[]? see `nodes.edge`
 ---@field result any as the handler returned it
----@field versions table<moth.Tensor, integer>? of all its tensors, when it ran
+---@field versions table<moth.Tensor, integer>? of the arguments and results, when the op ran
 ---@field tangents moth.Tensor[]? of its outputs
 ---@field _made_at integer?
 
 local nodes = {
-  --- What a node notes of a tensor, to tell later whether it has been written.
+  --- The version counter that a node saves for a tensor, to detect a later write.
   version_of = tensor.deep_version,
 }
 
@@ -47,7 +49,7 @@ function nodes.rules_of(op)
   return rules
 end
 
---- The keys in whose blocks a node notes its source; nil once there is none.
+--- While any of these keys is active, new nodes store their script line. Nil once all have been collected.
 ---@type table<moth.Layer, true>?
 local source_readers
 
@@ -169,9 +171,9 @@ end
 ---@param before table<moth.Tensor, moth.Tensor>
 local function as_before(t, before) return before[t] or t end
 
---- Runs a node's call, which writes `targets`. The rules are given the values from before the write. A tensor that is
---- written but not returned takes no part in a derivative; without one, or if it requires grad, it becomes an output
---- that has no rules, so that a gradient through it is an error.
+--- Runs an in-place call, and saves the values of `targets` from before the write for the rules. A target that is not
+--- returned, such as a running statistic, has no gradient. If such a target requires grad, or the op has no rules, the
+--- target becomes an output of a node without rules, so that a gradient through it raises.
 ---@param node moth.Node
 ---@param targets moth.Tensor[]
 ---@return moth.Tensor[] outputs
@@ -203,9 +205,9 @@ local function note_result(t, node)
   note_exposure(t, node)
 end
 
---- Ends the record of a call that has run. Its `result` may then be a copy.
+--- Finishes a node after its call has run: saves the results' versions, and replaces exposed tensors by copies.
 ---@param node moth.Node
----@param is_kept boolean its rules will run later, rather than at once
+---@param is_kept boolean the rules will run later, rather than at once as in `jvp`
 function nodes.seal(node, is_kept)
   node._made_at = scope.clock
   transform(node.result, note_result, node)
@@ -214,10 +216,10 @@ function nodes.seal(node, is_kept)
   node.result = exposed.copied(node.result, node)
 end
 
---- Tells the scopes that `t` has come to hold `node`.
+--- Tells `moth.scope` that `t` now refers to `node`, so that the node's saved tensors live as long as `t`.
 ---@param t moth.Tensor
 ---@param node moth.Node
----@param written boolean? whether it is older than the node
+---@param written boolean? `t` was written in place, and so is older than the node
 function nodes.note_holder(t, node, written)
   if written then return scope.note_holder(t) end
   for input in entries(node.versions) do

@@ -1,23 +1,24 @@
---- The gradients of many slices of one tensor, such as `unbind` makes. By its rule, each would become a tensor of the
---- whole's size, and the time would grow with the square of their number. So they are put in place together.
+--- Backward for many slices of one base tensor, such as `unbind` makes. The rule of `select` or `slice` pads each
+--- gradient (a "piece") to the base's size, which is quadratic. So pieces are collected in a batch, and scattered by
+--- one op.
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 
 local pieces = {}
 
---- A tensor with fewer uses is left to the rules.
+--- The slices of a base with fewer uses go through their ordinary rules.
 local MANY = 16
 
 --- Slices along one dimension of one tensor.
 ---@class moth.Pieces
 ---@field nodes moth.Node[]
----@field gradients moth.Tensor[] each with that dimension
----@field length integer of them all, along it
+---@field gradients moth.Tensor[] each with the sliced dimension, also after `select`
+---@field length integer the gradients' total size along that dimension
 
---- For the node of each tensor, a list of the batches of its outputs, which also has them by output and dimension.
+--- For each base's node, a list of its batches, which also maps "output dim" to the batch.
 ---@alias moth.Batches table<moth.Node, table<integer|string, moth.Pieces>>
 
---- Puts a node's gradient in its batch, and gives that; or nil, if the node is not one of many slices.
+--- Adds a node's gradient to its batch, and returns the batch; nil if the node is not one of many slices.
 ---@param batches moth.Batches
 ---@param node moth.Node
 ---@param gradient moth.Tensor
@@ -26,15 +27,13 @@ local MANY = 16
 function pieces.put(batches, node, gradient, users)
   local is_slice = node.name == "select" or node.name == "slice"
   if not (is_slice and node.edges[1]) or node.call.op:has_derivative() then return nil end
-  local whole, output = nodes.edge(node, 1)
+  local base, output = nodes.edge(node, 1)
   local dim = node.call[2]
-  if not (batches[whole] or users[whole] >= MANY) or type(dim) ~= "number" or node.call[1]:ndim() == 0 then
-    return nil
-  end
-  local own, name = batches[whole] or {}, output .. " " .. dim
+  if not (batches[base] or users[base] >= MANY) or type(dim) ~= "number" or node.call[1]:ndim() == 0 then return nil end
+  local own, name = batches[base] or {}, output .. " " .. dim
   if not own[name] then
     own[name] = { nodes = {}, gradients = {}, length = 0 }
-    batches[whole], own[#own + 1] = own, own[name]
+    batches[base], own[#own + 1] = own, own[name]
   end
   local batch, piece = own[name], node.name == "select" and gradient:unsqueeze(dim) or gradient
   table.insert(batch.nodes, node)
@@ -43,7 +42,7 @@ function pieces.put(batches, node, gradient, users)
   return batch
 end
 
---- Whether the batch holds as much memory as the whole, which slices that overlap could far exceed.
+--- Whether a batch is as large as its base, and should be flushed: overlapping slices could take far more memory.
 ---@param batch moth.Pieces
 ---@return boolean
 function pieces.is_full(batch)
@@ -51,7 +50,7 @@ function pieces.is_full(batch)
   return batch.length >= call[1]:size(call[2])
 end
 
---- Empties a batch, and gives the gradient of the whole.
+--- Empties a batch, and returns the gradient of its base.
 ---@param batch moth.Pieces
 ---@return moth.Tensor
 function pieces.take(batch)

@@ -1,4 +1,6 @@
---- The handler of the key `autograd`, which records a call in a node and attaches that to the call's results.
+--- The handler of the key `autograd`: records a call in a node (see nodes.lua), and stores the node in each result's
+--- `_node`. A tensor is "outdated" if its storage was written through another view, so that its node no longer
+--- describes it.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local nodes = require("moth.wrappers.autograd.nodes")
@@ -8,7 +10,7 @@ local rawget, rawset = rawget, rawset
 
 local OUTDATED = tensor.OUTDATED:format("autograd")
 
---- Notes one tensor argument in a node. Returns true if its history is wrong.
+--- Saves an argument's version in the node, and adds its edge. Returns true if the argument is outdated.
 ---@param node moth.Node
 ---@param t moth.Tensor
 ---@param arg integer
@@ -47,7 +49,7 @@ end
 
 ---@param call moth.Call
 ---@param node moth.Node
----@param outdated integer? the position of such an argument
+---@param outdated integer? the position of an outdated argument
 ---@return any
 local function record_write(call, node, outdated)
   local targets = nodes.write_targets(call)

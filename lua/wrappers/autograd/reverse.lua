@@ -1,4 +1,5 @@
---- Reverse mode as a level: it keeps its nodes while a function runs, and walks them once it has ended.
+--- `grad` and `value_and_grad`. The function runs in a level (see level.lua) that keeps its nodes, which are then
+--- walked backward. The "further results" are those after the function's first, which JAX calls auxiliary.
 local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
@@ -8,7 +9,7 @@ local walk = require("moth.wrappers.autograd.walk")
 
 local reverse = {}
 
---- Past so many gradients, comparing each with the others would cost more than copying it.
+--- Beyond this many gradients, cloning one is cheaper than checking whether it shares storage with an earlier one.
 local MOST_COMPARED = 256
 
 ---@param node moth.Node
@@ -21,6 +22,7 @@ local function kept(node) return node end
 ---@return any ...
 function reverse.run(who, fn, ...) return level.run(who, kept, fn, ...) end
 
+--- Checks the function's results, and unwraps them from the level.
 ---@param key moth.Level
 ---@param loss any
 ---@return { value: moth.Tensor, node: moth.Node?, output: integer?, plain: moth.Tensor } root

@@ -1,4 +1,5 @@
---- Carries gradients back through a graph of nodes.
+--- The backward engine: visits a graph's nodes (see nodes.lua) in reverse topological order, and accumulates their
+--- gradients. `backward`, `grad` and `jvp` all use it. A "cursor" tells modes which node is being differentiated.
 local chain = require("moth.wrappers.autograd.chain")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
@@ -10,16 +11,16 @@ local edge, edge_count = nodes.edge, nodes.edge_count
 
 local walk = {}
 
---- For each node, the gradients of its outputs. `narrow` has the 16-bit dtype of each that has several terms.
+--- For each node, the gradients of its outputs. `narrow` has the original dtype of each 16-bit sum of several terms.
 ---@alias moth.Gradients table<moth.Node, { [integer]: moth.Tensor, narrow: table<integer, string>? }>
 
 ---@alias moth.Cursor { node: moth.Node? } the node that is being differentiated
 
---- For each coroutine, the cursor of its outermost walk, whose rules have begun any others.
+--- For each coroutine, the cursor of its outermost walk. A rule may start a nested walk, which modes do not see.
 ---@type table<thread|string, moth.Cursor>
 local cursors = setmetatable({}, { __mode = "kv" })
 
---- Calls `fn(cursor, ...)`. Until that ends, `walk.running` gives the cursor's node.
+--- Calls `fn(cursor, ...)`. During the call, `walk.running` returns the cursor's node.
 ---@param fn fun(cursor: moth.Cursor, a: any, b: any): any
 ---@return any
 function walk.with_cursor(fn, a, b)
@@ -39,7 +40,7 @@ function walk.running()
   return cursor and cursor.node
 end
 
---- Adds to the gradient of one output of a node. A 16-bit total would saturate, so from its third term on it is float32.
+--- Adds to the gradient of one output of a node. A 16-bit sum would saturate, so from its third term on it is float32.
 ---@param gradients moth.Gradients
 ---@param node moth.Node
 ---@param output integer
@@ -63,11 +64,11 @@ local function narrow(totals)
   end
 end
 
---- Adds a gradient for each of a node's edges to the total at its end.
+--- Adds the gradient of each of a node's edges to the total of the node that the edge leads to.
 ---@param node moth.Node
 ---@param given moth.Tensor[]
 ---@param gradients moth.Gradients
-local function hand_on(node, given, gradients)
+local function propagate(node, given, gradients)
   for i, gradient in ipairs(given) do
     local history, output, _, arg = edge(node, i)
     walk.add(gradients, history, output, gradient)
@@ -102,15 +103,15 @@ local function count_users(roots)
   return users
 end
 
---- Hands on the gradients of a batch of pieces, as the work of its first node.
+--- Flushes a batch of slices' gradients (see pieces.lua). Modes see this as the backward of the batch's first node.
 ---@param cursor moth.Cursor
 ---@param batch moth.Pieces
 ---@param gradients moth.Gradients
-local function hand_on_pieces(cursor, batch, gradients)
+local function propagate_pieces(cursor, batch, gradients)
   local node = batch.nodes[1]
   if not node then return end
   cursor.node = node
-  hand_on(node, { chain.fitted(node, pieces.take(batch), node.call[1], "x") }, gradients)
+  propagate(node, { chain.fitted(node, pieces.take(batch), node.call[1], "x") }, gradients)
 end
 
 local NONE = {}
@@ -128,16 +129,16 @@ local function pull(cursor, roots, gradients)
     local node = table.remove(ready)
     visited[#visited + 1] = node
     for _, batch in ipairs(batches[node] or NONE) do
-      hand_on_pieces(cursor, batch, gradients)
+      propagate_pieces(cursor, batch, gradients)
     end
     if gradients[node].narrow then narrow(gradients[node]) end
     if node.edges then
       cursor.node = node
       local batch = pieces.put(batches, node, gradients[node][1], users)
       if not batch then
-        hand_on(node, chain.through(node, gradients[node]), gradients)
+        propagate(node, chain.through(node, gradients[node]), gradients)
       elseif pieces.is_full(batch) then
-        hand_on_pieces(cursor, batch, gradients)
+        propagate_pieces(cursor, batch, gradients)
       end
       gradients[node] = nil
     end
@@ -150,10 +151,10 @@ local function pull(cursor, roots, gradients)
   return visited
 end
 
---- Replaces the gradients of the roots by those of the leaves under them.
----@param roots moth.Node[] each once
+--- Backpropagates. `gradients` has those of the roots on entry, and those of the leaves on return.
+---@param roots moth.Node[] without duplicates
 ---@param gradients moth.Gradients
----@return moth.Node[] visited each after all that use it
+---@return moth.Node[] visited in reverse topological order
 function walk.pull(roots, gradients)
   foreign.start_pass()
   return (walk.with_cursor(pull, roots, gradients))

@@ -117,20 +117,17 @@ end
 
 --- The graph is nil if no replay could stand for the function.
 ---@param fn function
----@param given table the arguments, with their count as `n`
 ---@param variant moth.Variant? of `compile`. It expires if the next run may do something else
 ---@return table results with their count as `n`
 ---@return moth.Graph? graph
 ---@return string? fault
-return function(fn, given, variant)
-  local recorder = new_recorder(variant)
+return function(fn, variant, ...)
+  local recorder, given = new_recorder(variant), { ... }
   local who = recorder.who
-  local examples, arguments = Graph.flatten(who, given)
+  local examples, arguments = Graph.flatten(who, Graph.is_input, ...)
   local stand_ins, inputs = stand_ins_for(recorder, examples)
-  local passed, tables, originals = Graph.unflatten(arguments, stand_ins), {}, {}
-  for i = 1, passed.n do
-    note_tables(passed[i], given[i], tables)
-  end
+  local passed, tables, originals = tree.unflatten(arguments, stand_ins), {}, {}
+  note_tables(passed, given, tables)
   for i, stand_in in ipairs(stand_ins) do
     originals[stand_in] = examples[i]
   end
@@ -139,7 +136,7 @@ return function(fn, given, variant)
     return moth.map(value, function(t) return recorder.low:is(t) and form.number_in(t) or originals[t] or t end)
   end
 
-  local outcome = form.pack(errors.try(moth.with, recorder.mode, fn, unpack(passed, 1, passed.n)))
+  local outcome = form.pack(errors.try(moth.with, recorder.mode, fn, unpack(passed, 1, arguments.n)))
   local fault = recorder.stopped and "it uses gradients or wrappers" or nil
   recorder:stop()
   for i, example in ipairs(variant and examples or {}) do
@@ -149,7 +146,7 @@ return function(fn, given, variant)
   if not outcome[1] then errors.rethrow(outcome[2]) end
 
   local returned = form.pack(unpack(outcome, 2, outcome.n))
-  local flat, results = Graph.flatten(who, returned, is_present)
+  local flat, results = Graph.flatten(who, is_present, unpack(returned, 1, returned.n))
   local outputs = {}
   for i, result in ipairs(fault and {} or flat) do
     local output, wrong = output_for(recorder, result)

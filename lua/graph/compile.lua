@@ -8,6 +8,7 @@ local moth = require("moth")
 local native = require("moth.graph.native")
 local replay = require("moth.graph.replay")
 local tensor = require("moth.internal.tensor")
+local tree = require("moth.internal.tree")
 
 local CACHE_SIZE, DIRECT_RESULTS = 32, 4
 
@@ -20,8 +21,8 @@ local nothing = assert(native.program({ inputs = {}, constants = {}, steps = {},
 --- One recording. It has a `program`, or else only the plain function is right.
 ---@class moth.Variant
 ---@field program moth.graph.Program?
----@field arguments moth.Structure[] which keeps alive the objects whose addresses its signature has
----@field results moth.Structure[]?
+---@field arguments moth.Values which keeps alive the objects whose addresses its signature has
+---@field results moth.Values?
 ---@field expired boolean? the next call records again
 ---@field has_run boolean?
 ---@field unsettled integer how many recordings in a row were of no use: they had expired by their end, or were declined
@@ -56,23 +57,24 @@ end
 ---@param parts string[]
 local function sign(structure, parts)
   local keys = type(structure) == "table" and structure.keys
-  parts[#parts + 1] = type(structure) == "number" and "_" or keys and "{" .. #keys or identity_of(structure.fixed)
+  parts[#parts + 1] = type(structure) == "number" and "_" or keys and "{" or identity_of(structure.fixed)
   for i = 1, keys and #keys or 0 do
-    parts[#parts + 1] = identity_of(keys[i])
+    parts[#parts + 1] = rawequal(keys[i], i) and "#" or identity_of(keys[i])
     sign(structure.items[keys[i]], parts)
   end
+  if keys then parts[#parts + 1] = "}" end
 end
 
 --- Nil if the plain function must take these arguments.
 ---@param self moth.Compiled
 ---@param inputs (moth.Tensor|number)[]
----@param arguments moth.Structure[]
+---@param arguments moth.Values
 ---@return string?
 local function signature_of(self, inputs, arguments)
   local grad_enabled = moth.is_grad_enabled()
   local parts = { tostring(grad_enabled) }
-  for _, structure in ipairs(arguments) do
-    sign(structure, parts)
+  for i = 1, arguments.n do
+    sign(arguments.items[i] or {}, parts)
   end
   for _, input in ipairs(inputs) do
     if type(input) == "number" then
@@ -119,19 +121,18 @@ local function note_use(self, variant)
     and not self.by_wholeness
     and Graph.is_flat(variant.arguments)
     and Graph.is_flat(variant.results)
-    and #variant.results <= DIRECT_RESULTS
-  self.direct, self.direct_results = is_direct and variant.program or nil, is_direct and #variant.results or nil
+    and variant.results.n <= DIRECT_RESULTS
+  self.direct, self.direct_results = is_direct and variant.program or nil, is_direct and variant.results.n or nil
 end
 
 ---@param self moth.Compiled
 ---@param fn function
----@param given table
 ---@param unsettled integer of the earlier recordings for such arguments
 ---@return table results
-local function record(self, fn, given, unsettled)
-  local inputs, arguments = Graph.flatten("compile", given)
+local function record(self, fn, unsettled, ...)
+  local inputs, arguments = Graph.flatten("compile", Graph.is_input, ...)
   local variant = setmetatable({ arguments = arguments, unsettled = unsettled, used_at = 0 }, Variant)
-  local results, graph = capture(fn, given, variant)
+  local results, graph = capture(fn, variant, ...)
   if variant.expired then
     variant.unsettled = unsettled + 1
     variant:expire()
@@ -154,8 +155,7 @@ end
 ---@return any ...
 local function look_up(self, fn, ...)
   if not nothing:run() then return fn(...) end
-  local given = form.pack(...)
-  local inputs, arguments = Graph.flatten("compile", given)
+  local inputs, arguments = Graph.flatten("compile", Graph.is_input, ...)
   local signature = signature_of(self, inputs, arguments)
   local variant = self.variants[signature]
   local outputs = variant and variant.program and replay.natively(variant.program, inputs)
@@ -166,8 +166,8 @@ local function look_up(self, fn, ...)
   end
   if variant then note_use(self, variant) end
   if not signature or (variant and not (variant.program or variant.expired)) then return fn(...) end
-  local results = outputs and Graph.unflatten(variant.results, outputs)
-    or record(self, fn, given, variant and variant.unsettled or 0)
+  if outputs then return unpack(tree.unflatten(variant.results, outputs), 1, variant.results.n) end
+  local results = record(self, fn, variant and variant.unsettled or 0, ...)
   return unpack(results, 1, results.n)
 end
 

@@ -13,13 +13,16 @@ jit.off(true, true)
 ---@field gradient moth.GraphValue
 ---@field replaces boolean? the function had set that `.grad` itself, so it is not added to
 
+--- The structure of the list of a call's arguments or results. `n` counts them, and a nil one has no item.
+---@alias moth.Values { keys: integer[], items: table<integer, moth.Structure>, n: integer }
+
 --- It never changes. `rewrite` makes another.
 ---@class moth.Graph
 ---@field inputs moth.GraphValue[]
 ---@field nodes moth.GraphNode[]
 ---@field outputs any[] values, or numbers, booleans and strings
----@field arguments moth.Structure[] where the inputs are among a call's arguments
----@field results moth.Structure[] and the outputs among its results
+---@field arguments moth.Values where the inputs are among a call's arguments
+---@field results moth.Values and the outputs among its results
 ---@field gradients moth.GraphGradient[]
 ---@field no_grad boolean? it is not known which of its nodes must have no gradient
 ---@field uses_grad boolean? the function used a `.grad`
@@ -31,15 +34,14 @@ local metatable = { __index = methods }
 
 local Graph = {}
 
---- The structures of values that are each a leaf.
----@param values any[]
----@return moth.Structure[]
-local function flat(values)
-  local structures = {}
-  for i = 1, #values do
-    structures[i] = i
+---@param leaves any[]
+---@return moth.Values
+local function flat(leaves)
+  local positions = {}
+  for i = 1, #leaves do
+    positions[i] = i
   end
-  return structures
+  return { keys = positions, items = positions, n = #leaves }
 end
 
 ---@param fields table
@@ -58,38 +60,27 @@ function Graph.is(value) return getmetatable(value) == metatable end
 --- Whether an argument is an input, rather than fixed.
 ---@param value any
 ---@return boolean
-local function is_input(value) return type(value) == "number" or is_tensor(value) end
+function Graph.is_input(value) return type(value) == "number" or is_tensor(value) end
 
---- Flattens `list[1]` to `list[list.n]` into one list of leaves, which by default are the inputs.
+--- Flattens a call's arguments or results.
 ---@param who string
----@param list table
----@param is_leaf moth.Predicate?
+---@param is_leaf moth.Predicate
 ---@return any[] leaves
----@return moth.Structure[]
-function Graph.flatten(who, list, is_leaf)
-  local leaves, structures = {}, {}
-  for i = 1, list.n do
-    leaves, structures[i] = tree.flatten(who, list[i], is_leaf or is_input, leaves)
-  end
-  return leaves, structures
+---@return moth.Values
+function Graph.flatten(who, is_leaf, ...)
+  local leaves, structure = tree.flatten(who, { ... }, is_leaf)
+  return leaves,
+    (
+      rawset(structure --[[@as table]], "n", select("#", ...))
+    )
 end
 
----@param structures moth.Structure[]
----@param leaves any[]
----@return table list
-function Graph.unflatten(structures, leaves)
-  local list = { n = #structures }
-  for i, structure in ipairs(structures) do
-    list[i] = tree.unflatten(structure, leaves)
-  end
-  return list
-end
-
----@param structures moth.Structure[]
+--- Whether each value is a leaf.
+---@param values moth.Values
 ---@return boolean
-function Graph.is_flat(structures)
-  for i, structure in ipairs(structures) do
-    if structure ~= i then return false end
+function Graph.is_flat(values)
+  for i = 1, values.n do
+    if values.items[i] ~= i then return false end
   end
   return true
 end
@@ -106,20 +97,17 @@ local function check_self(self, method)
 end
 
 function metatable:__call(...)
-  local inputs, given, count = {}, { ... }, select("#", ...)
-  for i = 1, math.max(count, #self.arguments) do
-    local structure = self.arguments[i] or {} -- an extra nil is no argument
-    if tree.match(structure, given[i], inputs, is_input, is_same) then
-      if count ~= #self.arguments then
-        errors.raise("graph: it takes %d arguments, as when it was traced, got %d", #self.arguments, count)
-      end
-      local input = self.inputs[structure]
-      local wanted = input and form.type_of(input) .. ", as" or "the same value, or have the same keys, as"
-      errors.raise("graph: argument %d must be %s when it was traced, got %s", i, wanted, errors.show(given[i]))
-    end
+  local inputs, arguments, count = {}, self.arguments, select("#", ...)
+  local path = tree.match(arguments, { ... }, inputs, Graph.is_input, is_same)
+  if path and count ~= arguments.n then
+    errors.raise("graph: it takes %d arguments, as when it was traced, got %d", arguments.n, count)
+  elseif path then
+    local i = tonumber(path:match("%d+")) --[[@as integer]]
+    local input = self.inputs[arguments.items[i]]
+    local wanted = input and form.type_of(input) .. ", as" or "the same value, or have the same keys, as"
+    errors.raise("graph: argument %d must be %s when it was traced, got %s", i, wanted, errors.show((select(i, ...))))
   end
-  local results = Graph.unflatten(self.results, replay.run(self, inputs))
-  return unpack(results, 1, results.n)
+  return unpack(tree.unflatten(self.results, replay.run(self, inputs)), 1, self.results.n)
 end
 
 --- Runs it on a flat list of inputs, and returns the flat list of outputs.

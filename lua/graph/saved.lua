@@ -44,12 +44,12 @@ local function encode_item(item, depth)
   return "[" .. table.concat(parts, ",") .. "]"
 end
 
----@param items moth.Structure[]
+---@param values moth.Values
 ---@return string
-local function encode_items(items)
+local function encode_items(values)
   local parts = {}
-  for i, item in ipairs(items) do
-    parts[i] = encode_item(item, 1)
+  for i = 1, values.n do
+    parts[i] = encode_item(values.items[i] or {}, 1)
   end
   return "[" .. table.concat(parts, ",") .. "]"
 end
@@ -85,7 +85,7 @@ end
 --- The positions must run from 1 to `count`, as those of `Graph.flatten` do.
 ---@param list any
 ---@param count integer
----@return moth.Structure[]
+---@return moth.Values
 local function decode_items(list, count)
   local position = 0
   local function decode(item, depth)
@@ -109,12 +109,12 @@ local function decode_items(list, count)
     return { keys = keys, items = items }
   end
   check(json.is_array(list))
-  local items = {}
+  local keys, items = {}, {}
   for i, item in ipairs(list) do
-    items[i] = decode(item, 1)
+    keys[i], items[i] = i, decode(item, 1)
   end
   check(position == count)
-  return items
+  return { keys = keys, items = items, n = #keys }
 end
 
 ---@param item any

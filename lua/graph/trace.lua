@@ -11,8 +11,7 @@ local tensor = require("moth.internal.tensor")
 ---@return moth.Graph
 return function(fn, ...)
   errors.check(errors.is_callable(fn), "trace", "the first argument", "a function", fn)
-  local given = form.pack(...)
-  for _, example in ipairs((Graph.flatten("trace", given))) do
+  for _, example in ipairs((Graph.flatten("trace", Graph.is_input, ...))) do
     if type(example) ~= "number" then
       tensor.reject(example, "trace")
       if not form.is_plain(example) then
@@ -20,6 +19,6 @@ return function(fn, ...)
       end
     end
   end
-  local _, graph, fault = capture(fn, given)
+  local _, graph, fault = capture(fn, nil, ...)
   return graph or errors.raise("trace: a graph cannot stand for the function, as %s", fault)
 end

@@ -2,6 +2,7 @@
 --- unless the caller says otherwise, and its structure: the tables, and the fixed values, which are all the others.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local new_table = require("table.new")
 
 jit.off(true, true)
 
@@ -25,7 +26,7 @@ end
 local function step(key) return ("[%s]"):format(errors.show(key)) end
 
 --- For a cycle, returns nil and the path to it.
----@param open any the set of tables that contain `value`
+---@param open table<table, true?> the tables that contain `value`
 ---@return moth.Structure?, string?
 local function flatten(value, is_leaf, leaves, open)
   if type(value) ~= "table" or getmetatable(value) ~= nil then
@@ -34,32 +35,33 @@ local function flatten(value, is_leaf, leaves, open)
     return #leaves
   end
   if open[value] then return nil, "" end
-  local keys, items, count, is_sorted = {}, {}, 0, true
+  local keys, count, is_sorted, has_only_names = new_table(4, 0), 0, true, true
   for key in entries(value) do
     count = count + 1
     keys[count], is_sorted = key, is_sorted and key == count
+    has_only_names = has_only_names and type(key) == "string"
   end
-  if not is_sorted then table.sort(keys, precedes) end
-  open[value] = true
+  if not is_sorted then table.sort(keys, not has_only_names and precedes or nil) end
+  local items, structure = new_table(is_sorted and count or 0, is_sorted and 0 or count), new_table(0, 3)
+  structure.keys, structure.items, open[value] = keys, items, true
   for i = 1, count do
     local item, path = flatten(value[keys[i]], is_leaf, leaves, open)
     if not item then return nil, step(keys[i]) .. path end
     items[keys[i]] = item
   end
   open[value] = nil
-  return { keys = keys, items = items }
+  return structure
 end
 
 --- Lists a tree's leaves, depth first, in the order of their keys.
 ---@param who string
 ---@param value any
 ---@param is_leaf moth.Predicate
----@param leaves any[]? a list to append to
 ---@return any[] leaves
 ---@return moth.Structure
-function tree.flatten(who, value, is_leaf, leaves)
-  leaves = leaves or {}
-  local structure, path = flatten(value, is_leaf, leaves, type(value) == "table" and not getmetatable(value) and {})
+function tree.flatten(who, value, is_leaf)
+  local leaves = new_table(4, 0)
+  local structure, path = flatten(value, is_leaf, leaves, new_table(0, 4))
   return leaves, structure or errors.raise("%s: tables may not contain themselves, as the one at %s does", who, path)
 end
 
@@ -69,9 +71,9 @@ end
 function tree.unflatten(structure, leaves)
   if type(structure) == "number" then return leaves[structure] end
   if not structure.keys then return structure.fixed end
-  local built = {}
-  for _, key in ipairs(structure.keys) do
-    built[key] = tree.unflatten(structure.items[key], leaves)
+  local built, keys = {}, structure.keys
+  for i = 1, #keys do
+    built[keys[i]] = tree.unflatten(structure.items[keys[i]], leaves)
   end
   return built
 end

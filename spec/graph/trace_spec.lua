@@ -53,7 +53,10 @@ describe("trace", function()
     end, "assigned to a table")
     local cyclic = {}
     cyclic[1] = cyclic
-    raises(function() moth.trace(print, cyclic) end, "trace: tables may not contain themselves, as the one at [1] does")
+    raises(
+      function() moth.trace(print, cyclic) end,
+      "trace: tables may not contain themselves, as the one at [1][1] does"
+    )
   end)
 
   it("checks the inputs of a replay", function()

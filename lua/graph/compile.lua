@@ -58,11 +58,12 @@ end
 local function sign(structure, parts)
   local keys = type(structure) == "table" and structure.keys
   parts[#parts + 1] = type(structure) == "number" and "_" or keys and "{" or identity_of(structure.fixed)
-  for i = 1, keys and #keys or 0 do
-    parts[#parts + 1] = rawequal(keys[i], i) and "#" or identity_of(keys[i])
-    sign(structure.items[keys[i]], parts)
+  if not keys then return end
+  for i, key in ipairs(keys) do
+    parts[#parts + 1] = rawequal(key, i) and "#" or identity_of(key)
+    sign(structure.items[key], parts)
   end
-  if keys then parts[#parts + 1] = "}" end
+  parts[#parts + 1] = "}"
 end
 
 --- Nil if the plain function must take these arguments.

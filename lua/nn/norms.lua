@@ -63,7 +63,7 @@ local function add_statistics(self, place)
 end
 
 --- The tensor in which a running statistic is updated: the buffer itself, or a 16-bit buffer's float32 master copy.
----@param buffer moth.Tensor?
+---@param buffer any
 ---@return moth.Tensor?
 local function accumulator(buffer)
   if not moth.is_tensor(buffer) or buffer:element_size() ~= 2 or rawget(buffer, "_layer") then return buffer end
@@ -92,8 +92,8 @@ local function batch_norm(name, ranks, shapes)
     local momentum = self.momentum or (count and 1 / (count:item() + 1)) or 0
     local means, vars = self.training and accumulator(mean) or mean, self.training and accumulator(var) or var
     local y = moth.batch_norm(x, means, vars, self.weight, self.bias, self.training or not mean, momentum, self.eps)
-    if not rawequal(means, mean) then mean:copy_(means) end
-    if not rawequal(vars, var) then var:copy_(vars) end
+    if mean and not rawequal(means, mean) then mean:copy_(means) end
+    if var and not rawequal(vars, var) then var:copy_(vars) end
     if count then count:add_(1) end
     return y
   end

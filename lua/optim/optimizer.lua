@@ -68,11 +68,8 @@ end
 ---@param parameter moth.Tensor
 local function follow(state, buffers, parameter)
   local first, device, dtype = state[buffers[1]], parameter:device(), saved.state_dtype(parameter)
-  if state.master then
-    local is_needed = parameter:element_size() == 2
-    state.master = is_needed and (state.master:device() == device and state.master or state.master:to(device):keep())
-      or nil
-  end
+  local master = parameter:element_size() == 2 and state.master or nil
+  state.master = master and (master:device() == device and master or master:to(device):keep())
   if not first or (first:device() == device and first:dtype() == dtype) then return end
   for i = #buffers, 1, -1 do
     state[buffers[i]] = state[buffers[i]]:to(device, dtype):keep()

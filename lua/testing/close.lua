@@ -137,9 +137,7 @@ end
 ---@return string?
 function compare(state, actual, expected, within, depth)
   if is_number(actual) and is_number(expected) then
-    local a, b =
-      tonumber(actual), --[[@as number]]
-      tonumber(expected) --[[@as number]]
+    local a, b = assert(tonumber(actual)), assert(tonumber(expected))
     if a == b and actual ~= expected and within.rtol + within.atol == 0 then
       return ("expected %s, got %s%s"):format(errors.digits(expected), errors.digits(actual), place(state, depth))
     end

@@ -96,7 +96,7 @@ end
 
 --- Makes the transform `grad` or `value_and_grad`.
 ---@param who string
----@return fun(f: function): function
+---@return function
 function reverse.transform(who)
   return function(f, extra)
     errors.check(errors.is_callable(f), who, "the argument", "a function", f)

@@ -6,9 +6,9 @@ local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local moth = require("moth")
 local native = require("moth.graph.native")
-local nesting = require("moth.graph.nesting")
 local replay = require("moth.graph.replay")
 local tensor = require("moth.internal.tensor")
+local tree = require("moth.internal.tree")
 
 local CACHE_SIZE, DIRECT_RESULTS = 32, 4
 
@@ -21,8 +21,8 @@ local nothing = assert(native.program({ inputs = {}, constants = {}, steps = {},
 --- One recording. It has a `program`, or else only the plain function is right.
 ---@class moth.Variant
 ---@field program moth.graph.Program?
----@field arguments moth.Nesting[] which keeps alive the objects whose addresses its signature has
----@field results moth.Nesting[]?
+---@field arguments moth.Values which keeps alive the objects whose addresses its signature has
+---@field results moth.Values?
 ---@field expired boolean? the next call records again
 ---@field has_run boolean?
 ---@field unsettled integer how many recordings in a row were of no use: they had expired by their end, or were declined
@@ -53,33 +53,30 @@ local function identity_of(value)
     or ("%s %p"):format(kind, value)
 end
 
----@param items moth.Nesting[]
+---@param structure moth.Structure
 ---@param parts string[]
-local function sign_nesting(items, parts)
-  for _, item in ipairs(items) do
-    if type(item) == "number" then
-      parts[#parts + 1] = "_"
-    elseif item.keys then
-      parts[#parts + 1] = "{" .. #item.keys
-      for _, key in ipairs(item.keys) do
-        parts[#parts + 1] = identity_of(key)
-      end
-      sign_nesting(item.items, parts)
-    else
-      parts[#parts + 1] = identity_of(item.fixed)
-    end
+local function sign(structure, parts)
+  local keys = type(structure) == "table" and structure.keys
+  parts[#parts + 1] = type(structure) == "number" and "_" or keys and "{" or identity_of(structure.fixed)
+  if not keys then return end
+  for i, key in ipairs(keys) do
+    parts[#parts + 1] = rawequal(key, i) and "#" or identity_of(key)
+    sign(structure.items[key], parts)
   end
+  parts[#parts + 1] = "}"
 end
 
 --- Nil if the plain function must take these arguments.
 ---@param self moth.Compiled
 ---@param inputs (moth.Tensor|number)[]
----@param arguments moth.Nesting[]
+---@param arguments moth.Values
 ---@return string?
 local function signature_of(self, inputs, arguments)
   local grad_enabled = moth.is_grad_enabled()
   local parts = { tostring(grad_enabled) }
-  sign_nesting(arguments, parts)
+  for i = 1, arguments.n do
+    sign(arguments.items[i] or {}, parts)
+  end
   for _, input in ipairs(inputs) do
     if type(input) == "number" then
       parts[#parts + 1] = self.by_wholeness and tostring(form.is_whole(input)) or "number"
@@ -123,21 +120,20 @@ local function note_use(self, variant)
   variant.used_at = self.clock
   local is_direct = variant.has_run
     and not self.by_wholeness
-    and nesting.is_flat(variant.arguments)
-    and nesting.is_flat(variant.results)
-    and #variant.results <= DIRECT_RESULTS
-  self.direct, self.direct_results = is_direct and variant.program or nil, is_direct and #variant.results or nil
+    and Graph.is_flat(variant.arguments)
+    and Graph.is_flat(variant.results)
+    and variant.results.n <= DIRECT_RESULTS
+  self.direct, self.direct_results = is_direct and variant.program or nil, is_direct and variant.results.n or nil
 end
 
 ---@param self moth.Compiled
 ---@param fn function
----@param given table
 ---@param unsettled integer of the earlier recordings for such arguments
 ---@return table results
-local function record(self, fn, given, unsettled)
-  local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
+local function record(self, fn, unsettled, ...)
+  local inputs, arguments = Graph.flatten("compile", Graph.is_input, ...)
   local variant = setmetatable({ arguments = arguments, unsettled = unsettled, used_at = 0 }, Variant)
-  local results, graph = capture(fn, given, variant)
+  local results, graph = capture(fn, variant, ...)
   if variant.expired then
     variant.unsettled = unsettled + 1
     variant:expire()
@@ -160,8 +156,7 @@ end
 ---@return any ...
 local function look_up(self, fn, ...)
   if not nothing:run() then return fn(...) end
-  local given = nesting.pack(...)
-  local inputs, arguments = nesting.flatten("compile", given, Graph.is_input)
+  local inputs, arguments = Graph.flatten("compile", Graph.is_input, ...)
   local signature = signature_of(self, inputs, arguments)
   local variant = self.variants[signature]
   local outputs = variant and variant.program and replay.natively(variant.program, inputs)
@@ -172,8 +167,8 @@ local function look_up(self, fn, ...)
   end
   if variant then note_use(self, variant) end
   if not signature or (variant and not (variant.program or variant.expired)) then return fn(...) end
-  local results = outputs and nesting.build(variant.results, outputs)
-    or record(self, fn, given, variant and variant.unsettled or 0)
+  if outputs then return unpack(tree.unflatten(variant.results, outputs), 1, variant.results.n) end
+  local results = record(self, fn, variant and variant.unsettled or 0, ...)
   return unpack(results, 1, results.n)
 end
 

@@ -2,8 +2,8 @@
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local is_tensor = require("moth.internal.tensor").is_tensor
-local nesting = require("moth.graph.nesting")
 local replay = require("moth.graph.replay")
+local tree = require("moth.internal.tree")
 
 jit.off(true, true)
 
@@ -13,13 +13,16 @@ jit.off(true, true)
 ---@field gradient moth.GraphValue
 ---@field replaces boolean? the function had set that `.grad` itself, so it is not added to
 
+--- The structure of the list of a call's arguments or results. `n` counts them, and a nil one has no item.
+---@alias moth.Values { keys: integer[], items: table<integer, moth.Structure>, n: integer }
+
 --- It never changes. `rewrite` makes another.
 ---@class moth.Graph
 ---@field inputs moth.GraphValue[]
 ---@field nodes moth.GraphNode[]
 ---@field outputs any[] values, or numbers, booleans and strings
----@field arguments moth.Nesting[] where the inputs are among a call's arguments
----@field results moth.Nesting[] and the outputs among its results
+---@field arguments moth.Values where the inputs are among a call's arguments
+---@field results moth.Values and the outputs among its results
 ---@field gradients moth.GraphGradient[]
 ---@field no_grad boolean? it is not known which of its nodes must have no gradient
 ---@field uses_grad boolean? the function used a `.grad`
@@ -31,11 +34,21 @@ local metatable = { __index = methods }
 
 local Graph = {}
 
+---@param leaves any[]
+---@return moth.Values
+local function flat(leaves)
+  local positions = {}
+  for i = 1, #leaves do
+    positions[i] = i
+  end
+  return { keys = positions, items = positions, n = #leaves }
+end
+
 ---@param fields table
 ---@return moth.Graph
 function Graph.new(fields)
-  fields.arguments = fields.arguments or nesting.flat(#fields.inputs)
-  fields.results = fields.results or nesting.flat(#fields.outputs)
+  fields.arguments = fields.arguments or flat(fields.inputs)
+  fields.results = fields.results or flat(fields.outputs)
   fields.gradients = fields.gradients or {}
   return setmetatable(fields, metatable)
 end
@@ -49,6 +62,34 @@ function Graph.is(value) return getmetatable(value) == metatable end
 ---@return boolean
 function Graph.is_input(value) return type(value) == "number" or is_tensor(value) end
 
+--- Flattens a call's arguments or results.
+---@param who string
+---@param is_leaf moth.Predicate
+---@return any[] leaves
+---@return moth.Values
+function Graph.flatten(who, is_leaf, ...)
+  local leaves, structure = tree.flatten(who, { ... }, is_leaf)
+  return leaves,
+    (
+      rawset(structure --[[@as table]], "n", select("#", ...))
+    )
+end
+
+--- Whether each value is a leaf.
+---@param values moth.Values
+---@return boolean
+function Graph.is_flat(values)
+  for i = 1, values.n do
+    if values.items[i] ~= i then return false end
+  end
+  return true
+end
+
+local function is_same(fixed, value)
+  return rawequal(fixed, value)
+    or type(value) == "cdata" and errors.is_integer(value) and errors.is_integer(fixed) and fixed == value
+end
+
 ---@param self any
 ---@param method string
 local function check_self(self, method)
@@ -56,21 +97,17 @@ local function check_self(self, method)
 end
 
 function metatable:__call(...)
-  local inputs, arguments = nesting.flatten("graph", nesting.pack(...), Graph.is_input)
-  local differing = nesting.difference(self.arguments, arguments)
-  if differing and #arguments ~= #self.arguments then
-    errors.raise("graph: it takes %d arguments, as when it was traced, got %d", #self.arguments, #arguments)
-  elseif differing then
-    local input = self.inputs[self.arguments[differing]]
-    errors.raise(
-      "graph: argument %d must be %s when it was traced, got %s",
-      differing,
-      input and form.type_of(input) .. ", as" or "the same value, or have the same keys, as",
-      errors.show((select(differing, ...)))
-    )
+  local inputs, arguments, count = {}, self.arguments, select("#", ...)
+  local path = tree.match(arguments, { ... }, inputs, Graph.is_input, is_same)
+  if path and count ~= arguments.n then
+    errors.raise("graph: it takes %d arguments, as when it was traced, got %d", arguments.n, count)
+  elseif path then
+    local i = tonumber(path:match("%d+")) --[[@as integer]]
+    local input = self.inputs[arguments.items[i]]
+    local wanted = input and form.type_of(input) .. ", as" or "the same value, or have the same keys, as"
+    errors.raise("graph: argument %d must be %s when it was traced, got %s", i, wanted, errors.show((select(i, ...))))
   end
-  local results = nesting.build(self.results, replay.run(self, inputs))
-  return unpack(results, 1, results.n)
+  return unpack(tree.unflatten(self.results, replay.run(self, inputs)), 1, self.results.n)
 end
 
 --- Runs it on a flat list of inputs, and returns the flat list of outputs.

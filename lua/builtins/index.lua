@@ -260,7 +260,7 @@ builtins.one_hot = {
 
 local function one_hot(x)
   if x:numel() == 0 then raise("an empty tensor does not tell how many classes there are; pass num_classes") end
-  return x:one_hot(math.max(tonumber(x:to("int64"):amax():item()), 1))
+  return x:one_hot(math.max(tonumber(x:to("int64"):amax():item()) or 1, 1))
 end
 
 builtins["one_hot.inferred"] =

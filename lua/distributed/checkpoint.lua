@@ -134,12 +134,16 @@ local function read(path, parts)
   local tensors = fetch(path)
   if not tensors then return nil end
   if not tensors.step or not tensors.generators then errors.raise("load_checkpoint: %s is no checkpoint", path) end
-  local streams = streams_of(parts)
+  local streams, names = streams_of(parts), {}
+  for name in entries(parts) do
+    names[#names + 1] = name
+  end
+  table.sort(names) -- so that the same part is blamed in every run
   for key in entries(streams) do
     if not tensors[key] then errors.raise("load_checkpoint: %s has no %s", path, key) end
   end
-  for name, part in entries(parts) do
-    local own = {}
+  for _, name in ipairs(names) do
+    local part, own = parts[name], {}
     for key, t in entries(tensors) do
       if key:sub(1, #name + 1) == name .. "." then own[key:sub(#name + 2)] = t end
     end

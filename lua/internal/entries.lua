@@ -8,7 +8,8 @@ local function compiled(t, key) return next(t, key) end
 
 local next_entry = is_beta and require("moth.internal.native").next_entry or compiled
 
----@type fun(t: table): (fun(t: table, key: any): any, any), table
+---@param t table
+---@return function, table, nil
 local function entries(t) return next_entry, t, nil end
 
 return entries

@@ -275,7 +275,7 @@ function Library:derivative(name, rules)
 end
 
 --- These ask an op for its rule, so they need not have been loaded when a library gives one.
-local TRANSFORMS = { vmap = true, named = true, nested = true, flops = true }
+local TRANSFORMS = { vmap = "vmap", named = "named", nested = "nested", flops = "flops" }
 
 --- Gives an op its rule for a built-in transform or, as `impl` does, for any other wrapper. The newest wins.
 ---@param name string
@@ -285,11 +285,9 @@ local TRANSFORMS = { vmap = true, named = true, nested = true, flops = true }
 function Library:rule(name, transform, fn)
   local op = ops.find("rule", qualify(self, "rule", name))
   errors.check(errors.is_callable(fn), "rule", "the last argument", "a function", fn)
-  local layer = layers.of(transform)
-  if TRANSFORMS[layer and layer.name or transform] then
-    return add_rule(self, op, layer and layer.name or transform, fn)
-  end
-  layer = layers.find(transform)[1]
+  local layer = layers.find(transform)[1]
+  local known = TRANSFORMS[layer and layer.name or transform]
+  if known then return add_rule(self, op, known, fn) end
   local wanted = '"vmap", "named", "nested", "flops" or a wrapper'
   errors.check(layer and layer.kind == "wrapper", "rule", "the transform", wanted, transform)
   return self:impl(name, transform, fn)

@@ -127,7 +127,8 @@ local function finish(name, args, kind, ok, ...)
   end
   round.meet(first, kind)
   round.meet((select(2, ...)))
-  return ...
+  local _, slow = pcall(is_slow, first)
+  if slow ~= true then return ... end -- a transform may run further ops on what a callback returns
 end
 
 --- Makes one call, and meets its results: the first as one of `kind`.

@@ -17,6 +17,7 @@ function kinds.key() return round.recall(pick({ "mode", "mode", "wrapper" })) or
 
 function kinds.structure() return (select(2, moth.tree.flatten({ moth.ones({}), { w = moth.ones({}), "s" } }))) end
 
+kinds.transform = one_of("vmap named nested flops one autograd")
 kinds.key_name = one_of("one two autograd vmap cpu meta sparse_cpu")
 kinds.namespace = one_of("fuzz fuzz fuzz core")
 kinds.own_op = one_of("a a a b b add to copy_ clone sum")
@@ -105,6 +106,7 @@ local signatures = {
   library = { "namespace", { fragment = "bool" }, gives = "library" },
   def = { "schema", { tags = { pointwise = "bool", reduction = "bool", view = "bool" } }, gives = "registration" },
   impl = { "own_op", "key_name", "fn", gives = "registration", or_else = { "own_op", "fn", gives = "registration" } },
+  rule = { "own_op", "transform", "fn", gives = "registration" },
   derivative = { "own_op", "rules", gives = "registration" },
 
   update = { "wrapper_definition" },

@@ -221,9 +221,9 @@ function methods:with_inner(values)
 end
 
 --- With "ragged" for that dimension: no arithmetic takes it for a size, and an op that takes a shape reads it as -1.
----@return integer[]
+---@return any[]
 function methods:shape()
-  local shape = { self._rows.count, unpack(self.inner:shape()) }
+  local shape = { self._rows.count, unpack(self.inner:shape()) } ---@type any[]
   shape[self._ragged] = "ragged"
   return shape
 end

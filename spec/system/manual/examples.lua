@@ -51,6 +51,12 @@ end
 
 --- Runs a page's Lua, and then the code `after`, which sees its locals. Gives what they printed.
 function examples.run_lua(page, folder, after)
+  for _, block in ipairs(page.blocks) do
+    if block.file then
+      run(folder, ('mkdir -p "$(dirname %s)"'):format(block.file))
+      files.write(folder .. block.file, block.text)
+    end
+  end
   local script, claims = script_of(page)
   run(folder, "mkdir -p docs")
   files.write(folder .. page.path, script .. "\n" .. (after or ""))
@@ -116,10 +122,8 @@ end
 function examples.check(page, folder, data)
   for _, block in ipairs(page.blocks) do
     if not FAULTS[block.kind] then fail(page, block.line, "nothing runs a block of the kind '%s'", block.kind) end
-    if block.file then
-      if not session_of(page):find(block.file, 1, true) then fail(page, block.line, "nothing uses %s", block.file) end
-      run(folder, ('mkdir -p "$(dirname %s)"'):format(block.file))
-      files.write(folder .. block.file, block.text)
+    if block.file and not session_of(page):find(block.file, 1, true) then
+      fail(page, block.line, "nothing uses %s", block.file)
     end
   end
   local output = examples.run_lua(page, folder) .. run_session(page, folder, data)

@@ -10,14 +10,13 @@ local layers = require("moth.internal.layers")
 local ops = require("moth.internal.ops")
 local results = require("moth.internal.results")
 local tensor = require("moth.internal.tensor")
-local writes = require("moth.internal.writes")
 
 local getmetatable, setmetatable, rawget, type, unpack = getmetatable, setmetatable, rawget, type, unpack
 local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
 local try_call, take_pending, by_id = foreign.try_call, foreign.take_pending, ops.by_id
 local quick_list, end_trace, xpcall, keep_frames = foreign.quick_list, foreign.end_trace, xpcall, foreign.keep_frames
-local composites, all_layers = layers.composites.handlers, layers.all
+local composites, all_layers, finish_handler = layers.composites.handlers, layers.all, foreign.finish_handler
 
 local dispatch = {}
 
@@ -155,7 +154,7 @@ local function run(call, op, key, route, track, depth, a, b, c, d)
   local layer, written = all_layers[key], nil
   if op.written_args then
     call = call or setmetatable({ a, b, c, d }, op)
-    written = writes.note(call, layer)
+    written = results.save_written(call, layer)
   end
   local ok, result, is_usual
   if route ~= COMPOSITE then
@@ -171,9 +170,8 @@ local function run(call, op, key, route, track, depth, a, b, c, d)
     leave(track, depth)
     errors.rethrow(result)
   end
-  results.check(op, result, layer, route == COMPOSITE)
+  result = finish_handler(op.id, route ~= COMPOSITE and layer.native, result, written)
   if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(op, result) end
-  if written then result = writes.restore(op, written, result, route ~= COMPOSITE and layer.kind ~= "mode") end
   return result
 end
 
@@ -226,7 +224,7 @@ function dispatch.forward(call)
   local op = getmetatable(call)
   if not (op and op.tensor_args) then errors.raise("forward: call it with a colon, as call:forward()") end
   local written = op.written_args and call._written
-  if written and written.mode then writes.check_kept(call, written) end
+  if written and written.mode then results.check_written(call, written) end
   local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
   local listed = use_ffi and op.takes_sizes and try_with_list(op.id, true, a, b, c, d)
   if listed then return listed end

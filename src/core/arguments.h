@@ -46,6 +46,15 @@ static inline moth_tensor **value_tensors(const moth_value *value) {
     return (moth_tensor **)(value->kind == MOTH_KIND_TENSORS ? value->tensors : &value->tensor);
 }
 
+/* Loops over the non-null tensors in `count` values, in lists too. `each` is a moth_tensor **. */
+// NOLINTBEGIN(bugprone-macro-parentheses): `each` is declared
+#define FOR_EACH_TENSOR(each, values, count)                                                                 \
+    for (const moth_value *value_ = (values), *end_ = value_ + (count); value_ < end_; value_++)             \
+        for (moth_tensor **each = value_tensors(value_);                                                     \
+             each - value_tensors(value_) < value_tensor_count(value_); each++)                              \
+            if (*each)
+// NOLINTEND(bugprone-macro-parentheses)
+
 static inline moth_kind parameter_list_kind(const parameter *list) {
     return list->type == TYPE_TENSOR  ? MOTH_KIND_TENSORS
            : list->type == TYPE_FLOAT ? MOTH_KIND_FLOATS

@@ -290,7 +290,7 @@ __attribute__((noinline)) static moth_status run_in_place(moth_call *call) {
     MOTH_TRY(run_kernel(call));
     for (int i = 0; i < call->count; i++) {
         if (is_written(call, i))
-            tensor_of(call->args[i].tensor)->storage->version++;
+            storage_count_write(tensor_of(call->args[i].tensor)->storage);
     }
     return MOTH_OK;
 }

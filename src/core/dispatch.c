@@ -1,7 +1,7 @@
 #include "dispatch.h"
 
-#include "arguments.h"
 #include "call.h"
+#include "protocol.h"
 
 /* Above every block, so that a tensor of a level that has ended is always noticed. */
 enum { ESCAPED = 1 << 30 };
@@ -272,14 +272,14 @@ static inline moth_status choose_backend(moth_context *context, const moth_op *o
     bool native = !answers_get(&candidate->handlers, op->id) && runs_builtin(backend, op);
     if (!native && !answers_for(context, op, candidate, chosen))
         return unanswered(context, op, candidate);
-    if (keys->names && chosen->route != ROUTE_COMPOSITE && !(chosen->handler && !chosen->handler->owner))
+    if (keys->names && choice_owner(chosen))
         return context_fail(context, "%s: a dimension is given by name, but the tensor has no names",
                             op->name);
     return MOTH_OK;
 }
 
-moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth_value *args,
-                            choice *chosen) {
+static inline moth_status choose(moth_context *context, const moth_op *op, const moth_value *args,
+                                 choice *chosen) {
     if (atomic_load_explicit(&op->removed, memory_order_relaxed))
         return context_fail(context, "%s: the op has gone, as its library was closed", op->name);
     carried keys = {0};
@@ -297,4 +297,13 @@ moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth
             return MOTH_OK;
     }
     return choose_backend(context, op, args, &keys, chosen);
+}
+
+moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth_value *args,
+                            choice *chosen) {
+    MOTH_TRY(choose(context, op, args, chosen));
+    if (op->tags & TAG_INPLACE && chosen->route != ROUTE_NATIVE &&
+        protocol_counts_writes(choice_owner(chosen)))
+        protocol_expect_writes(op, args);
+    return MOTH_OK;
 }

@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "invoke.h"
+#include "protocol.h"
 
 #include <string.h>
 
@@ -13,9 +14,7 @@ static moth_status enter(moth_context *context, const moth_op *op, const choice 
         return context_fail(context,
                             "%s: native handlers are nested %d deep; does one call the op that it handles?",
                             op->name, MAX_NATIVE_DEPTH);
-    bool splits = chosen->handler && !chosen->handler->owner;
-    frame entered = {splits ? FRAME_SPLIT : FRAME_HANDLER, .key = chosen->key, .at = chosen->at, .op = op,
-                     .opened = chosen->opened};
+    frame entered = choice_frame(chosen, op);
     *mark = (blocks_mark){0};
     if (chosen->key && !blocks_push_native(&context->blocks, &entered, mark))
         return context_no_memory(context);
@@ -37,14 +36,13 @@ static void clear_absent(moth_value *args, int count) {
     }
 }
 
-static moth_status check_result(const moth_call *call, int index, const char *maker) {
+static moth_status check_result(const moth_call *call, int index, const key *owner, const char *maker) {
     const moth_value *result = &call->results[index];
     bool formed = value_is_well_formed(result);
     if (formed && value_suits(result, &call->op->schema->results[index]))
         return MOTH_OK;
-    return moth_fail(call, "%s returned %s as result %d, but the schema is %s", maker,
-                     formed ? value_show(result).text : "a malformed value", index + 1,
-                     call->op->schema->text);
+    return protocol_reject(call->context, call->op, owner, maker, index,
+                           formed ? value_show(result).text : "a malformed value");
 }
 
 /* A script may have defined the op after a typed function was added, so its signature is checked here too. */
@@ -80,7 +78,7 @@ static moth_status apply_apart(const implementation *kernel, moth_call *call) {
         leave(context, mark);
     }
     for (int i = 0; status == MOTH_OK && i < call->op->schema->result_count; i++)
-        status = check_result(call, i, "native code");
+        status = check_result(call, i, own, NULL);
     running(call)->chosen = NULL;
     context->host = host;
     return status;
@@ -111,7 +109,7 @@ static moth_status run_rule(moth_call *call) {
         if (!call->results[i].kind && returned >= 0)
             MOTH_TRY(moth_value_copy(call->context, &call->args[returned], &call->results[i]));
         if (call->results[i].kind || (wanted->type == TYPE_TENSOR && !(op->tags & TAG_DATA_DEPENDENT)))
-            MOTH_TRY(check_result(call, i, "its shape rule"));
+            MOTH_TRY(check_result(call, i, NULL, "its shape rule"));
     }
     return MOTH_OK;
 }
@@ -123,21 +121,9 @@ static moth_status run_rule_and_kernel(moth_call *call) {
 }
 
 static bool is_among(const moth_value *args, int count, const moth_tensor *sought) {
-    for (const moth_value *arg = args; arg < args + count; arg++) {
-        for (int i = 0; i < value_tensor_count(arg); i++) {
-            if (value_tensors(arg)[i] == sought)
-                return true;
-        }
-    }
-    return false;
-}
-
-static bool any_requires_grad(const moth_value *args, int count) {
-    for (const moth_value *arg = args; arg < args + count; arg++) {
-        for (int i = 0; i < value_tensor_count(arg); i++) {
-            if (value_tensors(arg)[i] && tensor_of(value_tensors(arg)[i])->requires_grad)
-                return true;
-        }
+    FOR_EACH_TENSOR(each, args, count) {
+        if (*each == sought)
+            return true;
     }
     return false;
 }
@@ -167,8 +153,10 @@ static moth_status make_distinct(moth_call *call, moth_tensor **result) {
 static moth_status settle_results(moth_call *call, const moth_value *given) {
     const schema *promised = call->op->schema;
     const choice *chosen = running(call)->chosen;
-    bool is_kernel = !chosen->handler || (chosen->handler->owner && chosen->key->backend);
-    bool recorded = is_kernel && any_requires_grad(given, call->count);
+    const key *owner = choice_owner(chosen);
+    bool is_kernel = owner && owner->backend, recorded = false;
+    FOR_EACH_TENSOR(each, given, call->count)
+        recorded |= is_kernel && tensor_of(*each)->requires_grad;
     for (int i = 0; i < promised->result_count; i++) {
         moth_value *result = &call->results[i];
         int returned = schema_returned_argument(promised, i);
@@ -176,28 +164,19 @@ static moth_status settle_results(moth_call *call, const moth_value *given) {
             moth_value_release(result);
             MOTH_TRY(moth_value_copy(call->context, &given[returned], result));
         }
-        MOTH_TRY(check_result(call, i, "native code"));
-        for (int k = 0; returned < 0 && k < value_tensor_count(result); k++) {
-            moth_tensor **each = &value_tensors(result)[k];
+        MOTH_TRY(check_result(call, i, owner, "its composite"));
+        FOR_EACH_TENSOR(each, result, returned < 0) {
             bool is_own =
                 (is_kernel || result->kind == MOTH_KIND_TENSOR) && is_among(given, call->count, *each);
-            if (*each && (is_own || (recorded && tensor_of(*each)->references > 1)))
+            if (is_own || (recorded && tensor_of(*each)->references > 1))
                 MOTH_TRY(make_distinct(call, each));
         }
     }
-    return MOTH_OK;
-}
-
-/* Adds `step` to the version of each tensor that the op writes, and gives the sum of them. */
-static int64_t step_versions(const moth_op *op, const moth_value *args, int step) {
-    int64_t sum = 0;
-    for (int i = 0; op->tags & TAG_INPLACE && i < op->schema->arg_count; i++) {
-        for (int k = 0; op->schema->args[i].written && k < value_tensor_count(&args[i]); k++) {
-            if (value_tensors(&args[i])[k])
-                sum += tensor_of(value_tensors(&args[i])[k])->storage->version += step;
-        }
+    for (int i = 0; protocol_counts_writes(owner) && i < call->count; i++) {
+        FOR_EACH_TENSOR(each, &given[i], promised->args[i].written)
+            protocol_finish_write(*each);
     }
-    return sum;
+    return MOTH_OK;
 }
 
 /* For a key above the backends: that of the first tensor, if there is one. */
@@ -224,7 +203,6 @@ moth_status handler_run(moth_context *context, const moth_op *op, const choice *
                          handler ? device->backend : chosen->key->backend,
                          device,
                          .chosen = chosen};
-    int64_t versions = step_versions(op, given, 0);
     unsigned failures = context->failures;
     blocks_mark mark;
     MOTH_TRY(enter(context, op, chosen, &mark));
@@ -233,9 +211,6 @@ moth_status handler_run(moth_context *context, const moth_op *op, const choice *
         status = settle_results(&call.public, given);
     leave(context, mark);
     call_end(&call.public);
-    bool may_write = !handler || (handler->owner && chosen->key->kind != KEY_MODE);
-    if (status == MOTH_OK && may_write && step_versions(op, given, 0) == versions)
-        step_versions(op, given, 1); /* it wrote without an op */
     for (int i = 0; i < op->schema->result_count; i++) {
         if (status != MOTH_OK)
             moth_value_release(&made[i]);

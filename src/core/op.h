@@ -31,7 +31,9 @@ typedef enum op_tag {
     /* In a row only: the op copies between devices. */
     CROSS_DEVICE = 1 << 18,
     /* In a row only: the op changes the shape of its first argument. */
-    RESIZES = 1 << 19
+    RESIZES = 1 << 19,
+    /* In a row only: the op writes its arguments only if its `bool training` is true. */
+    WRITES_IF_TRAINING = 1 << 20
 } op_tag;
 
 extern const char *const op_tag_names[TAG_COUNT];

@@ -18,20 +18,19 @@ static const char *const type_names[] = {"Tensor",    "Tensor|Scalar", "Scalar",
 #define KIND(name) (1u << MOTH_KIND_##name)
 #define NUMBERS (KIND(BOOL) | KIND(INT) | KIND(FLOAT))
 
-/* The kinds that each type takes as they are. A string as a dim is a name, for a wrapper to resolve. */
-static const unsigned type_kinds[] = {[TYPE_TENSOR] = KIND(TENSOR),
-                                      [TYPE_OPERAND] = KIND(TENSOR) | NUMBERS,
-                                      [TYPE_SCALAR] = NUMBERS,
-                                      [TYPE_INT] = KIND(INT),
-                                      [TYPE_FLOAT] = KIND(FLOAT),
-                                      [TYPE_BOOL] = KIND(BOOL),
-                                      [TYPE_STRING] = KIND(STRING),
-                                      [TYPE_DIM] = KIND(INT) | KIND(STRING),
-                                      [TYPE_DTYPE] = 0,
-                                      [TYPE_DEVICE] = 0,
-                                      [TYPE_GENERATOR] = KIND(GENERATOR),
-                                      [TYPE_ANY] = ~(KIND(NONE) | KIND(TENSOR) | KIND(TENSORS)),
-                                      [TYPE_OBJECT] = 0};
+const unsigned type_kinds[] = {[TYPE_TENSOR] = KIND(TENSOR),
+                               [TYPE_OPERAND] = KIND(TENSOR) | NUMBERS,
+                               [TYPE_SCALAR] = NUMBERS,
+                               [TYPE_INT] = KIND(INT),
+                               [TYPE_FLOAT] = KIND(FLOAT),
+                               [TYPE_BOOL] = KIND(BOOL),
+                               [TYPE_STRING] = KIND(STRING),
+                               [TYPE_DIM] = KIND(INT) | KIND(STRING),
+                               [TYPE_DTYPE] = 0,
+                               [TYPE_DEVICE] = 0,
+                               [TYPE_GENERATOR] = KIND(GENERATOR),
+                               [TYPE_ANY] = ~(KIND(NONE) | KIND(TENSOR) | KIND(TENSORS)),
+                               [TYPE_OBJECT] = 0};
 
 typedef struct parser {
     moth_context *context;
@@ -64,6 +63,14 @@ size_t schema_name_length(const char *text) {
     while (!is_digit(*text) && is_word(text[length]))
         length++;
     return length;
+}
+
+int schema_find_argument(const schema *self, const char *name) {
+    for (int i = 0; i < self->arg_count; i++) {
+        if (strcmp(self->args[i].name, name) == 0)
+            return i;
+    }
+    return -1;
 }
 
 int schema_returned_argument(const schema *self, int result) {

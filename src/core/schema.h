@@ -23,6 +23,9 @@ typedef enum base_type {
     TYPE_OBJECT /* of the class that the type's text starts with */
 } base_type;
 
+/* By base_type, the moth_kinds that it takes unconverted. A string as a dim is a name, for a wrapper. */
+extern const unsigned type_kinds[];
+
 /* An argument or a result. */
 typedef struct parameter {
     const char *name;      /* NULL for a result without one */
@@ -46,6 +49,9 @@ typedef struct schema {
 
 /* On success the schema is one allocation, for moth_free(). */
 moth_status schema_parse(moth_context *context, const char *text, schema **parsed);
+
+/* The position of the argument with this name, or -1. */
+int schema_find_argument(const schema *self, const char *name);
 
 /* The position of the argument that a result is, since the op writes and returns it; or -1. */
 int schema_returned_argument(const schema *self, int result);

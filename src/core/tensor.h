@@ -25,10 +25,16 @@ typedef struct storage {
     void *owner;
     struct tensor *snapshots; /* those that still share it */
     bool watched;             /* autograd has noted its version; see exposure.h for the rest */
+    bool awaits_write;        /* an in-place handler has started, and no write has been counted since */
     uint32_t verified_in;
     uint64_t fingerprint;
     int64_t fingerprint_version;
 } storage;
+
+static inline void storage_count_write(storage *self) {
+    self->version++;
+    self->awaits_write = false;
+}
 
 /* For a holder that is no tensor. */
 void storage_release(storage *self);

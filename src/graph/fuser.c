@@ -213,7 +213,8 @@ static bool append(fuser *self, const link *call) {
     made->written = true;
     self->pending.nodes[self->pending.count++] = node;
     self->pending.op_count++;
-    tensor_of(call->result)->storage->version += call->op->in_place;
+    if (call->op->in_place)
+        storage_count_write(tensor_of(call->result)->storage);
     if (nodes == 0) {
         self->first_op = call->op;
         self->model = made->tensor;

@@ -78,12 +78,17 @@ typedef struct bridge {
 extern const luaL_Reg call_functions[], definition_functions[], device_functions[], dlpack_functions[],
     lending_functions[], file_functions[], generator_functions[], graph_functions[], infer_functions[],
     memory_functions[], table_functions[], tensor_functions[], stack_functions[], track_functions[],
-    library_functions[], meter_functions[], reentry_functions[];
+    library_functions[], meter_functions[], reentry_functions[], result_functions[];
 
 /* Raises the context's last error at the script's line. */
 int bridge_raise(lua_State *L);
 #define BRIDGE_FAIL(L, self, ...) (context_report((self)->context, __VA_ARGS__), bridge_raise(L))
 #define BRIDGE_NO_MEMORY(L, self) (context_no_memory((self)->context), bridge_raise(L))
+
+static inline void bridge_check(lua_State *L, moth_status status) {
+    if (status != MOTH_OK)
+        bridge_raise(L);
+}
 
 static inline bridge *bridge_of(lua_State *L) {
     bridge *self = lua_touserdata(L, UP_BRIDGE);
@@ -192,6 +197,15 @@ moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made)
 
 /* Whether the value is a tensor, and if so its handle. `index` is absolute. */
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle);
+
+/* Whether the value at an absolute index is a table, and no tensor. */
+static inline bool values_is_table(lua_State *L, const bridge *self, int index) {
+    return lua_istable(L, index) && !values_handle(L, self, index, &(double){0});
+}
+
+/* Converts the value at an absolute index, without a schema. A freed tensor gives a null pointer, and a value
+ * that C cannot hold, such as a table, gives an empty MOTH_KIND_SCRIPT. */
+moth_value values_convert(lua_State *L, const bridge *self, int index);
 
 /* The live tensor at `index`, or an error that starts with `who`. */
 tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *who);

@@ -131,8 +131,7 @@ static moth_status check_progress(bridge *self, const moth_op *op, const choice 
 moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
                             bool forwarding) {
     MOTH_TRY(check_progress(self, op, chosen, forwarding));
-    frame entered = {chosen->route == ROUTE_COMPOSITE ? FRAME_SPLIT : FRAME_HANDLER, .key = chosen->key,
-                     .at = chosen->at, .op = op, .opened = chosen->opened};
+    frame entered = choice_frame(chosen, op);
     push_key_number(L, chosen->key);
     lua_pushinteger(L, chosen->route);
     return tracks_enter(L, self, &entered);

@@ -75,7 +75,7 @@ static operand read_operand(lua_State *L, bridge *self, const parameter *wanted)
         *value = (moth_value){.kind = MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
     } else if (type == LUA_TSTRING && wanted->type == TYPE_DEVICE) {
         value->kind = MOTH_KIND_DEVICE;
-        check(L, device_find(self->context, "graph", lua_tostring(L, index), &value->device));
+        bridge_check(L, device_find(self->context, "graph", lua_tostring(L, index), &value->device));
     } else if (type == LUA_TSTRING && strlen(lua_tostring(L, index)) == lua_objlen(L, index)) {
         *value = (moth_value){.kind = MOTH_KIND_STRING, .string = lua_tostring(L, index)};
         if (wanted->type == TYPE_DTYPE && dtype_from_name(lua_tostring(L, index), &value->dtype))
@@ -142,14 +142,14 @@ void description_read(lua_State *L, bridge *self, moth_graph *graph) {
         for (int i = 1, count = push_list(L, DESCRIPTION, parts[part].field); i <= count; i++) {
             lua_settop(L, LIST);
             lua_rawgeti(L, LIST, i);
-            check(L, parts[part].add(L, self, graph));
+            bridge_check(L, parts[part].add(L, self, graph));
         }
     }
     push_list(L, DESCRIPTION, "layout");
     moth_value text = {MOTH_KIND_STRING, .string = lua_tostring(L, -1)};
     if (text.string)
-        check(L, moth_value_copy(self->context, &text, &graph->layout));
-    check(L, graph_finish(self->context, graph));
+        bridge_check(L, moth_value_copy(self->context, &text, &graph->layout));
+    bridge_check(L, graph_finish(self->context, graph));
     lua_settop(L, KEPT);
 }
 
@@ -166,7 +166,7 @@ static void push_reference(lua_State *L, int64_t value) {
 
 static void push_operand(lua_State *L, bridge *self, const operand *which) {
     if (which->from == FROM_LITERAL) {
-        check(L, values_push(L, self, &which->literal));
+        bridge_check(L, values_push(L, self, &which->literal));
     } else if (which->from != FROM_LIST) {
         push_reference(L, which->from);
     } else {
@@ -196,7 +196,8 @@ static void push_input(lua_State *L, bridge *self, const moth_graph_input *input
     }
     set_string(L, "dtype", moth_dtype_name(input->dtype));
     set_string(L, "device", input->device->name);
-    check(L, values_push(L, self, &(moth_value){MOTH_KIND_INTS, input->ndim, .integers = input->shape}));
+    bridge_check(L,
+                 values_push(L, self, &(moth_value){MOTH_KIND_INTS, input->ndim, .integers = input->shape}));
     lua_setfield(L, -2, "shape");
 }
 
@@ -212,7 +213,7 @@ void description_push(lua_State *L, bridge *self, const moth_graph *graph) {
     lua_createtable(L, graph->constants.count, 0);
     for (int i = 0; i < graph->constants.count; i++) {
         moth_value held = value_of_tensor(moth_tensor_retain(graph->constants.items[i].tensor));
-        check(L, values_push(L, self, &held));
+        bridge_check(L, values_push(L, self, &held));
         lua_rawseti(L, -2, i + 1);
     }
     lua_setfield(L, -2, "constants");

@@ -5,11 +5,6 @@
 #include "bridge.h"
 #include "graph/graph.h"
 
-static inline void check(lua_State *L, moth_status status) {
-    if (status != MOTH_OK)
-        bridge_raise(L);
-}
-
 /* Builds and finishes a new graph. The stack has two values, of which the first is the description. It pushes
  * a table that lists the constants, and has whatever else the graph needs alive. */
 void description_read(lua_State *L, bridge *self, moth_graph *graph);

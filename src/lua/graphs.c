@@ -50,7 +50,7 @@ static int new_program(lua_State *L) {
         values_handle(L, self, 4, &made->watched[i]);
     }
     lua_remove(L, 2);
-    check(L, graph_new(self->context, &made->graph));
+    bridge_check(L, graph_new(self->context, &made->graph));
     description_read(L, self, made->graph);
     lua_setfenv(L, 2);
     return 1;
@@ -66,7 +66,7 @@ static int read_graph(lua_State *L) {
     const moth_device *device = NULL;
     lua_settop(L, 3);
     if (!lua_isnil(L, 3))
-        check(L, moth_device_find(self->context, luaL_checkstring(L, 3), &device));
+        bridge_check(L, moth_device_find(self->context, luaL_checkstring(L, 3), &device));
     program *made = push_program(L, 0);
     lua_State *outer = self->caller;
     self->caller = L;
@@ -74,8 +74,8 @@ static int read_graph(lua_State *L) {
                              ? graph_load(self->context, source, device, &made->graph)
                              : graph_decode(self->context, source, size, device, &made->graph);
     self->caller = outer;
-    check(L, status);
-    check(L, tracks_update(L, self));
+    bridge_check(L, status);
+    bridge_check(L, tracks_update(L, self));
     description_push(L, self, made->graph);
     made->freed = true;
     settle(made);
@@ -107,7 +107,7 @@ static int save_program(lua_State *L) {
     lua_State *outer = enter(L, self, saved);
     moth_status status = graph_save(self->context, saved->graph, path);
     leave(self, saved, outer);
-    check(L, status);
+    bridge_check(L, status);
     return 0;
 }
 
@@ -210,7 +210,7 @@ static int run_program(lua_State *L) {
         libraries_catch_up(L, self);
     if (memory_needs_pacing(self))
         memory_pace(L, self);
-    check(L, tracks_update(L, self));
+    bridge_check(L, tracks_update(L, self));
     const moth_graph *graph = running->freed ? NULL : running->graph; /* finalizers have run */
     bool suits = graph && self->context->blocks.now.count == 0 && given == graph->inputs.count &&
                  read_inputs(L, self, graph, inputs) && has_its_constants(self, running);
@@ -221,14 +221,14 @@ static int run_program(lua_State *L) {
     lua_State *outer = enter(L, self, running);
     moth_status status = graph_run(self->context, graph, inputs, outputs);
     leave(self, running, outer);
-    check(L, status);
+    bridge_check(L, status);
     for (int i = 0; i < count; i++) {
         if (status == MOTH_OK)
             status = push_output(L, self, &outputs[i]);
         else
             moth_value_release(&outputs[i]);
     }
-    check(L, status);
+    bridge_check(L, status);
     return count + 1;
 }
 
@@ -236,7 +236,7 @@ static int run_program(lua_State *L) {
 
 static const moth_op *check_named_op(lua_State *L, bridge *self) {
     const moth_op *op;
-    check(L, moth_op_find(self->context, luaL_checkstring(L, 1), &op));
+    bridge_check(L, moth_op_find(self->context, luaL_checkstring(L, 1), &op));
     return op;
 }
 
@@ -245,7 +245,7 @@ static int has_kernel(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = check_named_op(L, self);
     const moth_device *device;
-    check(L, moth_device_find(self->context, luaL_checkstring(L, 2), &device));
+    bridge_check(L, moth_device_find(self->context, luaL_checkstring(L, 2), &device));
     lua_pushboolean(L, call_has_kernel(device->backend, op));
     return 1;
 }

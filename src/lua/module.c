@@ -93,10 +93,23 @@ static const luaL_Reg *const files[] = {
 #ifndef BUILD_WITHOUT_GRAPHS
     graph_functions,
 #endif
-    call_functions,    definition_functions, device_functions,  dlpack_functions,
-    lending_functions, generator_functions,  infer_functions,   memory_functions,
-    meter_functions,   table_functions,      tensor_functions,  stack_functions,
-    track_functions,   library_functions,    reentry_functions, NULL};
+    call_functions,
+    definition_functions,
+    device_functions,
+    dlpack_functions,
+    lending_functions,
+    generator_functions,
+    infer_functions,
+    memory_functions,
+    meter_functions,
+    table_functions,
+    tensor_functions,
+    stack_functions,
+    track_functions,
+    library_functions,
+    reentry_functions,
+    result_functions,
+    NULL};
 
 static int open_native(lua_State *L) {
     enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, LAYERS, CALLS };

@@ -25,14 +25,9 @@ static moth_status fail_at(const filler *self, int depth) {
     return MOTH_ERROR;
 }
 
-static bool is_list(lua_State *L, const bridge *self) {
-    double handle;
-    return lua_istable(L, -1) && !values_handle(L, self, lua_gettop(L), &handle);
-}
-
 static moth_status reject(const filler *self, int depth, const char *wanted) {
     lua_State *L = self->L;
-    bool is_tensor = lua_istable(L, -1) && !is_list(L, self->bridge);
+    bool is_tensor = lua_istable(L, -1) && !values_is_table(L, self->bridge, lua_gettop(L));
     fail_at(self, depth);
     context_explain(self->bridge->context, " must be %s, got %s", wanted,
                     is_tensor                     ? "a tensor; use stack, or clone"
@@ -70,7 +65,7 @@ static moth_status fill(filler *self, int depth) {
     lua_State *L = self->L;
     if (depth == self->numbers->ndim)
         return fill_element(self, depth);
-    if (!is_list(L, self->bridge))
+    if (!values_is_table(L, self->bridge, lua_gettop(L)))
         return reject(self, depth, "a list");
     int64_t size = self->numbers->shape[depth], count = count_entries(L, lua_gettop(L));
     if (count != size) {
@@ -102,7 +97,8 @@ static bool is_vast_but_empty(int ndim, const int64_t *shape) {
 
 /* The shape follows the first item at each depth. */
 static moth_status measure(lua_State *L, bridge *self, layout *shape) {
-    for (lua_pushvalue(L, 1); is_list(L, self); lua_rawgeti(L, -1, 1), lua_remove(L, -2)) {
+    for (lua_pushvalue(L, 1); values_is_table(L, self, lua_gettop(L));
+         lua_rawgeti(L, -1, 1), lua_remove(L, -2)) {
         if (shape->ndim == MOTH_MAX_DIMS)
             return context_fail(self->context, "tensor: data is nested deeper than %d dimensions",
                                 MOTH_MAX_DIMS);

@@ -296,12 +296,6 @@ static int shares_storage(lua_State *L) {
     return 1;
 }
 
-/* mark_written(t) counts a write that a script made. */
-static int mark_written(lua_State *L) {
-    values_check_tensor(L, bridge_of(L), 1, "write")->storage->version++;
-    return 0;
-}
-
 /* mark_grad(t, requires_grad, written) says that the history of t is right. After a write, no other view's
  * is. */
 static int mark_grad(lua_State *L) {
@@ -330,7 +324,6 @@ const luaL_Reg tensor_functions[] = {
     {"strides", strides},
     {"layout", layout_name},
     {"shares_storage", shares_storage},
-    {"mark_written", mark_written},
     {"mark_grad", mark_grad},
     {0},
 };

@@ -229,6 +229,25 @@ static moth_status read_list(const reader *from, int arg, int index) {
     return MOTH_OK;
 }
 
+moth_value values_convert(lua_State *L, const bridge *self, int index) {
+    moth_value value = {MOTH_KIND_NONE};
+    int type = lua_type(L, index);
+    double handle;
+    if (type == LUA_TBOOLEAN)
+        return (moth_value){MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
+    if (type == LUA_TSTRING)
+        return (moth_value){MOTH_KIND_STRING, .string = lua_tostring(L, index)};
+    if (values_handle(L, self, index, &handle))
+        return value_of_tensor(handles_get(&self->handles, handle));
+    if (type == LUA_TNIL || values_number(L, index, &value))
+        return value;
+    if ((value.generator = generator_at(L, index)))
+        return (moth_value){MOTH_KIND_GENERATOR, .generator = value.generator};
+    value.object = object_at(L, index);
+    return value.object ? (moth_value){MOTH_KIND_OBJECT, .object = value.object}
+                        : (moth_value){MOTH_KIND_SCRIPT};
+}
+
 static inline moth_status read_value(const reader *from, int arg, int index) {
     lua_State *L = from->L;
     const parameter *wanted = &from->op->schema->args[arg];
@@ -249,30 +268,14 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
         return find_tensor(from, arg, handle, &value->tensor);
     } else if (given == LUA_TTABLE && wanted->list) {
         return read_list(from, arg, index);
-    } else if (given == LUA_TBOOLEAN) {
-        *value = (moth_value){.kind = MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
-    } else if (given == LUA_TSTRING) {
-        *value = (moth_value){.kind = MOTH_KIND_STRING, .string = lua_tostring(L, index)};
-        if (strlen(value->string) != lua_objlen(L, index))
-            return reject(from, arg, "a string with a %s in it", "zero byte");
-    } else if ((value->generator = generator_at(L, index))) {
-        value->kind = MOTH_KIND_GENERATOR;
-    } else if ((value->object = object_at(L, index))) {
-        value->kind = MOTH_KIND_OBJECT;
-    } else if (!values_number(L, index, value)) {
+    } else if ((*value = values_convert(L, from->bridge, index)).kind == MOTH_KIND_SCRIPT) {
         return reject(from, arg, "a %s", values_type_name(L, index));
-    } else if (wanted->type != TYPE_SCALAR && wanted->type != TYPE_OPERAND) {
+    } else if (given == LUA_TSTRING && strlen(value->string) != lua_objlen(L, index)) {
+        return reject(from, arg, "a string with a %s in it", "zero byte");
+    } else if (given == CDATA && wanted->type != TYPE_SCALAR && wanted->type != TYPE_OPERAND) {
         value->count = FROM_LUA_NUMBER; /* a size or an index, which a handler is to get as a number */
     }
     return MOTH_OK;
-}
-
-static int find_argument(const schema *signature, const char *name) {
-    for (int i = 0; i < signature->arg_count; i++) {
-        if (strcmp(signature->args[i].name, name) == 0)
-            return i;
-    }
-    return -1;
 }
 
 /* Whether the last value given, in position `arg`, names arguments. It may instead be an empty list, or the
@@ -291,7 +294,8 @@ static bool names_arguments(lua_State *L, const schema *signature, int arg, int 
         return !is_any && !(wanted && wanted->list);
     do {
         lua_pop(L, 1);
-        if (lua_type(L, -1) != LUA_TSTRING || (is_any && find_argument(signature, lua_tostring(L, -1)) < 0)) {
+        if (lua_type(L, -1) != LUA_TSTRING ||
+            (is_any && schema_find_argument(signature, lua_tostring(L, -1)) < 0)) {
             lua_pop(L, 1);
             return false;
         }
@@ -305,7 +309,7 @@ static moth_status place_named(const reader *from, int index) {
     const moth_op *op = from->op;
     for (lua_pushnil(L); lua_next(L, index); lua_insert(L, -2)) {
         const char *name = lua_tostring(L, -2);
-        int arg = find_argument(op->schema, name);
+        int arg = schema_find_argument(op->schema, name);
         if (arg < 0)
             return context_fail(from->bridge->context, "%s: there is no argument '%.40s' in %s", op->name,
                                 name, op->schema->text);

@@ -109,7 +109,7 @@ const op_row normalize_ops[] = {
        CAST_WIDEST, layer_norm_backward),
     OP("batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
        "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-5) -> Tensor",
-       0, batch_norm),
+       WRITES_IF_TRAINING, batch_norm),
     OP("batch_norm_backward(Tensor grad, Tensor x, Tensor? running_mean, Tensor? running_var, "
        "Tensor? weight=None, bool training=False, float eps=1e-5) -> (Tensor, Tensor, Tensor)",
        CAST_WIDEST, batch_norm_backward),

@@ -59,6 +59,16 @@ void context_explain(moth_context *self, const char *format, ...) MOTH_PRINTF(2,
  * from before it ran. */
 moth_status context_check_failure(moth_context *self, moth_status status, unsigned failures, const char *who);
 
+/* The one retry after out-of-memory: `do status = work(); while (context_should_retry(self, status,
+ * &retried));`. Unreachable Lua tensors may hold the memory, so the first MOTH_NO_MEMORY runs a full
+ * collection, and gives true. Work that has failed must have had no effect. */
+static inline bool context_should_retry(moth_context *self, moth_status status, bool *retried) {
+    if (status != MOTH_NO_MEMORY || *retried || !self->host)
+        return false;
+    *retried = true;
+    return self->host->collect(self->host);
+}
+
 /* Brings the blocks up to date, before native code dispatches or enters a frame. */
 static inline moth_status context_prepare(moth_context *self) {
     if (self->host)

@@ -30,7 +30,7 @@ static moth_status run(moth_context *context, const moth_op *op, const choice *c
 
 __attribute__((noinline)) moth_status invoke(moth_context *context, const moth_op *op, const moth_value *args,
                                              moth_value *results) {
-    for (bool collected = false;; collected = true) {
+    for (bool retried = false;;) {
         choice chosen;
         MOTH_TRY(context_prepare(context));
         do {
@@ -38,8 +38,7 @@ __attribute__((noinline)) moth_status invoke(moth_context *context, const moth_o
         } while (!claim(&chosen));
         moth_status status = run(context, op, &chosen, args, results);
         bool is_kernel = chosen.route == ROUTE_NATIVE || (chosen.route == ROUTE_LIBRARY && !chosen.handler);
-        if (status != MOTH_NO_MEMORY || !is_kernel || collected || !context->host ||
-            !context->host->collect(context->host))
+        if (!is_kernel || !context_should_retry(context, status, &retried))
             return status;
     }
 }

@@ -290,14 +290,15 @@ __attribute__((noinline)) moth_status fuser_flush(fuser *self) {
     if (self->pending.count == 0)
         return MOTH_OK;
     const moth_device *device = self->model->device;
-    script_host *host = self->context->host;
     moth_value result = {0};
     running_call call = {{self->context, self->first_op, .results = &result, .data = &self->pending},
                          .backend = device->backend,
                          .device = device};
-    moth_status status = run_chain(self, &call.public);
-    if (status == MOTH_NO_MEMORY && host && host->collect(host))
+    moth_status status;
+    bool retried = false;
+    do
         status = run_chain(self, &call.public);
+    while (context_should_retry(self->context, status, &retried));
     call_end(&call.public);
     pool_count_work(self->context->pool, self->model->numel);
     self->pending.count = self->pending.op_count = 0;

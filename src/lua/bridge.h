@@ -293,6 +293,9 @@ void memory_note_freed(bridge *self);
 /* Runs a full collection, unless the host has taken charge of the collector. Says whether it did. */
 bool memory_collect(lua_State *L, bridge *self);
 
+/* context_should_retry, with the collection on the thread `L`. */
+bool memory_should_retry(lua_State *L, bridge *self, moth_status status, bool *retried);
+
 /* ---- generators.c ---- */
 
 /* NULL if the value is no generator. */

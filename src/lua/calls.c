@@ -206,14 +206,15 @@ static int run(lua_State *L, purpose why) {
             lua_rawgeti(L, 2, i);
         lua_remove(L, 2);
     }
-    for (int attempt = 0, top = lua_gettop(L), pushed = 0;; attempt++) {
+    bool retried = false;
+    for (int top = lua_gettop(L), pushed = 0;;) {
         lua_arguments read;
         moth_status status = dispatch(L, self, op, why, &read, &pushed);
         values_free(self, &read);
         if (status == MOTH_OK)
             return pushed;
         lua_settop(L, top);
-        if (status != MOTH_NO_MEMORY || attempt > 0 || !memory_collect(L, self))
+        if (!memory_should_retry(L, self, status, &retried))
             return bridge_raise(L);
     }
 }

@@ -119,9 +119,11 @@ static int host_tensor(lua_State *L) {
     layout where = layout_at(L, &dtype);
     if (memory_needs_pacing(self))
         memory_pace(L, self);
-    moth_tensor *whole = tensor_new(self->context->pool, device_default(), dtype, where.ndim, where.shape);
-    if (!whole && memory_collect(L, self))
+    moth_tensor *whole;
+    bool retried = false;
+    do
         whole = tensor_new(self->context->pool, device_default(), dtype, where.ndim, where.shape);
+    while (!whole && memory_should_retry(L, self, MOTH_NO_MEMORY, &retried));
     return push_laid_out(L, self, whole, &where);
 }
 

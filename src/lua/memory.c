@@ -43,6 +43,14 @@ bool memory_collect(lua_State *L, bridge *self) {
     return true;
 }
 
+bool memory_should_retry(lua_State *L, bridge *self, moth_status status, bool *retried) {
+    lua_State *outer = self->caller;
+    self->caller = L;
+    bool retry = context_should_retry(self->context, status, retried);
+    self->caller = outer;
+    return retry;
+}
+
 static void free_if_collected(lua_State *L, handles *all, uint32_t index) {
     if (!all->slots[index].tensor || all->slots[index].unowned)
         return;

@@ -143,10 +143,12 @@ static int from_table(lua_State *L) {
     bridge *self = bridge_of(L);
     luaL_checkstack(L, 4 * MOTH_MAX_DIMS, "a tensor's dimensions");
     moth_value result;
-    moth_status status = convert(L, self, false, &result);
-    lua_settop(L, 2);
-    if (status == MOTH_NO_MEMORY && memory_collect(L, self))
+    moth_status status;
+    bool retried = false;
+    do {
         status = convert(L, self, false, &result);
+        lua_settop(L, 2);
+    } while (memory_should_retry(L, self, status, &retried));
     return status == MOTH_OK && values_push(L, self, &result) == MOTH_OK ? 1 : bridge_raise(L);
 }
 

@@ -35,7 +35,7 @@ typedef struct fixture {
 
 static key *with_fallback(key_kind kind, const char *name, int64_t serial) {
     key *made = key_new(kind, name, serial, NULL);
-    made->fallback = ANSWER_SCRIPT;
+    made->fallback = HANDLER_SCRIPT;
     return made;
 }
 
@@ -44,7 +44,7 @@ static int set_up(void **state) {
     self =
         (fixture){moth_context_new(), .a = with_fallback(KEY_MODE, "a", 1),
                   .b = with_fallback(KEY_MODE, "b", 2), .wrapper = with_fallback(KEY_WRAPPER, "wrapper", 3)};
-    self.context->autograd->fallback = ANSWER_SCRIPT;
+    self.context->autograd->fallback = HANDLER_SCRIPT;
     self.x = run_op(self.context, "ones", ARGS(INT(2)));
     *state = &self;
     return moth_op_find(self.context, "exp", &self.op) != MOTH_OK;
@@ -125,16 +125,16 @@ static void prefers_handler_to_fallback_to_composite(void **state) {
     const fixture *self = *state;
     int id = self->op->id;
     enter(self, (frame){FRAME_INCLUDE, .key = self->a});
-    assert_true(answers_set(&self->context->composites, id, ANSWER_SCRIPT));
-    assert_true(answers_set(&self->a->handlers, id, ANSWER_FALLTHROUGH));
+    assert_true(answers_set(&self->context->composites, id, HANDLER_SCRIPT));
+    assert_true(answers_set(&self->a->handlers, id, HANDLER_FALLTHROUGH));
     expect(self, "cpu", ROUTE_NATIVE);
-    answers_set(&self->a->handlers, id, ANSWER_SCRIPT);
+    answers_set(&self->a->handlers, id, HANDLER_SCRIPT);
     expect(self, "a", ROUTE_HANDLER);
-    answers_set(&self->a->handlers, id, ANSWER_NONE);
+    answers_set(&self->a->handlers, id, HANDLER_NONE);
     expect(self, "a", ROUTE_FALLBACK);
-    self->a->fallback = ANSWER_NONE;
+    self->a->fallback = HANDLER_NONE;
     expect(self, "a", ROUTE_COMPOSITE);
-    answers_set(&self->context->composites, id, ANSWER_NONE);
+    answers_set(&self->context->composites, id, HANDLER_NONE);
     expect(self, "cpu", ROUTE_NATIVE);
 }
 
@@ -147,7 +147,7 @@ static void never_excludes_a_carried_wrapper(void **state) {
     descend(self, "wrapper");
     assert_ptr_equal(expect(self, "wrapper", ROUTE_FALLBACK).opened, self->x);
     assert_op_fails(self->context, "exp", ARGS(TENSOR(self->x)), "'wrapper' handles it in Lua");
-    self->wrapper->fallback = ANSWER_NONE;
+    self->wrapper->fallback = HANDLER_NONE;
     assert_op_fails(self->context, "exp", ARGS(TENSOR(self->x)), "'wrapper' has no handler");
 }
 

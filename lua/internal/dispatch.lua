@@ -20,10 +20,10 @@ local composites, all_layers, finish_handler = layers.composites.handlers, layer
 
 local dispatch = {}
 
--- As in src/core/dispatch.h and src/lua/calls.c.
-local FALLBACK, COMPOSITE = 2, 3
-local QUICK_ARGS, NIL, TENSOR, NUMBER, BOOLEAN, BOXED, LIST = 4, 0, 1, 2, 3, 256, 512
-local IN_PLACE, SCRIPTED = 0, 2
+local C = foreign.constants
+local FALLBACK, COMPOSITE, IN_PLACE, SCRIPTED = C.ROUTE_FALLBACK, C.ROUTE_COMPOSITE, C.QUICK_IN_PLACE, C.QUICK_SCRIPTED
+local NIL, TENSOR, NUMBER, BOOLEAN = C.QUICK_NIL, C.QUICK_TENSOR, C.QUICK_NUMBER, C.QUICK_BOOLEAN
+local BOXED, LIST = C.QUICK_BOXED, C.QUICK_LIST
 
 local use_ffi = true
 
@@ -326,7 +326,7 @@ end
 ---@return function
 function dispatch.entry(set, fixed)
   local op = set[1]
-  if not (fixed and op.result_count == 1 and op.arg_count <= QUICK_ARGS) then return general_entry(set) end
+  if not (fixed and op.result_count == 1 and op.arg_count <= C.QUICK_ARGS) then return general_entry(set) end
   local slow = set[2] and general_entry(set) or (op.is_sized and sized_entry or small_entry)(op.id)
   op.is_quick, op.takes_sizes = op.is_plain, op.is_sized
   return op.is_quick and quick_entry(op.id, slow) or slow

@@ -14,8 +14,7 @@ local explain = {}
 ---@field how "handler"|"fallback"|"composite"|"kernel"
 ---@field source string
 
--- As in src/core/dispatch.h.
-local NATIVE, HANDLER, FALLBACK, LIBRARY = 0, 1, 2, 4
+local C = foreign.constants
 
 ---@param fn any
 ---@return string
@@ -29,14 +28,16 @@ end
 ---@param op moth.Op
 ---@return moth.Explanation
 local function describe(layer, route, op)
-  if route == NATIVE or route == LIBRARY then
+  if route == C.ROUTE_NATIVE or route == C.ROUTE_LIBRARY then
     local found = foreign.implementations(op.id, layer.native, true)[1] or foreign.implementations(op.id)[1]
     return { key = layer.name, how = found.how, source = found.source }
   end
-  if route == FALLBACK then return { key = layer.name, how = "fallback", source = source_of(layer.fallback) } end
-  local how = route ~= HANDLER and "composite" or layer.kind == "backend" and "kernel" or "handler"
+  if route == C.ROUTE_FALLBACK then
+    return { key = layer.name, how = "fallback", source = source_of(layer.fallback) }
+  end
+  local how = route ~= C.ROUTE_HANDLER and "composite" or layer.kind == "backend" and "kernel" or "handler"
   op:rule("composite") -- loads a built-in one
-  local registered = assert(layers.registered(route == HANDLER and layer or layers.composites, op))
+  local registered = assert(layers.registered(route == C.ROUTE_HANDLER and layer or layers.composites, op))
   return { key = layer.name, how = how, source = source_of(registered.origin) }
 end
 

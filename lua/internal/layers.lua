@@ -41,8 +41,8 @@ local layers = {
   shared = {},
 }
 
--- As in src/core/key.h.
-local NONE, SCRIPT, FALLTHROUGH = 0, 1, 2
+local C = foreign.constants
+local NONE, SCRIPT, FALLTHROUGH = C.HANDLER_NONE, C.HANDLER_SCRIPT, C.HANDLER_FALLTHROUGH
 
 ---@param handler any
 ---@return integer

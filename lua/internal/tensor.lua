@@ -10,8 +10,7 @@ local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 
 local band, getmetatable, setmetatable, rawget, rawset = bit.band, getmetatable, setmetatable, rawget, rawset
-local Tensor, owners, INDEX_MASK = foreign.Tensor, foreign.owners, foreign.index_mask
-local inspect, state = foreign.inspect, foreign.state
+local Tensor, owners, inspect, state = foreign.Tensor, foreign.owners, foreign.inspect, foreign.state
 
 --- Each op whose first argument is a tensor is a method too.
 ---@class moth.Tensor
@@ -41,13 +40,15 @@ local tensor = {
   is_watched = false, -- false only if there is none; compiled code tests this for nothing
 }
 
--- As in src/lua/tensors.c.
-local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION, ASK_FLAGS, ASK_BACKEND, ASK_DEVICE_INDEX = 0, -1, -2, -3, -4, -5, -6
-local ASK_WATCHED_VERSION = -7
-local FLAGS =
-  { contiguous = 1, outdated = 2, above_autograd = 4, revoked = 8, has_data = 16, unrecorded = 32, exposed = 1024 }
+local C = foreign.constants
+local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION = C.ASK_NDIM, C.ASK_NUMEL, C.ASK_DTYPE, C.ASK_VERSION
+local ASK_FLAGS, ASK_BACKEND, ASK_DEVICE_INDEX = C.ASK_FLAGS, C.ASK_BACKEND, C.ASK_DEVICE_INDEX
+local ASK_WATCHED_VERSION, INDEX_MASK, DTYPES = C.ASK_WATCHED_VERSION, bit.lshift(1, C.INDEX_BITS) - 1, foreign.dtypes()
 
-local DTYPES, FLOATS = foreign.dtypes(), 2
+local FLAGS = {}
+for name, value in entries(C) do
+  if name:find("^FLAG_") then FLAGS[name:sub(#"FLAG_" + 1):lower()] = value end
+end
 
 --- Their names, by position. A library may add more.
 local BACKENDS = setmetatable({}, {
@@ -191,7 +192,7 @@ function methods:dtype() return DTYPES[ask(self, ASK_DTYPE, "dtype")].name end
 function methods:element_size() return DTYPES[ask(self, ASK_DTYPE, "element_size")].size end
 
 ---@return boolean
-function methods:is_floating_point() return DTYPES[ask(self, ASK_DTYPE, "is_floating_point")].category == FLOATS end
+function methods:is_floating_point() return DTYPES[ask(self, ASK_DTYPE, "is_floating_point")].is_float end
 
 ---@return boolean
 function methods:is_contiguous()

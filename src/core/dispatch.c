@@ -148,7 +148,7 @@ static inline bool answers_for(const moth_context *context, const moth_op *op, c
     answer found = answers_get(&candidate->handlers, op->id);
     chosen->route = found ? ROUTE_HANDLER : ROUTE_FALLBACK;
     found = found ? found : candidate->fallback;
-    return found ? found == ANSWER_SCRIPT : answers_natively(context, op, candidate, chosen);
+    return found ? found == HANDLER_SCRIPT : answers_natively(context, op, candidate, chosen);
 }
 
 static inline bool runs_builtin(const moth_backend *backend, const moth_op *op) {

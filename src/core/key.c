@@ -54,13 +54,13 @@ int key_compare(const key *a, const key *b) {
 
 bool answers_set(answers *self, int id, answer value) {
     if (id >= self->size) {
-        if (value == ANSWER_NONE)
+        if (value == HANDLER_NONE)
             return true;
         int size = id + id / 2 + 64;
         unsigned char *grown = moth_realloc(self->by_op, (size_t)size);
         if (!grown)
             return false;
-        memset(grown + self->size, ANSWER_NONE, (size_t)(size - self->size));
+        memset(grown + self->size, HANDLER_NONE, (size_t)(size - self->size));
         *self = (answers){grown, size};
     }
     self->by_op[id] = (unsigned char)value;

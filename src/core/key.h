@@ -11,7 +11,7 @@
 typedef enum key_kind { KEY_BACKEND, KEY_AUTOGRAD, KEY_WRAPPER, KEY_LEVEL, KEY_MODE } key_kind;
 
 /* What a script has registered. The functions themselves stay with the script. */
-typedef enum answer { ANSWER_NONE, ANSWER_SCRIPT, ANSWER_FALLTHROUGH } answer;
+typedef enum answer { HANDLER_NONE, HANDLER_SCRIPT, HANDLER_FALLTHROUGH } answer;
 
 /* An answer for each op, by the op's id. */
 typedef struct answers {
@@ -69,10 +69,10 @@ static inline int place_compare(place a, place b) {
 }
 
 static inline answer answers_get(const answers *self, int id) {
-    return id < self->size ? (answer)self->by_op[id] : ANSWER_NONE;
+    return id < self->size ? (answer)self->by_op[id] : HANDLER_NONE;
 }
 
-/* Returns false if memory ran out, which setting ANSWER_NONE never does. */
+/* Returns false if memory ran out, which setting HANDLER_NONE never does. */
 bool answers_set(answers *self, int id, answer value);
 
 #endif

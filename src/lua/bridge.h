@@ -123,6 +123,11 @@ static inline void set_boolean(lua_State *L, const char *field, bool value) {
     lua_setfield(L, -2, field);
 }
 
+static inline void set_address(lua_State *L, const char *field, void *value) {
+    lua_pushlightuserdata(L, value);
+    lua_setfield(L, -2, field);
+}
+
 /* Of the table at an absolute index. */
 static inline int64_t count_entries(lua_State *L, int table) {
     int64_t count = 0;
@@ -147,6 +152,31 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 #define DECLARE(name, result, ...) result ffi_##name(__VA_ARGS__);
 FFI_FUNCTIONS(DECLARE)
 #undef DECLARE
+
+/* The arguments and outcomes of ffi_quick_call. */
+enum { QUICK_NIL, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN, QUICK_BOXED = 256, QUICK_LIST = 512 };
+enum { QUICK_IN_PLACE, QUICK_DECLINED, QUICK_SCRIPTED, QUICK_ARGS = 4, QUICK_ITEMS = 6 };
+
+/* The queries of ffi_inspect. A positive one asks for the size of that dimension. */
+enum {
+    ASK_WATCHED_VERSION = -7,
+    ASK_DEVICE_INDEX,
+    ASK_BACKEND,
+    ASK_FLAGS,
+    ASK_VERSION,
+    ASK_DTYPE,
+    ASK_NUMEL,
+    ASK_NDIM
+};
+enum {
+    FLAG_CONTIGUOUS = 1,
+    FLAG_OUTDATED = 2,
+    FLAG_ABOVE_AUTOGRAD = 4,
+    FLAG_REVOKED = 8,
+    FLAG_HAS_DATA = 16,
+    FLAG_UNRECORDED = 32,
+    FLAG_EXPOSED = 64
+};
 
 /* ---- calls.c ---- */
 

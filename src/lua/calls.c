@@ -5,11 +5,6 @@
 /* Handlers of wrappers, kernels and composites that are nested deeper than this are taken for a loop. */
 enum { MAX_NESTING = 500 };
 
-/* As in lua/internal/dispatch.lua. */
-enum { QUICK_ARGS = 4, QUICK_NIL = 0, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN, QUICK_BOXED = 256 };
-enum { QUICK_LIST = 512, QUICK_ITEMS = 6 };
-enum { IN_PLACE, DECLINED, SCRIPTED };
-
 /* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object
  * of a temporary altogether. The collector cannot free such a tensor, so none is made on the way to
  * max_bytes. */
@@ -47,9 +42,10 @@ void ffi_quick_list(void *state, int count, double a, double b, double c, double
 /* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, and
  * QUICK_BOXED if even those that must be named may be given, QUICK_LIST if the second is a list. It gives:
  *   a handle   of the result, negated if that is unowned
- *   IN_PLACE   if the result is the first argument
- *   SCRIPTED   if a script is to answer, for `take_pending`
- *   DECLINED   if a library is to answer, and on a failure, which changes nothing, for `call` to report */
+ *   QUICK_IN_PLACE   if the result is the first argument
+ *   QUICK_SCRIPTED   if a script is to answer, for `take_pending`
+ *   QUICK_DECLINED   if a library is to answer, and on a failure, which changes nothing, for `call` to report
+ */
 FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
@@ -58,38 +54,38 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     self->has_quick_list = false;
     if (!context || !tracks_are_current(self) || memory_needs_pacing(self) ||
         !handles_reserve(&self->handles))
-        return DECLINED;
+        return QUICK_DECLINED;
     const moth_op *op = op_by_id(context, id);
     if (!(kinds & QUICK_BOXED) && kinds % QUICK_BOXED >> 2 * op->schema->positional_count)
-        return DECLINED;
+        return QUICK_DECLINED;
     const double given[QUICK_ARGS] = {a, b, c, d};
     arguments args;
     for (int i = 0, count = op->schema->arg_count; i < count; i++) {
         if (!read_quick(self, kinds >> 2 * i & 3, given[i], &args.values[i]))
-            return DECLINED;
+            return QUICK_DECLINED;
     }
     if (kinds & QUICK_LIST) {
         if (!has_list)
-            return DECLINED;
+            return QUICK_DECLINED;
         args.values[1] = (moth_value){MOTH_KIND_INTS, self->quick_list_count, .integers = self->quick_list};
     }
     choice *chosen = &self->pending_choice;
     if (arguments_bind(context, op, &args) != MOTH_OK ||
         dispatch_choose(context, op, args.values, chosen) != MOTH_OK)
-        return DECLINED;
+        return QUICK_DECLINED;
     if (chosen->route != ROUTE_NATIVE) {
         if (chosen->route == ROUTE_LIBRARY)
-            return DECLINED;
+            return QUICK_DECLINED;
         self->pending = op;
         self->pending_has_list = kinds & QUICK_LIST;
-        return SCRIPTED;
+        return QUICK_SCRIPTED;
     }
     moth_value result;
     if (call_native(context, op, chosen->key->backend, chosen->device, args.values, &result) != MOTH_OK)
-        return DECLINED;
+        return QUICK_DECLINED;
     if (op->in_place) {
         moth_tensor_release(result.tensor);
-        return IN_PLACE;
+        return QUICK_IN_PLACE;
     }
     int64_t limit = context->pool->max_bytes;
     bool small = context->blocks.now.scope && tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&

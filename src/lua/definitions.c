@@ -123,7 +123,7 @@ static int dtypes(lua_State *L) {
         lua_createtable(L, 0, 3);
         set_string(L, "name", moth_dtype_name((moth_dtype)dtype));
         set_integer(L, "size", dtype_size((moth_dtype)dtype));
-        set_integer(L, "category", dtype_category((moth_dtype)dtype));
+        set_boolean(L, "is_float", dtype_category((moth_dtype)dtype) == dtype_category(MOTH_FLOAT32));
         lua_rawseti(L, -2, dtype);
     }
     return 1;

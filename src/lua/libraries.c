@@ -51,8 +51,7 @@ static int shared_keys(lua_State *L) {
         set_string(L, "name", each->name);
         set_string(L, "kind", each->backend ? "backend" : each->kind == KEY_MODE ? "mode" : "wrapper");
         set_boolean(L, "removed", each->removed);
-        lua_pushlightuserdata(L, each);
-        lua_setfield(L, -2, "address");
+        set_address(L, "address", each);
         append(L);
     }
     return 1;

@@ -59,8 +59,7 @@ static bridge *push_bridge(lua_State *L) {
 static void push_weak_table(lua_State *L, const char *mode, int room) {
     lua_createtable(L, room, 0);
     lua_createtable(L, 0, 1);
-    lua_pushstring(L, mode);
-    lua_setfield(L, -2, "__mode");
+    set_string(L, "__mode", mode);
     lua_setmetatable(L, -2);
 }
 
@@ -78,12 +77,30 @@ static void push_ffi_functions(lua_State *L) {
     lua_newtable(L);
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
         lua_createtable(L, 0, 2);
-        lua_pushstring(L, functions[i].type);
-        lua_setfield(L, -2, "type");
-        lua_pushlightuserdata(L, functions[i].address);
-        lua_setfield(L, -2, "address");
+        set_string(L, "type", functions[i].type);
+        set_address(L, "address", functions[i].address);
         lua_setfield(L, -2, functions[i].name);
     }
+}
+
+/* Pushes the table `constants`. The names are one string, as a pointer to each would need a relocation. */
+static void push_constants(lua_State *L) {
+    // clang-format off
+#define CONSTANTS(X) \
+    X(ROUTE_NATIVE) X(ROUTE_HANDLER) X(ROUTE_FALLBACK) X(ROUTE_COMPOSITE) X(ROUTE_LIBRARY) \
+    X(HANDLER_NONE) X(HANDLER_SCRIPT) X(HANDLER_FALLTHROUGH) X(INDEX_BITS) \
+    X(QUICK_NIL) X(QUICK_TENSOR) X(QUICK_NUMBER) X(QUICK_BOOLEAN) X(QUICK_BOXED) X(QUICK_LIST) \
+    X(QUICK_IN_PLACE) X(QUICK_SCRIPTED) X(QUICK_ARGS) X(ASK_NDIM) X(ASK_NUMEL) X(ASK_DTYPE) X(ASK_VERSION) \
+    X(ASK_FLAGS) X(ASK_BACKEND) X(ASK_DEVICE_INDEX) X(ASK_WATCHED_VERSION) X(FLAG_CONTIGUOUS) \
+    X(FLAG_OUTDATED) X(FLAG_ABOVE_AUTOGRAD) X(FLAG_REVOKED) X(FLAG_HAS_DATA) X(FLAG_UNRECORDED) X(FLAG_EXPOSED)
+    // clang-format on
+#define NAME(constant) #constant "\0"
+#define VALUE(constant) constant,
+    static const int16_t values[] = {CONSTANTS(VALUE)};
+    const int16_t *value = values;
+    lua_createtable(L, 0, sizeof values / sizeof *values);
+    for (const char *name = CONSTANTS(NAME); *name; name += strlen(name) + 1)
+        set_integer(L, name, *value++);
 }
 
 static const luaL_Reg *const files[] = {
@@ -149,26 +166,20 @@ static int open_native(lua_State *L) {
     lua_pushcfunction(L, lend_collect_object);
     lua_setfield(L, -2, "__gc");
     lua_setfield(L, MODULE, "Object");
-    lua_pushvalue(L, MODULE);
-    /* These are set under native frames, where Lua must not run out of memory. */
-    set_boolean(L, "raised", false);
-    set_boolean(L, "guest", false);
-    lua_pop(L, 1);
     push_ffi_functions(L);
     lua_setfield(L, MODULE, "ffi");
-    lua_pushliteral(L, MOTH_VERSION);
-    lua_setfield(L, MODULE, "version");
-#ifdef BUILD_LEFT_OUT_MODULES
-    lua_pushliteral(L, BUILD_LEFT_OUT_MODULES);
-    lua_setfield(L, MODULE, "left_out_modules");
-    lua_pushliteral(L, BUILD_LEFT_OUT_COMPOSITES);
-    lua_setfield(L, MODULE, "left_out_composites");
-#endif
-    lua_pushlightuserdata(L, &self->int64);
-    lua_setfield(L, MODULE, "int64_address");
-    lua_pushinteger(L, (1 << INDEX_BITS) - 1);
-    lua_setfield(L, MODULE, "index_mask");
+    push_constants(L);
+    lua_setfield(L, MODULE, "constants");
     lua_settop(L, MODULE);
+    /* These two are set under native frames, where Lua must not run out of memory. */
+    set_boolean(L, "raised", false);
+    set_boolean(L, "guest", false);
+    set_string(L, "version", MOTH_VERSION);
+    set_address(L, "int64_address", &self->int64);
+#ifdef BUILD_LEFT_OUT_MODULES
+    set_string(L, "left_out_modules", BUILD_LEFT_OUT_MODULES);
+    set_string(L, "left_out_composites", BUILD_LEFT_OUT_COMPOSITES);
+#endif
     lua_pushvalue(L, MODULE);
     lua_setfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
     return 1;

@@ -6,26 +6,6 @@
 
 #include <string.h>
 
-/* As in lua/internal/tensor.lua. From 1 up, a question asks for that dimension's size. */
-enum {
-    ASK_NDIM = 0,
-    ASK_NUMEL = -1,
-    ASK_DTYPE = -2,
-    ASK_VERSION = -3,
-    ASK_FLAGS = -4,
-    ASK_BACKEND = -5,
-    ASK_DEVICE_INDEX = -6,
-    ASK_WATCHED_VERSION = -7
-};
-enum {
-    FLAG_CONTIGUOUS = 1,
-    FLAG_OUTDATED = 2,
-    FLAG_ABOVE_AUTOGRAD = 4,
-    FLAG_REVOKED = 8,
-    FLAG_HAS_DATA = 16,
-    FLAG_UNRECORDED = 32,
-    FLAG_EXPOSED = 1024
-};
 static const double FREED = -1, NO_MEMORY = -2;
 
 static int flags_of(const bridge *self, const tensor *which) {

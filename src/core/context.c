@@ -78,15 +78,11 @@ const char *moth_error(const moth_context *self) {
     return self ? self->error : host_error();
 }
 
-static void append(moth_context *self, const char *format, va_list details) {
-    size_t used = strlen(self->error);
-    vsnprintf(self->error + used, sizeof self->error - used, format, details);
-}
-
 void context_explain(moth_context *self, const char *format, ...) {
     va_list details;
+    size_t used = strlen(self->error);
     va_start(details, format);
-    append(self, format, details);
+    vsnprintf(self->error + used, sizeof self->error - used, format, details);
     va_end(details);
 }
 
@@ -96,6 +92,7 @@ static void replace(moth_context *self, const char *format, va_list details) {
     vsnprintf(message, sizeof message, format, details);
     memcpy(self->error, message, strlen(message) + 1);
     self->failures++;
+    self->out_of_memory = false;
 }
 
 void context_report(moth_context *self, const char *format, ...) {
@@ -111,6 +108,11 @@ moth_status moth_context_fail(moth_context *self, const char *format, ...) {
     replace(self, format, details);
     va_end(details);
     return MOTH_ERROR;
+}
+
+void context_report_no_memory(moth_context *self) {
+    context_report(self, "out of memory");
+    self->out_of_memory = true;
 }
 
 moth_status context_check_failure(moth_context *self, moth_status status, unsigned failures,
@@ -135,5 +137,6 @@ __attribute__((cold)) moth_status moth_fail_memory(const moth_call *call, int64_
               (long long)pool_used(memory).bytes);
     if (memory->max_bytes)
         context_explain(call->context, " and max_bytes at %lld", (long long)memory->max_bytes);
+    call->context->out_of_memory = true;
     return MOTH_NO_MEMORY;
 }

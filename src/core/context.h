@@ -30,9 +30,10 @@ struct moth_context {
     op_list ops; /* those that its scripts have defined */
     int threads;
     moth_generator generator;
-    script_host *host; /* NULL without a Lua state, and while it is not safe to enter it */
-    int native_depth;  /* how many handlers, kernels and shape rules of libraries are running */
-    unsigned failures; /* how many there have been, which tells whether `error` was replaced */
+    script_host *host;  /* NULL without a Lua state, and while it is not safe to enter it */
+    int native_depth;   /* how many handlers, kernels and shape rules of libraries are running */
+    unsigned failures;  /* how many there have been, which tells whether `error` was replaced */
+    bool out_of_memory; /* was the cause of the last failure */
     char error[1024];
 };
 
@@ -47,8 +48,10 @@ __attribute__((cold)) void context_report(moth_context *self, const char *format
         MOTH_ERROR;                                                                                          \
     })
 
+__attribute__((cold)) void context_report_no_memory(moth_context *self);
+
 static inline moth_status context_no_memory(moth_context *self) {
-    context_report(self, "out of memory");
+    context_report_no_memory(self);
     return MOTH_NO_MEMORY;
 }
 

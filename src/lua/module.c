@@ -7,8 +7,20 @@
 
 static const char REGISTRY_NAME[] = "moth";
 
+/* lua_error cannot raise LUA_ERRMEM, so an error for want of memory sets this registry field for moth_open.
+ */
+static const char NO_MEMORY[] = "moth_no_memory";
+
+static void note_no_memory(lua_State *L, bool no_memory) {
+    if (no_memory) {
+        lua_pushboolean(L, true);
+        lua_setfield(L, LUA_REGISTRYINDEX, NO_MEMORY);
+    }
+}
+
 int bridge_raise(lua_State *L) {
     const bridge *self = bridge_of(L);
+    note_no_memory(L, self->context->out_of_memory);
     lua_settop(L, 0);
     lua_getfield(L, UP_SHARED, "raised");
     lua_pushboolean(L, false);
@@ -50,8 +62,10 @@ static bridge *push_bridge(lua_State *L) {
     lua_setmetatable(L, -2);
     self->context = moth_context_new();
     if (!self->context || moth_op_find(self->context, "empty", &self->empty) != MOTH_OK ||
-        moth_op_find(self->context, "to", &self->to) != MOTH_OK)
+        moth_op_find(self->context, "to", &self->to) != MOTH_OK) {
+        note_no_memory(L, true);
         luaL_error(L, "moth: out of memory while starting");
+    }
     reentry_open(self);
     return self;
 }
@@ -188,30 +202,22 @@ static int open_native(lua_State *L) {
 /* Bytecode spares start-up the parser. A LuaJIT that is unlike the one that built it refuses it, and gets the
  * text. */
 static int run_script(lua_State *L, const script *which) {
-    if (luaL_loadbuffer(L, (const char *)which->bytecode, which->bytecode_size, which->chunk_name) != 0 &&
-        (!which->text ||
-         luaL_loadbuffer(L, (const char *)which->text, which->text_size, which->chunk_name) != 0))
-        return lua_error(L);
-    lua_call(L, 0, 1);
-    return 1;
-}
-
-static int run_script_at(lua_State *L) {
-    return run_script(L, lua_touserdata(L, 1));
-}
-
-/* `require` would never again try a module that has failed, if only for want of memory or stack. */
-static int load_script(lua_State *L) {
-    const script *which = lua_touserdata(L, lua_upvalueindex(1));
-    lua_pushcfunction(L, run_script_at);
-    lua_pushlightuserdata(L, (void *)which);
-    if (lua_pcall(L, 1, 1, 0) == 0)
+    int outcome = luaL_loadbuffer(L, (const char *)which->bytecode, which->bytecode_size, which->chunk_name);
+    if (outcome && which->text)
+        outcome = luaL_loadbuffer(L, (const char *)which->text, which->text_size, which->chunk_name);
+    if (!outcome && !(outcome = lua_pcall(L, 0, 1, 0)))
         return 1;
+    /* `require` would never again try a module that has failed, if only for want of memory or stack. */
     lua_getfield(L, LUA_REGISTRYINDEX, "_LOADED");
     lua_pushnil(L);
     lua_setfield(L, -2, which->module);
     lua_pop(L, 1);
+    note_no_memory(L, outcome == LUA_ERRMEM);
     return lua_error(L);
+}
+
+static int load_script(lua_State *L) {
+    return run_script(L, lua_touserdata(L, lua_upvalueindex(1)));
 }
 
 static int start(lua_State *L) {
@@ -262,13 +268,15 @@ int luaopen_moth(lua_State *L) {
         return 1;
     luaL_findtable(L, LUA_REGISTRYINDEX, "_LOADED", 0);
     lua_pushcfunction(L, start);
-    if (lua_pcall(L, 0, 1, 0) == 0)
+    int outcome = lua_pcall(L, 0, 1, 0);
+    if (outcome == 0)
         return 1;
     lua_insert(L, -2);
     drop_modules(L);
     lua_pushvalue(L, LUA_REGISTRYINDEX);
     drop_modules(L);
     lua_pop(L, 2);
+    note_no_memory(L, outcome == LUA_ERRMEM);
     return lua_error(L);
 }
 
@@ -284,15 +292,27 @@ int scripts_open(lua_State *L, const char *module) {
     return 1;
 }
 
+/* Opens the module. On a failure, sets the bool that its argument points to if memory ran out. */
+static int open_for_host(lua_State *L) {
+    lua_pushboolean(L, false);
+    lua_setfield(L, LUA_REGISTRYINDEX, NO_MEMORY);
+    lua_pushcfunction(L, luaopen_moth);
+    int outcome = lua_pcall(L, 0, 0, 0);
+    lua_getfield(L, LUA_REGISTRYINDEX, NO_MEMORY);
+    *(bool *)lua_touserdata(L, 1) = outcome == LUA_ERRMEM || lua_toboolean(L, -1);
+    lua_pop(L, 1);
+    return outcome ? lua_error(L) : 0;
+}
+
 moth_status moth_open(lua_State *L) {
     if (!L || !lua_checkstack(L, 2))
         return host_fail(MOTH_ERROR, "moth_open: needs a Lua state with room on its stack");
-    int outcome = lua_cpcall(L, luaopen_moth, NULL);
+    bool no_memory = false;
+    int outcome = lua_cpcall(L, open_for_host, &no_memory);
     if (outcome == 0)
         return MOTH_OK;
     const char *why = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "an error that is no string";
-    bool no_memory =
-        outcome == LUA_ERRMEM || strstr(why, "not enough memory") || strstr(why, "out of memory");
+    no_memory |= outcome == LUA_ERRMEM;
     moth_status status = host_fail(no_memory ? MOTH_NO_MEMORY : MOTH_ERROR, "moth_open: %s", why);
     lua_pop(L, 1);
     return status;

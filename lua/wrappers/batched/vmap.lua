@@ -55,12 +55,14 @@ local function opened(x, dim, level)
   return (level:wrap(dim == 1 and x or batch.moved(x, batch.resolved(x, dim), 1)))
 end
 
---- Whether a tensor is, or holds, one of a level that has ended. `explain` runs no handler.
+local PROBE = moth.mode({ name = "vmap_probe", fallback = function() return 0 end })
+
+--- Whether a tensor is, or holds, one of a level that has ended. Only such a tensor keeps a call from reaching the
+--- innermost mode.
 ---@param t moth.Tensor
 ---@return boolean
 local function has_escaped(t)
-  local ok, message = pcall(moth.explain, "clone", t)
-  return not ok and tostring(message):find("escaped", 1, true) ~= nil
+  return not pcall(moth.with, PROBE, moth.item, t) or moth.is_tensor(t.inner) and has_escaped(t.inner)
 end
 
 --- A result as a tensor for outside.

@@ -229,6 +229,13 @@ describe("a nested tensor", function()
     assert.same({ { 1 }, {}, { 2, 3, 4 } }, example():totable())
   end)
 
+  it("has a ragged size that only a shape accepts", function()
+    local x = ragged({ 2, 0, 3 }, 4)
+    assert.same(x:shape(), x:view(x:shape()):shape())
+    raises(function() moth.ones({ 3 }):pad({ 0, x:shape()[2] }) end, "pad", "a list with a string in it")
+    raises(function() moth.ones({ 3 }):roll({ x:shape()[2] }) end, "roll", "a list with a string in it")
+  end)
+
   it("pads, and comes back from padding", function()
     close({ { 1, 9, 9 }, { 9, 9, 9 }, { 2, 3, 4 } }, example():to_padded(9))
     close({ { 1, 0, 0, 0 }, { 0, 0, 0, 0 }, { 2, 3, 4, 0 }, { 0, 0, 0, 0 } }, example():to_padded(nil, { 4, 4 }))

@@ -189,7 +189,8 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
         return MOTH_OK;
     }
     moth_value value = value_of_number(-1); /* which the size of a ragged dimension stands for */
-    bool is_ragged = type == TYPE_INT && given == LUA_TSTRING && strcmp(lua_tostring(L, -1), "ragged") == 0;
+    bool is_ragged = type == TYPE_INT && given == LUA_TSTRING && strcmp(lua_tostring(L, -1), "ragged") == 0 &&
+                     strcmp(from->op->schema->args[arg].name, "shape") == 0;
     if (type == TYPE_TENSOR || !(is_ragged || values_number(L, -1, &value)))
         return reject(from, arg, "a list with a %s in it",
                       type == TYPE_TENSOR ? luaL_typename(L, -1) : values_type_name(L, -1));

@@ -92,10 +92,7 @@ end
 function explain.dump(name)
   local parts = {}
   for _, op in ipairs(ops.matching(name)) do
-    parts[#parts + 1] = op.schema
-    for _, line in ipairs(registrations(op)) do
-      parts[#parts + 1] = line
-    end
+    parts[#parts + 1] = table.concat({ op.schema, unpack(registrations(op)) }, "\n")
   end
   if not parts[1] then errors.raise("dump: %s has gone, as its library was closed", name) end
   return table.concat(parts, "\n")

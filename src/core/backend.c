@@ -6,7 +6,6 @@
 #include "shared_keys.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 typedef struct further_device {

@@ -217,23 +217,24 @@ moth_status call_output_view(moth_call *call, const moth_tensor *base, const lay
 
 /* Replaces `*read` by a copy if writing `target` could change it before it has been read. */
 static moth_status copy_if_overlapping(moth_call *call, const moth_tensor *target, moth_tensor **read) {
-    if (!*read || !tensors_may_overlap(target, *read) ||
+    if (!tensors_may_overlap(target, *read) ||
         (call->op->tags & TAG_POINTWISE && tensors_coincide(target, *read)))
         return MOTH_OK;
     moth_value source = value_of_tensor(*read);
     return call_inner(call, op_clone, &source, read);
 }
 
-static moth_status protect_list(moth_call *call, const moth_tensor *target, moth_value *list) {
-    void *memory = NULL;
-    MOTH_TRY(moth_call_scratch(call, list->count, sizeof(moth_tensor *), &memory));
-    moth_tensor **items = memory;
-    for (int i = 0; i < list->count; i++) {
-        items[i] = list->tensors[i];
-        MOTH_TRY(copy_if_overlapping(call, target, &items[i]));
-    }
-    list->tensors = items;
+moth_status call_own_list(moth_call *call, moth_value *arg) {
+    void *items = NULL;
+    if (arg->kind != MOTH_KIND_TENSORS || !arg->count)
+        return MOTH_OK;
+    MOTH_TRY(moth_call_scratch(call, arg->count, sizeof(moth_tensor *), &items));
+    arg->tensors = memcpy(items, arg->tensors, (size_t)arg->count * sizeof(moth_tensor *));
     return MOTH_OK;
+}
+
+static bool is_written(const moth_call *call, int index) {
+    return call->op->schema->args[index].written && call->args[index].kind == MOTH_KIND_TENSOR;
 }
 
 /* Sees that a kernel can write argument `written` element by element, in any order. */
@@ -247,21 +248,14 @@ static moth_status prepare_write(moth_call *call, int written) {
                          parameters[written].name);
     MOTH_TRY(snapshot_before_write(call->context, target));
     for (int i = 0; i < call->count; i++) {
-        if (args[i].kind == MOTH_KIND_TENSORS)
-            MOTH_TRY(protect_list(call, target, &args[i]));
-        if (args[i].kind != MOTH_KIND_TENSOR || i == written)
-            continue;
-        if (!parameters[i].written)
-            MOTH_TRY(copy_if_overlapping(call, target, &args[i].tensor));
-        else if (tensors_may_overlap(target, args[i].tensor))
+        MOTH_TRY(call_own_list(call, &args[i]));
+        FOR_EACH_TENSOR(each, &args[i], !is_written(call, i))
+            MOTH_TRY(copy_if_overlapping(call, target, each));
+        if (i != written && is_written(call, i) && tensors_may_overlap(target, args[i].tensor))
             return moth_fail(call, "cannot write to both '%s' and '%s', which share memory",
                              parameters[written].name, parameters[i].name);
     }
     return MOTH_OK;
-}
-
-static bool is_written(const moth_call *call, int index) {
-    return call->op->schema->args[index].written && call->args[index].kind == MOTH_KIND_TENSOR;
 }
 
 static inline moth_status run_kernel(moth_call *call) {

@@ -62,6 +62,9 @@ moth_status call_temporary_view(moth_call *call, const moth_tensor *base, const 
  */
 moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **result);
 
+/* Copies an argument that is the caller's list of tensors, so that its items may be replaced. */
+moth_status call_own_list(moth_call *call, moth_value *arg);
+
 /* Gives the kernel another argument than the caller gave. */
 void call_replace(moth_call *call, int index, moth_value value);
 

@@ -175,16 +175,12 @@ static moth_status check_resizable(moth_context *context, const moth_op *op, con
  * Its handler opens the others too, and would drop what autograd has recorded on those. */
 __attribute__((noinline)) static moth_status check_histories(moth_context *context, const moth_op *op,
                                                              const moth_value *args, const key *wrapper) {
-    for (const moth_value *value = args; value < args + op->schema->arg_count; value++) {
-        for (int k = 0; k < value_tensor_count(value); k++) {
-            const tensor *each = tensor_of(value_tensors(value)[k]);
-            if (each && each->wrapper == wrapper && each->requires_grad)
-                return context_fail(
-                    context,
-                    "%s: one '%s' tensor requires grad, and another holds a tensor that does, so "
-                    "a gradient would be lost; define the wrapper above autograd",
-                    op->name, wrapper->name);
-        }
+    FOR_EACH_TENSOR(each, args, op->schema->arg_count) {
+        if (tensor_of(*each)->wrapper == wrapper && tensor_of(*each)->requires_grad)
+            return context_fail(context,
+                                "%s: one '%s' tensor requires grad, and another holds a tensor that does, so "
+                                "a gradient would be lost; define the wrapper above autograd",
+                                op->name, wrapper->name);
     }
     return MOTH_OK;
 }
@@ -206,14 +202,11 @@ __attribute__((noinline)) static moth_status track_arguments(moth_context *conte
     if (!recorded && (op == op_detach || op->tags & (TAG_FACTORY | TAG_DISCRETE)))
         return MOTH_OK;
     context->blocks.calls += recorded;
-    for (const moth_value *value = args; value < args + op->schema->arg_count; value++) {
-        for (int k = 0; k < value_tensor_count(value); k++) {
-            tensor *each = tensor_of(value_tensors(value)[k]);
-            if (each && recorded && each->requires_grad)
-                each->passed = context->blocks.calls;
-            else if (each && !recorded)
-                MOTH_TRY(dispatch_check_captured(context, op->name, each));
-        }
+    FOR_EACH_TENSOR(each, args, op->schema->arg_count) {
+        if (!recorded)
+            MOTH_TRY(dispatch_check_captured(context, op->name, tensor_of(*each)));
+        else if (tensor_of(*each)->requires_grad)
+            tensor_of(*each)->passed = context->blocks.calls;
     }
     return MOTH_OK;
 }

@@ -3,7 +3,6 @@
 #define MOTH_DISPATCH_H
 
 #include "context.h"
-#include "implementation.h"
 #include "tensor.h"
 
 typedef enum route {
@@ -18,22 +17,10 @@ typedef struct choice {
     route route;
     key *key;
     place at;
-    const moth_tensor *opened;     /* the wrapper tensor that gave the key, if one did */
-    const moth_device *device;     /* where the results go, if the key is a backend */
-    const implementation *handler; /* of ROUTE_LIBRARY; NULL for the shape rule and the kernel */
+    const moth_tensor *opened;            /* the wrapper tensor that gave the key, if one did */
+    const moth_device *device;            /* where the results go, if the key is a backend */
+    const struct implementation *handler; /* of ROUTE_LIBRARY; NULL for the shape rule and the kernel */
 } choice;
-
-/* The key whose handler or kernel was chosen; NULL if a composite was. */
-static inline const key *choice_owner(const choice *chosen) {
-    bool native_composite = chosen->route == ROUTE_LIBRARY && chosen->handler && !chosen->handler->owner;
-    return native_composite || chosen->route == ROUTE_COMPOSITE ? NULL : chosen->key;
-}
-
-/* The frame in which the chosen code runs. */
-static inline frame choice_frame(const choice *chosen, const moth_op *op) {
-    return (frame){choice_owner(chosen) ? FRAME_HANDLER : FRAME_SPLIT, .key = chosen->key, .at = chosen->at,
-                   .op = op, .opened = chosen->opened};
-}
 
 /* `args` have been bound, and the context's blocks are not stale. */
 moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth_value *args, choice *chosen);

@@ -29,8 +29,8 @@ moth_status tensor_expose(moth_context *context, const moth_tensor *x) {
     storage *over = tensor_of(x)->storage;
     MOTH_TRY(snapshot_before_write(context, x));
     if (over->watched && !storage_is_exposed(over)) {
-        over->version += over->device_bytes > 0;
-        over->awaits_write &= !over->device_bytes;
+        if (over->device_bytes)
+            storage_count_write(over);
         over->fingerprint = over->device_bytes ? 0 : fingerprint_of(over);
         over->fingerprint_version = over->version;
     }

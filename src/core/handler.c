@@ -183,10 +183,8 @@ static moth_status settle_results(moth_call *call, const moth_value *given) {
 static const moth_device *device_of(const moth_op *op, const choice *chosen, const moth_value *args) {
     if (chosen->device)
         return chosen->device;
-    for (const moth_value *arg = args; arg < args + op->schema->arg_count; arg++) {
-        if (value_tensor_count(arg) && value_tensors(arg)[0])
-            return value_tensors(arg)[0]->device;
-    }
+    FOR_EACH_TENSOR(each, args, op->schema->arg_count)
+        return (*each)->device;
     return device_default();
 }
 
@@ -239,9 +237,7 @@ moth_status moth_call_forward(moth_call *call) {
     const choice *chosen;
     MOTH_TRY(check_handler(call, "forward", false, &chosen));
     if (chosen->opened && is_among(call->args, call->count, chosen->opened))
-        return moth_fail(
-            call, "the wrapper '%s' forwarded the call with its own tensor still in it; unwrap it first",
-            chosen->key->name);
+        return protocol_reject_forward(call->context, call->op, chosen->key);
     release_results(call);
     return invoke(call->context, call->op, call->args, call->results);
 }
@@ -268,14 +264,9 @@ moth_status moth_call_unwrap(moth_call *call) {
     const choice *chosen;
     MOTH_TRY(check_handler(call, "unwrap", true, &chosen));
     for (moth_value *arg = running(call)->args; arg < call->args + call->count; arg++) {
-        if (arg->kind == MOTH_KIND_TENSORS && arg->count) { /* the list is the caller's */
-            void *items = NULL;
-            MOTH_TRY(moth_call_scratch(call, arg->count, sizeof(moth_tensor *), &items));
-            arg->tensors = memcpy(items, arg->tensors, (size_t)arg->count * sizeof(moth_tensor *));
-        }
-        for (int i = 0; i < value_tensor_count(arg); i++) {
-            moth_tensor **each = &value_tensors(arg)[i],
-                        *inner = moth_tensor_unwrap(*each, chosen->key, NULL);
+        MOTH_TRY(call_own_list(call, arg));
+        FOR_EACH_TENSOR(each, arg, 1) {
+            moth_tensor *inner = moth_tensor_unwrap(*each, chosen->key, NULL);
             *each = inner ? inner : *each;
         }
     }
@@ -285,14 +276,10 @@ moth_status moth_call_unwrap(moth_call *call) {
 moth_status moth_call_wrap(moth_call *call) {
     const choice *chosen;
     MOTH_TRY(check_handler(call, "wrap", true, &chosen));
-    for (moth_value *result = call->results; result < call->results + call->op->schema->result_count;
-         result++) {
-        for (int i = 0; i < value_tensor_count(result); i++) {
-            moth_tensor **each = &value_tensors(result)[i], *inner = *each;
-            if (inner)
-                MOTH_TRY(moth_tensor_wrap(call->context, chosen->key, inner, NULL, each));
-            moth_tensor_release(inner);
-        }
+    FOR_EACH_TENSOR(each, call->results, call->op->schema->result_count) {
+        moth_tensor *inner = *each;
+        MOTH_TRY(moth_tensor_wrap(call->context, chosen->key, inner, NULL, each));
+        moth_tensor_release(inner);
     }
     return MOTH_OK;
 }

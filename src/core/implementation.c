@@ -3,7 +3,6 @@
 #include "context.h"
 #include "options.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 const implementation *kernel_find(const moth_backend *backend, const moth_op *op) {

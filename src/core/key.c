@@ -1,7 +1,6 @@
 #include "key.h"
 
-#include <stdlib.h>
-#include <string.h>
+#include "base/array.h"
 
 key *key_new(key_kind kind, const char *name, int64_t serial, key *below) {
     size_t size = strlen(name) + 1;
@@ -53,16 +52,10 @@ int key_compare(const key *a, const key *b) {
 }
 
 bool answers_set(answers *self, int id, answer value) {
-    if (id >= self->size) {
-        if (value == HANDLER_NONE)
-            return true;
-        int size = id + id / 2 + 64;
-        unsigned char *grown = moth_realloc(self->by_op, (size_t)size);
-        if (!grown)
-            return false;
-        memset(grown + self->size, HANDLER_NONE, (size_t)(size - self->size));
-        *self = (answers){grown, size};
-    }
+    if (id >= self->size && value == HANDLER_NONE)
+        return true;
+    if (!ARRAY_RESERVE(self->by_op, self->size, id + 1))
+        return false;
     self->by_op[id] = (unsigned char)value;
     return true;
 }

@@ -4,7 +4,6 @@
 #include "options.h"
 #include "registry.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static moth_class *newest;

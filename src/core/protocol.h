@@ -11,11 +11,31 @@
 
 #include "arguments.h"
 #include "dispatch.h"
+#include "implementation.h"
+
+/* The key whose handler or kernel was chosen; NULL if a composite was. */
+static inline const key *choice_owner(const choice *chosen) {
+    bool native_composite = chosen->route == ROUTE_LIBRARY && chosen->handler && !chosen->handler->owner;
+    return native_composite || chosen->route == ROUTE_COMPOSITE ? NULL : chosen->key;
+}
+
+/* The frame in which the chosen code runs. */
+static inline frame choice_frame(const choice *chosen, const moth_op *op) {
+    return (frame){choice_owner(chosen) ? FRAME_HANDLER : FRAME_SPLIT, .key = chosen->key, .at = chosen->at,
+                   .op = op, .opened = chosen->opened};
+}
 
 /* Fails with "op: the handler of 'key' returned <got> as result N, but the schema is ...". Without a key,
  * `maker` names the code. `index` counts from 0, and is -1 for the results as a whole. */
 moth_status protocol_reject(moth_context *context, const moth_op *op, const key *owner, const char *maker,
                             int index, const char *got);
+
+static inline moth_status protocol_reject_forward(moth_context *context, const moth_op *op,
+                                                  const key *wrapper) {
+    return context_fail(
+        context, "%s: the wrapper '%s' forwarded the call with its own tensor still in it; unwrap it first",
+        op->name, wrapper->name);
+}
 
 /* Whether code must account for the writes of an in-place op. A mode, or a composite (no key), need not. */
 static inline bool protocol_counts_writes(const key *owner) {

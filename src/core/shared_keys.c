@@ -4,7 +4,6 @@
 #include "options.h"
 #include "registry.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static _Atomic(key *) first;
@@ -142,9 +141,7 @@ moth_status moth_tensor_pack_sized(moth_context *context, moth_key *backend, mot
         tensor_of(elements)->wrapper || (ndim && !shape))
         return context_fail(context, "pack: needs a backend with a layout, a plain tensor and a shape");
     int64_t numel;
-    const char *fault = shape_check(ndim, shape, &numel);
-    if (fault)
-        return context_fail(context, "pack: bad shape %s: %s", shape_show(ndim, shape).text, fault);
+    MOTH_TRY(shape_validate(context, "pack", ndim, shape, &numel));
     layout where = layout_contiguous(ndim, shape);
     memset(where.strides, 0, sizeof where.strides);
     moth_tensor *model = tensor_view(context->pool, elements, &where);

@@ -3,7 +3,6 @@
 #include "implementation.h"
 #include "registry.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum { BUCKETS = 512 };

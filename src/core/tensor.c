@@ -7,7 +7,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { INLINE_BYTES = 64 };
@@ -46,6 +45,14 @@ const char *shape_check(int ndim, const int64_t *shape, int64_t *numel) {
     }
     *numel = empty ? 0 : span;
     return NULL;
+}
+
+moth_status shape_validate(moth_context *context, const char *who, int ndim, const int64_t *shape,
+                           int64_t *numel) {
+    const char *fault = shape_check(ndim, shape, numel);
+    return fault ? context_fail(context, "%s%sbad shape %s: %s", who, *who ? ": " : "",
+                                shape_show(ndim, shape).text, fault)
+                 : MOTH_OK;
 }
 
 bool tensor_has_shape(const moth_tensor *self, int ndim, const int64_t *shape) {
@@ -333,9 +340,7 @@ moth_status moth_tensor_borrow_sized(moth_context *context, void *data, moth_dty
                                      moth_tensor **borrowed) {
     READ_OPTIONS(context, moth_borrow_options, given, options, size);
     int64_t numel;
-    const char *fault = shape_check(ndim, shape, &numel);
-    if (fault)
-        return context_fail(context, "bad shape %s: %s", shape_show(ndim, shape).text, fault);
+    MOTH_TRY(shape_validate(context, "", ndim, shape, &numel));
     if ((unsigned)dtype >= DTYPE_COUNT)
         return context_fail(context, "there is no dtype %d", (int)dtype);
     if (!data && numel)

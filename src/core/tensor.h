@@ -100,6 +100,10 @@ shape_text shape_show(int ndim, const int64_t *shape);
 /* Returns NULL and sets `numel` if a tensor can have this shape, or else the reason why not. */
 const char *shape_check(int ndim, const int64_t *shape, int64_t *numel);
 
+/* Runs shape_check, and fails with "caller: bad shape 2x-3: ...". `who` may be empty. */
+moth_status shape_validate(moth_context *context, const char *who, int ndim, const int64_t *shape,
+                           int64_t *numel);
+
 bool tensor_has_shape(const moth_tensor *self, int ndim, const int64_t *shape);
 layout tensor_layout(const moth_tensor *self);
 layout layout_contiguous(int ndim, const int64_t *shape);

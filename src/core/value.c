@@ -3,7 +3,6 @@
 #include "context.h"
 #include "object.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static bool has_buffer(const moth_value *value) {
@@ -28,10 +27,8 @@ moth_status moth_value_copy(moth_context *context, const moth_value *value, moth
             return context_no_memory(context);
         made.string = size ? memcpy(buffer, value->string, size) : NULL;
     }
-    for (int i = 0; i < value_tensor_count(value); i++) {
-        if (value_tensors(value)[i])
-            moth_tensor_retain(value_tensors(value)[i]);
-    }
+    FOR_EACH_TENSOR(each, value, 1)
+        moth_tensor_retain(*each);
     if (has_object(value))
         object_retain(value->object);
     *copy = made;

@@ -8,7 +8,6 @@
 
 #include <luajit.h>
 #include <signal.h>
-#include <stdio.h>
 
 /* A signal that comes this soon after the first is the same one, sent to the process and to its group. */
 static const double ECHO_SECONDS = 0.2;

@@ -136,6 +136,17 @@ static inline int64_t count_entries(lua_State *L, int table) {
     return count;
 }
 
+/* Pushes a zeroed userdata with a finalizer, whose upvalue is the bridge. Those of one `type` share their
+ * metatable. */
+void *bridge_push_userdata(lua_State *L, size_t size, const char *type, lua_CFunction finalizer);
+
+/* Pushes four counts, as a lua_CFunction's results. */
+static inline int push_counts(lua_State *L, const int64_t counts[4]) {
+    for (int i = 0; i < 4; i++)
+        lua_pushnumber(L, (double)counts[i]);
+    return 4;
+}
+
 /* Pushes a new metatable whose __gc shares the module's upvalues. */
 void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 
@@ -222,11 +233,20 @@ void values_box(lua_State *L, const moth_op *op, const lua_arguments *read);
 /* Pushes a native result, and takes over a tensor's reference. Fails only if memory ran out. */
 moth_status values_push(lua_State *L, bridge *self, const moth_value *value);
 
+/* Pushes a new tensor as the result of a lua_CFunction. Raises if it is NULL, for want of memory. */
+int values_push_new(lua_State *L, bridge *self, moth_tensor *made);
+
 /* The same for the tensor that a script's own call returns; see Note [Bare tensors]. */
 moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made);
 
 /* Whether the value is a tensor, and if so its handle. `index` is absolute. */
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle);
+
+/* The live tensor at an absolute index, or NULL. */
+static inline moth_tensor *values_tensor(lua_State *L, const bridge *self, int index) {
+    double handle = 0;
+    return values_handle(L, self, index, &handle) ? handles_get(&self->handles, handle) : NULL;
+}
 
 /* Whether the value at an absolute index is a table, and no tensor. */
 static inline bool values_is_table(lua_State *L, const bridge *self, int index) {
@@ -292,16 +312,16 @@ void libraries_catch_up(lua_State *L, bridge *self);
 /* Brings the blocks up to date with the coroutines that are running. */
 moth_status tracks_update(lua_State *L, bridge *self);
 
-/* Whether the blocks are sure to be up to date. This much is safe under the FFI. */
-static inline bool tracks_are_current(const bridge *self) {
-    const blocks *state = &self->context->blocks;
+/* How many coroutines with frames are running; -1 if that set has changed, or the blocks are stale. Safe
+ * under the FFI. Below two, the blocks are up to date, but two could have changed places unseen. */
+static inline int tracks_count_running(const bridge *self) {
     int running = 0;
-    for (const track *each = state->open; each; each = each->next) {
+    for (const track *each = self->context->blocks.open; each; each = each->next) {
         if ((lua_status(each->thread) == 0) != each->running)
-            return false;
+            return -1;
         running += each->running;
     }
-    return !state->stale && running < 2; /* two could have changed places unseen */
+    return self->context->blocks.stale ? -1 : running;
 }
 
 /* Enters a frame, and pushes the two values that `leave` takes: the track and its former depth. */
@@ -325,6 +345,14 @@ bool memory_collect(lua_State *L, bridge *self);
 
 /* context_should_retry, with the collection on the thread `L`. */
 bool memory_should_retry(lua_State *L, bridge *self, moth_status status, bool *retried);
+
+/* What is due before an op runs: syncing with native libraries, and pacing the collector. It may raise. */
+static inline void bridge_catch_up(lua_State *L, bridge *self) {
+    if (libraries_have_changed(self))
+        libraries_catch_up(L, self);
+    if (memory_needs_pacing(self))
+        memory_pace(L, self);
+}
 
 /* ---- generators.c ---- */
 

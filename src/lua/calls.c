@@ -1,6 +1,7 @@
 /* The ways from Lua into the dispatcher. */
 #include "bridge.h"
 #include "core/call.h"
+#include "core/protocol.h"
 
 /* Handlers of wrappers, kernels and composites that are nested deeper than this are taken for a loop. */
 enum { MAX_NESTING = 500 };
@@ -52,7 +53,7 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     bool has_list = self->has_quick_list;
     self->pending = NULL;
     self->has_quick_list = false;
-    if (!context || !tracks_are_current(self) || memory_needs_pacing(self) ||
+    if (!context || (unsigned)tracks_count_running(self) > 1 || memory_needs_pacing(self) ||
         !handles_reserve(&self->handles))
         return QUICK_DECLINED;
     const moth_op *op = op_by_id(context, id);
@@ -112,10 +113,7 @@ static moth_status check_progress(bridge *self, const moth_op *op, const choice 
     const blocks *state = &self->context->blocks;
     const frame *handler = forwarding && chosen->opened ? blocks_handler_of(state->top, op) : NULL;
     if (handler && handler->opened == chosen->opened && handler->key == chosen->key)
-        return context_fail(self->context,
-                            "%s: the wrapper '%s' forwarded the call with its own tensor still in it; "
-                            "unwrap it first",
-                            op->name, chosen->key->name);
+        return protocol_reject_forward(self->context, op, chosen->key);
     if (state->now.nesting >= MAX_NESTING)
         return context_fail(self->context,
                             "%s: handlers are nested %d deep at '%s'; does one call the op that it "
@@ -142,8 +140,7 @@ FLATTEN static int take_pending(lua_State *L) {
     self->pending = NULL;
     if (!op || (self->pending_has_list && lua_istable(L, 2) && count_entries(L, 2) != self->quick_list_count))
         return 0;
-    if (calls_hand_over(L, self, op, &self->pending_choice, lua_toboolean(L, 1)) != MOTH_OK)
-        return bridge_raise(L);
+    bridge_check(L, calls_hand_over(L, self, op, &self->pending_choice, lua_toboolean(L, 1)));
     return 4;
 }
 
@@ -193,10 +190,7 @@ static int run(lua_State *L, purpose why) {
     bridge *self = bridge_of(L);
     const moth_op *op = begin(L, self);
     self->pending = NULL;
-    if (libraries_have_changed(self))
-        libraries_catch_up(L, self);
-    if (memory_needs_pacing(self))
-        memory_pace(L, self);
+    bridge_catch_up(L, self);
     if (why >= FORWARDING) { /* the boxed call gives way to its arguments, and its caller keeps it alive */
         for (int i = 1; i <= op->schema->arg_count; i++)
             lua_rawgeti(L, 2, i);

@@ -18,14 +18,7 @@ moth_backend *check_backend(lua_State *L, int index) {
     return backend;
 }
 
-/* Replaces the metatable on top of the stack by an empty box that has it. */
-static key **box_with_metatable(lua_State *L) {
-    key **box = lua_newuserdata(L, sizeof(key *));
-    *box = NULL;
-    lua_insert(L, -2);
-    lua_setmetatable(L, -2);
-    return box;
-}
+static const char KEY_BOX[] = "moth.KeyBox";
 
 /* A layer that another finalizer can still reach is in use, and gets a new box for its key. A box is empty
  * if its key could not be made. */
@@ -37,36 +30,14 @@ static int collect_key(lua_State *L) {
         lua_getfield(L, -1, "layers");
         push_key_number(L, held);
         lua_rawget(L, -2);
-        if (lua_istable(L, -1) && lua_getmetatable(L, 1)) {
-            *box_with_metatable(L) = held;
+        if (lua_istable(L, -1)) {
+            *(key **)bridge_push_userdata(L, sizeof(key *), KEY_BOX, collect_key) = held;
             lua_setfield(L, -2, "native");
             return 0;
         }
     }
     key_release(held);
     return 0;
-}
-
-/* A transform makes a key for each call, so the boxes share one metatable. */
-static key **push_key_box(lua_State *L) {
-    lua_getfield(L, UP_SHARED, "KeyBox");
-    if (lua_isnil(L, -1)) {
-        lua_pop(L, 1);
-        bridge_push_finalizer(L, collect_key);
-        lua_pushvalue(L, -1);
-        lua_setfield(L, UP_SHARED, "KeyBox");
-    }
-    return box_with_metatable(L);
-}
-
-/* Gives the key in the box on top of the stack its layer, which is at index 1. */
-static int attach_layer(lua_State *L, bridge *self) {
-    if (!key_at(L, -1))
-        return BRIDGE_NO_MEMORY(L, self);
-    push_key_number(L, key_at(L, -1));
-    lua_pushvalue(L, 1);
-    lua_rawset(L, UP_LAYERS);
-    return 1;
 }
 
 /* key(layer, kind, name, below, shared) returns the layer's key, as a userdata. Autograd's exists already,
@@ -78,14 +49,19 @@ static int make_key(lua_State *L) {
     key_kind kind = (key_kind)luaL_checkoption(L, 2, NULL, kinds);
     const char *name = luaL_checkstring(L, 3);
     key *below = lua_isuserdata(L, 4) ? key_at(L, 4) : NULL, *shared = lua_touserdata(L, 5),
-        **box = push_key_box(L);
+        **box = bridge_push_userdata(L, sizeof(key *), KEY_BOX, collect_key);
     if (shared)
         *box = shared->backend ? key_retain(context_backend_key(context, shared->backend)) : shared;
     else if (kind == KEY_AUTOGRAD)
         *box = key_retain(context->autograd);
     else
         *box = key_new(kind, name, key_next_serial(), below);
-    return attach_layer(L, self);
+    if (!*box)
+        return BRIDGE_NO_MEMORY(L, self);
+    push_key_number(L, *box);
+    lua_pushvalue(L, 1);
+    lua_rawset(L, UP_LAYERS);
+    return 1;
 }
 
 /* answer(key, id, answer): without a key, for the op's composite; without an op, for the key's fallback. */
@@ -227,8 +203,7 @@ static int describe_op(lua_State *L) {
 static int define(lua_State *L) {
     bridge *self = bridge_of(L);
     moth_op *op;
-    if (op_define(self->context, luaL_checkstring(L, 1), (unsigned)lua_tointeger(L, 2), &op) != MOTH_OK)
-        return bridge_raise(L);
+    bridge_check(L, op_define(self->context, luaL_checkstring(L, 1), (unsigned)lua_tointeger(L, 2), &op));
     push_op(L, op);
     return 1;
 }

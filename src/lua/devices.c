@@ -35,10 +35,7 @@ static int synchronize(lua_State *L) {
 
 static int device_memory(lua_State *L) {
     moth_device_memory used = moth_device_memory_used(check_device(L));
-    const int64_t counts[] = {used.bytes, used.peak_bytes, used.reserved_bytes, used.total_bytes};
-    for (int i = 0; i < 4; i++)
-        lua_pushnumber(L, (double)counts[i]);
-    return 4;
+    return push_counts(L, (int64_t[]){used.bytes, used.peak_bytes, used.reserved_bytes, used.total_bytes});
 }
 
 static const char EVENT[] = "moth.event";
@@ -58,13 +55,8 @@ static int collect_event(lua_State *L) {
 
 static int record_event(lua_State *L) {
     const moth_device *device = check_device(L);
-    event *made = lua_newuserdata(L, sizeof *made);
-    *made = (event){device};
-    if (luaL_newmetatable(L, EVENT)) {
-        lua_pushcfunction(L, collect_event);
-        lua_setfield(L, -2, "__gc");
-    }
-    lua_setmetatable(L, -2);
+    event *made = bridge_push_userdata(L, sizeof *made, EVENT, collect_event);
+    made->device = device;
     const moth_driver *driver = device->driver;
     const char *failure =
         driver->event_record ? driver->event_record(device->index, &made->native) : "it has no events";

@@ -29,10 +29,8 @@ static int close_file(lua_State *L) {
 /* The finalizer serves a coroutine that is dropped while it has a file open. */
 static file *push_file(lua_State *L, const char *(*start)(file *, const char *)) {
     const char *path = luaL_checkstring(L, 1);
-    file *made = lua_newuserdata(L, sizeof *made);
-    *made = (file){.descriptor = -1};
-    bridge_push_finalizer(L, close_file);
-    lua_setmetatable(L, -2);
+    file *made = bridge_push_userdata(L, sizeof *made, "moth.File", close_file);
+    made->descriptor = -1;
     const char *fault = start(made, path);
     if (fault)
         file_close(made);
@@ -108,8 +106,7 @@ static int push_laid_out(lua_State *L, bridge *self, moth_tensor *whole, const l
         moth_tensor_release(view);
         return BRIDGE_FAIL(L, self, "out of memory for %s elements", SHAPE_OF(where));
     }
-    moth_value value = value_of_tensor(view);
-    return values_push(L, self, &value) == MOTH_OK ? 1 : bridge_raise(L);
+    return values_push_new(L, self, view);
 }
 
 /* host_tensor(shape, dtype, fortran) makes a tensor with its elements unset. */

@@ -69,26 +69,20 @@ static operand read_operand(lua_State *L, bridge *self, const parameter *wanted)
         return read;
     if (type == LUA_TTABLE && wanted->list)
         return read_items(L, self, wanted->type);
-    if (values_number(L, index, value))
-        return read;
-    if (type == LUA_TBOOLEAN) {
-        *value = (moth_value){.kind = MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
-    } else if (type == LUA_TSTRING && wanted->type == TYPE_DEVICE) {
+    *value = values_convert(L, self, index);
+    if (type == LUA_TSTRING && wanted->type == TYPE_DEVICE) {
         value->kind = MOTH_KIND_DEVICE;
         bridge_check(L, device_find(self->context, "graph", lua_tostring(L, index), &value->device));
-    } else if (type == LUA_TSTRING && strlen(lua_tostring(L, index)) == lua_objlen(L, index)) {
-        *value = (moth_value){.kind = MOTH_KIND_STRING, .string = lua_tostring(L, index)};
-        if (wanted->type == TYPE_DTYPE && dtype_from_name(lua_tostring(L, index), &value->dtype))
-            value->kind = MOTH_KIND_DTYPE;
-    } else if ((value->generator = generator_at(L, index))) {
-        value->kind = MOTH_KIND_GENERATOR;
+    } else if (type == LUA_TTABLE || value->kind == MOTH_KIND_SCRIPT ||
+               (type == LUA_TSTRING && strlen(value->string) != lua_objlen(L, index))) {
+        BRIDGE_FAIL(L, self, "a graph cannot hold this %s", lua_typename(L, type));
+    } else if (type == LUA_TSTRING && wanted->type == TYPE_DTYPE &&
+               dtype_from_name(value->string, &value->dtype)) {
+        value->kind = MOTH_KIND_DTYPE;
+    } else if (value->kind == MOTH_KIND_GENERATOR) {
         lua_pushvalue(L, index);
         lua_pushboolean(L, true);
         lua_rawset(L, KEPT);
-    } else if ((value->object = object_at(L, index))) {
-        value->kind = MOTH_KIND_OBJECT;
-    } else {
-        BRIDGE_FAIL(L, self, "a graph cannot hold this %s", lua_typename(L, type));
     }
     return read;
 }
@@ -212,8 +206,7 @@ void description_push(lua_State *L, bridge *self, const moth_graph *graph) {
     lua_setfield(L, -2, "inputs");
     lua_createtable(L, graph->constants.count, 0);
     for (int i = 0; i < graph->constants.count; i++) {
-        moth_value held = value_of_tensor(moth_tensor_retain(graph->constants.items[i].tensor));
-        bridge_check(L, values_push(L, self, &held));
+        values_push_new(L, self, moth_tensor_retain(graph->constants.items[i].tensor));
         lua_rawseti(L, -2, i + 1);
     }
     lua_setfield(L, -2, "constants");

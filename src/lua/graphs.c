@@ -126,13 +126,8 @@ static bool is_plain(const bridge *self, const moth_graph *graph, const moth_ten
 /* The inputs are on the stack from index 2. Gives false if the graph cannot run on them natively. */
 static bool read_inputs(lua_State *L, const bridge *self, const moth_graph *graph, moth_value *inputs) {
     for (int i = 0; i < graph->inputs.count; i++) {
-        double handle = 0;
-        if (lua_type(L, i + 2) == LUA_TNUMBER)
-            inputs[i] = value_of_lua_number(lua_tonumber(L, i + 2));
-        else if (values_handle(L, self, i + 2, &handle))
-            inputs[i] = value_of_tensor(handles_get(&self->handles, handle));
-        else
-            return false;
+        inputs[i] = lua_type(L, i + 2) == LUA_TNUMBER ? value_of_lua_number(lua_tonumber(L, i + 2))
+                                                      : value_of_tensor(values_tensor(L, self, i + 2));
         if (!graph_input_accepts(&graph->inputs.items[i], &inputs[i]) ||
             (inputs[i].kind == MOTH_KIND_TENSOR && !is_plain(self, graph, inputs[i].tensor)))
             return false;
@@ -156,18 +151,13 @@ static bool has_its_constants(const bridge *self, const program *running) {
     return true;
 }
 
-static bool is_at(lua_State *L, const bridge *self, int index, const moth_tensor *x) {
-    double handle = 0;
-    return values_handle(L, self, index, &handle) && handles_get(&self->handles, handle) == x;
-}
-
 /* Pushes the Lua object that a tensor has as an input, an earlier output or a constant, if it has one. */
 static bool push_known(lua_State *L, const bridge *self, const moth_tensor *x) {
     if (tensor_of(x)->references == 1)
         return false;
     int top = lua_gettop(L);
     for (int i = 2; i <= top; i++) {
-        if (is_at(L, self, i, x)) {
+        if (values_tensor(L, self, i) == x) {
             lua_pushvalue(L, i);
             return true;
         }
@@ -175,7 +165,7 @@ static bool push_known(lua_State *L, const bridge *self, const moth_tensor *x) {
     lua_getfenv(L, 1);
     for (int i = (int)lua_objlen(L, -1); i > 0; i--, lua_pop(L, 1)) {
         lua_rawgeti(L, top + 1, i);
-        if (is_at(L, self, top + 2, x)) {
+        if (values_tensor(L, self, top + 2) == x) {
             lua_replace(L, top + 1);
             return true;
         }
@@ -206,10 +196,7 @@ static int run_program(lua_State *L) {
     luaL_checkstack(L, count + 2 * LUA_MINSTACK, "the outputs of a graph");
     if (given + count > FEW_VALUES)
         inputs = lua_newuserdata(L, (size_t)(given + count) * sizeof *inputs);
-    if (libraries_have_changed(self))
-        libraries_catch_up(L, self);
-    if (memory_needs_pacing(self))
-        memory_pace(L, self);
+    bridge_catch_up(L, self);
     bridge_check(L, tracks_update(L, self));
     const moth_graph *graph = running->freed ? NULL : running->graph; /* finalizers have run */
     bool suits = graph && self->context->blocks.now.count == 0 && given == graph->inputs.count &&

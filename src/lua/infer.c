@@ -16,10 +16,9 @@ static const moth_device *result_device(const moth_op *op, const moth_value *arg
     if (op->device_arg >= 0 && args[op->device_arg].kind == MOTH_KIND_DEVICE)
         return args[op->device_arg].device;
     for (int i = 0; i < op->schema->arg_count; i++) {
-        for (int k = 0; k < value_tensor_count(&args[i]); k++) {
-            const moth_tensor *each = value_tensors(&args[i])[k];
-            if (each && (each->ndim || each->device != device_default() || op->schema->args[i].written))
-                return each->device;
+        FOR_EACH_TENSOR(each, &args[i], 1) {
+            if ((*each)->ndim || (*each)->device != device_default() || op->schema->args[i].written)
+                return (*each)->device;
         }
     }
     return device_default();
@@ -35,28 +34,16 @@ static bool suits_rule(const moth_op *op, const moth_value *args) {
     return op->builtin && op->rule && !(op->tags & TAG_DATA_DEPENDENT);
 }
 
-/* Puts a tensor on `device` in place of each of the arguments' tensors, or NULL once memory has run out. */
-static bool replace_tensors(moth_context *context, const moth_op *op, moth_value *args,
-                            const moth_device *device) {
-    bool replaced = true;
-    for (int i = 0; i < op->schema->arg_count; i++) {
-        moth_tensor **tensors = value_tensors(&args[i]);
-        for (int k = 0; k < value_tensor_count(&args[i]); k++) {
-            const moth_tensor *given = tensors[k];
-            if (given &&
-                !(tensors[k] = tensor_new(context->pool, device, given->dtype, given->ndim, given->shape)))
-                replaced = false;
-        }
-    }
-    return replaced;
-}
-
 /* Runs the rule on stand-ins for the tensors, which may be wrappers or lie on any device. */
 static moth_status run_rule(moth_context *context, const moth_op *op, moth_value *args, moth_tensor *found) {
     const moth_backend *backend = shapes_backend();
     moth_value ruled[MAX_ARGS], results[MAX_RESULTS];
-    moth_status status =
-        replace_tensors(context, op, args, &backend->device) ? MOTH_OK : context_no_memory(context);
+    moth_status status = MOTH_OK;
+    FOR_EACH_TENSOR(each, args, op->schema->arg_count) {
+        if (!(*each =
+                  tensor_new(context->pool, &backend->device, (*each)->dtype, (*each)->ndim, (*each)->shape)))
+            status = context_no_memory(context);
+    }
     memcpy(ruled, args, (size_t)op->schema->arg_count * sizeof *args); /* a rule may replace some */
     if (status == MOTH_OK)
         status = call_native(context, op, backend, &backend->device, ruled, results);
@@ -64,20 +51,14 @@ static moth_status run_rule(moth_context *context, const moth_op *op, moth_value
         found[i] = *results[i].tensor;
         moth_tensor_release(results[i].tensor);
     }
-    for (int i = 0; i < op->schema->arg_count; i++) {
-        for (int k = 0; k < value_tensor_count(&args[i]); k++)
-            moth_tensor_release(value_tensors(&args[i])[k]);
-    }
+    FOR_EACH_TENSOR(each, args, op->schema->arg_count)
+        moth_tensor_release(*each);
     return status;
 }
 
 static void push_description(lua_State *L, const moth_tensor *found, const moth_device *device) {
     lua_createtable(L, 0, 3);
-    lua_createtable(L, found->ndim, 0);
-    for (int d = 0; d < found->ndim; d++) {
-        lua_pushnumber(L, (double)found->shape[d]);
-        lua_rawseti(L, -2, d + 1);
-    }
+    values_push(L, bridge_of(L), &(moth_value){MOTH_KIND_INTS, found->ndim, .integers = found->shape});
     lua_setfield(L, -2, "shape");
     set_string(L, "dtype", moth_dtype_name(found->dtype));
     set_string(L, "device", device->name);

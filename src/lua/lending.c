@@ -25,11 +25,7 @@ int lend_collect_object(lua_State *L) {
 }
 
 static moth_object **push_box(lua_State *L) {
-    moth_object **box = lua_newuserdata(L, sizeof(moth_object *));
-    *box = NULL;
-    luaL_getmetatable(L, OBJECT_METATABLE);
-    lua_setmetatable(L, -2);
-    return box;
+    return bridge_push_userdata(L, sizeof(moth_object *), OBJECT_METATABLE, lend_collect_object);
 }
 
 /* Notes the value on top of the stack, and leaves it there. */
@@ -42,12 +38,6 @@ static void note(lua_State *L, int table, void *address) {
 static void push_noted(lua_State *L, void *address) {
     lua_pushlightuserdata(L, address);
     lua_rawget(L, UP_LENT);
-}
-
-/* The live tensor on top of the stack, or NULL. */
-static moth_tensor *tensor_on_top(lua_State *L, const bridge *self) {
-    double handle = 0;
-    return values_handle(L, self, lua_gettop(L), &handle) ? handles_get(&self->handles, handle) : NULL;
 }
 
 static bool has_lua_state(const moth_tensor *which) {
@@ -69,7 +59,7 @@ static moth_status push_script_value(lua_State *L, bridge *self, int origin) {
 
 /* Pops the tensor that `lent` was read from. */
 static moth_status note_tensor(lua_State *L, bridge *self, moth_tensor *lent) {
-    if (tensor_on_top(L, self) != lent)
+    if (values_tensor(L, self, lua_gettop(L)) != lent)
         return context_fail(self->context, "a tensor on its way to native code " FREED_ADVICE);
     if (lent)
         note(L, UP_LENT, lent);
@@ -138,7 +128,7 @@ moth_status lend_values(lua_State *L, bridge *self, const schema *signature, con
 
 static moth_status push_tensor(lua_State *L, bridge *self, moth_tensor *which) {
     push_noted(L, which);
-    if (tensor_on_top(L, self) == which)
+    if (values_tensor(L, self, lua_gettop(L)) == which)
         return MOTH_OK;
     lua_pop(L, 1);
     const tensor *own = tensor_of(which);
@@ -253,7 +243,7 @@ static void settle(lua_State *L, const bridge *self, moth_tensor *which) {
         return;
     int top = lua_gettop(L);
     push_noted(L, which);
-    if (tensor_on_top(L, self) != which || tensor_of(which)->references <= 2) {
+    if (values_tensor(L, self, lua_gettop(L)) != which || tensor_of(which)->references <= 2) {
         unpin(L, which);
     } else if (is_pinned(L, which)) {
         note(L, UP_PINNED, which);
@@ -279,7 +269,7 @@ void lend_end(lua_State *L, bridge *self, moth_value *values, int count) {
 void lend_sweep(lua_State *L, bridge *self) {
     for (lua_pushnil(L); lua_next(L, UP_PINNED); lua_pop(L, 1)) {
         const moth_object *object = object_at(L, -1);
-        const tensor *held = tensor_of(tensor_on_top(L, self));
+        const tensor *held = tensor_of(values_tensor(L, self, lua_gettop(L)));
         if (object ? object->references == 1 : !held || held->references == 1) {
             lua_pushvalue(L, -2);
             lua_pushnil(L);

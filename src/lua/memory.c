@@ -152,10 +152,7 @@ static int report(lua_State *L) {
     if (self->unclaimed && lua_gc(L, LUA_GCISRUNNING, 0))
         free_if_collected(L, &self->handles, self->unclaimed);
     moth_memory used = moth_memory_used(self->context);
-    const int64_t counts[] = {used.tensors, used.bytes, used.peak_bytes, used.allocations};
-    for (int i = 0; i < 4; i++)
-        lua_pushnumber(L, (double)counts[i]);
-    return 4;
+    return push_counts(L, (int64_t[]){used.tensors, used.bytes, used.peak_bytes, used.allocations});
 }
 
 /* Tensors that are garbage go first, as their blocks would otherwise stay. */

@@ -45,13 +45,7 @@ static meter *meter_at(lua_State *L) {
 
 static int make_meter(lua_State *L) {
     bridge *self = bridge_of(L);
-    meter **box = lua_newuserdata(L, sizeof(meter *));
-    *box = NULL;
-    if (luaL_newmetatable(L, METATABLE_NAME)) {
-        lua_pushcfunction(L, collect_meter);
-        lua_setfield(L, -2, "__gc");
-    }
-    lua_setmetatable(L, -2);
+    meter **box = bridge_push_userdata(L, sizeof(meter *), METATABLE_NAME, collect_meter);
     *box = moth_malloc(sizeof(meter));
     if (!*box)
         return BRIDGE_NO_MEMORY(L, self);

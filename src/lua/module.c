@@ -41,6 +41,19 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer) {
     lua_setfield(L, -2, "__gc");
 }
 
+void *bridge_push_userdata(lua_State *L, size_t size, const char *type, lua_CFunction finalizer) {
+    void *made = memset(lua_newuserdata(L, size), 0, size);
+    luaL_getmetatable(L, type);
+    if (lua_isnil(L, -1)) {
+        lua_pop(L, 1);
+        bridge_push_finalizer(L, finalizer);
+        lua_pushvalue(L, -1);
+        lua_setfield(L, LUA_REGISTRYINDEX, type);
+    }
+    lua_setmetatable(L, -2);
+    return made;
+}
+
 /* The struct outlasts this, as the state frees no userdata until all finalizers have run. */
 static int close_bridge(lua_State *L) {
     bridge *self = lua_touserdata(L, 1);

@@ -76,10 +76,7 @@ static moth_status ask(script_host *host, request asked) {
 
 static moth_status catch_up(lua_State *L, bridge *self, request *asked) {
     (void)asked;
-    if (libraries_have_changed(self))
-        libraries_catch_up(L, self);
-    if (memory_needs_pacing(self))
-        memory_pace(L, self);
+    bridge_catch_up(L, self);
     return MOTH_OK;
 }
 
@@ -199,10 +196,8 @@ static moth_status give_list(lua_State *L, bridge *self, request *asked) {
 moth_status reentry_push_list(lua_State *L, bridge *self, moth_value *results, int count) {
     if (protect(L, self, &(request){give_list, .results = results, .count = count}, 0, 1) == MOTH_OK)
         return MOTH_OK;
-    for (int i = 0; i < count; i++) {
-        if (results[i].kind == MOTH_KIND_TENSOR)
-            moth_tensor_release(results[i].tensor);
-    }
+    FOR_EACH_TENSOR(each, results, count)
+        moth_tensor_release(*each);
     return MOTH_ERROR; /* the kernel has run, and must not again */
 }
 

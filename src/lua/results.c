@@ -42,10 +42,8 @@ static const char *mismatch(lua_State *L, const bridge *self, const parameter *w
 
 /* Finishes the write to each live tensor in the value on top of the stack, which may be nested tables. */
 static void finish_writes(lua_State *L, const bridge *self) {
-    double handle;
-    if (values_handle(L, self, lua_gettop(L), &handle))
-        protocol_finish_write(handles_get(&self->handles, handle));
-    else if (lua_istable(L, -1))
+    protocol_finish_write(values_tensor(L, self, lua_gettop(L)));
+    if (values_is_table(L, self, lua_gettop(L)))
         for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1))
             finish_writes(L, self);
 }

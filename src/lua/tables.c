@@ -4,8 +4,6 @@
 #include "core/call.h"
 #include "core/dtype.h"
 
-#include <stdio.h>
-
 typedef struct filler {
     lua_State *L;
     bridge *bridge;

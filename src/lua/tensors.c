@@ -93,13 +93,6 @@ void ffi_hold(void *state, double holder_handle, double held_handle) {
     holder->lift = at.lift;
 }
 
-static int push_made(lua_State *L, bridge *self, moth_tensor *made) {
-    if (!made)
-        return BRIDGE_NO_MEMORY(L, self);
-    moth_value value = value_of_tensor(made);
-    return values_push(L, self, &value) == MOTH_OK ? 1 : bridge_raise(L);
-}
-
 /* Reads a shape, a dtype and a device from index `first` on, as `empty` takes them. Errors name `who`. */
 static moth_tensor read_description(lua_State *L, bridge *self, int first, const char *who) {
     moth_op renamed = *self->empty;
@@ -108,12 +101,9 @@ static moth_tensor read_description(lua_State *L, bridge *self, int first, const
     moth_status status = values_read(L, self, &renamed, first, true, &read);
     const moth_value *args = read.args.values;
     moth_tensor like = {0};
-    if (status == MOTH_OK) {
-        const char *fault = shape_check(args[0].count, args[0].integers, &like.numel);
-        if (fault)
-            status = context_fail(self->context, "%s: bad shape %s: %s", who,
-                                  shape_show(args[0].count, args[0].integers).text, fault);
-        for (; !fault && like.ndim < args[0].count; like.ndim++)
+    if (status == MOTH_OK && (status = shape_validate(self->context, who, args[0].count, args[0].integers,
+                                                      &like.numel)) == MOTH_OK) {
+        for (; like.ndim < args[0].count; like.ndim++)
             like.shape[like.ndim] = args[0].integers[like.ndim];
         like.dtype = args[1].kind == MOTH_KIND_DTYPE ? args[1].dtype : MOTH_FLOAT32;
         like.device = args[2].kind == MOTH_KIND_DEVICE ? args[2].device : device_default();
@@ -129,7 +119,7 @@ static int blank(lua_State *L) {
     bridge *self = bridge_of(L);
     moth_tensor like = read_description(L, self, 2, "new");
     place at = dispatch_place_of_key(self->context, key_at(L, 1));
-    return push_made(L, self, tensor_wrapper(self->context->pool, &like, NULL, key_at(L, 1), at));
+    return values_push_new(L, self, tensor_wrapper(self->context->pool, &like, NULL, key_at(L, 1), at));
 }
 
 /* alias(t) makes another tensor over the same elements, or of the same wrapper, that does not require grad.
@@ -137,9 +127,8 @@ static int blank(lua_State *L) {
 static int alias(lua_State *L) {
     bridge *self = bridge_of(L);
     const tensor *x = values_check_tensor(L, self, 1, "alias");
-    if (tracks_update(L, self) != MOTH_OK)
-        return bridge_raise(L);
-    return push_made(L, self, tensor_alias(self->context->pool, &x->public));
+    bridge_check(L, tracks_update(L, self));
+    return values_push_new(L, self, tensor_alias(self->context->pool, &x->public));
 }
 
 /* snapshot(t) takes a plain tensor of a built-in backend. */
@@ -149,7 +138,7 @@ static int snapshot(lua_State *L) {
     moth_tensor *made;
     if (tracks_update(L, self) != MOTH_OK || snapshot_take(self->context, &x->public, &made) != MOTH_OK)
         return bridge_raise(L);
-    return push_made(L, self, made);
+    return values_push_new(L, self, made);
 }
 
 /* expose(t) says that the storage may be written through a pointer from now on. */
@@ -200,20 +189,15 @@ static int borrow(lua_State *L) {
         lua_rawgeti(L, 2, d + 1);
         byte_strides[d] = (int64_t)lua_tonumber(L, -1);
     }
-    storage **lease = lua_newuserdata(L, sizeof(storage *));
-    *lease = NULL;
-    bridge_push_finalizer(L, end_lease);
-    lua_setmetatable(L, -2);
+    storage **lease = bridge_push_userdata(L, sizeof(storage *), "moth.Lease", end_lease);
     moth_borrow_options options = {lua_istable(L, 2) ? byte_strides : NULL};
     void *data = *(void *const *)lua_topointer(L, 1);
     if (moth_tensor_borrow(self->context, data, like.dtype, like.ndim, like.shape, &options, &made) !=
-        MOTH_OK) {
-        lua_pushstring(L, moth_error(self->context));
-        return BRIDGE_FAIL(L, self, "from_pointer: %s", lua_tostring(L, -1));
-    }
+        MOTH_OK)
+        return BRIDGE_FAIL(L, self, "from_pointer: %s", moth_error(self->context));
     *lease = tensor_of(made)->storage;
     (*lease)->references++;
-    push_made(L, self, made);
+    values_push_new(L, self, made);
     lua_insert(L, -2);
     return 2;
 }
@@ -231,10 +215,8 @@ static int is_released(lua_State *L) {
 static int revoke(lua_State *L) {
     bridge *self = bridge_of(L);
     tensor *x = values_check_tensor(L, self, 1, "revoke");
-    if (moth_tensor_revoke(self->context, &x->public) != MOTH_OK) {
-        lua_pushstring(L, moth_error(self->context));
-        return BRIDGE_FAIL(L, self, "revoke: %s", lua_tostring(L, -1));
-    }
+    if (moth_tensor_revoke(self->context, &x->public) != MOTH_OK)
+        return BRIDGE_FAIL(L, self, "revoke: %s", moth_error(self->context));
     return 0;
 }
 

@@ -6,8 +6,6 @@
  * abandoned, the track's finalizer unlinks it before the coroutine's memory goes. */
 #include "bridge.h"
 
-#include <stdlib.h>
-
 /* Leaves frames. A scope among them was cut short, and has no survivors. */
 static void unwind(bridge *self, track *which, int depth) {
     for (int i = depth; i < which->depth; i++) {
@@ -99,21 +97,19 @@ __attribute__((noinline)) static moth_status rebuild_chain(lua_State *L, bridge 
     return blocks_refresh(state) ? MOTH_OK : context_no_memory(self->context);
 }
 
-/* Whether the same coroutines are running as before, each resumed by the one before it. */
+/* Whether each running coroutine was still resumed by the one before it. */
 __attribute__((noinline)) static bool chain_holds(const blocks *state) {
-    for (const track *each = state->open; each; each = each->next) {
-        if ((lua_status(each->thread) == 0) != each->running)
-            return false;
-    }
     for (const track *each = state->top; each->outer && each->outer->outer; each = each->outer) {
         if (distance_to(each->outer->thread, each->thread) == MORE_THAN_LUA_NESTS)
             return false;
     }
-    return !state->stale;
+    return true;
 }
 
 moth_status tracks_update(lua_State *L, bridge *self) {
-    return tracks_are_current(self) || chain_holds(&self->context->blocks) ? MOTH_OK : rebuild_chain(L, self);
+    int running = tracks_count_running(self);
+    return running >= 0 && (running < 2 || chain_holds(&self->context->blocks)) ? MOTH_OK
+                                                                                : rebuild_chain(L, self);
 }
 
 moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered) {
@@ -141,8 +137,7 @@ static int enter_block(lua_State *L) {
 static int resume(lua_State *L) {
     bridge *self = bridge_of(L);
     const track *current = push_track(L, self);
-    if (tracks_update(L, self) != MOTH_OK)
-        return bridge_raise(L);
+    bridge_check(L, tracks_update(L, self));
     const frame *handler = blocks_handler_of(current, check_op(L, self, 1));
     if (!handler || !blocks_was_included(&self->context->blocks, current, handler))
         return 0;
@@ -155,8 +150,7 @@ static int standing(lua_State *L) {
     bridge *self = bridge_of(L);
     const key *which = key_at(L, 1);
     const track *current = push_track(L, self);
-    if (tracks_update(L, self) != MOTH_OK)
-        return bridge_raise(L);
+    bridge_check(L, tracks_update(L, self));
     const blocks *state = &self->context->blocks;
     const frame *innermost = NULL;
     bool entered = false;
@@ -192,8 +186,7 @@ static int set_switch(lua_State *L) {
 
 static int is_grad_enabled(lua_State *L) {
     bridge *self = bridge_of(L);
-    if (tracks_update(L, self) != MOTH_OK)
-        return bridge_raise(L);
+    bridge_check(L, tracks_update(L, self));
     lua_pushboolean(L, !self->context->blocks.now.autograd_off);
     return 1;
 }

@@ -443,6 +443,11 @@ moth_status values_push(lua_State *L, bridge *self, const moth_value *value) {
     return MOTH_OK;
 }
 
+int values_push_new(lua_State *L, bridge *self, moth_tensor *made) {
+    bridge_check(L, made ? push_tensor(L, self, made, false) : context_no_memory(self->context));
+    return 1;
+}
+
 moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made) {
     return push_tensor(L, self, made, self->interprets && self->context->blocks.now.scope);
 }

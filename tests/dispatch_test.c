@@ -125,16 +125,16 @@ static void prefers_handler_to_fallback_to_composite(void **state) {
     const fixture *self = *state;
     int id = self->op->id;
     enter(self, (frame){FRAME_INCLUDE, .key = self->a});
-    assert_true(answers_set(&self->context->composites, id, HANDLER_SCRIPT));
-    assert_true(answers_set(&self->a->handlers, id, HANDLER_FALLTHROUGH));
+    assert_true(handler_kinds_set(&self->context->composites, id, HANDLER_SCRIPT));
+    assert_true(handler_kinds_set(&self->a->handlers, id, HANDLER_FALLTHROUGH));
     expect(self, "cpu", ROUTE_NATIVE);
-    answers_set(&self->a->handlers, id, HANDLER_SCRIPT);
+    handler_kinds_set(&self->a->handlers, id, HANDLER_SCRIPT);
     expect(self, "a", ROUTE_HANDLER);
-    answers_set(&self->a->handlers, id, HANDLER_NONE);
+    handler_kinds_set(&self->a->handlers, id, HANDLER_NONE);
     expect(self, "a", ROUTE_FALLBACK);
     self->a->fallback = HANDLER_NONE;
     expect(self, "a", ROUTE_COMPOSITE);
-    answers_set(&self->context->composites, id, HANDLER_NONE);
+    handler_kinds_set(&self->context->composites, id, HANDLER_NONE);
     expect(self, "cpu", ROUTE_NATIVE);
 }
 

@@ -20,8 +20,8 @@ local shim = blocks.shim
 --- The third argument is the block's layer, which is passed only to keep it from the collector until now.
 ---@param ok boolean
 ---@return any ...
-local function finish(track, depth, _, ok, ...)
-  leave(track, depth)
+local function finish(stack, depth, _, ok, ...)
+  leave(stack, depth)
   if not ok then errors.rethrow(...) end
   return ...
 end
@@ -30,7 +30,7 @@ end
 ---@param layer moth.Layer?
 ---@param fn function|table
 ---@return any ...
-function blocks.run(track, depth, layer, fn, ...) return finish(track, depth, layer, xpcall(shim, keep_frames, fn, ...)) end
+function blocks.run(stack, depth, layer, fn, ...) return finish(stack, depth, layer, xpcall(shim, keep_frames, fn, ...)) end
 
 --- Calls `fn` with `key` included, and returns its results.
 ---@param key moth.Key
@@ -41,8 +41,8 @@ function blocks.with(key, fn, ...)
   if type(key) == "function" then errors.raise("with: got a function instead of a mode; if it makes one, call it") end
   errors.check(layer, "with", "the first argument", "a mode or a wrapper", key)
   errors.check(errors.is_callable(fn), "with", "the second argument", "a function", fn)
-  local track, depth = foreign.enter(layer --[[@as moth.Layer]].native, true)
-  return blocks.run(track, depth, layer, fn, ...)
+  local stack, depth = foreign.enter(layer --[[@as moth.Layer]].native, true)
+  return blocks.run(stack, depth, layer, fn, ...)
 end
 
 --- Calls `fn` with `key` excluded, and returns its results. A name stands for every key that has it.
@@ -56,11 +56,11 @@ function blocks.without(key, fn, ...)
   if not found[2] and found[1].kind == "backend" then
     errors.raise("without: the backend '%s' cannot be excluded", key)
   end
-  local track, depth = foreign.enter(found[1].native, false)
+  local stack, depth = foreign.enter(found[1].native, false)
   for i = 2, #found do
     foreign.enter(found[i].native, false)
   end
-  return blocks.run(track, depth, nil, fn, ...)
+  return blocks.run(stack, depth, nil, fn, ...)
 end
 
 return blocks

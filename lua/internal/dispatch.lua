@@ -3,7 +3,7 @@
 -- The code here is shaped for the trace compiler. Each op's function is a closure of one small prototype with a
 -- fixed number of parameters, and all that is scripted shares one slow path. Code that is generated for each op, or
 -- that reads varargs, makes a large program flush the trace cache over and over, the host's traces too. And what is
--- done for each argument is written out: a helper would get hot before its caller, and split the caller's traces.
+-- done for each argument is written out: a helper would get hot before its caller, and decompose the caller's traces.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
@@ -101,10 +101,10 @@ end
 
 --- The way to split an op that has a derivative of its own, for a key that may rank above autograd.
 ---@param layer moth.Layer?
----@param split fun(call: moth.Call): any
+---@param decompose fun(call: moth.Call): any
 ---@return fun(call: moth.Call): any
-function dispatch.keeping_derivative(layer, split)
-  return function(call) return (require("moth.internal.split_below")(layer, call, split)) end
+function dispatch.keeping_derivative(layer, decompose)
+  return function(call) return (require("moth.internal.decompose_below")(layer, call, decompose)) end
 end
 
 --- Calls a handler, or without a layer a composite. Where `call` is nil, its arguments are `a` to `d`. They are
@@ -114,7 +114,7 @@ end
 ---@param call moth.Call?
 ---@param op moth.Op
 ---@return any
-local function answer(handler, layer, call, op, a, b, c, d)
+local function call_handler(handler, layer, call, op, a, b, c, d)
   if call then
     a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
   else
@@ -138,10 +138,10 @@ end
 ---@param op moth.Op
 ---@return any result
 ---@return boolean is_usual
-local function attempt(track, depth, handler, layer, call, op, a, b, c, d)
-  local result = answer(handler, layer, call, op, a, b, c, d)
+local function attempt(stack, depth, handler, layer, call, op, a, b, c, d)
+  local result = call_handler(handler, layer, call, op, a, b, c, d)
   local usual = op.returns_new_tensor and not (layer and layer.kind == "backend") and getmetatable(result) == Tensor
-  return result, (leave(track, depth, usual and result._handle))
+  return result, (leave(stack, depth, usual and result._handle))
 end
 
 --- Runs the script that C chose, in the frame that C entered for it. The call is given boxed, or else as `a` to `d`.
@@ -150,7 +150,7 @@ end
 ---@param key number
 ---@param route integer
 ---@return any
-local function run(call, op, key, route, track, depth, a, b, c, d)
+local function run(call, op, key, route, stack, depth, a, b, c, d)
   local layer, written = all_layers[key], nil
   if op.written_args then
     call = call or setmetatable({ a, b, c, d }, op)
@@ -159,15 +159,17 @@ local function run(call, op, key, route, track, depth, a, b, c, d)
   local ok, result, is_usual
   if route ~= COMPOSITE then
     local handler = route == FALLBACK and layer.fallback or layer.handlers[op.id]
-    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, handler, layer, call, op, a, b, c, d)
+    ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, handler, layer, call, op, a, b, c, d)
   else
-    local split = layer.kind == "backend" and expand or dispatch.expand
-    if layer.kind ~= "backend" and op:has_derivative() then split = dispatch.keeping_derivative(layer, split) end
-    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, split, false, call, op, a, b, c, d)
+    local decompose = layer.kind == "backend" and expand or dispatch.expand
+    if layer.kind ~= "backend" and op:has_derivative() then
+      decompose = dispatch.keeping_derivative(layer, decompose)
+    end
+    ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, decompose, false, call, op, a, b, c, d)
   end
   if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short
   if not ok then
-    leave(track, depth)
+    leave(stack, depth)
     errors.rethrow(result)
   end
   result = finish_handler(op.id, route ~= COMPOSITE and layer.native, result, written)
@@ -189,12 +191,12 @@ local function run_pending(op, forwarding, a, b, c, d, list)
   local defaults = op.defaults
   local lacks_list = b == nil and op.takes_sizes and defaults[2] == nil
   if op.has_list and type(b) ~= "table" and not lacks_list then return nil end -- a number may have to become one
-  local key, route, track, depth = take_pending(forwarding, list)
+  local key, route, stack, depth = take_pending(forwarding, list)
   if not key then return nil end
   if b == nil then b = defaults[2] end
   if c == nil then c = defaults[3] end
   if d == nil then d = defaults[4] end
-  return (run(nil, op, key, route, track, depth, a, b, c, d))
+  return (run(nil, op, key, route, stack, depth, a, b, c, d))
 end
 
 --- C declines a fraction.
@@ -233,8 +235,8 @@ function dispatch.forward(call)
     if scripted then result = run_pending(op, true, a, b, c, d) end
     if result then return result end
   end
-  local value, key, route, track, depth = native_forward(op.id, call)
-  if key then value = run(value, getmetatable(value), key, route, track, depth) end
+  local value, key, route, stack, depth = native_forward(op.id, call)
+  if key then value = run(value, getmetatable(value), key, route, stack, depth) end
   return value
 end
 
@@ -260,8 +262,8 @@ end
 ---@return function
 local function small_entry(id)
   return function(a, b, c, d, e, f)
-    local value, key, route, track, depth = native_call(id, a, b, c, d, e, f)
-    if key then value = run(value, getmetatable(value), key, route, track, depth) end
+    local value, key, route, stack, depth = native_call(id, a, b, c, d, e, f)
+    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
     return value
   end
 end
@@ -275,8 +277,8 @@ local function sized_entry(id)
     local is_wrapped = use_ffi and e == nil and f == nil and type(a) == "table" and rawget(a, "_layer")
     local result = is_wrapped and try_with_list(id, false, a, b, c, d)
     if result then return result end
-    local value, key, route, track, depth = native_call(id, a, b, c, d, e, f)
-    if key then value = run(value, getmetatable(value), key, route, track, depth) end
+    local value, key, route, stack, depth = native_call(id, a, b, c, d, e, f)
+    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
     return value
   end
 end
@@ -305,16 +307,16 @@ local function general_entry(set)
   return function(...)
     if set.is_native then foreign.catch_up() end -- it may have been replaced
     local op = set[1]
-    local value, key, route, track, depth
+    local value, key, route, stack, depth
     if op then
-      value, key, route, track, depth = (set[2] and try_call or native_call)(op.id, ...)
+      value, key, route, stack, depth = (set[2] and try_call or native_call)(op.id, ...)
     end
     if value == nil then
       local call = dispatch.box(set, ...)
       op = getmetatable(call)
-      value, key, route, track, depth = native_forward(op.id, call)
+      value, key, route, stack, depth = native_forward(op.id, call)
     end
-    if key then value = run(value, getmetatable(value), key, route, track, depth) end
+    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
     if op.result_count == 1 then return value end
     if op.result_count > 1 then return unpack(value, 1, op.result_count) end
   end

@@ -45,9 +45,9 @@ end
 ---@param call moth.Call
 ---@param found moth.Explanation[]
 local function descend(call, found)
-  local _, key, route, track, depth = foreign.explain(call.op.id, call)
+  local _, key, route, stack, depth = foreign.explain(call.op.id, call)
   local layer = layers.all[key]
-  blocks.run(track, depth, layer, function()
+  blocks.run(stack, depth, layer, function()
     found[#found + 1] = describe(layer, route, call.op)
     if layer.kind == "backend" or found[#found].how == "composite" then return end
     if layer.kind == "mode" or layer.kind == "autograd" then return descend(call, found) end

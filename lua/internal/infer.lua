@@ -27,6 +27,6 @@ end
 ---@return any
 return function(op, device, ...)
   local call = setmetatable({ ... }, op)
-  local track, depth = foreign.enter_backend()
-  return (blocks.run(track, depth, nil, describe, call, device))
+  local stack, depth = foreign.enter_backend()
+  return (blocks.run(stack, depth, nil, describe, call, device))
 end

@@ -46,7 +46,7 @@ local NONE, SCRIPT, FALLTHROUGH = C.HANDLER_NONE, C.HANDLER_SCRIPT, C.HANDLER_FA
 
 ---@param handler any
 ---@return integer
-local function answer_of(handler) return handler == layers.fallthrough and FALLTHROUGH or handler and SCRIPT or NONE end
+local function kind_of(handler) return handler == layers.fallthrough and FALLTHROUGH or handler and SCRIPT or NONE end
 
 --- Stands for the `named` and `methods` that a layer lacks. Those are replaced whole, and never changed.
 local NOTHING = {}
@@ -159,7 +159,7 @@ function layers.refresh(layer, op)
   local handler = registered and registered.handler
   local is_native = layer == layers.composites and foreign.has_composite(op.id)
   -- A native composite with a derivative is split by way of Lua, which sees that the derivative is not lost.
-  foreign.answer(layer.native, op.id, answer_of(handler or is_native and op.tags and op:has_derivative()))
+  foreign.set_handler_kind(layer.native, op.id, kind_of(handler or is_native and op.tags and op:has_derivative()))
   layer.handlers[op.id] = handler --[[@as moth.Handler]]
   if layer ~= layers.composites then return end
   op.is_composite = (handler or is_native) and true or nil
@@ -185,7 +185,7 @@ end
 ---@param fallback (moth.Handler|table)?
 function layers.set_fallback(layer, fallback)
   layer.fallback = fallback
-  foreign.answer(layer.native, nil, answer_of(fallback))
+  foreign.set_handler_kind(layer.native, nil, kind_of(fallback))
 end
 
 --- Connects a new op to the keys that named it before it existed.

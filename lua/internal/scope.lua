@@ -117,14 +117,14 @@ end
 
 ---@param ok boolean
 ---@return any ...
-local function finish(track, depth, id, opened_at, notes_before, ok, ...)
-  local is_out_of_order = track or inherited[id]
+local function finish(stack, depth, id, opened_at, notes_before, ok, ...)
+  local is_out_of_order = stack or inherited[id]
   if is_out_of_order then
     opened_at, notes_before = earliest(id, opened_at, notes_before)
     inherited[id] = nil
   end
   local roots = (select("#", ...) > 0 or notes > notes_before) and roots_of(id, notes_before, ...)
-  local is_any_open, outer = leave_scope(track, depth, roots and reachable(roots, opened_at))
+  local is_any_open, outer = leave_scope(stack, depth, roots and reachable(roots, opened_at))
   any_open = is_any_open
   if is_out_of_order and outer ~= 0 then
     opened_at, notes_before = earliest(outer, opened_at, notes_before)
@@ -146,10 +146,10 @@ end
 ---@return any ...
 function scope.scope(fn, ...)
   errors.check(errors.is_callable(fn), "scope", "the first argument", "a function", fn)
-  local track, depth, id = enter_scope()
+  local stack, depth, id = enter_scope()
   local opened_at = scope.clock + 1
   scope.clock, any_open = opened_at, true
-  return finish(track, depth, id, opened_at, notes, xpcall(shim, keep_frames, fn, ...))
+  return finish(stack, depth, id, opened_at, notes, xpcall(shim, keep_frames, fn, ...))
 end
 
 --- Takes the tensors that the values reach out of their scopes, and returns the values.
@@ -168,8 +168,8 @@ end
 ---@return any ...
 function scope.unscoped(fn, ...)
   errors.check(errors.is_callable(fn), "unscoped", "the first argument", "a function", fn)
-  local track, depth = foreign.enter_unscoped()
-  return keep_all(blocks.run(track, depth, nil, fn, ...))
+  local stack, depth = foreign.enter_unscoped()
+  return keep_all(blocks.run(stack, depth, nil, fn, ...))
 end
 
 --- Leaves the tensor, and what it reaches, to the collector instead of any scope.

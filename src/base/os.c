@@ -347,15 +347,15 @@ static const char *open_draft(file *self, mode_t mode) {
 const char *file_create(file *self, const char *path) {
     *self = (file){.descriptor = -1};
     struct stat old;
-    const char *fault = follow_links(path, self->target);
-    bool replaces = !fault && stat(self->target, &old) == 0;
+    const char *error = follow_links(path, self->target);
+    bool replaces = !error && stat(self->target, &old) == 0;
     if (replaces)
-        fault = check_regular(&old);
+        error = check_regular(&old);
     /* rename alone would replace a file that is protected from writing */
-    if (replaces && !fault && faccessat(AT_FDCWD, self->target, W_OK, AT_EACCESS) != 0)
-        fault = strerror(errno);
+    if (replaces && !error && faccessat(AT_FDCWD, self->target, W_OK, AT_EACCESS) != 0)
+        error = strerror(errno);
     /* the file to be replaced may be private */
-    return fault ? fault : open_draft(self, replaces ? 0600 : 0666);
+    return error ? error : open_draft(self, replaces ? 0600 : 0666);
 }
 
 const char *file_write(const file *self, const void *bytes, int64_t count) {

@@ -46,15 +46,17 @@ const char *backend_load(moth_backend *backend);
 const moth_device *backend_device(const moth_backend *backend, int index);
 
 /* Finds "cpu" or "cuda:1", and loads the backend only to learn of its further devices. Errors start with
- * `who`. */
-moth_status device_find(moth_context *context, const char *who, const char *name, const moth_device **device);
+ * `caller`. */
+moth_status device_find(moth_context *context, const char *caller, const char *name,
+                        const moth_device **device);
 
-moth_status device_open(moth_context *context, const char *who, const moth_device *device);
+moth_status device_open(moth_context *context, const char *caller, const moth_device *device);
 
 /* Loads the backend and opens the device, if that is still to do. */
-static inline moth_status device_prepare(moth_context *context, const char *who, const moth_device *device) {
+static inline moth_status device_prepare(moth_context *context, const char *caller,
+                                         const moth_device *device) {
     return atomic_load_explicit(&device->ready, memory_order_acquire) ? MOTH_OK
-                                                                      : device_open(context, who, device);
+                                                                      : device_open(context, caller, device);
 }
 
 /* The backends that are linked in define this, and the library calls it once as it starts. */

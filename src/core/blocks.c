@@ -16,33 +16,33 @@ static bool reaches_autograd(place at) {
 
 /* Takes `which` out of the included keys, and leaves room for one more. Other outlooks may share the slice,
  * so the rest are copied. */
-__attribute__((noinline)) static bool copy_without(blocks *self, outlook *view, const key *which) {
-    if (!ARRAY_RESERVE(self->places, self->place_capacity, view->end + view->count + 1))
+__attribute__((noinline)) static bool copy_without(blocks *self, active_keys *keys, const key *which) {
+    if (!ARRAY_RESERVE(self->places, self->place_capacity, keys->end + keys->count + 1))
         return false;
     int count = 0;
-    for (int i = 0; i < view->count; i++) {
-        if (self->places[view->first + i].anchor != which)
-            self->places[view->end + count++] = self->places[view->first + i];
+    for (int i = 0; i < keys->count; i++) {
+        if (self->places[keys->first + i].anchor != which)
+            self->places[keys->end + count++] = self->places[keys->first + i];
     }
-    view->first = view->end;
-    view->count = count;
-    view->end += count + 1;
+    keys->first = keys->end;
+    keys->count = count;
+    keys->end += count + 1;
     return true;
 }
 
-static bool set_included(blocks *self, outlook *view, key *which, bool included) {
+static bool set_included(blocks *self, active_keys *keys, key *which, bool included) {
     if (which->kind == KEY_AUTOGRAD) {
-        view->autograd_off = !included;
-        view->in_kernel = false;
-        view->recording = 0;
+        keys->autograd_off = !included;
+        keys->in_kernel = false;
+        keys->recording = 0;
         return true;
     }
-    if (!copy_without(self, view, which))
+    if (!copy_without(self, keys, which))
         return false;
     if (included) {
-        place added = {.anchor = which, .height = which->kind >= KEY_LEVEL ? view->height : 0};
-        place *places = self->places + view->first;
-        int i = view->count++;
+        place added = {.anchor = which, .height = which->kind >= KEY_LEVEL ? keys->height : 0};
+        place *places = self->places + keys->first;
+        int i = keys->count++;
         for (; i > 0 && place_compare(places[i - 1], added) > 0; i--)
             places[i] = places[i - 1];
         places[i] = added;
@@ -50,49 +50,50 @@ static bool set_included(blocks *self, outlook *view, key *which, bool included)
     return true;
 }
 
-static bool enter_handler(blocks *self, outlook *view, const frame *entered) {
-    bool split = entered->kind == FRAME_SPLIT;
-    while (view->count && place_compare(self->places[view->first + view->count - 1], entered->at) >= split)
-        view->count--;
-    if (entered->key->kind != KEY_MODE || split)
-        view->nesting++;
-    view->in_kernel =
-        entered->key->kind == KEY_BACKEND || (view->in_kernel && entered->key->kind == KEY_LEVEL);
-    if (split)
+static bool enter_handler(blocks *self, active_keys *keys, const frame *entered) {
+    bool decomposing = entered->kind == FRAME_DECOMPOSE;
+    while (keys->count &&
+           place_compare(self->places[keys->first + keys->count - 1], entered->at) >= decomposing)
+        keys->count--;
+    if (entered->key->kind != KEY_MODE || decomposing)
+        keys->nesting++;
+    keys->in_kernel =
+        entered->key->kind == KEY_BACKEND || (keys->in_kernel && entered->key->kind == KEY_LEVEL);
+    if (decomposing)
         return true;
-    if (!view->autograd_off && reaches_autograd(entered->at)) {
-        view->autograd_off = true;
-        view->recording = entered->call;
+    if (!keys->autograd_off && reaches_autograd(entered->at)) {
+        keys->autograd_off = true;
+        keys->recording = entered->call;
     }
     /* A lifted wrapper stands above its own inclusion, which must be off too. */
-    return entered->at.lift == 0 || view->count == 0 || copy_without(self, view, entered->key);
+    return entered->at.lift == 0 || keys->count == 0 || copy_without(self, keys, entered->key);
 }
 
 /* Computes the outlook above a frame from `self->now`, the one below it. */
-static bool apply(blocks *self, const track *owner, frame *entered) {
-    outlook *view = &entered->above;
+static bool apply(blocks *self, const mode_stack *owner, frame *entered) {
+    active_keys *keys = &entered->above;
     bool done = true;
-    *view = self->now;
-    view->height++;
+    *keys = self->now;
+    keys->height++;
     if (entered->kind >= FRAME_HANDLER) {
-        done = enter_handler(self, view, entered);
+        done = enter_handler(self, keys, entered);
     } else if (entered->resumed) {
-        done = set_included(self, view, entered->key, true);
+        done = set_included(self, keys, entered->key, true);
     } else {
-        if (view->owner != owner) /* a coroutine with a block of its own is outside its resumer's scopes */
-            view->scope = 0;
-        view->owner = owner;
+        if (keys->owner != owner) /* a coroutine with a block of its own is outside its resumer's scopes */
+            keys->scope = 0;
+        keys->owner = owner;
         if (entered->kind == FRAME_SCOPE)
-            view->scope = entered->scope;
+            keys->scope = entered->scope;
         else
-            done = set_included(self, view, entered->key, entered->kind == FRAME_INCLUDE);
+            done = set_included(self, keys, entered->key, entered->kind == FRAME_INCLUDE);
     }
     return done;
 }
 
 /* The height of the innermost inclusion of `which` among the first `depth` frames of `from` and all before.
  */
-static int find_height(const blocks *self, const track *from, int depth, const key *which) {
+static int find_height(const blocks *self, const mode_stack *from, int depth, const key *which) {
     for (; from; from = from->outer, depth = from ? from->depth : 0) {
         for (int i = depth - 1; i >= 0; i--) {
             if (from->frames[i].kind == FRAME_INCLUDE && from->frames[i].key == which)
@@ -110,7 +111,7 @@ int blocks_height_of(const blocks *self, const key *which) {
     return find_height(self, self->top, self->top->depth, which);
 }
 
-const frame *blocks_handler_of(const track *current, const moth_op *op) {
+const frame *blocks_handler_of(const mode_stack *current, const moth_op *op) {
     for (int i = current->depth - 1; i >= 0; i--) {
         if (current->frames[i].kind == FRAME_HANDLER && current->frames[i].op == op)
             return &current->frames[i];
@@ -118,14 +119,14 @@ const frame *blocks_handler_of(const track *current, const moth_op *op) {
     return NULL;
 }
 
-static const outlook *outlook_at(const blocks *self, const track *which, int depth) {
+static const active_keys *active_keys_at(const blocks *self, const mode_stack *which, int depth) {
     if (depth > 0)
         return &which->frames[depth - 1].above;
-    return which->outer ? outlook_at(self, which->outer, which->outer->depth) : &self->base;
+    return which->outer ? active_keys_at(self, which->outer, which->outer->depth) : &self->base;
 }
 
-bool blocks_was_included(const blocks *self, const track *current, const frame *handler) {
-    const outlook *before = outlook_at(self, current, (int)(handler - current->frames));
+bool blocks_was_included(const blocks *self, const mode_stack *current, const frame *handler) {
+    const active_keys *before = active_keys_at(self, current, (int)(handler - current->frames));
     for (int i = 0; i < before->count; i++) {
         if (self->places[before->first + i].anchor == handler->key)
             return true;
@@ -133,8 +134,8 @@ bool blocks_was_included(const blocks *self, const track *current, const frame *
     return handler->key->kind == KEY_AUTOGRAD;
 }
 
-static bool refresh_track(blocks *self, track *which) {
-    if (which->outer && !refresh_track(self, which->outer))
+static bool refresh_stack(blocks *self, mode_stack *which) {
+    if (which->outer && !refresh_stack(self, which->outer))
         return false;
     for (int i = 0; i < which->depth; i++) {
         frame *each = &which->frames[i];
@@ -151,7 +152,7 @@ static bool refresh_track(blocks *self, track *which) {
 
 bool blocks_refresh(blocks *self) {
     self->stale = true;
-    self->base = (outlook){0};
+    self->base = (active_keys){0};
     for (int i = 0; i < self->switch_count; i++) {
         const key_switch *each = &self->switches[i];
         self->base.height++;
@@ -159,7 +160,7 @@ bool blocks_refresh(blocks *self) {
             return false;
     }
     self->now = self->base;
-    self->stale = !refresh_track(self, self->top);
+    self->stale = !refresh_stack(self, self->top);
     return !self->stale;
 }
 
@@ -182,7 +183,7 @@ bool blocks_switch(blocks *self, key *which, bool exclude, bool on) {
     return true;
 }
 
-bool blocks_push(blocks *self, track *current, const frame *entered) {
+bool blocks_push(blocks *self, mode_stack *current, const frame *entered) {
     if (!ARRAY_RESERVE(current->frames, current->capacity, current->depth + 1))
         return false;
     frame *added = &current->frames[current->depth];
@@ -213,8 +214,8 @@ void blocks_name_scope(blocks *self, uint32_t scope) {
     newest->scope = newest->above.scope = self->now.scope = scope;
 }
 
-static void close_track(blocks *self, track *which) {
-    track **link = &self->open;
+static void close_stack(blocks *self, mode_stack *which) {
+    mode_stack **link = &self->open;
     while (*link != which)
         link = &(*link)->next;
     *link = which->next;
@@ -226,7 +227,7 @@ static void close_track(blocks *self, track *which) {
     which->running = false;
 }
 
-void blocks_leave(blocks *self, track *which, int depth) {
+void blocks_leave(blocks *self, mode_stack *which, int depth) {
     if (depth >= which->depth)
         return;
     self->stale |= which != self->top;
@@ -236,8 +237,8 @@ void blocks_leave(blocks *self, track *which, int depth) {
         key_release(left->at.anchor);
     }
     if (depth == 0 && which != &self->main)
-        close_track(self, which);
-    self->now = *outlook_at(self, self->top, self->top->depth);
+        close_stack(self, which);
+    self->now = *active_keys_at(self, self->top, self->top->depth);
 }
 
 void blocks_init(blocks *self) {

@@ -14,23 +14,23 @@ typedef enum frame_kind {
     FRAME_INCLUDE,
     FRAME_EXCLUDE,
     FRAME_SCOPE,
-    FRAME_HANDLER, /* the included keys at or above its place are off, and so is autograd if it is there */
-    FRAME_SPLIT    /* a composite's parts: the included keys above its place are off */
+    FRAME_HANDLER,  /* the included keys at or above its place are off, and so is autograd if it is there */
+    FRAME_DECOMPOSE /* a composite's parts: the included keys above its place are off */
 } frame_kind;
 
-typedef struct track track;
+typedef struct mode_stack mode_stack;
 
-typedef struct outlook {
+typedef struct active_keys {
     int first, count; /* the included keys, lowest first: a slice of blocks.places */
     int end;          /* where the next slice may start */
     int height;       /* the number of frames in force */
     int nesting;      /* how many of them are handlers of keys other than modes, or splits */
     bool autograd_off;
-    bool in_kernel;     /* a backend is handling a call, and no block inside it has switched autograd */
-    uint32_t recording; /* the number of the call whose handler has turned autograd off; 0 if none has */
-    uint32_t scope;     /* the binding's name for the open scope; 0 for none */
-    const track *owner; /* the track of the innermost block */
-} outlook;
+    bool in_kernel;          /* a backend is handling a call, and no block inside it has switched autograd */
+    uint32_t recording;      /* the number of the call whose handler has turned autograd off; 0 if none has */
+    uint32_t scope;          /* the binding's name for the open scope; 0 for none */
+    const mode_stack *owner; /* the track of the innermost block */
+} active_keys;
 
 typedef struct frame {
     frame_kind kind;
@@ -41,16 +41,16 @@ typedef struct frame {
     place at;                  /* of a handler or split */
     const moth_op *op;         /* of a handler */
     const moth_tensor *opened; /* the wrapper tensor that got the call; only ever compared */
-    outlook above;
+    active_keys above;
 } frame;
 
-struct track {
+struct mode_stack {
     frame *frames;
     int depth, capacity;
     bool running;
-    track *outer; /* of a running track: the one before it */
-    track *next;  /* in blocks.open */
-    void *thread; /* the binding's coroutine */
+    mode_stack *outer; /* of a running track: the one before it */
+    mode_stack *next;  /* in blocks.open */
+    void *thread;      /* the binding's coroutine */
 };
 
 typedef struct key_switch {
@@ -59,13 +59,13 @@ typedef struct key_switch {
 } key_switch;
 
 typedef struct blocks {
-    outlook now;
-    uint32_t calls; /* how many have gone to handlers; see Note [Captured tensors] in dispatch.h */
-    bool stale;     /* blocks_refresh must run before `now` is read */
-    track *top;     /* the innermost running track */
-    track *open;    /* the coroutines' tracks that have frames, running or not */
-    track main;
-    outlook base; /* what the switches alone give */
+    active_keys now;
+    uint32_t calls;   /* how many have gone to handlers; see Note [Captured tensors] in dispatch.h */
+    bool stale;       /* blocks_refresh must run before `now` is read */
+    mode_stack *top;  /* the innermost running track */
+    mode_stack *open; /* the coroutines' tracks that have frames, running or not */
+    mode_stack main;
+    active_keys base; /* what the switches alone give */
     key_switch *switches;
     int switch_count, switch_capacity;
     place *places;
@@ -82,11 +82,11 @@ bool blocks_switch(blocks *self, key *which, bool exclude, bool on);
 bool blocks_refresh(blocks *self);
 
 /* `current` is the track of the running coroutine, and `self` is not stale. */
-bool blocks_push(blocks *self, track *current, const frame *entered);
+bool blocks_push(blocks *self, mode_stack *current, const frame *entered);
 
 /* Where a frame was pushed. */
 typedef struct blocks_mark {
-    track *track;
+    mode_stack *stack;
     int depth;
 } blocks_mark;
 
@@ -100,13 +100,13 @@ static inline bool blocks_push_native(blocks *self, const frame *entered, blocks
 void blocks_name_scope(blocks *self, uint32_t scope);
 
 /* Drops the frames of `which` above `depth`. */
-void blocks_leave(blocks *self, track *which, int depth);
+void blocks_leave(blocks *self, mode_stack *which, int depth);
 
 /* The innermost handler of `op` on the running track, or NULL. */
-const frame *blocks_handler_of(const track *current, const moth_op *op);
+const frame *blocks_handler_of(const mode_stack *current, const moth_op *op);
 
 /* Whether a handler's key was included when it got the call, rather than only carried by a tensor. */
-bool blocks_was_included(const blocks *self, const track *current, const frame *handler);
+bool blocks_was_included(const blocks *self, const mode_stack *current, const frame *handler);
 
 /* The height of the innermost inclusion of a mode or level, even if it is off for now; 0 if there is none. */
 int blocks_height_of(const blocks *self, const key *which);

@@ -131,7 +131,7 @@ uint64_t moth_call_random(moth_call *call, int64_t count, uint64_t *seed) {
 }
 
 /* A call that fails draws nothing, so that trying it again after a collection gives the same numbers. */
-static inline moth_status settle_claim(moth_call *call, moth_status status) {
+static inline moth_status unclaim_on_failure(moth_call *call, moth_status status) {
     if (status != MOTH_OK)
         stream_of(call)->position -= running(call)->claimed;
     return status;
@@ -151,10 +151,10 @@ __attribute__((noinline)) static moth_status output_in_place(moth_call *call, mo
 }
 
 moth_status call_check_shape(const moth_call *call, int ndim, const int64_t *shape, int64_t *numel) {
-    const char *fault = shape_check(ndim, shape, numel);
-    if (fault && ndim > MOTH_MAX_DIMS)
-        return moth_fail(call, "%s, got %d", fault, ndim);
-    return fault ? moth_fail(call, "bad shape %s: %s", shape_show(ndim, shape).text, fault) : MOTH_OK;
+    const char *error = shape_check(ndim, shape, numel);
+    if (error && ndim > MOTH_MAX_DIMS)
+        return moth_fail(call, "%s, got %d", error, ndim);
+    return error ? moth_fail(call, "bad shape %s: %s", shape_show(ndim, shape).text, error) : MOTH_OK;
 }
 
 /* A library's kernel cannot be expected to cast, as the built-in ones do. */
@@ -294,7 +294,7 @@ static inline moth_status run_after_rule(moth_call *call) {
 }
 
 moth_status call_run_kernel(moth_call *call) {
-    return settle_claim(call, run_after_rule(call));
+    return unclaim_on_failure(call, run_after_rule(call));
 }
 
 void call_end(moth_call *call) {
@@ -314,7 +314,7 @@ moth_status call_native(moth_context *context, const moth_op *op, const moth_bac
         results[i].kind = MOTH_KIND_NONE;
     moth_status status = op->rule(&call.public);
     if (status == MOTH_OK)
-        status = settle_claim(&call.public, run_after_rule(&call.public));
+        status = unclaim_on_failure(&call.public, run_after_rule(&call.public));
     if (status == MOTH_OK && results[0].kind == MOTH_KIND_TENSOR)
         pool_count_work(context->pool, (args[0].kind == MOTH_KIND_TENSOR ? args : results)->tensor->numel);
     if (call.temporaries)

@@ -116,9 +116,9 @@ void context_report_no_memory(moth_context *self) {
 }
 
 moth_status context_check_failure(moth_context *self, moth_status status, unsigned failures,
-                                  const char *who) {
+                                  const char *caller) {
     if (status != MOTH_OK && self->failures == failures)
-        context_report(self, "%s: native code failed without giving a reason", who);
+        context_report(self, "%s: native code failed without giving a reason", caller);
     return status;
 }
 

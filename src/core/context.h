@@ -26,7 +26,7 @@ struct moth_context {
     key **backend_keys; /* by the backend's index, made on first need */
     int backend_key_capacity;
     key *autograd;
-    answers composites;
+    handler_kinds composites;
     op_list ops; /* those that its scripts have defined */
     int threads;
     moth_generator generator;
@@ -60,7 +60,8 @@ void context_explain(moth_context *self, const char *format, ...) MOTH_PRINTF(2,
 
 /* Gives the status of a library's function, and sees that a failure has a message. `failures` is the count
  * from before it ran. */
-moth_status context_check_failure(moth_context *self, moth_status status, unsigned failures, const char *who);
+moth_status context_check_failure(moth_context *self, moth_status status, unsigned failures,
+                                  const char *caller);
 
 /* The one retry after out-of-memory: `do status = work(); while (context_should_retry(self, status,
  * &retried));`. Unreachable Lua tensors may hold the memory, so the first MOTH_NO_MEMORY runs a full

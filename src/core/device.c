@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static moth_status unusable(moth_context *context, const char *who, const char *name, const char *why) {
-    return context_fail(context, "%s: cannot use the device %.40s: %s", who, name, why);
+static moth_status unusable(moth_context *context, const char *caller, const char *name, const char *why) {
+    return context_fail(context, "%s: cannot use the device %.40s: %s", caller, name, why);
 }
 
 /* The N of "name:N", or -1 if the text after the colon is no such number. */
@@ -14,7 +14,7 @@ static int parse_index(const char *digits) {
     return count >= 1 && count <= 6 && !digits[count] ? (int)strtol(digits, NULL, 10) : -1;
 }
 
-moth_status device_find(moth_context *context, const char *who, const char *name,
+moth_status device_find(moth_context *context, const char *caller, const char *name,
                         const moth_device **device) {
     const char *colon = strrchr(name, ':');
     moth_backend *backend = backend_find(name, strlen(name));
@@ -22,7 +22,7 @@ moth_status device_find(moth_context *context, const char *who, const char *name
     if (!backend && colon && (index = parse_index(colon + 1)) >= 0)
         backend = backend_find(name, (size_t)(colon - name));
     if (!backend || backend->layout) {
-        context_report(context, "%s: there is no device '%.40s'; the devices are", who, name);
+        context_report(context, "%s: there is no device '%.40s'; the devices are", caller, name);
         for (const moth_backend *each = backend_first(); each; each = each->next) {
             if (!each->key->removed && !each->layout)
                 context_explain(context, "%s %s", each->index ? "," : "", each->device.name);
@@ -31,9 +31,9 @@ moth_status device_find(moth_context *context, const char *who, const char *name
     }
     const char *failure = index > 0 ? backend_load(backend) : NULL;
     if (failure)
-        return unusable(context, who, name, failure);
+        return unusable(context, caller, name, failure);
     if (!(*device = backend_device(backend, index)))
-        return context_fail(context, "%s: there is no device '%.40s'; the last is %s:%d", who, name,
+        return context_fail(context, "%s: there is no device '%.40s'; the last is %s:%d", caller, name,
                             backend->options.name,
                             backend->device.driver ? backend->driver.device_count - 1 : 0);
     return MOTH_OK;
@@ -41,12 +41,12 @@ moth_status device_find(moth_context *context, const char *who, const char *name
 
 /* The collector runs a cycle for each sixteenth of a device's memory. At the host's rate, a GPU would spend
  * longer waiting for it than on its large ops. */
-moth_status device_open(moth_context *context, const char *who, const moth_device *device) {
+moth_status device_open(moth_context *context, const char *caller, const moth_device *device) {
     const char *failure = backend_load(device->backend);
     if (!failure && device->driver)
         failure = device->driver->open(device->index);
     if (failure)
-        return unusable(context, who, device->name, failure);
+        return unusable(context, caller, device->name, failure);
     int64_t discount = moth_device_memory_used(device).total_bytes / (16 * (int64_t)CYCLE_BYTES);
     atomic_store(&((moth_device *)device)->discount, discount > 1 ? (int)discount : 1);
     atomic_store(&((moth_device *)device)->ready, true);

@@ -11,11 +11,11 @@ typedef struct carried {
     const tensor *wrapped; /* the highest wrapper tensor */
     place at;              /* its place */
     bool autograd;
-    bool recorded;              /* a wrapper tensor has a history of its own, as it is below autograd */
-    bool names;                 /* a dimension is given by name */
-    const moth_device *device;  /* the highest, not counting 0-d tensors on the host */
-    const moth_device *other;   /* another one, if there is one */
-    const moth_backend *packer; /* the highest that has a layout of its own */
+    bool recorded;             /* a wrapper tensor has a history of its own, as it is below autograd */
+    bool names;                /* a dimension is given by name */
+    const moth_device *device; /* the highest, not counting 0-d tensors on the host */
+    const moth_device *other;  /* another one, if there is one */
+    const moth_backend *layout_backend; /* the highest that has a layout of its own */
 } carried;
 
 static place place_of_key(const moth_context *context, key *anchor, int lift) {
@@ -43,9 +43,11 @@ place dispatch_place_above(const moth_context *context, place own, const tensor 
 
 __attribute__((noinline)) static void note_wrapper(const moth_context *context, const tensor *each,
                                                    carried *keys) {
-    const moth_backend *packer = tensor_packer(each);
-    if (packer) {
-        keys->packer = keys->packer && keys->packer->index > packer->index ? keys->packer : packer;
+    const moth_backend *layout_backend = tensor_layout_backend(each);
+    if (layout_backend) {
+        keys->layout_backend = keys->layout_backend && keys->layout_backend->index > layout_backend->index
+                                   ? keys->layout_backend
+                                   : layout_backend;
         return;
     }
     keys->recorded |= each->requires_grad;
@@ -100,34 +102,34 @@ static inline moth_status gather_keys(moth_context *context, const moth_op *op, 
     return MOTH_OK;
 }
 
-__attribute__((noinline)) static moth_status unanswered(moth_context *context, const moth_op *op,
-                                                        const key *silent) {
-    context_report(context, "%s: the %s '%s' has no %s", op->name, silent->backend ? "backend" : "key",
-                   silent->name, silent->backend ? "kernel for it" : "handler for it, and no fallback");
+__attribute__((noinline)) static moth_status fail_unhandled(moth_context *context, const moth_op *op,
+                                                            const key *unhandled) {
+    context_report(context, "%s: the %s '%s' has no %s", op->name, unhandled->backend ? "backend" : "key",
+                   unhandled->name, unhandled->backend ? "kernel for it" : "handler for it, and no fallback");
     int count = 0;
     for (const moth_backend *each = backend_first(); each; each = each->next) {
         const key *candidate = context_backend_key(context, each);
         bool native = implementation_find(op->symbol, each) || (each->loaded && call_has_kernel(each, op));
-        if (!each->key->removed && (native || (candidate && answers_get(&candidate->handlers, op->id))))
+        if (!each->key->removed && (native || (candidate && handler_kinds_get(&candidate->handlers, op->id))))
             context_explain(context, "%s%s", count++ ? ", " : "; it is handled by ", each->options.name);
     }
     if (!count)
         context_explain(context, "; no backend handles it");
-    else if (silent->backend && silent->backend->layout)
+    else if (unhandled->backend && unhandled->backend->layout)
         context_explain(context, "; convert with :to_dense()");
     return MOTH_ERROR;
 }
 
 bool dispatch_choose_composite(const moth_context *context, const moth_op *op, choice *chosen) {
-    bool scripted = answers_get(&context->composites, op->id);
+    bool scripted = handler_kinds_get(&context->composites, op->id);
     chosen->handler = scripted ? NULL : implementation_find(op->symbol, NULL);
     chosen->route = scripted ? ROUTE_COMPOSITE : ROUTE_LIBRARY;
     return scripted || chosen->handler;
 }
 
 /* For a key that has no script's handler or fallback. */
-__attribute__((noinline)) static bool answers_natively(const moth_context *context, const moth_op *op,
-                                                       const key *candidate, choice *chosen) {
+__attribute__((noinline)) static bool key_handles_natively(const moth_context *context, const moth_op *op,
+                                                           const key *candidate, choice *chosen) {
     const moth_backend *backend = candidate->backend;
     if (backend || key_is_shared(candidate)) {
         const void *owner = implementation_owner(candidate);
@@ -143,12 +145,12 @@ __attribute__((noinline)) static bool answers_natively(const moth_context *conte
 }
 
 /* Whether `candidate` answers, and if so, how. A fallthrough declines for the composite too. */
-static inline bool answers_for(const moth_context *context, const moth_op *op, const key *candidate,
+static inline bool key_handles(const moth_context *context, const moth_op *op, const key *candidate,
                                choice *chosen) {
-    answer found = answers_get(&candidate->handlers, op->id);
+    handler_kind found = handler_kinds_get(&candidate->handlers, op->id);
     chosen->route = found ? ROUTE_HANDLER : ROUTE_FALLBACK;
     found = found ? found : candidate->fallback;
-    return found ? found == HANDLER_SCRIPT : answers_natively(context, op, candidate, chosen);
+    return found ? found == HANDLER_SCRIPT : key_handles_natively(context, op, candidate, chosen);
 }
 
 static inline bool runs_builtin(const moth_backend *backend, const moth_op *op) {
@@ -185,20 +187,20 @@ __attribute__((noinline)) static moth_status check_histories(moth_context *conte
     return MOTH_OK;
 }
 
-moth_status dispatch_check_captured(moth_context *context, const char *who, const tensor *x) {
-    const outlook *now = &context->blocks.now;
+moth_status dispatch_check_captured(moth_context *context, const char *caller, const tensor *x) {
+    const active_keys *now = &context->blocks.now;
     if (!now->in_kernel || !now->recording || !x->requires_grad || (int32_t)(x->passed - now->recording) >= 0)
         return MOTH_OK;
     return context_fail(
         context,
         "%s: an op's kernel or composite uses a tensor that requires grad but is not one of that "
         "op's Tensor arguments, so its gradient would be lost; pass it as one, or detach it",
-        who);
+        caller);
 }
 
 /* Numbers the arguments of a call that autograd is about to record, or checks those of a call in a kernel. */
-__attribute__((noinline)) static moth_status track_arguments(moth_context *context, const moth_op *op,
-                                                             const moth_value *args, bool recorded) {
+__attribute__((noinline)) static moth_status note_arguments(moth_context *context, const moth_op *op,
+                                                            const moth_value *args, bool recorded) {
     if (!recorded && (op == op_detach || op->tags & (TAG_FACTORY | TAG_DISCRETE)))
         return MOTH_OK;
     context->blocks.calls += recorded;
@@ -212,9 +214,9 @@ __attribute__((noinline)) static moth_status track_arguments(moth_context *conte
 }
 
 /* Chooses among the keys above the backends. Leaves `chosen->key` NULL if none of them takes the call. */
-__attribute__((noinline)) static moth_status choose_layer(moth_context *context, const moth_op *op,
-                                                          const carried *keys, choice *chosen) {
-    const outlook *now = &context->blocks.now;
+__attribute__((noinline)) static moth_status choose_above_backends(moth_context *context, const moth_op *op,
+                                                                   const carried *keys, choice *chosen) {
+    const active_keys *now = &context->blocks.now;
     if (keys->wrapped) {
         *chosen = (choice){.key = keys->wrapped->wrapper, .at = keys->at, .opened = &keys->wrapped->public};
         if (keys->at.height == ESCAPED)
@@ -228,17 +230,17 @@ __attribute__((noinline)) static moth_status choose_layer(moth_context *context,
         place at = context->blocks.places[now->first + i];
         if (chosen->key && place_compare(at, chosen->at) <= 0)
             break;
-        bool taken = answers_for(context, op, at.anchor, chosen);
+        bool taken = key_handles(context, op, at.anchor, chosen);
         if (taken || at.anchor->kind != KEY_MODE) {
             chosen->key = at.anchor;
             chosen->at = at;
             chosen->opened = NULL;
             chosen->device = NULL;
-            return taken ? MOTH_OK : unanswered(context, op, at.anchor);
+            return taken ? MOTH_OK : fail_unhandled(context, op, at.anchor);
         }
     }
-    if (chosen->key && !answers_for(context, op, chosen->key, chosen))
-        return unanswered(context, op, chosen->key);
+    if (chosen->key && !key_handles(context, op, chosen->key, chosen))
+        return fail_unhandled(context, op, chosen->key);
     return MOTH_OK;
 }
 
@@ -256,15 +258,15 @@ static inline moth_status choose_backend(moth_context *context, const moth_op *o
         note_device(asked, keys);
     else if (asked || !keys->device)
         keys->device = asked ? asked : device_default();
-    const moth_backend *backend = keys->packer ? keys->packer : keys->device->backend;
+    const moth_backend *backend = keys->layout_backend ? keys->layout_backend : keys->device->backend;
     key *candidate = context_backend_key(context, backend);
     if (!candidate)
         return context_no_memory(context);
     *chosen =
         (choice){ROUTE_NATIVE, candidate, {.anchor = candidate}, .device = asked ? asked : keys->device};
-    bool native = !answers_get(&candidate->handlers, op->id) && runs_builtin(backend, op);
-    if (!native && !answers_for(context, op, candidate, chosen))
-        return unanswered(context, op, candidate);
+    bool native = !handler_kinds_get(&candidate->handlers, op->id) && runs_builtin(backend, op);
+    if (!native && !key_handles(context, op, candidate, chosen))
+        return fail_unhandled(context, op, candidate);
     if (keys->names && choice_owner(chosen))
         return context_fail(context, "%s: a dimension is given by name, but the tensor has no names",
                             op->name);
@@ -281,11 +283,11 @@ static inline moth_status choose(moth_context *context, const moth_op *op, const
         if (op->tags & RESIZES)
             MOTH_TRY(check_resizable(context, op, tensor_of(args[0].tensor)));
         chosen->key = NULL;
-        MOTH_TRY(choose_layer(context, op, &keys, chosen));
+        MOTH_TRY(choose_above_backends(context, op, &keys, chosen));
         if (keys.recorded && chosen->opened && !context->blocks.now.autograd_off)
             MOTH_TRY(check_histories(context, op, args, chosen->key));
         if (chosen->key == context->autograd || (keys.autograd && context->blocks.now.in_kernel))
-            MOTH_TRY(track_arguments(context, op, args, chosen->key == context->autograd));
+            MOTH_TRY(note_arguments(context, op, args, chosen->key == context->autograd));
         if (chosen->key)
             return MOTH_OK;
     }

@@ -41,6 +41,6 @@ place dispatch_place_of(const moth_context *context, const tensor *which);
  * kernel that uses another tensor which requires grad, such as an upvalue, would lose that one's gradient. To
  * tell the two apart, each call that autograd records has a number, which its arguments get too. This fails
  * for a tensor that is older than the call whose kernel is running. */
-moth_status dispatch_check_captured(moth_context *context, const char *who, const tensor *x);
+moth_status dispatch_check_captured(moth_context *context, const char *caller, const tensor *x);
 
 #endif

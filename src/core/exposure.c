@@ -8,7 +8,7 @@
 static uint64_t fingerprint_of(const storage *self) {
     enum { LANES = 4 };
     uint64_t lanes[LANES] = {0}, all = 0;
-    for (int64_t at = 0, size = self->bytes + self->lent_bytes; at < size; at += (int64_t)sizeof lanes) {
+    for (int64_t at = 0, size = self->bytes + self->borrowed_bytes; at < size; at += (int64_t)sizeof lanes) {
         uint64_t words[LANES] = {0};
         if (size - at >= (int64_t)sizeof words)
             memcpy(words, (const char *)self->data + at, sizeof words);

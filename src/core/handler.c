@@ -24,8 +24,8 @@ static moth_status enter(moth_context *context, const moth_op *op, const choice 
 
 static void leave(moth_context *context, blocks_mark mark) {
     context->native_depth--;
-    if (mark.track)
-        blocks_leave(&context->blocks, mark.track, mark.depth);
+    if (mark.stack)
+        blocks_leave(&context->blocks, mark.stack, mark.depth);
 }
 
 /* None is a null pointer, or a list of no items. */
@@ -62,7 +62,7 @@ static moth_status apply(const implementation *code, moth_call *call) {
 
 /* A built-in op has come upon a library's kernel, as clone does if copy_ has one. The FFI may have called it,
  * so scripts are out of reach. */
-static moth_status apply_apart(const implementation *kernel, moth_call *call) {
+static moth_status apply_without_scripts(const implementation *kernel, moth_call *call) {
     moth_context *context = call->context;
     script_host *host = context->host;
     key *own = context_backend_key(context, running(call)->backend);
@@ -94,7 +94,7 @@ __attribute__((noinline)) moth_status handler_run_kernel(moth_call *call) {
         return call->op->portable(call);
     if (!kernel)
         return moth_fail(call, "the backend '%s' has no kernel for it", backend->options.name);
-    moth_status status = running(call)->chosen ? apply(kernel, call) : apply_apart(kernel, call);
+    moth_status status = running(call)->chosen ? apply(kernel, call) : apply_without_scripts(kernel, call);
     implementation_leave(kernel);
     return status;
 }
@@ -150,7 +150,7 @@ static moth_status make_distinct(moth_call *call, moth_tensor **result) {
 
 /* Gives the caller its own written arguments back, and checks the other results. Autograd may give a kernel's
  * results a graph, so it must not get a tensor that the kernel keeps, or returns twice. */
-static moth_status settle_results(moth_call *call, const moth_value *given) {
+static moth_status finish_results(moth_call *call, const moth_value *given) {
     const schema *promised = call->op->schema;
     const choice *chosen = running(call)->chosen;
     const key *owner = choice_owner(chosen);
@@ -206,7 +206,7 @@ moth_status handler_run(moth_context *context, const moth_op *op, const choice *
     MOTH_TRY(enter(context, op, chosen, &mark));
     moth_status status = handler ? apply(handler, &call.public) : run_rule_and_kernel(&call.public);
     if (context_check_failure(context, status, failures, op->name) == MOTH_OK)
-        status = settle_results(&call.public, given);
+        status = finish_results(&call.public, given);
     leave(context, mark);
     call_end(&call.public);
     for (int i = 0; i < op->schema->result_count; i++) {
@@ -248,7 +248,7 @@ moth_status moth_call_decompose(moth_call *call) {
     blocks *state = &call->context->blocks;
     MOTH_TRY(check_handler(call, "decompose", false, &chosen));
     MOTH_TRY(context_prepare(call->context));
-    track *current = state->top;
+    mode_stack *current = state->top;
     frame own = current->frames[current->depth - 1];
     if (own.kind != FRAME_HANDLER || own.key != chosen->key)
         return moth_fail(call, "cannot decompose inside a block that the handler has opened");

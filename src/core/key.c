@@ -51,7 +51,7 @@ int key_compare(const key *a, const key *b) {
     return a->serial > b->serial ? 1 : -1;
 }
 
-bool answers_set(answers *self, int id, answer value) {
+bool handler_kinds_set(handler_kinds *self, int id, handler_kind value) {
     if (id >= self->size && value == HANDLER_NONE)
         return true;
     if (!ARRAY_RESERVE(self->by_op, self->size, id + 1))

@@ -11,13 +11,13 @@
 typedef enum key_kind { KEY_BACKEND, KEY_AUTOGRAD, KEY_WRAPPER, KEY_LEVEL, KEY_MODE } key_kind;
 
 /* What a script has registered. The functions themselves stay with the script. */
-typedef enum answer { HANDLER_NONE, HANDLER_SCRIPT, HANDLER_FALLTHROUGH } answer;
+typedef enum handler_kind { HANDLER_NONE, HANDLER_SCRIPT, HANDLER_FALLTHROUGH } handler_kind;
 
 /* An answer for each op, by the op's id. */
-typedef struct answers {
+typedef struct handler_kinds {
     unsigned char *by_op;
     int size;
-} answers;
+} handler_kinds;
 
 typedef struct moth_key {
     key_kind kind;
@@ -25,8 +25,8 @@ typedef struct moth_key {
     int64_t serial;              /* among equals, the later is the higher */
     struct moth_key *parent;     /* the key that it was placed just below */
     const moth_backend *backend; /* of a KEY_BACKEND */
-    answers handlers;
-    answer fallback;
+    handler_kinds handlers;
+    handler_kind fallback;
     /* Of a shared key: */
     atomic_bool removed;
     const char *source;
@@ -68,11 +68,11 @@ static inline int place_compare(place a, place b) {
     return a.anchor == b.anchor ? a.lift - b.lift : key_compare(a.anchor, b.anchor);
 }
 
-static inline answer answers_get(const answers *self, int id) {
-    return id < self->size ? (answer)self->by_op[id] : HANDLER_NONE;
+static inline handler_kind handler_kinds_get(const handler_kinds *self, int id) {
+    return id < self->size ? (handler_kind)self->by_op[id] : HANDLER_NONE;
 }
 
 /* Returns false if memory ran out, which setting HANDLER_NONE never does. */
-bool answers_set(answers *self, int id, answer value);
+bool handler_kinds_set(handler_kinds *self, int id, handler_kind value);
 
 #endif

@@ -21,8 +21,8 @@ static inline const key *choice_owner(const choice *chosen) {
 
 /* The frame in which the chosen code runs. */
 static inline frame choice_frame(const choice *chosen, const moth_op *op) {
-    return (frame){choice_owner(chosen) ? FRAME_HANDLER : FRAME_SPLIT, .key = chosen->key, .at = chosen->at,
-                   .op = op, .opened = chosen->opened};
+    return (frame){choice_owner(chosen) ? FRAME_HANDLER : FRAME_DECOMPOSE, .key = chosen->key,
+                   .at = chosen->at, .op = op, .opened = chosen->opened};
 }
 
 /* Fails with "op: the handler of 'key' returned <got> as result N, but the schema is ...". Without a key,

@@ -7,7 +7,7 @@
 #include <string.h>
 
 static _Atomic(key *) first;
-static key *stand_in; /* see find_autograd */
+static key *autograd_proxy; /* see find_autograd */
 
 key *shared_key_first(void) {
     return first;
@@ -18,8 +18,8 @@ void shared_keys_clear(void) {
         first = each->next;
         each->references = 1;
     }
-    key_release(stand_in);
-    stand_in = NULL;
+    key_release(autograd_proxy);
+    autograd_proxy = NULL;
 }
 
 static key *find(const moth_context *context, const char *name) {
@@ -33,7 +33,8 @@ static key *find(const moth_context *context, const char *name) {
  * gets one that stands for that of whichever context it is used in. */
 static moth_status find_autograd(moth_context *context, key **found) {
     registry_lock();
-    *found = stand_in = stand_in ? stand_in : key_new(KEY_AUTOGRAD, context->autograd->name, 0, NULL);
+    *found = autograd_proxy =
+        autograd_proxy ? autograd_proxy : key_new(KEY_AUTOGRAD, context->autograd->name, 0, NULL);
     registry_unlock();
     return *found ? MOTH_OK : context_no_memory(context);
 }
@@ -85,9 +86,9 @@ moth_status moth_key_add_sized(moth_context *context, const moth_key_options *gi
 
 static moth_status run_block(moth_context *context, frame block, moth_status (*body)(moth_context *, void *),
                              void *data) {
-    const char *who = block.kind == FRAME_INCLUDE ? "with" : "without";
+    const char *caller = block.kind == FRAME_INCLUDE ? "with" : "without";
     if (!block.key || block.key->backend || !body)
-        return context_fail(context, "%s: needs a mode, a wrapper or autograd, and a function", who);
+        return context_fail(context, "%s: needs a mode, a wrapper or autograd, and a function", caller);
     if (block.key->kind == KEY_AUTOGRAD)
         block.key = context->autograd;
     MOTH_TRY(context_prepare(context));
@@ -95,7 +96,7 @@ static moth_status run_block(moth_context *context, frame block, moth_status (*b
     if (!blocks_push_native(&context->blocks, &block, &mark))
         return context_no_memory(context);
     moth_status status = body(context, data);
-    blocks_leave(&context->blocks, mark.track, mark.depth);
+    blocks_leave(&context->blocks, mark.stack, mark.depth);
     return status;
 }
 
@@ -153,8 +154,8 @@ moth_status moth_tensor_pack_sized(moth_context *context, moth_key *backend, mot
 }
 
 const char *moth_tensor_layout(const moth_tensor *self) {
-    const moth_backend *packer = tensor_packer(tensor_of(self));
-    return packer ? packer->layout : "strided";
+    const moth_backend *layout_backend = tensor_layout_backend(tensor_of(self));
+    return layout_backend ? layout_backend->layout : "strided";
 }
 
 moth_tensor *moth_tensor_unwrap(const moth_tensor *wrapped, const moth_key *wrapper, void **data) {

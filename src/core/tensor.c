@@ -47,11 +47,11 @@ const char *shape_check(int ndim, const int64_t *shape, int64_t *numel) {
     return NULL;
 }
 
-moth_status shape_validate(moth_context *context, const char *who, int ndim, const int64_t *shape,
+moth_status shape_validate(moth_context *context, const char *caller, int ndim, const int64_t *shape,
                            int64_t *numel) {
-    const char *fault = shape_check(ndim, shape, numel);
-    return fault ? context_fail(context, "%s%sbad shape %s: %s", who, *who ? ": " : "",
-                                shape_show(ndim, shape).text, fault)
+    const char *error = shape_check(ndim, shape, numel);
+    return error ? context_fail(context, "%s%sbad shape %s: %s", caller, *caller ? ": " : "",
+                                shape_show(ndim, shape).text, error)
                  : MOTH_OK;
 }
 
@@ -299,7 +299,7 @@ int64_t tensor_room(const moth_tensor *self) {
     if (self->numel == 0 && !over->borrowed && atomic_load(&over->references) > 1)
         return 0; /* an empty view has no place among the elements of others */
     int64_t before = (int64_t)((uintptr_t)self->data - (uintptr_t)over->data);
-    int64_t bytes = over->bytes + over->device_bytes + over->lent_bytes - before;
+    int64_t bytes = over->bytes + over->device_bytes + over->borrowed_bytes - before;
     return bytes > 0 ? bytes / dtype_size(self->dtype) : 0;
 }
 
@@ -360,7 +360,7 @@ moth_status moth_tensor_borrow_sized(moth_context *context, void *data, moth_dty
     storage *over = tensor_of(self)->storage;
     over->borrowed = true;
     over->data = self->data;
-    over->lent_bytes = self->contiguous ? numel * dtype_size(dtype) : 0;
+    over->borrowed_bytes = self->contiguous ? numel * dtype_size(dtype) : 0;
     over->release = given.release;
     over->owner = given.owner;
     *borrowed = self;

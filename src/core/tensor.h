@@ -13,13 +13,13 @@
 typedef struct storage {
     atomic_int references;
     bool borrowed, revoked;
-    atomic_bool exposed;  /* a script or the host has had a pointer into it */
-    atomic_bool left;     /* its first tensor has moved to another storage, and both still exist */
-    int64_t version;      /* the number of writes */
-    int64_t epoch;        /* the number of writes that autograd has recorded */
-    int64_t bytes;        /* that Moth allocated on the host */
-    int64_t device_bytes; /* or on a device */
-    int64_t lent_bytes;   /* or that were borrowed, if they have no gaps */
+    atomic_bool exposed;    /* a script or the host has had a pointer into it */
+    atomic_bool left;       /* its first tensor has moved to another storage, and both still exist */
+    int64_t version;        /* the number of writes */
+    int64_t epoch;          /* the number of writes that autograd has recorded */
+    int64_t bytes;          /* that Moth allocated on the host */
+    int64_t device_bytes;   /* or on a device */
+    int64_t borrowed_bytes; /* or that were borrowed, if they have no gaps */
     void *data;
     void (*release)(void *owner);
     void *owner;
@@ -69,7 +69,7 @@ static inline tensor *tensor_of(const moth_tensor *public) {
 }
 
 /* The backend whose layout it has; NULL if it is strided, or a wrapper's. */
-static inline const moth_backend *tensor_packer(const tensor *self) {
+static inline const moth_backend *tensor_layout_backend(const tensor *self) {
     return self->wrapper ? self->wrapper->backend : NULL;
 }
 
@@ -100,8 +100,8 @@ shape_text shape_show(int ndim, const int64_t *shape);
 /* Returns NULL and sets `numel` if a tensor can have this shape, or else the reason why not. */
 const char *shape_check(int ndim, const int64_t *shape, int64_t *numel);
 
-/* Runs shape_check, and fails with "caller: bad shape 2x-3: ...". `who` may be empty. */
-moth_status shape_validate(moth_context *context, const char *who, int ndim, const int64_t *shape,
+/* Runs shape_check, and fails with "caller: bad shape 2x-3: ...". `caller` may be empty. */
+moth_status shape_validate(moth_context *context, const char *caller, int ndim, const int64_t *shape,
                            int64_t *numel);
 
 bool tensor_has_shape(const moth_tensor *self, int ndim, const int64_t *shape);

@@ -51,8 +51,8 @@ static bool may_run_ahead(const fuser *self, const moth_op *op, const choice *ch
         for (int i = 0; i < value_tensor_count(arg); i++) {
             const moth_tensor *x = value_tensors(arg)[i];
             for (const member *each = self->members; x && each < self->members + self->member_count; each++) {
-                if (each->hollow ? each->tensor == x
-                                 : reads && each->written && may_share_elements(each->tensor, x))
+                if (each->unmaterialised ? each->tensor == x
+                                         : reads && each->written && may_share_elements(each->tensor, x))
                     return false;
             }
         }
@@ -69,7 +69,7 @@ typedef struct link {
     moth_value args[MAX_ARGS];
     int count;
     moth_dtype promoted;
-    moth_tensor *result; /* hollow, or else the argument that is written */
+    moth_tensor *result; /* unmaterialised, or else the argument that is written */
 } link;
 
 static bool is_named(const moth_op *op, const char *name) {
@@ -209,7 +209,7 @@ static bool append(fuser *self, const link *call) {
     member *made = find_member(self, call->result);
     made = made ? made : add_member(self, call->result, 0);
     made->node = self->pending.count;
-    made->hollow |= !call->op->in_place;
+    made->unmaterialised |= !call->op->in_place;
     made->written = true;
     self->pending.nodes[self->pending.count++] = node;
     self->pending.op_count++;
@@ -264,21 +264,22 @@ __attribute__((noinline)) moth_status fuser_offer(fuser *self, const moth_op *op
 
 /* ---- Flushing ---- */
 
-static moth_status give_elements(moth_call *call, moth_tensor *hollow) {
+static moth_status materialise(moth_call *call, moth_tensor *unmaterialised) {
     moth_tensor *elements;
-    MOTH_TRY(call_temporary(call, hollow->device, hollow->dtype, hollow->numel, &elements));
-    layout where = tensor_layout(hollow);
-    tensor_rearrange(hollow, elements, where.ndim, where.shape);
+    MOTH_TRY(call_temporary(call, unmaterialised->device, unmaterialised->dtype, unmaterialised->numel,
+                            &elements));
+    layout where = tensor_layout(unmaterialised);
+    tensor_rearrange(unmaterialised, elements, where.ndim, where.shape);
     return MOTH_OK;
 }
 
 static moth_status run_chain(fuser *self, moth_call *call) {
     for (member *each = self->members; each < self->members + self->member_count; each++) {
-        if (!each->written || (each->hollow && tensor_of(each->tensor)->references == 1))
+        if (!each->written || (each->unmaterialised && tensor_of(each->tensor)->references == 1))
             continue;
-        if (each->hollow)
-            MOTH_TRY(give_elements(call, each->tensor));
-        each->hollow = false;
+        if (each->unmaterialised)
+            MOTH_TRY(materialise(call, each->tensor));
+        each->unmaterialised = false;
         self->pending.nodes[each->node].target = each->tensor;
         if (!call->results[0].kind)
             call->results[0] = value_of_tensor(each->tensor);

@@ -1,6 +1,7 @@
 /* Gathers the pointwise calls of a running graph into a chain. A call is checked by its shape rule at once,
- * but its result is hollow, with no elements, until the chain is flushed. One that has been released by then
- * never gets any. The choice is made at each run, as only then are strides, overlaps and kernels known. */
+ * but its result is unmaterialised, with no elements, until the chain is flushed. One that has been released
+ * by then never gets any. The choice is made at each run, as only then are strides, overlaps and kernels
+ * known. */
 #ifndef MOTH_FUSER_H
 #define MOTH_FUSER_H
 
@@ -11,7 +12,7 @@
 typedef struct member {
     moth_tensor *tensor;
     int node; /* that has its newest elements */
-    bool hollow, written;
+    bool unmaterialised, written;
 } member;
 
 typedef struct fuser {
@@ -39,7 +40,8 @@ bool fuser_knows(const moth_op *op);
 moth_status fuser_offer(fuser *self, const moth_op *op, const choice *chosen, const moth_value *args,
                         moth_value *result, bool *taken);
 
-/* Runs the chain. It is empty afterwards, also after a failure, when hollow tensors can only be released. */
+/* Runs the chain. It is empty afterwards, also after a failure, when unmaterialised tensors can only be
+ * released. */
 moth_status fuser_flush(fuser *self);
 
 #endif

@@ -51,9 +51,9 @@ static moth_status add_values(moth_context *context, moth_graph *graph, int coun
 
 moth_status graph_add_input(moth_context *context, moth_graph *graph, const moth_graph_input *input) {
     int64_t numel;
-    const char *fault = shape_check(input->ndim, input->shape, &numel);
-    if (fault)
-        return context_fail(context, "input %d has a bad shape: %s", graph->inputs.count + 1, fault);
+    const char *error = shape_check(input->ndim, input->shape, &numel);
+    if (error)
+        return context_fail(context, "input %d has a bad shape: %s", graph->inputs.count + 1, error);
     if (!RESERVE_ONE(graph->inputs))
         return context_no_memory(context);
     graph->inputs.items[graph->inputs.count++] = *input;

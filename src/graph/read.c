@@ -34,11 +34,11 @@ static moth_status check_room(const reader *self, uint64_t count) {
 
 static moth_status read_bytes(reader *self, void *into, int64_t count) {
     MOTH_TRY(check_room(self, (uint64_t)count));
-    const char *fault = self->opened ? file_read(self->opened, self->offset, into, count) : NULL;
+    const char *error = self->opened ? file_read(self->opened, self->offset, into, count) : NULL;
     if (!self->opened && count)
         memcpy(into, self->bytes + self->offset, (size_t)count);
     self->offset += count;
-    return fault ? context_fail(self->context, "%s", fault) : MOTH_OK;
+    return error ? context_fail(self->context, "%s", error) : MOTH_OK;
 }
 
 static moth_status read_section(reader *self, void *into, int64_t count) {
@@ -327,19 +327,19 @@ moth_status graph_decode(moth_context *context, const void *bytes, size_t size, 
 moth_status graph_load(moth_context *context, const char *path, const moth_device *device,
                        moth_graph **graph) {
     file opened;
-    const char *fault = file_open(&opened, path);
+    const char *error = file_open(&opened, path);
     *graph = NULL;
-    moth_status status = fault ? context_fail(context, "%s", fault)
+    moth_status status = error ? context_fail(context, "%s", error)
                                : read_graph(&(reader){context, device, &opened, .size = opened.size}, graph);
     file_close(&opened);
     return status;
 }
 
-static moth_status blame(moth_context *context, moth_status status, const char *who, const char *path) {
+static moth_status blame(moth_context *context, moth_status status, const char *caller, const char *path) {
     char cause[sizeof context->error];
     if (status != MOTH_OK) {
         memcpy(cause, context->error, sizeof cause);
-        context_report(context, "%s%s: %s", who, path, cause);
+        context_report(context, "%s%s: %s", caller, path, cause);
     }
     return status;
 }

@@ -37,11 +37,11 @@ static int64_t span_of(const moth_tensor *x) {
 }
 
 static moth_status check_constant(moth_context *context, const moth_tensor *x, int index) {
-    const char *fault = tensor_of(x)->wrapper ? "is sparse or a wrapper's, and only plain ones can be saved"
+    const char *error = tensor_of(x)->wrapper ? "is sparse or a wrapper's, and only plain ones can be saved"
                         : tensor_of(x)->storage->revoked ? "is over host memory that was revoked"
                         : x->device->shapes_only         ? "has no elements to save"
                                                          : NULL;
-    return fault ? context_fail(context, "constant %d %s", index + 1, fault) : MOTH_OK;
+    return error ? context_fail(context, "constant %d %s", index + 1, error) : MOTH_OK;
 }
 
 /* The addresses that a constant's elements lie between. */
@@ -246,8 +246,8 @@ static moth_status put_description(writer *self) {
 
 /* ---- The file ---- */
 
-static moth_status check_file(const writer *self, const char *fault) {
-    return fault ? context_fail(self->context, "%s", fault) : MOTH_OK;
+static moth_status check_file(const writer *self, const char *error) {
+    return error ? context_fail(self->context, "%s", error) : MOTH_OK;
 }
 
 static moth_status write_section(const writer *self, const void *bytes, int64_t count) {

@@ -52,7 +52,7 @@ static moth_status describe(moth_context *context, moth_tensor *x, dl_tensor *de
     if (!x)
         return context_fail(context, "to_dlpack: the tensor is null");
     const tensor *own = tensor_of(x);
-    if (tensor_packer(own))
+    if (tensor_layout_backend(own))
         return context_fail(context,
                             "to_dlpack: a %s tensor has no strided elements; convert it with to_dense",
                             moth_tensor_layout(x));
@@ -160,10 +160,10 @@ static moth_status view(moth_context *context, const dl_tensor *given, moth_tens
     moth_dtype dtype;
     const moth_device *device;
     int64_t numel, byte_strides[MOTH_MAX_DIMS];
-    const char *fault =
+    const char *error =
         given->ndim > 0 && !given->shape ? "it is null" : shape_check(given->ndim, given->shape, &numel);
-    if (fault)
-        return context_fail(context, "bad shape: %s", fault);
+    if (error)
+        return context_fail(context, "bad shape: %s", error);
     MOTH_TRY(find_dtype(context, given, &dtype));
     MOTH_TRY(find_device(context, given, &device));
     if (given->strides)

@@ -18,15 +18,16 @@
 
 /* The upvalues that every function of the module shares. */
 #define UP_BRIDGE lua_upvalueindex(1)
-#define UP_SHARED lua_upvalueindex(2)      /* the module itself; Lua adds `raise` to it */
-#define UP_TENSOR lua_upvalueindex(3)      /* the metatable of tensors */
-#define UP_HANDLE_NAME lua_upvalueindex(4) /* "_handle" */
-#define UP_OWNERS lua_upvalueindex(5)      /* weak: from a handle's index to its tensor */
-#define UP_LAYERS lua_upvalueindex(6)      /* weak: from a key's number to its layer */
-#define UP_CALLS lua_upvalueindex(7)   /* from an op's id to its table, which is the metatable of its calls */
-#define UP_TRACKS lua_upvalueindex(8)  /* weak: from a coroutine to its track */
-#define UP_LENT lua_upvalueindex(9)    /* weak: from an address that native code has had to its Lua value */
-#define UP_PINNED lua_upvalueindex(10) /* those of them that must not go while native code has them */
+#define UP_SHARED lua_upvalueindex(2)         /* the module itself; Lua adds `raise` to it */
+#define UP_TENSOR lua_upvalueindex(3)         /* the metatable of tensors */
+#define UP_HANDLE_NAME lua_upvalueindex(4)    /* "_handle" */
+#define UP_OWNERS lua_upvalueindex(5)         /* weak: from a handle's index to its tensor */
+#define UP_HANDLER_TABLES lua_upvalueindex(6) /* weak: from a key's number to its layer */
+#define UP_CALLS lua_upvalueindex(7) /* from an op's id to its table, which is the metatable of its calls */
+#define UP_MODE_STACKS lua_upvalueindex(8) /* weak: from a coroutine to its track */
+#define UP_EXPORTED lua_upvalueindex(9) /* weak: from an address that native code has had to its Lua value   \
+                                         */
+#define UP_PINNED lua_upvalueindex(10)  /* those of them that must not go while native code has them */
 enum { UPVALUES = 10 };
 
 /* Where the Lua registry has the module. */
@@ -62,9 +63,9 @@ typedef struct bridge {
     int64_t paced_at; /* the pool's bytes in use when the collector last caught up with them */
     unsigned version; /* of the registry, as Lua last learnt of it */
     bool catching_up;
-    lua_State *caller;       /* the thread whose op native code is running, while no script runs */
-    lua_State *guest;        /* the thread that moth_lua_context was last given */
-    struct request *request; /* on its way to `serve` */
+    lua_State *calling_thread; /* the thread whose op native code is running, while no script runs */
+    lua_State *guest;          /* the thread that moth_lua_context was last given */
+    struct request *request;   /* on its way to `serve` */
     struct list_memory
         *long_lists;    /* of all calls, so that those which a Lua error has passed by are found */
     unsigned raised_at; /* the context's count of failures, when the last was a Lua error */
@@ -76,8 +77,8 @@ typedef struct bridge {
 
 /* The functions of the module, by the file that has them. */
 extern const luaL_Reg call_functions[], definition_functions[], device_functions[], dlpack_functions[],
-    lending_functions[], file_functions[], generator_functions[], graph_functions[], infer_functions[],
-    memory_functions[], table_functions[], tensor_functions[], stack_functions[], track_functions[],
+    pinning_functions[], file_functions[], generator_functions[], graph_functions[], infer_functions[],
+    memory_functions[], table_functions[], tensor_functions[], stack_functions[], mode_stack_functions[],
     library_functions[], meter_functions[], reentry_functions[], result_functions[];
 
 /* Raises the context's last error at the script's line. */
@@ -193,8 +194,8 @@ enum {
 
 /* Enters the frame of the script that was chosen, and pushes its key's number, the route, the track and its
  * former depth. Fails if the call has been going round in circles. */
-moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
-                            bool forwarding);
+moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
+                                bool forwarding);
 
 /* ---- values.c ---- */
 
@@ -202,7 +203,7 @@ moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const
 typedef struct lua_arguments {
     arguments args;
     int origins[MAX_ARGS]; /* where on the stack each came from; 0 if it was not given */
-    uint32_t stand_ins;    /* a bit for each that is a number, but was given as a trace's tensor for one */
+    uint32_t tracers;      /* a bit for each that is a number, but was given as a trace's tensor for one */
     int long_lists, short_lists_used;
     int64_t short_lists[64];
 } lua_arguments;
@@ -216,7 +217,7 @@ void values_free(bridge *self, lua_arguments *read);
 void values_free_all(bridge *self);
 
 /* For an argument that a trace's number cannot fill. */
-moth_status values_reject_stand_in(moth_context *context, const moth_op *op, int arg);
+moth_status values_reject_tracer(moth_context *context, const moth_op *op, int arg);
 
 /* Reads a Lua number, or an int64 or uint64 cdata under 2^63. Gives false for any other value. */
 bool values_number(lua_State *L, int index, moth_value *number);
@@ -257,34 +258,34 @@ static inline bool values_is_table(lua_State *L, const bridge *self, int index) 
  * that C cannot hold, such as a table, gives an empty MOTH_KIND_SCRIPT. */
 moth_value values_convert(lua_State *L, const bridge *self, int index);
 
-/* The live tensor at `index`, or an error that starts with `who`. */
-tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *who);
+/* The live tensor at `index`, or an error that starts with `caller`. */
+tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *caller);
 
 #define FREED_ADVICE "was freed, by free() or by the end of its scope; return it from the scope, or keep() it"
 
-/* ---- lending.c ---- */
+/* ---- pinning.c ---- */
 
 /* Gives native code its own copies of the values that have been read for these parameters. */
-moth_status lend_values(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
-                        moth_value *lent);
+moth_status pinning_export(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
+                           moth_value *exported);
 
 /* Pushes a value that native code has, as the very Lua value that was lent, if it was. */
-moth_status lend_push(lua_State *L, bridge *self, const moth_value *value);
+moth_status pinning_import(lua_State *L, bridge *self, const moth_value *value);
 
 /* Releases values, and pins what native code has kept of them. It never raises. */
-void lend_end(lua_State *L, bridge *self, moth_value *values, int count);
+void pinning_release(lua_State *L, bridge *self, moth_value *values, int count);
 
 /* Unpins what native code has let go of. */
-void lend_sweep(lua_State *L, bridge *self);
+void pinning_sweep(lua_State *L, bridge *self);
 
 /* Whether a generator is one of Lua's that has been lent. */
-bool lend_knows_generator(lua_State *L, moth_generator *stream);
+bool pinning_knows_generator(lua_State *L, moth_generator *stream);
 
 #define OBJECT_METATABLE "moth.Object"
 
 /* NULL if the value is no object. */
 moth_object *object_at(lua_State *L, int index);
-int lend_collect_object(lua_State *L);
+int pinning_collect_object(lua_State *L);
 
 /* ---- reentry.c ---- */
 
@@ -307,16 +308,16 @@ static inline bool libraries_have_changed(const bridge *self) {
 /* Has Lua learn what native code has added and removed. It may raise. */
 void libraries_catch_up(lua_State *L, bridge *self);
 
-/* ---- tracks.c ---- */
+/* ---- mode_stacks.c ---- */
 
 /* Brings the blocks up to date with the coroutines that are running. */
-moth_status tracks_update(lua_State *L, bridge *self);
+moth_status mode_stacks_update(lua_State *L, bridge *self);
 
 /* How many coroutines with frames are running; -1 if that set has changed, or the blocks are stale. Safe
  * under the FFI. Below two, the blocks are up to date, but two could have changed places unseen. */
-static inline int tracks_count_running(const bridge *self) {
+static inline int mode_stacks_running(const bridge *self) {
     int running = 0;
-    for (const track *each = self->context->blocks.open; each; each = each->next) {
+    for (const mode_stack *each = self->context->blocks.open; each; each = each->next) {
         if ((lua_status(each->thread) == 0) != each->running)
             return -1;
         running += each->running;
@@ -325,7 +326,7 @@ static inline int tracks_count_running(const bridge *self) {
 }
 
 /* Enters a frame, and pushes the two values that `leave` takes: the track and its former depth. */
-moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered);
+moth_status mode_stacks_enter(lua_State *L, bridge *self, const frame *entered);
 
 /* ---- memory.c ---- */
 

@@ -53,7 +53,7 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     bool has_list = self->has_quick_list;
     self->pending = NULL;
     self->has_quick_list = false;
-    if (!context || (unsigned)tracks_count_running(self) > 1 || memory_needs_pacing(self) ||
+    if (!context || (unsigned)mode_stacks_running(self) > 1 || memory_needs_pacing(self) ||
         !handles_reserve(&self->handles))
         return QUICK_DECLINED;
     const moth_op *op = op_by_id(context, id);
@@ -122,13 +122,13 @@ static moth_status check_progress(bridge *self, const moth_op *op, const choice 
     return MOTH_OK;
 }
 
-moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
-                            bool forwarding) {
+moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
+                                bool forwarding) {
     MOTH_TRY(check_progress(self, op, chosen, forwarding));
     frame entered = choice_frame(chosen, op);
     push_key_number(L, chosen->key);
     lua_pushinteger(L, chosen->route);
-    return tracks_enter(L, self, &entered);
+    return mode_stacks_enter(L, self, &entered);
 }
 
 /* take_pending(forwarding, list) hands over the call that the FFI entry has just left, as only a
@@ -140,15 +140,15 @@ FLATTEN static int take_pending(lua_State *L) {
     self->pending = NULL;
     if (!op || (self->pending_has_list && lua_istable(L, 2) && count_entries(L, 2) != self->quick_list_count))
         return 0;
-    bridge_check(L, calls_hand_over(L, self, op, &self->pending_choice, lua_toboolean(L, 1)));
+    bridge_check(L, calls_enter_handler(L, self, op, &self->pending_choice, lua_toboolean(L, 1)));
     return 4;
 }
 
 /* Native code would get only a stand-in's present number, which a trace would then take for a constant. */
 static moth_status call_library(lua_State *L, bridge *self, const moth_op *op, lua_arguments *read,
                                 bool decomposing) {
-    if (read->stand_ins)
-        return values_reject_stand_in(self->context, op, __builtin_ctz(read->stand_ins));
+    if (read->tracers)
+        return values_reject_tracer(self->context, op, __builtin_ctz(read->tracers));
     return reentry_call(L, self, op, read, decomposing);
 }
 
@@ -162,14 +162,14 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     *pushed = 1;
     if (why == DECOMPOSING)
         return call_library(L, self, op, read, true);
-    MOTH_TRY(tracks_update(L, self));
+    MOTH_TRY(mode_stacks_update(L, self));
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
     if (chosen.route == ROUTE_LIBRARY && why != EXPLAINING)
         return call_library(L, self, op, read, false);
     if (chosen.route != ROUTE_NATIVE || why == EXPLAINING) {
         *pushed = 5;
         values_box(L, op, read);
-        return calls_hand_over(L, self, op, &chosen, why == FORWARDING);
+        return calls_enter_handler(L, self, op, &chosen, why == FORWARDING);
     }
     moth_value results[MAX_RESULTS];
     MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, read->args.values, results));
@@ -209,7 +209,7 @@ static int run(lua_State *L, purpose why) {
     }
 }
 
-/* call(id, ...) and forward(id, call) return a native result, or the boxed call and what calls_hand_over
+/* call(id, ...) and forward(id, call) return a native result, or the boxed call and what calls_enter_handler
  * pushes. */
 static int call(lua_State *L) {
     return run(L, CALLING);

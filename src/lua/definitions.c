@@ -60,20 +60,20 @@ static int make_key(lua_State *L) {
         return BRIDGE_NO_MEMORY(L, self);
     push_key_number(L, *box);
     lua_pushvalue(L, 1);
-    lua_rawset(L, UP_LAYERS);
+    lua_rawset(L, UP_HANDLER_TABLES);
     return 1;
 }
 
 /* answer(key, id, answer): without a key, for the op's composite; without an op, for the key's fallback. */
-static int set_answer(lua_State *L) {
+static int set_handler_kind(lua_State *L) {
     bridge *self = bridge_of(L);
-    answer value = (answer)lua_tointeger(L, 3);
+    handler_kind value = (handler_kind)lua_tointeger(L, 3);
     if (lua_isnil(L, 2)) {
         key_at(L, 1)->fallback = value;
         return 0;
     }
-    answers *table = lua_isnil(L, 1) ? &self->context->composites : &key_at(L, 1)->handlers;
-    return answers_set(table, check_op(L, self, 2)->id, value) ? 0 : BRIDGE_NO_MEMORY(L, self);
+    handler_kinds *table = lua_isnil(L, 1) ? &self->context->composites : &key_at(L, 1)->handlers;
+    return handler_kinds_set(table, check_op(L, self, 2)->id, value) ? 0 : BRIDGE_NO_MEMORY(L, self);
 }
 
 /* Returns the backends' names, from the lowest, and the default one's. */
@@ -217,7 +217,7 @@ static int undefine(lua_State *L) {
 
 const luaL_Reg definition_functions[] = {
     {"key", make_key},
-    {"answer", set_answer},
+    {"set_handler_kind", set_handler_kind},
     {"backends", backends},
     {"describe_backend", describe_backend},
     {"dtypes", dtypes},

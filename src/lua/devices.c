@@ -13,13 +13,13 @@ static int device_count(lua_State *L) {
 /* The functions below take the name of their caller, for errors, and then that of the device. */
 static const moth_device *check_device(lua_State *L) {
     bridge *self = bridge_of(L);
-    const char *who = luaL_checkstring(L, 1);
+    const char *caller = luaL_checkstring(L, 1);
     const moth_device *device = device_default();
-    if (device_find(self->context, who, luaL_checkstring(L, 2), &device) != MOTH_OK ||
-        device_prepare(self->context, who, device) != MOTH_OK)
+    if (device_find(self->context, caller, luaL_checkstring(L, 2), &device) != MOTH_OK ||
+        device_prepare(self->context, caller, device) != MOTH_OK)
         bridge_raise(L);
     if (!device->driver)
-        BRIDGE_FAIL(L, self, "%s: %s is not a GPU", who, device->name);
+        BRIDGE_FAIL(L, self, "%s: %s is not a GPU", caller, device->name);
     return device;
 }
 

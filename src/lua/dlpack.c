@@ -17,7 +17,7 @@ static int from_dlpack(lua_State *L) {
     bridge *self = bridge_of(L);
     void *managed = *(void *const *)lua_topointer(L, 1);
     moth_value made = {MOTH_KIND_TENSOR};
-    bridge_check(L, tracks_update(L, self));
+    bridge_check(L, mode_stacks_update(L, self));
     if (!handles_reserve(&self->handles))
         return BRIDGE_NO_MEMORY(L, self);
     moth_status status = lua_toboolean(L, 2)

@@ -11,8 +11,8 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "little-endian elements are used as they are");
 
-static int check(lua_State *L, const char *fault, int results) {
-    return fault ? BRIDGE_FAIL(L, bridge_of(L), "%s", fault) : results;
+static int check(lua_State *L, const char *error, int results) {
+    return error ? BRIDGE_FAIL(L, bridge_of(L), "%s", error) : results;
 }
 
 static int64_t count_at(lua_State *L, int index) {
@@ -31,10 +31,10 @@ static file *push_file(lua_State *L, const char *(*start)(file *, const char *))
     const char *path = luaL_checkstring(L, 1);
     file *made = bridge_push_userdata(L, sizeof *made, "moth.File", close_file);
     made->descriptor = -1;
-    const char *fault = start(made, path);
-    if (fault)
+    const char *error = start(made, path);
+    if (error)
         file_close(made);
-    check(L, fault, 0);
+    check(L, error, 0);
     return made;
 }
 
@@ -102,7 +102,7 @@ static layout layout_at(lua_State *L, moth_dtype *dtype) {
 static int push_laid_out(lua_State *L, bridge *self, moth_tensor *whole, const layout *where) {
     moth_tensor *view = whole ? tensor_view(self->context->pool, whole, where) : NULL;
     moth_tensor_release(whole);
-    if (!view || tracks_update(L, self) != MOTH_OK) {
+    if (!view || mode_stacks_update(L, self) != MOTH_OK) {
         moth_tensor_release(view);
         return BRIDGE_FAIL(L, self, "out of memory for %s elements", SHAPE_OF(where));
     }

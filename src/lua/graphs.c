@@ -68,14 +68,14 @@ static int read_graph(lua_State *L) {
     if (!lua_isnil(L, 3))
         bridge_check(L, moth_device_find(self->context, luaL_checkstring(L, 3), &device));
     program *made = push_program(L, 0);
-    lua_State *outer = self->caller;
-    self->caller = L;
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
     moth_status status = lua_toboolean(L, 2)
                              ? graph_load(self->context, source, device, &made->graph)
                              : graph_decode(self->context, source, size, device, &made->graph);
-    self->caller = outer;
+    self->calling_thread = outer;
     bridge_check(L, status);
-    bridge_check(L, tracks_update(L, self));
+    bridge_check(L, mode_stacks_update(L, self));
     description_push(L, self, made->graph);
     made->freed = true;
     settle(made);
@@ -84,15 +84,15 @@ static int read_graph(lua_State *L) {
 
 /* Keeps the graph, and lets native code reach this coroutine, until `leave`. */
 static lua_State *enter(lua_State *L, bridge *self, program *running) {
-    lua_State *outer = self->caller;
-    self->caller = L;
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
     self->pending = NULL;
     running->runs++;
     return outer;
 }
 
 static void leave(bridge *self, program *running, lua_State *outer) {
-    self->caller = outer;
+    self->calling_thread = outer;
     running->runs--;
     settle(running);
 }
@@ -181,7 +181,7 @@ static moth_status push_output(lua_State *L, bridge *self, moth_value *output) {
     if (!x || !push_known(L, self, &x->public)) {
         if (x && !x->wrapper && !x->requires_grad)
             return values_push(L, self, output);
-        status = lend_push(L, self, output);
+        status = pinning_import(L, self, output);
     }
     moth_value_release(output);
     return status;
@@ -197,7 +197,7 @@ static int run_program(lua_State *L) {
     if (given + count > FEW_VALUES)
         inputs = lua_newuserdata(L, (size_t)(given + count) * sizeof *inputs);
     bridge_catch_up(L, self);
-    bridge_check(L, tracks_update(L, self));
+    bridge_check(L, mode_stacks_update(L, self));
     const moth_graph *graph = running->freed ? NULL : running->graph; /* finalizers have run */
     bool suits = graph && self->context->blocks.now.count == 0 && given == graph->inputs.count &&
                  read_inputs(L, self, graph, inputs) && has_its_constants(self, running);

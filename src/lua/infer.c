@@ -104,7 +104,7 @@ static int enter_backend(lua_State *L) {
     if (!lowest)
         return BRIDGE_NO_MEMORY(L, self);
     frame entered = {FRAME_HANDLER, .key = lowest, .at = {.anchor = lowest}};
-    return tracks_enter(L, self, &entered) == MOTH_OK ? 2 : bridge_raise(L);
+    return mode_stacks_enter(L, self, &entered) == MOTH_OK ? 2 : bridge_raise(L);
 }
 
 const luaL_Reg infer_functions[] = {{"infer", infer}, {"enter_backend", enter_backend}, {0}};

@@ -30,10 +30,10 @@ static int catch_up(lua_State *L) {
 static int load_library(lua_State *L) {
     bridge *self = bridge_of(L);
     const char *path = luaL_checkstring(L, 1);
-    lua_State *outer = self->caller;
-    self->caller = L;
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
     moth_status status = moth_load_library(self->context, path);
-    self->caller = outer;
+    self->calling_thread = outer;
     if (status != MOTH_OK)
         return BRIDGE_FAIL(L, self, "load_library: %s", moth_error(self->context));
     return catch_up(L);
@@ -76,7 +76,7 @@ static int has_composite(lua_State *L) {
     return 1;
 }
 
-static void append_answer(lua_State *L, const char *how, const char *source) {
+static void append_entry(lua_State *L, const char *how, const char *source) {
     lua_createtable(L, 0, 2);
     set_string(L, "how", how);
     set_string(L, "source", source_text(source));
@@ -86,11 +86,11 @@ static void append_answer(lua_State *L, const char *how, const char *source) {
 static void append_implementations(lua_State *L, const symbol *name, const void *owner, const char *how) {
     for (const implementation *each = name->newest; each; each = each->older) {
         if (each->owner == owner)
-            append_answer(L,
-                          !each->function    ? "fallthrough"
-                          : each->is_handler ? how
-                                             : "kernel",
-                          each->source);
+            append_entry(L,
+                         !each->function    ? "fallthrough"
+                         : each->is_handler ? how
+                                            : "kernel",
+                         each->source);
     }
 }
 
@@ -105,7 +105,7 @@ static int implementations(lua_State *L) {
     append_implementations(L, op->symbol, of ? implementation_owner(of) : NULL, of ? "handler" : "composite");
     if (backend && !lua_objlen(L, -1) && backend->loaded && call_has_kernel(backend, op)) {
         const implementation *kernel = kernel_find(backend, op);
-        append_answer(L, "kernel", kernel ? kernel->source : op->source);
+        append_entry(L, "kernel", kernel ? kernel->source : op->source);
     }
     if (of && with_fallbacks)
         append_implementations(L, &symbol_of_fallbacks, implementation_owner(of), "fallback");

@@ -44,10 +44,10 @@ bool memory_collect(lua_State *L, bridge *self) {
 }
 
 bool memory_should_retry(lua_State *L, bridge *self, moth_status status, bool *retried) {
-    lua_State *outer = self->caller;
-    self->caller = L;
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
     bool retry = context_should_retry(self->context, status, retried);
-    self->caller = outer;
+    self->calling_thread = outer;
     return retry;
 }
 
@@ -84,7 +84,7 @@ static void widen_owners(lua_State *L, bridge *self) {
  * goes downwards, so that slots are given out upwards. Returns false once the state is closing. */
 static int sweep(lua_State *L) {
     bridge *self = lua_touserdata(L, UP_BRIDGE);
-    lend_sweep(L, self);
+    pinning_sweep(L, self);
     for (int index = self->handles.count - 1; index > 0; index--) {
         enum { AHEAD = 8 }; /* by now a tensor has left the processor's cache */
         const tensor *later = tensor_of(self->handles.slots[index > AHEAD ? index - AHEAD : 0].tensor);
@@ -137,7 +137,7 @@ bool ffi_may_outlive(void *state, double holder, double held) {
         return false;
     uint32_t own = self->handles.slots[handle_index(holder)].scope;
     uint32_t other = self->handles.slots[handle_index(held)].scope;
-    const track *top = self->context->blocks.top;
+    const mode_stack *top = self->context->blocks.top;
     if (!other || other == own)
         return false;
     for (int i = 0; own && i < top->depth; i++) {

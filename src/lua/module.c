@@ -141,7 +141,7 @@ static const luaL_Reg *const files[] = {
     definition_functions,
     device_functions,
     dlpack_functions,
-    lending_functions,
+    pinning_functions,
     generator_functions,
     infer_functions,
     memory_functions,
@@ -149,18 +149,18 @@ static const luaL_Reg *const files[] = {
     table_functions,
     tensor_functions,
     stack_functions,
-    track_functions,
+    mode_stack_functions,
     library_functions,
     reentry_functions,
     result_functions,
     NULL};
 
 static int open_native(lua_State *L) {
-    enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, LAYERS, CALLS };
+    enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, HANDLER_TABLES, CALLS };
     static const char *const exported[] = {[BRIDGE] = "bridge",
                                            [TENSOR] = "Tensor",
                                            [OWNERS] = "owners",
-                                           [LAYERS] = "layers",
+                                           [HANDLER_TABLES] = "layers",
                                            [CALLS] = "calls"};
     lua_settop(L, 0);
     luaL_checkstack(L, 3 * UPVALUES, "opening moth");
@@ -190,7 +190,7 @@ static int open_native(lua_State *L) {
         }
     }
     luaL_newmetatable(L, OBJECT_METATABLE);
-    lua_pushcfunction(L, lend_collect_object);
+    lua_pushcfunction(L, pinning_collect_object);
     lua_setfield(L, -2, "__gc");
     lua_setfield(L, MODULE, "Object");
     push_ffi_functions(L);

@@ -28,7 +28,7 @@ static int serve(lua_State *L) {
 }
 
 /* The error is on top of the stack, and the module under it. */
-static moth_status put_aside(lua_State *L, bridge *self, int outcome) {
+static moth_status save_error(lua_State *L, bridge *self, int outcome) {
     context_report(self->context, "%s",
                    lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1)
                                                   : "a script raised an error that is no string");
@@ -42,18 +42,18 @@ static moth_status put_aside(lua_State *L, bridge *self, int outcome) {
 static moth_status protect(lua_State *L, bridge *self, request *asked, int given, int wanted) {
     if (!lua_checkstack(L, 4))
         return context_fail(self->context, "the Lua stack is full");
-    lua_State *caller = self->caller;
+    lua_State *outer = self->calling_thread;
     int base = lua_gettop(L) - given;
     lua_getfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
     lua_insert(L, base + 1);
     lua_getfield(L, base + 1, "serve");
     lua_insert(L, base + 2);
     self->request = asked;
-    self->caller = NULL;
+    self->calling_thread = NULL;
     int outcome = lua_pcall(L, given, wanted, 0);
-    self->caller = caller;
+    self->calling_thread = outer;
     self->pending = NULL;
-    moth_status status = outcome ? put_aside(L, self, outcome) : asked->status;
+    moth_status status = outcome ? save_error(L, self, outcome) : asked->status;
     lua_remove(L, base + 1);
     if (status != MOTH_OK)
         lua_settop(L, base);
@@ -62,8 +62,8 @@ static moth_status protect(lua_State *L, bridge *self, request *asked, int given
 
 /* A thread that can run a function now. */
 static lua_State *thread_of(const bridge *self) {
-    if (self->caller)
-        return self->caller;
+    if (self->calling_thread)
+        return self->calling_thread;
     return self->guest && lua_status(self->guest) == 0 ? self->guest : self->thread;
 }
 
@@ -85,7 +85,7 @@ static moth_status prepare(script_host *host) {
     self->pending = NULL;
     if (libraries_have_changed(self) || memory_needs_pacing(self))
         MOTH_TRY(ask(host, (request){catch_up}));
-    return tracks_update(thread_of(self), self);
+    return mode_stacks_update(thread_of(self), self);
 }
 
 static moth_status collect_garbage(lua_State *L, bridge *self, request *asked) {
@@ -98,12 +98,13 @@ static bool collect(script_host *host) {
 }
 
 /* Reads the stack from `first` on as the values of these parameters, and lends them. */
-static moth_status take(lua_State *L, bridge *self, const char *who, schema types, int first,
-                        moth_value *lent) {
+static moth_status take(lua_State *L, bridge *self, const char *caller, schema types, int first,
+                        moth_value *exported) {
     lua_arguments read;
-    moth_status status = values_read(L, self, &(moth_op){.name = who, .schema = &types}, first, true, &read);
+    moth_status status =
+        values_read(L, self, &(moth_op){.name = caller, .schema = &types}, first, true, &read);
     if (status == MOTH_OK)
-        status = lend_values(L, self, &types, &read, lent);
+        status = pinning_export(L, self, &types, &read, exported);
     values_free(self, &read);
     return status;
 }
@@ -129,12 +130,12 @@ static moth_status take_results(lua_State *L, bridge *self, const moth_op *op, m
 static moth_status push_call(lua_State *L, bridge *self, const moth_op *op, const moth_value *args) {
     lua_createtable(L, op->schema->arg_count, 0);
     for (int i = 0; i < op->schema->arg_count; i++) {
-        if (args[i].kind == MOTH_KIND_GENERATOR && !lend_knows_generator(L, args[i].generator)) {
+        if (args[i].kind == MOTH_KIND_GENERATOR && !pinning_knows_generator(L, args[i].generator)) {
             generator_push(L, args[i].generator);
             lua_pushvalue(L, -1);
             lua_insert(L, 1);
         } else {
-            MOTH_TRY(lend_push(L, self, &args[i]));
+            MOTH_TRY(pinning_import(L, self, &args[i]));
         }
         lua_rawseti(L, -2, i + 1);
     }
@@ -148,7 +149,7 @@ static moth_status run_script(lua_State *L, bridge *self, request *asked) {
     lua_getfield(L, UP_SHARED, "run");
     MOTH_TRY(push_call(L, self, asked->op, asked->args));
     int generators = lua_gettop(L) - 2;
-    MOTH_TRY(calls_hand_over(L, self, asked->op, asked->chosen, false));
+    MOTH_TRY(calls_enter_handler(L, self, asked->op, asked->chosen, false));
     int failed = lua_pcall(L, 5, 1, 0);
     for (int i = 1; i <= generators; i++)
         generator_detach(L, i);
@@ -171,12 +172,12 @@ void reentry_open(bridge *self) {
 static moth_status push_results(lua_State *L, bridge *self, request *asked) {
     int count = asked->count;
     catch_up(L, self, asked); /* native code may have added the key of a result */
-    MOTH_TRY(tracks_update(L, self));
+    MOTH_TRY(mode_stacks_update(L, self));
     if (count == 1)
-        return lend_push(L, self, asked->results);
+        return pinning_import(L, self, asked->results);
     lua_createtable(L, count, 0);
     for (int i = 0; i < count; i++) {
-        MOTH_TRY(lend_push(L, self, &asked->results[i]));
+        MOTH_TRY(pinning_import(L, self, &asked->results[i]));
         lua_rawseti(L, -2, i + 1);
     }
     return MOTH_OK;
@@ -207,17 +208,17 @@ moth_status reentry_call(lua_State *L, bridge *self, const moth_op *op, const lu
     moth_value args[MAX_ARGS], results[MAX_RESULTS];
     int count = op->schema->result_count;
     luaL_checkstack(L, ROOM, "a call of native code");
-    MOTH_TRY(lend_values(L, self, op->schema, read, args));
-    lua_State *outer = self->caller;
-    self->caller = L;
+    MOTH_TRY(pinning_export(L, self, op->schema, read, args));
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
     moth_status status = decomposing ? invoke_composite(self->context, op, NULL, args, results)
                                      : invoke(self->context, op, args, results);
-    self->caller = outer;
+    self->calling_thread = outer;
     if (status == MOTH_OK) {
         status = protect(L, self, &(request){push_results, .results = results, .count = count}, 0, 1);
-        lend_end(L, self, results, count);
+        pinning_release(L, self, results, count);
     }
-    lend_end(L, self, args, op->schema->arg_count);
+    pinning_release(L, self, args, op->schema->arg_count);
     return status == MOTH_OK ? MOTH_OK : MOTH_ERROR;
 }
 

@@ -103,10 +103,10 @@ static moth_status measure(lua_State *L, bridge *self, layout *shape) {
         shape->shape[shape->ndim++] = (int64_t)lua_objlen(L, -1);
     }
     int64_t numel;
-    const char *fault = shape_check(shape->ndim, shape->shape, &numel);
-    if (!fault && is_vast_but_empty(shape->ndim, shape->shape))
-        fault = "it has over 2^24 empty lists";
-    return fault ? context_fail(self->context, "tensor: bad shape %s: %s", SHAPE_OF(shape), fault) : MOTH_OK;
+    const char *error = shape_check(shape->ndim, shape->shape, &numel);
+    if (!error && is_vast_but_empty(shape->ndim, shape->shape))
+        error = "it has over 2^24 empty lists";
+    return error ? context_fail(self->context, "tensor: bad shape %s: %s", SHAPE_OF(shape), error) : MOTH_OK;
 }
 
 /* Without a dtype, data that turns out to have an int64 cdata in it is converted again, `as_int64`. */

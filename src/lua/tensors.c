@@ -93,15 +93,15 @@ void ffi_hold(void *state, double holder_handle, double held_handle) {
     holder->lift = at.lift;
 }
 
-/* Reads a shape, a dtype and a device from index `first` on, as `empty` takes them. Errors name `who`. */
-static moth_tensor read_description(lua_State *L, bridge *self, int first, const char *who) {
+/* Reads a shape, a dtype and a device from index `first` on, as `empty` takes them. Errors name `caller`. */
+static moth_tensor read_description(lua_State *L, bridge *self, int first, const char *caller) {
     moth_op renamed = *self->empty;
-    renamed.name = who;
+    renamed.name = caller;
     lua_arguments read;
     moth_status status = values_read(L, self, &renamed, first, true, &read);
     const moth_value *args = read.args.values;
     moth_tensor like = {0};
-    if (status == MOTH_OK && (status = shape_validate(self->context, who, args[0].count, args[0].integers,
+    if (status == MOTH_OK && (status = shape_validate(self->context, caller, args[0].count, args[0].integers,
                                                       &like.numel)) == MOTH_OK) {
         for (; like.ndim < args[0].count; like.ndim++)
             like.shape[like.ndim] = args[0].integers[like.ndim];
@@ -109,7 +109,7 @@ static moth_tensor read_description(lua_State *L, bridge *self, int first, const
         like.device = args[2].kind == MOTH_KIND_DEVICE ? args[2].device : device_default();
     }
     values_free(self, &read);
-    if (status != MOTH_OK || tracks_update(L, self) != MOTH_OK)
+    if (status != MOTH_OK || mode_stacks_update(L, self) != MOTH_OK)
         bridge_raise(L);
     return like;
 }
@@ -127,7 +127,7 @@ static int blank(lua_State *L) {
 static int alias(lua_State *L) {
     bridge *self = bridge_of(L);
     const tensor *x = values_check_tensor(L, self, 1, "alias");
-    bridge_check(L, tracks_update(L, self));
+    bridge_check(L, mode_stacks_update(L, self));
     return values_push_new(L, self, tensor_alias(self->context->pool, &x->public));
 }
 
@@ -136,7 +136,7 @@ static int snapshot(lua_State *L) {
     bridge *self = bridge_of(L);
     tensor *x = values_check_tensor(L, self, 1, "snapshot");
     moth_tensor *made;
-    if (tracks_update(L, self) != MOTH_OK || snapshot_take(self->context, &x->public, &made) != MOTH_OK)
+    if (mode_stacks_update(L, self) != MOTH_OK || snapshot_take(self->context, &x->public, &made) != MOTH_OK)
         return bridge_raise(L);
     return values_push_new(L, self, made);
 }
@@ -145,7 +145,8 @@ static int snapshot(lua_State *L) {
 static int expose(lua_State *L) {
     bridge *self = bridge_of(L);
     tensor *x = values_check_tensor(L, self, 1, "data");
-    if (tracks_update(L, self) != MOTH_OK || dispatch_check_captured(self->context, "data", x) != MOTH_OK ||
+    if (mode_stacks_update(L, self) != MOTH_OK ||
+        dispatch_check_captured(self->context, "data", x) != MOTH_OK ||
         tensor_expose(self->context, &x->public) != MOTH_OK)
         return bridge_raise(L);
     return 0;
@@ -220,8 +221,8 @@ static int revoke(lua_State *L) {
     return 0;
 }
 
-static int push_sizes(lua_State *L, const char *who, bool strides) {
-    moth_tensor x = values_check_tensor(L, bridge_of(L), 1, who)->public;
+static int push_sizes(lua_State *L, const char *caller, bool strides) {
+    moth_tensor x = values_check_tensor(L, bridge_of(L), 1, caller)->public;
     moth_value list = {MOTH_KIND_INTS, x.ndim, .integers = strides ? x.strides : x.shape};
     values_push(L, bridge_of(L), &list);
     return 1;
@@ -237,10 +238,11 @@ static int layout_name(lua_State *L) {
 }
 
 static int strides(lua_State *L) {
-    const moth_backend *packer = tensor_packer(values_check_tensor(L, bridge_of(L), 1, "strides"));
-    if (packer)
+    const moth_backend *layout_backend =
+        tensor_layout_backend(values_check_tensor(L, bridge_of(L), 1, "strides"));
+    if (layout_backend)
         return BRIDGE_FAIL(L, bridge_of(L), "strides: a %s tensor has none; convert with :to_dense()",
-                           packer->layout);
+                           layout_backend->layout);
     return push_sizes(L, "strides", true);
 }
 

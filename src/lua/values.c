@@ -31,13 +31,13 @@ bool values_handle(lua_State *L, const bridge *self, int index, double *handle) 
     return is_tensor;
 }
 
-tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *who) {
+tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *caller) {
     double handle = 0;
     if (!values_handle(L, self, index, &handle))
-        BRIDGE_FAIL(L, self, "%s: expected a tensor, got %s", who, luaL_typename(L, index));
+        BRIDGE_FAIL(L, self, "%s: expected a tensor, got %s", caller, luaL_typename(L, index));
     tensor *found = tensor_of(handles_get(&self->handles, handle));
     if (!found)
-        BRIDGE_FAIL(L, self, "%s: the tensor " FREED_ADVICE, who);
+        BRIDGE_FAIL(L, self, "%s: the tensor " FREED_ADVICE, caller);
     return found;
 }
 
@@ -139,7 +139,7 @@ static moth_status reject(const reader *from, int arg, const char *format, const
 }
 
 /* In a trace, a tensor stands in for each number that is an input, and has that number at index 0. */
-static bool read_stand_in(lua_State *L, int index, moth_value *number) {
+static bool read_tracer(lua_State *L, int index, moth_value *number) {
     lua_rawgeti(L, index, 0);
     bool found = lua_type(L, -1) == LUA_TNUMBER;
     if (found)
@@ -148,7 +148,7 @@ static bool read_stand_in(lua_State *L, int index, moth_value *number) {
     return found;
 }
 
-moth_status values_reject_stand_in(moth_context *context, const moth_op *op, int arg) {
+moth_status values_reject_tracer(moth_context *context, const moth_op *op, int arg) {
     return context_fail(context,
                         "%s: '%s' must be known when the function is recorded, but comes from a number "
                         "argument; capture that number instead",
@@ -157,13 +157,13 @@ moth_status values_reject_stand_in(moth_context *context, const moth_op *op, int
 
 /* It may fill a numeric option of a pointwise op, a factory or a library's op. The composites and derivatives
  * of the other ops branch on theirs. */
-static moth_status accept_stand_in(const reader *from, int arg) {
+static moth_status accept_tracer(const reader *from, int arg) {
     const moth_op *op = from->op;
     const parameter *wanted = &op->schema->args[arg];
     if (wanted->list || (wanted->type != TYPE_SCALAR && wanted->type != TYPE_FLOAT) ||
         !(strchr(op->name, ':') || op->tags & (TAG_POINTWISE | TAG_FACTORY)))
-        return values_reject_stand_in(from->bridge->context, op, arg);
-    from->into->stand_ins |= 1U << arg;
+        return values_reject_tracer(from->bridge->context, op, arg);
+    from->into->tracers |= 1U << arg;
     return MOTH_OK;
 }
 
@@ -176,8 +176,8 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
     if (given == LUA_TTABLE && values_handle(L, from->bridge, lua_gettop(L), &number)) {
         if (type == TYPE_TENSOR)
             return find_tensor(from, arg, number, (moth_tensor **)items + position);
-        if (read_stand_in(L, lua_gettop(L), &(moth_value){0}))
-            return values_reject_stand_in(from->bridge->context, from->op, arg);
+        if (read_tracer(L, lua_gettop(L), &(moth_value){0}))
+            return values_reject_tracer(from->bridge->context, from->op, arg);
         return reject(from, arg, "a list with a %s in it", "tensor");
     }
     if (type == TYPE_TENSOR && given == LUA_TBOOLEAN && !lua_toboolean(L, -1)) {
@@ -263,8 +263,8 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
     } else if (given == LUA_TNUMBER) {
         *value = value_of_lua_number(lua_tonumber(L, index));
     } else if (values_handle(L, from->bridge, index, &handle)) {
-        if (wanted->type != TYPE_TENSOR && wanted->type != TYPE_OPERAND && read_stand_in(L, index, value))
-            return accept_stand_in(from, arg);
+        if (wanted->type != TYPE_TENSOR && wanted->type != TYPE_OPERAND && read_tracer(L, index, value))
+            return accept_tracer(from, arg);
         value->kind = MOTH_KIND_TENSOR;
         return find_tensor(from, arg, handle, &value->tensor);
     } else if (given == LUA_TTABLE && wanted->list) {
@@ -325,7 +325,7 @@ moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first
                         lua_arguments *into) {
     const schema *signature = op->schema;
     reader from = {L, self, op, into};
-    into->stand_ins = 0;
+    into->tracers = 0;
     into->long_lists = 0;
     into->short_lists_used = 0;
     int count = lua_gettop(L) - first + 1;
@@ -399,7 +399,7 @@ void values_box(lua_State *L, const moth_op *op, const lua_arguments *read) {
     for (int i = 0; i < op->schema->arg_count; i++) {
         const moth_value *value = &read->args.values[i];
         bool from_stack =
-            value->kind >= MOTH_KIND_TENSORS || value->kind == MOTH_KIND_TENSOR || read->stand_ins >> i & 1;
+            value->kind >= MOTH_KIND_TENSORS || value->kind == MOTH_KIND_TENSOR || read->tracers >> i & 1;
         if (!from_stack)
             push_plain(L, value);
         else if (op->schema->args[i].list)

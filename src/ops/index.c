@@ -97,9 +97,9 @@ static moth_status index_put(moth_call *call) {
     int64_t numel;
     MOTH_TRY(indexed_shape(call, &target));
     MOTH_TRY(check_values(call, values));
-    const char *fault = shape_check(target.ndim, target.shape, &numel);
-    if (fault)
-        return moth_fail(call, "the indices select %s: %s", SHAPE_OF(&target), fault);
+    const char *error = shape_check(target.ndim, target.shape, &numel);
+    if (error)
+        return moth_fail(call, "the indices select %s: %s", SHAPE_OF(&target), error);
     if (values->kind == MOTH_KIND_TENSOR && !broadcast_to(values->tensor, target.ndim, target.shape, &where))
         return moth_fail(call, "cannot put %s where the indices select %s", SHAPE_OF(values->tensor),
                          SHAPE_OF(&target));

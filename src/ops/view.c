@@ -34,9 +34,9 @@ static moth_status complete_shape(const moth_call *call, layout *where) {
         unknown = given->integers[d] == -1 ? d : unknown;
         shape[d] = unknown == d ? 1 : given->integers[d];
     }
-    const char *fault = shape_check(given->count, shape, &known);
-    if (fault)
-        return moth_fail(call, "bad shape %s: %s", shape_show(given->count, given->integers).text, fault);
+    const char *error = shape_check(given->count, shape, &known);
+    if (error)
+        return moth_fail(call, "bad shape %s: %s", shape_show(given->count, given->integers).text, error);
     if (unknown < 0 ? known != x->numel : known == 0 || x->numel % known != 0)
         return moth_fail(call, "cannot arrange %s, of %" PRId64 " elements, as %s", SHAPE_OF(x), x->numel,
                          shape_show(given->count, given->integers).text);

@@ -36,11 +36,11 @@ static moth_status read_images(const moth_call *call, int index, layout *images)
         return moth_fail(call,
                          "needs an input of {batch, channels, height, width}, or of the last three, got %s",
                          ndim > MOTH_MAX_DIMS ? "a longer list" : shape_show(ndim, shape).text);
-    const char *fault = shape_check(ndim, shape, &numel);
-    if (!fault && (shape[ndim - 2] == 0 || shape[ndim - 1] == 0))
-        fault = "an image cannot be empty";
-    if (fault)
-        return moth_fail(call, "bad input of %s: %s", shape_show(ndim, shape).text, fault);
+    const char *error = shape_check(ndim, shape, &numel);
+    if (!error && (shape[ndim - 2] == 0 || shape[ndim - 1] == 0))
+        error = "an image cannot be empty";
+    if (error)
+        return moth_fail(call, "bad input of %s: %s", shape_show(ndim, shape).text, error);
     *images = layout_contiguous(ndim, shape);
     return MOTH_OK;
 }

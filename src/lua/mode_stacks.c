@@ -7,7 +7,7 @@
 #include "bridge.h"
 
 /* Leaves frames. A scope among them was cut short, and has no survivors. */
-static void unwind(bridge *self, track *which, int depth) {
+static void unwind(bridge *self, mode_stack *which, int depth) {
     for (int i = depth; i < which->depth; i++) {
         if (which->frames[i].scope)
             handles_close_scope(&self->handles, which->frames[i].scope);
@@ -15,23 +15,24 @@ static void unwind(bridge *self, track *which, int depth) {
     blocks_leave(&self->context->blocks, which, depth);
 }
 
-static int collect_track(lua_State *L) {
+static int collect_stack(lua_State *L) {
     bridge *self = lua_touserdata(L, UP_BRIDGE);
-    track *abandoned = lua_touserdata(L, 1);
+    mode_stack *abandoned = lua_touserdata(L, 1);
     if (self->context)
         unwind(self, abandoned, 0);
     moth_free(abandoned->frames);
-    *abandoned = (track){.thread = abandoned->thread}; /* another finalizer may yet resume the coroutine */
+    *abandoned =
+        (mode_stack){.thread = abandoned->thread}; /* another finalizer may yet resume the coroutine */
     return 0;
 }
 
 /* The track at index 1. Lua has nil for the main one. */
-static track *track_at(lua_State *L, bridge *self) {
-    track *given = lua_touserdata(L, 1);
+static mode_stack *stack_at(lua_State *L, bridge *self) {
+    mode_stack *given = lua_touserdata(L, 1);
     return given ? given : &self->context->blocks.main;
 }
 
-static track *push_track(lua_State *L, bridge *self) {
+static mode_stack *push_stack(lua_State *L, bridge *self) {
     if (L != self->main_thread && lua_pushthread(L)) {
         lua_pop(L, 1);
         self->main_thread = L;
@@ -40,20 +41,20 @@ static track *push_track(lua_State *L, bridge *self) {
         lua_pushnil(L);
         return &self->context->blocks.main;
     }
-    lua_rawget(L, UP_TRACKS);
-    track *found = lua_touserdata(L, -1);
+    lua_rawget(L, UP_MODE_STACKS);
+    mode_stack *found = lua_touserdata(L, -1);
     if (found)
         return found;
     lua_pop(L, 1);
     found = lua_newuserdata(L, sizeof *found);
-    *found = (track){.thread = L};
-    bridge_push_finalizer(L, collect_track);
+    *found = (mode_stack){.thread = L};
+    bridge_push_finalizer(L, collect_stack);
     lua_pushthread(L);
     lua_rawseti(L, -2, 1);
     lua_setmetatable(L, -2);
     lua_pushthread(L);
     lua_pushvalue(L, -2);
-    lua_rawset(L, UP_TRACKS);
+    lua_rawset(L, UP_MODE_STACKS);
     return found;
 }
 
@@ -84,11 +85,11 @@ static int distance_to(lua_State *thread, lua_State *L) {
 __attribute__((noinline)) static moth_status rebuild_chain(lua_State *L, bridge *self) {
     blocks *state = &self->context->blocks;
     state->top = &state->main;
-    for (track *each = state->open; each; each = each->next) {
+    for (mode_stack *each = state->open; each; each = each->next) {
         each->running = lua_status(each->thread) == 0;
         if (!each->running)
             continue;
-        track **link = &state->top;
+        mode_stack **link = &state->top;
         while (*link != &state->main && distance_to((*link)->thread, L) <= distance_to(each->thread, L))
             link = &(*link)->outer;
         each->outer = *link;
@@ -99,32 +100,32 @@ __attribute__((noinline)) static moth_status rebuild_chain(lua_State *L, bridge 
 
 /* Whether each running coroutine was still resumed by the one before it. */
 __attribute__((noinline)) static bool chain_holds(const blocks *state) {
-    for (const track *each = state->top; each->outer && each->outer->outer; each = each->outer) {
+    for (const mode_stack *each = state->top; each->outer && each->outer->outer; each = each->outer) {
         if (distance_to(each->outer->thread, each->thread) == MORE_THAN_LUA_NESTS)
             return false;
     }
     return true;
 }
 
-moth_status tracks_update(lua_State *L, bridge *self) {
-    int running = tracks_count_running(self);
+moth_status mode_stacks_update(lua_State *L, bridge *self) {
+    int running = mode_stacks_running(self);
     return running >= 0 && (running < 2 || chain_holds(&self->context->blocks)) ? MOTH_OK
                                                                                 : rebuild_chain(L, self);
 }
 
-moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered) {
+moth_status mode_stacks_enter(lua_State *L, bridge *self, const frame *entered) {
     /* The Lua code around a frame's pcall must not be the one to overflow the stack, or the frame would stay.
      */
     enum { HEADROOM = 160 };
     luaL_checkstack(L, HEADROOM, "entering a block or a handler");
-    track *current = push_track(L, self);
+    mode_stack *current = push_stack(L, self);
     lua_pushinteger(L, current->depth);
-    MOTH_TRY(tracks_update(L, self));
+    MOTH_TRY(mode_stacks_update(L, self));
     return blocks_push(&self->context->blocks, current, entered) ? MOTH_OK : context_no_memory(self->context);
 }
 
 static int enter(lua_State *L, bridge *self, frame entered) {
-    return tracks_enter(L, self, &entered) == MOTH_OK ? 2 : bridge_raise(L);
+    return mode_stacks_enter(L, self, &entered) == MOTH_OK ? 2 : bridge_raise(L);
 }
 
 /* enter(key, included) returns what leave takes. */
@@ -136,8 +137,8 @@ static int enter_block(lua_State *L) {
 /* resume(id) turns the key whose handler has this op on again. It returns nothing if there is no such key. */
 static int resume(lua_State *L) {
     bridge *self = bridge_of(L);
-    const track *current = push_track(L, self);
-    bridge_check(L, tracks_update(L, self));
+    const mode_stack *current = push_stack(L, self);
+    bridge_check(L, mode_stacks_update(L, self));
     const frame *handler = blocks_handler_of(current, check_op(L, self, 1));
     if (!handler || !blocks_was_included(&self->context->blocks, current, handler))
         return 0;
@@ -149,12 +150,12 @@ static int resume(lua_State *L) {
 static int standing(lua_State *L) {
     bridge *self = bridge_of(L);
     const key *which = key_at(L, 1);
-    const track *current = push_track(L, self);
-    bridge_check(L, tracks_update(L, self));
+    const mode_stack *current = push_stack(L, self);
+    bridge_check(L, mode_stacks_update(L, self));
     const blocks *state = &self->context->blocks;
     const frame *innermost = NULL;
     bool entered = false;
-    for (const track *each = state->top; each; each = each->outer) {
+    for (const mode_stack *each = state->top; each; each = each->outer) {
         for (int i = each->depth - 1; i >= 0; i--) {
             const frame *block = &each->frames[i];
             if (block->key == which && block->kind <= FRAME_EXCLUDE && !block->resumed) {
@@ -171,7 +172,7 @@ static int standing(lua_State *L) {
 /* leave(track, depth, result) says whether `result` is the handle of a live tensor. */
 FLATTEN static int leave(lua_State *L) {
     bridge *self = bridge_of(L);
-    unwind(self, track_at(L, self), (int)lua_tointeger(L, 2));
+    unwind(self, stack_at(L, self), (int)lua_tointeger(L, 2));
     lua_pushboolean(L, handles_get(&self->handles, lua_tonumber(L, 3)) != NULL);
     return 1;
 }
@@ -186,7 +187,7 @@ static int set_switch(lua_State *L) {
 
 static int is_grad_enabled(lua_State *L) {
     bridge *self = bridge_of(L);
-    bridge_check(L, tracks_update(L, self));
+    bridge_check(L, mode_stacks_update(L, self));
     lua_pushboolean(L, !self->context->blocks.now.autograd_off);
     return 1;
 }
@@ -199,7 +200,7 @@ static int is_in_kernel(lua_State *L) {
 /* handling(id) gives the number of the key whose handler has this op, if there is one. */
 static int handling(lua_State *L) {
     bridge *self = bridge_of(L);
-    const frame *handler = blocks_handler_of(push_track(L, self), check_op(L, self, 1));
+    const frame *handler = blocks_handler_of(push_stack(L, self), check_op(L, self, 1));
     if (handler)
         push_key_number(L, handler->key);
     return handler != NULL;
@@ -229,13 +230,14 @@ static int enter_scope(lua_State *L) {
  * survivors, or 0. */
 static int leave_scope(lua_State *L) {
     bridge *self = bridge_of(L);
-    track *current = track_at(L, self);
+    mode_stack *current = stack_at(L, self);
     int depth = (int)lua_tointeger(L, 2), survivors = lua_istable(L, 3) ? (int)lua_objlen(L, 3) : 0;
     luaL_argcheck(L, depth < current->depth, 2, "the scope has been collected");
     uint32_t scope = current->frames[depth].scope;
     current->frames[depth].scope = 0;
     unwind(self, current, depth);
-    uint32_t outer = survivors && tracks_update(L, self) == MOTH_OK ? self->context->blocks.now.scope : 0;
+    uint32_t outer =
+        survivors && mode_stacks_update(L, self) == MOTH_OK ? self->context->blocks.now.scope : 0;
     for (int i = 1; i <= survivors; i++, lua_pop(L, 1)) {
         lua_rawgeti(L, 3, i);
         double handle = lua_tonumber(L, -1);
@@ -249,7 +251,7 @@ static int leave_scope(lua_State *L) {
     return 2;
 }
 
-const luaL_Reg track_functions[] = {
+const luaL_Reg mode_stack_functions[] = {
     {"enter", enter_block},       {"resume", resume},
     {"standing", standing},       {"leave", leave},
     {"switch", set_switch},       {"is_grad_enabled", is_grad_enabled},

@@ -17,7 +17,7 @@ moth_object *object_at(lua_State *L, int index) {
     return box ? *box : NULL;
 }
 
-int lend_collect_object(lua_State *L) {
+int pinning_collect_object(lua_State *L) {
     moth_object **box = luaL_checkudata(L, 1, OBJECT_METATABLE), *object = *box;
     *box = NULL;
     object_release(object);
@@ -25,7 +25,7 @@ int lend_collect_object(lua_State *L) {
 }
 
 static moth_object **push_box(lua_State *L) {
-    return bridge_push_userdata(L, sizeof(moth_object *), OBJECT_METATABLE, lend_collect_object);
+    return bridge_push_userdata(L, sizeof(moth_object *), OBJECT_METATABLE, pinning_collect_object);
 }
 
 /* Notes the value on top of the stack, and leaves it there. */
@@ -37,7 +37,7 @@ static void note(lua_State *L, int table, void *address) {
 
 static void push_noted(lua_State *L, void *address) {
     lua_pushlightuserdata(L, address);
-    lua_rawget(L, UP_LENT);
+    lua_rawget(L, UP_EXPORTED);
 }
 
 static bool has_lua_state(const moth_tensor *which) {
@@ -57,14 +57,14 @@ static moth_status push_script_value(lua_State *L, bridge *self, int origin) {
     return MOTH_OK;
 }
 
-/* Pops the tensor that `lent` was read from. */
-static moth_status note_tensor(lua_State *L, bridge *self, moth_tensor *lent) {
-    if (values_tensor(L, self, lua_gettop(L)) != lent)
+/* Pops the tensor that `exported` was read from. */
+static moth_status note_tensor(lua_State *L, bridge *self, moth_tensor *exported) {
+    if (values_tensor(L, self, lua_gettop(L)) != exported)
         return context_fail(self->context, "a tensor on its way to native code " FREED_ADVICE);
-    if (lent)
-        note(L, UP_LENT, lent);
-    if (lent && has_lua_state(lent))
-        note(L, UP_PINNED, lent);
+    if (exported)
+        note(L, UP_EXPORTED, exported);
+    if (exported && has_lua_state(exported))
+        note(L, UP_PINNED, exported);
     lua_pop(L, 1);
     return MOTH_OK;
 }
@@ -80,29 +80,30 @@ static moth_status note_value(lua_State *L, bridge *self, const moth_value *valu
     }
     if (value->kind == MOTH_KIND_GENERATOR) {
         lua_pushvalue(L, origin);
-        note(L, UP_LENT, value->generator);
+        note(L, UP_EXPORTED, value->generator);
         lua_pop(L, 1);
     }
     return MOTH_OK;
 }
 
-/* Does all that may raise, and leaves in `lent` values that own nothing. The boxes come first and stay on the
- * stack, as making one may run a finalizer that frees a tensor, or the sweep. Making a note runs neither. */
+/* Does all that may raise, and leaves in `exported` values that own nothing. The boxes come first and stay on
+ * the stack, as making one may run a finalizer that frees a tensor, or the sweep. Making a note runs neither.
+ */
 static moth_status note_values(lua_State *L, bridge *self, int count, const lua_arguments *read,
-                               moth_value *lent) {
+                               moth_value *exported) {
     int box = lua_gettop(L);
     for (int i = 0; i < count; i++) {
-        lent[i] = read->args.values[i];
-        if (lent[i].kind == MOTH_KIND_SCRIPT)
+        exported[i] = read->args.values[i];
+        if (exported[i].kind == MOTH_KIND_SCRIPT)
             MOTH_TRY(push_script_value(L, self, read->origins[i]));
     }
     for (int i = 0; i < count; i++) {
-        MOTH_TRY(note_value(L, self, &lent[i], read->origins[i]));
-        if (lent[i].kind == MOTH_KIND_SCRIPT) {
+        MOTH_TRY(note_value(L, self, &exported[i], read->origins[i]));
+        if (exported[i].kind == MOTH_KIND_SCRIPT) {
             lua_pushvalue(L, ++box);
-            lent[i].object = *(moth_object **)lua_touserdata(L, -1);
-            note(L, UP_LENT, lent[i].object);
-            note(L, UP_PINNED, lent[i].object);
+            exported[i].object = *(moth_object **)lua_touserdata(L, -1);
+            note(L, UP_EXPORTED, exported[i].object);
+            note(L, UP_PINNED, exported[i].object);
             lua_pop(L, 1);
         }
     }
@@ -110,18 +111,18 @@ static moth_status note_values(lua_State *L, bridge *self, int count, const lua_
 }
 
 /* The references are taken last, when no Lua error can pass them by. */
-moth_status lend_values(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
-                        moth_value *lent) {
+moth_status pinning_export(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
+                           moth_value *exported) {
     int top = lua_gettop(L), owned = 0;
-    moth_status status = note_values(L, self, signature->arg_count, read, lent);
+    moth_status status = note_values(L, self, signature->arg_count, read, exported);
     lua_settop(L, top);
     while (status == MOTH_OK && owned < signature->arg_count) {
-        status = moth_value_copy(self->context, &lent[owned], &lent[owned]);
+        status = moth_value_copy(self->context, &exported[owned], &exported[owned]);
         owned += status == MOTH_OK;
     }
     if (status != MOTH_OK) {
-        lend_end(L, self, lent, owned);
-        memset(lent, 0, (size_t)signature->arg_count * sizeof *lent);
+        pinning_release(L, self, exported, owned);
+        memset(exported, 0, (size_t)signature->arg_count * sizeof *exported);
     }
     return status;
 }
@@ -146,14 +147,14 @@ static moth_status push_tensor(lua_State *L, bridge *self, moth_tensor *which) {
     if (held) {
         lua_pushliteral(L, "_layer");
         push_key_number(L, own->wrapper);
-        lua_rawget(L, UP_LAYERS);
+        lua_rawget(L, UP_HANDLER_TABLES);
         lua_rawset(L, -3);
         lua_pushliteral(L, "inner");
         lua_pushvalue(L, -3);
         lua_rawset(L, -3);
         lua_remove(L, -2);
     }
-    note(L, UP_LENT, which);
+    note(L, UP_EXPORTED, which);
     return MOTH_OK;
 }
 
@@ -165,7 +166,7 @@ static moth_status push_object(lua_State *L, bridge *self, const moth_value *val
         if (value->object->type == &SCRIPT_VALUE)
             return context_fail(self->context, "native code has a value that belongs to another Lua state");
         *push_box(L) = value->object;
-        note(L, UP_LENT, object_retain(value->object));
+        note(L, UP_EXPORTED, object_retain(value->object));
     }
     if (value->object->type == &SCRIPT_VALUE) {
         lua_getfenv(L, -1);
@@ -176,14 +177,14 @@ static moth_status push_object(lua_State *L, bridge *self, const moth_value *val
     return MOTH_OK;
 }
 
-bool lend_knows_generator(lua_State *L, moth_generator *stream) {
+bool pinning_knows_generator(lua_State *L, moth_generator *stream) {
     push_noted(L, stream);
     bool known = generator_at(L, -1) == stream;
     lua_pop(L, 1);
     return known;
 }
 
-moth_status lend_push(lua_State *L, bridge *self, const moth_value *value) {
+moth_status pinning_import(lua_State *L, bridge *self, const moth_value *value) {
     switch (value->kind) {
     case MOTH_KIND_TENSOR:
         return push_tensor(L, self, value->tensor);
@@ -201,7 +202,7 @@ moth_status lend_push(lua_State *L, bridge *self, const moth_value *value) {
     case MOTH_KIND_OBJECT:
         return push_object(L, self, value);
     case MOTH_KIND_GENERATOR:
-        if (lend_knows_generator(L, value->generator)) {
+        if (pinning_knows_generator(L, value->generator)) {
             push_noted(L, value->generator);
         } else {
             generator_push(L, value->generator);
@@ -256,7 +257,7 @@ static void settle(lua_State *L, const bridge *self, moth_tensor *which) {
     lua_settop(L, top);
 }
 
-void lend_end(lua_State *L, bridge *self, moth_value *values, int count) {
+void pinning_release(lua_State *L, bridge *self, moth_value *values, int count) {
     for (moth_value *value = values; value < values + count; value++) {
         for (int i = 0; i < value_tensor_count(value); i++)
             settle(L, self, value_tensors(value)[i]);
@@ -266,7 +267,7 @@ void lend_end(lua_State *L, bridge *self, moth_value *values, int count) {
     }
 }
 
-void lend_sweep(lua_State *L, bridge *self) {
+void pinning_sweep(lua_State *L, bridge *self) {
     for (lua_pushnil(L); lua_next(L, UP_PINNED); lua_pop(L, 1)) {
         const moth_object *object = object_at(L, -1);
         const tensor *held = tensor_of(values_tensor(L, self, lua_gettop(L)));
@@ -278,4 +279,4 @@ void lend_sweep(lua_State *L, bridge *self) {
     }
 }
 
-const luaL_Reg lending_functions[] = {{"pin", pin}, {0}};
+const luaL_Reg pinning_functions[] = {{"pin", pin}, {0}};

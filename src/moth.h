@@ -406,7 +406,7 @@ typedef moth_status (*moth_kernel)(moth_call *call);
 
 /* Records an error that starts with the op's name, and returns MOTH_ERROR. */
 MOTH_API moth_status moth_fail(const moth_call *call, const char *format, ...) MOTH_PRINTF(2, 3);
-/* The same for MOTH_NO_MEMORY. A kernel that gives that may be run again, once garbage has been freed. */
+/* Fails with MOTH_NO_MEMORY. A kernel that returns that may be run again, once garbage has been freed. */
 MOTH_API moth_status moth_fail_memory(const moth_call *call, int64_t bytes);
 
 /* Makes result `index`, counted from 0, with its elements unset. If the schema says that the result is a
@@ -417,7 +417,7 @@ MOTH_API moth_status moth_call_output(moth_call *call, int index, moth_dtype dty
 /* Gives `count` items of `size` bytes of host memory, which last until the kernel returns. */
 MOTH_API moth_status moth_call_scratch(moth_call *call, int64_t count, int size, void **memory);
 
-/* The same on a device, for the work that the kernel queues there. */
+/* Scratch memory on a device, for the work that the kernel queues there. */
 MOTH_API moth_status moth_call_device_scratch(moth_call *call, const moth_device *device, int64_t count,
                                               int size, void **memory);
 
@@ -491,9 +491,9 @@ static inline moth_status moth_key_add(moth_context *context, const moth_key_opt
 /* Finds a native mode or wrapper, a backend, or "autograd". It lasts for ever, and serves every context. */
 MOTH_API moth_status moth_key_find(moth_context *context, const char *name, moth_key **key);
 
-/* A handler answers a call in place of the shape rule and the kernel, mostly by calling ops. While it runs,
- * the included keys at or above its own are off. The newest wins. Without an op, it is the key's fallback.
- * Without a key, it is the op's composite, which serves every key that has no other answer. */
+/* A handler runs in place of the shape rule and the kernel, and mostly calls ops. While it runs, the included
+ * keys at or above its own are off. The newest wins. Without an op, it is the key's fallback. Without a key,
+ * it is the op's composite, which serves every key that has no handler, fallback or kernel. */
 static inline moth_status moth_handler_add(moth_context *context, moth_key *key,
                                            const moth_kernel_options *options);
 
@@ -505,7 +505,7 @@ MOTH_API moth_status moth_without(moth_context *context, moth_key *key,
 
 /* For a handler: makes the results by calling the op again, which chooses keys afresh. */
 MOTH_API moth_status moth_call_forward(moth_call *call);
-/* The same by the op's composite, whose parts start again at the handler's key. */
+/* Sets the results by running the op's composite, whose ops start again at the handler's key. */
 MOTH_API moth_status moth_call_decompose(moth_call *call);
 /* For a wrapper's handler: replaces its tensors among the arguments by their inner ones. */
 MOTH_API moth_status moth_call_unwrap(moth_call *call);
@@ -527,7 +527,7 @@ MOTH_API moth_tensor *moth_tensor_unwrap(const moth_tensor *tensor, const moth_k
 
 /* ---- Classes ---- */
 
-/* Its name is a type in schemas. The ops of its namespace that take it first are its methods. */
+/* A class's name is a type in schemas. The ops of its namespace that take it first are its methods. */
 typedef struct moth_class moth_class;
 
 typedef struct moth_class_options {
@@ -658,7 +658,7 @@ struct lua_State;
 /* Opens the module `moth` and leaves it on the stack. Only these functions need LuaJIT to be linked. */
 MOTH_API int luaopen_moth(struct lua_State *L);
 
-/* The same for a host: it never raises, leaves the stack as it was, and has `require` find the module. It
+/* Opens Moth for a host: it never raises, leaves the stack as it was, and has `require` find the module. It
  * needs no file. The state must have the standard libraries open; lua_close ends its part of Moth. */
 MOTH_API moth_status moth_open(struct lua_State *L);
 

@@ -1,4 +1,4 @@
---- Splits a composite that has a derivative of its own, which autograd must see whole. For that call a mode moves below
+--- Decomposes an op that has a derivative of its own, which autograd must see whole. For that call a mode moves below
 --- autograd. A wrapper cannot, as it holds the tensors that autograd sees, so there it is an error.
 local blocks = require("moth.internal.blocks")
 local entries = require("moth.internal.entries")
@@ -29,9 +29,9 @@ local function requires_grad(value, seen)
   return false
 end
 
----@param layer moth.Layer? of the key that splits it
+---@param layer moth.Layer? of the key that decomposes it
 ---@param call moth.Call
----@param expand fun(call: moth.Call): any runs the op's parts
+---@param expand fun(call: moth.Call): any runs the op's composite
 ---@return any
 return function(layer, call, expand)
   if not (foreign.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (expand(call)) end

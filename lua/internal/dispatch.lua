@@ -82,7 +82,7 @@ local function decomposer_of(value)
   return layer and layer.methods.decompose
 end
 
---- The same above the backends, where the first tensor that has the method `decompose` may give the result instead.
+--- Runs a composite above the backends, where the first tensor with a `decompose` method may give the result instead.
 ---@param call moth.Call
 ---@return any
 function dispatch.expand(call)
@@ -99,7 +99,7 @@ function dispatch.expand(call)
   return (expand(call))
 end
 
---- The way to split an op that has a derivative of its own, for a key that may rank above autograd.
+--- The way to decompose an op that has a derivative of its own, for a key that may rank above autograd.
 ---@param layer moth.Layer?
 ---@param decompose fun(call: moth.Call): any
 ---@return fun(call: moth.Call): any
@@ -128,7 +128,7 @@ local function call_handler(handler, layer, call, op, a, b, c, d)
   return result
 end
 
---- The same, and leaves the frame. Returns the result, and whether that needs no more work.
+--- Calls the handler and leaves its frame. Returns the result, and whether that needs no more work.
 ---
 --- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
 --- a trace can stop. Other traces then jump to this function's instead of each taking a copy of the handler.
@@ -177,7 +177,7 @@ local function run(call, op, key, route, stack, depth, a, b, c, d)
   return result
 end
 
---- The same for a call that native code has made.
+--- Runs the chosen script for a call that native code has made.
 ---@param call moth.Call
 ---@return any
 function foreign.run(call, ...) return (run(call, getmetatable(call), ...)) end
@@ -199,7 +199,7 @@ local function run_pending(op, forwarding, a, b, c, d, list)
   return (run(nil, op, key, route, stack, depth, a, b, c, d))
 end
 
---- C declines a fraction.
+--- Maps a non-number to 0.5, so that C's integer check rejects the list.
 ---@param item any
 ---@return number
 local function as_item(item) return type(item) == "number" and item or 0.5 end
@@ -268,7 +268,7 @@ local function small_entry(id)
   end
 end
 
---- The same if its second argument is a list of integers. Only C can check a list for stray keys, as in
+--- The entry for a second argument that is a list of integers. Only C can check a list for stray keys, as in
 --- `{ 1, keepdim = true }`, and the FFI entry gives it the chance only on the way to a script: so for a wrapper tensor.
 ---@param id integer
 ---@return function

@@ -1,4 +1,4 @@
---- The Lua side of each key: its handlers. C chooses the key, and knows only which ops a key answers for.
+--- The Lua side of each key: its handlers. C chooses the key, and knows only which ops a key handles.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
@@ -21,7 +21,7 @@ local ops = require("moth.internal.ops")
 ---@field removed boolean? and has removed it again
 ---@field below_autograd boolean?
 ---@field batch_dims integer how many of the first dimensions of what they wrap a wrapper's tensors hide
----@field handlers table<integer, moth.Handler> what answers now, by the op's id
+---@field handlers table<integer, moth.Handler> the handlers in force, by the op's id
 ---@field fallback (moth.Handler|table)?
 ---@field named table<string, moth.Handler|table> the `ops` of its definition
 ---@field stacks table<integer, moth.Registered[]> what libraries have registered, newest last
@@ -140,7 +140,7 @@ function layers.check_scripted(layer, who)
   end
 end
 
---- What answers for an op: a library's newest, or else the key's own, by overload and then by name.
+--- The handler for an op: a library's newest, or else the key's own, by overload and then by name.
 ---@param layer moth.Layer
 ---@param op moth.Op
 ---@return moth.Registered?
@@ -151,14 +151,14 @@ function layers.registered(layer, op)
   return own and { handler = own, origin = own }
 end
 
---- Tells C what now answers for an op.
+--- Tells C which kind of handler an op now has.
 ---@param layer moth.Layer
 ---@param op moth.Op
 function layers.refresh(layer, op)
   local registered = layers.registered(layer, op)
   local handler = registered and registered.handler
   local is_native = layer == layers.composites and foreign.has_composite(op.id)
-  -- A native composite with a derivative is split by way of Lua, which sees that the derivative is not lost.
+  -- A native composite with a derivative is decomposed in Lua, which sees that the derivative is not lost.
   foreign.set_handler_kind(layer.native, op.id, kind_of(handler or is_native and op.tags and op:has_derivative()))
   layer.handlers[op.id] = handler --[[@as moth.Handler]]
   if layer ~= layers.composites then return end

@@ -50,7 +50,7 @@ for name, value in entries(C) do
   if name:find("^FLAG_") then FLAGS[name:sub(#"FLAG_" + 1):lower()] = value end
 end
 
---- Their names, by position. A library may add more.
+--- The backends' names, by position. A library may add more.
 local BACKENDS = setmetatable({}, {
   __index = function(known, position)
     known[position] = foreign.backends()[position]
@@ -143,7 +143,7 @@ local function authority(t, name)
   return layer.methods[name] and inner or authority(inner, name)
 end
 
---- Likewise for the shape, of which C has only a bound if the tensor is ragged.
+--- The inner tensor that knows the shape of `t`, if any. C has only a bound for a ragged tensor.
 ---@param t any
 ---@return moth.Tensor?
 local function shaper(t)
@@ -231,7 +231,7 @@ tensor.OUTDATED = "was changed through another view of its storage, and %s does 
 function tensor.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(t:shape(), ", "), t:device()) end
 
 --- A number that grows when the tensor is written, or one that a wrapper tensor has as a field. A wrapper that
---- has its own method `version` answers for itself.
+--- has its own method `version` reports its own.
 ---@param t moth.Tensor
 ---@return integer
 function tensor.deep_version(t)

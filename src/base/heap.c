@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* It comes before what moth_malloc gives. */
+/* Precedes each block that moth_malloc returns. */
 typedef struct header {
     _Alignas(16) size_t size; /* with the header */
 } header;

@@ -52,7 +52,7 @@ bool os_after_fork(void (*run)(void));
 
 /* ---- Shared libraries ---- */
 
-/* These give NULL on failure, and os_library_error tells why. */
+/* The os_library functions give NULL on failure, and os_library_error tells why. */
 void *os_library_open(const char *path);
 /* For a library that would start a thread for each processor as it loads: it sees only one. */
 void *os_library_open_alone(const char *path);
@@ -70,8 +70,8 @@ void os_library_close(void *library);
 
 /* ---- Files ---- */
 
-/* They are read or mapped, or replace others in one step. A function that can fail returns NULL, or the
- * reason why it did. */
+/* A file is read or mapped, or written as a draft that replaces another atomically. A function that can fail
+ * returns NULL, or the reason why it did. */
 typedef struct mapping mapping;
 
 typedef struct file {

@@ -1,4 +1,4 @@
-/* Fits the values that a caller gives to an op's schema. Calls from C and from Lua all pass through here. */
+/* Binding: converts a caller's values to the types of an op's schema, and fills in defaults. */
 #ifndef MOTH_ARGUMENTS_H
 #define MOTH_ARGUMENTS_H
 
@@ -25,7 +25,7 @@ typedef struct value_text {
 /* A short form of a well-formed value, for messages. */
 value_text value_show(const moth_value *value);
 
-/* Whether a well-formed value has the type as it is. */
+/* Whether a well-formed value has the type, without a conversion. */
 bool value_suits(const moth_value *value, const parameter *wanted);
 
 /* Whether a value from a C caller has a kind, and the pointer that its kind needs. */
@@ -83,7 +83,7 @@ static inline bool value_is_lua_int64(const moth_value *value) {
     return value->kind == MOTH_KIND_INT && value->count == FROM_LUA_INT64;
 }
 
-/* Whether it is a Lua number that is whole. */
+/* Whether a value came from a Lua number, and is whole. */
 static inline bool value_is_lua_integer(const moth_value *value) {
     return value->kind == MOTH_KIND_INT && value->count == FROM_LUA_NUMBER;
 }
@@ -92,12 +92,12 @@ static inline moth_value value_of_tensor(moth_tensor *given) {
     return (moth_value){.kind = MOTH_KIND_TENSOR, .tensor = given};
 }
 
-/* Of a bool or an integer. */
+/* `value` is a bool or an integer. */
 static inline int64_t value_as_integer(const moth_value *value) {
     return value->kind == MOTH_KIND_BOOL ? value->boolean : value->integer;
 }
 
-/* Of a bool, an integer or a float. */
+/* `value` is a bool, an integer or a float. */
 static inline double value_as_number(const moth_value *value) {
     if (value->kind == MOTH_KIND_BOOL)
         return value->boolean;

@@ -63,7 +63,7 @@ const moth_device *backend_device(const moth_backend *backend, int index) {
     return index < backend->driver.device_count ? &backend->further[index - 1].device : NULL;
 }
 
-/* What stands for the functions that a driver leaves out. */
+/* Defaults for the functions that a driver leaves out. */
 static const char *succeed(int device) {
     (void)device;
     return NULL;

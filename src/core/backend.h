@@ -1,4 +1,5 @@
-/* Backends and their devices, which all contexts share. */
+/* Backends and their devices, which all contexts share. A driver manages a device's own memory, as a GPU's. A
+ * backend with a layout, such as sparse, is a dispatch key but no device. */
 #ifndef MOTH_BACKEND_H
 #define MOTH_BACKEND_H
 
@@ -10,13 +11,13 @@ struct moth_device {
     bool shapes_only;
     atomic_bool ready; /* loaded and opened */
     int index;
-    _Atomic int discount;      /* so many of its bytes pace the collector as one of the host's does */
+    _Atomic int discount;      /* device bytes that pace the collector as one host byte does */
     const moth_driver *driver; /* NULL unless it has memory of its own */
 };
 
 struct moth_backend {
     moth_backend_options options;
-    int index; /* the later is the higher */
+    int index; /* a later backend ranks higher */
     atomic_bool loaded;
     moth_device device; /* the first */
     moth_driver driver;
@@ -30,13 +31,13 @@ struct moth_backend {
 /* The first in the list of all backends, which also has those that were removed. */
 moth_backend *backend_first(void);
 
-/* At shutdown, frees them. */
+/* At shutdown, frees all backends. */
 void backends_clear(void);
 
 /* Where factories put tensors unless told otherwise: the first device with memory. */
 const moth_device *device_default(void);
 
-/* By the first `length` characters of `name`. NULL if there is none. */
+/* The backend named by the first `length` characters of `name`, or NULL. */
 moth_backend *backend_find(const char *name, size_t length);
 
 /* Loads the backend, if that is still to do. Returns NULL, or why it failed. */
@@ -59,7 +60,7 @@ static inline moth_status device_prepare(moth_context *context, const char *call
                                                                       : device_open(context, caller, device);
 }
 
-/* The backends that are linked in define this, and the library calls it once as it starts. */
+/* Defined in backends/, and called once as the library starts. */
 moth_status moth_add_builtin_backends(moth_context *context);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include "base/array.h"
 
-/* Whether autograd is at or above a place. Only a root's kind tells which side of autograd it is on. */
+/* Whether autograd ranks at or above `at`. For a key placed `below` another, its root's kind decides. */
 static bool reaches_autograd(place at) {
     if (at.height)
         return false;
@@ -14,8 +14,7 @@ static bool reaches_autograd(place at) {
     return root != at.anchor || at.lift == 0;
 }
 
-/* Takes `which` out of the included keys, and leaves room for one more. Other outlooks may share the slice,
- * so the rest are copied. */
+/* Removes `which` from an active key set, leaving room to add one key. Slices are shared, so this copies. */
 __attribute__((noinline)) static bool copy_without(blocks *self, active_keys *keys, const key *which) {
     if (!ARRAY_RESERVE(self->places, self->place_capacity, keys->end + keys->count + 1))
         return false;
@@ -65,11 +64,11 @@ static bool enter_handler(blocks *self, active_keys *keys, const frame *entered)
         keys->autograd_off = true;
         keys->recording = entered->call;
     }
-    /* A lifted wrapper stands above its own inclusion, which must be off too. */
+    /* A lifted wrapper ranks above the place where it is included, so turn that inclusion off too. */
     return entered->at.lift == 0 || keys->count == 0 || copy_without(self, keys, entered->key);
 }
 
-/* Computes the outlook above a frame from `self->now`, the one below it. */
+/* Computes a frame's active key set from `self->now`, the set below it. */
 static bool apply(blocks *self, const mode_stack *owner, frame *entered) {
     active_keys *keys = &entered->above;
     bool done = true;
@@ -91,8 +90,7 @@ static bool apply(blocks *self, const mode_stack *owner, frame *entered) {
     return done;
 }
 
-/* The height of the innermost inclusion of `which` among the first `depth` frames of `from` and all before.
- */
+/* The height of the innermost inclusion of `which`, from frame `depth` of `from` outwards; 0 if none. */
 static int find_height(const blocks *self, const mode_stack *from, int depth, const key *which) {
     for (; from; from = from->outer, depth = from ? from->depth : 0) {
         for (int i = depth - 1; i >= 0; i--) {

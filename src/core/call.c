@@ -32,7 +32,7 @@ static temporary *add_temporary(moth_call *call, int64_t bytes) {
     return added;
 }
 
-/* An analyser can see that this never gives MOTH_OK. */
+/* moth_fail_memory, in a form where a static analyser sees that the result is never MOTH_OK. */
 static moth_status fail_memory(const moth_call *call, int64_t bytes) {
     moth_fail_memory(call, bytes);
     return MOTH_NO_MEMORY;
@@ -103,7 +103,7 @@ moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, mot
         return moth_fail_memory(call, sizeof *holder);
     moth_value made;
     moth_status status = call_native(call->context, op, outer->backend, outer->device, args, &made);
-    if (status != MOTH_OK) { /* the message is to name the op that the caller knows */
+    if (status != MOTH_OK) { /* name the outer op, which is the one that the user called */
         const char *cause = call->context->error;
         size_t length = strlen(op->name);
         moth_fail(call, "%s",
@@ -130,7 +130,7 @@ uint64_t moth_call_random(moth_call *call, int64_t count, uint64_t *seed) {
     return first;
 }
 
-/* A call that fails draws nothing, so that trying it again after a collection gives the same numbers. */
+/* Rewinds the random stream after a failure, so that a retry draws the same numbers. */
 static inline moth_status unclaim_on_failure(moth_call *call, moth_status status) {
     if (status != MOTH_OK)
         stream_of(call)->position -= running(call)->claimed;
@@ -157,7 +157,7 @@ moth_status call_check_shape(const moth_call *call, int ndim, const int64_t *sha
     return error ? moth_fail(call, "bad shape %s: %s", shape_show(ndim, shape).text, error) : MOTH_OK;
 }
 
-/* A library's kernel cannot be expected to cast, as the built-in ones do. */
+/* The output of a library's in-place op, whose dtype must match exactly: only built-in kernels cast. */
 __attribute__((cold, noinline)) static moth_status
 output_written(moth_call *call, int index, moth_dtype dtype, int ndim, const int64_t *shape) {
     const moth_value *target = &call->args[schema_returned_argument(call->op->schema, index)];
@@ -183,7 +183,7 @@ static inline moth_status output(moth_call *call, int index, moth_dtype dtype, i
     return MOTH_OK;
 }
 
-/* The built-in rules are trusted with these checks. */
+/* moth_call_output for a library's shape rule. The built-in rules skip these checks. */
 __attribute__((noinline)) static moth_status output_checked(moth_call *call, int index, moth_dtype dtype,
                                                             int ndim, const int64_t *shape) {
     if (index < 0 || index >= call->op->schema->result_count)
@@ -237,7 +237,7 @@ static bool is_written(const moth_call *call, int index) {
     return call->op->schema->args[index].written && call->args[index].kind == MOTH_KIND_TENSOR;
 }
 
-/* Sees that a kernel can write argument `written` element by element, in any order. */
+/* Resolves memory overlap, so that a kernel can write argument `written` in any order. */
 static moth_status prepare_write(moth_call *call, int written) {
     const parameter *parameters = call->op->schema->args;
     moth_value *args = running(call)->args;

@@ -1,4 +1,5 @@
-/* Running an op natively: its shape rule, then its kernel. */
+/* Runs an op on a backend: its shape rule (meta function), which checks the arguments and allocates the
+ * results, and then its kernel. A portable kernel is made of other ops, and serves any backend. */
 #ifndef MOTH_CALL_H
 #define MOTH_CALL_H
 
@@ -6,7 +7,7 @@
 #include "implementation.h"
 #include "tensor.h"
 
-/* What lies behind a moth_call. */
+/* The private state of a moth_call. */
 typedef struct running_call {
     moth_call public;
     moth_value *args;
@@ -14,7 +15,7 @@ typedef struct running_call {
     const moth_device *device;
     struct temporary *temporaries;
     const struct choice *chosen; /* NULL unless it came by ROUTE_LIBRARY */
-    uint64_t claimed;            /* positions of the random stream */
+    uint64_t claimed;            /* how far it has advanced the random stream */
     bool skipped_check;          /* the shape rule would check elements, but its device has none */
 } running_call;
 
@@ -30,7 +31,7 @@ static inline bool call_has_kernel(const moth_backend *backend, const moth_op *o
 /* Runs the kernel, after the shape rule if there is one. */
 moth_status call_run_kernel(moth_call *call);
 
-/* Frees what was to last until the call ends. */
+/* Frees the call's scratch memory and temporary tensors. */
 void call_end(moth_call *call);
 
 /* Runs a built-in op. `args` have been bound, and may be changed. The results go to `device`, and the caller
@@ -65,7 +66,7 @@ moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, mot
 /* Copies an argument that is the caller's list of tensors, so that its items may be replaced. */
 moth_status call_own_list(moth_call *call, moth_value *arg);
 
-/* Gives the kernel another argument than the caller gave. */
+/* Replaces an argument, for the kernel. */
 void call_replace(moth_call *call, int index, moth_value value);
 
 #endif

@@ -48,7 +48,7 @@ key *context_add_backend_key(moth_context *self, const moth_backend *backend) {
     return self->backend_keys[backend->index] = added;
 }
 
-/* A context's setting, within the host's. For both, 0 is none. */
+/* Limits a context's setting to the host's. For both, 0 means no limit. */
 static int64_t capped(int64_t own, int64_t most) {
     return own > 0 && (!most || own < most) ? own : most;
 }
@@ -86,7 +86,7 @@ void context_explain(moth_context *self, const char *format, ...) {
     va_end(details);
 }
 
-/* The details may include the last message. */
+/* Formats into a buffer first, as the arguments may include the previous message. */
 static void replace(moth_context *self, const char *format, va_list details) {
     char message[sizeof self->error];
     vsnprintf(message, sizeof message, format, details);

@@ -1,5 +1,5 @@
-/* What belongs to one caller. Nothing is thread-local, so a Lua state may move between threads, and two
- * states on one thread do not see each other's modes. */
+/* A context: the dispatcher's state for one Lua state or one C caller. Nothing is thread-local, so a Lua
+ * state may move between threads, and two states on one thread do not see each other's modes. */
 #ifndef MOTH_CONTEXT_H
 #define MOTH_CONTEXT_H
 
@@ -12,11 +12,11 @@ struct choice;
 
 /* How native code reaches the scripts of a context that belongs to a Lua state. None of these raises. */
 typedef struct script_host {
-    /* Brings the blocks, and the scripts' knowledge of what is registered, up to date. */
+    /* Updates the mode stacks, and Lua's view of what native libraries have registered. */
     moth_status (*prepare)(struct script_host *self);
     moth_status (*run)(struct script_host *self, const moth_op *op, const struct choice *chosen,
                        const moth_value *args, moth_value *results);
-    /* Frees the scripts' garbage. Says whether it did. */
+    /* Runs a full garbage collection. Gives false if that is not allowed. */
     bool (*collect)(struct script_host *self);
 } script_host;
 
@@ -27,18 +27,17 @@ struct moth_context {
     int backend_key_capacity;
     key *autograd;
     handler_kinds composites;
-    op_list ops; /* those that its scripts have defined */
+    op_list ops; /* the ops that its scripts have defined */
     int threads;
     moth_generator generator;
     script_host *host;  /* NULL without a Lua state, and while it is not safe to enter it */
     int native_depth;   /* how many handlers, kernels and shape rules of libraries are running */
-    unsigned failures;  /* how many there have been, which tells whether `error` was replaced */
+    unsigned failures;  /* a count, which tells whether `error` was replaced */
     bool out_of_memory; /* was the cause of the last failure */
     char error[1024];
 };
 
-/* Replaces the message of the last failure. Cold, so that the compiler moves each failing path out of the
- * way. */
+/* Sets the error message. Cold, so that the compiler moves each failing path out of the way. */
 __attribute__((cold)) void context_report(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);
 
 /* A macro, so that compilers and analysers see that it never gives MOTH_OK. */
@@ -58,7 +57,7 @@ static inline moth_status context_no_memory(moth_context *self) {
 /* Adds to the message of the last failure, as far as there is room. */
 void context_explain(moth_context *self, const char *format, ...) MOTH_PRINTF(2, 3);
 
-/* Gives the status of a library's function, and sees that a failure has a message. `failures` is the count
+/* Returns `status`, a library's, and supplies a message if it failed without one. `failures` is the count
  * from before it ran. */
 moth_status context_check_failure(moth_context *self, moth_status status, unsigned failures,
                                   const char *caller);

@@ -3,7 +3,7 @@
 #include "call.h"
 #include "protocol.h"
 
-/* Above every block, so that a tensor of a level that has ended is always noticed. */
+/* The height of a level that has ended. It outranks every block, so an escaped tensor is always noticed. */
 enum { ESCAPED = 1 << 30 };
 
 /* The keys that a call's tensors carry. */
@@ -14,8 +14,8 @@ typedef struct carried {
     bool recorded;             /* a wrapper tensor has a history of its own, as it is below autograd */
     bool names;                /* a dimension is given by name */
     const moth_device *device; /* the highest, not counting 0-d tensors on the host */
-    const moth_device *other;  /* another one, if there is one */
-    const moth_backend *layout_backend; /* the highest that has a layout of its own */
+    const moth_device *other;  /* a second device, if the tensors have one */
+    const moth_backend *layout_backend; /* the highest backend with its own layout, such as sparse */
 } carried;
 
 static place place_of_key(const moth_context *context, key *anchor, int lift) {
@@ -127,7 +127,7 @@ bool dispatch_choose_composite(const moth_context *context, const moth_op *op, c
     return scripted || chosen->handler;
 }
 
-/* For a key that has no script's handler or fallback. */
+/* Whether a key without a Lua handler or fallback handles the op: natively, or by decomposing it. */
 __attribute__((noinline)) static bool key_handles_natively(const moth_context *context, const moth_op *op,
                                                            const key *candidate, choice *chosen) {
     const moth_backend *backend = candidate->backend;
@@ -144,7 +144,7 @@ __attribute__((noinline)) static bool key_handles_natively(const moth_context *c
     return dispatch_choose_composite(context, op, chosen);
 }
 
-/* Whether `candidate` answers, and if so, how. A fallthrough declines for the composite too. */
+/* Whether `candidate` handles the op, and if so by which route. A fallthrough also skips the composite. */
 static inline bool key_handles(const moth_context *context, const moth_op *op, const key *candidate,
                                choice *chosen) {
     handler_kind found = handler_kinds_get(&candidate->handlers, op->id);
@@ -161,7 +161,7 @@ static inline bool runs_builtin(const moth_backend *backend, const moth_op *op) 
            (op->portable || backend->options.shapes_only);
 }
 
-/* This comes before any handler, which would resize what its tensor wraps, or what its graph has saved. */
+/* Runs before any handler, which could resize a wrapped tensor or one that autograd has saved. */
 static moth_status check_resizable(moth_context *context, const moth_op *op, const tensor *x) {
     if (tensor_is_wrapped(x))
         return context_fail(context, "%s: cannot resize a tensor of the wrapper '%s'; make a new one",
@@ -173,8 +173,8 @@ static moth_status check_resizable(moth_context *context, const moth_op *op, con
     return MOTH_OK;
 }
 
-/* A wrapper below autograd gets a call before autograd if one of its tensors holds one that requires grad.
- * Its handler opens the others too, and would drop what autograd has recorded on those. */
+/* A wrapper below autograd is lifted above it if one of its tensors holds a tensor that requires grad. Its
+ * handler also unwraps the call's other tensors, which would drop their autograd history, so that fails. */
 __attribute__((noinline)) static moth_status check_histories(moth_context *context, const moth_op *op,
                                                              const moth_value *args, const key *wrapper) {
     FOR_EACH_TENSOR(each, args, op->schema->arg_count) {
@@ -198,7 +198,8 @@ moth_status dispatch_check_captured(moth_context *context, const char *caller, c
         caller);
 }
 
-/* Numbers the arguments of a call that autograd is about to record, or checks those of a call in a kernel. */
+/* See Note [Captured tensors]: stamps the arguments of a recorded call, or checks those of a call in a
+ * kernel. */
 __attribute__((noinline)) static moth_status note_arguments(moth_context *context, const moth_op *op,
                                                             const moth_value *args, bool recorded) {
     if (!recorded && (op == op_detach || op->tags & (TAG_FACTORY | TAG_DISCRETE)))

@@ -1,4 +1,5 @@
-/* The choice of the key that gets a call. It never runs a script: it says which one is to run. */
+/* Selects the dispatch key that handles a call. The result is a choice: the key, its place in the dispatch
+ * order, and a route, which is the kind of code to run. Nothing here runs that code. */
 #ifndef MOTH_DISPATCH_H
 #define MOTH_DISPATCH_H
 
@@ -22,19 +23,19 @@ typedef struct choice {
     const struct implementation *handler; /* of ROUTE_LIBRARY; NULL for the shape rule and the kernel */
 } choice;
 
-/* `args` have been bound, and the context's blocks are not stale. */
+/* Selects the key. `args` have been bound, and the context's blocks must not be stale. */
 moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth_value *args, choice *chosen);
 
 /* Sets the route to the op's composite: a script's, or else a native one. Gives false if it has none. */
 bool dispatch_choose_composite(const moth_context *context, const moth_op *op, choice *chosen);
 
-/* Where a wrapper's tensors stand if they hold nothing higher. */
+/* The place of a wrapper's tensors while they hold no higher-ranked tensor. */
 place dispatch_place_of_key(const moth_context *context, key *wrapper);
 
-/* The place of a wrapper tensor that stands at `own` and comes to hold `held`. */
+/* The new place of a wrapper tensor, now at `own`, once it holds `held`. */
 place dispatch_place_above(const moth_context *context, place own, const tensor *held);
 
-/* Where a tensor stands in the order of keys; the anchor is NULL if it is plain and autograd ignores it. */
+/* The place of a tensor's highest key. The anchor is NULL for a plain tensor that does not require grad. */
 place dispatch_place_of(const moth_context *context, const tensor *which);
 
 /* Note [Captured tensors]. Autograd is off inside a kernel, and an op's rules cover only its arguments. So a

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-/* Never 0, which stands for none. */
+/* Hashes a storage's bytes. Never 0, which means no fingerprint. */
 static uint64_t fingerprint_of(const storage *self) {
     enum { LANES = 4 };
     uint64_t lanes[LANES] = {0}, all = 0;

@@ -1,7 +1,7 @@
-/* Exposed storage: that which a script or the host has had a pointer into, and so can write unseen.
+/* Exposed storage: a script or the host has had a raw pointer into it, and can write without a version bump.
  *
- * Autograd copies what it saves of such storage. But storage may also be exposed after autograd has saved it.
- * It then gets a fingerprint, a hash of its bytes, by which a backward pass notices a write. */
+ * Autograd saves a copy of such storage. If storage is exposed after autograd has saved it, it gets a
+ * fingerprint, a hash of its bytes, by which a backward pass notices a write. */
 #ifndef MOTH_EXPOSURE_H
 #define MOTH_EXPOSURE_H
 

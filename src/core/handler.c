@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-/* Each takes some kilobytes of the C stack. */
+/* Each nested native handler takes some kilobytes of the C stack. */
 enum { MAX_NATIVE_DEPTH = 100 };
 
 static moth_status enter(moth_context *context, const moth_op *op, const choice *chosen, blocks_mark *mark) {
@@ -28,7 +28,7 @@ static void leave(moth_context *context, blocks_mark mark) {
         blocks_leave(&context->blocks, mark.stack, mark.depth);
 }
 
-/* None is a null pointer, or a list of no items. */
+/* Zeroes the absent arguments, so that a kernel sees a null pointer or an empty list. */
 static void clear_absent(moth_value *args, int count) {
     for (int i = 0; i < count; i++) {
         if (args[i].kind == MOTH_KIND_NONE)
@@ -60,8 +60,8 @@ static moth_status apply(const implementation *code, moth_call *call) {
     return code->function(call);
 }
 
-/* A built-in op has come upon a library's kernel, as clone does if copy_ has one. The FFI may have called it,
- * so scripts are out of reach. */
+/* Runs a library's kernel that a built-in op needs, as clone needs copy_'s. The call may have come through
+ * the FFI, so Lua must not be entered. */
 static moth_status apply_without_scripts(const implementation *kernel, moth_call *call) {
     moth_context *context = call->context;
     script_host *host = context->host;
@@ -128,15 +128,14 @@ static bool is_among(const moth_value *args, int count, const moth_tensor *sough
     return false;
 }
 
-/* Only an in-place op returns its own argument, so the caller gets a view of it. Autograd must see that step.
- */
+/* Replaces a result by an alias. If it requires grad or is wrapped, the alias is a dispatched `view`. */
 static moth_status make_distinct(moth_call *call, moth_tensor **result) {
     moth_tensor *own = *result;
     moth_value args[] = {value_of_tensor(own), {MOTH_KIND_INTS, own->ndim, .integers = own->shape}}, made;
     const moth_op *view;
     const tensor *inside = tensor_of(own);
-    bool is_handlers = inside->wrapper && inside->wrapper == running(call)->chosen->key &&
-                       inside->held; /* and no script's */
+    bool is_handlers =
+        inside->wrapper && inside->wrapper == running(call)->chosen->key && inside->held; /* and is native */
     if (inside->requires_grad || (tensor_is_wrapped(inside) && !is_handlers)) {
         MOTH_TRY(moth_op_find(call->context, "view", &view));
         MOTH_TRY(moth_op_call(call->context, view, args, 2, &made));
@@ -148,8 +147,8 @@ static moth_status make_distinct(moth_call *call, moth_tensor **result) {
     return MOTH_OK;
 }
 
-/* Gives the caller its own written arguments back, and checks the other results. Autograd may give a kernel's
- * results a graph, so it must not get a tensor that the kernel keeps, or returns twice. */
+/* Applies the protocol to the results. Autograd attaches history to a kernel's results, so a tensor that the
+ * kernel keeps, or returns twice, is aliased too. */
 static moth_status finish_results(moth_call *call, const moth_value *given) {
     const schema *promised = call->op->schema;
     const choice *chosen = running(call)->chosen;
@@ -179,7 +178,7 @@ static moth_status finish_results(moth_call *call, const moth_value *given) {
     return MOTH_OK;
 }
 
-/* For a key above the backends: that of the first tensor, if there is one. */
+/* The device of the results. For a key above the backends, that is the device of the first tensor. */
 static const moth_device *device_of(const moth_op *op, const choice *chosen, const moth_value *args) {
     if (chosen->device)
         return chosen->device;
@@ -242,7 +241,7 @@ moth_status moth_call_forward(moth_call *call) {
     return invoke(call->context, call->op, call->args, call->results);
 }
 
-/* The handler's frame makes way for the composite's, as if the key had no handler. */
+/* Swaps the handler's frame for a decomposition's, as if the key had no handler. */
 moth_status moth_call_decompose(moth_call *call) {
     const choice *chosen;
     blocks *state = &call->context->blocks;

@@ -1,4 +1,5 @@
-/* Running the code of native libraries, which may call ops: handlers, composites, shape rules and kernels. */
+/* Runs a native library's handlers, composites, shape rules and kernels, under the protocol of protocol.h.
+ * Unlike a built-in kernel, such code may call ops. */
 #ifndef MOTH_HANDLER_H
 #define MOTH_HANDLER_H
 
@@ -9,7 +10,7 @@
 moth_status handler_run(moth_context *context, const moth_op *op, const choice *chosen, moth_value *args,
                         moth_value *results);
 
-/* Runs the kernel of a call whose shape rule has run, where it may not be a built-in one. */
+/* Runs a library's or a portable kernel, after the call's shape rule. */
 moth_status handler_run_kernel(moth_call *call);
 
 #endif

@@ -104,7 +104,7 @@ moth_status moth_init_sized(const moth_config *given, size_t size) {
     return MOTH_NO_MEMORY;
 }
 
-/* What libraries have added goes first, as their closures may hold tensors and objects. */
+/* Removes libraries' registrations first, as their closures may hold tensors and objects. */
 moth_status moth_shutdown(void) {
     if (contexts)
         return host_fail(MOTH_ERROR,

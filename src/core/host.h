@@ -1,4 +1,5 @@
-/* The life of the library: the host's configuration, starting and shutting down. */
+/* Starting and shutting down the library, and the configuration from the host: the program that embeds
+ * Moth. */
 #ifndef MOTH_HOST_H
 #define MOTH_HOST_H
 

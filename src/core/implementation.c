@@ -26,7 +26,7 @@ bool implementation_enter(const implementation *self) {
 }
 
 void implementation_leave(const implementation *self) {
-    void *data = (void *)self->data; /* without users, the record may get other data at any time */
+    void *data = (void *)self->data; /* once `users` is 0, the record may be reused */
     if (self->release && --((implementation *)self)->users == 0)
         self->release(data);
 }
@@ -64,8 +64,8 @@ void implementations_free(symbol *name) {
         name->removed = each->removed_before;
 }
 
-/* A reader may still be at a removed record, so it serves again only if all that is read without entering it
- * stays the same. Gives the link to such a one, or the NULL link at the end. */
+/* Finds a removed record to reuse, and gives the link to it, or the list's NULL link. A lock-free reader may
+ * still be looking at the record, so every field that readers use before implementation_enter must match. */
 static implementation **find_reusable(const implementation *wanted) {
     implementation **link = &wanted->symbol->removed;
     for (const implementation *old; (old = *link); link = &(*link)->removed_before) {
@@ -80,7 +80,7 @@ static implementation **find_reusable(const implementation *wanted) {
     return link;
 }
 
-/* A name without a namespace is of an op that exists by now, or is misspelt. */
+/* Only a namespaced op may be defined later. Any other unknown name is a misspelling. */
 static moth_status find_symbol(moth_context *context, const char *name, symbol **found) {
     const moth_op *op;
     if (!name) {

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-/* Keeps the chosen closure, if there is one, for `run`. Gives false if it has just been removed. */
+/* Keeps the chosen native closure alive for `run`. Gives false if another thread has just removed it. */
 static bool claim(const choice *chosen) {
     return chosen->route != ROUTE_LIBRARY || !chosen->handler || implementation_enter(chosen->handler);
 }
@@ -48,7 +48,7 @@ moth_status invoke_composite(moth_context *context, const moth_op *op, const cho
     choice chosen = at ? *at : (choice){0};
     MOTH_TRY(context_prepare(context));
     do {
-        if (!at) /* a script's own choice has led here */
+        if (!at) /* Lua has already entered the frame */
             chosen = (choice){ROUTE_LIBRARY, .handler = implementation_find(op->symbol, NULL)};
         if (at ? !dispatch_choose_composite(context, op, &chosen) : !chosen.handler)
             return context_fail(context, "%s: it is a primitive, and has no parts", op->name);
@@ -56,7 +56,7 @@ moth_status invoke_composite(moth_context *context, const moth_op *op, const cho
     return run(context, op, &chosen, args, results);
 }
 
-/* The caller has just stored each field, and one load across several stores waits until they are done. */
+/* Copies field by field, as one wide load of fields that were just stored would stall on store forwarding. */
 static inline moth_value value_by_fields(const volatile moth_value *value) {
     return (moth_value){value->kind, value->count, .integer = value->integer};
 }
@@ -83,8 +83,8 @@ FLATTEN moth_status moth_op_call(moth_context *context, const moth_op *op, const
     return invoke(context, op, args.values, results);
 }
 
-/* What a typed handle has in place of `found`: a shared op, and the signature that suits it. It is no
- * pointer, since a handle outlasts moth_shutdown, which cannot find it. */
+/* The cache in moth_typed_op.found: a shared op's position and the checked signature, packed in a word. A
+ * pointer would dangle, since a moth_typed_op outlasts moth_shutdown. */
 typedef union match {
     const void *word;
     struct {

@@ -1,10 +1,12 @@
-/* Calls of ops from native code, boxed and typed. They choose keys as a script's calls do. */
+/* Calls of ops from native code: boxed (an array of moth_value) and typed (a C signature). Both dispatch as a
+ * call from Lua does. */
 #ifndef MOTH_INVOKE_H
 #define MOTH_INVOKE_H
 
 #include "dispatch.h"
 
-/* Chooses a key and runs its answer. `args` have been bound, and the caller releases the results. */
+/* Selects a key and runs its handler or kernel. `args` have been bound, and the caller releases the
+ * results. */
 moth_status invoke(moth_context *context, const moth_op *op, const moth_value *args, moth_value *results);
 
 /* Runs the op's composite, for the key and at the place of `at`. If that is NULL, it enters no frame. */

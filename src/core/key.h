@@ -1,5 +1,6 @@
-/* Dispatch keys and their order. A script's key belongs to its context. A native one is shared and lasts for
- * ever; a backend also has a key in each context, for the kernels of its scripts. */
+/* Dispatch keys and their order. A script (Lua code) defines keys for its own context. A native library's key
+ * is shared by all contexts, and is never freed before shutdown. A backend has a shared key, and also a key
+ * in each context for the kernels that scripts register. A level is a wrapper that ranks as a mode. */
 #ifndef MOTH_KEY_H
 #define MOTH_KEY_H
 
@@ -10,10 +11,10 @@
 /* From the lowest to the highest. */
 typedef enum key_kind { KEY_BACKEND, KEY_AUTOGRAD, KEY_WRAPPER, KEY_LEVEL, KEY_MODE } key_kind;
 
-/* What a script has registered. The functions themselves stay with the script. */
+/* What a script has registered for an op. The functions themselves stay in Lua's handler tables. */
 typedef enum handler_kind { HANDLER_NONE, HANDLER_SCRIPT, HANDLER_FALLTHROUGH } handler_kind;
 
-/* An answer for each op, by the op's id. */
+/* A handler_kind for each op, by the op's id. */
 typedef struct handler_kinds {
     unsigned char *by_op;
     int size;
@@ -34,8 +35,8 @@ typedef struct moth_key {
     char name[];
 } key;
 
-/* A position in the order of keys. A wrapper tensor that holds a higher tensor stands `lift` steps above that
- * tensor's key, and still below the next key. */
+/* A position in the dispatch order. A wrapper tensor that holds a higher-ranked tensor is lifted: it ranks
+ * `lift` steps above that tensor's key, the `anchor`, and below the next key. */
 typedef struct place {
     key *anchor;
     int height; /* of a mode or level: the depth of the block that included it; else 0 */
@@ -46,7 +47,7 @@ typedef struct place {
 key *key_new(key_kind kind, const char *name, int64_t serial, key *below);
 void key_release(key *self);
 
-/* Later than that of any key so far. */
+/* A serial that is greater than that of any existing key. */
 int64_t key_next_serial(void);
 
 static inline bool key_is_shared(const key *self) {
@@ -59,7 +60,7 @@ static inline key *key_retain(key *self) {
     return self;
 }
 
-/* Both give a negative number, zero or a positive number, as `a` is lower than, level with or above `b`. */
+/* key_compare and place_compare give < 0, 0 or > 0 as `a` ranks below, with or above `b`. */
 int key_compare(const key *a, const key *b);
 
 static inline int place_compare(place a, place b) {

@@ -1,4 +1,4 @@
-/* Loading native libraries. */
+/* Loading native libraries: shared objects that register ops, keys and backends through moth.h. */
 #include "base/os.h"
 #include "context.h"
 #include "registry.h"
@@ -9,14 +9,14 @@ static const char REBUILD[] =
     "; it was built for another Moth, so rebuild it with the moth.h of " MOTH_VERSION;
 static const char EXPORT[] = "; link a program that holds Moth with -rdynamic";
 
-/* Its address tells this copy of Moth from any other in the process. */
+/* The address of this string tells this copy of Moth from any other in the process. */
 static const char version[] = MOTH_VERSION;
 
 const char *moth_version(void) {
     return version;
 }
 
-/* If a library lacks one of Moth's functions, then either all are hidden, or this Moth has no such one. */
+/* An undefined moth_ symbol means that the host hides Moth's symbols, or that the versions differ. */
 static moth_status fail_to_open(moth_context *context) {
     const char *why = os_library_error();
     context_report(context, "cannot load %s", why);

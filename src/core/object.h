@@ -19,7 +19,7 @@ struct moth_object {
     void *data;
 };
 
-/* Whether it has the type that a schema writes as `type_text`. */
+/* Whether an object has the class that a schema writes as `type_text`. */
 bool object_is(const moth_object *self, const char *type_text);
 
 moth_object *object_retain(moth_object *self);

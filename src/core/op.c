@@ -17,7 +17,7 @@ const char *const op_tag_names[TAG_COUNT] = {
 const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_detach, *op_fill, *op_gather, *op_index,
     *op_nonzero;
 
-/* Other threads may be reading a list of the shared ops that has been outgrown, so it stays. */
+/* The array of shared ops. An outgrown one is kept, as other threads may still be reading it. */
 typedef struct shared_list {
     struct shared_list *smaller;
     int capacity;
@@ -96,7 +96,7 @@ static void discard(moth_op *op) {
     moth_free(op);
 }
 
-/* Makes an op that nothing can find yet. */
+/* Makes an op, without publishing it. */
 static moth_status make(moth_context *context, const op_row *row, moth_op **made) {
     schema *parsed;
     MOTH_TRY(schema_parse(context, row->schema, &parsed));
@@ -143,7 +143,7 @@ moth_status op_define(moth_context *context, const char *text, unsigned tags, mo
     return MOTH_OK;
 }
 
-/* After reserve_shared. */
+/* Publishes an op. reserve_shared must have succeeded. */
 static void share(moth_op *op) {
     op->id = 2 * shared_count;
     atomic_store_explicit(&shared->items[shared_count++], op, memory_order_release);

@@ -1,5 +1,5 @@
-/* Ops. The built-in ones come from the op table. They and those of native libraries are shared; a script's
- * belong to its context. */
+/* Ops: a schema, tags and a shape rule. The built-in ones are rows of the op table in src/ops. Those and
+ * native libraries' ops are shared by all contexts; an op that a script defines belongs to its context. */
 #ifndef MOTH_OP_H
 #define MOTH_OP_H
 
@@ -25,8 +25,7 @@ typedef enum op_tag {
     ALL_TAGS = (1 << TAG_COUNT) - 1,
     /* In a row only: derive the op's in-place form, as for every row that is tagged pointwise. */
     WITH_INPLACE = 1 << 16,
-    /* In a row only: a pointwise op whose first argument is not like its result, and so has no in-place form.
-     */
+    /* In a row only: a pointwise op without an in-place form, as its result is unlike its first argument. */
     WITHOUT_INPLACE = 1 << 17,
     /* In a row only: the op copies between devices. */
     CROSS_DEVICE = 1 << 18,
@@ -76,7 +75,7 @@ typedef struct op_list {
 extern const op_row make_ops[], pointwise_ops[], reduce_ops[], view_ops[], copy_ops[], index_ops[],
     linalg_ops[], order_ops[], normalize_ops[], loss_ops[], window_ops[], attention_ops[], sparse_ops[];
 
-/* Shape rules and portable kernels are made of these. */
+/* The ops that shape rules and portable kernels call. */
 extern const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_detach, *op_fill, *op_gather, *op_index,
     *op_nonzero;
 
@@ -84,7 +83,7 @@ moth_status op_table_load(moth_context *context);
 
 /* At shutdown, frees the shared ops. */
 void ops_clear(void);
-/* How often that has been done. */
+/* How many times ops_clear has run. */
 unsigned ops_generation(void);
 
 /* The shared ops, removed ones too, in the order of their definition. NULL after the last. */

@@ -9,7 +9,7 @@
 moth_status options_read(moth_context *context, const char *type, void *own, size_t own_size,
                          const void *given, size_t size);
 
-/* Declares `name` and fills it so, or returns from the calling function. */
+/* Declares `name` and fills it by options_read, or returns from the calling function. */
 #define READ_OPTIONS(context, type, name, given, size)                                                       \
     type name; /* NOLINT(bugprone-macro-parentheses): a declaration */                                       \
     MOTH_TRY(options_read(context, #type, &(name), sizeof(name), given, size))

@@ -98,7 +98,7 @@ moth_status registry_record(moth_context *context, void (*undo)(void *subject), 
     return MOTH_OK;
 }
 
-/* A library goes after all that belongs to it. */
+/* Undoes a registration. A library is removed after everything that belongs to it. */
 static void remove_record(uint64_t id) {
     for (;;) {
         record **link = &newest;
@@ -127,7 +127,7 @@ void moth_remove(moth_registration registration) {
     registry_unlock();
 }
 
-/* The lock is let go after each, as a destructor may add and remove. */
+/* Unlocks after each removal, as a destructor may itself register and remove. */
 void registry_remove_all(bool builtin_too) {
     for (bool found = true; found;) {
         registry_lock();

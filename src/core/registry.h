@@ -1,9 +1,10 @@
-/* The record of what native code has added, by which it is undone, and the libraries that it belongs to.
+/* The registry: an undo log of what native code has registered, and for which library.
  *
  * Note [Readers without a lock]. One lock orders all changes, and dispatch never takes it. So whatever
  * dispatch can reach (an op, a symbol, an implementation, a key) is complete before an atomic store links it
- * in, and is freed only by moth_shutdown: removal unlinks or marks it. A closure's data is counted, and goes
- * with its last call. The record of a removed implementation serves the next one that is like it. */
+ * in, and is freed only by moth_shutdown: removal unlinks or marks it. A closure's data is reference-counted,
+ * and is released after its last call. A removed implementation's record is reused by the next identical
+ * one. */
 #ifndef MOTH_REGISTRY_H
 #define MOTH_REGISTRY_H
 
@@ -11,7 +12,7 @@
 
 #include <stdatomic.h>
 
-/* A thread may take the lock again. */
+/* The lock is recursive. */
 void registry_lock(void);
 void registry_unlock(void);
 
@@ -31,7 +32,7 @@ void registry_end_section(registry_section outer);
 moth_status registry_add_library(moth_context *context, const moth_library_options *given, size_t size,
                                  const void *identity);
 
-/* Undoes all that is not part of Moth, or all that there is, from the newest. */
+/* Undoes registrations from the newest: the libraries', and with `builtin_too` Moth's own. */
 void registry_remove_all(bool builtin_too);
 
 /* The rest needs the lock. */
@@ -42,8 +43,7 @@ typedef struct deferred {
     struct deferred *next;
 } deferred;
 
-/* Has the work run when this thread has let go of the lock: a destructor may wait for a thread that needs it.
- */
+/* Runs the work once this thread has unlocked, as a destructor may wait for a thread that needs the lock. */
 void registry_defer(deferred *work);
 
 /* Whether what is being added is part of Moth. */
@@ -52,7 +52,7 @@ bool registry_is_builtin(void);
 /* Whether what is being undone belongs to a library that failed to start. */
 bool registry_is_rolling_back(void);
 
-/* Notes how to undo an addition. It is the last step of one that may fail. */
+/* Logs how to undo a registration. Call it after every other step that may fail. */
 moth_status registry_record(moth_context *context, void (*undo)(void *subject), void *subject,
                             moth_registration *registration);
 

@@ -406,7 +406,7 @@ moth_status schema_parse(moth_context *context, const char *text, schema **parse
     size_t length = strlen(text);
     if (length > MAX_TEXT)
         return context_fail(context, "a schema has at most %d characters, got %zu", MAX_TEXT, length);
-    /* The text bounds everything. It is kept once whole and once in words, each word with its terminator. */
+    /* The text's length bounds the allocation, which holds the text whole, and again as terminated words. */
     size_t parameters = occurrences(text, ',') + 1, numbers = occurrences(text, '[') * MAX_LIST / 2;
     schema *self = moth_calloc(1, sizeof *self + 2 * parameters * sizeof(parameter) +
                                       numbers * sizeof(moth_value) + 3 * length + 2);

@@ -29,8 +29,8 @@ static key *find(const moth_context *context, const char *name) {
     return each;
 }
 
-/* Each context has its own key for autograd, but a library keeps what it finds, and serves them all. So it
- * gets one that stands for that of whichever context it is used in. */
+/* Each context has its own autograd key, but a library caches the key that it finds and uses it in all. So it
+ * gets a proxy, which means the autograd key of the calling context. */
 static moth_status find_autograd(moth_context *context, key **found) {
     registry_lock();
     *found = autograd_proxy =

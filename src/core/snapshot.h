@@ -1,5 +1,5 @@
-/* Snapshots: tensors that keep the elements which another had when they were taken. One shares its source's
- * storage, and gets a copy only when that storage is about to be written. */
+/* Snapshots: copy-on-write clones. A snapshot shares its source's storage, and gets a copy only when that
+ * storage is about to be written. */
 #ifndef MOTH_SNAPSHOT_H
 #define MOTH_SNAPSHOT_H
 
@@ -9,7 +9,7 @@
  * backend. A snapshot must not be written, and a view of it is an ordinary view of the shared storage. */
 moth_status snapshot_take(moth_context *context, moth_tensor *source, moth_tensor **taken);
 
-/* Gives each snapshot of the storage its own copy. It must precede every write. */
+/* Gives each snapshot of the storage its own copy. Call it before every write. */
 moth_status snapshot_separate_all(moth_context *context, storage *over);
 
 static inline moth_status snapshot_before_write(moth_context *context, const moth_tensor *target) {

@@ -1,5 +1,5 @@
-/* The names of ops. Native implementations hang on the name rather than the op, so they may come before it,
- * outlast it, and serve a script's op in every state. See Note [Readers without a lock] in registry.h. */
+/* Symbols: the interned names of ops. Native implementations attach to the symbol, so they may precede the
+ * op, outlast it, and serve a script's op in every state. See Note [Readers without a lock] in registry.h. */
 #ifndef MOTH_SYMBOL_H
 #define MOTH_SYMBOL_H
 
@@ -15,10 +15,10 @@ typedef struct symbol {
     const char *name; /* with its overload, if it has one */
 } symbol;
 
-/* It has the fallbacks of all keys. */
+/* The symbol to which the fallbacks of all keys attach. */
 extern symbol symbol_of_fallbacks;
 
-/* These take a name with or without "core::". NULL if nothing has ever had it. */
+/* A name may start with "core::". NULL if the name was never interned. */
 symbol *symbol_find(const char *name);
 
 /* `overload` may be empty. NULL if memory ran out. */

@@ -130,7 +130,7 @@ static inline moth_tensor *allocate(pool *memory, const moth_device *device, mot
     return &home->first.public;
 }
 
-/* A tensor without elements has no address there. */
+/* Allocates on a device with a driver. An empty tensor gets a null address. */
 __attribute__((noinline)) static moth_tensor *allocate_on_device(pool *memory, const moth_device *device,
                                                                  moth_dtype dtype, int64_t bytes) {
     moth_tensor *self = allocate(memory, device, dtype, 0);
@@ -223,7 +223,7 @@ static inline bool was_last(atomic_int *references) {
            atomic_fetch_sub_explicit(references, 1, memory_order_acq_rel) == 1;
 }
 
-/* Of a storage and the first tensor that has moved from it, the later to go frees their block. */
+/* A storage and a first tensor that has moved off it share a block, which the later to be released frees. */
 __attribute__((noinline)) static void leave_block(block *home, charge cost) {
     pool_give(home->first.pool, NULL, 0, cost);
     if (!atomic_exchange_explicit(&home->storage.left, false, memory_order_acq_rel))

@@ -1,4 +1,5 @@
-/* Tensors and their storage, both counted by reference. */
+/* Tensors and their storage, both reference-counted. A wrapper tensor has a dispatch key and no elements of
+ * its own. A tensor's history is its autograd graph, which is kept in Lua. */
 #ifndef MOTH_TENSOR_H
 #define MOTH_TENSOR_H
 
@@ -36,10 +37,10 @@ static inline void storage_count_write(storage *self) {
     self->awaits_write = false;
 }
 
-/* For a holder that is no tensor. */
+/* Releases a reference that something other than a tensor holds. */
 void storage_release(storage *self);
 
-/* What the tensors of a native wrapper hold. A script's wrapper keeps the like in Lua. */
+/* What a native wrapper's tensor holds. A Lua wrapper keeps that in the tensor's table. */
 typedef struct contents {
     atomic_int references;
     moth_tensor *inner;
@@ -68,7 +69,7 @@ static inline tensor *tensor_of(const moth_tensor *public) {
     return (tensor *)public;
 }
 
-/* The backend whose layout it has; NULL if it is strided, or a wrapper's. */
+/* The backend whose layout, such as sparse, a tensor has; NULL if it is strided or a wrapper tensor. */
 static inline const moth_backend *tensor_layout_backend(const tensor *self) {
     return self->wrapper ? self->wrapper->backend : NULL;
 }
@@ -77,7 +78,7 @@ static inline bool tensor_is_wrapped(const tensor *self) {
     return self->wrapper && !self->wrapper->backend;
 }
 
-/* Whether a recorded write through another view has changed it, so that its own history is wrong. */
+/* Whether autograd has recorded a write through another view, which makes this tensor's history stale. */
 static inline bool tensor_is_outdated(const tensor *self) {
     return self->epoch != self->storage->epoch && !self->detached;
 }
@@ -108,7 +109,7 @@ bool tensor_has_shape(const moth_tensor *self, int ndim, const int64_t *shape);
 layout tensor_layout(const moth_tensor *self);
 layout layout_contiguous(int ndim, const int64_t *shape);
 
-/* These take a shape that has been checked, and return NULL if memory ran out. */
+/* tensor_new and tensor_view take a checked shape, and return NULL if memory ran out. */
 moth_tensor *tensor_new(pool *memory, const moth_device *device, moth_dtype dtype, int ndim,
                         const int64_t *shape);
 moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *where);
@@ -120,15 +121,15 @@ moth_tensor *tensor_wrapper(pool *memory, const moth_tensor *like, const moth_te
 /* Another tensor over the same elements, or of the same wrapper, that does not require grad. */
 moth_tensor *tensor_alias(pool *memory, const moth_tensor *self);
 
-/* How many elements its storage has, from its first one on. */
+/* How many elements the storage has, from the tensor's first one on. */
 int64_t tensor_room(const moth_tensor *self);
 
-/* Makes it a contiguous tensor of this shape, from the first element of `over`, which may be itself. */
+/* Makes `self` contiguous with this shape, from the first element of `over`, which may be `self`. */
 void tensor_rearrange(moth_tensor *self, const moth_tensor *over, int ndim, const int64_t *shape);
 
-/* Whether two of its indices may name the same element. */
+/* Whether two indices of a tensor may name the same element. */
 bool tensor_overlaps_itself(const moth_tensor *self);
-/* Whether the addresses from the first to the last element of each meet. */
+/* Whether the address ranges of two tensors intersect. */
 bool tensors_may_overlap(const moth_tensor *a, const moth_tensor *b);
 bool tensors_coincide(const moth_tensor *a, const moth_tensor *b);
 

@@ -1,4 +1,4 @@
-/* Values that own what they point to. */
+/* Copying and releasing a moth_value. A copy owns its string, list, tensors or object. */
 #include "arguments.h"
 #include "context.h"
 #include "object.h"

@@ -1,10 +1,10 @@
-/* The C half of the Lua binding: the module moth.internal.native.
+/* The C half of the Lua binding: the module moth.internal.native. The bridge is its state, one per Lua state.
  *
- * A call has two ways in. The FFI entry takes numbers and tensor handles, and never touches the Lua state: a
+ * A call has two entries. The FFI entry takes numbers and tensor handles, and never touches the Lua state: a
  * callback inside a compiled FFI call would kill the process. The lua_CFunction entry takes any arguments.
- * Either runs a built-in kernel, or returns to Lua with the script that is to answer. So no C frame lies
- * under a handler, and handlers can yield. A native library's code may call ops, and so come back to Lua:
- * only the lua_CFunction entry runs it, and reentry.c is the way back. */
+ * Either runs a built-in kernel. If a Lua handler is selected, C returns the key, and Lua calls the handler,
+ * so no C frame lies under a handler, and handlers can yield. A native library's code may call ops, and so
+ * come back to Lua: only the lua_CFunction entry runs it, and reentry.c is the way back. */
 #ifndef MOTH_BRIDGE_H
 #define MOTH_BRIDGE_H
 
@@ -22,12 +22,11 @@
 #define UP_TENSOR lua_upvalueindex(3)         /* the metatable of tensors */
 #define UP_HANDLE_NAME lua_upvalueindex(4)    /* "_handle" */
 #define UP_OWNERS lua_upvalueindex(5)         /* weak: from a handle's index to its tensor */
-#define UP_HANDLER_TABLES lua_upvalueindex(6) /* weak: from a key's number to its layer */
-#define UP_CALLS lua_upvalueindex(7) /* from an op's id to its table, which is the metatable of its calls */
-#define UP_MODE_STACKS lua_upvalueindex(8) /* weak: from a coroutine to its track */
-#define UP_EXPORTED lua_upvalueindex(9) /* weak: from an address that native code has had to its Lua value   \
-                                         */
-#define UP_PINNED lua_upvalueindex(10)  /* those of them that must not go while native code has them */
+#define UP_HANDLER_TABLES lua_upvalueindex(6) /* weak: from a key's number to its handler table */
+#define UP_CALLS lua_upvalueindex(7)          /* from an op's id to the metatable of its calls */
+#define UP_MODE_STACKS lua_upvalueindex(8)    /* weak: from a coroutine to its mode stack */
+#define UP_EXPORTED lua_upvalueindex(9)       /* weak: from an exported address to its Lua value */
+#define UP_PINNED lua_upvalueindex(10)        /* the exported values that native code still holds */
 enum { UPVALUES = 10 };
 
 /* Where the Lua registry has the module. */
@@ -47,7 +46,7 @@ enum { BARE_TENSORS = 2048 };
 typedef struct bridge {
     script_host host;
     moth_context *context;  /* NULL once the state is closing */
-    lua_State *thread;      /* any of the state's, for asking about the collector */
+    lua_State *thread;      /* any thread of the state, for querying the collector */
     lua_State *main_thread; /* once it has entered a frame */
     handles handles;
     int owners_room;    /* in the array part of the table of owners */
@@ -61,17 +60,16 @@ typedef struct bridge {
     bool has_quick_list, pending_has_list;
     bool manual_gc;
     int64_t paced_at; /* the pool's bytes in use when the collector last caught up with them */
-    unsigned version; /* of the registry, as Lua last learnt of it */
+    unsigned version; /* the registry_version that Lua last synced with */
     bool catching_up;
-    lua_State *calling_thread; /* the thread whose op native code is running, while no script runs */
-    lua_State *guest;          /* the thread that moth_lua_context was last given */
-    struct request *request;   /* on its way to `serve` */
-    struct list_memory
-        *long_lists;    /* of all calls, so that those which a Lua error has passed by are found */
-    unsigned raised_at; /* the context's count of failures, when the last was a Lua error */
-    uint32_t pass;      /* the number of backward passes so far */
-    int64_t int64;      /* on its way to or from a cdata */
-    bool interprets;    /* the FFI entry is not in use */
+    lua_State *calling_thread;      /* the thread whose op native code is running, while no script runs */
+    lua_State *guest;               /* the thread that moth_lua_context was last given */
+    struct request *request;        /* the argument of `serve` in reentry.c */
+    struct list_memory *long_lists; /* of all calls, including those that a Lua error abandoned */
+    unsigned raised_at;             /* the context's count of failures, when the last was a Lua error */
+    uint32_t pass;                  /* the number of backward passes so far */
+    int64_t int64;                  /* passes a value to or from a cdata */
+    bool interprets;                /* the FFI entry is not in use */
     bare_tensor bare[BARE_TENSORS];
 } bridge;
 
@@ -98,9 +96,9 @@ static inline bridge *bridge_of(lua_State *L) {
     return self;
 }
 
-/* After handles_reserve: gives a tensor its handle, in the open scope. The sweep may run before Lua has made
- * the tensor's object, and so may other finalizers. While those run the collector counts as stopped, and they
- * must not make the sweep forget this tensor. */
+/* Gives a tensor its handle, in the open scope, after handles_reserve. The sweep may run before Lua has made
+ * the tensor's object, so the slot is marked `unclaimed`. Inside a finalizer, where the collector counts as
+ * stopped, the mark is left on the tensor of the interrupted call. */
 static inline double bridge_add(bridge *self, moth_tensor *made) {
     double handle = handles_add(&self->handles, made, self->context->blocks.now.scope);
     if (lua_gc(self->thread, LUA_GCISRUNNING, 0))
@@ -108,7 +106,7 @@ static inline double bridge_add(bridge *self, moth_tensor *made) {
     return handle;
 }
 
-/* These set a field of the table on top of the stack. */
+/* Each set_ function sets a field of the table on top of the stack. */
 static inline void set_string(lua_State *L, const char *field, const char *value) {
     lua_pushstring(L, value);
     lua_setfield(L, -2, field);
@@ -129,7 +127,7 @@ static inline void set_address(lua_State *L, const char *field, void *value) {
     lua_setfield(L, -2, field);
 }
 
-/* Of the table at an absolute index. */
+/* Counts the keys of the table at an absolute index. */
 static inline int64_t count_entries(lua_State *L, int table) {
     int64_t count = 0;
     for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1))
@@ -192,8 +190,8 @@ enum {
 
 /* ---- calls.c ---- */
 
-/* Enters the frame of the script that was chosen, and pushes its key's number, the route, the track and its
- * former depth. Fails if the call has been going round in circles. */
+/* Pushes a frame for the chosen Lua handler or composite, and on the Lua stack: the key's number, the route,
+ * the mode stack and its former depth. Fails on runaway recursion. */
 moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
                                 bool forwarding);
 
@@ -203,7 +201,7 @@ moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, c
 typedef struct lua_arguments {
     arguments args;
     int origins[MAX_ARGS]; /* where on the stack each came from; 0 if it was not given */
-    uint32_t tracers;      /* a bit for each that is a number, but was given as a trace's tensor for one */
+    uint32_t tracers;      /* a bit for each number that was given as a tracer */
     int long_lists, short_lists_used;
     int64_t short_lists[64];
 } lua_arguments;
@@ -213,10 +211,10 @@ typedef struct lua_arguments {
 moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first, bool boxed,
                         lua_arguments *into);
 void values_free(bridge *self, lua_arguments *read);
-/* The same for all calls, as the state closes. */
+/* Frees the lists of all calls, as the state closes. */
 void values_free_all(bridge *self);
 
-/* For an argument that a trace's number cannot fill. */
+/* Fails because an argument that must be a constant was given as a tracer. */
 moth_status values_reject_tracer(moth_context *context, const moth_op *op, int arg);
 
 /* Reads a Lua number, or an int64 or uint64 cdata under 2^63. Gives false for any other value. */
@@ -237,7 +235,7 @@ moth_status values_push(lua_State *L, bridge *self, const moth_value *value);
 /* Pushes a new tensor as the result of a lua_CFunction. Raises if it is NULL, for want of memory. */
 int values_push_new(lua_State *L, bridge *self, moth_tensor *made);
 
-/* The same for the tensor that a script's own call returns; see Note [Bare tensors]. */
+/* As values_push, for the result of a script's direct call; see Note [Bare tensors]. */
 moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made);
 
 /* Whether the value is a tensor, and if so its handle. `index` is absolute. */
@@ -265,20 +263,20 @@ tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *c
 
 /* ---- pinning.c ---- */
 
-/* Gives native code its own copies of the values that have been read for these parameters. */
+/* Makes owning copies, for native code, of the values that have been read. */
 moth_status pinning_export(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
                            moth_value *exported);
 
-/* Pushes a value that native code has, as the very Lua value that was lent, if it was. */
+/* Pushes a value from native code: the original Lua value, if it was exported. */
 moth_status pinning_import(lua_State *L, bridge *self, const moth_value *value);
 
 /* Releases values, and pins what native code has kept of them. It never raises. */
 void pinning_release(lua_State *L, bridge *self, moth_value *values, int count);
 
-/* Unpins what native code has let go of. */
+/* Unpins the values that native code has released. */
 void pinning_sweep(lua_State *L, bridge *self);
 
-/* Whether a generator is one of Lua's that has been lent. */
+/* Whether a generator was exported from Lua. */
 bool pinning_knows_generator(lua_State *L, moth_generator *stream);
 
 #define OBJECT_METATABLE "moth.Object"
@@ -305,12 +303,12 @@ static inline bool libraries_have_changed(const bridge *self) {
     return self->version != atomic_load_explicit(&registry_version, memory_order_acquire);
 }
 
-/* Has Lua learn what native code has added and removed. It may raise. */
+/* Syncs Lua with what native code has registered and removed. It may raise. */
 void libraries_catch_up(lua_State *L, bridge *self);
 
 /* ---- mode_stacks.c ---- */
 
-/* Brings the blocks up to date with the coroutines that are running. */
+/* Brings the mode stacks up to date with the coroutines that are running. */
 moth_status mode_stacks_update(lua_State *L, bridge *self);
 
 /* How many coroutines with frames are running; -1 if that set has changed, or the blocks are stale. Safe
@@ -325,7 +323,7 @@ static inline int mode_stacks_running(const bridge *self) {
     return self->context->blocks.stale ? -1 : running;
 }
 
-/* Enters a frame, and pushes the two values that `leave` takes: the track and its former depth. */
+/* Enters a frame, and pushes the two values that `leave` takes: the mode stack and its former depth. */
 moth_status mode_stacks_enter(lua_State *L, bridge *self, const frame *entered);
 
 /* ---- memory.c ---- */
@@ -360,7 +358,7 @@ static inline void bridge_catch_up(lua_State *L, bridge *self) {
 /* NULL if the value is no generator. */
 moth_generator *generator_at(lua_State *L, int index);
 
-/* Pushes a generator that stands for `stream`, until generator_detach makes it a copy. */
+/* Pushes a generator that aliases `stream`, until generator_detach makes it a copy. */
 void generator_push(lua_State *L, moth_generator *stream);
 void generator_detach(lua_State *L, int index);
 
@@ -373,7 +371,7 @@ void push_op(lua_State *L, const moth_op *op);
 
 moth_backend *check_backend(lua_State *L, int index);
 
-/* Pushes a key's number in its state, by which compiled code finds the layer faster than C can. */
+/* Pushes a key's number, by which compiled Lua finds its handler table faster than C can. */
 static inline void push_key_number(lua_State *L, const key *which) {
     lua_pushnumber(L, (double)(which->serial * (KEY_MODE + 1) + which->kind));
 }

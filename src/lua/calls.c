@@ -1,9 +1,10 @@
-/* The ways from Lua into the dispatcher. */
+/* The two entries from Lua into the dispatcher: see bridge.h. A "quick" call is one through the FFI, and it
+ * is "pending" once it has selected a Lua handler. A boxed call is a table of arguments in schema order. */
 #include "bridge.h"
 #include "core/call.h"
 #include "core/protocol.h"
 
-/* Handlers of wrappers, kernels and composites that are nested deeper than this are taken for a loop. */
+/* Deeper nesting of handlers, kernels and composites is reported as runaway recursion. */
 enum { MAX_NESTING = 500 };
 
 /* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object
@@ -26,8 +27,8 @@ static inline bool read_quick(const bridge *self, int kind, double payload, moth
     return true;
 }
 
-/* Sets the list that QUICK_LIST stands for, if its `count` items are integers. It serves
- * one call, as a finalizer may come in between with a list of its own. */
+/* Sets the list for the next call with QUICK_LIST, if its `count` items are integers. The list serves one
+ * call, as a finalizer may run in between with a list of its own. */
 void ffi_quick_list(void *state, int count, double a, double b, double c, double d, double e, double f) {
     bridge *self = state;
     const double given[QUICK_ITEMS] = {a, b, c, d, e, f};
@@ -40,13 +41,12 @@ void ffi_quick_list(void *state, int count, double a, double b, double c, double
     }
 }
 
-/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, and
- * QUICK_BOXED if even those that must be named may be given, QUICK_LIST if the second is a list. It gives:
- *   a handle   of the result, negated if that is unowned
- *   QUICK_IN_PLACE   if the result is the first argument
- *   QUICK_SCRIPTED   if a script is to answer, for `take_pending`
- *   QUICK_DECLINED   if a library is to answer, and on a failure, which changes nothing, for `call` to report
- */
+/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, plus
+ * QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the second is a list. Gives:
+ *   the result's handle, negated if the tensor is unowned
+ *   QUICK_IN_PLACE  if the result is the first argument
+ *   QUICK_SCRIPTED  if a Lua handler was selected: call `take_pending`
+ *   QUICK_DECLINED  for a native library's code, or after a failure, which has no effect: use `call` */
 FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
@@ -131,9 +131,9 @@ moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, c
     return mode_stacks_enter(L, self, &entered);
 }
 
-/* take_pending(forwarding, list) hands over the call that the FFI entry has just left, as only a
- * lua_CFunction learns which coroutine is running. It returns nothing if a finalizer has called an op in
- * between, or if `list` is given and has more than the items that the entry got. */
+/* take_pending(forwarding, list) enters the frame of the pending call, as only a lua_CFunction knows which
+ * coroutine is running. Returns nothing if a finalizer has called an op in between, or if `list` has more
+ * keys than the FFI entry got. */
 FLATTEN static int take_pending(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = self->pending;
@@ -144,7 +144,7 @@ FLATTEN static int take_pending(lua_State *L) {
     return 4;
 }
 
-/* Native code would get only a stand-in's present number, which a trace would then take for a constant. */
+/* Refuses tracers: native code would get only the current number, which the trace would bake in. */
 static moth_status call_library(lua_State *L, bridge *self, const moth_op *op, lua_arguments *read,
                                 bool decomposing) {
     if (read->tracers)
@@ -191,7 +191,7 @@ static int run(lua_State *L, purpose why) {
     const moth_op *op = begin(L, self);
     self->pending = NULL;
     bridge_catch_up(L, self);
-    if (why >= FORWARDING) { /* the boxed call gives way to its arguments, and its caller keeps it alive */
+    if (why >= FORWARDING) { /* unpack the boxed call, which its caller keeps alive */
         for (int i = 1; i <= op->schema->arg_count; i++)
             lua_rawgeti(L, 2, i);
         lua_remove(L, 2);
@@ -224,7 +224,7 @@ static int forward(lua_State *L) {
     return run(L, FORWARDING);
 }
 
-/* Like forward, but hands over even where a native kernel would run. */
+/* Like forward, but enters a frame and returns even where a native kernel would run. */
 static int explain(lua_State *L) {
     return run(L, EXPLAINING);
 }
@@ -250,7 +250,7 @@ static int box(lua_State *L) {
     return 2;
 }
 
-/* A trace ends at any lua_CFunction. */
+/* Does nothing: LuaJIT ends a trace at any lua_CFunction. */
 static int end_trace(lua_State *L) {
     (void)L;
     return 0;

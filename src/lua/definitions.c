@@ -1,4 +1,5 @@
-/* Keys, ops and answers, as Lua defines and inspects them. */
+/* Defines and inspects keys and ops for Lua. A key's handler table is in Lua; C knows only each
+ * handler_kind. */
 #include "bridge.h"
 #include "core/dtype.h"
 
@@ -20,8 +21,8 @@ moth_backend *check_backend(lua_State *L, int index) {
 
 static const char KEY_BOX[] = "moth.KeyBox";
 
-/* A layer that another finalizer can still reach is in use, and gets a new box for its key. A box is empty
- * if its key could not be made. */
+/* If another finalizer can still reach the handler table, the key is in use, and gets a new box. A box is
+ * empty if its key could not be made. */
 static int collect_key(lua_State *L) {
     const bridge *self = lua_touserdata(L, UP_BRIDGE);
     key *held = key_at(L, 1);
@@ -40,8 +41,8 @@ static int collect_key(lua_State *L) {
     return 0;
 }
 
-/* key(layer, kind, name, below, shared) returns the layer's key, as a userdata. Autograd's exists already,
- * and so does a native one, whose address is `shared`. */
+/* key(handler_table, kind, name, below, shared) returns the table's key, boxed as a userdata. Autograd's key
+ * exists already, and so does a native one, whose address is `shared`. */
 static int make_key(lua_State *L) {
     static const char *const kinds[] = {"backend", "autograd", "wrapper", "level", "mode", NULL};
     bridge *self = bridge_of(L);
@@ -64,7 +65,7 @@ static int make_key(lua_State *L) {
     return 1;
 }
 
-/* answer(key, id, answer): without a key, for the op's composite; without an op, for the key's fallback. */
+/* set_handler_kind(key, id, kind). A nil key means the op's composite, and a nil id the key's fallback. */
 static int set_handler_kind(lua_State *L) {
     bridge *self = bridge_of(L);
     handler_kind value = (handler_kind)lua_tointeger(L, 3);
@@ -208,7 +209,7 @@ static int define(lua_State *L) {
     return 1;
 }
 
-/* The op itself stays, since a script may have kept a call of it. */
+/* Marks an op as removed. The op stays allocated, since a script may have kept a call of it. */
 static int undefine(lua_State *L) {
     bridge *self = bridge_of(L);
     op_by_id(self->context, check_op(L, self, 1)->id)->removed = true;

@@ -1,4 +1,4 @@
-/* What Lua asks of a device with memory of its own. lua/cuda.lua is made of these. */
+/* Queries, synchronisation and events for devices with a driver, such as GPUs. lua/cuda.lua uses these. */
 #include "bridge.h"
 
 /* device_count(backend) returns 0 and the reason, if the backend cannot be loaded. */

@@ -1,6 +1,5 @@
-/* What lua/io needs of C: files, tensors to hold their elements, and the libraries' functions. An
- * error here gives only the cause; Lua adds the file and the tensor. No op is called, so no mode interferes.
- */
+/* What lua/io needs of C: files, tensors to hold their elements, and libraries' symbols. An error here gives
+ * only the cause; Lua adds the file and the tensor. No op is called, so no mode interferes. */
 #include "base/os.h"
 #include "bridge.h"
 #include "core/dtype.h"
@@ -97,8 +96,7 @@ static layout layout_at(lua_State *L, moth_dtype *dtype) {
     return where;
 }
 
-/* Takes over the reference to `whole`, which may be NULL, and pushes its elements as `where` lays them out.
- */
+/* Pushes a view of `whole` with the layout `where`. Takes over the reference, which may be NULL. */
 static int push_laid_out(lua_State *L, bridge *self, moth_tensor *whole, const layout *where) {
     moth_tensor *view = whole ? tensor_view(self->context->pool, whole, where) : NULL;
     moth_tensor_release(whole);
@@ -157,8 +155,7 @@ static inline uint64_t load_element(const char *at, int size, bool swapped) {
     return swapped ? __builtin_bswap64(bits) >> (64 - 8 * size) : bits;
 }
 
-/* From the last element, so that a wider one overwrites only those that have been read. Returns the bits that
- * any has set. */
+/* Widens in place, from the last element so that none is overwritten unread. Returns the OR of them all. */
 static inline uint64_t convert(const moth_tensor *x, int from, int to, bool is_signed, bool swapped) {
     char *data = x->data;
     uint64_t seen = 0, sign = is_signed ? UINT64_C(1) << (8 * from - 1) : 0;

@@ -1,4 +1,4 @@
-/* Between a graph and the table that describes it in Lua. See lua/graph/native.lua. These raise. */
+/* Converts between a graph and its description, a Lua table (lua/graph/native.lua). Both functions raise. */
 #ifndef MOTH_GRAPH_DESCRIPTIONS_H
 #define MOTH_GRAPH_DESCRIPTIONS_H
 

@@ -4,7 +4,7 @@
 
 #define PROGRAM "moth.Program"
 
-/* Its environment lists the Lua objects of its constants, and then whatever else it must keep alive. */
+/* A program's environment table lists the Lua objects of its constants, and whatever else must stay alive. */
 typedef struct program {
     moth_graph *graph;
     int runs;   /* in progress: a step that is a script may free the program */

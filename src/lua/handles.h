@@ -7,7 +7,7 @@
 #include "base/build.h"
 #include "moth.h"
 
-/* Together they stay under 2^51, up to which Lua's bit.band is exact. */
+/* A handle stays under 2^51, up to which Lua's bit.band is exact. */
 enum { INDEX_BITS = 26, GENERATION_BITS = 24 };
 
 typedef struct slot {
@@ -55,19 +55,19 @@ static inline bool handles_reserve(handles *self) {
     return self->first_free || handles_grow(self);
 }
 
-/* After handles_reserve. Takes over the reference; `scope` may be 0. */
+/* Gives a tensor a handle, after handles_reserve. Takes over the reference; `scope` may be 0. */
 double handles_add(handles *self, moth_tensor *tensor, uint32_t scope);
-/* The same for an unowned tensor, in a scope. Gives 0, and adds nothing, if the scope has had too many such.
- */
+/* As handles_add, for an unowned tensor. Gives 0, and adds nothing, if the scope has had too many of
+ * those. */
 double handles_add_unowned(handles *self, moth_tensor *tensor, uint32_t scope);
 
 void handles_free(handles *self, uint32_t index);
-/* The tensor's Lua object must be in the table of owners. */
+/* Moves a tensor to another scope, or to none. Its Lua object must be in the table of owners. */
 void handles_move(handles *self, uint32_t index, uint32_t scope);
 
 /* Gives 0 if memory ran out. */
 uint32_t handles_open_scope(handles *self);
-/* Frees its tensors. */
+/* Frees a scope and its tensors. */
 void handles_close_scope(handles *self, uint32_t scope);
 
 void handles_destroy(handles *self);

@@ -1,4 +1,4 @@
-/* An op's shape rule on its own: what `call:infer()` needs of C. */
+/* `call:infer()`: runs an op's shape rule (meta function) without its kernel. */
 #include "bridge.h"
 #include "core/call.h"
 
@@ -24,7 +24,7 @@ static const moth_device *result_device(const moth_op *op, const moth_value *arg
     return device_default();
 }
 
-/* A rule takes no names of dimensions. */
+/* Whether a built-in shape rule can describe the call. It cannot take named dimensions. */
 static bool suits_rule(const moth_op *op, const moth_value *args) {
     for (int i = 0; i < op->schema->arg_count; i++) {
         if (args[i].kind == MOTH_KIND_SCRIPT ||
@@ -34,7 +34,7 @@ static bool suits_rule(const moth_op *op, const moth_value *args) {
     return op->builtin && op->rule && !(op->tags & TAG_DATA_DEPENDENT);
 }
 
-/* Runs the rule on stand-ins for the tensors, which may be wrappers or lie on any device. */
+/* Runs the rule on meta tensors in place of the arguments, which may be wrappers or on any device. */
 static moth_status run_rule(moth_context *context, const moth_op *op, moth_value *args, moth_tensor *found) {
     const moth_backend *backend = shapes_backend();
     moth_value ruled[MAX_ARGS], results[MAX_RESULTS];
@@ -96,8 +96,7 @@ static int infer(lua_State *L) {
     return 1;
 }
 
-/* enter_backend() turns off every key that is included, as a kernel finds them. It returns what leave takes.
- */
+/* enter_backend() turns off every included key, as inside a kernel. It returns what `leave` takes. */
 static int enter_backend(lua_State *L) {
     bridge *self = bridge_of(L);
     key *lowest = context_backend_key(self->context, shapes_backend());

@@ -1,4 +1,4 @@
-/* What native libraries have added, as Lua learns of it. The other half is lua/internal/plugins.lua. */
+/* Tells Lua what native libraries have registered. The Lua half is lua/internal/plugins.lua. */
 #include "bridge.h"
 #include "core/call.h"
 #include "core/object.h"
@@ -94,8 +94,8 @@ static void append_implementations(lua_State *L, const symbol *name, const void 
     }
 }
 
-/* implementations(id, key, with_fallbacks) lists the native answers of a key, or else the op's native
- * composites. The first is the one that wins. */
+/* implementations(id, key, with_fallbacks) lists a key's native kernels and handlers for an op, or without a
+ * key the op's native composites. The first one wins. */
 static int implementations(lua_State *L) {
     const moth_op *op = check_op(L, bridge_of(L), 1);
     const key *of = lua_isuserdata(L, 2) ? key_at(L, 2) : NULL;

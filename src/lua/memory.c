@@ -1,5 +1,6 @@
-/* Freeing tensors from Lua, and pacing the collector by native bytes, which it cannot see. Only elements
- * count: a tensor's header is under four times its Lua object, by which the collector paces itself. */
+/* Frees tensors for Lua. The sweep frees those whose Lua objects were collected. Pacing steps the collector
+ * by native bytes, which it cannot see. Only elements count: a tensor's header is under four times its Lua
+ * object, by which the collector paces itself. */
 #include "base/os.h"
 #include "bridge.h"
 
@@ -7,8 +8,7 @@ static bool may_collect(lua_State *L, const bridge *self) {
     return !self->manual_gc && lua_gc(L, LUA_GCISRUNNING, 0); /* a step would restart a stopped collector */
 }
 
-/* Has Lua see that the sweep is due to run. A finalizer that failed, as on a full stack, would have ended it.
- */
+/* Re-arms the finalizer that runs the sweep, in case it has failed, as it may on a full stack. */
 static void arm_sweep(lua_State *L, bridge *self) {
     self->unclaimed = 0;
     lua_getfield(L, UP_SHARED, "arm_sweep");
@@ -27,8 +27,7 @@ void memory_pace(lua_State *L, bridge *self) {
     lua_gc(L, LUA_GCSTEP, (int)((share < 2 ? share : 2) * heap / 1024) + 1);
 }
 
-/* The mark comes down late, so that a frame which makes and frees the same bytes does not drive the
- * collector. */
+/* Lowers `paced_at` with a lag, so that a loop which frees what it allocates does not drive the collector. */
 void memory_note_freed(bridge *self) {
     int64_t highest = pool_in_use(self->context->pool) + (int64_t)CYCLE_BYTES;
     if (self->paced_at > highest)
@@ -155,7 +154,7 @@ static int report(lua_State *L) {
     return push_counts(L, (int64_t[]){used.tensors, used.bytes, used.peak_bytes, used.allocations});
 }
 
-/* Tensors that are garbage go first, as their blocks would otherwise stay. */
+/* Collects first, so that the memory of unreachable tensors is returned too. */
 static int empty_cache(lua_State *L) {
     bridge *self = bridge_of(L);
     memory_collect(L, self);

@@ -6,7 +6,7 @@
 
 static const char METATABLE_NAME[] = "moth.Meter";
 
-/* Its Lua object and each of its storages hold a reference. Any thread may free a storage. */
+/* A meter's Lua object and each of its storages hold a reference. Any thread may free a storage. */
 typedef struct meter {
     atomic_llong references, live;
     int64_t peak;

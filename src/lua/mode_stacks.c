@@ -1,12 +1,12 @@
-/* Blocks and coroutines.
+/* Blocks, scopes and coroutines: the Lua side of the mode stacks of core/blocks.h.
  *
- * Lua has no hook on resume, and patching coroutine.resume would miss a host's lua_resume. So each coroutine
- * with an open frame has a track, which counts while the coroutine's status is 0. The track is a userdata
- * that only the coroutine's own stack holds, and that holds the coroutine in turn. If the coroutine is
- * abandoned, the track's finalizer unlinks it before the coroutine's memory goes. */
+ * Lua has no hook on resume, and patching coroutine.resume would miss a host's lua_resume. So a coroutine's
+ * mode stack is in force while the coroutine's status is 0. The mode stack is a userdata that only the
+ * coroutine's own Lua stack holds, and that holds the coroutine in turn. If the coroutine is abandoned, the
+ * finalizer unlinks the mode stack before the coroutine's memory is freed. */
 #include "bridge.h"
 
-/* Leaves frames. A scope among them was cut short, and has no survivors. */
+/* Pops frames down to `depth`. A scope among them was cut short, so all its tensors are freed. */
 static void unwind(bridge *self, mode_stack *which, int depth) {
     for (int i = depth; i < which->depth; i++) {
         if (which->frames[i].scope)
@@ -26,7 +26,7 @@ static int collect_stack(lua_State *L) {
     return 0;
 }
 
-/* The track at index 1. Lua has nil for the main one. */
+/* The mode stack at index 1, where nil means the main one. */
 static mode_stack *stack_at(lua_State *L, bridge *self) {
     mode_stack *given = lua_touserdata(L, 1);
     return given ? given : &self->context->blocks.main;
@@ -114,8 +114,7 @@ moth_status mode_stacks_update(lua_State *L, bridge *self) {
 }
 
 moth_status mode_stacks_enter(lua_State *L, bridge *self, const frame *entered) {
-    /* The Lua code around a frame's pcall must not be the one to overflow the stack, or the frame would stay.
-     */
+    /* Overflow the Lua stack now rather than outside the frame's pcall, where the frame would leak. */
     enum { HEADROOM = 160 };
     luaL_checkstack(L, HEADROOM, "entering a block or a handler");
     mode_stack *current = push_stack(L, self);
@@ -134,7 +133,7 @@ static int enter_block(lua_State *L) {
                  (frame){lua_toboolean(L, 2) ? FRAME_INCLUDE : FRAME_EXCLUDE, .key = key_at(L, 1)});
 }
 
-/* resume(id) turns the key whose handler has this op on again. It returns nothing if there is no such key. */
+/* resume(id) re-enables the key that is handling this op. It returns nothing if there is no such key. */
 static int resume(lua_State *L) {
     bridge *self = bridge_of(L);
     const mode_stack *current = push_stack(L, self);
@@ -145,7 +144,7 @@ static int resume(lua_State *L) {
     return enter(L, self, (frame){FRAME_INCLUDE, .resumed = true, .key = handler->key});
 }
 
-/* standing(key) says whether its innermost block includes the key, or else its switch does; and whether the
+/* standing(key) returns whether the key's innermost block, or else its switch, includes it; and whether the
  * running coroutine has itself opened a block that includes it. */
 static int standing(lua_State *L) {
     bridge *self = bridge_of(L);
@@ -169,7 +168,7 @@ static int standing(lua_State *L) {
     return 2;
 }
 
-/* leave(track, depth, result) says whether `result` is the handle of a live tensor. */
+/* leave(stack, depth, result) pops frames, and returns whether `result` is the handle of a live tensor. */
 FLATTEN static int leave(lua_State *L) {
     bridge *self = bridge_of(L);
     unwind(self, stack_at(L, self), (int)lua_tointeger(L, 2));
@@ -197,7 +196,7 @@ static int is_in_kernel(lua_State *L) {
     return 1;
 }
 
-/* handling(id) gives the number of the key whose handler has this op, if there is one. */
+/* handling(id) returns the number of the key that is handling this op, if there is one. */
 static int handling(lua_State *L) {
     bridge *self = bridge_of(L);
     const frame *handler = blocks_handler_of(push_stack(L, self), check_op(L, self, 1));
@@ -225,8 +224,8 @@ static int enter_scope(lua_State *L) {
     return 3;
 }
 
-/* leave_scope(track, depth, survivors) frees the scope's tensors, but for those whose handles are listed,
- * which pass to the enclosing scope. It returns whether any scope is still open, and the one that got
+/* leave_scope(stack, depth, survivors) frees the scope's tensors, except those whose handles are listed,
+ * which move to the enclosing scope. It returns whether any scope is still open, and the scope that got
  * survivors, or 0. */
 static int leave_scope(lua_State *L) {
     bridge *self = bridge_of(L);

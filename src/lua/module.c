@@ -1,4 +1,4 @@
-/* Opening and closing the module `moth`. */
+/* Opens and closes the module `moth`: makes the bridge, and loads the Lua modules embedded in the library. */
 #include "bridge.h"
 #include "core/host.h"
 #include "scripts.h"
@@ -54,7 +54,7 @@ void *bridge_push_userdata(lua_State *L, size_t size, const char *type, lua_CFun
     return made;
 }
 
-/* The struct outlasts this, as the state frees no userdata until all finalizers have run. */
+/* The bridge's memory outlasts this finalizer, as Lua frees no userdata until all finalizers have run. */
 static int close_bridge(lua_State *L) {
     bridge *self = lua_touserdata(L, 1);
     handles_destroy(&self->handles);
@@ -293,7 +293,7 @@ int luaopen_moth(lua_State *L) {
     return lua_error(L);
 }
 
-/* `require` has marked the module as on its way, and Moth may need it as it starts. */
+/* Clears `require`'s in-progress mark first, as Moth may itself require the module while it starts. */
 int scripts_open(lua_State *L, const char *module) {
     luaL_findtable(L, LUA_REGISTRYINDEX, "_LOADED", 0);
     lua_pushnil(L);

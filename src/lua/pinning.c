@@ -1,9 +1,10 @@
-/* Lua values in the hands of native code.
+/* Pinning: keeps Lua values alive while native code holds them.
  *
- * A tensor's graph and a wrapper's fields are in its Lua object, and native code has only the address. So
- * what is lent is noted under its address, and comes back as the same Lua value. The note is weak, unless the
- * value cannot be made again and native code still has it: then it is pinned, until a sweep finds that Lua's
- * is the last reference. Native code thus releases things without the Lua state, on any thread. */
+ * A tensor's history and a wrapper's fields are in its Lua object, and native code has only the address. So a
+ * value that is exported to native code is noted under its address, and is imported as the same Lua value.
+ * The note is weak. If the value cannot be rebuilt and native code still holds it, it is pinned until a sweep
+ * finds that Lua's is the last reference. Native code thus releases values without the Lua state, on any
+ * thread. */
 #include "bridge.h"
 #include "core/object.h"
 
@@ -57,7 +58,7 @@ static moth_status push_script_value(lua_State *L, bridge *self, int origin) {
     return MOTH_OK;
 }
 
-/* Pops the tensor that `exported` was read from. */
+/* Notes and pops the Lua tensor that `exported` was read from. */
 static moth_status note_tensor(lua_State *L, bridge *self, moth_tensor *exported) {
     if (values_tensor(L, self, lua_gettop(L)) != exported)
         return context_fail(self->context, "a tensor on its way to native code " FREED_ADVICE);
@@ -86,9 +87,9 @@ static moth_status note_value(lua_State *L, bridge *self, const moth_value *valu
     return MOTH_OK;
 }
 
-/* Does all that may raise, and leaves in `exported` values that own nothing. The boxes come first and stay on
- * the stack, as making one may run a finalizer that frees a tensor, or the sweep. Making a note runs neither.
- */
+/* The part of an export that may raise; it leaves non-owning values in `exported`. The boxes are made first
+ * and stay on the stack, as making one may run the sweep, or a finalizer that frees a tensor. Making a note
+ * runs neither. */
 static moth_status note_values(lua_State *L, bridge *self, int count, const lua_arguments *read,
                                moth_value *exported) {
     int box = lua_gettop(L);
@@ -110,7 +111,7 @@ static moth_status note_values(lua_State *L, bridge *self, int count, const lua_
     return MOTH_OK;
 }
 
-/* The references are taken last, when no Lua error can pass them by. */
+/* Takes the references last, so that a Lua error cannot leak them. */
 moth_status pinning_export(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
                            moth_value *exported) {
     int top = lua_gettop(L), owned = 0;
@@ -222,7 +223,7 @@ static bool is_pinned(lua_State *L, void *address) {
     return pinned;
 }
 
-/* Even storing nil allocates, under a new key. */
+/* Tests first, because storing nil under a new key allocates. */
 static void unpin(lua_State *L, void *address) {
     if (!is_pinned(L, address))
         return;
@@ -237,8 +238,8 @@ static int pin(lua_State *L) {
     return 0;
 }
 
-/* Two references are the handle's, and the one that is about to be released. If Lua has no memory for a pin,
- * the tensor may be collected, and is then an error to bring back. */
+/* Pins a tensor if native code has kept it: it has a reference besides the handle's and the one about to be
+ * released. If Lua has no memory for the pin, the tensor may be collected, and importing it then fails. */
 static void settle(lua_State *L, const bridge *self, moth_tensor *which) {
     if (!which || !has_lua_state(which))
         return;

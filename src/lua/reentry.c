@@ -1,7 +1,7 @@
-/* From Lua into native code that may call ops, and from there back to scripts.
+/* Re-entry: calls from Lua into native code that may call ops, and from there back into Lua.
  *
- * Each way back is a lua_pcall of `serve`, so no Lua error unwinds a native frame. The error is put aside,
- * native code sees a status and a message, and bridge_raise throws the same error again. */
+ * Each call back is a request, run by a lua_pcall of `serve`, so no Lua error unwinds a native frame. The
+ * error is saved, native code sees a status and a message, and bridge_raise throws the saved error again. */
 #include "bridge.h"
 #include "core/exposure.h"
 #include "core/invoke.h"
@@ -27,7 +27,7 @@ static int serve(lua_State *L) {
     return lua_gettop(L) > 0;
 }
 
-/* The error is on top of the stack, and the module under it. */
+/* Saves a Lua error for bridge_raise. The error is on top of the stack, and the module under it. */
 static moth_status save_error(lua_State *L, bridge *self, int outcome) {
     context_report(self->context, "%s",
                    lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1)
@@ -37,8 +37,7 @@ static moth_status save_error(lua_State *L, bridge *self, int outcome) {
     return outcome == LUA_ERRMEM ? MOTH_NO_MEMORY : MOTH_ERROR;
 }
 
-/* Does the work in protected mode, on the top `given` values of the stack, and leaves `wanted` in their
- * place. */
+/* Runs a request in protected mode. It takes the top `given` values of the stack, and leaves `wanted`. */
 static moth_status protect(lua_State *L, bridge *self, request *asked, int given, int wanted) {
     if (!lua_checkstack(L, 4))
         return context_fail(self->context, "the Lua stack is full");
@@ -97,7 +96,7 @@ static bool collect(script_host *host) {
     return ask(host, (request){collect_garbage}) == MOTH_OK;
 }
 
-/* Reads the stack from `first` on as the values of these parameters, and lends them. */
+/* Reads the stack from `first` on as the values of these parameters, and exports them. */
 static moth_status take(lua_State *L, bridge *self, const char *caller, schema types, int first,
                         moth_value *exported) {
     lua_arguments read;
@@ -109,7 +108,7 @@ static moth_status take(lua_State *L, bridge *self, const char *caller, schema t
     return status;
 }
 
-/* Takes what a script has returned, which is on top of the stack, and has been checked. */
+/* Exports a Lua handler's result, which is on top of the stack and has been checked. */
 static moth_status take_results(lua_State *L, bridge *self, const moth_op *op, moth_value *results) {
     int count = op->schema->result_count, returned = lua_gettop(L);
     parameter types[MAX_RESULTS];
@@ -126,7 +125,7 @@ static moth_status take_results(lua_State *L, bridge *self, const moth_op *op, m
                 results);
 }
 
-/* A generator of the C caller's is left at the bottom of the stack too, to be detached from it later. */
+/* Pushes the boxed call. A C caller's generators also go to the bottom of the stack, to be detached later. */
 static moth_status push_call(lua_State *L, bridge *self, const moth_op *op, const moth_value *args) {
     lua_createtable(L, op->schema->arg_count, 0);
     for (int i = 0; i < op->schema->arg_count; i++) {
@@ -168,7 +167,7 @@ void reentry_open(bridge *self) {
     self->context->host = &self->host;
 }
 
-/* A list of one result is that result. */
+/* Pushes the result, or a list if there are several. */
 static moth_status push_results(lua_State *L, bridge *self, request *asked) {
     int count = asked->count;
     catch_up(L, self, asked); /* native code may have added the key of a result */
@@ -202,7 +201,7 @@ moth_status reentry_push_list(lua_State *L, bridge *self, moth_value *results, i
     return MOTH_ERROR; /* the kernel has run, and must not again */
 }
 
-/* A kernel that ran out of memory has been tried again by now, and a handler must not be. */
+/* Never gives MOTH_NO_MEMORY: `invoke` has retried a kernel already, and a handler must not run twice. */
 moth_status reentry_call(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
                          bool decomposing) {
     moth_value args[MAX_ARGS], results[MAX_RESULTS];

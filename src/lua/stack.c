@@ -65,7 +65,7 @@ static int outermost_block(lua_State *L) {
     return found;
 }
 
-/* A single frame adds nothing to the position at the start of the message. */
+/* The message handler of a block. It omits a single frame, which the message's position already gives. */
 static int keep_frames(lua_State *L) {
     int end = lua_type(L, 1) == LUA_TSTRING ? outermost_block(L) : 0, lines = 0;
     lua_Debug info;

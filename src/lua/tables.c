@@ -1,5 +1,5 @@
-/* Tensors from nested Lua tables, and back. Both ways pass through a contiguous tensor on the host, of int64
- * for that dtype and of float64 for the others. */
+/* Tensors from nested Lua tables, and back. Both directions go through a contiguous CPU tensor: int64 for
+ * that dtype, and float64 for the others. */
 #include "bridge.h"
 #include "core/call.h"
 #include "core/dtype.h"
@@ -83,7 +83,7 @@ static moth_status fill(filler *self, int depth) {
     return MOTH_OK;
 }
 
-/* Without elements, no memory that a tensor has taken bounds the number of its lists. */
+/* Whether an empty shape needs too many Lua tables, which max_bytes would not catch. */
 static bool is_vast_but_empty(int ndim, const int64_t *shape) {
     int64_t lists = 1;
     for (int d = 0; d < ndim; lists *= shape[d++]) {

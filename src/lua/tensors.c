@@ -1,4 +1,4 @@
-/* What Lua asks of a tensor outside of ops: its description, wrappers, host memory and autograd's marks. */
+/* Tensor functions that are not ops: metadata, wrapper tensors, borrowed host memory and autograd's flags. */
 #include "bridge.h"
 #include "core/dtype.h"
 #include "core/exposure.h"
@@ -17,7 +17,7 @@ static int flags_of(const bridge *self, const tensor *which) {
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
 }
 
-/* The version, as autograd asks for it. */
+/* The version for autograd, which also notices a write through a pointer; see core/exposure.h. */
 static int64_t watched_version(const bridge *self, storage *over) {
     over->watched = true;
     if (over->fingerprint)
@@ -122,8 +122,7 @@ static int blank(lua_State *L) {
     return values_push_new(L, self, tensor_wrapper(self->context->pool, &like, NULL, key_at(L, 1), at));
 }
 
-/* alias(t) makes another tensor over the same elements, or of the same wrapper, that does not require grad.
- */
+/* alias(t) makes a tensor with the same elements, or the same wrapper, that does not require grad. */
 static int alias(lua_State *L) {
     bridge *self = bridge_of(L);
     const tensor *x = values_check_tensor(L, self, 1, "alias");
@@ -152,7 +151,7 @@ static int expose(lua_State *L) {
     return 0;
 }
 
-/* start_pass() has each fingerprint verified again when its version is next asked for. */
+/* start_pass() begins a backward pass, in which each fingerprint is verified once more. */
 static int start_pass(lua_State *L) {
     bridge_of(L)->pass++;
     return 0;
@@ -203,7 +202,7 @@ static int borrow(lua_State *L) {
     return 2;
 }
 
-/* is_released(lease) ends the lease if it is. The owner may go while revoked tensors are still about. */
+/* is_released(lease) returns whether the memory is revoked or unused, and if so ends the lease. */
 static int is_released(lua_State *L) {
     const storage *over = *(storage **)lua_touserdata(L, 1);
     bool released = !over || over->revoked || over->references == 1;
@@ -246,7 +245,7 @@ static int strides(lua_State *L) {
     return push_sizes(L, "strides", true);
 }
 
-/* check_tensor(value, who) */
+/* check_tensor(value, caller) */
 static int check_tensor(lua_State *L) {
     values_check_tensor(L, bridge_of(L), 1, luaL_checkstring(L, 2));
     return 0;
@@ -260,8 +259,7 @@ static int shares_storage(lua_State *L) {
     return 1;
 }
 
-/* mark_grad(t, requires_grad, written) says that the history of t is right. After a write, no other view's
- * is. */
+/* mark_grad(t, requires_grad, written) marks t's history as current. If `written`, other views go stale. */
 static int mark_grad(lua_State *L) {
     tensor *x = values_check_tensor(L, bridge_of(L), 1, "requires_grad_");
     x->requires_grad = lua_toboolean(L, 2);

@@ -1,4 +1,5 @@
-/* Values between Lua and C. */
+/* Converts between Lua values and moth_values: reads a call's arguments, boxes them, and pushes results. A
+ * tracer is the tensor that stands for a number input while a graph is being recorded. */
 #include "bridge.h"
 
 #include <stdio.h>
@@ -102,7 +103,7 @@ static void free_list(bridge *self, list_memory **link) {
     pool_give(self->context->pool, each, each->size, (charge){0});
 }
 
-/* An earlier reader at the same address has ended, so what it left goes too. */
+/* Also frees the lists of an earlier reader at this address, which a Lua error abandoned. */
 void values_free(bridge *self, lua_arguments *read) {
     for (list_memory **link = &self->long_lists; read->long_lists && *link;) {
         if ((*link)->reader == read)
@@ -138,7 +139,7 @@ static moth_status reject(const reader *from, int arg, const char *format, const
     return arguments_reject(from->bridge->context, from->op, arg, got);
 }
 
-/* In a trace, a tensor stands in for each number that is an input, and has that number at index 0. */
+/* Reads a tracer's current number, which is at index 0 of its table. Gives false for any other tensor. */
 static bool read_tracer(lua_State *L, int index, moth_value *number) {
     lua_rawgeti(L, index, 0);
     bool found = lua_type(L, -1) == LUA_TNUMBER;
@@ -155,8 +156,8 @@ moth_status values_reject_tracer(moth_context *context, const moth_op *op, int a
                         op->name, op->schema->args[arg].name);
 }
 
-/* It may fill a numeric option of a pointwise op, a factory or a library's op. The composites and derivatives
- * of the other ops branch on theirs. */
+/* A tracer may be a numeric option of a pointwise op, a factory or a library's op. The composites and
+ * derivatives of the other ops branch on their options. */
 static moth_status accept_tracer(const reader *from, int arg) {
     const moth_op *op = from->op;
     const parameter *wanted = &op->schema->args[arg];
@@ -188,7 +189,7 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
         from->into->args.values[arg].kind = MOTH_KIND_SCRIPT;
         return MOTH_OK;
     }
-    moth_value value = value_of_number(-1); /* which the size of a ragged dimension stands for */
+    moth_value value = value_of_number(-1); /* in a shape, "ragged" means -1 */
     bool is_ragged = type == TYPE_INT && given == LUA_TSTRING && strcmp(lua_tostring(L, -1), "ragged") == 0 &&
                      strcmp(from->op->schema->args[arg].name, "shape") == 0;
     if (type == TYPE_TENSOR || !(is_ragged || values_number(L, -1, &value)))
@@ -279,8 +280,7 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
     return MOTH_OK;
 }
 
-/* Whether the last value given, in position `arg`, names arguments. It may instead be an empty list, or the
- * value of an Any. */
+/* Whether the last value, in position `arg`, is a table of keyword arguments, and no empty list or Any. */
 static bool names_arguments(lua_State *L, const schema *signature, int arg, int index) {
     if (lua_type(L, index) != LUA_TTABLE || lua_objlen(L, index) > 0)
         return false;

@@ -20,7 +20,7 @@ moth_status nothing_to_compute(moth_call *call);
 /* Turns a 1-based or negative dimension into an offset into the shape. A 0-d tensor counts as 1-d. */
 moth_status resolve_dim(const moth_call *call, int64_t dim, int ndim, int *offset);
 
-/* The same for a dim[]?, as one bit for each offset. None, or an empty list, means all of them. */
+/* Resolves a dim[]? to one bit for each offset. None, or an empty list, means all dimensions. */
 moth_status resolve_dims(const moth_call *call, const moth_value *dims, int ndim, unsigned *chosen);
 
 /* The dtype of a sum or a product of the first argument's elements, given a dtype? argument. */

@@ -1,5 +1,5 @@
-/* Ops of tensors that list their elements by coordinates. A backend with that layout answers them by
- * handlers, so these rules say only what becomes of a call that reaches none. */
+/* Ops of sparse (COO) tensors. A backend with that layout has handlers for them, so these rules cover only a
+ * call that reaches none. */
 #include "rules.h"
 
 static moth_status unavailable(moth_call *call) {

@@ -4,7 +4,7 @@
 /* Options up to this size keep the arithmetic of positions within 64 bits. */
 #define MAX_OPTION INT32_MAX
 
-/* Each has a number for the height and one for the width. */
+/* Each field has a number for the height and one for the width. */
 typedef struct window {
     const int64_t *kernel, *stride, *padding, *dilation;
     bool ceil_mode;

@@ -521,7 +521,7 @@ typedef struct moth_wrap_options {
  * NULL. */
 static inline moth_status moth_tensor_wrap(moth_context *context, moth_key *wrapper, moth_tensor *inner,
                                            const moth_wrap_options *options, moth_tensor **tensor);
-/* Lends the inner tensor, and sets `*data` unless `data` is NULL. Gives NULL if the tensor is not the
+/* Gives the inner tensor, borrowed; sets `*data` unless `data` is NULL. Gives NULL if the tensor is not the
  * wrapper's. */
 MOTH_API moth_tensor *moth_tensor_unwrap(const moth_tensor *tensor, const moth_key *wrapper, void **data);
 

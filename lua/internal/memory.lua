@@ -32,6 +32,7 @@ function memory.report()
 end
 
 local SETTINGS = { threads = "number", max_bytes = "number", gc = "string", entry = "string" }
+local ENTRIES = { auto = true, ffi = true, c = true }
 
 --- Changes the settings that are given. For `threads` and `max_bytes`, 0 is the default: all processors, no limit.
 ---@param settings { threads: integer?, max_bytes: number?, gc: "auto"|"manual"?, entry: "auto"|"ffi"|"c"? }
@@ -42,13 +43,7 @@ function memory.configure(settings)
   errors.check(not threads or errors.is_whole(threads, 0), "configure", "threads", "an integer from 0", threads)
   errors.check(not max_bytes or errors.is_whole(max_bytes, 0), "configure", "max_bytes", "an integer from 0", max_bytes)
   errors.check(not gc or gc == "auto" or gc == "manual", "configure", "gc", '"auto" or "manual"', gc)
-  errors.check(
-    not way or way == "auto" or way == "ffi" or way == "c",
-    "configure",
-    "entry",
-    '"auto", "ffi" or "c"',
-    way
-  )
+  errors.check(not way or ENTRIES[way], "configure", "entry", '"auto", "ffi" or "c"', way)
   foreign.configure(threads and math.min(threads, 2 ^ 30), max_bytes, gc and gc == "manual")
   entry = way or entry
   choose_entry()

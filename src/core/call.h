@@ -59,8 +59,7 @@ moth_status call_temporary_like(moth_call *call, const moth_device *device, moth
 moth_status call_temporary_view(moth_call *call, const moth_tensor *base, const layout *where,
                                 moth_tensor **view);
 
-/* Runs another op on the same backend, with all of its arguments. Its one result lasts until the call ends.
- */
+/* Runs another op on the same backend, given all its arguments. Its result lasts until the call ends. */
 moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **result);
 
 /* Copies an argument that is the caller's list of tensors, so that its items may be replaced. */

@@ -198,8 +198,7 @@ moth_status dispatch_check_captured(moth_context *context, const char *caller, c
         caller);
 }
 
-/* See Note [Captured tensors]: stamps the arguments of a recorded call, or checks those of a call in a
- * kernel. */
+/* See Note [Captured tensors]. Stamps the arguments of a recorded call, or checks a kernel's call. */
 __attribute__((noinline)) static moth_status note_arguments(moth_context *context, const moth_op *op,
                                                             const moth_value *args, bool recorded) {
     if (!recorded && (op == op_detach || op->tags & (TAG_FACTORY | TAG_DISCRETE)))

@@ -21,8 +21,7 @@ static inline int dtype_category(moth_dtype dtype) {
 bool dtype_from_name(const char *name, moth_dtype *dtype);
 moth_dtype dtype_promote(moth_dtype a, moth_dtype b);
 
-/* Whether `number`, less its fraction, is in the range of `dtype`. Any number is in that of a float or bool.
- */
+/* Whether `number`, truncated, is in the range of `dtype`. A float or a bool holds any number. */
 bool dtype_holds(moth_dtype dtype, double number);
 
 #endif

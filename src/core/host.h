@@ -1,5 +1,4 @@
-/* Starting and shutting down the library, and the configuration from the host: the program that embeds
- * Moth. */
+/* Start-up, shutdown, and the configuration from the host: the program that embeds Moth. */
 #ifndef MOTH_HOST_H
 #define MOTH_HOST_H
 

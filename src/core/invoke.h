@@ -5,8 +5,7 @@
 
 #include "dispatch.h"
 
-/* Selects a key and runs its handler or kernel. `args` have been bound, and the caller releases the
- * results. */
+/* Selects a key and runs its handler or kernel on bound `args`. The caller releases the results. */
 moth_status invoke(moth_context *context, const moth_op *op, const moth_value *args, moth_value *results);
 
 /* Runs the op's composite, for the key and at the place of `at`. If that is NULL, it enters no frame. */

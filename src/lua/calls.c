@@ -95,18 +95,6 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     return handle ? -handle : bridge_add(self, result.tensor);
 }
 
-/* Pushes one value: the result, or a list of them. */
-static moth_status push_results(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
-                                moth_value *results) {
-    int count = op->schema->result_count;
-    if (op->in_place) {
-        moth_tensor_release(results[0].tensor);
-        lua_pushvalue(L, read->origins[0]);
-        return MOTH_OK;
-    }
-    return count == 1 ? values_push(L, self, results) : reentry_push_list(L, self, results, count);
-}
-
 typedef enum purpose { CALLING, TRYING, FORWARDING, EXPLAINING, DECOMPOSING } purpose;
 
 static moth_status check_progress(bridge *self, const moth_op *op, const choice *chosen, bool forwarding) {
@@ -173,9 +161,15 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     }
     moth_value results[MAX_RESULTS];
     MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, read->args.values, results));
-    if (why == CALLING && !op->in_place && op->schema->result_count == 1 && results->kind == MOTH_KIND_TENSOR)
-        return values_push_temporary(L, self, results->tensor);
-    return push_results(L, self, op, read, results);
+    if (op->in_place) {
+        moth_tensor_release(results->tensor);
+        lua_pushvalue(L, read->origins[0]);
+        return MOTH_OK;
+    }
+    if (op->schema->result_count != 1)
+        return reentry_push_list(L, self, results, op->schema->result_count);
+    bool is_temporary = why == CALLING && results->kind == MOTH_KIND_TENSOR;
+    return is_temporary ? values_push_temporary(L, self, results->tensor) : values_push(L, self, results);
 }
 
 /* Makes room for the arguments. The op's id is at index 1. */

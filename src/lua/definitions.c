@@ -1,5 +1,4 @@
-/* Defines and inspects keys and ops for Lua. A key's handler table is in Lua; C knows only each
- * handler_kind. */
+/* Defines and inspects keys and ops. A key's handler table is in Lua; C has only each handler_kind. */
 #include "bridge.h"
 #include "core/dtype.h"
 

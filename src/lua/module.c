@@ -7,20 +7,12 @@
 
 static const char REGISTRY_NAME[] = "moth";
 
-/* lua_error cannot raise LUA_ERRMEM, so an error for want of memory sets this registry field for moth_open.
- */
-static const char NO_MEMORY[] = "moth_no_memory";
-
-static void note_no_memory(lua_State *L, bool no_memory) {
-    if (no_memory) {
-        lua_pushboolean(L, true);
-        lua_setfield(L, LUA_REGISTRYINDEX, NO_MEMORY);
-    }
-}
+/* For moth_open: an error was for want of memory. Raising it again by lua_error loses LUA_ERRMEM. */
+static _Thread_local bool no_memory;
 
 int bridge_raise(lua_State *L) {
     const bridge *self = bridge_of(L);
-    note_no_memory(L, self->context->out_of_memory);
+    no_memory |= self->context->out_of_memory;
     lua_settop(L, 0);
     lua_getfield(L, UP_SHARED, "raised");
     lua_pushboolean(L, false);
@@ -76,7 +68,7 @@ static bridge *push_bridge(lua_State *L) {
     self->context = moth_context_new();
     if (!self->context || moth_op_find(self->context, "empty", &self->empty) != MOTH_OK ||
         moth_op_find(self->context, "to", &self->to) != MOTH_OK) {
-        note_no_memory(L, true);
+        no_memory = true;
         luaL_error(L, "moth: out of memory while starting");
     }
     reentry_open(self);
@@ -225,7 +217,7 @@ static int run_script(lua_State *L, const script *which) {
     lua_pushnil(L);
     lua_setfield(L, -2, which->module);
     lua_pop(L, 1);
-    note_no_memory(L, outcome == LUA_ERRMEM);
+    no_memory |= outcome == LUA_ERRMEM;
     return lua_error(L);
 }
 
@@ -289,7 +281,7 @@ int luaopen_moth(lua_State *L) {
     lua_pushvalue(L, LUA_REGISTRYINDEX);
     drop_modules(L);
     lua_pop(L, 2);
-    note_no_memory(L, outcome == LUA_ERRMEM);
+    no_memory |= outcome == LUA_ERRMEM;
     return lua_error(L);
 }
 
@@ -305,23 +297,11 @@ int scripts_open(lua_State *L, const char *module) {
     return 1;
 }
 
-/* Opens the module. On a failure, sets the bool that its argument points to if memory ran out. */
-static int open_for_host(lua_State *L) {
-    lua_pushboolean(L, false);
-    lua_setfield(L, LUA_REGISTRYINDEX, NO_MEMORY);
-    lua_pushcfunction(L, luaopen_moth);
-    int outcome = lua_pcall(L, 0, 0, 0);
-    lua_getfield(L, LUA_REGISTRYINDEX, NO_MEMORY);
-    *(bool *)lua_touserdata(L, 1) = outcome == LUA_ERRMEM || lua_toboolean(L, -1);
-    lua_pop(L, 1);
-    return outcome ? lua_error(L) : 0;
-}
-
 moth_status moth_open(lua_State *L) {
     if (!L || !lua_checkstack(L, 2))
         return host_fail(MOTH_ERROR, "moth_open: needs a Lua state with room on its stack");
-    bool no_memory = false;
-    int outcome = lua_cpcall(L, open_for_host, &no_memory);
+    no_memory = false;
+    int outcome = lua_cpcall(L, luaopen_moth, NULL);
     if (outcome == 0)
         return MOTH_OK;
     const char *why = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "an error that is no string";

@@ -6,8 +6,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-/* Whether a frame runs Lua code that is neither Moth's nor LuaJIT's. If so, it fills in the source and line.
- */
+/* Whether a frame runs Lua code that is neither Moth's nor LuaJIT's. If so, fills in source and line. */
 static inline bool stack_is_script(lua_State *L, lua_Debug *info) {
     static const char OWN[] = "=moth/";
     return lua_getinfo(L, "S", info) && strncmp(info->source, OWN, strlen(OWN)) != 0 &&

@@ -33,12 +33,11 @@ bool values_handle(lua_State *L, const bridge *self, int index, double *handle) 
 }
 
 tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *caller) {
-    double handle = 0;
-    if (!values_handle(L, self, index, &handle))
-        BRIDGE_FAIL(L, self, "%s: expected a tensor, got %s", caller, luaL_typename(L, index));
-    tensor *found = tensor_of(handles_get(&self->handles, handle));
-    if (!found)
+    tensor *found = tensor_of(values_tensor(L, self, index));
+    if (!found && values_handle(L, self, index, &(double){0}))
         BRIDGE_FAIL(L, self, "%s: the tensor " FREED_ADVICE, caller);
+    if (!found)
+        BRIDGE_FAIL(L, self, "%s: expected a tensor, got %s", caller, luaL_typename(L, index));
     return found;
 }
 

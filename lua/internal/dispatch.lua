@@ -3,7 +3,7 @@
 -- The code here is shaped for the trace compiler. Each op's function is a closure of one small prototype with a
 -- fixed number of parameters, and all that is scripted shares one slow path. Code that is generated for each op, or
 -- that reads varargs, makes a large program flush the trace cache over and over, the host's traces too. And what is
--- done for each argument is written out: a helper would get hot before its caller, and decompose the caller's traces.
+-- done for each argument is written out: a helper would get hot before its caller, and split the caller's traces.
 local errors = require("moth.internal.errors")
 local foreign = require("moth.internal.foreign")
 local layers = require("moth.internal.layers")
@@ -161,11 +161,9 @@ local function run(call, op, key, route, stack, depth, a, b, c, d)
     local handler = route == FALLBACK and layer.fallback or layer.handlers[op.id]
     ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, handler, layer, call, op, a, b, c, d)
   else
-    local decompose = layer.kind == "backend" and expand or dispatch.expand
-    if layer.kind ~= "backend" and op:has_derivative() then
-      decompose = dispatch.keeping_derivative(layer, decompose)
-    end
-    ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, decompose, false, call, op, a, b, c, d)
+    local body = layer.kind == "backend" and expand or dispatch.expand
+    if layer.kind ~= "backend" and op:has_derivative() then body = dispatch.keeping_derivative(layer, body) end
+    ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, body, false, call, op, a, b, c, d)
   end
   if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short
   if not ok then

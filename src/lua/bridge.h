@@ -135,8 +135,7 @@ static inline int64_t count_entries(lua_State *L, int table) {
     return count;
 }
 
-/* Pushes a zeroed userdata with a finalizer, whose upvalue is the bridge. Those of one `type` share their
- * metatable. */
+/* Pushes a zeroed userdata with the metatable of `type`, which bridge_push_finalizer makes on first use. */
 void *bridge_push_userdata(lua_State *L, size_t size, const char *type, lua_CFunction finalizer);
 
 /* Pushes four counts, as a lua_CFunction's results. */
@@ -146,7 +145,7 @@ static inline int push_counts(lua_State *L, const int64_t counts[4]) {
     return 4;
 }
 
-/* Pushes a new metatable whose __gc shares the module's upvalues. */
+/* Pushes a new metatable whose __gc has the bridge as its upvalue. */
 void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 
 /* The functions that Lua calls through the FFI. Their C types go to ffi.cast, as text. */
@@ -163,30 +162,20 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 FFI_FUNCTIONS(DECLARE)
 #undef DECLARE
 
-/* The arguments and outcomes of ffi_quick_call. */
-enum { QUICK_NIL, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN, QUICK_BOXED = 256, QUICK_LIST = 512 };
-enum { QUICK_IN_PLACE, QUICK_DECLINED, QUICK_SCRIPTED, QUICK_ARGS = 4, QUICK_ITEMS = 6 };
-
-/* The queries of ffi_inspect. A positive one asks for the size of that dimension. */
-enum {
-    ASK_WATCHED_VERSION = -7,
-    ASK_DEVICE_INDEX,
-    ASK_BACKEND,
-    ASK_FLAGS,
-    ASK_VERSION,
-    ASK_DTYPE,
-    ASK_NUMEL,
-    ASK_NDIM
-};
-enum {
-    FLAG_CONTIGUOUS = 1,
-    FLAG_OUTDATED = 2,
-    FLAG_ABOVE_AUTOGRAD = 4,
-    FLAG_REVOKED = 8,
-    FLAG_HAS_DATA = 16,
-    FLAG_UNRECORDED = 32,
-    FLAG_EXPOSED = 64
-};
+/* The constants of the FFI functions, which Lua gets as `constants`. QUICK_ are the argument kinds, limits
+ * and outcomes of ffi_quick_call. ASK_ are the queries of ffi_inspect, and FLAG_ the bits that ASK_FLAGS
+ * gives. */
+// clang-format off
+#define FFI_CONSTANTS(X) \
+    X(QUICK_NIL, 0) X(QUICK_TENSOR, 1) X(QUICK_NUMBER, 2) X(QUICK_BOOLEAN, 3) X(QUICK_BOXED, 256) \
+    X(QUICK_LIST, 512) X(QUICK_ARGS, 4) X(QUICK_IN_PLACE, 0) X(QUICK_DECLINED, 1) X(QUICK_SCRIPTED, 2) \
+    X(ASK_NDIM, 0) X(ASK_NUMEL, -1) X(ASK_DTYPE, -2) X(ASK_VERSION, -3) X(ASK_FLAGS, -4) X(ASK_BACKEND, -5) \
+    X(ASK_DEVICE_INDEX, -6) X(ASK_WATCHED_VERSION, -7) \
+    X(FLAG_CONTIGUOUS, 1) X(FLAG_OUTDATED, 2) X(FLAG_ABOVE_AUTOGRAD, 4) X(FLAG_REVOKED, 8) \
+    X(FLAG_HAS_DATA, 16) X(FLAG_UNRECORDED, 32) X(FLAG_EXPOSED, 64)
+// clang-format on
+#define ENUMERATE(name, value) name = (value),
+enum { FFI_CONSTANTS(ENUMERATE) };
 
 /* ---- calls.c ---- */
 

@@ -31,7 +31,7 @@ static inline bool read_quick(const bridge *self, int kind, double payload, moth
  * call, as a finalizer may run in between with a list of its own. */
 void ffi_quick_list(void *state, int count, double a, double b, double c, double d, double e, double f) {
     bridge *self = state;
-    const double given[QUICK_ITEMS] = {a, b, c, d, e, f};
+    const double given[] = {a, b, c, d, e, f};
     self->has_quick_list = true;
     self->quick_list_count = count;
     for (int i = 0; self->has_quick_list && i < count; i++) {

@@ -7,7 +7,7 @@
 
 static const char REGISTRY_NAME[] = "moth";
 
-/* For moth_open: an error was for want of memory. Raising it again by lua_error loses LUA_ERRMEM. */
+/* Tells moth_open that memory ran out, since raising an error again by lua_error loses LUA_ERRMEM. */
 static _Thread_local bool no_memory;
 
 int bridge_raise(lua_State *L) {
@@ -105,16 +105,12 @@ static void push_ffi_functions(lua_State *L) {
 /* Pushes the table `constants`. The names are one string, as a pointer to each would need a relocation. */
 static void push_constants(lua_State *L) {
     // clang-format off
-#define CONSTANTS(X) \
-    X(ROUTE_NATIVE) X(ROUTE_HANDLER) X(ROUTE_FALLBACK) X(ROUTE_COMPOSITE) X(ROUTE_LIBRARY) \
-    X(HANDLER_NONE) X(HANDLER_SCRIPT) X(HANDLER_FALLTHROUGH) X(INDEX_BITS) \
-    X(QUICK_NIL) X(QUICK_TENSOR) X(QUICK_NUMBER) X(QUICK_BOOLEAN) X(QUICK_BOXED) X(QUICK_LIST) \
-    X(QUICK_IN_PLACE) X(QUICK_SCRIPTED) X(QUICK_ARGS) X(ASK_NDIM) X(ASK_NUMEL) X(ASK_DTYPE) X(ASK_VERSION) \
-    X(ASK_FLAGS) X(ASK_BACKEND) X(ASK_DEVICE_INDEX) X(ASK_WATCHED_VERSION) X(FLAG_CONTIGUOUS) \
-    X(FLAG_OUTDATED) X(FLAG_ABOVE_AUTOGRAD) X(FLAG_REVOKED) X(FLAG_HAS_DATA) X(FLAG_UNRECORDED) X(FLAG_EXPOSED)
+#define CONSTANTS(X) FFI_CONSTANTS(X) \
+    X(ROUTE_NATIVE,) X(ROUTE_HANDLER,) X(ROUTE_FALLBACK,) X(ROUTE_COMPOSITE,) X(ROUTE_LIBRARY,) \
+    X(HANDLER_NONE,) X(HANDLER_SCRIPT,) X(HANDLER_FALLTHROUGH,) X(INDEX_BITS,)
     // clang-format on
-#define NAME(constant) #constant "\0"
-#define VALUE(constant) constant,
+#define NAME(constant, value) #constant "\0"
+#define VALUE(constant, value) constant,
     static const int16_t values[] = {CONSTANTS(VALUE)};
     const int16_t *value = values;
     lua_createtable(L, 0, sizeof values / sizeof *values);

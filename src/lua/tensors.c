@@ -25,6 +25,7 @@ static int64_t watched_version(const bridge *self, storage *over) {
     return over->version;
 }
 
+/* A positive `question` asks for the size of that dimension. */
 double ffi_inspect(void *state, double handle, int question) {
     const bridge *self = state;
     const moth_tensor *x = handles_get(&self->handles, handle);

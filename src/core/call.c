@@ -226,8 +226,6 @@ static moth_status copy_if_overlapping(moth_call *call, const moth_tensor *targe
 
 moth_status call_own_list(moth_call *call, moth_value *arg) {
     void *items = NULL;
-    if (arg->kind != MOTH_KIND_TENSORS || !arg->count)
-        return MOTH_OK;
     MOTH_TRY(moth_call_scratch(call, arg->count, sizeof(moth_tensor *), &items));
     arg->tensors = memcpy(items, arg->tensors, (size_t)arg->count * sizeof(moth_tensor *));
     return MOTH_OK;
@@ -248,10 +246,13 @@ static moth_status prepare_write(moth_call *call, int written) {
                          parameters[written].name);
     MOTH_TRY(snapshot_before_write(call->context, target));
     for (int i = 0; i < call->count; i++) {
-        MOTH_TRY(call_own_list(call, &args[i]));
+        if (i == written || !value_tensor_count(&args[i]))
+            continue;
+        if (args[i].kind == MOTH_KIND_TENSORS)
+            MOTH_TRY(call_own_list(call, &args[i]));
         FOR_EACH_TENSOR(each, &args[i], !is_written(call, i))
             MOTH_TRY(copy_if_overlapping(call, target, each));
-        if (i != written && is_written(call, i) && tensors_may_overlap(target, args[i].tensor))
+        if (is_written(call, i) && tensors_may_overlap(target, args[i].tensor))
             return moth_fail(call, "cannot write to both '%s' and '%s', which share memory",
                              parameters[written].name, parameters[i].name);
     }

@@ -263,7 +263,8 @@ moth_status moth_call_unwrap(moth_call *call) {
     const choice *chosen;
     MOTH_TRY(check_handler(call, "unwrap", true, &chosen));
     for (moth_value *arg = running(call)->args; arg < call->args + call->count; arg++) {
-        MOTH_TRY(call_own_list(call, arg));
+        if (arg->kind == MOTH_KIND_TENSORS && arg->count)
+            MOTH_TRY(call_own_list(call, arg));
         FOR_EACH_TENSOR(each, arg, 1) {
             moth_tensor *inner = moth_tensor_unwrap(*each, chosen->key, NULL);
             *each = inner ? inner : *each;

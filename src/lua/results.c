@@ -17,6 +17,8 @@ static const char *show(lua_State *L, const bridge *self) {
 /* Whether the value on top of the stack has the type of `wanted`, or of its items if that is a list. Lua has
  * one type for ints and floats, and writes dtypes and devices as strings. */
 static bool suits(lua_State *L, const bridge *self, const parameter *wanted) {
+    if (wanted->type == TYPE_TENSOR)
+        return values_tensor(L, self, lua_gettop(L));
     moth_value value = values_convert(L, self, lua_gettop(L));
     parameter item = {
         .type_text = wanted->type_text, .type = wanted->type, .kinds = type_kinds[wanted->type]};

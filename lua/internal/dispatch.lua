@@ -10,21 +10,20 @@ local layers = require("moth.internal.layers")
 local ops = require("moth.internal.ops")
 local results = require("moth.internal.results")
 local tensor = require("moth.internal.tensor")
-local writes = require("moth.internal.writes")
 
 local getmetatable, setmetatable, rawget, type, unpack = getmetatable, setmetatable, rawget, type, unpack
 local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
 local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
 local try_call, take_pending, by_id = foreign.try_call, foreign.take_pending, ops.by_id
 local quick_list, end_trace, xpcall, keep_frames = foreign.quick_list, foreign.end_trace, xpcall, foreign.keep_frames
-local composites, all_layers = layers.composites.handlers, layers.all
+local composites, all_layers, finish_handler = layers.composites.handlers, layers.all, foreign.finish_handler
 
 local dispatch = {}
 
--- As in src/core/dispatch.h and src/lua/calls.c.
-local FALLBACK, COMPOSITE = 2, 3
-local QUICK_ARGS, NIL, TENSOR, NUMBER, BOOLEAN, BOXED, LIST = 4, 0, 1, 2, 3, 256, 512
-local IN_PLACE, SCRIPTED = 0, 2
+local C = foreign.constants
+local FALLBACK, COMPOSITE, IN_PLACE, SCRIPTED = C.ROUTE_FALLBACK, C.ROUTE_COMPOSITE, C.QUICK_IN_PLACE, C.QUICK_SCRIPTED
+local NIL, TENSOR, NUMBER, BOOLEAN = C.QUICK_NIL, C.QUICK_TENSOR, C.QUICK_NUMBER, C.QUICK_BOOLEAN
+local BOXED, LIST = C.QUICK_BOXED, C.QUICK_LIST
 
 local use_ffi = true
 
@@ -83,7 +82,7 @@ local function decomposer_of(value)
   return layer and layer.methods.decompose
 end
 
---- The same above the backends, where the first tensor that has the method `decompose` may give the result instead.
+--- Runs a composite above the backends, where the first tensor with a `decompose` method may give the result instead.
 ---@param call moth.Call
 ---@return any
 function dispatch.expand(call)
@@ -100,12 +99,12 @@ function dispatch.expand(call)
   return (expand(call))
 end
 
---- The way to split an op that has a derivative of its own, for a key that may rank above autograd.
+--- The way to decompose an op that has a derivative of its own, for a key that may rank above autograd.
 ---@param layer moth.Layer?
----@param split fun(call: moth.Call): any
+---@param decompose fun(call: moth.Call): any
 ---@return fun(call: moth.Call): any
-function dispatch.keeping_derivative(layer, split)
-  return function(call) return (require("moth.internal.split_below")(layer, call, split)) end
+function dispatch.keeping_derivative(layer, decompose)
+  return function(call) return (require("moth.internal.decompose_below")(layer, call, decompose)) end
 end
 
 --- Calls a handler, or without a layer a composite. Where `call` is nil, its arguments are `a` to `d`. They are
@@ -115,7 +114,7 @@ end
 ---@param call moth.Call?
 ---@param op moth.Op
 ---@return any
-local function answer(handler, layer, call, op, a, b, c, d)
+local function call_handler(handler, layer, call, op, a, b, c, d)
   if call then
     a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
   else
@@ -129,7 +128,7 @@ local function answer(handler, layer, call, op, a, b, c, d)
   return result
 end
 
---- The same, and leaves the frame. Returns the result, and whether that needs no more work.
+--- Calls the handler and leaves its frame. Returns the result, and whether that needs no more work.
 ---
 --- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
 --- a trace can stop. Other traces then jump to this function's instead of each taking a copy of the handler.
@@ -139,10 +138,10 @@ end
 ---@param op moth.Op
 ---@return any result
 ---@return boolean is_usual
-local function attempt(track, depth, handler, layer, call, op, a, b, c, d)
-  local result = answer(handler, layer, call, op, a, b, c, d)
+local function attempt(stack, depth, handler, layer, call, op, a, b, c, d)
+  local result = call_handler(handler, layer, call, op, a, b, c, d)
   local usual = op.returns_new_tensor and not (layer and layer.kind == "backend") and getmetatable(result) == Tensor
-  return result, (leave(track, depth, usual and result._handle))
+  return result, (leave(stack, depth, usual and result._handle))
 end
 
 --- Runs the script that C chose, in the frame that C entered for it. The call is given boxed, or else as `a` to `d`.
@@ -151,33 +150,32 @@ end
 ---@param key number
 ---@param route integer
 ---@return any
-local function run(call, op, key, route, track, depth, a, b, c, d)
+local function run(call, op, key, route, stack, depth, a, b, c, d)
   local layer, written = all_layers[key], nil
   if op.written_args then
     call = call or setmetatable({ a, b, c, d }, op)
-    written = writes.note(call, layer)
+    written = results.save_written(call, layer)
   end
   local ok, result, is_usual
   if route ~= COMPOSITE then
     local handler = route == FALLBACK and layer.fallback or layer.handlers[op.id]
-    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, handler, layer, call, op, a, b, c, d)
+    ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, handler, layer, call, op, a, b, c, d)
   else
-    local split = layer.kind == "backend" and expand or dispatch.expand
-    if layer.kind ~= "backend" and op:has_derivative() then split = dispatch.keeping_derivative(layer, split) end
-    ok, result, is_usual = xpcall(attempt, keep_frames, track, depth, split, false, call, op, a, b, c, d)
+    local body = layer.kind == "backend" and expand or dispatch.expand
+    if layer.kind ~= "backend" and op:has_derivative() then body = dispatch.keeping_derivative(layer, body) end
+    ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, body, false, call, op, a, b, c, d)
   end
   if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short
   if not ok then
-    leave(track, depth)
+    leave(stack, depth)
     errors.rethrow(result)
   end
-  results.check(op, result, layer, route == COMPOSITE)
+  result = finish_handler(op.id, route ~= COMPOSITE and layer.native, result, written)
   if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(op, result) end
-  if written then result = writes.restore(op, written, result, route ~= COMPOSITE and layer.kind ~= "mode") end
   return result
 end
 
---- The same for a call that native code has made.
+--- Runs the chosen script for a call that native code has made.
 ---@param call moth.Call
 ---@return any
 function foreign.run(call, ...) return (run(call, getmetatable(call), ...)) end
@@ -191,15 +189,15 @@ local function run_pending(op, forwarding, a, b, c, d, list)
   local defaults = op.defaults
   local lacks_list = b == nil and op.takes_sizes and defaults[2] == nil
   if op.has_list and type(b) ~= "table" and not lacks_list then return nil end -- a number may have to become one
-  local key, route, track, depth = take_pending(forwarding, list)
+  local key, route, stack, depth = take_pending(forwarding, list)
   if not key then return nil end
   if b == nil then b = defaults[2] end
   if c == nil then c = defaults[3] end
   if d == nil then d = defaults[4] end
-  return (run(nil, op, key, route, track, depth, a, b, c, d))
+  return (run(nil, op, key, route, stack, depth, a, b, c, d))
 end
 
---- C declines a fraction.
+--- Maps a non-number to 0.5, so that C's integer check rejects the list.
 ---@param item any
 ---@return number
 local function as_item(item) return type(item) == "number" and item or 0.5 end
@@ -226,7 +224,7 @@ function dispatch.forward(call)
   local op = getmetatable(call)
   if not (op and op.tensor_args) then errors.raise("forward: call it with a colon, as call:forward()") end
   local written = op.written_args and call._written
-  if written and written.mode then writes.check_kept(call, written) end
+  if written and written.mode then results.check_written(call, written) end
   local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
   local listed = use_ffi and op.takes_sizes and try_with_list(op.id, true, a, b, c, d)
   if listed then return listed end
@@ -235,8 +233,8 @@ function dispatch.forward(call)
     if scripted then result = run_pending(op, true, a, b, c, d) end
     if result then return result end
   end
-  local value, key, route, track, depth = native_forward(op.id, call)
-  if key then value = run(value, getmetatable(value), key, route, track, depth) end
+  local value, key, route, stack, depth = native_forward(op.id, call)
+  if key then value = run(value, getmetatable(value), key, route, stack, depth) end
   return value
 end
 
@@ -262,13 +260,13 @@ end
 ---@return function
 local function small_entry(id)
   return function(a, b, c, d, e, f)
-    local value, key, route, track, depth = native_call(id, a, b, c, d, e, f)
-    if key then value = run(value, getmetatable(value), key, route, track, depth) end
+    local value, key, route, stack, depth = native_call(id, a, b, c, d, e, f)
+    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
     return value
   end
 end
 
---- The same if its second argument is a list of integers. Only C can check a list for stray keys, as in
+--- The entry for a second argument that is a list of integers. Only C can check a list for stray keys, as in
 --- `{ 1, keepdim = true }`, and the FFI entry gives it the chance only on the way to a script: so for a wrapper tensor.
 ---@param id integer
 ---@return function
@@ -277,8 +275,8 @@ local function sized_entry(id)
     local is_wrapped = use_ffi and e == nil and f == nil and type(a) == "table" and rawget(a, "_layer")
     local result = is_wrapped and try_with_list(id, false, a, b, c, d)
     if result then return result end
-    local value, key, route, track, depth = native_call(id, a, b, c, d, e, f)
-    if key then value = run(value, getmetatable(value), key, route, track, depth) end
+    local value, key, route, stack, depth = native_call(id, a, b, c, d, e, f)
+    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
     return value
   end
 end
@@ -307,16 +305,16 @@ local function general_entry(set)
   return function(...)
     if set.is_native then foreign.catch_up() end -- it may have been replaced
     local op = set[1]
-    local value, key, route, track, depth
+    local value, key, route, stack, depth
     if op then
-      value, key, route, track, depth = (set[2] and try_call or native_call)(op.id, ...)
+      value, key, route, stack, depth = (set[2] and try_call or native_call)(op.id, ...)
     end
     if value == nil then
       local call = dispatch.box(set, ...)
       op = getmetatable(call)
-      value, key, route, track, depth = native_forward(op.id, call)
+      value, key, route, stack, depth = native_forward(op.id, call)
     end
-    if key then value = run(value, getmetatable(value), key, route, track, depth) end
+    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
     if op.result_count == 1 then return value end
     if op.result_count > 1 then return unpack(value, 1, op.result_count) end
   end
@@ -328,7 +326,7 @@ end
 ---@return function
 function dispatch.entry(set, fixed)
   local op = set[1]
-  if not (fixed and op.result_count == 1 and op.arg_count <= QUICK_ARGS) then return general_entry(set) end
+  if not (fixed and op.result_count == 1 and op.arg_count <= C.QUICK_ARGS) then return general_entry(set) end
   local slow = set[2] and general_entry(set) or (op.is_sized and sized_entry or small_entry)(op.id)
   op.is_quick, op.takes_sizes = op.is_plain, op.is_sized
   return op.is_quick and quick_entry(op.id, slow) or slow

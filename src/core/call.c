@@ -32,7 +32,7 @@ static temporary *add_temporary(moth_call *call, int64_t bytes) {
     return added;
 }
 
-/* An analyser can see that this never gives MOTH_OK. */
+/* moth_fail_memory, in a form where a static analyser sees that the result is never MOTH_OK. */
 static moth_status fail_memory(const moth_call *call, int64_t bytes) {
     moth_fail_memory(call, bytes);
     return MOTH_NO_MEMORY;
@@ -103,7 +103,7 @@ moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, mot
         return moth_fail_memory(call, sizeof *holder);
     moth_value made;
     moth_status status = call_native(call->context, op, outer->backend, outer->device, args, &made);
-    if (status != MOTH_OK) { /* the message is to name the op that the caller knows */
+    if (status != MOTH_OK) { /* name the outer op, which is the one that the user called */
         const char *cause = call->context->error;
         size_t length = strlen(op->name);
         moth_fail(call, "%s",
@@ -130,8 +130,8 @@ uint64_t moth_call_random(moth_call *call, int64_t count, uint64_t *seed) {
     return first;
 }
 
-/* A call that fails draws nothing, so that trying it again after a collection gives the same numbers. */
-static inline moth_status settle_claim(moth_call *call, moth_status status) {
+/* Rewinds the random stream after a failure, so that a retry draws the same numbers. */
+static inline moth_status unclaim_on_failure(moth_call *call, moth_status status) {
     if (status != MOTH_OK)
         stream_of(call)->position -= running(call)->claimed;
     return status;
@@ -151,13 +151,13 @@ __attribute__((noinline)) static moth_status output_in_place(moth_call *call, mo
 }
 
 moth_status call_check_shape(const moth_call *call, int ndim, const int64_t *shape, int64_t *numel) {
-    const char *fault = shape_check(ndim, shape, numel);
-    if (fault && ndim > MOTH_MAX_DIMS)
-        return moth_fail(call, "%s, got %d", fault, ndim);
-    return fault ? moth_fail(call, "bad shape %s: %s", shape_show(ndim, shape).text, fault) : MOTH_OK;
+    const char *error = shape_check(ndim, shape, numel);
+    if (error && ndim > MOTH_MAX_DIMS)
+        return moth_fail(call, "%s, got %d", error, ndim);
+    return error ? moth_fail(call, "bad shape %s: %s", shape_show(ndim, shape).text, error) : MOTH_OK;
 }
 
-/* A library's kernel cannot be expected to cast, as the built-in ones do. */
+/* The output of a library's in-place op, whose dtype must match exactly: only built-in kernels cast. */
 __attribute__((cold, noinline)) static moth_status
 output_written(moth_call *call, int index, moth_dtype dtype, int ndim, const int64_t *shape) {
     const moth_value *target = &call->args[schema_returned_argument(call->op->schema, index)];
@@ -183,7 +183,7 @@ static inline moth_status output(moth_call *call, int index, moth_dtype dtype, i
     return MOTH_OK;
 }
 
-/* The built-in rules are trusted with these checks. */
+/* moth_call_output for a library's shape rule. The built-in rules skip these checks. */
 __attribute__((noinline)) static moth_status output_checked(moth_call *call, int index, moth_dtype dtype,
                                                             int ndim, const int64_t *shape) {
     if (index < 0 || index >= call->op->schema->result_count)
@@ -217,26 +217,25 @@ moth_status call_output_view(moth_call *call, const moth_tensor *base, const lay
 
 /* Replaces `*read` by a copy if writing `target` could change it before it has been read. */
 static moth_status copy_if_overlapping(moth_call *call, const moth_tensor *target, moth_tensor **read) {
-    if (!*read || !tensors_may_overlap(target, *read) ||
+    if (!tensors_may_overlap(target, *read) ||
         (call->op->tags & TAG_POINTWISE && tensors_coincide(target, *read)))
         return MOTH_OK;
     moth_value source = value_of_tensor(*read);
     return call_inner(call, op_clone, &source, read);
 }
 
-static moth_status protect_list(moth_call *call, const moth_tensor *target, moth_value *list) {
-    void *memory = NULL;
-    MOTH_TRY(moth_call_scratch(call, list->count, sizeof(moth_tensor *), &memory));
-    moth_tensor **items = memory;
-    for (int i = 0; i < list->count; i++) {
-        items[i] = list->tensors[i];
-        MOTH_TRY(copy_if_overlapping(call, target, &items[i]));
-    }
-    list->tensors = items;
+moth_status call_own_list(moth_call *call, moth_value *arg) {
+    void *items = NULL;
+    MOTH_TRY(moth_call_scratch(call, arg->count, sizeof(moth_tensor *), &items));
+    arg->tensors = memcpy(items, arg->tensors, (size_t)arg->count * sizeof(moth_tensor *));
     return MOTH_OK;
 }
 
-/* Sees that a kernel can write argument `written` element by element, in any order. */
+static bool is_written(const moth_call *call, int index) {
+    return call->op->schema->args[index].written && call->args[index].kind == MOTH_KIND_TENSOR;
+}
+
+/* Resolves memory overlap, so that a kernel can write argument `written` in any order. */
 static moth_status prepare_write(moth_call *call, int written) {
     const parameter *parameters = call->op->schema->args;
     moth_value *args = running(call)->args;
@@ -247,21 +246,17 @@ static moth_status prepare_write(moth_call *call, int written) {
                          parameters[written].name);
     MOTH_TRY(snapshot_before_write(call->context, target));
     for (int i = 0; i < call->count; i++) {
-        if (args[i].kind == MOTH_KIND_TENSORS)
-            MOTH_TRY(protect_list(call, target, &args[i]));
-        if (args[i].kind != MOTH_KIND_TENSOR || i == written)
+        if (i == written || !value_tensor_count(&args[i]))
             continue;
-        if (!parameters[i].written)
-            MOTH_TRY(copy_if_overlapping(call, target, &args[i].tensor));
-        else if (tensors_may_overlap(target, args[i].tensor))
+        if (args[i].kind == MOTH_KIND_TENSORS)
+            MOTH_TRY(call_own_list(call, &args[i]));
+        FOR_EACH_TENSOR(each, &args[i], !is_written(call, i))
+            MOTH_TRY(copy_if_overlapping(call, target, each));
+        if (is_written(call, i) && tensors_may_overlap(target, args[i].tensor))
             return moth_fail(call, "cannot write to both '%s' and '%s', which share memory",
                              parameters[written].name, parameters[i].name);
     }
     return MOTH_OK;
-}
-
-static bool is_written(const moth_call *call, int index) {
-    return call->op->schema->args[index].written && call->args[index].kind == MOTH_KIND_TENSOR;
 }
 
 static inline moth_status run_kernel(moth_call *call) {
@@ -290,7 +285,7 @@ __attribute__((noinline)) static moth_status run_in_place(moth_call *call) {
     MOTH_TRY(run_kernel(call));
     for (int i = 0; i < call->count; i++) {
         if (is_written(call, i))
-            tensor_of(call->args[i].tensor)->storage->version++;
+            storage_count_write(tensor_of(call->args[i].tensor)->storage);
     }
     return MOTH_OK;
 }
@@ -300,7 +295,7 @@ static inline moth_status run_after_rule(moth_call *call) {
 }
 
 moth_status call_run_kernel(moth_call *call) {
-    return settle_claim(call, run_after_rule(call));
+    return unclaim_on_failure(call, run_after_rule(call));
 }
 
 void call_end(moth_call *call) {
@@ -320,7 +315,7 @@ moth_status call_native(moth_context *context, const moth_op *op, const moth_bac
         results[i].kind = MOTH_KIND_NONE;
     moth_status status = op->rule(&call.public);
     if (status == MOTH_OK)
-        status = settle_claim(&call.public, run_after_rule(&call.public));
+        status = unclaim_on_failure(&call.public, run_after_rule(&call.public));
     if (status == MOTH_OK && results[0].kind == MOTH_KIND_TENSOR)
         pool_count_work(context->pool, (args[0].kind == MOTH_KIND_TENSOR ? args : results)->tensor->numel);
     if (call.temporaries)

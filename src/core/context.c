@@ -48,7 +48,7 @@ key *context_add_backend_key(moth_context *self, const moth_backend *backend) {
     return self->backend_keys[backend->index] = added;
 }
 
-/* A context's setting, within the host's. For both, 0 is none. */
+/* Limits a context's setting to the host's. For both, 0 means no limit. */
 static int64_t capped(int64_t own, int64_t most) {
     return own > 0 && (!most || own < most) ? own : most;
 }
@@ -78,24 +78,21 @@ const char *moth_error(const moth_context *self) {
     return self ? self->error : host_error();
 }
 
-static void append(moth_context *self, const char *format, va_list details) {
-    size_t used = strlen(self->error);
-    vsnprintf(self->error + used, sizeof self->error - used, format, details);
-}
-
 void context_explain(moth_context *self, const char *format, ...) {
     va_list details;
+    size_t used = strlen(self->error);
     va_start(details, format);
-    append(self, format, details);
+    vsnprintf(self->error + used, sizeof self->error - used, format, details);
     va_end(details);
 }
 
-/* The details may include the last message. */
+/* Formats into a buffer first, as the arguments may include the previous message. */
 static void replace(moth_context *self, const char *format, va_list details) {
     char message[sizeof self->error];
     vsnprintf(message, sizeof message, format, details);
     memcpy(self->error, message, strlen(message) + 1);
     self->failures++;
+    self->out_of_memory = false;
 }
 
 void context_report(moth_context *self, const char *format, ...) {
@@ -113,10 +110,15 @@ moth_status moth_context_fail(moth_context *self, const char *format, ...) {
     return MOTH_ERROR;
 }
 
+void context_report_no_memory(moth_context *self) {
+    context_report(self, "out of memory");
+    self->out_of_memory = true;
+}
+
 moth_status context_check_failure(moth_context *self, moth_status status, unsigned failures,
-                                  const char *who) {
+                                  const char *caller) {
     if (status != MOTH_OK && self->failures == failures)
-        context_report(self, "%s: native code failed without giving a reason", who);
+        context_report(self, "%s: native code failed without giving a reason", caller);
     return status;
 }
 
@@ -135,5 +137,6 @@ __attribute__((cold)) moth_status moth_fail_memory(const moth_call *call, int64_
               (long long)pool_used(memory).bytes);
     if (memory->max_bytes)
         context_explain(call->context, " and max_bytes at %lld", (long long)memory->max_bytes);
+    call->context->out_of_memory = true;
     return MOTH_NO_MEMORY;
 }

@@ -4,11 +4,11 @@
 
 #include <string.h>
 
-/* Never 0, which stands for none. */
+/* Hashes a storage's bytes. Never 0, which means no fingerprint. */
 static uint64_t fingerprint_of(const storage *self) {
     enum { LANES = 4 };
     uint64_t lanes[LANES] = {0}, all = 0;
-    for (int64_t at = 0, size = self->bytes + self->lent_bytes; at < size; at += (int64_t)sizeof lanes) {
+    for (int64_t at = 0, size = self->bytes + self->borrowed_bytes; at < size; at += (int64_t)sizeof lanes) {
         uint64_t words[LANES] = {0};
         if (size - at >= (int64_t)sizeof words)
             memcpy(words, (const char *)self->data + at, sizeof words);
@@ -29,7 +29,8 @@ moth_status tensor_expose(moth_context *context, const moth_tensor *x) {
     storage *over = tensor_of(x)->storage;
     MOTH_TRY(snapshot_before_write(context, x));
     if (over->watched && !storage_is_exposed(over)) {
-        over->version += over->device_bytes > 0;
+        if (over->device_bytes)
+            storage_count_write(over);
         over->fingerprint = over->device_bytes ? 0 : fingerprint_of(over);
         over->fingerprint_version = over->version;
     }

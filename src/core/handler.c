@@ -2,10 +2,11 @@
 
 #include "call.h"
 #include "invoke.h"
+#include "protocol.h"
 
 #include <string.h>
 
-/* Each takes some kilobytes of the C stack. */
+/* Each nested native handler takes some kilobytes of the C stack. */
 enum { MAX_NATIVE_DEPTH = 100 };
 
 static moth_status enter(moth_context *context, const moth_op *op, const choice *chosen, blocks_mark *mark) {
@@ -13,9 +14,7 @@ static moth_status enter(moth_context *context, const moth_op *op, const choice 
         return context_fail(context,
                             "%s: native handlers are nested %d deep; does one call the op that it handles?",
                             op->name, MAX_NATIVE_DEPTH);
-    bool splits = chosen->handler && !chosen->handler->owner;
-    frame entered = {splits ? FRAME_SPLIT : FRAME_HANDLER, .key = chosen->key, .at = chosen->at, .op = op,
-                     .opened = chosen->opened};
+    frame entered = choice_frame(chosen, op);
     *mark = (blocks_mark){0};
     if (chosen->key && !blocks_push_native(&context->blocks, &entered, mark))
         return context_no_memory(context);
@@ -25,11 +24,11 @@ static moth_status enter(moth_context *context, const moth_op *op, const choice 
 
 static void leave(moth_context *context, blocks_mark mark) {
     context->native_depth--;
-    if (mark.track)
-        blocks_leave(&context->blocks, mark.track, mark.depth);
+    if (mark.stack)
+        blocks_leave(&context->blocks, mark.stack, mark.depth);
 }
 
-/* None is a null pointer, or a list of no items. */
+/* Zeroes the absent arguments, so that a kernel sees a null pointer or an empty list. */
 static void clear_absent(moth_value *args, int count) {
     for (int i = 0; i < count; i++) {
         if (args[i].kind == MOTH_KIND_NONE)
@@ -37,14 +36,13 @@ static void clear_absent(moth_value *args, int count) {
     }
 }
 
-static moth_status check_result(const moth_call *call, int index, const char *maker) {
+static moth_status check_result(const moth_call *call, int index, const key *owner, const char *maker) {
     const moth_value *result = &call->results[index];
     bool formed = value_is_well_formed(result);
     if (formed && value_suits(result, &call->op->schema->results[index]))
         return MOTH_OK;
-    return moth_fail(call, "%s returned %s as result %d, but the schema is %s", maker,
-                     formed ? value_show(result).text : "a malformed value", index + 1,
-                     call->op->schema->text);
+    return protocol_reject(call->context, call->op, owner, maker, index,
+                           formed ? value_show(result).text : "a malformed value");
 }
 
 /* A script may have defined the op after a typed function was added, so its signature is checked here too. */
@@ -62,9 +60,9 @@ static moth_status apply(const implementation *code, moth_call *call) {
     return code->function(call);
 }
 
-/* A built-in op has come upon a library's kernel, as clone does if copy_ has one. The FFI may have called it,
- * so scripts are out of reach. */
-static moth_status apply_apart(const implementation *kernel, moth_call *call) {
+/* Runs a library's kernel that a built-in op needs, as clone needs copy_'s. The call may have come through
+ * the FFI, so Lua must not be entered. */
+static moth_status apply_without_scripts(const implementation *kernel, moth_call *call) {
     moth_context *context = call->context;
     script_host *host = context->host;
     key *own = context_backend_key(context, running(call)->backend);
@@ -80,7 +78,7 @@ static moth_status apply_apart(const implementation *kernel, moth_call *call) {
         leave(context, mark);
     }
     for (int i = 0; status == MOTH_OK && i < call->op->schema->result_count; i++)
-        status = check_result(call, i, "native code");
+        status = check_result(call, i, own, NULL);
     running(call)->chosen = NULL;
     context->host = host;
     return status;
@@ -96,7 +94,7 @@ __attribute__((noinline)) moth_status handler_run_kernel(moth_call *call) {
         return call->op->portable(call);
     if (!kernel)
         return moth_fail(call, "the backend '%s' has no kernel for it", backend->options.name);
-    moth_status status = running(call)->chosen ? apply(kernel, call) : apply_apart(kernel, call);
+    moth_status status = running(call)->chosen ? apply(kernel, call) : apply_without_scripts(kernel, call);
     implementation_leave(kernel);
     return status;
 }
@@ -111,7 +109,7 @@ static moth_status run_rule(moth_call *call) {
         if (!call->results[i].kind && returned >= 0)
             MOTH_TRY(moth_value_copy(call->context, &call->args[returned], &call->results[i]));
         if (call->results[i].kind || (wanted->type == TYPE_TENSOR && !(op->tags & TAG_DATA_DEPENDENT)))
-            MOTH_TRY(check_result(call, i, "its shape rule"));
+            MOTH_TRY(check_result(call, i, NULL, "its shape rule"));
     }
     return MOTH_OK;
 }
@@ -123,34 +121,21 @@ static moth_status run_rule_and_kernel(moth_call *call) {
 }
 
 static bool is_among(const moth_value *args, int count, const moth_tensor *sought) {
-    for (const moth_value *arg = args; arg < args + count; arg++) {
-        for (int i = 0; i < value_tensor_count(arg); i++) {
-            if (value_tensors(arg)[i] == sought)
-                return true;
-        }
+    FOR_EACH_TENSOR(each, args, count) {
+        if (*each == sought)
+            return true;
     }
     return false;
 }
 
-static bool any_requires_grad(const moth_value *args, int count) {
-    for (const moth_value *arg = args; arg < args + count; arg++) {
-        for (int i = 0; i < value_tensor_count(arg); i++) {
-            if (value_tensors(arg)[i] && tensor_of(value_tensors(arg)[i])->requires_grad)
-                return true;
-        }
-    }
-    return false;
-}
-
-/* Only an in-place op returns its own argument, so the caller gets a view of it. Autograd must see that step.
- */
+/* Replaces a result by an alias. If it requires grad or is wrapped, the alias is a dispatched `view`. */
 static moth_status make_distinct(moth_call *call, moth_tensor **result) {
     moth_tensor *own = *result;
     moth_value args[] = {value_of_tensor(own), {MOTH_KIND_INTS, own->ndim, .integers = own->shape}}, made;
     const moth_op *view;
     const tensor *inside = tensor_of(own);
-    bool is_handlers = inside->wrapper && inside->wrapper == running(call)->chosen->key &&
-                       inside->held; /* and no script's */
+    bool is_handlers =
+        inside->wrapper && inside->wrapper == running(call)->chosen->key && inside->held; /* and is native */
     if (inside->requires_grad || (tensor_is_wrapped(inside) && !is_handlers)) {
         MOTH_TRY(moth_op_find(call->context, "view", &view));
         MOTH_TRY(moth_op_call(call->context, view, args, 2, &made));
@@ -162,13 +147,15 @@ static moth_status make_distinct(moth_call *call, moth_tensor **result) {
     return MOTH_OK;
 }
 
-/* Gives the caller its own written arguments back, and checks the other results. Autograd may give a kernel's
- * results a graph, so it must not get a tensor that the kernel keeps, or returns twice. */
-static moth_status settle_results(moth_call *call, const moth_value *given) {
+/* Applies the protocol to the results. Autograd attaches history to a kernel's results, so a tensor that the
+ * kernel keeps, or returns twice, is aliased too. */
+static moth_status finish_results(moth_call *call, const moth_value *given) {
     const schema *promised = call->op->schema;
     const choice *chosen = running(call)->chosen;
-    bool is_kernel = !chosen->handler || (chosen->handler->owner && chosen->key->backend);
-    bool recorded = is_kernel && any_requires_grad(given, call->count);
+    const key *owner = choice_owner(chosen);
+    bool is_kernel = owner && owner->backend, recorded = false;
+    FOR_EACH_TENSOR(each, given, call->count)
+        recorded |= is_kernel && tensor_of(*each)->requires_grad;
     for (int i = 0; i < promised->result_count; i++) {
         moth_value *result = &call->results[i];
         int returned = schema_returned_argument(promised, i);
@@ -176,38 +163,27 @@ static moth_status settle_results(moth_call *call, const moth_value *given) {
             moth_value_release(result);
             MOTH_TRY(moth_value_copy(call->context, &given[returned], result));
         }
-        MOTH_TRY(check_result(call, i, "native code"));
-        for (int k = 0; returned < 0 && k < value_tensor_count(result); k++) {
-            moth_tensor **each = &value_tensors(result)[k];
+        MOTH_TRY(check_result(call, i, owner, "its composite"));
+        FOR_EACH_TENSOR(each, result, returned < 0) {
             bool is_own =
                 (is_kernel || result->kind == MOTH_KIND_TENSOR) && is_among(given, call->count, *each);
-            if (*each && (is_own || (recorded && tensor_of(*each)->references > 1)))
+            if (is_own || (recorded && tensor_of(*each)->references > 1))
                 MOTH_TRY(make_distinct(call, each));
         }
+    }
+    for (int i = 0; protocol_counts_writes(owner) && i < call->count; i++) {
+        FOR_EACH_TENSOR(each, &given[i], promised->args[i].written)
+            protocol_finish_write(*each);
     }
     return MOTH_OK;
 }
 
-/* Adds `step` to the version of each tensor that the op writes, and gives the sum of them. */
-static int64_t step_versions(const moth_op *op, const moth_value *args, int step) {
-    int64_t sum = 0;
-    for (int i = 0; op->tags & TAG_INPLACE && i < op->schema->arg_count; i++) {
-        for (int k = 0; op->schema->args[i].written && k < value_tensor_count(&args[i]); k++) {
-            if (value_tensors(&args[i])[k])
-                sum += tensor_of(value_tensors(&args[i])[k])->storage->version += step;
-        }
-    }
-    return sum;
-}
-
-/* For a key above the backends: that of the first tensor, if there is one. */
+/* The device of the results. For a key above the backends, that is the device of the first tensor. */
 static const moth_device *device_of(const moth_op *op, const choice *chosen, const moth_value *args) {
     if (chosen->device)
         return chosen->device;
-    for (const moth_value *arg = args; arg < args + op->schema->arg_count; arg++) {
-        if (value_tensor_count(arg) && value_tensors(arg)[0])
-            return value_tensors(arg)[0]->device;
-    }
+    FOR_EACH_TENSOR(each, args, op->schema->arg_count)
+        return (*each)->device;
     return device_default();
 }
 
@@ -224,18 +200,14 @@ moth_status handler_run(moth_context *context, const moth_op *op, const choice *
                          handler ? device->backend : chosen->key->backend,
                          device,
                          .chosen = chosen};
-    int64_t versions = step_versions(op, given, 0);
     unsigned failures = context->failures;
     blocks_mark mark;
     MOTH_TRY(enter(context, op, chosen, &mark));
     moth_status status = handler ? apply(handler, &call.public) : run_rule_and_kernel(&call.public);
     if (context_check_failure(context, status, failures, op->name) == MOTH_OK)
-        status = settle_results(&call.public, given);
+        status = finish_results(&call.public, given);
     leave(context, mark);
     call_end(&call.public);
-    bool may_write = !handler || (handler->owner && chosen->key->kind != KEY_MODE);
-    if (status == MOTH_OK && may_write && step_versions(op, given, 0) == versions)
-        step_versions(op, given, 1); /* it wrote without an op */
     for (int i = 0; i < op->schema->result_count; i++) {
         if (status != MOTH_OK)
             moth_value_release(&made[i]);
@@ -264,20 +236,18 @@ moth_status moth_call_forward(moth_call *call) {
     const choice *chosen;
     MOTH_TRY(check_handler(call, "forward", false, &chosen));
     if (chosen->opened && is_among(call->args, call->count, chosen->opened))
-        return moth_fail(
-            call, "the wrapper '%s' forwarded the call with its own tensor still in it; unwrap it first",
-            chosen->key->name);
+        return protocol_reject_forward(call->context, call->op, chosen->key);
     release_results(call);
     return invoke(call->context, call->op, call->args, call->results);
 }
 
-/* The handler's frame makes way for the composite's, as if the key had no handler. */
+/* Swaps the handler's frame for a decomposition's, as if the key had no handler. */
 moth_status moth_call_decompose(moth_call *call) {
     const choice *chosen;
     blocks *state = &call->context->blocks;
     MOTH_TRY(check_handler(call, "decompose", false, &chosen));
     MOTH_TRY(context_prepare(call->context));
-    track *current = state->top;
+    mode_stack *current = state->top;
     frame own = current->frames[current->depth - 1];
     if (own.kind != FRAME_HANDLER || own.key != chosen->key)
         return moth_fail(call, "cannot decompose inside a block that the handler has opened");
@@ -293,14 +263,10 @@ moth_status moth_call_unwrap(moth_call *call) {
     const choice *chosen;
     MOTH_TRY(check_handler(call, "unwrap", true, &chosen));
     for (moth_value *arg = running(call)->args; arg < call->args + call->count; arg++) {
-        if (arg->kind == MOTH_KIND_TENSORS && arg->count) { /* the list is the caller's */
-            void *items = NULL;
-            MOTH_TRY(moth_call_scratch(call, arg->count, sizeof(moth_tensor *), &items));
-            arg->tensors = memcpy(items, arg->tensors, (size_t)arg->count * sizeof(moth_tensor *));
-        }
-        for (int i = 0; i < value_tensor_count(arg); i++) {
-            moth_tensor **each = &value_tensors(arg)[i],
-                        *inner = moth_tensor_unwrap(*each, chosen->key, NULL);
+        if (arg->kind == MOTH_KIND_TENSORS && arg->count)
+            MOTH_TRY(call_own_list(call, arg));
+        FOR_EACH_TENSOR(each, arg, 1) {
+            moth_tensor *inner = moth_tensor_unwrap(*each, chosen->key, NULL);
             *each = inner ? inner : *each;
         }
     }
@@ -310,14 +276,10 @@ moth_status moth_call_unwrap(moth_call *call) {
 moth_status moth_call_wrap(moth_call *call) {
     const choice *chosen;
     MOTH_TRY(check_handler(call, "wrap", true, &chosen));
-    for (moth_value *result = call->results; result < call->results + call->op->schema->result_count;
-         result++) {
-        for (int i = 0; i < value_tensor_count(result); i++) {
-            moth_tensor **each = &value_tensors(result)[i], *inner = *each;
-            if (inner)
-                MOTH_TRY(moth_tensor_wrap(call->context, chosen->key, inner, NULL, each));
-            moth_tensor_release(inner);
-        }
+    FOR_EACH_TENSOR(each, call->results, call->op->schema->result_count) {
+        moth_tensor *inner = *each;
+        MOTH_TRY(moth_tensor_wrap(call->context, chosen->key, inner, NULL, each));
+        moth_tensor_release(inner);
     }
     return MOTH_OK;
 }

@@ -1,4 +1,4 @@
-/* The life of the library: the host's configuration, starting and shutting down. */
+/* Start-up, shutdown, and the configuration from the host: the program that embeds Moth. */
 #ifndef MOTH_HOST_H
 #define MOTH_HOST_H
 

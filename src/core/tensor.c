@@ -7,7 +7,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { INLINE_BYTES = 64 };
@@ -46,6 +45,14 @@ const char *shape_check(int ndim, const int64_t *shape, int64_t *numel) {
     }
     *numel = empty ? 0 : span;
     return NULL;
+}
+
+moth_status shape_validate(moth_context *context, const char *caller, int ndim, const int64_t *shape,
+                           int64_t *numel) {
+    const char *error = shape_check(ndim, shape, numel);
+    return error ? context_fail(context, "%s%sbad shape %s: %s", caller, *caller ? ": " : "",
+                                shape_show(ndim, shape).text, error)
+                 : MOTH_OK;
 }
 
 bool tensor_has_shape(const moth_tensor *self, int ndim, const int64_t *shape) {
@@ -123,7 +130,7 @@ static inline moth_tensor *allocate(pool *memory, const moth_device *device, mot
     return &home->first.public;
 }
 
-/* A tensor without elements has no address there. */
+/* Allocates on a device with a driver. An empty tensor gets a null address. */
 __attribute__((noinline)) static moth_tensor *allocate_on_device(pool *memory, const moth_device *device,
                                                                  moth_dtype dtype, int64_t bytes) {
     moth_tensor *self = allocate(memory, device, dtype, 0);
@@ -216,7 +223,7 @@ static inline bool was_last(atomic_int *references) {
            atomic_fetch_sub_explicit(references, 1, memory_order_acq_rel) == 1;
 }
 
-/* Of a storage and the first tensor that has moved from it, the later to go frees their block. */
+/* A storage and a first tensor that has moved off it share a block, which the later to be released frees. */
 __attribute__((noinline)) static void leave_block(block *home, charge cost) {
     pool_give(home->first.pool, NULL, 0, cost);
     if (!atomic_exchange_explicit(&home->storage.left, false, memory_order_acq_rel))
@@ -292,7 +299,7 @@ int64_t tensor_room(const moth_tensor *self) {
     if (self->numel == 0 && !over->borrowed && atomic_load(&over->references) > 1)
         return 0; /* an empty view has no place among the elements of others */
     int64_t before = (int64_t)((uintptr_t)self->data - (uintptr_t)over->data);
-    int64_t bytes = over->bytes + over->device_bytes + over->lent_bytes - before;
+    int64_t bytes = over->bytes + over->device_bytes + over->borrowed_bytes - before;
     return bytes > 0 ? bytes / dtype_size(self->dtype) : 0;
 }
 
@@ -333,9 +340,7 @@ moth_status moth_tensor_borrow_sized(moth_context *context, void *data, moth_dty
                                      moth_tensor **borrowed) {
     READ_OPTIONS(context, moth_borrow_options, given, options, size);
     int64_t numel;
-    const char *fault = shape_check(ndim, shape, &numel);
-    if (fault)
-        return context_fail(context, "bad shape %s: %s", shape_show(ndim, shape).text, fault);
+    MOTH_TRY(shape_validate(context, "", ndim, shape, &numel));
     if ((unsigned)dtype >= DTYPE_COUNT)
         return context_fail(context, "there is no dtype %d", (int)dtype);
     if (!data && numel)
@@ -355,7 +360,7 @@ moth_status moth_tensor_borrow_sized(moth_context *context, void *data, moth_dty
     storage *over = tensor_of(self)->storage;
     over->borrowed = true;
     over->data = self->data;
-    over->lent_bytes = self->contiguous ? numel * dtype_size(dtype) : 0;
+    over->borrowed_bytes = self->contiguous ? numel * dtype_size(dtype) : 0;
     over->release = given.release;
     over->owner = given.owner;
     *borrowed = self;

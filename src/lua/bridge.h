@@ -1,10 +1,10 @@
-/* The C half of the Lua binding: the module moth.internal.native.
+/* The C half of the Lua binding: the module moth.internal.native. The bridge is its state, one per Lua state.
  *
- * A call has two ways in. The FFI entry takes numbers and tensor handles, and never touches the Lua state: a
+ * A call has two entries. The FFI entry takes numbers and tensor handles, and never touches the Lua state: a
  * callback inside a compiled FFI call would kill the process. The lua_CFunction entry takes any arguments.
- * Either runs a built-in kernel, or returns to Lua with the script that is to answer. So no C frame lies
- * under a handler, and handlers can yield. A native library's code may call ops, and so come back to Lua:
- * only the lua_CFunction entry runs it, and reentry.c is the way back. */
+ * Either runs a built-in kernel. If a Lua handler is selected, C returns the key, and Lua calls the handler,
+ * so no C frame lies under a handler, and handlers can yield. A native library's code may call ops, and so
+ * come back to Lua: only the lua_CFunction entry runs it, and reentry.c is the way back. */
 #ifndef MOTH_BRIDGE_H
 #define MOTH_BRIDGE_H
 
@@ -18,15 +18,15 @@
 
 /* The upvalues that every function of the module shares. */
 #define UP_BRIDGE lua_upvalueindex(1)
-#define UP_SHARED lua_upvalueindex(2)      /* the module itself; Lua adds `raise` to it */
-#define UP_TENSOR lua_upvalueindex(3)      /* the metatable of tensors */
-#define UP_HANDLE_NAME lua_upvalueindex(4) /* "_handle" */
-#define UP_OWNERS lua_upvalueindex(5)      /* weak: from a handle's index to its tensor */
-#define UP_LAYERS lua_upvalueindex(6)      /* weak: from a key's number to its layer */
-#define UP_CALLS lua_upvalueindex(7)   /* from an op's id to its table, which is the metatable of its calls */
-#define UP_TRACKS lua_upvalueindex(8)  /* weak: from a coroutine to its track */
-#define UP_LENT lua_upvalueindex(9)    /* weak: from an address that native code has had to its Lua value */
-#define UP_PINNED lua_upvalueindex(10) /* those of them that must not go while native code has them */
+#define UP_SHARED lua_upvalueindex(2)         /* the module itself; Lua adds `raise` to it */
+#define UP_TENSOR lua_upvalueindex(3)         /* the metatable of tensors */
+#define UP_HANDLE_NAME lua_upvalueindex(4)    /* "_handle" */
+#define UP_OWNERS lua_upvalueindex(5)         /* weak: from a handle's index to its tensor */
+#define UP_HANDLER_TABLES lua_upvalueindex(6) /* weak: from a key's number to its handler table */
+#define UP_CALLS lua_upvalueindex(7)          /* from an op's id to the metatable of its calls */
+#define UP_MODE_STACKS lua_upvalueindex(8)    /* weak: from a coroutine to its mode stack */
+#define UP_EXPORTED lua_upvalueindex(9)       /* weak: from an exported address to its Lua value */
+#define UP_PINNED lua_upvalueindex(10)        /* the exported values that native code still holds */
 enum { UPVALUES = 10 };
 
 /* Where the Lua registry has the module. */
@@ -46,7 +46,7 @@ enum { BARE_TENSORS = 2048 };
 typedef struct bridge {
     script_host host;
     moth_context *context;  /* NULL once the state is closing */
-    lua_State *thread;      /* any of the state's, for asking about the collector */
+    lua_State *thread;      /* any thread of the state, for querying the collector */
     lua_State *main_thread; /* once it has entered a frame */
     handles handles;
     int owners_room;    /* in the array part of the table of owners */
@@ -60,30 +60,34 @@ typedef struct bridge {
     bool has_quick_list, pending_has_list;
     bool manual_gc;
     int64_t paced_at; /* the pool's bytes in use when the collector last caught up with them */
-    unsigned version; /* of the registry, as Lua last learnt of it */
+    unsigned version; /* the registry_version that Lua last synced with */
     bool catching_up;
-    lua_State *caller;       /* the thread whose op native code is running, while no script runs */
-    lua_State *guest;        /* the thread that moth_lua_context was last given */
-    struct request *request; /* on its way to `serve` */
-    struct list_memory
-        *long_lists;    /* of all calls, so that those which a Lua error has passed by are found */
-    unsigned raised_at; /* the context's count of failures, when the last was a Lua error */
-    uint32_t pass;      /* the number of backward passes so far */
-    int64_t int64;      /* on its way to or from a cdata */
-    bool interprets;    /* the FFI entry is not in use */
+    lua_State *calling_thread;      /* the thread whose op native code is running, while no script runs */
+    lua_State *guest;               /* the thread that moth_lua_context was last given */
+    struct request *request;        /* the argument of `serve` in reentry.c */
+    struct list_memory *long_lists; /* of all calls, including those that a Lua error abandoned */
+    unsigned raised_at;             /* the context's count of failures, when the last was a Lua error */
+    uint32_t pass;                  /* the number of backward passes so far */
+    int64_t int64;                  /* passes a value to or from a cdata */
+    bool interprets;                /* the FFI entry is not in use */
     bare_tensor bare[BARE_TENSORS];
 } bridge;
 
 /* The functions of the module, by the file that has them. */
 extern const luaL_Reg call_functions[], definition_functions[], device_functions[], dlpack_functions[],
-    lending_functions[], file_functions[], generator_functions[], graph_functions[], infer_functions[],
-    memory_functions[], table_functions[], tensor_functions[], stack_functions[], track_functions[],
-    library_functions[], meter_functions[], reentry_functions[];
+    pinning_functions[], file_functions[], generator_functions[], graph_functions[], infer_functions[],
+    memory_functions[], table_functions[], tensor_functions[], stack_functions[], mode_stack_functions[],
+    library_functions[], meter_functions[], reentry_functions[], result_functions[];
 
 /* Raises the context's last error at the script's line. */
 int bridge_raise(lua_State *L);
 #define BRIDGE_FAIL(L, self, ...) (context_report((self)->context, __VA_ARGS__), bridge_raise(L))
 #define BRIDGE_NO_MEMORY(L, self) (context_no_memory((self)->context), bridge_raise(L))
+
+static inline void bridge_check(lua_State *L, moth_status status) {
+    if (status != MOTH_OK)
+        bridge_raise(L);
+}
 
 static inline bridge *bridge_of(lua_State *L) {
     bridge *self = lua_touserdata(L, UP_BRIDGE);
@@ -92,9 +96,9 @@ static inline bridge *bridge_of(lua_State *L) {
     return self;
 }
 
-/* After handles_reserve: gives a tensor its handle, in the open scope. The sweep may run before Lua has made
- * the tensor's object, and so may other finalizers. While those run the collector counts as stopped, and they
- * must not make the sweep forget this tensor. */
+/* Gives a tensor its handle, in the open scope, after handles_reserve. The sweep may run before Lua has made
+ * the tensor's object, so the slot is marked `unclaimed`. Inside a finalizer, where the collector counts as
+ * stopped, the mark is left on the tensor of the interrupted call. */
 static inline double bridge_add(bridge *self, moth_tensor *made) {
     double handle = handles_add(&self->handles, made, self->context->blocks.now.scope);
     if (lua_gc(self->thread, LUA_GCISRUNNING, 0))
@@ -102,7 +106,7 @@ static inline double bridge_add(bridge *self, moth_tensor *made) {
     return handle;
 }
 
-/* These set a field of the table on top of the stack. */
+/* Each set_ function sets a field of the table on top of the stack. */
 static inline void set_string(lua_State *L, const char *field, const char *value) {
     lua_pushstring(L, value);
     lua_setfield(L, -2, field);
@@ -118,7 +122,12 @@ static inline void set_boolean(lua_State *L, const char *field, bool value) {
     lua_setfield(L, -2, field);
 }
 
-/* Of the table at an absolute index. */
+static inline void set_address(lua_State *L, const char *field, void *value) {
+    lua_pushlightuserdata(L, value);
+    lua_setfield(L, -2, field);
+}
+
+/* Counts the keys of the table at an absolute index. */
 static inline int64_t count_entries(lua_State *L, int table) {
     int64_t count = 0;
     for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1))
@@ -126,7 +135,17 @@ static inline int64_t count_entries(lua_State *L, int table) {
     return count;
 }
 
-/* Pushes a new metatable whose __gc shares the module's upvalues. */
+/* Pushes a zeroed userdata with the metatable of `type`, which bridge_push_finalizer makes on first use. */
+void *bridge_push_userdata(lua_State *L, size_t size, const char *type, lua_CFunction finalizer);
+
+/* Pushes four counts, as a lua_CFunction's results. */
+static inline int push_counts(lua_State *L, const int64_t counts[4]) {
+    for (int i = 0; i < 4; i++)
+        lua_pushnumber(L, (double)counts[i]);
+    return 4;
+}
+
+/* Pushes a new metatable whose __gc has the bridge as its upvalue. */
 void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 
 /* The functions that Lua calls through the FFI. Their C types go to ffi.cast, as text. */
@@ -143,12 +162,27 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 FFI_FUNCTIONS(DECLARE)
 #undef DECLARE
 
+/* The constants of the FFI functions, which Lua gets as `constants`. QUICK_ are the argument kinds, limits
+ * and outcomes of ffi_quick_call. ASK_ are the queries of ffi_inspect, and FLAG_ the bits that ASK_FLAGS
+ * gives. */
+// clang-format off
+#define FFI_CONSTANTS(X) \
+    X(QUICK_NIL, 0) X(QUICK_TENSOR, 1) X(QUICK_NUMBER, 2) X(QUICK_BOOLEAN, 3) X(QUICK_BOXED, 256) \
+    X(QUICK_LIST, 512) X(QUICK_ARGS, 4) X(QUICK_IN_PLACE, 0) X(QUICK_DECLINED, 1) X(QUICK_SCRIPTED, 2) \
+    X(ASK_NDIM, 0) X(ASK_NUMEL, -1) X(ASK_DTYPE, -2) X(ASK_VERSION, -3) X(ASK_FLAGS, -4) X(ASK_BACKEND, -5) \
+    X(ASK_DEVICE_INDEX, -6) X(ASK_WATCHED_VERSION, -7) \
+    X(FLAG_CONTIGUOUS, 1) X(FLAG_OUTDATED, 2) X(FLAG_ABOVE_AUTOGRAD, 4) X(FLAG_REVOKED, 8) \
+    X(FLAG_HAS_DATA, 16) X(FLAG_UNRECORDED, 32) X(FLAG_EXPOSED, 64)
+// clang-format on
+#define ENUMERATE(name, value) name = (value),
+enum { FFI_CONSTANTS(ENUMERATE) };
+
 /* ---- calls.c ---- */
 
-/* Enters the frame of the script that was chosen, and pushes its key's number, the route, the track and its
- * former depth. Fails if the call has been going round in circles. */
-moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
-                            bool forwarding);
+/* Pushes a frame for the chosen Lua handler or composite, and on the Lua stack: the key's number, the route,
+ * the mode stack and its former depth. Fails on runaway recursion. */
+moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
+                                bool forwarding);
 
 /* ---- values.c ---- */
 
@@ -156,7 +190,7 @@ moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const
 typedef struct lua_arguments {
     arguments args;
     int origins[MAX_ARGS]; /* where on the stack each came from; 0 if it was not given */
-    uint32_t stand_ins;    /* a bit for each that is a number, but was given as a trace's tensor for one */
+    uint32_t tracers;      /* a bit for each number that was given as a tracer */
     int long_lists, short_lists_used;
     int64_t short_lists[64];
 } lua_arguments;
@@ -166,11 +200,11 @@ typedef struct lua_arguments {
 moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first, bool boxed,
                         lua_arguments *into);
 void values_free(bridge *self, lua_arguments *read);
-/* The same for all calls, as the state closes. */
+/* Frees the lists of all calls, as the state closes. */
 void values_free_all(bridge *self);
 
-/* For an argument that a trace's number cannot fill. */
-moth_status values_reject_stand_in(moth_context *context, const moth_op *op, int arg);
+/* Fails because an argument that must be a constant was given as a tracer. */
+moth_status values_reject_tracer(moth_context *context, const moth_op *op, int arg);
 
 /* Reads a Lua number, or an int64 or uint64 cdata under 2^63. Gives false for any other value. */
 bool values_number(lua_State *L, int index, moth_value *number);
@@ -187,40 +221,58 @@ void values_box(lua_State *L, const moth_op *op, const lua_arguments *read);
 /* Pushes a native result, and takes over a tensor's reference. Fails only if memory ran out. */
 moth_status values_push(lua_State *L, bridge *self, const moth_value *value);
 
-/* The same for the tensor that a script's own call returns; see Note [Bare tensors]. */
+/* Pushes a new tensor as the result of a lua_CFunction. Raises if it is NULL, for want of memory. */
+int values_push_new(lua_State *L, bridge *self, moth_tensor *made);
+
+/* As values_push, for the result of a script's direct call; see Note [Bare tensors]. */
 moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made);
 
 /* Whether the value is a tensor, and if so its handle. `index` is absolute. */
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle);
 
-/* The live tensor at `index`, or an error that starts with `who`. */
-tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *who);
+/* The live tensor at an absolute index, or NULL. */
+static inline moth_tensor *values_tensor(lua_State *L, const bridge *self, int index) {
+    double handle = 0;
+    return values_handle(L, self, index, &handle) ? handles_get(&self->handles, handle) : NULL;
+}
+
+/* Whether the value at an absolute index is a table, and no tensor. */
+static inline bool values_is_table(lua_State *L, const bridge *self, int index) {
+    return lua_istable(L, index) && !values_handle(L, self, index, &(double){0});
+}
+
+/* Converts the value at an absolute index, without a schema. A freed tensor gives a null pointer, and a value
+ * that C cannot hold, such as a table, gives an empty MOTH_KIND_SCRIPT. */
+moth_value values_convert(lua_State *L, const bridge *self, int index);
+
+/* The live tensor at `index`, or an error that starts with `caller`. */
+tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *caller);
 
 #define FREED_ADVICE "was freed, by free() or by the end of its scope; return it from the scope, or keep() it"
 
-/* ---- lending.c ---- */
+/* ---- pinning.c ---- */
 
-/* Gives native code its own copies of the values that have been read for these parameters. */
-moth_status lend_values(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
-                        moth_value *lent);
+/* Makes owning copies, for native code, of the values that have been read. */
+moth_status pinning_export(lua_State *L, bridge *self, const schema *signature, const lua_arguments *read,
+                           moth_value *exported);
 
-/* Pushes a value that native code has, as the very Lua value that was lent, if it was. */
-moth_status lend_push(lua_State *L, bridge *self, const moth_value *value);
+/* Pushes a value from native code: the original Lua value, if it was exported. */
+moth_status pinning_import(lua_State *L, bridge *self, const moth_value *value);
 
 /* Releases values, and pins what native code has kept of them. It never raises. */
-void lend_end(lua_State *L, bridge *self, moth_value *values, int count);
+void pinning_release(lua_State *L, bridge *self, moth_value *values, int count);
 
-/* Unpins what native code has let go of. */
-void lend_sweep(lua_State *L, bridge *self);
+/* Unpins the values that native code has released. */
+void pinning_sweep(lua_State *L, bridge *self);
 
-/* Whether a generator is one of Lua's that has been lent. */
-bool lend_knows_generator(lua_State *L, moth_generator *stream);
+/* Whether a generator was exported from Lua. */
+bool pinning_knows_generator(lua_State *L, moth_generator *stream);
 
 #define OBJECT_METATABLE "moth.Object"
 
 /* NULL if the value is no object. */
 moth_object *object_at(lua_State *L, int index);
-int lend_collect_object(lua_State *L);
+int pinning_collect_object(lua_State *L);
 
 /* ---- reentry.c ---- */
 
@@ -240,28 +292,28 @@ static inline bool libraries_have_changed(const bridge *self) {
     return self->version != atomic_load_explicit(&registry_version, memory_order_acquire);
 }
 
-/* Has Lua learn what native code has added and removed. It may raise. */
+/* Syncs Lua with what native code has registered and removed. It may raise. */
 void libraries_catch_up(lua_State *L, bridge *self);
 
-/* ---- tracks.c ---- */
+/* ---- mode_stacks.c ---- */
 
-/* Brings the blocks up to date with the coroutines that are running. */
-moth_status tracks_update(lua_State *L, bridge *self);
+/* Brings the mode stacks up to date with the coroutines that are running. */
+moth_status mode_stacks_update(lua_State *L, bridge *self);
 
-/* Whether the blocks are sure to be up to date. This much is safe under the FFI. */
-static inline bool tracks_are_current(const bridge *self) {
-    const blocks *state = &self->context->blocks;
+/* How many coroutines with frames are running; -1 if that set has changed, or the blocks are stale. Safe
+ * under the FFI. Below two, the blocks are up to date, but two could have changed places unseen. */
+static inline int mode_stacks_running(const bridge *self) {
     int running = 0;
-    for (const track *each = state->open; each; each = each->next) {
+    for (const mode_stack *each = self->context->blocks.open; each; each = each->next) {
         if ((lua_status(each->thread) == 0) != each->running)
-            return false;
+            return -1;
         running += each->running;
     }
-    return !state->stale && running < 2; /* two could have changed places unseen */
+    return self->context->blocks.stale ? -1 : running;
 }
 
-/* Enters a frame, and pushes the two values that `leave` takes: the track and its former depth. */
-moth_status tracks_enter(lua_State *L, bridge *self, const frame *entered);
+/* Enters a frame, and pushes the two values that `leave` takes: the mode stack and its former depth. */
+moth_status mode_stacks_enter(lua_State *L, bridge *self, const frame *entered);
 
 /* ---- memory.c ---- */
 
@@ -279,12 +331,23 @@ void memory_note_freed(bridge *self);
 /* Runs a full collection, unless the host has taken charge of the collector. Says whether it did. */
 bool memory_collect(lua_State *L, bridge *self);
 
+/* context_should_retry, with the collection on the thread `L`. */
+bool memory_should_retry(lua_State *L, bridge *self, moth_status status, bool *retried);
+
+/* What is due before an op runs: syncing with native libraries, and pacing the collector. It may raise. */
+static inline void bridge_catch_up(lua_State *L, bridge *self) {
+    if (libraries_have_changed(self))
+        libraries_catch_up(L, self);
+    if (memory_needs_pacing(self))
+        memory_pace(L, self);
+}
+
 /* ---- generators.c ---- */
 
 /* NULL if the value is no generator. */
 moth_generator *generator_at(lua_State *L, int index);
 
-/* Pushes a generator that stands for `stream`, until generator_detach makes it a copy. */
+/* Pushes a generator that aliases `stream`, until generator_detach makes it a copy. */
 void generator_push(lua_State *L, moth_generator *stream);
 void generator_detach(lua_State *L, int index);
 
@@ -297,7 +360,7 @@ void push_op(lua_State *L, const moth_op *op);
 
 moth_backend *check_backend(lua_State *L, int index);
 
-/* Pushes a key's number in its state, by which compiled code finds the layer faster than C can. */
+/* Pushes a key's number, by which compiled Lua finds its handler table faster than C can. */
 static inline void push_key_number(lua_State *L, const key *which) {
     lua_pushnumber(L, (double)(which->serial * (KEY_MODE + 1) + which->kind));
 }

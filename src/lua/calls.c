@@ -1,14 +1,11 @@
-/* The ways from Lua into the dispatcher. */
+/* The two entries from Lua into the dispatcher: see bridge.h. A "quick" call is one through the FFI, and it
+ * is "pending" once it has selected a Lua handler. A boxed call is a table of arguments in schema order. */
 #include "bridge.h"
 #include "core/call.h"
+#include "core/protocol.h"
 
-/* Handlers of wrappers, kernels and composites that are nested deeper than this are taken for a loop. */
+/* Deeper nesting of handlers, kernels and composites is reported as runaway recursion. */
 enum { MAX_NESTING = 500 };
-
-/* As in lua/internal/dispatch.lua. */
-enum { QUICK_ARGS = 4, QUICK_NIL = 0, QUICK_TENSOR, QUICK_NUMBER, QUICK_BOOLEAN, QUICK_BOXED = 256 };
-enum { QUICK_LIST = 512, QUICK_ITEMS = 6 };
-enum { IN_PLACE, DECLINED, SCRIPTED };
 
 /* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object
  * of a temporary altogether. The collector cannot free such a tensor, so none is made on the way to
@@ -30,11 +27,11 @@ static inline bool read_quick(const bridge *self, int kind, double payload, moth
     return true;
 }
 
-/* Sets the list that QUICK_LIST stands for, if its `count` items are integers. It serves
- * one call, as a finalizer may come in between with a list of its own. */
+/* Sets the list for the next call with QUICK_LIST, if its `count` items are integers. The list serves one
+ * call, as a finalizer may run in between with a list of its own. */
 void ffi_quick_list(void *state, int count, double a, double b, double c, double d, double e, double f) {
     bridge *self = state;
-    const double given[QUICK_ITEMS] = {a, b, c, d, e, f};
+    const double given[] = {a, b, c, d, e, f};
     self->has_quick_list = true;
     self->quick_list_count = count;
     for (int i = 0; self->has_quick_list && i < count; i++) {
@@ -44,52 +41,52 @@ void ffi_quick_list(void *state, int count, double a, double b, double c, double
     }
 }
 
-/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, and
- * QUICK_BOXED if even those that must be named may be given, QUICK_LIST if the second is a list. It gives:
- *   a handle   of the result, negated if that is unowned
- *   IN_PLACE   if the result is the first argument
- *   SCRIPTED   if a script is to answer, for `take_pending`
- *   DECLINED   if a library is to answer, and on a failure, which changes nothing, for `call` to report */
+/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, plus
+ * QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the second is a list. Gives:
+ *   the result's handle, negated if the tensor is unowned
+ *   QUICK_IN_PLACE  if the result is the first argument
+ *   QUICK_SCRIPTED  if a Lua handler was selected: call `take_pending`
+ *   QUICK_DECLINED  for a native library's code, or after a failure, which has no effect: use `call` */
 FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
     bool has_list = self->has_quick_list;
     self->pending = NULL;
     self->has_quick_list = false;
-    if (!context || !tracks_are_current(self) || memory_needs_pacing(self) ||
+    if (!context || (unsigned)mode_stacks_running(self) > 1 || memory_needs_pacing(self) ||
         !handles_reserve(&self->handles))
-        return DECLINED;
+        return QUICK_DECLINED;
     const moth_op *op = op_by_id(context, id);
     if (!(kinds & QUICK_BOXED) && kinds % QUICK_BOXED >> 2 * op->schema->positional_count)
-        return DECLINED;
+        return QUICK_DECLINED;
     const double given[QUICK_ARGS] = {a, b, c, d};
     arguments args;
     for (int i = 0, count = op->schema->arg_count; i < count; i++) {
         if (!read_quick(self, kinds >> 2 * i & 3, given[i], &args.values[i]))
-            return DECLINED;
+            return QUICK_DECLINED;
     }
     if (kinds & QUICK_LIST) {
         if (!has_list)
-            return DECLINED;
+            return QUICK_DECLINED;
         args.values[1] = (moth_value){MOTH_KIND_INTS, self->quick_list_count, .integers = self->quick_list};
     }
     choice *chosen = &self->pending_choice;
     if (arguments_bind(context, op, &args) != MOTH_OK ||
         dispatch_choose(context, op, args.values, chosen) != MOTH_OK)
-        return DECLINED;
+        return QUICK_DECLINED;
     if (chosen->route != ROUTE_NATIVE) {
         if (chosen->route == ROUTE_LIBRARY)
-            return DECLINED;
+            return QUICK_DECLINED;
         self->pending = op;
         self->pending_has_list = kinds & QUICK_LIST;
-        return SCRIPTED;
+        return QUICK_SCRIPTED;
     }
     moth_value result;
     if (call_native(context, op, chosen->key->backend, chosen->device, args.values, &result) != MOTH_OK)
-        return DECLINED;
+        return QUICK_DECLINED;
     if (op->in_place) {
         moth_tensor_release(result.tensor);
-        return IN_PLACE;
+        return QUICK_IN_PLACE;
     }
     int64_t limit = context->pool->max_bytes;
     bool small = context->blocks.now.scope && tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&
@@ -98,28 +95,13 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     return handle ? -handle : bridge_add(self, result.tensor);
 }
 
-/* Pushes one value: the result, or a list of them. */
-static moth_status push_results(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
-                                moth_value *results) {
-    int count = op->schema->result_count;
-    if (op->in_place) {
-        moth_tensor_release(results[0].tensor);
-        lua_pushvalue(L, read->origins[0]);
-        return MOTH_OK;
-    }
-    return count == 1 ? values_push(L, self, results) : reentry_push_list(L, self, results, count);
-}
-
 typedef enum purpose { CALLING, TRYING, FORWARDING, EXPLAINING, DECOMPOSING } purpose;
 
 static moth_status check_progress(bridge *self, const moth_op *op, const choice *chosen, bool forwarding) {
     const blocks *state = &self->context->blocks;
     const frame *handler = forwarding && chosen->opened ? blocks_handler_of(state->top, op) : NULL;
     if (handler && handler->opened == chosen->opened && handler->key == chosen->key)
-        return context_fail(self->context,
-                            "%s: the wrapper '%s' forwarded the call with its own tensor still in it; "
-                            "unwrap it first",
-                            op->name, chosen->key->name);
+        return protocol_reject_forward(self->context, op, chosen->key);
     if (state->now.nesting >= MAX_NESTING)
         return context_fail(self->context,
                             "%s: handlers are nested %d deep at '%s'; does one call the op that it "
@@ -128,35 +110,33 @@ static moth_status check_progress(bridge *self, const moth_op *op, const choice 
     return MOTH_OK;
 }
 
-moth_status calls_hand_over(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
-                            bool forwarding) {
+moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
+                                bool forwarding) {
     MOTH_TRY(check_progress(self, op, chosen, forwarding));
-    frame entered = {chosen->route == ROUTE_COMPOSITE ? FRAME_SPLIT : FRAME_HANDLER, .key = chosen->key,
-                     .at = chosen->at, .op = op, .opened = chosen->opened};
+    frame entered = choice_frame(chosen, op);
     push_key_number(L, chosen->key);
     lua_pushinteger(L, chosen->route);
-    return tracks_enter(L, self, &entered);
+    return mode_stacks_enter(L, self, &entered);
 }
 
-/* take_pending(forwarding, list) hands over the call that the FFI entry has just left, as only a
- * lua_CFunction learns which coroutine is running. It returns nothing if a finalizer has called an op in
- * between, or if `list` is given and has more than the items that the entry got. */
+/* take_pending(forwarding, list) enters the frame of the pending call, as only a lua_CFunction knows which
+ * coroutine is running. Returns nothing if a finalizer has called an op in between, or if `list` has more
+ * keys than the FFI entry got. */
 FLATTEN static int take_pending(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = self->pending;
     self->pending = NULL;
     if (!op || (self->pending_has_list && lua_istable(L, 2) && count_entries(L, 2) != self->quick_list_count))
         return 0;
-    if (calls_hand_over(L, self, op, &self->pending_choice, lua_toboolean(L, 1)) != MOTH_OK)
-        return bridge_raise(L);
+    bridge_check(L, calls_enter_handler(L, self, op, &self->pending_choice, lua_toboolean(L, 1)));
     return 4;
 }
 
-/* Native code would get only a stand-in's present number, which a trace would then take for a constant. */
+/* Refuses tracers: native code would get only the current number, which the trace would bake in. */
 static moth_status call_library(lua_State *L, bridge *self, const moth_op *op, lua_arguments *read,
                                 bool decomposing) {
-    if (read->stand_ins)
-        return values_reject_stand_in(self->context, op, __builtin_ctz(read->stand_ins));
+    if (read->tracers)
+        return values_reject_tracer(self->context, op, __builtin_ctz(read->tracers));
     return reentry_call(L, self, op, read, decomposing);
 }
 
@@ -170,20 +150,26 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     *pushed = 1;
     if (why == DECOMPOSING)
         return call_library(L, self, op, read, true);
-    MOTH_TRY(tracks_update(L, self));
+    MOTH_TRY(mode_stacks_update(L, self));
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
     if (chosen.route == ROUTE_LIBRARY && why != EXPLAINING)
         return call_library(L, self, op, read, false);
     if (chosen.route != ROUTE_NATIVE || why == EXPLAINING) {
         *pushed = 5;
         values_box(L, op, read);
-        return calls_hand_over(L, self, op, &chosen, why == FORWARDING);
+        return calls_enter_handler(L, self, op, &chosen, why == FORWARDING);
     }
     moth_value results[MAX_RESULTS];
     MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, read->args.values, results));
-    if (why == CALLING && !op->in_place && op->schema->result_count == 1 && results->kind == MOTH_KIND_TENSOR)
-        return values_push_temporary(L, self, results->tensor);
-    return push_results(L, self, op, read, results);
+    if (op->in_place) {
+        moth_tensor_release(results->tensor);
+        lua_pushvalue(L, read->origins[0]);
+        return MOTH_OK;
+    }
+    if (op->schema->result_count != 1)
+        return reentry_push_list(L, self, results, op->schema->result_count);
+    bool is_temporary = why == CALLING && results->kind == MOTH_KIND_TENSOR;
+    return is_temporary ? values_push_temporary(L, self, results->tensor) : values_push(L, self, results);
 }
 
 /* Makes room for the arguments. The op's id is at index 1. */
@@ -198,28 +184,26 @@ static int run(lua_State *L, purpose why) {
     bridge *self = bridge_of(L);
     const moth_op *op = begin(L, self);
     self->pending = NULL;
-    if (libraries_have_changed(self))
-        libraries_catch_up(L, self);
-    if (memory_needs_pacing(self))
-        memory_pace(L, self);
-    if (why >= FORWARDING) { /* the boxed call gives way to its arguments, and its caller keeps it alive */
+    bridge_catch_up(L, self);
+    if (why >= FORWARDING) { /* unpack the boxed call, which its caller keeps alive */
         for (int i = 1; i <= op->schema->arg_count; i++)
             lua_rawgeti(L, 2, i);
         lua_remove(L, 2);
     }
-    for (int attempt = 0, top = lua_gettop(L), pushed = 0;; attempt++) {
+    bool retried = false;
+    for (int top = lua_gettop(L), pushed = 0;;) {
         lua_arguments read;
         moth_status status = dispatch(L, self, op, why, &read, &pushed);
         values_free(self, &read);
         if (status == MOTH_OK)
             return pushed;
         lua_settop(L, top);
-        if (status != MOTH_NO_MEMORY || attempt > 0 || !memory_collect(L, self))
+        if (!memory_should_retry(L, self, status, &retried))
             return bridge_raise(L);
     }
 }
 
-/* call(id, ...) and forward(id, call) return a native result, or the boxed call and what calls_hand_over
+/* call(id, ...) and forward(id, call) return a native result, or the boxed call and what calls_enter_handler
  * pushes. */
 static int call(lua_State *L) {
     return run(L, CALLING);
@@ -234,7 +218,7 @@ static int forward(lua_State *L) {
     return run(L, FORWARDING);
 }
 
-/* Like forward, but hands over even where a native kernel would run. */
+/* Like forward, but enters a frame and returns even where a native kernel would run. */
 static int explain(lua_State *L) {
     return run(L, EXPLAINING);
 }
@@ -260,7 +244,7 @@ static int box(lua_State *L) {
     return 2;
 }
 
-/* A trace ends at any lua_CFunction. */
+/* Does nothing: LuaJIT ends a trace at any lua_CFunction. */
 static int end_trace(lua_State *L) {
     (void)L;
     return 0;

@@ -1,4 +1,4 @@
-/* Keys, ops and answers, as Lua defines and inspects them. */
+/* Defines and inspects keys and ops. A key's handler table is in Lua; C has only each handler_kind. */
 #include "bridge.h"
 #include "core/dtype.h"
 
@@ -18,17 +18,10 @@ moth_backend *check_backend(lua_State *L, int index) {
     return backend;
 }
 
-/* Replaces the metatable on top of the stack by an empty box that has it. */
-static key **box_with_metatable(lua_State *L) {
-    key **box = lua_newuserdata(L, sizeof(key *));
-    *box = NULL;
-    lua_insert(L, -2);
-    lua_setmetatable(L, -2);
-    return box;
-}
+static const char KEY_BOX[] = "moth.KeyBox";
 
-/* A layer that another finalizer can still reach is in use, and gets a new box for its key. A box is empty
- * if its key could not be made. */
+/* If another finalizer can still reach the handler table, the key is in use, and gets a new box. A box is
+ * empty if its key could not be made. */
 static int collect_key(lua_State *L) {
     const bridge *self = lua_touserdata(L, UP_BRIDGE);
     key *held = key_at(L, 1);
@@ -37,8 +30,8 @@ static int collect_key(lua_State *L) {
         lua_getfield(L, -1, "layers");
         push_key_number(L, held);
         lua_rawget(L, -2);
-        if (lua_istable(L, -1) && lua_getmetatable(L, 1)) {
-            *box_with_metatable(L) = held;
+        if (lua_istable(L, -1)) {
+            *(key **)bridge_push_userdata(L, sizeof(key *), KEY_BOX, collect_key) = held;
             lua_setfield(L, -2, "native");
             return 0;
         }
@@ -47,30 +40,8 @@ static int collect_key(lua_State *L) {
     return 0;
 }
 
-/* A transform makes a key for each call, so the boxes share one metatable. */
-static key **push_key_box(lua_State *L) {
-    lua_getfield(L, UP_SHARED, "KeyBox");
-    if (lua_isnil(L, -1)) {
-        lua_pop(L, 1);
-        bridge_push_finalizer(L, collect_key);
-        lua_pushvalue(L, -1);
-        lua_setfield(L, UP_SHARED, "KeyBox");
-    }
-    return box_with_metatable(L);
-}
-
-/* Gives the key in the box on top of the stack its layer, which is at index 1. */
-static int attach_layer(lua_State *L, bridge *self) {
-    if (!key_at(L, -1))
-        return BRIDGE_NO_MEMORY(L, self);
-    push_key_number(L, key_at(L, -1));
-    lua_pushvalue(L, 1);
-    lua_rawset(L, UP_LAYERS);
-    return 1;
-}
-
-/* key(layer, kind, name, below, shared) returns the layer's key, as a userdata. Autograd's exists already,
- * and so does a native one, whose address is `shared`. */
+/* key(handler_table, kind, name, below, shared) returns the table's key, boxed as a userdata. Autograd's key
+ * exists already, and so does a native one, whose address is `shared`. */
 static int make_key(lua_State *L) {
     static const char *const kinds[] = {"backend", "autograd", "wrapper", "level", "mode", NULL};
     bridge *self = bridge_of(L);
@@ -78,26 +49,31 @@ static int make_key(lua_State *L) {
     key_kind kind = (key_kind)luaL_checkoption(L, 2, NULL, kinds);
     const char *name = luaL_checkstring(L, 3);
     key *below = lua_isuserdata(L, 4) ? key_at(L, 4) : NULL, *shared = lua_touserdata(L, 5),
-        **box = push_key_box(L);
+        **box = bridge_push_userdata(L, sizeof(key *), KEY_BOX, collect_key);
     if (shared)
         *box = shared->backend ? key_retain(context_backend_key(context, shared->backend)) : shared;
     else if (kind == KEY_AUTOGRAD)
         *box = key_retain(context->autograd);
     else
         *box = key_new(kind, name, key_next_serial(), below);
-    return attach_layer(L, self);
+    if (!*box)
+        return BRIDGE_NO_MEMORY(L, self);
+    push_key_number(L, *box);
+    lua_pushvalue(L, 1);
+    lua_rawset(L, UP_HANDLER_TABLES);
+    return 1;
 }
 
-/* answer(key, id, answer): without a key, for the op's composite; without an op, for the key's fallback. */
-static int set_answer(lua_State *L) {
+/* set_handler_kind(key, id, kind). A nil key means the op's composite, and a nil id the key's fallback. */
+static int set_handler_kind(lua_State *L) {
     bridge *self = bridge_of(L);
-    answer value = (answer)lua_tointeger(L, 3);
+    handler_kind value = (handler_kind)lua_tointeger(L, 3);
     if (lua_isnil(L, 2)) {
         key_at(L, 1)->fallback = value;
         return 0;
     }
-    answers *table = lua_isnil(L, 1) ? &self->context->composites : &key_at(L, 1)->handlers;
-    return answers_set(table, check_op(L, self, 2)->id, value) ? 0 : BRIDGE_NO_MEMORY(L, self);
+    handler_kinds *table = lua_isnil(L, 1) ? &self->context->composites : &key_at(L, 1)->handlers;
+    return handler_kinds_set(table, check_op(L, self, 2)->id, value) ? 0 : BRIDGE_NO_MEMORY(L, self);
 }
 
 /* Returns the backends' names, from the lowest, and the default one's. */
@@ -123,7 +99,7 @@ static int dtypes(lua_State *L) {
         lua_createtable(L, 0, 3);
         set_string(L, "name", moth_dtype_name((moth_dtype)dtype));
         set_integer(L, "size", dtype_size((moth_dtype)dtype));
-        set_integer(L, "category", dtype_category((moth_dtype)dtype));
+        set_boolean(L, "is_float", dtype_category((moth_dtype)dtype) == dtype_category(MOTH_FLOAT32));
         lua_rawseti(L, -2, dtype);
     }
     return 1;
@@ -227,13 +203,12 @@ static int describe_op(lua_State *L) {
 static int define(lua_State *L) {
     bridge *self = bridge_of(L);
     moth_op *op;
-    if (op_define(self->context, luaL_checkstring(L, 1), (unsigned)lua_tointeger(L, 2), &op) != MOTH_OK)
-        return bridge_raise(L);
+    bridge_check(L, op_define(self->context, luaL_checkstring(L, 1), (unsigned)lua_tointeger(L, 2), &op));
     push_op(L, op);
     return 1;
 }
 
-/* The op itself stays, since a script may have kept a call of it. */
+/* Marks an op as removed. The op stays allocated, since a script may have kept a call of it. */
 static int undefine(lua_State *L) {
     bridge *self = bridge_of(L);
     op_by_id(self->context, check_op(L, self, 1)->id)->removed = true;
@@ -242,7 +217,7 @@ static int undefine(lua_State *L) {
 
 const luaL_Reg definition_functions[] = {
     {"key", make_key},
-    {"answer", set_answer},
+    {"set_handler_kind", set_handler_kind},
     {"backends", backends},
     {"describe_backend", describe_backend},
     {"dtypes", dtypes},

@@ -1,4 +1,4 @@
-/* What Lua asks of a device with memory of its own. lua/cuda.lua is made of these. */
+/* Queries, synchronisation and events for devices with a driver, such as GPUs. lua/cuda.lua uses these. */
 #include "bridge.h"
 
 /* device_count(backend) returns 0 and the reason, if the backend cannot be loaded. */
@@ -13,13 +13,13 @@ static int device_count(lua_State *L) {
 /* The functions below take the name of their caller, for errors, and then that of the device. */
 static const moth_device *check_device(lua_State *L) {
     bridge *self = bridge_of(L);
-    const char *who = luaL_checkstring(L, 1);
+    const char *caller = luaL_checkstring(L, 1);
     const moth_device *device = device_default();
-    if (device_find(self->context, who, luaL_checkstring(L, 2), &device) != MOTH_OK ||
-        device_prepare(self->context, who, device) != MOTH_OK)
+    if (device_find(self->context, caller, luaL_checkstring(L, 2), &device) != MOTH_OK ||
+        device_prepare(self->context, caller, device) != MOTH_OK)
         bridge_raise(L);
     if (!device->driver)
-        BRIDGE_FAIL(L, self, "%s: %s is not a GPU", who, device->name);
+        BRIDGE_FAIL(L, self, "%s: %s is not a GPU", caller, device->name);
     return device;
 }
 
@@ -35,10 +35,7 @@ static int synchronize(lua_State *L) {
 
 static int device_memory(lua_State *L) {
     moth_device_memory used = moth_device_memory_used(check_device(L));
-    const int64_t counts[] = {used.bytes, used.peak_bytes, used.reserved_bytes, used.total_bytes};
-    for (int i = 0; i < 4; i++)
-        lua_pushnumber(L, (double)counts[i]);
-    return 4;
+    return push_counts(L, (int64_t[]){used.bytes, used.peak_bytes, used.reserved_bytes, used.total_bytes});
 }
 
 static const char EVENT[] = "moth.event";
@@ -58,13 +55,8 @@ static int collect_event(lua_State *L) {
 
 static int record_event(lua_State *L) {
     const moth_device *device = check_device(L);
-    event *made = lua_newuserdata(L, sizeof *made);
-    *made = (event){device};
-    if (luaL_newmetatable(L, EVENT)) {
-        lua_pushcfunction(L, collect_event);
-        lua_setfield(L, -2, "__gc");
-    }
-    lua_setmetatable(L, -2);
+    event *made = bridge_push_userdata(L, sizeof *made, EVENT, collect_event);
+    made->device = device;
     const moth_driver *driver = device->driver;
     const char *failure =
         driver->event_record ? driver->event_record(device->index, &made->native) : "it has no events";

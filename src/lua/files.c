@@ -1,6 +1,5 @@
-/* What lua/io needs of C: files, tensors to hold their elements, and the libraries' functions. An
- * error here gives only the cause; Lua adds the file and the tensor. No op is called, so no mode interferes.
- */
+/* What lua/io needs of C: files, tensors to hold their elements, and libraries' symbols. An error here gives
+ * only the cause; Lua adds the file and the tensor. No op is called, so no mode interferes. */
 #include "base/os.h"
 #include "bridge.h"
 #include "core/dtype.h"
@@ -11,8 +10,8 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "little-endian elements are used as they are");
 
-static int check(lua_State *L, const char *fault, int results) {
-    return fault ? BRIDGE_FAIL(L, bridge_of(L), "%s", fault) : results;
+static int check(lua_State *L, const char *error, int results) {
+    return error ? BRIDGE_FAIL(L, bridge_of(L), "%s", error) : results;
 }
 
 static int64_t count_at(lua_State *L, int index) {
@@ -29,14 +28,12 @@ static int close_file(lua_State *L) {
 /* The finalizer serves a coroutine that is dropped while it has a file open. */
 static file *push_file(lua_State *L, const char *(*start)(file *, const char *)) {
     const char *path = luaL_checkstring(L, 1);
-    file *made = lua_newuserdata(L, sizeof *made);
-    *made = (file){.descriptor = -1};
-    bridge_push_finalizer(L, close_file);
-    lua_setmetatable(L, -2);
-    const char *fault = start(made, path);
-    if (fault)
+    file *made = bridge_push_userdata(L, sizeof *made, "moth.File", close_file);
+    made->descriptor = -1;
+    const char *error = start(made, path);
+    if (error)
         file_close(made);
-    check(L, fault, 0);
+    check(L, error, 0);
     return made;
 }
 
@@ -99,17 +96,15 @@ static layout layout_at(lua_State *L, moth_dtype *dtype) {
     return where;
 }
 
-/* Takes over the reference to `whole`, which may be NULL, and pushes its elements as `where` lays them out.
- */
+/* Pushes a view of `whole` with the layout `where`. Takes over the reference, which may be NULL. */
 static int push_laid_out(lua_State *L, bridge *self, moth_tensor *whole, const layout *where) {
     moth_tensor *view = whole ? tensor_view(self->context->pool, whole, where) : NULL;
     moth_tensor_release(whole);
-    if (!view || tracks_update(L, self) != MOTH_OK) {
+    if (!view || mode_stacks_update(L, self) != MOTH_OK) {
         moth_tensor_release(view);
         return BRIDGE_FAIL(L, self, "out of memory for %s elements", SHAPE_OF(where));
     }
-    moth_value value = value_of_tensor(view);
-    return values_push(L, self, &value) == MOTH_OK ? 1 : bridge_raise(L);
+    return values_push_new(L, self, view);
 }
 
 /* host_tensor(shape, dtype, fortran) makes a tensor with its elements unset. */
@@ -119,9 +114,11 @@ static int host_tensor(lua_State *L) {
     layout where = layout_at(L, &dtype);
     if (memory_needs_pacing(self))
         memory_pace(L, self);
-    moth_tensor *whole = tensor_new(self->context->pool, device_default(), dtype, where.ndim, where.shape);
-    if (!whole && memory_collect(L, self))
+    moth_tensor *whole;
+    bool retried = false;
+    do
         whole = tensor_new(self->context->pool, device_default(), dtype, where.ndim, where.shape);
+    while (!whole && memory_should_retry(L, self, MOTH_NO_MEMORY, &retried));
     return push_laid_out(L, self, whole, &where);
 }
 
@@ -158,8 +155,7 @@ static inline uint64_t load_element(const char *at, int size, bool swapped) {
     return swapped ? __builtin_bswap64(bits) >> (64 - 8 * size) : bits;
 }
 
-/* From the last element, so that a wider one overwrites only those that have been read. Returns the bits that
- * any has set. */
+/* Widens in place, from the last element so that none is overwritten unread. Returns the OR of them all. */
 static inline uint64_t convert(const moth_tensor *x, int from, int to, bool is_signed, bool swapped) {
     char *data = x->data;
     uint64_t seen = 0, sign = is_signed ? UINT64_C(1) << (8 * from - 1) : 0;

@@ -1,14 +1,9 @@
-/* Between a graph and the table that describes it in Lua. See lua/graph/native.lua. These raise. */
+/* Converts between a graph and its description, a Lua table (lua/graph/native.lua). Both functions raise. */
 #ifndef MOTH_GRAPH_DESCRIPTIONS_H
 #define MOTH_GRAPH_DESCRIPTIONS_H
 
 #include "bridge.h"
 #include "graph/graph.h"
-
-static inline void check(lua_State *L, moth_status status) {
-    if (status != MOTH_OK)
-        bridge_raise(L);
-}
 
 /* Builds and finishes a new graph. The stack has two values, of which the first is the description. It pushes
  * a table that lists the constants, and has whatever else the graph needs alive. */

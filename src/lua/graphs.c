@@ -4,7 +4,7 @@
 
 #define PROGRAM "moth.Program"
 
-/* Its environment lists the Lua objects of its constants, and then whatever else it must keep alive. */
+/* A program's environment table lists the Lua objects of its constants, and whatever else must stay alive. */
 typedef struct program {
     moth_graph *graph;
     int runs;   /* in progress: a step that is a script may free the program */
@@ -50,7 +50,7 @@ static int new_program(lua_State *L) {
         values_handle(L, self, 4, &made->watched[i]);
     }
     lua_remove(L, 2);
-    check(L, graph_new(self->context, &made->graph));
+    bridge_check(L, graph_new(self->context, &made->graph));
     description_read(L, self, made->graph);
     lua_setfenv(L, 2);
     return 1;
@@ -66,16 +66,16 @@ static int read_graph(lua_State *L) {
     const moth_device *device = NULL;
     lua_settop(L, 3);
     if (!lua_isnil(L, 3))
-        check(L, moth_device_find(self->context, luaL_checkstring(L, 3), &device));
+        bridge_check(L, moth_device_find(self->context, luaL_checkstring(L, 3), &device));
     program *made = push_program(L, 0);
-    lua_State *outer = self->caller;
-    self->caller = L;
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
     moth_status status = lua_toboolean(L, 2)
                              ? graph_load(self->context, source, device, &made->graph)
                              : graph_decode(self->context, source, size, device, &made->graph);
-    self->caller = outer;
-    check(L, status);
-    check(L, tracks_update(L, self));
+    self->calling_thread = outer;
+    bridge_check(L, status);
+    bridge_check(L, mode_stacks_update(L, self));
     description_push(L, self, made->graph);
     made->freed = true;
     settle(made);
@@ -84,15 +84,15 @@ static int read_graph(lua_State *L) {
 
 /* Keeps the graph, and lets native code reach this coroutine, until `leave`. */
 static lua_State *enter(lua_State *L, bridge *self, program *running) {
-    lua_State *outer = self->caller;
-    self->caller = L;
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
     self->pending = NULL;
     running->runs++;
     return outer;
 }
 
 static void leave(bridge *self, program *running, lua_State *outer) {
-    self->caller = outer;
+    self->calling_thread = outer;
     running->runs--;
     settle(running);
 }
@@ -107,7 +107,7 @@ static int save_program(lua_State *L) {
     lua_State *outer = enter(L, self, saved);
     moth_status status = graph_save(self->context, saved->graph, path);
     leave(self, saved, outer);
-    check(L, status);
+    bridge_check(L, status);
     return 0;
 }
 
@@ -126,13 +126,8 @@ static bool is_plain(const bridge *self, const moth_graph *graph, const moth_ten
 /* The inputs are on the stack from index 2. Gives false if the graph cannot run on them natively. */
 static bool read_inputs(lua_State *L, const bridge *self, const moth_graph *graph, moth_value *inputs) {
     for (int i = 0; i < graph->inputs.count; i++) {
-        double handle = 0;
-        if (lua_type(L, i + 2) == LUA_TNUMBER)
-            inputs[i] = value_of_lua_number(lua_tonumber(L, i + 2));
-        else if (values_handle(L, self, i + 2, &handle))
-            inputs[i] = value_of_tensor(handles_get(&self->handles, handle));
-        else
-            return false;
+        inputs[i] = lua_type(L, i + 2) == LUA_TNUMBER ? value_of_lua_number(lua_tonumber(L, i + 2))
+                                                      : value_of_tensor(values_tensor(L, self, i + 2));
         if (!graph_input_accepts(&graph->inputs.items[i], &inputs[i]) ||
             (inputs[i].kind == MOTH_KIND_TENSOR && !is_plain(self, graph, inputs[i].tensor)))
             return false;
@@ -156,18 +151,13 @@ static bool has_its_constants(const bridge *self, const program *running) {
     return true;
 }
 
-static bool is_at(lua_State *L, const bridge *self, int index, const moth_tensor *x) {
-    double handle = 0;
-    return values_handle(L, self, index, &handle) && handles_get(&self->handles, handle) == x;
-}
-
 /* Pushes the Lua object that a tensor has as an input, an earlier output or a constant, if it has one. */
 static bool push_known(lua_State *L, const bridge *self, const moth_tensor *x) {
     if (tensor_of(x)->references == 1)
         return false;
     int top = lua_gettop(L);
     for (int i = 2; i <= top; i++) {
-        if (is_at(L, self, i, x)) {
+        if (values_tensor(L, self, i) == x) {
             lua_pushvalue(L, i);
             return true;
         }
@@ -175,7 +165,7 @@ static bool push_known(lua_State *L, const bridge *self, const moth_tensor *x) {
     lua_getfenv(L, 1);
     for (int i = (int)lua_objlen(L, -1); i > 0; i--, lua_pop(L, 1)) {
         lua_rawgeti(L, top + 1, i);
-        if (is_at(L, self, top + 2, x)) {
+        if (values_tensor(L, self, top + 2) == x) {
             lua_replace(L, top + 1);
             return true;
         }
@@ -191,7 +181,7 @@ static moth_status push_output(lua_State *L, bridge *self, moth_value *output) {
     if (!x || !push_known(L, self, &x->public)) {
         if (x && !x->wrapper && !x->requires_grad)
             return values_push(L, self, output);
-        status = lend_push(L, self, output);
+        status = pinning_import(L, self, output);
     }
     moth_value_release(output);
     return status;
@@ -206,11 +196,8 @@ static int run_program(lua_State *L) {
     luaL_checkstack(L, count + 2 * LUA_MINSTACK, "the outputs of a graph");
     if (given + count > FEW_VALUES)
         inputs = lua_newuserdata(L, (size_t)(given + count) * sizeof *inputs);
-    if (libraries_have_changed(self))
-        libraries_catch_up(L, self);
-    if (memory_needs_pacing(self))
-        memory_pace(L, self);
-    check(L, tracks_update(L, self));
+    bridge_catch_up(L, self);
+    bridge_check(L, mode_stacks_update(L, self));
     const moth_graph *graph = running->freed ? NULL : running->graph; /* finalizers have run */
     bool suits = graph && self->context->blocks.now.count == 0 && given == graph->inputs.count &&
                  read_inputs(L, self, graph, inputs) && has_its_constants(self, running);
@@ -221,14 +208,14 @@ static int run_program(lua_State *L) {
     lua_State *outer = enter(L, self, running);
     moth_status status = graph_run(self->context, graph, inputs, outputs);
     leave(self, running, outer);
-    check(L, status);
+    bridge_check(L, status);
     for (int i = 0; i < count; i++) {
         if (status == MOTH_OK)
             status = push_output(L, self, &outputs[i]);
         else
             moth_value_release(&outputs[i]);
     }
-    check(L, status);
+    bridge_check(L, status);
     return count + 1;
 }
 
@@ -236,7 +223,7 @@ static int run_program(lua_State *L) {
 
 static const moth_op *check_named_op(lua_State *L, bridge *self) {
     const moth_op *op;
-    check(L, moth_op_find(self->context, luaL_checkstring(L, 1), &op));
+    bridge_check(L, moth_op_find(self->context, luaL_checkstring(L, 1), &op));
     return op;
 }
 
@@ -245,7 +232,7 @@ static int has_kernel(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = check_named_op(L, self);
     const moth_device *device;
-    check(L, moth_device_find(self->context, luaL_checkstring(L, 2), &device));
+    bridge_check(L, moth_device_find(self->context, luaL_checkstring(L, 2), &device));
     lua_pushboolean(L, call_has_kernel(device->backend, op));
     return 1;
 }

@@ -1,5 +1,6 @@
-/* Freeing tensors from Lua, and pacing the collector by native bytes, which it cannot see. Only elements
- * count: a tensor's header is under four times its Lua object, by which the collector paces itself. */
+/* Frees tensors for Lua. The sweep frees those whose Lua objects were collected. Pacing steps the collector
+ * by native bytes, which it cannot see. Only elements count: a tensor's header is under four times its Lua
+ * object, by which the collector paces itself. */
 #include "base/os.h"
 #include "bridge.h"
 
@@ -7,8 +8,7 @@ static bool may_collect(lua_State *L, const bridge *self) {
     return !self->manual_gc && lua_gc(L, LUA_GCISRUNNING, 0); /* a step would restart a stopped collector */
 }
 
-/* Has Lua see that the sweep is due to run. A finalizer that failed, as on a full stack, would have ended it.
- */
+/* Re-arms the finalizer that runs the sweep, in case it has failed, as it may on a full stack. */
 static void arm_sweep(lua_State *L, bridge *self) {
     self->unclaimed = 0;
     lua_getfield(L, UP_SHARED, "arm_sweep");
@@ -27,8 +27,7 @@ void memory_pace(lua_State *L, bridge *self) {
     lua_gc(L, LUA_GCSTEP, (int)((share < 2 ? share : 2) * heap / 1024) + 1);
 }
 
-/* The mark comes down late, so that a frame which makes and frees the same bytes does not drive the
- * collector. */
+/* Lowers `paced_at` with a lag, so that a loop which frees what it allocates does not drive the collector. */
 void memory_note_freed(bridge *self) {
     int64_t highest = pool_in_use(self->context->pool) + (int64_t)CYCLE_BYTES;
     if (self->paced_at > highest)
@@ -41,6 +40,14 @@ bool memory_collect(lua_State *L, bridge *self) {
     arm_sweep(L, self);
     lua_gc(L, LUA_GCCOLLECT, 0);
     return true;
+}
+
+bool memory_should_retry(lua_State *L, bridge *self, moth_status status, bool *retried) {
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
+    bool retry = context_should_retry(self->context, status, retried);
+    self->calling_thread = outer;
+    return retry;
 }
 
 static void free_if_collected(lua_State *L, handles *all, uint32_t index) {
@@ -76,7 +83,7 @@ static void widen_owners(lua_State *L, bridge *self) {
  * goes downwards, so that slots are given out upwards. Returns false once the state is closing. */
 static int sweep(lua_State *L) {
     bridge *self = lua_touserdata(L, UP_BRIDGE);
-    lend_sweep(L, self);
+    pinning_sweep(L, self);
     for (int index = self->handles.count - 1; index > 0; index--) {
         enum { AHEAD = 8 }; /* by now a tensor has left the processor's cache */
         const tensor *later = tensor_of(self->handles.slots[index > AHEAD ? index - AHEAD : 0].tensor);
@@ -129,7 +136,7 @@ bool ffi_may_outlive(void *state, double holder, double held) {
         return false;
     uint32_t own = self->handles.slots[handle_index(holder)].scope;
     uint32_t other = self->handles.slots[handle_index(held)].scope;
-    const track *top = self->context->blocks.top;
+    const mode_stack *top = self->context->blocks.top;
     if (!other || other == own)
         return false;
     for (int i = 0; own && i < top->depth; i++) {
@@ -144,13 +151,10 @@ static int report(lua_State *L) {
     if (self->unclaimed && lua_gc(L, LUA_GCISRUNNING, 0))
         free_if_collected(L, &self->handles, self->unclaimed);
     moth_memory used = moth_memory_used(self->context);
-    const int64_t counts[] = {used.tensors, used.bytes, used.peak_bytes, used.allocations};
-    for (int i = 0; i < 4; i++)
-        lua_pushnumber(L, (double)counts[i]);
-    return 4;
+    return push_counts(L, (int64_t[]){used.tensors, used.bytes, used.peak_bytes, used.allocations});
 }
 
-/* Tensors that are garbage go first, as their blocks would otherwise stay. */
+/* Collects first, so that the memory of unreachable tensors is returned too. */
 static int empty_cache(lua_State *L) {
     bridge *self = bridge_of(L);
     memory_collect(L, self);

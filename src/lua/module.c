@@ -1,4 +1,4 @@
-/* Opening and closing the module `moth`. */
+/* Opens and closes the module `moth`: makes the bridge, and loads the Lua modules embedded in the library. */
 #include "bridge.h"
 #include "core/host.h"
 #include "scripts.h"
@@ -7,8 +7,12 @@
 
 static const char REGISTRY_NAME[] = "moth";
 
+/* Tells moth_open that memory ran out, since raising an error again by lua_error loses LUA_ERRMEM. */
+static _Thread_local bool no_memory;
+
 int bridge_raise(lua_State *L) {
     const bridge *self = bridge_of(L);
+    no_memory |= self->context->out_of_memory;
     lua_settop(L, 0);
     lua_getfield(L, UP_SHARED, "raised");
     lua_pushboolean(L, false);
@@ -29,7 +33,20 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer) {
     lua_setfield(L, -2, "__gc");
 }
 
-/* The struct outlasts this, as the state frees no userdata until all finalizers have run. */
+void *bridge_push_userdata(lua_State *L, size_t size, const char *type, lua_CFunction finalizer) {
+    void *made = memset(lua_newuserdata(L, size), 0, size);
+    luaL_getmetatable(L, type);
+    if (lua_isnil(L, -1)) {
+        lua_pop(L, 1);
+        bridge_push_finalizer(L, finalizer);
+        lua_pushvalue(L, -1);
+        lua_setfield(L, LUA_REGISTRYINDEX, type);
+    }
+    lua_setmetatable(L, -2);
+    return made;
+}
+
+/* The bridge's memory outlasts this finalizer, as Lua frees no userdata until all finalizers have run. */
 static int close_bridge(lua_State *L) {
     bridge *self = lua_touserdata(L, 1);
     handles_destroy(&self->handles);
@@ -50,8 +67,10 @@ static bridge *push_bridge(lua_State *L) {
     lua_setmetatable(L, -2);
     self->context = moth_context_new();
     if (!self->context || moth_op_find(self->context, "empty", &self->empty) != MOTH_OK ||
-        moth_op_find(self->context, "to", &self->to) != MOTH_OK)
+        moth_op_find(self->context, "to", &self->to) != MOTH_OK) {
+        no_memory = true;
         luaL_error(L, "moth: out of memory while starting");
+    }
     reentry_open(self);
     return self;
 }
@@ -59,8 +78,7 @@ static bridge *push_bridge(lua_State *L) {
 static void push_weak_table(lua_State *L, const char *mode, int room) {
     lua_createtable(L, room, 0);
     lua_createtable(L, 0, 1);
-    lua_pushstring(L, mode);
-    lua_setfield(L, -2, "__mode");
+    set_string(L, "__mode", mode);
     lua_setmetatable(L, -2);
 }
 
@@ -78,12 +96,26 @@ static void push_ffi_functions(lua_State *L) {
     lua_newtable(L);
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
         lua_createtable(L, 0, 2);
-        lua_pushstring(L, functions[i].type);
-        lua_setfield(L, -2, "type");
-        lua_pushlightuserdata(L, functions[i].address);
-        lua_setfield(L, -2, "address");
+        set_string(L, "type", functions[i].type);
+        set_address(L, "address", functions[i].address);
         lua_setfield(L, -2, functions[i].name);
     }
+}
+
+/* Pushes the table `constants`. The names are one string, as a pointer to each would need a relocation. */
+static void push_constants(lua_State *L) {
+    // clang-format off
+#define CONSTANTS(X) FFI_CONSTANTS(X) \
+    X(ROUTE_NATIVE,) X(ROUTE_HANDLER,) X(ROUTE_FALLBACK,) X(ROUTE_COMPOSITE,) X(ROUTE_LIBRARY,) \
+    X(HANDLER_NONE,) X(HANDLER_SCRIPT,) X(HANDLER_FALLTHROUGH,) X(INDEX_BITS,)
+    // clang-format on
+#define NAME(constant, value) #constant "\0"
+#define VALUE(constant, value) constant,
+    static const int16_t values[] = {CONSTANTS(VALUE)};
+    const int16_t *value = values;
+    lua_createtable(L, 0, sizeof values / sizeof *values);
+    for (const char *name = CONSTANTS(NAME); *name; name += strlen(name) + 1)
+        set_integer(L, name, *value++);
 }
 
 static const luaL_Reg *const files[] = {
@@ -93,17 +125,30 @@ static const luaL_Reg *const files[] = {
 #ifndef BUILD_WITHOUT_GRAPHS
     graph_functions,
 #endif
-    call_functions,    definition_functions, device_functions,  dlpack_functions,
-    lending_functions, generator_functions,  infer_functions,   memory_functions,
-    meter_functions,   table_functions,      tensor_functions,  stack_functions,
-    track_functions,   library_functions,    reentry_functions, NULL};
+    call_functions,
+    definition_functions,
+    device_functions,
+    dlpack_functions,
+    pinning_functions,
+    generator_functions,
+    infer_functions,
+    memory_functions,
+    meter_functions,
+    table_functions,
+    tensor_functions,
+    stack_functions,
+    mode_stack_functions,
+    library_functions,
+    reentry_functions,
+    result_functions,
+    NULL};
 
 static int open_native(lua_State *L) {
-    enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, LAYERS, CALLS };
+    enum { BRIDGE = 1, MODULE, TENSOR, HANDLE_NAME, OWNERS, HANDLER_TABLES, CALLS };
     static const char *const exported[] = {[BRIDGE] = "bridge",
                                            [TENSOR] = "Tensor",
                                            [OWNERS] = "owners",
-                                           [LAYERS] = "layers",
+                                           [HANDLER_TABLES] = "layers",
                                            [CALLS] = "calls"};
     lua_settop(L, 0);
     luaL_checkstack(L, 3 * UPVALUES, "opening moth");
@@ -133,29 +178,23 @@ static int open_native(lua_State *L) {
         }
     }
     luaL_newmetatable(L, OBJECT_METATABLE);
-    lua_pushcfunction(L, lend_collect_object);
+    lua_pushcfunction(L, pinning_collect_object);
     lua_setfield(L, -2, "__gc");
     lua_setfield(L, MODULE, "Object");
-    lua_pushvalue(L, MODULE);
-    /* These are set under native frames, where Lua must not run out of memory. */
-    set_boolean(L, "raised", false);
-    set_boolean(L, "guest", false);
-    lua_pop(L, 1);
     push_ffi_functions(L);
     lua_setfield(L, MODULE, "ffi");
-    lua_pushliteral(L, MOTH_VERSION);
-    lua_setfield(L, MODULE, "version");
-#ifdef BUILD_LEFT_OUT_MODULES
-    lua_pushliteral(L, BUILD_LEFT_OUT_MODULES);
-    lua_setfield(L, MODULE, "left_out_modules");
-    lua_pushliteral(L, BUILD_LEFT_OUT_COMPOSITES);
-    lua_setfield(L, MODULE, "left_out_composites");
-#endif
-    lua_pushlightuserdata(L, &self->int64);
-    lua_setfield(L, MODULE, "int64_address");
-    lua_pushinteger(L, (1 << INDEX_BITS) - 1);
-    lua_setfield(L, MODULE, "index_mask");
+    push_constants(L);
+    lua_setfield(L, MODULE, "constants");
     lua_settop(L, MODULE);
+    /* These two are set under native frames, where Lua must not run out of memory. */
+    set_boolean(L, "raised", false);
+    set_boolean(L, "guest", false);
+    set_string(L, "version", MOTH_VERSION);
+    set_address(L, "int64_address", &self->int64);
+#ifdef BUILD_LEFT_OUT_MODULES
+    set_string(L, "left_out_modules", BUILD_LEFT_OUT_MODULES);
+    set_string(L, "left_out_composites", BUILD_LEFT_OUT_COMPOSITES);
+#endif
     lua_pushvalue(L, MODULE);
     lua_setfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
     return 1;
@@ -164,30 +203,22 @@ static int open_native(lua_State *L) {
 /* Bytecode spares start-up the parser. A LuaJIT that is unlike the one that built it refuses it, and gets the
  * text. */
 static int run_script(lua_State *L, const script *which) {
-    if (luaL_loadbuffer(L, (const char *)which->bytecode, which->bytecode_size, which->chunk_name) != 0 &&
-        (!which->text ||
-         luaL_loadbuffer(L, (const char *)which->text, which->text_size, which->chunk_name) != 0))
-        return lua_error(L);
-    lua_call(L, 0, 1);
-    return 1;
-}
-
-static int run_script_at(lua_State *L) {
-    return run_script(L, lua_touserdata(L, 1));
-}
-
-/* `require` would never again try a module that has failed, if only for want of memory or stack. */
-static int load_script(lua_State *L) {
-    const script *which = lua_touserdata(L, lua_upvalueindex(1));
-    lua_pushcfunction(L, run_script_at);
-    lua_pushlightuserdata(L, (void *)which);
-    if (lua_pcall(L, 1, 1, 0) == 0)
+    int outcome = luaL_loadbuffer(L, (const char *)which->bytecode, which->bytecode_size, which->chunk_name);
+    if (outcome && which->text)
+        outcome = luaL_loadbuffer(L, (const char *)which->text, which->text_size, which->chunk_name);
+    if (!outcome && !(outcome = lua_pcall(L, 0, 1, 0)))
         return 1;
+    /* `require` would never again try a module that has failed, if only for want of memory or stack. */
     lua_getfield(L, LUA_REGISTRYINDEX, "_LOADED");
     lua_pushnil(L);
     lua_setfield(L, -2, which->module);
     lua_pop(L, 1);
+    no_memory |= outcome == LUA_ERRMEM;
     return lua_error(L);
+}
+
+static int load_script(lua_State *L) {
+    return run_script(L, lua_touserdata(L, lua_upvalueindex(1)));
 }
 
 static int start(lua_State *L) {
@@ -238,17 +269,19 @@ int luaopen_moth(lua_State *L) {
         return 1;
     luaL_findtable(L, LUA_REGISTRYINDEX, "_LOADED", 0);
     lua_pushcfunction(L, start);
-    if (lua_pcall(L, 0, 1, 0) == 0)
+    int outcome = lua_pcall(L, 0, 1, 0);
+    if (outcome == 0)
         return 1;
     lua_insert(L, -2);
     drop_modules(L);
     lua_pushvalue(L, LUA_REGISTRYINDEX);
     drop_modules(L);
     lua_pop(L, 2);
+    no_memory |= outcome == LUA_ERRMEM;
     return lua_error(L);
 }
 
-/* `require` has marked the module as on its way, and Moth may need it as it starts. */
+/* Clears `require`'s in-progress mark first, as Moth may itself require the module while it starts. */
 int scripts_open(lua_State *L, const char *module) {
     luaL_findtable(L, LUA_REGISTRYINDEX, "_LOADED", 0);
     lua_pushnil(L);
@@ -263,12 +296,12 @@ int scripts_open(lua_State *L, const char *module) {
 moth_status moth_open(lua_State *L) {
     if (!L || !lua_checkstack(L, 2))
         return host_fail(MOTH_ERROR, "moth_open: needs a Lua state with room on its stack");
+    no_memory = false;
     int outcome = lua_cpcall(L, luaopen_moth, NULL);
     if (outcome == 0)
         return MOTH_OK;
     const char *why = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "an error that is no string";
-    bool no_memory =
-        outcome == LUA_ERRMEM || strstr(why, "not enough memory") || strstr(why, "out of memory");
+    no_memory |= outcome == LUA_ERRMEM;
     moth_status status = host_fail(no_memory ? MOTH_NO_MEMORY : MOTH_ERROR, "moth_open: %s", why);
     lua_pop(L, 1);
     return status;

@@ -1,7 +1,7 @@
-/* From Lua into native code that may call ops, and from there back to scripts.
+/* Re-entry: calls from Lua into native code that may call ops, and from there back into Lua.
  *
- * Each way back is a lua_pcall of `serve`, so no Lua error unwinds a native frame. The error is put aside,
- * native code sees a status and a message, and bridge_raise throws the same error again. */
+ * Each call back is a request, run by a lua_pcall of `serve`, so no Lua error unwinds a native frame. The
+ * error is saved, native code sees a status and a message, and bridge_raise throws the saved error again. */
 #include "bridge.h"
 #include "core/exposure.h"
 #include "core/invoke.h"
@@ -27,8 +27,8 @@ static int serve(lua_State *L) {
     return lua_gettop(L) > 0;
 }
 
-/* The error is on top of the stack, and the module under it. */
-static moth_status put_aside(lua_State *L, bridge *self, int outcome) {
+/* Saves a Lua error for bridge_raise. The error is on top of the stack, and the module under it. */
+static moth_status save_error(lua_State *L, bridge *self, int outcome) {
     context_report(self->context, "%s",
                    lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1)
                                                   : "a script raised an error that is no string");
@@ -37,23 +37,22 @@ static moth_status put_aside(lua_State *L, bridge *self, int outcome) {
     return outcome == LUA_ERRMEM ? MOTH_NO_MEMORY : MOTH_ERROR;
 }
 
-/* Does the work in protected mode, on the top `given` values of the stack, and leaves `wanted` in their
- * place. */
+/* Runs a request in protected mode. It takes the top `given` values of the stack, and leaves `wanted`. */
 static moth_status protect(lua_State *L, bridge *self, request *asked, int given, int wanted) {
     if (!lua_checkstack(L, 4))
         return context_fail(self->context, "the Lua stack is full");
-    lua_State *caller = self->caller;
+    lua_State *outer = self->calling_thread;
     int base = lua_gettop(L) - given;
     lua_getfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
     lua_insert(L, base + 1);
     lua_getfield(L, base + 1, "serve");
     lua_insert(L, base + 2);
     self->request = asked;
-    self->caller = NULL;
+    self->calling_thread = NULL;
     int outcome = lua_pcall(L, given, wanted, 0);
-    self->caller = caller;
+    self->calling_thread = outer;
     self->pending = NULL;
-    moth_status status = outcome ? put_aside(L, self, outcome) : asked->status;
+    moth_status status = outcome ? save_error(L, self, outcome) : asked->status;
     lua_remove(L, base + 1);
     if (status != MOTH_OK)
         lua_settop(L, base);
@@ -62,8 +61,8 @@ static moth_status protect(lua_State *L, bridge *self, request *asked, int given
 
 /* A thread that can run a function now. */
 static lua_State *thread_of(const bridge *self) {
-    if (self->caller)
-        return self->caller;
+    if (self->calling_thread)
+        return self->calling_thread;
     return self->guest && lua_status(self->guest) == 0 ? self->guest : self->thread;
 }
 
@@ -76,10 +75,7 @@ static moth_status ask(script_host *host, request asked) {
 
 static moth_status catch_up(lua_State *L, bridge *self, request *asked) {
     (void)asked;
-    if (libraries_have_changed(self))
-        libraries_catch_up(L, self);
-    if (memory_needs_pacing(self))
-        memory_pace(L, self);
+    bridge_catch_up(L, self);
     return MOTH_OK;
 }
 
@@ -88,7 +84,7 @@ static moth_status prepare(script_host *host) {
     self->pending = NULL;
     if (libraries_have_changed(self) || memory_needs_pacing(self))
         MOTH_TRY(ask(host, (request){catch_up}));
-    return tracks_update(thread_of(self), self);
+    return mode_stacks_update(thread_of(self), self);
 }
 
 static moth_status collect_garbage(lua_State *L, bridge *self, request *asked) {
@@ -100,18 +96,19 @@ static bool collect(script_host *host) {
     return ask(host, (request){collect_garbage}) == MOTH_OK;
 }
 
-/* Reads the stack from `first` on as the values of these parameters, and lends them. */
-static moth_status take(lua_State *L, bridge *self, const char *who, schema types, int first,
-                        moth_value *lent) {
+/* Reads the stack from `first` on as the values of these parameters, and exports them. */
+static moth_status take(lua_State *L, bridge *self, const char *caller, schema types, int first,
+                        moth_value *exported) {
     lua_arguments read;
-    moth_status status = values_read(L, self, &(moth_op){.name = who, .schema = &types}, first, true, &read);
+    moth_status status =
+        values_read(L, self, &(moth_op){.name = caller, .schema = &types}, first, true, &read);
     if (status == MOTH_OK)
-        status = lend_values(L, self, &types, &read, lent);
+        status = pinning_export(L, self, &types, &read, exported);
     values_free(self, &read);
     return status;
 }
 
-/* Takes what a script has returned, which is on top of the stack, and has been checked. */
+/* Exports a Lua handler's result, which is on top of the stack and has been checked. */
 static moth_status take_results(lua_State *L, bridge *self, const moth_op *op, moth_value *results) {
     int count = op->schema->result_count, returned = lua_gettop(L);
     parameter types[MAX_RESULTS];
@@ -128,16 +125,16 @@ static moth_status take_results(lua_State *L, bridge *self, const moth_op *op, m
                 results);
 }
 
-/* A generator of the C caller's is left at the bottom of the stack too, to be detached from it later. */
+/* Pushes the boxed call. A C caller's generators also go to the bottom of the stack, to be detached later. */
 static moth_status push_call(lua_State *L, bridge *self, const moth_op *op, const moth_value *args) {
     lua_createtable(L, op->schema->arg_count, 0);
     for (int i = 0; i < op->schema->arg_count; i++) {
-        if (args[i].kind == MOTH_KIND_GENERATOR && !lend_knows_generator(L, args[i].generator)) {
+        if (args[i].kind == MOTH_KIND_GENERATOR && !pinning_knows_generator(L, args[i].generator)) {
             generator_push(L, args[i].generator);
             lua_pushvalue(L, -1);
             lua_insert(L, 1);
         } else {
-            MOTH_TRY(lend_push(L, self, &args[i]));
+            MOTH_TRY(pinning_import(L, self, &args[i]));
         }
         lua_rawseti(L, -2, i + 1);
     }
@@ -151,7 +148,7 @@ static moth_status run_script(lua_State *L, bridge *self, request *asked) {
     lua_getfield(L, UP_SHARED, "run");
     MOTH_TRY(push_call(L, self, asked->op, asked->args));
     int generators = lua_gettop(L) - 2;
-    MOTH_TRY(calls_hand_over(L, self, asked->op, asked->chosen, false));
+    MOTH_TRY(calls_enter_handler(L, self, asked->op, asked->chosen, false));
     int failed = lua_pcall(L, 5, 1, 0);
     for (int i = 1; i <= generators; i++)
         generator_detach(L, i);
@@ -170,16 +167,16 @@ void reentry_open(bridge *self) {
     self->context->host = &self->host;
 }
 
-/* A list of one result is that result. */
+/* Pushes the result, or a list if there are several. */
 static moth_status push_results(lua_State *L, bridge *self, request *asked) {
     int count = asked->count;
     catch_up(L, self, asked); /* native code may have added the key of a result */
-    MOTH_TRY(tracks_update(L, self));
+    MOTH_TRY(mode_stacks_update(L, self));
     if (count == 1)
-        return lend_push(L, self, asked->results);
+        return pinning_import(L, self, asked->results);
     lua_createtable(L, count, 0);
     for (int i = 0; i < count; i++) {
-        MOTH_TRY(lend_push(L, self, &asked->results[i]));
+        MOTH_TRY(pinning_import(L, self, &asked->results[i]));
         lua_rawseti(L, -2, i + 1);
     }
     return MOTH_OK;
@@ -199,30 +196,28 @@ static moth_status give_list(lua_State *L, bridge *self, request *asked) {
 moth_status reentry_push_list(lua_State *L, bridge *self, moth_value *results, int count) {
     if (protect(L, self, &(request){give_list, .results = results, .count = count}, 0, 1) == MOTH_OK)
         return MOTH_OK;
-    for (int i = 0; i < count; i++) {
-        if (results[i].kind == MOTH_KIND_TENSOR)
-            moth_tensor_release(results[i].tensor);
-    }
+    FOR_EACH_TENSOR(each, results, count)
+        moth_tensor_release(*each);
     return MOTH_ERROR; /* the kernel has run, and must not again */
 }
 
-/* A kernel that ran out of memory has been tried again by now, and a handler must not be. */
+/* Never gives MOTH_NO_MEMORY: `invoke` has retried a kernel already, and a handler must not run twice. */
 moth_status reentry_call(lua_State *L, bridge *self, const moth_op *op, const lua_arguments *read,
                          bool decomposing) {
     moth_value args[MAX_ARGS], results[MAX_RESULTS];
     int count = op->schema->result_count;
     luaL_checkstack(L, ROOM, "a call of native code");
-    MOTH_TRY(lend_values(L, self, op->schema, read, args));
-    lua_State *outer = self->caller;
-    self->caller = L;
+    MOTH_TRY(pinning_export(L, self, op->schema, read, args));
+    lua_State *outer = self->calling_thread;
+    self->calling_thread = L;
     moth_status status = decomposing ? invoke_composite(self->context, op, NULL, args, results)
                                      : invoke(self->context, op, args, results);
-    self->caller = outer;
+    self->calling_thread = outer;
     if (status == MOTH_OK) {
         status = protect(L, self, &(request){push_results, .results = results, .count = count}, 0, 1);
-        lend_end(L, self, results, count);
+        pinning_release(L, self, results, count);
     }
-    lend_end(L, self, args, op->schema->arg_count);
+    pinning_release(L, self, args, op->schema->arg_count);
     return status == MOTH_OK ? MOTH_OK : MOTH_ERROR;
 }
 

@@ -1,10 +1,8 @@
-/* Tensors from nested Lua tables, and back. Both ways pass through a contiguous tensor on the host, of int64
- * for that dtype and of float64 for the others. */
+/* Tensors from nested Lua tables, and back. Both directions go through a contiguous CPU tensor: int64 for
+ * that dtype, and float64 for the others. */
 #include "bridge.h"
 #include "core/call.h"
 #include "core/dtype.h"
-
-#include <stdio.h>
 
 typedef struct filler {
     lua_State *L;
@@ -25,14 +23,9 @@ static moth_status fail_at(const filler *self, int depth) {
     return MOTH_ERROR;
 }
 
-static bool is_list(lua_State *L, const bridge *self) {
-    double handle;
-    return lua_istable(L, -1) && !values_handle(L, self, lua_gettop(L), &handle);
-}
-
 static moth_status reject(const filler *self, int depth, const char *wanted) {
     lua_State *L = self->L;
-    bool is_tensor = lua_istable(L, -1) && !is_list(L, self->bridge);
+    bool is_tensor = lua_istable(L, -1) && !values_is_table(L, self->bridge, lua_gettop(L));
     fail_at(self, depth);
     context_explain(self->bridge->context, " must be %s, got %s", wanted,
                     is_tensor                     ? "a tensor; use stack, or clone"
@@ -70,7 +63,7 @@ static moth_status fill(filler *self, int depth) {
     lua_State *L = self->L;
     if (depth == self->numbers->ndim)
         return fill_element(self, depth);
-    if (!is_list(L, self->bridge))
+    if (!values_is_table(L, self->bridge, lua_gettop(L)))
         return reject(self, depth, "a list");
     int64_t size = self->numbers->shape[depth], count = count_entries(L, lua_gettop(L));
     if (count != size) {
@@ -90,7 +83,7 @@ static moth_status fill(filler *self, int depth) {
     return MOTH_OK;
 }
 
-/* Without elements, no memory that a tensor has taken bounds the number of its lists. */
+/* Whether an empty shape needs too many Lua tables, which max_bytes would not catch. */
 static bool is_vast_but_empty(int ndim, const int64_t *shape) {
     int64_t lists = 1;
     for (int d = 0; d < ndim; lists *= shape[d++]) {
@@ -102,17 +95,18 @@ static bool is_vast_but_empty(int ndim, const int64_t *shape) {
 
 /* The shape follows the first item at each depth. */
 static moth_status measure(lua_State *L, bridge *self, layout *shape) {
-    for (lua_pushvalue(L, 1); is_list(L, self); lua_rawgeti(L, -1, 1), lua_remove(L, -2)) {
+    for (lua_pushvalue(L, 1); values_is_table(L, self, lua_gettop(L));
+         lua_rawgeti(L, -1, 1), lua_remove(L, -2)) {
         if (shape->ndim == MOTH_MAX_DIMS)
             return context_fail(self->context, "tensor: data is nested deeper than %d dimensions",
                                 MOTH_MAX_DIMS);
         shape->shape[shape->ndim++] = (int64_t)lua_objlen(L, -1);
     }
     int64_t numel;
-    const char *fault = shape_check(shape->ndim, shape->shape, &numel);
-    if (!fault && is_vast_but_empty(shape->ndim, shape->shape))
-        fault = "it has over 2^24 empty lists";
-    return fault ? context_fail(self->context, "tensor: bad shape %s: %s", SHAPE_OF(shape), fault) : MOTH_OK;
+    const char *error = shape_check(shape->ndim, shape->shape, &numel);
+    if (!error && is_vast_but_empty(shape->ndim, shape->shape))
+        error = "it has over 2^24 empty lists";
+    return error ? context_fail(self->context, "tensor: bad shape %s: %s", SHAPE_OF(shape), error) : MOTH_OK;
 }
 
 /* Without a dtype, data that turns out to have an int64 cdata in it is converted again, `as_int64`. */
@@ -147,10 +141,12 @@ static int from_table(lua_State *L) {
     bridge *self = bridge_of(L);
     luaL_checkstack(L, 4 * MOTH_MAX_DIMS, "a tensor's dimensions");
     moth_value result;
-    moth_status status = convert(L, self, false, &result);
-    lua_settop(L, 2);
-    if (status == MOTH_NO_MEMORY && memory_collect(L, self))
+    moth_status status;
+    bool retried = false;
+    do {
         status = convert(L, self, false, &result);
+        lua_settop(L, 2);
+    } while (memory_should_retry(L, self, status, &retried));
     return status == MOTH_OK && values_push(L, self, &result) == MOTH_OK ? 1 : bridge_raise(L);
 }
 

@@ -1,4 +1,4 @@
-/* What Lua asks of a tensor outside of ops: its description, wrappers, host memory and autograd's marks. */
+/* Tensor functions that are not ops: metadata, wrapper tensors, borrowed host memory and autograd's flags. */
 #include "bridge.h"
 #include "core/dtype.h"
 #include "core/exposure.h"
@@ -6,26 +6,6 @@
 
 #include <string.h>
 
-/* As in lua/internal/tensor.lua. From 1 up, a question asks for that dimension's size. */
-enum {
-    ASK_NDIM = 0,
-    ASK_NUMEL = -1,
-    ASK_DTYPE = -2,
-    ASK_VERSION = -3,
-    ASK_FLAGS = -4,
-    ASK_BACKEND = -5,
-    ASK_DEVICE_INDEX = -6,
-    ASK_WATCHED_VERSION = -7
-};
-enum {
-    FLAG_CONTIGUOUS = 1,
-    FLAG_OUTDATED = 2,
-    FLAG_ABOVE_AUTOGRAD = 4,
-    FLAG_REVOKED = 8,
-    FLAG_HAS_DATA = 16,
-    FLAG_UNRECORDED = 32,
-    FLAG_EXPOSED = 1024
-};
 static const double FREED = -1, NO_MEMORY = -2;
 
 static int flags_of(const bridge *self, const tensor *which) {
@@ -37,7 +17,7 @@ static int flags_of(const bridge *self, const tensor *which) {
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
 }
 
-/* The version, as autograd asks for it. */
+/* The version for autograd, which also notices a write through a pointer; see core/exposure.h. */
 static int64_t watched_version(const bridge *self, storage *over) {
     over->watched = true;
     if (over->fingerprint)
@@ -45,6 +25,7 @@ static int64_t watched_version(const bridge *self, storage *over) {
     return over->version;
 }
 
+/* A positive `question` asks for the size of that dimension. */
 double ffi_inspect(void *state, double handle, int question) {
     const bridge *self = state;
     const moth_tensor *x = handles_get(&self->handles, handle);
@@ -113,33 +94,23 @@ void ffi_hold(void *state, double holder_handle, double held_handle) {
     holder->lift = at.lift;
 }
 
-static int push_made(lua_State *L, bridge *self, moth_tensor *made) {
-    if (!made)
-        return BRIDGE_NO_MEMORY(L, self);
-    moth_value value = value_of_tensor(made);
-    return values_push(L, self, &value) == MOTH_OK ? 1 : bridge_raise(L);
-}
-
-/* Reads a shape, a dtype and a device from index `first` on, as `empty` takes them. Errors name `who`. */
-static moth_tensor read_description(lua_State *L, bridge *self, int first, const char *who) {
+/* Reads a shape, a dtype and a device from index `first` on, as `empty` takes them. Errors name `caller`. */
+static moth_tensor read_description(lua_State *L, bridge *self, int first, const char *caller) {
     moth_op renamed = *self->empty;
-    renamed.name = who;
+    renamed.name = caller;
     lua_arguments read;
     moth_status status = values_read(L, self, &renamed, first, true, &read);
     const moth_value *args = read.args.values;
     moth_tensor like = {0};
-    if (status == MOTH_OK) {
-        const char *fault = shape_check(args[0].count, args[0].integers, &like.numel);
-        if (fault)
-            status = context_fail(self->context, "%s: bad shape %s: %s", who,
-                                  shape_show(args[0].count, args[0].integers).text, fault);
-        for (; !fault && like.ndim < args[0].count; like.ndim++)
+    if (status == MOTH_OK && (status = shape_validate(self->context, caller, args[0].count, args[0].integers,
+                                                      &like.numel)) == MOTH_OK) {
+        for (; like.ndim < args[0].count; like.ndim++)
             like.shape[like.ndim] = args[0].integers[like.ndim];
         like.dtype = args[1].kind == MOTH_KIND_DTYPE ? args[1].dtype : MOTH_FLOAT32;
         like.device = args[2].kind == MOTH_KIND_DEVICE ? args[2].device : device_default();
     }
     values_free(self, &read);
-    if (status != MOTH_OK || tracks_update(L, self) != MOTH_OK)
+    if (status != MOTH_OK || mode_stacks_update(L, self) != MOTH_OK)
         bridge_raise(L);
     return like;
 }
@@ -149,17 +120,15 @@ static int blank(lua_State *L) {
     bridge *self = bridge_of(L);
     moth_tensor like = read_description(L, self, 2, "new");
     place at = dispatch_place_of_key(self->context, key_at(L, 1));
-    return push_made(L, self, tensor_wrapper(self->context->pool, &like, NULL, key_at(L, 1), at));
+    return values_push_new(L, self, tensor_wrapper(self->context->pool, &like, NULL, key_at(L, 1), at));
 }
 
-/* alias(t) makes another tensor over the same elements, or of the same wrapper, that does not require grad.
- */
+/* alias(t) makes a tensor with the same elements, or the same wrapper, that does not require grad. */
 static int alias(lua_State *L) {
     bridge *self = bridge_of(L);
     const tensor *x = values_check_tensor(L, self, 1, "alias");
-    if (tracks_update(L, self) != MOTH_OK)
-        return bridge_raise(L);
-    return push_made(L, self, tensor_alias(self->context->pool, &x->public));
+    bridge_check(L, mode_stacks_update(L, self));
+    return values_push_new(L, self, tensor_alias(self->context->pool, &x->public));
 }
 
 /* snapshot(t) takes a plain tensor of a built-in backend. */
@@ -167,22 +136,23 @@ static int snapshot(lua_State *L) {
     bridge *self = bridge_of(L);
     tensor *x = values_check_tensor(L, self, 1, "snapshot");
     moth_tensor *made;
-    if (tracks_update(L, self) != MOTH_OK || snapshot_take(self->context, &x->public, &made) != MOTH_OK)
+    if (mode_stacks_update(L, self) != MOTH_OK || snapshot_take(self->context, &x->public, &made) != MOTH_OK)
         return bridge_raise(L);
-    return push_made(L, self, made);
+    return values_push_new(L, self, made);
 }
 
 /* expose(t) says that the storage may be written through a pointer from now on. */
 static int expose(lua_State *L) {
     bridge *self = bridge_of(L);
     tensor *x = values_check_tensor(L, self, 1, "data");
-    if (tracks_update(L, self) != MOTH_OK || dispatch_check_captured(self->context, "data", x) != MOTH_OK ||
+    if (mode_stacks_update(L, self) != MOTH_OK ||
+        dispatch_check_captured(self->context, "data", x) != MOTH_OK ||
         tensor_expose(self->context, &x->public) != MOTH_OK)
         return bridge_raise(L);
     return 0;
 }
 
-/* start_pass() has each fingerprint verified again when its version is next asked for. */
+/* start_pass() begins a backward pass, in which each fingerprint is verified once more. */
 static int start_pass(lua_State *L) {
     bridge_of(L)->pass++;
     return 0;
@@ -220,25 +190,20 @@ static int borrow(lua_State *L) {
         lua_rawgeti(L, 2, d + 1);
         byte_strides[d] = (int64_t)lua_tonumber(L, -1);
     }
-    storage **lease = lua_newuserdata(L, sizeof(storage *));
-    *lease = NULL;
-    bridge_push_finalizer(L, end_lease);
-    lua_setmetatable(L, -2);
+    storage **lease = bridge_push_userdata(L, sizeof(storage *), "moth.Lease", end_lease);
     moth_borrow_options options = {lua_istable(L, 2) ? byte_strides : NULL};
     void *data = *(void *const *)lua_topointer(L, 1);
     if (moth_tensor_borrow(self->context, data, like.dtype, like.ndim, like.shape, &options, &made) !=
-        MOTH_OK) {
-        lua_pushstring(L, moth_error(self->context));
-        return BRIDGE_FAIL(L, self, "from_pointer: %s", lua_tostring(L, -1));
-    }
+        MOTH_OK)
+        return BRIDGE_FAIL(L, self, "from_pointer: %s", moth_error(self->context));
     *lease = tensor_of(made)->storage;
     (*lease)->references++;
-    push_made(L, self, made);
+    values_push_new(L, self, made);
     lua_insert(L, -2);
     return 2;
 }
 
-/* is_released(lease) ends the lease if it is. The owner may go while revoked tensors are still about. */
+/* is_released(lease) returns whether the memory is revoked or unused, and if so ends the lease. */
 static int is_released(lua_State *L) {
     const storage *over = *(storage **)lua_touserdata(L, 1);
     bool released = !over || over->revoked || over->references == 1;
@@ -251,15 +216,13 @@ static int is_released(lua_State *L) {
 static int revoke(lua_State *L) {
     bridge *self = bridge_of(L);
     tensor *x = values_check_tensor(L, self, 1, "revoke");
-    if (moth_tensor_revoke(self->context, &x->public) != MOTH_OK) {
-        lua_pushstring(L, moth_error(self->context));
-        return BRIDGE_FAIL(L, self, "revoke: %s", lua_tostring(L, -1));
-    }
+    if (moth_tensor_revoke(self->context, &x->public) != MOTH_OK)
+        return BRIDGE_FAIL(L, self, "revoke: %s", moth_error(self->context));
     return 0;
 }
 
-static int push_sizes(lua_State *L, const char *who, bool strides) {
-    moth_tensor x = values_check_tensor(L, bridge_of(L), 1, who)->public;
+static int push_sizes(lua_State *L, const char *caller, bool strides) {
+    moth_tensor x = values_check_tensor(L, bridge_of(L), 1, caller)->public;
     moth_value list = {MOTH_KIND_INTS, x.ndim, .integers = strides ? x.strides : x.shape};
     values_push(L, bridge_of(L), &list);
     return 1;
@@ -275,14 +238,15 @@ static int layout_name(lua_State *L) {
 }
 
 static int strides(lua_State *L) {
-    const moth_backend *packer = tensor_packer(values_check_tensor(L, bridge_of(L), 1, "strides"));
-    if (packer)
+    const moth_backend *layout_backend =
+        tensor_layout_backend(values_check_tensor(L, bridge_of(L), 1, "strides"));
+    if (layout_backend)
         return BRIDGE_FAIL(L, bridge_of(L), "strides: a %s tensor has none; convert with :to_dense()",
-                           packer->layout);
+                           layout_backend->layout);
     return push_sizes(L, "strides", true);
 }
 
-/* check_tensor(value, who) */
+/* check_tensor(value, caller) */
 static int check_tensor(lua_State *L) {
     values_check_tensor(L, bridge_of(L), 1, luaL_checkstring(L, 2));
     return 0;
@@ -296,14 +260,7 @@ static int shares_storage(lua_State *L) {
     return 1;
 }
 
-/* mark_written(t) counts a write that a script made. */
-static int mark_written(lua_State *L) {
-    values_check_tensor(L, bridge_of(L), 1, "write")->storage->version++;
-    return 0;
-}
-
-/* mark_grad(t, requires_grad, written) says that the history of t is right. After a write, no other view's
- * is. */
+/* mark_grad(t, requires_grad, written) marks t's history as current. If `written`, other views go stale. */
 static int mark_grad(lua_State *L) {
     tensor *x = values_check_tensor(L, bridge_of(L), 1, "requires_grad_");
     x->requires_grad = lua_toboolean(L, 2);
@@ -330,7 +287,6 @@ const luaL_Reg tensor_functions[] = {
     {"strides", strides},
     {"layout", layout_name},
     {"shares_storage", shares_storage},
-    {"mark_written", mark_written},
     {"mark_grad", mark_grad},
     {0},
 };

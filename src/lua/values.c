@@ -1,4 +1,5 @@
-/* Values between Lua and C. */
+/* Converts between Lua values and moth_values: reads a call's arguments, boxes them, and pushes results. A
+ * tracer is the tensor that stands for a number input while a graph is being recorded. */
 #include "bridge.h"
 
 #include <stdio.h>
@@ -31,13 +32,12 @@ bool values_handle(lua_State *L, const bridge *self, int index, double *handle) 
     return is_tensor;
 }
 
-tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *who) {
-    double handle = 0;
-    if (!values_handle(L, self, index, &handle))
-        BRIDGE_FAIL(L, self, "%s: expected a tensor, got %s", who, luaL_typename(L, index));
-    tensor *found = tensor_of(handles_get(&self->handles, handle));
+tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *caller) {
+    tensor *found = tensor_of(values_tensor(L, self, index));
+    if (!found && values_handle(L, self, index, &(double){0}))
+        BRIDGE_FAIL(L, self, "%s: the tensor " FREED_ADVICE, caller);
     if (!found)
-        BRIDGE_FAIL(L, self, "%s: the tensor " FREED_ADVICE, who);
+        BRIDGE_FAIL(L, self, "%s: expected a tensor, got %s", caller, luaL_typename(L, index));
     return found;
 }
 
@@ -102,7 +102,7 @@ static void free_list(bridge *self, list_memory **link) {
     pool_give(self->context->pool, each, each->size, (charge){0});
 }
 
-/* An earlier reader at the same address has ended, so what it left goes too. */
+/* Also frees the lists of an earlier reader at this address, which a Lua error abandoned. */
 void values_free(bridge *self, lua_arguments *read) {
     for (list_memory **link = &self->long_lists; read->long_lists && *link;) {
         if ((*link)->reader == read)
@@ -138,8 +138,8 @@ static moth_status reject(const reader *from, int arg, const char *format, const
     return arguments_reject(from->bridge->context, from->op, arg, got);
 }
 
-/* In a trace, a tensor stands in for each number that is an input, and has that number at index 0. */
-static bool read_stand_in(lua_State *L, int index, moth_value *number) {
+/* Reads a tracer's current number, which is at index 0 of its table. Gives false for any other tensor. */
+static bool read_tracer(lua_State *L, int index, moth_value *number) {
     lua_rawgeti(L, index, 0);
     bool found = lua_type(L, -1) == LUA_TNUMBER;
     if (found)
@@ -148,22 +148,22 @@ static bool read_stand_in(lua_State *L, int index, moth_value *number) {
     return found;
 }
 
-moth_status values_reject_stand_in(moth_context *context, const moth_op *op, int arg) {
+moth_status values_reject_tracer(moth_context *context, const moth_op *op, int arg) {
     return context_fail(context,
                         "%s: '%s' must be known when the function is recorded, but comes from a number "
                         "argument; capture that number instead",
                         op->name, op->schema->args[arg].name);
 }
 
-/* It may fill a numeric option of a pointwise op, a factory or a library's op. The composites and derivatives
- * of the other ops branch on theirs. */
-static moth_status accept_stand_in(const reader *from, int arg) {
+/* A tracer may be a numeric option of a pointwise op, a factory or a library's op. The composites and
+ * derivatives of the other ops branch on their options. */
+static moth_status accept_tracer(const reader *from, int arg) {
     const moth_op *op = from->op;
     const parameter *wanted = &op->schema->args[arg];
     if (wanted->list || (wanted->type != TYPE_SCALAR && wanted->type != TYPE_FLOAT) ||
         !(strchr(op->name, ':') || op->tags & (TAG_POINTWISE | TAG_FACTORY)))
-        return values_reject_stand_in(from->bridge->context, op, arg);
-    from->into->stand_ins |= 1U << arg;
+        return values_reject_tracer(from->bridge->context, op, arg);
+    from->into->tracers |= 1U << arg;
     return MOTH_OK;
 }
 
@@ -176,8 +176,8 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
     if (given == LUA_TTABLE && values_handle(L, from->bridge, lua_gettop(L), &number)) {
         if (type == TYPE_TENSOR)
             return find_tensor(from, arg, number, (moth_tensor **)items + position);
-        if (read_stand_in(L, lua_gettop(L), &(moth_value){0}))
-            return values_reject_stand_in(from->bridge->context, from->op, arg);
+        if (read_tracer(L, lua_gettop(L), &(moth_value){0}))
+            return values_reject_tracer(from->bridge->context, from->op, arg);
         return reject(from, arg, "a list with a %s in it", "tensor");
     }
     if (type == TYPE_TENSOR && given == LUA_TBOOLEAN && !lua_toboolean(L, -1)) {
@@ -188,8 +188,9 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
         from->into->args.values[arg].kind = MOTH_KIND_SCRIPT;
         return MOTH_OK;
     }
-    moth_value value = value_of_number(-1); /* which the size of a ragged dimension stands for */
-    bool is_ragged = type == TYPE_INT && given == LUA_TSTRING && strcmp(lua_tostring(L, -1), "ragged") == 0;
+    moth_value value = value_of_number(-1); /* in a shape, "ragged" means -1 */
+    bool is_ragged = type == TYPE_INT && given == LUA_TSTRING && strcmp(lua_tostring(L, -1), "ragged") == 0 &&
+                     strcmp(from->op->schema->args[arg].name, "shape") == 0;
     if (type == TYPE_TENSOR || !(is_ragged || values_number(L, -1, &value)))
         return reject(from, arg, "a list with a %s in it",
                       type == TYPE_TENSOR ? luaL_typename(L, -1) : values_type_name(L, -1));
@@ -229,6 +230,25 @@ static moth_status read_list(const reader *from, int arg, int index) {
     return MOTH_OK;
 }
 
+moth_value values_convert(lua_State *L, const bridge *self, int index) {
+    moth_value value = {MOTH_KIND_NONE};
+    int type = lua_type(L, index);
+    double handle;
+    if (type == LUA_TBOOLEAN)
+        return (moth_value){MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
+    if (type == LUA_TSTRING)
+        return (moth_value){MOTH_KIND_STRING, .string = lua_tostring(L, index)};
+    if (values_handle(L, self, index, &handle))
+        return value_of_tensor(handles_get(&self->handles, handle));
+    if (type == LUA_TNIL || values_number(L, index, &value))
+        return value;
+    if ((value.generator = generator_at(L, index)))
+        return (moth_value){MOTH_KIND_GENERATOR, .generator = value.generator};
+    value.object = object_at(L, index);
+    return value.object ? (moth_value){MOTH_KIND_OBJECT, .object = value.object}
+                        : (moth_value){MOTH_KIND_SCRIPT};
+}
+
 static inline moth_status read_value(const reader *from, int arg, int index) {
     lua_State *L = from->L;
     const parameter *wanted = &from->op->schema->args[arg];
@@ -243,40 +263,23 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
     } else if (given == LUA_TNUMBER) {
         *value = value_of_lua_number(lua_tonumber(L, index));
     } else if (values_handle(L, from->bridge, index, &handle)) {
-        if (wanted->type != TYPE_TENSOR && wanted->type != TYPE_OPERAND && read_stand_in(L, index, value))
-            return accept_stand_in(from, arg);
+        if (wanted->type != TYPE_TENSOR && wanted->type != TYPE_OPERAND && read_tracer(L, index, value))
+            return accept_tracer(from, arg);
         value->kind = MOTH_KIND_TENSOR;
         return find_tensor(from, arg, handle, &value->tensor);
     } else if (given == LUA_TTABLE && wanted->list) {
         return read_list(from, arg, index);
-    } else if (given == LUA_TBOOLEAN) {
-        *value = (moth_value){.kind = MOTH_KIND_BOOL, .boolean = lua_toboolean(L, index)};
-    } else if (given == LUA_TSTRING) {
-        *value = (moth_value){.kind = MOTH_KIND_STRING, .string = lua_tostring(L, index)};
-        if (strlen(value->string) != lua_objlen(L, index))
-            return reject(from, arg, "a string with a %s in it", "zero byte");
-    } else if ((value->generator = generator_at(L, index))) {
-        value->kind = MOTH_KIND_GENERATOR;
-    } else if ((value->object = object_at(L, index))) {
-        value->kind = MOTH_KIND_OBJECT;
-    } else if (!values_number(L, index, value)) {
+    } else if ((*value = values_convert(L, from->bridge, index)).kind == MOTH_KIND_SCRIPT) {
         return reject(from, arg, "a %s", values_type_name(L, index));
-    } else if (wanted->type != TYPE_SCALAR && wanted->type != TYPE_OPERAND) {
+    } else if (given == LUA_TSTRING && strlen(value->string) != lua_objlen(L, index)) {
+        return reject(from, arg, "a string with a %s in it", "zero byte");
+    } else if (given == CDATA && wanted->type != TYPE_SCALAR && wanted->type != TYPE_OPERAND) {
         value->count = FROM_LUA_NUMBER; /* a size or an index, which a handler is to get as a number */
     }
     return MOTH_OK;
 }
 
-static int find_argument(const schema *signature, const char *name) {
-    for (int i = 0; i < signature->arg_count; i++) {
-        if (strcmp(signature->args[i].name, name) == 0)
-            return i;
-    }
-    return -1;
-}
-
-/* Whether the last value given, in position `arg`, names arguments. It may instead be an empty list, or the
- * value of an Any. */
+/* Whether the last value, in position `arg`, is a table of keyword arguments, and no empty list or Any. */
 static bool names_arguments(lua_State *L, const schema *signature, int arg, int index) {
     if (lua_type(L, index) != LUA_TTABLE || lua_objlen(L, index) > 0)
         return false;
@@ -291,7 +294,8 @@ static bool names_arguments(lua_State *L, const schema *signature, int arg, int 
         return !is_any && !(wanted && wanted->list);
     do {
         lua_pop(L, 1);
-        if (lua_type(L, -1) != LUA_TSTRING || (is_any && find_argument(signature, lua_tostring(L, -1)) < 0)) {
+        if (lua_type(L, -1) != LUA_TSTRING ||
+            (is_any && schema_find_argument(signature, lua_tostring(L, -1)) < 0)) {
             lua_pop(L, 1);
             return false;
         }
@@ -305,7 +309,7 @@ static moth_status place_named(const reader *from, int index) {
     const moth_op *op = from->op;
     for (lua_pushnil(L); lua_next(L, index); lua_insert(L, -2)) {
         const char *name = lua_tostring(L, -2);
-        int arg = find_argument(op->schema, name);
+        int arg = schema_find_argument(op->schema, name);
         if (arg < 0)
             return context_fail(from->bridge->context, "%s: there is no argument '%.40s' in %s", op->name,
                                 name, op->schema->text);
@@ -320,7 +324,7 @@ moth_status values_read(lua_State *L, bridge *self, const moth_op *op, int first
                         lua_arguments *into) {
     const schema *signature = op->schema;
     reader from = {L, self, op, into};
-    into->stand_ins = 0;
+    into->tracers = 0;
     into->long_lists = 0;
     into->short_lists_used = 0;
     int count = lua_gettop(L) - first + 1;
@@ -394,7 +398,7 @@ void values_box(lua_State *L, const moth_op *op, const lua_arguments *read) {
     for (int i = 0; i < op->schema->arg_count; i++) {
         const moth_value *value = &read->args.values[i];
         bool from_stack =
-            value->kind >= MOTH_KIND_TENSORS || value->kind == MOTH_KIND_TENSOR || read->stand_ins >> i & 1;
+            value->kind >= MOTH_KIND_TENSORS || value->kind == MOTH_KIND_TENSOR || read->tracers >> i & 1;
         if (!from_stack)
             push_plain(L, value);
         else if (op->schema->args[i].list)
@@ -436,6 +440,11 @@ moth_status values_push(lua_State *L, bridge *self, const moth_value *value) {
         return push_tensor(L, self, value->tensor, false);
     push_plain(L, value);
     return MOTH_OK;
+}
+
+int values_push_new(lua_State *L, bridge *self, moth_tensor *made) {
+    bridge_check(L, made ? push_tensor(L, self, made, false) : context_no_memory(self->context));
+    return 1;
 }
 
 moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made) {

@@ -4,7 +4,7 @@
 /* Options up to this size keep the arithmetic of positions within 64 bits. */
 #define MAX_OPTION INT32_MAX
 
-/* Each has a number for the height and one for the width. */
+/* Each field has a number for the height and one for the width. */
 typedef struct window {
     const int64_t *kernel, *stride, *padding, *dilation;
     bool ceil_mode;
@@ -36,11 +36,11 @@ static moth_status read_images(const moth_call *call, int index, layout *images)
         return moth_fail(call,
                          "needs an input of {batch, channels, height, width}, or of the last three, got %s",
                          ndim > MOTH_MAX_DIMS ? "a longer list" : shape_show(ndim, shape).text);
-    const char *fault = shape_check(ndim, shape, &numel);
-    if (!fault && (shape[ndim - 2] == 0 || shape[ndim - 1] == 0))
-        fault = "an image cannot be empty";
-    if (fault)
-        return moth_fail(call, "bad input of %s: %s", shape_show(ndim, shape).text, fault);
+    const char *error = shape_check(ndim, shape, &numel);
+    if (!error && (shape[ndim - 2] == 0 || shape[ndim - 1] == 0))
+        error = "an image cannot be empty";
+    if (error)
+        return moth_fail(call, "bad input of %s: %s", shape_show(ndim, shape).text, error);
     *images = layout_contiguous(ndim, shape);
     return MOTH_OK;
 }

@@ -1,23 +1,29 @@
 --- The GPUs. A device is "cuda", which is the default, or "cuda:N".
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 
 ---@class moth.cuda
 local cuda = {}
 
----@param who string
+---@param caller string
 ---@param device any
----@return string who
+---@return string caller
 ---@return string device
-local function checked(who, device)
-  if device == nil then return who, "cuda" end
-  errors.check(type(device) == "string" and not device:find("%z"), who, "the device", 'a name such as "cuda:0"', device)
-  return who, device
+local function checked(caller, device)
+  if device == nil then return caller, "cuda" end
+  errors.check(
+    type(device) == "string" and not device:find("%z"),
+    caller,
+    "the device",
+    'a name such as "cuda:0"',
+    device
+  )
+  return caller, device
 end
 
 --- 0 where the backend, the driver or a GPU is missing.
 ---@return integer
-function cuda.device_count() return (foreign.device_count("cuda")) end
+function cuda.device_count() return (native.device_count("cuda")) end
 
 ---@return boolean
 function cuda.is_available() return cuda.device_count() > 0 end
@@ -25,17 +31,17 @@ function cuda.is_available() return cuda.device_count() > 0 end
 --- The name of the hardware.
 ---@param device string?
 ---@return string
-function cuda.get_device_name(device) return foreign.describe_device(checked("get_device_name", device)) end
+function cuda.get_device_name(device) return native.describe_device(checked("get_device_name", device)) end
 
 --- Waits until the device has run all ops so far.
 ---@param device string?
-function cuda.synchronize(device) foreign.synchronize(checked("synchronize", device)) end
+function cuda.synchronize(device) native.synchronize(checked("synchronize", device)) end
 
 --- The bytes in tensors, now and at most; those that Moth holds, its cache included; and those that the device has.
 ---@param device string?
 ---@return { bytes: integer, peak_bytes: integer, reserved_bytes: integer, total_bytes: integer }
 function cuda.memory(device)
-  local bytes, peak_bytes, reserved_bytes, total_bytes = foreign.device_memory(checked("memory", device))
+  local bytes, peak_bytes, reserved_bytes, total_bytes = native.device_memory(checked("memory", device))
   return { bytes = bytes, peak_bytes = peak_bytes, reserved_bytes = reserved_bytes, total_bytes = total_bytes }
 end
 
@@ -51,14 +57,14 @@ Event.__index = Event
 function Event:seconds_until(later)
   if getmetatable(self) ~= Event then errors.raise("seconds_until: call it on an event, with a colon") end
   errors.check(getmetatable(later) == Event, "seconds_until", "the argument", "an event", later)
-  return foreign.measure_events(self._native, later._native)
+  return native.measure_events(self._native, later._native)
 end
 
 --- Marks the point after all ops so far.
 ---@param device string?
 ---@return moth.cuda.Event
 function cuda.record_event(device)
-  return setmetatable({ _native = foreign.record_event(checked("record_event", device)) }, Event)
+  return setmetatable({ _native = native.record_event(checked("record_event", device)) }, Event)
 end
 
 return cuda

@@ -2,9 +2,9 @@
 local blocks = require("moth.internal.blocks")
 local call = require("moth.internal.call")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local keys = require("moth.internal.keys")
-local layers = require("moth.internal.layers")
+local handler_tables = require("moth.internal.handler_tables")
 local library = require("moth.internal.library")
 local memory = require("moth.internal.memory")
 local ops = require("moth.internal.ops")
@@ -30,14 +30,14 @@ local tensor = require("moth.internal.tensor")
 ---@field sandbox fun(): moth.Sandbox
 ---@field testing moth.testing
 local moth = {
-  version = foreign.version,
+  version = native.version,
   is_tensor = tensor.is_tensor,
   from_pointer = require("moth.internal.host").from_pointer,
 
   mode = keys.mode,
   wrapper = keys.wrapper,
   key = keys.find,
-  fallthrough = layers.fallthrough,
+  fallthrough = handler_tables.fallthrough,
   with = blocks.with,
   without = blocks.without,
   map = call.map,
@@ -52,7 +52,7 @@ local moth = {
   unscoped = scope.unscoped,
   memory = memory.report,
   configure = memory.configure,
-  clock = foreign.clock,
+  clock = native.clock,
   prepare_luajit = require("moth.internal.vm"),
 }
 
@@ -88,7 +88,7 @@ package.loaded.moth = moth
 require("moth.builtins.support.primitives")
 if package.preload["moth.builtins"] then require("moth.builtins") end
 library.publish_builtins(moth)
-if foreign.left_out_modules then require("moth.internal.left_out") end
+if native.left_out_modules then require("moth.internal.left_out") end
 require("moth.internal.sugar")
 
 local generator = require("moth.internal.generator")
@@ -114,7 +114,7 @@ function moth.explain(name, ...) return require("moth.internal.explain").explain
 ---@param path string
 function moth.load_library(path)
   errors.check(type(path) == "string" and not path:find("%z"), "load_library", "the path", "a string", path)
-  foreign.load_library(path)
+  native.load_library(path)
 end
 
 --- Reads a safetensors, .npy or .npz file.
@@ -158,14 +158,14 @@ function moth.no_grad(fn, ...)
 end
 
 --- Collects garbage, and gives the memory that is cached back to the system.
-function moth.empty_cache() foreign.empty_cache() end
+function moth.empty_cache() native.empty_cache() end
 
 --- Whether an op on a tensor that requires grad would be recorded here: false under `no_grad`.
 ---@return boolean
-function moth.is_grad_enabled() return foreign.is_grad_enabled() end
+function moth.is_grad_enabled() return native.is_grad_enabled() end
 
 --- C calls this when native code has added or removed something, which it may have done already.
-function foreign.on_change() require("moth.internal.plugins").catch_up() end
-foreign.catch_up()
+function native.on_change() require("moth.internal.plugins").catch_up() end
+native.catch_up()
 
 return moth

@@ -2,7 +2,7 @@
 --- and the text of reports.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local layers = require("moth.internal.layers")
+local handler_tables = require("moth.internal.handler_tables")
 local moth = require("moth")
 local printable = require("moth.internal.printable")
 
@@ -25,7 +25,7 @@ end
 ---@param methods table<string, function>
 ---@return K key
 function modes.add_methods(key, methods)
-  errors.check(layers.of(key), "add_methods", "the first argument", "a mode or a wrapper", key)
+  errors.check(handler_tables.of(key), "add_methods", "the first argument", "a mode or a wrapper", key)
   errors.check(errors.is_table(methods), "add_methods", "the methods", "a table", methods)
   for name, method in entries(methods) do
     errors.check(errors.is_callable(method), "add_methods", "each method", "a function", method)

@@ -72,7 +72,7 @@ static int multiply_without_it(void) {
     assert_int_equal(attempts, first_attempts);
     assert_int_equal(warnings, 1);
     assert_contains(last_line, openblas == MISSING ? "libopenblas.so.0: cannot open" : "cblas_sgemm");
-    run(L, "return require('moth.internal.foreign').describe_backend('cpu')");
+    run(L, "return require('moth.internal.native').describe_backend('cpu')");
     assert_contains(lua_tostring(L, -1), "Moth's own loops");
     return 0;
 }

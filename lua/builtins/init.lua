@@ -1,7 +1,7 @@
 --- The Lua half of the built-in ops. Each other file here is a **family**, which has an **entry** for each of its ops.
 --- This file defines the ops from an index that tools/index.lua makes of those entries as Moth is built. A family loads
 --- when one of its composites or rules is first needed.
-local composites = require("moth.internal.layers").composites
+local composites = require("moth.internal.handler_tables").composites
 local entries = require("moth.internal.entries")
 local library = require("moth.internal.library")
 local ops = require("moth.internal.ops")
@@ -64,7 +64,7 @@ end
 ---@return any
 local function load_and_run(_, call)
   call.op:rule("composite")
-  return (composites.handlers[call.op.id](nil, call))
+  return (composites.by_op[call.op.id](nil, call))
 end
 
 for _, row in ipairs(require("moth.builtins.support.index")) do

@@ -1,7 +1,7 @@
 --- The command line of `moth`.
 local entries = require("moth.internal.entries")
-local foreign = require("moth.internal.foreign")
-local layers = require("moth.internal.layers")
+local native = require("moth.internal.native")
+local handler_tables = require("moth.internal.handler_tables")
 local moth = require("moth")
 
 local USAGE = [=[
@@ -31,7 +31,7 @@ local function refuse(format, ...) error({ refusal = format:format(...) }, 0) en
 
 ---@return string
 local function builtin_modes()
-  if foreign.left_out_modules then return "left out of this build" end
+  if native.left_out_modules then return "left out of this build" end
   local names = {}
   for module in entries(package.preload) do
     local name = module:match("^moth%.modes%.(.*)")
@@ -43,8 +43,8 @@ end
 
 local function print_version()
   print(("moth %s, on %s"):format(moth.version, jit.version))
-  for _, backend in ipairs(layers.backends) do
-    local description = foreign.describe_backend(backend.name)
+  for _, backend in ipairs(handler_tables.backends) do
+    local description = native.describe_backend(backend.name)
     if description then print(("%s: %s"):format(backend.name, description)) end
   end
 end
@@ -81,8 +81,8 @@ local function load_mode(given)
   elseif package.preload["moth.modes." .. name] then
     made = require("moth.modes." .. name)
   elseif exists(name) then
-    local chunk, fault = loadfile(name)
-    made = (chunk or refuse("%s", fault))()
+    local chunk, err = loadfile(name)
+    made = (chunk or refuse("%s", err))()
   else
     refuse("'%s' is neither a file nor a built-in mode (%s)", name, builtin_modes())
   end
@@ -91,7 +91,7 @@ local function load_mode(given)
   elseif options then
     refuse("%s returns no function, so it takes no options", name)
   end
-  return layers.of(made) and made or refuse("%s must return a mode, or a function that makes one", name)
+  return handler_tables.of(made) and made or refuse("%s must return a mode, or a function that makes one", name)
 end
 
 ---@class moth.Command
@@ -157,7 +157,7 @@ end
 ---@return function[]
 local function compile(command, words)
   local chunks = {}
-  local function add(chunk, fault) chunks[#chunks + 1] = chunk or refuse("%s", fault) end
+  local function add(chunk, err) chunks[#chunks + 1] = chunk or refuse("%s", err) end
   for _, code in ipairs(command.code) do
     add(loadstring(code, "=(command line)"))
   end
@@ -191,13 +191,13 @@ local function run(words)
   if command.prompt then require("moth.cli.prompt")() end
 end
 
----@param fault any
+---@param err any
 ---@return string?
-local function explain(fault)
-  if fault == nil then return nil end
-  if type(fault) == "table" and fault.refusal then return fault.refusal end
-  local message, inner = tostring(fault):match("^(.-)\nstack traceback, inner frames:(.*)")
-  local lines = { message or tostring(fault) }
+local function explain(err)
+  if err == nil then return nil end
+  if type(err) == "table" and err.refusal then return err.refusal end
+  local message, inner = tostring(err):match("^(.-)\nstack traceback, inner frames:(.*)")
+  local lines = { message or tostring(err) }
   for line in ((inner or "") .. debug.traceback("", 2)):gmatch("\n\t([^\n]*)") do
     if not line:find("^moth/") and not line:find("^%[") then lines[#lines + 1] = "  from " .. line end
   end
@@ -207,10 +207,10 @@ end
 ---@param fn function
 ---@return boolean
 local function attempt(fn, ...)
-  local ok, fault = xpcall(fn, explain, ...)
-  if not ok and fault then
+  local ok, err = xpcall(fn, explain, ...)
+  if not ok and err then
     io.stdout:flush()
-    io.stderr:write("moth: " .. fault .. "\n") -- in one piece, as other ranks may be writing too
+    io.stderr:write("moth: " .. err .. "\n") -- in one piece, as other ranks may be writing too
   end
   return ok
 end

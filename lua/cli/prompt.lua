@@ -49,19 +49,19 @@ local function tell(...)
   io.stderr:write(...)
 end
 
----@param fault string
+---@param err string
 ---@return boolean
-local function is_cut_short(fault) return fault:find("'?<eof>'?$") ~= nil end
+local function is_cut_short(err) return err:find("'?<eof>'?$") ~= nil end
 
 --- Reads lines until they make an expression or a statement, or never can. Gives nothing at the end of the input.
 ---@return function? chunk
----@return string? fault
+---@return string? err
 local function read_chunk()
-  local text, fault
+  local text, err
   repeat
     tell(text and ">> " or "> ")
     local line = io.stdin:read()
-    if not line then return nil, fault end
+    if not line then return nil, err end
     text = text and text .. "\n" .. line or line
     local expression, not_expression = loadstring("return " .. text, "=stdin")
     if expression then return expression end
@@ -70,9 +70,9 @@ local function read_chunk()
       local global = text:gsub("^%s*local%s", "") -- a local would end with its line
       return loadstring(global, "=stdin") or loadstring(global .. " = nil", "=stdin") or statement
     end
-    fault = is_cut_short(not_expression --[[@as string]]) and not_expression or not_statement
-  until not is_cut_short(fault --[[@as string]])
-  return nil, fault
+    err = is_cut_short(not_expression --[[@as string]]) and not_expression or not_statement
+  until not is_cut_short(err --[[@as string]])
+  return nil, err
 end
 
 --- Answers each line of standard input, until that ends.
@@ -80,9 +80,9 @@ return function()
   if rawget(_G, "moth") == nil then rawset(_G, "moth", moth) end
   tell(("moth %s, on %s. The module is `moth`; Ctrl-D leaves.\n"):format(moth.version, jit.version))
   while true do
-    local chunk, fault = read_chunk()
-    if not chunk and not fault then return tell("\n") end
-    local ok, raised = false, fault
+    local chunk, err = read_chunk()
+    if not chunk and not err then return tell("\n") end
+    local ok, raised = false, err
     if chunk then
       ok, raised = pcall(function() print_values(chunk()) end)
     end

@@ -3,7 +3,7 @@
 local distributed = require("moth.distributed")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local faults = require("moth.io.faults")
+local file_errors = require("moth.io.file_errors")
 local moth = require("moth")
 
 local NO_SUCH_FILE = 2
@@ -16,17 +16,29 @@ local checkpoint = {}
 ---@return boolean
 local function is_generator(part) return getmetatable(part) == getmetatable(moth.default_generator) end
 
----@param who string
+---@param caller string
 ---@param path any
 ---@param parts any
-local function check(who, path, parts)
-  errors.check(type(path) == "string" and path:find("%.safetensors$"), who, "the path", "a .safetensors file's", path)
-  errors.check(errors.is_table(parts) and not getmetatable(parts), who, "the parts", "as in { model = model }", parts)
+local function check(caller, path, parts)
+  errors.check(
+    type(path) == "string" and path:find("%.safetensors$"),
+    caller,
+    "the path",
+    "a .safetensors file's",
+    path
+  )
+  errors.check(
+    errors.is_table(parts) and not getmetatable(parts),
+    caller,
+    "the parts",
+    "as in { model = model }",
+    parts
+  )
   for name, part in entries(parts) do
-    errors.check(type(name) == "string" and name:find("^[%w_]+$"), who, "the name of a part", "a word", name)
+    errors.check(type(name) == "string" and name:find("^[%w_]+$"), caller, "the name of a part", "a word", name)
     local suits = is_generator(part)
       or (errors.is_table(part) and errors.is_callable(part.state_dict) and errors.is_callable(part.load_state_dict))
-    errors.check(suits, who, name, "a module, an optimizer or a generator", part)
+    errors.check(suits, caller, name, "a module, an optimizer or a generator", part)
   end
 end
 
@@ -54,8 +66,8 @@ local function on_first_rank(fn, ...)
   if distributed.rank() == 0 then
     ok, result = pcall(fn, ...)
   end
-  local fault = broadcast_text(not ok and tostring(result) or nil)
-  if fault then error(fault, 0) end
+  local err = broadcast_text(not ok and tostring(result) or nil)
+  if err then error(err, 0) end
   return result
 end
 
@@ -148,7 +160,7 @@ local function read(path, parts)
       if key:sub(1, #name + 1) == name .. "." then own[key:sub(#name + 2)] = t end
     end
     if not is_generator(part) then
-      faults.about(("load_checkpoint: %s: %s"):format(path, name), part.load_state_dict, part, own)
+      file_errors.about(("load_checkpoint: %s: %s"):format(path, name), part.load_state_dict, part, own)
     end
   end
   for key, stream in entries(streams) do

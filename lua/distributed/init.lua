@@ -19,9 +19,9 @@ end
 local function define_ops()
   if moth.ops.distributed and moth.ops.distributed.rank then return end
   if is_in_job() then
-    local loaded, fault = pcall(moth.load_library, "libmoth_mpi.so")
+    local loaded, err = pcall(moth.load_library, "libmoth_mpi.so")
     if loaded then return end
-    if not tostring(fault):find("libmoth_mpi.so: cannot open shared object file", 1, true) then error(fault, 0) end
+    if not tostring(err):find("libmoth_mpi.so: cannot open shared object file", 1, true) then error(err, 0) end
     if LAUNCHED ~= 1 then -- each rank would take itself for the only one
       errors.raise("distributed: this is an MPI job, but libmoth_mpi.so is not beside Moth; make builds it on Open MPI")
     end

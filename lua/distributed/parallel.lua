@@ -115,15 +115,15 @@ end
 ---@param parameters moth.Tensor[]
 ---@param options { weight: number?, bucket_bytes: number? }?
 function parallel.average_gradients(parameters, options)
-  local who = "average_gradients"
-  errors.check(is_list(parameters), who, "the parameters", "a list of tensors", parameters)
+  local caller = "average_gradients"
+  errors.check(is_list(parameters), caller, "the parameters", "a list of tensors", parameters)
   for i = 1, table.maxn(parameters) do
-    errors.check(moth.is_tensor(parameters[i]), who, "each parameter", "a tensor", parameters[i])
+    errors.check(moth.is_tensor(parameters[i]), caller, "each parameter", "a tensor", parameters[i])
   end
-  options = errors.options(who, options, { weight = "number", bucket_bytes = "number" })
+  options = errors.options(caller, options, { weight = "number", bucket_bytes = "number" })
   local weight, limit = options.weight or 1, options.bucket_bytes or BUCKET_BYTES
-  errors.check(weight >= 0 and weight < math.huge, who, "the weight", "a number from 0", weight)
-  errors.check(limit >= 0, who, "bucket_bytes", "a number from 0", limit)
+  errors.check(weight >= 0 and weight < math.huge, caller, "the weight", "a number from 0", weight)
+  errors.check(limit >= 0, caller, "bucket_bytes", "a number from 0", limit)
   if distributed.size() > 1 or weight == 0 then moth.no_grad(average_all, parameters, weight, limit) end
 end
 

@@ -1,5 +1,5 @@
 --- Defines the ops of backends/mpi for a process that is in no job, and so needs no MPI.
-local layers = require("moth.internal.layers")
+local handler_tables = require("moth.internal.handler_tables")
 local moth = require("moth")
 local raise = require("moth.internal.errors").raise
 
@@ -38,7 +38,7 @@ for _, row in ipairs({
   { "size() -> int", function() return 1 end },
 }) do
   library:def(row[1], { tags = row[3] })
-  for _, backend in ipairs(layers.backends) do
+  for _, backend in ipairs(handler_tables.backends) do
     if backend.name == "cpu" or backend.name == "cuda" then library:impl(row[1]:match("^[%w_]+"), backend, row[2]) end
   end
 end

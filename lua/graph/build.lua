@@ -3,7 +3,7 @@ local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local moth = require("moth")
-local native = require("moth.graph.native")
+local native_graph = require("moth.graph.native_graph")
 local ops = require("moth.internal.ops")
 local transform = require("moth.internal.call").transform
 
@@ -161,7 +161,7 @@ function build.has_parts(call)
     if t:layout() ~= "strided" then return false end
     if t:device() ~= "cpu" then device = t:device() end
   end
-  return not native.has_kernel(call.op.full_name, device)
+  return not native_graph.has_kernel(call.op.full_name, device)
 end
 
 return build

@@ -3,7 +3,7 @@ local entries = require("moth.internal.entries")
 local Graph = require("moth.graph.graph")
 local errors = require("moth.internal.errors")
 local escapes = require("moth.graph.escapes")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local form = require("moth.graph.form")
 local moth = require("moth")
 local new_recorder = require("moth.graph.recorder")
@@ -80,7 +80,7 @@ local function hand_back_gradients(stand_in, example)
     rawset(example, "_node", node)
     rawset(example, "_output", rawget(stand_in, "_output"))
     node.leaf = node.leaf and example
-    foreign.mark_grad(example, true, false)
+    native.mark_grad(example, true, false)
     scope.note_holder(example)
   end
   if gradient then example.grad = gradient end
@@ -90,12 +90,12 @@ end
 ---@param recorder moth.Recorder
 ---@param result any
 ---@return any output
----@return string? fault
+---@return string? err
 local function output_for(recorder, result)
   if LITERALS[type(result)] then return result end
   if not moth.is_tensor(result) then return false, "it returned " .. errors.show(result) .. " that is not plain" end
-  if rawget(result, "_layer") and not recorder.low:is(result) then
-    return false, ("it returned a tensor of the wrapper '%s'; return a plain one"):format(result._layer.name)
+  if rawget(result, "_handlers") and not recorder.low:is(result) then
+    return false, ("it returned a tensor of the wrapper '%s'; return a plain one"):format(result._handlers.name)
   end
   if recorder.variant and result:requires_grad() and recorder:value_of(result).node then
     return false, "it uses gradients"
@@ -120,11 +120,11 @@ end
 ---@param variant moth.Variant? of `compile`. It expires if the next run may do something else
 ---@return table results with their count as `n`
 ---@return moth.Graph? graph
----@return string? fault
+---@return string? err
 return function(fn, variant, ...)
   local recorder, given = new_recorder(variant), { ... }
-  local who = recorder.who
-  local examples, arguments = Graph.flatten(who, Graph.is_input, ...)
+  local caller = recorder.caller
+  local examples, arguments = Graph.flatten(caller, Graph.is_input, ...)
   local stand_ins, inputs = stand_ins_for(recorder, examples)
   local passed, tables, originals = tree.unflatten(arguments, stand_ins), {}, {}
   note_tables(passed, given, tables)
@@ -137,25 +137,25 @@ return function(fn, variant, ...)
   end
 
   local outcome = form.pack(errors.try(moth.with, recorder.mode, fn, unpack(passed, 1, arguments.n)))
-  local fault = recorder.stopped and "it uses gradients or wrappers" or nil
+  local err = recorder.stopped and "it uses gradients or wrappers" or nil
   recorder:stop()
   for i, example in ipairs(variant and examples or {}) do
-    if type(example) ~= "number" and hand_back_gradients(stand_ins[i], example) then fault = "it uses gradients" end
+    if type(example) ~= "number" and hand_back_gradients(stand_ins[i], example) then err = "it uses gradients" end
   end
-  if assign_back(tables, restore) then fault = "it assigned to a table that it was given; return the value instead" end
+  if assign_back(tables, restore) then err = "it assigned to a table that it was given; return the value instead" end
   if not outcome[1] then errors.rethrow(outcome[2]) end
 
   local returned = form.pack(unpack(outcome, 2, outcome.n))
-  local flat, results = Graph.flatten(who, is_present, unpack(returned, 1, returned.n))
+  local flat, results = Graph.flatten(caller, is_present, unpack(returned, 1, returned.n))
   local outputs = {}
-  for i, result in ipairs(fault and {} or flat) do
+  for i, result in ipairs(err and {} or flat) do
     local output, wrong = output_for(recorder, result)
-    outputs[i], fault = output, fault or wrong
+    outputs[i], err = output, err or wrong
   end
   for i = 1, returned.n do
     returned[i] = restore(returned[i])
   end
-  if fault then return returned, nil, fault end
+  if err then return returned, nil, err end
   if variant and is_unsettled(recorder, { fn, given, recorder.composites }) then variant:expire() end
   local graph = Graph.new({
     inputs = inputs,

@@ -5,7 +5,7 @@ local capture = require("moth.graph.capture")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local moth = require("moth")
-local native = require("moth.graph.native")
+local native_graph = require("moth.graph.native_graph")
 local replay = require("moth.graph.replay")
 local tensor = require("moth.internal.tensor")
 local tree = require("moth.internal.tree")
@@ -16,7 +16,7 @@ local CACHE_SIZE, DIRECT_RESULTS = 32, 4
 local MOST_UNSETTLED = 2
 
 --- It declines to run while any key is included.
-local nothing = assert(native.program({ inputs = {}, constants = {}, steps = {}, outputs = {} }))
+local nothing = assert(native_graph.program({ inputs = {}, constants = {}, steps = {}, outputs = {} }))
 
 --- One recording. It has a `program`, or else only the plain function is right.
 ---@class moth.Variant

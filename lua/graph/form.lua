@@ -67,7 +67,7 @@ function form.number_in(item) return tensor.is_tensor(item) and rawget(item, for
 ---@return boolean
 function form.is_plain(t)
   tensor.reject(t, "graph.is_plain")
-  return not rawget(t, "_layer") and t:layout() == "strided"
+  return not rawget(t, "_handlers") and t:layout() == "strided"
 end
 
 ---@param t moth.Tensor

@@ -63,12 +63,12 @@ function Graph.is(value) return getmetatable(value) == metatable end
 function Graph.is_input(value) return type(value) == "number" or is_tensor(value) end
 
 --- Flattens a call's arguments or results.
----@param who string
+---@param caller string
 ---@param is_leaf moth.Predicate
 ---@return any[] leaves
 ---@return moth.Values
-function Graph.flatten(who, is_leaf, ...)
-  local leaves, structure = tree.flatten(who, { ... }, is_leaf)
+function Graph.flatten(caller, is_leaf, ...)
+  local leaves, structure = tree.flatten(caller, { ... }, is_leaf)
   return leaves,
     (
       rawset(structure --[[@as table]], "n", select("#", ...))

@@ -2,7 +2,7 @@
 local Graph = require("moth.graph.graph")
 local build = require("moth.graph.build")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local form = require("moth.graph.form")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
@@ -29,15 +29,15 @@ function graph.snapshot(t)
   local is_built_in = device == "cpu" or device:find("^cuda")
   local is_followed = next(tensor.watchers) or (t:requires_grad() and moth.is_grad_enabled())
   local is_plain = form.is_plain(t) and not tensor.is(t, "revoked", "graph.snapshot")
-  local value = form.constant(is_built_in and is_plain and not is_followed and foreign.snapshot(t) or t:clone())
+  local value = form.constant(is_built_in and is_plain and not is_followed and native.snapshot(t) or t:clone())
   value.version = value.tensor:version()
   return value
 end
 
 ---@param call any
----@param who string
-local function check_call(call, who)
-  errors.check(errors.is_table(call) and getmetatable(call) and call.op, who, "the first argument", "a call", call)
+---@param caller string
+local function check_call(call, caller)
+  errors.check(errors.is_table(call) and getmetatable(call) and call.op, caller, "the first argument", "a call", call)
 end
 
 --- Whether a call is of a composite for which the backend has no kernel, so that a graph is better off with its parts.

@@ -1,5 +1,5 @@
 --- Turns a graph into the description that native.lua runs and saves.
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local form = require("moth.graph.form")
 local optimize = require("moth.graph.optimize")
 local tensor = require("moth.internal.tensor")
@@ -11,7 +11,7 @@ jit.off(true, true)
 ---@return moth.Tensor
 local function detached(t)
   local alias = tensor.alias(t)
-  foreign.mark_grad(alias, false, false)
+  native.mark_grad(alias, false, false)
   return alias
 end
 

@@ -8,7 +8,7 @@ local entries = require("moth.internal.entries")
 local build = require("moth.graph.build")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
-local layers = require("moth.internal.layers")
+local handler_tables = require("moth.internal.handler_tables")
 local moth = require("moth")
 local numbers = require("moth.graph.numbers")
 local tensor = require("moth.internal.tensor")
@@ -20,7 +20,7 @@ local is_read, number_in = build.is_read, form.number_in
 local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 
 ---@class moth.Recorder
----@field who string
+---@field caller string
 ---@field mode moth.Mode
 ---@field low moth.Wrapper its tensors stand for numbers
 ---@field nodes moth.GraphNode[]
@@ -46,7 +46,7 @@ function Recorder:refuse(name)
     "%s: cannot read a tensor's elements inside %s, as a replay would keep this run's; use ops such as where, or "
       .. "return the tensor and read it outside",
     name,
-    self.who
+    self.caller
   )
 end
 
@@ -54,9 +54,9 @@ end
 ---@param t moth.Tensor
 function Recorder:on_data(t)
   local mine = self.mode.name
-  for _, layer in ipairs(self.stopped and {} or moth.explain("totable", t)) do
-    if layer.key == GUARD then return end
-    if layer.key == mine then self:refuse("data") end
+  for _, handlers in ipairs(self.stopped and {} or moth.explain("totable", t)) do
+    if handlers.key == GUARD then return end
+    if handlers.key == mine then self:refuse("data") end
   end
 end
 
@@ -113,7 +113,9 @@ end
 ---@param call moth.Call
 ---@return any
 function Recorder:split(call)
-  if not call.op.is_builtin then self.composites[call.op] = layers.registered(layers.composites, call.op) end
+  if not call.op.is_builtin then
+    self.composites[call.op] = handler_tables.registered(handler_tables.composites, call.op)
+  end
   return call:decompose()
 end
 
@@ -172,11 +174,11 @@ function Recorder:record(call)
   end
   for _, t in ipairs(call:tensors()) do
     has_numbers = has_numbers or self.low:is(t)
-    if rawget(t, "_layer") and not (self.low:is(t) or self.stopped) then -- what it holds would pass for a constant
+    if rawget(t, "_handlers") and not (self.low:is(t) or self.stopped) then -- what it holds would pass for a constant
       errors.raise(
         "%s: a graph cannot stand for the function, as it uses the wrapper '%s', which is below autograd",
-        self.who,
-        t._layer.name
+        self.caller,
+        t._handlers.name
       )
     end
   end
@@ -184,7 +186,9 @@ function Recorder:record(call)
   if calculated then return calculated end
   if not self.stopped then
     if is_read(call) then self:refuse(call.op.name) end
-    if call.op.name:find("^resize_") then call:error("cannot change a shape inside %s; make a new tensor", self.who) end
+    if call.op.name:find("^resize_") then
+      call:error("cannot change a shape inside %s; make a new tensor", self.caller)
+    end
     if has_numbers and call.op.name == "range" then call:error("a number argument cannot decide a size; capture it") end
     if self:splits(call) then return self:split(call) end
   end
@@ -202,7 +206,7 @@ end
 function Recorder:is_beyond_replay(call)
   local recorded = moth.is_grad_enabled()
   for _, t in ipairs(call:tensors()) do
-    if rawget(t, "_layer") and not self.low:is(t) then return true end
+    if rawget(t, "_handlers") and not self.low:is(t) then return true end
     if (recorded or call.op.tags.inplace) and t:requires_grad() then return true end
   end
   return false
@@ -241,7 +245,7 @@ end
 ---@return moth.Recorder
 return function(variant)
   local self = setmetatable({ variant = variant, nodes = {}, composites = {}, unfinished = 0 }, Recorder)
-  self.who = variant and "compile" or "trace"
+  self.caller = variant and "compile" or "trace"
   self.values, self.assigned, self.viewed_numbers =
     setmetatable({}, WEAK), setmetatable({}, WEAK), setmetatable({}, WEAK)
   self.grad_enabled = moth.is_grad_enabled()

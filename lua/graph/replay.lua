@@ -4,7 +4,7 @@ local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local lower = require("moth.graph.lower")
 local moth = require("moth")
-local native = require("moth.graph.native")
+local native_graph = require("moth.graph.native_graph")
 local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
@@ -34,7 +34,7 @@ local function suits_a_program(graph)
   for _, node in ipairs(graph.nodes) do
     if form.is_arithmetic(node) and node.results[1].whole ~= nil then return false end -- it is checked on the way
     for _, value in ipairs(form.used(node)) do
-      if value.tensor and (rawget(value.tensor, "_layer") or tensor.is_freed(value.tensor)) then return false end
+      if value.tensor and (rawget(value.tensor, "_handlers") or tensor.is_freed(value.tensor)) then return false end
     end
   end
   return #graph.inputs <= MOST_VALUES and #graph.outputs + 2 * #graph.gradients <= MOST_VALUES
@@ -45,7 +45,7 @@ end
 ---@return moth.graph.Program?
 function replay.program_of(graph)
   if graph._program == nil then
-    graph._program = suits_a_program(graph) and native.program(lower(graph, all_outputs(graph))) or false
+    graph._program = suits_a_program(graph) and native_graph.program(lower(graph, all_outputs(graph))) or false
   end
   return graph._program or nil
 end
@@ -139,7 +139,7 @@ function replay.run(graph, inputs)
   if graph.unrepeatable then errors.raise("graph: it cannot be replayed, as the function %s", graph.unrepeatable) end
   for i, value in ipairs(graph.inputs) do
     check_input(i, value, inputs[i])
-    if graph.uses_grad and value.shape and rawget(inputs[i], "_layer") and inputs[i]:requires_grad() then
+    if graph.uses_grad and value.shape and rawget(inputs[i], "_handlers") and inputs[i]:requires_grad() then
       errors.raise(
         "graph: a graph cannot stand for the function, as it calls backward, which has no derivative; use moth.grad"
       )

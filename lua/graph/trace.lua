@@ -19,6 +19,6 @@ return function(fn, ...)
       end
     end
   end
-  local _, graph, fault = capture(fn, nil, ...)
-  return graph or errors.raise("trace: a graph cannot stand for the function, as %s", fault)
+  local _, graph, err = capture(fn, nil, ...)
+  return graph or errors.raise("trace: a graph cannot stand for the function, as %s", err)
 end

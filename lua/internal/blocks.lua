@@ -1,9 +1,9 @@
 --- Blocks: functions that run with a key included or excluded.
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
-local layers = require("moth.internal.layers")
+local native = require("moth.internal.native")
+local handler_tables = require("moth.internal.handler_tables")
 
-local xpcall, leave, keep_frames = xpcall, foreign.leave, foreign.keep_frames
+local xpcall, leave, keep_frames = xpcall, native.leave, native.keep_frames
 
 local blocks = {}
 
@@ -27,22 +27,24 @@ local function finish(stack, depth, _, ok, ...)
 end
 
 --- Calls `fn` in a frame that has been entered, and leaves the frame, also on an error.
----@param layer moth.Layer?
+---@param handlers moth.HandlerTable?
 ---@param fn function|table
 ---@return any ...
-function blocks.run(stack, depth, layer, fn, ...) return finish(stack, depth, layer, xpcall(shim, keep_frames, fn, ...)) end
+function blocks.run(stack, depth, handlers, fn, ...)
+  return finish(stack, depth, handlers, xpcall(shim, keep_frames, fn, ...))
+end
 
 --- Calls `fn` with `key` included, and returns its results.
 ---@param key moth.Key
 ---@param fn function|table
 ---@return any ...
 function blocks.with(key, fn, ...)
-  local layer = layers.of(key)
+  local handlers = handler_tables.of(key)
   if type(key) == "function" then errors.raise("with: got a function instead of a mode; if it makes one, call it") end
-  errors.check(layer, "with", "the first argument", "a mode or a wrapper", key)
+  errors.check(handlers, "with", "the first argument", "a mode or a wrapper", key)
   errors.check(errors.is_callable(fn), "with", "the second argument", "a function", fn)
-  local stack, depth = foreign.enter(layer --[[@as moth.Layer]].native, true)
-  return blocks.run(stack, depth, layer, fn, ...)
+  local stack, depth = native.enter(handlers --[[@as moth.HandlerTable]].native, true)
+  return blocks.run(stack, depth, handlers, fn, ...)
 end
 
 --- Calls `fn` with `key` excluded, and returns its results. A name stands for every key that has it.
@@ -50,15 +52,15 @@ end
 ---@param fn function|table
 ---@return any ...
 function blocks.without(key, fn, ...)
-  local found = layers.find(key)
+  local found = handler_tables.find(key)
   errors.check(found[1], "without", "the first argument", "a mode, a wrapper or the name of one", key)
   errors.check(errors.is_callable(fn), "without", "the second argument", "a function", fn)
   if not found[2] and found[1].kind == "backend" then
     errors.raise("without: the backend '%s' cannot be excluded", key)
   end
-  local stack, depth = foreign.enter(found[1].native, false)
+  local stack, depth = native.enter(found[1].native, false)
   for i = 2, #found do
-    foreign.enter(found[i].native, false)
+    native.enter(found[i].native, false)
   end
   return blocks.run(stack, depth, nil, fn, ...)
 end

@@ -3,12 +3,12 @@ local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local ops = require("moth.internal.ops")
 local results = require("moth.internal.results")
 
 local getmetatable, setmetatable, rawget, type = getmetatable, setmetatable, rawget, type
-local Tensor = foreign.Tensor
+local Tensor = native.Tensor
 
 --- The arguments are `call[1]` to `call[call.n]`, in schema order, with defaults filled in.
 ---@class moth.Call
@@ -72,9 +72,9 @@ function Call:decompose()
   if not self.op.tags.composite then self:error("it is a primitive, and has no parts") end
   local id, split = getmetatable(self).id, expand
   if self.op:has_derivative() then
-    split = dispatch.keeping_derivative(foreign.layers[foreign.handling(id) or 0], expand)
+    split = dispatch.keeping_derivative(native.handler_tables[native.handling(id) or 0], expand)
   end
-  local track, depth = foreign.resume(id)
+  local track, depth = native.resume(id)
   if not depth then return (split(self)) end
   return (blocks.run(track, depth, nil, split, self))
 end

@@ -2,7 +2,7 @@
 --- autograd. A wrapper cannot, as it holds the tensors that autograd sees, so there it is an error.
 local blocks = require("moth.internal.blocks")
 local entries = require("moth.internal.entries")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local keys = require("moth.internal.keys")
 local tensor = require("moth.internal.tensor")
 
@@ -22,25 +22,25 @@ local function requires_grad(value, seen)
   if type(value) ~= "table" or seen[value] then return false end
   seen[value] = true
   if tensor.is_tensor(value) and not is_freed(value) and value:requires_grad() then return true end
-  local has_fields = not getmetatable(value) or tensor.is_tensor(value) and rawget(value, "_layer")
+  local has_fields = not getmetatable(value) or tensor.is_tensor(value) and rawget(value, "_handlers")
   for name, item in entries(has_fields and value or {}) do
     if not is_reserved(name) and requires_grad(item, seen) then return true end
   end
   return false
 end
 
----@param layer moth.Layer? of the key that decomposes it
+---@param handlers moth.HandlerTable? of the key that decomposes it
 ---@param call moth.Call
 ---@param expand fun(call: moth.Call): any runs the op's composite
 ---@return any
-return function(layer, call, expand)
-  if not (foreign.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (expand(call)) end
-  if not layer or layer.kind ~= "mode" then
+return function(handlers, call, expand)
+  if not (native.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (expand(call)) end
+  if not handlers or handlers.kind ~= "mode" then
     local format =
       "splitting it here would lose its own derivative; give '%s' a handler that forwards it, or use no_grad"
-    call:error(format, layer and layer.name or "the key")
+    call:error(format, handlers and handlers.name or "the key")
   end
-  local mode = layer.key --[[@as moth.Mode]]
+  local mode = handlers.key --[[@as moth.Mode]]
   local above, depth = "autograd", 0 ---@type string|moth.Wrapper, integer
   for key, own in entries(depths) do
     if own > depth and key:is_entered() then

@@ -5,22 +5,23 @@
 -- that reads varargs, makes a large program flush the trace cache over and over, the host's traces too. And what is
 -- done for each argument is written out: a helper would get hot before its caller, and split the caller's traces.
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
-local layers = require("moth.internal.layers")
+local native = require("moth.internal.native")
+local handler_tables = require("moth.internal.handler_tables")
 local ops = require("moth.internal.ops")
 local results = require("moth.internal.results")
 local tensor = require("moth.internal.tensor")
 
 local getmetatable, setmetatable, rawget, type, unpack = getmetatable, setmetatable, rawget, type, unpack
-local Tensor, state, adopt = foreign.Tensor, foreign.state, tensor.adopt
-local quick_call, native_call, native_forward, leave = foreign.quick_call, foreign.call, foreign.forward, foreign.leave
-local try_call, take_pending, by_id = foreign.try_call, foreign.take_pending, ops.by_id
-local quick_list, end_trace, xpcall, keep_frames = foreign.quick_list, foreign.end_trace, xpcall, foreign.keep_frames
-local composites, all_layers, finish_handler = layers.composites.handlers, layers.all, foreign.finish_handler
+local Tensor, state, adopt = native.Tensor, native.state, tensor.adopt
+local quick_call, native_call, native_forward, leave = native.quick_call, native.call, native.forward, native.leave
+local try_call, take_pending, by_id = native.try_call, native.take_pending, ops.by_id
+local quick_list, end_trace, xpcall, keep_frames = native.quick_list, native.end_trace, xpcall, native.keep_frames
+local composites, all_tables, finish_handler =
+  handler_tables.composites.by_op, handler_tables.all, native.finish_handler
 
 local dispatch = {}
 
-local C = foreign.constants
+local C = native.constants
 local FALLBACK, COMPOSITE, IN_PLACE, SCRIPTED = C.ROUTE_FALLBACK, C.ROUTE_COMPOSITE, C.QUICK_IN_PLACE, C.QUICK_SCRIPTED
 local NIL, TENSOR, NUMBER, BOOLEAN = C.QUICK_NIL, C.QUICK_TENSOR, C.QUICK_NUMBER, C.QUICK_BOOLEAN
 local BOXED, LIST = C.QUICK_BOXED, C.QUICK_LIST
@@ -31,7 +32,7 @@ local use_ffi = true
 ---@param enabled boolean
 function dispatch.use_ffi(enabled)
   use_ffi = enabled
-  foreign.set_interprets(not enabled)
+  native.set_interprets(not enabled)
 end
 
 --- Tries the FFI entry. Gives its result, or else whether it has left the call to a script. A table that is no
@@ -63,7 +64,7 @@ end
 
 ---@param call moth.Call
 ---@return any
-local function expand_natively(_, call) return (foreign.decompose(getmetatable(call).id, call)) end
+local function expand_natively(_, call) return (native.decompose(getmetatable(call).id, call)) end
 
 --- Runs an op's composite. The built-in ones are not compiled, and a trace that ran into one would fail. LuaJIT would
 --- then give up on the function where that trace began, which all handlers share. So traces end here.
@@ -78,8 +79,8 @@ end
 ---@param value any an argument
 ---@return any
 local function decomposer_of(value)
-  local layer = getmetatable(value) == Tensor and rawget(value, "_layer")
-  return layer and layer.methods.decompose
+  local handlers = getmetatable(value) == Tensor and rawget(value, "_handlers")
+  return handlers and handlers.methods.decompose
 end
 
 --- Runs a composite above the backends, where the first tensor with a `decompose` method may give the result instead.
@@ -100,30 +101,30 @@ function dispatch.expand(call)
 end
 
 --- The way to decompose an op that has a derivative of its own, for a key that may rank above autograd.
----@param layer moth.Layer?
+---@param handlers moth.HandlerTable?
 ---@param decompose fun(call: moth.Call): any
 ---@return fun(call: moth.Call): any
-function dispatch.keeping_derivative(layer, decompose)
-  return function(call) return (require("moth.internal.decompose_below")(layer, call, decompose)) end
+function dispatch.keeping_derivative(handlers, decompose)
+  return function(call) return (require("moth.internal.decompose_below")(handlers, call, decompose)) end
 end
 
 --- Calls a handler, or without a layer a composite. Where `call` is nil, its arguments are `a` to `d`. They are
 --- boxed only here, so that compiled code need not make a call that is just read and forwarded.
 ---@param handler function
----@param layer moth.Layer|false
+---@param handlers moth.HandlerTable|false
 ---@param call moth.Call?
 ---@param op moth.Op
 ---@return any
-local function call_handler(handler, layer, call, op, a, b, c, d)
+local function call_handler(handler, handlers, call, op, a, b, c, d)
   if call then
     a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
   else
     call = setmetatable({ a, b, c, d }, op)
   end
-  local result = handler(layer and layer.key or call, call)
+  local result = handler(handlers and handlers.key or call, call)
   if op.returns_new_tensor then
     local own = result == a or result == b or result == c or (op.many_tensors and results.is_among(call, result))
-    if own then result = results.distinct(result, layer) end
+    if own then result = results.distinct(result, handlers) end
   end
   return result
 end
@@ -133,14 +134,16 @@ end
 --- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
 --- a trace can stop. Other traces then jump to this function's instead of each taking a copy of the handler.
 ---@param handler function
----@param layer moth.Layer|false
+---@param handlers moth.HandlerTable|false
 ---@param call moth.Call?
 ---@param op moth.Op
 ---@return any result
 ---@return boolean is_usual
-local function attempt(stack, depth, handler, layer, call, op, a, b, c, d)
-  local result = call_handler(handler, layer, call, op, a, b, c, d)
-  local usual = op.returns_new_tensor and not (layer and layer.kind == "backend") and getmetatable(result) == Tensor
+local function attempt(stack, depth, handler, handlers, call, op, a, b, c, d)
+  local result = call_handler(handler, handlers, call, op, a, b, c, d)
+  local usual = op.returns_new_tensor
+    and not (handlers and handlers.kind == "backend")
+    and getmetatable(result) == Tensor
   return result, (leave(stack, depth, usual and result._handle))
 end
 
@@ -151,18 +154,18 @@ end
 ---@param route integer
 ---@return any
 local function run(call, op, key, route, stack, depth, a, b, c, d)
-  local layer, written = all_layers[key], nil
+  local handlers, written = all_tables[key], nil
   if op.written_args then
     call = call or setmetatable({ a, b, c, d }, op)
-    written = results.save_written(call, layer)
+    written = results.save_written(call, handlers)
   end
   local ok, result, is_usual
   if route ~= COMPOSITE then
-    local handler = route == FALLBACK and layer.fallback or layer.handlers[op.id]
-    ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, handler, layer, call, op, a, b, c, d)
+    local handler = route == FALLBACK and handlers.fallback or handlers.by_op[op.id]
+    ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, handler, handlers, call, op, a, b, c, d)
   else
-    local body = layer.kind == "backend" and expand or dispatch.expand
-    if layer.kind ~= "backend" and op:has_derivative() then body = dispatch.keeping_derivative(layer, body) end
+    local body = handlers.kind == "backend" and expand or dispatch.expand
+    if handlers.kind ~= "backend" and op:has_derivative() then body = dispatch.keeping_derivative(handlers, body) end
     ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, body, false, call, op, a, b, c, d)
   end
   if is_usual then return result end -- the interpreter runs what follows the pcall, so it is kept short
@@ -170,15 +173,15 @@ local function run(call, op, key, route, stack, depth, a, b, c, d)
     leave(stack, depth)
     errors.rethrow(result)
   end
-  result = finish_handler(op.id, route ~= COMPOSITE and layer.native, result, written)
-  if layer.kind == "backend" and route ~= COMPOSITE then result = results.renew(op, result) end
+  result = finish_handler(op.id, route ~= COMPOSITE and handlers.native, result, written)
+  if handlers.kind == "backend" and route ~= COMPOSITE then result = results.renew(op, result) end
   return result
 end
 
 --- Runs the chosen script for a call that native code has made.
 ---@param call moth.Call
 ---@return any
-function foreign.run(call, ...) return (run(call, getmetatable(call), ...)) end
+function native.run(call, ...) return (run(call, getmetatable(call), ...)) end
 
 --- Runs the call that the FFI entry has left to a script. Gives nil if `call` must do that instead.
 ---@param op moth.Op
@@ -242,16 +245,16 @@ end
 ---@param set moth.OverloadSet
 ---@return moth.Call
 function dispatch.box(set, ...)
-  local faults, first, differ = {}, nil, false
+  local errs, first, differ = {}, nil, false
   for i, op in ipairs(set) do
-    local call, fault = foreign.box(op.id, ...)
+    local call, err = native.box(op.id, ...)
     if call then return call end
-    faults[i] = ("\n  %s\n    %s"):format(ops.by_id[op.id].schema, fault)
-    first = first or fault
-    differ = differ or fault ~= first
+    errs[i] = ("\n  %s\n    %s"):format(ops.by_id[op.id].schema, err)
+    first = first or err
+    differ = differ or err ~= first
   end
   if not set[1] then errors.raise("%s: the op has gone, as its library was closed", set.name) end
-  if differ then errors.raise("%s: the arguments suit none of its forms:%s", set.name, table.concat(faults)) end
+  if differ then errors.raise("%s: the arguments suit none of its forms:%s", set.name, table.concat(errs)) end
   return errors.raise("%s", first)
 end
 
@@ -272,7 +275,7 @@ end
 ---@return function
 local function sized_entry(id)
   return function(a, b, c, d, e, f)
-    local is_wrapped = use_ffi and e == nil and f == nil and type(a) == "table" and rawget(a, "_layer")
+    local is_wrapped = use_ffi and e == nil and f == nil and type(a) == "table" and rawget(a, "_handlers")
     local result = is_wrapped and try_with_list(id, false, a, b, c, d)
     if result then return result end
     local value, key, route, stack, depth = native_call(id, a, b, c, d, e, f)
@@ -303,7 +306,7 @@ end
 ---@return function
 local function general_entry(set)
   return function(...)
-    if set.is_native then foreign.catch_up() end -- it may have been replaced
+    if set.is_native then native.catch_up() end -- it may have been replaced
     local op = set[1]
     local value, key, route, stack, depth
     if op then

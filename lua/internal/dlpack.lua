@@ -1,7 +1,7 @@
 --- Tensors to and from other libraries, as pointers to DLPack's structs.
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 
 local dlpack = {}
@@ -13,7 +13,7 @@ local OPTIONS = { versioned = "boolean" }
 ---@return ffi.cdata*
 function dlpack.to(t, options)
   local box = ffi.new("void *[1]")
-  foreign.to_dlpack(t, errors.options("to_dlpack", options, OPTIONS).versioned, box)
+  native.to_dlpack(t, errors.options("to_dlpack", options, OPTIONS).versioned, box)
   return box[0]
 end
 
@@ -29,7 +29,7 @@ function dlpack.from(pointer, options)
   local is_pointer = (type(pointer) == "cdata" or type(pointer) == "userdata" and not getmetatable(pointer))
     and pcall(store, box, pointer)
   errors.check(is_pointer, "from_dlpack", "the first argument", "a pointer", pointer)
-  local t = foreign.from_dlpack(box, versioned)
+  local t = native.from_dlpack(box, versioned)
   tensor.notify("on_unrepeatable", t, "calls from_dlpack; call it outside")
   return t
 end

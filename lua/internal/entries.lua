@@ -6,7 +6,7 @@ local next, is_beta = next, jit.arch == "x64" and jit.version:find("beta")
 
 local function compiled(t, key) return next(t, key) end
 
-local next_entry = is_beta and require("moth.internal.native").next_entry or compiled
+local next_entry = is_beta and require("moth.internal.bridge").next_entry or compiled
 
 ---@param t table
 ---@return function, table, nil

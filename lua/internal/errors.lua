@@ -1,10 +1,10 @@
 --- Errors that blame the script's line, and the checks that the public functions share.
 local entries = require("moth.internal.entries")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 
-local getlocal, xpcall, next_frame, keep_frames = debug.getlocal, xpcall, foreign.next_frame, foreign.keep_frames
+local getlocal, xpcall, next_frame, keep_frames = debug.getlocal, xpcall, native.next_frame, native.keep_frames
 
-local is_int64 = foreign.is_int64
+local is_int64 = native.is_int64
 
 local errors = {}
 
@@ -53,14 +53,14 @@ end
 function errors.raise(format, ...) throw(format:format(...), errors.position()) end
 
 --- The text of a script's own error. Without values, the message is no format.
----@param who string
+---@param caller string
 ---@param message any
 ---@return string
-function errors.text(who, message, ...)
-  errors.check(type(message) == "string" or type(message) == "number", who, "the message", "a string", message)
+function errors.text(caller, message, ...)
+  errors.check(type(message) == "string" or type(message) == "number", caller, "the message", "a string", message)
   if select("#", ...) == 0 then return tostring(message) end
   local ok, text = pcall(string.format, message, ...)
-  return ok and text or errors.raise("%s: the values do not suit the format %s", who, errors.show(message))
+  return ok and text or errors.raise("%s: the values do not suit the format %s", caller, errors.show(message))
 end
 
 --- `moth.raise`: raises at the line that called the calling function, or the first above it that is not Moth's.
@@ -68,7 +68,7 @@ end
 ---@return any
 function errors.raise_above(format, ...) throw(errors.text("raise", format, ...), errors.position(4)) end
 
-foreign.raise = errors.raise
+native.raise = errors.raise
 
 --- `pcall` for code that cleans up after an error and passes it on by `errors.rethrow`, which together keep the
 --- traceback. See Note [Tracebacks] in src/lua/stack.c.
@@ -78,7 +78,7 @@ foreign.raise = errors.raise
 function errors.try(fn, ...) return xpcall(fn, keep_frames, ...) end
 
 ---@type fun(raised: any)
-errors.rethrow = foreign.rethrow
+errors.rethrow = native.rethrow
 
 --- A short form of any value, for a message.
 ---@param value any
@@ -87,17 +87,17 @@ function errors.show(value)
   local kind = type(value)
   if kind == "string" then return ("%q"):format(value:sub(1, 60)) end
   if errors.is_scalar(value) or kind == "nil" then return tostring(value) end
-  return getmetatable(value) == foreign.Tensor and "a tensor" or "a " .. kind
+  return getmetatable(value) == native.Tensor and "a tensor" or "a " .. kind
 end
 
 --- Raises "who: what must be wanted, got value" unless `ok`.
 ---@param ok any
----@param who string
+---@param caller string
 ---@param what string
 ---@param wanted string
 ---@param value any
-function errors.check(ok, who, what, wanted, value)
-  if not ok then errors.raise("%s: %s must be %s, got %s", who, what, wanted, errors.show(value)) end
+function errors.check(ok, caller, what, wanted, value)
+  if not ok then errors.raise("%s: %s must be %s, got %s", caller, what, wanted, errors.show(value)) end
 end
 
 ---@param value any
@@ -109,7 +109,7 @@ end
 
 ---@param value any
 ---@return boolean
-function errors.is_table(value) return type(value) == "table" and getmetatable(value) ~= foreign.Tensor end
+function errors.is_table(value) return type(value) == "table" and getmetatable(value) ~= native.Tensor end
 
 --- Raises if a method was called with a dot.
 ---@param self any
@@ -145,16 +145,16 @@ function errors.as_number(value)
 end
 
 --- Raises if a number, or one in nested lists, would lose its fraction in a tensor of `dtype`.
----@param who string
+---@param caller string
 ---@param value any
 ---@param dtype string
-function errors.check_no_fraction(who, value, dtype)
+function errors.check_no_fraction(caller, value, dtype)
   if not dtype:find("int") then return end
   for _, item in ipairs(errors.is_table(value) and value or {}) do
-    errors.check_no_fraction(who, item, dtype)
+    errors.check_no_fraction(caller, item, dtype)
   end
   if type(value) == "number" and value % 1 > 0 then
-    errors.raise("%s: %.17g does not fit in %s; round it, or convert the tensor with :to()", who, value, dtype)
+    errors.raise("%s: %.17g does not fit in %s; round it, or convert the tensor with :to()", caller, value, dtype)
   end
 end
 
@@ -166,11 +166,11 @@ function errors.digits(integer)
 end
 
 --- Returns whether an option is an int64 cdata where a number is wanted.
----@param who string
+---@param caller string
 ---@param options table
 ---@param types table<string, string>
 ---@return boolean
-local function check_entries(who, options, types)
+local function check_entries(caller, options, types)
   local has_int64 = false
   for name, value in entries(options) do
     if not types[name] then
@@ -180,11 +180,11 @@ local function check_entries(who, options, types)
       end
       table.sort(known)
       local advice = known[1] and "the options are " .. table.concat(known, ", ") or "it takes none"
-      errors.raise("%s: there is no option %s; %s", who, errors.show(name), advice)
+      errors.raise("%s: there is no option %s; %s", caller, errors.show(name), advice)
     end
     if types[name] ~= "any" and type(value) ~= types[name] then
       has_int64 = type(errors.as_number(value)) == types[name]
-      errors.check(has_int64, who, name, ("a %s"):format(types[name]), value)
+      errors.check(has_int64, caller, name, ("a %s"):format(types[name]), value)
     end
   end
   return has_int64
@@ -193,14 +193,14 @@ end
 --- Checks a table of options against the Lua type of each, and returns it; an empty one if it is nil. Of a table with a
 --- metatable it returns a copy, so that what that inherits is read once, and checked too. An int64 cdata serves
 --- as a number.
----@param who string
+---@param caller string
 ---@param options any
 ---@param types table<string, string> a type's name, or "any"
 ---@return table
-function errors.options(who, options, types)
+function errors.options(caller, options, types)
   if options == nil then return {} end
-  errors.check(errors.is_table(options), who, "the options", "a table", options)
-  if not check_entries(who, options, types) and getmetatable(options) == nil then return options end
+  errors.check(errors.is_table(options), caller, "the options", "a table", options)
+  if not check_entries(caller, options, types) and getmetatable(options) == nil then return options end
   local own, all = {}, {}
   for name, kind in entries(types) do
     own[name], all[name] = rawget(options, name), options[name]
@@ -208,7 +208,7 @@ function errors.options(who, options, types)
       own[name], all[name] = errors.as_number(own[name]), errors.as_number(all[name])
     end
   end
-  check_entries(who, all, types)
+  check_entries(caller, all, types)
   return setmetatable(own, { __index = all })
 end
 

@@ -3,8 +3,8 @@ local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
-local layers = require("moth.internal.layers")
+local native = require("moth.internal.native")
+local handler_tables = require("moth.internal.handler_tables")
 local ops = require("moth.internal.ops")
 
 local explain = {}
@@ -14,7 +14,7 @@ local explain = {}
 ---@field how "handler"|"fallback"|"composite"|"kernel"
 ---@field source string
 
-local C = foreign.constants
+local C = native.constants
 
 ---@param fn any
 ---@return string
@@ -23,38 +23,39 @@ local function source_of(fn)
   return info and info.short_src .. ":" .. info.linedefined or tostring(fn)
 end
 
----@param layer moth.Layer
+---@param handlers moth.HandlerTable
 ---@param route integer
 ---@param op moth.Op
 ---@return moth.Explanation
-local function describe(layer, route, op)
+local function describe(handlers, route, op)
   if route == C.ROUTE_NATIVE or route == C.ROUTE_LIBRARY then
-    local found = foreign.implementations(op.id, layer.native, true)[1] or foreign.implementations(op.id)[1]
-    return { key = layer.name, how = found.how, source = found.source }
+    local found = native.implementations(op.id, handlers.native, true)[1] or native.implementations(op.id)[1]
+    return { key = handlers.name, how = found.how, source = found.source }
   end
   if route == C.ROUTE_FALLBACK then
-    return { key = layer.name, how = "fallback", source = source_of(layer.fallback) }
+    return { key = handlers.name, how = "fallback", source = source_of(handlers.fallback) }
   end
-  local how = route ~= C.ROUTE_HANDLER and "composite" or layer.kind == "backend" and "kernel" or "handler"
+  local how = route ~= C.ROUTE_HANDLER and "composite" or handlers.kind == "backend" and "kernel" or "handler"
   op:rule("composite") -- loads a built-in one
-  local registered = assert(layers.registered(route == C.ROUTE_HANDLER and layer or layers.composites, op))
-  return { key = layer.name, how = how, source = source_of(registered.origin) }
+  local registered =
+    assert(handler_tables.registered(route == C.ROUTE_HANDLER and handlers or handler_tables.composites, op))
+  return { key = handlers.name, how = how, source = source_of(registered.origin) }
 end
 
 --- Enters each layer's frame as a real call would, but runs no handler.
 ---@param call moth.Call
 ---@param found moth.Explanation[]
 local function descend(call, found)
-  local _, key, route, stack, depth = foreign.explain(call.op.id, call)
-  local layer = layers.all[key]
-  blocks.run(stack, depth, layer, function()
-    found[#found + 1] = describe(layer, route, call.op)
-    if layer.kind == "backend" or found[#found].how == "composite" then return end
-    if layer.kind == "mode" or layer.kind == "autograd" then return descend(call, found) end
+  local _, key, route, stack, depth = native.explain(call.op.id, call)
+  local handlers = handler_tables.all[key]
+  blocks.run(stack, depth, handlers, function()
+    found[#found + 1] = describe(handlers, route, call.op)
+    if handlers.kind == "backend" or found[#found].how == "composite" then return end
+    if handlers.kind == "mode" or handlers.kind == "autograd" then return descend(call, found) end
     for _, t in ipairs(call:tensors()) do -- what lies under a tensor without storage, only its handler knows
-      if layer.key:is(t) and not rawget(t, "inner") then return end
+      if handlers.key:is(t) and not rawget(t, "inner") then return end
     end
-    descend(layer.key:unwrap(call), found)
+    descend(handlers.key:unwrap(call), found)
   end)
 end
 
@@ -72,18 +73,20 @@ end
 local function registrations(op)
   op:rule("composite") -- loads a built-in one
   local lines = {}
-  local function list(into, layer, key, how)
-    local registered, found = layers.registered(layer, op), foreign.implementations(op.id, layer.native)
+  local function list(into, handlers, key, how)
+    local registered, found = handler_tables.registered(handlers, op), native.implementations(op.id, handlers.native)
     if registered then table.insert(found, 1, { how = how, source = source_of(registered.origin) }) end
     for i, each in ipairs(found) do
       into[#into + 1] = ("  %-12s %-10s %s"):format(key, i > 1 and "overridden" or each.how, each.source)
     end
   end
-  for _, layer in entries(layers.all) do
-    if not layer.removed then list(lines, layer, layer.name, layer.kind == "backend" and "kernel" or "handler") end
+  for _, handlers in entries(handler_tables.all) do
+    if not handlers.removed then
+      list(lines, handlers, handlers.name, handlers.kind == "backend" and "kernel" or "handler")
+    end
   end
   table.sort(lines)
-  list(lines, layers.composites, "(any)", "composite")
+  list(lines, handler_tables.composites, "(any)", "composite")
   return lines
 end
 

@@ -126,13 +126,13 @@ end
 local function format(t, indent)
   if tensor.is_freed(t) then return "tensor(freed)" end
   if tensor.is(t, "revoked", "print") then return "tensor(revoked)" end
-  local layer, inner = rawget(t, "_layer"), rawget(t, "inner")
-  local own = layer and layer.methods.__tostring
+  local handlers, inner = rawget(t, "_handlers"), rawget(t, "inner")
+  local own = handlers and handlers.methods.__tostring
   if own then return (own(t):gsub("\n", "\n" .. (" "):rep(indent))) end
-  local name, parts = layer and layer.name or t:layout() == "strided" and "tensor" or t:layout(), {}
-  local shown = not layer and name == "tensor" and t:device() ~= "meta" and t:numel() > 0
-  local describe = shown and elements or not layer and name == "sparse_coo" and stored
-  if layer and tensor.is_tensor(inner) then
+  local name, parts = handlers and handlers.name or t:layout() == "strided" and "tensor" or t:layout(), {}
+  local shown = not handlers and name == "tensor" and t:device() ~= "meta" and t:numel() > 0
+  local describe = shown and elements or not handlers and name == "sparse_coo" and stored
+  if handlers and tensor.is_tensor(inner) then
     parts[1] = format(inner, indent + #name + 1)
   else
     parts[1] = describe and without(autograd, describe, t, indent + #name + 1) or "shape=" .. brief(t:shape())
@@ -141,7 +141,7 @@ local function format(t, indent)
     if t:device() ~= "cpu" then parts[#parts + 1] = "device=" .. brief(t:device()) end
   end
   if rawget(t, "_node") then parts[#parts + 1] = "requires_grad=true" end
-  for _, field in ipairs(layer and fields_of(t) or {}) do
+  for _, field in ipairs(handlers and fields_of(t) or {}) do
     parts[#parts + 1] = field
   end
   return name .. "(" .. table.concat(parts, ", ") .. ")"

@@ -1,6 +1,6 @@
 --- Streams of random numbers. Any random op takes one as its argument `generator`.
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 local core = require("moth.internal.library").namespaces.core
 local is_tensor = require("moth.internal.tensor").is_tensor
@@ -11,16 +11,16 @@ local Generator = {}
 local generator = {
   --- What a random op draws from if it is given no other.
   ---@type moth.Generator
-  default = foreign.generator(true),
+  default = native.generator(true),
 }
 
 ---@param self any
----@param who string
+---@param caller string
 ---@return integer seed
 ---@return integer position
-local function state_of(self, who)
-  local seed, position = foreign.generator_state(self)
-  if not seed then errors.raise("%s: call it on a generator, with a colon", who) end
+local function state_of(self, caller)
+  local seed, position = native.generator_state(self)
+  if not seed then errors.raise("%s: call it on a generator, with a colon", caller) end
   return seed, position
 end
 
@@ -34,18 +34,18 @@ end
 
 ---@param self moth.Generator
 ---@param seed any
----@param who string
+---@param caller string
 ---@return moth.Generator
-function generator.restart(self, seed, who)
-  errors.check(errors.is_integer(seed), who, "the seed", "an integer", seed)
-  foreign.generator_state(self, seed, 0)
+function generator.restart(self, seed, caller)
+  errors.check(errors.is_integer(seed), caller, "the seed", "an integer", seed)
+  native.generator_state(self, seed, 0)
   tensor.notify("on_unrepeatable", self, "seeds a generator; do that outside")
   return self
 end
 
 ---@param seed any
 ---@return moth.Generator
-function generator.new(seed) return generator.restart(foreign.generator(false), seed, "generator") end
+function generator.new(seed) return generator.restart(native.generator(false), seed, "generator") end
 
 --- Starts the stream again.
 ---@param seed integer
@@ -71,7 +71,7 @@ function Generator:set_state(state)
   local seed, position = unpack(suits and state:totable() or {})
   suits = errors.is_integer(seed) and position >= 0
   errors.check(suits, "set_state", "the state", "the two int64 that get_state gives", state)
-  foreign.generator_state(self, seed, position)
+  native.generator_state(self, seed, position)
   return self
 end
 

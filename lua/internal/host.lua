@@ -2,7 +2,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 
 local host = {}
@@ -37,7 +37,7 @@ local leases = {}
 
 function host.drop_released()
   for lease in entries(leases) do
-    if foreign.is_released(lease) then leases[lease] = nil end
+    if native.is_released(lease) then leases[lease] = nil end
   end
 end
 
@@ -95,7 +95,7 @@ function host.from_pointer(pointer, shape, options)
   local strides = options.byte_strides and checked_strides(options.byte_strides, shape)
   local address = ffi.new("const void *[1]")
   address[0] = pointer
-  local t, lease = foreign.borrow(address, strides, shape, dtype, nil)
+  local t, lease = native.borrow(address, strides, shape, dtype, nil)
   leases[lease] = { pointer, options.owner }
   tensor.notify("on_unrepeatable", t, "calls from_pointer, and that memory may move; call it outside")
   if bytes and extent(t) > bytes then
@@ -111,22 +111,22 @@ end
 ---@return ffi.cdata*
 function tensor.methods.data(t)
   if tensor.is(t, "revoked", "data") then errors.raise("data: the tensor is over host memory that was revoked") end
-  if rawget(t, "_layer") then
-    errors.raise("data: a tensor of the wrapper '%s' has no elements of its own", t._layer.name)
+  if rawget(t, "_handlers") then
+    errors.raise("data: a tensor of the wrapper '%s' has no elements of its own", t._handlers.name)
   end
   if not tensor.is(t, "has_data", "data") then
     if t:layout() == "strided" then errors.raise("data: a tensor on %s has no elements here", t:device()) end
     errors.raise("data: a %s tensor has no strided elements; convert with :to_dense()", t:layout())
   end
   tensor.notify("on_data", t)
-  if rawget(t, "_node") or not tensor.is(t, "exposed", "data") then foreign.expose(t) end
-  return ffi.cast(C_TYPES[t:dtype()] .. " *", foreign.data(foreign.state, t._handle))
+  if rawget(t, "_node") or not tensor.is(t, "exposed", "data") then native.expose(t) end
+  return ffi.cast(C_TYPES[t:dtype()] .. " *", native.data(native.state, t._handle))
 end
 
 --- Makes a borrowed tensor and its views count as freed, before the host moves or frees the memory.
 ---@param t moth.Tensor
 function tensor.methods.revoke(t)
-  foreign.revoke(t)
+  native.revoke(t)
   tensor.notify("on_unrepeatable", t, "calls revoke; call it outside")
 end
 

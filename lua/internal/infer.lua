@@ -1,6 +1,6 @@
 --- What an op would return, where no built-in shape rule tells: it runs on meta.
 local blocks = require("moth.internal.blocks")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local core = require("moth.internal.library").namespaces.core
 local map = require("moth.internal.call").map
 
@@ -27,6 +27,6 @@ end
 ---@return any
 return function(op, device, ...)
   local call = setmetatable({ ... }, op)
-  local stack, depth = foreign.enter_backend()
+  local stack, depth = native.enter_backend()
   return (blocks.run(stack, depth, nil, describe, call, device))
 end

@@ -1,8 +1,8 @@
 --- Modes and wrappers: the keys that scripts define.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
-local layers = require("moth.internal.layers")
+local native = require("moth.internal.native")
+local handler_tables = require("moth.internal.handler_tables")
 local new_table = require("table.new")
 local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
@@ -10,7 +10,7 @@ local tensor = require("moth.internal.tensor")
 local transform = require("moth.internal.call").transform
 
 local getmetatable, rawget, rawset = getmetatable, rawget, rawset
-local Tensor, state, native_wrap, adopt = foreign.Tensor, foreign.state, foreign.wrap, tensor.adopt
+local Tensor, state, native_wrap, adopt = native.Tensor, native.state, native.wrap, tensor.adopt
 local ndim = tensor.methods.ndim -- the true one, which C counts on, whatever a wrapper's method says
 
 local keys = {}
@@ -27,38 +27,44 @@ local Key = {}
 local Wrapper = setmetatable({}, { __index = Key })
 
 ---@param key any
----@param who string
----@return moth.Layer
-local function layer_of(key, who)
-  return layers.of(key) or errors.raise("%s: call it on a mode or a wrapper, with a colon", who)
+---@param caller string
+---@return moth.HandlerTable
+local function table_of(key, caller)
+  return handler_tables.of(key) or errors.raise("%s: call it on a mode or a wrapper, with a colon", caller)
 end
 
----@param layer { name: string, kind: string }
+---@param handlers { name: string, kind: string }
 ---@param what string
 ---@param handler any
-local function check_handler(layer, what, handler)
-  if handler == layers.fallthrough and layer.kind ~= "mode" then
-    errors.raise("%s: only a mode can fall through, since a wrapper must open its tensors", layer.name)
+local function check_handler(handlers, what, handler)
+  if handler == handler_tables.fallthrough and handlers.kind ~= "mode" then
+    errors.raise("%s: only a mode can fall through, since a wrapper must open its tensors", handlers.name)
   end
-  errors.check(handler == layers.fallthrough or errors.is_callable(handler), layer.name, what, "a function", handler)
+  errors.check(
+    handler == handler_tables.fallthrough or errors.is_callable(handler),
+    handlers.name,
+    what,
+    "a function",
+    handler
+  )
 end
 
 --- Checks all of a definition's handlers, so that a bad one changes nothing. Returns its `ops`, as a copy.
----@param layer { name: string, kind: string }
+---@param handlers { name: string, kind: string }
 ---@param definition table
 ---@return table<string, moth.Handler|table>
-local function checked_handlers(layer, definition)
-  if definition.fallback then check_handler(layer, "fallback", definition.fallback) end
-  local own, methods = definition.ops, layer.kind ~= "mode" and definition.methods
-  errors.check(not own or errors.is_table(own), layer.name, "ops", "a table", own)
-  errors.check(not methods or errors.is_table(methods), layer.name, "methods", "a table", methods)
+local function checked_handlers(handlers, definition)
+  if definition.fallback then check_handler(handlers, "fallback", definition.fallback) end
+  local own, methods = definition.ops, handlers.kind ~= "mode" and definition.methods
+  errors.check(not own or errors.is_table(own), handlers.name, "ops", "a table", own)
+  errors.check(not methods or errors.is_table(methods), handlers.name, "methods", "a table", methods)
   local named = {}
   for name, handler in entries(own or named) do
-    errors.check(type(name) == "string", layer.name, "each key of ops", "an op's name", name)
+    errors.check(type(name) == "string", handlers.name, "each key of ops", "an op's name", name)
     name = name:gsub("^core::", "")
     -- A library's op may be defined later. A built-in one exists by now, or is misspelt.
-    if not name:find("::") and not ops.left_out[name] then ops.find(layer.name, name) end
-    check_handler(layer, "the handler of " .. name, handler)
+    if not name:find("::") and not ops.left_out[name] then ops.find(handlers.name, name) end
+    check_handler(handlers, "the handler of " .. name, handler)
     named[name] = handler
   end
   return named
@@ -68,16 +74,18 @@ local HANDLER_FIELDS = { ops = true, fallback = true }
 local WRAPPER_FIELDS = { methods = true, below = true, level = true, batch_dims = true }
 
 --- Takes the handlers that a definition has, and the state that the key lacks.
----@param layer moth.Layer
+---@param handlers moth.HandlerTable
 ---@param definition table
 ---@param named table<string, moth.Handler|table>
-local function install(layer, definition, named)
-  if definition.ops ~= nil then layers.set_handlers(layer, named) end
-  if definition.fallback ~= nil then layers.set_fallback(layer, definition.fallback or nil) end
-  if definition.methods ~= nil and layer.kind ~= "mode" then layer.methods = definition.methods or {} end
+local function install(handlers, definition, named)
+  if definition.ops ~= nil then handler_tables.set_handlers(handlers, named) end
+  if definition.fallback ~= nil then handler_tables.set_fallback(handlers, definition.fallback or nil) end
+  if definition.methods ~= nil and handlers.kind ~= "mode" then handlers.methods = definition.methods or {} end
   for field, value in entries(definition) do
-    local is_state = not HANDLER_FIELDS[field] and (layer.kind == "mode" or not WRAPPER_FIELDS[field])
-    if is_state and (rawget(layer.key, field) == nil or type(value) == "function") then layer.key[field] = value end
+    local is_state = not HANDLER_FIELDS[field] and (handlers.kind == "mode" or not WRAPPER_FIELDS[field])
+    if is_state and (rawget(handlers.key, field) == nil or type(value) == "function") then
+      handlers.key[field] = value
+    end
   end
 end
 
@@ -85,24 +93,24 @@ end
 --- first three. The key keeps its place and its state, and gains any state that is new.
 ---@param definition table
 function Key:update(definition)
-  local layer = layer_of(self, "update")
-  layers.check_scripted(layer, "update")
+  local handlers = table_of(self, "update")
+  handler_tables.check_scripted(handlers, "update")
   errors.check(errors.is_table(definition), "update", "the definition", "a table", definition)
-  install(layer, definition, checked_handlers(layer, definition))
+  install(handlers, definition, checked_handlers(handlers, definition))
 end
 
 --- The layers that are switched on or off, which must outlive every reference to them.
----@type table<string, table<moth.Layer, true>>
+---@type table<string, table<moth.HandlerTable, true>>
 keys.switched = { include = {}, exclude = {} }
 
 ---@param key moth.Key
 ---@param which "include"|"exclude"
 ---@param on boolean
 local function switch(key, which, on)
-  local layer = layer_of(key, which)
+  local handlers = table_of(key, which)
   errors.check(type(on) == "boolean", which, "the argument", "true or false", on)
-  foreign.switch(layer.native, which == "exclude", on)
-  keys.switched[which][layer] = on or nil
+  native.switch(handlers.native, which == "exclude", on)
+  keys.switched[which][handlers] = on or nil
 end
 
 --- Includes the key outside all blocks, or stops doing so.
@@ -115,7 +123,7 @@ function Key:exclude(on) switch(self, "exclude", on) end
 
 --- Whether the running coroutine is in a `with` of this key that it opened itself, rather than one of its resumer's.
 ---@return boolean
-function Key:is_entered() return (select(2, foreign.standing(layer_of(self, "is_entered").native))) end
+function Key:is_entered() return (select(2, native.standing(table_of(self, "is_entered").native))) end
 
 --- For each tensor, those that hold it and rank below autograd, which it may yet come to outrank.
 ---@type table<moth.Tensor, table<moth.Tensor, true>>
@@ -132,7 +140,7 @@ end
 ---@param held moth.Tensor
 function keys.lift_holders(held)
   for holder in entries(low_holders[held] or {}) do
-    foreign.hold(state, holder._handle, held._handle)
+    native.hold(state, holder._handle, held._handle)
     keys.lift_holders(holder)
   end
 end
@@ -143,10 +151,10 @@ end
 ---@param seen table<table, true>?
 local function hold(holder, value, seen)
   if getmetatable(value) == Tensor then
-    foreign.hold(state, holder._handle, value._handle)
+    native.hold(state, holder._handle, value._handle)
     scope.note_link(holder, value)
-    if holder._layer.below_autograd then note_low_holder(holder, value) end
-  elseif not layers.of(value) and not (seen and seen[value]) then
+    if holder._handlers.below_autograd then note_low_holder(holder, value) end
+  elseif not handler_tables.of(value) and not (seen and seen[value]) then
     seen = seen or {}
     seen[value] = true
     for _, item in entries(value) do
@@ -160,7 +168,7 @@ end
 local function set_fields(t, fields)
   for name, value in entries(fields) do
     if type(name) ~= "string" or tensor.is_reserved(name) or tensor.properties[name] or rawget(t, name) then
-      errors.raise("%s: a field of a tensor cannot be named %s", t._layer.name, errors.show(name))
+      errors.raise("%s: a field of a tensor cannot be named %s", t._handlers.name, errors.show(name))
     end
     rawset(t, name, value)
     if type(value) == "table" then hold(t, value) end
@@ -168,23 +176,23 @@ local function set_fields(t, fields)
 end
 
 ---@param inner moth.Tensor
----@param layer moth.Layer
+---@param handlers moth.HandlerTable
 ---@param fields table?
 ---@return moth.Tensor
-local function wrap_one(inner, layer, fields)
-  local hidden = layer.batch_dims
+local function wrap_one(inner, handlers, fields)
+  local hidden = handlers.batch_dims
   if hidden > 0 and ndim(inner) < hidden then
-    errors.raise("wrap: '%s' hides %d dimensions, but the tensor has %d", layer.name, hidden, ndim(inner))
+    errors.raise("wrap: '%s' hides %d dimensions, but the tensor has %d", handlers.name, hidden, ndim(inner))
   end
-  local handle = native_wrap(state, layer.native, inner._handle, hidden)
+  local handle = native_wrap(state, handlers.native, inner._handle, hidden)
   if handle < 0 then
     tensor.reject(inner, "wrap")
     errors.raise("wrap: out of memory")
   end
-  local t = { _handle = 0, _layer = false, inner = false } -- see Note [Table templates] in tensor.lua
-  t._handle, t._layer, t.inner = handle, layer, inner
+  local t = { _handle = 0, _handlers = false, inner = false } -- see Note [Table templates] in tensor.lua
+  t._handle, t._handlers, t.inner = handle, handlers, inner
   adopt(t)
-  if layer.below_autograd then note_low_holder(t, inner) end
+  if handlers.below_autograd then note_low_holder(t, inner) end
   if fields then set_fields(t, fields) end
   scope.note_link(t, inner)
   return t
@@ -196,30 +204,30 @@ end
 ---@param fields table?
 ---@return T
 function Wrapper:wrap(value, fields)
-  local layer = layer_of(self, "wrap")
-  if layer.is_shared then layers.check_scripted(layer, "wrap") end
+  local handlers = table_of(self, "wrap")
+  if handlers.is_shared then handler_tables.check_scripted(handlers, "wrap") end
   errors.check(rawequal(fields, nil) or errors.is_table(fields), "wrap", "the fields", "a table", fields)
-  return (transform(value, wrap_one, layer, fields))
+  return (transform(value, wrap_one, handlers, fields))
 end
 
 ---@param t moth.Tensor
----@param layer moth.Layer
+---@param handlers moth.HandlerTable
 ---@return moth.Tensor
-local function unwrap_one(t, layer)
-  if rawget(t, "_layer") ~= layer then return t end
+local function unwrap_one(t, handlers)
+  if rawget(t, "_handlers") ~= handlers then return t end
   return rawget(t, "inner")
-    or errors.raise("unwrap: this '%s' tensor was made by new, and has no inner one", layer.name)
+    or errors.raise("unwrap: this '%s' tensor was made by new, and has no inner one", handlers.name)
 end
 
 --- Replaces this wrapper's tensors, in a tensor, a list or a call, by their `inner` ones.
 ---@generic T
 ---@param value T
 ---@return T
-function Wrapper:unwrap(value) return (transform(value, unwrap_one, layer_of(self, "unwrap"))) end
+function Wrapper:unwrap(value) return (transform(value, unwrap_one, table_of(self, "unwrap"))) end
 
----@param value any
+---@param t any
 ---@return boolean
-function Wrapper:is(value) return getmetatable(value) == Tensor and rawget(value, "_layer") == layer_of(self, "is") end
+function Wrapper:is(t) return getmetatable(t) == Tensor and rawget(t, "_handlers") == table_of(self, "is") end
 
 local DESCRIPTION = { shape = "any", dtype = "string", device = "string" }
 
@@ -228,12 +236,12 @@ local DESCRIPTION = { shape = "any", dtype = "string", device = "string" }
 ---@param fields table?
 ---@return moth.Tensor
 function Wrapper:new(description, fields)
-  local layer = layer_of(self, "new")
-  layers.check_scripted(layer, "new")
+  local handlers = table_of(self, "new")
+  handler_tables.check_scripted(handlers, "new")
   description = errors.options("new", description, DESCRIPTION)
   errors.check(rawequal(fields, nil) or errors.is_table(fields), "new", "the fields", "a table", fields)
-  local t = foreign.blank(layer.native, description.shape, description.dtype, description.device)
-  rawset(t, "_layer", layer)
+  local t = native.blank(handlers.native, description.shape, description.dtype, description.device)
+  rawset(t, "_handlers", handlers)
   if fields then set_fields(t, fields) end
   return t
 end
@@ -243,40 +251,40 @@ end
 local function show_key(key) return ("%s '%s'"):format(getmetatable(key).kind, key.name) end
 
 --- Gives a layer the key that scripts hold.
----@param layer moth.Layer
+---@param handlers moth.HandlerTable
 ---@return table
-function keys.expose(layer)
-  layer.__index = (layer.kind == "wrapper" or layer.kind == "level") and Wrapper or Key
-  rawset(layer, "__tostring", show_key)
-  layer.key = setmetatable(new_table(0, 4), layer)
-  layer.key.name = layer.name
-  return layer.key
+function keys.expose(handlers)
+  handlers.__index = (handlers.kind == "wrapper" or handlers.kind == "level") and Wrapper or Key
+  rawset(handlers, "__tostring", show_key)
+  handlers.key = setmetatable(new_table(0, 4), handlers)
+  handlers.key.name = handlers.name
+  return handlers.key
 end
 
-keys.autograd = keys.expose(layers.autograd)
+keys.autograd = keys.expose(handler_tables.autograd)
 
 --- The one mode or wrapper that has this name, such as a native library's.
 ---@param name string
 ---@return moth.Key
 function keys.find(name)
   errors.check(type(name) == "string", "key", "the name", "a string", name)
-  local found = layers.find(name)
+  local found = handler_tables.find(name)
   if found[2] then errors.raise("key: %d keys are named '%s'", #found, name) end
   return found[1] and found[1].key or errors.raise("key: there is no mode or wrapper %s", errors.show(name))
 end
 
----@param who string
+---@param caller string
 ---@param kind string
 ---@param definition table
----@param below moth.Layer?
+---@param below moth.HandlerTable?
 ---@return table
-local function define(who, kind, definition, below)
-  errors.check(type(definition.name) == "string", who, "name", "a string", definition.name)
+local function define(caller, kind, definition, below)
+  errors.check(type(definition.name) == "string", caller, "name", "a string", definition.name)
   local named = checked_handlers({ name = definition.name, kind = kind }, definition)
-  local layer = layers.new(kind, definition.name, below)
-  keys.expose(layer)
-  install(layer, definition, named)
-  return layer.key
+  local handlers = handler_tables.new(kind, definition.name, below)
+  keys.expose(handlers)
+  install(handlers, definition, named)
+  return handlers.key
 end
 
 ---@param definition { name: string, [string]: any } with ops, fallback and any state
@@ -288,10 +296,10 @@ end
 
 --- The layer that a wrapper asks to be placed under. Every wrapper is under the modes already.
 ---@param below any
----@return moth.Layer?
+---@return moth.HandlerTable?
 local function anchor_for(below)
   if below == nil then return nil end
-  local found = layers.find(below)
+  local found = handler_tables.find(below)
   errors.check(#found == 1 and found[1].kind ~= "backend", "wrapper", "below", "one wrapper, or autograd", below)
   return (found[1].kind == "wrapper" or found[1].kind == "autograd") and found[1] or nil
 end

@@ -2,8 +2,8 @@
 local entries = require("moth.internal.entries")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
-local layers = require("moth.internal.layers")
+local native = require("moth.internal.native")
+local handler_tables = require("moth.internal.handler_tables")
 local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
 
@@ -16,7 +16,7 @@ local library = {
 --- Looking for a name that is not there is the time to learn what native libraries have added.
 local CATCHING_UP = {
   __index = function(names, name)
-    foreign.catch_up()
+    native.catch_up()
     return rawget(names, name)
   end,
 }
@@ -74,7 +74,7 @@ end
 ---@param op moth.Op
 function library.admit(op)
   local set = ops.add(op)
-  layers.notice(op)
+  handler_tables.notice(op)
   publish(set)
 end
 
@@ -107,10 +107,10 @@ local Library = {}
 Library.__index = Library
 
 ---@param self moth.Library
----@param who string
-local function check_open(self, who)
-  if getmetatable(self) ~= Library then errors.raise("%s: call it on a library, with a colon", who) end
-  if not self._registrations then errors.raise("%s: the library '%s' is closed", who, self.namespace) end
+---@param caller string
+local function check_open(self, caller)
+  if getmetatable(self) ~= Library then errors.raise("%s: call it on a library, with a colon", caller) end
+  if not self._registrations then errors.raise("%s: the library '%s' is closed", caller, self.namespace) end
 end
 
 ---@param self moth.Library
@@ -128,20 +128,20 @@ end
 
 --- Puts the library's namespace before a name or a schema. Built-in ops have none.
 ---@param self moth.Library
----@param who string
+---@param caller string
 ---@param text any
 ---@return string
-local function qualify(self, who, text)
-  check_open(self, who)
-  errors.check(type(text) == "string" and not text:find("%z"), who, "the first argument", "a string", text)
+local function qualify(self, caller, text)
+  check_open(self, caller)
+  errors.check(type(text) == "string" and not text:find("%z"), caller, "the first argument", "a string", text)
   local namespace, rest = text:match("^%s*([%w_]+)::(.*)$")
   if namespace and namespace ~= self.namespace then
-    errors.raise("%s: %s is not in the namespace '%s' of this library", who, errors.show(text), self.namespace)
+    errors.raise("%s: %s is not in the namespace '%s' of this library", caller, errors.show(text), self.namespace)
   end
   return (self.namespace == "core" and "" or self.namespace .. "::") .. (rest or text:match("^%s*(.*)$"))
 end
 
-local TAGS = foreign.tag_names()
+local TAGS = native.tag_names()
 
 ---@param tags table<string, boolean>?
 ---@return integer
@@ -156,7 +156,7 @@ end
 
 ---@param schema string
 local function check_free(schema)
-  foreign.catch_up()
+  native.catch_up()
   local name, overload = schema:match("^([%w_:]*)%s*%.?%s*([%w_]*)")
   local set = ops.sets[name] or {}
   for _, op in ipairs(set) do
@@ -178,11 +178,11 @@ function Library:def(schema, options)
   schema = qualify(self, "def", schema)
   local bits = tag_bits(errors.options("def", options, { tags = "table" }).tags)
   check_free(schema)
-  local op = foreign.define(schema, bits)
+  local op = native.define(schema, bits)
   op.source = errors.position()
   library.admit(op)
   return register(self, function()
-    foreign.undefine(op.id)
+    native.undefine(op.id)
     library.dismiss(op)
   end)
 end
@@ -203,39 +203,39 @@ local function boxed(fn, op)
 end
 
 ---@param key any
----@return moth.Layer
-local function layer_for(key)
-  if layers.is_backend(key) then return key end
-  local found = layers.find(key)
+---@return moth.HandlerTable
+local function table_for(key)
+  if handler_tables.is_backend(key) then return key end
+  local found = handler_tables.find(key)
   if found[2] then errors.raise("impl: %d keys are named '%s'; pass the key itself", #found, key) end
   return found[1] or errors.raise("impl: there is no key %s", errors.show(key))
 end
 
 --- Implements an op for one key or, without a key, as a composite of other ops. The newest wins.
 ---@param name string
----@param key moth.Key|moth.Layer|string|function
+---@param key moth.Key|moth.HandlerTable|string|function
 ---@param fn function|table?
 ---@return moth.Registration
 function Library:impl(name, key, fn)
-  local op, layer = ops.find("impl", qualify(self, "impl", name)), layers.composites
-  if fn == nil and type(key) ~= "string" and not layers.of(key) then
+  local op, handlers = ops.find("impl", qualify(self, "impl", name)), handler_tables.composites
+  if fn == nil and type(key) ~= "string" and not handler_tables.of(key) then
     fn = key
   else
-    layer = layer_for(key)
-    layers.check_scripted(layer, "impl")
+    handlers = table_for(key)
+    handler_tables.check_scripted(handlers, "impl")
   end
-  local skips = fn == layers.fallthrough and layer.kind == "mode"
+  local skips = fn == handler_tables.fallthrough and handlers.kind == "mode"
   errors.check(skips or errors.is_callable(fn), "impl", "the last argument", "a function", fn)
-  local stack = layer.stacks[op.id] or {}
+  local stack = handlers.stacks[op.id] or {}
   local added = {
     handler = skips and fn or boxed(fn --[[@as function]], op),
     origin = fn,
   }
-  layer.stacks[op.id], stack[#stack + 1] = stack, added
-  layers.refresh(layer, op)
+  handlers.stacks[op.id], stack[#stack + 1] = stack, added
+  handler_tables.refresh(handlers, op)
   return register(self, function()
     remove_from(stack, added)
-    layers.refresh(layer, op)
+    handler_tables.refresh(handlers, op)
   end)
 end
 
@@ -247,10 +247,10 @@ end
 local function add_rule(self, op, transform, rule)
   local stack, added = op.library_rules[transform] or {}, { rule = rule }
   op.library_rules[transform], stack[#stack + 1] = stack, added
-  layers.refresh(layers.composites, op)
+  handler_tables.refresh(handler_tables.composites, op)
   return register(self, function()
     remove_from(stack, added)
-    layers.refresh(layers.composites, op)
+    handler_tables.refresh(handler_tables.composites, op)
   end)
 end
 
@@ -285,11 +285,11 @@ local TRANSFORMS = { vmap = "vmap", named = "named", nested = "nested", flops = 
 function Library:rule(name, transform, fn)
   local op = ops.find("rule", qualify(self, "rule", name))
   errors.check(errors.is_callable(fn), "rule", "the last argument", "a function", fn)
-  local layer = layers.find(transform)[1]
-  local known = TRANSFORMS[layer and layer.name or transform]
+  local handlers = handler_tables.find(transform)[1]
+  local known = TRANSFORMS[handlers and handlers.name or transform]
   if known then return add_rule(self, op, known, fn) end
   local wanted = '"vmap", "named", "nested", "flops" or a wrapper'
-  errors.check(layer and layer.kind == "wrapper", "rule", "the transform", wanted, transform)
+  errors.check(handlers and handlers.kind == "wrapper", "rule", "the transform", wanted, transform)
   return self:impl(name, transform, fn)
 end
 
@@ -313,7 +313,7 @@ function library.open(namespace, options)
   local is_name = type(namespace) == "string" and namespace:find("^[%a_][%w_]*$")
   errors.check(is_name, "library", "the namespace", "a name of letters, digits and underscores", namespace)
   local owner = not errors.options("library", options, { fragment = "boolean" }).fragment
-  local native_owner = owner and foreign.namespace_owner(namespace)
+  local native_owner = owner and native.namespace_owner(namespace)
   if owner and (owners[namespace] or native_owner) then
     errors.raise(
       "library: '%s' is owned already, by %s; pass { fragment = true } to add to it",
@@ -331,7 +331,7 @@ end
 ---@param tags table<string, boolean>?
 ---@return moth.Op
 function library.define_builtin(schema, tags)
-  local op = foreign.define(schema, tag_bits(tags))
+  local op = native.define(schema, tag_bits(tags))
   op.is_builtin = true
   ops.add(op)
   return op
@@ -342,9 +342,10 @@ end
 ---@param fn function takes and returns plain values, unless `is_handler`
 ---@param is_handler boolean?
 function library.set_builtin_composite(op, fn, is_handler)
-  local stack = layers.composites.stacks[op.id] or {}
-  layers.composites.stacks[op.id], stack[1] = stack, { handler = is_handler and fn or boxed(fn, op), origin = fn }
-  layers.refresh(layers.composites, op)
+  local stack = handler_tables.composites.stacks[op.id] or {}
+  handler_tables.composites.stacks[op.id], stack[1] =
+    stack, { handler = is_handler and fn or boxed(fn, op), origin = fn }
+  handler_tables.refresh(handler_tables.composites, op)
 end
 
 -- As in ops.lua, start-up is not worth compiling.

@@ -1,7 +1,7 @@
 --- Settings, statistics, and the sweep that follows each cycle of the collector.
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local host = require("moth.internal.host")
 
 local memory = {}
@@ -13,21 +13,21 @@ local function choose_entry() dispatch.use_ffi(entry == "ffi" or (entry == "auto
 --- A sentinel is garbage from the start, so its finalizer runs as the next cycle ends, and arms another.
 local model, armed = newproxy(true), setmetatable({}, { __mode = "v" })
 
-function foreign.arm_sweep() armed[1] = armed[1] or newproxy(model) end
+function native.arm_sweep() armed[1] = armed[1] or newproxy(model) end
 
 getmetatable(model).__gc = function()
-  if not foreign.sweep() then return end
-  foreign.arm_sweep()
+  if not native.sweep() then return end
+  native.arm_sweep()
   host.drop_released()
   choose_entry() -- a host may switch the compiler on or off at any time
 end
-foreign.arm_sweep()
+native.arm_sweep()
 choose_entry()
 
 ---@return { tensors: integer, bytes: integer, peak_bytes: integer, allocations: integer }
 function memory.report()
-  foreign.arm_sweep()
-  local tensors, bytes, peak_bytes, allocations = foreign.memory()
+  native.arm_sweep()
+  local tensors, bytes, peak_bytes, allocations = native.memory()
   return { tensors = tensors, bytes = bytes, peak_bytes = peak_bytes, allocations = allocations }
 end
 
@@ -44,7 +44,7 @@ function memory.configure(settings)
   errors.check(not max_bytes or errors.is_whole(max_bytes, 0), "configure", "max_bytes", "an integer from 0", max_bytes)
   errors.check(not gc or gc == "auto" or gc == "manual", "configure", "gc", '"auto" or "manual"', gc)
   errors.check(not way or ENTRIES[way], "configure", "entry", '"auto", "ffi" or "c"', way)
-  foreign.configure(threads and math.min(threads, 2 ^ 30), max_bytes, gc and gc == "manual")
+  native.configure(threads and math.min(threads, 2 ^ 30), max_bytes, gc and gc == "manual")
   entry = way or entry
   choose_entry()
 end

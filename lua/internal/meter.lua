@@ -1,6 +1,6 @@
 --- `moth.meter`: counts the bytes of chosen tensors for as long as they take memory, without keeping them alive.
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 
 ---@class moth.Meter
 local Meter = {}
@@ -11,20 +11,20 @@ local NOT_A_METER = "%s: call it on a meter, with a colon"
 --- and the host's memory on none.
 ---@param t moth.Tensor
 function Meter:track(t)
-  if not foreign.meter_track(self, t) then errors.raise(NOT_A_METER, "track") end
+  if not native.meter_track(self, t) then errors.raise(NOT_A_METER, "track") end
 end
 
 ---@return integer live
 ---@return integer peak
 function Meter:bytes()
-  local live, peak = foreign.meter_bytes(self)
+  local live, peak = native.meter_bytes(self)
   if not live then errors.raise(NOT_A_METER, "bytes") end
   return live, peak
 end
 
 ---@return moth.Meter
 return function()
-  local meter = foreign.meter()
+  local meter = native.meter()
   getmetatable(meter).__index = Meter
   return meter
 end

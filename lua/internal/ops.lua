@@ -5,7 +5,7 @@
 --- boxed calls.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local new_table = require("table.new")
 
 --- An argument or a result.
@@ -74,7 +74,7 @@ local ops = {
   defined = {},
   --- Any op by its id, described in full.
   ---@type table<integer, moth.Op>
-  by_id = foreign.calls,
+  by_id = native.calls,
   --- What every boxed call can do.
   call_methods = {},
   --- The composites that a selective build has left out.
@@ -118,7 +118,7 @@ end
 
 setmetatable(ops.by_id, {
   __index = function(by_id, id)
-    by_id[id] = complete(foreign.describe_op(id, ops.defined[id]))
+    by_id[id] = complete(native.describe_op(id, ops.defined[id]))
     return by_id[id]
   end,
 })
@@ -134,7 +134,7 @@ end
 -- What runs once for each op at start-up would take longer to compile than to run, and use the host's trace cache.
 jit.off(true)
 jit.off(ops.add)
-for _, op in ipairs(foreign.builtin_ops()) do
+for _, op in ipairs(native.builtin_ops()) do
   ops.add(op)
 end
 
@@ -142,7 +142,7 @@ end
 ---@param name string
 ---@return moth.Op[]
 function ops.matching(name)
-  foreign.catch_up()
+  native.catch_up()
   local base, overload = name:gsub("^core::", ""):match("^([^.]*)%.?(.*)$")
   local found = {}
   for _, op in ipairs(ops.sets[base] or found) do
@@ -167,7 +167,7 @@ end
 --- The names of all ops, sorted.
 ---@return string[]
 function ops.list()
-  foreign.catch_up()
+  native.catch_up()
   local names = {}
   for name, set in entries(ops.sets) do
     if set[1] then names[#names + 1] = name end
@@ -217,7 +217,7 @@ end
 --- tensor, or a list. No key sees that.
 ---@return any
 function Op:infer(...)
-  local described, device = foreign.infer(checked(self, "infer").id, ...)
+  local described, device = native.infer(checked(self, "infer").id, ...)
   return described or require("moth.internal.infer")(self, device, ...)
 end
 

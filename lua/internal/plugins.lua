@@ -1,8 +1,8 @@
 --- Keeps a state up with native libraries, which any thread may add and remove at any time.
 local entries = require("moth.internal.entries")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local keys = require("moth.internal.keys")
-local layers = require("moth.internal.layers")
+local handler_tables = require("moth.internal.handler_tables")
 local library = require("moth.internal.library")
 local ops = require("moth.internal.ops")
 
@@ -13,12 +13,12 @@ local plugins = {}
 local admitted = {}
 
 function plugins.catch_up()
-  layers.catch_up()
-  for _, layer in entries(layers.shared) do
-    if layer.kind ~= "backend" and not layer.key then keys.expose(layer) end
+  handler_tables.catch_up()
+  for _, handlers in entries(handler_tables.shared) do
+    if handlers.kind ~= "backend" and not handlers.key then keys.expose(handlers) end
   end
   local present = {}
-  for _, op in ipairs(foreign.library_ops()) do
+  for _, op in ipairs(native.library_ops()) do
     present[op.id] = true
     if not admitted[op.id] then
       admitted[op.id] = op
@@ -33,7 +33,7 @@ function plugins.catch_up()
     end
   end
   for _, op in entries(ops.defined) do
-    layers.refresh(layers.composites, op)
+    handler_tables.refresh(handler_tables.composites, op)
   end
 end
 
@@ -42,8 +42,8 @@ end
 ---@param name any
 ---@return function?
 function plugins.method(object, name)
-  local class = foreign.class_of(object)
-  foreign.catch_up()
+  local class = native.class_of(object)
+  native.catch_up()
   local set = type(name) == "string" and ops.sets[class:match("^.*::") .. name] or {}
   for _, op in ipairs(set) do
     local first = ops.by_id[op.id].args[1]
@@ -51,10 +51,10 @@ function plugins.method(object, name)
   end
 end
 
-foreign.Object.__index = plugins.method
+native.Object.__index = plugins.method
 
 ---@param object userdata
 ---@return string
-function foreign.Object.__tostring(object) return ("%s: %p"):format(foreign.class_of(object), object) end
+function native.Object.__tostring(object) return ("%s: %p"):format(native.class_of(object), object) end
 
 return plugins

@@ -17,11 +17,13 @@ end
 --- Only an in-place op returns its own argument, so where a script does, the caller gets a view of it. A wrapper
 --- need not handle `view`, so its tensor is copied instead, unless autograd must see the step.
 ---@param t any
----@param layer moth.Layer|false whose handler returned it
+---@param handlers moth.HandlerTable|false whose handler returned it
 ---@return any
-function results.distinct(t, layer)
+function results.distinct(t, handlers)
   if not tensor.is_tensor(t) or tensor.is_freed(t) then return t end
-  if rawget(t, "_layer") and (rawget(t, "_layer") == layer or not rawget(t, "_node")) then return tensor.alias(t) end
+  if rawget(t, "_handlers") and (rawget(t, "_handlers") == handlers or not rawget(t, "_node")) then
+    return tensor.alias(t)
+  end
   return t:view(t:shape())
 end
 
@@ -52,10 +54,10 @@ end
 
 --- Saves the arguments that an op writes, by position, before a handler can replace them.
 ---@param call moth.Call
----@param layer moth.Layer
+---@param handlers moth.HandlerTable
 ---@return table
-function results.save_written(call, layer)
-  local written = { mode = layer.kind == "mode" and layer.name }
+function results.save_written(call, handlers)
+  local written = { mode = handlers.kind == "mode" and handlers.name }
   for _, i in ipairs(getmetatable(call).written_args) do
     written[i] = errors.is_table(call[i]) and { unpack(call[i]) } or call[i]
   end

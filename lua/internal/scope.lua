@@ -2,13 +2,13 @@
 local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 
 local xpcall, rawget, select, type = xpcall, rawget, select, type
-local Tensor, shim, enter_scope, leave_scope = foreign.Tensor, blocks.shim, foreign.enter_scope, foreign.leave_scope
+local Tensor, shim, enter_scope, leave_scope = native.Tensor, blocks.shim, native.enter_scope, native.leave_scope
 
-local may_outlive, state, keep_frames = foreign.may_outlive, foreign.state, foreign.keep_frames
+local may_outlive, state, keep_frames = native.may_outlive, native.state, native.keep_frames
 
 local scope = {
   --- How many scopes have been opened. A table that never changes, such as a node of a graph, may note this in
@@ -59,7 +59,7 @@ local function reachable(pending, opened_at, keeping)
         handles[#handles + 1] = tensor.adopt(value)._handle -- it may be leaving its scope for the collector
       end
       for key, item in entries(value) do
-        if type(item) == "table" and not (is_tensor and key == "_layer") then
+        if type(item) == "table" and not (is_tensor and key == "_handlers") then
           pending[count + 1], count = item, count + 1
         end
         if type(key) == "table" then
@@ -91,7 +91,7 @@ local function roots_of(id, notes_before, ...)
   local roots = tables_among(...)
   for i = notes_before + 1, notes do
     local holder = holders[i]
-    if holder and foreign.outlives(holder._handle, id) then
+    if holder and native.outlives(holder._handle, id) then
       roots = roots or {}
       roots[#roots + 1] = holder
     end
@@ -158,7 +158,7 @@ local function keep_all(...)
   local roots = any_open and tables_among(...)
   if not roots then return ... end
   for _, handle in ipairs(reachable(roots, 0, true)) do
-    foreign.keep(handle)
+    native.keep(handle)
   end
   return ...
 end
@@ -168,7 +168,7 @@ end
 ---@return any ...
 function scope.unscoped(fn, ...)
   errors.check(errors.is_callable(fn), "unscoped", "the first argument", "a function", fn)
-  local stack, depth = foreign.enter_unscoped()
+  local stack, depth = native.enter_unscoped()
   return keep_all(blocks.run(stack, depth, nil, fn, ...))
 end
 
@@ -176,8 +176,8 @@ end
 ---@param t moth.Tensor
 ---@return moth.Tensor t
 function tensor.methods.keep(t)
-  foreign.check_tensor(t, "keep")
-  if rawget(t, "_layer") then scope.note_holder(t) end -- it may yet be given fields
+  native.check_tensor(t, "keep")
+  if rawget(t, "_handlers") then scope.note_holder(t) end -- it may yet be given fields
   return (keep_all(t))
 end
 
@@ -185,7 +185,7 @@ end
 ---@param t moth.Tensor
 function tensor.methods.free(t)
   if not tensor.is_tensor(t) then tensor.reject(t, "free") end
-  foreign.free(t._handle)
+  native.free(t._handle)
 end
 
 return scope

@@ -1,12 +1,12 @@
 --- Operators, indexing and printing of tensors, in terms of ops.
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local library = require("moth.internal.library")
 local tensor = require("moth.internal.tensor")
 
 local core, rawget, type = library.namespaces.core, rawget, type
-local Tensor, methods, properties = foreign.Tensor, tensor.methods, tensor.properties
-local neg, select_op, is_int64 = core.neg, core.select, foreign.is_int64
+local Tensor, methods, properties = native.Tensor, tensor.methods, tensor.properties
+local neg, select_op, is_int64 = core.neg, core.select, native.is_int64
 
 Tensor.__add, Tensor.__sub, Tensor.__mul, Tensor.__div = core.add, core.sub, core.mul, core.div
 Tensor.__mod, Tensor.__pow = core.remainder, core.pow
@@ -26,10 +26,10 @@ local function check_key(key)
 end
 
 function Tensor.__index(t, key)
-  local layer = rawget(t, "_layer")
-  local found = layer and layer.methods[key] or methods[key]
+  local handlers = rawget(t, "_handlers")
+  local found = handlers and handlers.methods[key] or methods[key]
   if found then return found end
-  if key == "_handle" then return rawset(t, key, foreign.handle_of(t))[key] end -- Note [Bare tensors] in bridge.h
+  if key == "_handle" then return rawset(t, key, native.handle_of(t))[key] end -- Note [Bare tensors] in bridge.h
   if type(key) == "number" or is_int64(key) then return (select_op(t, 1, key)) end
   check_key(key)
   return properties[key] and properties[key].get(t)
@@ -57,7 +57,7 @@ function Tensor.__newindex(t, key, value)
     properties[key].set(t, value)
   else
     check_key(key)
-    if methods[key] and not rawget(t, "_layer") then
+    if methods[key] and not rawget(t, "_handlers") then
       errors.raise(
         "cannot set '%s' of a tensor, which is a method%s",
         key,
@@ -68,14 +68,14 @@ function Tensor.__newindex(t, key, value)
   end
 end
 
----@param who string
+---@param caller string
 ---@param t moth.Tensor
 ---@param count integer how many of the further arguments are indices
 ---@return moth.Tensor
-local function element(who, t, count, ...)
-  if not tensor.is_tensor(t) then tensor.reject(t, who) end
+local function element(caller, t, count, ...)
+  if not tensor.is_tensor(t) then tensor.reject(t, caller) end
   if count ~= t:ndim() then
-    errors.raise("%s: needs an index for each of %d dimensions, got %d", who, t:ndim(), math.max(count, 0))
+    errors.raise("%s: needs an index for each of %d dimensions, got %d", caller, t:ndim(), math.max(count, 0))
   end
   for dim = count, 1, -1 do -- from the last, so that an error names the dimension that the caller means
     t = select_op(t, dim, (select(dim, ...)))
@@ -87,10 +87,10 @@ end
 ---@param t moth.Tensor
 ---@return string
 function methods.layout(t)
-  while tensor.is_tensor(t) and tensor.is_tensor(rawget(t, "inner")) and rawget(t, "_layer") do
+  while tensor.is_tensor(t) and tensor.is_tensor(rawget(t, "inner")) and rawget(t, "_handlers") do
     t = t.inner
   end
-  return (foreign.layout(t))
+  return (native.layout(t))
 end
 
 ---@param value any

@@ -7,17 +7,17 @@
 -- values are not constants, and the table then grows key by key. So hot code starts a tensor from constants.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 
 local band, getmetatable, setmetatable, rawget, rawset = bit.band, getmetatable, setmetatable, rawget, rawset
-local Tensor, owners, inspect, state = foreign.Tensor, foreign.owners, foreign.inspect, foreign.state
+local Tensor, owners, inspect, state = native.Tensor, native.owners, native.inspect, native.state
 
 --- Each op whose first argument is a tensor is a method too.
 ---@class moth.Tensor
 ---@field grad moth.Tensor?
 ---@field inner moth.Tensor? what a wrapper tensor wraps
 ---@field _handle number
----@field _layer moth.Layer? of its wrapper
+---@field _handlers moth.HandlerTable? of its wrapper
 ---@field [string] any
 ---@field [integer] moth.Tensor
 ---@operator add(moth.Tensor|number): moth.Tensor
@@ -40,10 +40,10 @@ local tensor = {
   is_watched = false, -- false only if there is none; compiled code tests this for nothing
 }
 
-local C = foreign.constants
+local C = native.constants
 local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION = C.ASK_NDIM, C.ASK_NUMEL, C.ASK_DTYPE, C.ASK_VERSION
 local ASK_FLAGS, ASK_BACKEND, ASK_DEVICE_INDEX = C.ASK_FLAGS, C.ASK_BACKEND, C.ASK_DEVICE_INDEX
-local ASK_WATCHED_VERSION, INDEX_MASK, DTYPES = C.ASK_WATCHED_VERSION, bit.lshift(1, C.INDEX_BITS) - 1, foreign.dtypes()
+local ASK_WATCHED_VERSION, INDEX_MASK, DTYPES = C.ASK_WATCHED_VERSION, bit.lshift(1, C.INDEX_BITS) - 1, native.dtypes()
 
 local FLAGS = {}
 for name, value in entries(C) do
@@ -53,7 +53,7 @@ end
 --- The backends' names, by position. A library may add more.
 local BACKENDS = setmetatable({}, {
   __index = function(known, position)
-    known[position] = foreign.backends()[position]
+    known[position] = native.backends()[position]
     return known[position]
   end,
 })
@@ -72,16 +72,16 @@ end
 
 --- Raises, saying why `t` is not a live tensor.
 ---@param t any
----@param who string
-function tensor.reject(t, who) foreign.check_tensor(t, who) end
+---@param caller string
+function tensor.reject(t, caller) native.check_tensor(t, caller) end
 
 ---@param t moth.Tensor
 ---@param question integer
----@param who string
+---@param caller string
 ---@return integer
-local function ask(t, question, who)
+local function ask(t, question, caller)
   local answer = getmetatable(t) == Tensor and inspect(state, t._handle, question) or -1
-  if answer < 0 then tensor.reject(t, who) end
+  if answer < 0 then tensor.reject(t, caller) end
   return answer
 end
 
@@ -91,9 +91,9 @@ function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 
 ---@param t moth.Tensor
 ---@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"|"exposed"
----@param who string
+---@param caller string
 ---@return boolean
-function tensor.is(t, flag, who) return band(ask(t, ASK_FLAGS, who), FLAGS[flag]) ~= 0 end
+function tensor.is(t, flag, caller) return band(ask(t, ASK_FLAGS, caller), FLAGS[flag]) ~= 0 end
 
 --- Calls a method of each recorder; see graph/recorder.lua.
 ---@param event "on_alias"|"on_data"|"on_grad"|"on_state"|"on_unrepeatable"
@@ -112,17 +112,17 @@ end
 ---@param t moth.Tensor
 ---@return moth.Tensor
 function tensor.alias(t)
-  local alias = foreign.alias(t)
+  local alias = native.alias(t)
   tensor.notify("on_alias", t, alias)
-  if rawget(t, "_layer") then
+  if rawget(t, "_handlers") then
     for name, value in entries(t) do
-      if name == "_layer" or not tensor.is_reserved(name) then rawset(alias, name, value) end
+      if name == "_handlers" or not tensor.is_reserved(name) then rawset(alias, name, value) end
     end
   end
   return alias
 end
 
-local RESERVED = { _handle = true, _layer = true, _node = true, _output = true, _grad = true, _master = true }
+local RESERVED = { _handle = true, _handlers = true, _node = true, _output = true, _grad = true, _master = true }
 
 --- Whether Moth keeps a field of this name on tensors.
 ---@param name any
@@ -137,10 +137,10 @@ function methods:ndim() return (ask(self, ASK_NDIM, "ndim")) end
 ---@param name string
 ---@return moth.Tensor?
 local function authority(t, name)
-  local inner = getmetatable(t) == Tensor and rawget(t, "_layer") and rawget(t, "inner")
-  local layer = getmetatable(inner) == Tensor and rawget(inner, "_layer")
-  if not layer then return nil end
-  return layer.methods[name] and inner or authority(inner, name)
+  local inner = getmetatable(t) == Tensor and rawget(t, "_handlers") and rawget(t, "inner")
+  local handlers = getmetatable(inner) == Tensor and rawget(inner, "_handlers")
+  if not handlers then return nil end
+  return handlers.methods[name] and inner or authority(inner, name)
 end
 
 --- The inner tensor that knows the shape of `t`, if any. C has only a bound for a ragged tensor.
@@ -160,14 +160,14 @@ end
 ---@return integer[]
 function methods:shape()
   local other = shaper(self)
-  return other and other:shape() or foreign.shape(self)
+  return other and other:shape() or native.shape(self)
 end
 
 --- In elements.
 ---@return integer[]
 function methods:strides()
   local other = shaper(self)
-  return other and other:strides() or foreign.strides(self)
+  return other and other:strides() or native.strides(self)
 end
 
 ---@param dim integer
@@ -218,7 +218,7 @@ function methods:version() return (ask(self, ASK_VERSION, "version")) end
 function methods:shares_storage(other)
   ask(self, ASK_NDIM, "shares_storage")
   ask(other, ASK_NDIM, "shares_storage")
-  return (foreign.shares_storage(self._handle, other._handle))
+  return (native.shares_storage(self._handle, other._handle))
 end
 
 --- Why the history of an outdated tensor is wrong. It takes the name of what differentiates.
@@ -236,9 +236,9 @@ function tensor.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.con
 ---@return integer
 function tensor.deep_version(t)
   local version = ask(t, ASK_WATCHED_VERSION, "version")
-  local layer = rawget(t, "_layer")
-  if not layer then return version end
-  if layer.methods.version then return layer.methods.version(t) end
+  local handlers = rawget(t, "_handlers")
+  if not handlers then return version end
+  if handlers.methods.version then return handlers.methods.version(t) end
   for name, value in entries(t) do
     if not RESERVED[name] and tensor.is_tensor(value) and not tensor.is_freed(value) then
       version = version + (name == "inner" and tensor.deep_version(value) or ask(value, ASK_WATCHED_VERSION, "version"))

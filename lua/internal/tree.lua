@@ -54,15 +54,15 @@ local function flatten(value, is_leaf, leaves, open)
 end
 
 --- Lists a tree's leaves, depth first, in the order of their keys.
----@param who string
+---@param caller string
 ---@param value any
 ---@param is_leaf moth.Predicate
 ---@return any[] leaves
 ---@return moth.Structure
-function tree.flatten(who, value, is_leaf)
+function tree.flatten(caller, value, is_leaf)
   local leaves = new_table(4, 0)
   local structure, path = flatten(value, is_leaf, leaves, new_table(0, 4))
-  return leaves, structure or errors.raise("%s: tables may not contain themselves, as the one at %s does", who, path)
+  return leaves, structure or errors.raise("%s: tables may not contain themselves, as the one at %s does", caller, path)
 end
 
 ---@param structure moth.Structure

@@ -1,7 +1,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 
 --- Opens a C library on the first use of one of its functions. They are found by address, so nothing is declared in
 --- the state's one FFI namespace, where the host may have its own declarations of them.
@@ -13,7 +13,7 @@ return function(name, sonames, types)
   local function open(soname)
     local functions = {}
     for symbol, ctype in entries(types) do
-      local address, reason = foreign.find_symbol(soname, symbol)
+      local address, reason = native.find_symbol(soname, symbol)
       if not address then return nil, reason end
       functions[symbol] = ffi.cast(ctype, address)
     end

@@ -1,6 +1,6 @@
 --- The elements of a tensor, on their way from and to a file of any format.
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local moth = require("moth")
 local is = require("moth.internal.tensor").is
 
@@ -89,13 +89,13 @@ function elements.read(input, array)
   -- To a file, any byte but 0 is true, but the kernels count on 1.
   local converted = stored.dtype or dtype == "bool" or (array.swapped and stored.size > 1)
   if input.mmap and bytes > 0 and not converted and array.offset % stored.size == 0 then
-    local mapped = foreign.mapped_tensor(array.shape, dtype, array.fortran, input.file, array.offset)
+    local mapped = native.mapped_tensor(array.shape, dtype, array.fortran, input.file, array.offset)
     if mapped then return mapped end
   end
-  local t = foreign.host_tensor(array.shape, dtype, array.fortran)
-  input.read(array.offset, foreign.data(foreign.state, t._handle), bytes)
+  local t = native.host_tensor(array.shape, dtype, array.fortran)
+  input.read(array.offset, native.data(native.state, t._handle), bytes)
   if converted then
-    local fits = foreign.convert_elements(t, stored.size, stored.name == "int16", array.swapped)
+    local fits = native.convert_elements(t, stored.size, stored.name == "int16", array.swapped)
     if stored.name == "uint64" and not fits then raise("it is uint64, with a value that is too large for int64") end
   end
   return t
@@ -109,7 +109,7 @@ local function write_copy(output, t)
   for d, size in ipairs(shape) do
     shape[d] = math.max(tonumber(size) or 0, 0)
   end
-  local copy = foreign.host_tensor(shape, t:dtype())
+  local copy = native.host_tensor(shape, t:dtype())
   copy:copy_(t)
   if copy:numel() * copy:element_size() ~= bytes then raise("its shape and dtype do not match its number of bytes") end
   output.write(copy:data(), bytes)
@@ -132,10 +132,10 @@ end
 ---@param t moth.Tensor
 function elements.write(output, t)
   if t:numel() == 0 then return end
-  if rawget(t, "_layer") or t:device() ~= "cpu" or not t:is_contiguous() or is(t, "revoked", "save") then
+  if rawget(t, "_handlers") or t:device() ~= "cpu" or not t:is_contiguous() or is(t, "revoked", "save") then
     return moth.no_grad(moth.scope, write_in_pieces, output, t)
   end
-  output.write(foreign.data(foreign.state, t._handle), t:numel() * t:element_size()) -- `data` would expose it
+  output.write(native.data(native.state, t._handle), t:numel() * t:element_size()) -- `data` would expose it
 end
 
 return elements

@@ -2,7 +2,7 @@
 --- `named` if it holds tensors by name.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local faults = require("moth.io.faults")
+local file_errors = require("moth.io.file_errors")
 local identify = require("moth.io.identify")
 local moth = require("moth")
 local streams = require("moth.io.streams")
@@ -33,10 +33,10 @@ local LOAD_OPTIONS = { device = "string", filter = "function", metadata = "boole
 --- How a format hands over each tensor that is wanted: as the function that makes it.
 ---@alias moth.files.Deliver fun(make: (fun(): moth.Tensor), name: string?)
 
----@param who string
+---@param caller string
 ---@param path any
-local function check_path(who, path)
-  errors.check(type(path) == "string" and path:find("^%Z+$"), who, "the path", "the name of a file", path)
+local function check_path(caller, path)
+  errors.check(type(path) == "string" and path:find("^%Z+$"), caller, "the path", "the name of a file", path)
 end
 
 ---@param make fun(): moth.Tensor
@@ -60,7 +60,7 @@ local function read(input, options)
   if name_of_format == "mothgraph" then return require("moth.io.mothgraph").read(input, options) end
   local format, tensors = FORMATS[name_of_format], {}
   if filter and not format.named then raise("a .npy file holds one tensor, with no name for the filter") end
-  local function is_wanted(name) return not filter or faults.about_tensor(name, filter, name) end
+  local function is_wanted(name) return not filter or file_errors.about_tensor(name, filter, name) end
   local function deliver(make, name) tensors[name or 1] = moth.scope(make_on, make, device) end
   local _, metadata = moth.scope(function() return tensors, format.read(input, deliver, is_wanted) end)
   local content = format.named and tensors or tensors[1]
@@ -75,7 +75,7 @@ end
 function files.load(path, options)
   check_path("load", path)
   options = errors.options("load", options, LOAD_OPTIONS)
-  return faults.about("load: " .. path, streams.reading, path, function(input) return read(input, options) end)
+  return file_errors.about("load: " .. path, streams.reading, path, function(input) return read(input, options) end)
 end
 
 ---@param bytes string
@@ -85,7 +85,7 @@ end
 function files.decode(bytes, options)
   errors.check(type(bytes) == "string", "decode", "the first argument", "a string of a file's bytes", bytes)
   options = errors.options("decode", options, READ_OPTIONS)
-  return faults.about("decode", read, streams.of_string(bytes), options)
+  return file_errors.about("decode", read, streams.of_string(bytes), options)
 end
 
 ---@param t any
@@ -109,7 +109,7 @@ local function list_items(tensors)
     if type(name) ~= "string" or name:find("%z") then
       raise("the name of a tensor must be a string without zero bytes, got %s", errors.show(name))
     end
-    faults.about_tensor(name, check_tensor, t)
+    file_errors.about_tensor(name, check_tensor, t)
     items[#items + 1] = { name = name, tensor = t }
   end
   table.sort(items, function(a, b) return a.name < b.name end)
@@ -122,7 +122,7 @@ end
 function files.save(path, tensors, options)
   check_path("save", path)
   options = errors.options("save", options, { metadata = "table", compress = "boolean" })
-  faults.about("save: " .. path, function()
+  file_errors.about("save: " .. path, function()
     local extension = (path:match("%.(%w+)$") or ""):lower()
     if extension == "mothgraph" then return require("moth.io.mothgraph").save(path, tensors, options) end
     local format = FORMATS[extension]

@@ -1,7 +1,7 @@
 --- JSON, by Jansson, which refuses duplicate keys, bad UTF-8 and deep nesting.
 local bind = require("moth.io.bind")
 local errors = require("moth.internal.errors")
-local faults = require("moth.io.faults")
+local file_errors = require("moth.io.file_errors")
 local ffi = require("ffi")
 
 local json = {}
@@ -64,10 +64,10 @@ end
 ---@return table?
 ---@return string? reason
 function json.decode(text)
-  local fault = Error() --[[@as any]]
-  local root = C.json_loadb(text, #text, REJECT_DUPLICATES + ALLOW_NUL, fault)
-  if root == nil then return nil, ("%s, at byte %d"):format(ffi.string(fault.text), fault.position) end
-  return faults.closing(C.json_delete, root, convert, root)
+  local err = Error() --[[@as any]]
+  local root = C.json_loadb(text, #text, REJECT_DUPLICATES + ALLOW_NUL, err)
+  if root == nil then return nil, ("%s, at byte %d"):format(ffi.string(err.text), err.position) end
+  return file_errors.closing(C.json_delete, root, convert, root)
 end
 
 --- A string as JSON writes it.
@@ -76,7 +76,7 @@ end
 function json.quote(text)
   local room = 6 * #text + 2 -- the longest escape is \u0000
   local buffer, value = ffi.new("char[?]", room), C.json_stringn(text, #text)
-  if value == nil then errors.raise("%s is not UTF-8 text", faults.quote(text)) end
+  if value == nil then errors.raise("%s is not UTF-8 text", file_errors.quote(text)) end
   local length = C.json_dumpb(value, buffer, room, ENCODE_ANY)
   C.json_delete(value)
   if length == 0 then errors.raise("out of memory") end

@@ -2,7 +2,7 @@
 --- then the elements.
 local elements = require("moth.io.elements")
 local errors = require("moth.internal.errors")
-local faults = require("moth.io.faults")
+local file_errors = require("moth.io.file_errors")
 local streams = require("moth.io.streams")
 
 local raise = errors.raise
@@ -53,7 +53,7 @@ local function parse_shape(tuple)
   local sizes, shape, at = tuple:sub(2, -2) .. ",", {}, 1
   while not sizes:find("^%s*,?$", at) do
     local digits, after = sizes:match("^%s*(%-?%d+)L?%s*,()", at) -- Python 2 may write 3 as 3L
-    if not digits then raise("its shape must be a tuple of integers, got %s", faults.quote(tuple)) end
+    if not digits then raise("its shape must be a tuple of integers, got %s", file_errors.quote(tuple)) end
     shape[#shape + 1], at = tonumber(digits), after
   end
   return shape
@@ -64,12 +64,16 @@ end
 ---@return boolean swapped
 local function parse_type(literal)
   if literal:find("^[[(]") then
-    raise("its dtype is structured, which Moth does not have; save each field of %s by itself", faults.quote(literal))
+    raise(
+      "its dtype is structured, which Moth does not have; save each field of %s by itself",
+      file_errors.quote(literal)
+    )
   end
   local order, code = literal:match("^['\"]([<>|=]?)(.*).$")
   local stored = code and elements.find_type("npy", code)
   if not stored then
-    local shown, kind = faults.quote(code and order .. code or literal), code and KINDS[code:sub(1, 1)] or "unknown"
+    local shown, kind =
+      file_errors.quote(code and order .. code or literal), code and KINDS[code:sub(1, 1)] or "unknown"
     stored = raise("its dtype is %s (%s), which Moth does not have", shown, kind)
   end
   return stored, order == ">"
@@ -111,7 +115,7 @@ function npy.describe(input)
   if not (fields.descr and (order == "True" or order == "False") and (fields.shape or ""):find("^%(")) then
     raise(
       "its header must be a dictionary of descr, fortran_order and shape, got %s",
-      faults.quote(header:match("^.*%S") or "")
+      file_errors.quote(header:match("^.*%S") or "")
     )
   end
   local stored, swapped = parse_type(fields.descr)

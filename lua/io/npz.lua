@@ -1,7 +1,7 @@
 --- NumPy's .npz format: a zip archive with one .npy file for each tensor.
 local elements = require("moth.io.elements")
 local errors = require("moth.internal.errors")
-local faults = require("moth.io.faults")
+local file_errors = require("moth.io.file_errors")
 local npy = require("moth.io.npy")
 local streams = require("moth.io.streams")
 local zip = require("moth.io.zip")
@@ -26,10 +26,13 @@ local function choose(entries, size, is_wanted)
       raise("it is a pickle in a zip archive, as torch.save writes, which Moth does not run; convert it to safetensors")
     end
     local name = entry.name:gsub("%.npy$", "")
-    if seen[name] then raise("it has two tensors named %s", faults.quote(name)) end
+    if seen[name] then raise("it has two tensors named %s", file_errors.quote(name)) end
     packed = packed + entry.packed
     if packed > size then
-      raise("tensor %s: its sizes do not add up: the entries claim more bytes than the file has", faults.quote(name))
+      raise(
+        "tensor %s: its sizes do not add up: the entries claim more bytes than the file has",
+        file_errors.quote(name)
+      )
     end
     if entry.size > 0 or not entry.name:find("/$") then -- not a folder
       seen[name] = true
@@ -56,11 +59,16 @@ function npz.read(input, deliver, is_wanted)
   zip.reading(input, function(entries)
     local members, arrays = choose(entries, input.size, is_wanted), {}
     for i, member in ipairs(members) do
-      arrays[i] = faults.about_tensor(member.name, describe, member.entry)
+      arrays[i] = file_errors.about_tensor(member.name, describe, member.entry)
     end
     for i, member in ipairs(members) do
       local function read(entry) return elements.read(entry, arrays[i]) end
-      faults.about_tensor(member.name, deliver, function() return zip.unpacking(member.entry, read) end, member.name)
+      file_errors.about_tensor(
+        member.name,
+        deliver,
+        function() return zip.unpacking(member.entry, read) end,
+        member.name
+      )
     end
   end)
 end
@@ -72,7 +80,7 @@ function npz.write(output, items, options)
   local parts = {}
   for i, item in ipairs(items) do
     local offset = output.size
-    faults.about_tensor(item.name, npy.write, output, item.tensor)
+    file_errors.about_tensor(item.name, npy.write, output, item.tensor)
     parts[i] = { name = item.name .. ".npy", offset = offset, size = output.size - offset }
   end
   zip.pack(output, parts, options.compress)

@@ -2,7 +2,7 @@
 local elements = require("moth.io.elements")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local faults = require("moth.io.faults")
+local file_errors = require("moth.io.file_errors")
 local json = require("moth.io.json")
 local streams = require("moth.io.streams")
 
@@ -40,7 +40,7 @@ local function check_metadata(metadata)
       raise("a name in the metadata must be a string without zero bytes, got %s", errors.show(name))
     end
     if type(value) ~= "string" then
-      raise("the metadata %s must be a string, got %s", faults.quote(name), errors.show(value))
+      raise("the metadata %s must be a string, got %s", file_errors.quote(name), errors.show(value))
     end
   end
 end
@@ -72,7 +72,7 @@ end
 ---@return moth.files.Array
 local function describe(span, entry)
   local stored = elements.find_type("safetensors", entry.dtype)
-    or raise("its dtype is %s, which Moth does not have", faults.quote(entry.dtype))
+    or raise("its dtype is %s, which Moth does not have", file_errors.quote(entry.dtype))
   local array = { type = stored, shape = entry.shape, offset = span.offset }
   local needed = elements.measure(array)
   if needed ~= span.bytes then
@@ -95,7 +95,9 @@ local function check_place(span, previous, expected, size)
     raise("the file is cut off: the tensor ends at byte %d, and the file at %d", span.offset + span.bytes, size)
   end
   if span.offset > expected then raise("there is a gap of %d bytes before it", span.offset - expected) end
-  if previous and span.offset < expected then raise("its bytes overlap those of %s", faults.quote(previous.name)) end
+  if previous and span.offset < expected then
+    raise("its bytes overlap those of %s", file_errors.quote(previous.name))
+  end
 end
 
 ---@param a moth.files.Span
@@ -115,13 +117,13 @@ function safetensors.read(input, deliver, is_wanted)
   local spans, metadata = {}, header[METADATA] or nil
   if metadata then check_metadata(metadata) end
   for name, entry in entries(header) do
-    if name ~= METADATA then spans[#spans + 1] = faults.about_tensor(name, locate, name, entry, start) end
+    if name ~= METADATA then spans[#spans + 1] = file_errors.about_tensor(name, locate, name, entry, start) end
   end
   table.sort(spans, by_place)
   local expected = start
   for i, span in ipairs(spans) do
-    if is_wanted(span.name) then span.array = faults.about_tensor(span.name, describe, span, header[span.name]) end
-    faults.about_tensor(span.name, check_place, span, spans[i - 1], expected, input.size)
+    if is_wanted(span.name) then span.array = file_errors.about_tensor(span.name, describe, span, header[span.name]) end
+    file_errors.about_tensor(span.name, check_place, span, spans[i - 1], expected, input.size)
     expected = span.offset + span.bytes
   end
   if expected < input.size then
@@ -130,7 +132,7 @@ function safetensors.read(input, deliver, is_wanted)
   for _, span in ipairs(spans) do
     local array = span.array
     if array then
-      faults.about_tensor(span.name, deliver, function() return elements.read(input, array) end, span.name)
+      file_errors.about_tensor(span.name, deliver, function() return elements.read(input, array) end, span.name)
     end
   end
   return metadata
@@ -187,7 +189,7 @@ function safetensors.write(output, items, options)
   end
   output.write(streams.pack_number(#header, LENGTH_BYTES) .. header)
   for _, item in ipairs(items) do
-    faults.about_tensor(item.name, elements.write, output, item.tensor)
+    file_errors.about_tensor(item.name, elements.write, output, item.tensor)
   end
 end
 

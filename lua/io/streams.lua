@@ -1,7 +1,7 @@
 --- Where bytes come from and go to: a file, a string or a zip entry, and the draft of a new file.
-local faults = require("moth.io.faults")
+local file_errors = require("moth.io.file_errors")
 local ffi = require("ffi")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 
 local streams = {}
 
@@ -53,24 +53,24 @@ end
 ---@param fn fun(input: moth.files.Input): ...
 ---@return any ...
 function streams.reading(path, fn)
-  local file, size = foreign.open_file(path)
-  local function read(offset, into, count) foreign.read_file(file, offset, boxed(into), count) end
-  return faults.closing(foreign.close_file, file, fn, { size = size, read = read, file = file, path = path })
+  local file, size = native.open_file(path)
+  local function read(offset, into, count) native.read_file(file, offset, boxed(into), count) end
+  return file_errors.closing(native.close_file, file, fn, { size = size, read = read, file = file, path = path })
 end
 
 --- Calls `fn` with a draft, which takes the place of the file if `fn` succeeds, and is removed if it does not.
 ---@param path string
 ---@param fn fun(output: moth.files.Output)
 function streams.replacing(path, fn)
-  local file, draft = foreign.create_file(path)
+  local file, draft = native.create_file(path)
   local output = { size = 0, path = draft }
   function output.write(bytes, count)
-    foreign.write_file(file, boxed(bytes), count or #bytes)
+    native.write_file(file, boxed(bytes), count or #bytes)
     output.size = output.size + (count or #bytes)
   end
-  faults.closing(foreign.close_file, file, function()
+  file_errors.closing(native.close_file, file, function()
     fn(output)
-    foreign.commit_file(file)
+    native.commit_file(file)
   end)
 end
 

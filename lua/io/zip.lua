@@ -1,9 +1,9 @@
 --- Zip archives, by libzip.
 local bind = require("moth.io.bind")
 local errors = require("moth.internal.errors")
-local faults = require("moth.io.faults")
+local file_errors = require("moth.io.file_errors")
 local ffi = require("ffi")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 
 local raise = errors.raise
 
@@ -53,12 +53,12 @@ local BLOCK_BYTES = 2 ^ 20
 ---@param fn ffi.cdata*
 ---@return ffi.cdata*
 local function make(fn, ...)
-  local fault = Error() --[[@as any]]
+  local err = Error() --[[@as any]]
   local arguments = { ... }
-  arguments[#arguments + 1] = fault
+  arguments[#arguments + 1] = err
   local made = fn(unpack(arguments))
-  local reason = made == nil and ffi.string(C.zip_error_strerror(fault))
-  C.zip_error_fini(fault)
+  local reason = made == nil and ffi.string(C.zip_error_strerror(err))
+  C.zip_error_fini(err)
   return reason and raise("%s", reason) or made
 end
 
@@ -100,8 +100,8 @@ end
 ---@return ffi.cdata*
 local function open_input(input, flags)
   local source = input.bytes and make(C.zip_source_buffer_create, input.bytes, input.size, 0)
-    or make(C.zip_source_filep_create, foreign.stream_file(input.file), 0, TO_THE_END)
-  return faults.about("its zip archive is cut off or damaged", open, source, flags)
+    or make(C.zip_source_filep_create, native.stream_file(input.file), 0, TO_THE_END)
+  return file_errors.about("its zip archive is cut off or damaged", open, source, flags)
 end
 
 --- Calls `fn` with the entries of an archive, which last until it returns. No CRC covers a name, so its two copies are
@@ -110,7 +110,7 @@ end
 ---@param fn fun(entries: moth.files.Entry[])
 function zip.reading(input, fn)
   local archive = open_input(input, READ_ONLY)
-  faults.closing(discard, archive, function() fn(list(archive)) end)
+  file_errors.closing(discard, archive, function() fn(list(archive)) end)
   discard(open_input(input, READ_ONLY + COMPARE_HEADERS))
 end
 
@@ -149,7 +149,7 @@ function zip.unpacking(entry, fn)
     end
   end
 
-  return faults.closing(C.zip_fclose, file, fn, { size = entry.size, read = read })
+  return file_errors.closing(C.zip_fclose, file, fn, { size = entry.size, read = read })
 end
 
 ---@class moth.files.Part
@@ -179,7 +179,7 @@ local function add(archive, path, part, method)
   local index = may_name(part.name) and C.zip_file_add(archive, part.name, source, UTF_8_NAME) or -1
   if index < 0 then
     C.zip_source_free(source)
-    raise("%s cannot name a zip entry, which needs printable UTF-8 of under 65,536 bytes", faults.quote(part.name))
+    raise("%s cannot name a zip entry, which needs printable UTF-8 of under 65,536 bytes", file_errors.quote(part.name))
   end
   local status = C.zip_set_file_compression(archive, index, method, method == DEFLATE and LEVEL or 0)
     + C.zip_file_set_dostime(archive, index, 0, DATE, 0)

@@ -160,8 +160,8 @@ function Profile:save(path)
     moth.raise("save: the path must be the name of a file, got %s", modes.format_text(tostring(path)))
   end
   settle(self)
-  local file, fault = io.open(path, "w")
-  if not file then return moth.raise("save: cannot write %s", fault) end
+  local file, err = io.open(path, "w")
+  if not file then return moth.raise("save: cannot write %s", err) end
   local events, count = self._events, math.min(self._event_count, self.max_events)
   local ok = file:write(('{"otherData":{"dropped_events":%d},"traceEvents":[\n'):format(self._event_count - count))
   for i = 0, count - 1 do

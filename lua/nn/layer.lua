@@ -64,30 +64,30 @@ local function with_numbers(value)
 end
 
 --- The arguments by name, checked and with their defaults. A last table that is no list names any of them.
----@param who string
+---@param caller string
 ---@param signature moth.nn.Argument[]
 ---@param types table<string, string> of the names that the table may have
 ---@return table<string, any>
-local function bind(who, signature, types, ...)
+local function bind(caller, signature, types, ...)
   local given, count, bound = { ... }, select("#", ...), {}
   local last = given[count]
   if errors.is_table(last) and last[1] == nil and not tree.is_module(last) then
     given[count], count = nil, count - 1
-    for name, value in entries(errors.options(who, last, types)) do
+    for name, value in entries(errors.options(caller, last, types)) do
       bound[name] = value
     end
   end
   if table.maxn(given) > #signature then
-    errors.raise("%s: takes at most %d arguments, got %d; a last table names any others", who, #signature, count)
+    errors.raise("%s: takes at most %d arguments, got %d; a last table names any others", caller, #signature, count)
   end
   for i, argument in ipairs(signature) do
     local name, kind = argument[1], argument[2]
-    if given[i] ~= nil and bound[name] ~= nil then errors.raise("%s: %s is given twice", who, name) end
+    if given[i] ~= nil and bound[name] ~= nil then errors.raise("%s: %s is given twice", caller, name) end
     if given[i] ~= nil then bound[name] = given[i] end
     if bound[name] == nil then bound[name] = argument[3] end
     local value = with_numbers(bound[name])
     bound[name] = value
-    errors.check((value == nil and argument.optional) or kind.accepts(value), who, name, kind.wanted, value)
+    errors.check((value == nil and argument.optional) or kind.accepts(value), caller, name, kind.wanted, value)
   end
   return bound
 end

@@ -15,12 +15,12 @@ Mismatches.__index = Mismatches
 ---@return moth.Mismatches
 function Mismatches.of(state)
   errors.check(errors.is_table(state), "load_state_dict", "the state", "a table of tensors by name", state)
-  return setmetatable({ state = state, taken = {}, missing = {}, faults = {} }, Mismatches)
+  return setmetatable({ state = state, taken = {}, missing = {}, errs = {} }, Mismatches)
 end
 
 ---@param name string
 ---@param format string
-function Mismatches:add(name, format, ...) table.insert(self.faults, name .. " " .. format:format(...)) end
+function Mismatches:add(name, format, ...) table.insert(self.errs, name .. " " .. format:format(...)) end
 
 --- The tensor of that name, if it is there and has the shape.
 ---@param name string
@@ -49,7 +49,7 @@ end
 ---@return string[] missing
 ---@return string[] unexpected
 function Mismatches:finish(strict)
-  local unexpected, lines = {}, self.faults
+  local unexpected, lines = {}, self.errs
   for name in entries(self.state) do
     if not self.taken[name] then unexpected[#unexpected + 1] = tostring(name) end
   end

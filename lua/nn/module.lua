@@ -64,13 +64,13 @@ local function named(members)
 end
 
 ---@param self moth.nn.Module
----@param who string
+---@param caller string
 ---@param roles table<moth.nn.Role, true>
 ---@param options { recurse: boolean? }?
 ---@return moth.nn.Member[]
-local function all_tensors(self, who, roles, options)
-  check_strays(self, who, true)
-  return tree.tensors(self, who, roles, options)
+local function all_tensors(self, caller, roles, options)
+  check_strays(self, caller, true)
+  return tree.tensors(self, caller, roles, options)
 end
 
 --- A parameter that layers share is listed once.

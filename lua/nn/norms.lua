@@ -1,6 +1,6 @@
 --- The layers that normalize.
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local layer = require("moth.nn.layer")
 local master_copy = require("moth.wrappers.autograd.master_copy")
 local moth = require("moth")
@@ -66,12 +66,12 @@ end
 ---@param buffer any
 ---@return moth.Tensor?
 local function accumulator(buffer)
-  if not moth.is_tensor(buffer) or buffer:element_size() ~= 2 or rawget(buffer, "_layer") then return buffer end
+  if not moth.is_tensor(buffer) or buffer:element_size() ~= 2 or rawget(buffer, "_handlers") then return buffer end
   local old = rawget(buffer, "_master")
   local master = master_copy(buffer, old)
-  if old or rawget(master, "_layer") then return master end
+  if old or rawget(master, "_handlers") then return master end
   -- A trace does not know the alias, so it captures the master as a constant, and each replay updates that.
-  rawset(buffer, "_master", foreign.alias(master):keep())
+  rawset(buffer, "_master", native.alias(master):keep())
   return master_copy(buffer, buffer._master)
 end
 

@@ -3,7 +3,7 @@ local Mismatches = require("moth.nn.mismatches")
 local check_strays = require("moth.nn.strays")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
 local tree = require("moth.nn.tree")
@@ -28,9 +28,9 @@ end
 ---@param t moth.Tensor
 ---@param new moth.Tensor a leaf, or without history
 local function replace(t, new)
-  local retired, was_wrapper, old = rawget(t, "_node"), rawget(t, "_layer"), t._handle
+  local retired, was_wrapper, old = rawget(t, "_node"), rawget(t, "_handlers"), t._handle
   if retired then
-    retired.leaf, retired.name, retired.fault = nil, "a parameter", REPLACED
+    retired.leaf, retired.name, retired.err = nil, "a parameter", REPLACED
   end
   for name in entries(t) do
     if was_wrapper or tensor.is_reserved(name) then rawset(t, name, nil) end
@@ -129,9 +129,9 @@ end
 ---@return any key
 ---@return integer[]? order
 local function place_of(t, assign)
-  if assign or rawget(t, "_layer") or t:layout() ~= "strided" or t:numel() == 0 then return t end
+  if assign or rawget(t, "_handlers") or t:layout() ~= "strided" or t:numel() == 0 then return t end
   local order, strides, parts =
-    {}, t:strides(), { t:device(), t:dtype(), tostring(foreign.data(foreign.state, t._handle)) }
+    {}, t:strides(), { t:device(), t:dtype(), tostring(native.data(native.state, t._handle)) }
   for dim = 1, t:ndim() do
     order[dim] = dim
   end
@@ -173,9 +173,9 @@ function state.load(self, tensors, options)
   for _, member in ipairs(members) do
     local name, target = member.name, member.value
     local value = (tensors[name] ~= nil or not given[target]) and mismatches:take(name, target:shape())
-    local fault = value and obstacle(target, value, options.assign)
-    if fault then
-      mismatches:add(name, "%s", fault)
+    local err = value and obstacle(target, value, options.assign)
+    if err then
+      mismatches:add(name, "%s", err)
     elseif value then
       local place, order = place_of(target, options.assign)
       local load, earlier = { name = name, target = target, value = value, order = order }, by_place[place]

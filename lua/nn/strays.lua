@@ -11,13 +11,13 @@ local LEFT_OUT = "%s: the plain table '%s' holds a %s, which would be left out; 
 --- All that is registered under `root`, or under a module that has it as a descendant. So a layer may refer back to
 --- its parent or its siblings.
 ---@param root moth.nn.Module
----@param who string
+---@param caller string
 ---@return table<any, true>
-local function family_of(root, who)
+local function family_of(root, caller)
   local family, pending, seen = {}, { root }, { [root] = true }
   while pending[1] do
     local module = table.remove(pending)
-    for _, members in ipairs({ tree.modules(module, who), tree.tensors(module, who, tree.ALL) }) do
+    for _, members in ipairs({ tree.modules(module, caller), tree.tensors(module, caller, tree.ALL) }) do
       for _, member in ipairs(members) do
         family[member.value] = true
       end
@@ -64,18 +64,18 @@ end
 
 --- Raises if `root`, or a module below it, holds a stray.
 ---@param root moth.nn.Module
----@param who string the method that asks
+---@param caller string the method that asks
 ---@param is_frequent boolean? the method may run at each step, so the check skips the tables in `cleared`
-return function(root, who, is_frequent)
+return function(root, caller, is_frequent)
   local seen, family = {}, nil
-  for _, member in ipairs(tree.modules(root, who)) do
+  for _, member in ipairs(tree.modules(root, caller)) do
     for name, field in entries(getmetatable(member.value).fields) do
       local is_holder = errors.is_table(field) and not (tree.is_module(field) or is_frequent and cleared[field])
       for _, found in ipairs(is_holder and not seen[field] and search(field, seen) or NONE) do
-        family = family or family_of(root, who)
+        family = family or family_of(root, caller)
         if not family[found] then
           local path = member.name == "" and name or member.name .. "." .. name
-          errors.raise(LEFT_OUT, who, path, tree.marks[found] and "parameter or buffer" or "module")
+          errors.raise(LEFT_OUT, caller, path, tree.marks[found] and "parameter or buffer" or "module")
         end
       end
     end

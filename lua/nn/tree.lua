@@ -135,13 +135,13 @@ end
 
 --- Lists a module and all below it, each before its children. One that is shared comes once for each of its names.
 ---@param root moth.nn.Module
----@param who string the method that asks
+---@param caller string the method that asks
 ---@return moth.nn.Member[]
-function tree.modules(root, who)
-  tree.check_self(root, who)
+function tree.modules(root, caller)
+  tree.check_self(root, caller)
   local found, open = {}, {}
   local function add(path, module)
-    if open[module] then errors.raise("%s: '%s' is a module that contains itself", who, path) end
+    if open[module] then errors.raise("%s: '%s' is a module that contains itself", caller, path) end
     found[#found + 1], open[module] = { name = path, value = module }, true
     tree.each_child(module, function(name, child) add(path == "" and name or path .. "." .. name, child) end)
     open[module] = nil
@@ -152,13 +152,13 @@ end
 
 --- Lists the tensors with the given roles. A module's own come before those of its children, as in PyTorch.
 ---@param root moth.nn.Module
----@param who string
+---@param caller string
 ---@param roles table<moth.nn.Role, true>
 ---@param options { recurse: boolean? }?
 ---@return moth.nn.Member[]
-function tree.tensors(root, who, roles, options)
-  local found, modules = {}, tree.modules(root, who)
-  if errors.options(who, options, { recurse = "boolean" }).recurse == false then modules = { modules[1] } end
+function tree.tensors(root, caller, roles, options)
+  local found, modules = {}, tree.modules(root, caller)
+  if errors.options(caller, options, { recurse = "boolean" }).recurse == false then modules = { modules[1] } end
   for _, member in ipairs(modules) do
     local module, prefix = member.value, member.name == "" and "" or member.name .. "."
     local record = record_of(module)

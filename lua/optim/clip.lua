@@ -6,16 +6,16 @@ local moth = require("moth")
 local clip = {}
 
 --- The gradients of those that have one. A parameter that is listed twice counts once.
----@param who string
+---@param caller string
 ---@param parameters any
 ---@return moth.Tensor[]
-local function gradients_of(who, parameters)
+local function gradients_of(caller, parameters)
   if moth.is_tensor(parameters) then parameters = { parameters } end
-  errors.check(is_list(parameters), who, "the parameters", "a list of tensors", parameters)
+  errors.check(is_list(parameters), caller, "the parameters", "a list of tensors", parameters)
   local gradients, seen = {}, {}
   for i = 1, table.maxn(parameters) do
     local parameter = parameters[i]
-    errors.check(moth.is_tensor(parameter), who, "parameter " .. i, "a tensor", parameter)
+    errors.check(moth.is_tensor(parameter), caller, "parameter " .. i, "a tensor", parameter)
     local grad = not seen[parameter] and parameter.grad
     if grad and grad:numel() > 0 then gradients[#gradients + 1] = grad end
     seen[parameter] = true
@@ -51,12 +51,12 @@ end
 ---@param options { norm_type: number?, error_if_nonfinite: boolean? }?
 ---@return moth.Tensor
 function clip.by_norm(parameters, max_norm, options)
-  local who = "clip_grad_norm_"
-  local gradients = gradients_of(who, parameters)
-  errors.check(type(max_norm) == "number" and max_norm >= 0, who, "max_norm", "a number from 0", max_norm)
-  options = errors.options(who, options, { norm_type = "number", error_if_nonfinite = "boolean" })
+  local caller = "clip_grad_norm_"
+  local gradients = gradients_of(caller, parameters)
+  errors.check(type(max_norm) == "number" and max_norm >= 0, caller, "max_norm", "a number from 0", max_norm)
+  options = errors.options(caller, options, { norm_type = "number", error_if_nonfinite = "boolean" })
   local p = options.norm_type or 2
-  errors.check(p > 0, who, "norm_type", "above 0", p)
+  errors.check(p > 0, caller, "norm_type", "above 0", p)
   return moth.no_grad(scale_down, gradients, max_norm, p, options.error_if_nonfinite)
 end
 
@@ -64,9 +64,9 @@ end
 ---@param parameters moth.Tensor[]|moth.Tensor
 ---@param clip_value number
 function clip.by_value(parameters, clip_value)
-  local who = "clip_grad_value_"
-  local gradients = gradients_of(who, parameters)
-  errors.check(type(clip_value) == "number" and clip_value >= 0, who, "clip_value", "a number from 0", clip_value)
+  local caller = "clip_grad_value_"
+  local gradients = gradients_of(caller, parameters)
+  errors.check(type(clip_value) == "number" and clip_value >= 0, caller, "clip_value", "a number from 0", clip_value)
   for _, grad in ipairs(gradients) do
     moth.no_grad(moth.clamp_, grad, -clip_value, clip_value)
   end

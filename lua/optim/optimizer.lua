@@ -133,25 +133,25 @@ local function with_options(rule, given, types, into)
   for name, value in entries(errors.options(rule.name, given, types)) do
     into[name] = errors.is_table(value) and copy_of(value) or value
   end
-  local fault = rule.check(into)
-  return fault and errors.raise("%s: %s", rule.name, fault) or into
+  local err = rule.check(into)
+  return err and errors.raise("%s: %s", rule.name, err) or into
 end
 
 --- Adds groups. A parameter may be in only one, so all are numbered, as in the state.
 ---@param self moth.optim.Optimizer
 ---@param groups moth.optim.Group[]
 local function add_groups(self, groups)
-  local who, places, count = self._rule.name, {}, 0
+  local caller, places, count = self._rule.name, {}, 0
   local function note(params)
     for i = 1, table.maxn(params) do
       local parameter = params[i]
       count = count + 1
-      errors.check(moth.is_tensor(parameter), who, "parameter " .. count, "a tensor", parameter)
+      errors.check(moth.is_tensor(parameter), caller, "parameter " .. count, "a tensor", parameter)
       local history, earlier = rawget(parameter, "_node"), places[parameter]
       if history and not history.leaf then
-        errors.raise("%s: parameter %d is not a leaf, so it never gets a gradient", who, count)
+        errors.raise("%s: parameter %d is not a leaf, so it never gets a gradient", caller, count)
       end
-      if earlier then errors.raise("%s: parameters %d and %d are the same tensor", who, earlier, count) end
+      if earlier then errors.raise("%s: parameters %d and %d are the same tensor", caller, earlier, count) end
       places[parameter:keep()] = count
     end
   end
@@ -161,7 +161,7 @@ local function add_groups(self, groups)
   for _, given in ipairs(groups) do
     local group = with_options(self._rule, given, { params = "table" }, setmetatable({}, { __index = self }))
     local params = rawget(given, "params")
-    errors.check(is_list(params), who, "'params' of a group", "a list of tensors", params)
+    errors.check(is_list(params), caller, "'params' of a group", "a list of tensors", params)
     note(group.params)
     table.insert(self.param_groups, group)
   end

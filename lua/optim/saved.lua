@@ -59,8 +59,8 @@ local function read_options(rule, tensors, mismatches, prefix, inherited)
     local t = mismatches:take(prefix .. "." .. name, like:shape())
     if t then options[name] = t:to("cpu", like:dtype()):totable() end
   end
-  local fault = rule.check(options)
-  if fault then mismatches:add(prefix .. ":", "%s", fault) end
+  local err = rule.check(options)
+  if err then mismatches:add(prefix .. ":", "%s", err) end
   return options
 end
 

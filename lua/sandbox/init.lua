@@ -2,7 +2,7 @@
 --- what a mod may use, so whatever else the module or its objects have, or gain, is out of reach.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local layers = require("moth.internal.layers")
+local handler_tables = require("moth.internal.handler_tables")
 local membrane = require("moth.sandbox.membrane")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
@@ -115,7 +115,7 @@ end
 ---@param self moth.Sandbox
 ---@param t moth.Tensor
 ---@return boolean?
-local function is_of_own_wrapper(self, t) return rawget(t, "_layer") and self._own[t._layer.key] end
+local function is_of_own_wrapper(self, t) return rawget(t, "_handlers") and self._own[t._handlers.key] end
 
 ---@type moth.sandbox.Kind
 local Tensor = {
@@ -124,7 +124,7 @@ local Tensor = {
   get = function(self, t, key)
     if is_public(key) and is_of_own_wrapper(self, t) then
       local own = rawget(t, key)
-      if own == nil then own = t._layer.methods[key] end
+      if own == nil then own = t._handlers.methods[key] end
       if own ~= nil then return self:give(own) end
     end
     local name = (type(key) == "number" or TENSOR[key]) and key or op_named(key)
@@ -209,21 +209,21 @@ local Call = {
 ---@return any
 local function split(self, definition, state)
   errors.check(type(definition) == "table", "sandbox", "the definition", "a table", definition)
-  local handlers, below = {}, rawget(definition, "below")
+  local parts, below = {}, rawget(definition, "below")
   errors.check(type(below) ~= "string" or below == "autograd", "sandbox", "below", 'a wrapper, or "autograd"', below)
   for name, value in entries(definition) do
     if name == "methods" then
-      handlers.methods = take_members(self, "the methods", value)
+      parts.methods = take_members(self, "the methods", value)
     elseif DEFINITION[name] then
-      handlers[name] = self:take(value)
+      parts[name] = self:take(value)
     elseif state[name] == nil or type(value) == "function" then
       state[name] = value
     end
   end
-  return handlers
+  return parts
 end
 
-local get_of_key = getter(layers.of, KEY, function(key) return key == "name" end)
+local get_of_key = getter(handler_tables.of, KEY, function(key) return key == "name" end)
 
 --- `wrap` or `new`, whose last argument has the fields.
 ---@param self moth.Sandbox
@@ -241,7 +241,7 @@ end
 ---@type moth.sandbox.Kind
 local Key = {
   name = "key",
-  is = layers.of,
+  is = handler_tables.of,
   get = function(self, key, name)
     local state = self._own[key] and key._state
     if state and state[name] ~= nil then return state[name] end
@@ -276,10 +276,10 @@ local function add_keys(self)
   for _, name in ipairs({ "mode", "wrapper" }) do
     self.moth[name] = function(definition)
       local state = {}
-      local handlers = split(self, definition, state)
+      local parts = split(self, definition, state)
       errors.check(type(state.name) == "string", name, "name", "a string", state.name)
-      handlers.name = "mod:" .. state.name -- the host finds its own keys by their names, such as "cpu"
-      local key = moth[name](handlers) --[[@as moth.Key]]
+      parts.name = "mod:" .. state.name -- the host finds its own keys by their names, such as "cpu"
+      local key = moth[name](parts) --[[@as moth.Key]]
       key._state = state
       self._own[key] = true
       return self:give(key)

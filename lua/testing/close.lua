@@ -120,8 +120,8 @@ local compare
 ---@param depth integer
 ---@return string?
 local function compare_tensors(state, actual, expected, depth)
-  local fault = is_tensor(actual) and is_tensor(expected) and unlike(actual, expected, state.options)
-  if fault then return fault .. place(state, depth) end
+  local err = is_tensor(actual) and is_tensor(expected) and unlike(actual, expected, state.options)
+  if err then return err .. place(state, depth) end
   local function values(value)
     if is_tensor(value) then return value:totable() end
     return value
@@ -155,8 +155,8 @@ function compare(state, actual, expected, within, depth)
   state.open[expected] = true
   for key, item in entries(expected) do
     state.path[depth + 1] = key
-    local fault = compare(state, actual[key], item, within, depth + 1)
-    if fault then return fault end
+    local err = compare(state, actual[key], item, within, depth + 1)
+    if err then return err end
   end
   state.open[expected] = nil
   for key, item in entries(actual) do
@@ -174,21 +174,21 @@ end
 ---@return string?
 function close.difference(actual, expected, options)
   local state = { options = options, path = {}, open = {}, count = 0, wrong = 0 }
-  local fault = compare(state, actual, expected, options.rtol and options or TOLERANCES.float64, 0)
-  if fault or not state.worst then return fault end
+  local err = compare(state, actual, expected, options.rtol and options or TOLERANCES.float64, 0)
+  if err or not state.worst then return err end
   if state.count == 1 then return state.worst.text end
   return ("%d of %d numbers differ, most of all: %s"):format(state.wrong, state.count, state.worst.text)
 end
 
 --- Raises unless `rtol` and `atol` are given together, or not at all.
----@param who string
+---@param caller string
 ---@param options { rtol: number?, atol: number? }
-function close.check_tolerance(who, options)
+function close.check_tolerance(caller, options)
   if (options.rtol == nil) ~= (options.atol == nil) then
-    errors.raise("%s: give both rtol and atol, or neither", who)
+    errors.raise("%s: give both rtol and atol, or neither", caller)
   end
   for _, name in ipairs({ "rtol", "atol" }) do
-    errors.check((options[name] or 0) >= 0, who, name, "0 or more", options[name])
+    errors.check((options[name] or 0) >= 0, caller, name, "0 or more", options[name])
   end
 end
 
@@ -199,8 +199,8 @@ end
 function close.assert_close(actual, expected, options)
   options = errors.options("assert_close", options, OPTIONS)
   close.check_tolerance("assert_close", options)
-  local fault = close.difference(actual, expected, options)
-  if fault then errors.raise("assert_close: %s%s", options.msg and options.msg .. ": " or "", fault) end
+  local err = close.difference(actual, expected, options)
+  if err then errors.raise("assert_close: %s%s", options.msg and options.msg .. ": " or "", err) end
 end
 
 return close

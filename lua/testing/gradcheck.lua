@@ -63,7 +63,9 @@ local function variables_of(args)
   local floats, wanting = {}, {}
   for i, t in ipairs(leaves) do
     local plain, path = level.unwrapped(t), path_to(structure, i)
-    if rawget(plain, "_layer") then errors.raise("gradcheck: input %s has a wrapper; wrap it in the function", path) end
+    if rawget(plain, "_handlers") then
+      errors.raise("gradcheck: input %s has a wrapper; wrap it in the function", path)
+    end
     floats[i] = { position = i, path = path, like = plain, values = flattened(plain, {}) }
     wanting[#wanting + 1] = plain:requires_grad() and floats[i] or nil
   end
@@ -191,10 +193,10 @@ end
 ---@param within moth.testing.CloseOptions
 local function check(how, jacobian, expected, variables, within)
   for i, variable in ipairs(variables) do
-    local fault = close.difference(jacobian[i], expected[i], within)
-    if fault then
+    local err = close.difference(jacobian[i], expected[i], within)
+    if err then
       local text = "gradcheck: %s differs from finite differences for input %s, as [its element][result's element]: %s"
-      errors.raise(text, how, variable.path, fault)
+      errors.raise(text, how, variable.path, err)
     end
   end
 end

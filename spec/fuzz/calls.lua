@@ -208,7 +208,7 @@ end
 local function methods_of(object)
   local found, owners = {}, { object }
   if moth.is_tensor(object) then
-    owners = { TENSOR_METHODS, rawget(object, "_layer") and object._layer.methods or nil }
+    owners = { TENSOR_METHODS, rawget(object, "_handlers") and object._handlers.methods or nil }
   elseif type(object) == "table" and not getmetatable(object) then
     owners = {}
   end

@@ -88,7 +88,7 @@ end
 local function show(value, depth)
   if moth.is_tensor(value) then
     local ok, shape = pcall(plain.shape, value)
-    local wrapper = rawget(value, "_layer")
+    local wrapper = rawget(value, "_handlers")
     return ("<%s %s %s>"):format(
       wrapper and wrapper.name or "tensor",
       ok and table.concat(shape, "x") or "freed",

@@ -1,7 +1,7 @@
 -- Native programs: fused chains against the same ops one by one, and what a run accepts.
 local ffi = require("ffi")
 local moth = require("moth")
-local native = require("moth.graph.native")
+local native = require("moth.graph.native_graph")
 local programs = require("spec.support.programs")
 
 local T, value, describe_input = moth.tensor, programs.value, programs.describe_input

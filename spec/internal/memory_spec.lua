@@ -51,8 +51,8 @@ describe("memory", function()
     end)
 
     it("is spared for results under any key", function()
-      local result = moth.scope(function() return { _layer = moth.ones({ 1 }), _made_at = moth.ones({ 1 }) } end)
-      assert.equal(2, (result._layer + result._made_at):item())
+      local result = moth.scope(function() return { _handlers = moth.ones({ 1 }), _made_at = moth.ones({ 1 }) } end)
+      assert.equal(2, (result._handlers + result._made_at):item())
     end)
 
     it("passes with a result to the enclosing scope", function()

@@ -123,7 +123,8 @@ describe("a sandbox", function()
       local linear = view.nn.Linear(1, 1)
       local optimizer = view.optim.SGD(linear:parameters())
       local objects = { call, call.op, catcher, own:wrap(linear.weight), linear, view.nn.Linear, optimizer, ... }
-      local names = "data revoke added_later secret save include exclude dump _handle _layer _node _rule _state __index"
+      local names =
+        "data revoke added_later secret save include exclude dump _handle _handlers _node _rule _state __index"
       for _, object in ipairs(objects) do
         assert.same({ "userdata", "moth" }, { type(object), getmetatable(object) })
         for name in names:gmatch("%S+") do

@@ -1,7 +1,7 @@
 -- Random programs of pointwise ops, views and writes, run natively and op by op.
 local ffi = require("ffi")
 local moth = require("moth")
-local native = require("moth.graph.native")
+local native = require("moth.graph.native_graph")
 
 local programs = {}
 

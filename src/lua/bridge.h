@@ -1,4 +1,4 @@
-/* The C half of the Lua binding: the module moth.internal.native. The bridge is its state, one per Lua state.
+/* The C half of the Lua binding: the module moth.internal.bridge. The bridge is its state, one per Lua state.
  *
  * A call has two entries. The FFI entry takes numbers and tensor handles, and never touches the Lua state: a
  * callback inside a compiled FFI call would kill the process. The lua_CFunction entry takes any arguments.
@@ -30,7 +30,7 @@
 enum { UPVALUES = 10 };
 
 /* Where the Lua registry has the module. */
-#define NATIVE_MODULE "moth.internal.native"
+#define NATIVE_MODULE "moth.internal.bridge"
 
 /* Note [Bare tensors]. The interpreter makes a table for each temporary, and the collector sweeps the host's
  * heap at the pace of those bytes, of which the field `_handle` is almost half. So there a tensor in a scope

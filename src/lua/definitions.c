@@ -27,7 +27,7 @@ static int collect_key(lua_State *L) {
     key *held = key_at(L, 1);
     lua_getfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
     if (held && self->context && lua_istable(L, -1)) {
-        lua_getfield(L, -1, "layers");
+        lua_getfield(L, -1, "handler_tables");
         push_key_number(L, held);
         lua_rawget(L, -2);
         if (lua_istable(L, -1)) {

@@ -1,4 +1,5 @@
-/* Converts between a graph and its description, a Lua table (lua/graph/native.lua). Both functions raise. */
+/* Converts between a graph and its description, a Lua table (lua/graph/native_graph.lua). Both functions
+ * raise. */
 #ifndef MOTH_GRAPH_DESCRIPTIONS_H
 #define MOTH_GRAPH_DESCRIPTIONS_H
 

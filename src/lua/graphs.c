@@ -1,4 +1,4 @@
-/* Programs: graphs that Lua builds, runs, saves and reads. See lua/graph/native.lua. */
+/* Programs: graphs that Lua builds, runs, saves and reads. See lua/graph/native_graph.lua. */
 #include "core/call.h"
 #include "graph_descriptions.h"
 

@@ -148,7 +148,7 @@ static int open_native(lua_State *L) {
     static const char *const exported[] = {[BRIDGE] = "bridge",
                                            [TENSOR] = "Tensor",
                                            [OWNERS] = "owners",
-                                           [HANDLER_TABLES] = "layers",
+                                           [HANDLER_TABLES] = "handler_tables",
                                            [CALLS] = "calls"};
     lua_settop(L, 0);
     luaL_checkstack(L, 3 * UPVALUES, "opening moth");

@@ -146,7 +146,7 @@ static moth_status push_tensor(lua_State *L, bridge *self, moth_tensor *which) {
     moth_value value = value_of_tensor(moth_tensor_retain(which));
     MOTH_TRY(values_push(L, self, &value));
     if (held) {
-        lua_pushliteral(L, "_layer");
+        lua_pushliteral(L, "_handlers");
         push_key_number(L, own->wrapper);
         lua_rawget(L, UP_HANDLER_TABLES);
         lua_rawset(L, -3);

@@ -41,7 +41,7 @@ tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *c
     return found;
 }
 
-/* LuaJIT's C interface cannot see into a cdata or make one, so foreign.lua does that, through the bridge's
+/* LuaJIT's C interface cannot see into a cdata or make one, so native.lua does that, through the bridge's
  * field `int64`. */
 enum { CDATA = 10 };
 

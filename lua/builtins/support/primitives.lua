@@ -1,16 +1,16 @@
 --- The built-in primitives whose kernels are in Lua. They work on the host, so one kernel serves every backend.
-local foreign = require("moth.internal.foreign")
-local layers = require("moth.internal.layers")
+local native = require("moth.internal.native")
+local handler_tables = require("moth.internal.handler_tables")
 local library = require("moth.internal.library")
 local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
-local _, HOST = foreign.backends()
+local _, HOST = native.backends()
 local LONGEST_TABLE = 2 ^ 27
 
 local function from_table(data, dtype, device)
-  local made = foreign.from_table(data, dtype)
+  local made = native.from_table(data, dtype)
   return device and device ~= HOST and made:to(device) or made
 end
 
@@ -24,7 +24,7 @@ local function to_table(x)
   if x:device() == "meta" then raise("totable: it needs the elements, which a tensor on meta does not have") end
   local dtype = x:dtype() == "int64" and "int64" or "float64"
   local numbers = x:device() == HOST and x:to(dtype, { copy = true }) or x:to(HOST, dtype)
-  local nested = foreign.to_table(numbers, x:dtype() == "bool")
+  local nested = native.to_table(numbers, x:dtype() == "bool")
   numbers:free()
   return nested
 end
@@ -33,7 +33,7 @@ library.define_builtin("tensor(Any data, *, dtype? dtype=None, device? device=No
 library.define_builtin("totable(Tensor x) -> Any", { data_dependent = true })
 
 local core = library.open("core", { fragment = true })
-layers.each_backend(function(backend)
+handler_tables.each_backend(function(backend)
   core:impl("tensor", backend, from_table)
   core:impl("totable", backend, to_table)
 end)

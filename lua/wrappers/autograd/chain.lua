@@ -28,7 +28,7 @@ local Changed = moth.wrapper({
 local function checked(t, node)
   local version = node.versions[t]
   if not version or version == deep_version(t) then return t end
-  local user = ("%s: %s"):format(node.who, node.name)
+  local user = ("%s: %s"):format(node.caller, node.name)
   return Changed:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }, { user = user })
 end
 
@@ -39,7 +39,7 @@ local function saved(node)
   local changed = false
   for t, version in entries(node.versions) do
     if is_freed(t) then
-      errors.raise("%s: a tensor that %s saved was freed; keep() it, or do not free() it", node.who, node.name)
+      errors.raise("%s: a tensor that %s saved was freed; keep() it, or do not free() it", node.caller, node.name)
     end
     changed = changed or deep_version(t) ~= version
   end
@@ -66,9 +66,9 @@ end
 
 ---@param node moth.Node
 ---@param arg_name string
----@param fault string
-local function blame_rule(node, arg_name, fault, ...)
-  errors.raise("%s: the rule of %s for '%s' %s", node.who, node.name, arg_name, fault:format(...))
+---@param err string
+local function blame_rule(node, arg_name, err, ...)
+  errors.raise("%s: the rule of %s for '%s' %s", node.caller, node.name, arg_name, err:format(...))
 end
 
 --- Converts a sparse gradient, which a rule may return for a sparse argument, to a dense one.
@@ -115,7 +115,7 @@ local function run_rule(node, i, by_name, call, grad, out)
   local name = call.op.args[arg].name --[[@as string]]
   if by_name[name] == nil then
     local rule = node.rules and node.rules[name]
-      or errors.raise("%s: %s has no derivative for '%s'", node.who, node.name, name)
+      or errors.raise("%s: %s has no derivative for '%s'", node.caller, node.name, name)
     local version = moth.is_tensor(grad) and grad:version()
     local given = rule(grad, out, unpack(call, 1, call.n))
     if version and grad:version() ~= version then

@@ -1,7 +1,7 @@
 --- Saves exposed tensors for the backward pass. A tensor is "exposed" if the host or a script has a pointer to its
 --- elements, and so can write them without a version bump. A node saves a copy instead. See also src/core/exposure.h.
 local entries = require("moth.internal.entries")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 
 local is, transform = tensor.is, require("moth.internal.call").transform
@@ -21,13 +21,13 @@ end
 
 --- Whether a tensor is exposed, or a wrapper's tensor holds one that is.
 ---@param t moth.Tensor
----@param who string
+---@param caller string
 ---@return boolean
-function exposed.is(t, who)
-  if not rawget(t, "_layer") then return is(t, "exposed", who) end
+function exposed.is(t, caller)
+  if not rawget(t, "_handlers") then return is(t, "exposed", caller) end
   for name, value in entries(t) do
     if not tensor.is_reserved(name) and tensor.is_tensor(value) and not tensor.is_freed(value) then
-      if name == "inner" and exposed.is(value, who) or is(value, "exposed", who) then return true end
+      if name == "inner" and exposed.is(value, caller) or is(value, "exposed", caller) then return true end
     end
   end
   return false
@@ -42,13 +42,13 @@ local last_copies = setmetatable({}, { __mode = "v" })
 ---@param t moth.Tensor
 ---@return moth.Tensor
 local function copy_of(t)
-  local is_recorded = tensor.is_watched or rawget(t, "_node") and foreign.is_grad_enabled()
+  local is_recorded = tensor.is_watched or rawget(t, "_node") and native.is_grad_enabled()
   local is_contiguous = t:is_contiguous()
-  if is_recorded or rawget(t, "_layer") or not is_contiguous and t:layout() ~= "strided" then return t:clone() end
-  local view = ("%s %d"):format(tostring(foreign.data(foreign.state, t._handle)), t:numel())
+  if is_recorded or rawget(t, "_handlers") or not is_contiguous and t:layout() ~= "strided" then return t:clone() end
+  local view = ("%s %d"):format(tostring(native.data(native.state, t._handle)), t:numel())
   if t:ndim() > 1 then view = view .. " " .. table.concat(t:strides(), " ") end
   local last, elements = last_copies[view], is_contiguous and t or t:contiguous()
-  if last and not tensor.is_freed(last) and foreign.same_bytes(elements, last) then
+  if last and not tensor.is_freed(last) and native.same_bytes(elements, last) then
     if not is_contiguous then elements:free() end
     return last
   end

@@ -3,9 +3,9 @@
 --- autograd" if its key is dispatched first, so that autograd sees only the wrapper's `inner` tensor.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local keys = require("moth.internal.keys")
-local layers = require("moth.internal.layers")
+local handler_tables = require("moth.internal.handler_tables")
 local moth = require("moth")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
@@ -41,9 +41,9 @@ end
 --- Makes each node that is recorded while `key` is active store its script line, for `differentiating`.
 ---@param key moth.Key
 function autograd.record_sources(_, key)
-  local layer = layers.of(key)
-  errors.check(layer, "record_sources", "the argument", "a mode or a wrapper", key)
-  require("moth.wrappers.autograd.nodes").add_source_reader(assert(layer))
+  local handlers = handler_tables.of(key)
+  errors.check(handlers, "record_sources", "the argument", "a mode or a wrapper", key)
+  require("moth.wrappers.autograd.nodes").add_source_reader(assert(handlers))
 end
 
 --- The op whose derivative is being computed in this coroutine, if there is one, and the line that called it.
@@ -66,25 +66,25 @@ end
 --- The inner tensor of a wrapper above autograd; nil for any other tensor. Raises for a tensor of a transform, since
 --- `grad` would not see a backward pass, and `vmap`'s examples would be mixed by one.
 ---@param t moth.Tensor
----@param who string
+---@param caller string
 ---@return moth.Tensor?
-local function inner_of(t, who)
-  if not tensor.is(t, "above_autograd", who) then return nil end
-  local layer, inner = assert(t._layer), rawget(t, "inner")
-  local hides_examples = who == "backward" and inner and inner:ndim() ~= t:ndim()
-  if layer.kind == "level" and who ~= "grad" and (layer.key.differentiates or hides_examples) then
-    errors.raise("%s: it cannot run on a tensor of '%s'; use moth.grad here, or call it outside", who, layer.name)
+local function inner_of(t, caller)
+  if not tensor.is(t, "above_autograd", caller) then return nil end
+  local handlers, inner = assert(t._handlers), rawget(t, "inner")
+  local hides_examples = caller == "backward" and inner and inner:ndim() ~= t:ndim()
+  if handlers.kind == "level" and caller ~= "grad" and (handlers.key.differentiates or hides_examples) then
+    errors.raise("%s: it cannot run on a tensor of '%s'; use moth.grad here, or call it outside", caller, handlers.name)
   end
-  return inner or errors.raise("%s: this '%s' tensor has no inner one to act on", who, layer.name)
+  return inner or errors.raise("%s: this '%s' tensor has no inner one to act on", caller, handlers.name)
 end
 
 --- The tensor that autograd sees.
 ---@param t moth.Tensor
----@param who string
+---@param caller string
 ---@return moth.Tensor
-local function unwrapped(t, who)
-  local inner = inner_of(t, who)
-  return inner and unwrapped(inner, who) or t
+local function unwrapped(t, caller)
+  local inner = inner_of(t, caller)
+  return inner and unwrapped(inner, caller) or t
 end
 
 --- Makes a tensor a leaf whose gradient `backward` computes or, with false, stops that.
@@ -100,14 +100,14 @@ function methods.requires_grad_(t, wanted)
     if not node.leaf then errors.raise("requires_grad_: only a leaf can stop requiring grad; use detach") end
     node.leaf = nil
     rawset(target, "_node", nil)
-    foreign.mark_grad(target, false, false)
+    native.mark_grad(target, false, false)
   elseif wanted ~= false and not node then
     if not target:is_floating_point() then
       errors.raise("requires_grad_: needs a float dtype, got %s", target:dtype())
     end
     rawset(target, "_node", { leaf = target })
     rawset(target, "_output", 1)
-    foreign.mark_grad(target, true, false)
+    native.mark_grad(target, true, false)
     keys.lift_holders(target)
   end
   return t
@@ -122,15 +122,15 @@ end
 
 ---@param t moth.Tensor
 ---@param gradient any
----@param who string
+---@param caller string
 ---@return moth.Tensor gradient without the wrappers that `gradient_of` puts around one
-local function checked_gradient(t, gradient, who)
-  errors.check(is_tensor(gradient), who, "the gradient", "a tensor", gradient)
+local function checked_gradient(t, gradient, caller)
+  errors.check(is_tensor(gradient), caller, "the gradient", "a tensor", gradient)
   while gradient.with_inner and gradient.inner and not t.with_inner do
     gradient = gradient.inner
   end
   if tensor.describe(gradient) ~= tensor.describe(t) then
-    errors.raise("%s: the gradient must be %s, got %s", who, tensor.describe(t), tensor.describe(gradient))
+    errors.raise("%s: the gradient must be %s, got %s", caller, tensor.describe(t), tensor.describe(gradient))
   end
   return gradient
 end
@@ -151,7 +151,7 @@ local function gradient_of(t)
   if not inner then return rawget(t, "_grad") end
   local gradient = gradient_of(inner)
   if gradient and t.with_inner then return t:with_inner(gradient) end
-  return t._layer.batch_dims > 0 and t._layer.key:wrap(gradient) or gradient
+  return t._handlers.batch_dims > 0 and t._handlers.key:wrap(gradient) or gradient
 end
 
 tensor.properties.grad = {

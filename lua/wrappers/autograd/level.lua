@@ -8,7 +8,7 @@
 --   _borrowed  true if the elements are the caller's, which a write would change without a record
 local autograd = require("moth.wrappers.autograd")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local tensor = require("moth.internal.tensor")
@@ -63,20 +63,20 @@ local function inner_of(t) return t.inner or moth.raise("a tensor that has with_
 function level.unwrapped(t) return t.with_inner and level.unwrapped(inner_of(t)) or t end
 
 --- Flattens what `grad` or `jvp` differentiates by: a float tensor, or a tree with such leaves.
----@param who string
+---@param caller string
 ---@param name string what errors call the value
 ---@param value any
 ---@return moth.Tensor[] leaves
 ---@return moth.Structure
-function level.variables(who, name, value)
-  local leaves, structure = tree.flatten(who, value, tensor.is_tensor)
+function level.variables(caller, name, value)
+  local leaves, structure = tree.flatten(caller, value, tensor.is_tensor)
   if not leaves[1] and not (tree.is_plain(value) and not structure.keys[1]) then
     local hint = type(value) == "table" and " (for a module, see nn.functional_call)" or ""
-    errors.check(false, who, name, "a tensor or a plain table of them" .. hint, value)
+    errors.check(false, caller, name, "a tensor or a plain table of them" .. hint, value)
   end
   for i, t in ipairs(leaves) do
     if not t:is_floating_point() then
-      moth.raise("%s: %s%s needs a float dtype, got %s", who, name, tree.path(structure, i), t:dtype())
+      moth.raise("%s: %s%s needs a float dtype, got %s", caller, name, tree.path(structure, i), t:dtype())
     end
   end
   return leaves, structure
@@ -242,7 +242,7 @@ local function handle(key, call)
   if key.is_linear and (stopped or reads or rules == false) and not tags.factory then
     moth.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
   end
-  if stopped and rules ~= false and not tags.discrete and foreign.is_in_kernel() then
+  if stopped and rules ~= false and not tags.discrete and native.is_in_kernel() then
     for _, t in ipairs(call:tensors()) do
       if key:is(t) and rawget(t, "_origin") then call:error(CAPTURED, "a kernel", key.name) end
     end

@@ -4,7 +4,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local exposed = require("moth.wrappers.autograd.exposed")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local new_table = require("table.new")
 local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
@@ -21,11 +21,11 @@ local EDGE = 5
 ---@class moth.Node
 ---@field leaf moth.Tensor?
 ---@field name string?
----@field who string? "backward", "grad" or the like, for errors
+---@field caller string? "backward", "grad" or the like, for errors
 ---@field source string? the script line that called the op, if a key wants that
 ---@field check fun(gradient: moth.Tensor, name: string)? called on each gradient that the next pass propagates
 ---@field is_exposed boolean? the call has an exposed tensor; see exposed.lua
----@field fault string? why a gradient must not reach it
+---@field err string? why a gradient must not reach it
 ---@field base { node: moth.Node, input: moth.Tensor }? of an op whose result may be a view: its base, with its history
 ---@field call moth.Call?
 ---@field rules table<string, function>? nil if the op has no derivative
@@ -50,13 +50,13 @@ function nodes.rules_of(op)
 end
 
 --- While any of these keys is active, new nodes store their script line. Nil once all have been collected.
----@type table<moth.Layer, true>?
+---@type table<moth.HandlerTable, true>?
 local source_readers
 
----@param layer moth.Layer
-function nodes.add_source_reader(layer)
+---@param handlers moth.HandlerTable
+function nodes.add_source_reader(handlers)
   source_readers = source_readers or setmetatable({}, { __mode = "k" })
-  source_readers[layer] = true
+  source_readers[handlers] = true
 end
 
 ---@param node moth.Node
@@ -65,7 +65,7 @@ local function note_source(node)
   source_readers = nil
   for reader in entries(readers) do
     source_readers = readers
-    if foreign.standing(reader.native) then
+    if native.standing(reader.native) then
       node.source = errors.position()
       return
     end
@@ -80,16 +80,16 @@ end
 
 --- Makes the node of a call that is about to run. `note(node, t, arg, item, context)` gets each tensor argument, to
 --- add its version and its edge. Also returns the position of the last argument for which `note` gave true.
----@param who string
+---@param caller string
 ---@param call moth.Call
 ---@param rules table<string, function>?
 ---@param note fun(node: moth.Node, t: moth.Tensor, arg: integer, item: integer?, context: any): boolean?
 ---@param context any
 ---@return moth.Node
 ---@return integer?
-function nodes.new(who, call, rules, note, context)
+function nodes.new(caller, call, rules, note, context)
   local node, positions, flagged = new_table(0, 8), getmetatable(call).tensor_args, nil
-  node.name, node.who, node.call, node.rules = call.op.name, who, call, rules
+  node.name, node.caller, node.call, node.rules = call.op.name, caller, call, rules
   node.edges, node.versions = new_table(EDGE * #positions, 0), new_table(0, #positions + 1)
   if source_readers then note_source(node) end
   for _, i in ipairs(positions) do

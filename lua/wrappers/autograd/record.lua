@@ -2,7 +2,7 @@
 --- `_node`. A tensor is "outdated" if its storage was written through another view, so that its node no longer
 --- describes it.
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
 local tensor = require("moth.internal.tensor")
 
@@ -28,7 +28,7 @@ end
 ---@return boolean
 local function is_of_leaf(t)
   local node = rawget(t, "_node")
-  while node and node.base and foreign.shares_storage(t._handle, node.base.input._handle) do
+  while node and node.base and native.shares_storage(t._handle, node.base.input._handle) do
     node = node.base.node
   end
   return node ~= nil and node.leaf ~= nil
@@ -42,7 +42,7 @@ local function attach(node, outputs, written)
   for i, t in ipairs(outputs) do
     rawset(t, "_node", node)
     rawset(t, "_output", i)
-    foreign.mark_grad(t, true, written)
+    native.mark_grad(t, true, written)
     nodes.note_holder(t, node, written)
   end
 end

@@ -17,10 +17,10 @@ local MOST_COMPARED = 256
 local function kept(node) return node end
 
 --- Calls `fn(key, ...)` inside a level that keeps its nodes.
----@param who string
+---@param caller string
 ---@param fn fun(key: moth.Level, ...): ...
 ---@return any ...
-function reverse.run(who, fn, ...) return level.run(who, kept, fn, ...) end
+function reverse.run(caller, fn, ...) return level.run(caller, kept, fn, ...) end
 
 --- Checks the function's results, and unwraps them from the level.
 ---@param key moth.Level
@@ -74,15 +74,15 @@ local function gradient_for(t, totals, earlier)
 end
 
 --- Runs `f(x, ...)`, and differentiates its first result by `x`.
----@param who string
+---@param caller string
 ---@param f function
 ---@param x any
 ---@return moth.Tensor value
 ---@return any gradient arranged like `x`
 ---@return { n: integer, [integer]: any } further results
-local function differentiate(who, f, x, ...)
+local function differentiate(caller, f, x, ...)
   local leaves, gradients, earlier = {}, {}, {}
-  local structure, root, further = reverse.run(who, record, f, leaves, x, ...)
+  local structure, root, further = reverse.run(caller, record, f, leaves, x, ...)
   if root.node then
     local one = moth.ones(root.plain:shape(), { dtype = root.plain:dtype(), device = root.plain:device() })
     walk.add(gradients, root.node, root.output, one)
@@ -95,15 +95,17 @@ local function differentiate(who, f, x, ...)
 end
 
 --- Makes the transform `grad` or `value_and_grad`.
----@param who string
+---@param caller string
 ---@return function
-function reverse.transform(who)
+function reverse.transform(caller)
   return function(f, extra)
-    errors.check(errors.is_callable(f), who, "the argument", "a function", f)
-    if extra ~= nil then moth.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", who, who) end
+    errors.check(errors.is_callable(f), caller, "the argument", "a function", f)
+    if extra ~= nil then
+      moth.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", caller, caller)
+    end
     return function(x, ...)
-      local value, gradient, further = differentiate(who, f, x, ...)
-      if who == "grad" then return gradient, unpack(further, 1, further.n) end
+      local value, gradient, further = differentiate(caller, f, x, ...)
+      if caller == "grad" then return gradient, unpack(further, 1, further.n) end
       return value, gradient, unpack(further, 1, further.n)
     end
   end

@@ -3,7 +3,7 @@
 local chain = require("moth.wrappers.autograd.chain")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
 local pieces = require("moth.wrappers.autograd.pieces")
 
@@ -87,7 +87,7 @@ local function count_users(roots)
   end
   while pending[1] do
     local node = table.remove(pending)
-    if node.fault then errors.raise("backward: %s", node.fault) end
+    if node.err then errors.raise("backward: %s", node.err) end
     if node.name and not node.edges then
       errors.raise(
         "backward: an earlier backward released the graph at %s; pass { retain_graph = true } to it",
@@ -156,7 +156,7 @@ end
 ---@param gradients moth.Gradients
 ---@return moth.Node[] visited in reverse topological order
 function walk.pull(roots, gradients)
-  foreign.start_pass()
+  native.start_pass()
   return (walk.with_cursor(pull, roots, gradients))
 end
 

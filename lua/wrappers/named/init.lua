@@ -23,14 +23,14 @@ function methods:decompose(call)
   return (handler.answer(self, call))
 end
 
---- Gives `value`, unless there is a fault, which it raises for the method `who`.
+--- Gives `value`, unless there is a fault, which it raises for the method `caller`.
 ---@generic T
----@param who string
+---@param caller string
 ---@param value T?
----@param fault string?
+---@param err string?
 ---@return T
-local function need(who, value, fault)
-  if fault then moth.raise("%s: %s", who, fault) end
+local function need(caller, value, err)
+  if err then moth.raise("%s: %s", caller, err) end
   return value
 end
 
@@ -65,12 +65,12 @@ end
 ---@param current moth.Names
 ---@param changes table<string, string|false>
 ---@return moth.Names? renamed
----@return string? fault
+---@return string? err
 local function renamed(current, changes)
   local list = { unpack(current) }
   for _, old in ipairs(names.keys_of(changes) or {}) do
-    local dim, fault = names.resolve(current, tostring(old))
-    if fault then return nil, fault end
+    local dim, err = names.resolve(current, tostring(old))
+    if err then return nil, err end
     list[dim] = changes[old]
   end
   return list

@@ -46,7 +46,7 @@ end
 ---@param list moth.Names
 ---@param dim any
 ---@return any dim
----@return string? fault
+---@return string? err
 function names.resolve(list, dim)
   if type(dim) ~= "string" then return dim end
   local found = names.find(list, dim)
@@ -77,7 +77,7 @@ end
 --- Says why a script's value is not a list of distinct names.
 ---@param list any
 ---@return string?
-local function fault_in(list)
+local function error_in(list)
   local keys = names.keys_of(list)
   if not keys or #keys ~= #list then
     return 'the names must be a list, such as { "N", false, "C" }, with false for a dimension that has none'
@@ -116,10 +116,10 @@ end
 ---@param list any
 ---@param current moth.Names
 ---@return moth.Names? checked
----@return string? fault
+---@return string? err
 function names.checked(list, current)
-  local fault = fault_in(list)
-  if fault then return nil, fault end
+  local err = error_in(list)
+  if err then return nil, err end
   local rest = names.find(list, REST)
   if #list ~= #current and not (rest and #list - 1 <= #current) then
     return nil, ("needs a name for each of %d dimensions, got %s"):format(#current, names.show(list))
@@ -146,30 +146,29 @@ end
 ---@param a moth.Names
 ---@param b moth.Names
 ---@return moth.Names? unified
----@return string? fault
+---@return string? err
 function names.unify(a, b)
   if is_end_of(b, a) then return a end
-  local unified, count, fault = {}, math.max(#a, #b), nil
+  local unified, count, err = {}, math.max(#a, #b), nil
   for i = 1, count do
     local left, right = a[i - count + #a], b[i - count + #b]
-    if left and right and left ~= right then fault = ("%q meets %q"):format(left, right) end
+    if left and right and left ~= right then err = ("%q meets %q"):format(left, right) end
     unified[i] = left or right or false
   end
-  local twice = not fault and names.repeated(unified)
-  if twice then fault = ("%q is at different places from the right"):format(twice) end
-  if not fault then return unified end
-  return nil,
-    ("the names %s and %s do not match: %s; use align_to or rename"):format(names.show(a), names.show(b), fault)
+  local twice = not err and names.repeated(unified)
+  if twice then err = ("%q is at different places from the right"):format(twice) end
+  if not err then return unified end
+  return nil, ("the names %s and %s do not match: %s; use align_to or rename"):format(names.show(a), names.show(b), err)
 end
 
 --- For each dimension of a tensor that is aligned to `wanted`, the one of `current` that it is, or false if it is new.
 ---@param current moth.Names
 ---@param wanted any
 ---@return (integer|false)[]? sources
----@return string? fault
+---@return string? err
 function names.alignment(current, wanted)
-  local fault = fault_in(wanted) or names.find(wanted, false) and "each dimension to align to needs a name"
-  if fault then return nil, fault end
+  local err = error_in(wanted) or names.find(wanted, false) and "each dimension to align to needs a name"
+  if err then return nil, err end
   local sources, others = {}, {}
   for i, name in ipairs(wanted) do
     sources[i] = names.find(current, name) or false

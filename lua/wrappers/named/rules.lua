@@ -14,8 +14,8 @@ local rules = { DROP_THEM = "drop them with :rename(), and name the result with 
 function rules.positive(dim, ndim) return dim < 0 and dim + ndim + 1 or dim end
 
 function rules.unify(call, a, b)
-  local unified, fault = names.unify(a, b)
-  return unified or call:error("%s", fault)
+  local unified, err = names.unify(a, b)
+  return unified or call:error("%s", err)
 end
 
 --- The names for whose dimensions `is_kept` holds.
@@ -78,8 +78,8 @@ function rules.from_library(fn)
       all[i] = moth.map(call[i], function(t) return { unpack(of(t)) } end)
     end
     local list = fn(all, unpack(call, 1, call.n))
-    local checked, fault = names.checked(list, type(list) == "table" and list or {})
-    return checked or call:error("its rule for named tensors is wrong: %s", fault)
+    local checked, err = names.checked(list, type(list) == "table" and list or {})
+    return checked or call:error("its rule for named tensors is wrong: %s", err)
   end
 end
 

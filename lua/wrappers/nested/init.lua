@@ -63,14 +63,14 @@ end
 
 -- Making them
 
----@param who string
+---@param caller string
 ---@param what string
 ---@param t any
 ---@param ndim integer the least
-local function check_plain(who, what, t, ndim)
-  if not moth.is_tensor(t) then raise("%s: %s must be a tensor, got a %s", who, what, type(t)) end
+local function check_plain(caller, what, t, ndim)
+  if not moth.is_tensor(t) then raise("%s: %s must be a tensor, got a %s", caller, what, type(t)) end
   if t:ndim() < ndim or show_shape(t):find("ragged") then
-    raise("%s: %s must have %d or more dimensions, and none ragged, got {%s}", who, what, ndim, show_shape(t))
+    raise("%s: %s must have %d or more dimensions, and none ragged, got {%s}", caller, what, ndim, show_shape(t))
   end
 end
 
@@ -80,16 +80,16 @@ end
 local function as_number(value) return type(value) == "cdata" and tonumber(value) or value end
 
 --- The rows that a script's list, or tensor, of lengths describes.
----@param who string
+---@param caller string
 ---@param given any
 ---@return moth.Rows
-local function rows_of(who, given)
+local function rows_of(caller, given)
   local lengths, list = {}, moth.is_tensor(given) and given:totable() or given
-  if type(list) ~= "table" then raise("%s: the lengths must be a list or a vector, got %s", who, tostring(list)) end
+  if type(list) ~= "table" then raise("%s: the lengths must be a list or a vector, got %s", caller, tostring(list)) end
   for i = 1, table.maxn(list) do
     local length = as_number(list[i])
     if type(length) ~= "number" or not (length >= 0 and length <= 2 ^ 53 and length % 1 == 0) then
-      raise("%s: length %d must be an integer from 0 to 2^53, got %s", who, i, tostring(length))
+      raise("%s: length %d must be an integer from 0 to 2^53, got %s", caller, i, tostring(length))
     end
     lengths[i] = math.abs(length) -- -0 would be written as another length than 0
   end

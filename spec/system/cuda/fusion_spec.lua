@@ -14,7 +14,7 @@ describe("a chain on a GPU", function()
   local COUNTING = [[
     local moth = require("moth")
     local x = moth.ones({ 4096 }, { device = "cuda" })
-    local program = require("moth.graph.native").program({
+    local program = require("moth.graph.native_graph").program({
       inputs = { { dtype = "float32", shape = { 4096 }, device = "cuda" } },
       steps = { { op = "add", args = { { value = 1 }, 1 } }, { op = "mul", args = { { value = 2 }, 3 } } },
       outputs = { { value = 3 } },

@@ -2,12 +2,12 @@
 local close = require("moth.testing.close")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local layer_of = require("moth.internal.layers").of
+local layer_of = require("moth.internal.handler_tables").of
 local moth = require("moth")
 
 jit.off(true, true)
 
-local layers = {}
+local handler_tables = {}
 
 ---@class moth.testing.Options
 ---@field ops string[]? by default all that are built in
@@ -188,8 +188,8 @@ end
 local function judge(case, subject)
   local function verdict(expected, ok, got)
     if ok then
-      local fault = difference(case, got, expected, subject.options)
-      return fault and "wrong", fault
+      local err = difference(case, got, expected, subject.options)
+      return err and "wrong", err
     end
     for _, sign in ipairs(FAULTS) do
       if tostring(got):find(sign, 1, true) then return "wrong", tostring(got) end
@@ -233,21 +233,27 @@ local function survey(subject, names)
 end
 
 --- Checks the options, and surveys with autograd on. The samples reseed the default generator, so that is put back.
----@param who string
+---@param caller string
 ---@param subject moth.testing.Subject
 ---@return moth.testing.Report
-local function run(who, subject)
+local function run(caller, subject)
   local options, names = subject.options, {}
-  close.check_tolerance(who, options)
+  close.check_tolerance(caller, options)
   errors.check(
     not options.dtype or pcall(moth.empty, {}, { dtype = options.dtype }),
-    who,
+    caller,
     "dtype",
     "a dtype",
     options.dtype
   )
   for i, name in ipairs(options.ops or require("moth.testing.cases").ops()) do
-    errors.check(type(name) == "string" and moth.ops.core[name], who, "each of ops", "the name of a built-in op", name)
+    errors.check(
+      type(name) == "string" and moth.ops.core[name],
+      caller,
+      "each of ops",
+      "the name of a built-in op",
+      name
+    )
     names[i] = name
   end
   table.sort(names)
@@ -268,10 +274,10 @@ end
 ---@param mode moth.Mode|fun(): moth.Mode
 ---@param options moth.testing.Options?
 ---@return moth.testing.Report
-function layers.check_mode(mode, options)
+function handler_tables.check_mode(mode, options)
   if type(mode) == "function" then mode = mode() end
-  local layer = layer_of(mode)
-  errors.check(layer and layer.kind == "mode", "check_mode", "the first argument", "a mode", mode)
+  local handlers = layer_of(mode)
+  errors.check(handlers and handlers.kind == "mode", "check_mode", "the first argument", "a mode", mode)
   return run(
     "check_mode",
     { key = mode, options = errors.options("check_mode", options, MODE_OPTIONS), is_included = true }
@@ -282,7 +288,7 @@ end
 ---@param wrapper moth.Wrapper
 ---@param options moth.testing.WrapperOptions?
 ---@return moth.testing.Report
-function layers.check_wrapper(wrapper, options)
+function handler_tables.check_wrapper(wrapper, options)
   local kind = layer_of(wrapper) and getmetatable(wrapper).kind
   errors.check(kind == "wrapper" or kind == "level", "check_wrapper", "the first argument", "a wrapper", wrapper)
   options = errors.options("check_wrapper", options, WRAPPER_OPTIONS)
@@ -295,4 +301,4 @@ function layers.check_wrapper(wrapper, options)
   return run("check_wrapper", { key = wrapper, options = options, wrap = wrap, is_included = kind == "level" })
 end
 
-return layers
+return handler_tables

@@ -2,14 +2,14 @@
 --- as in `load: w.safetensors: tensor "bias": the cause`.
 local errors = require("moth.internal.errors")
 
-local faults = {}
+local file_errors = {}
 
 local LONGEST_QUOTE = 200
 
 --- Text from a file, made fit for a message.
 ---@param text string
 ---@return string
-function faults.quote(text)
+function file_errors.quote(text)
   local shown = text:sub(1, LONGEST_QUOTE):gsub("%c", function(byte) return ("\\x%02x"):format(byte:byte()) end)
   return '"' .. shown .. (#text > LONGEST_QUOTE and '..."' or '"')
 end
@@ -30,12 +30,11 @@ end
 ---@param subject string
 ---@param fn function
 ---@return any ...
-function faults.about(subject, fn, ...) return explain(subject, pcall(fn, ...)) end
+function file_errors.about(subject, fn, ...) return explain(subject, pcall(fn, ...)) end
 
 ---@param name string
----@param fn function
 ---@return any ...
-function faults.about_tensor(name, fn, ...) return faults.about("tensor " .. faults.quote(name), fn, ...) end
+function file_errors.about_tensor(name, ...) return file_errors.about("tensor " .. file_errors.quote(name), ...) end
 
 ---@param ok boolean
 ---@return any ...
@@ -50,6 +49,6 @@ end
 ---@param resource any
 ---@param fn function
 ---@return any ...
-function faults.closing(close, resource, fn, ...) return finish(close, resource, pcall(fn, ...)) end
+function file_errors.closing(close, resource, fn, ...) return finish(close, resource, pcall(fn, ...)) end
 
-return faults
+return file_errors

@@ -3,9 +3,9 @@
 ---
 --- The order of the steps is the plan. Pointwise steps of one shape that follow each other run as one pass, wherever
 --- that gives the same as running them one by one, and each value is released after its last use.
-local foreign = require("moth.internal.foreign")
+local native = require("moth.internal.native")
 
-local native = {}
+local native_graph = {}
 
 ---@class moth.graph.Description
 ---@field inputs ({ dtype: string, shape: integer[], device: string }|{ number: true })[]
@@ -22,37 +22,37 @@ local Program = {}
 --- Returns true and the outputs. It returns false, having done nothing, if the inputs are not those described, a
 --- constant was resized or revoked, the program was freed, or any key but a backend would get the calls.
 ---@type fun(self: moth.graph.Program, ...): boolean, ...
-Program.run = foreign.run_program
+Program.run = native.run_program
 
 ---@type fun(self: moth.graph.Program, path: string)
-Program.save = foreign.save_program
+Program.save = native.save_program
 
 --- Lets go of the constants at once.
 ---@type fun(self: moth.graph.Program)
-Program.free = foreign.free_program
+Program.free = native.free_program
 
-local metatable = foreign.program_metatable()
+local metatable = native.program_metatable()
 metatable.__index, metatable.__gc = Program, Program.free
 
 ---@param description moth.graph.Description
 ---@return moth.graph.Program?
 ---@return string? reason why one of its ops cannot be a step
-function native.program(description)
+function native_graph.program(description)
   local asked = {}
   for _, step in ipairs(description.steps) do
-    local refusal = not asked[step.op] and foreign.step_refusal(step.op)
+    local refusal = not asked[step.op] and native.step_refusal(step.op)
     asked[step.op] = true
     if refusal then return nil, ("%s cannot be a step of a graph: %s"):format(step.op, refusal) end
   end
-  return foreign.new_program(description, description.watched or {})
+  return native.new_program(description, description.watched or {})
 end
 
 --- Whether an op runs on a device without a script.
 ---@type fun(op: string, device: string): boolean
-native.has_kernel = foreign.has_kernel
+native_graph.has_kernel = native.has_kernel
 
 --- Reads a graph file.
 ---@type fun(source: string, is_path: boolean, device: string?): moth.graph.Description
-native.read = foreign.read_graph
+native_graph.read = native.read_graph
 
-return native
+return native_graph

@@ -70,7 +70,7 @@ static moth_status output_between(moth_call *call, moth_dtype otherwise, int64_t
 static double whole_steps(const moth_value *args) {
     int64_t first = value_as_integer(&args[0]), last = value_as_integer(&args[1]),
             step = value_as_integer(&args[2]);
-    if (step > 0 ? last < first : last > first)
+    if (step == 0 || (step > 0 ? last < first : last > first))
         return -1;
     uint64_t span = (uint64_t)last - (uint64_t)first,
              steps = step > 0 ? span / (uint64_t)step : -span / -(uint64_t)step;

@@ -11,17 +11,12 @@ local cuda = {}
 ---@return string device
 local function checked(caller, device)
   if device == nil then return caller, "cuda" end
-  errors.check(
-    type(device) == "string" and not device:find("%z"),
-    caller,
-    "the device",
-    'a name such as "cuda:0"',
-    device
-  )
+  local is_name = type(device) == "string" and not device:find("%z")
+  errors.check(is_name, caller, "the device", 'a name such as "cuda:0"', device)
   return caller, device
 end
 
---- 0 where the backend, the driver or a GPU is missing.
+--- The number of GPUs: 0 where the backend, the driver or a GPU is missing.
 ---@return integer
 function cuda.device_count() return (native.device_count("cuda")) end
 

@@ -1,7 +1,9 @@
 --- Moth: tensors, ops, and scripts that intercept them. Each op is also a function here, such as `moth.add`.
 local blocks = require("moth.internal.blocks")
 local call = require("moth.internal.call")
+local dlpack = require("moth.internal.dlpack")
 local errors = require("moth.internal.errors")
+local generator = require("moth.internal.generator")
 local native = require("moth.internal.native")
 local keys = require("moth.internal.keys")
 local handler_tables = require("moth.internal.handler_tables")
@@ -13,7 +15,6 @@ local tensor = require("moth.internal.tensor")
 
 ---@class moth
 ---@field cuda moth.cuda
----@field default_generator moth.Generator
 ---@field nn moth.nn
 ---@field optim moth.optim
 ---@field compile fun(fn: function|table): function
@@ -33,6 +34,12 @@ local moth = {
   version = native.version,
   is_tensor = tensor.is_tensor,
   from_pointer = require("moth.internal.host").from_pointer,
+  to_dlpack = dlpack.to,
+  from_dlpack = dlpack.from,
+
+  default_generator = generator.default,
+  seed = generator.seed,
+  generator = generator.new,
 
   mode = keys.mode,
   wrapper = keys.wrapper,
@@ -90,22 +97,9 @@ if package.preload["moth.builtins"] then require("moth.builtins") end
 library.publish_builtins(moth)
 if native.left_out_modules then require("moth.internal.left_out") end
 require("moth.internal.sugar")
-
-local generator = require("moth.internal.generator")
-moth.default_generator = generator.default
-
---- Starts the default stream of random numbers again.
----@param seed integer
-function moth.seed(seed) generator.restart(generator.default, seed, "seed") end
-
---- Makes a stream of random numbers that nothing else draws from.
----@param seed integer
----@return moth.Generator
-function moth.generator(seed) return generator.new(seed) end
-
 local autograd = require("moth.wrappers.autograd")
 
---- Lists the layers that a call would reach if each forwarded it, the highest first.
+--- Lists the keys that a call would reach if each forwarded it, the highest first.
 ---@param name string
 ---@return moth.Explanation[]
 function moth.explain(name, ...) return require("moth.internal.explain").explain(name, ...) end
@@ -124,30 +118,18 @@ end
 ---@return table<string, string>? metadata
 function moth.load(path, options) return require("moth.io").load(path, options) end
 
---- Reads the bytes of such a file.
+--- Reads a safetensors, .npy or .npz file from a string of its bytes.
 ---@param bytes string
 ---@param options table?
 ---@return moth.Tensor|table<string, moth.Tensor>
 ---@return table<string, string>? metadata
 function moth.decode(bytes, options) return require("moth.io").decode(bytes, options) end
 
---- Writes such a file, in the format that its extension names.
+--- Writes a safetensors, .npy or .npz file, in the format that its extension names.
 ---@param path string
 ---@param tensors moth.Tensor|table<string, moth.Tensor>
 ---@param options table?
 function moth.save(path, tensors, options) require("moth.io").save(path, tensors, options) end
-
---- Shares a tensor's elements as a `DLManagedTensor *`, or a `DLManagedTensorVersioned *`. Its taker deletes it.
----@param t moth.Tensor
----@param options { versioned: boolean? }?
----@return ffi.cdata*
-function moth.to_dlpack(t, options) return (require("moth.internal.dlpack").to(t, options)) end
-
---- Takes over such a pointer.
----@param pointer ffi.cdata*|lightuserdata
----@param options { versioned: boolean? }?
----@return moth.Tensor
-function moth.from_dlpack(pointer, options) return (require("moth.internal.dlpack").from(pointer, options)) end
 
 --- Calls `fn` without recording gradients, and returns its results.
 ---@param fn function|table
@@ -164,8 +146,8 @@ function moth.empty_cache() native.empty_cache() end
 ---@return boolean
 function moth.is_grad_enabled() return native.is_grad_enabled() end
 
---- C calls this when native code has added or removed something, which it may have done already.
-function native.on_change() require("moth.internal.plugins").catch_up() end
+--- C calls this when a native library has changed. One may have been loaded already, so catch up once now.
+function native.on_change() require("moth.internal.plugins")() end
 native.catch_up()
 
 return moth

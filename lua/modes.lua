@@ -1,5 +1,4 @@
---- What the built-in modes share, and a user's may too: checked options and methods, a view of the real work,
---- and the text of reports.
+--- Helpers for writing modes: checked options and methods, a handler below the wrappers, and the text of reports.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local handler_tables = require("moth.internal.handler_tables")
@@ -95,13 +94,8 @@ function modes.format_bytes(bytes)
   return modes.format_amount(bytes, { "B", "kB", "MB", "GB", "TB" })
 end
 
----@param cell string|number
----@return string text
----@return integer characters
-local function measured(cell)
-  local text = printable(tostring(cell))
-  return text, #text:gsub("[\128-\191]", "")
-end
+--- The number of characters in UTF-8 text.
+local function width_of(text) return #text:gsub("[\128-\191]", "") end
 
 --- Lines up rows of cells. `align` has an "l" or an "r" for each column.
 ---@param align string
@@ -113,14 +107,14 @@ function modes.format_table(align, rows)
   local widths, lines = {}, {}
   for _, row in ipairs(rows) do
     for column, cell in ipairs(row) do
-      widths[column] = math.max(widths[column] or 0, (select(2, measured(cell))))
+      widths[column] = math.max(widths[column] or 0, width_of(printable(tostring(cell))))
     end
   end
   for i, row in ipairs(rows) do
     local cells = {}
     for column, cell in ipairs(row) do
-      local text, width = measured(cell)
-      local padding = (" "):rep(widths[column] - width)
+      local text = printable(tostring(cell))
+      local padding = (" "):rep(widths[column] - width_of(text))
       cells[column] = align:sub(column, column) == "r" and padding .. text or text .. padding
     end
     lines[i] = table.concat(cells, "  "):gsub(" +$", "")

@@ -132,7 +132,7 @@ end
 ---@type moth.Mode[]
 local active = {}
 
---- A mode may have a field `include` of its own.
+--- Includes the modes, or stops doing so. Goes through the metatable, as a mode may have its own field `include`.
 ---@param modes moth.Mode[]
 ---@param on boolean
 local function switch(modes, on)
@@ -191,7 +191,7 @@ local function run(words)
   if command.prompt then require("moth.cli.prompt")() end
 end
 
----@param err any
+--- The message for an error, with a traceback of the script's own frames.
 ---@return string?
 local function explain(err)
   if err == nil then return nil end

@@ -1,4 +1,4 @@
---- The launcher's prompt. Its marks and errors go to standard error, so a pipe gets the values alone.
+--- The launcher's prompt. Prompts and errors go to standard error, so a pipe gets the values alone.
 local entries = require("moth.internal.entries")
 local moth = require("moth")
 
@@ -30,10 +30,8 @@ local function show(value, open, depth)
   open[value] = nil
   table.sort(fields)
   table.move(fields, 1, #fields, #items + 1, items)
-  if not items[1] then return "{}" end
-  return "{ "
-    .. table.concat(items, ", ", 1, math.min(#items, MOST_ITEMS))
-    .. (items[MOST_ITEMS + 1] and ", ... }" or " }")
+  if items[MOST_ITEMS + 1] then items[MOST_ITEMS + 1] = "..." end
+  return items[1] and "{ " .. table.concat(items, ", ", 1, math.min(#items, MOST_ITEMS + 1)) .. " }" or "{}"
 end
 
 local function print_values(...)
@@ -49,8 +47,7 @@ local function tell(...)
   io.stderr:write(...)
 end
 
----@param err string
----@return boolean
+--- Whether a syntax error means only that the input is unfinished, as in the standard interpreter.
 local function is_cut_short(err) return err:find("'?<eof>'?$") ~= nil end
 
 --- Reads lines until they make an expression or a statement, or never can. Gives nothing at the end of the input.
@@ -70,12 +67,12 @@ local function read_chunk()
       local global = text:gsub("^%s*local%s", "") -- a local would end with its line
       return loadstring(global, "=stdin") or loadstring(global .. " = nil", "=stdin") or statement
     end
-    err = is_cut_short(not_expression --[[@as string]]) and not_expression or not_statement
-  until not is_cut_short(err --[[@as string]])
+    err = is_cut_short(not_expression) and not_expression or not_statement
+  until not is_cut_short(err)
   return nil, err
 end
 
---- Answers each line of standard input, until that ends.
+--- Evaluates each line of standard input, until that ends.
 return function()
   if rawget(_G, "moth") == nil then rawset(_G, "moth", moth) end
   tell(("moth %s, on %s. The module is `moth`; Ctrl-D leaves.\n"):format(moth.version, jit.version))

@@ -1,4 +1,5 @@
---- Blocks: functions that run with a key included or excluded.
+--- `moth.with` and `moth.without`. A **block** is a function that runs with a key included or excluded, in a frame of
+--- the coroutine's mode stack. C returns a frame as that `stack` and a `depth`.
 local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")
 local handler_tables = require("moth.internal.handler_tables")
@@ -17,7 +18,7 @@ function blocks.shim(fn, ...) return pass(fn(...)) end
 
 local shim = blocks.shim
 
---- The third argument is the block's layer, which is passed only to keep it from the collector until now.
+--- Leaves a block's frame. The third argument is its handler table, passed only to keep that alive until now.
 ---@param ok boolean
 ---@return any ...
 local function finish(stack, depth, _, ok, ...)

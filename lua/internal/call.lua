@@ -1,4 +1,4 @@
---- The boxed call that a handler gets, and `moth.map`.
+--- The methods of a **boxed call**, which is an op with its arguments as a handler gets them; and `moth.map`.
 local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local dispatch = require("moth.internal.dispatch")
@@ -55,28 +55,28 @@ function Call:tensors()
   return found
 end
 
---- A composite may return its argument. The view that stands for it is one of the parts, so that the key whose
---- handler has the call, such as autograd, sees it.
+--- Runs the composite. If that returns an argument, the view that replaces it is made here, inside the decomposition,
+--- so that the key which is handling the call, such as autograd, sees the view op.
 ---@param boxed moth.Call
 ---@return any
-local function expand(boxed)
-  local result = dispatch.expand(boxed)
+local function decompose(boxed)
+  local result = dispatch.decompose(boxed)
   local is_own = getmetatable(boxed).returns_new_tensor and results.is_among(boxed, result)
   return is_own and results.distinct(result, false) or result
 end
 
---- Runs a composite op as its parts. They start again at the key whose handler has this call.
+--- Runs a composite op's decomposition, whose ops are dispatched from the key that is handling this call.
 ---@return any
 function Call:decompose()
   check_self(self, "decompose")
   if not self.op.tags.composite then self:error("it is a primitive, and has no parts") end
-  local id, split = getmetatable(self).id, expand
+  local id, body = getmetatable(self).id, decompose
   if self.op:has_derivative() then
-    split = dispatch.keeping_derivative(native.handler_tables[native.handling(id) or 0], expand)
+    body = dispatch.keeping_derivative(native.handler_tables[native.handling(id) or 0], decompose)
   end
-  local track, depth = native.resume(id)
-  if not depth then return (split(self)) end
-  return (blocks.run(track, depth, nil, split, self))
+  local stack, depth = native.resume(id)
+  if not depth then return (body(self)) end
+  return (blocks.run(stack, depth, nil, body, self))
 end
 
 --- Checks the call, and describes its result without running it.

@@ -1,5 +1,5 @@
---- Decomposes an op that has a derivative of its own, which autograd must see whole. For that call a mode moves below
---- autograd. A wrapper cannot, as it holds the tensors that autograd sees, so there it is an error.
+--- Decomposes an op that has its own derivative, which autograd must see undecomposed. A mode is moved below autograd
+--- for that call, as a **proxy** wrapper. A real wrapper holds autograd's tensors and cannot move, so it gets an error.
 local blocks = require("moth.internal.blocks")
 local entries = require("moth.internal.entries")
 local native = require("moth.internal.native")
@@ -10,7 +10,7 @@ local is_freed, is_reserved = tensor.is_freed, tensor.is_reserved
 
 jit.off(true, true)
 
---- The wrappers that stand for such modes now. Each is below the one before it in its coroutine, as their modes are.
+--- The proxies in use, by nesting depth. Each ranks below the one before it in its coroutine, as their modes do.
 ---@type table<moth.Wrapper, integer>
 local depths = setmetatable({}, { __mode = "k" })
 
@@ -31,26 +31,26 @@ end
 
 ---@param handlers moth.HandlerTable? of the key that decomposes it
 ---@param call moth.Call
----@param expand fun(call: moth.Call): any runs the op's composite
+---@param decompose fun(call: moth.Call): any runs the op's composite
 ---@return any
-return function(handlers, call, expand)
-  if not (native.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (expand(call)) end
+return function(handlers, call, decompose)
+  if not (native.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (decompose(call)) end
   if not handlers or handlers.kind ~= "mode" then
     local format =
       "splitting it here would lose its own derivative; give '%s' a handler that forwards it, or use no_grad"
     call:error(format, handlers and handlers.name or "the key")
   end
-  local mode = handlers.key --[[@as moth.Mode]]
+  local mode = assert(handlers).key --[[@as moth.Mode]]
   local above, depth = "autograd", 0 ---@type string|moth.Wrapper, integer
   for key, own in entries(depths) do
     if own > depth and key:is_entered() then
       above, depth = key, own
     end
   end
-  local function enter(_, lower) return blocks.with(mode, lower.op == call.op and expand or lower.forward, lower) end
-  local stand_in = keys.wrapper({ name = mode.name, below = above, fallback = enter })
-  depths[stand_in] = depth + 1
-  local result = blocks.without(mode, blocks.with, stand_in, call.forward, call)
-  depths[stand_in] = nil
+  local function enter(_, lower) return blocks.with(mode, lower.op == call.op and decompose or lower.forward, lower) end
+  local proxy = keys.wrapper({ name = mode.name, below = above, fallback = enter })
+  depths[proxy] = depth + 1
+  local result = blocks.without(mode, blocks.with, proxy, call.forward, call)
+  depths[proxy] = nil
   return result
 end

@@ -1,7 +1,8 @@
---- The way from a script to a kernel or a handler.
+--- The Lua half of the dispatcher. An op's **entry** is the function that scripts call. It asks C, which either runs a
+--- kernel or returns a key and a **route** (handler, fallback or composite) for Lua to run.
 --
 -- The code here is shaped for the trace compiler. Each op's function is a closure of one small prototype with a
--- fixed number of parameters, and all that is scripted shares one slow path. Code that is generated for each op, or
+-- fixed number of parameters, and all Lua handlers share one slow path. Code that is generated for each op, or
 -- that reads varargs, makes a large program flush the trace cache over and over, the host's traces too. And what is
 -- done for each argument is written out: a helper would get hot before its caller, and split the caller's traces.
 local errors = require("moth.internal.errors")
@@ -35,8 +36,8 @@ function dispatch.use_ffi(enabled)
   native.set_interprets(not enabled)
 end
 
---- Tries the FFI entry. Gives its result, or else whether it has left the call to a script. A table that is no
---- tensor has no handle, so C declines it. In compiled code the kinds are constants.
+--- Tries the FFI entry. Returns the result, or else nil and whether C selected a Lua handler. A table that is no tensor
+--- is passed as handle 0, which C rejects. In compiled code the arguments' kinds are constants.
 ---@param id integer
 ---@param flags integer BOXED and LIST, or 0
 ---@return moth.Tensor? result
@@ -64,16 +65,16 @@ end
 
 ---@param call moth.Call
 ---@return any
-local function expand_natively(_, call) return (native.decompose(getmetatable(call).id, call)) end
+local function run_native_composite(_, call) return (native.decompose(getmetatable(call).id, call)) end
 
 --- Runs an op's composite. The built-in ones are not compiled, and a trace that ran into one would fail. LuaJIT would
 --- then give up on the function where that trace began, which all handlers share. So traces end here.
 ---@param call moth.Call
 ---@return any result
----@return moth.Call call which so stays on the stack, where an error finds the composite's name
-local function expand(call)
+---@return moth.Call call returned to keep it on Lua's stack, where an error finds the composite's name
+local function run_composite(call)
   end_trace()
-  return (composites[getmetatable(call).id] or expand_natively)(nil, call), call
+  return (composites[getmetatable(call).id] or run_native_composite)(nil, call), call
 end
 
 ---@param value any an argument
@@ -86,21 +87,23 @@ end
 --- Runs a composite above the backends, where the first tensor with a `decompose` method may give the result instead.
 ---@param call moth.Call
 ---@return any
-function dispatch.expand(call)
+function dispatch.decompose(call)
   local op, a, b, c = getmetatable(call), rawget(call, 1), rawget(call, 2), rawget(call, 3)
-  if not (op.many_tensors or decomposer_of(a) or decomposer_of(b) or decomposer_of(c)) then return (expand(call)) end
+  if not (op.many_tensors or decomposer_of(a) or decomposer_of(b) or decomposer_of(c)) then
+    return (run_composite(call))
+  end
   for _, t in ipairs(call:tensors()) do
     if decomposer_of(t) then
-      local own = setmetatable({ unpack(call, 1, call.n) }, op) -- it may open a written argument
+      local own = setmetatable({ unpack(call, 1, call.n) }, op) -- a copy, as the method may unwrap a written argument
       local result = decomposer_of(t)(t, own)
       if result ~= nil then return result end
       break
     end
   end
-  return (expand(call))
+  return (run_composite(call))
 end
 
---- The way to decompose an op that has a derivative of its own, for a key that may rank above autograd.
+--- Wraps `decompose` so that a key above autograd does not lose the op's own derivative; see decompose_below.lua.
 ---@param handlers moth.HandlerTable?
 ---@param decompose fun(call: moth.Call): any
 ---@return fun(call: moth.Call): any
@@ -108,7 +111,7 @@ function dispatch.keeping_derivative(handlers, decompose)
   return function(call) return (require("moth.internal.decompose_below")(handlers, call, decompose)) end
 end
 
---- Calls a handler, or without a layer a composite. Where `call` is nil, its arguments are `a` to `d`. They are
+--- Calls a handler, or a composite if `handlers` is false. If `call` is nil, the arguments are `a` to `d`. They are
 --- boxed only here, so that compiled code need not make a call that is just read and forwarded.
 ---@param handler function
 ---@param handlers moth.HandlerTable|false
@@ -119,7 +122,7 @@ local function call_handler(handler, handlers, call, op, a, b, c, d)
   if call then
     a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
   else
-    call = setmetatable({ a, b, c, d }, op)
+    call = setmetatable({ a, b, c, d }, op) --[[@as moth.Call]]
   end
   local result = handler(handlers and handlers.key or call, call)
   if op.returns_new_tensor then
@@ -147,7 +150,7 @@ local function attempt(stack, depth, handler, handlers, call, op, a, b, c, d)
   return result, (leave(stack, depth, usual and result._handle))
 end
 
---- Runs the script that C chose, in the frame that C entered for it. The call is given boxed, or else as `a` to `d`.
+--- Runs the handler or composite that C chose, in the frame that C entered. The call is boxed, or else `a` to `d`.
 ---@param call moth.Call?
 ---@param op moth.Op
 ---@param key number
@@ -156,7 +159,7 @@ end
 local function run(call, op, key, route, stack, depth, a, b, c, d)
   local handlers, written = all_tables[key], nil
   if op.written_args then
-    call = call or setmetatable({ a, b, c, d }, op)
+    call = call or setmetatable({ a, b, c, d }, op) --[[@as moth.Call]]
     written = results.save_written(call, handlers)
   end
   local ok, result, is_usual
@@ -164,7 +167,7 @@ local function run(call, op, key, route, stack, depth, a, b, c, d)
     local handler = route == FALLBACK and handlers.fallback or handlers.by_op[op.id]
     ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, handler, handlers, call, op, a, b, c, d)
   else
-    local body = handlers.kind == "backend" and expand or dispatch.expand
+    local body = handlers.kind == "backend" and run_composite or dispatch.decompose
     if handlers.kind ~= "backend" and op:has_derivative() then body = dispatch.keeping_derivative(handlers, body) end
     ok, result, is_usual = xpcall(attempt, keep_frames, stack, depth, body, false, call, op, a, b, c, d)
   end
@@ -178,12 +181,12 @@ local function run(call, op, key, route, stack, depth, a, b, c, d)
   return result
 end
 
---- Runs the chosen script for a call that native code has made.
+--- Runs the chosen handler or composite for a call that native code has made.
 ---@param call moth.Call
 ---@return any
 function native.run(call, ...) return (run(call, getmetatable(call), ...)) end
 
---- Runs the call that the FFI entry has left to a script. Gives nil if `call` must do that instead.
+--- Runs the Lua handler that the FFI entry selected. Returns nil if the call must go through `native.call` instead.
 ---@param op moth.Op
 ---@param forwarding boolean
 ---@param list table? what `b` is a copy of, if that has yet to be checked for stray keys
@@ -258,7 +261,7 @@ function dispatch.box(set, ...)
   return errors.raise("%s", first)
 end
 
---- For an op of one form, one result and few arguments. Beyond those, `e` or `f` may name arguments.
+--- The entry of an op with one overload, one result and few arguments. `e` or `f` may be a table of named arguments.
 ---@param id integer
 ---@return function
 local function small_entry(id)
@@ -270,7 +273,7 @@ local function small_entry(id)
 end
 
 --- The entry for a second argument that is a list of integers. Only C can check a list for stray keys, as in
---- `{ 1, keepdim = true }`, and the FFI entry gives it the chance only on the way to a script: so for a wrapper tensor.
+--- `{ 1, keepdim = true }`, and the FFI entry checks only on the way to a Lua handler, so only wrapper tensors use it.
 ---@param id integer
 ---@return function
 local function sized_entry(id)
@@ -284,10 +287,10 @@ local function sized_entry(id)
   end
 end
 
---- For an op whose first form has one result and few arguments, which may all be tensors and numbers.
+--- The entry of an op whose first overload has one result and few arguments, which may all be tensors and numbers.
 ---
---- It declares `...` only because no trace starts at such a function. One that did would grow a side trace for each
---- caller that it returns to, and so compile a second copy of much of the program.
+--- The entry declares `...` only because no trace starts at a vararg function. One that did would grow a side trace for
+--- each caller that it returns to, and so compile a second copy of much of the program.
 ---@param id integer
 ---@param slow function
 ---@return function
@@ -335,6 +338,6 @@ function dispatch.entry(set, fixed)
   return op.is_quick and quick_entry(op.id, slow) or slow
 end
 
-errors.roles[run], errors.roles[dispatch.forward], errors.roles[expand] = "handler", "proxy", "composite"
+errors.roles[run], errors.roles[dispatch.forward], errors.roles[run_composite] = "handler", "proxy", "composite"
 
 return dispatch

@@ -8,6 +8,7 @@ local dlpack = {}
 
 local OPTIONS = { versioned = "boolean" }
 
+--- Shares a tensor's elements as a `DLManagedTensor *`, or a `DLManagedTensorVersioned *`. The consumer deletes it.
 ---@param t moth.Tensor
 ---@param options { versioned: boolean? }?
 ---@return ffi.cdata*
@@ -17,17 +18,14 @@ function dlpack.to(t, options)
   return box[0]
 end
 
----@param box ffi.cdata*
----@param pointer any
-local function store(box, pointer) box[0] = pointer end
-
+--- Makes a tensor from a DLPack pointer, and takes ownership of that pointer.
 ---@param pointer ffi.cdata*|lightuserdata
 ---@param options { versioned: boolean? }?
 ---@return moth.Tensor
 function dlpack.from(pointer, options)
   local box, versioned = ffi.new("void *[1]"), errors.options("from_dlpack", options, OPTIONS).versioned
   local is_pointer = (type(pointer) == "cdata" or type(pointer) == "userdata" and not getmetatable(pointer))
-    and pcall(store, box, pointer)
+    and pcall(function() box[0] = pointer end)
   errors.check(is_pointer, "from_dlpack", "the first argument", "a pointer", pointer)
   local t = native.from_dlpack(box, versioned)
   tensor.notify("on_unrepeatable", t, "calls from_dlpack; call it outside")

@@ -1,4 +1,4 @@
---- `pairs`, for the runtime, where luacheck refuses that. LuaJIT has two faults in compiled loops over a table. In
+--- `entries(t)` replaces `pairs(t)` throughout the runtime. LuaJIT has two bugs in compiled loops over a table. In
 --- releases up to 2026, a loop that names `pairs` or `next` gets a bytecode of its own, which can skip entries. And in
 --- the 2.1 betas on x64, any compiled `next` that reaches the end can, rarely, crash the process, by swapping only 32
 --- bits of its result. So loops use another iterator than the built-in one, which in those betas is never compiled.

@@ -3,18 +3,17 @@ local entries = require("moth.internal.entries")
 local native = require("moth.internal.native")
 
 local getlocal, xpcall, next_frame, keep_frames = debug.getlocal, xpcall, native.next_frame, native.keep_frames
-
 local is_int64 = native.is_int64
 
 local errors = {}
 
---- What the dispatcher's own functions mean on the stack. A "proxy" acts for the caller of the op, so the frames
---- from it to the next "handler" are passed over. A "composite" has its call as its first local.
+--- The roles of the dispatcher's functions in the search for the line to blame. A "proxy" acts for the op's caller,
+--- so the frames from it to the next "handler" are skipped. A "composite" has its boxed call as its first local.
 ---@type table<function, "proxy"|"handler"|"composite">
 errors.roles = {}
 
---- A call that was kept has no handler under it. LuaJIT finds each level from the top of the stack, so looking for one
---- takes quadratic time, and stops after this many of the script's frames.
+--- How many script frames to skip in search of a proxy's handler. A call that outlived its handler has none, and the
+--- search takes quadratic time, as LuaJIT finds each level from the top of the stack.
 local MOST_PASSED = 200
 
 --- The innermost line that is not Moth's, and the outermost composite on the way to it.
@@ -47,12 +46,12 @@ local function throw(message, position, composite)
   error(position and position .. ": " .. message or message, 0)
 end
 
---- Never returns, so it can stand for any value.
+--- Raises at the script's line. Never returns, so a call can stand for any value.
 ---@param format string
 ---@return any
 function errors.raise(format, ...) throw(format:format(...), errors.position()) end
 
---- The text of a script's own error. Without values, the message is no format.
+--- Formats a script's own error message. Without values, the message is taken literally.
 ---@param caller string
 ---@param message any
 ---@return string
@@ -75,7 +74,9 @@ native.raise = errors.raise
 ---@param fn function|table
 ---@return boolean ok
 ---@return any ...
-function errors.try(fn, ...) return xpcall(fn, keep_frames, ...) end
+function errors.try(fn, ...)
+  return xpcall(fn --[[@as function]], keep_frames, ...)
+end
 
 ---@type fun(raised: any)
 errors.rethrow = native.rethrow
@@ -90,7 +91,7 @@ function errors.show(value)
   return getmetatable(value) == native.Tensor and "a tensor" or "a " .. kind
 end
 
---- Raises "who: what must be wanted, got value" unless `ok`.
+--- Raises "caller: what must be wanted, got value" unless `ok`.
 ---@param ok any
 ---@param caller string
 ---@param what string
@@ -165,7 +166,7 @@ function errors.digits(integer)
   return type(integer) == "number" and ("%.0f"):format(integer) or tostring(integer):match("^%-?%d+")
 end
 
---- Returns whether an option is an int64 cdata where a number is wanted.
+--- Raises for an unknown or mistyped option. Returns whether some option is an int64 cdata where a number is wanted.
 ---@param caller string
 ---@param options table
 ---@param types table<string, string>

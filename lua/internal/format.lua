@@ -95,18 +95,7 @@ local function brief(value)
   return "{" .. table.concat(parts, ", ") .. (next(value) and #parts ~= math.max(#value, 1) and " ...}" or "}")
 end
 
----@param t moth.Tensor
----@return string[]
-local function fields_of(t)
-  local fields = {}
-  for name, value in entries(t) do
-    if name ~= "inner" and not tensor.is_reserved(name) then fields[#fields + 1] = name .. "=" .. brief(value) end
-  end
-  table.sort(fields)
-  return fields
-end
-
---- What a sparse tensor stores, in lines of their own, and its shape.
+--- A sparse tensor's indices, values and shape, each on its own line.
 ---@param t moth.Tensor
 ---@param indent integer
 ---@return string
@@ -141,12 +130,13 @@ local function format(t, indent)
     if t:device() ~= "cpu" then parts[#parts + 1] = "device=" .. brief(t:device()) end
   end
   if rawget(t, "_node") then parts[#parts + 1] = "requires_grad=true" end
-  for _, field in ipairs(handlers and fields_of(t) or {}) do
-    parts[#parts + 1] = field
+  local fields = {}
+  for field, value in entries(handlers and t or {}) do
+    if field ~= "inner" and not tensor.is_reserved(field) then fields[#fields + 1] = field .. "=" .. brief(value) end
   end
+  table.sort(fields)
+  table.move(fields, 1, #fields, #parts + 1, parts)
   return name .. "(" .. table.concat(parts, ", ") .. ")"
 end
 
----@param t moth.Tensor
----@return string
-return function(t) return format(t, 0) end
+return format

@@ -3,7 +3,6 @@ local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 local core = require("moth.internal.library").namespaces.core
-local is_tensor = require("moth.internal.tensor").is_tensor
 
 ---@class moth.Generator
 local Generator = {}
@@ -36,23 +35,28 @@ end
 ---@param seed any
 ---@param caller string
 ---@return moth.Generator
-function generator.restart(self, seed, caller)
+local function restart(self, seed, caller)
   errors.check(errors.is_integer(seed), caller, "the seed", "an integer", seed)
   native.generator_state(self, seed, 0)
   tensor.notify("on_unrepeatable", self, "seeds a generator; do that outside")
   return self
 end
 
----@param seed any
+--- Restarts the default stream of random numbers.
+---@param seed integer
+function generator.seed(seed) restart(generator.default, seed, "seed") end
+
+--- Makes a stream of random numbers that nothing else draws from.
+---@param seed integer
 ---@return moth.Generator
-function generator.new(seed) return generator.restart(native.generator(false), seed, "generator") end
+function generator.new(seed) return restart(native.generator(false), seed, "generator") end
 
 --- Starts the stream again.
 ---@param seed integer
 ---@return moth.Generator self
 function Generator:manual_seed(seed)
   state_of(self, "manual_seed")
-  return generator.restart(self, seed, "manual_seed")
+  return restart(self, seed, "manual_seed")
 end
 
 ---@return integer
@@ -62,12 +66,12 @@ function Generator:initial_seed() return (state_of(self, "initial_seed")) end
 ---@return moth.Tensor
 function Generator:get_state() return (core.tensor({ state_of(self, "get_state") }, { dtype = "int64" })) end
 
---- Goes on from where `get_state` was called, on this generator or another.
+--- Resumes the stream from where `get_state` was called, on this generator or another.
 ---@param state moth.Tensor
 ---@return moth.Generator self
 function Generator:set_state(state)
   state_of(self, "set_state")
-  local suits = is_tensor(state) and state:dtype() == "int64" and state:ndim() == 1 and state:numel() == 2
+  local suits = tensor.is_tensor(state) and state:dtype() == "int64" and state:ndim() == 1 and state:numel() == 2
   local seed, position = unpack(suits and state:totable() or {})
   suits = errors.is_integer(seed) and position >= 0
   errors.check(suits, "set_state", "the state", "the two int64 that get_state gives", state)

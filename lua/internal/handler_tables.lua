@@ -1,4 +1,5 @@
---- The Lua side of each key: its handlers. C chooses the key, and knows only which ops a key handles.
+--- A **key** is a mode, a wrapper, autograd or a backend. Its **handler table** holds its Lua handlers, by op.
+--- C chooses the key for a call, and knows only which ops each key handles.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")
@@ -11,14 +12,14 @@ local ops = require("moth.internal.ops")
 ---@field handler moth.Handler|table the table is `fallthrough`
 ---@field origin any the function as the user wrote it
 
---- A layer is the metatable of the key that scripts hold, which leaves that table to the key's own state.
+--- A handler table is the metatable of the key that scripts hold, so the key's own fields are free for its state.
 ---@class moth.HandlerTable
 ---@field name string
 ---@field kind "backend"|"autograd"|"wrapper"|"level"|"mode"|"composite"
 ---@field key table? what handlers get as `self`
 ---@field native userdata?
 ---@field is_shared boolean? a native library added it
----@field removed boolean? and has removed it again
+---@field removed boolean? the native library has removed it again
 ---@field below_autograd boolean?
 ---@field batch_dims integer how many of the first dimensions of what they wrap a wrapper's tensors hide
 ---@field by_op table<integer, moth.Handler> the handlers in force, by the op's id
@@ -31,12 +32,12 @@ local ops = require("moth.internal.ops")
 local handler_tables = {
   --- As a mode's handler or fallback, lets the call pass the mode at no cost.
   fallthrough = setmetatable({}, { __tostring = function() return "moth.fallthrough" end }),
-  --- Every layer that is alive, by the number of its key.
+  --- Every handler table that is alive, by the number of its key.
   ---@type table<number, moth.HandlerTable>
   all = native.handler_tables,
   ---@type moth.HandlerTable[]
   backends = {},
-  --- Those of native keys, by address.
+  --- The handler tables of native keys, by address.
   ---@type table<lightuserdata, moth.HandlerTable>
   shared = {},
 }
@@ -50,7 +51,7 @@ local function kind_of(handler)
   return handler == handler_tables.fallthrough and FALLTHROUGH or handler and SCRIPT or NONE
 end
 
---- Stands for the `named` and `methods` that a layer lacks. Those are replaced whole, and never changed.
+--- The shared empty `named` and `methods`. Sharing is safe, as those fields are replaced whole and never changed.
 local NOTHING = {}
 
 ---@param kind string
@@ -82,7 +83,7 @@ function handler_tables.each_backend(equip)
   end
 end
 
---- Gives each native key a layer, and notes which have been removed.
+--- Gives each native key a handler table, and notes which keys have been removed.
 function handler_tables.catch_up()
   local backends, added = {}, {}
   for _, row in ipairs(native.shared_keys()) do
@@ -105,7 +106,7 @@ end
 
 handler_tables.catch_up()
 
---- The layer of a mode, a wrapper or autograd; nil for any other value.
+--- The handler table of a mode, a wrapper or autograd; nil for any other value.
 ---@param key any
 ---@return moth.HandlerTable?
 function handler_tables.of(key)
@@ -113,14 +114,7 @@ function handler_tables.of(key)
   if type(handlers) == "table" and rawequal(rawget(handlers, "key"), key) then return handlers end
 end
 
---- A backend has no key, so the runtime's own scripts pass its layer, as a mode may have the same name.
----@param value any
----@return boolean
-function handler_tables.is_backend(value)
-  return type(value) == "table" and rawget(value, "is_shared") == true and value.kind == "backend"
-end
-
---- The layers that a key, or a name, stands for.
+--- The handler tables that a key, or a name, stands for.
 ---@param key any
 ---@return moth.HandlerTable[]
 function handler_tables.find(key)
@@ -160,7 +154,7 @@ function handler_tables.refresh(handlers, op)
   local registered = handler_tables.registered(handlers, op)
   local handler = registered and registered.handler
   local is_native = handlers == handler_tables.composites and native.has_composite(op.id)
-  -- A native composite with a derivative is decomposed in Lua, which sees that the derivative is not lost.
+  -- A native composite with a derivative is decomposed in Lua, which keeps the derivative from being lost.
   native.set_handler_kind(handlers.native, op.id, kind_of(handler or is_native and op.tags and op:has_derivative()))
   handlers.by_op[op.id] = handler --[[@as moth.Handler]]
   if handlers ~= handler_tables.composites then return end
@@ -188,15 +182,6 @@ end
 function handler_tables.set_fallback(handlers, fallback)
   handlers.fallback = fallback
   native.set_handler_kind(handlers.native, nil, kind_of(fallback))
-end
-
---- Connects a new op to the keys that named it before it existed.
----@param op moth.Op
-function handler_tables.notice(op)
-  for _, handlers in entries(handler_tables.all) do
-    if handler_tables.registered(handlers, op) then handler_tables.refresh(handlers, op) end
-  end
-  handler_tables.refresh(handler_tables.composites, op)
 end
 
 return handler_tables

@@ -1,4 +1,5 @@
---- Tensors over the host's memory, and pointers into tensors.
+--- Tensors over the memory of the **host**, the program that embeds Moth, and pointers into tensors. A **lease** is
+--- C's token for such a borrowed storage.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")
@@ -98,15 +99,15 @@ function host.from_pointer(pointer, shape, options)
   local t, lease = native.borrow(address, strides, shape, dtype, nil)
   leases[lease] = { pointer, options.owner }
   tensor.notify("on_unrepeatable", t, "calls from_pointer, and that memory may move; call it outside")
-  if bytes and extent(t) > bytes then
-    local needed = extent(t)
+  local needed = bytes and extent(t)
+  if bytes and needed > bytes then
     t:free()
     errors.raise("from_pointer: the shape spans %.0f bytes, but the array has %.0f", needed, bytes)
   end
   return t
 end
 
---- A typed pointer to the first element. It is good for as long as the tensor is.
+--- A typed pointer to the first element, valid for as long as the tensor lives.
 ---@param t moth.Tensor
 ---@return ffi.cdata*
 function tensor.methods.data(t)

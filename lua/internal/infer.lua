@@ -1,4 +1,4 @@
---- What an op would return, where no built-in shape rule tells: it runs on meta.
+--- Infers the results of an op that has no built-in shape rule, by running it on meta tensors.
 local blocks = require("moth.internal.blocks")
 local native = require("moth.internal.native")
 local core = require("moth.internal.library").namespaces.core
@@ -6,15 +6,11 @@ local map = require("moth.internal.call").map
 
 jit.off(true, true)
 
----@param t moth.Tensor
----@return moth.Tensor
-local function stand_in(t) return core.empty(t:shape(), { dtype = t:dtype(), device = "meta" }) end
-
 ---@param call moth.Call
 ---@param device string
 ---@return any
 local function describe(call, device)
-  call = map(call, stand_in)
+  call = map(call, function(t) return core.empty(t:shape(), { dtype = t:dtype(), device = "meta" }) end)
   for i, arg in ipairs(call.op.args) do
     if arg.kind == "device" then call[i] = "meta" end
   end

@@ -1,7 +1,8 @@
+--- Tells a list from a table with named entries, and from an object.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 
---- Whether counting through a table misses nothing. It would miss entries by name, and the fields of an object.
+--- Whether a loop from 1 upwards would visit all of the table's entries.
 ---@param value any
 ---@return boolean
 return function(value)

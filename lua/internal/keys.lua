@@ -1,4 +1,5 @@
---- Modes and wrappers: the keys that scripts define.
+--- The keys that scripts define. A **mode** is on for a block, like a TorchDispatchMode. A **wrapper** is carried by
+--- tensors, like a tensor subclass. A **level** is a wrapper that one call of a transform makes.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")
@@ -15,7 +16,7 @@ local ndim = tensor.methods.ndim -- the true one, which C counts on, whatever a 
 
 local keys = {}
 
---- Its other fields are its own state.
+--- A key's other fields are its own state.
 ---@class moth.Key
 ---@field name string
 ---@field [string] any
@@ -40,13 +41,8 @@ local function check_handler(handlers, what, handler)
   if handler == handler_tables.fallthrough and handlers.kind ~= "mode" then
     errors.raise("%s: only a mode can fall through, since a wrapper must open its tensors", handlers.name)
   end
-  errors.check(
-    handler == handler_tables.fallthrough or errors.is_callable(handler),
-    handlers.name,
-    what,
-    "a function",
-    handler
-  )
+  local is_handler = handler == handler_tables.fallthrough or errors.is_callable(handler)
+  errors.check(is_handler, handlers.name, what, "a function", handler)
 end
 
 --- Checks all of a definition's handlers, so that a bad one changes nothing. Returns its `ops`, as a copy.
@@ -73,7 +69,7 @@ end
 local HANDLER_FIELDS = { ops = true, fallback = true }
 local WRAPPER_FIELDS = { methods = true, below = true, level = true, batch_dims = true }
 
---- Takes the handlers that a definition has, and the state that the key lacks.
+--- Installs a definition's handlers and functions, and any of its state that the key lacks.
 ---@param handlers moth.HandlerTable
 ---@param definition table
 ---@param named table<string, moth.Handler|table>
@@ -99,9 +95,9 @@ function Key:update(definition)
   install(handlers, definition, checked_handlers(handlers, definition))
 end
 
---- The layers that are switched on or off, which must outlive every reference to them.
+--- Keeps alive the handler tables that are included or excluded outside all blocks.
 ---@type table<string, table<moth.HandlerTable, true>>
-keys.switched = { include = {}, exclude = {} }
+local switched = { include = {}, exclude = {} } -- luacheck: ignore 241
 
 ---@param key moth.Key
 ---@param which "include"|"exclude"
@@ -110,7 +106,7 @@ local function switch(key, which, on)
   local handlers = table_of(key, which)
   errors.check(type(on) == "boolean", which, "the argument", "true or false", on)
   native.switch(handlers.native, which == "exclude", on)
-  keys.switched[which][handlers] = on or nil
+  switched[which][handlers] = on or nil
 end
 
 --- Includes the key outside all blocks, or stops doing so.
@@ -125,7 +121,7 @@ function Key:exclude(on) switch(self, "exclude", on) end
 ---@return boolean
 function Key:is_entered() return (select(2, native.standing(table_of(self, "is_entered").native))) end
 
---- For each tensor, those that hold it and rank below autograd, which it may yet come to outrank.
+--- For each tensor, the wrapper tensors below autograd that hold it. They are ranked again if it comes to require grad.
 ---@type table<moth.Tensor, table<moth.Tensor, true>>
 local low_holders = setmetatable({}, { __mode = "k" })
 
@@ -250,7 +246,7 @@ end
 ---@return string
 local function show_key(key) return ("%s '%s'"):format(getmetatable(key).kind, key.name) end
 
---- Gives a layer the key that scripts hold.
+--- Makes the key that scripts hold for a handler table.
 ---@param handlers moth.HandlerTable
 ---@return table
 function keys.expose(handlers)
@@ -273,7 +269,6 @@ function keys.find(name)
   return found[1] and found[1].key or errors.raise("key: there is no mode or wrapper %s", errors.show(name))
 end
 
----@param caller string
 ---@param kind string
 ---@param definition table
 ---@param below moth.HandlerTable?
@@ -294,7 +289,7 @@ function keys.mode(definition)
   return define("mode", "mode", definition)
 end
 
---- The layer that a wrapper asks to be placed under. Every wrapper is under the modes already.
+--- The handler table that a wrapper asks to be placed under. Every wrapper is under the modes already.
 ---@param below any
 ---@return moth.HandlerTable?
 local function anchor_for(below)

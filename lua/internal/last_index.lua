@@ -1,8 +1,9 @@
+--- The length of a script's list, which may have nils in it.
 local raise = require("moth.internal.errors").raise
 
 local LONGEST_GAP = 65536
 
---- `table.maxn` for a script's list, which may have nils in it. Raises where counting up to that would not end.
+--- `table.maxn`, but raises for a key so large that a loop up to it would not end.
 ---@param list table
 ---@return integer
 return function(list)

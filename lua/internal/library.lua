@@ -1,4 +1,5 @@
---- Libraries: ops, kernels, composites and derivatives that scripts define.
+--- `moth.library`, like torch.library: the ops, kernels, composites and rules that scripts define. Each is a
+--- **registration**, which can be undone. To **publish** an op is to put its function in `moth.ops`.
 local entries = require("moth.internal.entries")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
@@ -7,13 +8,15 @@ local handler_tables = require("moth.internal.handler_tables")
 local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
 
+local composites = handler_tables.composites
+
 local library = {
   --- The function of each op, by namespace: `moth.ops.game.damp`.
   ---@type table<string, table<string, function>>
   namespaces = { core = {} },
 }
 
---- Looking for a name that is not there is the time to learn what native libraries have added.
+--- A lookup that misses first checks whether a native library has added the name.
 local CATCHING_UP = {
   __index = function(names, name)
     native.catch_up()
@@ -35,7 +38,7 @@ local owners = { core = "Moth" }
 --- The module `moth`, which also has the ops of `core`.
 local module
 
---- From the end, where `close` finds each at once.
+--- Removes `item`. Searches from the end, where `close` finds each registration at once.
 ---@param list table
 ---@param item any which is there at most once
 local function remove_from(list, item)
@@ -70,11 +73,14 @@ function library.publish_builtins(moth)
   end
 end
 
---- Makes an op that C has defined known to scripts.
+--- Makes an op that C has defined known to scripts, and to the keys that named it before it existed.
 ---@param op moth.Op
 function library.admit(op)
   local set = ops.add(op)
-  handler_tables.notice(op)
+  for _, handlers in entries(handler_tables.all) do
+    if handler_tables.registered(handlers, op) then handler_tables.refresh(handlers, op) end
+  end
+  handler_tables.refresh(composites, op)
   publish(set)
 end
 
@@ -202,10 +208,25 @@ local function boxed(fn, op)
   return function(_, call) return (fn(unpack(call, 1, count))) end
 end
 
----@param key any
+--- Pushes `added` on `stacks[name]`, until the registration that it returns is removed.
+---@param self moth.Library
+---@param handlers moth.HandlerTable whose handler for `op` depends on that stack
+---@param op moth.Op
+---@return moth.Registration
+local function push(self, handlers, op, stacks, name, added)
+  local stack = stacks[name] or {}
+  stacks[name], stack[#stack + 1] = stack, added
+  handler_tables.refresh(handlers, op)
+  return register(self, function()
+    remove_from(stack, added)
+    handler_tables.refresh(handlers, op)
+  end)
+end
+
+--- A backend has no key, and a mode may share its name, so the runtime's own scripts pass a backend's handler table.
 ---@return moth.HandlerTable
 local function table_for(key)
-  if handler_tables.is_backend(key) then return key end
+  if type(key) == "table" and rawget(key, "is_shared") == true and key.kind == "backend" then return key end
   local found = handler_tables.find(key)
   if found[2] then errors.raise("impl: %d keys are named '%s'; pass the key itself", #found, key) end
   return found[1] or errors.raise("impl: there is no key %s", errors.show(key))
@@ -217,7 +238,7 @@ end
 ---@param fn function|table?
 ---@return moth.Registration
 function Library:impl(name, key, fn)
-  local op, handlers = ops.find("impl", qualify(self, "impl", name)), handler_tables.composites
+  local op, handlers = ops.find("impl", qualify(self, "impl", name)), composites
   if fn == nil and type(key) ~= "string" and not handler_tables.of(key) then
     fn = key
   else
@@ -226,32 +247,8 @@ function Library:impl(name, key, fn)
   end
   local skips = fn == handler_tables.fallthrough and handlers.kind == "mode"
   errors.check(skips or errors.is_callable(fn), "impl", "the last argument", "a function", fn)
-  local stack = handlers.stacks[op.id] or {}
-  local added = {
-    handler = skips and fn or boxed(fn --[[@as function]], op),
-    origin = fn,
-  }
-  handlers.stacks[op.id], stack[#stack + 1] = stack, added
-  handler_tables.refresh(handlers, op)
-  return register(self, function()
-    remove_from(stack, added)
-    handler_tables.refresh(handlers, op)
-  end)
-end
-
----@param self moth.Library
----@param op moth.Op
----@param transform string
----@param rule any
----@return moth.Registration
-local function add_rule(self, op, transform, rule)
-  local stack, added = op.library_rules[transform] or {}, { rule = rule }
-  op.library_rules[transform], stack[#stack + 1] = stack, added
-  handler_tables.refresh(handler_tables.composites, op)
-  return register(self, function()
-    remove_from(stack, added)
-    handler_tables.refresh(handler_tables.composites, op)
-  end)
+  local handler = skips and fn or boxed(fn --[[@as function]], op)
+  return push(self, handlers, op, handlers.stacks, op.id, { handler = handler, origin = fn })
 end
 
 --- Gives an op its derivative: for each tensor argument, by name, `function(grad, out, ...)`. The newest wins.
@@ -271,10 +268,10 @@ function Library:derivative(name, rules)
     errors.check(errors.is_callable(rule), "derivative", "the rule for " .. arg, "a function", rule)
     own[arg] = rule
   end
-  return add_rule(self, op, "vjp", own)
+  return push(self, composites, op, op.library_rules, "vjp", { rule = own })
 end
 
---- These ask an op for its rule, so they need not have been loaded when a library gives one.
+--- The transforms that look rules up with `op:rule`, and so need not be loaded when a library gives one.
 local TRANSFORMS = { vmap = "vmap", named = "named", nested = "nested", flops = "flops" }
 
 --- Gives an op its rule for a built-in transform or, as `impl` does, for any other wrapper. The newest wins.
@@ -287,7 +284,7 @@ function Library:rule(name, transform, fn)
   errors.check(errors.is_callable(fn), "rule", "the last argument", "a function", fn)
   local handlers = handler_tables.find(transform)[1]
   local known = TRANSFORMS[handlers and handlers.name or transform]
-  if known then return add_rule(self, op, known, fn) end
+  if known then return push(self, composites, op, op.library_rules, known, { rule = fn }) end
   local wanted = '"vmap", "named", "nested", "flops" or a wrapper'
   errors.check(handlers and handlers.kind == "wrapper", "rule", "the transform", wanted, transform)
   return self:impl(name, transform, fn)
@@ -314,12 +311,9 @@ function library.open(namespace, options)
   errors.check(is_name, "library", "the namespace", "a name of letters, digits and underscores", namespace)
   local owner = not errors.options("library", options, { fragment = "boolean" }).fragment
   local native_owner = owner and native.namespace_owner(namespace)
-  if owner and (owners[namespace] or native_owner) then
-    errors.raise(
-      "library: '%s' is owned already, by %s; pass { fragment = true } to add to it",
-      namespace,
-      owners[namespace] or ("the native library added at " .. native_owner)
-    )
+  local taken = owner and owners[namespace] or native_owner and "the native library added at " .. native_owner
+  if taken then
+    errors.raise("library: '%s' is owned already, by %s; pass { fragment = true } to add to it", namespace, taken)
   end
   if owner then owners[namespace] = "the library opened at " .. (errors.position() or "?") end
   namespace_named(namespace)
@@ -342,10 +336,9 @@ end
 ---@param fn function takes and returns plain values, unless `is_handler`
 ---@param is_handler boolean?
 function library.set_builtin_composite(op, fn, is_handler)
-  local stack = handler_tables.composites.stacks[op.id] or {}
-  handler_tables.composites.stacks[op.id], stack[1] =
-    stack, { handler = is_handler and fn or boxed(fn, op), origin = fn }
-  handler_tables.refresh(handler_tables.composites, op)
+  composites.stacks[op.id] = composites.stacks[op.id] or {}
+  composites.stacks[op.id][1] = { handler = is_handler and fn or boxed(fn, op), origin = fn }
+  handler_tables.refresh(composites, op)
 end
 
 -- As in ops.lua, start-up is not worth compiling.

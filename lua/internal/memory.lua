@@ -1,4 +1,4 @@
---- Settings, statistics, and the sweep that follows each cycle of the collector.
+--- `moth.configure`, `moth.memory`, and the **sweep**, which frees collected tensors after each collector cycle.
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")

@@ -21,7 +21,7 @@ function native.is_int64(value)
   return type(value) == "cdata" and (ffi.istype(Int64, value) or ffi.istype(Uint64, value) and value < 2 ^ 63)
 end
 
---- For C, which is reading a call's arguments and must not meet the collector; so this is never compiled.
+--- Passes an int64 cdata to C. Never compiled, as C is then reading a call's arguments and the collector must not run.
 ---@param value any
 ---@return boolean
 function native.store_int64(value)

@@ -52,8 +52,8 @@ local new_table = require("table.new")
 ---@field returned_args table<integer, integer> for a result that is a written argument: its position
 ---@field has_list boolean some argument is a list
 ---@field many_tensors boolean some tensors may be in a list, or after the third argument
----@field returns_tensor boolean one, and nothing else
----@field returns_new_tensor boolean and the op writes no argument
+---@field returns_tensor boolean it returns one tensor, and nothing else
+---@field returns_new_tensor boolean `returns_tensor`, and the op writes no argument
 ---@field library_rules table<string, { rule: any }[]> by transform, the newest last
 ---@field entry moth.Builtin|false what lua/builtins has for it; false until a rule is asked for
 local Op = {}
@@ -69,10 +69,10 @@ Op.__index = Op
 local ops = {
   ---@type table<string, moth.OverloadSet>
   sets = {},
-  --- The ops that exist now, by id. Some may not be described yet.
+  --- The ops that exist now, by id. Some may not have their schema parsed yet.
   ---@type table<integer, moth.Op>
   defined = {},
-  --- Any op by its id, described in full.
+  --- Any op by its id, with its schema parsed.
   ---@type table<integer, moth.Op>
   by_id = native.calls,
   --- What every boxed call can do.
@@ -207,14 +207,14 @@ function Op:has_derivative()
   return given ~= nil and given[1] ~= nil
 end
 
---- A tensor, but for its elements.
+--- A tensor's metadata.
 ---@class moth.Description
 ---@field shape integer[]
 ---@field dtype string
 ---@field device string
 
 --- Checks arguments, which are all given in schema order, and describes what the op would return for them: one
---- tensor, or a list. No key sees that.
+--- tensor, or a list. No handler runs.
 ---@return any
 function Op:infer(...)
   local described, device = native.infer(checked(self, "infer").id, ...)

@@ -1,4 +1,4 @@
---- Keeps a state up with native libraries, which any thread may add and remove at any time.
+--- Keeps a Lua state's ops and keys in step with native libraries, which any thread may add and remove at any time.
 local entries = require("moth.internal.entries")
 local native = require("moth.internal.native")
 local keys = require("moth.internal.keys")
@@ -6,13 +6,11 @@ local handler_tables = require("moth.internal.handler_tables")
 local library = require("moth.internal.library")
 local ops = require("moth.internal.ops")
 
-local plugins = {}
-
 --- The native ops that scripts know of, by id.
 ---@type table<integer, moth.Op>
 local admitted = {}
 
-function plugins.catch_up()
+local function catch_up()
   handler_tables.catch_up()
   for _, handlers in entries(handler_tables.shared) do
     if handlers.kind ~= "backend" and not handlers.key then keys.expose(handlers) end
@@ -37,11 +35,11 @@ function plugins.catch_up()
   end
 end
 
---- An object's method: the op of that name in its class's namespace, if a form of it takes the object first.
+--- An object's method: the op of that name in its class's namespace, if an overload of it takes the object first.
 ---@param object userdata
 ---@param name any
 ---@return function?
-function plugins.method(object, name)
+function native.Object.__index(object, name)
   local class = native.class_of(object)
   native.catch_up()
   local set = type(name) == "string" and ops.sets[class:match("^.*::") .. name] or {}
@@ -51,10 +49,8 @@ function plugins.method(object, name)
   end
 end
 
-native.Object.__index = plugins.method
-
 ---@param object userdata
 ---@return string
 function native.Object.__tostring(object) return ("%s: %p"):format(native.class_of(object), object) end
 
-return plugins
+return catch_up

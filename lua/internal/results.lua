@@ -1,4 +1,5 @@
---- The parts of the handler protocol (src/core/protocol.h) that concern a tensor's or a call's Lua object.
+--- Keeps a Lua handler's results and written arguments to the rules of src/core/protocol.h, where that takes a tensor's
+--- or a call's Lua object.
 local errors = require("moth.internal.errors")
 local tensor = require("moth.internal.tensor")
 
@@ -14,8 +15,8 @@ function results.is_among(call, result)
   return false
 end
 
---- Only an in-place op returns its own argument, so where a script does, the caller gets a view of it. A wrapper
---- need not handle `view`, so its tensor is copied instead, unless autograd must see the step.
+--- Replaces an argument that a handler returned by a view of it, since only an in-place op may return its argument. A
+--- wrapper need not handle `view`, so its tensor is aliased instead, unless autograd must record the step.
 ---@param t any
 ---@param handlers moth.HandlerTable|false whose handler returned it
 ---@return any

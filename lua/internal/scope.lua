@@ -1,4 +1,5 @@
---- Scopes: freeing the tensors that a function made, except those that are still needed.
+--- A **scope** is a block that frees the tensors which it made, except the **survivors**: its results, the tensors that
+--- were kept, and all that those reach. A **holder** is a tensor that has come to reach others since it was made.
 local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local errors = require("moth.internal.errors")
@@ -18,8 +19,8 @@ local scope = {
 
 local any_open = false
 
---- Tensors that have come to hold others, by a graph or a gradient, while a scope was open. Each is at the number of
---- its last note, so that a scope looks only at those since it opened.
+--- The holders noted while a scope was open. Each is stored at the number of its last note, so that a scope searches
+--- only those noted since it opened.
 ---@type table<integer, moth.Tensor>, table<moth.Tensor, integer>, integer
 local holders, last_notes, notes = setmetatable({}, { __mode = "v" }), setmetatable({}, { __mode = "k" }), 0
 
@@ -42,7 +43,7 @@ end
 --- Lists the handles of all tensors that the tables in `pending` reach.
 ---@param pending table[]
 ---@param opened_at integer
----@param keeping boolean? they are all about to leave their scopes
+---@param keeping boolean? the tensors are all about to leave their scopes
 ---@return number[]
 local function reachable(pending, opened_at, keeping)
   local handles, seen, count = {}, {}, #pending
@@ -71,7 +72,7 @@ local function reachable(pending, opened_at, keeping)
   return handles
 end
 
---- Nil if there is none, so that a scope which returns plain values allocates nothing.
+--- The tables among the arguments. Nil if there is none, so that a scope which returns plain values allocates nothing.
 ---@return table[]?
 local function tables_among(...)
   local tables
@@ -99,8 +100,8 @@ local function roots_of(id, notes_before, ...)
   return roots
 end
 
---- A coroutine's scope may end within one that opened after it. That one gets its survivors, and so must search from as
---- far back. These are the marks to start from, by the id of such a scope.
+--- A coroutine's scope may end inside a scope that opened after it. The later scope inherits its survivors, and so must
+--- search from as far back. This table has the marks to start from, by the later scope's id.
 ---@type table<integer, { opened_at: integer, notes_before: integer }>
 local inherited = {}
 

@@ -17,7 +17,7 @@ function Tensor.__lt() errors.raise("tensors have no order; use :lt(), :le(), :g
 
 Tensor.__le = Tensor.__lt
 
-function Tensor.__tostring(t) return require("moth.internal.format")(t) end
+function Tensor.__tostring(t) return require("moth.internal.format")(t, 0) end
 
 ---@param key any
 local function check_key(key)
@@ -43,11 +43,8 @@ local function assign(target, value)
     value = core.tensor(list, { dtype = target:dtype(), device = target:device() })
     errors.check_no_fraction("assignment", list, target:dtype())
   end
-  if tensor.is_tensor(value) then
-    core.copy_(target, value --[[@as moth.Tensor]])
-  else
-    core.fill_(target, value)
-  end
+  local write = tensor.is_tensor(value) and core.copy_ or core.fill_
+  write(target, value)
 end
 
 function Tensor.__newindex(t, key, value)
@@ -58,11 +55,8 @@ function Tensor.__newindex(t, key, value)
   else
     check_key(key)
     if methods[key] and not rawget(t, "_handlers") then
-      errors.raise(
-        "cannot set '%s' of a tensor, which is a method%s",
-        key,
-        methods[key .. "_"] and "; call " .. key .. "_" or ""
-      )
+      local advice = methods[key .. "_"] and "; call " .. key .. "_" or ""
+      errors.raise("cannot set '%s' of a tensor, which is a method%s", key, advice)
     end
     rawset(t, key, value)
   end

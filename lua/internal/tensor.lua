@@ -1,4 +1,4 @@
---- The tensor object: a table that holds a handle, and the methods that describe it.
+--- The tensor object and its metadata methods. A tensor is a table with a **handle**, the number of its C tensor.
 --
 -- Compiled code may collect a tensor whose handle is still in use. So pass tensors around, and read `_handle` only
 -- on the way into a native function.
@@ -37,7 +37,7 @@ local tensor = {
   --- The traces that are being recorded, which must know what is done to a tensor without an op.
   ---@type table<moth.Recorder, true>
   watchers = setmetatable({}, { __mode = "k" }),
-  is_watched = false, -- false only if there is none; compiled code tests this for nothing
+  is_watched = false, -- false only if there is no watcher; the test is free in compiled code
 }
 
 local C = native.constants
@@ -70,19 +70,18 @@ function tensor.adopt(fields)
   return fields
 end
 
---- Raises, saying why `t` is not a live tensor.
----@param t any
----@param caller string
-function tensor.reject(t, caller) native.check_tensor(t, caller) end
+--- Raises, saying why, unless `t` is a live tensor.
+---@type fun(t: any, caller: string)
+tensor.reject = native.check_tensor
 
 ---@param t moth.Tensor
 ---@param question integer
 ---@param caller string
 ---@return integer
 local function ask(t, question, caller)
-  local answer = getmetatable(t) == Tensor and inspect(state, t._handle, question) or -1
-  if answer < 0 then tensor.reject(t, caller) end
-  return answer
+  local value = getmetatable(t) == Tensor and inspect(state, t._handle, question) or -1
+  if value < 0 then tensor.reject(t, caller) end
+  return value
 end
 
 ---@param t moth.Tensor
@@ -212,7 +211,7 @@ end
 ---@return integer
 function methods:version() return (ask(self, ASK_VERSION, "version")) end
 
---- Whether the two lie in one storage, so that a write to either counts in the version of both.
+--- Whether two tensors lie in one storage, so that a write to either counts in the version of both.
 ---@param other moth.Tensor
 ---@return boolean
 function methods:shares_storage(other)
@@ -221,11 +220,11 @@ function methods:shares_storage(other)
   return (native.shares_storage(self._handle, other._handle))
 end
 
---- Why the history of an outdated tensor is wrong. It takes the name of what differentiates.
+--- The message for a tensor whose autograd history is outdated. `%s` is the name of the key that differentiates.
 tensor.OUTDATED = "was changed through another view of its storage, and %s does not follow such a write; "
   .. "build the tensor with cat, stack, where or index_put instead"
 
---- What a tensor shares with its gradient or tangent.
+--- A tensor's dtype, shape and device as text, which its gradient or tangent must match.
 ---@param t moth.Tensor
 ---@return string
 function tensor.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(t:shape(), ", "), t:device()) end

@@ -17,7 +17,7 @@ local function forward_in(call, dtype)
   return call:forward()
 end
 
---- For an op whose floats must agree, as they might have without this mode. A tensor that it writes decides.
+--- Casts an op's floats to one dtype: that of the tensor which it writes, or else float32 if they differ.
 ---@type moth.Handler
 local function in_one_dtype(_, call)
   for i, parameter in ipairs(call.op.args) do
@@ -30,7 +30,8 @@ local function in_one_dtype(_, call)
   return forward_in(call, common)
 end
 
---- A derivative keeps to the dtypes of its forward op. Those differ where `grad` saw the op before this mode did.
+--- Makes a handler that casts to `dtype`. In a backward pass it only makes the floats agree, so that a derivative keeps
+--- its forward op's dtypes. Those differ where `grad` saw the op before this mode did.
 ---@param dtype string? the mode's own, unless given
 ---@return moth.Handler
 local function in_dtype(dtype)
@@ -42,19 +43,6 @@ end
 
 local in_low_precision, in_float32 = in_dtype(nil), in_dtype("float32")
 
---- The handler for each op whose tags ask for one. An in-place op is converted only so that its floats agree.
----@return table<string, moth.Handler>
-local function handlers()
-  local by_name = {}
-  for _, name in ipairs(moth.list_ops()) do
-    local tags = moth.op(name).tags
-    by_name[name] = tags.autocast_widest and in_one_dtype
-      or not tags.inplace and (tags.autocast_low and in_low_precision or tags.autocast_float32 and in_float32)
-      or nil
-  end
-  return by_name
-end
-
 ---@param options { dtype: "bfloat16"|"float16"? }?
 ---@return moth.Mode
 return function(options)
@@ -62,5 +50,12 @@ return function(options)
   if dtype ~= "bfloat16" and dtype ~= "float16" then
     moth.raise('autocast: dtype must be "bfloat16" or "float16", got %q', dtype)
   end
-  return moth.mode({ name = "autocast", dtype = dtype, ops = handlers(), fallback = moth.fallthrough })
+  local ops = {}
+  for _, name in ipairs(moth.list_ops()) do
+    local tags = moth.op(name).tags -- an in-place op is converted only so that its floats agree
+    ops[name] = tags.autocast_widest and in_one_dtype
+      or not tags.inplace and (tags.autocast_low and in_low_precision or tags.autocast_float32 and in_float32)
+      or nil
+  end
+  return moth.mode({ name = "autocast", dtype = dtype, ops = ops, fallback = moth.fallthrough })
 end

@@ -7,9 +7,7 @@ local clock, running, is_yieldable = moth.clock, coroutine.running, coroutine.is
 
 --- Only a coroutine that entered the mode is yielded. One that it resumes, such as an iterator, would take the yield
 --- for one of its own, and under a C function none can yield.
----@param self moth.Mode
----@param call moth.Call
----@return any
+---@type moth.Handler
 local function pace(self, call)
   if is_yieldable() and self:is_entered() then
     local job, started = running(), self._started

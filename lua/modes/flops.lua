@@ -7,7 +7,7 @@ local modes = require("moth.modes")
 ---@field by_op table<string, number>
 local Flops = {}
 
---- Under autograd and the wrappers, splitting a composite bypasses no rule that they have for it.
+--- Runs below autograd and the wrappers, so decomposing a composite here bypasses none of their rules.
 ---@param self moth.Flops
 ---@param call moth.Call
 ---@return any

@@ -38,9 +38,7 @@ local function show_call(call)
   return ("%s: %s(%s)"):format(call:source(), call.op.name, table.concat(shown, ", "))
 end
 
----@param self moth.Mode
----@param call moth.Call
----@return any
+---@type moth.Handler
 local function log(self, call)
   local line = show_call(call) -- first, as the op may resize an argument
   local ok, result = pcall(call.forward, call)

@@ -10,7 +10,7 @@ local moth = require("moth")
 ---@class moth.Memory: moth.Mode
 local Memory = {}
 
---- Under autograd and the wrappers, it also sees the tensors that those make and save.
+--- Runs below autograd and the wrappers, so it also sees the tensors that those make and save.
 ---@param self moth.Memory
 ---@param call moth.Call
 ---@return any

@@ -41,22 +41,7 @@ local function written(call)
   return list
 end
 
---- A rule may make a NaN and then mask it, so only one that reaches the gradient is an error.
----@param self moth.Mode
----@param call moth.Call
----@param forward_op string
----@param source string?
-local function suspect_gradients(self, call, forward_op, source)
-  autograd:watch_gradients(function(gradient, argument)
-    if not moth.without(self, has, gradient, moth.isnan) then return end
-    local where = source and "called at " .. source or "called outside the mode"
-    call:error("made a NaN in the gradient for '%s' of %s, which was %s", argument, forward_op, where)
-  end)
-end
-
----@param self moth.Mode
----@param call moth.Call
----@return any
+---@type moth.Handler
 local function check(self, call)
   local outputs = written(call)
   local had_nan = outputs[1] and has(call, moth.isnan) -- afterwards is too late
@@ -65,11 +50,15 @@ local function check(self, call)
   if not has(outputs[1] and { result, outputs } or result, moth.isnan) then return result end
   if not outputs[1] and has(call, moth.isnan) then return result end
   local forward_op, source = autograd:differentiating()
-  if forward_op then
-    suspect_gradients(self, call, forward_op, source)
-  else
+  if not forward_op then
     call:error(has(call, moth.isinf) and "made a NaN, and was given an infinity" or "made a NaN")
   end
+  -- A derivative may make a NaN and then mask it, so only one that reaches the gradient is an error.
+  autograd:watch_gradients(function(gradient, argument)
+    if not moth.without(self, has, gradient, moth.isnan) then return end
+    local where = source and "called at " .. source or "called outside the mode"
+    call:error("made a NaN in the gradient for '%s' of %s, which was %s", argument, forward_op, where)
+  end)
   return result
 end
 

@@ -4,7 +4,7 @@ local moth = require("moth")
 
 jit.off(true, true)
 
---- It is a wrapper without tensors: below all others, it also sees the ops that their handlers call.
+--- This key is a wrapper without tensors. It ranks below all others, and so also sees the ops that their handlers call.
 ---@class moth.OpsUsed: moth.Wrapper
 ---@field package _ops table<string, true>
 ---@field package _dtypes table<string, true>
@@ -22,12 +22,12 @@ local function sorted(set)
   return names
 end
 
---- Whether the backend would run the op as its parts, having no kernel for it. `moth.graph.has_parts` asks what a
+--- Whether the backend would decompose the op, having no kernel for it. `moth.graph.has_parts` asks what a
 --- graph should hold, so it keeps an op on a sparse tensor whole, and passes over a kernel that is written in Lua.
 ---@param call moth.Call
 ---@param overload string
 ---@return boolean
-local function would_split(call, overload)
+local function would_decompose(call, overload)
   if not call.op.tags.composite then return false end
   local named = {}
   for i, arg in ipairs(call.op.args) do
@@ -55,9 +55,9 @@ end
 local function note(self, call)
   local op = call.op
   local overload = op.overload == "" and op.name or op.name .. "." .. op.overload
-  local splits = would_split(call, overload)
-  if not op.name:find("::") then self._ops[splits and overload or op.name] = true end
-  if splits then return call:decompose() end
+  local decomposes = would_decompose(call, overload)
+  if not op.name:find("::") then self._ops[decomposes and overload or op.name] = true end
+  if decomposes then return call:decompose() end
   local result = call:forward()
   moth.map({ call:tensors(), result }, function(t) self._dtypes[t:dtype()] = true end)
   if op.tags.pointwise and is_promoted_by_fraction(call) then self._dtypes.float32 = true end
@@ -69,17 +69,14 @@ end
 ---@return string[] dtypes
 function OpsUsed:list() return sorted(self._ops), sorted(self._dtypes) end
 
---- Under this key a compiled function runs plain. Otherwise its number arguments would be float64 tensors.
----@param self moth.OpsUsed
-local function add_arithmetic(self)
-  for name in ("add sub mul div neg pow remainder"):gmatch("%S+") do
-    self._ops[name] = true
-  end
-  self._dtypes.float64 = true
-end
-
 function OpsUsed:report()
-  if rawget(moth, "compile") then add_arithmetic(self) end -- the field loads on first use
+  -- Under this key a compiled function runs eagerly. Without it, number arguments are computed as float64 tensors.
+  if rawget(moth, "compile") then -- the field loads on first use
+    for name in ("add sub mul div neg pow remainder"):gmatch("%S+") do
+      self._ops[name] = true
+    end
+    self._dtypes.float64 = true
+  end
   local ops, dtypes = self:list()
   local format = self._make and 'OPS="%s" DTYPES="%s"' or "%s"
   print(format:format(table.concat(ops, " "), dtypes[1] and table.concat(dtypes, " ") or "float32"))

@@ -5,6 +5,9 @@ local moth = require("moth")
 
 local clock, is_tensor = moth.clock, moth.is_tensor
 
+local GPU_BATCH = 512
+local EVENT = '{"name":%s,"cat":"op","ph":"X","pid":1,"tid":%d,"ts":%.3f,"dur":%.3f%s}'
+
 ---@class moth.ProfileRow
 ---@field op string
 ---@field source string? "file:line", with `by_line`
@@ -26,8 +29,6 @@ local function bytes_of(result)
   return bytes
 end
 
-local GPU_BATCH = 512
-
 --- The GPU that a value, or the first tensor of a list, is on or names.
 ---@param value any
 ---@return string?
@@ -37,7 +38,7 @@ local function gpu_of(value)
   return type(device) == "string" and device:sub(1, 4) == "cuda" and device or nil
 end
 
---- The GPU that will run a call, if one can. Otherwise the op raises an error of its own, or a script answers.
+--- The GPU that will run a call, if one can. Otherwise the op raises an error of its own, or a Lua handler runs it.
 ---@param call moth.Call
 ---@return string? device
 ---@return moth.cuda.Event? now
@@ -168,13 +169,7 @@ function Profile:save(path)
     local row, start, seconds, device = unpack(events, 4 * i + 1, 4 * i + 4)
     local args = row.source and (',"args":{"source":%s}'):format(json_string(row.source)) or ""
     local thread = device and 2 + (device:match("%d+") or 0) or 1
-    local event = ('{"name":%s,"cat":"op","ph":"X","pid":1,"tid":%d,"ts":%.3f,"dur":%.3f%s}'):format(
-      json_string(row.op),
-      thread,
-      (start - self._started) * 1e6,
-      seconds * 1e6,
-      args
-    )
+    local event = EVENT:format(json_string(row.op), thread, (start - self._started) * 1e6, seconds * 1e6, args)
     ok = ok and file:write(i > 0 and ",\n" or "", event)
   end
   ok = ok and file:write("\n]}\n")

@@ -5,10 +5,9 @@ local errors = require("moth.internal.errors")
 local handler_tables = require("moth.internal.handler_tables")
 local membrane = require("moth.sandbox.membrane")
 local moth = require("moth")
+local nn = require("moth.nn")
 local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
-
-local nn = require("moth.nn")
 
 ---@param text string
 ---@return table<string, true>
@@ -87,7 +86,7 @@ local function store(self, real, key, value)
   return true
 end
 
---- The host sizes its buffers by what methods such as `numel` answer, so a wrapper's tensor may not have its own.
+--- The host sizes its buffers by what methods such as `numel` return, so a wrapper's tensor may not have its own.
 ---@param name any
 local function check_member(name)
   if tensor.methods[name] and not rawget(moth.ops.core, name) then
@@ -95,7 +94,7 @@ local function check_member(name)
   end
 end
 
---- Takes a table whose entries the mod can read back from a tensor. An object in its place would show all of its own.
+--- Converts a wrapper's methods or fields, which the mod can read back. A proxy is refused: it would expose its object.
 ---@param self moth.Sandbox
 ---@param what string
 ---@param members any
@@ -137,9 +136,7 @@ local Tensor = {
   end,
 }
 
-local function is_module(value)
-  return nn.isinstance(value, nn.Module --[[@as any]])
-end
+local function is_module(value) return nn.isinstance(value, nn.Module) end
 
 local get_of_module = getter(is_module, MODULE, is_public)
 
@@ -172,13 +169,11 @@ local Class = {
 
 local function is_optimizer(value) return type(value) == "table" and rawget(value, "_rule") end
 
-local function is_option(key) return key ~= "param_groups" end
-
 ---@type moth.sandbox.Kind
 local Optimizer = {
   name = "optimizer",
   is = is_optimizer,
-  get = getter(is_optimizer, OPTIMIZER, is_option),
+  get = getter(is_optimizer, OPTIMIZER, function(key) return key ~= "param_groups" end),
   set = function(self, optimizer, key, value)
     return optimizer._rule.defaults[key] ~= nil and store(self, optimizer, key, value)
   end,
@@ -207,25 +202,25 @@ local Call = {
 ---@param definition any
 ---@param state table
 ---@return any
-local function split(self, definition, state)
+local function take_definition(self, definition, state)
   errors.check(type(definition) == "table", "sandbox", "the definition", "a table", definition)
-  local parts, below = {}, rawget(definition, "below")
+  local taken, below = {}, rawget(definition, "below")
   errors.check(type(below) ~= "string" or below == "autograd", "sandbox", "below", 'a wrapper, or "autograd"', below)
   for name, value in entries(definition) do
     if name == "methods" then
-      parts.methods = take_members(self, "the methods", value)
+      taken.methods = take_members(self, "the methods", value)
     elseif DEFINITION[name] then
-      parts[name] = self:take(value)
+      taken[name] = self:take(value)
     elseif state[name] == nil or type(value) == "function" then
       state[name] = value
     end
   end
-  return parts
+  return taken
 end
 
 local get_of_key = getter(handler_tables.of, KEY, function(key) return key == "name" end)
 
---- `wrap` or `new`, whose last argument has the fields.
+--- Adapts a wrapper's `wrap` or `new` for the mod, checking the fields in its last argument.
 ---@param self moth.Sandbox
 ---@param method function?
 ---@return function?
@@ -246,7 +241,7 @@ local Key = {
     local state = self._own[key] and key._state
     if state and state[name] ~= nil then return state[name] end
     if state and name == "update" then
-      return function(_, definition) key:update(split(self, definition, state)) end
+      return function(_, definition) key:update(take_definition(self, definition, state)) end
     end
     if name == "wrap" or (state and name == "new") then return maker(self, key[name]) end
     return get_of_key(self, key, name)
@@ -270,20 +265,18 @@ local KINDS = {
   { name = "marker", is = function(value) return value == moth.fallthrough end, get = function() end },
 }
 
---- Adds `mode` and `wrapper`.
+--- Makes the mod's `mode` or `wrapper`.
 ---@param self moth.Sandbox
-local function add_keys(self)
-  for _, name in ipairs({ "mode", "wrapper" }) do
-    self.moth[name] = function(definition)
-      local state = {}
-      local parts = split(self, definition, state)
-      errors.check(type(state.name) == "string", name, "name", "a string", state.name)
-      parts.name = "mod:" .. state.name -- the host finds its own keys by their names, such as "cpu"
-      local key = moth[name](parts) --[[@as moth.Key]]
-      key._state = state
-      self._own[key] = true
-      return self:give(key)
-    end
+---@param name "mode"|"wrapper"
+local function definer(self, name)
+  return function(definition)
+    local state = {}
+    local taken = take_definition(self, definition, state)
+    errors.check(type(state.name) == "string", name, "name", "a string", state.name)
+    taken.name = "mod:" .. state.name -- the host finds its own keys by their names, such as "cpu"
+    local key = moth[name](taken) --[[@as moth.Key]]
+    key._state, self._own[key] = state, true
+    return self:give(key)
   end
 end
 
@@ -321,8 +314,8 @@ end
 --- Makes the sandbox of one mod. Its field `moth` is the view, which belongs to that mod alone.
 ---@return moth.Sandbox
 return function()
-  local self, shown =
-    membrane.new(KINDS), { version = moth.version, fallthrough = moth.fallthrough, nn = {}, optim = {} }
+  local self = membrane.new(KINDS)
+  local shown = { version = moth.version, fallthrough = moth.fallthrough, nn = {}, optim = {} }
   for _, name in ipairs(moth.list_ops()) do
     shown[name] = op_named(name) and moth[op_named(name)]
   end
@@ -336,7 +329,7 @@ return function()
     shown.optim[name] = moth.optim[name]
   end
   self.moth = self:give(shown)
-  add_keys(self)
+  self.moth.mode, self.moth.wrapper = definer(self, "mode"), definer(self, "wrapper")
   add_blocks(self)
   return self
 end

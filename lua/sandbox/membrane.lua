@@ -7,15 +7,15 @@ local errors = require("moth.internal.errors")
 ---@class moth.sandbox.Kind
 ---@field name string
 ---@field is fun(value: any): any
----@field get fun(self: moth.Sandbox, real: any, key: any): any gives a value of the mod's
----@field set (fun(self: moth.Sandbox, real: any, key: any, value: any): any)? takes one; says whether it is allowed
+---@field get fun(self: moth.Sandbox, real: any, key: any): any returns a value for the mod
+---@field set (fun(self: moth.Sandbox, real: any, key: any, value: any): any)? returns whether it is allowed
 ---@field is_callable boolean?
 
 ---@class moth.Sandbox
 ---@field moth table the mod's view of the module
 ---@field _kinds moth.sandbox.Kind[]
 ---@field _given table<any, any> for the host's objects and functions, what the mod has in their place
----@field _taken table<any, any> the opposite
+---@field _taken table<any, any> the inverse of `_given`
 ---@field _own table<any, true> on the host's side: the objects that the mod made, and the functions that it has had
 ---@field _model userdata has the metatable of the proxies
 local Sandbox = {}
@@ -38,7 +38,7 @@ local function convert_all(self, convert, ...)
   return unpack(values, 1, count)
 end
 
---- Takes what `errors.try` gave. An error's value crosses as a result does.
+--- Converts what `errors.try` returned. An error's value is converted as a result is, and raised again.
 ---@param self moth.Sandbox
 ---@param convert function
 ---@param ok boolean
@@ -67,8 +67,8 @@ local function copy_table(self, value, convert, copies)
 end
 
 ---@param self moth.Sandbox
-local function pair(self, real, stand_in)
-  self._given[real], self._taken[stand_in] = stand_in, real
+local function pair(self, real, given)
+  self._given[real], self._taken[given] = given, real
 end
 
 --- A proxy holds its object in its environment, which only the debug library can reach. A weak table could not hold
@@ -103,7 +103,7 @@ function give(self, value, copies)
   return wrapped
 end
 
---- It reads tables raw, so none of the mod's code runs meanwhile.
+--- Converts a mod's value for the host. Reads tables raw, so none of the mod's code runs meanwhile.
 ---@param self moth.Sandbox
 ---@param value any the mod's
 ---@param copies table<table, table>
@@ -120,15 +120,11 @@ function take(self, value, copies)
   return wrapped
 end
 
----@param self any
----@param method string
-local function check_self(self, method) errors.check_self(getmetatable(self) == Sandbox and self, method) end
-
 --- Turns a value of the host's into one for the mod.
 ---@param value any
 ---@return any
 function Sandbox:give(value)
-  check_self(self, "give")
+  errors.check_self(getmetatable(self) == Sandbox and self, "give")
   return give(self, value, {})
 end
 
@@ -136,7 +132,7 @@ end
 ---@param value any
 ---@return any
 function Sandbox:take(value)
-  check_self(self, "take")
+  errors.check_self(getmetatable(self) == Sandbox and self, "take")
   return take(self, value, {})
 end
 

@@ -5,8 +5,6 @@ local native = require("moth.internal.native")
 ---@class moth.cuda
 local cuda = {}
 
----@param caller string
----@param device any
 ---@return string caller
 ---@return string device
 local function checked(caller, device)

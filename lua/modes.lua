@@ -50,9 +50,7 @@ function modes.under_wrappers(handler, definition)
   return mode
 end
 
----@param list any
 ---@param suits fun(item: any): boolean
----@return boolean
 local function is_list_of(list, suits)
   if not errors.is_table(list) then return false end
   for _, item in ipairs(list) do

@@ -39,27 +39,15 @@ local function replace(handlers, definition)
   handlers.__index.update(handlers.key, copy(definition, removed)) -- the key may have an `update` of its own
 end
 
---- Runs the file, and the function that it returns, if any. Raises unless they define the key.
----@param key moth.Key
+--- Runs the file, and the function that it returns, if any, while `moth.mode` or `moth.wrapper` redefines the key.
+---@param handlers moth.HandlerTable
 ---@param path string
 ---@param text string
 ---@param options table?
-local function run(key, path, text, options)
-  local chunk, err = load(text, "@" .. path, "t")
-  local made = (chunk or error(err, 0))()
-  if type(made) == "function" then made = made(options) end
-  if not rawequal(made, key) then
-    error(("%s must return the %s, or a function that makes it"):format(path, tostring(key)), 0)
-  end
-end
-
---- Calls `run` while `moth.mode` or `moth.wrapper` redefines the key.
----@param handlers moth.HandlerTable
----@param key moth.Key
 ---@return boolean ok
 ---@return any err
-local function redefine(handlers, key, ...)
-  local field, is_pending = handlers.kind == "mode" and "mode" or "wrapper", true
+local function redefine(handlers, path, text, options)
+  local key, field, is_pending = handlers.key, handlers.kind == "mode" and "mode" or "wrapper", true
   local define = moth[field]
   moth[field] = function(definition)
     if not (is_pending and errors.is_table(definition) and definition.name == handlers.name) then
@@ -73,7 +61,14 @@ local function redefine(handlers, key, ...)
     is_pending = false
     return key
   end
-  local ok, err = pcall(run, key, ...)
+  local ok, err = pcall(function()
+    local chunk, not_loaded = load(text, "@" .. path, "t")
+    local made = (chunk or error(not_loaded, 0))()
+    if type(made) == "function" then made = made(options) end
+    if not rawequal(made, key) then
+      error(("%s must return the %s, or a function that makes it"):format(path, tostring(key)), 0)
+    end
+  end)
   moth[field], is_pending = define, false -- the file may have kept the function
   return ok, err
 end
@@ -103,7 +98,7 @@ return function(key, path, options)
   local fields = copy(key, {})
   local former = { ops = handlers.named, fallback = handlers.fallback }
   if handlers.kind ~= "mode" then former.methods = handlers.methods end
-  local ok, err = redefine(handlers, key, path, text, options.options)
+  local ok, err = redefine(handlers, path, text, options.options)
   for name, value in entries(fields) do
     if type(value) ~= "function" then key[name] = value end -- a constructor sets the state of a new key
   end

@@ -62,7 +62,6 @@ local function parse_options(text)
 end
 
 ---@param path string
----@return boolean
 local function exists(path)
   local file = io.open(path)
   return file ~= nil and file:close() == true

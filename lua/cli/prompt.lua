@@ -7,7 +7,6 @@ jit.off(true, true)
 local MOST_ITEMS, MOST_DEPTH = 100, 4
 
 --- Writes a plain table as its constructor.
----@param value any
 ---@param open table<table, true> the tables around it
 ---@param depth integer their number
 ---@return string

@@ -8,7 +8,6 @@ local xpcall, leave, keep_frames = xpcall, native.leave, native.keep_frames
 
 local blocks = {}
 
----@return any ...
 local function pass(...) return ... end
 
 --- Calls `fn`, but not as a tail call, which would make the pcall around it several times slower.
@@ -20,7 +19,6 @@ local shim = blocks.shim
 
 --- Leaves a block's frame. The third argument is its handler table, passed only to keep that alive until now.
 ---@param ok boolean
----@return any ...
 local function finish(stack, depth, _, ok, ...)
   leave(stack, depth)
   if not ok then errors.rethrow(...) end

@@ -20,8 +20,6 @@ local Call = ops.call_methods
 
 Call.forward = dispatch.forward
 
----@param self any
----@param method string
 local function check_self(self, method)
   local op = getmetatable(self)
   errors.check_self(type(op) == "table" and op.tensor_args and self, method)
@@ -58,7 +56,6 @@ end
 --- Runs the composite. If that returns an argument, the view that replaces it is made here, inside the decomposition,
 --- so that the key which is handling the call, such as autograd, sees the view op.
 ---@param boxed moth.Call
----@return any
 local function decompose(boxed)
   local result = dispatch.decompose(boxed)
   local is_own = getmetatable(boxed).returns_new_tensor and results.is_among(boxed, result)
@@ -105,9 +102,7 @@ end
 local call = {}
 
 --- Copies a tree, as `moth.tree.map` does. Handlers run this for each list of tensors, so it sorts no keys.
----@param value any
 ---@param seen table<table, table>? the tables that are being copied, in case of a cycle
----@return any
 local function map_table(value, fn, a, b, seen)
   local copy = {}
   if seen then seen[value] = copy end

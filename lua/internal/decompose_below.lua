@@ -15,9 +15,7 @@ jit.off(true, true)
 local depths = setmetatable({}, { __mode = "k" })
 
 --- Whether a tensor requires grad, or one in a wrapper's fields or in a plain table does.
----@param value any
 ---@param seen table<table, true>
----@return boolean
 local function requires_grad(value, seen)
   if type(value) ~= "table" or seen[value] then return false end
   seen[value] = true

@@ -64,7 +64,6 @@ local function try_quick(id, flags, a, b, c, d)
 end
 
 ---@param call moth.Call
----@return any
 local function run_native_composite(_, call) return (native.decompose(getmetatable(call).id, call)) end
 
 --- Runs an op's composite. The built-in ones are not compiled, and a trace that ran into one would fail. LuaJIT would
@@ -78,7 +77,6 @@ local function run_composite(call)
 end
 
 ---@param value any an argument
----@return any
 local function decomposer_of(value)
   local handlers = getmetatable(value) == Tensor and rawget(value, "_handlers")
   return handlers and handlers.methods.decompose
@@ -117,7 +115,6 @@ end
 ---@param handlers moth.HandlerTable|false
 ---@param call moth.Call?
 ---@param op moth.Op
----@return any
 local function call_handler(handler, handlers, call, op, a, b, c, d)
   if call then
     a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
@@ -155,7 +152,6 @@ end
 ---@param op moth.Op
 ---@param key number
 ---@param route integer
----@return any
 local function run(call, op, key, route, stack, depth, a, b, c, d)
   local handlers, written = all_tables[key], nil
   if op.written_args then
@@ -204,7 +200,6 @@ local function run_pending(op, forwarding, a, b, c, d, list)
 end
 
 --- Maps a non-number to 0.5, so that C's integer check rejects the list.
----@param item any
 ---@return number
 local function as_item(item) return type(item) == "number" and item or 0.5 end
 

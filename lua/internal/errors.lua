@@ -167,7 +167,6 @@ function errors.digits(integer)
 end
 
 --- Raises for an unknown or mistyped option. Returns whether some option is an int64 cdata where a number is wanted.
----@param caller string
 ---@param options table
 ---@param types table<string, string>
 ---@return boolean

@@ -16,7 +16,6 @@ local explain = {}
 
 local C = native.constants
 
----@param fn any
 ---@return string
 local function source_of(fn)
   local info = type(fn) == "function" and debug.getinfo(fn, "S")

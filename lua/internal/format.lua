@@ -12,7 +12,6 @@ local SUMMARY_FROM, EDGE, LINE_WIDTH, GAP = 1000, 3, 80, "..."
 --- The elements as nested lists. In a summary, GAP stands for the middle of each long dimension.
 ---@param t moth.Tensor
 ---@param summary boolean
----@return any
 local function visible(t, summary)
   if not summary or t:ndim() == 0 then return t:totable() end
   local size, items = t:size(1), {}
@@ -23,7 +22,6 @@ local function visible(t, summary)
   return items
 end
 
----@param items any
 ---@param visit fun(element: number|boolean)
 local function each_element(items, visit)
   if type(items) ~= "table" then return not rawequal(items, GAP) and visit(items) end
@@ -33,7 +31,6 @@ local function each_element(items, visit)
 end
 
 --- Chooses one notation for all the elements, as PyTorch does.
----@param items any
 ---@param is_float boolean
 ---@return fun(element: number|boolean): string
 local function notation(items, is_float)
@@ -52,7 +49,6 @@ local function notation(items, is_float)
   end
 end
 
----@param items any
 ---@param ndim integer
 ---@param indent integer
 ---@param show fun(element: any): string
@@ -84,7 +80,6 @@ local function elements(t, indent)
   return layout(items, t:ndim(), indent, function(x) return (" "):rep(width - #show(x)) .. show(x) end)
 end
 
----@param value any
 ---@return string
 local function brief(value)
   if not errors.is_table(value) or getmetatable(value) then return errors.show(value) end

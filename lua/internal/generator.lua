@@ -13,8 +13,6 @@ local generator = {
   default = native.generator(true),
 }
 
----@param self any
----@param caller string
 ---@return integer seed
 ---@return integer position
 local function state_of(self, caller)
@@ -32,8 +30,6 @@ function metatable:__tostring()
 end
 
 ---@param self moth.Generator
----@param seed any
----@param caller string
 ---@return moth.Generator
 local function restart(self, seed, caller)
   errors.check(errors.is_integer(seed), caller, "the seed", "an integer", seed)

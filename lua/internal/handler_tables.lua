@@ -45,7 +45,6 @@ local handler_tables = {
 local C = native.constants
 local NONE, SCRIPT, FALLTHROUGH = C.HANDLER_NONE, C.HANDLER_SCRIPT, C.HANDLER_FALLTHROUGH
 
----@param handler any
 ---@return integer
 local function kind_of(handler)
   return handler == handler_tables.fallthrough and FALLTHROUGH or handler and SCRIPT or NONE

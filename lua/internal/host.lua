@@ -43,7 +43,6 @@ function host.drop_released()
 end
 
 --- The C type that a pointer leads to, and the size of the memory, if the value is an array that owns it.
----@param pointer any
 ---@return string? element
 ---@return integer? bytes
 local function examine(pointer)
@@ -55,8 +54,6 @@ local function examine(pointer)
   return element, kind == "[" and not name:find("*", 1, true) and ffi.sizeof(pointer) or nil
 end
 
----@param strides any
----@param shape any
 ---@return integer[]
 local function checked_strides(strides, shape)
   local count, numbers = type(shape) == "table" and #shape or 1, {}

@@ -8,7 +8,6 @@ jit.off(true, true)
 
 ---@param call moth.Call
 ---@param device string
----@return any
 local function describe(call, device)
   call = map(call, function(t) return core.empty(t:shape(), { dtype = t:dtype(), device = "meta" }) end)
   for i, arg in ipairs(call.op.args) do

@@ -27,8 +27,6 @@ local Key = {}
 ---@class moth.Wrapper: moth.Key
 local Wrapper = setmetatable({}, { __index = Key })
 
----@param key any
----@param caller string
 ---@return moth.HandlerTable
 local function table_of(key, caller)
   return handler_tables.of(key) or errors.raise("%s: call it on a mode or a wrapper, with a colon", caller)
@@ -36,7 +34,6 @@ end
 
 ---@param handlers { name: string, kind: string }
 ---@param what string
----@param handler any
 local function check_handler(handlers, what, handler)
   if handler == handler_tables.fallthrough and handlers.kind ~= "mode" then
     errors.raise("%s: only a mode can fall through, since a wrapper must open its tensors", handlers.name)
@@ -242,8 +239,6 @@ function Wrapper:new(description, fields)
   return t
 end
 
----@param key moth.Key
----@return string
 local function show_key(key) return ("%s '%s'"):format(getmetatable(key).kind, key.name) end
 
 --- Makes the key that scripts hold for a handler table.
@@ -290,7 +285,6 @@ function keys.mode(definition)
 end
 
 --- The handler table that a wrapper asks to be placed under. Every wrapper is under the modes already.
----@param below any
 ---@return moth.HandlerTable?
 local function anchor_for(below)
   if below == nil then return nil end

@@ -113,7 +113,6 @@ local Library = {}
 Library.__index = Library
 
 ---@param self moth.Library
----@param caller string
 local function check_open(self, caller)
   if getmetatable(self) ~= Library then errors.raise("%s: call it on a library, with a colon", caller) end
   if not self._registrations then errors.raise("%s: the library '%s' is closed", caller, self.namespace) end
@@ -134,8 +133,6 @@ end
 
 --- Puts the library's namespace before a name or a schema. Built-in ops have none.
 ---@param self moth.Library
----@param caller string
----@param text any
 ---@return string
 local function qualify(self, caller, text)
   check_open(self, caller)

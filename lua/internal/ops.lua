@@ -176,8 +176,6 @@ function ops.list()
   return names
 end
 
----@param op any
----@param caller string
 ---@return moth.Op
 local function checked(op, caller)
   return getmetatable(op) == Op and op or errors.raise("%s: call it on an op, with a colon", caller)

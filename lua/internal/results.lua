@@ -29,7 +29,6 @@ function results.distinct(t, handlers)
 end
 
 ---@param value any a tensor, a list of them, or nil
----@return any
 local function renew(value)
   if not errors.is_table(value) then return value and tensor.alias(value) end
   local renewed = {}

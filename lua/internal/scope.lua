@@ -117,7 +117,6 @@ local function earliest(id, opened_at, notes_before)
 end
 
 ---@param ok boolean
----@return any ...
 local function finish(stack, depth, id, opened_at, notes_before, ok, ...)
   local is_out_of_order = stack or inherited[id]
   if is_out_of_order then
@@ -154,7 +153,6 @@ function scope.scope(fn, ...)
 end
 
 --- Takes the tensors that the values reach out of their scopes, and returns the values.
----@return any ...
 local function keep_all(...)
   local roots = any_open and tables_among(...)
   if not roots then return ... end

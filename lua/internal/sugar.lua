@@ -14,12 +14,10 @@ Tensor.__mod, Tensor.__pow = core.remainder, core.pow
 function Tensor.__unm(t) return (neg(t)) end
 
 function Tensor.__lt() errors.raise("tensors have no order; use :lt(), :le(), :gt() or :ge(), or compare :item()") end
-
 Tensor.__le = Tensor.__lt
 
 function Tensor.__tostring(t) return require("moth.internal.format")(t, 0) end
 
----@param key any
 local function check_key(key)
   if type(key) == "string" then return end
   errors.raise("a tensor's index must be a number, got %s; for index tensors, use :index", errors.show(key))
@@ -62,7 +60,6 @@ function Tensor.__newindex(t, key, value)
   end
 end
 
----@param caller string
 ---@param t moth.Tensor
 ---@param count integer how many of the further arguments are indices
 ---@return moth.Tensor
@@ -87,8 +84,6 @@ function methods.layout(t)
   return (native.layout(t))
 end
 
----@param value any
----@return boolean
 local function names_dim(value) return errors.is_table(value) and value.dim ~= nil end
 
 -- Without `dim`, `max` and `min` give their value alone, as the index would spill into the call around them. The op

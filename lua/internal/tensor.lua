@@ -76,7 +76,6 @@ tensor.reject = native.check_tensor
 
 ---@param t moth.Tensor
 ---@param question integer
----@param caller string
 ---@return integer
 local function ask(t, question, caller)
   local value = getmetatable(t) == Tensor and inspect(state, t._handle, question) or -1
@@ -132,7 +131,6 @@ function tensor.is_reserved(name) return RESERVED[name] or false end
 function methods:ndim() return (ask(self, ASK_NDIM, "ndim")) end
 
 --- The tensor inside `t` whose wrapper has its own method `name`, and so knows better than C, if there is one.
----@param t any
 ---@param name string
 ---@return moth.Tensor?
 local function authority(t, name)
@@ -143,7 +141,6 @@ local function authority(t, name)
 end
 
 --- The inner tensor that knows the shape of `t`, if any. C has only a bound for a ragged tensor.
----@param t any
 ---@return moth.Tensor?
 local function shaper(t)
   local found = authority(t, "shape")

@@ -5,7 +5,6 @@ local builtin_pairs = pairs -- luacheck: ignore
 local builtin_next = builtin_pairs({})
 
 --- `pairs`, with the iterator of entries.lua. A `__pairs` metamethod still counts where LuaJIT honours one.
----@param t any
 ---@return function, any, any
 local function safe_pairs(t)
   if type(t) ~= "table" and not pcall(builtin_pairs, t) then

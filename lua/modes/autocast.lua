@@ -8,7 +8,6 @@ local CONVERTIBLE = { float16 = true, bfloat16 = true, float32 = true }
 
 ---@param call moth.Call
 ---@param dtype string?
----@return any
 local function forward_in(call, dtype)
   local function convert(t) return CONVERTIBLE[t:dtype()] and t:dtype() ~= dtype and t:to(dtype) or t end
   for i, parameter in ipairs(dtype and call.op.args or {}) do

@@ -10,7 +10,6 @@ local Flops = {}
 --- Runs below autograd and the wrappers, so decomposing a composite here bypasses none of their rules.
 ---@param self moth.Flops
 ---@param call moth.Call
----@return any
 local function count(self, call)
   local name, formula = call.op.name, call.op:rule("flops")
   if call.op.tags.composite and (formula == "parts" or not (formula or call.op.is_builtin)) then

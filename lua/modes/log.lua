@@ -4,7 +4,6 @@ local moth = require("moth")
 
 local LONGEST_LIST, DEEPEST_LIST = 8, 2
 
----@param value any
 ---@param depth integer? of the lists around it
 ---@return string
 local function show(value, depth)

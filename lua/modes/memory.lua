@@ -13,7 +13,6 @@ local Memory = {}
 --- Runs below autograd and the wrappers, so it also sees the tensors that those make and save.
 ---@param self moth.Memory
 ---@param call moth.Call
----@return any
 local function measure(self, call)
   for _, t in ipairs(call:tensors()) do
     self._older:track(t) -- or a view of it would count as new

@@ -6,7 +6,6 @@ local moth = require("moth")
 
 ---@param test fun(t: moth.Tensor): moth.Tensor
 ---@param t moth.Tensor
----@return boolean
 local function holds_anywhere(test, t)
   if t:layout() ~= "strided" then t = t:coalesce():values() end
   return test(t):any():item()
@@ -14,9 +13,7 @@ end
 
 --- Whether `test` holds for an element of any tensor in a tensor, a list or a call. A tensor whose elements cannot
 --- be read, as in a trace or on meta, has none.
----@param value any
 ---@param test fun(t: moth.Tensor): moth.Tensor
----@return boolean
 local function has(value, test)
   local found = false
   moth.map(value, function(t)

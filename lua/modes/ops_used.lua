@@ -26,7 +26,6 @@ end
 --- graph should hold, so it keeps an op on a sparse tensor whole, and passes over a kernel that is written in Lua.
 ---@param call moth.Call
 ---@param overload string
----@return boolean
 local function would_decompose(call, overload)
   if not call.op.tags.composite then return false end
   local named = {}
@@ -38,7 +37,6 @@ end
 
 --- Whether the op computes in float32 although none of its tensors is a float, as `integers:eq(0.5)` does.
 ---@param call moth.Call
----@return boolean
 local function is_promoted_by_fraction(call)
   local has_fraction = false
   for i = 1, call.n do
@@ -51,7 +49,6 @@ end
 
 ---@param self moth.OpsUsed
 ---@param call moth.Call
----@return any
 local function note(self, call)
   local op = call.op
   local overload = op.overload == "" and op.name or op.name .. "." .. op.overload

@@ -18,7 +18,6 @@ local EVENT = '{"name":%s,"cat":"op","ph":"X","pid":1,"tid":%d,"ts":%.3f,"dur":%
 ---@class moth.Profile: moth.Mode
 local Profile = {}
 
----@param result any
 ---@return integer
 local function bytes_of(result)
   if is_tensor(result) then return result:numel() * result:element_size() end
@@ -30,7 +29,6 @@ local function bytes_of(result)
 end
 
 --- The GPU that a value, or the first tensor of a list, is on or names.
----@param value any
 ---@return string?
 local function gpu_of(value)
   if type(value) == "table" and not is_tensor(value) then value = value[1] end
@@ -84,7 +82,6 @@ end
 
 ---@param self moth.Profile
 ---@param call moth.Call
----@return any
 local function measure(self, call)
   local name, source = call.op.name, self.by_line and call:source() or nil
   local device, first = start_on_gpu(call)
@@ -176,13 +173,11 @@ function Profile:save(path)
   if not (file:close() and ok) then moth.raise("save: could not write all of %s; is the disk full?", path) end
 end
 
-local OPTIONS = { by_line = "boolean", trace = "string", max_events = "number" }
-
 --- `by_line` keeps a row for each line that calls an op. `trace` is a file for `report` to save.
 ---@param options { by_line: boolean?, trace: string?, max_events: integer? }?
 ---@return moth.Profile
 return function(options)
-  options = modes.check_options("profile", options, OPTIONS)
+  options = modes.check_options("profile", options, { by_line = "boolean", trace = "string", max_events = "number" })
   local max_events = options.max_events or 250000
   if max_events < 0 or max_events % 1 ~= 0 then
     moth.raise("profile: max_events must be an integer from 0, got %s", max_events)

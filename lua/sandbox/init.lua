@@ -36,13 +36,10 @@ local OP = set_of("args name overload returns schema tags")
 local KEY = set_of("from from_packed from_padded is unwrap")
 local DEFINITION = set_of("batch_dims below fallback level methods ops")
 
----@param key any
----@return boolean
 local function is_public(key) return type(key) == "number" or (type(key) == "string" and key:find("^[^_]") ~= nil) end
 
 --- The built-in op that a mod gets under a name, if any. One that may show old memory, or has side effects, is refused
 --- unless its entry names an op for it.
----@param name any
 ---@return string?
 local function op_named(name)
   local set = type(name) == "string" and rawget(moth.ops.core, name) and ops.sets[name]
@@ -87,7 +84,6 @@ local function store(self, real, key, value)
 end
 
 --- The host sizes its buffers by what methods such as `numel` return, so a wrapper's tensor may not have its own.
----@param name any
 local function check_member(name)
   if tensor.methods[name] and not rawget(moth.ops.core, name) then
     errors.raise("sandbox: a mod cannot replace the method %s of a tensor", errors.show(name))
@@ -97,8 +93,6 @@ end
 --- Converts a wrapper's methods or fields, which the mod can read back. A proxy is refused: it would expose its object.
 ---@param self moth.Sandbox
 ---@param what string
----@param members any
----@return any
 local function take_members(self, what, members)
   if not members then return members end
   errors.check(type(members) == "table", "sandbox", what, "a table", members)
@@ -136,7 +130,9 @@ local Tensor = {
   end,
 }
 
-local function is_module(value) return nn.isinstance(value, nn.Module) end
+local function is_module(value)
+  return nn.isinstance(value, nn.Module --[[@as any]])
+end
 
 local get_of_module = getter(is_module, MODULE, is_public)
 
@@ -199,9 +195,7 @@ local Call = {
 
 --- Splits a definition of the mod's: its state stays in `state`, and the rest is returned for the host's side.
 ---@param self moth.Sandbox
----@param definition any
 ---@param state table
----@return any
 local function take_definition(self, definition, state)
   errors.check(type(definition) == "table", "sandbox", "the definition", "a table", definition)
   local taken, below = {}, rawget(definition, "below")

@@ -29,7 +29,6 @@ local PASSES = { ["nil"] = true, boolean = true, number = true, string = true }
 
 ---@param self moth.Sandbox
 ---@param convert function
----@return any ...
 local function convert_all(self, convert, ...)
   local values, count, copies = { ... }, select("#", ...), {}
   for i = 1, count do
@@ -42,7 +41,6 @@ end
 ---@param self moth.Sandbox
 ---@param convert function
 ---@param ok boolean
----@return any ...
 local function convert_outcome(self, convert, ok, ...)
   if not ok then errors.rethrow(convert(self, select(1, ...), {})) end
   return convert_all(self, convert, ...)
@@ -74,7 +72,6 @@ end
 --- A proxy holds its object in its environment, which only the debug library can reach. A weak table could not hold
 --- it: an object that leads back to its proxy would never be collected.
 ---@param self moth.Sandbox
----@param real any
 ---@return userdata
 local function new_proxy(self, real)
   for _, kind in ipairs(self._kinds) do

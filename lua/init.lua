@@ -1,7 +1,6 @@
 --- Moth: tensors, ops, and scripts that intercept them. Each op is also a function here, such as `moth.add`.
 local blocks = require("moth.internal.blocks")
 local call = require("moth.internal.call")
-local dlpack = require("moth.internal.dlpack")
 local errors = require("moth.internal.errors")
 local generator = require("moth.internal.generator")
 local native = require("moth.internal.native")
@@ -34,8 +33,6 @@ local moth = {
   version = native.version,
   is_tensor = tensor.is_tensor,
   from_pointer = require("moth.internal.host").from_pointer,
-  to_dlpack = dlpack.to,
-  from_dlpack = dlpack.from,
 
   default_generator = generator.default,
   seed = generator.seed,
@@ -130,6 +127,18 @@ function moth.decode(bytes, options) return require("moth.io").decode(bytes, opt
 ---@param tensors moth.Tensor|table<string, moth.Tensor>
 ---@param options table?
 function moth.save(path, tensors, options) require("moth.io").save(path, tensors, options) end
+
+--- Shares a tensor's elements as a `DLManagedTensor *`, or a `DLManagedTensorVersioned *`. The consumer deletes it.
+---@param t moth.Tensor
+---@param options { versioned: boolean? }?
+---@return ffi.cdata*
+function moth.to_dlpack(t, options) return (require("moth.internal.dlpack").to(t, options)) end
+
+--- Makes a tensor from a DLPack pointer, and takes ownership of that pointer.
+---@param pointer ffi.cdata*|lightuserdata
+---@param options { versioned: boolean? }?
+---@return moth.Tensor
+function moth.from_dlpack(pointer, options) return (require("moth.internal.dlpack").from(pointer, options)) end
 
 --- Calls `fn` without recording gradients, and returns its results.
 ---@param fn function|table

@@ -19,7 +19,6 @@ local function copy(from, into)
   return into
 end
 
----@param path string
 ---@return string? text
 ---@return string? err
 local function read_file(path)
@@ -41,7 +40,6 @@ end
 
 --- Runs the file, and the function that it returns, if any, while `moth.mode` or `moth.wrapper` redefines the key.
 ---@param handlers moth.HandlerTable
----@param path string
 ---@param text string
 ---@param options table?
 ---@return boolean ok

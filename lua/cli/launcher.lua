@@ -61,7 +61,6 @@ local function parse_options(text)
   return options
 end
 
----@param path string
 local function exists(path)
   local file = io.open(path)
   return file ~= nil and file:close() == true

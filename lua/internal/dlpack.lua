@@ -8,7 +8,6 @@ local dlpack = {}
 
 local OPTIONS = { versioned = "boolean" }
 
---- Shares a tensor's elements as a `DLManagedTensor *`, or a `DLManagedTensorVersioned *`. The consumer deletes it.
 ---@param t moth.Tensor
 ---@param options { versioned: boolean? }?
 ---@return ffi.cdata*
@@ -18,7 +17,6 @@ function dlpack.to(t, options)
   return box[0]
 end
 
---- Makes a tensor from a DLPack pointer, and takes ownership of that pointer.
 ---@param pointer ffi.cdata*|lightuserdata
 ---@param options { versioned: boolean? }?
 ---@return moth.Tensor

@@ -25,7 +25,6 @@ local CATCHING_UP = {
 }
 setmetatable(library.namespaces, CATCHING_UP)
 
----@param name string
 ---@return table<string, function>
 local function namespace_named(name)
   if not rawget(library.namespaces, name) then library.namespaces[name] = setmetatable({}, CATCHING_UP) end

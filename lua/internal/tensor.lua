@@ -131,7 +131,6 @@ function tensor.is_reserved(name) return RESERVED[name] or false end
 function methods:ndim() return (ask(self, ASK_NDIM, "ndim")) end
 
 --- The tensor inside `t` whose wrapper has its own method `name`, and so knows better than C, if there is one.
----@param name string
 ---@return moth.Tensor?
 local function authority(t, name)
   local inner = getmetatable(t) == Tensor and rawget(t, "_handlers") and rawget(t, "inner")

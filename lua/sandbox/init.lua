@@ -50,7 +50,6 @@ end
 
 --- A method that refuses any other `self`, which it might write to.
 ---@param is fun(value: any): any
----@param name string
 ---@param method function
 ---@return function
 local function guarded(is, name, method)

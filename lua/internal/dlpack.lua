@@ -17,17 +17,13 @@ function dlpack.to(t, options)
   return box[0]
 end
 
----@param box ffi.cdata*
----@param pointer any
-local function store(box, pointer) box[0] = pointer end
-
 ---@param pointer ffi.cdata*|lightuserdata
 ---@param options { versioned: boolean? }?
 ---@return moth.Tensor
 function dlpack.from(pointer, options)
   local box, versioned = ffi.new("void *[1]"), errors.options("from_dlpack", options, OPTIONS).versioned
   local is_pointer = (type(pointer) == "cdata" or type(pointer) == "userdata" and not getmetatable(pointer))
-    and pcall(store, box, pointer)
+    and pcall(function() box[0] = pointer end)
   errors.check(is_pointer, "from_dlpack", "the first argument", "a pointer", pointer)
   local t = native.from_dlpack(box, versioned)
   tensor.notify("on_unrepeatable", t, "calls from_dlpack; call it outside")

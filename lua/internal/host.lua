@@ -1,4 +1,5 @@
---- Tensors over the host's memory, and pointers into tensors.
+--- Tensors over the memory of the **host**, the program that embeds Moth, and pointers into tensors. A **lease** is
+--- C's token for such a borrowed storage.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")
@@ -42,7 +43,6 @@ function host.drop_released()
 end
 
 --- The C type that a pointer leads to, and the size of the memory, if the value is an array that owns it.
----@param pointer any
 ---@return string? element
 ---@return integer? bytes
 local function examine(pointer)
@@ -54,8 +54,6 @@ local function examine(pointer)
   return element, kind == "[" and not name:find("*", 1, true) and ffi.sizeof(pointer) or nil
 end
 
----@param strides any
----@param shape any
 ---@return integer[]
 local function checked_strides(strides, shape)
   local count, numbers = type(shape) == "table" and #shape or 1, {}
@@ -98,15 +96,15 @@ function host.from_pointer(pointer, shape, options)
   local t, lease = native.borrow(address, strides, shape, dtype, nil)
   leases[lease] = { pointer, options.owner }
   tensor.notify("on_unrepeatable", t, "calls from_pointer, and that memory may move; call it outside")
-  if bytes and extent(t) > bytes then
-    local needed = extent(t)
+  local needed = bytes and extent(t)
+  if bytes and needed > bytes then
     t:free()
     errors.raise("from_pointer: the shape spans %.0f bytes, but the array has %.0f", needed, bytes)
   end
   return t
 end
 
---- A typed pointer to the first element. It is good for as long as the tensor is.
+--- A typed pointer to the first element, valid for as long as the tensor lives.
 ---@param t moth.Tensor
 ---@return ffi.cdata*
 function tensor.methods.data(t)

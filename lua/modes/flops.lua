@@ -7,10 +7,9 @@ local modes = require("moth.modes")
 ---@field by_op table<string, number>
 local Flops = {}
 
---- Under autograd and the wrappers, splitting a composite bypasses no rule that they have for it.
+--- Runs below autograd and the wrappers, so decomposing a composite here bypasses none of their rules.
 ---@param self moth.Flops
 ---@param call moth.Call
----@return any
 local function count(self, call)
   local name, formula = call.op.name, call.op:rule("flops")
   if call.op.tags.composite and (formula == "parts" or not (formula or call.op.is_builtin)) then

@@ -4,7 +4,6 @@ local moth = require("moth")
 
 local LONGEST_LIST, DEEPEST_LIST = 8, 2
 
----@param value any
 ---@param depth integer? of the lists around it
 ---@return string
 local function show(value, depth)
@@ -38,9 +37,7 @@ local function show_call(call)
   return ("%s: %s(%s)"):format(call:source(), call.op.name, table.concat(shown, ", "))
 end
 
----@param self moth.Mode
----@param call moth.Call
----@return any
+---@type moth.Handler
 local function log(self, call)
   local line = show_call(call) -- first, as the op may resize an argument
   local ok, result = pcall(call.forward, call)

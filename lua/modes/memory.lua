@@ -10,10 +10,9 @@ local moth = require("moth")
 ---@class moth.Memory: moth.Mode
 local Memory = {}
 
---- Under autograd and the wrappers, it also sees the tensors that those make and save.
+--- Runs below autograd and the wrappers, so it also sees the tensors that those make and save.
 ---@param self moth.Memory
 ---@param call moth.Call
----@return any
 local function measure(self, call)
   for _, t in ipairs(call:tensors()) do
     self._older:track(t) -- or a view of it would count as new

@@ -5,6 +5,9 @@ local moth = require("moth")
 
 local clock, is_tensor = moth.clock, moth.is_tensor
 
+local GPU_BATCH = 512
+local EVENT = '{"name":%s,"cat":"op","ph":"X","pid":1,"tid":%d,"ts":%.3f,"dur":%.3f%s}'
+
 ---@class moth.ProfileRow
 ---@field op string
 ---@field source string? "file:line", with `by_line`
@@ -15,7 +18,6 @@ local clock, is_tensor = moth.clock, moth.is_tensor
 ---@class moth.Profile: moth.Mode
 local Profile = {}
 
----@param result any
 ---@return integer
 local function bytes_of(result)
   if is_tensor(result) then return result:numel() * result:element_size() end
@@ -26,10 +28,7 @@ local function bytes_of(result)
   return bytes
 end
 
-local GPU_BATCH = 512
-
 --- The GPU that a value, or the first tensor of a list, is on or names.
----@param value any
 ---@return string?
 local function gpu_of(value)
   if type(value) == "table" and not is_tensor(value) then value = value[1] end
@@ -37,7 +36,7 @@ local function gpu_of(value)
   return type(device) == "string" and device:sub(1, 4) == "cuda" and device or nil
 end
 
---- The GPU that will run a call, if one can. Otherwise the op raises an error of its own, or a script answers.
+--- The GPU that will run a call, if one can. Otherwise the op raises an error of its own, or a Lua handler runs it.
 ---@param call moth.Call
 ---@return string? device
 ---@return moth.cuda.Event? now
@@ -83,7 +82,6 @@ end
 
 ---@param self moth.Profile
 ---@param call moth.Call
----@return any
 local function measure(self, call)
   local name, source = call.op.name, self.by_line and call:source() or nil
   local device, first = start_on_gpu(call)
@@ -168,26 +166,18 @@ function Profile:save(path)
     local row, start, seconds, device = unpack(events, 4 * i + 1, 4 * i + 4)
     local args = row.source and (',"args":{"source":%s}'):format(json_string(row.source)) or ""
     local thread = device and 2 + (device:match("%d+") or 0) or 1
-    local event = ('{"name":%s,"cat":"op","ph":"X","pid":1,"tid":%d,"ts":%.3f,"dur":%.3f%s}'):format(
-      json_string(row.op),
-      thread,
-      (start - self._started) * 1e6,
-      seconds * 1e6,
-      args
-    )
+    local event = EVENT:format(json_string(row.op), thread, (start - self._started) * 1e6, seconds * 1e6, args)
     ok = ok and file:write(i > 0 and ",\n" or "", event)
   end
   ok = ok and file:write("\n]}\n")
   if not (file:close() and ok) then moth.raise("save: could not write all of %s; is the disk full?", path) end
 end
 
-local OPTIONS = { by_line = "boolean", trace = "string", max_events = "number" }
-
 --- `by_line` keeps a row for each line that calls an op. `trace` is a file for `report` to save.
 ---@param options { by_line: boolean?, trace: string?, max_events: integer? }?
 ---@return moth.Profile
 return function(options)
-  options = modes.check_options("profile", options, OPTIONS)
+  options = modes.check_options("profile", options, { by_line = "boolean", trace = "string", max_events = "number" })
   local max_events = options.max_events or 250000
   if max_events < 0 or max_events % 1 ~= 0 then
     moth.raise("profile: max_events must be an integer from 0, got %s", max_events)

@@ -1,25 +1,21 @@
 --- Attention.
 local common = require("moth.builtins.support.common")
-local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
 local batch, naming, packed, padding = kits.batch, kits.naming, kits.packed, kits.padding
 local infer, narrowed, shape_of, widened = common.infer, common.narrowed, common.shape_of, common.widened
-local raise = errors.raise
 local INF = math.huge
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
----@param query moth.Tensor
----@param scale number?
----@return number
 local function scale_of(query, scale) return scale or math.max(query:size(-1), 1) ^ -0.5 end
 
---- A hidden key or value must take no part, but a weight of 0 times an infinity or a NaN is NaN. So where there is a
---- mask, the products get zeros in place of such elements, which are then put back for the queries that see them.
+--- Separates the finite elements from the rest. A masked key or value must take no part, but a weight of 0 times an
+--- infinity or a NaN is NaN. So the products use the finite part, and the rest is added for the queries that see it.
 ---@param t moth.Tensor keys or values
 ---@return moth.Tensor finite
 ---@return moth.Tensor rest with zeros where `t` is finite
@@ -40,7 +36,7 @@ local function by_rows(x, t, is_masked)
   return widened(x):matmul(finite:transpose(-1, -2)) + (rest * 0):sum(-1):unsqueeze(-2)
 end
 
---- Sums of the rows of `t`.
+--- Returns `factors:matmul(t)`, in which a masked row of `t` takes no part even if it is not finite.
 ---@param factors moth.Tensor
 ---@param t moth.Tensor keys or values
 ---@param weights moth.Tensor|false|nil if there is a mask, the weights, which are 0 for the rows that it hides
@@ -52,7 +48,7 @@ local function weighted(factors, t, weights)
   return factors:matmul(finite) + moth.where(sees_rest, rest:sum(-2, true), 0)
 end
 
---- How much each query attends to each key. One that may attend to none gets zeros.
+--- The attention weights. A query whose keys are all masked gets zeros.
 ---@return moth.Tensor
 local function weights_of(query, key, mask, is_causal, scale)
   local scores = by_rows(query, key, mask or is_causal) * scale_of(query, scale)
@@ -101,7 +97,7 @@ local function batched_alike(tensors)
   return tensors[1], tensors[2], tensors[3]
 end
 
---- Splits the heads into `groups` runs.
+--- Reshapes the dimension of the heads to {groups, heads / groups}.
 ---@param t moth.Tensor
 ---@param groups integer
 ---@return moth.Tensor
@@ -117,7 +113,7 @@ local function attention_rule(grad, _, ...)
   return { query = query, key = key, value = value }
 end
 
---- The mask, which broadcasts, comes after the other tensors.
+--- The vmap rule. The required tensors are all batched; the optional mask only has to broadcast.
 ---@type moth.BatchingRule
 local function batched_attention(level, call)
   batch.infer(level, call)
@@ -136,7 +132,7 @@ local function attention_names(call, query, of)
   return naming.appended(batches, query[#query - 1] or false, value[#value] or false)
 end
 
---- No query attends to the padding of the keys, and what the padding of the queries gives is left out.
+--- Runs attention on padded rows, masking the padding of the keys and dropping that of the queries.
 ---@param call moth.Call
 ---@return moth.Tensor
 local function attend_padded(call)
@@ -157,10 +153,8 @@ local function nested_attention(call, x)
   if call[4] then call:error("nested tensors take no attn_mask; their lengths are the mask, and is_causal works") end
   for _, t in ipairs({ call[1], key, value }) do
     if packed.is(t) and (t:ndim() < 3 or t._ragged ~= t:ndim() - 1) then
-      call:error(
-        "the ragged dimension must be the last but one, got %s; transpose the heads to the front",
-        packed.show_shape(t)
-      )
+      local rule = "the ragged dimension must be the last but one"
+      call:error("%s, got %s; transpose the heads to the front", rule, packed.show_shape(t))
     elseif packed.is(t) then
       packed.check_layout(call, x, t)
       packed.check_count(call, x, t)
@@ -173,14 +167,23 @@ local function nested_attention(call, x)
   return padding.in_groups(call, x, attend_padded)
 end
 
---- The flops of so many products with the keys, and with the values.
+--- The flops of `with_keys` matrix products with the keys, and `with_values` with the values.
 ---@return number
 local function flops(query, key, value, with_keys, with_values)
   local queries = query:numel() / math.max(query:size(-1), 1)
   return 2 * queries * key:size(-2) * (with_keys * query:size(-1) + with_values * value:size(-1))
 end
 
+--- Attention by matrix products, with optional dropout of the weights. 16-bit floats give float32.
+local function attend(query, key, value, mask, is_causal, scale, dropout_p, generator)
+  infer("attention", query, key, value, mask, is_causal, scale)
+  local weights = weights_of(query, key, mask, is_causal, scale)
+  if dropout_p then weights = weights:dropout(dropout_p, { generator = generator }) end
+  return weighted(weights, value, (mask or is_causal) and weights)
+end
+
 builtins.attention = {
+  composite = function(query, ...) return narrowed(attend(query, ...), query:dtype()) end,
   vjp = {
     query = attention_rule,
     key = attention_rule,
@@ -193,15 +196,9 @@ builtins.attention = {
   flops = function(_, query, key, value) return flops(query, key, value, 1, 1) end,
 }
 
-function builtins.attention.composite(query, key, value, mask, is_causal, scale)
-  infer("attention", query, key, value, mask, is_causal, scale)
-  local weights = weights_of(query, key, mask, is_causal, scale)
-  return narrowed(weighted(weights, value, (mask or is_causal) and weights), query:dtype())
-end
-
 builtins.attention_backward = {
   vmap = batched_attention,
-  flops = function(_, _, query, key, value) return flops(query, key, value, 3, 2) end, -- it works the scores out again
+  flops = function(_, _, query, key, value) return flops(query, key, value, 3, 2) end, -- recomputes the scores
   lacks = "named nested",
 }
 
@@ -215,26 +212,7 @@ function builtins.attention_backward.composite(grad, query, key, value, mask, is
     product(weights:transpose(-1, -2), grad)
 end
 
-builtins.scaled_dot_product_attention = {
-  schema = "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0, "
-    .. "bool is_causal=False, *, float? scale=None, bool enable_gqa=False, Generator? generator=None) -> Tensor",
-  tags = "random autocast_low",
-  named = attention_names,
-  nested = nested_attention,
-  flops = "parts",
-}
-
-function builtins.scaled_dot_product_attention.composite(
-  query,
-  key,
-  value,
-  mask,
-  dropout_p,
-  is_causal,
-  scale,
-  enable_gqa,
-  generator
-)
+local function scaled_dot_product(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, generator)
   if math.min(query:ndim(), key:ndim(), value:ndim()) < (enable_gqa and 3 or 2) then
     local shapes = ("%s, %s and %s"):format(shape_of(query), shape_of(key), shape_of(value))
     raise("the query, key and value need at least %d dimensions, got %s", enable_gqa and 3 or 2, shapes)
@@ -254,15 +232,19 @@ function builtins.scaled_dot_product_attention.composite(
     end
   end
   query, key, value = batched_alike({ query, key, value })
-  local out
-  if dropout_p == 0 then
-    out = query:attention(key, value, mask, is_causal, scale)
-  else
-    infer("attention", query, key, value, mask, is_causal, scale)
-    local weights = weights_of(query, key, mask, is_causal, scale):dropout(dropout_p, { generator = generator })
-    out = weighted(weights, value, (mask or is_causal) and weights)
-  end
+  local out = dropout_p == 0 and query:attention(key, value, mask, is_causal, scale)
+    or attend(query, key, value, mask, is_causal, scale, dropout_p, generator)
   return narrowed(groups and out:flatten(-4, -3) or out, query:dtype())
 end
+
+builtins.scaled_dot_product_attention = {
+  schema = "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0, "
+    .. "bool is_causal=False, *, float? scale=None, bool enable_gqa=False, Generator? generator=None) -> Tensor",
+  tags = "random autocast_low",
+  composite = scaled_dot_product,
+  named = attention_names,
+  nested = nested_attention,
+  flops = "parts",
+}
 
 return builtins

@@ -13,9 +13,9 @@ local raise = errors.raise
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
---- Sees a convolution as matrix products: {groups, outputs, depth} by {batch, groups, depth, windows}.
----@param input integer[] its shape
----@param weight integer[] its shape
+--- Lays a convolution out as matrix products (im2col): {groups, outputs, depth} by {batch, groups, depth, windows}.
+---@param input integer[] the shape of the images
+---@param weight integer[] the shape of the weight
 ---@param out integer[] the shape of the result
 ---@return moth.Tensor positions
 ---@return table<"weight"|"columns"|"out", integer[]> shapes
@@ -32,13 +32,10 @@ local function as_products(input, weight, out, stride, padding, dilation, groups
     }
 end
 
---- With one weight for all, the examples are further images.
----@param level moth.BatchingLevel
----@param images moth.Tensor
----@return moth.Tensor
+--- For vmap with a shared weight: merges the examples into the batch of images.
 local function as_images(level, images) return images:ndim() == 3 and images.inner or batch.merged(level, images) end
 
---- With a weight for each, they are further groups of channels.
+--- For vmap with a batched weight: merges the examples into the channels, as further groups.
 ---@param level moth.BatchingLevel
 ---@param images moth.Tensor
 ---@return moth.Tensor
@@ -57,7 +54,7 @@ local function from_groups(level, images, out)
   return images:view({ out.shape[1], level.size, unpack(out.shape, 2) }):transpose(1, 2):contiguous()
 end
 
-local GROUPS = 7
+local GROUPS = 7 -- the position of `groups` in all three schemas
 
 --- Each element of the result takes a multiplication and an addition for each in one filter.
 local function flops(out, weight) return 2 * out:numel() * weight:size(2) * weight:size(3) * weight:size(4) end

@@ -1,7 +1,6 @@
 --- The ops that copy, convert, read and rearrange elements.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
-local gradients = require("moth.builtins.support.gradients")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 
@@ -9,8 +8,8 @@ jit.off(true, true)
 
 local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
 local dimensions, elements, Rows = kits.dimensions, kits.elements, kits.Rows
-local resolve, shape_of = common.resolve, common.shape_of
-local blank, same, zero = gradients.blank, gradients.same, gradients.zero
+local shape_of = common.shape_of
+local blank, same, zero = common.blank, common.same, common.zero
 local raise = errors.raise
 
 local builtins = {} ---@type table<string, moth.Builtin>
@@ -21,15 +20,11 @@ builtins.clone =
   { vjp = { x = same }, vmap = kits.stacked, named = kits.same_names, nested = kits.on_values, lacks = MOVES_ONLY }
 builtins.to = builtins.clone
 
-builtins.contiguous = {
-  composite = function(x) return x:is_contiguous() and x or x:clone() end,
-  vjp = { x = same },
-  named = kits.same_names,
-  nested = kits.on_values,
-  lacks = MOVES_ONLY,
-}
+builtins.contiguous = { vjp = { x = same }, named = kits.same_names, nested = kits.on_values, lacks = MOVES_ONLY }
 
---- A batch may have gaps between examples that have none in them.
+function builtins.contiguous.composite(x) return x:is_contiguous() and x or x:clone() end
+
+--- Each example may be contiguous although the batch is not, and then nothing is copied.
 function builtins.contiguous.vmap(_, call)
   local x = call[1].inner
   return call[1]:is_contiguous() and x:view(x:shape()) or x:contiguous()
@@ -70,7 +65,7 @@ builtins.cat = {
   lacks = MOVES_ONLY,
 }
 
---- An empty 1-d tensor joins with anything, and counts for the dtype.
+--- As in PyTorch, cat accepts an empty 1-d tensor beside any shape, and its dtype takes part in promotion.
 function builtins.cat.vmap(level, call)
   local out = call:infer()
   local parts, dim = {}, call[2] > 0 and call[2] or call[2] + #out.shape + 1
@@ -110,7 +105,7 @@ local function moving(schema, composite, nested)
   return { schema = schema, composite = composite, named = kits.same_names, nested = nested, lacks = MOVES_ONLY }
 end
 
---- These ops return a copy even where they have nothing to change.
+--- Clones `x` if the op had nothing to change, since the result must not alias it.
 local function copied(result, x) return result == x and x:clone() or result end
 
 local function flip(x, dims)
@@ -128,7 +123,7 @@ local function roll(x, shifts, dims)
   if not dims[1] then return roll(x:flatten(), shifts, { 1 }):view(x:shape()) end
   local result = x
   for i, given in ipairs(dims) do
-    local dim = resolve(given, x:ndim())
+    local dim = common.resolve(given, x:ndim())
     local size = x:ndim() > 0 and x:size(dim) or 0
     local staying = size > 0 and math.fmod(-shifts[i], size) % size or 0 -- % alone rounds a huge shift
     if staying > 0 then result = moth.cat({ result:slice(dim, staying + 1), result:slice(dim, 1, staying) }, dim) end
@@ -144,18 +139,15 @@ builtins.tile = {
   lacks = "nested " .. MOVES_ONLY,
 }
 
---- One dimension at a time, as all at once would take twice the dimensions that a tensor has.
+--- Tiles one dimension at a time, as one expand for all could exceed the limit on dimensions.
 function builtins.tile.composite(x, counts)
   local result, shape, inner = x, x:shape(), 1
   for _ = #shape + 1, #counts do
     table.insert(shape, 1, 1)
   end
   for dim = #shape, 1, -1 do
-    local count, outer = counts[dim - #shape + #counts] or 1, 1
+    local count, outer = counts[dim - #shape + #counts] or 1, common.product(shape, 1, dim - 1)
     if count < 0 then raise("a count cannot be negative, got %.0f", count) end
-    for before = 1, dim - 1 do
-      outer = outer * shape[before]
-    end
     inner = inner * shape[dim]
     if count ~= 1 then result = result:reshape({ outer, 1, inner }):expand({ outer, count, inner }):clone() end
     shape[dim], inner = shape[dim] * count, inner * count
@@ -179,7 +171,7 @@ local function on_matrices(call, x) return elements.on_last(call, x, 2) end
 builtins.tril = moving("(Tensor x, int diagonal=0) -> Tensor", triangle("gt"), on_matrices)
 builtins.triu = moving("(Tensor x, int diagonal=0) -> Tensor", triangle("lt"), on_matrices)
 
---- A negative width cuts.
+--- Constant padding. A negative width crops.
 local function pad(x, widths, mode, value)
   if mode ~= "constant" then raise('the only mode is "constant", got %s', errors.show(mode)) end
   if #widths % 2 == 1 or #widths > 2 * x:ndim() then

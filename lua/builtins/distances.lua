@@ -1,4 +1,4 @@
---- cdist and its gradient. Each takes the points of `a` in batches, so neither holds all the differences at once.
+--- cdist and its gradient. Both take the points of `a` in batches, so neither holds all the differences at once.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
@@ -6,7 +6,6 @@ local moth = require("moth")
 
 jit.off(true, true)
 
-local batch = kits.batch
 local narrowed, shape_of, widened = common.narrowed, common.shape_of, common.widened
 local raise = errors.raise
 
@@ -23,7 +22,7 @@ local function by_product(b)
     a = a:to("float64")
     local squares = a:square():sum(-1, true) + b_squares
     local squared = squares:sub(a:matmul(b), { alpha = 2 })
-    return common.root(squared:masked_fill(squared:lt(squares * 2 ^ -48), 0), 2)
+    return common.except_zero(squared:masked_fill(squared:lt(squares * 2 ^ -48), 0), 0, moth.sqrt)
   end
 end
 
@@ -48,22 +47,12 @@ local PRODUCT_ROWS = 64 -- fewer would slow the product
 local function plan(a, b, p, compute_mode)
   local limit = DIRECT_UP_TO[compute_mode] or raise("there is no compute_mode %s", errors.show(compute_mode))
   local direct = p ~= 2 or math.max(a:size(-2), b:size(-2)) <= limit
-  local for_each_point = b:size(-2) * (direct and b:size(-1) or 1)
-  for _, size in ipairs(common.broadcast(a, b, 2)) do
-    for_each_point = for_each_point * size
-  end
+  local for_each_point = common.product(common.broadcast(a, b, 2)) * b:size(-2) * (direct and b:size(-1) or 1)
   local points = math.max(STEP_ELEMENTS / (for_each_point + 1), a:size(-2) / MOST_STEPS, direct and 1 or PRODUCT_ROWS)
   return direct, math.ceil(points)
 end
 
---- `x ^ power`, but 0 where x is 0, and with no infinite derivative there.
----@param x moth.Tensor
----@param power number
----@return moth.Tensor
-local function power_or_zero(x, power)
-  local is_zero = x:eq(0)
-  return (x:masked_fill(is_zero, 1) ^ power):masked_fill(is_zero, 0)
-end
+local function power_or_zero(x, power) return common.except_zero(x, 0, moth.pow, power) end
 
 --- The gradient of each difference, from that of its norm.
 ---@return moth.Tensor
@@ -96,7 +85,7 @@ local function batch_gradients(direct, grad, out, a, b, p, total)
   return of_a, total and total + of_b or of_b
 end
 
---- The rule of cdist for both its arguments. It takes the differences again, where its parts would save them all.
+--- The derivative of cdist for both arguments. Recomputes the differences, which the decomposition would all save.
 ---@return { a: moth.Tensor, b: moth.Tensor }
 local function cdist_gradients(grad, out, a, b, p, compute_mode)
   local shape = a:shape()
@@ -142,12 +131,12 @@ function builtins.cdist.composite(a, b, p, compute_mode)
   return out:ndim() < #shape and out:view(shape) or out
 end
 
---- Its parts would hold all the differences for the backward pass.
+--- Keeps cdist whole under vmap, since its decomposition would save all the differences for the backward pass.
 function builtins.cdist.vmap(level, call)
   local a_ndim, b_ndim = call[1]:ndim(), call[2]:ndim()
-  if math.min(a_ndim, b_ndim) < 2 then return nil end -- the parts say what is wrong
+  if math.min(a_ndim, b_ndim) < 2 then return nil end -- the composite raises the error
   for i = 1, 2 do
-    call[i] = batch.aligned(level, call[i], math.max(a_ndim, b_ndim))
+    call[i] = kits.batch.aligned(level, call[i], math.max(a_ndim, b_ndim))
   end
   return call:forward()
 end

@@ -1,36 +1,28 @@
 --- The ops that read or write at the positions in index tensors. Under vmap, any of their tensors may be batched.
 local common = require("moth.builtins.support.common")
-local errors = require("moth.internal.errors")
-local gradients = require("moth.builtins.support.gradients")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
 local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
 local dimensions, Rows = kits.dimensions, kits.Rows
 local shape_of = common.shape_of
-local blank, same = gradients.blank, gradients.same
-local raise = errors.raise
-local where = moth.where
+local blank, same = common.blank, common.same
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
 local MOVES_ONLY = "flops autocast"
 
 --- The batch of a tensor, in which a 0-d example is 1-d.
----@param level moth.BatchingLevel
----@param t moth.Tensor
----@return moth.Tensor
 local function rows_of(level, t) return batch.widened(batch.of(level, t), 1) end
 
---- A 0-d tensor on the CPU may go with another device's, but a batch of them may not.
----@param t moth.Tensor
----@param device string
----@return moth.Tensor
+--- Moves `t` to `device`: a 0-d CPU tensor may be mixed with tensors of another device, but a batch of them may not.
 local function on(t, device) return t:device() == device and t or t:to(device) end
 
---- The rule of an in-place form. It would write a 0-d example through a view, which has no gradient.
+--- Adapts a vmap rule to the in-place form. A 0-d example is computed out of place and copied, since a write through a
+--- view of it would have no gradient.
 ---@param rule moth.BatchingRule
 ---@return moth.BatchingRule
 local function in_place(rule)
@@ -41,7 +33,7 @@ local function in_place(rule)
   end
 end
 
---- The other tensors are free to give `dim` another name, as it has another length in them.
+--- The name rule of gather and the scatters: unifies all names but that of `dim`, whose size may differ.
 local function indexed(call, x, of)
   local dim = naming.positive(call[2], #x)
   for _, t in ipairs(call:tensors()) do
@@ -62,7 +54,7 @@ end
 
 -- An index for each element. Where indices repeat in a write that does not add, only the last value counts.
 
---- For gather, scatter and scatter_add.
+--- The vmap rule of gather, scatter and scatter_add.
 ---@type moth.BatchingRule
 local function elementwise(level, call)
   local out = batch.infer(level, call)
@@ -95,7 +87,7 @@ end
 local function of_last_writes(grad, read, write)
   local gathered, options = read(grad), { dtype = "int64", device = grad:device() }
   local order = moth.range(1, gathered:numel(), options):view(gathered:shape())
-  return where(read(write(moth.zeros(grad:shape(), options), order)):eq(order), gathered, 0)
+  return moth.where(read(write(moth.zeros(grad:shape(), options), order)):eq(order), gathered, 0)
 end
 
 with_in_place("scatter", {
@@ -111,10 +103,7 @@ with_in_place("scatter", {
   nested = kits.on_shared_dims,
 })
 with_in_place("scatter_add", {
-  vjp = {
-    x = same,
-    src = function(grad, _, _, dim, index, src) return into_corner(grad:gather(dim, index), src) end,
-  },
+  vjp = { x = same, src = function(grad, _, _, dim, index, src) return into_corner(grad:gather(dim, index), src) end },
   vmap = elementwise,
   named = indexed,
   nested = kits.on_shared_dims,
@@ -157,7 +146,7 @@ local function some_rows(call, x)
   return packed.take(x, chosen)
 end
 
---- As many come from each row, so the result is plain.
+--- index_select along the ragged dimension. Each row gives as many elements, so the result is a plain tensor.
 ---@type moth.NestedRule
 local function some_of_each_row(call, x)
   local indices, rows, places, shape = indices_of(call), x._rows, {}, x:transpose(2, x._ragged):shape()
@@ -237,7 +226,7 @@ builtins.embedding = {
 function builtins.embedding.composite(indices, weight, padding_idx)
   if weight:ndim() ~= 2 then raise("the weight must have 2 dimensions, got %s", shape_of(weight)) end
   local count, shape, flat = weight:size(1), indices:shape(), indices:flatten()
-  if not indices:is_floating_point() then -- else index_select has the better complaint
+  if not indices:is_floating_point() then -- else index_select raises a better error
     flat:ge(1):assert_all("indices start at 1, got a smaller one; ids that count from 0 need + 1")
   end
   local rows = weight:index_select(1, flat)
@@ -268,6 +257,12 @@ builtins["one_hot.inferred"] =
 
 -- Indices for several dimensions, and masks
 
+--- Whether a mask has the sizes of `shape` from dimension `first` on.
+local function covers(mask, shape, first)
+  local sizes = { unpack(shape, first, first + mask:ndim() - 1) }
+  return mask:ndim() > 0 and table.concat(sizes, "x") == table.concat(mask:shape(), "x")
+end
+
 --- Replaces each mask among the indices by the positions where it is true, and describes the call's result.
 ---@param level moth.BatchingLevel
 ---@param call moth.Call
@@ -279,8 +274,7 @@ local function without_masks(level, call)
     if is_mask and level:is(index) then
       call:error("inside vmap, a mask would select more for one example than another; use where or masked_fill")
     end
-    local covered = is_mask and table.concat({ unpack(shape, #indices + 1, #indices + index:ndim()) }, "x")
-    if is_mask and (index:ndim() == 0 or covered ~= table.concat(index:shape(), "x")) then
+    if is_mask and not covers(index, shape, #indices + 1) then
       local sizes = table.concat(index:shape(), ", ")
       call:error("a mask of {%s} does not match {%s} from dimension %d", sizes, table.concat(shape, ", "), #indices + 1)
     end
@@ -292,8 +286,8 @@ local function without_masks(level, call)
   return batch.infer(level, call)
 end
 
---- The indices for batches. Also gives how many dimensions an example's share, and where those lie in its result:
---- in place of the indexed ones if they are adjacent, and else first.
+--- Aligns the batched indices. Also returns the rank to which an example's indices broadcast, and the position of those
+--- dimensions in its result: that of the indexed dimensions if they are adjacent, and else 1.
 ---@param level moth.BatchingLevel
 ---@param indices (moth.Tensor|false)[]
 ---@param device string
@@ -314,16 +308,9 @@ local function batched_indices(level, indices, device)
   return aligned, ndim, position
 end
 
---- An index that pairs each example with itself. With it first, a result has the examples first, and then the
---- dimensions that the indices share.
----@param level moth.BatchingLevel
----@param ndim integer
----@param device string
----@return moth.Tensor
-local function examples(level, ndim, device)
-  local positions = moth.range(1, level.size, { device = device })
-  return batch.widened(positions, ndim)
-end
+--- The index 1..size for the dimension of the examples. As the first index, it makes the result start with the
+--- examples, followed by the broadcast dimensions of the other indices.
+local function examples(size, ndim, device) return batch.widened(moth.range(1, size, { device = device }), ndim) end
 
 builtins.index = {
   vjp = { x = function(grad, _, x, indices) return blank(grad, x):index_put(indices, grad, true) end },
@@ -334,13 +321,13 @@ function builtins.index.vmap(level, call)
   local out = without_masks(level, call)
   local x, indices, ndim, position = call[1], batched_indices(level, call[2], out.device)
   if level:is(x) then
-    table.insert(indices, 1, examples(level, ndim, out.device))
+    table.insert(indices, 1, examples(level.size, ndim, out.device))
     return batch.moved(x.inner:index(indices), 2, position + 1, ndim):contiguous()
   end
   return batch.moved(x:index(indices), position, 1):contiguous()
 end
 
---- One value, put where one batched mask says.
+--- Runs index_put as masked_fill if it has one batched mask and a scalar value; else returns nil.
 ---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return moth.Tensor?
@@ -348,8 +335,7 @@ local function put_by_mask(level, call)
   local x, mask, value, shape = call[1], call[2][1], call[3], call[1]:shape()
   if #call[2] > 1 or not level:is(mask) or mask:dtype() ~= "bool" then return nil end
   if moth.is_tensor(value) and value:ndim() > 0 or call:arg("accumulate") then return nil end
-  local covered = table.concat({ unpack(shape, 1, mask:ndim()) }, "x")
-  if mask:ndim() == 0 or covered ~= table.concat(mask:shape(), "x") then return nil end
+  if not covers(mask, shape, 1) then return nil end
   call.op:infer(x, {}, value)
   for dim = mask:ndim() + 1, #shape do
     shape[dim] = 1
@@ -369,7 +355,7 @@ local function batched_index_put(level, call)
     values = batch.widened(on(batch.of(level, values), out.device), #selected.shape)
     call[3] = batch.moved(values, position + 1, 2, ndim)
   end
-  table.insert(indices, 1, examples(level, ndim, out.device))
+  table.insert(indices, 1, examples(level.size, ndim, out.device))
   call[1], call[2] = batch.of(level, call[1]), indices
   return call:forward()
 end

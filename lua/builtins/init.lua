@@ -18,11 +18,11 @@ jit.off(true, true)
 ---@field named moth.NameRule?
 ---@field nested moth.NestedRule?
 ---@field neutral number|(fun(call: moth.Call): number)|nil a ragged row's padding, which leaves the result as it is
----@field flops (fun(out: any, ...: any): number)|"parts"|nil "parts" counts those of the composite
+---@field flops (fun(out: any, ...: any): number)|"parts"|nil "parts" counts the ops of the decomposition
 ---@field sandbox string? the op that a mod gets in place of one that is uninitialized or has side effects
 ---@field lacks string? the transforms for which the op has no rule on purpose, separated by spaces
 
---- An overload that is a composite takes these from the entry of its name.
+--- An overload that is a composite inherits these fields from the default overload.
 local INHERITED = { "named", "nested", "neutral", "flops", "lacks" }
 
 ---@type table<string, string>, table<string, table<string, moth.Builtin>>
@@ -59,7 +59,7 @@ function ops.load_entry(op)
   return family_of[name] and (loaded[family_of[name]] or load(family_of[name]))[name]
 end
 
---- Stands for every built-in composite until its family has loaded.
+--- The placeholder for every built-in composite until its family has loaded.
 ---@param call moth.Call
 ---@return any
 local function load_and_run(_, call)

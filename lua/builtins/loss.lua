@@ -23,6 +23,8 @@ local function reduced(losses, reduction)
   return losses
 end
 
+local function reduced_names(call, names) return call:arg("reduction") == "none" and names or {} end
+
 -- Cross entropy
 
 --- Moves the classes of scores or probabilities to the last dimension, or back.
@@ -39,11 +41,11 @@ local function classes_last(t, back)
   return t:permute(order)
 end
 
---- What cross entropy makes of its target. What takes no part is chosen away, as 0 times an infinity would be NaN.
+--- The target of cross entropy, as weights. Unused terms are dropped by `where`, as 0 times an infinity would be NaN.
 ---@class moth.Targets
 ---@field shares moth.Tensor the factor of each log-probability in the loss, with the classes last
 ---@field counted moth.Tensor? for class targets, the samples that are not ignored, laid out to broadcast
----@field taken moth.Tensor? likewise, the log-probabilities that take part
+---@field taken moth.Tensor? for class targets, the log-probabilities that take part
 ---@field total moth.Tensor|number what the mean divides by
 
 ---@return moth.Targets
@@ -85,7 +87,7 @@ local function target_gradient(grad, _, x, target, reduction, weight, ignore_ind
   return classes_last(widened(classes_last(x)):log_softmax(-1) * (weight and factor * weight or factor), true)
 end
 
---- A batch as samples: the examples join the first dimension, unless that holds the classes.
+--- Merges vmap's examples into the dimension of the samples, or makes them that dimension if the scores are 1-d.
 ---@param level moth.BatchingLevel
 ---@param t moth.Tensor
 ---@param x moth.Tensor the scores
@@ -93,15 +95,13 @@ end
 local function as_samples(level, t, x) return x:ndim() == 1 and batch.of(level, t) or batch.merged(level, t) end
 
 --- The dtype in which to sum a tensor.
----@param t moth.Tensor
----@return string
 local function wide(t) return t:element_size() == 2 and "float32" or t:dtype() end
 
---- What the mean of one example divides by.
+--- The divisor of one example's mean loss.
 ---@return moth.Tensor|number
 local function total_weight(x, target, weight, ignore_index)
   if target:is_floating_point() then return x:numel() / x:size(math.min(x:ndim(), 2)) end
-  target = target:dtype() == "int64" and target or target:to("int64")
+  target = narrowed(target, "int64")
   local counted = target:ne(ignore_index)
   if not weight then return counted:sum() end
   return moth.where(counted, weight:index({ moth.where(counted, target, 1) }), 0):sum({ dtype = wide(weight) })
@@ -113,7 +113,7 @@ builtins.cross_entropy = {
     local classes, target = math.min(#x, 2), of(call[2])
     local samples = #target == #x and naming.without(naming.unify(call, x, target), classes)
       or naming.unify(call, naming.without(x, classes), target)
-    return call:arg("reduction") == "none" and samples or {}
+    return reduced_names(call, samples)
   end,
   lacks = "flops",
 }
@@ -143,7 +143,7 @@ function builtins.cross_entropy.vmap(level, call)
   return total.inner:to(losses:dtype())
 end
 
---- The classes are dimension 2, so the values are a batch of one.
+--- The classes are dimension 2, so the packed values can run as a batch of one sample.
 function builtins.cross_entropy.nested(call, x)
   local scores, target = call[1], call[2]
   local missing = scores:ndim() - target:ndim()
@@ -188,15 +188,11 @@ end
 ---@param composite function
 ---@return moth.Builtin
 local function elementwise(schema, composite)
-  local function named(call, x, of)
-    local unified = naming.broadcast(call, x, of)
-    return call:arg("reduction") == "none" and unified or {}
-  end
   return {
     schema = schema,
     tags = "autocast_float32",
     composite = composite,
-    named = named,
+    named = function(call, x, of) return reduced_names(call, naming.broadcast(call, x, of)) end,
     nested = kits.elementwise,
     lacks = "flops",
   }
@@ -210,7 +206,7 @@ end
 
 builtins.mse_loss = elementwise('(Tensor x, Tensor target, *, str reduction="mean") -> Tensor', mse_loss)
 
---- Past this, softplus is its argument, even in float64.
+--- Above this threshold, softplus(x) equals x, even in float64.
 local LINEAR_FROM = 40
 
 local function binary_cross_entropy_with_logits(x, target, weight, reduction, pos_weight)

@@ -6,9 +6,6 @@ local moth = require("moth")
 
 jit.off(true, true)
 
-local like = common.like
-local raise = errors.raise
-
 local builtins = {} ---@type table<string, moth.Builtin>
 
 local OPTIONS = "*, dtype? dtype=None, device? device=None) -> Tensor"
@@ -22,7 +19,7 @@ builtins.ones =
 builtins.eye = {}
 
 function builtins.eye.composite(n, m, dtype, device)
-  if math.min(n, m or n) < 0 then raise("a size cannot be negative, got %.0f", math.min(n, m or n)) end
+  if math.min(n, m or n) < 0 then errors.raise("a size cannot be negative, got %.0f", math.min(n, m or n)) end
   local options = { device = device }
   return moth.range(1, n, options):view({ n, 1 }):eq(moth.range(1, m or n, options)):to(dtype or "float32")
 end
@@ -36,7 +33,7 @@ for _, name in ipairs({ "empty", "zeros", "ones", "full" }) do
   builtins[name .. "_like"] = {
     schema = "(Tensor x, " .. (name == "full" and "Scalar fill_value, " or "") .. OPTIONS,
     tags = name == "empty" and "factory uninitialized" or "factory",
-    composite = name == "full" and full_like or like(name),
+    composite = name == "full" and full_like or common.like(name),
     vjp = false,
     vmap = kits.stacked,
     named = kits.same_names,

@@ -1,14 +1,13 @@
---- Softmax and the norms. A vmap rule declines where the composite does as well.
+--- Softmax and the normalisation layers. A vmap rule returns nil where the decomposition does as well.
 local common = require("moth.builtins.support.common")
-local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
 local batch, dimensions, elements = kits.batch, kits.dimensions, kits.elements
 local check_float, infer, narrowed, widened = common.check_float, common.infer, common.narrowed, common.widened
-local raise = errors.raise
 local INF = math.huge
 
 local builtins = {} ---@type table<string, moth.Builtin>
@@ -25,18 +24,19 @@ local function shifted(x, dim)
   return x:numel() == 0 and x or x - x:detach():amax(dim, true)
 end
 
---- Converts first, where the op would, since an integer cannot be padded with an infinity.
+--- Converts to `dtype` before padding, since integers cannot be padded with an infinity.
 ---@type moth.NestedRule
 local function nested_softmax(call, x)
   if call:arg("dtype") and not x:is_floating_point() then call[1] = x:to(call:arg("dtype")) end
   return dimensions.along(call, call[1])
 end
 
-builtins.softmax = {
-  vjp = { x = function(grad, out, _, dim) return moth.softmax_backward(grad, out, dim) end },
-  neutral = -INF,
-  nested = nested_softmax,
-}
+for _, name in ipairs({ "softmax", "log_softmax" }) do
+  local backward = name .. "_backward"
+  local function rule(grad, out, _, dim) return moth[backward](grad, out, dim) end
+  builtins[name] = { vjp = { x = rule }, neutral = -INF, nested = nested_softmax }
+  builtins[backward] = { lacks = "neutral" }
+end
 
 function builtins.softmax.composite(x, dim, dtype)
   dtype = dtype or x:dtype()
@@ -44,28 +44,18 @@ function builtins.softmax.composite(x, dim, dtype)
   return narrowed(powers / powers:sum(dim, true), dtype)
 end
 
-builtins.log_softmax = {
-  vjp = { x = function(grad, out, _, dim) return moth.log_softmax_backward(grad, out, dim) end },
-  neutral = -INF,
-  nested = nested_softmax,
-}
-
 function builtins.log_softmax.composite(x, dim, dtype)
   dtype = dtype or x:dtype()
   local logits = shifted(narrowed(x, dtype), dim)
   return narrowed(logits - logits:exp():sum(dim, true):log(), dtype)
 end
 
-builtins.softmax_backward = { lacks = "neutral" }
-
---- Any dimension serves the shape rule, since `dim` may be a name, and the sums check it.
+--- The shape rule gets dimension 1, since `dim` may be a name. The sum checks `dim`.
 function builtins.softmax_backward.composite(grad, out, dim)
   infer("softmax_backward", grad, out, 1)
   local product = widened(grad) * out
   return narrowed(product - out * product:sum(dim, true), grad:dtype())
 end
-
-builtins.log_softmax_backward = { lacks = "neutral" }
 
 function builtins.log_softmax_backward.composite(grad, out, dim)
   infer("log_softmax_backward", grad, out, 1)
@@ -86,7 +76,7 @@ end
 
 -- Norms over the last dimensions
 
---- The dimensions of `x` from `first` to `last`, but for `skipped`.
+--- The dimensions from `first` to `last`, except `skipped`.
 ---@param first integer
 ---@param last integer
 ---@param skipped integer?
@@ -99,12 +89,9 @@ local function dims_between(first, last, skipped)
   return dims
 end
 
----@param x moth.Tensor
----@param normalized_shape integer[]
----@return integer[]
 local function layer_dims(x, normalized_shape) return dims_between(x:ndim() - #normalized_shape + 1, x:ndim()) end
 
---- Gives x less its mean over `dims`, its variance, and the mean.
+--- Returns x - mean, the variance and the mean, over `dims`.
 ---@param x moth.Tensor
 ---@param dims integer[]
 ---@return moth.Tensor, moth.Tensor, moth.Tensor
@@ -123,7 +110,7 @@ local function affine(x, weight, bias)
   return bias and x + bias or x
 end
 
---- Less what a change of the mean and the variance over `dims` takes back.
+--- Backpropagates through the mean and the variance over `dims`, by subtracting their terms from `grad`.
 ---@param grad moth.Tensor
 ---@param standard moth.Tensor the input, at mean 0 and variance 1
 ---@param dims integer[]
@@ -185,10 +172,7 @@ function builtins.layer_norm_backward.vmap(level, call)
   batch.infer(level, call)
   local grad, x, shape, weight, eps = unpack(call, 1, 5)
   if level:is(weight) or x:element_size() == 2 then return nil end
-  local rows = {}
-  for dim = 2, x:ndim() - #shape + 1 do
-    rows[dim - 1] = dim
-  end
+  local rows = dims_between(2, x:ndim() - #shape + 1)
   grad, x = batch.of(level, grad), batch.of(level, x)
   local function total(t) return rows[1] and t:sum(rows) or t:clone() end
   local of_x = moth.layer_norm_backward(grad, x, shape, weight, eps)
@@ -214,10 +198,8 @@ function builtins.rms_norm.composite(x, normalized_shape, weight, eps)
   end
   local wide = widened(x)
   eps = eps or wide:dtype() == "float64" and 2 ^ -52 or 2 ^ -23
-  return narrowed(
-    affine(wide * (wide:square():mean(layer_dims(x, normalized_shape), true) + eps):rsqrt(), weight),
-    x:dtype()
-  )
+  local mean_square = wide:square():mean(layer_dims(x, normalized_shape), true)
+  return narrowed(affine(wide * (mean_square + eps):rsqrt(), weight), x:dtype())
 end
 
 -- Batch norm
@@ -234,7 +216,7 @@ local function per_channel(t, x)
   return t and widened(t):view(shape)
 end
 
---- What `centred` gives for each channel, from the batch when training, and else from the running statistics.
+--- Returns what `centred` does for each channel: from the batch when training, and else from the running statistics.
 ---@return moth.Tensor, moth.Tensor, moth.Tensor?
 local function channels_centred(x, running_mean, running_var, training)
   if training then return centred(x, dims_between(1, x:ndim(), 2)) end
@@ -266,7 +248,7 @@ function builtins.batch_norm.composite(x, running_mean, running_var, weight, bia
   return narrowed(out, x:dtype())
 end
 
---- Unless it is training, each sample is on its own.
+--- Outside training, samples are independent, so the examples can join the batch.
 function builtins.batch_norm.vmap(level, call)
   local out = batch.infer(level, call)
   if call:arg("training") or batch.varies_from(level, call, 2) then return nil end

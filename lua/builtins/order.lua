@@ -1,11 +1,9 @@
 --- Running totals and sorting, along one dimension.
-local errors = require("moth.internal.errors")
-local gradients = require("moth.builtins.support.gradients")
+local common = require("moth.builtins.support.common")
+local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
-local ranked = gradients.ranked
-local raise = errors.raise
 local INF = math.huge
 
 local builtins = {} ---@type table<string, moth.Builtin>
@@ -13,14 +11,13 @@ local builtins = {} ---@type table<string, moth.Builtin>
 builtins.cumsum =
   { vjp = { x = function(grad, _, _, dim) return grad:flip(dim):cumsum(dim):flip(dim) end }, neutral = 0 }
 
---- NaN sorts as the largest, so the padding goes last.
+--- The derivative of sort and topk, which return some elements of `x` along `dim`, and their indices.
+local function ranked(grads, outs, x, dim) return common.blank(grads[1], x):scatter(dim, outs[2], grads[1]) end
+
+--- The padding of a ragged row, which must sort last. NaN sorts as the largest.
 local function sorted_last(call) return call:arg("descending") and -INF or 0 / 0 end
 
-builtins.sort = {
-  vjp = { x = function(grads, outs, x, dim) return ranked(grads, outs, x, dim) end },
-  neutral = sorted_last,
-  lacks = "autocast",
-}
+builtins.sort = { vjp = { x = ranked }, neutral = sorted_last, lacks = "autocast" }
 builtins.argsort = {
   schema = "(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False) -> Tensor",
   tags = "along_dim discrete",

@@ -1,14 +1,13 @@
---- The ops that work element by element. Their tag is all that vmap and the wrappers need.
+--- The pointwise ops. vmap and the wrappers need no rules for them, only their tag.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
-local gradients = require("moth.builtins.support.gradients")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 
 jit.off(true, true)
 
-local infer = common.infer
-local promoted, same, zero = gradients.promoted, gradients.same, gradients.zero
+local infer, narrowed, widened = common.infer, common.narrowed, common.widened
+local same, zero = common.same, common.zero
 local is_tensor, where = moth.is_tensor, moth.where
 local INF = math.huge
 
@@ -51,11 +50,9 @@ builtins.softplus = unary(function(grad, _, x, beta, threshold)
   return where(z:gt(threshold), grad, grad * z:sigmoid())
 end)
 builtins.nan_to_num = unary(function(grad, _, x) return where(x:isfinite(), grad, 0) end)
-builtins.sign = unary(zero)
-builtins.floor = unary(zero)
-builtins.ceil = unary(zero)
-builtins.round = unary(zero)
-builtins.trunc = unary(zero)
+for _, name in ipairs({ "sign", "floor", "ceil", "round", "trunc" }) do
+  builtins[name] = unary(zero)
+end
 builtins.relu = unary(function(grad, out) return moth.relu_backward(grad, out) end)
 builtins.gelu = unary(function(grad, _, x, approximate) return moth.gelu_backward(grad, x, approximate) end)
 
@@ -63,7 +60,7 @@ builtins.relu_backward = {}
 
 function builtins.relu_backward.composite(grad, out)
   local _, dtype = infer("relu_backward", grad, out)
-  return moth.where(out:le(0), 0, common.narrowed(grad, dtype))
+  return where(out:le(0), 0, narrowed(grad, dtype))
 end
 
 local ROOT_HALF, ROOT_2_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
@@ -78,14 +75,14 @@ builtins.gelu_backward = {}
 
 function builtins.gelu_backward.composite(grad, x, approximate)
   local _, dtype = infer("gelu_backward", grad, x, approximate)
-  return common.narrowed(grad * gelu_slope(common.widened(common.narrowed(x, dtype)), approximate), dtype)
+  return narrowed(grad * gelu_slope(widened(narrowed(x, dtype)), approximate), dtype)
 end
 
 local function round(x, decimals)
   common.check_float(x)
-  local wide, scale = common.widened(x), 10 ^ math.abs(decimals)
+  local wide, scale = widened(x), 10 ^ math.abs(decimals)
   local rounded = decimals < 0 and (wide / scale):round() * scale or (wide * scale):round() / scale
-  return common.narrowed(rounded, x:dtype())
+  return narrowed(rounded, x:dtype())
 end
 
 builtins["round.decimals"] = { schema = "(Tensor x, *, int decimals) -> Tensor", tags = "pointwise", composite = round }
@@ -96,6 +93,12 @@ builtins["round_.decimals"] = {
 }
 
 -- Binary and ternary
+
+--- An operand as a tensor of the result's dtype, for a rule whose arithmetic would wrap or round in its own.
+local function promoted(value, grad)
+  if not is_tensor(value) then return moth.full({}, value, { dtype = grad:dtype(), device = grad:device() }) end
+  return value:dtype() == grad:dtype() and value or value:to(grad:dtype())
+end
 
 local function scaled(grad, alpha) return alpha == 1 and grad or grad * alpha end
 
@@ -133,10 +136,10 @@ builtins.floor_divide = { vjp = { a = zero, b = zero } }
 --- Whether `a` and `b` promote to an integer dtype, or to bool.
 local function are_integers(a, b)
   local function is_integer(x)
-    if moth.is_tensor(x) then return not x:is_floating_point() end
+    if is_tensor(x) then return not x:is_floating_point() end
     return type(x) == "boolean" or errors.is_integer(x)
   end
-  return (moth.is_tensor(a) or moth.is_tensor(b)) and is_integer(a) and is_integer(b)
+  return (is_tensor(a) or is_tensor(b)) and is_integer(a) and is_integer(b)
 end
 
 local function div(a, b, mode)
@@ -174,21 +177,16 @@ builtins.atan2 = {
   },
 }
 
---- The gradient of the side that won, and half of it in a tie.
-local function share(grad, a, b, lost) return where(moth.eq(a, b), grad / 2, grad):masked_fill(lost(a, b), 0) end
+--- The entry of maximum or minimum. The operand that won gets the gradient, and in a tie each gets half.
+local function extremum(a_loses, b_loses)
+  local function share(grad, a, b, loses) return where(moth.eq(a, b), grad / 2, grad):masked_fill(loses(a, b), 0) end
+  common.compile(share)
+  local function of_a(grad, _, a, b) return share(grad, a, b, a_loses) end
+  local function of_b(grad, _, a, b) return share(grad, a, b, b_loses) end
+  return { vjp = { a = of_a, b = of_b } }
+end
 
-builtins.maximum = {
-  vjp = {
-    a = function(grad, _, a, b) return share(grad, a, b, moth.lt) end,
-    b = function(grad, _, a, b) return share(grad, a, b, moth.gt) end,
-  },
-}
-builtins.minimum = {
-  vjp = {
-    a = function(grad, _, a, b) return share(grad, a, b, moth.gt) end,
-    b = function(grad, _, a, b) return share(grad, a, b, moth.lt) end,
-  },
-}
+builtins.maximum, builtins.minimum = extremum(moth.lt, moth.gt), extremum(moth.gt, moth.lt)
 builtins.where = {
   vjp = {
     a = function(grad, _, condition) return where(condition, grad, 0) end,
@@ -216,24 +214,9 @@ builtins.masked_fill = {
   },
 }
 
-builtins.adam_step_ =
-  { vmap = kits.stacked, named = kits.unified_names, nested = kits.elementwise, lacks = "flops autocast" }
-
-function builtins.adam_step_.composite(
-  param,
-  grad,
-  exp_avg,
-  exp_avg_sq,
-  step,
-  lr,
-  beta1,
-  beta2,
-  eps,
-  weight_decay,
-  decoupled
-)
+local function adam_step(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled)
   infer("adam_step_", param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled)
-  grad = common.widened(grad)
+  grad = widened(grad)
   grad = decoupled and grad or grad:add(param, { alpha = weight_decay })
   exp_avg:lerp_(grad, 1 - beta1)
   exp_avg_sq:lerp_(grad:square(), 1 - beta2)
@@ -242,6 +225,10 @@ function builtins.adam_step_.composite(
   return param:sub_(exp_avg / scale, { alpha = lr / (1 - beta1 ^ step) })
 end
 
-common.compile(scaled, over_radius, share)
+builtins.adam_step_ =
+  { vmap = kits.stacked, named = kits.unified_names, nested = kits.elementwise, lacks = "flops autocast" }
+builtins.adam_step_.composite = adam_step
+
+common.compile(promoted, scaled, over_radius)
 
 return builtins

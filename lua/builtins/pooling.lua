@@ -11,6 +11,26 @@ local infer, narrowed, widened = common.infer, common.narrowed, common.widened
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
+--- Each plane is pooled on its own, so the examples can join the images or the channels.
+---@type moth.BatchingRule
+local function pooled(level, call)
+  local out = batch.infer(level, call)
+  for i, arg in ipairs(call.op.args) do
+    if arg.holds_tensors then call[i] = batch.merged(level, call[i]) end
+    if arg.name == "input_shape" then call[i] = batch.merged_shape(level, call[i]) end
+  end
+  return batch.shaped(level, call:forward(), out)
+end
+
+for _, name in ipairs({ "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d" }) do
+  builtins[name] = { vjp = {}, vmap = pooled, named = kits.same_names, lacks = "nested flops autocast" }
+  builtins[name .. "_backward"] = { vmap = pooled, lacks = "named nested flops" }
+end
+
+function builtins.max_pool2d.vjp.x(grad, _, ...) return moth.max_pool2d_backward(grad, ...) end
+function builtins.avg_pool2d.vjp.x(grad, _, x, ...) return moth.avg_pool2d_backward(grad, x:shape(), ...) end
+function builtins.adaptive_avg_pool2d.vjp.x(grad, _, x) return moth.adaptive_avg_pool2d_backward(grad, x:shape()) end
+
 --- The elements of all windows of max pooling, and their positions. A tap in the padding reads the first element of its
 --- window instead, so that the padding never wins a tie.
 ---@return moth.Tensor, moth.Tensor
@@ -22,12 +42,12 @@ local function candidates(x, out, kernel, stride, padding, dilation)
   return windows.read(x, positions, lowest), positions
 end
 
-local function max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode)
+function builtins.max_pool2d.composite(x, kernel_size, stride, padding, dilation, ceil_mode)
   local shape = infer("max_pool2d", x, kernel_size, stride, padding, dilation, ceil_mode)
   return (candidates(x, shape, kernel_size, stride, padding, dilation):max(2)):view(shape)
 end
 
-local function max_pool2d_backward(grad, x, kernel_size, stride, padding, dilation, ceil_mode)
+function builtins.max_pool2d_backward.composite(grad, x, kernel_size, stride, padding, dilation, ceil_mode)
   infer("max_pool2d_backward", grad, x, kernel_size, stride, padding, dilation, ceil_mode)
   local elements, positions = candidates(x:detach(), grad:shape(), kernel_size, stride, padding, dilation)
   local winners = positions:gather(1, elements:argmax(2))
@@ -35,7 +55,7 @@ local function max_pool2d_backward(grad, x, kernel_size, stride, padding, dilati
 end
 
 --- The positions of the windows of an average, and what each sum is divided by.
----@param input integer[] its shape
+---@param input integer[] the shape of the images
 ---@param axes moth.Axis[]
 ---@param counted moth.Tensor[]? for each axis, the taps that count; by default those inside
 ---@return moth.Tensor positions
@@ -68,7 +88,7 @@ local function adaptive(input, out, device)
   return averages(input, axes)
 end
 
---- An average of integers drops its fraction.
+--- Averages each window. For integers the result is truncated.
 local function average(x, shape, positions, divisors)
   local sums = windows.read(widened(x), positions, 0):sum(2):view(shape)
   if x:is_floating_point() then return narrowed(sums / divisors, x:dtype()) end
@@ -83,70 +103,24 @@ local function average_backward(grad, input, positions, divisors)
   return narrowed(windows.spread(shares, positions:view({ positions:numel() }), input), grad:dtype())
 end
 
-local function avg_pool2d(x, ...)
+function builtins.avg_pool2d.composite(x, ...)
   local shape = infer("avg_pool2d", x, ...)
   return average(x, shape, sliding(x:shape(), shape, x:device(), ...))
 end
 
-local function avg_pool2d_backward(grad, input, ...)
+function builtins.avg_pool2d_backward.composite(grad, input, ...)
   infer("avg_pool2d_backward", grad, input, ...)
   return average_backward(grad, input, sliding(input, grad:shape(), grad:device(), ...))
 end
 
-local function adaptive_avg_pool2d(x, output_size)
+function builtins.adaptive_avg_pool2d.composite(x, output_size)
   local shape = infer("adaptive_avg_pool2d", x, output_size)
   return average(x, shape, adaptive(x:shape(), shape, x:device()))
 end
 
-local function adaptive_avg_pool2d_backward(grad, input)
+function builtins.adaptive_avg_pool2d_backward.composite(grad, input)
   infer("adaptive_avg_pool2d_backward", grad, input)
   return average_backward(grad, input, adaptive(input, grad:shape(), grad:device()))
 end
-
---- Each plane is pooled on its own, so the examples can join the images or the channels.
----@type moth.BatchingRule
-local function pooled(level, call)
-  local out = batch.infer(level, call)
-  for i, arg in ipairs(call.op.args) do
-    if arg.holds_tensors then call[i] = batch.merged(level, call[i]) end
-    if arg.name == "input_shape" then call[i] = batch.merged_shape(level, call[i]) end
-  end
-  return batch.shaped(level, call:forward(), out)
-end
-
---- Adds the entries of a pooling op and of its backward op.
----@param name string
----@param composite function
----@param backward function the composite of the backward op
----@param rule function
-local function define_pooling(name, composite, backward, rule)
-  builtins[name] = {
-    composite = composite,
-    vjp = { x = rule },
-    vmap = pooled,
-    named = kits.same_names,
-    lacks = "nested flops autocast",
-  }
-  builtins[name .. "_backward"] = { composite = backward, vmap = pooled, lacks = "named nested flops" }
-end
-
-define_pooling(
-  "max_pool2d",
-  max_pool2d,
-  max_pool2d_backward,
-  function(grad, _, ...) return moth.max_pool2d_backward(grad, ...) end
-)
-define_pooling(
-  "avg_pool2d",
-  avg_pool2d,
-  avg_pool2d_backward,
-  function(grad, _, x, ...) return moth.avg_pool2d_backward(grad, x:shape(), ...) end
-)
-define_pooling(
-  "adaptive_avg_pool2d",
-  adaptive_avg_pool2d,
-  adaptive_avg_pool2d_backward,
-  function(grad, _, x) return moth.adaptive_avg_pool2d_backward(grad, x:shape()) end
-)
 
 return builtins

@@ -1,20 +1,18 @@
---- The matrix products. Under vmap, a factor that all examples share meets them in one product.
+--- The matrix products. Under vmap, an unbatched operand multiplies all the examples in one product.
 local common = require("moth.builtins.support.common")
-local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
 local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
 local padding, elements = kits.padding, kits.elements
-local check_same_dtype, narrowed, shape_of, widened =
-  common.check_same_dtype, common.narrowed, common.shape_of, common.widened
-local raise = errors.raise
+local narrowed, shape_of, widened = common.narrowed, common.shape_of, common.widened
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
---- All the rows of a stack, as one matrix.
+--- Flattens all dimensions but the last.
 local function rows(x)
   local shape, count = x:shape(), 1
   for dim = 1, #shape - 1 do
@@ -23,7 +21,7 @@ local function rows(x)
   return #shape == 2 and x or x:reshape({ count, shape[#shape] })
 end
 
---- A product's gradient with the dimensions that vector factors took away.
+--- Restores in a product's gradient the dimensions that 1-d operands removed.
 local function as_matrix(grad, a, b)
   grad = b:ndim() == 1 and grad:unsqueeze(-1) or grad
   return a:ndim() == 1 and grad:unsqueeze(-2) or grad
@@ -51,7 +49,7 @@ local function product_for(factor, left, right)
   return moth.einsum(equation, left, right:to(left:dtype())):reshape(factor:shape())
 end
 
---- Up to this length, starting a product for each pair of vectors takes longer than multiplying and summing them all.
+--- Up to this length, a batch of dot products is faster as a multiplication and a sum than as a batched matmul.
 local SHORT = 64
 
 local function product_names(call, a, of)
@@ -131,22 +129,16 @@ function builtins.matmul.nested(call, x)
   end
   if packed.is(other) then return of_two_nested(call, x, other) end
   if x._ragged == ndim + 1 - side then
-    call:error(
-      "cannot multiply %s by %s, of which only one is ragged",
-      packed.show_shape(call[1]),
-      packed.show_shape(call[2])
-    )
+    local a, b = packed.show_shape(call[1]), packed.show_shape(call[2])
+    call:error("cannot multiply %s by %s, of which only one is ragged", a, b)
   end
   if other:ndim() <= 2 then
     local values = packed.unwrap(call):forward()
     return packed.make(values, x._rows, math.min(x._ragged, values:ndim() + 1))
   end
   packed.check_batch(call, x, other)
-  return padding.in_groups(
-    call,
-    x,
-    function(group) return padding.unpad(padding.with_zeros(group):forward(), group[side]._rows, x._ragged) end
-  )
+  local function padded(part) return padding.unpad(padding.with_zeros(part):forward(), part[side]._rows, x._ragged) end
+  return padding.in_groups(call, x, padded)
 end
 
 builtins.linear = {
@@ -156,7 +148,7 @@ builtins.linear = {
       if is_sparse(weight) then return over_rows(grad, x) end
       return rows(weight:ndim() == 1 and grad:unsqueeze(-1) or grad):transpose(1, 2):matmul(rows(x))
     end,
-    bias = function(grad) return grad end,
+    bias = common.same,
   },
   named = function(call, x, of)
     local product = names.spliced(x, #x, #x, naming.leading(of(call[2]), 1))
@@ -173,7 +165,7 @@ builtins.linear = {
 
 function builtins.linear.composite(x, weight, bias)
   local product = x:matmul(weight:t())
-  if bias then check_same_dtype(x, bias) end
+  if bias then common.check_same_dtype(x, bias) end
   return bias and product + bias:expand(product:shape()) or product
 end
 
@@ -222,7 +214,7 @@ builtins.cross = {
 }
 
 function builtins.cross.composite(a, b, dim)
-  check_same_dtype(a, b)
+  common.check_same_dtype(a, b)
   for each = dim and 0 or a:ndim(), 1, -1 do
     dim = a:size(each) == 3 and each or dim
   end

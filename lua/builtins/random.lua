@@ -6,9 +6,7 @@ local moth = require("moth")
 
 jit.off(true, true)
 
-local batch = kits.batch
-local check_float, like = common.check_float, common.like
-local raise = errors.raise
+local batch, check_float, raise = kits.batch, common.check_float, errors.raise
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
@@ -30,7 +28,7 @@ for _, name in ipairs({ "rand", "randn" }) do
   builtins[name .. "_like"] = {
     schema = "(Tensor x, *, dtype? dtype=None, device? device=None, " .. GENERATOR,
     tags = "factory random",
-    composite = like(name),
+    composite = common.like(name),
     vjp = false,
     named = kits.same_names,
     nested = kits.on_values,
@@ -40,7 +38,7 @@ builtins.randint = { vmap = drawn(3) }
 
 builtins.randperm = {}
 
---- The order of random keys. Ties, which would bias it, are negligible in float64.
+--- Sorts random keys. Ties, which would bias the permutation, are negligible in float64.
 function builtins.randperm.vmap(level, call)
   local out = call:infer()
   local options = { dtype = "float64", device = out.device, generator = call:arg("generator") }

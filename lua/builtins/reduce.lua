@@ -1,31 +1,49 @@
 --- The reductions, and the ops that compare whole tensors.
 local common = require("moth.builtins.support.common")
-local errors = require("moth.internal.errors")
-local gradients = require("moth.builtins.support.gradients")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
+local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
 local packed, dimensions = kits.packed, kits.dimensions
-local check_float, narrowed, root, widened = common.check_float, common.narrowed, common.root, common.widened
-local blank, inverse_of, kept, reduced_dims =
-  gradients.blank, gradients.inverse_of, gradients.kept, gradients.reduced_dims
-local raise = errors.raise
+local check_float, narrowed, widened = common.check_float, common.narrowed, common.widened
+local blank, except_zero = common.blank, common.except_zero
 local INF = math.huge
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
 local OVER_DIMS = "(Tensor x, dim[]? dim=None, bool keepdim=False) -> Tensor"
 
+--- The set of dimensions that a reduction takes away.
+local function reduced_dims(x, dims)
+  local chosen, listed = {}, type(dims) == "table" and dims or { dims }
+  for _, dim in ipairs(listed) do
+    chosen[common.rule_dim(dim, x:ndim())] = true
+  end
+  for dim = 1, listed[1] and 0 or x:ndim() do
+    chosen[dim] = true
+  end
+  return chosen
+end
+
+--- A reduction's result with its dimensions kept, so that it broadcasts against the input.
+local function kept(result, x, dims)
+  local shape, chosen = x:shape(), reduced_dims(x, dims)
+  for dim = 1, #shape do
+    shape[dim] = chosen[dim] and 1 or shape[dim]
+  end
+  return result:reshape(shape)
+end
+
 -- Sums and products
 
 builtins.sum =
   { vjp = { x = function(grad, _, x, dims) return kept(grad, x, dims):expand(x:shape()) end }, neutral = 0 }
 
---- For each element of a matrix, the product of the others in its row. It multiplies halves and never divides, so
---- all its own derivatives are right at a zero too.
+--- For each element of a matrix, the product of the others in its row. Multiplying halves, without dividing, keeps the
+--- higher derivatives right at a zero.
 local function others_in_row(x)
   local count = x:size(2)
   if count <= 1 then return moth.ones(x:shape(), { dtype = x:dtype(), device = x:device() }) end
@@ -43,7 +61,7 @@ local function product_of_others(grad, out, x, dims)
   end
   local moved = x:to((grad:dtype() == "float64" or x:dtype() == "float64") and "float64" or "float32"):permute(order)
   local others = others_in_row(moved:reshape({ out:numel(), -1 })):reshape(moved:shape())
-  return kept(grad, x, dims) * others:permute(inverse_of(order))
+  return kept(grad, x, dims) * others:permute(common.inverse_of(order))
 end
 
 builtins.prod = { vjp = { x = product_of_others }, neutral = 1 }
@@ -67,16 +85,14 @@ builtins.logsumexp = {
   end,
 }
 
---- The largest element is taken out first, so that no exponential overflows; an infinite one would give NaN. Where
---- all elements are -inf, the gradient is 0.
+--- Subtracts the maximum first, so that exp cannot overflow, unless the maximum is infinite, which would give NaN.
+--- Where all elements are -inf, the gradient is 0.
 function builtins.logsumexp.composite(x, dims, keepdim)
   x = x:is_floating_point() and x or x:to("float32")
   if x:numel() == 0 then return x:sum(dims, keepdim):log() end
   local wide = widened(x)
   local largest = wide:detach():amax(dims, true):nan_to_num(0, 0, 0)
-  local total = (wide - largest):exp():sum(dims, keepdim)
-  local is_zero = total:eq(0)
-  local logs = total:masked_fill(is_zero, 1):log():masked_fill(is_zero, -INF)
+  local logs = except_zero((wide - largest):exp():sum(dims, keepdim), -INF, moth.log)
   return narrowed(logs + largest:view(logs:shape()), x:dtype())
 end
 
@@ -98,45 +114,27 @@ local function per_row(t, x, of_length)
   return moth.tensor(numbers, { dtype = t:dtype(), device = t:device() }):view(shape)
 end
 
---- Equal extremes share the gradient, so a row that is all as infinite as its padding would lose a part to that. A
---- factor gives it back, and leaves the infinity as it is.
----@param infinity number
----@return fun(t: moth.Tensor, x: moth.NestedTensor): moth.Tensor
-local function unshared(infinity)
-  return function(t, x)
-    if not t:is_floating_point() then return t end
-    local wide = t:element_size() == 2 and t:to("float32") or t
-    local factors = per_row(wide, x, function(length) return x._rows.longest / length end)
-    return (wide * moth.where(wide:eq(infinity), factors, 1)):to(t:dtype())
-  end
-end
-
---- Reduces the padded rows of a nested tensor to their extremes, which an empty row lacks.
----@param call moth.Call
----@param x moth.NestedTensor
----@param shares boolean? equal extremes share the gradient
----@return any
-local function padded_extreme(call, x, shares)
-  for row, length in ipairs(x._rows.lengths) do
-    if length == 0 then call:error("row %d is empty, and has no such element", row) end
-  end
-  local neutral = call.op:rule("neutral")
-  return dimensions.padded(
-    call,
-    x,
-    shares and unshared(type(neutral) == "function" and neutral(call) or neutral) or nil
-  )
-end
-
----@param shares boolean?
+--- Makes the nested rule of a maximum or minimum, which pads the rows. If ties share the gradient, a row that is all
+--- `infinity` would lose some to its padding. A factor gives that back, and leaves the infinite result as it is.
+---@param infinity number? the padding, if ties share the gradient
 ---@return moth.NestedRule
-local function nested_extreme(shares)
-  return function(call, x)
-    return dimensions.reduce(call, x, function() return padded_extreme(call, x, shares) end)
+local function nested_extreme(infinity)
+  local function unshared(t, x)
+    if not t:is_floating_point() then return t end
+    local wide = widened(t)
+    local factors = per_row(wide, x, function(length) return x._rows.longest / length end)
+    return (wide * moth.where(wide:eq(assert(infinity)), factors, 1)):to(t:dtype())
   end
+  local function within_rows(call, x)
+    for row, length in ipairs(x._rows.lengths) do
+      if length == 0 then call:error("row %d is empty, and has no such element", row) end
+    end
+    return dimensions.padded(call, x, infinity and unshared)
+  end
+  return function(call, x) return dimensions.reduce(call, x, within_rows) end
 end
 
---- Equal extremes share the gradient.
+--- The derivative of amax and amin. Ties share the gradient evenly.
 local function extreme(grad, out, x, dims)
   local winners = x:eq(kept(out, x, dims))
   return kept(grad, x, dims) / winners:sum(dims, true) * winners
@@ -150,7 +148,7 @@ end
 for _, name in ipairs({ "max", "min" }) do
   local neutral, of_two = name == "max" and -INF or INF, name .. "imum"
   builtins["a" .. name] =
-    { vjp = { x = extreme }, neutral = neutral, nested = nested_extreme(true), lacks = "autocast" }
+    { vjp = { x = extreme }, neutral = neutral, nested = nested_extreme(neutral), lacks = "autocast" }
   builtins[name] = { vjp = { x = chosen_extreme }, neutral = neutral, nested = nested_extreme(), lacks = "autocast" }
   builtins[name .. ".other"] = {
     schema = "(Tensor x, Tensor other) -> Tensor",
@@ -216,13 +214,23 @@ function builtins.mean.composite(x, dims, keepdim, dtype)
   return narrowed(total / count_in(total, x, dims), x:dtype())
 end
 
---- The mean is taken out twice: where it is large, its rounding error can exceed the spread.
+--- The pth root, with a gradient of 0 at 0.
+local function root(x, p)
+  if p == 2 then return except_zero(x, 0, moth.sqrt) end
+  return except_zero(x, 0 ^ (1 / p), moth.pow, 1 / p)
+end
+
+--- Subtracts the mean twice: where the mean is large, its rounding error can exceed the spread.
+local function deviations(x, dims)
+  local wide = widened(x)
+  local offsets = wide - wide:detach():mean(dims, true)
+  return offsets - offsets:mean(dims, true)
+end
+
 local function wide_variance(x, dims, unbiased, keepdim, correction)
   check_float(x)
   if correction and unbiased ~= nil then raise("takes unbiased or correction, not both") end
-  local wide = widened(x)
-  local offsets = wide - wide:detach():mean(dims, true)
-  local total = (offsets - offsets:mean(dims, true)):square():sum(dims, keepdim)
+  local total = deviations(x, dims):square():sum(dims, keepdim)
   return total / math.max(count_in(total, x, dims) - (correction or unbiased == false and 0 or 1), 0)
 end
 
@@ -230,20 +238,16 @@ local function var(x, ...) return narrowed(wide_variance(x, ...), x:dtype()) end
 
 local function std(x, ...) return narrowed(root(wide_variance(x, ...), 2), x:dtype()) end
 
---- The variance or its root. The mean is taken out twice: where it is large, its rounding can exceed the spread.
+--- Computes var or std within each row of a nested tensor.
 local function nested_spread(call, x, chosen)
   local dims, unbiased, keepdim, correction = chosen.given, call[3], call[4], call[5]
   if correction and unbiased ~= nil then call:error("takes unbiased or correction, not both") end
   local function freedom(count) return math.max(count - (correction or unbiased == false and 0 or 1), 0) end
   check_float(x)
-  local wide = widened(x)
-  local offsets = wide - wide:detach():mean(dims, true)
-  local deviations = offsets - offsets:mean(dims, true)
-  if call.op.name == "var" then
-    return divided(deviations:square():sum(dims, keepdim), x, chosen, freedom):to(x:dtype())
-  end
+  local is_var, centred = call.op.name == "var", deviations(x, dims)
+  local total = is_var and centred:square():sum(dims, keepdim) or centred:norm(2, dims, keepdim)
   local function root_of_freedom(count) return math.sqrt(freedom(count)) end
-  return divided(deviations:norm(2, dims, keepdim), x, chosen, root_of_freedom):to(x:dtype())
+  return divided(total, x, chosen, is_var and freedom or root_of_freedom):to(x:dtype())
 end
 
 for _, name in ipairs({ "var", "std" }) do
@@ -262,12 +266,10 @@ for _, name in ipairs({ "var", "std" }) do
   }
 end
 
---- Where the slope of a power is infinite at 0, the gradient is 0.
+--- Returns |x| ^ p. Where its slope at 0 is infinite, the gradient is 0.
 local function powers(x, p)
   if p == 2 then return x:square() end
-  if p > 1 then return x:abs() ^ p end
-  local is_zero = x:eq(0)
-  return (x:abs():masked_fill(is_zero, 1) ^ p):masked_fill(is_zero, p < 0 and INF or 0)
+  return p > 1 and x:abs() ^ p or except_zero(x:abs(), p < 0 and INF or 0, moth.pow, p)
 end
 
 builtins.norm = {
@@ -276,7 +278,7 @@ builtins.norm = {
   neutral = function(call) return call:arg("p") < 0 and INF or 0 end,
   nested = function(call, x)
     local p = call:arg("p")
-    return (math.abs(p) == INF and nested_extreme(p < 0) or dimensions.reduce)(call, x)
+    return (math.abs(p) == INF and nested_extreme(p < 0 and INF or nil) or dimensions.reduce)(call, x)
   end,
 }
 
@@ -326,6 +328,6 @@ builtins.equal = {
   end,
 }
 
-common.compile(builtins.assert_all.vmap, others_in_row, extreme)
+common.compile(reduced_dims, kept, builtins.assert_all.vmap, others_in_row, extreme)
 
 return builtins

@@ -1,21 +1,17 @@
 --- The views of a part of a tensor.
 local common = require("moth.builtins.support.common")
-local errors = require("moth.internal.errors")
-local gradients = require("moth.builtins.support.gradients")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
 local batch, naming, packed, dimensions = kits.batch, kits.naming, kits.packed, kits.dimensions
-local Rows = kits.Rows
-local resolve = common.resolve
-local blank = gradients.blank
-local raise = errors.raise
+local blank = common.blank
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
---- For select and slice.
+--- The vmap rule of select and slice.
 ---@type moth.BatchingRule
 local function cut(_, call)
   local x, dim = call[1], call[2]
@@ -64,7 +60,7 @@ local function slice_rows(call, x)
   for row = first, last do
     lengths[row - first + 1] = x._rows.lengths[row]
   end
-  return packed.make(values_of_rows(x, first, last), Rows.new(lengths), x._ragged)
+  return packed.make(values_of_rows(x, first, last), kits.Rows.new(lengths), x._ragged)
 end
 
 local function positions(x, dim) return moth.range(1, x:size(dim), { device = x:device() }) end
@@ -85,18 +81,15 @@ builtins.slice = {
 ---@param composite function
 ---@return moth.Builtin
 local function of_slices(arguments, composite)
+  local schema = "(Tensor(a) x, " .. arguments
   local function nested(call, x) return dimensions.pick(call, x, kits.decomposed) end
-  return {
-    schema = "(Tensor(a) x, " .. arguments,
-    tags = "view",
-    composite = composite,
-    named = kits.same_names,
-    nested = nested,
-  }
+  return { schema = schema, tags = "view", composite = composite, named = kits.same_names, nested = nested }
 end
 
+local function size_of(x, dim) return x:size(common.resolve(dim, x:ndim())) end
+
 local function narrow(x, dim, start, length)
-  local size = x:size(resolve(dim, x:ndim()))
+  local size = size_of(x, dim)
   local first = start < 0 and start + size + 1 or start
   if start == 0 then raise("indices start at 1, got 0") end
   if first < 1 or length < 0 or first + length - 1 > size then
@@ -107,14 +100,14 @@ end
 
 builtins.narrow = of_slices("dim dim, int start, int length) -> Tensor(a)", narrow)
 
---- An empty or a meta tensor can have more parts than memory has room for.
+--- Limits the number of views, of which an empty or a meta tensor could ask for more than fit in memory.
 local function check_parts(count)
   if count > 2 ^ 24 then raise("it would make %.0f tensors, and one call makes at most 2^24", count) end
   return count
 end
 
 local function split_by_sizes(x, sizes, dim)
-  local parts, first, size = {}, 1, x:size(resolve(dim, x:ndim()))
+  local parts, first, size = {}, 1, size_of(x, dim)
   for i, length in ipairs(sizes) do
     parts[i], first = narrow(x, dim, first, length), first + length
   end
@@ -123,7 +116,7 @@ local function split_by_sizes(x, sizes, dim)
 end
 
 local function split(x, length, dim)
-  local sizes, size = {}, x:size(resolve(dim, x:ndim()))
+  local sizes, size = {}, size_of(x, dim)
   if length < math.min(size, 1) then raise("the size of a part must be at least 1, got %.0f", length) end
   check_parts(math.ceil(size / math.max(length, 1)))
   for first = 1, math.max(size, 1), math.max(length, 1) do
@@ -134,7 +127,7 @@ end
 
 local function chunk(x, chunks, dim)
   if chunks < 1 then raise("the number of chunks must be at least 1, got %.0f", chunks) end
-  return split(x, math.ceil(x:size(resolve(dim, x:ndim())) / chunks), dim)
+  return split(x, math.ceil(size_of(x, dim) / chunks), dim)
 end
 
 builtins.split = of_slices("int split_size, dim dim=1) -> Tensor(a)[]", split)
@@ -143,7 +136,7 @@ builtins.chunk = of_slices("int chunks, dim dim=1) -> Tensor(a)[]", chunk)
 
 local function unbind(x, dim)
   local parts = {}
-  for i = 1, check_parts(x:size(resolve(dim, x:ndim()))) do
+  for i = 1, check_parts(size_of(x, dim)) do
     parts[i] = x:select(dim, i)
   end
   return parts

@@ -1,17 +1,15 @@
 --- The views. Under vmap, the result is a view of the batch just where that of an example would be one.
 local common = require("moth.builtins.support.common")
-local errors = require("moth.internal.errors")
-local gradients = require("moth.builtins.support.gradients")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
 local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
 local dimensions, Rows = kits.dimensions, kits.Rows
-local resolve = common.resolve
-local blank, inverse_of, same = gradients.blank, gradients.inverse_of, gradients.same
-local raise = errors.raise
+local product, resolve = common.product, common.resolve
+local blank, inverse_of, same = common.blank, common.inverse_of, common.same
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
@@ -19,14 +17,14 @@ local builtins = {} ---@type table<string, moth.Builtin>
 
 local function unflatten(grad, _, x) return grad:reshape(x:shape()) end
 
---- The product of up to 7 sizes. It is written out, as a loop would keep the handler from being compiled.
+--- The product of up to 7 sizes, unrolled because a loop would keep the handler from being compiled.
 ---@param s integer[]
 ---@return integer
 local function count(s)
   return (s[1] or 1) * (s[2] or 1) * (s[3] or 1) * (s[4] or 1) * (s[5] or 1) * (s[6] or 1) * (s[7] or 1)
 end
 
---- For view and reshape.
+--- The vmap rule of view and reshape.
 ---@type moth.BatchingRule
 local function rearranged(level, call)
   local x, shape = call[1], call[2]
@@ -62,19 +60,8 @@ local function reshaped_names(call, x)
   end
 end
 
----@param sizes integer[]
----@param first integer
----@param last integer
----@return integer
-local function product(sizes, first, last)
-  local total = 1
-  for dim = first, last do
-    total = total * sizes[dim]
-  end
-  return total
-end
-
---- The shape has the number of rows first, and -1 for the ragged dimension. Each side of that is reshaped by itself.
+--- The nested rule of view and reshape. The shape has the number of rows first, and -1 for the ragged dimension. The
+--- dimensions on each side of that one are reshaped separately.
 local function nested_view(call, x)
   local shape, own, ragged = { unpack(call[2]) }, x:shape(), 0
   for dim = #shape, 2, -1 do
@@ -92,24 +79,19 @@ local function nested_view(call, x)
   return packed.make(moth[call.op.name](x.inner, { unpack(shape, 2) }), x._rows, ragged)
 end
 
-builtins.view = { vjp = { x = unflatten }, vmap = rearranged, named = reshaped_names, nested = nested_view }
-builtins.reshape = {
-  composite = function(x, shape) return x:contiguous():view(shape) end,
-  vjp = { x = unflatten },
-  vmap = rearranged,
-  named = reshaped_names,
-  nested = nested_view,
-}
+for _, name in ipairs({ "view", "reshape" }) do
+  builtins[name] = { vjp = { x = unflatten }, vmap = rearranged, named = reshaped_names, nested = nested_view }
+end
+
+function builtins.reshape.composite(x, shape) return x:contiguous():view(shape) end
 
 builtins.squeeze = {
   vjp = { x = unflatten },
   vmap = viewed,
   named = function(call, x)
-    local shape = call[1]:shape()
-    return naming.filtered(
-      x,
-      function(dim) return shape[dim] ~= 1 or call[2] and not (call[2][1] and naming.has(call[2], dim, #x)) end
-    )
+    local shape, dims = call[1]:shape(), call[2]
+    local function is_kept(dim) return shape[dim] ~= 1 or dims and not (dims[1] and naming.has(dims, dim, #x)) end
+    return naming.filtered(x, is_kept)
   end,
   nested = function(call, x)
     if dimensions.chosen(call, x).has[x._ragged] then
@@ -307,15 +289,9 @@ function builtins.diagonal.vmap(_, call)
   return (call[1].inner:diagonal(call[2], batch.dim(call[3]), batch.dim(call[4])))
 end
 
-common.compile(
-  count,
-  rearranged,
-  viewed,
-  builtins.unsqueeze.vmap,
-  builtins.expand.vmap,
-  builtins.permute.vmap,
-  builtins.transpose.vmap,
-  builtins.diagonal.vmap
-)
+common.compile(count, rearranged, viewed)
+for _, name in ipairs({ "unsqueeze", "expand", "permute", "transpose", "diagonal" }) do
+  common.compile(builtins[name].vmap)
+end
 
 return builtins

@@ -2,7 +2,7 @@
 --
 -- A deferred op is a node over snapshots and other nodes' results, so no write can change what it will give. Writes
 -- go to memory, which a tensor has once it is evaluated. A result and its deferred views must then share that memory,
--- so they form a family, which is evaluated together.
+-- so these aliases are evaluated together.
 local moth = require("moth")
 
 jit.off(true, true)
@@ -15,7 +15,7 @@ local LONGEST_CHAIN, MOST_BYTES, SHORT_CHAIN = 256, 2 ^ 28, 8
 --- The views after which `view` cannot fail.
 local KEEPS_DENSE = { view = true, reshape = true, squeeze = true, unsqueeze = true, detach = true, to = true }
 
---- What a deferred tensor is. It has `value` at first, and `tensor` instead once it is evaluated.
+--- The state of a lazy tensor: `value` while it is deferred, and `tensor` once it is evaluated.
 ---@class moth.LazyState
 ---@field value moth.LazyValue?
 ---@field length integer of the longest chain that leads to it
@@ -28,7 +28,7 @@ local KEEPS_DENSE = { view = true, reshape = true, squeeze = true, unsqueeze = t
 ---@field first_version integer? of that tensor
 
 ---@class moth.LazyValue: moth.GraphValue
----@field family { count: integer, [integer]: moth.LazyState? }? weak: those that a script can reach
+---@field aliases { count: integer, [integer]: moth.LazyState? }? weak: those that a script can reach
 ---@field has_run boolean? on the way to another value, without being stored
 
 local WEAK = { __mode = "v" }
@@ -36,7 +36,8 @@ local WEAK = { __mode = "v" }
 ---@type moth.Wrapper
 local lazy
 
---- Nil unless the tensor is still deferred. The state is behind a function, so that no scope searches its graph.
+--- The state of a tensor that is still deferred, or nil. A closure holds the state, so that no scope searches its
+--- graph.
 ---@param t moth.Tensor
 ---@return moth.LazyState?
 local function deferred(t)
@@ -47,21 +48,21 @@ local function deferred(t)
   t.inner = state.tensor
 end
 
---- The states to evaluate with `targets`: their families, and those on the way that would be dear to compute again.
+--- The states to evaluate with `targets`: their aliases, and the intermediates that would be costly to recompute.
 ---@param targets moth.LazyState[]
 ---@return moth.LazyState[]
----@return moth.LazyValue[] values theirs
+---@return moth.LazyValue[] values of those states
 ---@return moth.Graph that computes those
 local function with_companions(targets)
   local states, values, taken = {}, {}, {}
   local function take(value)
-    for i = 1, taken[value.family] and 0 or value.family.count do
-      local state = value.family[i]
+    for i = 1, taken[value.aliases] and 0 or value.aliases.count do
+      local state = value.aliases[i]
       if state and state.value then
         states[#states + 1], values[#values + 1] = state, state.value
       end
     end
-    taken[value.family] = true
+    taken[value.aliases] = true
   end
   for _, state in ipairs(targets) do
     take(state.value)
@@ -71,14 +72,14 @@ local function with_companions(targets)
     local is_cheap = node.no_grad and (node.op.tags.pointwise or node.op.tags.view) and node.op.is_builtin
     for _, value in ipairs(graph.values(node.results)) do
       ---@cast value moth.LazyValue
-      if value.family and (value.has_run or not is_cheap) then take(value) end
+      if value.aliases and (value.has_run or not is_cheap) then take(value) end
       value.has_run = true
     end
   end
   return states, values, #values == #work.outputs and work or graph.of(values)
 end
 
---- Each node has noted its own gradient state, which the present one must not override.
+--- Runs the deferred work. Each node has recorded its own grad mode, which the present one must not override.
 ---@param targets moth.LazyState[]
 local function evaluate(targets)
   local states, values, work = with_companions(targets)
@@ -92,7 +93,7 @@ local function evaluate(targets)
   end
   for i, state in ipairs(states) do -- nothing can fail from here on
     local value = values[i]
-    value.tensor, value.version, value.node, value.family = snapshots[i].tensor, snapshots[i].version, nil, nil
+    value.tensor, value.version, value.node, value.aliases = snapshots[i].tensor, snapshots[i].version, nil, nil
     state.tensor, state.first_version, state.value = tensors[i], tensors[i]:version(), nil
   end
 end
@@ -105,7 +106,7 @@ local function force(tensors)
     targets[#targets + 1] = deferred(t)
   end
   if not targets[1] then return end
-  moth.without(lazy, evaluate, targets) -- it is still included here if the call's tensor holds a higher one
+  moth.without(lazy, evaluate, targets) -- lazy is still active here if the call's tensor holds a higher one
   for _, t in ipairs(tensors) do
     deferred(t)
   end
@@ -131,7 +132,7 @@ local function may_alias(call)
   return result ~= nil and result.view_of ~= nil
 end
 
---- No shape rule knows what another wrapper, or a sparse layout, makes of an op.
+--- Whether no tensor is sparse or of another wrapper, whose results no shape rule can predict.
 ---@param tensors moth.Tensor[]
 ---@return boolean
 local function are_plain(tensors)
@@ -155,7 +156,7 @@ local function limit_growth(tensors)
   if overgrown then force(overgrown) end
 end
 
---- What a result of these arguments inherits.
+--- The chain length, the bytes held and `requires_grad` of a result of these arguments.
 ---@param tensors moth.Tensor[]
 ---@return integer length
 ---@return number bytes
@@ -201,8 +202,8 @@ local function tensor_for(value, node, base, length, bytes)
   end
   -- See Note [Table templates] in internal/tensor.lua.
   local state = { value = false, length = 0, bytes = 0, is_dense = false, is_read = false, requires_grad = false }
-  local name, family = node.op.name, base and base.value.family or setmetatable({ false, count = 0 }, WEAK)
-  family[family.count + 1], family.count, value.family = state, family.count + 1, family
+  local name, aliases = node.op.name, base and base.value.aliases or setmetatable({ false, count = 0 }, WEAK)
+  aliases[aliases.count + 1], aliases.count, value.aliases = state, aliases.count + 1, aliases
   state.value, state.length, state.bytes = value, length, bytes
   state.is_dense = not base or name == "contiguous" or (base.is_dense and KEEPS_DENSE[name]) or false
   state.requires_grad = not node.no_grad and name ~= "detach" and value.dtype:find("float") ~= nil
@@ -211,7 +212,7 @@ local function tensor_for(value, node, base, length, bytes)
   return (rawset(lazy:new(like), "_lazy_state", function() return state end))
 end
 
---- Gives nil if the call must run now. So must a view that may fail; one of memory that exists costs nothing.
+--- Defers a call, or returns nil if it must run now: a view that may fail, or one of evaluated memory, which is free.
 ---@param call moth.Call
 ---@param tensors moth.Tensor[]
 ---@return any
@@ -264,7 +265,7 @@ function methods.backward(t, gradient, options)
   t:eval():backward(lazy:is(gradient) and gradient:eval() or gradient, options)
 end
 
---- Evaluation alone is no write.
+--- The version counter, which evaluation alone does not advance.
 ---@param t moth.Tensor
 ---@return integer
 function methods.version(t)

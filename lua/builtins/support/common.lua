@@ -1,4 +1,4 @@
---- What the op families share, most of it for their composites.
+--- Helpers for the composites and the derivatives of all op families.
 local moth = require("moth")
 local ops = require("moth.internal.ops")
 local raise = require("moth.internal.errors").raise
@@ -16,7 +16,7 @@ function common.check_float(x)
   if not x:is_floating_point() then raise("needs a float dtype, got %s", x:dtype()) end
 end
 
---- The 16-bit floats are too coarse for the steps in between.
+--- Converts a 16-bit float to float32, the precision of intermediate results.
 ---@param x moth.Tensor
 ---@return moth.Tensor
 function common.widened(x) return x:element_size() == 2 and x:to("float32") or x end
@@ -26,7 +26,7 @@ function common.widened(x) return x:element_size() == 2 and x:to("float32") or x
 ---@return moth.Tensor
 function common.narrowed(x, dtype) return x:dtype() == dtype and x or x:to(dtype) end
 
---- A dimension from 1 up. A 0-d tensor counts as 1-d.
+--- Checks a dimension, and makes it positive. A 0-d tensor counts as 1-d.
 ---@param dim integer|string
 ---@param ndim integer
 ---@return integer
@@ -38,7 +38,7 @@ function common.resolve(dim, ndim)
   return dim > 0 and dim --[[@as integer]] or dim + count + 1
 end
 
---- The set of some dimensions, each from 1 up.
+--- Resolves a list of distinct dimensions into a set.
 ---@param dims (integer|string)[]
 ---@param ndim integer
 ---@return table<integer, true>
@@ -65,10 +65,8 @@ end
 ---@return function
 function common.like(factory)
   return function(x, dtype, device, generator)
-    return moth[factory](
-      x:shape(),
-      { dtype = dtype or x:dtype(), device = device or x:device(), generator = generator }
-    )
+    local options = { dtype = dtype or x:dtype(), device = device or x:device(), generator = generator }
+    return moth[factory](x:shape(), options)
   end
 end
 
@@ -89,14 +87,27 @@ function common.broadcast(a, b, left_out)
   return shape
 end
 
---- The pth root, with a gradient of 0 at 0 in place of an infinite one.
+--- Returns `fn(x, ...)`, but `at_zero` where x is 0. The gradient there is 0, even if the slope of `fn` is infinite.
 ---@param x moth.Tensor
----@param p number
+---@param at_zero number
+---@param fn function
 ---@return moth.Tensor
-function common.root(x, p)
+function common.except_zero(x, at_zero, fn, ...)
   local is_zero = x:eq(0)
-  x = x:masked_fill(is_zero, 1)
-  return (p == 2 and x:sqrt() or x ^ (1 / p)):masked_fill(is_zero, 0 ^ (1 / p))
+  return fn(x:masked_fill(is_zero, 1), ...):masked_fill(is_zero, at_zero)
+end
+
+--- The product of `sizes[first]` to `sizes[last]`; by default, of all.
+---@param sizes integer[]
+---@param first integer?
+---@param last integer?
+---@return integer
+function common.product(sizes, first, last)
+  local total = 1
+  for dim = first or 1, last or #sizes do
+    total = total * sizes[dim]
+  end
+  return total
 end
 
 --- Checks all the arguments of an op in C's op table, by its shape rule, and describes its first result.
@@ -116,5 +127,31 @@ function common.compile(...)
     jit.on(fn, true)
   end
 end
+
+-- For derivatives
+
+function common.same(grad) return grad end
+
+function common.zero(grad) return moth.zeros_like(grad) end
+
+--- Zeros of the shape of `x`, to scatter `grad` into.
+function common.blank(grad, x) return moth.zeros(x:shape(), { dtype = grad:dtype(), device = grad:device() }) end
+
+--- Makes a dimension positive. A name gets here if a transform has wrapped a wrapper that hides a named tensor.
+function common.rule_dim(dim, ndim)
+  if type(dim) == "string" then moth.raise("a derivative cannot tell the dimension %q; give its number", dim) end
+  return dim > 0 and dim or dim + ndim + 1
+end
+
+--- The inverse of a permutation.
+function common.inverse_of(order)
+  local inverse = {}
+  for i, dim in ipairs(order) do
+    inverse[common.rule_dim(dim, #order)] = i
+  end
+  return inverse
+end
+
+common.compile(common.same, common.zero, common.blank, common.rule_dim, common.inverse_of)
 
 return common

@@ -16,9 +16,6 @@ local raise, concat = errors.raise, table.concat
 
 local ELLIPSIS_LABELS = "87654321"
 
----@param labels string
----@param label string
----@return integer?
 local function position(labels, label) return (labels:find(label, 1, true)) end
 
 --- Those of `labels` that are in `others`, and the rest.
@@ -196,7 +193,7 @@ local function needed_beside(terms, output, first, second)
   return output
 end
 
---- An element of an intermediate result takes about as long as so many multiplications in a product, and takes memory.
+--- The cost of one element of an intermediate result, in time and memory, counted in multiplications of a matmul.
 local ELEMENT_COST = 32
 
 --- The positions of the two terms that cost the least to contract.

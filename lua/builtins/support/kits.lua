@@ -1,5 +1,5 @@
---- The transforms' helpers, for the families' rules, and the rules that many ops share. Each helper module loads when a
---- rule first uses it, so a family that is loaded for its composites loads no transform.
+--- The helper modules of vmap and of named and nested tensors, and the rules that many ops share. Each module loads
+--- when a rule first uses it, so a family that is loaded for its composites loads no transform.
 
 ---@param name string
 ---@return any

@@ -1,4 +1,4 @@
---- The built-in primitives whose kernels are in Lua. They work on the host, so one kernel serves every backend.
+--- The built-in primitives whose kernels are in Lua. Both work on the host, so one kernel serves every backend.
 local native = require("moth.internal.native")
 local handler_tables = require("moth.internal.handler_tables")
 local library = require("moth.internal.library")

@@ -1,6 +1,7 @@
---- What the composites of convolution and pooling share. A tensor of positions lists the elements of each window in a
---- flattened image, so that reading windows is an index_select, and their gradient an index_add.
+--- im2col, for the composites of convolution and pooling. A tensor of "positions" lists the elements of each window in
+--- a flattened image, so that reading windows is an index_select, and their gradient an index_add.
 local moth = require("moth")
+local product = require("moth.builtins.support.common").product
 
 jit.off(true, true)
 
@@ -11,14 +12,14 @@ local windows = {}
 ---@field at moth.Tensor the positions, from 0
 ---@field inside moth.Tensor which of them are not in the padding
 
---- The integers from 0 up to `count`.
+--- The integers from 0 to `count` - 1.
 ---@param count integer
 ---@param device string
 ---@return moth.Tensor
 function windows.counting(count, device) return moth.range(1, count, { device = device }) - 1 end
 
 --- The axes of sliding windows. `by` has the kernel, stride, padding and, unless it is 1, dilation.
----@param input integer[] its shape
+---@param input integer[] the shape of the images
 ---@param out integer[] the shape of the result
 ---@param by table<string, integer[]>
 ---@param device string
@@ -35,7 +36,7 @@ function windows.sliding(input, out, by, device)
 end
 
 --- The positions of all windows, as {taps, windows}. The padding is one element after the image.
----@param input integer[] its shape
+---@param input integer[] the shape of the images
 ---@param axes moth.Axis[]
 ---@return moth.Tensor
 function windows.positions(input, axes)
@@ -47,19 +48,15 @@ function windows.positions(input, axes)
   return at:view({ at:size(1) * at:size(2), at:size(3) * at:size(4) })
 end
 
----@param shape integer[] of images, with or without a batch
----@return integer
-local function planes(shape) return #shape == 4 and shape[1] * shape[2] or shape[1] end
-
 --- Images as {planes, elements}.
 ---@param x moth.Tensor
 ---@return moth.Tensor
-function windows.flat(x) return x:reshape({ planes(x:shape()), x:size(-2) * x:size(-1) }) end
+function windows.flat(x) return x:reshape({ product(x:shape(), 1, x:ndim() - 2), x:size(-2) * x:size(-1) }) end
 
 --- The elements of all windows, as {planes, taps, windows}.
 ---@param x moth.Tensor
 ---@param positions moth.Tensor
----@param padding number its value
+---@param padding number the value to pad with
 ---@return moth.Tensor
 function windows.read(x, positions, padding)
   local flat = windows.flat(x)
@@ -74,8 +71,8 @@ end
 ---@param input integer[] the shape of the images
 ---@return moth.Tensor
 function windows.spread(source, positions, input)
-  local size = input[#input - 1] * input[#input]
-  local zeros = moth.zeros({ planes(input), size + 1 }, { dtype = source:dtype(), device = source:device() })
+  local planes, size = product(input, 1, #input - 2), product(input, #input - 1)
+  local zeros = moth.zeros({ planes, size + 1 }, { dtype = source:dtype(), device = source:device() })
   return zeros:scatter_add(2, positions:expand(source:shape()), source):narrow(2, 1, size):contiguous():view(input)
 end
 

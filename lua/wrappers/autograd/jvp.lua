@@ -66,9 +66,7 @@ local function by_symmetry(node)
     if node.call.op:has_derivative() then check_scaling(node, i, tangent, term) end
     total = total and total + term or term
   end
-  return {
-    widened(total --[[@as moth.Tensor]], out),
-  }
+  return { widened(assert(total), out) }
 end
 
 --- A probe for the output `t`: unequal numbers, small enough that a rule which clips gradients leaves them alone.

@@ -14,7 +14,7 @@ local nodes = require("moth.wrappers.autograd.nodes")
 local tensor = require("moth.internal.tensor")
 local tree = require("moth.internal.tree")
 
-local version_of, rawget, rawset = nodes.version_of, rawget, rawset
+local version_of, rawget, rawset = tensor.deep_version, rawget, rawset
 
 ---@class moth.Level: moth.Wrapper
 ---@field differentiates fun(node: moth.Node): moth.Node maps a new node to the `_origin` of its outputs
@@ -114,10 +114,8 @@ end
 ---@param key moth.Level
 ---@return any
 local function constants(result, key)
-  return moth.map(
-    result,
-    function(t) return t:is_floating_point() and mark(key:wrap(t), nil, nil, version_of(t)) or t end
-  )
+  local function constant(t) return t:is_floating_point() and mark(key:wrap(t), nil, nil, version_of(t)) or t end
+  return moth.map(result, constant)
 end
 
 --- Saves an argument's version in the node, and adds its edge. Returns true if an outer wrapper must handle the call
@@ -195,15 +193,6 @@ local function run_write(key, call, node)
   return nodes.run_write(node, targets), written
 end
 
---- Whether a result is a view of a tensor that was borrowed from the caller.
----@param t moth.Tensor
----@param base any the op's first argument
----@return boolean
-local function is_borrowed(t, base)
-  local is_given = moth.is_tensor(base) and rawget(base, "_borrowed")
-  return is_given and t:shares_storage(base)
-end
-
 ---@param key moth.Level
 ---@param call moth.Call
 ---@param node moth.Node
@@ -224,9 +213,10 @@ local function record(key, call, node)
   end
   nodes.seal(node, not key.is_forward)
   local origin = node.edges[1] and key.differentiates(node)
+  local is_of_borrowed = moth.is_tensor(call[1]) and rawget(call[1], "_borrowed")
   for i, t in ipairs(outputs) do
     local own = made[t] or key:wrap(t)
-    if is_borrowed(t, call[1]) then rawset(own, "_borrowed", true) end
+    if is_of_borrowed and t:shares_storage(call[1]) then rawset(own, "_borrowed", true) end
     nodes.note_holder(own, node, made[t] ~= nil)
     made[t] = mark(own, origin, i, node.versions[t] or version_of(t))
   end
@@ -247,9 +237,8 @@ local function handle(key, call)
       if key:is(t) and rawget(t, "_origin") then call:error(CAPTURED, "a kernel", key.name) end
     end
   end
-  if stopped then return run_unrecorded(key, call) end
-  if rules == false and tags.factory then return constants(run_unrecorded(key, call), key) end
-  if rules == false then return run_unrecorded(key, call) end
+  if not stopped and rules == false and tags.factory then return constants(run_unrecorded(key, call), key) end
+  if stopped or rules == false then return run_unrecorded(key, call) end
   local node, outranked = nodes.new(key.name, call, rules --[[@as table?]], note_input, key)
   if outranked then return lifted(call, key):forward() end
   local decomposes = not rules or key.is_forward and DECOMPOSED_IN_JVP[node.name] and not call.op:has_derivative()

@@ -35,10 +35,7 @@ local EDGE = 5
 ---@field tangents moth.Tensor[]? of its outputs
 ---@field _made_at integer?
 
-local nodes = {
-  --- The version counter that a node saves for a tensor, to detect a later write.
-  version_of = tensor.deep_version,
-}
+local nodes = {}
 
 --- The op's rules; false if its results never depend on its arguments' values, and nil if it has none.
 ---@param op moth.Op

@@ -61,9 +61,8 @@ function pieces.take(batch)
   end
   local gradient = moth.cat(batch.gradients, dim)
   batch.nodes, batch.gradients, batch.length = {}, {}, 0
-  return moth
-    .zeros(x:shape(), { dtype = gradient:dtype(), device = gradient:device() })
-    :index_add(dim, moth.cat(positions), gradient)
+  local zeros = moth.zeros(x:shape(), { dtype = gradient:dtype(), device = gradient:device() })
+  return zeros:index_add(dim, moth.cat(positions), gradient)
 end
 
 return pieces

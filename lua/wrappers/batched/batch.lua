@@ -1,10 +1,10 @@
---- What the batching rules share. A "batch" is a tensor from outside the level, with the examples along its first
+--- Helpers for batching rules. A "batch" is a tensor from outside the level, with the examples along its first
 --- dimension.
 local moth = require("moth")
 
 local batch = {}
 
---- The shape of a batch whose examples have this one. It is written out, as `unpack` would end a trace.
+--- The shape of a batch whose examples have `shape`. The list is unrolled, as `unpack` would end a trace.
 ---@param level moth.BatchingLevel
 ---@param shape integer[]
 ---@return integer[]
@@ -82,7 +82,7 @@ function batch.is_dim(t, dim) return type(dim) == "number" and dim ~= 0 and math
 ---@return integer
 function batch.dim(dim) return dim > 0 and dim + 1 or dim end
 
---- The same for each in a list.
+--- Applies `batch.dim` to each dimension in a list.
 ---@param dims integer[]
 ---@return integer[]
 function batch.dims(dims)
@@ -117,8 +117,8 @@ function batch.moved(x, from, to, count)
   return x:permute(order)
 end
 
---- Like `call:infer()`, but it takes floats of several dtypes as float32. A mode outside the level, such as autocast,
---- may yet convert them, and otherwise the op refuses their batches.
+--- Calls `call:infer()`, and retries with mixed float dtypes as float32. A mode outside the level, such as autocast,
+--- may yet convert them, and otherwise the op rejects their batches.
 ---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return any

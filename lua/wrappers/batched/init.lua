@@ -8,15 +8,15 @@ local rules = require("moth.wrappers.batched.rules")
 
 local is_tensor = moth.is_tensor
 
---- A rule returns the batch of results, and may change the call on the way. It may also leave the call as it was, and
---- return nil to have the op split. A call that is wrong for one example may pass for a batch, so a rule begins with
---- `call:infer()`, unless it has seen that the call is not of that kind.
+--- A rule returns the batch of results, and may modify the call. To have the op decomposed, it returns nil and leaves
+--- the call alone. A call that is wrong for one example may be valid for a batch, so a rule begins with `call:infer()`,
+--- unless it has checked the arguments itself.
 ---@alias moth.BatchingRule fun(level: moth.BatchingLevel, call: moth.Call): any
 
 ---@class moth.BatchingLevel: moth.Wrapper
 ---@field size integer how many examples there are
 
---- A wrapper with the method `with_inner` stays outside the level, and comes back to it with what it wraps.
+--- Wraps `t` in the level, but inside any wrappers that have the method `with_inner`, which always stay outermost.
 ---@param t moth.Tensor
 ---@param level moth.BatchingLevel
 ---@return moth.Tensor
@@ -33,11 +33,6 @@ local function pass_to_wrapper(level, call)
   return moth.with(level, call.forward, moth.map(call, function(t) return t.with_inner and inside(t, level) or t end))
 end
 
---- Splitting an op would lose a derivative of its own.
----@param op moth.Op
----@return boolean
-local function can_split(op) return op.tags.composite and not op:has_derivative() end
-
 --- Whether any tensor is the level's, and whether any is of a wrapper that stays outside.
 ---@param level moth.BatchingLevel
 ---@param call moth.Call
@@ -52,14 +47,14 @@ end
 
 jit.off(survey)
 
---- The same without a loop, so that the handler is compiled.
+--- `survey` for up to three tensors, without a loop, so that the handler is compiled.
 ---@return boolean, any
 local function survey_small(level, a, b, c)
   return level:is(a) or level:is(b) or level:is(c),
     is_tensor(a) and a.with_inner or is_tensor(b) and b.with_inner or is_tensor(c) and c.with_inner
 end
 
---- The level is included, so it also gets the calls without its tensors, of which the random ones concern it.
+--- The level is active for its whole block, so it also gets calls without batched tensors, and batches the random ones.
 ---@param level moth.BatchingLevel
 ---@param call moth.Call
 ---@return any
@@ -79,15 +74,16 @@ local function fallback(level, call)
   rule = not is_shared and (rule or rules.default(op))
   local result = rule == pointwise.rule and pointwise.directly(level, call) or rule and rule(level, call)
   if result then return (level:wrap(result)) end
-  -- A user's op is split even without a batched tensor, as its parts may be random.
-  if can_split(op) and (op.is_builtin or not op.tags.data_dependent) then return (call:decompose()) end
+  -- A user's op is decomposed even without a batched tensor, as it may call random ops. That would lose a derivative.
+  local can_decompose = op.tags.composite and not op:has_derivative()
+  if can_decompose and (op.is_builtin or not op.tags.data_dependent) then return (call:decompose()) end
   if is_shared then return (call:forward()) end
   return (level:wrap(loop(level, call)))
 end
 
 local methods = {}
 
---- It would act on the batch, and give the gradient of every example to each.
+--- A backward pass would act on the batch, and give each example the gradients of all.
 function methods.backward() moth.raise("backward: it cannot run inside vmap; use moth.grad there") end
 
 local LEVEL = { name = "vmap", level = true, batch_dims = 1, fallback = fallback, methods = methods }
@@ -100,8 +96,8 @@ function batched.new()
   return moth.wrapper(LEVEL) --[[@as moth.BatchingLevel]]
 end
 
---- What a tensor of another wrapper stands for, when the level's function has ended. Only that wrapper knows, so it is
---- asked to copy the tensor into one of the level's, which notes what arrives.
+--- Finds the batched tensor that another wrapper hides in a result. Only that wrapper knows it, so `t` is copied into
+--- an unmaterialised tensor of the level, whose handler captures the source.
 ---@param level moth.BatchingLevel
 ---@param t moth.Tensor
 ---@return moth.Tensor?

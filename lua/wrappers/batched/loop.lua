@@ -6,7 +6,7 @@ jit.off(true, true)
 
 ---@param value any
 ---@return string
-local function outline(value)
+local function describe(value)
   if moth.is_tensor(value) then return ("%s {%s}"):format(value:dtype(), table.concat(value:shape(), ", ")) end
   if type(value) == "table" and not getmetatable(value) then return ("a list of %d"):format(table.maxn(value)) end
   return type(value) == "number" and ("%.17g"):format(value) or tostring(value)
@@ -19,10 +19,10 @@ end
 ---@return any
 local function joined(values, count, call)
   local first = values[1]
-  local wanted = outline(first)
+  local wanted = describe(first)
   for i = 2, count do
-    if outline(values[i]) ~= wanted then
-      call:error("vmap cannot stack %s from example 1 and %s from example %d", wanted, outline(values[i]), i)
+    if describe(values[i]) ~= wanted then
+      call:error("vmap cannot stack %s from example 1 and %s from example %d", wanted, describe(values[i]), i)
     end
   end
   if moth.is_tensor(first) then return moth.stack(values, 1) end

@@ -1,4 +1,4 @@
---- Batches the ops that work element by element. Their operands are their first three arguments at most.
+--- The batching rule of pointwise ops, whose operands are among their first three arguments.
 local batch = require("moth.wrappers.batched.batch")
 local moth = require("moth")
 
@@ -6,7 +6,7 @@ local is_tensor = moth.is_tensor
 
 local pointwise = {}
 
---- Whether `small` expands to the shape of `large`, from dimension `dim` back. It recurs, as a loop would keep the
+--- Whether `small` expands to the shape of `large`, from dimension `dim` back. Recursive, as a loop would keep the
 --- handler from being compiled.
 ---@param small moth.Tensor
 ---@param large moth.Tensor
@@ -18,7 +18,7 @@ local function expands(small, large, dim)
   return (expands(small, large, dim - 1))
 end
 
---- Whether two tensors meet in a batch as they do in one example, and the second has the shape of the result.
+--- Whether two tensors need no promotion or transfer, and the second has the shape of the result.
 ---@param small moth.Tensor
 ---@param large moth.Tensor
 ---@return boolean
@@ -26,7 +26,7 @@ local function fits(small, large)
   return small:dtype() == large:dtype() and small:device() == large:device() and expands(small, large, -1)
 end
 
---- The short way for the usual calls, which need no description. Gives nil for the others.
+--- The fast path for the usual calls, which need no shape inference. Returns nil for the others.
 ---@param level moth.BatchingLevel
 ---@param call moth.Call with a batched tensor
 ---@return moth.Tensor?

@@ -5,7 +5,7 @@ local pointwise = require("moth.wrappers.batched.pointwise")
 
 local rules = {}
 
---- The dimensions of a batch that are its examples'. It recurs, as a loop or `unpack` would end a trace.
+--- All dimensions of a batch but the first. Recursive, as a loop or `unpack` would end a trace.
 ---@param ndim integer of an example
 ---@return integer[]
 local function every_dim(ndim)

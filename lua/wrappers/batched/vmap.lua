@@ -30,7 +30,7 @@ local function is_ragged(t) return rawget(t, "inner") ~= nil and table.concat(t:
 ---@return moth.Tensor
 local function around(model, inner) return model.with_inner and model:with_inner(inner) or inner end
 
---- A tensor from outside as the level's.
+--- Wraps an argument in the level, with its examples along `dim`.
 ---@param x moth.Tensor
 ---@param dim integer|false
 ---@param level moth.BatchingLevel
@@ -65,7 +65,7 @@ local function has_escaped(t)
   return not pcall(moth.with, PROBE, moth.item, t) or moth.is_tensor(t.inner) and has_escaped(t.inner)
 end
 
---- A result as a tensor for outside.
+--- Unwraps a result from the level, with its examples along `dim`.
 ---@param y moth.Tensor
 ---@param dim integer|false
 ---@param level moth.BatchingLevel
@@ -113,7 +113,7 @@ local function converted_by_key(value, dims, convert, level)
   return copy
 end
 
---- The closure stands apart from `converted`, which could not be compiled with one.
+--- Converts each tensor of a tree along one `dim`. Its closure would keep `converted` from being compiled.
 ---@param value table
 ---@param dim integer|false
 ---@param convert function
@@ -181,7 +181,7 @@ local function checked(which, dims, open)
   return copy
 end
 
---- The two kinds of dimensions, checked, whether they were given in order or by name.
+--- Checks `in_dims` and `out_dims`, whether they were given by position or in a table of options.
 ---@return moth.Dims? in_dims
 ---@return moth.Dims? out_dims
 local function checked_dims(in_dims, out_dims)
@@ -206,7 +206,7 @@ local function pack(...) return { ... }, select("#", ...) end
 --- Makes a function that calls `fn` once, as if for each example of its arguments, and stacks the results.
 ---@param fn function
 ---@param in_dims moth.Dims? where the examples lie: one dimension for all arguments, or a list; by default 1
----@param out_dims moth.Dims? the same for the results. The two may also be named, in a table in place of `in_dims`
+---@param out_dims moth.Dims? where they go in the results. Both may also be named in a table of options
 ---@return function
 return function(fn, in_dims, out_dims)
   local metatable = getmetatable(fn)

@@ -1,29 +1,116 @@
 --- Named tensors: names follow dimensions through ops, are checked where they meet, and can stand for dimensions.
-local handler = require("moth.wrappers.named.handler")
+local install = require("moth.wrappers.named.install")
 local moth = require("moth")
 local names = require("moth.wrappers.named.names")
+local rules = require("moth.wrappers.named.rules")
 
 jit.off(true, true)
 
-local make, names_of = handler.make, handler.names_of
+---@class moth.Named: moth.Wrapper
+local Named = moth.wrapper({ name = "named" })
+
+local wrap = Named.wrap
+
+--- Wraps `inner` with a copy of the names, so that a script that changes one list changes no other.
+---@param inner moth.Tensor
+---@param list moth.Names
+---@return moth.NamedTensor
+local function make(inner, list)
+  return rawset(wrap(Named, inner), "names", { unpack(list) }) -- as a field of `wrap`, it would be searched for tensors
+end
+
+---@param t moth.Tensor
+---@return moth.Names
+local function names_of(t) return Named:is(t) and t.names or names.none(t:ndim()) end
+
+---@param call moth.Call
+---@param dim integer|string
+---@return integer
+local function resolve(call, dim)
+  if type(dim) ~= "string" then return dim end
+  local tensors = call:tensors()
+  for _, t in ipairs(tensors) do
+    local found = t:ndim() == tensors[1]:ndim() and names.find(names_of(t), dim)
+    if found then return found end
+  end
+  return call:error("%s", select(2, names.resolve(names_of(tensors[1]), dim))) --[[@as integer]]
+end
+
+--- Replaces each dimension that is given by name with its number.
+---@param call moth.Call
+---@param positions integer[] of the arguments that are dimensions
+local function resolve_dims(call, positions)
+  for _, i in ipairs(positions) do
+    local given = call[i]
+    if type(given) == "table" then
+      call[i] = {}
+      for k, dim in ipairs(given) do
+        call[i][k] = resolve(call, dim)
+      end
+    elseif given then
+      call[i] = resolve(call, given)
+    end
+  end
+end
+
+---@param call moth.Call
+---@return any
+local function without_rule(call)
+  if call.op.tags.composite and not call.op.is_builtin and not call.op:has_derivative() then return nil end
+  for _, t in ipairs(call:tensors()) do
+    for _, name in ipairs(names_of(t)) do
+      if name then call:error("it does not support names, and got %s; %s", names.show(t.names), rules.DROP_THEM) end
+    end
+  end
+  return Named:unwrap(call):forward()
+end
+
+---@param call moth.Call
+---@param t moth.Tensor
+---@param list moth.Names
+---@return moth.NamedTensor
+local function named_result(call, t, list)
+  if t:ndim() ~= #list then
+    call:error("it does not support names, as its result is not what its tags say; %s", rules.DROP_THEM)
+  end
+  return make(t, list)
+end
+
+--- Strips the names, runs the op, and names the result by its rule. Returns nil to have the op decomposed.
+---@param call moth.Call
+---@return any
+local function handle(call)
+  local op, first = call.op, moth.is_tensor(call[1]) and call[1] or call:tensors()[1]
+  if not first then return call:forward() end
+  local rule, is_from_library = op:rule("named")
+  rule = is_from_library and rules.from_library(rule) or rule or rules.default(op)
+  resolve_dims(call, op.dim_args)
+  if not rule then return without_rule(call) end
+  local own = names_of(first)
+  local list = rule(call, own, names_of)
+  if type(list) == "function" then
+    local result = Named:unwrap(call):forward()
+    return make(result, list(result))
+  end
+  local twice = list ~= own and names.repeated(list)
+  if twice then call:error("the result would have the name %q twice; rename one of them", twice) end
+  local result = Named:unwrap(call):forward()
+  if op.args[1].written then
+    if Named:is(call[1]) and #list == call[1]:ndim() then call[1].names = list end
+    return result
+  end
+  if moth.is_tensor(result) then return named_result(call, result, list) end
+  return moth.map(result, function(t) return named_result(call, t, list) end)
+end
+
+-- Methods
 
 ---@class moth.NamedTensor: moth.Tensor
 ---@field inner moth.Tensor
 ---@field names moth.Names
 local methods = {}
 
----@class moth.Named: moth.Wrapper
-local Named = handler.key
-
---- The parts of a composite would lose names, or be refused them.
----@param call moth.Call
----@return any
-function methods:decompose(call)
-  if type(call) ~= "table" or not call.forward then moth.raise("decompose: needs a call, got a %s", type(call)) end
-  return (handler.answer(self, call))
-end
-
---- Gives `value`, unless there is a fault, which it raises for the method `caller`.
+--- Returns `value`, or raises `err` in the name of the method `caller`.
 ---@generic T
 ---@param caller string
 ---@param value T?
@@ -61,7 +148,7 @@ function methods:with_inner(inner)
   return make(inner, self.names)
 end
 
---- The list that a table from old names to new ones makes of `current`.
+--- Applies a table from old names to new ones to `current`.
 ---@param current moth.Names
 ---@param changes table<string, string|false>
 ---@return moth.Names? renamed
@@ -101,9 +188,10 @@ end
 
 ---@param t moth.NamedTensor
 ---@param wanted moth.Names
----@param sources (integer|false)[]
+---@param caller string
 ---@return moth.NamedTensor
-local function aligned(t, wanted, sources)
+local function aligned(t, wanted, caller)
+  local sources = need(caller, names.alignment(t.names, wanted))
   local order, list, added = {}, {}, {}
   for _, name in ipairs(wanted) do
     if name ~= "..." and not names.find(t.names, name) then added[#added + 1] = name end
@@ -122,20 +210,17 @@ end
 --- A view with the dimensions in this order. A name that it lacks gets a size of 1, and "..." stands for the others.
 ---@param wanted string[]
 ---@return moth.NamedTensor
-function methods:align_to(wanted)
-  local sources = need("align_to", names.alignment(self.names, wanted))
-  return aligned(self, wanted, sources)
-end
+function methods:align_to(wanted) return aligned(self, wanted, "align_to") end
 
 --- A view that broadcasts against `other` by name.
 ---@param other moth.NamedTensor
 ---@return moth.NamedTensor
 function methods:align_as(other)
   if not Named:is(other) then moth.raise("align_as: the other tensor must have names") end
-  return aligned(self, other.names, need("align_as", names.alignment(self.names, other.names)))
+  return aligned(self, other.names, "align_as")
 end
 
---- The op; or, given a list of dimensions that follow each other, merges them into one that is called `name`.
+--- `moth.flatten`; or, given a list of consecutive names, merges those dimensions into one that is called `name`.
 ---@param dims any
 ---@param name any
 ---@return moth.Tensor
@@ -178,29 +263,16 @@ end
 ---@return integer
 function methods:size(dim) return self.inner:size(need("size", names.resolve(self.names, dim))) end
 
----@param t any
----@param method string
-local function check_self(t, method)
+-- The inner tensor may be a wrapper that overrides these.
+for _, method in ipairs({ "is_contiguous", "version", "get", "set" }) do
+  methods[method] = function(t, ...) return t.inner[method](t.inner, ...) end
+end
+
+local GUARDED = "with_inner rename refine_names align_to align_as flatten unflatten size is_contiguous version get set"
+
+install(Named, handle, methods, GUARDED, function(t, method)
   if Named:is(t) and t.inner and t.names then return end
   moth.raise("%s: call it on a named tensor, as named:wrap makes, with a colon", method)
-end
-
--- The inner tensor may be a wrapper that has its own answers to these.
-for _, method in ipairs({ "is_contiguous", "version", "get", "set" }) do
-  methods[method] = function(t, ...)
-    check_self(t, method)
-    return t.inner[method](t.inner, ...)
-  end
-end
-
-for name in ("with_inner rename refine_names align_to align_as flatten unflatten size"):gmatch("%S+") do
-  local method = methods[name]
-  methods[name] = function(t, a, b)
-    check_self(t, name)
-    return (method(t, a, b))
-  end
-end
-
-Named:update({ methods = methods })
+end)
 
 return Named

@@ -5,7 +5,7 @@ jit.off(true, true)
 
 local names = {}
 
---- In a list that a script gives, it stands for the dimensions that the list leaves out.
+--- In a list from a script, "..." stands for the dimensions that the list leaves out.
 local REST = "..."
 
 ---@param name any
@@ -53,7 +53,7 @@ function names.resolve(list, dim)
   return found, not found and ("there is no dimension %q among %s"):format(dim, names.show(list)) or nil
 end
 
---- A name that stands twice in a list.
+--- The first name that occurs twice in a list, if any.
 ---@param list moth.Names
 ---@return string?
 function names.repeated(list)
@@ -128,37 +128,6 @@ function names.checked(list, current)
   local kept = { unpack(current, rest, rest + #current - #list) }
   if names.find(kept, REST) then return nil, '"..." cannot be the name of a dimension' end
   return names.checked(names.spliced(list, rest, rest, kept), current)
-end
-
---- Whether `b` adds nothing to the last names of `a`.
----@param b moth.Names
----@param a moth.Names
----@return boolean
-local function is_end_of(b, a)
-  local before = #a - #b
-  for i = 1, #b do
-    if b[i] and b[i] ~= a[before + i] then return false end
-  end
-  return before >= 0
-end
-
---- The names of two tensors that broadcast. From the right, each pair must be equal unless one is missing.
----@param a moth.Names
----@param b moth.Names
----@return moth.Names? unified
----@return string? err
-function names.unify(a, b)
-  if is_end_of(b, a) then return a end
-  local unified, count, err = {}, math.max(#a, #b), nil
-  for i = 1, count do
-    local left, right = a[i - count + #a], b[i - count + #b]
-    if left and right and left ~= right then err = ("%q meets %q"):format(left, right) end
-    unified[i] = left or right or false
-  end
-  local twice = not err and names.repeated(unified)
-  if twice then err = ("%q is at different places from the right"):format(twice) end
-  if not err then return unified end
-  return nil, ("the names %s and %s do not match: %s; use align_to or rename"):format(names.show(a), names.show(b), err)
 end
 
 --- For each dimension of a tensor that is aligned to `wanted`, the one of `current` that it is, or false if it is new.

@@ -1,21 +1,49 @@
---- What the rules of named tensors share, and those that follow from an op's tags.
+--- Helpers for the rules of named tensors, and the default rules for an op's tags.
 local moth = require("moth")
 local names = require("moth.wrappers.named.names")
 
 jit.off(true, true)
 
---- A rule gives the names of the op's result. `x` has those of the first tensor, and `of(t)` gives those of any. It
---- runs before the op, which reports a dimension out of range, so it need only survive one. A rule that needs the
---- result returns a function of it instead.
+--- A rule returns the names of the op's result. `x` has those of the first tensor, and `of(t)` gives those of any. A
+--- rule runs before the op, and leaves a dimension out of range for the op to report. A rule that needs the result
+--- returns a function of it instead.
 ---@alias moth.NameRule fun(call: moth.Call, x: moth.Names, of: fun(t: moth.Tensor): moth.Names): any
 
 local rules = { DROP_THEM = "drop them with :rename(), and name the result with named:wrap" }
 
 function rules.positive(dim, ndim) return dim < 0 and dim + ndim + 1 or dim end
 
+--- Whether `b` adds nothing to the last names of `a`.
+---@param b moth.Names
+---@param a moth.Names
+---@return boolean
+local function is_end_of(b, a)
+  local before = #a - #b
+  for i = 1, #b do
+    if b[i] and b[i] ~= a[before + i] then return false end
+  end
+  return before >= 0
+end
+
+--- The names of two tensors that broadcast. From the right, each pair must be equal unless one is missing.
+---@param call moth.Call
+---@param a moth.Names
+---@param b moth.Names
+---@return moth.Names
 function rules.unify(call, a, b)
-  local unified, err = names.unify(a, b)
-  return unified or call:error("%s", err)
+  if is_end_of(b, a) then return a end
+  local unified, count, err = {}, math.max(#a, #b), nil
+  for i = 1, count do
+    local left, right = a[i - count + #a], b[i - count + #b]
+    if left and right and left ~= right then err = ("%q meets %q"):format(left, right) end
+    unified[i] = left or right or false
+  end
+  local twice = not err and names.repeated(unified)
+  if twice then err = ("%q is at different places from the right"):format(twice) end
+  if err then
+    call:error("the names %s and %s do not match: %s; use align_to or rename", names.show(a), names.show(b), err)
+  end
+  return unified
 end
 
 --- The names for whose dimensions `is_kept` holds.

@@ -49,7 +49,7 @@ end
 ---@param call moth.Call
 ---@param x moth.NestedTensor
 ---@param chosen moth.Chosen
----@param opened moth.Call? the call on packed values, where that does not hold
+---@param opened moth.Call? the call on packed values, if the other tensors are plain
 ---@return any
 function dimensions.regular(call, x, chosen, opened)
   if chosen.has[1] or chosen.has[x._ragged] then
@@ -66,8 +66,8 @@ function dimensions.regular(call, x, chosen, opened)
   end)
 end
 
---- An infinite or NaN filler, for values of any dtype. A number cannot hold the extremes of an int64, but those of the
---- values serve as well.
+--- Adapts an infinite or NaN filler to integer values. A Lua number cannot hold the extremes of an int64, but those of
+--- the values serve as well.
 ---@param filler any
 ---@param values moth.Tensor
 ---@return moth.Tensor|number
@@ -92,7 +92,7 @@ function dimensions.padded(call, x, finish)
   end)
 end
 
---- The rule of an op that is tagged `along_dim`. It takes the ragged dimension only if it has a `neutral`.
+--- The rule of an op that is tagged `along_dim`. Along the ragged dimension, the op needs a `neutral`.
 ---@type moth.NestedRule
 function dimensions.along(call, x)
   local chosen = dimensions.chosen(call, x)
@@ -100,8 +100,7 @@ function dimensions.along(call, x)
   return dimensions.padded(call, x, function(t, rows) return padding.unpad(t, rows._rows, x._ragged) end)
 end
 
---- The rule of a reduction. Where that takes the ragged dimension but leaves the rows apart, it runs on padded rows, or
---- `within_rows` does it.
+--- The rule of a reduction. One over the ragged dimension but not the rows runs `within_rows`, or else on padded rows.
 ---@param call moth.Call
 ---@param x moth.NestedTensor
 ---@param within_rows (fun(call: moth.Call, x: moth.NestedTensor, chosen: moth.Chosen): any)?
@@ -117,11 +116,11 @@ function dimensions.reduce(call, x, within_rows)
   return chosen.arg and call:arg("keepdim") and moth.map(result, function(t) return t:unsqueeze(1) end) or result
 end
 
---- An index from 1 up.
+--- Checks an index, and makes it positive.
 ---@param call moth.Call
 ---@param index integer
 ---@param count integer
----@param row integer? that it is in, unless it picks one
+---@param row integer? the row that the index is in; nil for an index of a row
 ---@return integer
 function dimensions.position(call, index, count, row)
   if index == 0 then call:error("indices start at 1, got 0") end

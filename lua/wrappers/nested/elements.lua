@@ -28,7 +28,7 @@ local function broadcast(call, x, t)
   return t:transpose(1, x._ragged):select(1, 1):index_select(x._ragged - 1, x._rows:owners(t:device()))
 end
 
---- Also for a loss, or a comparison, that may give one number for all the elements.
+--- The rule of pointwise ops, and of losses and comparisons, which may reduce all the elements to one number.
 ---@type moth.NestedRule
 function elements.pointwise(call, x)
   for i, arg in ipairs(call.op.tags.inplace and call.op.args or NONE) do

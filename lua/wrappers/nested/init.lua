@@ -2,6 +2,7 @@
 local Rows = require("moth.wrappers.nested.rows")
 local dimensions = require("moth.wrappers.nested.dimensions")
 local elements = require("moth.wrappers.nested.elements")
+local install = require("moth.wrappers.named.install")
 local moth = require("moth")
 local named = require("moth.wrappers.named")
 local packed = require("moth.wrappers.nested.packed")
@@ -29,17 +30,17 @@ local function by_rule(call, x)
     or tags.pointwise and elements.pointwise
     or tags.along_dim and dimensions.along
     or tags.reduction and op:rule("neutral") and dimensions.reduce
-  return (rule or packed.unsupported)(call, x)
+  if rule then return rule(call, x) end
+  -- A library's composite is decomposed, unless that would lose its own derivative.
+  if tags.composite and not op.is_builtin and not op:has_derivative() then return nil end
+  return packed.refuse(call, "it does not support nested tensors")
 end
 
----@param t moth.Tensor
-local function as_named(t) return Nested:is(t) and named:wrap(t) or t end
-
---- The result of a call, or nil if the op is to be split. A call with names goes to that wrapper first, whichever
---- ranks higher, since they do not fit the packed values.
+--- Returns nil to have the op decomposed. A call with names goes to the named wrapper first, whichever key ranks
+--- higher, since the names do not fit the packed values.
 ---@param call moth.Call
 ---@return any
-local function answer(_, call)
+local function handle(call)
   local x, has_names = nil, false
   for _, t in ipairs(call:tensors()) do
     if Nested:is(t) then
@@ -49,19 +50,13 @@ local function answer(_, call)
     end
   end
   if not x then return call:forward() end
-  if has_names then return moth.map(call, as_named):forward() end
+  if has_names then
+    return moth.map(call, function(t) return Nested:is(t) and named:wrap(t) or t end):forward()
+  end
   return by_rule(call, x --[[@as moth.NestedTensor]])
 end
 
----@param call moth.Call
----@return any
-local function handle(self, call)
-  local result = answer(self, call)
-  if result == nil and call.op.tags.composite then return call:decompose() end
-  return result
-end
-
--- Making them
+-- Constructors
 
 ---@param caller string
 ---@param what string
@@ -96,7 +91,7 @@ local function rows_of(caller, given)
   return Rows.new(lengths)
 end
 
---- Names go around the nested tensor, where they stand for its dimensions.
+--- Makes a nested tensor. The names of named values move outside it, where they apply to its dimensions.
 ---@param values moth.Tensor
 ---@param rows moth.Rows
 ---@return moth.NestedTensor
@@ -160,22 +155,8 @@ function Nested.new() raise("new: a nested tensor is made by nested:from, from_p
 
 -- Methods
 
----@param t any
----@param method string
-local function check_self(t, method)
-  if not Nested:is(t) then raise("%s: call it on a nested tensor, with a colon", method) end
-end
-
 ---@class moth.NestedTensor
 local methods = {}
-
---- The parts of a composite may count on the rows being alike.
----@param call moth.Call
----@return any
-function methods:decompose(call)
-  if type(call) ~= "table" or not call.forward then raise("decompose: needs a call, got a %s", type(call)) end
-  return (answer(self, call))
-end
 
 --- A plain tensor in which `filler` follows each row, up to the length of the longest, or up to `shape`.
 ---@param filler number|boolean? 0 by default
@@ -198,7 +179,7 @@ function methods:to_padded(filler, shape)
   return padded:pad(widths, "constant", filler)
 end
 
---- All rows, end to end along the ragged dimension. It shares the tensor's elements.
+--- All rows, end to end along the ragged dimension, sharing the tensor's elements.
 ---@return moth.Tensor
 function methods:values() return self.inner end
 
@@ -220,7 +201,7 @@ function methods:with_inner(values)
   return make(values, self._rows, self._ragged)
 end
 
---- With "ragged" for that dimension: no arithmetic takes it for a size, and an op that takes a shape reads it as -1.
+--- The shape has "ragged" for that dimension, so that arithmetic on it fails. An op that takes a shape reads it as -1.
 ---@return any[]
 function methods:shape()
   local shape = { self._rows.count, unpack(self.inner:shape()) } ---@type any[]
@@ -247,7 +228,6 @@ end
 -- The row comes first, since the range of the other indices depends on it.
 for _, method in ipairs({ "get", "set" }) do
   methods[method] = function(t, index, ...)
-    check_self(t, method)
     local count = select("#", ...) + (method == "get" and 1 or 0)
     if count ~= t:ndim() then raise("%s: needs an index for each of %d dimensions, got %d", method, t:ndim(), count) end
     local row = t:select(1, index)
@@ -271,14 +251,10 @@ function methods:__tostring()
   return ("nested({%s}%s)"):format(rows, self:requires_grad() and ", requires_grad=true" or "")
 end
 
-for name in ("to_padded values lengths offsets with_inner shape size numel is_contiguous version"):gmatch("%S+") do
-  local method = methods[name] --[[@as function]]
-  methods[name] = function(t, a, b)
-    check_self(t, name)
-    return (method(t, a, b))
-  end
-end
+local GUARDED = "to_padded values lengths offsets with_inner shape size numel is_contiguous version get set"
 
-Nested:update({ fallback = handle, methods = methods })
+install(Nested, handle, methods, GUARDED, function(t, method)
+  if not Nested:is(t) then raise("%s: call it on a nested tensor, with a colon", method) end
+end)
 
 return Nested

@@ -1,6 +1,6 @@
---- What a nested tensor is made of, and what the rules of its ops share.
+--- The representation of a nested tensor, and helpers for its rules.
 ---
---- Its dimension 1 counts the rows, and one other is ragged. The packed values lack the first, and have all rows end
+--- Dimension 1 counts the rows, and one other is ragged. The packed values lack the first, and have all rows end
 --- to end along the other. So dimension d of the tensor is d - 1 of its values, and a transpose is a view of them.
 local Rows = require("moth.wrappers.nested.rows")
 local moth = require("moth")
@@ -8,9 +8,9 @@ local moth = require("moth")
 ---@class moth.NestedTensor: moth.Tensor
 ---@field inner moth.Tensor the packed values
 ---@field _rows moth.Rows
----@field _ragged integer which dimension is
+---@field _ragged integer the ragged dimension
 
---- A rule gets the call, and the first nested tensor in it. It gives nil if the op's own parts are right for it.
+--- A rule gets the call, and the first nested tensor in it. Returning nil has the op decomposed.
 ---@alias moth.NestedRule fun(call: moth.Call, x: moth.NestedTensor): any
 
 local Nested = moth.wrapper({ name = "nested" })
@@ -45,7 +45,7 @@ end
 ---@return string
 function packed.show_shape(t) return (table.concat(t:shape(), "x"):gsub("ragged", "(ragged)")) end
 
---- A dimension from 1 up.
+--- Checks a dimension, and makes it positive.
 ---@param call moth.Call
 ---@param dim integer|string
 ---@param ndim integer
@@ -64,13 +64,6 @@ end
 ---@return any
 function packed.refuse(call, what, ...)
   call:error("%s; use :to_padded(), :unbind() or :values() to get plain tensors", what:format(...))
-end
-
---- The rule of an op that has none. A library's composite is split, unless that would lose its own derivative.
----@type moth.NestedRule
-function packed.unsupported(call)
-  if call.op.tags.composite and not call.op.is_builtin and not call.op:has_derivative() then return nil end
-  return packed.refuse(call, "it does not support nested tensors")
 end
 
 --- Raises unless `other` is nested as `x` is, whatever the lengths of its rows.
@@ -127,7 +120,7 @@ function packed.matching(call, x, other)
   return other.inner
 end
 
---- Runs of `values`, of these lengths and each after `before[i]` elements, packed along `dim`.
+--- Copies runs of `values` end to end along `dim`. Run i has `runs.lengths[i]` elements, and starts after `before[i]`.
 ---@param values moth.Tensor
 ---@param dim integer
 ---@param runs moth.Rows

@@ -1,4 +1,4 @@
---- Between packed rows and padded ones. An op along the ragged dimension runs its plain kernel on padded rows.
+--- Converts between packed rows and padded ones. An op along the ragged dimension runs its plain kernel on padded rows.
 local Rows = require("moth.wrappers.nested.rows")
 local moth = require("moth")
 local packed = require("moth.wrappers.nested.packed")
@@ -39,9 +39,8 @@ end
 ---@param call moth.Call
 ---@return moth.Call
 function padding.with_zeros(call)
-  return moth.map(call, function(t)
-    return Nested:is(t) and padding.pad(t --[[@as moth.NestedTensor]], 0) or t
-  end)
+  local function padded(t) return Nested:is(t) and padding.pad(t, 0) or t end
+  return moth.map(call, padded)
 end
 
 --- Rows are padded together if that makes them at most this many times larger, or makes at most this many cells.
@@ -77,14 +76,9 @@ local function groups_of(all)
   return groups
 end
 
----@param t moth.Tensor
----@param chosen integer[]
----@return moth.Tensor
+--- Copies the chosen rows of a nested or a plain tensor.
 local function take(t, chosen)
-  if Nested:is(t) then
-    return packed.take(t --[[@as moth.NestedTensor]], chosen)
-  end
-  return t:index_select(1, Rows.integers(chosen, t:device()))
+  return Nested:is(t) and packed.take(t, chosen) or t:index_select(1, Rows.integers(chosen, t:device()))
 end
 
 --- Gives `fn(call)`, where `fn` pads the call's nested tensors and gives a tensor, or a list of them, with a row for

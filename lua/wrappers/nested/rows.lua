@@ -1,8 +1,8 @@
---- How a packed buffer divides into rows. It is known on the host, so no op waits for a device to learn a length.
+--- How a packed buffer divides into rows. The lengths are on the host, so no op waits for a device to learn a length.
 --- The index tensors are made anew for each op: one that was kept would outlive its scope, trace or level.
 local moth = require("moth")
 
---- It never changes, so tensors share it.
+--- Immutable, so that tensors can share one.
 ---@class moth.Rows
 ---@field lengths integer[]
 ---@field offsets integer[] how many elements come before each row, and then how many there are in all
@@ -13,7 +13,7 @@ local moth = require("moth")
 local Rows = {}
 Rows.__index = Rows
 
---- It keeps the list.
+--- Takes ownership of `lengths`.
 ---@param lengths integer[]
 ---@return moth.Rows
 function Rows.new(lengths)

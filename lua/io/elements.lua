@@ -1,4 +1,4 @@
---- The elements of a tensor, on their way from and to a file of any format.
+--- Reads and writes the elements of a tensor, for every file format.
 local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")
 local moth = require("moth")
@@ -10,7 +10,7 @@ local elements = {}
 
 jit.off(true, true) -- compiled code may collect a tensor while a pointer into it is in use
 
---- The most that a save copies at a time.
+--- The most bytes that a save copies at a time.
 local PIECE_BYTES = 2 ^ 22
 local MAX_DIMS = 8
 
@@ -101,7 +101,7 @@ function elements.read(input, array)
   return t
 end
 
---- Whatever holds the elements, a wrapper or a device, gives them up to `copy_`, or says why it cannot.
+--- Writes a contiguous CPU copy. `copy_` fetches the elements from any wrapper or device, or raises.
 ---@param output moth.files.Output
 ---@param t moth.Tensor
 local function write_copy(output, t)
@@ -135,7 +135,7 @@ function elements.write(output, t)
   if rawget(t, "_handlers") or t:device() ~= "cpu" or not t:is_contiguous() or is(t, "revoked", "save") then
     return moth.no_grad(moth.scope, write_in_pieces, output, t)
   end
-  output.write(native.data(native.state, t._handle), t:numel() * t:element_size()) -- `data` would expose it
+  output.write(native.data(native.state, t._handle), t:numel() * t:element_size()) -- `t:data()` would expose `t`
 end
 
 return elements

@@ -1,4 +1,4 @@
---- Errors that say where they arose. The code that finds a fault gives its cause, and each caller adds what it knows,
+--- Errors that say where they arose. The code that raises one gives its cause, and each caller adds what it knows,
 --- as in `load: w.safetensors: tensor "bias": the cause`.
 local errors = require("moth.internal.errors")
 
@@ -14,9 +14,6 @@ function file_errors.quote(text)
   return '"' .. shown .. (#text > LONGEST_QUOTE and '..."' or '"')
 end
 
----@param subject string
----@param ok boolean
----@return any ...
 local function explain(subject, ok, ...)
   if ok then return ... end
   local message = select(1, ...)
@@ -36,8 +33,6 @@ function file_errors.about(subject, fn, ...) return explain(subject, pcall(fn, .
 ---@return any ...
 function file_errors.about_tensor(name, ...) return file_errors.about("tensor " .. file_errors.quote(name), ...) end
 
----@param ok boolean
----@return any ...
 local function finish(close, resource, ok, ...)
   close(resource)
   if not ok then error(select(1, ...), 0) end

@@ -3,8 +3,8 @@ local streams = require("moth.io.streams")
 
 local CONVERT = "convert it to safetensors"
 
---- Patterns for the start of a file, with its format, or else what it is. The first that fits decides. A safetensors
---- file has no signature, and the length that it starts with may look like another's, so its usual form comes early.
+--- Patterns for the start of a file, each with its format or a description for the error. The first match decides.
+--- A safetensors file starts with a length, which may look like another format's signature, so it is tried early.
 local SIGNATURES = {
   { "^\147NUMPY", format = "npy" },
   { "^MOTHGRPH", format = "mothgraph" },

@@ -1,5 +1,5 @@
 --- `load`, `decode` and `save`. Each format is a module with `read` and `write`, the `options` of its save, and
---- `named` if it holds tensors by name.
+--- `named` if it holds tensors by name. The graph format has `save` in place of `write`.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
@@ -30,24 +30,14 @@ local LOAD_OPTIONS = { device = "string", filter = "function", metadata = "boole
 ---@field name string
 ---@field tensor moth.Tensor
 
---- How a format hands over each tensor that is wanted: as the function that makes it.
----@alias moth.files.Deliver fun(make: (fun(): moth.Tensor), name: string?)
+--- A format's `read` calls this for each wanted tensor, which `make(...)` must create.
+---@alias moth.files.Deliver fun(name: string?, make: function, ...: any)
 
----@param caller string
----@param path any
 local function check_path(caller, path)
   errors.check(type(path) == "string" and path:find("^%Z+$"), caller, "the path", "the name of a file", path)
 end
 
----@param make fun(): moth.Tensor
----@param device string?
----@return moth.Tensor
-local function make_on(make, device)
-  local t = make()
-  return device and device ~= t:device() and t:to(device) or t
-end
-
---- The outer scope frees what was read before a failure, and the inner the host's copy of a tensor that has moved.
+--- The outer scope frees the tensors read before a failure. The inner scope frees the CPU copy of one that has moved.
 ---@param input moth.files.Input
 ---@param options moth.files.ReadOptions
 ---@return moth.Tensor|table<string, moth.Tensor>
@@ -55,13 +45,19 @@ end
 local function read(input, options)
   local device, filter = options.device, options.filter
   input.mmap = options.mmap
-  if device then moth.empty({ 0 }, { device = device }):free() end -- a bad one fails before anything is read
+  if device then moth.empty({ 0 }, { device = device }):free() end -- a bad device fails before anything is read
   local name_of_format = identify(input)
   if name_of_format == "mothgraph" then return require("moth.io.mothgraph").read(input, options) end
   local format, tensors = FORMATS[name_of_format], {}
   if filter and not format.named then raise("a .npy file holds one tensor, with no name for the filter") end
   local function is_wanted(name) return not filter or file_errors.about_tensor(name, filter, name) end
-  local function deliver(make, name) tensors[name or 1] = moth.scope(make_on, make, device) end
+  local function read_one(make, ...)
+    local t = make(...)
+    return device and device ~= t:device() and t:to(device) or t
+  end
+  local function deliver(name, ...)
+    tensors[name or 1] = name and file_errors.about_tensor(name, moth.scope, read_one, ...) or moth.scope(read_one, ...)
+  end
   local _, metadata = moth.scope(function() return tensors, format.read(input, deliver, is_wanted) end)
   local content = format.named and tensors or tensors[1]
   if options.metadata then return content, metadata or {} end
@@ -75,7 +71,7 @@ end
 function files.load(path, options)
   check_path("load", path)
   options = errors.options("load", options, LOAD_OPTIONS)
-  return file_errors.about("load: " .. path, streams.reading, path, function(input) return read(input, options) end)
+  return file_errors.about("load: " .. path, streams.reading, path, read, options)
 end
 
 ---@param bytes string
@@ -88,13 +84,12 @@ function files.decode(bytes, options)
   return file_errors.about("decode", read, streams.of_string(bytes), options)
 end
 
----@param t any
 local function check_tensor(t)
   if not moth.is_tensor(t) then raise("it must be a tensor, got %s", errors.show(t)) end
   if tensor.is_freed(t) then tensor.reject(t, "it cannot be read") end
 end
 
---- In the order of their names. An object is refused: a module has no entries of its own, and would give an empty file.
+--- Lists the tensors, sorted by name. Refuses an object: a module has no entries, and would give an empty file.
 ---@param tensors any
 ---@return moth.files.Item[]
 local function list_items(tensors)
@@ -124,12 +119,13 @@ function files.save(path, tensors, options)
   options = errors.options("save", options, { metadata = "table", compress = "boolean" })
   file_errors.about("save: " .. path, function()
     local extension = (path:match("%.(%w+)$") or ""):lower()
-    if extension == "mothgraph" then return require("moth.io.mothgraph").save(path, tensors, options) end
-    local format = FORMATS[extension]
+    local format = extension == "mothgraph" and require("moth.io.mothgraph")
+      or FORMATS[extension]
       or raise("the name must end in .safetensors, .npy or .npz, or .mothgraph for a graph")
     for name, value in entries(options) do
       if value and not format.options[name] then raise("a .%s file has no option %s", extension, name) end
     end
+    if format.save then return format.save(path, tensors) end
     if not format.named then
       if errors.is_table(tensors) then raise("this format holds one tensor, got a table; use .npz or .safetensors") end
       check_tensor(tensors)

@@ -1,16 +1,14 @@
 --- NumPy's .npy format: a signature, a version, the length of a header, the header, which is a Python dictionary, and
 --- then the elements.
 local elements = require("moth.io.elements")
-local errors = require("moth.internal.errors")
-local file_errors = require("moth.io.file_errors")
+local quote = require("moth.io.file_errors").quote
+local raise = require("moth.internal.errors").raise
 local streams = require("moth.io.streams")
-
-local raise = errors.raise
 
 local npy = { options = {} }
 
 local SIGNATURE = "\147NUMPY"
---- By the major version. Versions 2 and 3 differ only in the encoding of the names of fields.
+--- The width of the header's length, by major version. Versions 2 and 3 differ only in how field names are encoded.
 local LENGTH_BYTES = { 2, 4, 4 }
 local LONGEST_HEADER = 2 ^ 20
 local ALIGNMENT = 64
@@ -27,7 +25,7 @@ local KINDS = {
   m = "timedeltas",
 }
 
---- The forms of a value, each of which captures it and the place after it.
+--- Patterns for a Python literal. Each captures its text and the position after it.
 local LITERALS = { "^u?('[^']*')()", '^u?("[^"]*")()', "^(%b())()", "^(%b[])()", "^(%a+)()" }
 
 --- The text of each value of a dictionary, or nil if it is not one.
@@ -53,7 +51,7 @@ local function parse_shape(tuple)
   local sizes, shape, at = tuple:sub(2, -2) .. ",", {}, 1
   while not sizes:find("^%s*,?$", at) do
     local digits, after = sizes:match("^%s*(%-?%d+)L?%s*,()", at) -- Python 2 may write 3 as 3L
-    if not digits then raise("its shape must be a tuple of integers, got %s", file_errors.quote(tuple)) end
+    if not digits then raise("its shape must be a tuple of integers, got %s", quote(tuple)) end
     shape[#shape + 1], at = tonumber(digits), after
   end
   return shape
@@ -64,16 +62,12 @@ end
 ---@return boolean swapped
 local function parse_type(literal)
   if literal:find("^[[(]") then
-    raise(
-      "its dtype is structured, which Moth does not have; save each field of %s by itself",
-      file_errors.quote(literal)
-    )
+    raise("its dtype is structured, which Moth does not have; save each field of %s by itself", quote(literal))
   end
   local order, code = literal:match("^['\"]([<>|=]?)(.*).$")
   local stored = code and elements.find_type("npy", code)
   if not stored then
-    local shown, kind =
-      file_errors.quote(code and order .. code or literal), code and KINDS[code:sub(1, 1)] or "unknown"
+    local shown, kind = quote(code and order .. code or literal), code and KINDS[code:sub(1, 1)] or "unknown"
     stored = raise("its dtype is %s (%s), which Moth does not have", shown, kind)
   end
   return stored, order == ">"
@@ -115,7 +109,7 @@ function npy.describe(input)
   if not (fields.descr and (order == "True" or order == "False") and (fields.shape or ""):find("^%(")) then
     raise(
       "its header must be a dictionary of descr, fortran_order and shape, got %s",
-      file_errors.quote(header:match("^.*%S") or "")
+      quote(header:match("^.*%S") or "")
     )
   end
   local stored, swapped = parse_type(fields.descr)
@@ -131,9 +125,7 @@ end
 
 ---@param input moth.files.Input
 ---@param deliver moth.files.Deliver
-function npy.read(input, deliver)
-  deliver(function() return elements.read(input, npy.describe(input)) end)
-end
+function npy.read(input, deliver) deliver(nil, elements.read, input, npy.describe(input)) end
 
 --- Writes version 1.0, which has room for any shape.
 ---@param output moth.files.Output

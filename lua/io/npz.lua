@@ -1,17 +1,16 @@
 --- NumPy's .npz format: a zip archive with one .npy file for each tensor.
 local elements = require("moth.io.elements")
-local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
 local npy = require("moth.io.npy")
 local streams = require("moth.io.streams")
 local zip = require("moth.io.zip")
 
-local raise = errors.raise
+local quote, raise = file_errors.quote, require("moth.internal.errors").raise
 
 local npz = { named = true, options = { compress = "boolean" } }
 
---- An entry that claims more than this many times its packed size is unpacked once to no place, before any memory is
---- set aside on its word.
+--- An entry that claims more than this many times its packed size gets a dry run, which checks that claim before
+--- its tensor is allocated.
 local TRUSTED_RATIO = 4
 
 --- The entries that are wanted, in order, by the names of their tensors.
@@ -26,13 +25,10 @@ local function choose(entries, size, is_wanted)
       raise("it is a pickle in a zip archive, as torch.save writes, which Moth does not run; convert it to safetensors")
     end
     local name = entry.name:gsub("%.npy$", "")
-    if seen[name] then raise("it has two tensors named %s", file_errors.quote(name)) end
+    if seen[name] then raise("it has two tensors named %s", quote(name)) end
     packed = packed + entry.packed
     if packed > size then
-      raise(
-        "tensor %s: its sizes do not add up: the entries claim more bytes than the file has",
-        file_errors.quote(name)
-      )
+      raise("tensor %s: its sizes do not add up: the entries claim more bytes than the file has", quote(name))
     end
     if entry.size > 0 or not entry.name:find("/$") then -- not a folder
       seen[name] = true
@@ -42,14 +38,13 @@ local function choose(entries, size, is_wanted)
   return members
 end
 
----@param entry moth.files.Entry
+---@param input moth.files.Input of an entry
+---@param packed integer the entry's bytes in the archive
 ---@return moth.files.Array
-local function describe(entry)
-  return zip.unpacking(entry, function(input)
-    local array = npy.describe(input)
-    if entry.size > TRUSTED_RATIO * entry.packed then streams.text(input, input.size, 0) end
-    return array
-  end)
+local function describe(input, packed)
+  local array = npy.describe(input)
+  if input.size > TRUSTED_RATIO * packed then streams.text(input, input.size, 0) end
+  return array
 end
 
 ---@param input moth.files.Input
@@ -59,16 +54,10 @@ function npz.read(input, deliver, is_wanted)
   zip.reading(input, function(entries)
     local members, arrays = choose(entries, input.size, is_wanted), {}
     for i, member in ipairs(members) do
-      arrays[i] = file_errors.about_tensor(member.name, describe, member.entry)
+      arrays[i] = file_errors.about_tensor(member.name, zip.unpacking, member.entry, describe, member.entry.packed)
     end
     for i, member in ipairs(members) do
-      local function read(entry) return elements.read(entry, arrays[i]) end
-      file_errors.about_tensor(
-        member.name,
-        deliver,
-        function() return zip.unpacking(member.entry, read) end,
-        member.name
-      )
+      deliver(member.name, zip.unpacking, member.entry, elements.read, arrays[i])
     end
   end)
 end

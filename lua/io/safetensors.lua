@@ -13,7 +13,7 @@ local safetensors = { named = true, options = { metadata = "table" } }
 local LENGTH_BYTES = 8
 local LONGEST_HEADER = 100000000 -- the format's own limit
 local METADATA = "__metadata__"
---- Of the first element in a saved file: enough for any vector load from a mapping.
+--- The alignment of the first element in a saved file: enough for any vector load from a memory map.
 local ALIGNMENT = 64
 
 ---@param input moth.files.Input
@@ -32,7 +32,6 @@ local function read_header(input)
   return assert(header), LENGTH_BYTES + length
 end
 
----@param metadata any
 local function check_metadata(metadata)
   if not json.is_object(metadata) then raise("the metadata must be strings by name, got %s", errors.show(metadata)) end
   for name, value in entries(metadata) do
@@ -76,12 +75,8 @@ local function describe(span, entry)
   local array = { type = stored, shape = entry.shape, offset = span.offset }
   local needed = elements.measure(array)
   if needed ~= span.bytes then
-    raise(
-      "its sizes do not add up: %s needs %.0f bytes, and its offsets span %d",
-      elements.show(array),
-      needed,
-      span.bytes
-    )
+    local shown = elements.show(array)
+    raise("its sizes do not add up: %s needs %.0f bytes, and its offsets span %d", shown, needed, span.bytes)
   end
   return array
 end
@@ -130,10 +125,7 @@ function safetensors.read(input, deliver, is_wanted)
     raise("its sizes do not add up: the last %d bytes belong to no tensor", input.size - expected)
   end
   for _, span in ipairs(spans) do
-    local array = span.array
-    if array then
-      file_errors.about_tensor(span.name, deliver, function() return elements.read(input, array) end, span.name)
-    end
+    if span.array then deliver(span.name, elements.read, input, span.array) end
   end
   return metadata
 end

@@ -1,33 +1,26 @@
---- Where bytes come from and go to: a file, a string or a zip entry, and the draft of a new file.
+--- Inputs, which read a file, a string or a zip entry, and outputs, which write the temporary file of an atomic save.
 local file_errors = require("moth.io.file_errors")
 local ffi = require("ffi")
 local native = require("moth.internal.native")
 
 local streams = {}
 
---- Callers keep within its size.
+--- `read` has no bounds check, so callers must stay within `size`.
 ---@class moth.files.Input
 ---@field size integer
 ---@field read fun(offset: integer, into: ffi.cdata*, count: integer)
 ---@field file userdata? if it is a whole file
----@field path string? likewise
----@field mmap boolean? its tensors are to lie over a mapping of the file, where they can
+---@field path string? if it is a whole file
+---@field mmap boolean? whether to memory-map its tensors, where possible
 ---@field bytes string? if it is a string
 
 ---@class moth.files.Output
 ---@field size integer so far
----@field path string of the draft
+---@field path string of the temporary file
 ---@field write fun(bytes: string|ffi.cdata*, count: integer?)
 
+--- Passes a pointer to a `lua_CFunction`.
 local Box = ffi.typeof("const void *[1]")
-
----@param pointer string|ffi.cdata*
----@return ffi.cdata*
-local function boxed(pointer)
-  local box = Box()
-  box[0] = pointer
-  return box
-end
 
 ---@param bytes string
 ---@return moth.files.Input
@@ -50,22 +43,22 @@ end
 
 --- Calls `fn` with the file as its input, and returns its results.
 ---@param path string
----@param fn fun(input: moth.files.Input): ...
+---@param fn fun(input: moth.files.Input, ...): ...
 ---@return any ...
-function streams.reading(path, fn)
+function streams.reading(path, fn, ...)
   local file, size = native.open_file(path)
-  local function read(offset, into, count) native.read_file(file, offset, boxed(into), count) end
-  return file_errors.closing(native.close_file, file, fn, { size = size, read = read, file = file, path = path })
+  local function read(offset, into, count) native.read_file(file, offset, Box({ into }), count) end
+  return file_errors.closing(native.close_file, file, fn, { size = size, read = read, file = file, path = path }, ...)
 end
 
---- Calls `fn` with a draft, which takes the place of the file if `fn` succeeds, and is removed if it does not.
+--- Calls `fn` with a temporary file, which replaces the file at `path` if `fn` succeeds, and is removed otherwise.
 ---@param path string
 ---@param fn fun(output: moth.files.Output)
 function streams.replacing(path, fn)
   local file, draft = native.create_file(path)
   local output = { size = 0, path = draft }
   function output.write(bytes, count)
-    native.write_file(file, boxed(bytes), count or #bytes)
+    native.write_file(file, Box({ bytes }), count or #bytes)
     output.size = output.size + (count or #bytes)
   end
   file_errors.closing(native.close_file, file, function()
@@ -74,7 +67,7 @@ function streams.replacing(path, fn)
   end)
 end
 
---- The number that some bytes spell, with the least significant first.
+--- Decodes a little-endian unsigned integer.
 ---@param bytes string
 ---@return integer
 function streams.unpack_number(bytes)

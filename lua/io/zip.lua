@@ -62,7 +62,7 @@ local function make(fn, ...)
   return reason and raise("%s", reason) or made
 end
 
---- The finalizer serves a coroutine that is dropped while it has an archive open.
+--- Opens an archive. Its finalizer closes it if a coroutine is dropped while using it.
 ---@param source ffi.cdata* which this takes over
 ---@param flags integer
 ---@return ffi.cdata*
@@ -105,7 +105,7 @@ local function open_input(input, flags)
 end
 
 --- Calls `fn` with the entries of an archive, which last until it returns. No CRC covers a name, so its two copies are
---- compared. That comes last, because its error cannot say which entry is at fault.
+--- compared. That check comes last, because its error cannot say which entry is damaged.
 ---@param input moth.files.Input
 ---@param fn fun(entries: moth.files.Entry[])
 function zip.reading(input, fn)
@@ -116,9 +116,9 @@ end
 
 --- Unpacks an entry as far as `fn` reads it, which must be in order. Reading to its end checks its size and its CRC.
 ---@param entry moth.files.Entry
----@param fn fun(input: moth.files.Input): ...
+---@param fn fun(input: moth.files.Input, ...): ...
 ---@return any ...
-function zip.unpacking(entry, fn)
+function zip.unpacking(entry, fn, ...)
   local file, position = C.zip_fopen_index(entry.archive, entry.index, 0), 0
   if file == nil then raise("its zip entry cannot be opened: %s", ffi.string(C.zip_strerror(entry.archive))) end
 
@@ -149,7 +149,7 @@ function zip.unpacking(entry, fn)
     end
   end
 
-  return file_errors.closing(C.zip_fclose, file, fn, { size = entry.size, read = read })
+  return file_errors.closing(C.zip_fclose, file, fn, { size = entry.size, read = read }, ...)
 end
 
 ---@class moth.files.Part
@@ -161,8 +161,6 @@ end
 local LONGEST_NAME = 65535
 local NOT_UTF_8 = { "[\192\193\245-\255]", "\224[\128-\159]", "\237[\160-\191]", "\240[\128-\143]", "\244[\144-\191]" }
 
----@param name string
----@return boolean
 local function may_name(name)
   for _, pattern in ipairs(NOT_UTF_8) do
     if name:find(pattern) then return false end
@@ -187,8 +185,8 @@ local function add(archive, path, part, method)
   if status ~= 0 then raise("%s", ffi.string(C.zip_strerror(archive))) end
 end
 
---- Replaces a draft with the archive of its parts. libzip fetches the entries itself, as it closes the archive, and no
---- op can run under it; so they are first written out.
+--- Replaces the temporary file with a zip archive of the byte ranges in `parts`. The entries come from a file because
+--- libzip reads them inside `zip_close`, where no op can run.
 ---@param output moth.files.Output
 ---@param parts moth.files.Part[]
 ---@param compress boolean?

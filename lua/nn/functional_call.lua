@@ -1,5 +1,5 @@
---- Runs a module on other tensors than its own. Like a block, that applies while the call is running, and not while
---- its coroutine is suspended, so a job that waits leaves the module as it was.
+--- Runs a module on other tensors than its own. The substitution applies only while the call's coroutine is running,
+--- so other coroutines see the module unchanged while that one is suspended.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
@@ -31,7 +31,7 @@ local function look_up(module, name)
   return record.fields[name]
 end
 
---- Whether it does not matter which of the two is used.
+--- Whether two tensors are interchangeable: the same one, or state_dict entries of one tied tensor, without grad.
 ---@param a moth.Tensor
 ---@param b moth.Tensor
 ---@return boolean

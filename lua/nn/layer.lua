@@ -51,9 +51,7 @@ layer.NUMBER = layer.kind("a number", function(value) return type(value) == "num
 layer.FRACTION = layer.kind("a number from 0 to 1", function(p) return type(p) == "number" and p >= 0 and p <= 1 end)
 layer.TENSOR = layer.kind("a tensor", moth.is_tensor)
 
---- An argument, with Lua numbers for the int64 cdata in it.
----@param value any
----@return any
+--- Converts an int64 cdata, or each in a list, to a Lua number.
 local function with_numbers(value)
   if not is_list(value) then return errors.as_number(value) end
   local numbers = {}
@@ -63,7 +61,7 @@ local function with_numbers(value)
   return numbers
 end
 
---- The arguments by name, checked and with their defaults. A last table that is no list names any of them.
+--- The arguments by name, checked and with their defaults. A last table that is not a list holds keyword arguments.
 ---@param caller string
 ---@param signature moth.nn.Argument[]
 ---@param types table<string, string> of the names that the table may have
@@ -92,8 +90,6 @@ local function bind(caller, signature, types, ...)
   return bound
 end
 
----@param value any
----@return string
 local function show(value)
   if not errors.is_table(value) then return errors.show(value) end
   local items = {}
@@ -159,15 +155,15 @@ function layer.Parameter(t, options)
   return parameter
 end
 
---- The same for state that is not trained. With `persistent = false`, state_dict leaves it out.
+--- Like `Parameter`, for state that is not trained. With `persistent = false`, state_dict leaves the buffer out.
 ---@param t moth.Tensor
 ---@param options { persistent: boolean? }?
 ---@return moth.Tensor
 function layer.Buffer(t, options)
   errors.check(moth.is_tensor(t), "Buffer", "the first argument", "a tensor", t)
   local buffer = t:detach()
-  tree.marks[buffer] = errors.options("Buffer", options, { persistent = "boolean" }).persistent == false and "transient"
-    or "buffer"
+  options = errors.options("Buffer", options, { persistent = "boolean" })
+  tree.marks[buffer] = options.persistent == false and "transient" or "buffer"
   return buffer
 end
 

@@ -7,7 +7,7 @@ local tensor = require("moth.internal.tensor")
 ---@field missing string[]
 ---@field private state table<string, moth.Tensor>
 ---@field private taken table<string, true>
----@field private faults string[]
+---@field private errs string[]
 local Mismatches = {}
 Mismatches.__index = Mismatches
 

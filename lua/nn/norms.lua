@@ -12,40 +12,24 @@ local MOMENTUM = layer.kind(
   function(momentum) return momentum == false or layer.FRACTION.accepts(momentum) end
 )
 
+local SHAPE, EPS = { "normalized_shape", layer.sizes(1) }, { "eps", EPSILON, 1e-5 }
+local AFFINE = { "elementwise_affine", FLAG, true }
+
 local function layer_norm(self, x)
   local shape = self.normalized_shape
   return (moth.layer_norm(x, shape, self.weight, self.bias, self.eps))
 end
 
-local LayerNorm = layer.define(
-  "LayerNorm",
-  {
-    { "normalized_shape", layer.sizes(1) },
-    { "eps", EPSILON, 1e-5 },
-    { "elementwise_affine", FLAG, true },
-    { "bias", FLAG, true },
-  },
-  layer_norm,
-  function(self, place)
-    self.weight = self.elementwise_affine and Parameter(moth.ones(self.normalized_shape, place)) or nil
-    self.bias = self.weight and self.bias and Parameter(moth.zeros(self.normalized_shape, place)) or nil
-  end
-)
-
 local function rms_norm(self, x) return (moth.rms_norm(x, self.normalized_shape, self.weight, self.eps)) end
 
-local RMSNorm = layer.define(
-  "RMSNorm",
-  {
-    { "normalized_shape", layer.sizes(1) },
-    { "eps", EPSILON, optional = true },
-    { "elementwise_affine", FLAG, true },
-  },
-  rms_norm,
-  function(self, place)
-    if self.elementwise_affine then self.weight = Parameter(moth.ones(self.normalized_shape, place)) end
-  end
-)
+local function add_weight(self, place)
+  if self.elementwise_affine then self.weight = Parameter(moth.ones(self.normalized_shape, place)) end
+end
+
+local function add_affine(self, place)
+  self.weight = self.elementwise_affine and Parameter(moth.ones(self.normalized_shape, place)) or nil
+  self.bias = self.weight and self.bias and Parameter(moth.zeros(self.normalized_shape, place)) or nil
+end
 
 ---@param self moth.nn.Module
 ---@param place table
@@ -77,7 +61,7 @@ end
 
 ---@param name string
 ---@param ranks table<integer, true> of the inputs that it takes
----@param shapes string the same, in words
+---@param shapes string those inputs' shapes, for the error
 ---@return moth.nn.Module
 local function batch_norm(name, ranks, shapes)
   local function forward(self, x)
@@ -99,7 +83,7 @@ local function batch_norm(name, ranks, shapes)
   end
   return layer.define(name, {
     { "num_features", layer.COUNT },
-    { "eps", EPSILON, 1e-5 },
+    EPS,
     { "momentum", MOMENTUM, 0.1 },
     { "affine", FLAG, true },
     { "track_running_stats", FLAG, true },
@@ -107,8 +91,8 @@ local function batch_norm(name, ranks, shapes)
 end
 
 return {
-  LayerNorm = LayerNorm,
-  RMSNorm = RMSNorm,
+  LayerNorm = layer.define("LayerNorm", { SHAPE, EPS, AFFINE, { "bias", FLAG, true } }, layer_norm, add_affine),
+  RMSNorm = layer.define("RMSNorm", { SHAPE, { "eps", EPSILON, optional = true }, AFFINE }, rms_norm, add_weight),
   BatchNorm1d = batch_norm("BatchNorm1d", { [2] = true, [3] = true }, "{N, C} or {N, C, L}"),
   BatchNorm2d = batch_norm("BatchNorm2d", { [4] = true }, "{N, C, H, W}"),
 }

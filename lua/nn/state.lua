@@ -23,7 +23,7 @@ local function has_history(t)
   return node ~= nil and not node.leaf
 end
 
---- Gives `t` the elements and the gradient of `new`, which is used up. It stays the same Lua object, so that
+--- Gives `t` the elements and the gradient of `new`, which is consumed. `t` stays the same Lua object, so that
 --- optimizers, and layers that share it, follow. A graph that used the old elements can no longer be differentiated.
 ---@param t moth.Tensor
 ---@param new moth.Tensor a leaf, or without history
@@ -44,10 +44,7 @@ local function replace(t, new)
   tensor.adopt(t)
 end
 
---- Readies `new` to replace `t`. That can fail, so it is done for all before any is replaced.
----@param t moth.Tensor
----@param new moth.Tensor
----@return moth.Tensor new
+--- Makes `new` require grad if `t` does. That can fail, so callers do it for every tensor before they replace any.
 local function trained_like(t, new) return t:requires_grad() and new:requires_grad_() or new end
 
 ---@param members moth.nn.Member[]
@@ -80,7 +77,7 @@ end
 function state.convert(self, first, second)
   check_strays(self, "to")
   local members = tree.distinct(tree.tensors(self, "to", tree.ALL))
-  -- What the arguments do to two unlike tensors shows which of them were given.
+  -- Lets a tensor's `to` parse the arguments: a dtype was given if float32 and float64 end up with the same one.
   local function probe(dtype)
     return moth.empty({ 0 }, { dtype = dtype }):to(unpack(second and { first, second } or { first }))
   end
@@ -93,11 +90,11 @@ function state.convert(self, first, second)
   return self
 end
 
---- The entries of a state_dict that stand for one shared tensor have the same value here.
+--- Maps the entries of a state_dict to a token, which is the same for all entries of one tied tensor.
 ---@type table<moth.Tensor, table>
 state.twins = setmetatable({}, { __mode = "k" })
 
---- The parameters and buffers by name, detached. They share the module's elements.
+--- The parameters and buffers by name, detached but sharing the module's memory.
 ---@param self moth.nn.Module
 ---@return table<string, moth.Tensor>
 function state.collect(self)
@@ -123,7 +120,7 @@ local function obstacle(target, value, assign)
 end
 
 --- A key that is the same for tensors over the same elements, such as a weight and a parameter made of its transpose,
---- and the order of dimensions in which those elements lie. Only a copy can reach another tensor's elements.
+--- and the dimensions in memory order. `assign` writes no elements, so with it each tensor is its own key.
 ---@param t moth.Tensor
 ---@param assign boolean?
 ---@return any key
@@ -155,7 +152,7 @@ local function agree(a, b, dtype)
   return x:eq(y):logical_or(x:isnan():logical_and(y:isnan())):all():item()
 end
 
---- Copies tensors in by name or, with `assign`, takes them as they are. It checks all before it changes any. One
+--- Copies tensors in by name or, with `assign`, takes them as they are. An error leaves the module unchanged. One
 --- name is enough for a tensor that is shared, as safetensors files hold it once.
 ---@param self moth.nn.Module
 ---@param tensors table<string, moth.Tensor>

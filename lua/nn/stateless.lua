@@ -1,5 +1,6 @@
 --- The layers that have no parameters: each calls one op, with the arguments that it was made with.
 local Module = require("moth.nn.module")
+local entries = require("moth.internal.entries")
 local layer = require("moth.nn.layer")
 local moth = require("moth")
 
@@ -9,80 +10,64 @@ local INPLACE = { "inplace", FLAG, false }
 local KERNEL, STRIDE = { "kernel_size", SIZES }, { "stride", SIZES, optional = true }
 local PADDING, CEIL_MODE = { "padding", MARGINS, 0 }, { "ceil_mode", FLAG, false }
 
----@type table<string, moth.nn.Module>
-local layers = {}
+-- PyTorch's fifth argument of MaxPool2d is return_indices, which the op lacks.
+local NO_INDICES = { "return_indices", layer.kind("false", function(value) return value == false end), false }
+local DIVISOR = { "divisor_override", INDEX, optional = true }
 
----@param name string
----@param signature moth.nn.Argument[]
----@param forward fun(self: moth.nn.Module, x: moth.Tensor): moth.Tensor
-local function define(name, signature, forward) layers[name] = layer.define(name, signature, forward) end
+---@type table<string, moth.nn.Argument[]>
+local SIGNATURES = {
+  ReLU = { INPLACE },
+  SiLU = { INPLACE },
+  LeakyReLU = { { "negative_slope", NUMBER, 0.01 }, INPLACE },
+  ELU = { { "alpha", NUMBER, 1 }, INPLACE },
+  GELU = { { "approximate", layer.one_of("none", "tanh"), "none" } },
+  Softplus = { { "beta", NUMBER, 1 }, { "threshold", NUMBER, 20 } },
+  Softmax = { { "dim", INDEX } },
+  LogSoftmax = { { "dim", INDEX } },
+  Dropout = { { "p", layer.FRACTION, 0.5 }, INPLACE },
+  Flatten = { { "start_dim", INDEX, 2 }, { "end_dim", INDEX, -1 } },
+  MaxPool2d = { KERNEL, STRIDE, PADDING, { "dilation", SIZES, 1 }, NO_INDICES, CEIL_MODE },
+  AvgPool2d = { KERNEL, STRIDE, PADDING, CEIL_MODE, { "count_include_pad", FLAG, true }, DIVISOR },
+  AdaptiveAvgPool2d = { { "output_size", SIZES } },
+}
 
-local relu, relu_ = moth.relu, moth.relu_
-define("ReLU", { INPLACE }, function(self, x) return ((self.inplace and relu_ or relu)(x)) end)
-define("SiLU", { INPLACE }, function(self, x) return (self.inplace and moth.silu_ or moth.silu)(x) end)
-define(
-  "LeakyReLU",
-  { { "negative_slope", NUMBER, 0.01 }, INPLACE },
-  function(self, x) return (self.inplace and moth.leaky_relu_ or moth.leaky_relu)(x, self.negative_slope) end
-)
-define(
-  "ELU",
-  { { "alpha", NUMBER, 1 }, INPLACE },
-  function(self, x) return (self.inplace and moth.elu_ or moth.elu)(x, self.alpha) end
-)
-define(
-  "GELU",
-  { { "approximate", layer.one_of("none", "tanh"), "none" } },
-  function(self, x) return moth.gelu(x, { approximate = self.approximate }) end
-)
-define(
-  "Softplus",
-  { { "beta", NUMBER, 1 }, { "threshold", NUMBER, 20 } },
-  function(self, x) return moth.softplus(x, self.beta, self.threshold) end
-)
-define("Sigmoid", {}, function(_, x) return moth.sigmoid(x) end)
-define("Tanh", {}, function(_, x) return moth.tanh(x) end)
-define("Softmax", { { "dim", INDEX } }, function(self, x) return moth.softmax(x, self.dim) end)
-define("LogSoftmax", { { "dim", INDEX } }, function(self, x) return moth.log_softmax(x, self.dim) end)
+local forward, relu, relu_ = {}, moth.relu, moth.relu_
 
-define("Dropout", { { "p", layer.FRACTION, 0.5 }, INPLACE }, function(self, x)
+function forward.ReLU(self, x) return ((self.inplace and relu_ or relu)(x)) end
+function forward.SiLU(self, x) return (self.inplace and moth.silu_ or moth.silu)(x) end
+function forward.LeakyReLU(self, x)
+  return (self.inplace and moth.leaky_relu_ or moth.leaky_relu)(x, self.negative_slope)
+end
+function forward.ELU(self, x) return (self.inplace and moth.elu_ or moth.elu)(x, self.alpha) end
+function forward.GELU(self, x) return moth.gelu(x, { approximate = self.approximate }) end
+function forward.Softplus(self, x) return moth.softplus(x, self.beta, self.threshold) end
+function forward.Sigmoid(_, x) return moth.sigmoid(x) end
+function forward.Tanh(_, x) return moth.tanh(x) end
+function forward.Softmax(self, x) return moth.softmax(x, self.dim) end
+function forward.LogSoftmax(self, x) return moth.log_softmax(x, self.dim) end
+function forward.Flatten(self, x) return moth.flatten(x, self.start_dim, self.end_dim) end
+function forward.AdaptiveAvgPool2d(self, x) return moth.adaptive_avg_pool2d(x, self.output_size) end
+
+function forward.Dropout(self, x)
   if not self.training then return x end
   return self.inplace and moth.mul_(x, moth.dropout(moth.ones_like(x), self.p)) or moth.dropout(x, self.p)
-end)
+end
 
-define(
-  "Flatten",
-  { { "start_dim", INDEX, 2 }, { "end_dim", INDEX, -1 } },
-  function(self, x) return moth.flatten(x, self.start_dim, self.end_dim) end
-)
+function forward.MaxPool2d(self, x)
+  return moth.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+end
 
--- PyTorch's fifth argument is return_indices, which the op lacks.
-local NO_INDICES = { "return_indices", layer.kind("false", function(value) return value == false end), false }
-define(
-  "MaxPool2d",
-  { KERNEL, STRIDE, PADDING, { "dilation", SIZES, 1 }, NO_INDICES, CEIL_MODE },
-  function(self, x)
-    return moth.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-  end
-)
-define("AvgPool2d", {
-  KERNEL,
-  STRIDE,
-  PADDING,
-  CEIL_MODE,
-  { "count_include_pad", FLAG, true },
-  { "divisor_override", INDEX, optional = true },
-}, function(self, x)
+function forward.AvgPool2d(self, x)
   local size, stride, padding = self.kernel_size, self.stride, self.padding
   return moth.avg_pool2d(x, size, stride, padding, self.ceil_mode, self.count_include_pad, self.divisor_override)
-end)
-define(
-  "AdaptiveAvgPool2d",
-  { { "output_size", SIZES } },
-  function(self, x) return moth.adaptive_avg_pool2d(x, self.output_size) end
-)
+end
 
---- Takes any arguments, so that it can stand in for another layer.
+local layers = {}
+for name, fn in entries(forward) do
+  layers[name] = layer.define(name, SIGNATURES[name] or {}, fn)
+end
+
+--- Takes any arguments, so that it can replace another layer.
 layers.Identity = Module:extend("Identity")
 layers.Identity.init = function() end
 layers.Identity.forward = function(_, x) return x end

@@ -8,8 +8,8 @@ local NONE = {}
 local LEFT_OUT = "%s: the plain table '%s' holds a %s, which would be left out; use nn.ModuleList, or the fields of an "
   .. "nn.Module()"
 
---- All that is registered under `root`, or under a module that has it as a descendant. So a layer may refer back to
---- its parent or its siblings.
+--- The set of modules and tensors registered under `root` or any of its ancestors. These are not strays, so a layer
+--- may refer back to its parent or its siblings.
 ---@param root moth.nn.Module
 ---@param caller string
 ---@return table<any, true>
@@ -38,7 +38,7 @@ local LARGE = 1000
 local cleared = setmetatable({}, { __mode = "k" })
 
 --- Lists the modules, parameters and buffers in a field: among the keys and values of plain tables, and in the array
---- part of other tables. An object's named fields are its own business, as an optimizer's are.
+--- part of other tables. The named fields of an object, such as an optimizer, are not searched.
 ---@param field table
 ---@param seen table<table, true>
 ---@return table[]

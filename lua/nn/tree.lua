@@ -11,7 +11,7 @@ local tensor = require("moth.internal.tensor")
 
 ---@class moth.nn.Record: metatable
 ---@field fields table<string, any>
----@field __index table|function the fields, but for the time of a `functional_call`
+---@field __index table|function the fields, except during a `functional_call`
 ---@field overrides moth.nn.Override[]?
 ---@field class table
 ---@field readers table<moth.Variant, true> weak: the compiled recordings that have called the module
@@ -28,9 +28,8 @@ local tree = {
   marks = setmetatable({}, WEAK),
 }
 
----@param module moth.nn.Module
----@return moth.nn.Record
-local function record_of(module) return getmetatable(module) end
+---@type fun(module: moth.nn.Module): moth.nn.Record
+local record_of = getmetatable
 
 --- Gives a field its role. The role stays when a plain tensor, or nil, is put there.
 ---@param module moth.nn.Module
@@ -171,7 +170,7 @@ function tree.tensors(root, caller, roles, options)
   return found
 end
 
---- Leaves a shared member under its first name only.
+--- Removes duplicates: a shared member keeps only its first name.
 ---@param members moth.nn.Member[]
 ---@return moth.nn.Member[]
 function tree.distinct(members)

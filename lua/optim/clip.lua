@@ -5,7 +5,7 @@ local moth = require("moth")
 
 local clip = {}
 
---- The gradients of those that have one. A parameter that is listed twice counts once.
+--- The gradients of the parameters that have one. A parameter that is listed twice counts once.
 ---@param caller string
 ---@param parameters any
 ---@return moth.Tensor[]

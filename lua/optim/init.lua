@@ -73,8 +73,8 @@ local function update_adam(options, parameter, grad, state)
   tensor.notify("on_unrepeatable", parameter, "steps Adam, which counts its steps in Lua; step it outside")
 end
 
---- In float16, an average of squares underflows, after which the steps explode, or overflows, after which they stop.
---- Where it has, it gets the value that a steady gradient would have given it, whose steps have the size of `lr`.
+--- Repairs an `exp_avg_sq` that was saved in float16, where underflow makes the steps explode and overflow stops them.
+--- Such elements get the value that a steady gradient would have given, so that their steps have the size of `lr`.
 ---@param options table
 ---@param state table
 local function mend_adam(options, state)

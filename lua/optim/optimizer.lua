@@ -21,7 +21,7 @@ local tensor = require("moth.internal.tensor")
 --- A group has `params`, and the options in which it differs from its optimizer.
 ---@alias moth.optim.Group { params: moth.Tensor[], [string]: any }
 
---- Its options are fields, and a script may change them between steps: `optimizer.lr = 1e-4`.
+--- An optimizer's options are fields, and a script may change them between steps: `optimizer.lr = 1e-4`.
 ---@class moth.optim.Optimizer
 ---@field lr number
 ---@field param_groups moth.optim.Group[]
@@ -31,8 +31,6 @@ local tensor = require("moth.internal.tensor")
 local Optimizer = {}
 Optimizer.__index = Optimizer
 
----@param self any
----@param method string
 local function check_self(self, method)
   local rule = errors.is_table(self) and self._rule --[[@as any]]
   errors.check_self(errors.is_table(rule) and errors.is_table(rule.defaults) and self, method)
@@ -45,7 +43,7 @@ function Optimizer:state_dict()
   return saved.collect(self)
 end
 
---- Takes them from what `state_dict` gave. It checks all before it changes any.
+--- Restores the options and the state from what `state_dict` gave. An error leaves the optimizer unchanged.
 ---@param tensors table<string, moth.Tensor>
 function Optimizer:load_state_dict(tensors)
   check_self(self, "load_state_dict")
@@ -116,10 +114,6 @@ function Optimizer:step()
   moth.no_grad(update_all, self)
 end
 
----@param list any[]
----@return any[]
-local function copy_of(list) return table.move(list, 1, last_index(list), 1, {}) end
-
 --- Copies the options that were given, once their types are checked.
 ---@param rule moth.optim.Rule
 ---@param given any
@@ -131,13 +125,13 @@ local function with_options(rule, given, types, into)
     types[name] = type(default)
   end
   for name, value in entries(errors.options(rule.name, given, types)) do
-    into[name] = errors.is_table(value) and copy_of(value) or value
+    into[name] = errors.is_table(value) and table.move(value, 1, last_index(value), 1, {}) or value
   end
   local err = rule.check(into)
   return err and errors.raise("%s: %s", rule.name, err) or into
 end
 
---- Adds groups. A parameter may be in only one, so all are numbered, as in the state.
+--- Adds groups. A parameter may be in only one. Errors number the parameters across all groups.
 ---@param self moth.optim.Optimizer
 ---@param groups moth.optim.Group[]
 local function add_groups(self, groups)

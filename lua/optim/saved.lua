@@ -41,7 +41,7 @@ function saved.collect(self)
   return tensors
 end
 
---- The options under a prefix. A group may leave out any, and the optimizer none.
+--- Reads the options under a prefix. A group's are optional, and the optimizer's defaults are required.
 ---@param rule moth.optim.Rule
 ---@param tensors table<string, moth.Tensor>
 ---@param mismatches moth.Mismatches

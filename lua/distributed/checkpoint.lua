@@ -5,6 +5,7 @@ local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
 local moth = require("moth")
+local tree = require("moth.internal.tree")
 
 local NO_SUCH_FILE = 2
 
@@ -12,28 +13,12 @@ local checkpoint = {}
 
 ---@alias moth.distributed.Parts table<string, moth.nn.Module|moth.optim.Optimizer|moth.Generator>
 
----@param part any
----@return boolean
 local function is_generator(part) return getmetatable(part) == getmetatable(moth.default_generator) end
 
----@param caller string
----@param path any
----@param parts any
 local function check(caller, path, parts)
-  errors.check(
-    type(path) == "string" and path:find("%.safetensors$"),
-    caller,
-    "the path",
-    "a .safetensors file's",
-    path
-  )
-  errors.check(
-    errors.is_table(parts) and not getmetatable(parts),
-    caller,
-    "the parts",
-    "as in { model = model }",
-    parts
-  )
+  local is_path = type(path) == "string" and path:find("%.safetensors$")
+  errors.check(is_path, caller, "the path", "a .safetensors file's", path)
+  errors.check(tree.is_plain(parts), caller, "the parts", "as in { model = model }", parts)
   for name, part in entries(parts) do
     errors.check(type(name) == "string" and name:find("^[%w_]+$"), caller, "the name of a part", "a word", name)
     local suits = is_generator(part)
@@ -42,7 +27,7 @@ local function check(caller, path, parts)
   end
 end
 
---- Rank 0's string, or its lack of one, on every rank.
+--- Returns rank 0's `text`, which may be nil, on every rank.
 ---@param text string?
 ---@return string?
 local function broadcast_text(text)
@@ -71,25 +56,30 @@ local function on_first_rank(fn, ...)
   return result
 end
 
---- The streams of random numbers by their names in the file, and those names in an order that all ranks share.
----@param parts moth.distributed.Parts
----@return table<string, moth.Generator>
----@return string[]
-local function streams_of(parts)
-  local streams, keys = { generators = moth.default_generator }, { "generators" }
-  for name, part in entries(parts) do
-    if is_generator(part) then
-      streams[name .. ".generators"] = part --[[@as moth.Generator]]
-      keys[#keys + 1] = name .. ".generators"
-    end
+--- The keys of a table, in an order that is the same on every rank and in every run.
+local function sorted_keys(map)
+  local keys = {}
+  for key in entries(map) do
+    keys[#keys + 1] = key
   end
   table.sort(keys)
-  return streams, keys
+  return keys
+end
+
+--- The random generators, by their names in the file.
+---@param parts moth.distributed.Parts
+---@return table<string, moth.Generator>
+local function streams_of(parts)
+  local streams = { generators = moth.default_generator }
+  for name, part in entries(parts) do
+    streams[name .. ".generators"] = is_generator(part) and part or nil
+  end
+  return streams
 end
 
 local function write(path, parts, step)
-  local tensors, streams, keys = { step = moth.tensor(step, { dtype = "int64" }) }, streams_of(parts)
-  for _, key in ipairs(keys) do
+  local tensors, streams = { step = moth.tensor(step, { dtype = "int64" }) }, streams_of(parts)
+  for _, key in ipairs(sorted_keys(streams)) do
     tensors[key] = distributed.all_gather(streams[key]:get_state())
   end
   on_first_rank(function()
@@ -102,8 +92,7 @@ local function write(path, parts, step)
   end)
 end
 
---- Saves rank 0's parts, each rank's place in its streams of random numbers, and how far training has got.
---- Until it returns, the file is the former one or this one, whole.
+--- Saves rank 0's parts, the state of each rank's generators, and the step. The file is replaced atomically.
 ---@param path string
 ---@param parts moth.distributed.Parts
 ---@param step integer
@@ -113,9 +102,7 @@ function checkpoint.save(path, parts, step)
   moth.scope(write, path, parts, step)
 end
 
---- Any other reason why it cannot be opened is for `load` to raise.
----@param path string
----@return boolean
+--- False only if there is no such file. `moth.load` reports any other reason why the file cannot be opened.
 local function exists(path)
   local file, _, code = io.open(path, "rb")
   if file then file:close() end
@@ -146,15 +133,11 @@ local function read(path, parts)
   local tensors = fetch(path)
   if not tensors then return nil end
   if not tensors.step or not tensors.generators then errors.raise("load_checkpoint: %s is no checkpoint", path) end
-  local streams, names = streams_of(parts), {}
-  for name in entries(parts) do
-    names[#names + 1] = name
-  end
-  table.sort(names) -- so that the same part is blamed in every run
+  local streams = streams_of(parts)
   for key in entries(streams) do
     if not tensors[key] then errors.raise("load_checkpoint: %s has no %s", path, key) end
   end
-  for _, name in ipairs(names) do
+  for _, name in ipairs(sorted_keys(parts)) do
     local part, own = parts[name], {}
     for key, t in entries(tensors) do
       if key:sub(1, #name + 1) == name .. "." then own[key:sub(#name + 2)] = t end

@@ -5,11 +5,10 @@ local moth = require("moth")
 
 ffi.cdef('int moth_mpi_is_started(int *flag) __asm__("MPI_Initialized");')
 
---- How many ranks the launcher says that it has started. MPICH's, and Slurm's without PMIx, set the second.
+--- The number of ranks that the launcher reports. MPICH, and Slurm without PMIx, set PMI_SIZE.
 local LAUNCHED = tonumber(os.getenv("OMPI_COMM_WORLD_SIZE") or os.getenv("PMI_SIZE"))
 
 --- Whether a launcher has started this process as a rank, or its host has started MPI.
----@return boolean
 local function is_in_job()
   if LAUNCHED or os.getenv("PMIX_RANK") then return true end
   local started = ffi.new("int[1]")
@@ -21,6 +20,7 @@ local function define_ops()
   if is_in_job() then
     local loaded, err = pcall(moth.load_library, "libmoth_mpi.so")
     if loaded then return end
+    -- Only dlerror's text tells an absent plugin from a broken one, whose error must reach the user.
     if not tostring(err):find("libmoth_mpi.so: cannot open shared object file", 1, true) then error(err, 0) end
     if LAUNCHED ~= 1 then -- each rank would take itself for the only one
       errors.raise("distributed: this is an MPI job, but libmoth_mpi.so is not beside Moth; make builds it on Open MPI")
@@ -50,7 +50,7 @@ for _, name in ipairs({ "all_reduce", "broadcast", "all_gather", "send", "recv",
   distributed[name] = ops[name]
 end
 
---- From 0, as in MPI.
+--- This process's rank, counted from 0 as in MPI.
 ---@return integer
 function distributed.rank() return RANK end
 

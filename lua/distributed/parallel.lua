@@ -35,7 +35,7 @@ end
 
 --- The parameters that have a gradient on any rank, in runs of one dtype and device.
 ---@param parameters moth.Tensor[]
----@param counts number[] of the ranks that have one, for each
+---@param counts number[] for each parameter, how many ranks have a gradient
 ---@param limit number
 ---@return moth.Tensor[][]
 local function into_buckets(parameters, counts, limit)
@@ -43,12 +43,8 @@ local function into_buckets(parameters, counts, limit)
   for i, parameter in ipairs(parameters) do
     if counts[i] > 0 then
       local own = parameter:numel() * parameter:element_size()
-      if
-        not last
-        or bytes + own > limit
-        or last:dtype() ~= parameter:dtype()
-        or last:device() ~= parameter:device()
-      then
+      local is_alike = last and last:dtype() == parameter:dtype() and last:device() == parameter:device()
+      if not is_alike or bytes + own > limit then
         buckets[#buckets + 1], bytes = {}, 0
       end
       table.insert(buckets[#buckets], parameter)
@@ -58,7 +54,8 @@ local function into_buckets(parameters, counts, limit)
   return buckets
 end
 
---- The gradients become views of one tensor. A rank without a share adds zeros, whatever its gradients are.
+--- Averages a bucket's gradients in one all_reduce, and makes them views of its result. A rank whose share is 0 adds
+--- zeros, whatever its gradients are.
 ---@param bucket moth.Tensor[]
 ---@param share number
 local function average(bucket, share)
@@ -73,7 +70,7 @@ local function average(bucket, share)
   end
 end
 
---- A hash of the shapes in their order, which a bucket's own shape does not show. Sums of it are exact.
+--- Hashes the shapes in order, to detect ranks that disagree. The hash is small enough to sum exactly in float64.
 ---@param parameters moth.Tensor[]
 ---@return integer
 local function layout_of(parameters)

@@ -37,14 +37,11 @@ end
 
 ---@class moth.Compiled
 ---@field variants table<string, moth.Variant>
----@field count integer
 ---@field clock integer
 ---@field by_wholeness boolean? a dtype has depended on whether a number is an integer
 ---@field direct any the last program that ran, if it takes the arguments and gives the results as they are
 ---@field direct_results integer?
 
----@param value any
----@return string
 local function identity_of(value)
   local kind = type(value)
   if kind == "string" then return ("%q"):format(value) end
@@ -91,26 +88,19 @@ local function signature_of(self, inputs, arguments)
   return table.concat(parts, " ")
 end
 
----@param self moth.Compiled
----@param signature string
-local function forget(self, signature)
-  if not self.variants[signature] then return end
-  self.variants[signature], self.count, self.direct = nil, self.count - 1, nil
-end
-
+--- Adds or replaces a variant. A full cache drops the one that was used least recently.
 ---@param self moth.Compiled
 ---@param signature string
 ---@param variant moth.Variant
 local function remember(self, signature, variant)
-  forget(self, signature)
-  if self.count == CACHE_SIZE then
-    local oldest
-    for each, other in entries(self.variants) do
-      if not oldest or other.used_at < self.variants[oldest].used_at then oldest = each end
-    end
-    forget(self, oldest)
+  self.variants[signature] = nil
+  local count, oldest = 0, nil
+  for each, other in entries(self.variants) do
+    count = count + 1
+    if not oldest or other.used_at < self.variants[oldest].used_at then oldest = each end
   end
-  self.variants[signature], self.count = variant, self.count + 1
+  if count == CACHE_SIZE then self.variants[oldest] = nil end
+  self.variants[signature] = variant
 end
 
 ---@param self moth.Compiled
@@ -180,7 +170,7 @@ jit.off(look_up, true)
 ---@return F
 return function(fn)
   errors.check(errors.is_callable(fn), "compile", "the argument", "a function", fn)
-  local self, run = { variants = {}, count = 0, clock = 0 }, nothing.run
+  local self, run = { variants = {}, clock = 0 }, nothing.run
   return function(...)
     local program, count = self.direct, self.direct_results
     if program then

@@ -84,15 +84,6 @@ local function open_table(holder, visit)
   if not is_tensor then visit(getmetatable(holder)) end
 end
 
---- Code that cannot be seen, such as the method of a C struct, may have set a global.
----@param globals table
----@param visit fun(item: any)
-local function open_globals(globals, visit)
-  for _, item in entries(globals) do
-    if tensor.is_tensor(item) then visit(item) end
-  end
-end
-
 local OPENERS = { table = open_table, thread = open_coroutine, userdata = open_userdata, ["function"] = open_function }
 
 ---@param roots any[] the function, and whatever else it runs or is given
@@ -112,7 +103,10 @@ return function(roots, is_own)
     local globals = OPENERS[type(item)](item, visit)
     if globals and not environments[globals] then
       environments[globals] = true
-      open_globals(globals, visit)
+      -- Code that cannot be seen, such as the method of a C struct, may have set a global.
+      for _, global in entries(globals) do
+        if tensor.is_tensor(global) then visit(global) end
+      end
     end
   end
   return false

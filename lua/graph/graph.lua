@@ -69,10 +69,8 @@ function Graph.is_input(value) return type(value) == "number" or is_tensor(value
 ---@return moth.Values
 function Graph.flatten(caller, is_leaf, ...)
   local leaves, structure = tree.flatten(caller, { ... }, is_leaf)
-  return leaves,
-    (
-      rawset(structure --[[@as table]], "n", select("#", ...))
-    )
+  rawset(structure --[[@as table]], "n", select("#", ...))
+  return leaves, structure --[[@as moth.Values]]
 end
 
 --- Whether each value is a leaf.
@@ -90,8 +88,6 @@ local function is_same(fixed, value)
     or type(value) == "cdata" and errors.is_integer(value) and errors.is_integer(fixed) and fixed == value
 end
 
----@param self any
----@param method string
 local function check_self(self, method)
   if not Graph.is(self) then errors.raise("%s: call it on a graph, with a colon", method) end
 end

@@ -34,8 +34,6 @@ function graph.snapshot(t)
   return value
 end
 
----@param call any
----@param caller string
 local function check_call(call, caller)
   errors.check(errors.is_table(call) and getmetatable(call) and call.op, caller, "the first argument", "a call", call)
 end
@@ -105,13 +103,10 @@ function graph.recorder()
   local recorder = require("moth.graph.recorder")()
   return recorder.mode,
     function(...)
-      local nodes, outputs = {}, {}
+      local nodes, outputs = table.move(recorder.nodes, 1, #recorder.nodes, 1, {}), {}
       for i = 1, select("#", ...) do
         tensor.reject((select(i, ...)), "graph")
         outputs[i] = recorder:value_of((select(i, ...)))
-      end
-      for i, node in ipairs(recorder.nodes) do
-        nodes[i] = node
       end
       return Graph.new({ inputs = {}, nodes = nodes, outputs = outputs, no_grad = not recorder.grad_enabled })
     end

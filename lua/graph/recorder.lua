@@ -111,15 +111,6 @@ function Recorder:splits(call)
 end
 
 ---@param call moth.Call
----@return any
-function Recorder:split(call)
-  if not call.op.is_builtin then
-    self.composites[call.op] = handler_tables.registered(handler_tables.composites, call.op)
-  end
-  return call:decompose()
-end
-
----@param call moth.Call
 ---@param result any
 ---@param has_numbers boolean
 ---@return moth.GraphNode
@@ -190,7 +181,11 @@ function Recorder:record(call)
       call:error("cannot change a shape inside %s; make a new tensor", self.caller)
     end
     if has_numbers and call.op.name == "range" then call:error("a number argument cannot decide a size; capture it") end
-    if self:splits(call) then return self:split(call) end
+    if self:splits(call) then
+      local op = call.op
+      if not op.is_builtin then self.composites[op] = handler_tables.registered(handler_tables.composites, op) end
+      return call:decompose()
+    end
   end
   local viewed = call.op.name == "view" and self.low:is(call[1]) and call[1]
   local unrounded = call.op.name == "to" and call[1]:version() == 0 and self.viewed_numbers[call[1]]

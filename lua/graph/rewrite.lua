@@ -28,9 +28,10 @@ end
 
 ---@param graph moth.Graph
 ---@param nodes moth.GraphNode[]
----@param rename fun(value: moth.GraphValue): moth.GraphValue
+---@param renamed table<moth.GraphValue, moth.GraphValue>
 ---@return table fields
-local function fields_like(graph, nodes, rename)
+local function fields_like(graph, nodes, renamed)
+  local function rename(value) return renamed[value] or value end
   return {
     inputs = graph.inputs,
     nodes = nodes,
@@ -86,7 +87,7 @@ function rewrite.apply(graph, rule)
       renamed[old] = given[i]
     end
   end
-  return fields_like(graph, nodes, function(value) return renamed[value] or value end)
+  return fields_like(graph, nodes, renamed)
 end
 
 ---@param graph moth.Graph
@@ -107,7 +108,7 @@ function rewrite.optimized(graph)
   for i, node in ipairs(kept) do
     nodes[i] = copy_of(node, renamed)
   end
-  return fields_like(graph, nodes, function(value) return renamed[value] or value end)
+  return fields_like(graph, nodes, renamed)
 end
 
 return rewrite

@@ -172,13 +172,8 @@ local function migrate(node)
   end
   for i, arg in ipairs(has_integers and node.op.args or {}) do
     local number = node.args[i]
-    if
-      (arg.kind == "Scalar" or arg.kind == "Tensor|Scalar")
-      and type(number) == "number"
-      and (truncates or form.is_whole(number))
-    then
-      node.args[i] = ffi.new("int64_t", number)
-    end
+    local is_number = (arg.kind == "Scalar" or arg.kind == "Tensor|Scalar") and type(number) == "number"
+    if is_number and (truncates or form.is_whole(number)) then node.args[i] = ffi.new("int64_t", number) end
   end
 end
 

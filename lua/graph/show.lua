@@ -10,8 +10,6 @@ local show = {}
 local MOST_ITEMS, LONGEST_LINE = 16, 200
 
 --- A string on one line, as Lua reads it.
----@param text string
----@return string
 local function quoted(text) return '"' .. printable((text:gsub('["\\]', "\\%0"))) .. '"' end
 
 ---@param item any
@@ -120,13 +118,9 @@ function show.text(graph)
 end
 
 --- Graphviz reads escapes and entities in a quoted string.
----@param text string
----@return string
 local function dot_escaped(text) return (text:gsub('["\\]', "\\%0"):gsub("&", "&amp;")) end
 
 --- It takes no string over 16 KB, so a long label is a sum of lines.
----@param text string
----@return string
 local function dot_label(text)
   local lines, first = {}, 1
   while first <= #text do
@@ -137,8 +131,6 @@ local function dot_label(text)
 end
 
 --- It reads the backslashes of a tooltip twice.
----@param text string
----@return string
 local function dot_tooltip(text) return '"' .. dot_escaped((printable(text):gsub("\\", "\\\\"))) .. '"' end
 
 --- An edge comes from the node that made a value, or from the last that wrote it.

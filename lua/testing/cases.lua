@@ -10,9 +10,9 @@
 --   plain_only  true if the op refuses a wrapper
 --   layouts     those to try, if the op does not take all
 --   pytorch     false if PyTorch has no such call, or differs on purpose
-local entries = require("moth.internal.entries")
 local input = require("moth.testing.input")
 local moth = require("moth")
+local tree = require("moth.internal.tree")
 
 jit.off(true, true)
 
@@ -57,20 +57,6 @@ local function hash(text)
   return value
 end
 
----@param value any
----@param found moth.testing.Input[]
----@return moth.testing.Input[] found
-local function collect_inputs(value, found)
-  if input.is(value) then
-    found[#found + 1] = value
-  elseif type(value) == "table" then
-    for _, key in ipairs(input.keys(value)) do
-      collect_inputs(value[key], found)
-    end
-  end
-  return found
-end
-
 ---@class moth.testing.Case
 ---@field [string] any
 local Case = {}
@@ -85,11 +71,8 @@ Case.__index, cases.Case = Case, Case
 local function new_case(name, group, sample, dtype)
   local text, op = input.show(sample), moth.op(name)
   local case = { name = name, op = op, group = group, sample = sample, dtype = dtype, seed = hash(text) }
-  case.call, case.inputs = ("%s(%s)"):format(name, text), collect_inputs(sample, {})
-  for _, arg in ipairs(op.args) do
-    case.writes = case.writes or arg.written
-  end
-  case.is_rough = group.gradient == "rough"
+  case.call, case.inputs = ("%s(%s)"):format(name, text), tree.flatten(name, sample, input.is)
+  case.writes, case.is_rough = op.written_args ~= false, group.gradient == "rough"
   for _, each in ipairs(case.inputs) do
     case.is_rough = case.is_rough or each.is_rough
   end
@@ -97,7 +80,7 @@ local function new_case(name, group, sample, dtype)
   return setmetatable(case, Case)
 end
 
---- The same case for another op or dtype.
+--- Copies the case, with another op or dtype.
 ---@param changes { name: string?, dtype: string? }
 ---@return moth.testing.Case
 function Case:but(changes)
@@ -120,7 +103,7 @@ end
 
 local latest = {}
 
---- The same, as copies of those that were drawn last if the case is the same.
+--- Returns copies of the case's tensors. The latest case's are cached, so that they are drawn once.
 ---@return moth.Tensor[]
 function Case:tensors()
   if latest.case ~= self then latest = { case = self, tensors = moth.unscoped(moth.scope, self.draw, self) } end
@@ -149,10 +132,8 @@ function Case:arguments(tensors, device)
     return copy
   end
   local args, named = {}, { device = not tensors[1] and device or nil }
-  for key, value in
-    entries(fill(self.sample) --[[@as table]])
-  do
-    (type(key) == "string" and named or args)[key] = value
+  for _, key in ipairs(input.keys(self.sample)) do
+    (type(key) == "string" and named or args)[key] = fill(self.sample[key])
   end
   return args, named
 end
@@ -189,7 +170,7 @@ function Case:outcome(tensors, device)
   return results
 end
 
---- Which of its tensors get a gradient.
+--- The positions of the case's tensors that get a gradient.
 ---@param tensors moth.Tensor[]
 ---@return integer[]
 function Case:variables(tensors)
@@ -200,8 +181,7 @@ function Case:variables(tensors)
   return positions
 end
 
---- One number that depends on each float of the results in its own way, or nil if there are none. Every dtype holds
---- the weights exactly.
+--- A randomly weighted sum of the float results, or nil if there are none. Every dtype holds the weights exactly.
 ---@param results moth.Tensor[]
 ---@return moth.Tensor?
 function Case:weigh(results)
@@ -216,7 +196,7 @@ function Case:weigh(results)
   return total
 end
 
---- That number for these tensors. An op that writes is given copies.
+--- Runs the op, and returns the weighted sum of its results. An op that writes is given copies.
 ---@param tensors moth.Tensor[]
 ---@param device string?
 ---@return moth.Tensor?

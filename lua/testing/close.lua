@@ -24,7 +24,7 @@ local OPTIONS = {
   msg = "string",
 }
 
---- PyTorch's. Other dtypes must be equal.
+--- PyTorch's default tolerances. Values of other dtypes must be equal.
 local TOLERANCES = {
   float16 = { rtol = 1e-3, atol = 1e-5 },
   bfloat16 = { rtol = 1.6e-2, atol = 1e-5 },
@@ -77,17 +77,14 @@ local function compare_numbers(state, actual, expected, within, depth)
   state.worst = { excess = excess, text = ("%s (rtol %g, atol %g)"):format(text, within.rtol, within.atol) }
 end
 
----@param t moth.Tensor
----@return string
-local function shape_of(t) return "{" .. table.concat(t:shape(), ", ") .. "}" end
-
 ---@param actual moth.Tensor
 ---@param expected moth.Tensor
 ---@param options moth.testing.CloseOptions
 ---@return string?
 local function unlike(actual, expected, options)
-  if shape_of(actual) ~= shape_of(expected) then
-    return ("expected the shape %s, got %s"):format(shape_of(expected), shape_of(actual))
+  local shape, wanted = table.concat(actual:shape(), ", "), table.concat(expected:shape(), ", ")
+  if shape ~= wanted then
+    return ("expected the shape {%s}, got {%s}"):format(wanted, shape)
   elseif options.check_dtype ~= false and actual:dtype() ~= expected:dtype() then
     return ("expected %s, got %s"):format(expected:dtype(), actual:dtype())
   elseif options.check_device ~= false and actual:device() ~= expected:device() then
@@ -105,29 +102,14 @@ local function tolerance_of(actual, expected)
   return a.rtol > b.rtol and a or b
 end
 
---- An object, such as a module, may keep its fields behind `__index`, where no loop finds them.
----@param value any
----@return boolean
+--- Whether a loop sees all of a table's fields. An object, such as a module, may keep some behind `__index`.
 local function is_plain_table(value) return type(value) == "table" and not (debug.getmetatable(value) or {}).__index end
 
----@param value any
----@return boolean
 local function is_number(value) return type(value) == "number" or errors.is_integer(value) end
 
-local compare
-
----@param state moth.testing.Comparison
----@param depth integer
----@return string?
-local function compare_tensors(state, actual, expected, depth)
-  local err = is_tensor(actual) and is_tensor(expected) and unlike(actual, expected, state.options)
-  if err then return err .. place(state, depth) end
-  local function values(value)
-    if is_tensor(value) then return value:totable() end
-    return value
-  end
-  local within = state.options.rtol and state.options or tolerance_of(actual, expected)
-  return compare(state, values(actual), values(expected), within, depth)
+local function to_lua(value)
+  if is_tensor(value) then return value:totable() end
+  return value
 end
 
 --- Notes the numbers that differ. Any other difference ends the comparison, and is returned.
@@ -135,7 +117,7 @@ end
 ---@param within { rtol: number, atol: number }
 ---@param depth integer
 ---@return string?
-function compare(state, actual, expected, within, depth)
+local function compare(state, actual, expected, within, depth)
   if is_number(actual) and is_number(expected) then
     local a, b = assert(tonumber(actual)), assert(tonumber(expected))
     if a == b and actual ~= expected and within.rtol + within.atol == 0 then
@@ -143,7 +125,10 @@ function compare(state, actual, expected, within, depth)
     end
     return compare_numbers(state, a, b, within, depth)
   elseif is_tensor(actual) or is_tensor(expected) then
-    return compare_tensors(state, actual, expected, depth)
+    local err = is_tensor(actual) and is_tensor(expected) and unlike(actual, expected, state.options)
+    if err then return err .. place(state, depth) end
+    within = state.options.rtol and state.options or tolerance_of(actual, expected)
+    return compare(state, to_lua(actual), to_lua(expected), within, depth)
   elseif not (is_plain_table(actual) and is_plain_table(expected)) then
     if actual == expected then return nil end
     if type(actual) == "table" and type(expected) == "table" then

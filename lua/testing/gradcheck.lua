@@ -13,14 +13,14 @@ jit.off(true, true)
 
 local OPTIONS = { eps = "number", atol = "number", rtol = "number", check_forward_ad = "boolean" }
 
---- An input that is differentiated by.
+--- An input with respect to which derivatives are checked.
 ---@class moth.testing.Variable
 ---@field position integer among the float tensors in the arguments
 ---@field path string its place in the arguments
 ---@field values number[]
 ---@field like moth.Tensor
 
---- For each variable and each of its elements, the slopes of all the numbers in the results.
+--- For each variable and each of its elements, the partial derivatives of all the numbers in the results.
 ---@alias moth.testing.Jacobian number[][][]
 
 --- Appends the numbers in tensors and nested lists.
@@ -202,7 +202,7 @@ local function check(how, jacobian, expected, variables, within)
 end
 
 --- Raises unless the derivatives of `f` at `inputs` agree with central differences, in float64.
----@param f function it returns float tensors, alone or in tables
+---@param f function returns float tensors, alone or in tables
 ---@param inputs moth.Tensor|table the list of its arguments; a tensor, or a table with names, is the only one
 ---@param options { eps: number?, atol: number?, rtol: number?, check_forward_ad: boolean? }?
 ---@return true

@@ -1,4 +1,4 @@
---- The words that samples are written in. An input stands for a tensor, by default of the dtype under test, and its
+--- The helpers that samples are written with. An input describes a tensor, by default of the dtype under test, and its
 --- last arguments are its shape.
 local entries = require("moth.internal.entries")
 local last_index = require("moth.internal.last_index")
@@ -75,7 +75,7 @@ local function new(word, args, fields)
   return setmetatable(fields, Input)
 end
 
---- Tenths in a float dtype, so that there are ties, and all digits are in use. Otherwise integers.
+--- Draws tenths in a float dtype, which gives ties and uses every bit of the mantissa. Other dtypes get integers.
 function input.between(low, high, ...) return new("between", { low, high, ... }, { low, high, shape = { ... } }) end
 
 function input.real(...) return new("real", { ... }, { -4, 4, shape = { ... } }) end
@@ -95,7 +95,7 @@ function input.index(size, ...)
   return new("index", { size, ... }, { 1, size, shape = { ... }, dtype = "int64", is_index = true })
 end
 
---- Exactly these: a number, or nested lists.
+--- A tensor of exactly these values: a number, or nested lists.
 function input.given(values) return new("given", { values }, { values = values }) end
 
 function input.indices(list) return new("indices", { list }, { values = list, dtype = "int64", is_index = true }) end
@@ -121,16 +121,16 @@ function Input:with(suffix, fields)
   return setmetatable(fields, Input)
 end
 
---- The same in one dtype, whichever is under test.
+--- Copies the input with a fixed dtype, whichever is under test.
 function Input:as(dtype) return self:with(":" .. dtype, { dtype = dtype }) end
 
---- The same in the dtype under test.
+--- Copies the input with the dtype under test.
 function Input:tested() return self:with(":tested", { dtype = false }) end
 
---- The same, where the op has no gradient for it.
+--- Copies the input, marked as one that the op gives no gradient.
 function Input:fixed() return self:with(":fixed", { is_fixed = true }) end
 
---- Draws a CPU tensor from the random stream. `smooth` asks for floats without ties, which lie on no op's corners.
+--- Draws a CPU tensor from the random stream. `smooth` asks for floats without ties, away from any op's kinks.
 ---@param dtype string
 ---@param smooth boolean?
 ---@return moth.Tensor

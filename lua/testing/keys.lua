@@ -2,12 +2,12 @@
 local close = require("moth.testing.close")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local layer_of = require("moth.internal.handler_tables").of
+local handlers_of = require("moth.internal.handler_tables").of
 local moth = require("moth")
 
 jit.off(true, true)
 
-local handler_tables = {}
+local keys = {}
 
 ---@class moth.testing.Options
 ---@field ops string[]? by default all that are built in
@@ -25,7 +25,7 @@ local handler_tables = {}
 ---@field name string of the key
 ---@field agree string[] on all their samples
 ---@field unsupported string[] some sample raised an error
----@field wrong string[] some sample gave another result or gradient, or met a fault in the script
+---@field wrong string[] some sample gave another result or gradient, or hit a bug in the script
 ---@field skipped string[] no sample applied
 ---@field reasons table<string, string> for an op that is unsupported or wrong: the first such sample, and what happened
 local Report = {}
@@ -41,7 +41,7 @@ function Report:__tostring()
   return table.concat(lines, "\n")
 end
 
---- How a key gets a case's calls.
+--- The mode or wrapper under test, and how a case's calls reach it.
 ---@class moth.testing.Subject
 ---@field key moth.Key
 ---@field options moth.testing.WrapperOptions
@@ -52,8 +52,8 @@ end
 --- Loose enough for a composite in place of a fused kernel.
 local TOLERANCES = { float16 = 2e-2, bfloat16 = 1e-1, float32 = 1e-4, float64 = 1e-9 }
 
---- Errors that Lua or the dispatcher raises for a faulty script, and no script on purpose.
-local FAULTS = {
+--- Parts of the errors that Lua or the dispatcher raises for a bug in a script. No script raises these on purpose.
+local BUG_MESSAGES = {
   ": attempt to ",
   ": bad argument #",
   "stack overflow",
@@ -79,7 +79,7 @@ local function readable(t, subject)
   return not pcall(t.totable, t) and t.inner or t
 end
 
---- The plain tensor through which the gradient of `t` flows. It raises if there is none to be found.
+--- The plain tensor through which the gradient of `t` flows. Raises if there is none.
 ---@param t moth.Tensor
 ---@param subject moth.testing.Subject
 ---@return moth.Tensor
@@ -154,11 +154,8 @@ local function difference(case, got, expected, options)
       if case.group.values and got[part][i] then got[part][i].values = array.values end
     end
   end
-  return close.difference(
-    got,
-    expected,
-    { rtol = options.rtol or loosest, atol = options.atol or loosest, equal_nan = true }
-  )
+  local within = { rtol = options.rtol or loosest, atol = options.atol or loosest, equal_nan = true }
+  return close.difference(got, expected, within)
 end
 
 --- The ways to hand a case's tensors to a key: for a wrapper, all of them wrapped, and then each alone.
@@ -191,7 +188,7 @@ local function judge(case, subject)
       local err = difference(case, got, expected, subject.options)
       return err and "wrong", err
     end
-    for _, sign in ipairs(FAULTS) do
+    for _, sign in ipairs(BUG_MESSAGES) do
       if tostring(got):find(sign, 1, true) then return "wrong", tostring(got) end
     end
     return "unsupported", tostring(got)
@@ -239,21 +236,11 @@ end
 local function run(caller, subject)
   local options, names = subject.options, {}
   close.check_tolerance(caller, options)
-  errors.check(
-    not options.dtype or pcall(moth.empty, {}, { dtype = options.dtype }),
-    caller,
-    "dtype",
-    "a dtype",
-    options.dtype
-  )
+  local is_dtype = not options.dtype or pcall(moth.empty, {}, { dtype = options.dtype })
+  errors.check(is_dtype, caller, "dtype", "a dtype", options.dtype)
   for i, name in ipairs(options.ops or require("moth.testing.cases").ops()) do
-    errors.check(
-      type(name) == "string" and moth.ops.core[name],
-      caller,
-      "each of ops",
-      "the name of a built-in op",
-      name
-    )
+    local is_builtin = type(name) == "string" and moth.ops.core[name]
+    errors.check(is_builtin, caller, "each of ops", "the name of a built-in op", name)
     names[i] = name
   end
   table.sort(names)
@@ -274,22 +261,20 @@ end
 ---@param mode moth.Mode|fun(): moth.Mode
 ---@param options moth.testing.Options?
 ---@return moth.testing.Report
-function handler_tables.check_mode(mode, options)
+function keys.check_mode(mode, options)
   if type(mode) == "function" then mode = mode() end
-  local handlers = layer_of(mode)
+  local handlers = handlers_of(mode)
   errors.check(handlers and handlers.kind == "mode", "check_mode", "the first argument", "a mode", mode)
-  return run(
-    "check_mode",
-    { key = mode, options = errors.options("check_mode", options, MODE_OPTIONS), is_included = true }
-  )
+  options = errors.options("check_mode", options, MODE_OPTIONS)
+  return run("check_mode", { key = mode, options = options, is_included = true })
 end
 
 --- Reports which ops give on a wrapper's tensors what they give on plain ones.
 ---@param wrapper moth.Wrapper
 ---@param options moth.testing.WrapperOptions?
 ---@return moth.testing.Report
-function handler_tables.check_wrapper(wrapper, options)
-  local kind = layer_of(wrapper) and getmetatable(wrapper).kind
+function keys.check_wrapper(wrapper, options)
+  local kind = handlers_of(wrapper) and getmetatable(wrapper).kind
   errors.check(kind == "wrapper" or kind == "level", "check_wrapper", "the first argument", "a wrapper", wrapper)
   options = errors.options("check_wrapper", options, WRAPPER_OPTIONS)
   local function wrap(t)
@@ -301,4 +286,4 @@ function handler_tables.check_wrapper(wrapper, options)
   return run("check_wrapper", { key = wrapper, options = options, wrap = wrap, is_included = kind == "level" })
 end
 
-return handler_tables
+return keys

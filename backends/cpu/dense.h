@@ -20,7 +20,7 @@ strided strided_moved(const moth_tensor *x, int from, int to);
 
 moth_status dense_read(moth_call *call, strided tensor, moth_dtype dtype, dense *input);
 
-/* The same for an optional tensor, in whose absence there are `count` zeros or ones. */
+/* As dense_read, for an optional tensor, in whose absence there are `count` zeros or ones. */
 moth_status dense_read_or(moth_call *call, const moth_value *given, int64_t count, bool ones,
                           moth_dtype dtype, dense *input);
 

@@ -71,7 +71,7 @@ moth_status strided_dense(moth_call *call, const strided *self, int64_t count, m
 /* Copies `count` elements, converting them, on all threads. */
 void strided_copy(const moth_call *call, const strided *target, const strided *source, int64_t count);
 
-/* The same, if the source is transposed and so gains by being read in tiles. Otherwise gives false. */
+/* Copies in tiles if the source is transposed, and so gains by that. Otherwise gives false. */
 bool strided_transpose(const moth_call *call, const strided *target, const strided *source, int64_t count);
 
 #endif

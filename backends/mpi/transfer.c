@@ -95,7 +95,7 @@ static moth_status on_all_ranks(const moth_call *call, int *holds) {
     return world_check(call, MPI_Allreduce(MPI_IN_PLACE, holds, 1, MPI_INT, MPI_LAND, world.comm));
 }
 
-/* It fails to connect, for one, if two ranks share a GPU. */
+/* NCCL may fail to connect, as when two ranks share a GPU. */
 static moth_status try_nccl(const moth_call *call, int device) {
     char id[NCCL_ID_BYTES] = {0};
     void *library = dlopen("libmoth_nccl.so", RTLD_NOW | RTLD_LOCAL);

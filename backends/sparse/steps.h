@@ -26,7 +26,7 @@ const moth_value *steps_call(steps *self, const char *op, const moth_value *args
 
 #define CALL(self, op, ...)                                                                                  \
     steps_call(self, op, (moth_value[]){__VA_ARGS__}, sizeof(moth_value[]){__VA_ARGS__} / sizeof(moth_value))
-/* The same for an op that gives one tensor. */
+/* As CALL, for an op that gives one tensor. */
 #define RUN(self, op, ...) (CALL(self, op, __VA_ARGS__)->tensor)
 
 /* The call's own op, on other arguments. */
@@ -41,7 +41,7 @@ const moth_tensor *steps_infer(steps *self);
 
 /* Releases the results, and gives the first failure. */
 moth_status steps_end(steps *self);
-/* The same, with `result` as that of the call. */
+/* As steps_end, and makes `result` that of the call. */
 moth_status steps_return(steps *self, moth_tensor *result);
 
 #endif

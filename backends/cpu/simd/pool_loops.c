@@ -21,7 +21,7 @@ typedef struct grid {
     int64_t rows, row_step, columns, column_step;
 } grid;
 
-/* The same along one axis. */
+/* How many elements a window has along one axis, and the first of them. */
 ALWAYS_INLINE int64_t elements_along(window_axis axis, int64_t window, int64_t *first) {
     window_span span = axis.kernel ? window_taps_inside(axis, window) : window_cover(axis, window, false);
     *first = axis.kernel ? window_position(axis, window, span.first) : span.first;

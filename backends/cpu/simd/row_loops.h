@@ -51,7 +51,7 @@ typedef struct row_loops {
     /* The result may be `grad`. */
     void (*softmax_backward)(void *result, const void *grad, const void *out, int64_t count, double factor);
     void (*log_softmax_backward)(void *result, const void *grad, const void *out, int64_t count);
-    /* The same four down the columns of some runs, each of up to PANEL elements. */
+    /* The softmaxes and their gradients down the columns of some runs, each of up to PANEL elements. */
     void (*softmax_down)(void *out, const void *x, runs where, bool log);
     void (*softmax_down_backward)(void *result, const void *grad, const void *out, runs where, bool log);
 

@@ -88,7 +88,7 @@ class writer {
     char *text;
     int length = 0, used = 0;
     strided<MAX_NODES + 1> layout; /* of the call's result, and then of each node */
-    /* Likewise; NULL for a node that is not in the GPU's memory. */
+    /* Ordered as `layout`; NULL for a node that is not in the GPU's memory. */
     const moth_tensor *in_gpu[MAX_NODES + 1] = {};
 
     MOTH_PRINTF(2, 3) void put(const char *format, ...) { /* NOLINT(cert-dcl50-cpp) */

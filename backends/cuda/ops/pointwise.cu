@@ -82,7 +82,7 @@ moth_status check_divisor(const job &on) {
     return found->raised ? moth_fail(on.call, "integer division by zero") : MOTH_OK;
 }
 
-/* It takes 0-d tensors of the host as they are. */
+/* A 0-d tensor on the host is read there, with no copy to the GPU. */
 moth_status pointwise(moth_call *call) {
     job on(call, moth_call_device(call));
     pointwise_id id = ((const scalar_function *)call->data)->id;

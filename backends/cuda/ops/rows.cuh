@@ -101,7 +101,7 @@ template <class S> class row_group {
             0, [](T a, T b) { return a + b; }, term, held...);
     }
 
-    /* Likewise. It passes over a NaN, and is at least `least`. */
+    /* The row's largest element, passing over NaN; at least `least`. */
     template <class Row> __device__ T largest(T least, const Row &held) const {
         return fold(
             least, [](T a, T b) { return fmax(a, b); }, [](int64_t, T x) { return x; }, held);

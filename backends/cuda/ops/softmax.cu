@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(MAX_ROW_THREADS)
 
 enum total_kind { SUM, MEAN, DIVISOR /* of the mean, which needs no losses */ };
 
-/* It is run as one block. */
+/* Adds up the losses of the samples, in one block. */
 template <class S>
 __global__ void __launch_bounds__(MAX_ROW_THREADS)
     total_loss(elements out, const computing<S> *losses, IN_PLACE targets<S> target, total_kind kind) {

@@ -115,12 +115,12 @@ template <class Use> ANYWHERE auto with_dtype(moth_dtype dtype, Use use) {
     }
 }
 
-/* The same for the type that a dtype computes in. With `load` and `store`, three kernels serve all dtypes. */
+/* Calls `use` with the type that a dtype computes in, so that three kernels serve all dtypes. */
 template <class Use> auto with_computing(moth_dtype dtype, Use use) {
     return dtype <= MOTH_INT64 ? use(int64_t{}) : dtype == MOTH_FLOAT64 ? use(double{}) : use(float{});
 }
 
-/* The same for an unsigned type of its size, to move elements without looking at them. */
+/* Calls `use` with an unsigned type of the dtype's size, to move elements without looking at them. */
 template <class Use> auto with_bits(moth_dtype dtype, Use use) {
     int size = moth_dtype_size(dtype);
     return size == 1   ? use(uint8_t{})

@@ -79,7 +79,7 @@ moth_status download(moth_call *call, const moth_tensor *target, const moth_tens
     return MOTH_OK;
 }
 
-/* It holds one GPU at a time, so two threads that copy in opposite directions cannot deadlock. */
+/* A copy holds one GPU at a time, so two threads that copy in opposite directions cannot deadlock. */
 moth_status cross(moth_call *call, const moth_tensor *target, const moth_tensor *source) {
     moth_tensor ready;
     {

@@ -201,8 +201,8 @@ void *pool_take(pool *self, size_t size, charge cost) {
     void **block = NULL;
     lock(self);
     if (!self->max_bytes || !cost.bytes || cost.bytes <= self->max_bytes - self->used.bytes) {
-        void **list = self->free_lists[class] ? &self->free_lists[class] : &self->idle_lists[class];
-        if ((block = *list)) {
+        void **list = &self->free_lists[class];
+        if (__builtin_expect((block = *list) != NULL, true) || (block = *(list = &self->idle_lists[class]))) {
             *list = *block;
             self->cached -= size_of(class);
             prefetch(*block);

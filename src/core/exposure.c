@@ -32,16 +32,13 @@ moth_status tensor_expose(moth_context *context, const moth_tensor *x) {
         if (over->device_bytes)
             storage_count_write(over);
         over->fingerprint = over->device_bytes ? 0 : fingerprint_of(over);
-        over->fingerprint_version = over->version;
     }
     over->exposed = true;
     return MOTH_OK;
 }
 
 void storage_verify(storage *self, uint32_t pass) {
-    if (self->version == self->fingerprint_version && self->verified_in != pass)
-        self->version += fingerprint_of(self) != self->fingerprint;
+    if (self->verified_in != pass && fingerprint_of(self) != self->fingerprint)
+        storage_count_write(self);
     self->verified_in = pass;
-    if (self->version != self->fingerprint_version)
-        self->fingerprint = 0;
 }

@@ -122,7 +122,12 @@ static inline moth_tensor *allocate(pool *memory, const moth_device *device, mot
         pool_give(memory, home, sizeof *home, (charge){1, 0});
         return NULL;
     }
-    home->storage = (storage){.references = 1, .bytes = bytes, .data = data};
+    /* In halves, as GCC would clear the whole by `rep stos`, which takes a tenth of a small op to start. */
+    memset(&home->storage, 0, sizeof(storage) / 2);
+    memset((char *)&home->storage + sizeof(storage) / 2, 0, sizeof(storage) / 2);
+    atomic_init(&home->storage.references, 1);
+    home->storage.bytes = bytes;
+    home->storage.data = data;
     init(&home->first, memory, &home->storage);
     home->first.public.data = device->shapes_only ? NULL : data;
     home->first.public.device = device;

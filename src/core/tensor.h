@@ -28,12 +28,12 @@ typedef struct storage {
     bool watched;             /* autograd has noted its version; see exposure.h for the rest */
     bool awaits_write;        /* an in-place handler has started, and no write has been counted since */
     uint32_t verified_in;
-    uint64_t fingerprint;
-    int64_t fingerprint_version;
+    uint64_t fingerprint; /* 0 for none */
 } storage;
 
 static inline void storage_count_write(storage *self) {
     self->version++;
+    self->fingerprint = 0;
     self->awaits_write = false;
 }
 

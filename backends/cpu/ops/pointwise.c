@@ -131,24 +131,30 @@ __attribute__((noinline)) static void run_strided(const moth_call *call, const p
     cpu_for_ranges(call, out->numel, GRAIN / work.block * work.block, run_range, &work);
 }
 
-/* The short way for small tensors that need no iterator. Gives false if these do. Inlined, it would leave its
- * buffers on the stack under run_strided. */
-__attribute__((noinline)) static bool run_direct(const moth_tensor *out, const plan *how,
-                                                 const moth_value *operands) {
-    if (!out->contiguous || out->dtype != how->out_dtype || out->numel > BLOCK)
+/* The short way for small tensors that need no iterator. Gives false if these do. An operand that is a number
+ * is repeated into its part of `buffers`. */
+static inline bool run_direct(const moth_tensor *out, const plan *how, const moth_value *operands,
+                              char *buffers, size_t part) {
+    if (!out->contiguous || out->dtype != how->out_dtype)
         return false;
-    block_buffer buffers[MAX_OPERANDS];
     const void *in[MAX_OPERANDS] = {0};
     for (int i = 0; i < how->op->operands; i++) {
         const moth_tensor *x = operands[i].kind == MOTH_KIND_TENSOR ? operands[i].tensor : NULL;
         if (x && (x->numel != out->numel || !x->contiguous || x->dtype != how->dtype))
             return false;
         if (!x)
-            repeat_number(&buffers[i], how->dtype, &operands[i], out->numel);
-        in[i] = x ? x->data : &buffers[i];
+            repeat_number(buffers + i * part, how->dtype, &operands[i], out->numel);
+        in[i] = x ? x->data : buffers + i * part;
     }
     run_loop(how, out->data, in, out->numel);
     return true;
+}
+
+/* Inlined, this would leave its buffers on the stack under run_strided. */
+__attribute__((noinline)) static bool run_block(const moth_tensor *out, const plan *how,
+                                                const moth_value *operands) {
+    block_buffer buffers[MAX_OPERANDS];
+    return out->numel <= BLOCK && run_direct(out, how, operands, (char *)buffers, sizeof *buffers);
 }
 
 /* An operand may be wider than the dtype that it promotes to, and a comparison must see all of it. */
@@ -182,7 +188,10 @@ static inline moth_status run(moth_call *call, const scalar_function *op, const 
         if (count > op->operands + 1)
             set_later_parameters(&how, &args[op->operands], count - op->operands);
     }
-    if (!run_direct(call->results[0].tensor, &how, args))
+    const moth_tensor *out = call->results[0].tensor;
+    _Alignas(64) int64_t few[MAX_OPERANDS][LANES];
+    if (!(out->numel <= LANES ? run_direct(out, &how, args, (char *)few, sizeof *few)
+                              : run_block(out, &how, args)))
         run_strided(call, &how, args);
     return MOTH_OK;
 }

@@ -18,13 +18,12 @@ end
 --- A reduction over a list of dimensions. Without one, or with an empty one, all are reduced. A 0-d example is 1-d.
 ---@type moth.BatchingRule
 local function over_dims(level, call)
-  local at = call.op.dim_args[1]
-  local x, dims = call[1], call[at]
+  local x, dims = call[1], call[2]
   local is_total = not (dims and dims[1])
   local is_usual = x:ndim() > 0 and x:numel() > 0 and (is_total or not dims[2] and batch.is_dim(x, dims[1]))
   local out = not is_usual and call:infer()
   call[1] = batch.widened(x.inner, 1)
-  call[at] = is_total and every_dim(x:ndim()) or is_usual and { batch.dim(dims[1]) } or batch.dims(dims)
+  call[2] = is_total and every_dim(x:ndim()) or is_usual and { batch.dim(dims[1]) } or batch.dims(dims)
   if x:ndim() > 0 then return (call:forward()) end
   return batch.shaped(level, call:forward(), out)
 end
@@ -43,10 +42,9 @@ end
 --- A reduction over one dimension. Without it, a position is that in the flattened example.
 ---@type moth.BatchingRule
 local function over_one_dim(level, call)
-  local at = call.op.dim_args[1]
-  if call[at] then return along_dim(level, call) end
+  if call[2] then return along_dim(level, call) end
   local out = call:infer()
-  call[1], call[at] = call[1].inner:reshape({ level.size, call[1]:numel() }), 2
+  call[1], call[2] = call[1].inner:reshape({ level.size, call[1]:numel() }), 2
   return batch.shaped(level, call:forward(), out)
 end
 
@@ -55,10 +53,11 @@ end
 ---@param op moth.Op
 ---@return moth.BatchingRule?
 function rules.default(op)
-  local tags, dim = op.tags, op.args[op.dim_args[1]]
+  local tags = op.tags
   if tags.along_dim then return along_dim end
   if not op.is_builtin or op.overload ~= "" and tags.composite then return nil end
-  return tags.pointwise and pointwise.rule or tags.reduction and dim and (dim.list and over_dims or over_one_dim) or nil
+  if tags.pointwise then return pointwise.rule end
+  return tags.reduction and op.dim_args[1] == 2 and (op.args[2].list and over_dims or over_one_dim) or nil
 end
 
 --- Calls a library's rule, as docs/libraries.md describes it.

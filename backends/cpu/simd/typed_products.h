@@ -188,6 +188,17 @@ static void TYPED(by_blocks)(matrix c, matrix a, matrix b, int64_t m, int64_t n,
     }
 }
 
+/* A column times a contiguous row. Storing the result is nearly all the work, so it goes in memory's order.
+ */
+static void TYPED(outer)(matrix c, matrix a, const T *row, int64_t m, int64_t n, bool add) {
+    for (int64_t r = 0; r < m; r++) {
+        T factor = *AT(a, r, 0), *out = AT(c, r, 0);
+#pragma omp simd
+        for (int64_t j = 0; j < n; j++)
+            out[j] = (add ? out[j] : 0) + factor * row[j];
+    }
+}
+
 static void TYPED(multiply)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool add) {
     bool from_memory = m <= FEW_ROWS && b.column_stride == 1 && k * n > CACHED_BYTES / (int64_t)sizeof(T);
     if (m <= FEW_ROWS && k >= WIDTH && a.column_stride == 1 && b.row_stride == 1) {
@@ -198,6 +209,8 @@ static void TYPED(multiply)(matrix c, matrix a, matrix b, int64_t m, int64_t n, 
         }
         if (whole < k)
             TYPED(by_panels)(c, FROM(a, 0, whole), FROM(b, whole, 0), m, n, k - whole, true, 0);
+    } else if (k == 1 && b.column_stride == 1) {
+        TYPED(outer)(c, a, AT(b, 0, 0), m, n, add);
     } else if (from_memory && m > TILE_ROWS) {
         TYPED(by_blocks)(c, a, b, m, n, k, add);
     } else {

@@ -244,7 +244,7 @@ builtins.scaled_dot_product_attention = {
   composite = scaled_dot_product,
   named = attention_names,
   nested = nested_attention,
-  flops = "parts",
+  flops = "decompose",
 }
 
 return builtins

@@ -176,7 +176,7 @@ builtins.conv1d = {
   tags = "autocast_low",
   composite = conv1d,
   named = kits.same_names,
-  flops = "parts",
+  flops = "decompose",
   lacks = "nested",
 }
 builtins["conv1d.padding"] = {

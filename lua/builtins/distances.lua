@@ -105,7 +105,7 @@ builtins.cdist = {
   schema = '(Tensor a, Tensor b, float p=2, str compute_mode="use_mm_for_euclid_dist_if_necessary") -> Tensor',
   tags = "autocast_float32",
   vjp = { a = cdist_gradients, b = cdist_gradients },
-  flops = "parts",
+  flops = "decompose",
   lacks = "named nested",
 }
 

@@ -18,7 +18,7 @@ jit.off(true, true)
 ---@field named moth.NameRule?
 ---@field nested moth.NestedRule?
 ---@field neutral number|(fun(call: moth.Call): number)|nil a ragged row's padding, which leaves the result as it is
----@field flops (fun(out: any, ...: any): number)|"parts"|nil "parts" counts the ops of the decomposition
+---@field flops (fun(out: any, ...: any): number)|"decompose"|nil "decompose" counts the composite's own ops
 ---@field sandbox string? the op that a mod gets in place of one that is uninitialized or has side effects
 ---@field lacks string? the transforms for which the op has no rule on purpose, separated by spaces
 

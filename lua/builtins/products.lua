@@ -186,7 +186,7 @@ builtins.dot = {
   schema = "(Tensor a, Tensor b) -> Tensor",
   tags = "autocast_widest",
   named = product_names,
-  flops = "parts",
+  flops = "decompose",
   lacks = "nested",
 }
 
@@ -231,7 +231,7 @@ builtins.einsum = {
   schema = "(str equation, Tensor[] operands) -> Tensor",
   tags = "autocast_low",
   composite = function(equation, operands) return require("moth.builtins.support.einsum")(equation, operands) end,
-  flops = "parts",
+  flops = "decompose",
   lacks = "named nested",
 }
 

@@ -66,7 +66,7 @@ end
 ---@return any
 function Call:decompose()
   check_self(self, "decompose")
-  if not self.op.tags.composite then self:error("it is a primitive, and has no parts") end
+  if not self.op.tags.composite then self:error("it is a primitive, and has no decomposition") end
   local id, body = getmetatable(self).id, decompose
   if self.op:has_derivative() then
     body = dispatch.keeping_derivative(native.handler_tables[native.handling(id) or 0], decompose)

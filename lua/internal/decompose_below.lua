@@ -35,7 +35,7 @@ return function(handlers, call, decompose)
   if not (native.is_grad_enabled() and requires_grad(call:tensors(), {})) then return (decompose(call)) end
   if not handlers or handlers.kind ~= "mode" then
     local format =
-      "splitting it here would lose its own derivative; give '%s' a handler that forwards it, or use no_grad"
+      "decomposing it here would lose its own derivative; give '%s' a handler that forwards it, or use no_grad"
     call:error(format, handlers and handlers.name or "the key")
   end
   local mode = assert(handlers).key --[[@as moth.Mode]]

@@ -12,7 +12,7 @@ local Flops = {}
 ---@param call moth.Call
 local function count(self, call)
   local name, formula = call.op.name, call.op:rule("flops")
-  if call.op.tags.composite and (formula == "parts" or not (formula or call.op.is_builtin)) then
+  if call.op.tags.composite and (formula == "decompose" or not (formula or call.op.is_builtin)) then
     return call:decompose()
   end
   local result = call:forward()

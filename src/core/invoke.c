@@ -51,7 +51,7 @@ moth_status invoke_composite(moth_context *context, const moth_op *op, const cho
         if (!at) /* Lua has already entered the frame */
             chosen = (choice){ROUTE_LIBRARY, .handler = implementation_find(op->symbol, NULL)};
         if (at ? !dispatch_choose_composite(context, op, &chosen) : !chosen.handler)
-            return context_fail(context, "%s: it is a primitive, and has no parts", op->name);
+            return context_fail(context, "%s: it is a primitive, and has no decomposition", op->name);
     } while (!claim(&chosen));
     return run(context, op, &chosen, args, results);
 }

@@ -48,7 +48,7 @@ LIBS := -lm -ldl
 SOURCES := $(filter-out %loops.c $(LEFT_OUT_SOURCES),$(wildcard $(patsubst %,src/%/*.c,base core ops graph interop lua) \
 	backends/*.c backends/cpu/*.c backends/cpu/*/*.c backends/sparse/*.c))
 LOOPS := $(wildcard backends/cpu/*/*loops.c)
-LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(patsubst %.c,$(BUILD)/objects/simd/$(level)/%.o,$(notdir $(LOOPS))))
+LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(LOOPS:%.c=$(BUILD)/objects/%/$(level).o))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)
 FAMILIES := $(filter-out %/init.lua,$(filter $(wildcard lua/builtins/*.lua),$(EMBEDDED)))
 LIBRARY := $(BUILD)/objects/moth.o $(if $(EMBEDDED),$(BUILD)/objects/scripts.o)
@@ -72,10 +72,10 @@ $(BUILD)/objects/%.o: %.c Makefile $(SELECTED) | requirements
 	@$(COMPILE) $(LTO) -c $< -o $@
 
 .SECONDEXPANSION:
-$(LOOP_OBJECTS): $(BUILD)/objects/simd/%.o: $$(wildcard backends/cpu/*/$$(*F).c) Makefile $(SELECTED) | requirements
+$(LOOP_OBJECTS): $(BUILD)/objects/%.o: $$(*D).c Makefile $(SELECTED) | requirements
 	@mkdir -p $(@D)
-	@echo 'CC $< ($(*D))'
-	@$(COMPILE) -DLEVEL=$(*D) $(SIMD_FLAGS_$(*D)) $(if $(IS_SMALL),-O2) -c $< -o $@
+	@echo 'CC $< ($(*F))'
+	@$(COMPILE) -DLEVEL=$(*F) $(SIMD_FLAGS_$(*F)) $(if $(IS_SMALL),-O2) -c $< -o $@
 
 $(BUILD)/objects/backends/cpu/blas.o: CPPFLAGS += -DBLAS_PATH='"$(BLAS_FOLDER:/=)/libopenblas.so.0"'
 

@@ -9,7 +9,7 @@ NVCCFLAGS ?= -O1
 
 CUDA_ELEMENTS := float double float16 bfloat16 int32_t int64_t
 CUDA_NAMES := $(filter-out ops/packed,$(patsubst backends/cuda/%.cu,%,$(wildcard backends/cuda/*/*.cu)))
-CUDA_OBJECTS := $(patsubst %,$(BUILD)/objects/cuda/%.o,$(CUDA_ELEMENTS:%=packed-%) $(CUDA_NAMES))
+CUDA_OBJECTS := $(patsubst %,$(BUILD)/objects/cuda/%.o,$(CUDA_ELEMENTS:%=ops/packed-%) $(CUDA_NAMES))
 CXX_WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers
 EMULATED_LANGUAGE := -x c++ -std=c++17 -Isrc -Ibackends -Itests/cuda/include -fwrapv -fno-strict-aliasing -ffp-contract=off \
 	-Wno-unknown-pragmas
@@ -37,8 +37,8 @@ cuda:
 	@$(if $(filter cuda,$(BACKENDS)),echo 'The CUDA backend is left out: there is no nvcc.')
 endif
 
-$(CUDA_ELEMENTS:%=$(BUILD)/objects/cuda/packed-%.o): $(BUILD)/objects/cuda/packed-%.o: backends/cuda/ops/packed.cu \
-		backends/cuda/build.mk
+$(CUDA_ELEMENTS:%=$(BUILD)/objects/cuda/ops/packed-%.o): $(BUILD)/objects/cuda/ops/packed-%.o: \
+		backends/cuda/ops/packed.cu backends/cuda/build.mk
 	@mkdir -p $(@D)
 	@echo 'CU $< ($*)'
 	@$(CUDA_COMPILE) -DELEMENT=$* -c $< -o $@

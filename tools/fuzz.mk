@@ -14,6 +14,8 @@ CHECKED = $(BUILD)/asan
 FUZZED = $(BUILD)/fuzzed
 
 .PHONY: test-limits fuzz fuzz-calls fuzz-memory $(PARSERS:%=fuzz-%)
+# tools/test.sh says why.
+fuzz-%: export LSAN_OPTIONS = intercept_tls_get_addr=0
 fuzz: fuzz-calls fuzz-memory $(PARSERS:%=fuzz-%)
 
 test-limits:

@@ -96,6 +96,24 @@ function builtins.cat.nested(call, x)
   return packed.make(packed.gathered(values, dim, runs, before), Rows.new(joined), x._ragged)
 end
 
+builtins.stack = {
+  schema = "(Tensor[] tensors, dim dim=1) -> Tensor",
+  named = kits.with_new_dim,
+  nested = kits.decomposed,
+  lacks = "flops autocast",
+}
+
+function builtins.stack.composite(tensors, dim)
+  if not tensors[1] then raise("needs at least one tensor") end
+  local parts, shape = {}, table.concat(tensors[1]:shape(), "x")
+  for i, each in ipairs(tensors) do
+    local own = table.concat(each:shape(), "x")
+    if own ~= shape then raise("tensor %d has the shape {%s}, but the first has {%s}", i, own, shape) end
+    parts[i] = each:unsqueeze(dim)
+  end
+  return moth.cat(parts, dim)
+end
+
 --- The entry of a composite that moves elements, and keeps each dimension's place.
 ---@param schema string
 ---@param composite function

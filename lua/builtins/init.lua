@@ -14,6 +14,8 @@ jit.off(true, true)
 ---@field tags string? of such an op, separated by spaces
 ---@field composite function? the op, made of other ops
 ---@field vjp table<string, function>|false|nil as `lib:derivative` takes it; false if the results are constants
+---@field add_vjp fun(total: moth.Tensor, grad: moth.Tensor, ...)? for an op that reads a part of its first argument:
+---  adds that one's gradient to `total` in place, at the cost of the part. It gets the arguments after the first
 ---@field vmap moth.BatchingRule?
 ---@field named moth.NameRule?
 ---@field nested moth.NestedRule?

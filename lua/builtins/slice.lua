@@ -43,6 +43,7 @@ builtins.select = {
       return blank(grad, x):index_add(dim, position, grad:unsqueeze(dim))
     end,
   },
+  add_vjp = function(total, grad, dim, index) total:select(dim, index):add_(grad) end,
   vmap = cut,
   named = without_dim,
   nested = function(call, x) return dimensions.pick(call, x, select_rows) end,
@@ -71,6 +72,7 @@ builtins.slice = {
       return blank(grad, x):index_add(dim, positions(x, dim):slice(1, first, last, step), grad)
     end,
   },
+  add_vjp = function(total, grad, dim, first, last, step) total:slice(dim, first, last, step):add_(grad) end,
   vmap = cut,
   named = kits.same_names,
   nested = function(call, x) return dimensions.pick(call, x, slice_rows) end,

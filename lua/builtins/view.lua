@@ -108,12 +108,7 @@ function builtins.squeeze.composite(x, dims)
   return x:view(shape)
 end
 
-local function with_new_dim(call, x, of)
-  local dim = naming.positive(call[2], #x + 1)
-  return names.spliced(naming.broadcast(call, x, of), dim, dim - 1, { false })
-end
-
-builtins.unsqueeze = { vjp = { x = unflatten }, named = with_new_dim, nested = kits.decomposed }
+builtins.unsqueeze = { vjp = { x = unflatten }, named = kits.with_new_dim, nested = kits.decomposed }
 
 function builtins.unsqueeze.composite(x, dim)
   local shape = x:shape()
@@ -124,24 +119,6 @@ end
 function builtins.unsqueeze.vmap(level, call)
   if not batch.is_dim(call[1], call[2]) then return (viewed(level, call)) end
   return (call[1].inner:unsqueeze(batch.dim(call[2])))
-end
-
-builtins.stack = {
-  schema = "(Tensor[] tensors, dim dim=1) -> Tensor",
-  named = with_new_dim,
-  nested = kits.decomposed,
-  lacks = "flops autocast",
-}
-
-function builtins.stack.composite(tensors, dim)
-  if not tensors[1] then raise("needs at least one tensor") end
-  local parts, shape = {}, table.concat(tensors[1]:shape(), "x")
-  for i, each in ipairs(tensors) do
-    local own = table.concat(each:shape(), "x")
-    if own ~= shape then raise("tensor %d has the shape {%s}, but the first has {%s}", i, own, shape) end
-    parts[i] = each:unsqueeze(dim)
-  end
-  return moth.cat(parts, dim)
 end
 
 builtins.flatten = {

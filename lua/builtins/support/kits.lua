@@ -30,6 +30,13 @@ function kits.same_names(_, x) return x end
 ---@type moth.NameRule
 function kits.unified_names(call, x, of) return naming.broadcast(call, x, of) end
 
+--- For named tensors: as `unified_names`, with a nameless dimension inserted where the second argument says.
+---@type moth.NameRule
+function kits.with_new_dim(call, x, of)
+  local dim = naming.positive(call[2], #x + 1)
+  return kits.names.spliced(naming.broadcast(call, x, of), dim, dim - 1, { false })
+end
+
 --- For named tensors: the result is 0-d, or no tensor.
 ---@type moth.NameRule
 function kits.no_names() return {} end

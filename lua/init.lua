@@ -23,6 +23,11 @@ local tensor = require("moth.internal.tensor")
 ---@field grad fun(fn: function): function
 ---@field value_and_grad fun(fn: function): function
 ---@field jvp fun(fn: function, primals: any, tangents: any): any, any, ...
+---@field vjp fun(fn: function, x: any, ...: any): any, (fun(gradient: any): any), ...
+---@field jacrev fun(fn: function): function
+---@field jacfwd fun(fn: function): function
+---@field hessian fun(fn: function): function
+---@field checkpoint fun(fn: function|table, ...: any): ...
 ---@field vmap fun(fn: function, in_dims: moth.Dims?, out_dims: moth.Dims?): function
 ---@field distributed moth.distributed
 ---@field reload function
@@ -60,13 +65,17 @@ local moth = {
   prepare_luajit = require("moth.internal.vm"),
 }
 
---- Each of these modules returns the value of its field.
+--- Each of these modules returns the value of its field, or a table that has it under the same name.
 local LOADED_ON_USE = {
+  checkpoint = "moth.wrappers.autograd.checkpoint",
   compile = "moth.graph.compile",
   cuda = "moth.cuda",
   distributed = "moth.distributed",
-  grad = "moth.wrappers.autograd.grad",
+  grad = "moth.wrappers.autograd.reverse",
   graph = "moth.graph",
+  hessian = "moth.wrappers.autograd.jacobians",
+  jacfwd = "moth.wrappers.autograd.jacobians",
+  jacrev = "moth.wrappers.autograd.jacobians",
   jvp = "moth.wrappers.autograd.jvp",
   meter = "moth.internal.meter",
   nn = "moth.nn",
@@ -76,13 +85,15 @@ local LOADED_ON_USE = {
   testing = "moth.testing",
   trace = "moth.graph.trace",
   tree = "moth.tree",
-  value_and_grad = "moth.wrappers.autograd.value_and_grad",
+  value_and_grad = "moth.wrappers.autograd.reverse",
+  vjp = "moth.wrappers.autograd.reverse",
   vmap = "moth.wrappers.batched.vmap",
 }
 setmetatable(moth, {
   __index = function(_, name)
     if not LOADED_ON_USE[name] then return nil end
-    moth[name] = require(LOADED_ON_USE[name])
+    local module = require(LOADED_ON_USE[name])
+    moth[name] = type(module) == "table" and rawget(module, name) or module
     return moth[name]
   end,
 })

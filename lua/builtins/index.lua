@@ -64,7 +64,8 @@ local function elementwise(level, call)
 end
 
 builtins.gather = {
-  vjp = { x = function(grad, _, x, dim, index) return blank(grad, x):scatter_add(dim, index, grad) end },
+  vjp = { x = function(grad, _, x, dim, index) return blank(grad, x:shape()):scatter_add(dim, index, grad) end },
+  add_vjp = function(total, grad, dim, index) total:scatter_add_(dim, index, grad) end,
   vmap = elementwise,
   -- A 0-d tensor and a vector may index each other.
   named = function(call, x, of) return #x == call[3]:ndim() and indexed(call, x, of) or of(call[3]) end,
@@ -73,37 +74,59 @@ builtins.gather = {
 }
 
 --- The source of a scatter may be larger than its index, and then only its leading corner is used.
-local function into_corner(gathered, src)
-  if gathered:numel() == 0 then return blank(gathered, src) end
-  if src:numel() == gathered:numel() then return gathered:reshape(src:shape()) end
+local function into_corner(gathered, shape)
+  if gathered:numel() == 0 then return blank(gathered, shape) end
+  if common.product(shape) == gathered:numel() then return gathered:reshape(shape) end
   local corner, widths = gathered:ndim() > 0 and gathered or gathered:unsqueeze(1), {}
-  for back = 1, src:ndim() do
-    widths[2 * back - 1], widths[2 * back] = 0, src:size(-back) - corner:size(-back)
+  for back = 1, #shape do
+    widths[2 * back - 1], widths[2 * back] = 0, shape[#shape + 1 - back] - corner:size(-back)
   end
   return corner:pad(widths)
 end
 
---- Reads the gradient at the positions that were written, leaving 0 for a value that a later one overwrote.
-local function of_last_writes(grad, read, write)
-  local gathered, options = read(grad), { dtype = "int64", device = grad:device() }
+--- Reads the gradient at the positions that were written, leaving 0 for a value that a later one overwrote. It numbers
+--- the values and writes the numbers in the same way, into memory of which it touches no more than that. A wrapper's
+--- indices, such as vmap's, may not write to a plain tensor.
+---@param grad moth.Tensor
+---@param indices (moth.Tensor|false)[]
+---@param read fun(t: moth.Tensor): moth.Tensor
+---@param write fun(t: moth.Tensor, values: moth.Tensor, suffix: string): moth.Tensor in place, if the suffix is "_"
+---@return moth.Tensor
+local function of_last_writes(grad, indices, read, write)
+  local gathered, options, is_plain, may_repeat = read(grad), { dtype = "int64", device = grad:device() }, true, false
+  for _, index in ipairs(indices) do
+    is_plain = is_plain and not (index and rawget(index, "_handlers"))
+    may_repeat = may_repeat or index and index:numel() > 1 and index:dtype() ~= "bool"
+  end
+  if not may_repeat then return gathered end
   local order = moth.range(1, gathered:numel(), options):view(gathered:shape())
-  return moth.where(read(write(moth.zeros(grad:shape(), options), order)):eq(order), gathered, 0)
+  local marks = write(moth[is_plain and "empty" or "zeros"](grad:shape(), options), order, is_plain and "_" or "")
+  return moth.where(read(marks):eq(order), gathered, 0)
 end
+
+--- The `vjp_` of an op that adds to its first argument.
+local function unchanged() end
 
 with_in_place("scatter", {
   vjp = {
     x = function(grad, _, _, dim, index) return grad:scatter(dim, index, 0) end,
     src = function(grad, _, _, dim, index, src)
       local function read(t) return t:gather(dim, index) end
-      return into_corner(of_last_writes(grad, read, function(t, v) return t:scatter(dim, index, v) end), src)
+      local function write(t, values, suffix) return moth["scatter" .. suffix](t, dim, index, values) end
+      return into_corner(of_last_writes(grad, { index }, read, write), src:shape())
     end,
   },
+  vjp_ = function(grad, dim, index) grad:scatter_(dim, index, 0) end,
   vmap = elementwise,
   named = indexed,
   nested = kits.on_shared_dims,
 })
 with_in_place("scatter_add", {
-  vjp = { x = same, src = function(grad, _, _, dim, index, src) return into_corner(grad:gather(dim, index), src) end },
+  vjp = {
+    x = same,
+    src = function(grad, _, _, dim, index, src) return into_corner(grad:gather(dim, index), src:shape()) end,
+  },
+  vjp_ = unchanged,
   vmap = elementwise,
   named = indexed,
   nested = kits.on_shared_dims,
@@ -161,7 +184,8 @@ local function some_of_each_row(call, x)
 end
 
 builtins.index_select = {
-  vjp = { x = function(grad, _, x, dim, index) return blank(grad, x):index_add(dim, index, grad) end },
+  vjp = { x = function(grad, _, x, dim, index) return blank(grad, x:shape()):index_add(dim, index, grad) end },
+  add_vjp = function(total, grad, dim, index) total:index_add_(dim, index, grad) end,
   named = kits.same_names,
   nested = function(call, x) return dimensions.pick(call, x, some_rows, some_of_each_row) end,
   lacks = MOVES_ONLY,
@@ -194,6 +218,7 @@ end
 
 with_in_place("index_add", {
   vjp = { x = same, source = function(grad, _, _, dim, index) return grad:index_select(dim, index) end },
+  vjp_ = unchanged,
   vmap = batched_index_add,
   named = indexed,
 })
@@ -313,7 +338,8 @@ end
 local function examples(size, ndim, device) return batch.widened(moth.range(1, size, { device = device }), ndim) end
 
 builtins.index = {
-  vjp = { x = function(grad, _, x, indices) return blank(grad, x):index_put(indices, grad, true) end },
+  vjp = { x = function(grad, _, x, indices) return blank(grad, x:shape()):index_put(indices, grad, true) end },
+  add_vjp = function(total, grad, indices) total:index_put_(indices, grad, true) end,
   lacks = "named nested " .. MOVES_ONLY,
 }
 
@@ -365,9 +391,13 @@ with_in_place("index_put", {
     x = function(grad, _, _, indices, _, accumulate) return accumulate and grad or grad:index_put(indices, 0) end,
     values = function(grad, _, _, indices, _, accumulate)
       local function read(t) return t:index(indices) end
-      return accumulate and read(grad) or of_last_writes(grad, read, function(t, v) return t:index_put(indices, v) end)
+      local function write(t, values, suffix) return moth["index_put" .. suffix](t, indices, values) end
+      return accumulate and read(grad) or of_last_writes(grad, indices, read, write)
     end,
   },
+  vjp_ = function(grad, indices, _, accumulate)
+    if not accumulate then grad:index_put_(indices, 0) end
+  end,
   vmap = batched_index_put,
   named = kits.same_names,
 }, batched_index_put)

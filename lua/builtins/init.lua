@@ -16,6 +16,9 @@ jit.off(true, true)
 ---@field vjp table<string, function>|false|nil as `lib:derivative` takes it; false if the results are constants
 ---@field add_vjp fun(total: moth.Tensor, grad: moth.Tensor, ...)? for an op that reads a part of its first argument:
 ---  adds that one's gradient to `total` in place, at the cost of the part. It gets the arguments after the first
+---@field vjp_ fun(grad: moth.Tensor, ...)? for an op that writes a part of its first argument: turns `grad` into that
+---  one's gradient in place, likewise
+---@field reads_shapes boolean? the rules use only the metadata of the tensors in the first argument, which is a list
 ---@field vmap moth.BatchingRule?
 ---@field named moth.NameRule?
 ---@field nested moth.NestedRule?

@@ -119,22 +119,18 @@ local function projected(grad, standard, dims)
   return grad - grad:mean(dims, true) - standard * (grad * standard):mean(dims, true)
 end
 
---- The rules of a norm whose backward op gives the gradients of x, the weight and the bias at once.
----@param backward function
+--- The gradients that a norm's backward op gives at once, by name.
+local function by_name(x, weight, bias) return { x = x, weight = weight, bias = bias } end
+
+---@param rule function
 ---@return table<string, function>
-local function norm_rules(backward)
-  local function rule(...)
-    local x, weight, bias = backward(...)
-    return { x = x, weight = weight, bias = bias }
-  end
-  return { x = rule, weight = rule, bias = rule }
-end
+local function norm_rules(rule) return { x = rule, weight = rule, bias = rule } end
 
 local function on_normalized_dims(call, x) return elements.on_last(call, x, #call[2]) end
 
 builtins.layer_norm = {
   vjp = norm_rules(
-    function(grad, _, x, shape, weight, _, eps) return moth.layer_norm_backward(grad, x, shape, weight, eps) end
+    function(grad, _, x, shape, weight, _, eps) return by_name(moth.layer_norm_backward(grad, x, shape, weight, eps)) end
   ),
   named = kits.unified_names,
   nested = on_normalized_dims,
@@ -226,7 +222,7 @@ end
 builtins.batch_norm = {
   vjp = norm_rules(
     function(grad, _, x, mean, variance, weight, _, training, _, eps)
-      return moth.batch_norm_backward(grad, x, mean, variance, weight, training, eps)
+      return by_name(moth.batch_norm_backward(grad, x, mean, variance, weight, training, eps))
     end
   ),
   named = kits.same_names,

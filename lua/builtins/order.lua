@@ -11,13 +11,17 @@ local builtins = {} ---@type table<string, moth.Builtin>
 builtins.cumsum =
   { vjp = { x = function(grad, _, _, dim) return grad:flip(dim):cumsum(dim):flip(dim) end }, neutral = 0 }
 
---- The derivative of sort and topk, which return some elements of `x` along `dim`, and their indices.
-local function ranked(grads, outs, x, dim) return common.blank(grads[1], x):scatter(dim, outs[2], grads[1]) end
+--- The derivative of sort and topk, which return some elements along `dim`, and their indices.
+local function ranked(grads, outs, shape, dim) return common.blank(grads[1], shape):scatter(dim, outs[2], grads[1]) end
 
 --- The padding of a ragged row, which must sort last. NaN sorts as the largest.
 local function sorted_last(call) return call:arg("descending") and -INF or 0 / 0 end
 
-builtins.sort = { vjp = { x = ranked }, neutral = sorted_last, lacks = "autocast" }
+builtins.sort = {
+  vjp = { x = function(grads, outs, x, dim) return ranked(grads, outs, x:shape(), dim) end },
+  neutral = sorted_last,
+  lacks = "autocast",
+}
 builtins.argsort = {
   schema = "(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False) -> Tensor",
   tags = "along_dim discrete",
@@ -26,7 +30,7 @@ builtins.argsort = {
 }
 
 builtins.topk = {
-  vjp = { x = function(grads, outs, x, _, dim) return ranked(grads, outs, x, dim) end },
+  vjp = { x = function(grads, outs, x, _, dim) return ranked(grads, outs, x:shape(), dim) end },
   lacks = "neutral autocast",
 }
 

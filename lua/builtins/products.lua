@@ -14,17 +14,15 @@ local builtins = {} ---@type table<string, moth.Builtin>
 
 --- Flattens all dimensions but the last.
 local function rows(x)
-  local shape, count = x:shape(), 1
-  for dim = 1, #shape - 1 do
-    count = count * shape[dim]
-  end
-  return #shape == 2 and x or x:reshape({ count, shape[#shape] })
+  if x:ndim() == 2 then return x end
+  local shape = x:shape()
+  return x:reshape({ common.product(shape, 1, #shape - 1), shape[#shape] })
 end
 
 --- Restores in a product's gradient the dimensions that 1-d operands removed.
-local function as_matrix(grad, a, b)
-  grad = b:ndim() == 1 and grad:unsqueeze(-1) or grad
-  return a:ndim() == 1 and grad:unsqueeze(-2) or grad
+local function as_matrix(grad, a_ndim, b_ndim)
+  grad = b_ndim == 1 and grad:unsqueeze(-1) or grad
+  return a_ndim == 1 and grad:unsqueeze(-2) or grad
 end
 
 --- The gradient of a sparse matrix: the sum of the outer products of two stacks' rows.
@@ -34,19 +32,17 @@ end
 
 local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "strided" end
 
---- `left:matmul(right)`, as the gradient of a factor that may have been broadcast. Where the products of all its copies
+--- `left:matmul(right)`, as the gradient of a factor of this shape that may have been broadcast. Where the products of all its copies
 --- would be larger than the operands, they are added up within one product.
-local function product_for(factor, left, right)
+local function product_for(shape, left, right)
   local ndim, rows_here, columns = math.max(left:ndim(), right:ndim()), left:size(-2), right:size(-1)
   local is_large = rows_here * columns > (rows_here + columns) * left:size(-1)
-  if ndim == 2 or factor:ndim() < 2 or not is_large or is_sparse(left) or is_sparse(right) then
-    return left:matmul(right)
-  end
-  local function batch_of(t) return ("abcdef"):sub(ndim - t:ndim() + 1, ndim - 2) end
-  local kept = batch_of(factor):gsub("().", function(dim) return factor:size(dim) == 1 and "" or nil end)
+  if ndim == 2 or #shape < 2 or not is_large or is_sparse(left) or is_sparse(right) then return left:matmul(right) end
+  local function batch_of(own) return ("abcdef"):sub(ndim - own + 1, ndim - 2) end
+  local kept = batch_of(#shape):gsub("().", function(dim) return shape[dim] == 1 and "" or nil end)
   if #kept == ndim - 2 then return left:matmul(right) end
-  local equation = ("%sij,%sjk->%sik"):format(batch_of(left), batch_of(right), kept)
-  return moth.einsum(equation, left, right:to(left:dtype())):reshape(factor:shape())
+  local equation = ("%sij,%sjk->%sik"):format(batch_of(left:ndim()), batch_of(right:ndim()), kept)
+  return moth.einsum(equation, left, right:to(left:dtype())):reshape(shape)
 end
 
 --- Up to this length, a batch of dot products is faster as a multiplication and a sum than as a batched matmul.
@@ -89,14 +85,15 @@ end
 builtins.matmul = {
   vjp = {
     a = function(grad, _, a, b)
-      grad, b = as_matrix(grad, a, b), b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2)
-      return is_sparse(a) and over_rows(grad:transpose(-1, -2), b) or product_for(a, grad, b)
+      grad, b = as_matrix(grad, a:ndim(), b:ndim()), b:ndim() == 1 and b:unsqueeze(1) or b:transpose(-1, -2)
+      if a:layout() ~= "strided" then return over_rows(grad:transpose(-1, -2), b) end
+      return a:ndim() == 2 and grad:ndim() == 2 and grad:matmul(b) or product_for(a:shape(), grad, b)
     end,
     b = function(grad, _, a, b)
-      grad = as_matrix(grad, a, b)
-      if is_sparse(b) then return over_rows(a, grad) end
+      grad = as_matrix(grad, a:ndim(), b:ndim())
+      if b:layout() ~= "strided" then return over_rows(a, grad) end
       local result = b:ndim() <= 2 and rows(a):transpose(1, 2):matmul(rows(grad))
-        or product_for(b, a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2), grad)
+        or product_for(b:shape(), a:ndim() == 1 and a:unsqueeze(2) or a:transpose(-1, -2), grad)
       return b:ndim() == 1 and result:squeeze(-1) or result
     end,
   },
@@ -145,7 +142,7 @@ builtins.linear = {
   vjp = {
     x = function(grad, _, _, w) return w:ndim() == 1 and grad:unsqueeze(-1) * w or grad:matmul(w) end,
     weight = function(grad, _, x, weight)
-      if is_sparse(weight) then return over_rows(grad, x) end
+      if weight:layout() ~= "strided" then return over_rows(grad, x) end
       return rows(weight:ndim() == 1 and grad:unsqueeze(-1) or grad):transpose(1, 2):matmul(rows(x))
     end,
     bias = common.same,

@@ -16,21 +16,22 @@ local builtins = {} ---@type table<string, moth.Builtin>
 
 local OVER_DIMS = "(Tensor x, dim[]? dim=None, bool keepdim=False) -> Tensor"
 
---- The set of dimensions that a reduction takes away.
-local function reduced_dims(x, dims)
+--- The set of dimensions that a reduction takes away, of `ndim`.
+local function reduced_dims(ndim, dims)
   local chosen, listed = {}, type(dims) == "table" and dims or { dims }
   for _, dim in ipairs(listed) do
-    chosen[common.rule_dim(dim, x:ndim())] = true
+    chosen[common.rule_dim(dim, ndim)] = true
   end
-  for dim = 1, listed[1] and 0 or x:ndim() do
+  for dim = 1, listed[1] and 0 or ndim do
     chosen[dim] = true
   end
   return chosen
 end
 
---- A reduction's result with its dimensions kept, so that it broadcasts against the input.
-local function kept(result, x, dims)
-  local shape, chosen = x:shape(), reduced_dims(x, dims)
+--- A reduction's result with its dimensions kept, so that it broadcasts against the input. It changes `shape`, the input's.
+local function kept(result, shape, dims)
+  if result:ndim() == 0 or result:ndim() == #shape then return result end
+  local chosen = reduced_dims(#shape, dims)
   for dim = 1, #shape do
     shape[dim] = chosen[dim] and 1 or shape[dim]
   end
@@ -40,7 +41,7 @@ end
 -- Sums and products
 
 builtins.sum =
-  { vjp = { x = function(grad, _, x, dims) return kept(grad, x, dims):expand(x:shape()) end }, neutral = 0 }
+  { vjp = { x = function(grad, _, x, dims) return kept(grad, x:shape(), dims):expand(x:shape()) end }, neutral = 0 }
 
 --- For each element of a matrix, the product of the others in its row. Multiplying halves, without dividing, keeps the
 --- higher derivatives right at a zero.
@@ -54,14 +55,14 @@ local function others_in_row(x)
 end
 
 local function product_of_others(grad, out, x, dims)
-  if x:numel() == 0 then return blank(grad, x) end
-  local chosen, order = reduced_dims(x, dims), {}
+  if x:numel() == 0 then return blank(grad, x:shape()) end
+  local chosen, order = reduced_dims(x:ndim(), dims), {}
   for dim = 1, x:ndim() do
     table.insert(order, chosen[dim] and #order + 1 or 1, dim)
   end
   local moved = x:to((grad:dtype() == "float64" or x:dtype() == "float64") and "float64" or "float32"):permute(order)
   local others = others_in_row(moved:reshape({ out:numel(), -1 })):reshape(moved:shape())
-  return kept(grad, x, dims) * others:permute(common.inverse_of(order))
+  return kept(grad, x:shape(), dims) * others:permute(common.inverse_of(order))
 end
 
 builtins.prod = { vjp = { x = product_of_others }, neutral = 1 }
@@ -136,13 +137,14 @@ end
 
 --- The derivative of amax and amin. Ties share the gradient evenly.
 local function extreme(grad, out, x, dims)
-  local winners = x:eq(kept(out, x, dims))
-  return kept(grad, x, dims) / winners:sum(dims, true) * winners
+  local winners = x:eq(kept(out, x:shape(), dims))
+  return kept(grad, x:shape(), dims) / winners:sum(dims, true) * winners
 end
 
 local function chosen_extreme(grads, outs, x, dim)
   if not dim then return extreme(grads[1], outs[1], x) end
-  return blank(grads[1], x):scatter(dim, kept(outs[2], x, dim), kept(grads[1], x, dim))
+  local function lined(t) return t:ndim() < x:ndim() and t:unsqueeze(dim) or t end
+  return blank(grads[1], x:shape()):scatter(dim, lined(outs[2]), lined(grads[1]))
 end
 
 for _, name in ipairs({ "max", "min" }) do
@@ -201,7 +203,7 @@ end
 
 builtins.mean = {
   vjp = {
-    x = function(grad, out, x, dims) return kept(grad / (x:numel() / out:numel()), x, dims):expand(x:shape()) end,
+    x = function(grad, out, x, dims) return kept(grad / (x:numel() / out:numel()), x:shape(), dims):expand(x:shape()) end,
   },
   nested = function(call, x) return dimensions.reduce(call, x, nested_mean) end,
   lacks = "autocast",

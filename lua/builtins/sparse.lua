@@ -25,7 +25,7 @@ builtins.is_coalesced = builtins.indices
 
 local function of_values(grad, _, x)
   if not x:is_coalesced() then moth.raise("backward: values has a derivative only after :coalesce()") end
-  return common.blank(grad, x):index_put(x:indices():unbind(1), grad, true)
+  return common.blank(grad, x:shape()):index_put(x:indices():unbind(1), grad, true)
 end
 
 builtins.values = { vjp = { x = of_values }, vmap = unbatchable, lacks = "named nested" }

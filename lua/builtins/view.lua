@@ -250,13 +250,19 @@ builtins.t = {
   nested = kits.decomposed,
 }
 
+--- The gradient of a tensor of this shape, of which `view` has taken some elements, or some several times.
+---@param grad moth.Tensor
+---@param shape integer[]
+---@param view function
+---@return moth.Tensor
+local function scattered(grad, shape, view, ...)
+  local at = view(moth.range(1, product(shape), { device = grad:device() }):view(shape), ...)
+  return blank(grad, { product(shape) }):index_add(1, at:flatten(), grad:flatten()):view(shape)
+end
+
 builtins.diagonal = {
-  vjp = {
-    x = function(grad, _, x, offset, dim1, dim2)
-      local at = moth.range(1, x:numel(), { device = x:device() }):view(x:shape()):diagonal(offset, dim1, dim2)
-      return blank(grad, x):flatten():index_add(1, at:flatten(), grad:flatten()):view(x:shape())
-    end,
-  },
+  vjp = { x = function(grad, _, x, ...) return scattered(grad, x:shape(), moth.diagonal, ...) end },
+  add_vjp = function(total, grad, offset, dim1, dim2) total:diagonal(offset, dim1, dim2):add_(grad) end,
   named = function(call, x) return naming.appended(naming.without(x, { call[3], call[4] }), false) end,
   lacks = "nested",
 }
@@ -264,6 +270,38 @@ builtins.diagonal = {
 function builtins.diagonal.vmap(_, call)
   call:infer()
   return (call[1].inner:diagonal(call[2], batch.dim(call[3]), batch.dim(call[4])))
+end
+
+--- Whether two indices may name one element. They do not if each stride passes all that the smaller strides reach.
+---@param shape integer[]
+---@param strides integer[]
+---@return boolean
+local function overlaps(shape, strides)
+  for dim, size in ipairs(shape) do
+    local reach = 0
+    for other, stride in ipairs(size > 1 and strides or {}) do
+      if other ~= dim and stride <= strides[dim] then reach = reach + (shape[other] - 1) * stride end
+    end
+    if size > 1 and strides[dim] <= reach then return true end
+  end
+  return false
+end
+
+builtins.as_strided = {
+  vjp = { x = function(grad, _, x, ...) return scattered(grad, x:shape(), moth.as_strided, ...) end },
+  add_vjp = function(total, grad, shape, strides, offset)
+    if overlaps(shape, strides) then
+      return total:add_(scattered(grad, total:shape(), moth.as_strided, shape, strides, offset))
+    end
+    total:as_strided(shape, strides, offset):add_(grad)
+  end,
+  lacks = "named nested",
+}
+
+function builtins.as_strided.vmap(level, call)
+  call:infer()
+  local x = call[1]
+  return (x.inner:as_strided(batch.shape(level, call[2]), { x:numel(), unpack(call[3]) }, call[4]))
 end
 
 common.compile(count, rearranged, viewed)

@@ -78,9 +78,8 @@ local function hand_back_gradients(stand_in, example)
   local node, gradient = not rawget(example, "_node") and rawget(stand_in, "_node"), rawget(stand_in, "_grad")
   if node then
     rawset(example, "_node", node)
-    rawset(example, "_output", rawget(stand_in, "_output"))
     node.leaf = node.leaf and example
-    native.mark_grad(example, true, false)
+    native.mark_grad(native.state, example._handle, true, false)
     scope.note_holder(example)
   end
   if gradient then example.grad = gradient end

@@ -11,7 +11,7 @@ jit.off(true, true)
 ---@return moth.Tensor
 local function detached(t)
   local alias = tensor.alias(t)
-  native.mark_grad(alias, false, false)
+  native.mark_grad(native.state, alias._handle, false, false)
   return alias
 end
 

@@ -75,6 +75,11 @@ end
 ---@param what string
 function Recorder:on_unrepeatable(_, what) self.unrepeatable = what end
 
+--- A module's hook must run in each call, so a compiled function runs plainly.
+function Recorder:on_hook()
+  if self.variant then self:stop() end
+end
+
 --- The function uses an object which, when it changes, expires those in this weak set.
 ---@param readers table<moth.Variant, true>
 function Recorder:on_state(readers)

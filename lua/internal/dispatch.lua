@@ -13,7 +13,7 @@ local results = require("moth.internal.results")
 local tensor = require("moth.internal.tensor")
 
 local getmetatable, setmetatable, rawget, type, unpack = getmetatable, setmetatable, rawget, type, unpack
-local Tensor, state, adopt = native.Tensor, native.state, tensor.adopt
+local Tensor, state, adopt, abs, floor = native.Tensor, native.state, tensor.adopt, math.abs, math.floor
 local quick_call, native_call, native_forward, leave = native.quick_call, native.call, native.forward, native.leave
 local try_call, take_pending, by_id = native.try_call, native.take_pending, ops.by_id
 local quick_list, end_trace, xpcall, keep_frames = native.quick_list, native.end_trace, xpcall, native.keep_frames
@@ -27,6 +27,8 @@ local FALLBACK, COMPOSITE, IN_PLACE, SCRIPTED = C.ROUTE_FALLBACK, C.ROUTE_COMPOS
 local NIL, TENSOR, NUMBER, BOOLEAN = C.QUICK_NIL, C.QUICK_TENSOR, C.QUICK_NUMBER, C.QUICK_BOOLEAN
 local BOXED, LIST = C.QUICK_BOXED, C.QUICK_LIST
 
+local VIEW, OBSERVED, MARKED = C.QUICK_VIEW, C.QUICK_OBSERVED, 2 ^ C.HANDLE_BITS
+
 local use_ffi = true
 
 --- The FFI is the faster way in from compiled code, and the slower from the interpreter.
@@ -36,13 +38,60 @@ function dispatch.use_ffi(enabled)
   native.set_interprets(not enabled)
 end
 
+--- Makes the result of the FFI entry if that is a view, or if autograd has observed the call.
+---@param outcome number
+---@param id integer
+---@param is_listed boolean `b` is a list that the caller may change
+---@return moth.Tensor
+local function marked_result(outcome, id, is_listed, a, b, c, d)
+  local marks = floor(abs(outcome) / MARKED)
+  local result = marks == VIEW and { _handle = 0, _base = false }
+    or { _handle = 0, _base = false, _node = false, _saved = false }
+  result._handle, result._base = abs(outcome) - marks * MARKED, marks ~= OBSERVED and (rawget(a, "_base") or a) or nil
+  if outcome < 0 then
+    setmetatable(result, Tensor)
+  else
+    adopt(result)
+  end
+  if marks == VIEW then return result end
+  local op = by_id[id]
+  local defaults = op.defaults
+  if is_listed then
+    b = { b[1], b[2], b[3], b[4], b[5], b[6] }
+  elseif b == nil then
+    b = defaults[2]
+  elseif op.has_list then
+    b = { b }
+  end
+  if c == nil then c = defaults[3] end
+  if d == nil then d = defaults[4] end
+  tensor.observe(op, result, a, b, c, d)
+  return result
+end
+
+--- Finishes a call through a lua_CFunction that autograd has observed.
+---@param result moth.Tensor
+---@param call moth.Call
+---@return moth.Tensor result
+local function observed(result, call)
+  local op, a, b, c = getmetatable(call), rawget(call, 1), rawget(call, 2), rawget(call, 3)
+  if op.arg_count > 4 then
+    call[1], call[2], call[3] = false, false, false
+    tensor.observe(op, result, a, b, c, call)
+  else
+    tensor.observe(op, result, a, b, c, rawget(call, 4))
+  end
+  return result
+end
+
 --- Tries the FFI entry. Returns the result, or else nil and whether C selected a Lua handler. A table that is no tensor
 --- is passed as handle 0, which C rejects. In compiled code the arguments' kinds are constants.
 ---@param id integer
 ---@param flags integer BOXED and LIST, or 0
+---@param list integer[]? the second argument, with LIST
 ---@return moth.Tensor? result
 ---@return boolean? scripted
-local function try_quick(id, flags, a, b, c, d)
+local function try_quick(id, flags, a, b, c, d, list)
   local ta, tb, tc, td = type(a), type(b), type(c), type(d)
   local ka = ta == "table" and TENSOR or ta == "number" and NUMBER
   local kb = tb == "table" and TENSOR or b == nil and NIL or tb == "number" and NUMBER or tb == "boolean" and BOOLEAN
@@ -54,6 +103,7 @@ local function try_quick(id, flags, a, b, c, d)
   local pc = kc == TENSOR and (rawget(c, "_handle") or 0) or kc == NUMBER and c or c and 1 or 0
   local pd = kd == TENSOR and (rawget(d, "_handle") or 0) or kd == NUMBER and d or d and 1 or 0
   local outcome = quick_call(state, id, flags + ka + 4 * kb + 16 * kc + 64 * kd, pa, pb, pc, pd)
+  if abs(outcome) >= MARKED then return (marked_result(outcome, id, list ~= nil, a, list or b, c, d)) end
   if outcome > SCRIPTED or outcome < 0 then
     local result = { _handle = 0 } -- see Note [Table templates] in tensor.lua
     result._handle = outcome < 0 and -outcome or outcome
@@ -125,6 +175,7 @@ local function call_handler(handler, handlers, call, op, a, b, c, d)
   if op.returns_new_tensor then
     local own = result == a or result == b or result == c or (op.many_tensors and results.is_among(call, result))
     if own then result = results.distinct(result, handlers) end
+    if op.gives_view and handlers and handlers.kind ~= "mode" then results.set_base(op, result, a) end
   end
   return result
 end
@@ -177,6 +228,13 @@ local function run(call, op, key, route, stack, depth, a, b, c, d)
   return result
 end
 
+--- Finishes a call for which a lua_CFunction has returned more than the result. Without a route, `key` is the boxed call.
+---@return any
+local function finish(value, key, route, stack, depth)
+  if not route then return (observed(value, key)) end
+  return (run(value, getmetatable(value), key, route, stack, depth))
+end
+
 --- Runs the chosen handler or composite for a call that native code has made.
 ---@param call moth.Call
 ---@return any
@@ -213,7 +271,7 @@ local function try_with_list(id, forwarding, a, list, c, d)
   local count = u and 6 or t and 5 or s and 4 or r and 3 or q and 2 or p and 1 or 0 -- a constant, unlike #list
   if list[count + 1] ~= nil then return nil end
   quick_list(state, count, as_item(p), as_item(q), as_item(r), as_item(s), as_item(t), as_item(u))
-  local result, scripted = try_quick(id, forwarding and BOXED + LIST or LIST, a, nil, c, d)
+  local result, scripted = try_quick(id, forwarding and BOXED + LIST or LIST, a, nil, c, d, list)
   if not scripted then return result end
   return (run_pending(by_id[id], forwarding, a, { p, q, r, s, t, u }, c, d, not forwarding and list or nil))
 end
@@ -235,7 +293,7 @@ function dispatch.forward(call)
     if result then return result end
   end
   local value, key, route, stack, depth = native_forward(op.id, call)
-  if key then value = run(value, getmetatable(value), key, route, stack, depth) end
+  if key then value = finish(value, key, route, stack, depth) end
   return value
 end
 
@@ -262,7 +320,7 @@ end
 local function small_entry(id)
   return function(a, b, c, d, e, f)
     local value, key, route, stack, depth = native_call(id, a, b, c, d, e, f)
-    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
+    if key then value = finish(value, key, route, stack, depth) end
     return value
   end
 end
@@ -277,7 +335,7 @@ local function sized_entry(id)
     local result = is_wrapped and try_with_list(id, false, a, b, c, d)
     if result then return result end
     local value, key, route, stack, depth = native_call(id, a, b, c, d, e, f)
-    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
+    if key then value = finish(value, key, route, stack, depth) end
     return value
   end
 end
@@ -315,7 +373,7 @@ local function general_entry(set)
       op = getmetatable(call)
       value, key, route, stack, depth = native_forward(op.id, call)
     end
-    if key then value = run(value, getmetatable(value), key, route, stack, depth) end
+    if key then value = finish(value, key, route, stack, depth) end
     if op.result_count == 1 then return value end
     if op.result_count > 1 then return unpack(value, 1, op.result_count) end
   end

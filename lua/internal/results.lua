@@ -28,6 +28,20 @@ function results.distinct(t, handlers)
   return t:view(t:shape())
 end
 
+--- Gives a wrapper's view of one of its own tensors a base; see Note [Bases] in tensor.lua. A view whose op has been
+--- given another derivative gets none, as following a write through it would bypass that.
+---@param op moth.Op
+---@param view any
+---@param source any
+function results.set_base(op, view, source)
+  local handlers = tensor.is_tensor(view) and not rawget(view, "_base") and rawget(view, "_handlers")
+  if not handlers or not tensor.is_tensor(source) or handlers ~= rawget(source, "_handlers") then return end
+  if tensor.is_freed(view) or tensor.is_freed(source) or op:has_derivative() then return end
+  if tensor.storage_of(view) == tensor.storage_of(source) then
+    rawset(view, "_base", rawget(source, "_base") or source)
+  end
+end
+
 ---@param value any a tensor, a list of them, or nil
 local function renew(value)
   if not errors.is_table(value) then return value and tensor.alias(value) end

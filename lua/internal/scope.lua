@@ -12,12 +12,12 @@ local Tensor, shim, enter_scope, leave_scope = native.Tensor, blocks.shim, nativ
 local may_outlive, state, keep_frames = native.may_outlive, native.state, native.keep_frames
 
 local scope = {
-  --- How many scopes have been opened. A table that never changes, such as a node of a graph, may note this in
-  --- its field `_made_at`: it then holds nothing of a later scope, which therefore need not search it.
+  --- Ticks as a scope opens, and as autograd makes a node. A table whose metatable has the field `is_stamped` never
+  --- changes, and has this time as its first item. It holds nothing of a later scope, which need not search it.
   clock = 0,
+  --- Whether any scope is open, in any coroutine.
+  is_open = false,
 }
-
-local any_open = false
 
 --- The holders noted while a scope was open. Each is stored at the number of its last note, so that a scope searches
 --- only those noted since it opened.
@@ -27,7 +27,7 @@ local holders, last_notes, notes = setmetatable({}, { __mode = "v" }), setmetata
 --- Notes that `t` now reaches tensors that it did not reach when it was made.
 ---@param t moth.Tensor
 function scope.note_holder(t)
-  if not any_open then return end
+  if not scope.is_open then return end
   notes = notes + 1
   if last_notes[t] then holders[last_notes[t]] = nil end
   holders[notes], last_notes[t] = t, notes
@@ -37,7 +37,14 @@ end
 ---@param t moth.Tensor
 ---@param held moth.Tensor
 function scope.note_link(t, held)
-  if any_open and may_outlive(state, t._handle, held._handle) then scope.note_holder(t) end
+  if scope.is_open and may_outlive(state, t._handle, held._handle) then scope.note_holder(t) end
+end
+
+--- Whether a view's base has no part in a graph. A scope then frees it, so that the view alone holds their storage.
+---@param base moth.Tensor
+---@return boolean
+local function is_idle(base)
+  return not (rawget(base, "_node") or rawget(base, "_handlers") or rawget(base, "_shadows") or rawget(base, "_base"))
 end
 
 --- Lists the handles of all tensors that the tables in `pending` reach.
@@ -50,17 +57,17 @@ local function reachable(pending, opened_at, keeping)
   while count > 0 do
     local value = pending[count]
     count = count - 1
-    local made_at = rawget(value, "_made_at")
-    made_at = type(made_at) == "number" and made_at -- a script's own table may use the name for something else
-    if not seen[value] and not (made_at and made_at < opened_at) then
+    local metatable = getmetatable(value)
+    local is_stamped = type(metatable) == "table" and rawget(metatable, "is_stamped")
+    if not seen[value] and not (is_stamped and (value[1] < opened_at or value.is_kept)) then
       seen[value] = true
-      if made_at and keeping then value._made_at = -1 end
-      local is_tensor = getmetatable(value) == Tensor
+      if is_stamped and keeping then value.is_kept = true end
+      local is_tensor = metatable == Tensor
       if is_tensor and not tensor.is_freed(value) then
         handles[#handles + 1] = tensor.adopt(value)._handle -- it may be leaving its scope for the collector
       end
       for key, item in entries(value) do
-        if type(item) == "table" and not (is_tensor and key == "_handlers") then
+        if type(item) == "table" and not (is_tensor and (key == "_handlers" or key == "_base" and is_idle(item))) then
           pending[count + 1], count = item, count + 1
         end
         if type(key) == "table" then
@@ -125,12 +132,12 @@ local function finish(stack, depth, id, opened_at, notes_before, ok, ...)
   end
   local roots = (select("#", ...) > 0 or notes > notes_before) and roots_of(id, notes_before, ...)
   local is_any_open, outer = leave_scope(stack, depth, roots and reachable(roots, opened_at))
-  any_open = is_any_open
+  scope.is_open = is_any_open
   if is_out_of_order and outer ~= 0 then
     opened_at, notes_before = earliest(outer, opened_at, notes_before)
     inherited[outer] = { opened_at = opened_at, notes_before = notes_before }
   end
-  if notes > 0 and not any_open then
+  if notes > 0 and not scope.is_open then
     notes = 0
     for holder, i in entries(last_notes) do
       holders[i], last_notes[holder] = nil, nil
@@ -148,13 +155,13 @@ function scope.scope(fn, ...)
   errors.check(errors.is_callable(fn), "scope", "the first argument", "a function", fn)
   local stack, depth, id = enter_scope()
   local opened_at = scope.clock + 1
-  scope.clock, any_open = opened_at, true
+  scope.clock, scope.is_open = opened_at, true
   return finish(stack, depth, id, opened_at, notes, xpcall(shim, keep_frames, fn, ...))
 end
 
 --- Takes the tensors that the values reach out of their scopes, and returns the values.
 local function keep_all(...)
-  local roots = any_open and tables_among(...)
+  local roots = scope.is_open and tables_among(...)
   if not roots then return ... end
   for _, handle in ipairs(reachable(roots, 0, true)) do
     native.keep(handle)
@@ -185,6 +192,7 @@ end
 function tensor.methods.free(t)
   if not tensor.is_tensor(t) then tensor.reject(t, "free") end
   native.free(t._handle)
+  if rawget(t, "_base") then rawset(t, "_base", nil) end
 end
 
 return scope

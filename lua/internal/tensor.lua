@@ -5,6 +5,10 @@
 --
 -- Note [Table templates]: in saved bytecode, which the library embeds, a table constructor loses the keys whose
 -- values are not constants, and the table then grows key by key. So hot code starts a tensor from constants.
+--
+-- Note [Bases]: autograd follows a write through a view to the tensor that the view was taken of, which may not require
+-- grad until then. So the result of a built-in op that shares its argument's storage has the field `_base`: the tensor
+-- at the start of its chain of views. `detach` starts a new chain.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")
@@ -37,12 +41,16 @@ local tensor = {
   --- The traces that are being recorded, which must know what is done to a tensor without an op.
   ---@type table<moth.Recorder, true>
   watchers = setmetatable({}, { __mode = "k" }),
+  --- Records a call that autograd has observed; see dispatch_observe in src/core/dispatch.h.
+  ---@type fun(op: moth.Op, result: moth.Tensor, a: any, b: any, c: any, rest: any)
+  observe = nil,
   is_watched = false, -- false only if there is no watcher; the test is free in compiled code
 }
 
 local C = native.constants
 local ASK_NDIM, ASK_NUMEL, ASK_DTYPE, ASK_VERSION = C.ASK_NDIM, C.ASK_NUMEL, C.ASK_DTYPE, C.ASK_VERSION
-local ASK_FLAGS, ASK_BACKEND, ASK_DEVICE_INDEX = C.ASK_FLAGS, C.ASK_BACKEND, C.ASK_DEVICE_INDEX
+local ASK_FLAGS, ASK_BACKEND, ASK_DEVICE_INDEX, ASK_STORAGE =
+  C.ASK_FLAGS, C.ASK_BACKEND, C.ASK_DEVICE_INDEX, C.ASK_STORAGE
 local ASK_WATCHED_VERSION, INDEX_MASK, DTYPES = C.ASK_WATCHED_VERSION, bit.lshift(1, C.INDEX_BITS) - 1, native.dtypes()
 
 local FLAGS = {}
@@ -88,13 +96,18 @@ end
 function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 
 ---@param t moth.Tensor
----@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"|"exposed"
+---@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"|"exposed"|"detached"|"alone"
 ---@param caller string
 ---@return boolean
 function tensor.is(t, flag, caller) return band(ask(t, ASK_FLAGS, caller), FLAGS[flag]) ~= 0 end
 
+--- A number that is the same for all live tensors over one storage, and for no other.
+---@param t moth.Tensor
+---@return integer
+function tensor.storage_of(t) return (ask(t, ASK_STORAGE, "shares_storage")) end
+
 --- Calls a method of each recorder; see graph/recorder.lua.
----@param event "on_alias"|"on_data"|"on_grad"|"on_state"|"on_unrepeatable"
+---@param event "on_alias"|"on_data"|"on_grad"|"on_hook"|"on_state"|"on_unrepeatable"
 ---@param t any what it happens to
 ---@param detail any
 function tensor.notify(event, t, detail)
@@ -120,7 +133,10 @@ function tensor.alias(t)
   return alias
 end
 
-local RESERVED = { _handle = true, _handlers = true, _node = true, _output = true, _grad = true, _master = true }
+local RESERVED = {}
+for name in ("_handle _handlers _base _node _grad _master _saved _saved_views _shadows"):gmatch("%S+") do
+  RESERVED[name] = true
+end
 
 --- Whether Moth keeps a field of this name on tensors.
 ---@param name any
@@ -210,15 +226,7 @@ function methods:version() return (ask(self, ASK_VERSION, "version")) end
 --- Whether two tensors lie in one storage, so that a write to either counts in the version of both.
 ---@param other moth.Tensor
 ---@return boolean
-function methods:shares_storage(other)
-  ask(self, ASK_NDIM, "shares_storage")
-  ask(other, ASK_NDIM, "shares_storage")
-  return (native.shares_storage(self._handle, other._handle))
-end
-
---- The message for a tensor whose autograd history is outdated. `%s` is the name of the key that differentiates.
-tensor.OUTDATED = "was changed through another view of its storage, and %s does not follow such a write; "
-  .. "build the tensor with cat, stack, where or index_put instead"
+function methods:shares_storage(other) return tensor.storage_of(self) == tensor.storage_of(other) end
 
 --- A tensor's dtype, shape and device as text, which its gradient or tangent must match.
 ---@param t moth.Tensor

@@ -1,6 +1,7 @@
 --- The base class of modules.
 local check_strays = require("moth.nn.strays")
 local errors = require("moth.internal.errors")
+local hooks = require("moth.nn.hooks")
 local state = require("moth.nn.state")
 local tree = require("moth.nn.tree")
 
@@ -38,6 +39,17 @@ function Module:forward(...) -- luacheck: no unused args
   errors.check_self(self, "forward")
   return errors.raise("%s: it has no forward method", self._name)
 end
+
+--- Calls `hook(module, inputs, output)` after each `forward`, with a list of the arguments and then all the results. If
+--- it returns any, they replace those.
+---@param hook function
+---@return moth.HookHandle
+function Module:register_forward_hook(hook) return (hooks.add(self, "forward_hooks", hook)) end
+
+--- Calls `hook(module, inputs)` before each `forward`. If it returns arguments, or a list of them, they replace those.
+---@param hook function
+---@return moth.HookHandle
+function Module:register_forward_pre_hook(hook) return (hooks.add(self, "forward_pre_hooks", hook)) end
 
 --- What `print` shows of the module besides its children.
 ---@return string

@@ -30,7 +30,10 @@ end
 local function replace(t, new)
   local retired, was_wrapper, old = rawget(t, "_node"), rawget(t, "_handlers"), t._handle
   if retired then
-    retired.leaf, retired.name, retired.err = nil, "a parameter", REPLACED
+    retired.leaf, retired.err = nil, REPLACED
+  end
+  if rawget(t, "_saved") then
+    t._saved[1], t._saved.err = false, REPLACED
   end
   for name in entries(t) do
     if was_wrapper or tensor.is_reserved(name) then rawset(t, name, nil) end
@@ -38,7 +41,10 @@ local function replace(t, new)
   for name, value in entries(new:keep()) do
     rawset(t, name, value)
   end
-  if rawget(t, "_node") then t._node.leaf = t end
+  rawset(t, "_saved", nil)
+  if rawget(t, "_node") then
+    t._node.leaf, t._node.hooks = t, retired and retired.hooks
+  end
   new._handle = old
   tensor.adopt(new):free()
   tensor.adopt(t)

@@ -16,6 +16,8 @@ local tensor = require("moth.internal.tensor")
 ---@field class table
 ---@field readers table<moth.Variant, true> weak: the compiled recordings that have called the module
 ---@field parents table<moth.nn.Module, true> weak: the modules in which it has been seen as a child
+---@field forward_hooks moth.Hooks?
+---@field forward_pre_hooks moth.Hooks?
 ---@field names string[] of the fields that have held a module, a parameter or a buffer
 ---@field roles table<string, moth.nn.Role|"child">
 
@@ -45,8 +47,9 @@ function tree.declare(module, name, role)
   record.roles[name] = role
 end
 
+--- Makes the compiled functions that have called a module record again.
 ---@param module moth.nn.Module
-local function expire_readers(module)
+function tree.expire_readers(module)
   local readers = record_of(module).readers
   for reader in entries(readers) do
     reader:expire()
@@ -56,7 +59,7 @@ end
 
 ---@param module moth.nn.Module
 local function assign(module, key, value)
-  if not rawequal(module[key], value) then expire_readers(module) end
+  if not rawequal(module[key], value) then tree.expire_readers(module) end
   if tree.is_module(value) then record_of(value).parents[module] = true end
   if type(key) ~= "string" then
     errors.check(key == #module + 1, module._name, "the index of a new child", tostring(#module + 1), key)
@@ -103,7 +106,9 @@ end
 
 ---@param module moth.nn.Module
 local function call(module, ...)
-  tensor.notify("on_state", record_of(module).readers)
+  local record = record_of(module)
+  tensor.notify("on_state", record.readers)
+  if record.forward_hooks or record.forward_pre_hooks then return require("moth.nn.hooks").call(module, ...) end
   return module:forward(...)
 end
 

@@ -19,7 +19,8 @@ local function set_of(text)
   return set
 end
 
-local FUNCTIONS = set_of("clock compile generator grad is_grad_enabled is_tensor jvp map memory value_and_grad vmap")
+local FUNCTIONS = set_of([[
+  clock compile generator grad hessian is_grad_enabled is_tensor jacfwd jacrev jvp map memory value_and_grad vjp vmap]])
 local NN = set_of("Buffer Parameter functional_call isinstance")
 local OPTIM = set_of("Adam AdamW SGD clip_grad_norm_ clip_grad_value_")
 local TENSOR = set_of([[

@@ -170,13 +170,13 @@ local function by_backward(run, variables)
   for _, result in ipairs(run(unpack(leaves))) do
     result = unit(result):copy_(result) -- the plain tensor that a wrapper's stands for
     for one = 1, result:numel() do
-      local gradients = {}
-      if result._node then
-        walk.add(gradients, result._node, result._output, unit(result, one))
-        moth.no_grad(walk.pull, { result._node }, gradients)
+      local pass = walk.new("backward", true)
+      if result:requires_grad() then
+        pass.totals:add(result._node, unit(result, one))
+        moth.no_grad(walk.run, pass)
       end
       for i, leaf in ipairs(leaves) do
-        local slopes = flattened(gradients[leaf._node], {})
+        local slopes = flattened({ (pass.totals:take(leaf._node)) }, {})
         for at, row in ipairs(jacobian[i]) do
           row[#row + 1] = slopes[at] or 0
         end

@@ -412,7 +412,7 @@ describe("many slices of one tensor", function()
     local x, log = moth.ones({ COUNT }):requires_grad_(), {}
     local total = moth.stack(x:unbind()):sum()
     moth.with(helpers.spy("spy", log), total.backward, total)
-    assert.equal(1, select(2, table.concat(log, " "):gsub("index_add", "")))
+    assert.equal(1, select(2, table.concat(log, " "):gsub("zeros", "")))
     close(x:ones_like(), x.grad)
   end)
 end)

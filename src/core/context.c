@@ -32,6 +32,7 @@ void moth_context_free(moth_context *self) {
     moth_free(self->backend_keys);
     key_release(self->autograd);
     moth_free(self->composites.by_op);
+    moth_free(self->observed.by_op);
     op_list_free(&self->ops);
     if (self->pool)
         pool_close(self->pool);

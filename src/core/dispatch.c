@@ -1,6 +1,7 @@
 #include "dispatch.h"
 
 #include "call.h"
+#include "exposure.h"
 #include "protocol.h"
 
 /* The height of a level that has ended. It outranks every block, so an escaped tensor is always noticed. */
@@ -230,6 +231,8 @@ __attribute__((noinline)) static moth_status choose_above_backends(moth_context 
         place at = context->blocks.places[now->first + i];
         if (chosen->key && place_compare(at, chosen->at) <= 0)
             break;
+        if (at.anchor->dormant)
+            continue;
         bool taken = key_handles(context, op, at.anchor, chosen);
         if (taken || at.anchor->kind != KEY_MODE) {
             chosen->key = at.anchor;
@@ -301,4 +304,27 @@ moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth
         protocol_counts_writes(choice_owner(chosen)))
         protocol_expect_writes(op, args);
     return MOTH_OK;
+}
+
+bool dispatch_observe(moth_context *context, const moth_op *op, const moth_value *args, choice *chosen) {
+    const active_keys *now = &context->blocks.now;
+    if (chosen->route != ROUTE_FALLBACK || !handler_kinds_get(&context->observed, op->id) ||
+        (now->count && place_compare(context->blocks.places[now->first], chosen->at) < 0))
+        return false;
+    carried keys = {0};
+    for (int i = 0; i < op->schema->arg_count; i++) {
+        const tensor *each = args[i].kind == MOTH_KIND_TENSOR ? tensor_of(args[i].tensor) : NULL;
+        if (each ? each->wrapper || tensor_is_outdated(each) || storage_is_exposed(each->storage)
+                 : args[i].kind == MOTH_KIND_STRING && op->schema->args[i].type == TYPE_DIM)
+            return false;
+        if (each)
+            note_tensor(context, each, false, &keys);
+        else if (args[i].kind == MOTH_KIND_SCRIPT)
+            return false;
+    }
+    choice below;
+    if (choose_backend(context, op, args, &keys, &below) != MOTH_OK || below.route != ROUTE_NATIVE)
+        return false;
+    *chosen = below;
+    return true;
 }

@@ -26,6 +26,11 @@ typedef struct choice {
 /* Selects the key. `args` have been bound, and the context's blocks must not be stale. */
 moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth_value *args, choice *chosen);
 
+/* Takes a choice of autograd. For most ops its handler would only forward the call to a built-in kernel, and
+ * record it afterwards. In that case this chooses the kernel and gives true, and the caller shows autograd
+ * the finished call, which is then "observed". That saves a frame and a second dispatch. */
+bool dispatch_observe(moth_context *context, const moth_op *op, const moth_value *args, choice *chosen);
+
 /* Sets the route to the op's composite: a script's, or else a native one. Gives false if it has none. */
 bool dispatch_choose_composite(const moth_context *context, const moth_op *op, choice *chosen);
 

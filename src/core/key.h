@@ -28,6 +28,7 @@ typedef struct moth_key {
     const moth_backend *backend; /* of a KEY_BACKEND */
     handler_kinds handlers;
     handler_kind fallback;
+    bool dormant; /* while included, it gets only the calls that have one of its tensors */
     /* Of a shared key: */
     atomic_bool removed;
     const char *source;

@@ -104,6 +104,7 @@ static inline void init(tensor *self, pool *memory, storage *over) {
     self->requires_grad = self->detached = self->unrecorded = self->moved = false;
     self->lift = 0;
     self->epoch = over->epoch;
+    self->offset = 0;
     self->storage = over;
     self->pool = memory;
     self->wrapper = self->anchor = NULL;
@@ -174,6 +175,7 @@ moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *wh
     init(view, memory, source->storage);
     view->detached = source->detached;
     view->unrecorded = source->requires_grad || source->unrecorded;
+    view->offset = source->offset + where->offset;
     moth_tensor *self = &view->public;
     self->device = base->device;
     self->dtype = base->dtype;
@@ -318,6 +320,7 @@ void tensor_rearrange(moth_tensor *public, const moth_tensor *over, int ndim, co
     new->version = old->version; /* so that whoever saved the tensor sees the next write */
     self->storage = new;
     self->epoch = new->epoch;
+    self->offset = tensor_of(over)->offset;
     public->data = over->data;
     if (self == &block_of(old)->first)
         atomic_store(&old->left, self->moved = true);

@@ -26,6 +26,7 @@ typedef struct storage {
     void *owner;
     struct tensor *snapshots; /* those that still share it */
     bool watched;             /* autograd has noted its version; see exposure.h for the rest */
+    bool written_detached;    /* autograd has recorded a write through a detached tensor */
     bool awaits_write;        /* an in-place handler has started, and no write has been counted since */
     uint32_t verified_in;
     uint64_t fingerprint; /* 0 for none */
@@ -57,6 +58,7 @@ typedef struct tensor {
     int lift;        /* with `anchor`, its place */
     uint32_t passed; /* the last recorded call that it was an argument of; see Note [Captured tensors] */
     int64_t epoch;   /* of its storage, when its own history was last right */
+    int64_t offset;  /* of its first element in the storage, also where there are no elements */
     storage *storage;
     pool *pool;
     key *wrapper, *anchor; /* NULL for a plain tensor, and a backend's key for one of that backend's layout */
@@ -78,9 +80,9 @@ static inline bool tensor_is_wrapped(const tensor *self) {
     return self->wrapper && !self->wrapper->backend;
 }
 
-/* Whether autograd has recorded a write through another view, which makes this tensor's history stale. */
+/* Whether autograd has recorded a write through another view, and so must renew this tensor's history. */
 static inline bool tensor_is_outdated(const tensor *self) {
-    return self->epoch != self->storage->epoch && !self->detached;
+    return self->epoch != self->storage->epoch && (!self->detached || self->storage->written_detached);
 }
 
 /* Where the elements of a view lie, relative to the first one of its base. */

@@ -27,7 +27,8 @@
 #define UP_MODE_STACKS lua_upvalueindex(8)    /* weak: from a coroutine to its mode stack */
 #define UP_EXPORTED lua_upvalueindex(9)       /* weak: from an exported address to its Lua value */
 #define UP_PINNED lua_upvalueindex(10)        /* the exported values that native code still holds */
-enum { UPVALUES = 10 };
+#define UP_BASE_NAME lua_upvalueindex(11)     /* "_base" */
+enum { UPVALUES = 11 };
 
 /* Where the Lua registry has the module. */
 #define NATIVE_MODULE "moth.internal.bridge"
@@ -157,6 +158,7 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
     X(data, void *, void *, double)                                                                          \
     X(wrap, double, void *, void *, double, int)                                                             \
     X(hold, void, void *, double, double)                                                                    \
+    X(mark_grad, void, void *, double, bool, bool)                                                           \
     X(clock, double, void)
 #define DECLARE(name, result, ...) result ffi_##name(__VA_ARGS__);
 FFI_FUNCTIONS(DECLARE)
@@ -169,10 +171,13 @@ FFI_FUNCTIONS(DECLARE)
 #define FFI_CONSTANTS(X) \
     X(QUICK_NIL, 0) X(QUICK_TENSOR, 1) X(QUICK_NUMBER, 2) X(QUICK_BOOLEAN, 3) X(QUICK_BOXED, 256) \
     X(QUICK_LIST, 512) X(QUICK_ARGS, 4) X(QUICK_IN_PLACE, 0) X(QUICK_DECLINED, 1) X(QUICK_SCRIPTED, 2) \
+    X(QUICK_VIEW, 1) X(QUICK_OBSERVED, 2) X(HANDLE_BITS, INDEX_BITS + GENERATION_BITS) \
     X(ASK_NDIM, 0) X(ASK_NUMEL, -1) X(ASK_DTYPE, -2) X(ASK_VERSION, -3) X(ASK_FLAGS, -4) X(ASK_BACKEND, -5) \
-    X(ASK_DEVICE_INDEX, -6) X(ASK_WATCHED_VERSION, -7) \
+    X(ASK_DEVICE_INDEX, -6) X(ASK_WATCHED_VERSION, -7) X(ASK_OFFSET, -8) X(ASK_STORAGE, -9) \
+    X(ASK_SCOPE, -10) X(ASK_SIGNATURE, -11) \
     X(FLAG_CONTIGUOUS, 1) X(FLAG_OUTDATED, 2) X(FLAG_ABOVE_AUTOGRAD, 4) X(FLAG_REVOKED, 8) \
-    X(FLAG_HAS_DATA, 16) X(FLAG_UNRECORDED, 32) X(FLAG_EXPOSED, 64)
+    X(FLAG_HAS_DATA, 16) X(FLAG_UNRECORDED, 32) X(FLAG_EXPOSED, 64) X(FLAG_DETACHED, 128) \
+    X(FLAG_ALONE, 256)
 // clang-format on
 #define ENUMERATE(name, value) name = (value),
 enum { FFI_CONSTANTS(ENUMERATE) };
@@ -183,6 +188,12 @@ enum { FFI_CONSTANTS(ENUMERATE) };
  * the mode stack and its former depth. Fails on runaway recursion. */
 moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, const choice *chosen,
                                 bool forwarding);
+
+/* ---- tensors.c ---- */
+
+/* Marks a tensor's history as current. If it was `written`, the other views of its storage become outdated.
+ */
+void tensors_mark_grad(const bridge *self, tensor *x, bool requires_grad, bool written);
 
 /* ---- values.c ---- */
 
@@ -224,8 +235,8 @@ moth_status values_push(lua_State *L, bridge *self, const moth_value *value);
 /* Pushes a new tensor as the result of a lua_CFunction. Raises if it is NULL, for want of memory. */
 int values_push_new(lua_State *L, bridge *self, moth_tensor *made);
 
-/* As values_push, for the result of a script's direct call; see Note [Bare tensors]. */
-moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made);
+/* As values_push, with room for `fields` fields. With none, it may be bare; see Note [Bare tensors]. */
+moth_status values_push_tensor(lua_State *L, bridge *self, moth_tensor *made, int fields);
 
 /* Whether the value is a tensor, and if so its handle. `index` is absolute. */
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle);

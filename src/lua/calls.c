@@ -2,7 +2,10 @@
  * is "pending" once it has selected a Lua handler. A boxed call is a table of arguments in schema order. */
 #include "bridge.h"
 #include "core/call.h"
+#include "core/dtype.h"
 #include "core/protocol.h"
+
+#include <string.h>
 
 /* Deeper nesting of handlers, kernels and composites is reported as runaway recursion. */
 enum { MAX_NESTING = 500 };
@@ -41,9 +44,21 @@ void ffi_quick_list(void *state, int count, double a, double b, double c, double
     }
 }
 
+/* What Lua has yet to do for the tensor that a built-in kernel has returned: QUICK_VIEW if it needs a base
+ * (see Note [Bases] in lua/internal/tensor.lua), and QUICK_OBSERVED if autograd must record the call. */
+static inline int follow_up(const bridge *self, const moth_op *op, const moth_value *first,
+                            moth_tensor *result, bool observed) {
+    bool is_view = first->kind == MOTH_KIND_TENSOR &&
+                   tensor_of(first->tensor)->storage == tensor_of(result)->storage && op != op_detach;
+    if (!observed || dtype_category(result->dtype) != dtype_category(MOTH_FLOAT32))
+        return is_view * QUICK_VIEW;
+    tensors_mark_grad(self, tensor_of(result), true, false);
+    return is_view * QUICK_VIEW + QUICK_OBSERVED;
+}
+
 /* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, plus
  * QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the second is a list. Gives:
- *   the result's handle, negated if the tensor is unowned
+ *   the result's handle, with what follow_up gives above its HANDLE_BITS; negated if the tensor is unowned
  *   QUICK_IN_PLACE  if the result is the first argument
  *   QUICK_SCRIPTED  if a Lua handler was selected: call `take_pending`
  *   QUICK_DECLINED  for a native library's code, or after a failure, which has no effect: use `call` */
@@ -74,7 +89,9 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     if (arguments_bind(context, op, &args) != MOTH_OK ||
         dispatch_choose(context, op, args.values, chosen) != MOTH_OK)
         return QUICK_DECLINED;
-    if (chosen->route != ROUTE_NATIVE) {
+    bool observed = chosen->route != ROUTE_NATIVE;
+    if (observed &&
+        !(chosen->key == context->autograd && dispatch_observe(context, op, args.values, chosen))) {
         if (chosen->route == ROUTE_LIBRARY)
             return QUICK_DECLINED;
         self->pending = op;
@@ -92,7 +109,9 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     bool small = context->blocks.now.scope && tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&
                  (!limit || pool_in_use(context->pool) < limit / 8);
     double handle = small ? handles_add_unowned(&self->handles, result.tensor, context->blocks.now.scope) : 0;
-    return handle ? -handle : bridge_add(self, result.tensor);
+    double marks =
+        (double)((int64_t)follow_up(self, op, args.values, result.tensor, observed) << HANDLE_BITS);
+    return handle ? -(handle + marks) : bridge_add(self, result.tensor) + marks;
 }
 
 typedef enum purpose { CALLING, TRYING, FORWARDING, EXPLAINING, DECOMPOSING } purpose;
@@ -140,6 +159,16 @@ static moth_status call_library(lua_State *L, bridge *self, const moth_op *op, l
     return reentry_call(L, self, op, read, decomposing);
 }
 
+/* Gives the view on top of the stack the base of the tensor at `source`, or else that tensor. */
+static void set_base(lua_State *L, int source) {
+    lua_pushvalue(L, UP_BASE_NAME);
+    lua_pushvalue(L, UP_BASE_NAME);
+    lua_rawget(L, source);
+    if (!lua_toboolean(L, -1))
+        lua_copy(L, source, -1);
+    lua_rawset(L, -3);
+}
+
 /* The arguments are on the stack from index 2. */
 static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpose why, lua_arguments *read,
                             int *pushed) {
@@ -154,13 +183,17 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
     if (chosen.route == ROUTE_LIBRARY && why != EXPLAINING)
         return call_library(L, self, op, read, false);
+    bool observed = chosen.key == self->context->autograd && why != EXPLAINING &&
+                    dispatch_observe(self->context, op, read->args.values, &chosen);
     if (chosen.route != ROUTE_NATIVE || why == EXPLAINING) {
         *pushed = 5;
         values_box(L, op, read);
         return calls_enter_handler(L, self, op, &chosen, why == FORWARDING);
     }
-    moth_value results[MAX_RESULTS];
-    MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, read->args.values, results));
+    moth_value results[MAX_RESULTS], *args = read->args.values, given[MAX_ARGS];
+    if (observed) /* a shape rule may replace arguments, and autograd needs the caller's */
+        args = memcpy(given, args, (size_t)op->schema->arg_count * sizeof *args);
+    MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, args, results));
     if (op->in_place) {
         moth_tensor_release(results->tensor);
         lua_pushvalue(L, read->origins[0]);
@@ -168,8 +201,18 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     }
     if (op->schema->result_count != 1)
         return reentry_push_list(L, self, results, op->schema->result_count);
-    bool is_temporary = why == CALLING && results->kind == MOTH_KIND_TENSOR;
-    return is_temporary ? values_push_temporary(L, self, results->tensor) : values_push(L, self, results);
+    if (results->kind != MOTH_KIND_TENSOR)
+        return values_push(L, self, results);
+    int marks = follow_up(self, op, args, results->tensor, observed);
+    int fields = marks & QUICK_OBSERVED ? 4 : marks ? 2 : why != CALLING;
+    MOTH_TRY(values_push_tensor(L, self, results->tensor, fields));
+    if (marks & QUICK_VIEW)
+        set_base(L, read->origins[0]);
+    if (marks & QUICK_OBSERVED) {
+        *pushed = 2;
+        values_box(L, op, read);
+    }
+    return MOTH_OK;
 }
 
 /* Makes room for the arguments. The op's id is at index 1. */
@@ -203,8 +246,8 @@ static int run(lua_State *L, purpose why) {
     }
 }
 
-/* call(id, ...) and forward(id, call) return a native result, or the boxed call and what calls_enter_handler
- * pushes. */
+/* call(id, ...) and forward(id, call) return a native result, and the boxed call if autograd has yet to
+ * observe it; or else the boxed call and what calls_enter_handler pushes. */
 static int call(lua_State *L) {
     return run(L, CALLING);
 }

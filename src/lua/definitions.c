@@ -70,10 +70,25 @@ static int set_handler_kind(lua_State *L) {
     handler_kind value = (handler_kind)lua_tointeger(L, 3);
     if (lua_isnil(L, 2)) {
         key_at(L, 1)->fallback = value;
+        for (int id = 0; key_at(L, 1) == self->context->autograd && id < self->context->observed.size; id++)
+            self->context->observed.by_op[id] = HANDLER_NONE;
         return 0;
     }
     handler_kinds *table = lua_isnil(L, 1) ? &self->context->composites : &key_at(L, 1)->handlers;
     return handler_kinds_set(table, check_op(L, self, 2)->id, value) ? 0 : BRIDGE_NO_MEMORY(L, self);
+}
+
+/* observe(id) lets autograd observe an op, until its fallback changes. */
+static int observe(lua_State *L) {
+    bridge *self = bridge_of(L);
+    bool done = handler_kinds_set(&self->context->observed, check_op(L, self, 1)->id, HANDLER_SCRIPT);
+    return done ? 0 : BRIDGE_NO_MEMORY(L, self);
+}
+
+/* set_dormant(key, on) */
+static int set_dormant(lua_State *L) {
+    key_at(L, 1)->dormant = lua_toboolean(L, 2);
+    return 0;
 }
 
 /* Returns the backends' names, from the lowest, and the default one's. */
@@ -218,6 +233,8 @@ static int undefine(lua_State *L) {
 const luaL_Reg definition_functions[] = {
     {"key", make_key},
     {"set_handler_kind", set_handler_kind},
+    {"observe", observe},
+    {"set_dormant", set_dormant},
     {"backends", backends},
     {"describe_backend", describe_backend},
     {"dtypes", dtypes},

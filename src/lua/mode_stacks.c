@@ -191,6 +191,17 @@ static int is_grad_enabled(lua_State *L) {
     return 1;
 }
 
+/* included() returns the numbers of the keys that are included now, the lowest first. */
+static int included(lua_State *L) {
+    bridge *self = bridge_of(L);
+    bridge_check(L, mode_stacks_update(L, self));
+    const blocks *state = &self->context->blocks;
+    luaL_checkstack(L, state->now.count, "the included keys");
+    for (int i = 0; i < state->now.count; i++)
+        push_key_number(L, state->places[state->now.first + i].anchor);
+    return state->now.count;
+}
+
 static int is_in_kernel(lua_State *L) {
     lua_pushboolean(L, bridge_of(L)->context->blocks.now.in_kernel);
     return 1;
@@ -251,10 +262,17 @@ static int leave_scope(lua_State *L) {
 }
 
 const luaL_Reg mode_stack_functions[] = {
-    {"enter", enter_block},       {"resume", resume},
-    {"standing", standing},       {"leave", leave},
-    {"switch", set_switch},       {"is_grad_enabled", is_grad_enabled},
-    {"enter_scope", enter_scope}, {"enter_unscoped", enter_unscoped},
-    {"leave_scope", leave_scope}, {"is_in_kernel", is_in_kernel},
-    {"handling", handling},       {0},
+    {"enter", enter_block},
+    {"resume", resume},
+    {"standing", standing},
+    {"leave", leave},
+    {"switch", set_switch},
+    {"is_grad_enabled", is_grad_enabled},
+    {"enter_scope", enter_scope},
+    {"enter_unscoped", enter_unscoped},
+    {"leave_scope", leave_scope},
+    {"is_in_kernel", is_in_kernel},
+    {"handling", handling},
+    {"included", included},
+    {0},
 };

@@ -163,6 +163,7 @@ static int open_native(lua_State *L) {
     push_weak_table(L, "kv", 0);
     push_weak_table(L, "v", 0);
     lua_newtable(L);
+    lua_pushliteral(L, "_base");
     for (int i = 0; files[i]; i++) {
         for (const luaL_Reg *each = files[i]; each->name; each++) {
             for (int upvalue = 1; upvalue <= UPVALUES; upvalue++)

@@ -14,6 +14,8 @@ static int flags_of(const bridge *self, const tensor *which) {
     return which->public.contiguous * FLAG_CONTIGUOUS + tensor_is_outdated(which) * FLAG_OUTDATED +
            above * FLAG_ABOVE_AUTOGRAD + which->unrecorded * FLAG_UNRECORDED +
            which->storage->revoked * FLAG_REVOKED + storage_is_exposed(which->storage) * FLAG_EXPOSED +
+           which->detached * FLAG_DETACHED +
+           (which->references == 1 && which->storage->references == 1) * FLAG_ALONE +
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
 }
 
@@ -23,6 +25,24 @@ static int64_t watched_version(const bridge *self, storage *over) {
     if (over->fingerprint)
         storage_verify(over, self->pass);
     return over->version;
+}
+
+/* A tensor's dtype, device and shape as one number, in which each size has an Elias gamma code; 0 if they
+ * need more bits than a double has. */
+static int64_t signature_of(const moth_tensor *x) {
+    enum { BITS = 53, PART = 4 };
+    int backend = x->device->backend->index, used = 1 + 3 * PART;
+    if ((backend | x->device->index) >> PART || tensor_layout_backend(tensor_of(x)))
+        return 0;
+    uint64_t code = ((1U << PART | x->dtype) << PART | backend) << PART | x->device->index;
+    for (int d = 0; d < x->ndim; d++) {
+        uint64_t size = (uint64_t)x->shape[d] + 1;
+        int width = 2 * (64 - __builtin_clzll(size)) - 1;
+        if ((used += width) > BITS)
+            return 0;
+        code = code << width | size;
+    }
+    return (int64_t)code;
 }
 
 /* A positive `question` asks for the size of that dimension. */
@@ -48,6 +68,14 @@ double ffi_inspect(void *state, double handle, int question) {
         return x->device->backend->index;
     case ASK_DEVICE_INDEX:
         return x->device->index;
+    case ASK_OFFSET:
+        return (double)tensor_of(x)->offset;
+    case ASK_STORAGE:
+        return (double)((uintptr_t)tensor_of(x)->storage / _Alignof(storage));
+    case ASK_SCOPE:
+        return self->handles.slots[handle_index(handle)].scope;
+    case ASK_SIGNATURE:
+        return (double)signature_of(x);
     default:
         return (double)x->shape[question - 1];
     }
@@ -129,6 +157,23 @@ static int alias(lua_State *L) {
     const tensor *x = values_check_tensor(L, self, 1, "alias");
     bridge_check(L, mode_stacks_update(L, self));
     return values_push_new(L, self, tensor_alias(self->context->pool, &x->public));
+}
+
+/* whole_storage(t) makes a flat view of all of a plain tensor's storage, unless its size is not known. The
+ * view is outdated if autograd has recorded any write there. */
+static int whole_storage(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const tensor *x = values_check_tensor(L, self, 1, "autograd");
+    int64_t bytes = x->storage->bytes + x->storage->device_bytes + x->storage->borrowed_bytes;
+    if (!bytes || !x->public.numel)
+        return 0;
+    layout all = {1, -x->offset, {bytes / dtype_size(x->public.dtype)}, {1}};
+    tensor *made = tensor_of(tensor_view(self->context->pool, &x->public, &all));
+    if (made) {
+        made->epoch = 0;
+        made->unrecorded = false;
+    }
+    return values_push_new(L, self, (moth_tensor *)made);
 }
 
 /* snapshot(t) takes a plain tensor of a built-in backend. */
@@ -252,30 +297,27 @@ static int check_tensor(lua_State *L) {
     return 0;
 }
 
-static int shares_storage(lua_State *L) {
-    bridge *self = bridge_of(L);
-    const moth_tensor *a = handles_get(&self->handles, lua_tonumber(L, 1));
-    const moth_tensor *b = handles_get(&self->handles, lua_tonumber(L, 2));
-    lua_pushboolean(L, a && b && tensor_of(a)->storage == tensor_of(b)->storage);
-    return 1;
+void tensors_mark_grad(const bridge *self, tensor *x, bool requires_grad, bool written) {
+    x->storage->written_detached |= written && x->detached;
+    x->storage->epoch += written;
+    x->epoch = x->storage->epoch;
+    x->requires_grad = requires_grad;
+    x->unrecorded = false;
+    x->passed = self->context->blocks.calls;
+    x->detached &= !requires_grad;
 }
 
-/* mark_grad(t, requires_grad, written) marks t's history as current. If `written`, other views go stale. */
-static int mark_grad(lua_State *L) {
-    tensor *x = values_check_tensor(L, bridge_of(L), 1, "requires_grad_");
-    x->requires_grad = lua_toboolean(L, 2);
-    x->unrecorded = false;
-    x->passed = bridge_of(L)->context->blocks.calls;
-    x->detached &= !x->requires_grad;
-    x->storage->epoch += lua_toboolean(L, 3);
-    x->epoch = x->storage->epoch;
-    return 0;
+void ffi_mark_grad(void *state, double handle, bool requires_grad, bool written) {
+    moth_tensor *x = handles_get(&((bridge *)state)->handles, handle);
+    if (x)
+        tensors_mark_grad(state, tensor_of(x), requires_grad, written);
 }
 
 const luaL_Reg tensor_functions[] = {
     {"check_tensor", check_tensor},
     {"blank", blank},
     {"alias", alias},
+    {"whole_storage", whole_storage},
     {"snapshot", snapshot},
     {"expose", expose},
     {"start_pass", start_pass},
@@ -286,7 +328,5 @@ const luaL_Reg tensor_functions[] = {
     {"shape", shape},
     {"strides", strides},
     {"layout", layout_name},
-    {"shares_storage", shares_storage},
-    {"mark_grad", mark_grad},
     {0},
 };

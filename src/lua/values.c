@@ -412,13 +412,14 @@ void values_box(lua_State *L, const moth_op *op, const lua_arguments *read) {
     lua_setmetatable(L, -2);
 }
 
-static moth_status push_tensor(lua_State *L, bridge *self, moth_tensor *made, bool bare) {
+moth_status values_push_tensor(lua_State *L, bridge *self, moth_tensor *made, int fields) {
+    bool bare = !fields && self->interprets && self->context->blocks.now.scope;
     if (!handles_reserve(&self->handles)) {
         moth_tensor_release(made);
         return context_no_memory(self->context);
     }
     double handle = bridge_add(self, made);
-    lua_createtable(L, 0, !bare);
+    lua_createtable(L, 0, fields ? fields : !bare);
     const void *table = bare ? lua_topointer(L, -1) : NULL;
     bare_tensor *entry = &self->bare[bare_place(table)];
     if (bare && !handles_get(&self->handles, entry->handle)) {
@@ -437,16 +438,12 @@ static moth_status push_tensor(lua_State *L, bridge *self, moth_tensor *made, bo
 
 moth_status values_push(lua_State *L, bridge *self, const moth_value *value) {
     if (value->kind == MOTH_KIND_TENSOR)
-        return push_tensor(L, self, value->tensor, false);
+        return values_push_tensor(L, self, value->tensor, 1);
     push_plain(L, value);
     return MOTH_OK;
 }
 
 int values_push_new(lua_State *L, bridge *self, moth_tensor *made) {
-    bridge_check(L, made ? push_tensor(L, self, made, false) : context_no_memory(self->context));
+    bridge_check(L, made ? values_push_tensor(L, self, made, 1) : context_no_memory(self->context));
     return 1;
-}
-
-moth_status values_push_temporary(lua_State *L, bridge *self, moth_tensor *made) {
-    return push_tensor(L, self, made, self->interprets && self->context->blocks.now.scope);
 }

@@ -219,6 +219,30 @@ static moth_status diagonal(moth_call *call) {
     return call_output_view(call, x, &where);
 }
 
+static moth_status as_strided(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    const moth_value *shape = &call->args[1], *strides = &call->args[2];
+    int64_t numel, last = call->args[3].integer, span;
+    MOTH_TRY(call_check_shape(call, shape->count, shape->integers, &numel));
+    if (strides->count != shape->count)
+        return moth_fail(call, "needs a stride for each of %d sizes, got %d", shape->count, strides->count);
+    if (!x->contiguous)
+        return moth_fail(call, "needs a contiguous tensor; call :contiguous() first");
+    layout where = {.offset = numel ? last : 0};
+    bool fits = last >= 0;
+    for (int d = 0; d < shape->count; d++) {
+        int64_t size = shape->integers[d], stride = strides->integers[d];
+        fits = fits && stride >= 0 && !__builtin_mul_overflow(numel ? size - 1 : 0, stride, &span) &&
+               !__builtin_add_overflow(last, span, &last);
+        append_dim(&where, size, numel && size > 1 ? stride : 1);
+    }
+    if (!fits || (numel && last >= x->numel))
+        return moth_fail(
+            call, "the offset and the strides must be from 0, and stay within the %" PRId64 " elements",
+            x->numel);
+    return call_output_view(call, x, &where);
+}
+
 static moth_status detach(moth_call *call) {
     MOTH_TRY(output_alias(call));
     tensor_of(call->results[0].tensor)->detached = true;
@@ -239,6 +263,7 @@ const op_row view_ops[] = {
     VIEW("select(Tensor(a) x, dim dim, int index)", select_one),
     VIEW("slice(Tensor(a) x, dim dim, int first=1, int last=-1, int step=1)", slice),
     VIEW("diagonal(Tensor(a) x, int offset=0, dim dim1=1, dim dim2=2)", diagonal),
+    VIEW("as_strided(Tensor(a) x, int[] size, int[] stride, int offset=0)", as_strided),
     VIEW("detach(Tensor(a) x)", detach),
     {0},
 };

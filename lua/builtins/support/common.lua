@@ -134,8 +134,10 @@ function common.same(grad) return grad end
 
 function common.zero(grad) return moth.zeros_like(grad) end
 
---- Zeros of the shape of `x`, to scatter `grad` into.
-function common.blank(grad, x) return moth.zeros(x:shape(), { dtype = grad:dtype(), device = grad:device() }) end
+--- Zeros to scatter `grad` into.
+function common.blank(grad, shape)
+  return moth.zeros(moth.is_tensor(shape) and shape:shape() or shape, { dtype = grad:dtype(), device = grad:device() })
+end
 
 --- Makes a dimension positive. A name gets here if a transform has wrapped a wrapper that hides a named tensor.
 function common.rule_dim(dim, ndim)

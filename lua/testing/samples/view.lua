@@ -31,5 +31,15 @@ return {
   { ops = "chunk", { real(5), 2 }, { real(2, 6), 4, 2 }, { real(0, 2), 2, 2 } },
   { ops = "unbind", { real(2, 3), 2 }, { real(2) }, { real(2, 0) }, { real(0, 2) } },
   { ops = "diagonal", { real(3, 2, 3), 1, 3, 1 }, { real(3, 2) }, { real(3, 3), -1 }, { real(2, 2), 5 } },
+  {
+    ops = "as_strided",
+    layouts = { "offset" },
+    pytorch = false, -- there the offset counts from the start of the storage
+    { real(2, 3), { 2, 2 }, { 1, 3 }, 1 },
+    { real(5), { 3, 3 }, { 1, 1 } },
+    { real(2), { 3 }, { 0 }, 1 },
+    { real(3), {}, {}, 2 },
+    { real(0), { 0, 2 }, { 2, 1 } },
+  },
   { ops = "detach", gradient = "none", { real(2, 3) }, { real() }, { real(0) } },
 }

@@ -1,5 +1,4 @@
---- `Tensor:backward`: walks the graph, adds to each leaf's `.grad`, and releases the nodes. Nothing changes until every
---- gradient is known, so a pass that raises can be run again.
+--- `Tensor:backward`: walks the graph, and adds to each leaf's `.grad`. No `.grad` changes until every gradient is known.
 local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
 local master_copy = require("moth.wrappers.autograd.master_copy")
@@ -17,41 +16,44 @@ local function add_to(grad, term)
   return grad:copy_(master:add_(term))
 end
 
---- Adds each leaf's gradient to its `.grad`. A first gradient is cloned, as a rule may return a view or a shared
---- tensor.
----@param leaves moth.Tensor[]
----@param gradients moth.Gradients
-local function accumulate(leaves, gradients)
-  local firsts = {}
-  for i, leaf in ipairs(leaves) do
-    if leaf.grad and is_freed(leaf.grad) then errors.raise("backward: the .grad of a leaf was freed; set it to nil") end
-    firsts[i] = not leaf.grad and gradients[leaf._node][1]:clone()
-  end
-  for i, leaf in ipairs(leaves) do
-    if firsts[i] then
-      rawset(leaf, "_grad", firsts[i])
-      scope.note_holder(leaf)
-    else
-      add_to(leaf.grad, gradients[leaf._node][1])
+--- The tensors whose `.grad` a pass adds to, and their gradients. A first one is in memory of its own.
+---@param pass moth.Pass
+---@return moth.Tensor[] holders
+---@return moth.Tensor[] gradients
+local function results_of(pass)
+  local holders, gradients = {}, {}
+  for _, node in ipairs(pass.totals.leaves) do
+    local leaf, at = node.leaf, #holders + 1
+    if leaf then
+      holders[at], gradients[at] = leaf, leaf.grad and pass.totals:take(node) or walk.gradient(pass, node)
     end
   end
+  for _, each in ipairs(pass.retained) do
+    if not is_freed(each.tensor) then
+      table.insert(holders, each.tensor)
+      table.insert(gradients, each.gradient:clone())
+    end
+  end
+  return holders, gradients
 end
 
 ---@param root moth.Tensor
 ---@param gradient moth.Tensor?
 ---@param retain_graph boolean?
 return function(root, gradient, retain_graph)
-  gradient = gradient or moth.ones(root:shape(), { dtype = root:dtype(), device = root:device() })
-  local gradients, leaves = { [root._node] = { [root._output] = gradient } }, {}
-  local visited = walk.pull({ root._node }, gradients)
-  for _, node in ipairs(visited) do
-    leaves[#leaves + 1] = node.leaf
+  local pass = walk.new("backward", retain_graph)
+  pass.totals:add(root._node, gradient or moth.ones(root:shape(), { dtype = root:dtype(), device = root:device() }))
+  walk.run(pass)
+  local holders, gradients = results_of(pass)
+  for _, t in ipairs(holders) do
+    local grad = rawget(t, "_grad")
+    if grad and is_freed(grad) then errors.raise("backward: the .grad of a leaf was freed; set it to nil") end
   end
-  accumulate(leaves, gradients)
-  for _, node in ipairs(retain_graph and {} or visited) do
-    -- The node of a view of a leaf stays: it needs no saved values, and a script may reuse the view at each step.
-    if node.edges and not (node.base and node.base.node.leaf) then
-      node.call, node.edges, node.result, node.versions = nil, nil, nil, nil
+  for i, t in ipairs(holders) do
+    if t.grad then
+      add_to(t.grad, gradients[i])
+    else
+      scope.note_holder(rawset(t, "_grad", gradients[i]))
     end
   end
 end

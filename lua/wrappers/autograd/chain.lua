@@ -1,74 +1,120 @@
---- The chain rule for one node: runs its rules (vector-Jacobian products) on the gradients of its outputs, and returns
---- a gradient for each edge. See nodes.lua for the terms.
+--- The chain rule for one edge of a node: runs its rule on the gradient of the node's result. See nodes.lua for the terms.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local metadata = require("moth.wrappers.autograd.metadata")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
+local reads = require("moth.wrappers.autograd.reads")
+local saved = require("moth.wrappers.autograd.saved")
 local tensor = require("moth.internal.tensor")
 
-local transform = require("moth.internal.call").transform
-local deep_version, is_freed, edge, edge_count = tensor.deep_version, tensor.is_freed, nodes.edge, nodes.edge_count
+local getmetatable, is_tensor, signature_of, type = getmetatable, tensor.is_tensor, metadata.signature, type
+local Cell, ITEM, VALUES, value_of = saved.Cell, nodes.ITEM, reads.VALUES, saved.value
 
 local chain = {}
 
---- A placeholder for a saved tensor that was modified in place. A rule may read its shape; using its values raises.
-local Changed = moth.wrapper({
-  name = "changed",
-  fallback = function(self, call)
-    if call.op.tags.factory then return call:decompose() end
-    for _, t in ipairs(call:tensors()) do
-      if self:is(t) then errors.raise("%s needs a tensor that has been changed in place since", t.user) end
-    end
-  end,
-})
-
----@param t moth.Tensor
----@param node moth.Node
----@return moth.Tensor
-local function checked(t, node)
-  local version = node.versions[t]
-  if not version or version == deep_version(t) then return t end
-  local user = ("%s: %s"):format(node.caller, node.name)
-  return Changed:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() }, { user = user })
-end
-
----@param node moth.Node
----@return moth.Call args
----@return any out
-local function saved(node)
-  local changed = false
-  for t, version in entries(node.versions) do
-    if is_freed(t) then
-      errors.raise("%s: a tensor that %s saved was freed; keep() it, or do not free() it", node.caller, node.name)
-    end
-    changed = changed or deep_version(t) ~= version
+--- An argument or a result as a rule gets it, from what the node has kept.
+---@param value any
+---@param read integer|false
+---@param caller string
+---@param name string of the op
+---@return any
+local function restored(value, read, caller, name)
+  if read ~= VALUES or type(value) ~= "table" then return value end
+  if getmetatable(value) == Cell then return (value_of(value, caller, name)) end
+  local items = {}
+  for i = 1, table.maxn(value) do
+    items[i] = restored(value[i], read, caller, name)
   end
-  if changed then return transform(node.call, checked, node), transform(node.result, checked, node) end
-  return assert(node.call), node.result
+  return items
 end
 
----@param t moth.Tensor
----@param by_output table<moth.Tensor, moth.Tensor>
-local function looked_up(t, by_output) return by_output[t] or false end
+---@param node moth.Node
+---@param plan moth.Plan
+---@param caller string
+---@param i integer
+---@return any ... the arguments from position `i` on, which is at least 4
+local function further_arguments(node, plan, caller, i)
+  local value = restored(node[6][i], plan.reads[i], caller, plan.name)
+  if i == plan.op.arg_count then return value end
+  return value, further_arguments(node, plan, caller, i + 1)
+end
+
+--- A node's arguments from the second on.
+---@param node moth.Node
+---@param plan moth.Plan
+---@param caller string
+---@return any ...
+local function later_arguments(node, plan, caller)
+  local read, name, count = plan.reads, plan.name, plan.op.arg_count
+  if count == 1 then return end
+  local second = restored(node[4], read[2], caller, name)
+  if count == 2 then return second end
+  local third = restored(node[5], read[3], caller, name)
+  if count == 3 then return second, third end
+  if count == 4 then return second, third, (restored(node[6], read[4], caller, name)) end
+  return second, third, further_arguments(node, plan, caller, 4)
+end
+
+--- Calls the node's `add_vjp`; see lua/builtins/init.lua.
+---@param node moth.Node
+---@param total moth.Tensor
+---@param grad moth.Tensor
+---@param caller string
+function chain.add_to(node, total, grad, caller)
+  local plan = getmetatable(node)
+  plan.add_vjp(total, grad, later_arguments(node, plan, caller))
+end
+
+--- Calls the node's `vjp_`, likewise.
+---@param node moth.Node
+---@param grad moth.Tensor
+---@param caller string
+function chain.overwrite(node, grad, caller)
+  local plan = getmetatable(node)
+  plan.vjp_(grad, later_arguments(node, plan, caller))
+end
 
 --- The gradients of a node's outputs, arranged like its result. An output that was not used has zeros.
 ---@param node moth.Node
 ---@param gradients table<integer, moth.Tensor>
 ---@return any
-local function arranged(node, gradients)
-  if moth.is_tensor(node.result) then return gradients[1] end
-  local by_output = {}
-  for i, t in ipairs(nodes.outputs(node.result)) do
-    by_output[t] = gradients[i] or moth.zeros_like(t)
+function chain.arranged(node, gradients)
+  if node.outputs == nil then return gradients[1] end
+  local count = 0
+  local function arranged(value)
+    if type(value) ~= "table" then return value end
+    if value.signature then
+      count = count + (value.is_float and 1 or 0)
+      return value.is_float and (gradients[count] or moth.zeros(value.sizes, value.options))
+    end
+    local items = {}
+    for i = 1, table.maxn(value) do
+      items[i] = arranged(value[i])
+    end
+    return items
   end
-  return (transform(node.result, looked_up, by_output))
+  return (arranged(node.outputs))
 end
 
+--- The name of the argument that an edge leads to.
 ---@param node moth.Node
----@param arg_name string
+---@param at integer where the edge starts
+---@return string
+function chain.argument(node, at) return getmetatable(node).op.args[node[at + 2] % ITEM].name end
+
+---@param node moth.Node
+---@param at integer
+---@param caller string
 ---@param err string
-local function blame_rule(node, arg_name, err, ...)
-  errors.raise("%s: the rule of %s for '%s' %s", node.caller, node.name, arg_name, err:format(...))
+local function blame_rule(node, at, caller, err, ...)
+  errors.raise(
+    "%s: the rule of %s for '%s' %s",
+    caller,
+    getmetatable(node).name,
+    chain.argument(node, at),
+    err:format(...)
+  )
 end
 
 --- Converts a sparse gradient, which a rule may return for a sparse argument, to a dense one.
@@ -78,80 +124,108 @@ function chain.strided(t) return (t:is_contiguous() or t:layout() == "strided") 
 
 --- Reduces a gradient to its input's shape, dtype and device, as PyTorch's `sum_to_size` and `to` would.
 ---@param node moth.Node
+---@param at integer
 ---@param gradient moth.Tensor
----@param input moth.Tensor
----@param arg_name string
+---@param caller string
 ---@return moth.Tensor
-function chain.fitted(node, gradient, input, arg_name)
+local function fitted(node, at, gradient, caller)
   gradient = chain.strided(gradient)
-  local ndim, summed = input:ndim(), nil
-  local added = gradient:ndim() - ndim
-  for dim = 1, math.max(gradient:ndim(), ndim) do
-    local size = added >= 0 and (dim > added and input:size(dim - added) or 1)
+  local input, ndim, summed = node[at + 1], gradient:ndim(), nil
+  local sizes, options = input.sizes, input.options
+  local added = ndim - #sizes
+  for dim = 1, math.max(ndim, #sizes) do
+    local size = added >= 0 and (dim > added and sizes[dim - added] or 1)
     if dim <= added or (size == 1 and gradient:size(dim) ~= 1) then
       summed = summed or {}
       summed[#summed + 1] = dim
     elseif not size or size ~= gradient:size(dim) then
-      local got, wanted = table.concat(gradient:shape(), ", "), table.concat(input:shape(), ", ")
-      blame_rule(node, arg_name, "returned the shape {%s}, not {%s}", got, wanted)
+      local got = table.concat(gradient:shape(), ", ")
+      blame_rule(node, at, caller, "returned the shape {%s}, not {%s}", got, table.concat(sizes, ", "))
     end
   end
-  if summed then gradient = gradient:sum(summed, true):view(input:shape()) end
-  if gradient:device() ~= input:device() then return gradient:to(input:device(), input:dtype()) end
-  return gradient:dtype() == input:dtype() and gradient or gradient:to(input:dtype())
+  if summed then gradient = gradient:sum(summed[2] and summed or summed[1], added == 0) end
+  if summed and added > 0 and #summed > added then gradient = gradient:view(sizes) end
+  if gradient:device() ~= options.device then return gradient:to(options.device, options.dtype) end
+  return gradient:dtype() == options.dtype and gradient or gradient:to(options.dtype)
 end
 
---- Runs the rule for one edge, unless an earlier one gave its gradient too. A rule returns its gradient, or a table
---- of gradients by the names of their arguments.
+--- Takes one edge's gradient from what a rule has returned: a list for a list of tensors, or a table of gradients by
+--- the names of their arguments. `earlier` gets all that the rule has returned, for the node's other edges.
 ---@param node moth.Node
----@param i integer which edge
----@param by_name table<string, any> the gradients that rules have already returned for this `grad`
----@param call moth.Call
----@return moth.Tensor gradient
----@return moth.Tensor input
----@return string arg_name
-local function run_rule(node, i, by_name, call, grad, out)
-  local _, _, input, arg, item = edge(node, i)
-  local name = call.op.args[arg].name --[[@as string]]
-  if by_name[name] == nil then
-    local rule = node.rules and node.rules[name]
-      or errors.raise("%s: %s has no derivative for '%s'", node.caller, node.name, name)
-    local version = moth.is_tensor(grad) and grad:version()
-    local given = rule(grad, out, unpack(call, 1, call.n))
-    if version and grad:version() ~= version then
-      blame_rule(node, name, "wrote to its gradient, which others may share")
-    end
-    by_name[name] = given
-    if errors.is_table(given) and given[name] ~= nil then
-      for each, gradient in entries(given) do
-        by_name[each] = gradient
-      end
-    end
-  end
-  local given = by_name[name]
-  given = item and errors.is_table(given) and given[item] or given
-  if not moth.is_tensor(given) then blame_rule(node, name, "returned %s, not a tensor", errors.show(given)) end
-  return given, input, name
-end
-
---- Runs the rule of one edge on `grad`, without reducing the result to the input's shape or dtype.
----@param node moth.Node of an op with one result, which has just run
----@param i integer which edge
----@param grad moth.Tensor
+---@param at integer
+---@param given any
+---@param earlier table<string, any>
+---@param caller string
 ---@return moth.Tensor
-function chain.along(node, i, grad) return (run_rule(node, i, {}, assert(node.call), grad, node.result)) end
-
---- The gradient for each of a node's edges, from those of its outputs.
----@param node moth.Node
----@param gradients table<integer, moth.Tensor>
----@return moth.Tensor[]
-function chain.through(node, gradients)
-  local call, out = saved(node)
-  local grad, by_name, given = arranged(node, gradients), {}, {}
-  for i = 1, edge_count(node) do
-    given[i] = chain.fitted(node, run_rule(node, i, by_name, call, grad, out))
+local function picked(node, at, given, earlier, caller)
+  local name, item = chain.argument(node, at), math.floor(node[at + 2] / ITEM)
+  if earlier[name] == nil then
+    earlier[name] = given
+    for each, gradient in entries(errors.is_table(given) and given[name] ~= nil and given or {}) do
+      earlier[each] = gradient
+    end
   end
+  given = earlier[name]
+  given = item > 0 and errors.is_table(given) and given[item] or given
+  if not is_tensor(given) then blame_rule(node, at, caller, "returned %s, not a tensor", errors.show(given)) end
   return given
+end
+
+--- Runs the rule of one edge, unless an earlier one gave its gradient too. The result is not reduced to the argument's
+--- shape or dtype.
+---@param node moth.Node
+---@param at integer where the edge starts
+---@param grad any arranged like the node's result
+---@param caller string
+---@param earlier table<string, any>? what the call for the edge before returned
+---@return moth.Tensor gradient
+---@return table<string, any>? earlier
+function chain.unfitted(node, at, grad, caller, earlier)
+  local plan, place = getmetatable(node), node[at + 2]
+  if earlier and earlier[chain.argument(node, at)] ~= nil then
+    return picked(node, at, nil, earlier, caller), earlier
+  end
+  local rule, read = plan.by_arg[place < ITEM and place or place % ITEM], plan.reads
+  if not rule then errors.raise("%s: %s has no derivative for '%s'", caller, plan.name, chain.argument(node, at)) end
+  local version = plan.is_from_library and is_tensor(grad) and grad:version()
+  local out, first = restored(node[2], read[0], caller, plan.name), restored(node[3], read[1], caller, plan.name)
+  local given = rule(grad, out, first, later_arguments(node, plan, caller))
+  if version and grad:version() ~= version then
+    blame_rule(node, at, caller, "wrote to its gradient, which others may share")
+  end
+  if place < ITEM and is_tensor(given) then return given, earlier end
+  earlier = earlier or {}
+  return picked(node, at, given, earlier, caller), earlier
+end
+
+local unfitted = chain.unfitted
+
+--- As `chain.unfitted`, with a gradient that has the argument's shape, dtype and device.
+---@param node moth.Node
+---@param at integer
+---@param grad any
+---@param caller string
+---@param earlier table<string, any>?
+---@return moth.Tensor gradient
+---@return table<string, any>? earlier
+function chain.along(node, at, grad, caller, earlier)
+  local gradient, now = unfitted(node, at, grad, caller, earlier)
+  if signature_of(gradient) == node[at + 1].signature then return gradient, now end
+  return fitted(node, at, gradient, caller), now
+end
+
+--- The gradient for each of a node's edges.
+---@param node moth.Node
+---@param grad any arranged like the node's result
+---@param caller string
+---@return moth.Tensor[]
+function chain.through(node, grad, caller)
+  local gradients, at, earlier = {}, nodes.EDGES, nil
+  while node[at] do
+    gradients[#gradients + 1], earlier = chain.along(node, at, grad, caller, earlier)
+    at = at + nodes.EDGE
+  end
+  return gradients
 end
 
 return chain

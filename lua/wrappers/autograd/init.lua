@@ -13,14 +13,12 @@ local tensor = require("moth.internal.tensor")
 local autograd = keys.autograd
 local is_tensor, methods, rawget, rawset = tensor.is_tensor, tensor.methods, rawget, rawset
 
-local OUTDATED = tensor.OUTDATED:format("autograd")
-
 --- Loads the code that records, which a program without gradients never needs.
 ---@type moth.Handler
 local function load_and_record(self, call)
-  local record = require("moth.wrappers.autograd.record")
-  autograd:update({ fallback = record })
-  return (record(self, call))
+  local handle = require("moth.wrappers.autograd.record").handle
+  autograd:update({ fallback = handle })
+  return (handle(self, call))
 end
 
 autograd:update({ fallback = load_and_record })
@@ -50,17 +48,17 @@ end
 ---@return string? name
 ---@return string? source
 function autograd.differentiating()
-  local node = require("moth.wrappers.autograd.walk").running()
-  if node then return node.name, node.source end
+  local pass = require("moth.wrappers.autograd.walk").running()
+  if pass then return getmetatable(pass.node).name, pass.node.source end
 end
 
 --- Calls `check` on each gradient that the op being differentiated propagates, with the name of its argument.
 ---@param check fun(gradient: moth.Tensor, name: string)
 function autograd.watch_gradients(_, check)
   errors.check(errors.is_callable(check), "watch_gradients", "the argument", "a function", check)
-  local node = require("moth.wrappers.autograd.walk").running()
-  if not node then errors.raise("watch_gradients: no op is being differentiated") end
-  node.check = check
+  local pass = require("moth.wrappers.autograd.walk").running()
+  if not pass then errors.raise("watch_gradients: no op is being differentiated") end
+  pass.check = check
 end
 
 --- The inner tensor of a wrapper above autograd; nil for any other tensor. Raises for a tensor of a transform, since
@@ -72,7 +70,7 @@ local function inner_of(t, caller)
   if not tensor.is(t, "above_autograd", caller) then return nil end
   local handlers, inner = assert(t._handlers), rawget(t, "inner")
   local hides_examples = caller == "backward" and inner and inner:ndim() ~= t:ndim()
-  if handlers.kind == "level" and caller ~= "grad" and (handlers.key.differentiates or hides_examples) then
+  if handlers.kind == "level" and caller ~= "grad" and (handlers.key.recorder or hides_examples) then
     errors.raise("%s: it cannot run on a tensor of '%s'; use moth.grad here, or call it outside", caller, handlers.name)
   end
   return inner or errors.raise("%s: this '%s' tensor has no inner one to act on", caller, handlers.name)
@@ -87,6 +85,16 @@ local function unwrapped(t, caller)
   return inner and unwrapped(inner, caller) or t
 end
 
+--- The history of a tensor that autograd sees, if it has one.
+---@param t moth.Tensor
+---@param caller string
+---@return moth.Node?
+local function history_of(t, caller)
+  local record = tensor.is(t, "outdated", caller) and require("moth.wrappers.autograd.record")
+  if record and not record.rebase(t) then errors.raise("%s: the tensor %s", caller, record.OUTDATED) end
+  return rawget(t, "_node") or nil
+end
+
 --- Makes a tensor a leaf whose gradient `backward` computes or, with false, stops that.
 ---@param t moth.Tensor
 ---@param wanted boolean?
@@ -94,20 +102,19 @@ end
 function methods.requires_grad_(t, wanted)
   errors.check(wanted == nil or type(wanted) == "boolean", "requires_grad_", "the argument", "true or false", wanted)
   local target = unwrapped(t, "requires_grad_")
-  local node = rawget(target, "_node")
-  if tensor.is(target, "outdated", "requires_grad_") then errors.raise("requires_grad_: the tensor %s", OUTDATED) end
+  local node = history_of(target, "requires_grad_")
   if wanted == false and node then
     if not node.leaf then errors.raise("requires_grad_: only a leaf can stop requiring grad; use detach") end
     node.leaf = nil
     rawset(target, "_node", nil)
-    native.mark_grad(target, false, false)
+    native.mark_grad(native.state, target._handle, false, false)
   elseif wanted ~= false and not node then
     if not target:is_floating_point() then
       errors.raise("requires_grad_: needs a float dtype, got %s", target:dtype())
     end
     rawset(target, "_node", { leaf = target })
-    rawset(target, "_output", 1)
-    native.mark_grad(target, true, false)
+    rawset(target, "_base", nil)
+    native.mark_grad(native.state, target._handle, true, false)
     keys.lift_holders(target)
   end
   return t
@@ -117,7 +124,31 @@ end
 ---@return boolean
 function methods.requires_grad(t)
   if tensor.is(t, "above_autograd", "requires_grad") and rawget(t, "inner") then return t.inner:requires_grad() end
-  return rawget(t, "_node") ~= nil or tensor.is(t, "outdated", "requires_grad")
+  if tensor.is(t, "outdated", "requires_grad") and not require("moth.wrappers.autograd.record").rebase(t) then
+    return true
+  end
+  return rawget(t, "_node") and true or false
+end
+
+--- Calls `hook(gradient)` in each backward pass, once the tensor's gradient is complete. It may return another.
+---@param t moth.Tensor
+---@param hook fun(gradient: moth.Tensor): moth.Tensor?
+---@return moth.HookHandle
+function methods.register_hook(t, hook)
+  local inner = tensor.is(t, "above_autograd", "register_hook") and rawget(t, "inner")
+  if inner then return (inner:register_hook(hook)) end -- a level has a method of its own
+  local node = history_of(t, "register_hook") or errors.raise("register_hook: the tensor does not require grad")
+  return (require("moth.internal.hooks")(node, "hooks", hook, "register_hook"))
+end
+
+--- Makes `backward` add to `.grad` of a tensor that is not a leaf.
+---@param t moth.Tensor
+---@return moth.Tensor t
+function methods.retain_grad(t)
+  local target = unwrapped(t, "retain_grad")
+  local node = history_of(target, "retain_grad") or errors.raise("retain_grad: the tensor does not require grad")
+  if not node.leaf then node.retained = target end
+  return t
 end
 
 ---@param t moth.Tensor
@@ -183,8 +214,9 @@ function methods.backward(t, gradient, options)
   options = errors.options("backward", options, { retain_graph = "boolean" })
   local inner = inner_of(t, "backward")
   if inner then return inner:backward(gradient, options) end -- its wrapper may have a method of its own
-  if tensor.is(t, "outdated", "backward") then errors.raise("backward: the tensor %s", OUTDATED) end
-  if not rawget(t, "_node") then errors.raise("backward: the tensor does not depend on any that requires grad") end
+  if not history_of(t, "backward") then
+    errors.raise("backward: the tensor does not depend on any that requires grad")
+  end
   if gradient ~= nil then
     gradient = unwrapped(checked_gradient(t, gradient, "backward"), "backward")
     gradient = moth.without(autograd, moth.clone, gradient) -- the caller may pass a .grad that this pass changes

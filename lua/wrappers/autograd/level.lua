@@ -1,28 +1,36 @@
---- Levels, as in functorch: each call of `grad` or `jvp` makes a new wrapper, its "level", which wraps the inputs and
+--- Levels, as in functorch: each call of `grad` or `jvp` makes a new wrapper, its **level**, which wraps the inputs and
 --- records ops on them in nodes (see nodes.lua). The wrapped tensors may belong to outer levels, so transforms nest. An
---- "outer wrapper" has the method `with_inner`, as named tensors do, and always stays outside a level's wrapper.
---
--- A tensor of the level has these fields:
---   _origin    the node that made the tensor, or nil for a constant; `_index` says which of the node's outputs it is
---   _version   the version of the elements when `_origin` was set
---   _borrowed  true if the elements are the caller's, which a write would change without a record
+--- **outer wrapper** has the method `with_inner`, as named tensors do, and always stays outside a level's wrapper.
+--- tracked.lua has the level's tensors.
 local autograd = require("moth.wrappers.autograd")
 local errors = require("moth.internal.errors")
-local native = require("moth.internal.native")
 local moth = require("moth")
+local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
+local results = require("moth.internal.results")
+local saved = require("moth.wrappers.autograd.saved")
 local tensor = require("moth.internal.tensor")
+local tracked = require("moth.wrappers.autograd.tracked")
 local tree = require("moth.internal.tree")
+local views = require("moth.wrappers.autograd.views")
 
-local version_of, rawget, rawset = tensor.deep_version, rawget, rawset
+local inside, mark, rebase, rawget, rawset = tracked.inside, tracked.mark, tracked.rebase, rawget, rawset
+
+--- What makes the histories of a level's tensors, which are nodes in reverse mode and tangents in forward mode.
+---@class moth.Differentiator
+---@field save fun(t: moth.Tensor): moth.Cell
+---@field finish fun(node: moth.Node, call: moth.Call, result: any, outputs: moth.Tensor[]): any[] one for each output
+---@field read fun(history: any, base: moth.Tensor, window: moth.Window): any see `views.read`
+---@field write fun(history: any, base: moth.Tensor, written: any, view: moth.Tensor, window: moth.Window): any
+---@field is_forward boolean?
 
 ---@class moth.Level: moth.Wrapper
----@field differentiates fun(node: moth.Node): moth.Node maps a new node to the `_origin` of its outputs
+---@field recorder moth.Differentiator
+---@field promoted table<integer, moth.Tensor>? see tracked.lua
 ---@field is_linear boolean? jvp is transposing a rule, which may not read or detach its gradient
----@field is_forward boolean? the level is jvp's, and keeps no nodes
 ---@field has_written boolean? the level has recorded an in-place op
 
-local level = {}
+local level = { inside = inside, borrow = tracked.borrow }
 
 local CAPTURED = "%s uses a tensor of '%s' that is not one of the op's Tensor arguments, so its derivative would be "
   .. "lost; pass it as an argument, or detach it"
@@ -30,37 +38,10 @@ local CAPTURED = "%s uses a tensor of '%s' that is not one of the op's Tensor ar
 --- Composites whose rules exist only to save memory in reverse mode. Forward mode takes less by decomposing them.
 local DECOMPOSED_IN_JVP = { cdist = true }
 
----@param t moth.Tensor of a level
----@param origin moth.Node?
----@param index integer?
----@param version integer
----@return moth.Tensor t
-local function mark(t, origin, index, version)
-  rawset(t, "_origin", origin)
-  rawset(t, "_index", index)
-  rawset(t, "_version", version)
-  return t
-end
-
---- Whether `t` was written through another view since its node was recorded. For a constant, that matters only if the
---- level has recorded a write, which may have made the constant depend on an input.
----@param key moth.Level
----@param t moth.Tensor
----@param version integer the current version of `t`
----@return boolean?
-local function is_outdated(key, t, version)
-  return version ~= rawget(t, "_version") and (rawget(t, "_origin") ~= nil or key.has_written)
-end
-
---- The tensor that an outer wrapper wraps.
----@param t moth.Tensor
----@return moth.Tensor
-local function inner_of(t) return t.inner or moth.raise("a tensor that has with_inner needs an inner one; use wrap") end
-
 --- A tensor without its outer wrappers.
 ---@param t moth.Tensor
 ---@return moth.Tensor
-function level.unwrapped(t) return t.with_inner and level.unwrapped(inner_of(t)) or t end
+function level.unwrapped(t) return t.with_inner and level.unwrapped(tracked.inner_of(t)) or t end
 
 --- Flattens what `grad` or `jvp` differentiates by: a float tensor, or a tree with such leaves.
 ---@param caller string
@@ -82,62 +63,30 @@ function level.variables(caller, name, value)
   return leaves, structure
 end
 
---- Applies `fn(t, a, b)` to the tensor inside any outer wrappers, and wraps the result in them again.
----@param t moth.Tensor
----@param fn function
----@return moth.Tensor
-function level.inside(t, fn, a, b)
-  if t.with_inner then return t:with_inner(level.inside(inner_of(t), fn, a, b)) end
-  return fn(t, a, b)
-end
-
---- Wraps one of the caller's tensors in the level, without copying it.
----@param t moth.Tensor
----@param key moth.Level
----@param origin moth.Node? unless it is a constant
----@return moth.Tensor
-function level.borrow(t, key, origin)
-  local own = mark(key:wrap(t), origin, 1, version_of(t))
-  rawset(own, "_borrowed", true)
-  return own
-end
-
---- A copy of the call, in which the tensors inside outer wrappers are wrapped in the level.
----@param call moth.Call
----@param key moth.Level
----@return moth.Call
-local function lifted(call, key)
-  return moth.map(call, function(t) return t.with_inner and level.inside(t, level.borrow, key) or t end)
-end
-
 ---@param result any
 ---@param key moth.Level
 ---@return any
 local function constants(result, key)
-  local function constant(t) return t:is_floating_point() and mark(key:wrap(t), nil, nil, version_of(t)) or t end
-  return moth.map(result, constant)
+  return moth.map(result, function(t) return t:is_floating_point() and mark(key:wrap(t)) or t end)
 end
 
---- Saves an argument's version in the node, and adds its edge. Returns true if an outer wrapper must handle the call
---- first.
----@param node moth.Node
+--- What `history_of` finds out about a call.
+---@alias moth.Survey { key: moth.Level, call: moth.Call, replaced: integer?, is_outranked: boolean? }
+
+--- An argument's history. An outer wrapper must handle the call first.
 ---@param t moth.Tensor
 ---@param arg integer
----@param item integer?
----@param key moth.Level
----@return boolean?
-local function note_input(node, t, arg, item, key)
+---@param survey moth.Survey
+---@return any
+local function history_of(t, arg, survey)
+  local key = survey.key
   if not key:is(t) then
-    node.versions[t] = version_of(t)
-    return t.with_inner ~= nil
+    survey.is_outranked = survey.is_outranked or t.with_inner ~= nil
+    return nil
   end
-  local inner, origin = rawget(t, "inner") or key:unwrap(t), rawget(t, "_origin")
-  local version = version_of(inner)
-  if is_outdated(key, t, version) then
-    moth.raise("%s: '%s' " .. tensor.OUTDATED, node.name, node.call.op.args[arg].name, key.name)
-  end
-  node.versions[inner] = version
-  if origin then nodes.add_edge(node, origin, rawget(t, "_index"), inner, arg, item) end
+  if arg == survey.replaced then return nil end
+  if not rebase(key, t) then survey.call:error("'%s' " .. views.OUTDATED, survey.call.op.args[arg].name, key.name) end
+  return rawget(t, "_origin")
 end
 
 --- Runs a call as if its tensors were constants.
@@ -145,92 +94,166 @@ end
 ---@param call moth.Call
 ---@return any
 local function run_unrecorded(key, call)
-  local targets = {}
-  for _, t in ipairs(nodes.write_targets(call)) do
-    if key:is(t) and not is_outdated(key, t, version_of(t.inner)) then table.insert(targets, t) end
+  local bases = {}
+  for _, t in ipairs(call.op.written_args and nodes.write_targets(call) or bases) do
+    local base = key:is(t) and (views.base_of(t) or t)
+    if base and rebase(key, base) then table.insert(bases, base) end
   end
   local result = key:unwrap(call):forward()
-  for _, t in ipairs(targets) do
-    rawset(t, "_version", version_of(t.inner))
+  for _, base in ipairs(bases) do
+    mark(base, rawget(base, "_origin"))
   end
   return result
 end
 
----@param op moth.Op
----@return boolean
-local function returns_written(op)
-  for _, result in ipairs(op.returns) do
-    if result.written then return true end
-  end
-  return false
-end
-
---- Runs an in-place call, unless it writes a tensor whose change the level could not record.
+--- Runs a call whose node has been started. Returns the result without the level, its outputs, and their histories.
 ---@param key moth.Level
----@param call moth.Call
+---@param call moth.Call unwrapped
 ---@param node moth.Node
+---@param unreturned moth.Tensor[]? further outputs
+---@return any result
 ---@return moth.Tensor[] outputs
----@return table<moth.Tensor, moth.Tensor> written the level's tensors that it wrote, by their inner ones
-local function run_write(key, call, node)
-  local targets, written = nodes.write_targets(call), {}
-  local only_keeps_statistics = node.rules and not returns_written(call.op)
-  for i, t in ipairs(targets) do
-    if key:is(t) then
-      targets[i], written[t.inner] = t.inner, t
-    elseif node.edges[1] and not only_keeps_statistics then
-      call:error(
-        "cannot write a tensor of '%s' into one from outside it; make a new one instead, or start from zeros_like",
-        key.name
-      )
-    end
-    if key:is(t) and only_keeps_statistics and rawget(t, "_origin") then
-      call:error("it has no derivative for a tensor that it may write, such as a running statistic; leave those out")
-    elseif key:is(t) and rawget(t, "_borrowed") and not only_keeps_statistics then
-      call:error("cannot write to a tensor that '%s' was given, or to a view of one; clone it first", key.name)
-    end
-  end
-  key.has_written = key.has_written or node.edges[1] ~= nil
-  return nodes.run_write(node, targets), written
-end
-
----@param key moth.Level
----@param call moth.Call
----@param node moth.Node
----@return any
-local function record(key, call, node)
-  local outputs, made
-  node.call = key:unwrap(call)
-  if call.op.tags.inplace then
-    outputs, made = run_write(key, call, node)
-  else
-    node.result = node.call:forward()
-    outputs, made = nodes.outputs(node.result), {}
-  end
-  local result = node.result
-  if not outputs[1] then return result end
+---@return any[] histories
+local function run_recorded(key, call, node, unreturned)
+  local result = call:forward()
+  local outputs = nodes.outputs(result)
   for _, t in ipairs(outputs) do
     if key:is(t) then call:error(CAPTURED, "its composite", key.name) end
   end
-  nodes.seal(node, not key.is_forward)
-  local origin = node.edges[1] and key.differentiates(node)
-  local is_of_borrowed = moth.is_tensor(call[1]) and rawget(call[1], "_borrowed")
+  if unreturned then table.move(unreturned, 1, #unreturned, #outputs + 1, outputs) end
+  if not (outputs[1] and node[nodes.EDGES]) then return result, outputs, {} end
+  return result, outputs, key.recorder.finish(node, call, unreturned and outputs or result, outputs)
+end
+
+--- A call's result, in the level.
+---@param key moth.Level
+---@param call moth.Call
+---@param result any
+---@param outputs moth.Tensor[]
+---@param histories any[]
+---@param made table<moth.Tensor, moth.Tensor> the outputs that are in the level already, by their inner tensors
+---@return any
+local function wrapped(key, call, result, outputs, histories, made)
+  local first = call[1]
+  local is_of_borrowed = moth.is_tensor(first) and rawget(first, "_borrowed")
   for i, t in ipairs(outputs) do
-    local own = made[t] or key:wrap(t)
-    if is_of_borrowed and t:shares_storage(call[1]) then rawset(own, "_borrowed", true) end
-    nodes.note_holder(own, node, made[t] ~= nil)
-    made[t] = mark(own, origin, i, node.versions[t] or version_of(t))
+    if not made[t] then
+      made[t] = mark(key:wrap(t), histories[i])
+      if is_of_borrowed and t:shares_storage(first) then rawset(made[t], "_borrowed", true) end
+      tracked.note_links(made[t], call)
+    end
   end
   return made[result] or moth.map(result, function(t) return made[t] or t end)
 end
 
+local handle
+
+--- Checks that the level can record a write to `t`, and prepares it as record.lua does.
+---@param key moth.Level
+---@param call moth.Call
+---@param t moth.Tensor of the level
+---@return moth.Tensor? base
+---@return moth.Window?
+local function prepare_target(key, call, t)
+  if rawget(t, "_borrowed") then
+    call:error("cannot write to a tensor that '%s' was given, or to a view of one; clone it first", key.name)
+  end
+  local base = views.base_of(t)
+  local window = base and rebase(key, base) and views.window(t, base)
+  if not (base and window) then return nil end
+  if not views.replaces(call.op) then
+    mark(t, rawget(base, "_origin") and key.recorder.read(base._origin, base, window))
+  end
+  return base, window
+end
+
+--- Records an in-place call. A target that the op does not return, such as a running statistic, stays a constant.
+---@param key moth.Level
+---@param call moth.Call
+---@param rules table<string, function>?
+---@return any
+local function record_write(key, call, rules)
+  local targets, unreturned = nodes.write_targets(call)
+  local is_statistic, bases, windows, made, outsider = {}, {}, {}, {}, nil
+  for _, t in ipairs(rules and unreturned or {}) do
+    is_statistic[t] = true
+    if key:is(t) and rawget(t, "_origin") then
+      call:error("it has no derivative for a tensor that it may write, such as a running statistic; leave those out")
+    end
+  end
+  for _, t in ipairs(targets) do
+    if key:is(t) and not is_statistic[t] then
+      made[t.inner], bases[t], windows[t] = t, prepare_target(key, call, t)
+    elseif not is_statistic[t] then
+      outsider = t
+    end
+  end
+  local survey = { key = key, call = call, replaced = bases[call[1]] and views.replaces(call.op) and 1 or nil }
+  local node, mask = nodes.linked(call, history_of, survey)
+  if outsider and (node[nodes.EDGES] or survey.is_outranked) then
+    tracked.promote(key, level.unwrapped(outsider))
+    if not survey.is_outranked then return (handle(key, call)) end
+  end
+  if survey.is_outranked then return (tracked.lifted(key, call):forward()) end
+  local plain = key:unwrap(call)
+  nodes.keep_arguments(node, call.op, plain, rules, mask, key.recorder.is_forward and saved.unexposed or saved.of)
+  for _, t in ipairs(key:unwrap(targets)) do
+    saved.preserve(rawget(t, "_base") or t)
+  end
+  key.has_written = key.has_written or node[nodes.EDGES] ~= nil
+  local result, outputs, histories = run_recorded(key, plain, node, not rules and key:unwrap(unreturned) or nil)
+  for i, inner in ipairs(outputs) do
+    local t = made[inner]
+    local base = t and bases[t]
+    if t then tracked.renew(t, histories[i]) end
+    if base then tracked.renew(base, key.recorder.write(rawget(base, "_origin"), base, histories[i], t, windows[t])) end
+  end
+  for _, t in ipairs(unreturned) do
+    if is_statistic[t] and key:is(t) then mark(views.base_of(t) or t) end
+  end
+  return (wrapped(key, call, result, outputs, histories, made))
+end
+
+--- Records a call that writes no argument.
+---@param key moth.Level
+---@param call moth.Call
+---@param rules table<string, function>?
+---@return any
+local function record(key, call, rules)
+  local op, survey = call.op, { key = key, call = call }
+  local node, mask = nodes.linked(call, history_of, survey)
+  if survey.is_outranked then return (tracked.lifted(key, call):forward()) end
+  local plain = key:unwrap(call)
+  nodes.keep_arguments(node, op, plain, rules, mask, key.recorder.save)
+  local result, outputs, histories = run_recorded(key, plain, node)
+  if not outputs[1] then return result end
+  return (wrapped(key, call, result, outputs, histories, {}))
+end
+
+--- Whether a call has a tensor of an outer wrapper.
+---@param call moth.Call
+---@return boolean
+local function has_outer_wrapper(call)
+  for _, t in ipairs(call:tensors()) do
+    if t.with_inner then return true end
+  end
+  return false
+end
+
 ---@param key moth.Level
 ---@param call moth.Call
 ---@return any
-local function handle(key, call)
-  local tags, rules, stopped = call.op.tags, nodes.rules_of(call.op), not moth.is_grad_enabled()
-  local reads = tags.data_dependent and not (call.op.returns_tensor and not call.op.returns[1].view_of)
+function handle(key, call)
+  if key.promoted then
+    local shadowed = tracked.shadowed(key, call)
+    if not shadowed then return (call:forward()) end
+    call = shadowed
+  end
+  local op = call.op
+  local tags, rules, stopped = op.tags, nodes.rules_of(op), not native.is_grad_enabled()
+  local reads = tags.data_dependent and not (op.returns_tensor and not op.returns[1].view_of)
   if key.is_linear and (stopped or reads or rules == false) and not tags.factory then
-    moth.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", call.op.name)
+    moth.raise("jvp: a derivative rule takes the values of its gradient by %s, so it has no transpose", op.name)
   end
   if stopped and rules ~= false and not tags.discrete and native.is_in_kernel() then
     for _, t in ipairs(call:tensors()) do
@@ -239,11 +262,12 @@ local function handle(key, call)
   end
   if not stopped and rules == false and tags.factory then return constants(run_unrecorded(key, call), key) end
   if stopped or rules == false then return run_unrecorded(key, call) end
-  local node, outranked = nodes.new(key.name, call, rules --[[@as table?]], note_input, key)
-  if outranked then return lifted(call, key):forward() end
-  local decomposes = not rules or key.is_forward and DECOMPOSED_IN_JVP[node.name] and not call.op:has_derivative()
-  if decomposes and tags.composite then return call:decompose() end
-  return record(key, call, node)
+  local decomposes = not rules or key.recorder.is_forward and DECOMPOSED_IN_JVP[op.name] and not op:has_derivative()
+  if decomposes and tags.composite and not has_outer_wrapper(call) then return call:decompose() end
+  if op.written_args then return (record_write(key, call, rules)) end
+  local result = record(key, call, rules)
+  if op.gives_view then results.set_base(op, result, call[1]) end -- that may be a shadow
+  return result
 end
 
 --- The handler of `copy_`. An unmaterialised destination only captures the source, for `level.open`.
@@ -253,28 +277,24 @@ end
 local function copy(key, call)
   local sink = call[1]
   if not key:is(sink) or rawget(sink, "inner") then return handle(key, call) end
-  rawset(sink, "_source", call[2])
+  rawset(sink, "_source", key.promoted and tracked.shadow(call[2], key) or call[2])
   return sink
 end
 
---- Unwraps a tensor that is leaving the level, and also returns its node and output index, if any. Another wrapper may
---- hide a tensor of the level, so any other tensor is copied into an unmaterialised one, which captures the hidden
---- tensor.
+--- Unwraps a tensor that is leaving the level, and also returns its history, if any. Another wrapper may hide a tensor
+--- of the level, so any other tensor is copied into an unmaterialised one, which captures the hidden tensor.
 ---@param t moth.Tensor
 ---@param key moth.Level
 ---@return moth.Tensor
----@return moth.Node?
----@return integer?
+---@return any
 function level.open(t, key)
   if not key:is(t) then
     local sink = key:new({ shape = t:shape(), dtype = t:dtype(), device = t:device() })
     t = rawget(sink:copy_(t), "_source")
   end
   if not key:is(t) then return t end
-  if is_outdated(key, t, version_of(t.inner)) then
-    moth.raise("%s: a result " .. tensor.OUTDATED, key.name, key.name)
-  end
-  return t.inner, rawget(t, "_origin"), rawget(t, "_index")
+  if not rebase(key, t) then moth.raise("%s: a result " .. views.OUTDATED, key.name, key.name) end
+  return t.inner, rawget(t, "_origin")
 end
 
 --- Packs the values, with each tensor in them unwrapped from the level.
@@ -284,13 +304,36 @@ function level.open_all(key, ...)
   return moth.map({ n = select("#", ...), ... }, function(t) return (level.inside(t, level.open, key)) end)
 end
 
+--- The history of a tensor of a level, for one of its methods.
+---@param t moth.Tensor
+---@param caller string
+---@return any
+local function own_history(t, caller)
+  if not moth.is_tensor(t) then moth.raise("%s: call it on a tensor, with a colon", caller) end
+  return rawget(t, "inner") and rebase(t._handlers.key --[[@as moth.Level]], t) and rawget(t, "_origin")
+end
+
+local METHODS = {}
+
 ---@param t moth.Tensor
 ---@return boolean
-local function requires_grad(t)
-  if not moth.is_tensor(t) then moth.raise("requires_grad: call it on a tensor, with a colon") end
-  local inner = rawget(t, "inner")
-  return rawget(t, "_origin") ~= nil or (inner or t):requires_grad()
+function METHODS.requires_grad(t)
+  return own_history(t, "requires_grad") and true or (rawget(t, "inner") or t):requires_grad()
 end
+
+--- The hook gets the gradient of the innermost `grad` that the tensor depends on.
+---@param t moth.Tensor
+---@param hook function
+---@return moth.HookHandle
+function METHODS.register_hook(t, hook)
+  local history = own_history(t, "register_hook")
+  if not history or t._handlers.key.recorder.is_forward then return (t.inner:register_hook(hook)) end
+  return (require("moth.internal.hooks")(history, "hooks", hook, "register_hook"))
+end
+
+---@param t moth.Tensor
+---@return string
+function METHODS.__tostring(t) return ("%s(%s)"):format(t._handlers.name, tostring(t.inner)) end
 
 local OPS = { copy_ = copy }
 
@@ -298,19 +341,24 @@ local OPS = { copy_ = copy }
 local OuterNoGrad =
   moth.mode({ name = "no_grad", fallback = function(_, call) return moth.no_grad(call.forward, call) end })
 
---- Calls `fn(key, ...)` in a new level. `moth.without` keeps the level from handling calls that have none of its
---- tensors.
+---@param key moth.Level
+---@return any ...
+local function ended(key, ...)
+  tracked.drop_shadows(key)
+  return ...
+end
+
+--- Calls `fn(key, ...)` in a new level. The level is dormant: it gets only the calls that have one of its tensors.
 ---@param name string
----@param differentiates fun(node: moth.Node): moth.Node
+---@param recorder moth.Differentiator
 ---@param fn fun(key: moth.Level, ...): ...
 ---@return any ...
-function level.run(name, differentiates, fn, ...)
-  local methods = { requires_grad = requires_grad }
-  function methods.__tostring(t) return ("%s(%s)"):format(name, tostring(t.inner)) end
-  local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = handle, methods = methods })
-  key.differentiates = differentiates
-  if moth.is_grad_enabled() then return moth.with(key, moth.without, key, fn, key, ...) end
-  return moth.with(OuterNoGrad, moth.with, autograd, moth.with, key, moth.without, key, fn, key, ...)
+function level.run(name, recorder, fn, ...)
+  local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = handle, methods = METHODS })
+  key.recorder = recorder
+  native.set_dormant(getmetatable(key).native, true)
+  if moth.is_grad_enabled() then return ended(key, moth.with(key, fn, key, ...)) end
+  return ended(key, moth.with(OuterNoGrad, moth.with, autograd, moth.with, key, fn, key, ...))
 end
 
 return level

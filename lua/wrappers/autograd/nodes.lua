@@ -1,49 +1,108 @@
---- The autograd graph of `backward`, `grad` and `jvp`. A "node" records one call, as PyTorch's `grad_fn` does. Its
---- "outputs" are the float tensors in the result. An "edge" leads to the "history" of a tensor argument, which is the
---- node that made the argument. A "rule" is the vector-Jacobian product for one argument.
+--- The autograd graph of `backward`, `grad` and `jvp`. A **node** records one call, as PyTorch's `grad_fn` does. The
+--- **history** of a tensor is the node that made it. An **edge** leads from a node to the history of an argument. A
+--- **rule** is the vector-Jacobian product for one argument. A node's metatable is its **plan**, which all calls of an op
+--- share that differentiate the same arguments, and which says what their rules read.
+---
+--- A node is one array, since a graph may have millions:
+---
+---     1        when it was made, on the clock of scope.lua; a later node is differentiated first
+---     2        the result; nil once the node has been released
+---     3 to 5   the first three arguments
+---     6        the fourth; or, if the op has more, a table of them by position
+---     7 on     for each edge: the history, the argument's metadata, and its place in the call
+---
+--- Each tensor in the result and the arguments is a cell (saved.lua), a stand-in (metadata.lua) or false. If the result
+--- is not one tensor, each float tensor in it, an **output**, has a small node that leads to the call's: see `nodes.output`.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
-local exposed = require("moth.wrappers.autograd.exposed")
+local metadata = require("moth.wrappers.autograd.metadata")
 local native = require("moth.internal.native")
-local new_table = require("table.new")
 local ops = require("moth.internal.ops")
+local reads = require("moth.wrappers.autograd.reads")
+local saved = require("moth.wrappers.autograd.saved")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
-local transform = require("moth.internal.call").transform
-local is_exposed, is_tensor = exposed.is, tensor.is_tensor
+local describe, is_tensor, save_unexposed, type = metadata.of, tensor.is_tensor, saved.unexposed, type
+local METADATA, VALUES = reads.METADATA, reads.VALUES
 
---- The slots that an edge takes in its node's flat list. A table for each edge would be a third of a graph's memory.
-local EDGE = 5
-
---- A leaf's node has only `leaf`, a released node only `name`, and a node of `jvp` only `tangents`. An ordinary node
---- has eight fields; a ninth would double the size of its table.
+--- A leaf's node has no array part.
 ---@class moth.Node
+---@field [integer] any
 ---@field leaf moth.Tensor?
----@field name string?
----@field caller string? "backward", "grad" or the like, for errors
+---@field err string? why a gradient must not reach this leaf
+---@field outputs any the stand-ins of its outputs, arranged like its result, unless that is one tensor
 ---@field source string? the script line that called the op, if a key wants that
----@field check fun(gradient: moth.Tensor, name: string)? called on each gradient that the next pass propagates
----@field is_exposed boolean? the call has an exposed tensor; see exposed.lua
----@field err string? why a gradient must not reach it
----@field base { node: moth.Node, input: moth.Tensor }? of an op whose result may be a view: its base, with its history
----@field call moth.Call?
----@field rules table<string, function>? nil if the op has no derivative
----@field edges any[]? see `nodes.edge`
----@field result any as the handler returned it
----@field versions table<moth.Tensor, integer>? of the arguments and results, when the op ran
----@field tangents moth.Tensor[]? of its outputs
----@field _made_at integer?
+---@field hooks moth.Hooks?
+---@field retained moth.Tensor? the tensor whose `.grad` gets its gradient
+---@field is_of_leaf boolean? its result is a view of a leaf
 
-local nodes = {}
+---@class moth.Plan
+---@field op moth.Op
+---@field name string
+---@field rules table<string, function>? nil if the op has no derivative
+---@field by_arg function[] the rules, by position
+---@field reads (integer|false)[] of the result, at 0, and of each argument; false for one that is kept as it is
+---@field is_from_library boolean? the rules are
+---@field add_vjp function? of the op's entry in lua/builtins, if only its first argument is differentiated
+---@field vjp_ function? of that entry, if its first argument is differentiated
+---@field needs_buffer boolean? it has only `vjp_`, and its rules get a contiguous gradient
+
+local nodes = {
+  --- Where the edges start, and the slots of each. An edge's place is the argument's position, plus ITEM times the
+  --- position in that argument if it is a list.
+  EDGES = 7,
+  EDGE = 3,
+  ITEM = 64,
+}
+
+local EDGES, EDGE, ITEM = nodes.EDGES, nodes.EDGE, nodes.ITEM
 
 --- The op's rules; false if its results never depend on its arguments' values, and nil if it has none.
 ---@param op moth.Op
 ---@return table<string, function>|false|nil
+---@return true? is_from_library
 function nodes.rules_of(op)
-  local rules = op:rule("vjp")
-  if rules == nil and op.functional then return (ops.by_id[op.functional]:rule("vjp")) end
-  return rules
+  local rules, is_from_library = op:rule("vjp")
+  if rules == nil and op.functional then return ops.by_id[op.functional]:rule("vjp") end
+  return rules, is_from_library
+end
+
+---@param op moth.Op
+---@param rules table<string, function>?
+---@param mask integer has the bit 2^i for each argument i that is differentiated
+---@return moth.Plan
+local function new_plan(op, rules, mask)
+  local plan =
+    { op = op, name = op.name, rules = rules, by_arg = {}, reads = { [0] = reads.NOTHING }, is_stamped = true }
+  for i, arg in ipairs(op.args) do
+    plan.by_arg[i] = rules and math.floor(mask / 2 ^ i) % 2 == 1 and rules[arg.name] or false
+    plan.reads[i] = arg.holds_tensors and reads.NOTHING
+  end
+  for _, rule in ipairs(plan.by_arg) do
+    for i = 0, rule and op.arg_count or -1 do
+      plan.reads[i] = plan.reads[i] and math.max(plan.reads[i], reads.of(rule, i + 2))
+    end
+  end
+  plan.is_from_library = select(2, nodes.rules_of(op))
+  if not rules or plan.is_from_library then return plan end
+  local entry = op.functional and ops.by_id[op.functional] or op
+  plan.add_vjp, plan.vjp_ = mask == 2 and entry:rule("add_vjp"), plan.by_arg[1] and entry:rule("vjp_")
+  if entry:rule("reads_shapes") then plan.reads[1] = METADATA end
+  return plan
+end
+
+jit.off(new_plan)
+
+---@param op moth.Op
+---@param rules table<string, function>?
+---@param mask integer
+---@return moth.Plan
+local function plan_of(op, rules, mask)
+  local plan = op.plans[mask]
+  if plan and plan.rules == rules then return plan end
+  op.plans[mask] = new_plan(op, rules, mask)
+  return op.plans[mask]
 end
 
 --- While any of these keys is active, new nodes store their script line. Nil once all have been collected.
@@ -69,68 +128,128 @@ local function note_source(node)
   end
 end
 
----@param t moth.Tensor
+--- Gives a node its plan and its time.
 ---@param node moth.Node
-local function note_exposure(t, node)
-  if is_exposed(t, node.name) then node.is_exposed = true end
+---@param plan table
+---@return moth.Node node
+local function stamp(node, plan)
+  local now = scope.clock + 1
+  scope.clock, node[1] = now, now
+  if source_readers then note_source(node) end
+  return (setmetatable(node, plan))
 end
 
---- Makes the node of a call that is about to run. `note(node, t, arg, item, context)` gets each tensor argument, to
---- add its version and its edge. Also returns the position of the last argument for which `note` gave true.
----@param caller string
+nodes.stamp = stamp
+
+--- What a node keeps of an argument or a result.
+---@param value any
+---@param read integer|false
+---@param save fun(t: moth.Tensor): moth.Cell
+---@return any
+local function kept(value, read, save)
+  if not read or type(value) ~= "table" then return value end
+  if read ~= VALUES and read ~= METADATA then return false end
+  if is_tensor(value) then return read == VALUES and save(value) or describe(value) end
+  local items = {}
+  for i = 1, table.maxn(value) do
+    items[i] = kept(value[i], read, save)
+  end
+  return items
+end
+
+--- Makes the node of a finished call that has one result, and whose tensors are plain, unexposed, and among the first
+--- three arguments. It has no loop, so that it compiles to one trace.
+---@param op moth.Op
+---@param result moth.Tensor
+---@param rest any the fourth argument, or a table of all from there on
+---@return moth.Node
+function nodes.observed(op, result, a, b, c, rest)
+  local of_a = type(a) == "table" and rawget(a, "_node")
+  local of_b = type(b) == "table" and rawget(b, "_node")
+  local of_c = type(c) == "table" and rawget(c, "_node")
+  local plan = plan_of(op, nodes.rules_of(op) or nil, (of_a and 2 or 0) + (of_b and 4 or 0) + (of_c and 8 or 0))
+  local read, at = plan.reads, EDGES
+  local node = { 0, false, false, false, false, rest, nil, nil, nil, nil, nil, nil, nil, nil, nil }
+  node[2], node[3] = kept(result, read[0], save_unexposed), kept(a, read[1], save_unexposed)
+  node[4], node[5] = kept(b, read[2], save_unexposed), kept(c, read[3], save_unexposed)
+  if of_a then
+    node[at], node[at + 1], node[at + 2], at = of_a, describe(a), 1, at + EDGE
+  end
+  if of_b then
+    node[at], node[at + 1], node[at + 2], at = of_b, describe(b), 2, at + EDGE
+  end
+  if of_c then
+    node[at], node[at + 1], node[at + 2] = of_c, describe(c), 3
+  end
+  return (stamp(node, plan))
+end
+
+--- Starts the node of a call that is about to run, with an edge for each tensor to which `history_of` gives one. Returns
+--- the node, and the mask for `nodes.keep_arguments`.
 ---@param call moth.Call
----@param rules table<string, function>?
----@param note fun(node: moth.Node, t: moth.Tensor, arg: integer, item: integer?, context: any): boolean?
+---@param history_of fun(t: moth.Tensor, arg: integer, context: any): moth.Node?
 ---@param context any
 ---@return moth.Node
----@return integer?
-function nodes.new(caller, call, rules, note, context)
-  local node, positions, flagged = new_table(0, 8), getmetatable(call).tensor_args, nil
-  node.name, node.caller, node.call, node.rules = call.op.name, caller, call, rules
-  node.edges, node.versions = new_table(EDGE * #positions, 0), new_table(0, #positions + 1)
-  if source_readers then note_source(node) end
-  for _, i in ipairs(positions) do
-    local arg = call[i]
-    if is_tensor(arg) then
-      if note(node, arg, i, nil, context) then flagged = i end
-      note_exposure(arg, node)
-    elseif type(arg) == "table" then
-      for item = 1, #arg do
-        if arg[item] and note(node, arg[item], i, item, context) then flagged = i end
-        if arg[item] then note_exposure(arg[item], node) end
+---@return integer mask
+function nodes.linked(call, history_of, context)
+  local node, at, mask = { 0, false, false, false, false, false, nil, nil, nil, nil, nil, nil }, EDGES, 0
+  for _, i in ipairs(getmetatable(call).tensor_args) do
+    local arg, before = call[i], at
+    local is_list = type(arg) == "table" and not is_tensor(arg)
+    for item = is_list and 1 or 0, is_list and #arg or 0 do
+      local t = is_list and arg[item] or arg
+      local history = is_tensor(t) and history_of(t, i, context)
+      if history then
+        node[at], node[at + 1], node[at + 2], at = history, describe(t), i + ITEM * item, at + EDGE
       end
     end
+    if at > before then mask = mask + 2 ^ i end
   end
-  return node, flagged
+  return node, mask
 end
 
---- Adds an edge, which leads from a recorded op to the history of one of its tensor arguments.
+--- Stores in a node what its rules read of the arguments.
 ---@param node moth.Node
----@param history moth.Node
----@param output integer
----@param input moth.Tensor
----@param arg integer
----@param item integer?
-function nodes.add_edge(node, history, output, input, arg, item)
-  local edges = assert(node.edges)
-  local at = #edges
-  edges[at + 1], edges[at + 2], edges[at + 3], edges[at + 4], edges[at + 5] = history, output, input, arg, item or false
+---@param op moth.Op
+---@param args any[]
+---@param rules table<string, function>?
+---@param mask integer
+---@param save fun(t: moth.Tensor): moth.Cell
+---@return moth.Node node
+function nodes.keep_arguments(node, op, args, rules, mask, save)
+  local plan = plan_of(op, rules, mask)
+  local read = plan.reads
+  node[3], node[4], node[5] = kept(args[1], read[1], save), kept(args[2], read[2], save), kept(args[3], read[3], save)
+  node[6] = op.arg_count > 4 and {} or kept(args[4], read[4], save)
+  for i = 4, op.arg_count > 4 and op.arg_count or 0 do
+    node[6][i] = kept(args[i], read[i], save)
+  end
+  return (stamp(node, plan))
 end
 
+--- Stores in a node what its rules read of the result. The node is stamped again, as a scope may have opened meanwhile.
 ---@param node moth.Node
----@return integer
-function nodes.edge_count(node) return node.edges and #node.edges / EDGE or 0 end
+---@param result any
+---@param save fun(t: moth.Tensor): moth.Cell
+function nodes.keep_result(node, result, save)
+  local plan = getmetatable(node)
+  node[2] = kept(result, plan.reads[0], save) or false
+  if not is_tensor(result) then node.outputs = kept(result, METADATA, save) or false end
+  scope.clock = scope.clock + 1
+  node[1] = scope.clock
+end
 
+--- The plan of an output's node, which is `{ time, the call's node, which output it is }`.
+nodes.OUTPUT = { name = "an output", is_stamped = true }
+
+--- The history of a call's output.
 ---@param node moth.Node
----@param i integer
----@return moth.Node history
----@return integer output which of that node's outputs the tensor is
----@return moth.Tensor input
----@return integer arg its position in the call
----@return integer|false item its position in that argument, if it is a list
-function nodes.edge(node, i)
-  local edges, at = assert(node.edges), (i - 1) * EDGE
-  return edges[at + 1], edges[at + 2], edges[at + 3], edges[at + 4], edges[at + 5]
+---@param index integer
+---@return moth.Node
+function nodes.output(node, index)
+  if node.outputs == nil and index == 1 then return node end
+  scope.clock = scope.clock + 1
+  return (setmetatable({ scope.clock, node, index }, nodes.OUTPUT))
 end
 
 --- Adds the float tensors in a result or an argument to a list.
@@ -153,75 +272,22 @@ end
 ---@return moth.Tensor[]
 function nodes.outputs(result) return (collect_floats(result, {})) end
 
---- The float tensors that a call is about to write.
+--- The float tensors that a call is about to write. Also returns those of them that it does not return, such as running
+--- statistics, for which its rules have no gradient.
 ---@param call moth.Call
----@return moth.Tensor[]
+---@return moth.Tensor[] targets
+---@return moth.Tensor[] unreturned
 function nodes.write_targets(call)
-  local targets = {}
-  for _, i in ipairs(getmetatable(call).written_args or targets) do
-    collect_floats(call[i], targets)
-  end
-  return targets
-end
-
----@param t moth.Tensor
----@param before table<moth.Tensor, moth.Tensor>
-local function as_before(t, before) return before[t] or t end
-
---- Runs an in-place call, and saves the values of `targets` from before the write for the rules. A target that is not
---- returned, such as a running statistic, has no gradient. If such a target requires grad, or the op has no rules, the
---- target becomes an output of a node without rules, so that a gradient through it raises.
----@param node moth.Node
----@param targets moth.Tensor[]
----@return moth.Tensor[] outputs
-function nodes.run_write(node, targets)
-  local call, before, returned = assert(node.call), {}, {}
-  for _, t in ipairs(node.rules and targets or before) do
-    before[t] = t:clone()
-  end
-  node.call = transform(call, as_before, before)
-  if node.is_exposed and node.rules then node.call = exposed.copied(node.call, node) end
-  node.result = call:forward()
-  local outputs = nodes.outputs(node.result)
-  for _, t in ipairs(outputs) do
-    returned[t] = true
-  end
-  for _, t in ipairs(targets) do
-    if not returned[t] and (not node.rules or rawget(t, "_node")) then
-      table.insert(outputs, t)
-      node.rules = nil
+  local op, targets, unreturned = getmetatable(call), {}, {}
+  for _, i in ipairs(op.written_args or targets) do
+    local is_returned = false
+    for result = 1, op.result_count do
+      is_returned = is_returned or op.returned_args[result] == i
     end
+    collect_floats(call[i], targets)
+    if not is_returned then collect_floats(call[i], unreturned) end
   end
-  return outputs
-end
-
----@param t moth.Tensor
----@param node moth.Node
-local function note_result(t, node)
-  node.versions[t] = tensor.deep_version(t)
-  note_exposure(t, node)
-end
-
---- Finishes a node after its call has run: saves the results' versions, and replaces exposed tensors by copies.
----@param node moth.Node
----@param is_kept boolean the rules will run later, rather than at once as in `jvp`
-function nodes.seal(node, is_kept)
-  node._made_at = scope.clock
-  transform(node.result, note_result, node)
-  if not (node.is_exposed and is_kept and node.rules and node.edges[1]) then return end
-  if not getmetatable(node.call).written_args then node.call = exposed.copied(node.call, node) end
-  node.result = exposed.copied(node.result, node)
-end
-
---- Tells `moth.scope` that `t` now refers to `node`, so that the node's saved tensors live as long as `t`.
----@param t moth.Tensor
----@param node moth.Node
----@param written boolean? `t` was written in place, and so is older than the node
-function nodes.note_holder(t, node, written)
-  if written then return scope.note_holder(t) end
-  for input in entries(node.versions) do
-    scope.note_link(t, input)
-  end
+  return targets, unreturned
 end
 
 return nodes

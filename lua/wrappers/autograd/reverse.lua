@@ -1,114 +1,190 @@
---- `grad` and `value_and_grad`. The function runs in a level (see level.lua) that keeps its nodes, which are then
---- walked backward. The "further results" are those after the function's first, which JAX calls auxiliary.
+--- Reverse mode as a transform, for `grad`, `vjp` and `jacrev`. The function runs in a level (see level.lua) that keeps its nodes, which are then
+--- walked backward. The **further results** are those after the function's first, which JAX calls auxiliary.
 local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")
+local nodes = require("moth.wrappers.autograd.nodes")
+local saved = require("moth.wrappers.autograd.saved")
 local tensor = require("moth.internal.tensor")
 local tree = require("moth.internal.tree")
+local views = require("moth.wrappers.autograd.views")
 local walk = require("moth.wrappers.autograd.walk")
 
 local reverse = {}
 
---- Beyond this many gradients, cloning one is cheaper than checking whether it shares storage with an earlier one.
-local MOST_COMPARED = 256
-
----@param node moth.Node
----@return moth.Node
-local function kept(node) return node end
+---@type moth.Differentiator
+local REVERSE = {
+  save = saved.of,
+  read = views.read,
+  write = views.write,
+  finish = function(node, _, result, outputs)
+    local histories = {}
+    nodes.keep_result(node, result, saved.of)
+    for i = 1, #outputs do
+      histories[i] = nodes.output(node, i)
+    end
+    return histories
+  end,
+}
 
 --- Calls `fn(key, ...)` inside a level that keeps its nodes.
 ---@param caller string
 ---@param fn fun(key: moth.Level, ...): ...
 ---@return any ...
-function reverse.run(caller, fn, ...) return level.run(caller, kept, fn, ...) end
+function reverse.run(caller, fn, ...) return level.run(caller, REVERSE, fn, ...) end
 
---- Checks the function's results, and unwraps them from the level.
+--- What a function has left for the backward pass. A **root** is a tensor of its first result.
+---@class moth.Recording
+---@field caller string
+---@field leaves moth.Node[] of its first argument
+---@field inputs moth.Structure of that
+---@field roots moth.Tensor[] without the level
+---@field histories (moth.Node|false)[] of the roots
+---@field outputs moth.Structure of the first result
+---@field further { n: integer, [integer]: any }
+
+--- Unwraps the function's results from the level.
 ---@param key moth.Level
----@param loss any
----@return { value: moth.Tensor, node: moth.Node?, output: integer?, plain: moth.Tensor } root
----@return table further results
-local function close(key, loss, ...)
-  errors.check(moth.is_tensor(loss), key.name, "the function's first result", "a tensor", loss)
-  if loss:numel() ~= 1 or not loss:is_floating_point() then
-    moth.raise("%s: the function must return one float, got %s; sum it first", key.name, tensor.describe(loss))
+---@param recording table
+---@param result any
+---@return moth.Recording
+local function close(key, recording, result, ...)
+  local is_valid = moth.is_tensor(result) or recording.takes_trees and tree.is_plain(result)
+  local wanted = recording.takes_trees and "a tensor or a table" or "a tensor"
+  errors.check(is_valid, key.name, "the function's first result", wanted, result)
+  local histories, roots, structure = {}, tree.flatten(key.name, result, moth.is_tensor)
+  for i, root in ipairs(roots) do
+    roots[i] = level.inside(root, function(t)
+      local plain, history = level.open(t, key)
+      histories[i] = history or false
+      return plain
+    end)
   end
-  local root = {}
-  root.value = level.inside(loss, function(t)
-    root.plain, root.node, root.output = level.open(t, key)
-    return root.plain
-  end)
-  return root, level.open_all(key, ...)
+  recording.roots, recording.outputs, recording.histories = roots, structure, histories
+  recording.further = level.open_all(key, ...)
+  return recording
 end
 
---- Calls `f` with a tensor of the level for each leaf of `x`, and fills `leaves` with the leaves' nodes.
+--- Calls `f` with a tensor of the level for each leaf of `x`.
 ---@param key moth.Level
+---@param takes_trees boolean the first result may be a table
 ---@param f function
----@param leaves moth.Node[]
 ---@param x any
----@return moth.Structure structure of `x`
----@return any ... what `close` gives
-local function record(key, f, leaves, x, ...)
+---@return moth.Recording
+local function record(key, takes_trees, f, x, ...)
   local inputs, structure = level.variables(key.name, "the first argument", x)
+  local recording = { caller = key.name, takes_trees = takes_trees, leaves = {}, inputs = structure }
   for i, t in ipairs(inputs) do
-    leaves[i] = { leaf = t }
-    inputs[i] = level.inside(t, level.borrow, key, leaves[i])
+    recording.leaves[i] = { leaf = t }
+    inputs[i] = level.inside(t, level.borrow, key, recording.leaves[i])
   end
-  return structure, close(key, f(tree.unflatten(structure, inputs), ...))
+  return (close(key, recording, f(tree.unflatten(structure, inputs), ...)))
 end
 
---- The gradient of the leaf `t`, in memory of its own: a rule may give one tensor to several arguments, or an expanded
---- one, and the caller may write to the gradient.
 ---@param t moth.Tensor
----@param totals moth.Tensor[]? nil if the result does not depend on `t`
----@param earlier moth.Tensor[] the gradients that were returned without a copy
+---@param gradient moth.Tensor?
 ---@return moth.Tensor
-local function gradient_for(t, totals, earlier)
-  if not totals then return t:zeros_like() end
-  local gradient = totals[1]
-  if earlier[MOST_COMPARED] or not gradient:is_contiguous() then return gradient:clone() end
-  for _, other in ipairs(earlier) do
-    if gradient:shares_storage(other) then return gradient:clone() end
+local function or_zeros(t, gradient) return gradient or t:zeros_like() end
+
+--- Backpropagates, and returns the gradient of the function's first argument.
+---@param recording moth.Recording
+---@param seeds table<integer, moth.Tensor> the gradients of some roots, without outer wrappers
+---@param retains boolean? the recording will be used again
+---@return any
+local function pull(recording, seeds, retains)
+  local pass, gradients = walk.new(recording.caller, retains), {}
+  for i, history in ipairs(recording.histories) do
+    if history and seeds[i] then pass.totals:add(history, seeds[i]) end
   end
-  earlier[#earlier + 1] = gradient
-  return gradient
+  walk.run(pass)
+  for i, node in ipairs(recording.leaves) do
+    gradients[i] = level.inside(node.leaf, or_zeros, walk.gradient(pass, node))
+  end
+  return (tree.unflatten(recording.inputs, gradients))
 end
 
---- Runs `f(x, ...)`, and differentiates its first result by `x`.
+reverse.pull = pull
+
+--- Calls `f(x, ...)`, whose first result may be a table, and records it.
 ---@param caller string
 ---@param f function
 ---@param x any
----@return moth.Tensor value
----@return any gradient arranged like `x`
----@return { n: integer, [integer]: any } further results
-local function differentiate(caller, f, x, ...)
-  local leaves, gradients, earlier = {}, {}, {}
-  local structure, root, further = reverse.run(caller, record, f, leaves, x, ...)
-  if root.node then
-    local one = moth.ones(root.plain:shape(), { dtype = root.plain:dtype(), device = root.plain:device() })
-    walk.add(gradients, root.node, root.output, one)
-    walk.pull({ root.node }, gradients)
+---@return moth.Recording
+function reverse.record(caller, f, x, ...) return (reverse.run(caller, record, true, f, x, ...)) end
+
+--- Checks the arguments of a transform that takes a function and gives one.
+---@param caller string
+---@param f any
+---@param extra any
+function reverse.check_function(caller, f, extra)
+  errors.check(errors.is_callable(f), caller, "the argument", "a function", f)
+  if extra ~= nil then
+    errors.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", caller, caller)
   end
-  for i, node in ipairs(leaves) do
-    leaves[i] = level.inside(node.leaf, gradient_for, gradients[node], earlier)
-  end
-  return root.value, tree.unflatten(structure, leaves), further
 end
 
 --- Makes the transform `grad` or `value_and_grad`.
 ---@param caller string
 ---@return function
-function reverse.transform(caller)
+local function transform(caller)
   return function(f, extra)
-    errors.check(errors.is_callable(f), caller, "the argument", "a function", f)
-    if extra ~= nil then
-      moth.raise("%s: takes only a function, and returns one: call %s(f)(x, ...)", caller, caller)
-    end
+    reverse.check_function(caller, f, extra)
     return function(x, ...)
-      local value, gradient, further = differentiate(caller, f, x, ...)
+      local recording = reverse.run(caller, record, false, f, x, ...)
+      local value, further = recording.roots[1], recording.further
+      if value:numel() ~= 1 or not value:is_floating_point() then
+        moth.raise("%s: the function must return one float, got %s; sum it first", caller, tensor.describe(value))
+      end
+      local plain = level.unwrapped(value)
+      local gradient = pull(recording, { moth.ones(plain:shape(), { dtype = plain:dtype(), device = plain:device() }) })
       if caller == "grad" then return gradient, unpack(further, 1, further.n) end
       return value, gradient, unpack(further, 1, further.n)
     end
   end
+end
+
+reverse.grad, reverse.value_and_grad = transform("grad"), transform("value_and_grad")
+
+--- Checks a tree of tangents or gradients against the tensors that they belong to. Returns them as a list, without
+--- their outer wrappers.
+---@param caller string
+---@param kind string "tangent" or "gradient"
+---@param name string what errors call the tensors
+---@param tensors moth.Tensor[]
+---@param structure moth.Structure of the tensors
+---@param given any
+---@return moth.Tensor[]
+function reverse.matched(caller, kind, name, tensors, structure, given)
+  local list = {}
+  local function is_absent(own, value) return value == nil or rawequal(own, value) end -- moth.tree.map copies it
+  local path, wanted, found = tree.match(structure, given, list, moth.is_tensor, is_absent)
+  if path and wanted then errors.check(false, caller, ("the %s of %s%s"):format(kind, name, path), wanted, found) end
+  if path then moth.raise("%s: there is a %s for %s%s, which is not a tensor", caller, kind, name, path) end
+  for i, t in ipairs(tensors) do
+    list[i] = level.unwrapped(list[i])
+    local expected, got = tensor.describe(level.unwrapped(t)), tensor.describe(list[i])
+    if got ~= expected then
+      moth.raise("%s: the %s of %s%s must be %s, got %s", caller, kind, name, tree.path(structure, i), expected, got)
+    end
+  end
+  return list
+end
+
+--- `moth.vjp` calls `f(x, ...)`. It returns the first result, a function from a gradient of that to the gradient of `x`,
+--- and any further results.
+---@param f function
+---@param x any
+---@return any value
+---@return fun(gradient: any): any pull_back
+---@return any ...
+function reverse.vjp(f, x, ...)
+  errors.check(errors.is_callable(f), "vjp", "the first argument", "a function", f)
+  local recording = reverse.record("vjp", f, x, ...)
+  local roots, outputs, further = recording.roots, recording.outputs, recording.further
+  local function pull_back(gradient)
+    return (reverse.pull(recording, reverse.matched("vjp", "gradient", "the result", roots, outputs, gradient), true))
+  end
+  return tree.unflatten(outputs, roots), pull_back, unpack(further, 1, further.n)
 end
 
 return reverse

@@ -175,8 +175,8 @@ local function call_handler(handler, handlers, call, op, a, b, c, d)
   if op.returns_new_tensor then
     local own = result == a or result == b or result == c or (op.many_tensors and results.is_among(call, result))
     if own then result = results.distinct(result, handlers) end
-    if op.gives_view and handlers and handlers.kind ~= "mode" then results.set_base(op, result, a) end
   end
+  if op.gives_view and handlers and handlers.kind ~= "mode" then results.set_base(op, result, a) end
   return result
 end
 

@@ -54,7 +54,7 @@ local new_table = require("table.new")
 ---@field many_tensors boolean some tensors may be in a list, or after the third argument
 ---@field returns_tensor boolean it returns one tensor, and nothing else
 ---@field returns_new_tensor boolean `returns_tensor`, and the op writes no argument
----@field gives_view boolean it is built in, and its one result may be a view of its first argument, with a base
+---@field gives_view boolean it is built in, and its result may be a view of its first argument, or a list of such
 ---@field plans table<integer, moth.Plan> autograd's
 ---@field library_rules table<string, { rule: any }[]> by transform, the newest last
 ---@field entry moth.Builtin|false what lua/builtins has for it; false until a rule is asked for
@@ -111,7 +111,11 @@ local function complete(op)
   end
   op.returns_tensor = op.result_count == 1 and op.returns[1].kind == "Tensor" and not op.returns[1].list
   op.returns_new_tensor = op.returns_tensor and not op.written_args
-  op.gives_view = op.is_builtin and op.returns_new_tensor and op.returns[1].view_of == 1 and op.name ~= "detach"
+  op.gives_view = op.is_builtin
+      and not op.written_args
+      and op.result_count == 1
+      and op.returns[1].view_of == 1
+      and op.name ~= "detach"
     or false
   op.plans = {}
   local of_calls = { op = op, n = op.arg_count }

@@ -28,12 +28,18 @@ function results.distinct(t, handlers)
   return t:view(t:shape())
 end
 
---- Gives a wrapper's view of one of its own tensors a base; see Note [Bases] in tensor.lua. A view whose op has been
+--- Gives a base to the views that a wrapper has made of its own tensor; see Note [Bases] in tensor.lua. A view whose op has been
 --- given another derivative gets none, as following a write through it would bypass that.
 ---@param op moth.Op
 ---@param view any
 ---@param source any
 function results.set_base(op, view, source)
+  if errors.is_table(view) then
+    for _, each in ipairs(view) do
+      results.set_base(op, each, source)
+    end
+    return
+  end
   local handlers = tensor.is_tensor(view) and not rawget(view, "_base") and rawget(view, "_handlers")
   if not handlers or not tensor.is_tensor(source) or handlers ~= rawget(source, "_handlers") then return end
   if tensor.is_freed(view) or tensor.is_freed(source) or op:has_derivative() then return end

@@ -123,19 +123,8 @@ describe("autograd", function()
     { "local before = y + y; y:mul_(5); return before + y", { 7, 7 } },
     { "local product = x * z; moth.no_grad(x.add_, x, 1); return product", { 3, 4 } },
     { "local sum = y:sum(); y:zero_(); return sum", { 1, 1 } },
-  }) do
-    it("is right for " .. case[1], function() close(case[2], gradient_of(case[1])) end)
-  end
-
-  for _, case in ipairs({
     { "local square = y * y; y:mul_(5); return square", { 2, 4 } },
     { "return (x - x:detach()):exp():mul_(5)", { 5, 5 } },
-    { "local product = x * z; z[1] = 0; return product", { 3, 4 } },
-    { "local product = x * z; z:detach():zero_(); return product", { 3, 4 } },
-    { "local square = x * x; moth.no_grad(x.zero_, x); return square", { 2, 4 } },
-    { "local i = moth.tensor({ 1 }):to('int64'); local v = x:index({ i }); i:add_(1); return v", { 1, 0 } },
-    { "local top, at = x:max(1); at:fill_(1); return top", { 0, 1 } },
-    { "local mask = z:gt(3); local v = moth.where(mask, x, 0); mask:fill_(true); return v", { 0, 1 } },
     { "y[1]:mul_(3); return y", { 3, 1 } },
     { "y[1] = 0; return y", { 0, 1 } },
     { "y:set(1, 0); return y:detach() + y", { 0, 1 } },
@@ -150,14 +139,39 @@ describe("autograd", function()
     { "local first = z[1]; z:mul_(x); return first + x[2]", { 3, 1 } },
     { "z:view({ 2 }):add_(x); return moth.cat({ z, x })", { 2, 2 } },
     { "local a, b = unpack(y:unbind()); a:mul_(b); return y", { 2, 2 } },
-    { "local v = moth.no_grad(y.view, y, { 2 }); v:mul_(x); return y", { 2, 4 }, "made under no_grad" },
     { "local v = y:view({ 2 }); v:mul_(3); return v + y", { 6, 6 } },
     { "z:mul_(x); local v = z[1]; z:mul_(2); return v", { 6, 0 } },
+    { "local rows = moth.zeros({ 2 }); rows[1] = x[1]; rows[2] = rows[1] * x[2]; return rows", { 3, 1 } },
+    { "local d = y:detach(); local first = d[1]; d:mul_(x); return first + x[2]", { 1, 1 } },
+    { "local d = y:detach(); y[1] = x[2]; return d * x", { 2, 2 } },
+    { "local d = moth.zeros({ 2, 3 }):t():slice(1, 1, 3, 2):detach(); d[2] = x; return d:t()[1] * 3", { 3, 0 } },
+    {
+      "local a, b = moth.scope(function() local w = z * 1; return w[1], w:view({ 2 }) end); a:mul_(x[2]); return b",
+      { 0, 3 },
+    },
+    {
+      "local a, b = moth.scope(function() local w = x * 1; return w[1], w:view({ 2 }) end); a:mul_(3); return b",
+      { 3, 1 },
+    },
+    { "local h = y:to('bfloat16'); h[1] = h[2] * 3; return h[1] + h[2] + h:sum()", { 0, 8 } },
   }) do
-    it("is right or raises for " .. case[1], function()
-      local ok, result = pcall(gradient_of, case[1])
-      if ok then return close(case[2], result) end
-      assert.matches(case[3] or "changed", result)
+    it("is right for " .. case[1], function() close(case[2], gradient_of(case[1])) end)
+  end
+
+  for _, case in ipairs({
+    { "local product = x * z; z[1] = 0; return product" },
+    { "local product = x * z; z:detach():zero_(); return product" },
+    { "local square = x * x; moth.no_grad(x.zero_, x); return square" },
+    { "local i = moth.tensor({ 1 }):to('int64'); local v = x:index({ i }); i:add_(1); return v" },
+    { "local top, at = x:max(1); at:fill_(1); return top" },
+    { "local mask = z:gt(3); local v = moth.where(mask, x, 0); mask:fill_(true); return v" },
+    { "local v = moth.no_grad(y.view, y, { 2 }); v:mul_(x); return y", "made under no_grad" },
+    { "y:detach():mul_(x); return y", "comes from detach" },
+    { "local v = moth.no_grad(y.view, y, { 2 }); y:mul_(x); return v * x", "no_grad" },
+    { "y:expand({ 2, 2 }):add_(x)", "share memory" },
+  }) do
+    it("raises for " .. case[1], function()
+      raises(function() gradient_of(case[1]) end, case[2] or "changed in place")
     end)
   end
 
@@ -207,14 +221,11 @@ describe("autograd", function()
         raises(function() loss:backward() end, "changed")
       end)
 
-      it("is right or raises after a write through a view wrapped " .. place .. " it", function()
+      it("follows a write through a view that is wrapped " .. place .. " it", function()
         local z = wrap(T({ 3, 4 }))
-        local ok, message = pcall(function()
-          z[1] = x[2]
-          moth.sum(z + x):backward()
-        end)
-        if ok then return close({ 1, 2 }, x.grad) end
-        assert.matches("changed", message)
+        z[1] = x[2]
+        moth.sum(z + x):backward()
+        close({ 1, 2 }, x.grad)
       end)
     end
   end)

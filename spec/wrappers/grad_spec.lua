@@ -209,28 +209,26 @@ for name, way in pairs(WAYS) do
         "return moth.batch_norm(x:view({ 2, 1 }), moth.zeros({ 1 }), moth.ones({ 1 }), nil, x[1]:view({ 1 }), true)",
         { 2, 0 },
       },
-    }) do
-      it("is right for " .. case[1], function() close(case[2], way(program(case[1]))) end)
-    end
-
-    for _, case in ipairs({
-      { "local square = y * y; y:mul_(5); return square", { 2, 4 }, "changed in place" },
-      { "local product = x * z; z[1] = 0; return product", { 3, 4 }, "changed in place" },
-      { "return z:mul_(x)", { 3, 4 }, "from outside" },
-      { "z[1] = x[2]; return z", { 0, 1 }, "from outside" },
-      { "return x:mul_(2)", { 2, 2 }, "was given" },
-      { "x[1] = 0; return x", { 0, 1 }, "was given" },
+      { "local square = y * y; y:mul_(5); return square", { 2, 4 } },
+      { "return z:mul_(x)", { 3, 4 } },
+      { "z[1] = x[2]; return z", { 0, 1 } },
       { "y[1] = 0; return y", { 0, 1 } },
       { "local first = y[1]; y:mul_(3); return first", { 3, 0 } },
       { "local w = x:zeros_like(); w[1] = x[2]; return w", { 0, 1 } },
       { "local w = x:zeros_like(); w[1] = x[2]; moth.no_grad(w.add_, w, 0); return w", { 0, 1 } },
       { "local w = x:zeros_like(); w[1] = x[2]; return w:add_(1)", { 0, 1 } },
-      { "moth.no_grad(y.view, y, { 2 }):mul_(3); return y", { 3, 3 } },
     }) do
-      it("is right or raises for " .. case[1], function()
-        local ok, result = pcall(way, program(case[1]))
-        if ok then return close(case[2], result) end
-        assert.matches(case[3] or "another view", result)
+      it("is right for " .. case[1], function() close(case[2], way(program(case[1]))) end)
+    end
+
+    for _, case in ipairs({
+      { "return x:mul_(2)", "was given" },
+      { "x[1] = 0; return x", "was given" },
+      { "moth.no_grad(y.view, y, { 2 }):mul_(3); return y", "another view" },
+      { "local w = z * 1; w:detach():mul_(x); return w", "another view" },
+    }) do
+      it("raises for " .. case[1], function()
+        raises(function() way(program(case[1])) end, case[2])
       end)
     end
 
@@ -316,6 +314,21 @@ describe("the levels", function()
 
   it("print their tensors", function()
     assert.equal("grad(tensor(2.))", select(2, grad(function(x) return x, tostring(x) end)(T(2))))
+  end)
+end)
+
+describe("a tensor that two levels write", function()
+  it("has the derivatives of both, whichever writes first", function()
+    local function outer(a)
+      return grad(function(b)
+        local z = moth.zeros({ 2 })
+        z[1] = a
+        z[2] = z[1] * b
+        z[1] = z:prod() * b
+        return z:sum()
+      end)(T(2))
+    end
+    close({ 39, 25 }, { value_and_grad(outer)(T(3)) })
   end)
 end)
 

@@ -71,6 +71,9 @@ end
 ---@param call moth.Call
 ---@return any
 local function watch(run, call)
+  for _, i in ipairs(call.op.written_args or {}) do -- an argument is needed again, even if no gradient passes the write
+    moth.map(call[i], function(t) saved.preserve(rawget(t, "_base") or t, 0) end)
+  end
   if run.region then
     for i, arg in ipairs(call.op.args) do
       local stream = arg.kind == "Generator" and call[i]
@@ -180,14 +183,19 @@ local function exchange(states)
   return before
 end
 
+--- The arguments for the second run. The function gets a copy of each tensor that it has written.
 ---@param value any
+---@param written table<moth.Cell, true>
 ---@return any
-local function unpacked(value)
-  if getmetatable(value) == saved.Cell then return (saved.value(value, "backward", "checkpoint")) end
+local function unpacked(value, written)
+  if getmetatable(value) == saved.Cell then
+    local t = saved.value(value, "backward", "checkpoint")
+    return written[value] and t:clone() or t
+  end
   if type(value) ~= "table" or getmetatable(value) then return value end
   local copy = {}
   for key, item in entries(value) do
-    copy[key] = unpacked(item)
+    copy[key] = unpacked(item, written)
   end
   return copy
 end
@@ -202,16 +210,29 @@ return function(fn, ...)
   if not moth.is_grad_enabled() or tensor.is_watched then return fn(...) end
   local keys, args = included_keys(), pack(...)
   local streams = { [moth.default_generator] = { native.generator_state(moth.default_generator) } }
-  local region = { args = transform(args, saved.of), proxies = setmetatable({}, { __mode = "v" }) }
+  local given, written = {}, {}
+  local function save(t)
+    local cell = saved.of(t, 0)
+    given[cell] = { t, t:version() }
+    return cell
+  end
+  local region = { args = transform(args, save), proxies = setmetatable({}, { __mode = "v" }) }
   local proxies, results = run_once({ region = region, streams = streams }, fn, args)
   if not proxies[1] then return unpack(results, 1, results.n) end
   for i, proxy in ipairs(proxies) do
     region.proxies[i], proxy.cell = proxy, nil
   end
+  for cell, before in entries(given) do
+    written[cell], given[cell] = not tensor.is_freed(before[1]) and before[1]:version() ~= before[2] or nil, nil
+  end
   local count = #proxies
+  local function on_saved()
+    local own = unpacked(region.args, written)
+    return fn(unpack(own, 1, own.n))
+  end
   region.checksums = moth.no_grad(moth.scope, checksums, results)
   local function again()
-    local cells, repeated = run_once({}, fn, unpacked(region.args))
+    local cells, repeated = run_once({}, on_saved, { n = 0 })
     if #cells ~= count then errors.raise(DIFFERS) end
     moth.no_grad(function() compare(region.checksums, checksums(repeated)) end)
     return cells

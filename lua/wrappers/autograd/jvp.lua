@@ -57,9 +57,8 @@ local function by_linearity(node, call, out)
   if plan.is_from_library or not op.is_builtin or op.name == "as_strided" then return nil end
   local first, args = node[EDGES + 2] == 1 and node[EDGES] or nil, { unpack(call, 1, call.n) }
   if op.tags.view and first and out:layout() == "strided" then
-    local is_copied = first.is_own
-    local view = moth[op.name == "view" and "reshape" or op.name](chain.strided(first.tangent), unpack(args, 2, call.n))
-    return { { tangent = is_copied and view:clone() or view } }
+    local name = op.name == "view" and "reshape" or op.name
+    return { { tangent = moth[name](chain.strided(tangent_of(node, EDGES)), unpack(args, 2, call.n)) } }
   end
   if not (op.functional and moth.op(op.name:sub(1, -2)):rule("vjp_")) then return nil end
   local source, at = op.name == "index_put_" and 3 or 4, first and EDGES + EDGE or EDGES
@@ -148,8 +147,8 @@ end
 local FORWARD = {
   is_forward = true,
   save = saved.briefly,
-  finish = function(node, call, result, outputs)
-    nodes.keep_result(node, result, saved.briefly)
+  finish = function(key, node, call, result, outputs)
+    nodes.keep_result(node, result, saved.briefly, key.serial)
     return (
       walk.as_running(walk.new("jvp"), differentiate, { node = node, call = call, result = result, outputs = outputs })
     )

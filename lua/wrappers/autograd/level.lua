@@ -18,13 +18,14 @@ local inside, mark, rebase, rawget, rawset = tracked.inside, tracked.mark, track
 
 --- What makes the histories of a level's tensors, which are nodes in reverse mode and tangents in forward mode.
 ---@class moth.Differentiator
----@field save fun(t: moth.Tensor): moth.Cell
----@field finish fun(node: moth.Node, call: moth.Call, result: any, outputs: moth.Tensor[]): any[] one for each output
+---@field save moth.Saver
+---@field finish fun(key: moth.Level, node: moth.Node, call: moth.Call, result: any, outputs: moth.Tensor[]): any[]
 ---@field read fun(history: any, base: moth.Tensor, window: moth.Window): any see `views.read`
 ---@field write fun(history: any, base: moth.Tensor, written: any, view: moth.Tensor, window: moth.Window): any
 ---@field is_forward boolean?
 
 ---@class moth.Level: moth.Wrapper
+---@field serial integer
 ---@field recorder moth.Differentiator
 ---@field promoted table<integer, moth.Tensor>? see tracked.lua
 ---@field is_linear boolean? jvp is transposing a rule, which may not read or detach its gradient
@@ -122,7 +123,7 @@ local function run_recorded(key, call, node, unreturned)
   end
   if unreturned then table.move(unreturned, 1, #unreturned, #outputs + 1, outputs) end
   if not (outputs[1] and node[nodes.EDGES]) then return result, outputs, {} end
-  return result, outputs, key.recorder.finish(node, call, unreturned and outputs or result, outputs)
+  return result, outputs, key.recorder.finish(key, node, call, unreturned and outputs or result, outputs)
 end
 
 --- A call's result, in the level.
@@ -196,9 +197,17 @@ local function record_write(key, call, rules)
   end
   if survey.is_outranked then return (tracked.lifted(key, call):forward()) end
   local plain = key:unwrap(call)
-  nodes.keep_arguments(node, call.op, plain, rules, mask, key.recorder.is_forward and saved.unexposed or saved.of)
+  nodes.keep_arguments(
+    node,
+    call.op,
+    plain,
+    rules,
+    mask,
+    key.recorder.is_forward and saved.unexposed or saved.of,
+    key.serial
+  )
   for _, t in ipairs(key:unwrap(targets)) do
-    saved.preserve(rawget(t, "_base") or t)
+    tracked.preserve(key, t)
   end
   key.has_written = key.has_written or node[nodes.EDGES] ~= nil
   local result, outputs, histories = run_recorded(key, plain, node, not rules and key:unwrap(unreturned) or nil)
@@ -224,10 +233,23 @@ local function record(key, call, rules)
   local node, mask = nodes.linked(call, history_of, survey)
   if survey.is_outranked then return (tracked.lifted(key, call):forward()) end
   local plain = key:unwrap(call)
-  nodes.keep_arguments(node, op, plain, rules, mask, key.recorder.save)
+  nodes.keep_arguments(node, op, plain, rules, mask, key.recorder.save, key.serial)
   local result, outputs, histories = run_recorded(key, plain, node)
   if not outputs[1] then return result end
   return (wrapped(key, call, result, outputs, histories, {}))
+end
+
+--- In forward mode, takes a view of a tensor that is being filled. Its tangent would be a copy, so that is put off until
+--- it is used: the view has no version, and so is yet to be rebased. Returns nil for any other call.
+---@param key moth.Level
+---@param call moth.Call
+---@return moth.Tensor?
+local function view_of_buffer(key, call)
+  local base = views.base_of(call[1]) or call[1]
+  local history = key:is(base) and rawget(base, "_origin")
+  if not (history and history.is_own and call.op.returns_tensor) or call.op:has_derivative() then return nil end
+  local view = key:unwrap(call):forward()
+  return view:shares_storage(base) and rawset(key:wrap(view), "_base", base) or nil
 end
 
 --- Whether a call has a tensor of an outer wrapper.
@@ -265,7 +287,8 @@ function handle(key, call)
   local decomposes = not rules or key.recorder.is_forward and DECOMPOSED_IN_JVP[op.name] and not op:has_derivative()
   if decomposes and tags.composite and not has_outer_wrapper(call) then return call:decompose() end
   if op.written_args then return (record_write(key, call, rules)) end
-  local result = record(key, call, rules)
+  local result = key.recorder.is_forward and op.gives_view and op.tags.view and view_of_buffer(key, call)
+    or record(key, call, rules)
   if op.gives_view then results.set_base(op, result, call[1]) end -- that may be a shadow
   return result
 end
@@ -335,7 +358,7 @@ end
 ---@return string
 function METHODS.__tostring(t) return ("%s(%s)"):format(t._handlers.name, tostring(t.inner)) end
 
-local OPS = { copy_ = copy }
+local OPS, serial = { copy_ = copy }, 0
 
 --- `grad` works under an outer `no_grad`: grad mode is on for the function, and this mode turns it off below the level.
 local OuterNoGrad =
@@ -355,7 +378,8 @@ end
 ---@return any ...
 function level.run(name, recorder, fn, ...)
   local key = moth.wrapper({ name = name, level = true, ops = OPS, fallback = handle, methods = METHODS })
-  key.recorder = recorder
+  serial = serial + 1
+  key.recorder, key.serial = recorder, serial
   native.set_dormant(getmetatable(key).native, true)
   if moth.is_grad_enabled() then return ended(key, moth.with(key, fn, key, ...)) end
   return ended(key, moth.with(OuterNoGrad, moth.with, autograd, moth.with, key, fn, key, ...))

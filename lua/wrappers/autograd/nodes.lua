@@ -37,6 +37,8 @@ local METADATA, VALUES = reads.METADATA, reads.VALUES
 ---@field retained moth.Tensor? the tensor whose `.grad` gets its gradient
 ---@field is_of_leaf boolean? its result is a view of a leaf
 
+---@alias moth.Saver fun(t: moth.Tensor, owner: integer): moth.Cell
+
 ---@class moth.Plan
 ---@field op moth.Op
 ---@field name string
@@ -144,15 +146,16 @@ nodes.stamp = stamp
 --- What a node keeps of an argument or a result.
 ---@param value any
 ---@param read integer|false
----@param save fun(t: moth.Tensor): moth.Cell
+---@param save moth.Saver
+---@param owner integer
 ---@return any
-local function kept(value, read, save)
+local function kept(value, read, save, owner)
   if not read or type(value) ~= "table" then return value end
   if read ~= VALUES and read ~= METADATA then return false end
-  if is_tensor(value) then return read == VALUES and save(value) or describe(value) end
+  if is_tensor(value) then return read == VALUES and save(value, owner) or describe(value) end
   local items = {}
   for i = 1, table.maxn(value) do
-    items[i] = kept(value[i], read, save)
+    items[i] = kept(value[i], read, save, owner)
   end
   return items
 end
@@ -170,8 +173,8 @@ function nodes.observed(op, result, a, b, c, rest)
   local plan = plan_of(op, nodes.rules_of(op) or nil, (of_a and 2 or 0) + (of_b and 4 or 0) + (of_c and 8 or 0))
   local read, at = plan.reads, EDGES
   local node = { 0, false, false, false, false, rest, nil, nil, nil, nil, nil, nil, nil, nil, nil }
-  node[2], node[3] = kept(result, read[0], save_unexposed), kept(a, read[1], save_unexposed)
-  node[4], node[5] = kept(b, read[2], save_unexposed), kept(c, read[3], save_unexposed)
+  node[2], node[3] = kept(result, read[0], save_unexposed, 0), kept(a, read[1], save_unexposed, 0)
+  node[4], node[5] = kept(b, read[2], save_unexposed, 0), kept(c, read[3], save_unexposed, 0)
   if of_a then
     node[at], node[at + 1], node[at + 2], at = of_a, describe(a), 1, at + EDGE
   end
@@ -214,15 +217,17 @@ end
 ---@param args any[]
 ---@param rules table<string, function>?
 ---@param mask integer
----@param save fun(t: moth.Tensor): moth.Cell
+---@param save moth.Saver
+---@param owner integer
 ---@return moth.Node node
-function nodes.keep_arguments(node, op, args, rules, mask, save)
+function nodes.keep_arguments(node, op, args, rules, mask, save, owner)
   local plan = plan_of(op, rules, mask)
   local read = plan.reads
-  node[3], node[4], node[5] = kept(args[1], read[1], save), kept(args[2], read[2], save), kept(args[3], read[3], save)
-  node[6] = op.arg_count > 4 and {} or kept(args[4], read[4], save)
+  node[3], node[4], node[5] =
+    kept(args[1], read[1], save, owner), kept(args[2], read[2], save, owner), kept(args[3], read[3], save, owner)
+  node[6] = op.arg_count > 4 and {} or kept(args[4], read[4], save, owner)
   for i = 4, op.arg_count > 4 and op.arg_count or 0 do
-    node[6][i] = kept(args[i], read[i], save)
+    node[6][i] = kept(args[i], read[i], save, owner)
   end
   return (stamp(node, plan))
 end
@@ -230,11 +235,12 @@ end
 --- Stores in a node what its rules read of the result. The node is stamped again, as a scope may have opened meanwhile.
 ---@param node moth.Node
 ---@param result any
----@param save fun(t: moth.Tensor): moth.Cell
-function nodes.keep_result(node, result, save)
+---@param save moth.Saver
+---@param owner integer
+function nodes.keep_result(node, result, save, owner)
   local plan = getmetatable(node)
-  node[2] = kept(result, plan.reads[0], save) or false
-  if not is_tensor(result) then node.outputs = kept(result, METADATA, save) or false end
+  node[2] = kept(result, plan.reads[0], save, owner) or false
+  if not is_tensor(result) then node.outputs = kept(result, METADATA, save, owner) or false end
   scope.clock = scope.clock + 1
   node[1] = scope.clock
 end

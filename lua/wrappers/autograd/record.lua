@@ -138,17 +138,18 @@ local function record_write(call, rules)
   for _, t in ipairs(unreturned) do
     if rawget(t, "_node") then rules = nil end
   end
-  nodes.keep_arguments(node, call.op, call, rules, mask, saved.of)
+  nodes.keep_arguments(node, call.op, call, rules, mask, saved.of, 0)
   for _, t in ipairs(targets) do
     local base = rawget(t, "_base") or t
-    if saved.has_cells(base) then blocks.with(keys.autograd, saved.preserve, base) end
+    -- The copies are recorded, and so a checkpoint that has one as its argument records again as it did at first.
+    if saved.has_cells(base) then blocks.with(keys.autograd, saved.preserve, base, 0) end
   end
   local result = call:forward()
   local outputs = nodes.outputs(result)
   for _, t in ipairs(not rules and unreturned or {}) do
     outputs[#outputs + 1] = t
   end
-  nodes.keep_result(node, rules and result or outputs, saved.of)
+  nodes.keep_result(node, rules and result or outputs, saved.of, 0)
   for _, t in ipairs(targets) do
     windows[t] = windows[t] or false
   end
@@ -186,7 +187,7 @@ function record.handle(_, call)
   local found = {}
   local node, mask = nodes.linked(call, history_of, found)
   if not (node[nodes.EDGES] or found.outdated) then return (call:forward()) end
-  nodes.keep_arguments(node, op, call, rules, mask, saved.of)
+  nodes.keep_arguments(node, op, call, rules, mask, saved.of, 0)
   local result = call:forward()
   if op.returns_tensor and (rawget(result, "_node") or results.is_among(call, result)) then
     result = tensor.alias(result)
@@ -194,7 +195,7 @@ function record.handle(_, call)
   local outputs = nodes.outputs(result)
   if not (outputs[1] and op.returns[1]) then return result end -- a handler may return what its schema does not
   check_current(call, found)
-  nodes.keep_result(node, errors.is_table(result) and { unpack(result, 1, table.maxn(result)) } or result, saved.of)
+  nodes.keep_result(node, errors.is_table(result) and { unpack(result, 1, table.maxn(result)) } or result, saved.of, 0)
   local viewed = call[op.returns[1].view_of]
   for i, t in ipairs(outputs) do
     local history = nodes.output(node, i)

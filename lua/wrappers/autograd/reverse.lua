@@ -17,9 +17,9 @@ local REVERSE = {
   save = saved.of,
   read = views.read,
   write = views.write,
-  finish = function(node, _, result, outputs)
+  finish = function(key, node, _, result, outputs)
     local histories = {}
-    nodes.keep_result(node, result, saved.of)
+    nodes.keep_result(node, result, saved.of, key.serial)
     for i = 1, #outputs do
       histories[i] = nodes.output(node, i)
     end

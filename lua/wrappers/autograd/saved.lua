@@ -14,10 +14,12 @@ local deep_version, is, is_freed, rawget, rawset = tensor.deep_version, tensor.i
 local inspect, state, C = native.inspect, native.state, native.constants
 local ASK_WATCHED_VERSION, ASK_SCOPE = C.ASK_WATCHED_VERSION, C.ASK_SCOPE
 
---- The tensor and its version. A cell of a checkpoint has neither, and leads to the real one.
+--- The tensor, its version, and who saved it: 0 for `backward`, or else a level's number. Each moves only its own cells,
+--- since a copy has the history that the keys below it give. A cell of a checkpoint has none of these, and leads to the real one.
 ---@class moth.Cell
 ---@field [1] moth.Tensor
 ---@field [2] integer
+---@field [3] integer
 ---@field resolve (fun(cell: moth.Cell): moth.Cell)?
 ---@field err string? why the tensor has gone
 ---@field cell moth.Cell?
@@ -69,34 +71,38 @@ local function copy_of_exposed(t)
   return last
 end
 
---- Lists a view's cell at its base, unless that is a leaf, to which no write is recorded.
+--- Lists a cell at the base of its tensor, unless that is a leaf, to which no write is recorded.
 ---@param cell moth.Cell
 ---@param base moth.Tensor
-local function note_view(cell, base)
+local function list_at(cell, base)
   local node = rawget(base, "_node")
   if node and node.leaf then return end
-  local cells = rawget(base, "_saved_views") or setmetatable({}, WEAK)
-  rawset(base, "_saved_views", cells)
+  local cells = rawget(base, "_cells") or setmetatable({}, WEAK)
+  rawset(base, "_cells", cells)
   cells[cell] = true
 end
 
---- The cell of a tensor that is not exposed.
+--- The cell of a tensor that is not exposed. A tensor has its latest cell as `_saved`, and its base lists the others.
 ---@param t moth.Tensor
+---@param owner integer
 ---@return moth.Cell
-function saved.unexposed(t)
+function saved.unexposed(t, owner)
   local cell, version = rawget(t, "_saved"), deep_version(t)
-  if not cell or cell[2] ~= version then
-    cell = setmetatable({ t, version }, Cell)
+  if not cell or cell[2] ~= version or cell[3] ~= owner then
+    local base = rawget(t, "_base")
+    if cell and cell[2] == version and not base then list_at(cell, t) end
+    cell = setmetatable({ t, version, owner }, Cell)
     rawset(t, "_saved", cell)
-    if rawget(t, "_base") then note_view(cell, t._base) end
+    if base then list_at(cell, base) end
   end
   return saved.intercept and saved.intercept(cell) or cell
 end
 
 --- The cell of any tensor.
 ---@param t moth.Tensor
+---@param owner integer
 ---@return moth.Cell
-function saved.of(t) return (saved.unexposed(is_exposed(t) and copy_of_exposed(t) or t)) end
+function saved.of(t, owner) return (saved.unexposed(is_exposed(t) and copy_of_exposed(t) or t, owner)) end
 
 --- A cell for rules that run at once, before anything is written.
 ---@param t moth.Tensor
@@ -106,28 +112,35 @@ function saved.briefly(t) return (setmetatable({ t, deep_version(t) }, Cell)) en
 --- Whether a graph may hold elements of `base`, or of a view of it.
 ---@param base moth.Tensor
 ---@return boolean
-function saved.has_cells(base) return (rawget(base, "_saved") or rawget(base, "_saved_views")) and true or false end
+function saved.has_cells(base) return (rawget(base, "_saved") or rawget(base, "_cells")) and true or false end
 
 ---@param cell moth.Cell
 local function move_to_copy(cell)
   local t = cell[1]
-  if not t or is_freed(t) or deep_version(t) ~= cell[2] then return end
+  if not t then return end
+  if rawget(t, "_saved") == cell then rawset(t, "_saved", nil) end
+  if is_freed(t) or deep_version(t) ~= cell[2] then return end
   local copy = t:clone()
   if inspect(state, t._handle, ASK_SCOPE) ~= inspect(state, copy._handle, ASK_SCOPE) then copy:keep() end
   cell[1], cell[2] = copy, deep_version(copy)
-  rawset(t, "_saved", nil)
 end
 
---- Copies what graphs hold of `base` and its views, before a write to any of them. The copies must be recorded, as the
---- rules that read them may be differentiated.
+--- Copies what an owner's graphs hold of `base` and its views, before a write to any of them.
 ---@param base moth.Tensor
-function saved.preserve(base)
-  local own, of_views = rawget(base, "_saved"), rawget(base, "_saved_views")
-  if own then move_to_copy(own) end
-  for cell in entries(of_views or {}) do
-    move_to_copy(cell)
+---@param owner integer
+function saved.preserve(base, owner)
+  local latest, others = rawget(base, "_saved"), rawget(base, "_cells")
+  if latest and latest[3] == owner then move_to_copy(latest) end
+  if not others then return end
+  local remaining
+  for cell in entries(others) do
+    if cell[3] == owner then
+      move_to_copy(cell)
+    else
+      remaining = rawset(remaining or setmetatable({}, WEAK), cell, true)
+    end
   end
-  rawset(base, "_saved_views", nil)
+  rawset(base, "_cells", remaining)
 end
 
 --- A placeholder for a saved tensor that was modified in place. A rule may read its shape; using its values raises.

@@ -10,6 +10,7 @@
 local entries = require("moth.internal.entries")
 local moth = require("moth")
 local native = require("moth.internal.native")
+local saved = require("moth.wrappers.autograd.saved")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 local views = require("moth.wrappers.autograd.views")
@@ -87,14 +88,34 @@ end
 ---@return moth.Tensor?
 local function shadow_of(base, key) return rawget(base, "_shadows") and base._shadows[key] end
 
+--- The base of a tensor, or else the tensor; but the promoted one in place of an outer level's shadow.
+---@param t moth.Tensor
+---@return moth.Tensor
+local function real_base(t)
+  local base = views.base_of(t) or t
+  return rawget(base, "_is_shadow") and base.inner or base
+end
+
+--- Copies what the level has saved of a tensor's storage, before a write to it. An outer level may have promoted it.
+---@param key moth.Level
+---@param t moth.Tensor without the level
+function tracked.preserve(key, t)
+  local base = real_base(t)
+  saved.preserve(base, key.serial)
+  if rawget(t, "_base") then saved.preserve(t._base, key.serial) end -- that one may have been freed
+  for _, shadow in entries(rawget(base, "_shadows") or {}) do
+    saved.preserve(shadow, key.serial)
+  end
+end
+
 --- Promotes the base of a tensor that is not of the level.
 ---@param key moth.Level
 ---@param t moth.Tensor
 function tracked.promote(key, t)
-  local base = views.base_of(t) or t
+  local base = real_base(t)
   if key:is(t) or shadow_of(base, key) then return end
   local shadows = rawget(base, "_shadows") or {}
-  shadows[key] = mark(key:wrap(base))
+  shadows[key] = rawset(mark(key:wrap(base)), "_is_shadow", true)
   scope.note_holder(rawset(base, "_shadows", shadows))
   key.promoted = key.promoted or setmetatable({}, { __mode = "v" })
   key.promoted[storage_of(base)] = base
@@ -109,7 +130,7 @@ function tracked.shadow(t, key)
   local promoted = not key:is(t) and key.promoted[storage_of(t)]
   if not promoted or tensor.is_freed(promoted) then return t end
   if t.with_inner then return (tracked.inside(t, tracked.shadow, key)) end
-  local base = views.base_of(t) or t
+  local base = real_base(t)
   local shadow = shadow_of(base, key)
   if not shadow then
     return tensor.is(t, "detached", key.name) and t or moth.raise("a tensor " .. views.OUTDATED, key.name)

@@ -110,7 +110,7 @@ local as_strided = ops.find("autograd", "as_strided")
 function views.read(history, base, window)
   local node = { 0, false, false, false, false, false, history, metadata.of(base), 1 }
   local args = { base, window[1], window[2], window[3] }
-  return (nodes.keep_arguments(node, as_strided, args, nodes.rules_of(as_strided) or nil, 2, saved.of))
+  return (nodes.keep_arguments(node, as_strided, args, nodes.rules_of(as_strided) or nil, 2, saved.of, 0))
 end
 
 --- The plan of a write through a view, whose arguments are the base, the view and the window. It has only an in-place

@@ -1,0 +1,114 @@
+local helpers = require("spec.support.helpers")
+local moth = require("moth")
+
+local checkpoint, close, raises, T, nn = moth.checkpoint, helpers.close, helpers.raises, moth.tensor, moth.nn
+
+local function plainly(fn, ...) return fn(...) end
+
+describe("checkpoint", function()
+  it("runs its function once more, and passes all values through", function()
+    local calls, w = 0, T({ 1, 2 }):requires_grad_()
+    local function f(given, nothing, power)
+      calls = calls + 1
+      return (given.x * w):pow(power):sin(), nothing, "word"
+    end
+    local y, nothing, word = checkpoint(f, { x = T({ 0, 1 }) }, nil, 2)
+    assert.same({ 1, nil, "word" }, { calls, nothing, word })
+    y:sum():backward({ retain_graph = true })
+    y:sum():backward()
+    close({ 2, { 0, 8 * math.cos(4) } }, { calls, w.grad })
+    raises(function() checkpoint(w) end, "checkpoint", "a function")
+  end)
+
+  it("holds none of the function's activations", function()
+    local w = moth.ones({ 1e4 }):requires_grad_()
+    collectgarbage()
+    collectgarbage()
+    local before = moth.memory().bytes
+    local y = checkpoint(function() return w:sin():sin():sin():sin():sum() end)
+    collectgarbage()
+    collectgarbage()
+    assert.is_true(moth.memory().bytes - before < 1000 and y:requires_grad())
+  end)
+
+  local function gradients_by(run, around)
+    moth.seed(1)
+    local stream, x = moth.generator(2), moth.randn({ 6, 4 })
+    local inner = nn.Sequential(nn.ReLU(true), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh())
+    local last = nn.Linear(4, 4)
+    local function block(h) return last(run(inner, h * 1)):dropout(0.3, { generator = stream }):sin() end
+    moth.scope(function()
+      local loss = around(function() return run(block, run(block, x)):square():sum() end)
+      loss:backward()
+    end)
+    local state = inner:state_dict()
+    return { inner[2].weight.grad, last.bias.grad, state, moth.rand({ 1 }), moth.rand({ 1 }, { generator = stream }) }
+  end
+
+  for name, around in pairs({
+    alone = plainly,
+    ["in a scope that has ended"] = moth.scope,
+    ["under autocast"] = function(fn) return moth.with(require("moth.modes.autocast")(), fn) end,
+    ["under a mode that changes results"] = function(fn)
+      return moth.with(moth.mode({ name = "m", ops = { tanh = function(_, call) return call[1]:cos() end } }), fn)
+    end,
+  }) do
+    it(
+      "nests, draws the same numbers, and updates statistics once, " .. name,
+      function() close(gradients_by(plainly, around), gradients_by(checkpoint, around), 0) end
+    )
+  end
+
+  it("has higher derivatives, and works under vmap and a trace", function()
+    local function f(x)
+      return checkpoint(function(v) return (v * x):sin() end, x):sum()
+    end
+    local x = T({ 0.5, 1 })
+    local slope = 2 * x * (x * x):cos()
+    close(2 * (x * x):cos() - 4 * x * x * (x * x):sin(), moth.hessian(f)(x):diagonal())
+    close(
+      { slope, slope, slope },
+      { moth.vmap(moth.grad(f))(x), moth.jacfwd(f)(x), moth.trace(moth.grad(f), x * 2)(x) }
+    )
+  end)
+
+  it("is right if an argument is overwritten afterwards", function()
+    local w = T({ 1, 2 }):requires_grad_()
+    local x = w * 1
+    x:add_(checkpoint(moth.square, x)):sum():backward()
+    close({ 3, 5 }, w.grad)
+  end)
+
+  it("raises if the function computes something else the second time", function()
+    local w, factor, layer = T({ 1, 2 }):requires_grad_(), 2, nn.Dropout(0.5)
+    for _, change in ipairs({
+      function() factor = 3 end,
+      function() w:detach():add_(1) end,
+      function() layer:eval() end,
+    }) do
+      local loss = checkpoint(function() return (w * factor):sin() + layer(w) end):sum()
+      change()
+      raises(function() loss:backward() end, "checkpoint", "has changed")
+    end
+    assert.is_nil(w.grad)
+  end)
+
+  it("leaves alone what other coroutines record while it waits", function()
+    local w = T({ 1, 2 }):requires_grad_()
+    local job = coroutine.wrap(function()
+      checkpoint(function()
+          local y = w:square()
+          coroutine.yield()
+          return y
+        end)
+        :sum()
+        :backward()
+    end)
+    job()
+    local loss = w:square():sum()
+    job()
+    job()
+    loss:backward()
+    close({ 4, 8 }, w.grad)
+  end)
+end)

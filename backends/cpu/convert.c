@@ -77,8 +77,8 @@ static void store(void *out, moth_dtype to, number x) {
 }
 
 /* One slow loop serves all the pairs with a dtype that the build leaves out. */
-__attribute__((noinline)) static void convert_any(const plane *target, const plane *source, int64_t rows,
-                                                  int64_t columns, moth_dtype from, moth_dtype to) {
+static void convert_any(const plane *target, const plane *source, int64_t rows, int64_t columns) {
+    moth_dtype from = source->dtype, to = target->dtype;
     for (int64_t row = 0; row < rows; row++) {
         for (int64_t i = 0; i < columns; i++) {
             char *out = target->data + row * target->row_step + i * target->step;
@@ -94,10 +94,6 @@ __attribute__((noinline)) static void convert_any(const plane *target, const pla
 /* A contiguous row and a repeated element get loops of their own, which the compiler vectorises. */
 #define DEFINE_CONVERTER(from, to)                                                                           \
     static void from##_to_##to(const plane *target, const plane *source, int64_t rows, int64_t columns) {    \
-        if (!KEEPS_DTYPE(MOTH_##from) || !KEEPS_DTYPE(MOTH_##to)) {                                          \
-            convert_any(target, source, rows, columns, MOTH_##from, MOTH_##to);                              \
-            return;                                                                                          \
-        }                                                                                                    \
         int64_t out_stride = target->step / (int64_t)sizeof(stored_##to);                                    \
         int64_t in_stride = source->step / (int64_t)sizeof(stored_##from);                                   \
         for (int64_t row = 0; row < rows; row++) {                                                           \
@@ -117,11 +113,37 @@ __attribute__((noinline)) static void convert_any(const plane *target, const pla
         }                                                                                                    \
     }
 
-#define LIST_CONVERTER(from, to) [MOTH_##from][MOTH_##to] = from##_to_##to,
+#define LIST_CONVERTER(from, to)                                                                             \
+    [MOTH_##from][MOTH_##to] = KEEPS_DTYPE(MOTH_##from) && KEEPS_DTYPE(MOTH_##to) ? from##_to_##to : NULL,
 
 EACH_PAIR(DEFINE_CONVERTER)
 
 converter converter_for(moth_dtype from, moth_dtype to) {
     static const converter converters[MOTH_FLOAT64 + 1][MOTH_FLOAT64 + 1] = {EACH_PAIR(LIST_CONVERTER)};
-    return converters[from][to];
+    return KEEPS_EVERY_DTYPE || converters[from][to] ? converters[from][to] : convert_any;
+}
+
+/* From this many bytes in a row, the C library's wider vectors are worth a call. */
+enum { LONG_ROW = 64 };
+
+void convert_rows(const plane *target, const plane *source, int64_t rows, int64_t columns) {
+    int64_t size = moth_dtype_size(target->dtype), bytes = columns * size;
+    if (bytes >= LONG_ROW && target->step == size) {
+        bool copies = source->dtype == target->dtype && source->step == size && target->dtype != MOTH_BOOL;
+        bool is_one_value = source->step == 0 && (rows == 1 || source->row_step == 0);
+        uint64_t bits = 0;
+        if (is_one_value)
+            convert_one(&bits, target->dtype, source->data, source->dtype);
+        if (copies || (is_one_value && bits == 0)) {
+            for (int64_t row = 0; row < rows; row++) {
+                char *out = target->data + row * target->row_step;
+                if (copies)
+                    memmove(out, source->data + row * source->row_step, (size_t)bytes);
+                else
+                    memset(out, 0, (size_t)bytes);
+            }
+            return;
+        }
+    }
+    converter_for(source->dtype, target->dtype)(target, source, rows, columns);
 }

@@ -7,15 +7,20 @@
 /* Rows of elements. The steps are in bytes. */
 typedef struct plane {
     char *data;
+    moth_dtype dtype;
     int64_t row_step, step;
 } plane;
 
 typedef void (*converter)(const plane *target, const plane *source, int64_t rows, int64_t columns);
 
+/* The loop for a pair of dtypes, which convert_rows may improve on. */
 converter converter_for(moth_dtype from, moth_dtype to);
 
+/* Converts, or copies. The planes are the same, or do not overlap. */
+void convert_rows(const plane *target, const plane *source, int64_t rows, int64_t columns);
+
 static inline void convert_one(void *target, moth_dtype to, const void *source, moth_dtype from) {
-    converter_for(from, to)(&(plane){.data = target}, &(plane){.data = (char *)source}, 1, 1);
+    converter_for(from, to)(&(plane){target, to}, &(plane){(char *)source, from}, 1, 1);
 }
 
 /* The dtype in which a value holds its number. */

@@ -52,18 +52,17 @@ void *strided_direct(const strided *self, int64_t start, int64_t count, moth_dty
 /* Moves elements between the tensor and a buffer, in rectangles of the last two dimensions. */
 static void transfer(const strided *self, int64_t start, int64_t count, moth_dtype dtype, char *buffer,
                      bool writing) {
-    converter convert = writing ? converter_for(dtype, self->dtype) : converter_for(self->dtype, dtype);
     int last = self->ndim - 1, size = moth_dtype_size(dtype);
     while (count > 0) {
         int64_t index[MOTH_MAX_DIMS], rows = 1;
-        plane own = {strided_locate(self, start, index), 0, self->steps[last]};
+        plane own = {strided_locate(self, start, index), self->dtype, 0, self->steps[last]};
         int64_t columns = smaller(self->shape[last] - index[last], count);
         if (last > 0 && columns == self->shape[last]) {
             rows = smaller(count / columns, self->shape[last - 1] - index[last - 1]);
             own.row_step = self->steps[last - 1];
         }
-        plane flat = {buffer, columns * size, size};
-        convert(writing ? &own : &flat, writing ? &flat : &own, rows, columns);
+        plane flat = {buffer, dtype, columns * size, size};
+        convert_rows(writing ? &own : &flat, writing ? &flat : &own, rows, columns);
         buffer += rows * columns * size;
         start += rows * columns;
         count -= rows * columns;
@@ -89,6 +88,11 @@ static void copy_range(const void *data, int64_t start, int64_t end) {
     void *direct = strided_direct(job->target, start, end - start, dtype);
     if (direct) {
         strided_gather(job->source, start, end - start, dtype, direct);
+        return;
+    }
+    direct = strided_direct(job->source, start, end - start, job->source->dtype);
+    if (direct) {
+        strided_scatter(job->target, start, end - start, job->source->dtype, direct);
         return;
     }
     block_buffer buffer;

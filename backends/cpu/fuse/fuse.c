@@ -105,9 +105,9 @@ static void run_block(const fused *code, worker *self, int64_t start, int64_t co
             each->loop(out, in, &each->parameters, padded);
         } else if (each->action == FUSE_CONVERT) {
             moth_dtype from = code->instructions[each->in[0]].dtype;
-            converter_for(from, each->dtype)(&(plane){out, 0, size},
-                                             &(plane){self->registers[each->in[0]], 0, moth_dtype_size(from)},
-                                             1, padded);
+            converter_for(from, each->dtype)(
+                &(plane){out, each->dtype, 0, size},
+                &(plane){self->registers[each->in[0]], from, 0, moth_dtype_size(from)}, 1, padded);
         } else if (!direct || stream != each->source) {
             load(&code->streams[each->source], start, count, each, out);
             for (int64_t pad = count; pad < padded; pad++)

@@ -29,8 +29,9 @@ static inline void repeat_number(void *into, moth_dtype dtype, const moth_value 
         for (int64_t i = 0; i < count; i++)
             ((float *)into)[i] = value;
     } else {
-        plane target = {into, 0, moth_dtype_size(dtype)}, source = {.data = (char *)&number->integer};
-        converter_for(number_dtype(number), dtype)(&target, &source, 1, count);
+        plane target = {into, dtype, 0, moth_dtype_size(dtype)},
+              source = {(char *)&number->integer, number_dtype(number)};
+        converter_for(source.dtype, dtype)(&target, &source, 1, count);
     }
 }
 

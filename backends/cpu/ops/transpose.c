@@ -17,16 +17,16 @@ static int64_t tile_rows(moth_dtype dtype) {
 
 /* Converts a band of rows at a time, and fetches the next band of `far`, which is the target or the source:
  * its rows are too short for the processor to do that by itself. */
-static void move_rows(converter convert, plane target, plane source, plane far, int64_t rows,
-                      int64_t columns) {
+static void move_rows(plane target, plane source, plane far, int64_t rows, int64_t columns) {
+    converter convert = converter_for(source.dtype, target.dtype);
     int64_t bytes = far.step < CACHE_LINE ? columns * far.step : 0;
     for (int64_t row = 0, fetched = 0; row < rows; row += BAND) {
         for (; fetched < smaller(row + BAND + BAND, rows); fetched++) {
             for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
                 __builtin_prefetch(far.data + fetched * far.row_step + offset);
         }
-        plane to = {target.data + row * target.row_step, target.row_step, target.step};
-        plane from = {source.data + row * source.row_step, source.row_step, source.step};
+        plane to = {target.data + row * target.row_step, target.dtype, target.row_step, target.step};
+        plane from = {source.data + row * source.row_step, source.dtype, source.row_step, source.step};
         convert(&to, &from, smaller(BAND, rows - row), columns);
     }
 }
@@ -45,12 +45,12 @@ static void transpose_tiles(const void *data, int64_t start, int64_t end) {
             (tile / job->across / job->down * source->shape[row] + top) * source->shape[column] + left;
         int64_t rows = smaller(height, source->shape[row] - top),
                 columns = smaller(TILE, source->shape[column] - left);
-        plane from = {strided_locate(source, first, index), source->steps[column], source->steps[row]};
-        plane to = {strided_locate(target, first, index), target->steps[row], target->steps[column]};
-        move_rows(converter_for(source->dtype, target->dtype), (plane){buffer, pitch, size}, from, from,
-                  columns, rows);
-        move_rows(converter_for(target->dtype, target->dtype), to, (plane){buffer, size, pitch}, to, rows,
-                  columns);
+        plane from = {strided_locate(source, first, index), source->dtype, source->steps[column],
+                      source->steps[row]};
+        plane to = {strided_locate(target, first, index), target->dtype, target->steps[row],
+                    target->steps[column]};
+        move_rows((plane){buffer, target->dtype, pitch, size}, from, from, columns, rows);
+        move_rows(to, (plane){buffer, target->dtype, size, pitch}, to, rows, columns);
     }
 }
 

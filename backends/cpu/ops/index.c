@@ -15,9 +15,10 @@ static moth_status add_index(const moth_call *call, const selection *self, const
         const int64_t *positions = strided_read(&in, start, count, MOTH_INT64, &buffer);
         for (int64_t i = 0; i < count; i++) {
             int64_t position = positions[i];
-            if (position == 0 || position > size || position < -size)
+            int64_t offset = position + (position < 0 ? size : -1);
+            if ((uint64_t)offset >= (uint64_t)size)
                 return fail_index(call, self, index->dim, position);
-            offsets[start + i] += (position > 0 ? position - 1 : position + size) * stride;
+            offsets[start + i] += offset * stride;
         }
     }
     return MOTH_OK;
@@ -29,11 +30,16 @@ static moth_status tabulate(moth_call *call, const selection *self, int64_t **ta
     int64_t *offsets = *table = memory;
     if (self->runs == 0)
         return MOTH_OK;
-    offsets[0] = 0;
-    int64_t filled = 1; /* each dimension repeats the table of those after it */
-    for (int d = self->run_dims - 1; d >= 0; filled *= self->shape[d--]) {
-        for (int64_t i = filled; i < filled * self->shape[d]; i++)
-            offsets[i] = offsets[i - filled] + self->strides[d];
+    int64_t filled = 1;
+    int d = self->run_dims - 1;
+    for (; d >= 0 && (self->strides[d] == 0 || self->shape[d] == 1); d--)
+        filled *= self->shape[d];
+    memset(offsets, 0, (size_t)filled * sizeof *offsets);
+    for (; d >= 0; filled *= self->shape[d--]) { /* each dimension repeats the table of those after it */
+        for (int64_t copy = 1, copies = self->shape[d], stride = self->strides[d]; copy < copies; copy++) {
+            for (int64_t i = 0; i < filled; i++)
+                offsets[copy * filled + i] = offsets[i] + copy * stride;
+        }
     }
     for (int i = 0; i < self->index_count; i++)
         MOTH_TRY(add_index(call, self, &self->indices[i], offsets));
@@ -72,7 +78,7 @@ static moth_status take(moth_call *call, selection self) {
     return MOTH_OK;
 }
 
-/* Adds run `first` of `source` to the target, and then each run that `next`, if it is not NULL, leads to. */
+/* Adds run `first` of `source` to the target, and then each run that `next` leads to. */
 static void add_runs(moth_dtype dtype, char *target, char *source, int64_t width, int64_t first,
                      const int64_t *next) {
     moth_dtype computing = computing_dtype(dtype);
@@ -80,7 +86,7 @@ static void add_runs(moth_dtype dtype, char *target, char *source, int64_t width
     block_buffer buffers[2];
     for (int64_t start = 0, count; (count = smaller(BLOCK, width - start)) > 0; start += count) {
         void *out = strided_read(&sum, start, count, computing, &buffers[0]);
-        for (int64_t i = first; i >= 0; i = next ? next[i] : -1) {
+        for (int64_t i = first; i >= 0; i = next[i]) {
             strided addend = strided_flat(source + i * width * moth_dtype_size(dtype), dtype, width);
             cpu_add_into(computing, out, strided_read(&addend, start, count, computing, &buffers[1]), count);
         }
@@ -115,29 +121,78 @@ static moth_status add_in_float32(moth_call *call, const selection *self, const 
     return MOTH_OK;
 }
 
+/* Takes out of a selection its first dimensions, along which no index changes, so that one table of offsets
+ * serves for all their positions. Gives those positions in x, and how many there are. */
+static int64_t take_outer_dims(selection *self, strided *outer) {
+    int ndim = 0;
+    for (bool same = self->runs > 0; same && ndim < self->run_dims; ndim += same) {
+        for (int i = 0; i < self->index_count; i++)
+            same &= self->indices[i].strides[ndim] == 0 || self->shape[ndim] == 1;
+    }
+    *outer = strided_make(self->x->data, self->x->dtype, ndim, self->shape, self->strides);
+    int64_t count = 1;
+    for (int d = 0; d < ndim; d++) {
+        count *= self->shape[d];
+        self->shape[d] = 1;
+    }
+    self->runs /= count;
+    return count;
+}
+
+#define ADD_RUNS(T)                                                                                          \
+    for (int64_t i = 0; i < runs; i++) {                                                                     \
+        if (width == 1)                                                                                      \
+            ((T *)target)[offsets[i]] += ((const T *)source)[i];                                             \
+        else                                                                                                 \
+            _Pragma("omp simd") for (int64_t k = 0; k < width; k++)((T *)target)[offsets[i] + k] +=          \
+                ((const T *)source)[i * width + k];                                                          \
+    }
+
+/* Adds each run of `source` at its offset in `target`, in order. For any dtype but the 16-bit floats. */
+static void add_at(moth_dtype dtype, char *target, const char *source, const int64_t *offsets, int64_t runs,
+                   int64_t width) {
+    if (dtype == MOTH_FLOAT32) {
+        ADD_RUNS(float)
+    } else if (dtype == MOTH_FLOAT64) {
+        ADD_RUNS(double)
+    } else if (dtype == MOTH_INT64) {
+        ADD_RUNS(int64_t)
+    } else if (dtype == MOTH_INT32) {
+        ADD_RUNS(int32_t)
+    } else if (dtype != MOTH_BOOL) {
+        ADD_RUNS(uint8_t)
+    } else {
+        for (int64_t i = 0; i < runs * width; i++) {
+            char *sum = target + offsets[i / width] + i % width;
+            *sum = (char)(*sum || source[i]);
+        }
+    }
+}
+
 /* `self` selects from the result. Where indices repeat, the last value wins, or the values add up in order.
  */
-static moth_status put(moth_call *call, const selection *self, strided values, bool accumulate) {
+static moth_status put(moth_call *call, selection *self, strided values, bool accumulate) {
     const moth_tensor *x = call->args[0].tensor, *out = self->x;
-    int64_t *offsets;
+    int64_t size = moth_dtype_size(x->dtype), bytes = self->width * size, count = self->runs * self->width;
+    bool widens = accumulate && size == sizeof(uint16_t);
+    strided outer;
+    int64_t *offsets, repeats = widens ? 0 : take_outer_dims(self, &outer), index[MOTH_MAX_DIMS];
     MOTH_TRY(tabulate(call, self, &offsets));
     void *source;
-    MOTH_TRY(strided_dense(call, &values, self->runs * self->width, x->dtype, &source));
+    MOTH_TRY(strided_dense(call, &values, count, x->dtype, &source));
     if (out != x) {
         strided copy = strided_of(out), original = strided_of(x);
         strided_copy(call, &copy, &original, x->numel);
     }
-    int64_t size = moth_dtype_size(x->dtype), bytes = self->width * size;
-    if (accumulate && bytes && size == sizeof(uint16_t))
+    if (widens && count > 0)
         return add_in_float32(call, self, offsets, source);
-    for (int64_t i = 0; i < self->runs && bytes; i++) {
-        char *target = (char *)out->data + offsets[i] * size, *run = (char *)source + i * bytes;
-        if (accumulate && bytes == sizeof(float) && x->dtype == MOTH_FLOAT32)
-            *(float *)target += *(const float *)run;
-        else if (accumulate)
-            add_runs(x->dtype, target, source, self->width, i, NULL);
-        else
-            memcpy(target, run, (size_t)bytes);
+    for (int64_t repeat = 0; repeat < repeats && count > 0; repeat++) {
+        char *target = strided_locate(&outer, repeat, index),
+             *own = (char *)source + repeat * self->runs * bytes;
+        if (accumulate)
+            add_at(x->dtype, target, own, offsets, self->runs, self->width);
+        for (int64_t i = 0; !accumulate && i < self->runs; i++)
+            memcpy(target + offsets[i] * size, own + i * bytes, (size_t)bytes);
     }
     return MOTH_OK;
 }

@@ -49,6 +49,15 @@ local function add(a, b) return a + b end
 describe("matmul", function()
   before_each(function() reference.seed(4) end)
 
+  it("is right for a transposed right side of a few columns, or of whole and partial panels", function()
+    for _, dtype in ipairs({ "int32", "int64", "float32", "float64" }) do
+      for _, sizes in ipairs({ { 17, 35, 2 }, { 20, 16, 4 }, { 7, 8, 32 }, { 16, 19, 70 }, { 18, 7, 33 } }) do
+        local a, b = random({ sizes[1], sizes[2] }, dtype), random({ sizes[2], sizes[3] }, dtype)
+        check(matmul(a, b), tensor(a):matmul(tensor(b):t():contiguous():t()), table.concat(sizes, "x"))
+      end
+    end
+  end)
+
   it("agrees with the reference for vectors, matrices and stacks of every dtype and layout", function()
     for _ = 1, 400 do
       local sizes, dtype, batch =

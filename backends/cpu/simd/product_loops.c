@@ -9,11 +9,14 @@
 #include "products.h"
 #include "simd.h"
 
+#include <string.h>
+
 /* Each kind of tile keeps 12 vectors of sums, which with their operands fill 16 registers. */
 enum { TILE_ROWS = 6, DOT_ROWS = 3, DOT_COLUMNS = 4 };
 
 enum {
     DEPTH = 256,           /* terms that a tile sums before it adds them to the result */
+    TURNED = 8,            /* rows of a transposed right side that are packed together; a power of two */
     BLOCK_DEPTH = 48,      /* the same for a right side that comes from memory */
     CACHED_BYTES = 1 << 17 /* a larger right side is taken to come from memory */
 };

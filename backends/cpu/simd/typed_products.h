@@ -44,13 +44,33 @@ ALWAYS_INLINE int TYPED(first_rows)(int64_t m, matrix c, matrix a, matrix b, int
     return rows;
 }
 
+/* Packs TURNED rows of a whole panel whose columns are contiguous. Moving a matrix's even elements before its
+ * odd ones, once for each halving of its width, transposes it, and compilers do that with vector shuffles. */
+static void TYPED(pack_turned)(T *packed, matrix b) {
+    enum { HALF = PANEL * TURNED / 2 };
+    _Alignas(CACHE_LINE) T steps[2][2 * HALF];
+    for (int j = 0; j < PANEL; j++)
+        memcpy(steps[0] + j * TURNED, AT(b, 0, j), sizeof(T[TURNED]));
+    UNROLLED for (int round = 0; 1 << round < TURNED; round++) {
+        T *from = steps[round % 2], *to = 2 << round < TURNED ? steps[1 - round % 2] : packed;
+#pragma omp simd
+        for (int64_t i = 0; i < HALF; i++) {
+            to[i] = from[2 * i];
+            to[HALF + i] = from[2 * i + 1];
+        }
+    }
+}
+
 /* Gives the panel at the start of b, with zeros past `n` columns. It is copied if it has gaps, or if several
  * tiles share it: in place, its rows may drive each other out of the cache. Meanwhile as many elements are
  * fetched from `next`. */
 ALWAYS_INLINE matrix TYPED(panel)(matrix b, int64_t n, int64_t k, bool shared, VECTOR (*packed)[2],
                                   const T *next) {
     if (n < PANEL || b.column_stride != 1) {
-        for (int64_t i = 0; i < k; i++) {
+        int64_t i = 0;
+        for (; n == PANEL && b.row_stride == 1 && i + TURNED <= k; i += TURNED)
+            TYPED(pack_turned)((T *)packed[i], FROM(b, i, 0));
+        for (; i < k; i++) {
             packed[i][0] = packed[i][1] = (VECTOR){0};
             for (int64_t j = 0; j < n; j++)
                 ((T *)packed)[i * PANEL + j] = *AT(b, i, j);
@@ -201,7 +221,9 @@ static void TYPED(outer)(matrix c, matrix a, const T *row, int64_t m, int64_t n,
 
 static void TYPED(multiply)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool add) {
     bool from_memory = m <= FEW_ROWS && b.column_stride == 1 && k * n > CACHED_BYTES / (int64_t)sizeof(T);
-    if (m <= FEW_ROWS && k >= WIDTH && a.column_stride == 1 && b.row_stride == 1) {
+    /* A dot product ends with a sum across its vector, which costs more than packing b if it is short. */
+    bool suits_dots = n <= DOT_COLUMNS || (m <= FEW_ROWS && (m <= TILE_ROWS || n < PANEL || k > 4 * WIDTH));
+    if (suits_dots && k >= WIDTH && a.column_stride == 1 && b.row_stride == 1) {
         int64_t whole = k - k % WIDTH;
         for (int64_t i = 0; i < whole; i += DOT_DEPTH) {
             int64_t depth = smaller(DOT_DEPTH, whole - i);

@@ -30,6 +30,25 @@ static void softmax_rows(const void *data, int64_t start, int64_t end) {
     }
 }
 
+/* How many rows of this length a loop takes at once. */
+static int64_t rows_at_once(int64_t length) {
+    return length > 0 && length <= LONGEST_SHORT ? BLOCK_OF_ROWS / length : 1;
+}
+
+static void softmax_short_rows(const void *data, int64_t start, int64_t end) {
+    const softmax_job *job = data;
+    for (int64_t rows, most = rows_at_once(job->length); (rows = smaller(most, end - start)) > 0;
+         start += rows) {
+        int64_t at = start * job->length;
+        void *out = dense_at(&job->out, at), *first = dense_at(&job->in[0], at);
+        if (job->backward)
+            job->loops->softmax_short_backward(out, first, dense_at(&job->in[1], at), rows, job->length,
+                                               job->log);
+        else
+            job->loops->softmax_short(out, NULL, first, rows, job->length, job->log);
+    }
+}
+
 static void softmax_panels(const void *data, int64_t start, int64_t end) {
     const softmax_job *job = data;
     for (int64_t panel = start, across = divide_up(job->columns, PANEL); panel < end; panel++) {
@@ -65,7 +84,8 @@ static moth_status softmax(moth_call *call) {
         cpu_for_ranges(call, rows / job.columns * divide_up(job.columns, PANEL),
                        grain_for(2 * job.length * smaller(PANEL, job.columns)), softmax_panels, &job);
     else
-        cpu_for_ranges(call, rows, grain_for(2 * job.length), softmax_rows, &job);
+        cpu_for_ranges(call, rows, grain_for(2 * job.length),
+                       job.length > LONGEST_SHORT ? softmax_rows : softmax_short_rows, &job);
     dense_finish(call, &job.out);
     return MOTH_OK;
 }
@@ -136,9 +156,8 @@ static moth_status read_loss(moth_call *call, const moth_value *args, loss_job *
     return MOTH_OK;
 }
 
-static double loss_of(const loss_job *job, int64_t row) {
+static double loss_of(const loss_job *job, int64_t row, log_sum total) {
     const void *x = dense_at(&job->x, row * job->classes);
-    log_sum total = job->loops->log_sum_exp(x, job->classes);
     class_shares shares;
     double loss = shares_of(job, row, &shares) ? job->loops->shared_loss(x, total, &shares, job->classes) : 0;
     if (!job->labels)
@@ -149,8 +168,17 @@ static double loss_of(const loss_job *job, int64_t row) {
 
 static void loss_rows(const void *data, int64_t start, int64_t end) {
     const loss_job *job = data;
-    for (int64_t row = start; row < end; row++)
-        job->losses[row] = is_ignored(job, row) ? 0 : loss_of(job, row);
+    log_sum totals[BLOCK_OF_ROWS];
+    for (int64_t rows, most = rows_at_once(job->classes); (rows = smaller(most, end - start)) > 0;
+         start += rows) {
+        const void *x = dense_at(&job->x, start * job->classes);
+        if (most > 1)
+            job->loops->softmax_short(NULL, totals, x, rows, job->classes, true);
+        else if (!is_ignored(job, start))
+            totals[0] = job->loops->log_sum_exp(x, job->classes);
+        for (int64_t i = 0; i < rows; i++)
+            job->losses[start + i] = is_ignored(job, start + i) ? 0 : loss_of(job, start + i, totals[i]);
+    }
 }
 
 static moth_status cross_entropy(moth_call *call) {
@@ -171,16 +199,20 @@ static moth_status cross_entropy(moth_call *call) {
 
 static void loss_backward_rows(const void *data, int64_t start, int64_t end) {
     const loss_job *job = data;
-    for (int64_t row = start; row < end; row++) {
-        void *result = dense_at(&job->result, row * job->classes);
+    for (int64_t row = start, most = rows_at_once(job->classes), next = start; row < end; row++) {
+        void *result = dense_at(&job->result, row * job->classes), *x = dense_at(&job->x, row * job->classes);
+        if (most > 1 && row == next) {
+            job->loops->softmax_short(result, NULL, x, smaller(most, end - row), job->classes, false);
+            next += most;
+        }
         class_shares shares;
         if (is_ignored(job, row))
             memset(result, 0, (size_t)(job->classes * job->result.size));
         else
-            job->loops->loss_backward(
-                result, dense_at(&job->x, row * job->classes), shares_of(job, row, &shares),
-                job->labels ? job->labels[row] - 1 : 0, share_of_label(job, row),
-                dense_get(&job->grad, job->grad.count > 1 ? row : 0) / job->divisor, job->classes);
+            job->loops->loss_backward(result, most > 1 ? NULL : x, shares_of(job, row, &shares),
+                                      job->labels ? job->labels[row] - 1 : 0, share_of_label(job, row),
+                                      dense_get(&job->grad, job->grad.count > 1 ? row : 0) / job->divisor,
+                                      job->classes);
     }
 }
 

@@ -13,6 +13,10 @@ typedef struct runs {
 /* The most columns that a loop down the columns takes at once. */
 enum { PANEL = 128 };
 
+/* Short rows, of up to LONGEST_SHORT elements, are taken together: up to BLOCK_OF_ROWS elements of them at
+ * once. */
+enum { LONGEST_SHORT = 127, BLOCK_OF_ROWS = 512 };
+
 typedef struct moments {
     double mean, variance;
 } moments;
@@ -54,11 +58,18 @@ typedef struct row_loops {
     /* The softmaxes and their gradients down the columns of some runs, each of up to PANEL elements. */
     void (*softmax_down)(void *out, const void *x, runs where, bool log);
     void (*softmax_down_backward)(void *result, const void *grad, const void *out, runs where, bool log);
+    /* The softmaxes and their gradients along `rows` short rows. If `sums` is not NULL, it gets each row's
+     * log_sum_exp instead. */
+    void (*softmax_short)(void *out, log_sum *sums, const void *x, int64_t rows, int64_t length, bool log);
+    void (*softmax_short_backward)(void *result, const void *grad, const void *out, int64_t rows,
+                                   int64_t length, bool log);
 
+    /* Writes each (x - target)^2, and gives their sum. */
+    double (*squared_errors)(void *out, const void *x, const void *target, int64_t count);
     /* The sum of the shares times the negated log-probabilities. */
     double (*shared_loss)(const void *x, log_sum total, const class_shares *shares, int64_t count);
     /* factor * (softmax * the sum of the shares - the shares), with `extra` added to the share of `label`.
-     * The other shares may be NULL, for zeros. */
+     * The other shares may be NULL, for zeros. If `x` is NULL, `result` holds the softmax already. */
     void (*loss_backward)(void *result, const void *x, const class_shares *shares, int64_t label,
                           double extra, double factor, int64_t count);
 

@@ -1,5 +1,9 @@
 /* The loops of row_loops.h, for one type T. */
 
+#include "typed_vector.h"
+
+#include "typed_short_rows.h"
+
 ALWAYS_INLINE void TYPED(mask_by)(T *scores, T scale, const void *mask, int64_t step, bool is_bool,
                                   int64_t count) {
     FOR_EACH(count) {
@@ -129,6 +133,15 @@ static void TYPED(softmax_down_backward)(void *result, const void *gradient, con
     }
 }
 
+static double TYPED(squared_errors)(void *output, const void *input, const void *targets, int64_t count) {
+    const T *x = input, *target = targets;
+    double parts[PARTS];
+    FOR_EACH(PARTS) parts[i] = -0.0;
+    FOR_PARTS(0, count, NULL, parts[k] += ((T *)output)[i] = (x[i] - target[i]) * (x[i] - target[i]));
+    FOLD_PARTS(parts, PLUS)
+    return parts[0];
+}
+
 static inline T TYPED(share)(const class_shares *shares, int64_t i) {
     const T *weight = shares->weight, *probabilities = shares->probabilities;
     return weight[i] * ((probabilities ? (T)shares->keep * probabilities[i] : 0) + (T)shares->spread);
@@ -155,7 +168,7 @@ static void TYPED(loss_backward)(void *output, const void *x, const class_shares
     double total = extra;
     if (shares)
         ADD_UP(total, count, TYPED(share)(shares, i))
-    const T scale = (T)(total / TYPED(exponentials)(result, x, TYPED(largest)(x, count), count));
+    const T scale = (T)(x ? total / TYPED(exponentials)(result, x, TYPED(largest)(x, count), count) : total);
     const T own = (result[label] * scale - (T)extra - (shares ? TYPED(share)(shares, label) : 0)) * (T)factor;
     FOR_EACH(count) result[i] = (result[i] * scale - (shares ? TYPED(share)(shares, i) : 0)) * (T)factor;
     result[label] = own;
@@ -243,6 +256,9 @@ static const row_loops TYPED(all) = {
     .log_softmax_backward = TYPED(log_softmax_backward),
     .softmax_down = TYPED(softmax_down),
     .softmax_down_backward = TYPED(softmax_down_backward),
+    .softmax_short = TYPED(softmax_short),
+    .softmax_short_backward = TYPED(softmax_short_backward),
+    .squared_errors = TYPED(squared_errors),
     .shared_loss = TYPED(shared_loss),
     .loss_backward = TYPED(loss_backward),
     .moments = TYPED(moments),
@@ -254,3 +270,5 @@ static const row_loops TYPED(all) = {
 };
 
 #undef T
+#undef WIDTH
+#undef VECTOR

@@ -9,7 +9,7 @@ jit.off(true, true)
 local batch, names, naming, packed = kits.batch, kits.names, kits.naming, kits.packed
 local dimensions, elements, Rows = kits.dimensions, kits.elements, kits.Rows
 local shape_of = common.shape_of
-local blank, same, zero = common.blank, common.same, common.zero
+local same, zero = common.same, common.zero
 local raise = errors.raise
 
 local builtins = {} ---@type table<string, moth.Builtin>
@@ -54,13 +54,19 @@ builtins.cat = {
   vjp = {
     tensors = function(grad, _, tensors, dim)
       local parts, first = {}, 1
-      for i, t in ipairs(tensors) do
-        local size = t:ndim() == grad:ndim() and t:size(dim) or 0
-        parts[i], first = t:numel() > 0 and grad:narrow(dim, first, size) or blank(grad, t), first + size
+      for i = 1, #tensors do
+        local t = tensors[i]
+        if t:ndim() == grad:ndim() then
+          local after = first + t:size(dim)
+          parts[i], first = grad:slice(dim, first, after - 1), after
+        else
+          parts[i] = moth.zeros({ 0 }, { dtype = grad:dtype(), device = grad:device() })
+        end
       end
       return parts
     end,
   },
+  reads_shapes = true,
   named = kits.unified_names,
   lacks = MOVES_ONLY,
 }
@@ -97,17 +103,23 @@ function builtins.cat.nested(call, x)
 end
 
 builtins.stack = {
-  schema = "(Tensor[] tensors, dim dim=1) -> Tensor",
+  vjp = { tensors = function(grad, _, _, dim) return grad:unbind(dim) end },
   named = kits.with_new_dim,
   nested = kits.decomposed,
   lacks = "flops autocast",
 }
 
+function builtins.stack.vmap(level, call)
+  call:infer()
+  return moth.stack(moth.map(call[1], function(t) return batch.of(level, t) end), batch.dim(call[2]))
+end
+
+--- This checks the shapes itself, as the shape rule would see only a bound for the size of a ragged dimension.
 function builtins.stack.composite(tensors, dim)
   if not tensors[1] then raise("needs at least one tensor") end
-  local parts, shape = {}, table.concat(tensors[1]:shape(), "x")
+  local parts, shape = {}, shape_of(tensors[1])
   for i, each in ipairs(tensors) do
-    local own = table.concat(each:shape(), "x")
+    local own = shape_of(each)
     if own ~= shape then raise("tensor %d has the shape {%s}, but the first has {%s}", i, own, shape) end
     parts[i] = each:unsqueeze(dim)
   end
@@ -189,19 +201,30 @@ local function on_matrices(call, x) return elements.on_last(call, x, 2) end
 builtins.tril = moving("(Tensor x, int diagonal=0) -> Tensor", triangle("gt"), on_matrices)
 builtins.triu = moving("(Tensor x, int diagonal=0) -> Tensor", triangle("lt"), on_matrices)
 
+builtins.pad = {
+  vjp = {
+    x = function(grad, _, _, widths)
+      local opposite = {}
+      for i = 1, #widths do
+        opposite[i] = -widths[i]
+      end
+      return grad:pad(opposite)
+    end,
+  },
+  vmap = kits.stacked,
+  named = kits.same_names,
+  nested = function(call, x) return elements.on_last(call, x, math.ceil(#call[2] / 2)) end,
+  lacks = MOVES_ONLY,
+}
+
 --- Constant padding. A negative width crops.
-local function pad(x, widths, mode, value)
-  if mode ~= "constant" then raise('the only mode is "constant", got %s', errors.show(mode)) end
-  if #widths % 2 == 1 or #widths > 2 * x:ndim() then
-    raise("needs two widths for each of the last dimensions of %s, got %d", shape_of(x), #widths)
-  end
-  errors.check_no_fraction("pad", value, x:dtype())
+function builtins.pad.composite(x, widths, mode, value)
+  common.infer("pad", x, widths, mode, value)
   local result, filler = x, moth.full({}, value or 0, { dtype = x:dtype(), device = x:device() })
   for back = 1, #widths / 2 do
     local before, after, shape = widths[2 * back - 1], widths[2 * back], result:shape()
     local dim = #shape + 1 - back
     local length = shape[dim] + math.min(before, 0) + math.min(after, 0)
-    if length < 0 then raise("cannot cut %.0f from dimension %d of %s", shape[dim] - length, dim, shape_of(x)) end
     local function margin(width)
       shape[dim] = math.max(width, 0)
       return filler:expand(shape)
@@ -213,9 +236,5 @@ local function pad(x, widths, mode, value)
   end
   return copied(result, x)
 end
-
-local function on_padded_dims(call, x) return elements.on_last(call, x, math.ceil(#call[2] / 2)) end
-
-builtins.pad = moving('(Tensor x, int[] pad, str mode="constant", Scalar? value=None) -> Tensor', pad, on_padded_dims)
 
 return builtins

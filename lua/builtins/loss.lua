@@ -183,28 +183,31 @@ end
 
 -- The losses of each element
 
---- The entry of a loss that is pointwise until it is reduced.
----@param schema string
----@param composite function
----@return moth.Builtin
-local function elementwise(schema, composite)
-  return {
-    schema = schema,
-    tags = "autocast_float32",
-    composite = composite,
-    named = function(call, x, of) return reduced_names(call, naming.broadcast(call, x, of)) end,
-    nested = kits.elementwise,
-    lacks = "flops",
-  }
+--- For named tensors: the loss is pointwise until it is reduced.
+---@type moth.NameRule
+local function elementwise_names(call, x, of) return reduced_names(call, naming.broadcast(call, x, of)) end
+
+--- The gradient of the squared error by its first operand.
+local function error_gradient(grad, x, target, reduction)
+  local difference = widened(x - target)
+  return difference * (widened(grad) * (reduction == "mean" and 2 / difference:numel() or 2))
 end
 
-local function mse_loss(x, target, reduction)
+builtins.mse_loss = {
+  vjp = {
+    x = function(grad, _, x, target, reduction) return error_gradient(grad, x, target, reduction) end,
+    target = function(grad, _, x, target, reduction) return error_gradient(grad, target, x, reduction) end,
+  },
+  named = elementwise_names,
+  nested = kits.elementwise,
+  lacks = "flops",
+}
+
+function builtins.mse_loss.composite(x, target, reduction)
   local difference = x:sub(target)
   check_float(difference)
   return narrowed(reduced(widened(difference):square(), reduction), difference:dtype())
 end
-
-builtins.mse_loss = elementwise('(Tensor x, Tensor target, *, str reduction="mean") -> Tensor', mse_loss)
 
 --- Above this threshold, softplus(x) equals x, even in float64.
 local LINEAR_FROM = 40
@@ -221,9 +224,15 @@ local function binary_cross_entropy_with_logits(x, target, weight, reduction, po
   return narrowed(reduced(weight and losses * weight:expand(x:shape()) or losses, reduction), x:dtype())
 end
 
-builtins.binary_cross_entropy_with_logits = elementwise(
-  '(Tensor x, Tensor target, Tensor? weight=None, *, str reduction="mean", Tensor? pos_weight=None) -> Tensor',
-  binary_cross_entropy_with_logits
-)
+builtins.binary_cross_entropy_with_logits = {
+  schema = '(Tensor x, Tensor target, Tensor? weight=None, *, str reduction="mean", Tensor? pos_weight=None) -> Tensor',
+  tags = "autocast_float32",
+  composite = binary_cross_entropy_with_logits,
+  named = elementwise_names,
+  nested = kits.elementwise,
+  lacks = "flops",
+}
+
+common.compile(error_gradient)
 
 return builtins

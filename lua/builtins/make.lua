@@ -40,6 +40,7 @@ for _, name in ipairs({ "empty", "zeros", "ones", "full" }) do
     nested = kits.on_values,
   }
 end
+builtins.zeros_like.schema, builtins.zeros_like.tags = nil, nil -- it has a row in C's op table
 builtins.empty_like.sandbox = "zeros_like"
 
 return builtins

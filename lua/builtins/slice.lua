@@ -7,7 +7,6 @@ local raise = require("moth.internal.errors").raise
 jit.off(true, true)
 
 local batch, naming, packed, dimensions = kits.batch, kits.naming, kits.packed, kits.dimensions
-local blank = common.blank
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
@@ -36,11 +35,26 @@ end
 
 local function without_dim(call, x) return naming.without(x, call[2]) end
 
+--- Pads a slice's gradient with zeros, of which `before` come first, until dimension `dim` has `size` elements.
+---@param grad moth.Tensor
+---@param dim integer
+---@param before integer
+---@param size integer
+---@return moth.Tensor
+local function placed(grad, dim, before, size)
+  local widths, last = {}, 2 * (grad:ndim() + 1 - common.rule_dim(dim, grad:ndim()))
+  for i = 1, last - 2 do
+    widths[i] = 0
+  end
+  widths[last - 1], widths[last] = before, size - before - grad:size(dim)
+  return grad:pad(widths)
+end
+
 builtins.select = {
   vjp = {
     x = function(grad, _, x, dim, index)
-      local position = moth.full({ 1 }, index, { dtype = "int64", device = x:device() })
-      return blank(grad, x):index_add(dim, position, grad:unsqueeze(dim))
+      local size = x:size(dim)
+      return placed(grad:unsqueeze(dim), dim, index < 0 and index + size or index - 1, size)
     end,
   },
   add_vjp = function(total, grad, dim, index) total:select(dim, index):add_(grad) end,
@@ -64,12 +78,15 @@ local function slice_rows(call, x)
   return packed.make(values_of_rows(x, first, last), kits.Rows.new(lengths), x._ragged)
 end
 
-local function positions(x, dim) return moth.range(1, x:size(dim), { device = x:device() }) end
-
 builtins.slice = {
   vjp = {
     x = function(grad, _, x, dim, first, last, step)
-      return blank(grad, x):index_add(dim, positions(x, dim):slice(1, first, last, step), grad)
+      local size = x:size(dim)
+      if step == 1 then
+        return placed(grad, dim, math.min(math.max(first < 0 and first + size or first - 1, 0), size), size)
+      end
+      local positions = moth.range(1, size, { device = grad:device() }):slice(1, first, last, step)
+      return moth.zeros(x:shape(), { dtype = grad:dtype(), device = grad:device() }):index_add(dim, positions, grad)
     end,
   },
   add_vjp = function(total, grad, dim, first, last, step) total:slice(dim, first, last, step):add_(grad) end,
@@ -90,15 +107,17 @@ end
 
 local function size_of(x, dim) return x:size(common.resolve(dim, x:ndim())) end
 
-local function narrow(x, dim, start, length)
-  local size = size_of(x, dim)
+--- `narrow`, given the size of the dimension.
+local function part_of(x, dim, start, length, size)
   local first = start < 0 and start + size + 1 or start
   if start == 0 then raise("indices start at 1, got 0") end
   if first < 1 or length < 0 or first + length - 1 > size then
     raise("%.0f elements from %.0f do not fit a dimension of size %.0f", length, start, size)
   end
-  return x:slice(dim, first, first + length - 1)
+  return (x:slice(dim, first, first + length - 1))
 end
+
+local function narrow(x, dim, start, length) return (part_of(x, dim, start, length, size_of(x, dim))) end
 
 builtins.narrow = of_slices("dim dim, int start, int length) -> Tensor(a)", narrow)
 
@@ -110,26 +129,29 @@ end
 
 local function split_by_sizes(x, sizes, dim)
   local parts, first, size = {}, 1, size_of(x, dim)
-  for i, length in ipairs(sizes) do
-    parts[i], first = narrow(x, dim, first, length), first + length
+  for i = 1, #sizes do
+    parts[i], first = part_of(x, dim, first, sizes[i], size), first + sizes[i]
   end
   if first - 1 ~= size then raise("the sizes add up to %.0f, but the dimension has %.0f", first - 1, size) end
   return parts
 end
 
-local function split(x, length, dim)
-  local sizes, size = {}, size_of(x, dim)
+--- `split`, given the size of the dimension. An empty dimension gives one part.
+local function split_evenly(x, length, dim, size)
   if length < math.min(size, 1) then raise("the size of a part must be at least 1, got %.0f", length) end
-  check_parts(math.ceil(size / math.max(length, 1)))
-  for first = 1, math.max(size, 1), math.max(length, 1) do
-    sizes[#sizes + 1] = math.min(length, size - first + 1)
+  local parts = {}
+  for i = 1, size > 0 and check_parts(math.ceil(size / length)) or 1 do
+    parts[i] = x:slice(dim, (i - 1) * length + 1, i * length)
   end
-  return split_by_sizes(x, sizes, dim)
+  return parts
 end
+
+local function split(x, length, dim) return (split_evenly(x, length, dim, size_of(x, dim))) end
 
 local function chunk(x, chunks, dim)
   if chunks < 1 then raise("the number of chunks must be at least 1, got %.0f", chunks) end
-  return split(x, math.ceil(size_of(x, dim) / chunks), dim)
+  local size = size_of(x, dim)
+  return (split_evenly(x, math.ceil(size / chunks), dim, size))
 end
 
 builtins.split = of_slices("int split_size, dim dim=1) -> Tensor(a)[]", split)
@@ -147,6 +169,6 @@ end
 builtins.unbind = of_slices("dim dim=1) -> Tensor(a)[]", unbind)
 builtins.unbind.named = without_dim
 
-common.compile(cut, positions)
+common.compile(cut, placed, size_of, part_of, check_parts, split_by_sizes, split_evenly, unbind)
 
 return builtins

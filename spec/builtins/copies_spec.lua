@@ -45,6 +45,47 @@ describe("flip, roll, tile and pad", function()
   end)
 end)
 
+describe("stack", function()
+  it("names the tensor whose shape differs", function()
+    raises(function() moth.stack({ x, x, x[1] }) end, "stack: tensor 3 has the shape {3}, but the first has {2x3}")
+    raises(function() moth.stack({ x }, 4) end, "stack: dimension 4 is out of range for 3 dimensions")
+    raises(function() moth.stack({}) end, "stack: needs at least one tensor")
+  end)
+end)
+
+describe("a long row of one value", function()
+  it("keeps the sign of a zero", function()
+    local negative = tensor(0):neg()
+    close(moth.full({ 40 }, -math.huge), 1 / negative:expand({ 40 }):clone())
+  end)
+
+  it(
+    "is not taken for the rows after it",
+    function() close({ 0, 40 }, tensor({ { 0 }, { 1 } }):expand({ 2, 40 }):clone():sum(2)) end
+  )
+end)
+
+describe("the gradient of a slice", function()
+  it("lies where the slice does, whatever its bounds", function()
+    local function gradient(name, ...)
+      local leaf = x:clone():requires_grad_()
+      leaf[name](leaf, ...):sum():backward()
+      return leaf.grad
+    end
+    for first = -5, 5 do
+      for last = -5, 5 do
+        for step = 1, 2 do
+          local expected = moth.zeros_like(x)
+          expected:slice(2, first, last, step):fill_(1)
+          close(expected, gradient("slice", 2, first, last, step))
+        end
+      end
+    end
+    close({ { 0, 0, 0 }, { 1, 1, 1 } }, gradient("select", -2, -1))
+    close({ { 0, 1, 0 }, { 0, 1, 0 } }, gradient("select", 2, 2))
+  end)
+end)
+
 describe("tril and triu", function()
   it("keep one side of a diagonal, in each matrix of a stack", function()
     close({ { 1, 0, 0 }, { 4, 5, 0 } }, x:tril())

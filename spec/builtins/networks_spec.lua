@@ -23,6 +23,21 @@ local function both(title, test)
 end
 
 describe("softmax", function()
+  it("is right for rows of any short length, and gives equal rows equal bits", function()
+    for _, dtype in ipairs({ "float32", "float64" }) do
+      for length = 1, 130 do
+        local x, grad = moth.randn({ 23, length }):to(dtype), moth.randn({ 23, length }):to(dtype)
+        local shares = x:exp() / x:exp():sum(2, true)
+        close(shares, x:softmax(2))
+        close(shares:log(), x:log_softmax(2))
+        close((grad - (grad * shares):sum(2, true)) * shares, grad:softmax_backward(shares, 2))
+        close(grad - shares * grad:sum(2, true), grad:log_softmax_backward(shares:log(), 2))
+        close(-shares:select(2, 1):log():mean(), x:cross_entropy(moth.ones({ 23 }, { dtype = "int64" })))
+        assert.is_true(x:log_softmax(2)[-1]:equal(x[-1]:log_softmax(1)) and x:softmax(2)[1]:equal(x[1]:softmax(1)))
+      end
+    end
+  end)
+
   both("takes any finite numbers, and gives NaN where PyTorch does", function()
     local x =
       moth.tensor({ { 1e30, 1e30, -1e30 }, { 0, -INF, -200 }, { -INF, -INF, -INF }, { INF, 0, 0 }, { 0, NAN, 0 } })
@@ -115,6 +130,21 @@ describe("the norms", function()
 end)
 
 describe("the losses", function()
+  it("mse_loss promotes as sub does", function()
+    for _, dtype in ipairs({ "int64", "float16", "float32", "float64" }) do
+      for _, shapes in ipairs({ { {}, {} }, { { 2 }, {} }, { {}, { 2 } }, { { 2 }, { 2 } } }) do
+        local x, target = moth.ones(shapes[1]), moth.zeros(shapes[2], { dtype = dtype })
+        assert.equal((x - target):dtype(), x:mse_loss(target):dtype())
+        assert.equal(1, target:mse_loss(x):item())
+      end
+    end
+  end)
+
+  it(
+    "mse_loss gives a mean that fits, although the sum does not",
+    function() close(2 ^ 126, moth.full({ 100 }, 2 ^ 63):mse_loss(moth.zeros({ 100 })):item()) end
+  )
+
   both("leave out a class that is masked by -inf and has no share", function()
     local x, expected = moth.tensor({ { -INF, 1, 1 } }):requires_grad_(), math.log(2)
     local loss = moth.cross_entropy(x, moth.tensor({ { 0, 0.75, 0.25 } }))

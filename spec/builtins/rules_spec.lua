@@ -67,7 +67,7 @@ describe("each built-in op", function()
   end)
 
   it("has only fields that something reads", function()
-    local known = " schema tags composite vjp vmap named nested neutral flops sandbox lacks "
+    local known = " schema tags composite vjp add_vjp reads_shapes vmap named nested neutral flops sandbox lacks "
     for _, op in ipairs(builtins()) do
       op:rule("lacks")
       for field in pairs(op.entry) do

@@ -1,6 +1,8 @@
 /* Ops that copy, convert or read elements. A backend needs kernels for copy_, fill_ and item only. */
 #include "rules.h"
 
+#include <string.h>
+
 static moth_status check_source(const moth_call *call, const moth_tensor *source, const moth_device *target) {
     if (source->device->shapes_only && !target->shapes_only)
         return moth_fail(call, "a tensor on %s has no elements to copy", source->device->name);
@@ -88,20 +90,103 @@ static moth_status cat(moth_call *call) {
     return moth_call_output(call, 0, dtype, out.ndim, out.shape);
 }
 
+static moth_status stack(moth_call *call) {
+    moth_tensor *const *parts = call->args[0].tensors;
+    int count = call->args[0].count, dim;
+    if (count == 0)
+        return moth_fail(call, "needs at least one tensor");
+    const moth_tensor *first = parts[0];
+    MOTH_TRY(resolve_dim(call, call->args[1].integer, first->ndim + 1, &dim));
+    moth_dtype dtype = first->dtype;
+    for (int i = 1; i < count; i++) {
+        if (!tensor_has_shape(parts[i], first->ndim, first->shape))
+            return moth_fail(call, "tensor %d has the shape {%s}, but the first has {%s}", i + 1,
+                             SHAPE_OF(parts[i]), SHAPE_OF(first));
+        dtype = dtype_promote(dtype, parts[i]->dtype);
+    }
+    int64_t shape[MOTH_MAX_DIMS + 1];
+    for (int d = 0; d <= first->ndim; d++)
+        shape[d] = d == dim ? count : first->shape[d - (d > dim)];
+    return moth_call_output(call, 0, dtype, first->ndim + 1, shape);
+}
+
+/* For cat and stack. A part of a stack lacks the dimension along which the parts are joined. */
 static moth_status copy_parts(moth_call *call) {
     moth_tensor *out = call->results[0].tensor, *target;
     int dim = moth_dim_offset(call->args[1].integer, out->ndim);
-    layout where = tensor_layout(out);
+    int64_t offset = 0;
     for (int i = 0; i < call->args[0].count; i++) {
         moth_tensor *part = call->args[0].tensors[i];
         if (part->numel == 0)
             continue;
-        where.shape[dim] = part->shape[dim];
+        bool stacked = part->ndim < out->ndim;
+        layout where = tensor_layout(part);
+        where.offset = offset;
+        for (int d = 0; d < part->ndim; d++)
+            where.strides[d] = out->strides[d + (stacked && d >= dim)];
         MOTH_TRY(call_temporary_view(call, out, &where, &target));
         MOTH_TRY(write_into(call, target, value_of_tensor(part)));
-        where.offset += part->shape[dim] * out->strides[dim];
+        offset += (stacked ? 1 : part->shape[dim]) * out->strides[dim];
     }
     return MOTH_OK;
+}
+
+/* The width before dimension `dim` or, if `after`, after it. The widths start with the last dimension's. */
+static int64_t pad_width(const moth_call *call, int dim, bool after) {
+    int at = 2 * (call->args[0].tensor->ndim - 1 - dim) + after;
+    int64_t width = at < call->args[1].count ? call->args[1].integers[at] : 0, limit = 2 * MAX_ELEMENTS;
+    return width > limit ? limit : width < -limit ? -limit : width; /* so that sums cannot overflow */
+}
+
+/* The part of x that negative widths leave. */
+static layout cropped(const moth_call *call) {
+    layout kept = tensor_layout(call->args[0].tensor);
+    for (int d = 0; d < kept.ndim; d++) {
+        int64_t before = pad_width(call, d, false), after = pad_width(call, d, true);
+        kept.shape[d] += (before < 0 ? before : 0) + (after < 0 ? after : 0);
+        kept.offset -= before < 0 ? before * kept.strides[d] : 0;
+    }
+    return kept;
+}
+
+static moth_status pad(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    int count = call->args[1].count;
+    if (strcmp(call->args[2].string, "constant") != 0)
+        return moth_fail(call, "the only mode is \"constant\", got \"%.40s\"", call->args[2].string);
+    if (count % 2 == 1 || count > 2 * x->ndim)
+        return moth_fail(call, "needs two widths for each of the last dimensions of %s, got %d", SHAPE_OF(x),
+                         count);
+    MOTH_TRY(check_written(call, &call->args[3], x->dtype));
+    layout out = cropped(call);
+    for (int d = x->ndim - 1; d >= 0; d--) {
+        if (out.shape[d] < 0)
+            return moth_fail(call, "cannot cut %" PRId64 " from dimension %d of %s",
+                             x->shape[d] - out.shape[d], d + 1, SHAPE_OF(x));
+        out.shape[d] = x->shape[d] + pad_width(call, d, false) + pad_width(call, d, true);
+    }
+    return output_in_shape(call, &out);
+}
+
+static moth_status copy_padded(moth_call *call) {
+    moth_tensor *out = call->results[0].tensor, *source, *target;
+    layout kept = cropped(call), inside = kept;
+    int64_t count = 1;
+    inside.offset = 0;
+    for (int d = 0; d < out->ndim; d++) {
+        int64_t before = pad_width(call, d, false);
+        inside.strides[d] = out->strides[d];
+        inside.offset += before > 0 ? before * out->strides[d] : 0;
+        count *= kept.shape[d];
+    }
+    if (count < out->numel)
+        MOTH_TRY(
+            write_into(call, out, call->args[3].kind == MOTH_KIND_NONE ? value_of_number(0) : call->args[3]));
+    if (count == 0)
+        return MOTH_OK;
+    MOTH_TRY(call_temporary_view(call, call->args[0].tensor, &kept, &source));
+    MOTH_TRY(call_temporary_view(call, out, &inside, &target));
+    return write_into(call, target, value_of_tensor(source));
 }
 
 /* Gives x a larger storage, which starts with what the old one has from x on. Other views keep the old one.
@@ -151,6 +236,9 @@ const op_row copy_ops[] = {
     PORTABLE_OP("to.device(Tensor(a) x, device device, dtype? dtype=None, *, bool copy=False) -> Tensor(a)",
                 CROSS_DEVICE, to, copy_unless_alias),
     PORTABLE_OP("cat(Tensor[] tensors, dim dim=1) -> Tensor", 0, cat, copy_parts),
+    PORTABLE_OP("stack(Tensor[] tensors, dim dim=1) -> Tensor", 0, stack, copy_parts),
+    PORTABLE_OP("pad(Tensor x, int[] pad, str mode=\"constant\", Scalar? value=None) -> Tensor", 0, pad,
+                copy_padded),
     PORTABLE_OP("resize_(Tensor(a!) x, int[] shape) -> Tensor(a!)", RESIZES | TAG_UNINITIALIZED, resize,
                 nothing_to_compute),
     PORTABLE_OP("resize_as_(Tensor(a!) x, Tensor other) -> Tensor(a!)", RESIZES | TAG_UNINITIALIZED, resize,

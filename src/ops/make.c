@@ -18,6 +18,11 @@ static moth_status from_shape(moth_call *call) {
     return output_shaped(call, &call->args[0], MOTH_FLOAT32);
 }
 
+static moth_status from_tensor(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    return moth_call_output(call, 0, chosen_dtype(call, x->dtype), x->ndim, x->shape);
+}
+
 static moth_status full(moth_call *call) {
     const moth_value *value = &call->args[1];
     moth_dtype dtype = chosen_dtype(call, value->kind == MOTH_KIND_BOOL ? MOTH_BOOL
@@ -129,6 +134,7 @@ const op_row make_ops[] = {
     PORTABLE_OP("empty(int[] shape, " OPTIONS, TAG_FACTORY | TAG_UNINITIALIZED, from_shape,
                 nothing_to_compute),
     PORTABLE_OP("zeros(int[] shape, " OPTIONS, TAG_FACTORY, from_shape, fill_zeros),
+    PORTABLE_OP("zeros_like(Tensor x, " OPTIONS, TAG_FACTORY, from_tensor, fill_zeros),
     PORTABLE_OP("ones(int[] shape, " OPTIONS, TAG_FACTORY, from_shape, fill_ones),
     PORTABLE_OP("full(int[] shape, Scalar fill_value, " OPTIONS, TAG_FACTORY, full, fill_value),
     PORTABLE_OP("eye(int n, int? m=None, " OPTIONS, TAG_FACTORY, eye, fill_eye),

@@ -72,10 +72,12 @@ local groups = {
   },
   {
     ops = "stack",
+    large = function(n) return { { { real(n), real(n), real(n) }, 2 }, { { real(2, n), real(2, n) }, 2 } } end,
     { { real(3), real(3) }, 2 },
     { { real(2, 3), real(2, 3), real(2, 3) } },
     { { real(), real() } },
     { { real(0) } },
+    { { real(2, 17), real(2, 17):as("int32") }, -2 },
   },
   {
     ops = "flip",
@@ -118,10 +120,13 @@ local groups = {
   },
   {
     ops = "pad",
+    large = function(n) return { { real(n, 3), { 1, 0 } }, { real(3, n), { -1, 2, 1, 0 }, value = 1 } } end,
     { real(2, 3), { 1, 2 } },
     { real(2, 3, 4), { -1, 1, 2, -1 }, "constant", 1 },
     { real(3), { 0, 0 } },
     { real(0, 2), { 0, 0, 1, 1 }, value = 1 },
+    { real(2, 3), { -3, 2 } },
+    { real(2, 19), { -1, -1 } },
   },
   { ops = "item", { real(1, 1) }, { real() } },
   { ops = "totable", { real(2, 3) }, { real() }, { real(2, 0) } },

@@ -221,7 +221,13 @@ local groups = {
     { real(), between(0, 1), reduction = "none" },
     { real(0), real(0), reduction = "sum" },
   },
-  { ops = "mse_loss", { real(2, 3), real(3) }, { input.special(), real(11), reduction = "none" } },
+  {
+    ops = "mse_loss",
+    large = function(n) return { { real(n, 1), real(2), reduction = "none" } } end,
+    { real(2, 3), real(3) },
+    { input.special(), real(11), reduction = "none" },
+    { real(2, 1), real(3), reduction = "sum" },
+  },
   {
     ops = "binary_cross_entropy_with_logits",
     { real(2, 3), between(0, 1, 2, 3), positive(3), pos_weight = positive(3) },

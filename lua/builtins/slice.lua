@@ -141,7 +141,7 @@ local function split_evenly(x, length, dim, size)
   if length < math.min(size, 1) then raise("the size of a part must be at least 1, got %.0f", length) end
   local parts = {}
   for i = 1, size > 0 and check_parts(math.ceil(size / length)) or 1 do
-    parts[i] = x:slice(dim, (i - 1) * length + 1, i * length)
+    parts[i] = x:slice(dim, (i - 1) * length + 1, math.min(i * length, size))
   end
   return parts
 end

@@ -169,15 +169,15 @@ static double loss_of(const loss_job *job, int64_t row, log_sum total) {
 static void loss_rows(const void *data, int64_t start, int64_t end) {
     const loss_job *job = data;
     log_sum totals[BLOCK_OF_ROWS];
-    for (int64_t rows, most = rows_at_once(job->classes); (rows = smaller(most, end - start)) > 0;
-         start += rows) {
-        const void *x = dense_at(&job->x, start * job->classes);
-        if (most > 1)
-            job->loops->softmax_short(NULL, totals, x, rows, job->classes, true);
-        else if (!is_ignored(job, start))
-            totals[0] = job->loops->log_sum_exp(x, job->classes);
-        for (int64_t i = 0; i < rows; i++)
-            job->losses[start + i] = is_ignored(job, start + i) ? 0 : loss_of(job, start + i, totals[i]);
+    for (int64_t row = start, most = rows_at_once(job->classes), i = 0; row < end;
+         row++, i = i + 1 < most ? i + 1 : 0) {
+        const void *x = dense_at(&job->x, row * job->classes);
+        if (most > 1 && i == 0)
+            job->loops->softmax_short(NULL, totals, x, smaller(most, end - row), job->classes, true);
+        job->losses[row] =
+            is_ignored(job, row)
+                ? 0
+                : loss_of(job, row, most > 1 ? totals[i] : job->loops->log_sum_exp(x, job->classes));
     }
 }
 

@@ -49,7 +49,7 @@ ALWAYS_INLINE int TYPED(first_rows)(int64_t m, matrix c, matrix a, matrix b, int
 static void TYPED(pack_turned)(T *packed, matrix b) {
     enum { HALF = PANEL * TURNED / 2 };
     _Alignas(CACHE_LINE) T steps[2][2 * HALF];
-    for (int j = 0; j < PANEL; j++)
+    for (int64_t j = 0; j < PANEL; j++)
         memcpy(steps[0] + j * TURNED, AT(b, 0, j), sizeof(T[TURNED]));
     UNROLLED for (int round = 0; 1 << round < TURNED; round++) {
         T *from = steps[round % 2], *to = 2 << round < TURNED ? steps[1 - round % 2] : packed;

@@ -105,7 +105,11 @@ local function of_slices(arguments, composite)
   return { schema = schema, tags = "view", composite = composite, named = kits.same_names, nested = nested }
 end
 
-local function size_of(x, dim) return x:size(common.resolve(dim, x:ndim())) end
+--- Only a bad dimension goes to `common.resolve`, which words the error, but is not compiled.
+local function size_of(x, dim)
+  local is_valid = type(dim) == "number" and dim ~= 0 and math.abs(dim) <= x:ndim()
+  return (x:size(is_valid and dim or common.resolve(dim, x:ndim())))
+end
 
 --- `narrow`, given the size of the dimension.
 local function part_of(x, dim, start, length, size)
@@ -169,6 +173,6 @@ end
 builtins.unbind = of_slices("dim dim=1) -> Tensor(a)[]", unbind)
 builtins.unbind.named = without_dim
 
-common.compile(cut, placed, size_of, part_of, check_parts, split_by_sizes, split_evenly, unbind)
+common.compile(cut, placed, size_of, part_of, check_parts, split_by_sizes, split_evenly, unbind, narrow, split, chunk)
 
 return builtins

@@ -31,13 +31,13 @@ static void softmax_rows(const void *data, int64_t start, int64_t end) {
 }
 
 /* How many rows of this length a loop takes at once. */
-static int64_t rows_at_once(int64_t length) {
-    return length > 0 && length <= LONGEST_SHORT ? BLOCK_OF_ROWS / length : 1;
+static int64_t rows_at_once(const row_loops *typed, int64_t length) {
+    return length > 0 && length < typed->long_row ? BLOCK_OF_ROWS / length : 1;
 }
 
 static void softmax_short_rows(const void *data, int64_t start, int64_t end) {
     const softmax_job *job = data;
-    for (int64_t rows, most = rows_at_once(job->length); (rows = smaller(most, end - start)) > 0;
+    for (int64_t rows, most = rows_at_once(job->loops, job->length); (rows = smaller(most, end - start)) > 0;
          start += rows) {
         int64_t at = start * job->length;
         void *out = dense_at(&job->out, at), *first = dense_at(&job->in[0], at);
@@ -85,7 +85,7 @@ static moth_status softmax(moth_call *call) {
                        grain_for(2 * job.length * smaller(PANEL, job.columns)), softmax_panels, &job);
     else
         cpu_for_ranges(call, rows, grain_for(2 * job.length),
-                       job.length > LONGEST_SHORT ? softmax_rows : softmax_short_rows, &job);
+                       job.length >= job.loops->long_row ? softmax_rows : softmax_short_rows, &job);
     dense_finish(call, &job.out);
     return MOTH_OK;
 }
@@ -169,7 +169,7 @@ static double loss_of(const loss_job *job, int64_t row, log_sum total) {
 static void loss_rows(const void *data, int64_t start, int64_t end) {
     const loss_job *job = data;
     log_sum totals[BLOCK_OF_ROWS];
-    for (int64_t row = start, most = rows_at_once(job->classes), i = 0; row < end;
+    for (int64_t row = start, most = rows_at_once(job->loops, job->classes), i = 0; row < end;
          row++, i = i + 1 < most ? i + 1 : 0) {
         const void *x = dense_at(&job->x, row * job->classes);
         if (most > 1 && i == 0)
@@ -199,7 +199,7 @@ static moth_status cross_entropy(moth_call *call) {
 
 static void loss_backward_rows(const void *data, int64_t start, int64_t end) {
     const loss_job *job = data;
-    for (int64_t row = start, most = rows_at_once(job->classes), next = start; row < end; row++) {
+    for (int64_t row = start, most = rows_at_once(job->loops, job->classes), next = start; row < end; row++) {
         void *result = dense_at(&job->result, row * job->classes), *x = dense_at(&job->x, row * job->classes);
         if (most > 1 && row == next) {
             job->loops->softmax_short(result, NULL, x, smaller(most, end - row), job->classes, false);

@@ -13,9 +13,8 @@ typedef struct runs {
 /* The most columns that a loop down the columns takes at once. */
 enum { PANEL = 128 };
 
-/* Short rows, of up to LONGEST_SHORT elements, are taken together: up to BLOCK_OF_ROWS elements of them at
- * once. */
-enum { LONGEST_SHORT = 127, BLOCK_OF_ROWS = 512 };
+/* The most elements that a loop along short rows takes at once. */
+enum { BLOCK_OF_ROWS = 512 };
 
 typedef struct moments {
     double mean, variance;
@@ -39,6 +38,7 @@ typedef struct class_shares {
 } class_shares;
 
 typedef struct row_loops {
+    int64_t long_row; /* a row of fewer elements is short */
     /* Scales the scores of attention and applies a mask, if it is not NULL, whose elements are `step` apart.
      */
     void (*mask)(void *scores, double scale, const void *mask, int64_t step, bool is_bool, int64_t count);

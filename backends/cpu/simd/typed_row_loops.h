@@ -245,6 +245,7 @@ static void TYPED(channel_backward)(void *output, const void *gradient, const vo
 }
 
 static const row_loops TYPED(all) = {
+    .long_row = 8 * WIDTH,
     .mask = TYPED(mask),
     .has_nan = TYPED(has_nan),
     .weigh_rows = TYPED(weigh_rows),

@@ -51,6 +51,7 @@ local function load(family)
     for _, rule in entries(entry.vjp or {}) do
       compile(rule)
     end
+    compile(entry.add_vjp or entry.vjp_)
     for _, field in ipairs(INHERITED) do
       entry[field] = entry[field] or (builtins[name:match("^[^.]*")] or entry)[field]
     end

@@ -36,9 +36,9 @@ builtins.acos = unary(function(grad, _, x) return -grad * (1 - x * x):rsqrt() en
 builtins.atan = unary(function(grad, _, x) return grad / (1 + x * x) end)
 builtins.sinh = unary(function(grad, _, x) return grad * x:cosh() end)
 builtins.cosh = unary(function(grad, _, x) return grad * x:sinh() end)
-builtins.tanh = unary(function(grad, out) return grad * (1 - out * out) end)
+builtins.tanh = unary(function(grad, out) return moth.tanh_backward(grad, out) end)
 builtins.erf = unary(function(grad, _, x) return grad * (-x * x):exp() * (2 / math.sqrt(math.pi)) end)
-builtins.sigmoid = unary(function(grad, out) return grad * out * (1 - out) end)
+builtins.sigmoid = unary(function(grad, out) return moth.sigmoid_backward(grad, out) end)
 builtins.leaky_relu = unary(function(grad, _, x, slope) return where(x:gt(0), grad, grad * slope) end)
 builtins.elu = unary(function(grad, _, x, alpha) return where(x:le(0), grad * alpha * x:clamp(nil, 0):exp(), grad) end)
 builtins.silu = unary(function(grad, _, x)
@@ -62,6 +62,24 @@ function builtins.relu_backward.composite(grad, out)
   local _, dtype = infer("relu_backward", grad, out)
   return where(out:le(0), 0, narrowed(grad, dtype))
 end
+
+--- The entry of the backward op of an activation whose slope is a function of its result.
+---@param name string
+---@param slope fun(out: moth.Tensor): moth.Tensor
+---@param curvature fun(out: moth.Tensor): moth.Tensor the derivative of `slope`
+local function by_result(name, slope, curvature)
+  builtins[name] = {
+    vjp = {
+      grad = function(outer, _, _, out) return moth[name](outer, out) end,
+      out = function(outer, _, grad, out) return outer * grad * curvature(out) end,
+    },
+    composite = function(grad, out) return narrowed(grad * slope(widened(out)), select(2, infer(name, grad, out))) end,
+  }
+  common.compile(curvature)
+end
+
+by_result("tanh_backward", function(out) return 1 - out * out end, function(out) return -2 * out end)
+by_result("sigmoid_backward", function(out) return out * (1 - out) end, function(out) return 1 - 2 * out end)
 
 local ROOT_HALF, ROOT_2_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
 

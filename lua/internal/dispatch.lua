@@ -77,10 +77,8 @@ local function observed(result, call)
   local op, a, b, c = getmetatable(call), rawget(call, 1), rawget(call, 2), rawget(call, 3)
   if op.arg_count > 4 then
     call[1], call[2], call[3] = false, false, false
-    tensor.observe(op, result, a, b, c, call)
-  else
-    tensor.observe(op, result, a, b, c, rawget(call, 4))
   end
+  tensor.observe(op, result, a, b, c, op.arg_count > 4 and call or rawget(call, 4))
   return result
 end
 
@@ -358,6 +356,20 @@ local function quick_entry(id, slow)
   end
 end
 
+--- The entry of an op such as `slice`, whose fifth argument is seldom given. Lua handlers get the call the slow way.
+---@param id integer
+---@param slow function
+---@return function
+local function longer_entry(id, slow)
+  return function(a, b, c, d, e, f, ...)
+    if use_ffi and f == nil and (e == nil or e == by_id[id].defaults[5]) and not (type(a) == "table" and rawget(a, "_handlers")) then
+      local result = try_quick(id, 0, a, b, c, d)
+      if result then return result end
+    end
+    return (slow(a, b, c, d, e, f, ...))
+  end
+end
+
 ---@param set moth.OverloadSet
 ---@return function
 local function general_entry(set)
@@ -385,6 +397,7 @@ end
 ---@return function
 function dispatch.entry(set, fixed)
   local op = set[1]
+  if fixed and not set[2] and op.is_plain and op.arg_count == C.QUICK_ARGS + 1 then return longer_entry(op.id, general_entry(set)) end
   if not (fixed and op.result_count == 1 and op.arg_count <= C.QUICK_ARGS) then return general_entry(set) end
   local slow = set[2] and general_entry(set) or (op.is_sized and sized_entry or small_entry)(op.id)
   op.is_quick, op.takes_sizes = op.is_plain, op.is_sized

@@ -15,7 +15,7 @@ local scope = {
   --- Ticks as a scope opens, and as autograd makes a node. A table whose metatable has the field `is_stamped` never
   --- changes, and has this time as its first item. It holds nothing of a later scope, which need not search it.
   clock = 0,
-  --- Whether any scope is open, in any coroutine.
+  --- Whether any `moth.scope` is open, in any coroutine.
   is_open = false,
 }
 
@@ -160,12 +160,16 @@ function scope.scope(fn, ...)
 end
 
 --- Takes the tensors that the values reach out of their scopes, and returns the values.
-local function keep_all(...)
-  local roots = scope.is_open and tables_among(...)
-  if not roots then return ... end
-  for _, handle in ipairs(reachable(roots, 0, true)) do
+---@return any ...
+function scope.keep(...)
+  for _, handle in ipairs(reachable(tables_among(...) or {}, 0, true)) do
     native.keep(handle)
   end
+  return ...
+end
+
+local function keep_all(...)
+  if scope.is_open then scope.keep(...) end
   return ...
 end
 

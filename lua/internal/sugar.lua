@@ -81,7 +81,7 @@ function methods.layout(t)
   while tensor.is_tensor(t) and tensor.is_tensor(rawget(t, "inner")) and rawget(t, "_handlers") do
     t = t.inner
   end
-  return (native.layout(t))
+  return tensor.is(t, "strided", "layout") and "strided" or native.layout(t)
 end
 
 local function names_dim(value) return errors.is_table(value) and value.dim ~= nil end

@@ -96,7 +96,7 @@ end
 function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 
 ---@param t moth.Tensor
----@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"|"exposed"|"detached"|"alone"
+---@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"|"exposed"|"detached"|"alone"|"strided"
 ---@param caller string
 ---@return boolean
 function tensor.is(t, flag, caller) return band(ask(t, ASK_FLAGS, caller), FLAGS[flag]) ~= 0 end

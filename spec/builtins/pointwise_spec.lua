@@ -103,6 +103,8 @@ local OPS = {
   { "atan2", REAL, math.atan2 },
   { "maximum", ANY, maximum },
   { "minimum", ANY, minimum },
+  { "tanh_backward", FLOATS, function(a, b) return a * (1 - b * b) end },
+  { "sigmoid_backward", FLOATS, function(a, b) return a * b * (1 - b) end },
   { "relu_backward", FLOATS, function(a, b) return b <= 0 and 0 or a end },
   {
     "gelu_backward",

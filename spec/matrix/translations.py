@@ -186,6 +186,8 @@ TRANSLATED = {
     "max_pool2d_backward": by_input(F.max_pool2d),
     "softmax_backward": lambda grad, out, dim: torch._softmax_backward_data(grad, out, dim, out.dtype),
     "log_softmax_backward": lambda grad, out, dim: torch._log_softmax_backward_data(grad, out, dim, out.dtype),
+    "tanh_backward": lambda grad, out: torch.ops.aten.tanh_backward(grad, out),
+    "sigmoid_backward": lambda grad, out: torch.ops.aten.sigmoid_backward(grad, out),
     "relu_backward": lambda grad, out: torch.ops.aten.threshold_backward(grad, out, 0),
     **{name: over_dims(getattr(torch, name)) for name in ("sum", "mean", "amax", "amin", "any", "all", "logsumexp")},
     **{name: of_tensors(getattr(torch, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum")},

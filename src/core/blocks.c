@@ -78,7 +78,7 @@ static bool apply(blocks *self, const mode_stack *owner, frame *entered) {
         done = enter_handler(self, keys, entered);
     } else if (entered->resumed) {
         done = set_included(self, keys, entered->key, true);
-    } else {
+    } else if (entered->kind != FRAME_MARK) {
         if (keys->owner != owner) /* a coroutine with a block of its own is outside its resumer's scopes */
             keys->scope = 0;
         keys->owner = owner;

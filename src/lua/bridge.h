@@ -158,6 +158,8 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
     X(data, void *, void *, double)                                                                          \
     X(wrap, double, void *, void *, double, int)                                                             \
     X(hold, void, void *, double, double)                                                                    \
+    X(assign, void, void *, double, double) \
+    X(scratch, bool, void *, bool, bool) \
     X(mark_grad, void, void *, double, bool, bool)                                                           \
     X(clock, double, void)
 #define DECLARE(name, result, ...) result ffi_##name(__VA_ARGS__);
@@ -177,7 +179,7 @@ FFI_FUNCTIONS(DECLARE)
     X(ASK_SCOPE, -10) X(ASK_SIGNATURE, -11) \
     X(FLAG_CONTIGUOUS, 1) X(FLAG_OUTDATED, 2) X(FLAG_ABOVE_AUTOGRAD, 4) X(FLAG_REVOKED, 8) \
     X(FLAG_HAS_DATA, 16) X(FLAG_UNRECORDED, 32) X(FLAG_EXPOSED, 64) X(FLAG_DETACHED, 128) \
-    X(FLAG_ALONE, 256)
+    X(FLAG_ALONE, 256) X(FLAG_STRIDED, 512)
 // clang-format on
 #define ENUMERATE(name, value) name = (value),
 enum { FFI_CONSTANTS(ENUMERATE) };

@@ -56,7 +56,7 @@ static inline int follow_up(const bridge *self, const moth_op *op, const moth_va
     return is_view * QUICK_VIEW + QUICK_OBSERVED;
 }
 
-/* Calls an op of at most four arguments that returns one tensor. `kinds` has two bits for each argument, plus
+/* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for each argument, plus
  * QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the second is a list. Gives:
  *   the result's handle, with what follow_up gives above its HANDLE_BITS; negated if the tensor is unowned
  *   QUICK_IN_PLACE  if the result is the first argument
@@ -74,10 +74,11 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     const moth_op *op = op_by_id(context, id);
     if (!(kinds & QUICK_BOXED) && kinds % QUICK_BOXED >> 2 * op->schema->positional_count)
         return QUICK_DECLINED;
-    const double given[QUICK_ARGS] = {a, b, c, d};
+    const double given[QUICK_ARGS + 1] = {a, b, c, d};
+    int each_kind = kinds % QUICK_BOXED;
     arguments args;
     for (int i = 0, count = op->schema->arg_count; i < count; i++) {
-        if (!read_quick(self, kinds >> 2 * i & 3, given[i], &args.values[i]))
+        if (!read_quick(self, each_kind >> 2 * i & 3, given[i], &args.values[i]))
             return QUICK_DECLINED;
     }
     if (kinds & QUICK_LIST) {

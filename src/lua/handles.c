@@ -86,12 +86,18 @@ uint32_t handles_open_scope(handles *self) {
     return scope;
 }
 
-FLATTEN void handles_close_scope(handles *self, uint32_t scope) {
+FLATTEN void handles_empty_scope(handles *self, uint32_t scope) {
     for (uint32_t index = self->slots[scope].next, next; index != scope; index = next) {
         next = self->slots[index].next;
         moth_tensor_release(self->slots[index].tensor);
         give_slot(self, index);
     }
+    self->slots[scope].previous = self->slots[scope].next = scope;
+    self->slots[scope].scope = 0;
+}
+
+void handles_close_scope(handles *self, uint32_t scope) {
+    handles_empty_scope(self, scope);
     give_slot(self, scope);
     self->scopes--;
 }

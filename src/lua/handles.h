@@ -66,7 +66,8 @@ void handles_move(handles *self, uint32_t index, uint32_t scope);
 
 /* Gives 0 if memory ran out. */
 uint32_t handles_open_scope(handles *self);
-/* Frees a scope and its tensors. */
+/* Frees a scope's tensors; and then the scope too. */
+void handles_empty_scope(handles *self, uint32_t scope);
 void handles_close_scope(handles *self, uint32_t scope);
 
 void handles_destroy(handles *self);

@@ -235,6 +235,33 @@ static int enter_scope(lua_State *L) {
     return 3;
 }
 
+/* start_pass() begins a backward pass, in which each fingerprint is verified once more. It returns what leave
+ * takes, for a frame that changes nothing, but makes this coroutine's mode stack the innermost. */
+static int start_pass(lua_State *L) {
+    bridge *self = bridge_of(L);
+    self->pass++;
+    return enter(L, self, (frame){FRAME_MARK});
+}
+
+/* Frees the tensors of a pass's scratch scope if that `is_open`, and then leaves it open or not, as `wanted`.
+ * Says whether it is open: it is not if memory has run out. */
+bool ffi_scratch(void *state, bool is_open, bool wanted) {
+    bridge *self = state;
+    blocks *all = &self->context->blocks;
+    if (is_open && wanted) {
+        handles_empty_scope(&self->handles, all->top->frames[all->top->depth - 1].scope);
+        return true;
+    }
+    if (is_open)
+        unwind(self, all->top, all->top->depth - 1);
+    uint32_t scope = wanted && mode_stacks_running(self) >= 0 ? handles_open_scope(&self->handles) : 0;
+    if (scope && blocks_push(all, all->top, &(frame){FRAME_SCOPE, scope}))
+        return true;
+    if (scope)
+        handles_close_scope(&self->handles, scope);
+    return false;
+}
+
 /* leave_scope(stack, depth, survivors) frees the scope's tensors, except those whose handles are listed,
  * which move to the enclosing scope. It returns whether any scope is still open, and the scope that got
  * survivors, or 0. */
@@ -273,6 +300,6 @@ const luaL_Reg mode_stack_functions[] = {
     {"leave_scope", leave_scope},
     {"is_in_kernel", is_in_kernel},
     {"handling", handling},
-    {"included", included},
+    {"included", included}, {"start_pass", start_pass},
     {0},
 };

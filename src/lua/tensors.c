@@ -14,8 +14,8 @@ static int flags_of(const bridge *self, const tensor *which) {
     return which->public.contiguous * FLAG_CONTIGUOUS + tensor_is_outdated(which) * FLAG_OUTDATED +
            above * FLAG_ABOVE_AUTOGRAD + which->unrecorded * FLAG_UNRECORDED +
            which->storage->revoked * FLAG_REVOKED + storage_is_exposed(which->storage) * FLAG_EXPOSED +
-           which->detached * FLAG_DETACHED +
-           (which->references == 1 && which->storage->references == 1) * FLAG_ALONE +
+           which->detached * FLAG_DETACHED + !tensor_layout_backend(which) * FLAG_STRIDED +
+           (which->references == 1 && which->storage->references == 1 && which->public.contiguous) * FLAG_ALONE +
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
 }
 
@@ -197,10 +197,13 @@ static int expose(lua_State *L) {
     return 0;
 }
 
-/* start_pass() begins a backward pass, in which each fingerprint is verified once more. */
-static int start_pass(lua_State *L) {
-    bridge_of(L)->pass++;
-    return 0;
+/* Puts the tensor of `source`, or none, in the slot of `target`, which may be empty; see registers.lua. */
+void ffi_assign(void *state, double target, double source) {
+    const handles *all = &((bridge *)state)->handles;
+    moth_tensor **held = &all->slots[handle_index(target)].tensor, *old = *held;
+    moth_tensor *given = handles_get(all, source);
+    *held = given ? moth_tensor_retain(given) : NULL;
+    moth_tensor_release(old);
 }
 
 /* same_bytes(a, b) says whether two tensors are contiguous on the host, alike, and have the same elements. */
@@ -320,7 +323,6 @@ const luaL_Reg tensor_functions[] = {
     {"whole_storage", whole_storage},
     {"snapshot", snapshot},
     {"expose", expose},
-    {"start_pass", start_pass},
     {"same_bytes", same_bytes},
     {"borrow", borrow},
     {"is_released", is_released},

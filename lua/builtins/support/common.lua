@@ -136,7 +136,7 @@ function common.zero(grad) return moth.zeros_like(grad) end
 
 --- Zeros to scatter `grad` into.
 function common.blank(grad, shape)
-  return moth.zeros(moth.is_tensor(shape) and shape:shape() or shape, { dtype = grad:dtype(), device = grad:device() })
+  return moth.zeros(shape, { dtype = grad:dtype(), device = grad:device() })
 end
 
 --- Makes a dimension positive. A name gets here if a transform has wrapped a wrapper that hides a named tensor.

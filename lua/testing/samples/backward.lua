@@ -7,7 +7,7 @@ local function small(...) return between(-1, 1, ...) end
 
 local groups = {
   {
-    ops = "relu_backward gelu_backward",
+    ops = "relu_backward tanh_backward sigmoid_backward gelu_backward",
     large = function(n) return { { real(n), real(n) } } end,
     { real(2, 9), real(2, 9) },
     { real(3), real(2, 3) },

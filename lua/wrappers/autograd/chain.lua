@@ -53,6 +53,7 @@ local function later_arguments(node, plan, caller)
   local third = restored(node[5], read[3], caller, name)
   if count == 3 then return second, third end
   if count == 4 then return second, third, (restored(node[6], read[4], caller, name)) end
+  if type(node[6]) ~= "table" then return second, third, node[6], plan.op.defaults[5] end
   return second, third, further_arguments(node, plan, caller, 4)
 end
 

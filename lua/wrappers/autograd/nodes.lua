@@ -8,8 +8,9 @@
 ---     1        when it was made, on the clock of scope.lua; a later node is differentiated first
 ---     2        the result; nil once the node has been released
 ---     3 to 5   the first three arguments
----     6        the fourth; or, if the op has more, a table of them by position
----     7 on     for each edge: the history, the argument's metadata, and its place in the call
+---     6        the fourth; or, if the op has more and those are not the defaults, a table of them by position
+---     7, 8     the total of its gradient so far, and the number of the pass that has that; see totals.lua
+---     9 on     for each edge: the history, the argument's metadata, and its place in the call
 ---
 --- Each tensor in the result and the arguments is a cell (saved.lua), a stand-in (metadata.lua) or false. If the result
 --- is not one tensor, each float tensor in it, an **output**, has a small node that leads to the call's: see `nodes.output`.
@@ -35,6 +36,8 @@ local METADATA, VALUES = reads.METADATA, reads.VALUES
 ---@field source string? the script line that called the op, if a key wants that
 ---@field hooks moth.Hooks?
 ---@field retained moth.Tensor? the tensor whose `.grad` gets its gradient
+---@field displaced table<integer, any>? the totals of other passes, by their numbers
+---@field is_watched boolean? a wrapper or an outer autograd would see the ops of its rules
 ---@field is_of_leaf boolean? its result is a view of a leaf
 
 ---@alias moth.Saver fun(t: moth.Tensor, owner: integer): moth.Cell
@@ -53,9 +56,11 @@ local METADATA, VALUES = reads.METADATA, reads.VALUES
 local nodes = {
   --- Where the edges start, and the slots of each. An edge's place is the argument's position, plus ITEM times the
   --- position in that argument if it is a list.
-  EDGES = 7,
+  EDGES = 9,
   EDGE = 3,
   ITEM = 64,
+  TOTAL = 7,
+  PASS = 8,
 }
 
 local EDGES, EDGE, ITEM = nodes.EDGES, nodes.EDGE, nodes.ITEM
@@ -144,18 +149,22 @@ end
 nodes.stamp = stamp
 
 --- What a node keeps of an argument or a result.
+---@param node moth.Node
 ---@param value any
 ---@param read integer|false
 ---@param save moth.Saver
 ---@param owner integer
 ---@return any
-local function kept(value, read, save, owner)
+local function kept(node, value, read, save, owner)
   if not read or type(value) ~= "table" then return value end
   if read ~= VALUES and read ~= METADATA then return false end
-  if is_tensor(value) then return read == VALUES and save(value, owner) or describe(value) end
+  if is_tensor(value) then
+    if read == VALUES and (rawget(value, "_handlers") or owner ~= 0 and rawget(value, "_node")) then node.is_watched = true end
+    return read == VALUES and save(value, owner) or describe(value)
+  end
   local items = {}
   for i = 1, table.maxn(value) do
-    items[i] = kept(value[i], read, save, owner)
+    items[i] = kept(node, value[i], read, save, owner)
   end
   return items
 end
@@ -172,9 +181,12 @@ function nodes.observed(op, result, a, b, c, rest)
   local of_c = type(c) == "table" and rawget(c, "_node")
   local plan = plan_of(op, nodes.rules_of(op) or nil, (of_a and 2 or 0) + (of_b and 4 or 0) + (of_c and 8 or 0))
   local read, at = plan.reads, EDGES
-  local node = { 0, false, false, false, false, rest, nil, nil, nil, nil, nil, nil, nil, nil, nil }
-  node[2], node[3] = kept(result, read[0], save_unexposed, 0), kept(a, read[1], save_unexposed, 0)
-  node[4], node[5] = kept(b, read[2], save_unexposed, 0), kept(c, read[3], save_unexposed, 0)
+  local node = of_c and { 0, false, false, false, false, false, false, 0, nil, nil, nil, nil, nil, nil, nil, nil, nil }
+    or of_a and of_b and { 0, false, false, false, false, false, false, 0, nil, nil, nil, nil, nil, nil }
+    or { 0, false, false, false, false, false, false, 0, nil, nil, nil }
+  node[6] = rest
+  node[2], node[3] = kept(node, result, read[0], save_unexposed, 0), kept(node, a, read[1], save_unexposed, 0)
+  node[4], node[5] = kept(node, b, read[2], save_unexposed, 0), kept(node, c, read[3], save_unexposed, 0)
   if of_a then
     node[at], node[at + 1], node[at + 2], at = of_a, describe(a), 1, at + EDGE
   end
@@ -195,7 +207,7 @@ end
 ---@return moth.Node
 ---@return integer mask
 function nodes.linked(call, history_of, context)
-  local node, at, mask = { 0, false, false, false, false, false, nil, nil, nil, nil, nil, nil }, EDGES, 0
+  local node, at, mask = { 0, false, false, false, false, false, false, 0, nil, nil, nil, nil, nil, nil }, EDGES, 0
   for _, i in ipairs(getmetatable(call).tensor_args) do
     local arg, before = call[i], at
     local is_list = type(arg) == "table" and not is_tensor(arg)
@@ -224,10 +236,10 @@ function nodes.keep_arguments(node, op, args, rules, mask, save, owner)
   local plan = plan_of(op, rules, mask)
   local read = plan.reads
   node[3], node[4], node[5] =
-    kept(args[1], read[1], save, owner), kept(args[2], read[2], save, owner), kept(args[3], read[3], save, owner)
-  node[6] = op.arg_count > 4 and {} or kept(args[4], read[4], save, owner)
+    kept(node, args[1], read[1], save, owner), kept(node, args[2], read[2], save, owner), kept(node, args[3], read[3], save, owner)
+  node[6] = op.arg_count > 4 and {} or kept(node, args[4], read[4], save, owner)
   for i = 4, op.arg_count > 4 and op.arg_count or 0 do
-    node[6][i] = kept(args[i], read[i], save, owner)
+    node[6][i] = kept(node, args[i], read[i], save, owner)
   end
   return (stamp(node, plan))
 end
@@ -239,8 +251,8 @@ end
 ---@param owner integer
 function nodes.keep_result(node, result, save, owner)
   local plan = getmetatable(node)
-  node[2] = kept(result, plan.reads[0], save, owner) or false
-  if not is_tensor(result) then node.outputs = kept(result, METADATA, save, owner) or false end
+  node[2] = kept(node, result, plan.reads[0], save, owner) or false
+  if not is_tensor(result) then node.outputs = kept(node, result, METADATA, save, owner) or false end
   scope.clock = scope.clock + 1
   node[1] = scope.clock
 end
@@ -255,7 +267,7 @@ nodes.OUTPUT = { name = "an output", is_stamped = true }
 function nodes.output(node, index)
   if node.outputs == nil and index == 1 then return node end
   scope.clock = scope.clock + 1
-  return (setmetatable({ scope.clock, node, index }, nodes.OUTPUT))
+  return (setmetatable({ scope.clock, node, index, false, false, false, false, 0 }, nodes.OUTPUT))
 end
 
 --- Adds the float tensors in a result or an argument to a list.

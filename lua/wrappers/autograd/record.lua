@@ -171,6 +171,9 @@ end
 ---@param op moth.Op
 ---@return boolean
 local function is_observable(op)
+  for i = 3, op.is_plain and op.arg_count or 0 do
+    if op.args[i].list then return false end -- the FFI entry may take a number for it
+  end
   return op.is_builtin and op.returns_new_tensor and not op.many_tensors and not op:has_derivative() or false
 end
 

@@ -1,38 +1,38 @@
---- The gradients that a backward pass has summed so far, by node, and the order in which it takes them: the latest node
---- first, so that each has all its terms by then.
+--- The gradients that a backward pass has summed so far, and the order in which it takes them: the latest node first, so
+--- that each has all its terms by then. A node has its total in a slot, and each leaf has a stand-in for that.
 ---
---- The pass **owns** a total if no other code has that tensor. It adds to such a total in place, and frees a large one
---- as soon as it has been used.
+--- A **buffer** is a contiguous total whose storage nothing else has, so that the pass may write it.
 local metadata = require("moth.wrappers.autograd.metadata")
 local moth = require("moth")
 local native = require("moth.internal.native")
+local nodes = require("moth.wrappers.autograd.nodes")
+local registers = require("moth.wrappers.autograd.registers")
+local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
-local rawget = rawget
-
---- The pass owns the tensor, which may be a view of another's storage; or it also owns the contiguous storage.
-local TENSOR, BUFFER = 1, 2
-
---- From this many elements on, freeing a tensor early is worth the time that it takes.
-local LARGE = 2 ^ 13
+local drop, is_register, rawget, rshift = registers.drop, registers.is, rawget, bit.rshift
+local TOTAL, PASS = nodes.TOTAL, nodes.PASS
 
 ---@class moth.Totals
----@field by_node table<moth.Node, moth.Tensor|table> a table by output, for a node that has outputs
----@field owned table<moth.Node, integer> TENSOR or BUFFER
+---@field serial integer
+---@field in_scratch boolean ops are running in the scratch scope; see registers.lua
+---@field buffers table<moth.Tensor, true> those that are not registers
 ---@field narrow table<moth.Node, string> the dtype of each 16-bit total of several terms, which may be summed in float32
 ---@field latest moth.Node|false the node to take next
 ---@field heap moth.Node[] the others that have a total, but for leaves
 ---@field count integer of those in the heap
 ---@field leaves moth.Node[] that have a total
----@field is_unwatched boolean? no mode or level is included, which might keep an op's result
+---@field of_leaves table<moth.Node, moth.Node> their stand-ins
 local Totals = {}
 Totals.__index = Totals
 
-local totals = { TENSOR = TENSOR, BUFFER = BUFFER, LARGE = LARGE }
+local totals, serial = {}, 0
 
 ---@return moth.Totals
 function totals.new()
-  local self = { by_node = {}, owned = {}, narrow = {}, latest = false, heap = {}, count = 0, leaves = {} }
+  local self = { serial = 0, in_scratch = false, latest = false, count = 0, buffers = false, narrow = false, heap = false, leaves = false, of_leaves = false }
+  serial = serial + 1
+  self.serial, self.buffers, self.narrow, self.heap, self.leaves, self.of_leaves = serial, {}, {}, {}, {}, {}
   return (setmetatable(self, Totals))
 end
 
@@ -41,12 +41,23 @@ end
 ---@return boolean
 local function is_plain(t) return not (rawget(t, "_handlers") or rawget(t, "_node")) end
 
---- Whether nothing but the pass can come to hold what an op makes of `t`.
+totals.is_plain = is_plain
+
+--- Enters or leaves the scratch scope. Either way, it is empty afterwards.
+---@param wanted boolean
+function Totals:use_scratch(wanted)
+  if wanted or self.in_scratch then self.in_scratch = native.scratch(native.state, self.in_scratch, wanted) end
+end
+
+--- A tensor that outlasts the scratch scope, for one that an op has just made.
 ---@param t moth.Tensor
----@return boolean
-function Totals:is_private(t)
-  if self.is_unwatched == nil then self.is_unwatched = native.included() == nil end
-  return self.is_unwatched and is_plain(t)
+---@param source moth.Tensor|false what it was made of, which it may hold unless it is plain
+---@return moth.Tensor
+function Totals:lasting(t, source)
+  if not self.in_scratch then return t end
+  if is_plain(t) then return (registers.holding(t)) end
+  if source then registers.retire(source) end
+  return (scope.keep(t))
 end
 
 ---@param self moth.Totals
@@ -54,8 +65,8 @@ end
 local function push(self, node)
   local heap, at, time = self.heap, self.count + 1, node[1]
   self.count = at
-  while at > 1 and heap[bit.rshift(at, 1)][1] < time do
-    heap[at], at = heap[bit.rshift(at, 1)], bit.rshift(at, 1)
+  while at > 1 and heap[rshift(at, 1)][1] < time do
+    heap[at], at = heap[rshift(at, 1)], rshift(at, 1)
   end
   heap[at] = node
 end
@@ -65,7 +76,7 @@ end
 local function pop(self)
   local heap, count = self.heap, self.count - 1
   local top, last, at = heap[1], heap[count + 1], 1
-  self.count, heap[count + 1] = count, nil
+  self.count, heap[count + 1] = count, false
   while 2 * at <= count do
     local child = 2 * at < count and heap[2 * at + 1][1] > heap[2 * at][1] and 2 * at + 1 or 2 * at
     if heap[child][1] < last[1] then break end
@@ -75,74 +86,105 @@ local function pop(self)
   return top
 end
 
+--- Gives a node's slot to this pass, while another has a total there: a hook may start a pass, and a rule may yield.
+---@param self moth.Totals
+---@param node moth.Node
+local function displace(self, node)
+  node.displaced = node.displaced or {}
+  node.displaced[node[PASS] or 0], node[TOTAL] = node[TOTAL], node.displaced[self.serial] or false
+  node.displaced[self.serial] = nil
+end
+
+--- The table that has a node's total in this pass.
+---@param self moth.Totals
+---@param node moth.Node
+---@return moth.Node
+local function holder_of(self, node)
+  if not node[1] then
+    if not self.of_leaves[node] then
+      self.leaves[#self.leaves + 1], self.of_leaves[node] = node, { false, false, false, false, false, false, false }
+    end
+    return self.of_leaves[node]
+  end
+  if node[PASS] ~= self.serial then
+    if node[TOTAL] or node.displaced then displace(self, node) end
+    node[PASS] = self.serial
+  end
+  return node
+end
+
+--- A node's total so far.
+---@param node moth.Node
+---@return any
+function Totals:of(node) return holder_of(self, node)[TOTAL] end
+
 --- Gives a node its first term.
 ---@param node moth.Node
----@param total moth.Tensor|table
+---@param total moth.Tensor|table a table by output, for a node that has outputs
 function Totals:start(node, total)
-  self.by_node[node] = total
+  holder_of(self, node)[TOTAL] = total
   local time, latest = node[1], self.latest
-  if not time then
-    self.leaves[#self.leaves + 1] = node
-  elseif time < (latest and latest[1] or self.count > 0 and self.heap[1][1] or 0) then
-    push(self, node)
-  else
-    if latest then push(self, latest) end
-    self.latest = node
-  end
+  if not time then return end
+  if time < (latest and latest[1] or self.count > 0 and self.heap[1][1] or 0) then return push(self, node) end
+  if latest then push(self, latest) end
+  self.latest = node
 end
 
 --- The latest node that has a total, which it then no longer lists.
----@return moth.Node?
+---@return moth.Node|false
 function Totals:next()
   local node = self.latest
   self.latest = false
-  return node or self.count > 0 and pop(self) or nil
+  return node or self.count > 0 and pop(self)
 end
 
---- Whether the pass may write to a total, or give it away.
 ---@param total moth.Tensor
----@param ownership integer?
 ---@return boolean
-function totals.is_buffer(total, ownership)
-  return ownership == BUFFER or ownership == TENSOR and total:is_contiguous() and tensor.is(total, "alone", "backward")
+function Totals:is_buffer(total)
+  if is_register(total) then return (registers.is_alone(total)) end
+  return self.buffers[total] or false
 end
 
-local is_buffer = totals.is_buffer
-
---- Frees a tensor that the pass owns and has used, unless `result`, which was made of it, may hold it.
+--- Lets go of a total or a term that has been used.
 ---@param t moth.Tensor
----@param ownership integer?
----@param result moth.Tensor
-function Totals:discard(t, ownership, result)
-  if ownership and is_plain(result) and t:numel() >= LARGE and self:is_private(t) then t:free() end
+function Totals:discard(t)
+  if is_register(t) then return drop(t) end
+  if self.buffers[t] then self.buffers[t] = nil end
 end
 
---- Adds a term to the gradient of a node. A 16-bit sum would saturate, so from its third term on it is float32.
+--- Takes a new, contiguous tensor as a buffer in place of `old`.
+---@param old moth.Tensor|false
+---@param new moth.Tensor
+---@return moth.Tensor
+function Totals:replace(old, new)
+  new = self:lasting(new, old)
+  if not is_register(new) and metadata.is_ordinary(new) then self.buffers[new] = true end
+  if old and (is_plain(new) or not is_register(old)) then self:discard(old) end
+  return new
+end
+
+--- Adds a term to the gradient of a node, and takes the term over. A 16-bit sum would saturate, so from its third term
+--- on it is float32.
 ---@param node moth.Node
 ---@param term moth.Tensor
----@param ownership integer? of the term
-function Totals:add(node, term, ownership)
-  local total = self.by_node[node]
-  if not total then
-    if ownership then self.owned[node] = ownership end
-    return self:start(node, term)
-  end
-  local owned, sum = self.owned[node], total
-  if term:element_size() == 2 then
-    if self.narrow[node] and total:element_size() == 2 then
-      sum, owned = total:to("float32"), BUFFER
-    end
+function Totals:add(node, term)
+  local holder = holder_of(self, node)
+  local total = holder[TOTAL]
+  if not total then return self:start(node, term) end
+  local size = term:element_size()
+  if size == 2 then
+    if self.narrow[node] and total:element_size() == 2 then total = self:replace(total, total:to("float32")) end
     self.narrow[node] = term:dtype()
   end
-  local is_alike = is_plain(sum) and is_plain(term) and not tensor.is_watched -- a trace fuses a sum that is not in place
-  if is_alike and is_buffer(sum, owned) and sum:element_size() >= term:element_size() then
-    sum:add_(term)
+  -- A trace fuses only a sum that is not in place.
+  local is_in_place = is_plain(total) and is_plain(term) and not tensor.is_watched and self:is_buffer(total)
+  if is_in_place and (not self.narrow[node] or total:element_size() >= size) then
+    total:add_(term)
   else
-    sum = sum + term
-    self:discard(total, self.owned[node], sum)
+    total = self:replace(total, total + term)
   end
-  self.by_node[node], self.owned[node] = sum, (is_alike or metadata.is_ordinary(sum)) and BUFFER or nil
-  self:discard(term, ownership, sum)
+  holder[TOTAL] = total
+  if is_plain(total) then self:discard(term) end
 end
 
 --- Whether `t` has all the wrappers of `other`, and so can be written with it.
@@ -170,39 +212,37 @@ end
 ---@param term moth.Tensor
 ---@return moth.Tensor
 function Totals:buffer(node, like, term)
-  local total, dtype = self.by_node[node], like.bytes == 2 and "float32" or like.options.dtype
+  local holder, dtype = holder_of(self, node), like.bytes == 2 and "float32" or like.options.dtype
+  local total = holder[TOTAL]
   if not total then
-    total = moth.zeros(like.sizes, like.bytes == 2 and { dtype = dtype, device = like:device() } or like.options)
+    total = self:replace(false, moth.zeros(like.sizes, like.options))
     self:start(node, total)
-  elseif not is_buffer(total, self.owned[node]) or total:dtype() ~= dtype then
-    local copy = total:to(dtype, { copy = true })
-    self:discard(total, self.owned[node], copy)
-    total = copy
+  elseif not self:is_buffer(total) or total:dtype() ~= dtype or is_register(total) and not self.in_scratch then
+    total = self:replace(total, total:dtype() == dtype and total:clone() or total:to(dtype))
   end
-  total = totals.writable_with(total, term)
+  if not covers(total, term) then total = self:replace(total, totals.writable_with(total, term)) end
   if like.bytes == 2 then self.narrow[node] = like.options.dtype end
-  self.by_node[node], self.owned[node] = total, BUFFER
+  holder[TOTAL] = total
   return total
 end
 
---- Removes a node's total, which is complete. Returns it, and how the pass owns it.
+--- Removes a node's total, which is complete, and returns it. Outside the scratch scope that is no register.
 ---@param node moth.Node
----@param stays_wide boolean? a 16-bit total may come as float32, and then its own dtype is the third result
+---@param stays_wide boolean? a 16-bit total may come as float32, and then its own dtype is the second result
 ---@return any total
----@return integer? ownership
 ---@return string? dtype
 function Totals:take(node, stays_wide)
-  local total, ownership = self.by_node[node], self.owned[node]
-  self.by_node[node] = nil
-  if not ownership and not self.narrow[node] then return total end
-  local dtype = self.narrow[node]
-  self.owned[node] = nil
-  if not dtype then return total, ownership end
-  self.narrow[node] = nil
-  if stays_wide or total:dtype() == dtype then return total, ownership, dtype end
-  local rounded = total:to(dtype)
-  self:discard(total, ownership, rounded)
-  return rounded, ownership and BUFFER
+  local holder, dtype = holder_of(self, node), self.narrow[node]
+  local total = holder[TOTAL]
+  holder[TOTAL] = false
+  if dtype then
+    self.narrow[node] = nil
+    if not stays_wide and total:dtype() ~= dtype then total = self:replace(total, total:to(dtype)) end
+  end
+  if self.in_scratch or not (total and is_register(total)) then return total, dtype end
+  local is_buffer, ordinary = registers.is_alone(total), registers.released(total)
+  self.buffers[ordinary] = is_buffer or nil
+  return ordinary, dtype
 end
 
 return totals

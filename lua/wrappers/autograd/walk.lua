@@ -7,18 +7,21 @@ local metadata = require("moth.wrappers.autograd.metadata")
 local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
 local saved = require("moth.wrappers.autograd.saved")
-local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 local totals = require("moth.wrappers.autograd.totals")
 
 local along, getmetatable, is_ordinary, rawget = chain.along, getmetatable, metadata.is_ordinary, rawget
 local EDGES, EDGE, OUTPUT = nodes.EDGES, nodes.EDGE, nodes.OUTPUT
-local BUFFER, TENSOR, LARGE = totals.BUFFER, totals.TENSOR, totals.LARGE
+local is_plain = totals.is_plain
 
 ---@class moth.Pass
 ---@field caller string "backward", "grad" or the like, for errors
 ---@field retains boolean the graph is not released
 ---@field totals moth.Totals
+---@field is_unwatched boolean no mode or level is included, which would see its ops
+---@field grad any of the node that is being differentiated
+---@field term moth.Tensor what the rule of the present edge has given
+---@field earlier any see `chain.unfitted`
 ---@field node moth.Node|false the one that is being differentiated
 ---@field check (fun(gradient: moth.Tensor, name: string))|false called on each gradient that this node hands on
 ---@field retained { tensor: moth.Tensor, gradient: moth.Tensor }[] for `retain_grad`
@@ -33,14 +36,9 @@ local running = setmetatable({}, { __mode = "kv" })
 ---@param retains boolean?
 ---@return moth.Pass
 function walk.new(caller, retains)
-  return {
-    caller = caller,
-    retains = retains or false,
-    totals = totals.new(),
-    node = false,
-    check = false,
-    retained = {},
-  }
+  local pass = { caller = false, retains = false, totals = false, retained = false, is_unwatched = false, node = false, check = false, grad = false, term = false, earlier = false }
+  pass.caller, pass.retains, pass.totals, pass.retained = caller, retains or false, totals.new(), {}
+  return pass
 end
 
 --- Calls `fn(pass, a, b)`, during which `walk.running` returns the pass. Without a pass, it returns none.
@@ -51,7 +49,9 @@ function walk.as_running(pass, fn, a, b)
   local thread = coroutine.running() or "main"
   local outer = running[thread]
   running[thread] = pass and (outer or pass)
+  local stack, depth = native.start_pass()
   local ok, result = errors.try(fn, pass, a, b)
+  native.leave(stack, depth)
   running[thread] = outer
   if not ok then errors.rethrow(result) end
   return result
@@ -68,7 +68,7 @@ end
 ---@param pass moth.Pass
 ---@param node moth.Node
 ---@param at integer
-local function show(pass, node, at) pass.check(pass.totals.by_node[node[at]], chain.argument(node, at)) end
+local function show(pass, node, at) pass.check(pass.totals:of(node[at]), chain.argument(node, at)) end
 
 --- Runs a node's hooks on its gradient, and notes the result for `retain_grad`. The hooks get a copy, which they may write.
 ---@param pass moth.Pass
@@ -92,36 +92,6 @@ local function hooked(pass, node, grad)
   end
   if node.retained then table.insert(pass.retained, { tensor = node.retained, gradient = grad }) end
   return grad
-end
-
---- The rules of a node, as a scope runs them: so each gradient is a tensor of its own, and the temporaries are freed.
----@param node moth.Node
----@param grad moth.Tensor
----@param caller string
----@return moth.Tensor[]
-local function distinct_gradients(node, grad, caller)
-  local gradients, seen = chain.through(node, grad, caller), { [grad] = true }
-  for i, gradient in ipairs(gradients) do
-    if seen[gradient] and not gradient:requires_grad() then gradients[i] = tensor.alias(gradient) end
-    seen[gradient] = true
-  end
-  return gradients
-end
-
---- Differentiates a node whose tensors are large, and frees what it can at once.
----@param pass moth.Pass
----@param node moth.Node
----@param grad moth.Tensor
----@param ownership integer?
-local function step_freeing(pass, node, grad, ownership)
-  local gradients, is_recorded = scope.scope(distinct_gradients, node, grad, pass.caller), false
-  for _, gradient in ipairs(gradients) do
-    is_recorded = is_recorded or rawget(gradient, "_handlers") or rawget(gradient, "_node")
-  end
-  if not is_recorded then pass.totals:discard(grad, ownership, grad) end
-  for i, gradient in ipairs(gradients) do
-    pass.totals:add(node[EDGES + EDGE * (i - 1)], gradient, not is_recorded and TENSOR or nil)
-  end
 end
 
 --- Whether a node's saved indices, if it has any, are plain. Batched ones could not write to a shared buffer.
@@ -152,18 +122,15 @@ end
 ---@param pass moth.Pass
 ---@param node moth.Node
 ---@param grad moth.Tensor
----@param ownership integer?
 ---@return boolean
-local function step_adding(pass, node, grad, ownership)
+local function step_adding(pass, node, grad)
   local sums, history, input = pass.totals, node[EDGES], node[EDGES + 1]
-  local total = sums.by_node[history]
-  local is_worthwhile = total and is_ordinary(total)
-    or not (total or rawget(grad, "_handlers") or rawget(grad, "_node"))
+  local total = sums:of(history)
+  local is_worthwhile = total and is_ordinary(total) and (is_plain(total) or not sums.in_scratch)
+    or not total and is_plain(grad) and input.bytes > 2 and not tensor.is_watched
   if not (is_worthwhile and suits_in_place(node, grad)) or grad:device() ~= input.options.device then return false end
-  if not total and (input.bytes == 2 or tensor.is_watched) then return false end
   total = sums:buffer(history, input, grad)
-  chain.add_to(node, total, grad:dtype() == total:dtype() and grad or grad:to(total:dtype()), pass.caller)
-  sums:discard(grad, ownership, total)
+  chain.add_to(node, total, input.bytes == 2 and grad:to("float32") or grad, pass.caller)
   if pass.check then show(pass, node, EDGES) end
   return true
 end
@@ -173,118 +140,126 @@ end
 ---@param pass moth.Pass
 ---@param node moth.Node
 ---@param grad moth.Tensor
----@param ownership integer?
 ---@param dtype string? of a 16-bit gradient that has come as float32
-local function step_overwriting(pass, node, grad, ownership, dtype)
-  local sums, at, own = pass.totals, EDGES, nil
-  if not totals.is_buffer(grad, ownership) then
-    local copy = grad:clone()
-    sums:discard(grad, ownership, copy)
-    grad = copy
+local function step_overwriting(pass, node, grad, dtype)
+  local sums, own, other = pass.totals, EDGES, EDGES + EDGE
+  if node[own + 2] ~= 1 then
+    own, other = other, own
   end
-  while node[at] do
-    if node[at + 2] == 1 then
-      own = at
-    else
-      sums:add(node[at], (along(node, at, grad, pass.caller)))
-      if pass.check then show(pass, node, at) end
-    end
-    at = at + EDGE
+  if not sums:is_buffer(grad) then grad = sums:replace(grad, grad:clone()) end
+  if node[other] then
+    sums:add(node[other], sums:lasting(along(node, other, grad, pass.caller), grad))
+    if pass.check then show(pass, node, other) end
   end
-  if not own then return end
+  if not node[own] then return sums:discard(grad) end
   chain.overwrite(node, grad, pass.caller)
   if dtype then sums.narrow[node[own]] = dtype end
-  sums:add(node[own], grad, BUFFER)
+  sums:add(node[own], grad)
   if pass.check then show(pass, node, own) end
 end
 
---- Hands the gradient of an output on to the node of its call.
----@param sums moth.Totals
----@param node moth.Node
----@param grad moth.Tensor
-local function step_output(sums, node, grad)
-  local of_call = node[2]
-  if not sums.by_node[of_call] then sums:start(of_call, {}) end
-  sums.by_node[of_call][node[3]] = grad
-end
-
---- Differentiates a node in one of the ways that are not the usual one. Returns its gradient if that way remains.
+--- Differentiates a node that has hooks or outputs, or is one, up to its rules. Returns its gradient if those remain.
 ---@param pass moth.Pass
 ---@param node moth.Node
----@param plan moth.Plan
 ---@return any
-local function step_specially(pass, node, plan)
+local function step_openly(pass, node)
   local sums = pass.totals
+  sums:use_scratch(false)
+  local grad = sums:take(node)
+  if node.outputs ~= nil then return (chain.arranged(node, grad)) end
+  sums:discard(grad)
+  if node.hooks or node.retained then
+    pass.node = false
+    grad = hooked(pass, node, grad)
+    pass.node = node
+  end
+  if getmetatable(node) ~= OUTPUT then return grad end
+  if not sums:of(node[2]) then sums:start(node[2], {}) end
+  sums:of(node[2])[node[3]] = grad
+  return false
+end
+
+--- Takes a node's gradient, and returns it if the node's ordinary rules are to run on it. Only built-in rules on plain
+--- tensors run in the scratch scope, where no script can keep what they make.
+---@param pass moth.Pass
+---@param node moth.Node
+---@return any
+local function begin(pass, node)
+  local sums, plan, grad, dtype = pass.totals, getmetatable(node), nil, nil
   if node[2] == nil then
     local text = "%s: an earlier backward released the graph at %s; pass { retain_graph = true } to it"
     errors.raise(text, pass.caller, plan.name)
   end
-  if node.outputs ~= nil then return (chain.arranged(node, (sums:take(node)))) end
-  local is_hooked = node.hooks or node.retained
-  local overwrites = plan.needs_buffer or plan.vjp_ and suits_in_place(node, sums.by_node[node])
-  local grad, ownership, dtype = sums:take(node, overwrites and not is_hooked)
-  if is_hooked then
-    pass.node = false
-    grad, ownership = hooked(pass, node, grad), nil
-    pass.node = node
+  if node.hooks or node.retained or node.outputs ~= nil or plan == OUTPUT then
+    grad = step_openly(pass, node)
+    if not grad or node.outputs ~= nil then return grad end
   end
-  if plan == OUTPUT then return step_output(sums, node, grad) end
-  if overwrites then return step_overwriting(pass, node, grad, ownership, dtype) end
-  if plan.add_vjp and step_adding(pass, node, grad, ownership) then return nil end
-  local is_large = node[EDGES] and node[EDGES + 1].count >= LARGE
-    or not rawget(grad, "_handlers") and grad:numel() >= LARGE
-  if is_large and not plan.is_from_library and sums:is_private(grad) then
-    return step_freeing(pass, node, grad, ownership)
+  local total = grad or sums:of(node)
+  local overwrites = plan.needs_buffer or plan.vjp_ and suits_in_place(node, total)
+  sums:use_scratch(pass.is_unwatched and not plan.is_from_library and not node.is_watched and is_plain(total))
+  if not grad then
+    grad, dtype = sums:take(node, overwrites)
   end
-  return grad
+  if overwrites then
+    step_overwriting(pass, node, grad, dtype)
+  elseif plan.add_vjp and step_adding(pass, node, grad) then
+    sums:discard(grad)
+  else
+    return grad
+  end
+  return false
 end
 
 --- Drops all that a node holds. That of a view of a leaf stays: it holds no values, and a script may reuse the view.
 ---@param node moth.Node
----@param plan moth.Plan
-local function release(node, plan)
+local function release(node)
+  local plan = getmetatable(node)
   if plan == OUTPUT or node.is_of_leaf or plan.op.gives_view and node[EDGES] and node[EDGES].leaf then return end
   local time = node[1]
   clear(node)
   node[1] = time
 end
 
---- The one loop of a pass. Each turn takes one edge, as an inner loop would keep it from being compiled well.
+local BEGIN, RULE, ADD, FINISH = 1, 2, 3, 4
+
+--- The one loop of a pass. Each turn takes one small step, so that its traces add up over the steps' cases, rather than
+--- multiply.
 ---@param pass moth.Pass
 local function run(pass)
-  local sums, caller = pass.totals, pass.caller
-  local node, at, grad, earlier = sums:next(), EDGES, nil, nil
-  while node do
-    local plan = getmetatable(node)
-    if at == EDGES then
-      pass.node, earlier = node, nil
-      grad = step_specially(pass, node, plan)
-    end
-    if grad ~= nil and node[at] then
-      local gradient
-      gradient, earlier = along(node, at, grad, caller, earlier)
-      sums:add(node[at], gradient)
+  local sums, step, at = pass.totals, BEGIN, EDGES
+  pass.node = sums:next()
+  while pass.node do
+    local node = pass.node --[[@as moth.Node]]
+    if step == RULE then
+      local gradient, earlier = along(node, at, pass.grad, pass.caller, pass.earlier)
+      pass.term, pass.earlier, step = sums:lasting(gradient, pass.grad), earlier, ADD
+    elseif step == ADD then
+      sums:add(node[at], pass.term)
       if pass.check then show(pass, node, at) end
       at = at + EDGE
-    end
-    if grad == nil or not node[at] then
-      pass.check = false
-      if not pass.retains then release(node, plan) end
-      node, at = sums:next(), EDGES
+      step = node[at] and RULE or FINISH
+    elseif step == BEGIN then
+      pass.grad, pass.earlier, at = begin(pass, node), false, EDGES
+      if pass.grad and not sums.in_scratch then sums:discard(pass.grad) end -- a rule may hand it on
+      step = pass.grad and node[at] and RULE or FINISH
+    else
+      if pass.grad then sums:discard(pass.grad) end
+      if not pass.retains then release(node) end
+      pass.node, pass.check, step = sums:next(), false, BEGIN
     end
   end
-  pass.node = false
+  sums:use_scratch(false)
 end
 
 --- Backpropagates from the totals that the pass has been given. Afterwards it has only those of the leaves.
 ---@param pass moth.Pass
 function walk.run(pass)
-  native.start_pass()
-  walk.as_running(pass, run)
   local sums = pass.totals
+  pass.is_unwatched = native.included() == nil
+  walk.as_running(pass, run)
   for _, node in ipairs(sums.leaves) do
     if node.err then errors.raise("%s: %s", pass.caller, node.err) end
-    if node.hooks then sums.by_node[node] = hooked(pass, node, (sums:take(node))) end
+    if node.hooks then sums:start(node, hooked(pass, node, (sums:take(node)))) end
   end
 end
 
@@ -293,11 +268,8 @@ end
 ---@param leaf moth.Node
 ---@return moth.Tensor?
 function walk.gradient(pass, leaf)
-  local gradient, ownership = pass.totals:take(leaf)
-  if not gradient or totals.is_buffer(gradient, ownership) then return gradient end
-  local copy = gradient:clone()
-  pass.totals:discard(gradient, ownership, copy)
-  return copy
+  local gradient = pass.totals:take(leaf) or nil
+  return gradient and (pass.totals:is_buffer(gradient) and gradient or gradient:clone())
 end
 
 return walk

@@ -21,6 +21,8 @@ local failures = {}
 ---@field threads integer[] each gets its own columns
 ---@field rounds integer
 ---@field rows bench.Row[]
+---@field checks_notes? boolean the notes are results, on which the two sides must agree
+---@field in_bytes? boolean the figures are bytes rather than seconds
 ---@field mean? number the target for the geometric mean of the ratios
 
 ---@param command string
@@ -85,21 +87,27 @@ end
 
 ---@param row bench.Row
 ---@param threads integer
----@param rounds integer
+---@param spec bench.Table
 ---@return bench.Figure ours, bench.Figure theirs
-local function measure(row, threads, rounds)
+local function measure(row, threads, spec)
   local request, run_peer = row.lua_peer or row.peer or row.work, row.lua_peer and run_in_lua or run_in_python
   local ours, theirs
-  for _ = 1, rounds do
+  for _ = 1, row.rounds or spec.rounds do
     ours = better(ours, run_in_lua(row.work, threads), "Moth's " .. row.work)
     theirs = better(theirs, run_peer(request, threads), "The peer's " .. request)
   end
-  return assert(ours), assert(theirs)
+  assert(ours and theirs)
+  if not spec.checks_notes then return ours, theirs end
+  local own, other = assert(tonumber(ours.note)), assert(tonumber(theirs.note))
+  if math.abs(own - other) > 0.01 * math.abs(other) then error(("%s gave %s, not %s"):format(row.work, own, other), 0) end
+  return { seconds = ours.seconds, note = "" }, { seconds = theirs.seconds, note = "" }
 end
 
 ---@param figure bench.Figure
+---@param in_bytes boolean?
 ---@return string
-local function show_time(figure)
+local function show_figure(figure, in_bytes)
+  if in_bytes then return ("%.1f MB"):format(figure.seconds / 2 ^ 20) end
   local amount, units, unit = figure.seconds, { "s", "ms", "µs", "ns" }, 1
   while amount < 0.9995 and unit < #units do
     amount, unit = amount * 1000, unit + 1
@@ -128,7 +136,7 @@ local function print_heading(spec)
   local columns = {}
   for i, threads in ipairs(spec.threads) do
     local side = #spec.threads == 1 and "Moth" or ("Moth, %d thread%s"):format(threads, threads > 1 and "s" or "")
-    columns[i] = side .. " | Peer | Times faster"
+    columns[i] = side .. (spec.in_bytes and " | Peer | Times less" or " | Peer | Times faster")
   end
   print()
   print_row(spec.title, columns, "Target")
@@ -150,13 +158,13 @@ function compare.table(spec)
       if count == 1 then print_heading(spec) end
       local columns, on_fewer = {}, nil
       for i, threads in ipairs(spec.threads) do
-        local measured, ours, theirs = pcall(measure, row, threads, row.rounds or spec.rounds)
+        local measured, ours, theirs = pcall(measure, row, threads, spec)
         if measured then
           if on_fewer and on_fewer.seconds < theirs.seconds then theirs = on_fewer end -- more threads may slow the peer
           on_fewer = theirs
           local ratio = theirs.seconds / ours.seconds
           logs[i] = (logs[i] or 0) + math.log(ratio)
-          columns[i] = ("%s | %s | %s"):format(show_time(ours), show_time(theirs), show_ratio(ratio, row.target))
+          columns[i] = ("%s | %s | %s"):format(show_figure(ours, spec.in_bytes), show_figure(theirs, spec.in_bytes), show_ratio(ratio, row.target))
         else
           failures[#failures + 1], columns[i] = tostring(ours), "failed | |"
         end
@@ -174,7 +182,7 @@ function compare.table(spec)
 end
 
 --- Prints the rows that are chosen of a table that has no peer, on one thread.
----@param spec { title: string, rounds: integer, rows: bench.Row[] }
+---@param spec { title: string, rounds: integer, in_bytes: boolean?, rows: bench.Row[] }
 function compare.alone(spec)
   local heading = ("\n| %s | Moth |\n|---|--:|\n"):format(spec.title)
   for _, row in ipairs(spec.rows) do
@@ -183,7 +191,7 @@ function compare.alone(spec)
       for _ = 1, spec.rounds do
         best = better(best, run_in_lua(row.work, 1), "Moth's " .. row.work)
       end
-      print(("%s| %s | %s |"):format(heading, row.title, show_time(best)))
+      print(("%s| %s | %s |"):format(heading, row.title, show_figure(best, spec.in_bytes)))
       heading = ""
     end
   end

@@ -29,6 +29,41 @@ compare.table({
   },
 })
 
+compare.table({
+  title = "Gradients: forward and backward, on one thread",
+  threads = { 1 },
+  rounds = 8,
+  checks_notes = true,
+  rows = {
+    { title = "A chain of 100 4-element ops, for each op", work = "gradients chain 25", target = 5 },
+    { title = "A GRU written by hand, 50 steps of 16x32", work = "gradients gru 50 16 32", target = 2.5 },
+    { title = "A training step of an 8-64-64-2 network, batch 32", work = "gradients training 32 64", target = 3.5 },
+    { title = "A step with a gradient penalty", work = "gradients penalty 32 64", target = 1 },
+    { title = "300 steps of 48 springs, written through views", work = "gradients springs 300 48" },
+    { title = "A transformer's training step", work = "gradients transformer 8 128 128 4", rounds = 2 },
+  },
+})
+
+compare.table({
+  title = "Gradients: peak memory in tensors",
+  threads = { 1 },
+  rounds = 1,
+  checks_notes = true,
+  in_bytes = true,
+  rows = {
+    { title = "That transformer: 8x128 tokens, width 128, 4 layers", work = "gradients transformer_peak 8 128 128 4", target = 1 },
+    { title = "16x64 tokens, width 64, 2 layers", work = "gradients transformer_peak 16 64 64 2", target = 1 },
+    { title = "4x256 tokens, width 256, 4 layers", work = "gradients transformer_peak 4 256 256 4", target = 1 },
+  },
+})
+
+compare.alone({
+  title = "Gradients: peak memory of the process",
+  rounds = 1,
+  in_bytes = true,
+  rows = { { title = "A backward pass through a million small ops (target: 1 GB)", work = "gradients long_peak 1000000" } },
+})
+
 local squares = {}
 for _, op in ipairs({
   { "add", "add" },

@@ -187,21 +187,8 @@ end
 ---@type moth.NameRule
 local function elementwise_names(call, x, of) return reduced_names(call, naming.broadcast(call, x, of)) end
 
---- The gradient of the squared error by its first operand.
-local function error_gradient(grad, x, target, reduction)
-  local difference = widened(x - target)
-  return difference * (widened(grad) * (reduction == "mean" and 2 / difference:numel() or 2))
-end
-
-builtins.mse_loss = {
-  vjp = {
-    x = function(grad, _, x, target, reduction) return error_gradient(grad, x, target, reduction) end,
-    target = function(grad, _, x, target, reduction) return error_gradient(grad, target, x, reduction) end,
-  },
-  named = elementwise_names,
-  nested = kits.elementwise,
-  lacks = "flops",
-}
+-- Autograd decomposes it, and so saves only the difference.
+builtins.mse_loss = { named = elementwise_names, nested = kits.elementwise, lacks = "flops" }
 
 function builtins.mse_loss.composite(x, target, reduction)
   local difference = x:sub(target)
@@ -233,6 +220,6 @@ builtins.binary_cross_entropy_with_logits = {
   lacks = "flops",
 }
 
-common.compile(error_gradient)
+common.compile(reduced, builtins.mse_loss.composite)
 
 return builtins

@@ -277,6 +277,7 @@ end
 ---@param strides integer[]
 ---@return boolean
 local function overlaps(shape, strides)
+  if not shape[2] then return strides[1] == 0 end
   for dim, size in ipairs(shape) do
     local reach = 0
     for other, stride in ipairs(size > 1 and strides or {}) do
@@ -304,7 +305,7 @@ function builtins.as_strided.vmap(level, call)
   return (x.inner:as_strided(batch.shape(level, call[2]), { x:numel(), unpack(call[3]) }, call[4]))
 end
 
-common.compile(count, rearranged, viewed)
+common.compile(count, rearranged, viewed, overlaps, builtins.t.composite)
 for _, name in ipairs({ "unsqueeze", "expand", "permute", "transpose", "diagonal" }) do
   common.compile(builtins[name].vmap)
 end

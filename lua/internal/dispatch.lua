@@ -27,7 +27,7 @@ local FALLBACK, COMPOSITE, IN_PLACE, SCRIPTED = C.ROUTE_FALLBACK, C.ROUTE_COMPOS
 local NIL, TENSOR, NUMBER, BOOLEAN = C.QUICK_NIL, C.QUICK_TENSOR, C.QUICK_NUMBER, C.QUICK_BOOLEAN
 local BOXED, LIST = C.QUICK_BOXED, C.QUICK_LIST
 
-local VIEW, OBSERVED, MARKED = C.QUICK_VIEW, C.QUICK_OBSERVED, 2 ^ C.HANDLE_BITS
+local VIEW, OBSERVED, MARKS = C.QUICK_VIEW, C.QUICK_OBSERVED, C.QUICK_MARKS
 
 local use_ffi = true
 
@@ -40,27 +40,26 @@ end
 
 --- Makes the result of the FFI entry if that is a view, or if autograd has observed the call.
 ---@param outcome number
----@param id integer
----@param is_listed boolean `b` is a list that the caller may change
+---@param a moth.Tensor the first argument
 ---@return moth.Tensor
-local function marked_result(outcome, id, is_listed, a, b, c, d)
-  local marks = floor(abs(outcome) / MARKED)
-  local result = marks == VIEW and { _handle = 0, _base = false }
-    or { _handle = 0, _base = false, _node = false, _saved = false }
-  result._handle, result._base = abs(outcome) - marks * MARKED, marks ~= OBSERVED and (rawget(a, "_base") or a) or nil
-  if outcome < 0 then
-    setmetatable(result, Tensor)
-  else
-    adopt(result)
-  end
-  if marks == VIEW then return result end
-  local op = by_id[id]
+---@return boolean is_observed autograd has yet to record it
+local function marked_result(outcome, a)
+  local handle = floor(abs(outcome))
+  local marks = (abs(outcome) - handle) * MARKS
+  local result = marks == VIEW and { _handle = 0, _base = false } or { _handle = 0, _base = false, _node = false, _saved = false }
+  result._handle, result._base = handle, marks ~= OBSERVED and (rawget(a, "_base") or a)
+  return outcome < 0 and setmetatable(result, Tensor) or adopt(result), marks ~= VIEW
+end
+
+--- Shows autograd a call of the FFI entry, with its arguments as a boxed call would have them.
+---@param op moth.Op
+---@param result moth.Tensor
+---@return moth.Tensor result
+local function observe_quick(op, result, a, b, c, d)
   local defaults = op.defaults
-  if is_listed then
-    b = { b[1], b[2], b[3], b[4], b[5], b[6] }
-  elseif b == nil then
+  if b == nil then
     b = defaults[2]
-  elseif op.has_list then
+  elseif op.has_list and type(b) ~= "table" then
     b = { b }
   end
   if c == nil then c = defaults[3] end
@@ -82,14 +81,14 @@ local function observed(result, call)
   return result
 end
 
---- Tries the FFI entry. Returns the result, or else nil and whether C selected a Lua handler. A table that is no tensor
---- is passed as handle 0, which C rejects. In compiled code the arguments' kinds are constants.
+--- Tries the FFI entry. Returns the result, or else nil and whether C selected a Lua handler. Beside a result, true
+--- means that autograd has observed the call. A table that is no tensor is passed as handle 0, which C rejects. In
+--- compiled code the arguments' kinds are constants.
 ---@param id integer
 ---@param flags integer BOXED and LIST, or 0
----@param list integer[]? the second argument, with LIST
 ---@return moth.Tensor? result
 ---@return boolean? scripted
-local function try_quick(id, flags, a, b, c, d, list)
+local function try_quick(id, flags, a, b, c, d)
   local ta, tb, tc, td = type(a), type(b), type(c), type(d)
   local ka = ta == "table" and TENSOR or ta == "number" and NUMBER
   local kb = tb == "table" and TENSOR or b == nil and NIL or tb == "number" and NUMBER or tb == "boolean" and BOOLEAN
@@ -101,7 +100,7 @@ local function try_quick(id, flags, a, b, c, d, list)
   local pc = kc == TENSOR and (rawget(c, "_handle") or 0) or kc == NUMBER and c or c and 1 or 0
   local pd = kd == TENSOR and (rawget(d, "_handle") or 0) or kd == NUMBER and d or d and 1 or 0
   local outcome = quick_call(state, id, flags + ka + 4 * kb + 16 * kc + 64 * kd, pa, pb, pc, pd)
-  if abs(outcome) >= MARKED then return (marked_result(outcome, id, list ~= nil, a, list or b, c, d)) end
+  if floor(outcome) ~= outcome then return marked_result(outcome, a) end
   if outcome > SCRIPTED or outcome < 0 then
     local result = { _handle = 0 } -- see Note [Table templates] in tensor.lua
     result._handle = outcome < 0 and -outcome or outcome
@@ -269,8 +268,9 @@ local function try_with_list(id, forwarding, a, list, c, d)
   local count = u and 6 or t and 5 or s and 4 or r and 3 or q and 2 or p and 1 or 0 -- a constant, unlike #list
   if list[count + 1] ~= nil then return nil end
   quick_list(state, count, as_item(p), as_item(q), as_item(r), as_item(s), as_item(t), as_item(u))
-  local result, scripted = try_quick(id, forwarding and BOXED + LIST or LIST, a, nil, c, d, list)
+  local result, scripted = try_quick(id, forwarding and BOXED + LIST or LIST, a, nil, c, d)
   if not scripted then return result end
+  if result then return (observe_quick(by_id[id], result, a, { p, q, r, s, t, u }, c, d)) end
   return (run_pending(by_id[id], forwarding, a, { p, q, r, s, t, u }, c, d, not forwarding and list or nil))
 end
 
@@ -287,7 +287,7 @@ function dispatch.forward(call)
   if listed then return listed end
   if use_ffi and op.is_quick then
     local result, scripted = try_quick(op.id, BOXED, a, b, c, d)
-    if scripted then result = run_pending(op, true, a, b, c, d) end
+    if scripted then result = result and observe_quick(op, result, a, b, c, d) or run_pending(op, true, a, b, c, d) end
     if result then return result end
   end
   local value, key, route, stack, depth = native_forward(op.id, call)
@@ -349,6 +349,7 @@ local function quick_entry(id, slow)
   return function(a, b, c, d, e, f, ...) -- luacheck: no unused
     if use_ffi and e == nil and f == nil then
       local result, scripted = try_quick(id, 0, a, b, c, d)
+      if scripted and result then return (observe_quick(by_id[id], result, a, b, c, d)) end
       if scripted then result = run_pending(by_id[id], false, a, b, c, d) end
       if result then return result end
     end
@@ -363,8 +364,8 @@ end
 local function longer_entry(id, slow)
   return function(a, b, c, d, e, f, ...)
     if use_ffi and f == nil and (e == nil or e == by_id[id].defaults[5]) and not (type(a) == "table" and rawget(a, "_handlers")) then
-      local result = try_quick(id, 0, a, b, c, d)
-      if result then return result end
+      local result, is_observed = try_quick(id, 0, a, b, c, d)
+      if result then return is_observed and observe_quick(by_id[id], result, a, b, c, d) or result end
     end
     return (slow(a, b, c, d, e, f, ...))
   end

@@ -33,6 +33,12 @@ function scope.note_holder(t)
   holders[notes], last_notes[t] = t, notes
 end
 
+--- Notes that `t` no longer reaches any tensor that it did not reach when it was made.
+---@param t moth.Tensor
+function scope.drop_holder(t)
+  if last_notes[t] then holders[last_notes[t]] = nil end
+end
+
 --- Notes that `t`, which is new, reaches `held`. That matters only if `t` may outlive the scope of `held`.
 ---@param t moth.Tensor
 ---@param held moth.Tensor

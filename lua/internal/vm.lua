@@ -17,6 +17,7 @@ end
 return function()
   rawset(_G, "pairs", safe_pairs)
   rawset(_G, "next", next_entry)
-  -- The default 512 KB of machine code runs out at about a thousand hot call sites.
-  if jit.opt then jit.opt.start("maxmcode=16384", "maxtrace=16000") end
+  -- The default 512 KB of machine code runs out at about a thousand hot call sites, and 100 side traces are too
+  -- few for the loop of a backward pass, which has some for each derivative rule.
+  if jit.opt then jit.opt.start("maxmcode=16384", "maxtrace=16000", "maxside=1000") end
 end

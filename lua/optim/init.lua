@@ -57,18 +57,15 @@ local function check_adam(options)
   return check_signs(options, { "lr", "eps", "weight_decay" })
 end
 
+local ADAM_STEP = moth.op("adam_step_")
+
 local function update_adam(options, parameter, grad, state)
   if not state.step then
     state.exp_avg, state.exp_avg_sq, state.step = moth.zeros_like(grad):keep(), moth.zeros_like(grad):keep(), 0
   end
-  moth.adam_step_(parameter, grad, state.exp_avg, state.exp_avg_sq, state.step + 1, {
-    lr = options.lr,
-    beta1 = options.betas[1],
-    beta2 = options.betas[2],
-    eps = options.eps,
-    weight_decay = options.weight_decay,
-    decoupled_weight_decay = options.decoupled_weight_decay,
-  })
+  local betas, decay, is_decoupled = options.betas, options.weight_decay, options.decoupled_weight_decay
+  local call = { parameter, grad, state.exp_avg, state.exp_avg_sq, state.step + 1, options.lr, betas[1], betas[2], options.eps, decay, is_decoupled }
+  setmetatable(call, ADAM_STEP):forward() -- reading named arguments would take as long as a small update
   state.step = state.step + 1
   tensor.notify("on_unrepeatable", parameter, "steps Adam, which counts its steps in Lua; step it outside")
 end

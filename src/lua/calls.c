@@ -58,7 +58,7 @@ static inline int follow_up(const bridge *self, const moth_op *op, const moth_va
 
 /* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for each argument, plus
  * QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the second is a list. Gives:
- *   the result's handle, with what follow_up gives above its HANDLE_BITS; negated if the tensor is unowned
+ *   the result's handle, plus what follow_up gives over QUICK_MARKS; negated if the tensor is unowned
  *   QUICK_IN_PLACE  if the result is the first argument
  *   QUICK_SCRIPTED  if a Lua handler was selected: call `take_pending`
  *   QUICK_DECLINED  for a native library's code, or after a failure, which has no effect: use `call` */
@@ -110,8 +110,7 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     bool small = context->blocks.now.scope && tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&
                  (!limit || pool_in_use(context->pool) < limit / 8);
     double handle = small ? handles_add_unowned(&self->handles, result.tensor, context->blocks.now.scope) : 0;
-    double marks =
-        (double)((int64_t)follow_up(self, op, args.values, result.tensor, observed) << HANDLE_BITS);
+    double marks = follow_up(self, op, args.values, result.tensor, observed) / (double)QUICK_MARKS;
     return handle ? -(handle + marks) : bridge_add(self, result.tensor) + marks;
 }
 

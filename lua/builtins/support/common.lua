@@ -154,6 +154,7 @@ function common.inverse_of(order)
   return inverse
 end
 
+common.compile(common.check_float, common.widened, common.narrowed, common.product)
 common.compile(common.same, common.zero, common.blank, common.rule_dim, common.inverse_of)
 
 return common

@@ -197,6 +197,8 @@ tensor.properties.grad = {
     if gradient ~= nil then
       gradient = checked_gradient(t, gradient, "grad")
       scope.note_holder(t)
+    elseif rawget(t, "_node") and t._node.leaf and not rawget(t, "_handlers") then
+      scope.drop_holder(t)
     end
     rawset(t, "_grad", gradient)
   end,

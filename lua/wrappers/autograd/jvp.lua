@@ -77,7 +77,10 @@ end
 ---@return moth.Tangent[]? nil if the op is of another kind
 local function by_symmetry(node, call, out)
   if not (call.op.tags.pointwise and moth.is_tensor(out)) then return nil end
-  local last, total = table.maxn(node), nil
+  local last, total = EDGES, nil
+  while node[last + EDGE] do
+    last = last + EDGE
+  end
   for at = EDGES, last, EDGE do
     if node[at + 1]:ndim() > out:ndim() then return nil end
   end

@@ -209,7 +209,7 @@ local function record_write(key, call, rules)
   for _, t in ipairs(key:unwrap(targets)) do
     tracked.preserve(key, t)
   end
-  key.has_written = key.has_written or node[nodes.EDGES] ~= nil
+  key.has_written = key.has_written or node[nodes.EDGES] ~= false
   local result, outputs, histories = run_recorded(key, plain, node, not rules and key:unwrap(unreturned) or nil)
   for i, inner in ipairs(outputs) do
     local t = made[inner]

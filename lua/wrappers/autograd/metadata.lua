@@ -16,7 +16,13 @@ local inspect, state, ASK_SIGNATURE, rawget = native.inspect, native.state, nati
 local Metadata = {}
 local METATABLE = { __index = Metadata }
 
-function Metadata:shape() return table.move(self.sizes, 1, #self.sizes, 1, {}) end
+
+--- The list is unrolled, as a loop would keep a rule from being compiled.
+function Metadata:shape()
+  local s = self.sizes
+  return { s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8] }
+end
+
 function Metadata:ndim() return #self.sizes end
 function Metadata:numel() return self.count end
 function Metadata:dtype() return self.options.dtype end

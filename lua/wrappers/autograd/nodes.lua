@@ -91,7 +91,7 @@ local function new_plan(op, rules, mask)
       plan.reads[i] = plan.reads[i] and math.max(plan.reads[i], reads.of(rule, i + 2))
     end
   end
-  plan.is_from_library = select(2, nodes.rules_of(op))
+  plan.is_from_library = select(2, nodes.rules_of(op)) or false
   if not rules or plan.is_from_library then return plan end
   local entry = op.functional and ops.by_id[op.functional] or op
   plan.add_vjp, plan.vjp_ = mask == 2 and entry:rule("add_vjp"), plan.by_arg[1] and entry:rule("vjp_")
@@ -134,6 +134,17 @@ local function note_source(node)
     end
   end
 end
+
+--- A node with room for so many edges; more may be added. Saved bytecode would drop nils from these constructors.
+---@param edges integer
+---@return moth.Node
+local function blank(edges)
+  if edges <= 1 then return { 0, false, false, false, false, false, false, 0, false, false, false } end
+  if edges == 2 then return { 0, false, false, false, false, false, false, 0, false, false, false, false, false, false } end
+  return { 0, false, false, false, false, false, false, 0, false, false, false, false, false, false, false, false, false }
+end
+
+nodes.blank = blank
 
 --- Gives a node its plan and its time.
 ---@param node moth.Node
@@ -179,11 +190,11 @@ function nodes.observed(op, result, a, b, c, rest)
   local of_a = type(a) == "table" and rawget(a, "_node")
   local of_b = type(b) == "table" and rawget(b, "_node")
   local of_c = type(c) == "table" and rawget(c, "_node")
-  local plan = plan_of(op, nodes.rules_of(op) or nil, (of_a and 2 or 0) + (of_b and 4 or 0) + (of_c and 8 or 0))
+  local mask = (of_a and 2 or 0) + (of_b and 4 or 0) + (of_c and 8 or 0)
+  local plan = op.plans[mask]
+  if not plan or plan.is_from_library then plan = plan_of(op, nodes.rules_of(op) or nil, mask) end
   local read, at = plan.reads, EDGES
-  local node = of_c and { 0, false, false, false, false, false, false, 0, nil, nil, nil, nil, nil, nil, nil, nil, nil }
-    or of_a and of_b and { 0, false, false, false, false, false, false, 0, nil, nil, nil, nil, nil, nil }
-    or { 0, false, false, false, false, false, false, 0, nil, nil, nil }
+  local node = blank((of_a and 1 or 0) + (of_b and 1 or 0) + (of_c and 1 or 0))
   node[6] = rest
   node[2], node[3] = kept(node, result, read[0], save_unexposed, 0), kept(node, a, read[1], save_unexposed, 0)
   node[4], node[5] = kept(node, b, read[2], save_unexposed, 0), kept(node, c, read[3], save_unexposed, 0)
@@ -207,7 +218,7 @@ end
 ---@return moth.Node
 ---@return integer mask
 function nodes.linked(call, history_of, context)
-  local node, at, mask = { 0, false, false, false, false, false, false, 0, nil, nil, nil, nil, nil, nil }, EDGES, 0
+  local node, at, mask = blank(2), EDGES, 0
   for _, i in ipairs(getmetatable(call).tensor_args) do
     local arg, before = call[i], at
     local is_list = type(arg) == "table" and not is_tensor(arg)

@@ -13,7 +13,7 @@ local tensor = require("moth.internal.tensor")
 local views = require("moth.wrappers.autograd.views")
 
 local is, is_tensor, rawget, rawset = tensor.is, tensor.is_tensor, rawget, rawset
-local end_trace, mark_grad, note_link, state = native.end_trace, native.mark_grad, scope.note_link, native.state
+local mark_grad, note_link, state = native.mark_grad, scope.note_link, native.state
 
 local record = { OUTDATED = views.OUTDATED:format("autograd") }
 
@@ -47,18 +47,15 @@ function record.rebase(t)
   return window and true or false
 end
 
---- Records a call that has run; see `tensor.observe`. It ends with a lua_CFunction, so that its callers' traces jump to
---- its own instead of each taking a copy.
+--- Records a call that has run; see `tensor.observe`.
 ---@param op moth.Op
 ---@param result moth.Tensor
 function tensor.observe(op, result, a, b, c, rest)
-  local node = nodes.observed(op, result, a, b, c, rest)
-  rawset(result, "_node", node)
-  if getmetatable(node).is_from_library then rawset(result, "_base", nil) end
+  rawset(result, "_node", nodes.observed(op, result, a, b, c, rest))
+  if not scope.is_open then return end
   if is_tensor(a) then note_link(result, a) end
   if is_tensor(b) then note_link(result, b) end
   if is_tensor(c) then note_link(result, c) end
-  end_trace()
 end
 
 ---@param t moth.Tensor
@@ -161,7 +158,7 @@ local function record_write(call, rules)
       renew(t, history, true)
     end
     if base then
-      renew(base, views.write(rawget(base, "_node") or nil, base, node[nodes.EDGES] and history, t, window), false)
+      renew(base, views.write(rawget(base, "_node") or nil, base, node[nodes.EDGES] and history or nil, t, window), false)
     end
   end
   return result
@@ -186,7 +183,7 @@ function record.handle(_, call)
   if rules == false then return call:forward() end
   if not rules and op.tags.composite then return call:decompose() end
   if op.written_args then return (record_write(call, rules)) end
-  if rules and is_observable(op) then native.observe(op.id) end
+  if rules and is_observable(op) then native.observe(op.id, true) end
   local found = {}
   local node, mask = nodes.linked(call, history_of, found)
   if not (node[nodes.EDGES] or found.outdated) then return (call:forward()) end

@@ -43,7 +43,7 @@ end
 --- Whether a register has the only reference to its storage, and is contiguous.
 ---@param t moth.Tensor
 ---@return boolean
-function registers.is_alone(t) return tensor.is(t, "alone", "backward") end
+function registers.is_alone(t) return (tensor.is(t, "alone", "backward")) end
 
 --- An ordinary tensor in place of a register, which is dropped.
 ---@param t moth.Tensor

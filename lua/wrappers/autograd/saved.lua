@@ -38,7 +38,7 @@ local saved = {
 ---@param t moth.Tensor
 ---@return boolean
 local function is_exposed(t)
-  if not rawget(t, "_handlers") then return is(t, "exposed", "autograd") end
+  if not rawget(t, "_handlers") then return (is(t, "exposed", "autograd")) end
   for name, value in entries(t) do
     if not tensor.is_reserved(name) and tensor.is_tensor(value) and not is_freed(value) then
       if name == "inner" and is_exposed(value) or is(value, "exposed", "autograd") then return true end

@@ -125,9 +125,9 @@ function Totals:start(node, total)
   holder_of(self, node)[TOTAL] = total
   local time, latest = node[1], self.latest
   if not time then return end
-  if time < (latest and latest[1] or self.count > 0 and self.heap[1][1] or 0) then return push(self, node) end
-  if latest then push(self, latest) end
-  self.latest = node
+  local is_latest = time > (latest and latest[1] or self.count > 0 and self.heap[1][1] or 0)
+  if not is_latest or latest then push(self, is_latest and latest or node) end
+  if is_latest then self.latest = node end
 end
 
 --- The latest node that has a total, which it then no longer lists.
@@ -148,8 +148,11 @@ end
 --- Lets go of a total or a term that has been used.
 ---@param t moth.Tensor
 function Totals:discard(t)
-  if is_register(t) then return drop(t) end
-  if self.buffers[t] then self.buffers[t] = nil end
+  if is_register(t) then
+    drop(t)
+  elseif self.buffers[t] then
+    self.buffers[t] = nil
+  end
 end
 
 --- Takes a new, contiguous tensor as a buffer in place of `old`.
@@ -170,7 +173,7 @@ end
 function Totals:add(node, term)
   local holder = holder_of(self, node)
   local total = holder[TOTAL]
-  if not total then return self:start(node, term) end
+  if not total then return (self:start(node, term)) end
   local size = term:element_size()
   if size == 2 then
     if self.narrow[node] and total:element_size() == 2 then total = self:replace(total, total:to("float32")) end

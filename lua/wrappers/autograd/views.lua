@@ -108,7 +108,8 @@ local as_strided = ops.find("autograd", "as_strided")
 ---@param window moth.Window
 ---@return moth.Node
 function views.read(history, base, window)
-  local node = { 0, false, false, false, false, false, false, 0, history, metadata.of(base), 1 }
+  local node, at = nodes.blank(1), nodes.EDGES
+  node[at], node[at + 1], node[at + 2] = history, metadata.of(base), 1
   local args = { base, window[1], window[2], window[3] }
   return (nodes.keep_arguments(node, as_strided, args, nodes.rules_of(as_strided) or nil, 2, saved.of, 0))
 end
@@ -133,7 +134,8 @@ local WRITE = {
 ---@param window moth.Window
 ---@return moth.Node?
 function views.write(history, base, written, view, window)
-  local node, at = { 0, false, false, false, window, false, false, 0, nil, nil, nil, nil, nil, nil }, nodes.EDGES
+  local node, at = nodes.blank(2), nodes.EDGES
+  node[5] = window
   if written then
     node[at], node[at + 1], node[at + 2], at = written, metadata.of(view), 2, at + nodes.EDGE
   end

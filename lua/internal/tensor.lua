@@ -134,7 +134,7 @@ function tensor.alias(t)
 end
 
 local RESERVED = {}
-for name in ("_handle _handlers _base _node _grad _master _saved _cells _shadows"):gmatch("%S+") do
+for name in ("_handle _handlers _base _node _grad _master _saved _cells _shadows _user"):gmatch("%S+") do
   RESERVED[name] = true
 end
 

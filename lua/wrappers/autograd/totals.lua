@@ -30,7 +30,17 @@ local totals, serial = {}, 0
 
 ---@return moth.Totals
 function totals.new()
-  local self = { serial = 0, in_scratch = false, latest = false, count = 0, buffers = false, narrow = false, heap = false, leaves = false, of_leaves = false }
+  local self = {
+    serial = 0,
+    in_scratch = false,
+    latest = false,
+    count = 0,
+    buffers = false,
+    narrow = false,
+    heap = false,
+    leaves = false,
+    of_leaves = false,
+  }
   serial = serial + 1
   self.serial, self.buffers, self.narrow, self.heap, self.leaves, self.of_leaves = serial, {}, {}, {}, {}, {}
   return (setmetatable(self, Totals))
@@ -55,7 +65,7 @@ end
 ---@return moth.Tensor
 function Totals:lasting(t, source)
   if not self.in_scratch then return t end
-  if is_plain(t) then return (registers.holding(t)) end
+  if is_plain(t) then return (registers.holding(t, self.serial)) end
   if source then registers.retire(source) end
   return (scope.keep(t))
 end

@@ -6,6 +6,7 @@ local errors = require("moth.internal.errors")
 local metadata = require("moth.wrappers.autograd.metadata")
 local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
+local registers = require("moth.wrappers.autograd.registers")
 local saved = require("moth.wrappers.autograd.saved")
 local tensor = require("moth.internal.tensor")
 local totals = require("moth.wrappers.autograd.totals")
@@ -26,7 +27,7 @@ local is_plain = totals.is_plain
 ---@field check (fun(gradient: moth.Tensor, name: string))|false called on each gradient that this node hands on
 ---@field retained { tensor: moth.Tensor, gradient: moth.Tensor }[] for `retain_grad`
 
-local walk = {}
+local walk, NONE = {}, {}
 
 --- For each coroutine, its outermost pass. A rule may start a nested pass, which modes do not see.
 ---@type table<thread|string, moth.Pass>
@@ -36,7 +37,18 @@ local running = setmetatable({}, { __mode = "kv" })
 ---@param retains boolean?
 ---@return moth.Pass
 function walk.new(caller, retains)
-  local pass = { caller = false, retains = false, totals = false, retained = false, is_unwatched = false, node = false, check = false, grad = false, term = false, earlier = false }
+  local pass = {
+    caller = false,
+    retains = false,
+    totals = false,
+    retained = false,
+    is_unwatched = false,
+    node = false,
+    check = false,
+    grad = false,
+    term = false,
+    earlier = false,
+  }
   pass.caller, pass.retains, pass.totals, pass.retained = caller, retains or false, totals.new(), {}
   return pass
 end
@@ -53,8 +65,9 @@ function walk.as_running(pass, fn, a, b)
   local ok, result = errors.try(fn, pass, a, b)
   native.leave(stack, depth)
   running[thread] = outer
-  if not ok then errors.rethrow(result) end
-  return result
+  if ok then return result end
+  if pass then registers.drop_all(pass.totals.serial) end
+  errors.rethrow(result)
 end
 
 --- The pass that is differentiating a node in this coroutine.
@@ -76,7 +89,7 @@ local function show(pass, node, at) pass.check(pass.totals:of(node[at]), chain.a
 ---@param grad moth.Tensor
 ---@return moth.Tensor
 local function hooked(pass, node, grad)
-  for i, handle in ipairs(node.hooks and node.hooks.handles or {}) do
+  for i, handle in ipairs(node.hooks and node.hooks.handles or NONE) do
     grad = i == 1 and grad:clone() or grad
     local given = handle.hook(grad)
     if given ~= nil and not (tensor.is_tensor(given) and tensor.describe(given) == tensor.describe(grad)) then
@@ -249,18 +262,17 @@ local function run(pass)
     end
   end
   sums:use_scratch(false)
+  for _, node in ipairs(sums.leaves) do
+    if node.err then errors.raise("%s: %s", pass.caller, node.err) end
+    sums:start(node, hooked(pass, node, (sums:take(node))))
+  end
 end
 
 --- Backpropagates from the totals that the pass has been given. Afterwards it has only those of the leaves.
 ---@param pass moth.Pass
 function walk.run(pass)
-  local sums = pass.totals
   pass.is_unwatched = native.included() == nil
   walk.as_running(pass, run)
-  for _, node in ipairs(sums.leaves) do
-    if node.err then errors.raise("%s: %s", pass.caller, node.err) end
-    if node.hooks then sums:start(node, hooked(pass, node, (sums:take(node)))) end
-  end
 end
 
 --- A leaf's gradient after `walk.run`, in contiguous memory that nothing else has; nil if none has reached it.

@@ -216,6 +216,7 @@ void *pool_take(pool *self, size_t size, charge cost) {
         self->blocks++;
         self->used.tensors += cost.tensors;
         self->used.bytes += cost.bytes;
+        self->taken += cost.bytes;
         if (self->used.bytes > self->used.peak_bytes)
             self->used.peak_bytes = self->used.bytes;
     }

@@ -16,6 +16,7 @@ typedef struct pool {
     int64_t held;   /* bytes that the host allocator has given, in use or not */
     int64_t cached; /* the part of `held` that is on the free lists */
     int64_t max_bytes;
+    int64_t taken; /* the bytes of all the elements that it has ever given out */
     moth_memory used;
     int64_t device_bytes;      /* that its tensors have on devices, less the discount of each */
     _Atomic int64_t in_use;    /* for readers without the lock */

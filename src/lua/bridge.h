@@ -61,6 +61,10 @@ typedef struct bridge {
     bool has_quick_list, pending_has_list;
     bool manual_gc;
     int64_t paced_at; /* the pool's bytes in use when the collector last caught up with them */
+    int64_t swept_at; /* the bytes that the pool had given out when the last cycle ended */
+    int64_t graph_bytes; /* of the storages that autograd has watched since the pass before */
+    int64_t read_bytes; /* of those that the rules of the present node have read */
+    uint32_t graph_pass; /* `pass`, when that count began */
     unsigned version; /* the registry_version that Lua last synced with */
     bool catching_up;
     lua_State *calling_thread;      /* the thread whose op native code is running, while no script runs */
@@ -337,6 +341,9 @@ static inline bool memory_needs_pacing(const bridge *self) {
 }
 
 void memory_pace(lua_State *L, bridge *self);
+
+/* Has the next op pace the collector, if what a backward pass has released would lower the peak. */
+void memory_note_released(bridge *self);
 
 /* Notes that tensors were freed without the collector. */
 void memory_note_freed(bridge *self);

@@ -15,12 +15,30 @@ static void arm_sweep(lua_State *L, bridge *self) {
     lua_call(L, 0, 0);
 }
 
+/* A graph fills memory with tensors that stay, and the garbage among them would add up to CYCLE_BYTES to the
+ * peak. So near the peak, a graph that is several times a small Lua heap gets whole cycles, and more often. */
+static bool is_cycle_due(const bridge *self) {
+    pool *memory = self->context->pool;
+    int64_t heap = 1024 * (int64_t)lua_gc(self->thread, LUA_GCCOUNT, 0), since = memory->taken - self->swept_at;
+    if (self->graph_bytes < 3 * heap || 4 * heap > CYCLE_BYTES || since < heap / 2 || since < self->graph_bytes / 64)
+        return false;
+    moth_memory used = pool_used(memory);
+    return used.bytes > used.peak_bytes - self->graph_bytes / 16;
+}
+
+void memory_note_released(bridge *self) {
+    self->swept_at -= self->read_bytes; /* they count as garbage now, as new bytes may */
+    self->read_bytes = 0;
+    if (self->graph_bytes > PACE_BYTES && is_cycle_due(self))
+        self->paced_at = pool_in_use(self->context->pool) - 2 * (int64_t)PACE_BYTES;
+}
+
 void memory_pace(lua_State *L, bridge *self) {
     int64_t in_use = pool_in_use(self->context->pool);
     double grown = (double)(in_use - self->paced_at), heap = 1024.0 * lua_gc(L, LUA_GCCOUNT, 0);
     double share = grown / (4 * heap > CYCLE_BYTES ? 4 * heap : CYCLE_BYTES);
     self->paced_at = in_use;
-    if (!may_collect(L, self))
+    if (!may_collect(L, self) || (is_cycle_due(self) && memory_collect(L, self)))
         return;
     arm_sweep(L, self);
     /* a step ends with its cycle, and one of twice the heap always gets there */
@@ -29,6 +47,8 @@ void memory_pace(lua_State *L, bridge *self) {
 
 /* Lowers `paced_at` with a lag, so that a loop which frees what it allocates does not drive the collector. */
 void memory_note_freed(bridge *self) {
+    if (self->graph_pass != self->pass)
+        self->graph_bytes = 0;
     int64_t highest = pool_in_use(self->context->pool) + (int64_t)CYCLE_BYTES;
     if (self->paced_at > highest)
         self->paced_at = highest;
@@ -95,8 +115,10 @@ static int sweep(lua_State *L) {
         if ((uint32_t)index != self->unclaimed)
             free_if_collected(L, &self->handles, (uint32_t)index);
     }
-    if (self->context)
+    if (self->context) {
         self->paced_at = pool_in_use(self->context->pool);
+        self->swept_at = self->context->pool->taken;
+    }
     widen_owners(L, self);
     lua_pushboolean(L, self->context != NULL);
     return 1;

@@ -250,6 +250,7 @@ bool ffi_scratch(void *state, bool is_open, bool wanted) {
     blocks *all = &self->context->blocks;
     if (is_open && wanted) {
         handles_empty_scope(&self->handles, all->top->frames[all->top->depth - 1].scope);
+        memory_note_released(self);
         return true;
     }
     if (is_open)

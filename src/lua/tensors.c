@@ -20,7 +20,13 @@ static int flags_of(const bridge *self, const tensor *which) {
 }
 
 /* The version for autograd, which also notices a write through a pointer; see core/exposure.h. */
-static int64_t watched_version(const bridge *self, storage *over) {
+static int64_t watched_version(bridge *self, storage *over) {
+    if (!over->watched) {
+        self->graph_bytes = over->bytes + (self->graph_pass == self->pass ? self->graph_bytes : 0);
+        self->graph_pass = self->pass;
+    } else if (self->graph_pass != self->pass) {
+        self->read_bytes += over->bytes;
+    }
     over->watched = true;
     if (over->fingerprint)
         storage_verify(over, self->pass);
@@ -47,7 +53,7 @@ static int64_t signature_of(const moth_tensor *x) {
 
 /* A positive `question` asks for the size of that dimension. */
 double ffi_inspect(void *state, double handle, int question) {
-    const bridge *self = state;
+    bridge *self = state;
     const moth_tensor *x = handles_get(&self->handles, handle);
     if (!x)
         return FREED;

@@ -264,7 +264,7 @@ function Library:derivative(name, rules)
     errors.check(errors.is_callable(rule), "derivative", "the rule for " .. arg, "a function", rule)
     own[arg] = rule
   end
-  native.observe(op.id, false) -- autograd observes only ops with their built-in rules
+  native.observe(op.id, native.constants.HANDLER_NONE) -- autograd observes only ops with their built-in rules
   return push(self, composites, op, op.library_rules, "vjp", { rule = own })
 end
 

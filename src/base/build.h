@@ -33,4 +33,11 @@
 #define FLATTEN __attribute__((flatten))
 #endif
 
+/* A build with only the core's scripts has no autograd. */
+#ifdef BUILD_LEFT_OUT_MODULES
+enum { HAS_AUTOGRAD = 0 };
+#else
+enum { HAS_AUTOGRAD = 1 };
+#endif
+
 #endif

@@ -27,8 +27,9 @@ struct moth_context {
     int backend_key_capacity;
     key *autograd;
     handler_kinds composites;
-    handler_kinds observed; /* the ops that autograd may record afterwards; see dispatch_observe */
-    op_list ops;            /* the ops that its scripts have defined */
+    handler_kinds
+        observed; /* HANDLER_SCRIPT if autograd may observe an op, HANDLER_FALLTHROUGH if it decomposes it */
+    op_list ops;  /* the ops that its scripts have defined */
     int threads;
     moth_generator generator;
     script_host *host;  /* NULL without a Lua state, and while it is not safe to enter it */

@@ -308,7 +308,11 @@ moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth
 
 bool dispatch_observe(moth_context *context, const moth_op *op, const moth_value *args, choice *chosen) {
     const active_keys *now = &context->blocks.now;
-    if (chosen->route != ROUTE_FALLBACK || !handler_kinds_get(&context->observed, op->id) ||
+    handler_kind shortcut =
+        chosen->route == ROUTE_FALLBACK ? handler_kinds_get(&context->observed, op->id) : HANDLER_NONE;
+    if (shortcut == HANDLER_FALLTHROUGH && handler_kinds_get(&context->composites, op->id))
+        chosen->route = ROUTE_COMPOSITE;
+    if (shortcut != HANDLER_SCRIPT ||
         (now->count && place_compare(context->blocks.places[now->first], chosen->at) < 0))
         return false;
     carried keys = {0};

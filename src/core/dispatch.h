@@ -28,7 +28,8 @@ moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth
 
 /* Takes a choice of autograd. For most ops its handler would only forward the call to a built-in kernel, and
  * record it afterwards. In that case this chooses the kernel and gives true, and the caller shows autograd
- * the finished call, which is then "observed". That saves a frame and a second dispatch. */
+ * the finished call, which is then "observed". That saves a frame and a second dispatch. For an op that the
+ * handler would only decompose, this sets the route to the composite. */
 bool dispatch_observe(moth_context *context, const moth_op *op, const moth_value *args, choice *chosen);
 
 /* Sets the route to the op's composite: a script's, or else a native one. Gives false if it has none. */

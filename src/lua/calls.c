@@ -50,18 +50,18 @@ static inline int follow_up(const bridge *self, const moth_op *op, const moth_va
                             moth_tensor *result, bool observed) {
     bool is_view = first->kind == MOTH_KIND_TENSOR &&
                    tensor_of(first->tensor)->storage == tensor_of(result)->storage && op != op_detach;
-    if (!observed || dtype_category(result->dtype) != dtype_category(MOTH_FLOAT32))
+    if (!HAS_AUTOGRAD || !observed || dtype_category(result->dtype) != dtype_category(MOTH_FLOAT32))
         return is_view * QUICK_VIEW;
     tensors_mark_grad(self, tensor_of(result), true, false);
     return is_view * QUICK_VIEW + QUICK_OBSERVED;
 }
 
-/* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for each argument, plus
- * QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the second is a list. Gives:
- *   the result's handle, plus what follow_up gives over QUICK_MARKS; negated if the tensor is unowned
- *   QUICK_IN_PLACE  if the result is the first argument
- *   QUICK_SCRIPTED  if a Lua handler was selected: call `take_pending`
- *   QUICK_DECLINED  for a native library's code, or after a failure, which has no effect: use `call` */
+/* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for
+ * each argument, plus QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the
+ * second is a list. Gives: the result's handle, plus what follow_up gives over QUICK_MARKS; negated if the
+ * tensor is unowned QUICK_IN_PLACE  if the result is the first argument QUICK_SCRIPTED  if a Lua handler was
+ * selected: call `take_pending` QUICK_DECLINED  for a native library's code, or after a failure, which has no
+ * effect: use `call` */
 FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
@@ -91,8 +91,8 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
         dispatch_choose(context, op, args.values, chosen) != MOTH_OK)
         return QUICK_DECLINED;
     bool observed = chosen->route != ROUTE_NATIVE;
-    if (observed &&
-        !(chosen->key == context->autograd && dispatch_observe(context, op, args.values, chosen))) {
+    if (observed && !(HAS_AUTOGRAD && chosen->key == context->autograd &&
+                      dispatch_observe(context, op, args.values, chosen))) {
         if (chosen->route == ROUTE_LIBRARY)
             return QUICK_DECLINED;
         self->pending = op;
@@ -183,7 +183,7 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
     if (chosen.route == ROUTE_LIBRARY && why != EXPLAINING)
         return call_library(L, self, op, read, false);
-    bool observed = chosen.key == self->context->autograd && why != EXPLAINING &&
+    bool observed = HAS_AUTOGRAD && chosen.key == self->context->autograd && why != EXPLAINING &&
                     dispatch_observe(self->context, op, read->args.values, &chosen);
     if (chosen.route != ROUTE_NATIVE || why == EXPLAINING) {
         *pushed = 5;

@@ -78,10 +78,11 @@ static int set_handler_kind(lua_State *L) {
     return handler_kinds_set(table, check_op(L, self, 2)->id, value) ? 0 : BRIDGE_NO_MEMORY(L, self);
 }
 
-/* observe(id, on) lets autograd observe an op until its fallback changes, or stops that. */
+/* observe(id, kind) lets an op bypass autograd's fallback until that changes; see dispatch_observe. */
 static int observe(lua_State *L) {
     bridge *self = bridge_of(L);
-    bool done = handler_kinds_set(&self->context->observed, check_op(L, self, 1)->id, lua_toboolean(L, 2) ? HANDLER_SCRIPT : HANDLER_NONE);
+    bool done = handler_kinds_set(&self->context->observed, check_op(L, self, 1)->id,
+                                  (handler_kind)lua_tointeger(L, 2));
     return done ? 0 : BRIDGE_NO_MEMORY(L, self);
 }
 

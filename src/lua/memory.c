@@ -16,11 +16,14 @@ static void arm_sweep(lua_State *L, bridge *self) {
 }
 
 /* A graph fills memory with tensors that stay, and the garbage among them would add up to CYCLE_BYTES to the
- * peak. So near the peak, a graph that is several times a small Lua heap gets whole cycles, and more often. */
+ * peak. So near the peak, a graph that is several times a small Lua heap gets whole cycles, and more often.
+ */
 static bool is_cycle_due(const bridge *self) {
     pool *memory = self->context->pool;
-    int64_t heap = 1024 * (int64_t)lua_gc(self->thread, LUA_GCCOUNT, 0), since = memory->taken - self->swept_at;
-    if (self->graph_bytes < 3 * heap || 4 * heap > CYCLE_BYTES || since < heap / 2 || since < self->graph_bytes / 64)
+    int64_t heap = 1024 * (int64_t)lua_gc(self->thread, LUA_GCCOUNT, 0),
+            since = memory->taken - self->swept_at;
+    if (self->graph_bytes < 3 * heap || 4 * heap > CYCLE_BYTES || since < heap / 2 ||
+        since < self->graph_bytes / 64)
         return false;
     moth_memory used = pool_used(memory);
     return used.bytes > used.peak_bytes - self->graph_bytes / 16;
@@ -38,7 +41,7 @@ void memory_pace(lua_State *L, bridge *self) {
     double grown = (double)(in_use - self->paced_at), heap = 1024.0 * lua_gc(L, LUA_GCCOUNT, 0);
     double share = grown / (4 * heap > CYCLE_BYTES ? 4 * heap : CYCLE_BYTES);
     self->paced_at = in_use;
-    if (!may_collect(L, self) || (is_cycle_due(self) && memory_collect(L, self)))
+    if (!may_collect(L, self) || (HAS_AUTOGRAD && is_cycle_due(self) && memory_collect(L, self)))
         return;
     arm_sweep(L, self);
     /* a step ends with its cycle, and one of twice the heap always gets there */

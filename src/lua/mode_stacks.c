@@ -248,6 +248,8 @@ static int start_pass(lua_State *L) {
 bool ffi_scratch(void *state, bool is_open, bool wanted) {
     bridge *self = state;
     blocks *all = &self->context->blocks;
+    if (!HAS_AUTOGRAD)
+        return false;
     if (is_open && wanted) {
         handles_empty_scope(&self->handles, all->top->frames[all->top->depth - 1].scope);
         memory_note_released(self);
@@ -290,17 +292,11 @@ static int leave_scope(lua_State *L) {
 }
 
 const luaL_Reg mode_stack_functions[] = {
-    {"enter", enter_block},
-    {"resume", resume},
-    {"standing", standing},
-    {"leave", leave},
-    {"switch", set_switch},
-    {"is_grad_enabled", is_grad_enabled},
-    {"enter_scope", enter_scope},
-    {"enter_unscoped", enter_unscoped},
-    {"leave_scope", leave_scope},
-    {"is_in_kernel", is_in_kernel},
-    {"handling", handling},
-    {"included", included}, {"start_pass", start_pass},
-    {0},
+    {"enter", enter_block},       {"resume", resume},
+    {"standing", standing},       {"leave", leave},
+    {"switch", set_switch},       {"is_grad_enabled", is_grad_enabled},
+    {"enter_scope", enter_scope}, {"enter_unscoped", enter_unscoped},
+    {"leave_scope", leave_scope}, {"is_in_kernel", is_in_kernel},
+    {"handling", handling},       {"included", included},
+    {"start_pass", start_pass},   {0},
 };

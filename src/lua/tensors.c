@@ -15,7 +15,8 @@ static int flags_of(const bridge *self, const tensor *which) {
            above * FLAG_ABOVE_AUTOGRAD + which->unrecorded * FLAG_UNRECORDED +
            which->storage->revoked * FLAG_REVOKED + storage_is_exposed(which->storage) * FLAG_EXPOSED +
            which->detached * FLAG_DETACHED + !tensor_layout_backend(which) * FLAG_STRIDED +
-           (which->references == 1 && which->storage->references == 1 && which->public.contiguous) * FLAG_ALONE +
+           (which->references == 1 && which->storage->references == 1 && which->public.contiguous) *
+               FLAG_ALONE +
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
 }
 
@@ -81,7 +82,7 @@ double ffi_inspect(void *state, double handle, int question) {
     case ASK_SCOPE:
         return self->handles.slots[handle_index(handle)].scope;
     case ASK_SIGNATURE:
-        return (double)signature_of(x);
+        return HAS_AUTOGRAD ? (double)signature_of(x) : 0;
     default:
         return (double)x->shape[question - 1];
     }

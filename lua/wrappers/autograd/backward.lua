@@ -2,7 +2,7 @@
 local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
 local master_copy = require("moth.wrappers.autograd.master_copy")
-local moth = require("moth")
+local metadata = require("moth.wrappers.autograd.metadata")
 local scope = require("moth.internal.scope")
 local walk = require("moth.wrappers.autograd.walk")
 
@@ -42,7 +42,7 @@ end
 ---@param retain_graph boolean?
 return function(root, gradient, retain_graph)
   local pass = walk.new("backward", retain_graph)
-  pass.totals:add(root._node, gradient or moth.ones(root:shape(), { dtype = root:dtype(), device = root:device() }))
+  pass.totals:add(root._node, gradient or metadata.filled(metadata.of(root), 1))
   walk.run(pass)
   local holders, gradients = results_of(pass)
   for _, t in ipairs(holders) do

@@ -2,7 +2,6 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local metadata = require("moth.wrappers.autograd.metadata")
-local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local reads = require("moth.wrappers.autograd.reads")
 local saved = require("moth.wrappers.autograd.saved")
@@ -87,7 +86,7 @@ function chain.arranged(node, gradients)
     if type(value) ~= "table" then return value end
     if value.signature then
       count = count + (value.is_float and 1 or 0)
-      return value.is_float and (gradients[count] or moth.zeros(value.sizes, value.options))
+      return value.is_float and (gradients[count] or metadata.filled(value, 0))
     end
     local items = {}
     for i = 1, table.maxn(value) do
@@ -211,7 +210,12 @@ local unfitted = chain.unfitted
 ---@return table<string, any>? earlier
 function chain.along(node, at, grad, caller, earlier)
   local gradient, now = unfitted(node, at, grad, caller, earlier)
-  if signature_of(gradient) == node[at + 1].signature then return gradient, now end
+  local input = node[at + 1]
+  if signature_of(gradient) == input.signature then return gradient, now end
+  if input:ndim() == 1 and gradient:ndim() == 2 and gradient:size(2) == input.sizes[1] and gradient:is_contiguous() then
+    gradient = gradient:sum(1) -- a bias is common enough to be spared the loop
+    if signature_of(gradient) == input.signature then return gradient, now end
+  end
   return fitted(node, at, gradient, caller), now
 end
 

@@ -1,6 +1,7 @@
 --- What a graph keeps of a tensor whose elements it does not need: a **stand-in** with the tensor's metadata methods.
 --- Tensors that have one **signature**, which is a number for a dtype, a device and a shape, share their stand-in.
 local native = require("moth.internal.native")
+local ops = require("moth.internal.ops")
 local tensor = require("moth.internal.tensor")
 
 local inspect, state, ASK_SIGNATURE, rawget = native.inspect, native.state, native.constants.ASK_SIGNATURE, rawget
@@ -15,7 +16,6 @@ local inspect, state, ASK_SIGNATURE, rawget = native.inspect, native.state, nati
 ---@field layout_name string
 local Metadata = {}
 local METATABLE = { __index = Metadata }
-
 
 --- The list is unrolled, as a loop would keep a rule from being compiled.
 function Metadata:shape()
@@ -91,6 +91,16 @@ local function new(t, signature)
 end
 
 jit.off(new)
+
+local ZEROS, ONES = ops.find("autograd", "zeros"), ops.find("autograd", "ones")
+
+--- A tensor of zeros or ones. The call is boxed here, as reading named arguments would take as long as the op.
+---@param like moth.Metadata
+---@param value 0|1
+---@return moth.Tensor
+function metadata.filled(like, value)
+  return (setmetatable({ like.sizes, like.options.dtype, like.options.device }, value == 0 and ZEROS or ONES):forward())
+end
 
 ---@param t moth.Tensor
 ---@return moth.Metadata

@@ -15,6 +15,8 @@ local views = require("moth.wrappers.autograd.views")
 local is, is_tensor, rawget, rawset = tensor.is, tensor.is_tensor, rawget, rawset
 local mark_grad, note_link, state = native.mark_grad, scope.note_link, native.state
 
+local OBSERVED, DECOMPOSED = native.constants.HANDLER_SCRIPT, native.constants.HANDLER_FALLTHROUGH
+
 local record = { OUTDATED = views.OUTDATED:format("autograd") }
 
 --- Gives a tensor that is older than `history` that history, or none.
@@ -158,7 +160,11 @@ local function record_write(call, rules)
       renew(t, history, true)
     end
     if base then
-      renew(base, views.write(rawget(base, "_node") or nil, base, node[nodes.EDGES] and history or nil, t, window), false)
+      renew(
+        base,
+        views.write(rawget(base, "_node") or nil, base, node[nodes.EDGES] and history or nil, t, window),
+        false
+      )
     end
   end
   return result
@@ -171,7 +177,7 @@ local function is_observable(op)
   for i = 3, op.is_plain and op.arg_count or 0 do
     if op.args[i].list then return false end -- the FFI entry may take a number for it
   end
-  return op.is_builtin and op.returns_new_tensor and not op.many_tensors and not op:has_derivative() or false
+  return op.is_builtin and op.returns_new_tensor and not op:has_derivative() or false
 end
 
 --- The fallback of the key.
@@ -181,9 +187,12 @@ function record.handle(_, call)
   local op = call.op
   local rules = nodes.rules_of(op)
   if rules == false then return call:forward() end
-  if not rules and op.tags.composite then return call:decompose() end
+  if not rules and op.tags.composite then
+    if op.is_builtin and not op.written_args then native.observe(op.id, DECOMPOSED) end
+    return (call:decompose())
+  end
   if op.written_args then return (record_write(call, rules)) end
-  if rules and is_observable(op) then native.observe(op.id, true) end
+  if rules and not op.many_tensors and is_observable(op) then native.observe(op.id, OBSERVED) end
   local found = {}
   local node, mask = nodes.linked(call, history_of, found)
   if not (node[nodes.EDGES] or found.outdated) then return (call:forward()) end

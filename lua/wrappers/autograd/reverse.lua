@@ -2,6 +2,7 @@
 --- walked backward. The **further results** are those after the function's first, which JAX calls auxiliary.
 local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
+local metadata = require("moth.wrappers.autograd.metadata")
 local moth = require("moth")
 local nodes = require("moth.wrappers.autograd.nodes")
 local saved = require("moth.wrappers.autograd.saved")
@@ -135,8 +136,7 @@ local function transform(caller)
       if value:numel() ~= 1 or not value:is_floating_point() then
         moth.raise("%s: the function must return one float, got %s; sum it first", caller, tensor.describe(value))
       end
-      local plain = level.unwrapped(value)
-      local gradient = pull(recording, { moth.ones(plain:shape(), { dtype = plain:dtype(), device = plain:device() }) })
+      local gradient = pull(recording, { metadata.filled(metadata.of(level.unwrapped(value)), 1) })
       if caller == "grad" then return gradient, unpack(further, 1, further.n) end
       return value, gradient, unpack(further, 1, further.n)
     end

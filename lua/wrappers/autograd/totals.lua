@@ -3,7 +3,6 @@
 ---
 --- A **buffer** is a contiguous total whose storage nothing else has, so that the pass may write it.
 local metadata = require("moth.wrappers.autograd.metadata")
-local moth = require("moth")
 local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
 local registers = require("moth.wrappers.autograd.registers")
@@ -18,8 +17,9 @@ local TOTAL, PASS = nodes.TOTAL, nodes.PASS
 ---@field in_scratch boolean ops are running in the scratch scope; see registers.lua
 ---@field buffers table<moth.Tensor, true> those that are not registers
 ---@field narrow table<moth.Node, string> the dtype of each 16-bit total of several terms, which may be summed in float32
----@field latest moth.Node|false the node to take next
----@field heap moth.Node[] the others that have a total, but for leaves
+---@field stack moth.Node[] of nodes that have a total, the latest on top. Most new ones belong near there
+---@field top integer
+---@field heap moth.Node[] the others, but for leaves
 ---@field count integer of those in the heap
 ---@field leaves moth.Node[] that have a total
 ---@field of_leaves table<moth.Node, moth.Node> their stand-ins
@@ -33,7 +33,8 @@ function totals.new()
   local self = {
     serial = 0,
     in_scratch = false,
-    latest = false,
+    top = 0,
+    stack = false,
     count = 0,
     buffers = false,
     narrow = false,
@@ -42,7 +43,8 @@ function totals.new()
     of_leaves = false,
   }
   serial = serial + 1
-  self.serial, self.buffers, self.narrow, self.heap, self.leaves, self.of_leaves = serial, {}, {}, {}, {}, {}
+  self.serial, self.buffers, self.narrow, self.leaves, self.of_leaves = serial, {}, {}, {}, {}
+  self.stack, self.heap = { false, false, false, false }, {}
   return (setmetatable(self, Totals))
 end
 
@@ -133,19 +135,28 @@ function Totals:of(node) return holder_of(self, node)[TOTAL] end
 ---@param total moth.Tensor|table a table by output, for a node that has outputs
 function Totals:start(node, total)
   holder_of(self, node)[TOTAL] = total
-  local time, latest = node[1], self.latest
+  local time, stack, top = node[1], self.stack, self.top
   if not time then return end
-  local is_latest = time > (latest and latest[1] or self.count > 0 and self.heap[1][1] or 0)
-  if not is_latest or latest then push(self, is_latest and latest or node) end
-  if is_latest then self.latest = node end
+  local passed = top == 0 and 0
+    or stack[top][1] < time and 0
+    or (top == 1 or stack[top - 1][1] < time) and 1
+    or (top == 2 or stack[top - 2][1] < time) and 2
+  if not passed then return (push(self, node)) end
+  if passed >= 1 then stack[top + 1] = stack[top] end
+  if passed == 2 then stack[top] = stack[top - 1] end
+  stack[top + 1 - passed], self.top = node, top + 1
 end
 
 --- The latest node that has a total, which it then no longer lists.
 ---@return moth.Node|false
 function Totals:next()
-  local node = self.latest
-  self.latest = false
-  return node or self.count > 0 and pop(self)
+  local stack, top = self.stack, self.top
+  if self.count > 0 and (top == 0 or self.heap[1][1] > stack[top][1]) then return (pop(self)) end
+  local node = top > 0 and stack[top]
+  if node then
+    stack[top], self.top = false, top - 1
+  end
+  return node
 end
 
 ---@param total moth.Tensor
@@ -228,7 +239,7 @@ function Totals:buffer(node, like, term)
   local holder, dtype = holder_of(self, node), like.bytes == 2 and "float32" or like.options.dtype
   local total = holder[TOTAL]
   if not total then
-    total = self:replace(false, moth.zeros(like.sizes, like.options))
+    total = self:replace(false, metadata.filled(like, 0))
     self:start(node, total)
   elseif not self:is_buffer(total) or total:dtype() ~= dtype or is_register(total) and not self.in_scratch then
     total = self:replace(total, total:dtype() == dtype and total:clone() or total:to(dtype))

@@ -2,6 +2,7 @@
 local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local overlaps = require("moth.internal.tensor").overlaps
 local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
@@ -272,29 +273,12 @@ function builtins.diagonal.vmap(_, call)
   return (call[1].inner:diagonal(call[2], batch.dim(call[3]), batch.dim(call[4])))
 end
 
---- Whether two indices may name one element. They do not if each stride passes all that the smaller strides reach.
----@param shape integer[]
----@param strides integer[]
----@return boolean
-local function overlaps(shape, strides)
-  if not shape[2] then return strides[1] == 0 end
-  for dim, size in ipairs(shape) do
-    local reach = 0
-    for other, stride in ipairs(size > 1 and strides or {}) do
-      if other ~= dim and stride <= strides[dim] then reach = reach + (shape[other] - 1) * stride end
-    end
-    if size > 1 and strides[dim] <= reach then return true end
-  end
-  return false
-end
-
 builtins.as_strided = {
   vjp = { x = function(grad, _, x, ...) return scattered(grad, x:shape(), moth.as_strided, ...) end },
   add_vjp = function(total, grad, shape, strides, offset)
-    if overlaps(shape, strides) then
-      return total:add_(scattered(grad, total:shape(), moth.as_strided, shape, strides, offset))
-    end
-    total:as_strided(shape, strides, offset):add_(grad)
+    local part = total:as_strided(shape, strides, offset)
+    if not overlaps(part) then return (part:add_(grad)) end
+    total:add_(scattered(grad, total:shape(), moth.as_strided, shape, strides, offset))
   end,
   lacks = "named nested",
 }
@@ -305,7 +289,7 @@ function builtins.as_strided.vmap(level, call)
   return (x.inner:as_strided(batch.shape(level, call[2]), { x:numel(), unpack(call[3]) }, call[4]))
 end
 
-common.compile(count, rearranged, viewed, overlaps, builtins.t.composite)
+common.compile(count, rearranged, viewed, builtins.t.composite)
 for _, name in ipairs({ "unsqueeze", "expand", "permute", "transpose", "diagonal" }) do
   common.compile(builtins[name].vmap)
 end

@@ -96,7 +96,7 @@ end
 function tensor.is_freed(t) return inspect(state, t._handle, ASK_NDIM) < 0 end
 
 ---@param t moth.Tensor
----@param flag "contiguous"|"outdated"|"above_autograd"|"revoked"|"has_data"|"unrecorded"|"exposed"|"detached"|"alone"|"strided"
+---@param flag string one of the FLAG_ constants of src/lua/bridge.h, in lower case
 ---@param caller string
 ---@return boolean
 function tensor.is(t, flag, caller) return band(ask(t, ASK_FLAGS, caller), FLAGS[flag]) ~= 0 end
@@ -105,6 +105,11 @@ function tensor.is(t, flag, caller) return band(ask(t, ASK_FLAGS, caller), FLAGS
 ---@param t moth.Tensor
 ---@return integer
 function tensor.storage_of(t) return (ask(t, ASK_STORAGE, "shares_storage")) end
+
+--- Whether two indices of a tensor may name one element, as after `expand`.
+---@param t moth.Tensor
+---@return boolean
+function tensor.overlaps(t) return ask(t, C.ASK_OVERLAPS, "autograd") == 1 end
 
 --- Calls a method of each recorder; see graph/recorder.lua.
 ---@param event "on_alias"|"on_data"|"on_grad"|"on_hook"|"on_state"|"on_unrepeatable"
@@ -134,7 +139,7 @@ function tensor.alias(t)
 end
 
 local RESERVED = {}
-for name in ("_handle _handlers _base _node _grad _master _saved _cells _shadows _user"):gmatch("%S+") do
+for name in ("_handle _handlers _base _node _grad _master _saved _cells _shadows _user _hooks"):gmatch("%S+") do
   RESERVED[name] = true
 end
 

@@ -1,5 +1,6 @@
 --- Runs a module on other tensors than its own. The substitution applies only while the call's coroutine is running,
 --- so other coroutines see the module unchanged while that one is suspended.
+local contexts = require("moth.internal.contexts")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
@@ -12,10 +13,10 @@ local twins = require("moth.nn.state").twins
 ---@field thread thread? nil for the main one
 ---@field tensors table<string, moth.Tensor>
 
----@param override moth.nn.Override
+---@param thread thread?
 ---@return boolean
-local function applies(override)
-  local status = override.thread and coroutine.status(override.thread)
+local function is_running(thread)
+  local status = thread and coroutine.status(thread)
   return status ~= "suspended" and status ~= "dead"
 end
 
@@ -26,7 +27,7 @@ local function look_up(module, name)
   local record = getmetatable(module)
   for i = #record.overrides, 1, -1 do
     local override = record.overrides[i]
-    if override.tensors[name] and applies(override) then return override.tensors[name] end
+    if override.tensors[name] and is_running(override.thread) then return override.tensors[name] end
   end
   return record.fields[name]
 end
@@ -42,7 +43,7 @@ end
 --- A tensor that layers share is replaced under all its names.
 ---@param module moth.nn.Module
 ---@param given table<string, moth.Tensor>
----@return table<moth.nn.Module, moth.nn.Override>
+---@return table<moth.nn.Module, table<string, moth.Tensor>> by the module that has the field
 local function overrides_for(module, given)
   local members, named, replacing, overrides = tree.tensors(module, "functional_call", tree.ALL), {}, {}, {}
   for _, member in ipairs(members) do
@@ -59,17 +60,21 @@ local function overrides_for(module, given)
   end
   for _, member in ipairs(members) do
     if replacing[member.value] then
-      overrides[member.owner] = overrides[member.owner] or { thread = coroutine.running(), tensors = {} }
-      overrides[member.owner].tensors[member.field] = replacing[member.value]
+      overrides[member.owner] = overrides[member.owner] or {}
+      overrides[member.owner][member.field] = replacing[member.value]
     end
   end
   return overrides
 end
 
 ---@param overrides table<moth.nn.Module, moth.nn.Override>
+---@param context moth.Context
 ---@param ok boolean
 ---@return any ...
-local function finish(overrides, ok, ...)
+local function finish(overrides, context, ok, ...)
+  for i = #contexts, 1, -1 do
+    if contexts[i] == context then table.remove(contexts, i) end
+  end
   for owner, override in entries(overrides) do
     local record = getmetatable(owner)
     for i = #record.overrides, 1, -1 do
@@ -81,6 +86,26 @@ local function finish(overrides, ok, ...)
   return ...
 end
 
+--- Calls `fn(...)` with tensors in place of some fields of some modules.
+---@param replacements table<moth.nn.Module, table<string, moth.Tensor>>
+---@param fn function|table
+---@return any ...
+local function overriding(replacements, fn, ...)
+  local thread, overrides = coroutine.running(), {}
+  for owner, tensors in entries(replacements) do
+    local record = getmetatable(owner)
+    overrides[owner] = { thread = thread, tensors = tensors }
+    record.overrides, record.__index = record.overrides or {}, look_up
+    table.insert(record.overrides, overrides[owner])
+  end
+  local context = {
+    applies = function() return is_running(thread) end,
+    enter = function(...) return overriding(replacements, ...) end,
+  }
+  table.insert(contexts, context)
+  return finish(overrides, context, errors.try(shim, fn, ...))
+end
+
 --- Calls `module(...)` with the given tensors in place of its parameters and buffers of those names.
 ---@param module moth.nn.Module
 ---@param tensors table<string, moth.Tensor> named as in `state_dict`
@@ -88,11 +113,5 @@ end
 return function(module, tensors, ...)
   errors.check(tree.is_module(module), "functional_call", "the first argument", "a module", module)
   errors.check(errors.is_table(tensors), "functional_call", "the second argument", "a table of tensors", tensors)
-  local overrides = overrides_for(module, tensors)
-  for owner, override in entries(overrides) do
-    local record = getmetatable(owner)
-    record.overrides, record.__index = record.overrides or {}, look_up
-    table.insert(record.overrides, override)
-  end
-  return finish(overrides, errors.try(shim, module, ...))
+  return overriding(overrides_for(module, tensors), module, ...)
 end

@@ -43,7 +43,7 @@ function hooks.call(module, ...)
   local inputs = pack(...)
   for _, handle in ipairs(handles_in(module, "forward_pre_hooks")) do
     local given = pack(handle.hook(module, inputs))
-    if given.n == 1 and errors.is_table(given[1]) then given = given[1] end
+    if given.n == 1 and errors.is_table(given[1]) and given[1][1] ~= nil then given = given[1] end
     if given[1] ~= nil then inputs = pack(unpack(given, 1, given.n or table.maxn(given))) end
   end
   local outputs = pack(module:forward(unpack(inputs, 1, inputs.n)))

@@ -61,6 +61,43 @@ describe("autograd", function()
     close({ 4, 8 }, x.grad)
   end)
 
+  it("keeps the nodes that only rearrange leaves", function()
+    local joined = moth.cat({ x:view({ 2, 1 }):t()[1], x })
+    for _ = 1, 2 do
+      (joined * 3):sum():backward()
+    end
+    close({ 12, 12 }, x.grad)
+  end)
+
+  it("adds up two passes that take turns over shared nodes", function()
+    local shared, jobs = x * 1, {}
+    local yielding =
+      moth.mode({ name = "yielding", fallback = function(_, call) return coroutine.yield() or call:forward() end })
+    for i = 1, 2 do
+      local loss = (shared * i + shared * shared + shared[1]):sum()
+      jobs[i] = coroutine.create(function() moth.with(yielding, loss.backward, loss, { retain_graph = true }) end)
+    end
+    for turn = 1, 200 do
+      local job = jobs[turn % 2 + 1]
+      assert(coroutine.status(job) == "dead" or coroutine.resume(job))
+    end
+    close({ 3 + 4 + 4, 3 + 8 }, x.grad)
+  end)
+
+  it("raises for a write through a library's view, also of a detached tensor", function()
+    local lib = moth.library("aliasing")
+    finally(function() lib:close() end)
+    lib:def("same(Tensor(a) x) -> Tensor(a)")
+    lib:impl("same", "cpu", function(t) return t end)
+    local function f(w)
+      local z = moth.ones({ 2 }):detach()
+      moth.ops.aliasing.same(z):mul_(w[2])
+      return (z * w):sum()
+    end
+    raises(function() f(x) end, "another view")
+    raises(function() moth.grad(f)(T({ 1, 2 })) end, "another view")
+  end)
+
   it("changes no gradient if backward fails", function()
     local other, factor = leaf(), T({ 3, 4 })
     local loss = (other + x * factor + other):sum()
@@ -117,6 +154,9 @@ describe("autograd", function()
     { "return x:contiguous():to('float32')", { 1, 1 } },
     { "return y:mul_(3):add_(x)", { 4, 4 } },
     { "return y:mul_(y)", { 2, 4 } },
+    { "local d = y:detach(); d:mul_(x); return y + d", { 2, 3 } },
+    { "local p = y:detach():requires_grad_(); y:mul_(2); return p * x", { 2, 4 } },
+    { "return y:view({ 2, 1 }):t()[1][2] + y:expand({ 3, 2 })[2]:view({ 1, 2 })[1][1] * 5", { 5, 1 } },
     { "return z:mul_(x)", { 3, 4 } },
     { "return z:copy_(x[2])", { 0, 2 } },
     { "return y:fill_(7) + x", { 1, 1 } },
@@ -166,7 +206,6 @@ describe("autograd", function()
     { "local top, at = x:max(1); at:fill_(1); return top" },
     { "local mask = z:gt(3); local v = moth.where(mask, x, 0); mask:fill_(true); return v" },
     { "local v = moth.no_grad(y.view, y, { 2 }); v:mul_(x); return y", "made under no_grad" },
-    { "y:detach():mul_(x); return y", "comes from detach" },
     { "local v = moth.no_grad(y.view, y, { 2 }); y:mul_(x); return v * x", "no_grad" },
     { "y:expand({ 2, 2 }):add_(x)", "share memory" },
   }) do

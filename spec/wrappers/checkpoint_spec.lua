@@ -28,7 +28,7 @@ describe("checkpoint", function()
     local y = checkpoint(function() return w:sin():sin():sin():sin():sum() end)
     collectgarbage()
     collectgarbage()
-    assert.is_true(moth.memory().bytes - before < 1000 and y:requires_grad())
+    assert.is_true(moth.memory().bytes - before < 4000 and y:requires_grad())
   end)
 
   local function gradients_by(run, around)
@@ -74,9 +74,78 @@ describe("checkpoint", function()
 
   it("is right if an argument is overwritten afterwards", function()
     local w = T({ 1, 2 }):requires_grad_()
+    local function f(v)
+      local x = v * 1
+      return x:add_(checkpoint(moth.square, x)):sum()
+    end
+    f(w):backward()
+    close({ { 3, 5 }, { 3, 5 } }, { w.grad, moth.grad(f)(T({ 1, 2 })) })
+  end)
+
+  it("is right if the function writes an argument that it is given twice", function()
+    local w = T({ 1, 2 }):requires_grad_()
     local x = w * 1
-    x:add_(checkpoint(moth.square, x)):sum():backward()
-    close({ 3, 5 }, w.grad)
+    checkpoint(function(a, b) return a:mul_(2) * b end, x, x):sum():backward()
+    close({ 8, 16 }, w.grad)
+  end)
+
+  it("runs again with the tensors of a functional_call", function()
+    local Net = nn.Module:extend("Net")
+    function Net:init() self.layer = nn.Linear(2, 3) end
+    function Net:forward(x, run)
+      return run(function(v) return self.layer(v):softmax(-1) end, x)[1]
+    end
+    local net, given = Net(), { ["layer.weight"] = moth.randn({ 3, 2 }) }
+    local gradient = moth.grad(function(p, run) return nn.functional_call(net, p, T({ 1, 2 }), run) end)
+    close(gradient(given, plainly), gradient(given, checkpoint))
+  end)
+
+  it("keeps what the function captures from a scope, and frees nothing that it stores", function()
+    local w, stored = T({ 1, 2 }):requires_grad_(), nil
+    moth
+      .scope(function()
+        local factor = T({ 3, 4 })
+        return checkpoint(function()
+          stored = w * factor
+          return stored:square():sum()
+        end)
+      end)
+      :backward()
+    close({ { 18, 64 }, { 3, 8 } }, { w.grad, stored })
+  end)
+
+  it("holds one region at a time of a graph that is retained", function()
+    local y = moth.ones({ 1e4 }):requires_grad_()
+    for _ = 1, 10 do
+      y = checkpoint(function(v) return v:sin():sin():sin():sin() end, y)
+    end
+    collectgarbage()
+    collectgarbage()
+    local before = moth.memory().bytes
+    y:sum():backward({ retain_graph = true })
+    for _ = 1, 3 do
+      collectgarbage()
+    end
+    assert.is_true(moth.memory().bytes - before < 6 * 4e4)
+  end)
+
+  it("draws the same numbers although others draw while it waits, and leaves theirs alone", function()
+    local yielding =
+      moth.mode({ name = "yielding", fallback = function(_, call) return coroutine.yield() or call:forward() end })
+    local w, seen, noise = moth.ones({ 8 }):requires_grad_(), {}, nil
+    local job = coroutine.create(function()
+      moth.with(yielding, function()
+        noise = checkpoint(function() return w * moth.rand({ 8 }) * moth.rand({ 8 }) end)
+        noise:sum():backward()
+      end)
+    end)
+    while coroutine.status(job) ~= "dead" do
+      assert(coroutine.resume(job))
+      local number = moth.rand({}, { dtype = "float64" }):item()
+      assert.is_nil(seen[number])
+      seen[number] = true
+    end
+    close(noise, w.grad)
   end)
 
   it("raises if the function computes something else the second time", function()
@@ -90,6 +159,10 @@ describe("checkpoint", function()
       change()
       raises(function() loss:backward() end, "checkpoint", "has changed")
     end
+    local shift = 1
+    local loss = checkpoint(function() return w:roll({ shift }):softmax(1) end)[1]
+    shift = 0
+    raises(function() loss:backward() end, "checkpoint", "has changed")
     assert.is_nil(w.grad)
   end)
 

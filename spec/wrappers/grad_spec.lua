@@ -199,6 +199,9 @@ for name, way in pairs(WAYS) do
       { "return y:mul_(y):add_(x)", { 3, 5 } },
       { "return y:fill_(7) + x", { 1, 1 } },
       { "return y:copy_(x[2])", { 0, 2 } },
+      { "moth.no_grad(function() y[1] = 0 end); return y * y", { 0, 4 } },
+      { "y:detach():clamp_(0, 1); return y * y", { 2, 2 } },
+      { "return (require('moth.wrappers.lazy'):wrap(z) + x) * x", { 5, 8 } },
       { "local before = y + y; y:mul_(5); return before + y", { 7, 7 } },
       { "return x:zeros_like():add_(x * x)", { 2, 4 } },
       { "local w = x:zeros_like(); w[1] = 5; return w * x", { 5, 0 } },
@@ -222,10 +225,8 @@ for name, way in pairs(WAYS) do
     end
 
     for _, case in ipairs({
-      { "return x:mul_(2)", "was given" },
-      { "x[1] = 0; return x", "was given" },
-      { "moth.no_grad(y.view, y, { 2 }):mul_(3); return y", "another view" },
-      { "local w = z * 1; w:detach():mul_(x); return w", "another view" },
+      { "moth.no_grad(y.view, y, { 2 }):mul_(3); return y", "made under no_grad" },
+      { "local w = require('moth.wrappers.lazy'):wrap(z) + 1; w[1] = x[2]; return w", "into one of 'lazy'" },
     }) do
       it("raises for " .. case[1], function()
         raises(function() way(program(case[1])) end, case[2])
@@ -314,6 +315,13 @@ describe("the levels", function()
 
   it("print their tensors", function()
     assert.equal("grad(tensor(2.))", select(2, grad(function(x) return x, tostring(x) end)(T(2))))
+  end)
+end)
+
+describe("a write to the argument", function()
+  it("is refused by grad, and followed by jvp", function()
+    raises(function() WAYS.grad(program("x[1] = 0; return x")) end, "was given")
+    close({ 0, 2 }, WAYS.jvp(program("x[1] = 0; return x:mul_(2)")))
   end)
 end)
 

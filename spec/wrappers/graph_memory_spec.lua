@@ -166,7 +166,7 @@ describe("filling rows", function()
       it(("by %s, each from the one before, takes linear work in %s"):format(put_name, name), function()
         local function work(rows)
           local function f(w)
-            local path = moth.zeros({ rows, 4 })
+            local path = put_name == "a chain of views" and moth.zeros({ 2, 4, rows })[2]:t() or moth.zeros({ rows, 4 })
             put(path, 1, w)
             for i = 2, rows do
               put(path, i, path[i - 1] * w)

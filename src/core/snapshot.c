@@ -19,8 +19,7 @@ moth_status snapshot_take(moth_context *context, moth_tensor *source, moth_tenso
     if (!*taken)
         return context_no_memory(context);
     tensor *added = tensor_of(*taken);
-    added->detached = true;
-    added->unrecorded = false;
+    tensor_detach(added);
     added->next_snapshot = over->snapshots;
     if (over->snapshots)
         over->snapshots->snapshot_link = &added->next_snapshot;

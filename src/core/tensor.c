@@ -101,9 +101,9 @@ static inline void set_shape(moth_tensor *self, int ndim, const int64_t *shape, 
 
 static inline void init(tensor *self, pool *memory, storage *over) {
     atomic_init(&self->references, 1);
-    self->requires_grad = self->detached = self->unrecorded = self->moved = false;
+    self->requires_grad = self->unrecorded = self->moved = false;
     self->lift = 0;
-    self->epoch = over->epoch;
+    self->epoch = self->lineage = 0;
     self->offset = 0;
     self->storage = over;
     self->pool = memory;
@@ -173,7 +173,8 @@ moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *wh
     const tensor *source = tensor_of(base);
     atomic_fetch_add_explicit(&source->storage->references, 1, memory_order_relaxed);
     init(view, memory, source->storage);
-    view->detached = source->detached;
+    view->lineage = source->lineage;
+    view->epoch = *tensor_epoch_of(view);
     view->unrecorded = source->requires_grad || source->unrecorded;
     view->offset = source->offset + where->offset;
     moth_tensor *self = &view->public;
@@ -319,7 +320,7 @@ void tensor_rearrange(moth_tensor *public, const moth_tensor *over, int ndim, co
     atomic_fetch_add_explicit(&new->references, 1, memory_order_relaxed);
     new->version = old->version; /* so that whoever saved the tensor sees the next write */
     self->storage = new;
-    self->epoch = new->epoch;
+    self->epoch = *tensor_epoch_of(self);
     self->offset = tensor_of(over)->offset;
     public->data = over->data;
     if (self == &block_of(old)->first)

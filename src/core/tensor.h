@@ -14,10 +14,12 @@
 typedef struct storage {
     atomic_int references;
     bool borrowed, revoked;
-    atomic_bool exposed;    /* a script or the host has had a pointer into it */
-    atomic_bool left;       /* its first tensor has moved to another storage, and both still exist */
-    int64_t version;        /* the number of writes */
-    int64_t epoch;          /* the number of writes that autograd has recorded */
+    atomic_bool exposed;  /* a script or the host has had a pointer into it */
+    atomic_bool left;     /* its first tensor has moved to another storage, and both still exist */
+    int64_t version;      /* the number of writes */
+    uint32_t epochs[2];   /* the writes that autograd has recorded: in the first lineage, and in all others */
+    atomic_uint lineages; /* how many times a tensor over it has been detached; see Note [Lineages] */
+    uint32_t last_written;  /* the latest lineage with a recorded write */
     int64_t bytes;          /* that Moth allocated on the host */
     int64_t device_bytes;   /* or on a device */
     int64_t borrowed_bytes; /* or that were borrowed, if they have no gaps */
@@ -26,7 +28,6 @@ typedef struct storage {
     void *owner;
     struct tensor *snapshots; /* those that still share it */
     bool watched;             /* autograd has noted its version; see exposure.h for the rest */
-    bool written_detached;    /* autograd has recorded a write through a detached tensor */
     bool awaits_write;        /* an in-place handler has started, and no write has been counted since */
     uint32_t verified_in;
     uint64_t fingerprint; /* 0 for none */
@@ -52,13 +53,13 @@ typedef struct tensor {
     moth_tensor public;
     atomic_int references;
     bool requires_grad;
-    bool detached;   /* from the history of its storage */
     bool unrecorded; /* a view of a tensor that requires grad, made where autograd did not see it */
     bool moved;      /* from the storage that it shares a block with */
     int lift;        /* with `anchor`, its place */
     uint32_t passed; /* the last recorded call that it was an argument of; see Note [Captured tensors] */
-    int64_t epoch;   /* of its storage, when its own history was last right */
-    int64_t offset;  /* of its first element in the storage, also where there are no elements */
+    uint32_t epoch;  /* of its storage, when its own history was last right */
+    uint32_t lineage;
+    int64_t offset; /* of its first element in the storage, also where there are no elements */
     storage *storage;
     pool *pool;
     key *wrapper, *anchor; /* NULL for a plain tensor, and a backend's key for one of that backend's layout */
@@ -80,9 +81,23 @@ static inline bool tensor_is_wrapped(const tensor *self) {
     return self->wrapper && !self->wrapper->backend;
 }
 
+/* Note [Lineages]. A write that autograd records changes the history of all the views of a tensor, but not of
+ * one that `detach` has parted from it. So a view has the lineage of its source, and `detach` starts a new
+ * one. Those after the first share a count of writes, which does not concern the ones that were detached
+ * since. */
+static inline uint32_t *tensor_epoch_of(const tensor *self) {
+    return &self->storage->epochs[self->lineage != 0];
+}
+
+static inline void tensor_detach(tensor *self) {
+    self->lineage = ++self->storage->lineages | 1U << 31;
+    self->epoch = *tensor_epoch_of(self);
+    self->unrecorded = false;
+}
+
 /* Whether autograd has recorded a write through another view, and so must renew this tensor's history. */
 static inline bool tensor_is_outdated(const tensor *self) {
-    return self->epoch != self->storage->epoch && (!self->detached || self->storage->written_detached);
+    return self->epoch != *tensor_epoch_of(self) && self->lineage <= self->storage->last_written;
 }
 
 /* Where the elements of a view lie, relative to the first one of its base. */

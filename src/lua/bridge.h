@@ -60,12 +60,12 @@ typedef struct bridge {
     int quick_list_count;
     bool has_quick_list, pending_has_list;
     bool manual_gc;
-    int64_t paced_at; /* the pool's bytes in use when the collector last caught up with them */
-    int64_t swept_at; /* the bytes that the pool had given out when the last cycle ended */
+    int64_t paced_at;    /* the pool's bytes in use when the collector last caught up with them */
+    int64_t swept_at;    /* the bytes that the pool had given out when the last cycle ended */
     int64_t graph_bytes; /* of the storages that autograd has watched since the pass before */
-    int64_t read_bytes; /* of those that the rules of the present node have read */
+    int64_t read_bytes;  /* of those that the rules of the present node have read */
     uint32_t graph_pass; /* `pass`, when that count began */
-    unsigned version; /* the registry_version that Lua last synced with */
+    unsigned version;    /* the registry_version that Lua last synced with */
     bool catching_up;
     lua_State *calling_thread;      /* the thread whose op native code is running, while no script runs */
     lua_State *guest;               /* the thread that moth_lua_context was last given */
@@ -162,8 +162,8 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
     X(data, void *, void *, double)                                                                          \
     X(wrap, double, void *, void *, double, int)                                                             \
     X(hold, void, void *, double, double)                                                                    \
-    X(assign, void, void *, double, double) \
-    X(scratch, bool, void *, bool, bool) \
+    X(assign, void, void *, double, double)                                                                  \
+    X(scratch, bool, void *, bool, bool)                                                                     \
     X(mark_grad, void, void *, double, bool, bool)                                                           \
     X(clock, double, void)
 #define DECLARE(name, result, ...) result ffi_##name(__VA_ARGS__);
@@ -180,10 +180,10 @@ FFI_FUNCTIONS(DECLARE)
     X(QUICK_VIEW, 1) X(QUICK_OBSERVED, 2) X(QUICK_MARKS, 4) \
     X(ASK_NDIM, 0) X(ASK_NUMEL, -1) X(ASK_DTYPE, -2) X(ASK_VERSION, -3) X(ASK_FLAGS, -4) X(ASK_BACKEND, -5) \
     X(ASK_DEVICE_INDEX, -6) X(ASK_WATCHED_VERSION, -7) X(ASK_OFFSET, -8) X(ASK_STORAGE, -9) \
-    X(ASK_SCOPE, -10) X(ASK_SIGNATURE, -11) \
+    X(ASK_SCOPE, -10) X(ASK_SIGNATURE, -11) X(ASK_LINEAGE, -12) X(ASK_OVERLAPS, -13) \
     X(FLAG_CONTIGUOUS, 1) X(FLAG_OUTDATED, 2) X(FLAG_ABOVE_AUTOGRAD, 4) X(FLAG_REVOKED, 8) \
-    X(FLAG_HAS_DATA, 16) X(FLAG_UNRECORDED, 32) X(FLAG_EXPOSED, 64) X(FLAG_DETACHED, 128) \
-    X(FLAG_ALONE, 256) X(FLAG_STRIDED, 512)
+    X(FLAG_HAS_DATA, 16) X(FLAG_UNRECORDED, 32) X(FLAG_EXPOSED, 64) \
+    X(FLAG_ALONE, 128) X(FLAG_STRIDED, 256)
 // clang-format on
 #define ENUMERATE(name, value) name = (value),
 enum { FFI_CONSTANTS(ENUMERATE) };

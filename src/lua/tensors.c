@@ -14,7 +14,7 @@ static int flags_of(const bridge *self, const tensor *which) {
     return which->public.contiguous * FLAG_CONTIGUOUS + tensor_is_outdated(which) * FLAG_OUTDATED +
            above * FLAG_ABOVE_AUTOGRAD + which->unrecorded * FLAG_UNRECORDED +
            which->storage->revoked * FLAG_REVOKED + storage_is_exposed(which->storage) * FLAG_EXPOSED +
-           which->detached * FLAG_DETACHED + !tensor_layout_backend(which) * FLAG_STRIDED +
+           !tensor_layout_backend(which) * FLAG_STRIDED +
            (which->references == 1 && which->storage->references == 1 && which->public.contiguous) *
                FLAG_ALONE +
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
@@ -79,6 +79,10 @@ double ffi_inspect(void *state, double handle, int question) {
         return (double)tensor_of(x)->offset;
     case ASK_STORAGE:
         return (double)((uintptr_t)tensor_of(x)->storage / _Alignof(storage));
+    case ASK_LINEAGE:
+        return tensor_of(x)->lineage;
+    case ASK_OVERLAPS:
+        return tensor_overlaps_itself(x);
     case ASK_SCOPE:
         return self->handles.slots[handle_index(handle)].scope;
     case ASK_SIGNATURE:
@@ -213,6 +217,12 @@ void ffi_assign(void *state, double target, double source) {
     moth_tensor_release(old);
 }
 
+/* mark_unrecorded(t) makes autograd refuse a write to a view, as if its source required grad. */
+static int mark_unrecorded(lua_State *L) {
+    values_check_tensor(L, bridge_of(L), 1, "autograd")->unrecorded = true;
+    return 0;
+}
+
 /* same_bytes(a, b) says whether two tensors are contiguous on the host, alike, and have the same elements. */
 static int same_bytes(lua_State *L) {
     const moth_tensor *a = &values_check_tensor(L, bridge_of(L), 1, "backward")->public,
@@ -308,13 +318,12 @@ static int check_tensor(lua_State *L) {
 }
 
 void tensors_mark_grad(const bridge *self, tensor *x, bool requires_grad, bool written) {
-    x->storage->written_detached |= written && x->detached;
-    x->storage->epoch += written;
-    x->epoch = x->storage->epoch;
+    if (written && x->lineage > x->storage->last_written)
+        x->storage->last_written = x->lineage;
+    x->epoch = *tensor_epoch_of(x) += written;
     x->requires_grad = requires_grad;
     x->unrecorded = false;
     x->passed = self->context->blocks.calls;
-    x->detached &= !requires_grad;
 }
 
 void ffi_mark_grad(void *state, double handle, bool requires_grad, bool written) {
@@ -331,6 +340,7 @@ const luaL_Reg tensor_functions[] = {
     {"snapshot", snapshot},
     {"expose", expose},
     {"same_bytes", same_bytes},
+    {"mark_unrecorded", mark_unrecorded},
     {"borrow", borrow},
     {"is_released", is_released},
     {"revoke", revoke},

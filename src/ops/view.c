@@ -245,8 +245,7 @@ static moth_status as_strided(moth_call *call) {
 
 static moth_status detach(moth_call *call) {
     MOTH_TRY(output_alias(call));
-    tensor_of(call->results[0].tensor)->detached = true;
-    tensor_of(call->results[0].tensor)->unrecorded = false;
+    tensor_detach(tensor_of(call->results[0].tensor));
     return MOTH_OK;
 }
 

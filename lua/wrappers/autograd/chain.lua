@@ -66,6 +66,18 @@ function chain.add_to(node, total, grad, caller)
   plan.add_vjp(total, grad, later_arguments(node, plan, caller))
 end
 
+--- Takes the same view of `t` as the node's op took of its argument; nil if there is none that can be written.
+---@param node moth.Node
+---@param t moth.Tensor
+---@param caller string
+---@return moth.Tensor?
+function chain.view(node, t, caller)
+  local plan = getmetatable(node)
+  if plan.needs_contiguous and not t:is_contiguous() then return nil end
+  local view = plan.view(t, later_arguments(node, plan, caller))
+  return not tensor.overlaps(view) and view or nil
+end
+
 --- Calls the node's `vjp_`, likewise.
 ---@param node moth.Node
 ---@param grad moth.Tensor

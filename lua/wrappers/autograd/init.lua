@@ -106,13 +106,14 @@ function methods.requires_grad_(t, wanted)
   if wanted == false and node then
     if not node.leaf then errors.raise("requires_grad_: only a leaf can stop requiring grad; use detach") end
     node.leaf = nil
+    rawset(target, "_hooks", node.hooks)
     rawset(target, "_node", nil)
     native.mark_grad(native.state, target._handle, false, false)
   elseif wanted ~= false and not node then
     if not target:is_floating_point() then
       errors.raise("requires_grad_: needs a float dtype, got %s", target:dtype())
     end
-    rawset(target, "_node", { leaf = target })
+    rawset(target, "_node", { leaf = target, hooks = rawget(target, "_hooks") })
     rawset(target, "_base", nil)
     native.mark_grad(native.state, target._handle, true, false)
     keys.lift_holders(target)
@@ -136,7 +137,8 @@ end
 ---@return moth.HookHandle
 function methods.register_hook(t, hook)
   local inner = tensor.is(t, "above_autograd", "register_hook") and rawget(t, "inner")
-  if inner then return (inner:register_hook(hook)) end -- a level has a method of its own
+  if inner then return (inner:register_hook(require("moth.wrappers.autograd.hook_inside")(t, hook))) end
+  tensor.notify("on_unrepeatable", t, "registers a hook; do that outside")
   local node = history_of(t, "register_hook") or errors.raise("register_hook: the tensor does not require grad")
   return (require("moth.internal.hooks")(node, "hooks", hook, "register_hook"))
 end

@@ -6,6 +6,8 @@ local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
 local linearity = require("moth.wrappers.autograd.linearity")
 local moth = require("moth")
+local metadata = require("moth.wrappers.autograd.metadata")
+local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
 local reverse = require("moth.wrappers.autograd.reverse")
 local saved = require("moth.wrappers.autograd.saved")
@@ -14,7 +16,7 @@ local tree = require("moth.internal.tree")
 local views = require("moth.wrappers.autograd.views")
 local walk = require("moth.wrappers.autograd.walk")
 
-local EDGES, EDGE = nodes.EDGES, nodes.EDGE
+local EDGES, EDGE, NONE = nodes.EDGES, nodes.EDGE, {}
 
 --- A tensor's history in forward mode. It `is_own` if nothing else has the tangent's storage, which is contiguous. A
 --- write to a part of the tensor then changes the tangent in place.
@@ -45,7 +47,11 @@ end
 ---@param t moth.Tensor
 ---@param like moth.Tensor
 ---@return moth.Tensor
-local function widened(t, like) return chain.strided(t):to(like:device(), like:dtype()):expand(like:shape()) end
+local function widened(t, like)
+  local signature = metadata.signature(t)
+  if signature > 0 and signature == metadata.signature(like) then return t end
+  return (chain.strided(t):to(like:device(), like:dtype()):expand(like:shape()))
+end
 
 --- The output tangent of a view, or of a write at some indices. Those ops are linear, so they apply to the tangents.
 ---@param node moth.Node
@@ -131,17 +137,17 @@ local function by_transposing(node, outputs)
   return histories
 end
 
----@param pass moth.Pass
+---@param pass moth.Pass?
 ---@param step { node: moth.Node, call: moth.Call, result: any, outputs: moth.Tensor[] }
 ---@return moth.Tangent[]
 local function differentiate(pass, step)
   local node, call, result = step.node, step.call, step.result
-  pass.node = node
+  if pass then pass.node = node end
   local histories = by_symmetry(node, call, result)
     or by_linearity(node, call, result)
     or by_transposing(node, step.outputs)
-  for _, history in ipairs(pass.check and histories or {}) do
-    pass.check(history.tangent, "result")
+  for _, history in ipairs(pass and pass.check and histories or NONE) do
+    assert(pass).check(history.tangent, "result")
   end
   return histories
 end
@@ -152,9 +158,9 @@ local FORWARD = {
   save = saved.briefly,
   finish = function(key, node, call, result, outputs)
     nodes.keep_result(node, result, saved.briefly, key.serial)
-    return (
-      walk.as_running(walk.new("jvp"), differentiate, { node = node, call = call, result = result, outputs = outputs })
-    )
+    local step = { node = node, call = call, result = result, outputs = outputs }
+    if not native.included() then return (differentiate(nil, step)) end -- no mode could ask what is running
+    return (walk.as_running(walk.new("jvp"), differentiate, step))
   end,
   read = function(history, base, window)
     return { tangent = views.through(buffer_of(history, base.inner), window):clone() }
@@ -192,7 +198,8 @@ end
 local function run(key, f, primals, tangents)
   local inputs, structure = level.variables("jvp", "primals", primals)
   for i, tangent in ipairs(reverse.matched("jvp", "tangent", "primals", inputs, structure, tangents)) do
-    inputs[i] = level.inside(inputs[i], level.borrow, key, { tangent = chain.strided(tangent):clone() })
+    local history = { tangent = chain.strided(tangent):clone() }
+    inputs[i] = level.inside(inputs[i], function(t) return rawset(level.borrow(t, key, history), "_borrowed", nil) end)
   end
   local args = tree.unflatten(structure, inputs)
   if moth.is_tensor(args) or args[1] == nil then return close(key, f(args)) end

@@ -9,11 +9,13 @@ local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
 local results = require("moth.internal.results")
 local saved = require("moth.wrappers.autograd.saved")
+local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 local tracked = require("moth.wrappers.autograd.tracked")
 local tree = require("moth.internal.tree")
 local views = require("moth.wrappers.autograd.views")
 
+local is_tensor, version_of = tensor.is_tensor, tensor.deep_version
 local inside, mark, rebase, rawget, rawset = tracked.inside, tracked.mark, tracked.rebase, rawget, rawset
 
 --- What makes the histories of a level's tensors, which are nodes in reverse mode and tangents in forward mode.
@@ -103,6 +105,14 @@ local function run_unrecorded(key, call)
   local result = key:unwrap(call):forward()
   for _, base in ipairs(bases) do
     mark(base, rawget(base, "_origin"))
+  end
+  local source = call[1]
+  if (call.op.gives_view or call.op.name == "detach") and key:is(source) and not rawget(source, "_borrowed") then
+    moth.map(result, function(view)
+      if not view:shares_storage(source) then return end
+      rawset(views.base_of(source) or source, "_is_lent", true)
+      if call.op.gives_view then native.mark_unrecorded(view) end
+    end)
   end
   return result
 end
@@ -196,6 +206,9 @@ local function record_write(key, call, rules)
     if not survey.is_outranked then return (handle(key, call)) end
   end
   if survey.is_outranked then return (tracked.lifted(key, call):forward()) end
+  for _, t in ipairs(targets) do
+    saved.preserve(rawget(t, "_base") or t, 0) -- the arguments of a checkpoint
+  end
   local plain = key:unwrap(call)
   nodes.keep_arguments(
     node,
@@ -237,6 +250,51 @@ local function record(key, call, rules)
   local result, outputs, histories = run_recorded(key, plain, node)
   if not outputs[1] then return result end
   return (wrapped(key, call, result, outputs, histories, {}))
+end
+
+--- An argument without the level, and its history or false. Gives nil for a history that takes more work to find.
+---@param value any
+---@param handlers moth.HandlerTable of the level
+---@return any
+---@return any
+local function opened(value, handlers)
+  local own = type(value) == "table" and rawget(value, "_handlers")
+  if not own then return value, false end
+  if own ~= handlers and not value.with_inner then return value, false end
+  if own ~= handlers then return value, nil end
+  local inner = rawget(value, "inner")
+  if not inner or version_of(inner) ~= rawget(value, "_version") then return value, nil end
+  return inner, rawget(value, "_origin") or false
+end
+
+--- Records the usual call as `record` does, but without a loop, so that it is compiled. Returns nil for any other.
+---@param key moth.Level
+---@param call moth.Call that is simple; see `nodes.is_simple`
+---@return moth.Tensor?
+local function record_simply(key, call)
+  local op, handlers = call.op, getmetatable(key)
+  local a, of_a = opened(rawget(call, 1), handlers)
+  local b, of_b = opened(rawget(call, 2), handlers)
+  local c, of_c = opened(rawget(call, 3), handlers)
+  if of_a == nil or of_b == nil or of_c == nil or not (of_a or of_b or of_c) or op.arg_count > 5 then return nil end
+  local d, e = rawget(call, 4), rawget(call, 5)
+  local plain = setmetatable({ a, b, c, d, e }, op) --[[@as moth.Call]]
+  local result = plain:forward()
+  if key:is(result) then call:error(CAPTURED, "its composite", key.name) end
+  if not result:is_floating_point() then return result end
+  local rest = op.arg_count == 5 and { false, false, false, d, e } or d
+  local node = nodes.simple(op, key.recorder.save, key.serial, result, a, b, c, rest, of_a, of_b, of_c)
+  local own = mark(
+    key:wrap(result),
+    key.recorder.is_forward and key.recorder.finish(key, node, plain, result, { result })[1] or node
+  )
+  if op.returns[1].view_of and rawget(call[1], "_borrowed") and result:shares_storage(a) then
+    rawset(own, "_borrowed", true)
+  end
+  if is_tensor(a) then scope.note_link(own, call[1]) end
+  if is_tensor(b) then scope.note_link(own, call[2]) end
+  if is_tensor(c) then scope.note_link(own, call[3]) end
+  return own
 end
 
 --- In forward mode, takes a view of a tensor that is being filled. Its tangent would be a copy, so that is put off until
@@ -288,6 +346,7 @@ function handle(key, call)
   if decomposes and tags.composite and not has_outer_wrapper(call) then return call:decompose() end
   if op.written_args then return (record_write(key, call, rules)) end
   local result = key.recorder.is_forward and op.gives_view and op.tags.view and view_of_buffer(key, call)
+    or rules and nodes.is_simple(op) and record_simply(key, call)
     or record(key, call, rules)
   if op.gives_view then results.set_base(op, result, call[1]) end -- that may be a shadow
   return result

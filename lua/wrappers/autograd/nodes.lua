@@ -20,11 +20,10 @@ local metadata = require("moth.wrappers.autograd.metadata")
 local native = require("moth.internal.native")
 local ops = require("moth.internal.ops")
 local reads = require("moth.wrappers.autograd.reads")
-local saved = require("moth.wrappers.autograd.saved")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
-local describe, is_tensor, save_unexposed, type = metadata.of, tensor.is_tensor, saved.unexposed, type
+local describe, is_tensor, type = metadata.of, tensor.is_tensor, type
 local METADATA, VALUES = reads.METADATA, reads.VALUES
 
 --- A leaf's node has no array part.
@@ -51,6 +50,9 @@ local METADATA, VALUES = reads.METADATA, reads.VALUES
 ---@field is_from_library boolean? the rules are
 ---@field add_vjp function? of the op's entry in lua/builtins, if only its first argument is differentiated
 ---@field vjp_ function? of that entry, if its first argument is differentiated
+---@field view function? the op, if it is a view
+---@field needs_contiguous boolean? to be a view of any tensor of that shape
+---@field rearranges boolean? the op only moves elements
 ---@field needs_buffer boolean? it has only `vjp_`, and its rules get a contiguous gradient
 
 local nodes = {
@@ -95,6 +97,9 @@ local function new_plan(op, rules, mask)
   if not rules or plan.is_from_library then return plan end
   local entry = op.functional and ops.by_id[op.functional] or op
   plan.add_vjp, plan.vjp_ = mask == 2 and entry:rule("add_vjp"), plan.by_arg[1] and entry:rule("vjp_")
+  plan.view = op.tags.view and op.returns_tensor and ops.sets[op.name].call
+  plan.needs_contiguous = op.name == "view" or op.name == "reshape" or op.name == "as_strided"
+  plan.rearranges = op.gives_view or op.name == "cat" or op.name == "stack"
   if entry:rule("reads_shapes") then plan.reads[1] = METADATA end
   return plan
 end
@@ -140,8 +145,28 @@ end
 ---@return moth.Node
 local function blank(edges)
   if edges <= 1 then return { 0, false, false, false, false, false, false, 0, false, false, false } end
-  if edges == 2 then return { 0, false, false, false, false, false, false, 0, false, false, false, false, false, false } end
-  return { 0, false, false, false, false, false, false, 0, false, false, false, false, false, false, false, false, false }
+  if edges == 2 then
+    return { 0, false, false, false, false, false, false, 0, false, false, false, false, false, false }
+  end
+  return {
+    0,
+    false,
+    false,
+    false,
+    false,
+    false,
+    false,
+    0,
+    false,
+    false,
+    false,
+    false,
+    false,
+    false,
+    false,
+    false,
+    false,
+  }
 end
 
 nodes.blank = blank
@@ -170,7 +195,9 @@ local function kept(node, value, read, save, owner)
   if not read or type(value) ~= "table" then return value end
   if read ~= VALUES and read ~= METADATA then return false end
   if is_tensor(value) then
-    if read == VALUES and (rawget(value, "_handlers") or owner ~= 0 and rawget(value, "_node")) then node.is_watched = true end
+    if read == VALUES and (rawget(value, "_handlers") or owner ~= 0 and rawget(value, "_node")) then
+      node.is_watched = true
+    end
     return read == VALUES and save(value, owner) or describe(value)
   end
   local items = {}
@@ -180,24 +207,31 @@ local function kept(node, value, read, save, owner)
   return items
 end
 
---- Makes the node of a finished call that has one result, and whose tensors are plain, unexposed, and among the first
---- three arguments. It has no loop, so that it compiles to one trace.
+--- Whether the calls of an op that has rules are **simple**: the rules are built in, and the op has one result, writes
+--- nothing, and has its tensors among the first three arguments.
 ---@param op moth.Op
+---@return boolean
+function nodes.is_simple(op)
+  return op.is_builtin and op.returns_new_tensor and not op.many_tensors and not op:has_derivative() or false
+end
+
+--- Makes the node of a simple call that has run. It has no loop, so that it compiles into its caller's trace.
+---@param op moth.Op
+---@param save moth.Saver
+---@param owner integer
 ---@param result moth.Tensor
 ---@param rest any the fourth argument, or a table of all from there on
+---@param of_a any the history of the first argument, or false; and so on
 ---@return moth.Node
-function nodes.observed(op, result, a, b, c, rest)
-  local of_a = type(a) == "table" and rawget(a, "_node")
-  local of_b = type(b) == "table" and rawget(b, "_node")
-  local of_c = type(c) == "table" and rawget(c, "_node")
+function nodes.simple(op, save, owner, result, a, b, c, rest, of_a, of_b, of_c)
   local mask = (of_a and 2 or 0) + (of_b and 4 or 0) + (of_c and 8 or 0)
   local plan = op.plans[mask]
   if not plan or plan.is_from_library then plan = plan_of(op, nodes.rules_of(op) or nil, mask) end
   local read, at = plan.reads, EDGES
   local node = blank((of_a and 1 or 0) + (of_b and 1 or 0) + (of_c and 1 or 0))
   node[6] = rest
-  node[2], node[3] = kept(node, result, read[0], save_unexposed, 0), kept(node, a, read[1], save_unexposed, 0)
-  node[4], node[5] = kept(node, b, read[2], save_unexposed, 0), kept(node, c, read[3], save_unexposed, 0)
+  node[2], node[3] = kept(node, result, read[0], save, owner), kept(node, a, read[1], save, owner)
+  node[4], node[5] = kept(node, b, read[2], save, owner), kept(node, c, read[3], save, owner)
   if of_a then
     node[at], node[at + 1], node[at + 2], at = of_a, describe(a), 1, at + EDGE
   end
@@ -247,7 +281,9 @@ function nodes.keep_arguments(node, op, args, rules, mask, save, owner)
   local plan = plan_of(op, rules, mask)
   local read = plan.reads
   node[3], node[4], node[5] =
-    kept(node, args[1], read[1], save, owner), kept(node, args[2], read[2], save, owner), kept(node, args[3], read[3], save, owner)
+    kept(node, args[1], read[1], save, owner),
+    kept(node, args[2], read[2], save, owner),
+    kept(node, args[3], read[3], save, owner)
   node[6] = op.arg_count > 4 and {} or kept(node, args[4], read[4], save, owner)
   for i = 4, op.arg_count > 4 and op.arg_count or 0 do
     node[6][i] = kept(node, args[i], read[i], save, owner)

@@ -39,11 +39,7 @@ end
 function record.rebase(t)
   if not is(t, "outdated", "autograd") then return true end
   local base = views.base_of(t)
-  if not base then
-    if rawget(t, "_node") or not is(t, "detached", "autograd") then return false end
-    renew(t, nil, false)
-    return true
-  end
+  if not base then return false end
   local window = not is(t, "unrecorded", "autograd") and record.rebase(base) and views.window(t, base)
   if window then renew(t, rawget(base, "_node") and views.read(base._node, base, window) or nil, false) end
   return window and true or false
@@ -53,7 +49,10 @@ end
 ---@param op moth.Op
 ---@param result moth.Tensor
 function tensor.observe(op, result, a, b, c, rest)
-  rawset(result, "_node", nodes.observed(op, result, a, b, c, rest))
+  local of_a = type(a) == "table" and rawget(a, "_node")
+  local of_b = type(b) == "table" and rawget(b, "_node")
+  local of_c = type(c) == "table" and rawget(c, "_node")
+  rawset(result, "_node", nodes.simple(op, saved.unexposed, 0, result, a, b, c, rest, of_a, of_b, of_c))
   if not scope.is_open then return end
   if is_tensor(a) then note_link(result, a) end
   if is_tensor(b) then note_link(result, b) end
@@ -170,14 +169,14 @@ local function record_write(call, rules)
   return result
 end
 
---- Whether the op could be observed from now on: see `nodes.observed`.
+--- Whether the op could be observed from now on: see `tensor.observe`.
 ---@param op moth.Op
 ---@return boolean
 local function is_observable(op)
   for i = 3, op.is_plain and op.arg_count or 0 do
     if op.args[i].list then return false end -- the FFI entry may take a number for it
   end
-  return op.is_builtin and op.returns_new_tensor and not op:has_derivative() or false
+  return (nodes.is_simple(op))
 end
 
 --- The fallback of the key.

@@ -15,6 +15,7 @@ local TOTAL, PASS = nodes.TOTAL, nodes.PASS
 ---@class moth.Totals
 ---@field serial integer
 ---@field in_scratch boolean ops are running in the scratch scope; see registers.lua
+---@field allows_scratch boolean no mode, level, wrapper or outer autograd can see the ops on the totals
 ---@field buffers table<moth.Tensor, true> those that are not registers
 ---@field narrow table<moth.Node, string> the dtype of each 16-bit total of several terms, which may be summed in float32
 ---@field stack moth.Node[] of nodes that have a total, the latest on top. Most new ones belong near there
@@ -33,6 +34,7 @@ function totals.new()
   local self = {
     serial = 0,
     in_scratch = false,
+    allows_scratch = true,
     top = 0,
     stack = false,
     count = 0,
@@ -66,10 +68,9 @@ end
 ---@param source moth.Tensor|false what it was made of, which it may hold unless it is plain
 ---@return moth.Tensor
 function Totals:lasting(t, source)
-  if not self.in_scratch then return t end
-  if is_plain(t) then return (registers.holding(t, self.serial)) end
-  if source then registers.retire(source) end
-  return (scope.keep(t))
+  if is_plain(t) then return self.in_scratch and registers.holding(t, self.serial) or t end
+  if source and is_register(source) then registers.retire(source) end
+  return self.in_scratch and scope.keep(t) or t
 end
 
 ---@param self moth.Totals
@@ -130,11 +131,19 @@ end
 ---@return any
 function Totals:of(node) return holder_of(self, node)[TOTAL] end
 
+--- Sets a node's total. Its slot is looked up afresh, as an op may have yielded to another pass.
+---@param node moth.Node
+---@param total moth.Tensor|table
+function Totals:put(node, total)
+  holder_of(self, node)[TOTAL] = total
+  if not is_plain(total) then self.allows_scratch = false end
+end
+
 --- Gives a node its first term.
 ---@param node moth.Node
 ---@param total moth.Tensor|table a table by output, for a node that has outputs
 function Totals:start(node, total)
-  holder_of(self, node)[TOTAL] = total
+  self:put(node, total)
   local time, stack, top = node[1], self.stack, self.top
   if not time then return end
   local passed = top == 0 and 0
@@ -183,7 +192,7 @@ end
 function Totals:replace(old, new)
   new = self:lasting(new, old)
   if not is_register(new) and metadata.is_ordinary(new) then self.buffers[new] = true end
-  if old and (is_plain(new) or not is_register(old)) then self:discard(old) end
+  if old then self:discard(old) end
   return new
 end
 
@@ -192,8 +201,7 @@ end
 ---@param node moth.Node
 ---@param term moth.Tensor
 function Totals:add(node, term)
-  local holder = holder_of(self, node)
-  local total = holder[TOTAL]
+  local total = holder_of(self, node)[TOTAL]
   if not total then return (self:start(node, term)) end
   local size = term:element_size()
   if size == 2 then
@@ -207,7 +215,7 @@ function Totals:add(node, term)
   else
     total = self:replace(total, total + term)
   end
-  holder[TOTAL] = total
+  self:put(node, total)
   if is_plain(total) then self:discard(term) end
 end
 
@@ -236,17 +244,17 @@ end
 ---@param term moth.Tensor
 ---@return moth.Tensor
 function Totals:buffer(node, like, term)
-  local holder, dtype = holder_of(self, node), like.bytes == 2 and "float32" or like.options.dtype
-  local total = holder[TOTAL]
+  local total, dtype = holder_of(self, node)[TOTAL], like.bytes == 2 and "float32" or like.options.dtype
   if not total then
     total = self:replace(false, metadata.filled(like, 0))
+    if like.bytes == 2 then total = self:replace(total, total:to(dtype)) end
     self:start(node, total)
   elseif not self:is_buffer(total) or total:dtype() ~= dtype or is_register(total) and not self.in_scratch then
     total = self:replace(total, total:dtype() == dtype and total:clone() or total:to(dtype))
   end
   if not covers(total, term) then total = self:replace(total, totals.writable_with(total, term)) end
   if like.bytes == 2 then self.narrow[node] = like.options.dtype end
-  holder[TOTAL] = total
+  self:put(node, total)
   return total
 end
 

@@ -2,12 +2,14 @@
 ---
 ---     _origin    its history, or nil for a constant
 ---     _version   the version of its elements when `_origin` was set
+---     _is_lent   true if `detach` or a view under `no_grad` may write its elements, which is not recorded
 ---     _borrowed  true if the elements are the caller's, which the function may not write
 ---
 --- A function may write a tensor of the level into one that is not, such as a result of `zeros`. The base of that one is
 --- then **promoted**: it gets a **shadow**, a tensor of the level that stands for it from then on. A level that has
 --- promoted a tensor is no longer dormant, as any call may have that one or a view of it.
 local entries = require("moth.internal.entries")
+local metadata = require("moth.wrappers.autograd.metadata")
 local moth = require("moth")
 local native = require("moth.internal.native")
 local saved = require("moth.wrappers.autograd.saved")
@@ -17,7 +19,14 @@ local views = require("moth.wrappers.autograd.views")
 
 local version_of, storage_of, rawget, rawset = tensor.deep_version, tensor.storage_of, rawget, rawset
 
+local inspect, state, ASK_LINEAGE = native.inspect, native.state, native.constants.ASK_LINEAGE
+
 local tracked = {}
+
+--- A number for a tensor's storage and lineage; see Note [Lineages] in src/core/tensor.h.
+---@param t moth.Tensor
+---@return number
+local function lineage_of(t) return storage_of(t) + inspect(state, t._handle, ASK_LINEAGE) % 509 / 512 end
 
 --- The tensor that an outer wrapper wraps.
 ---@param t moth.Tensor
@@ -74,6 +83,7 @@ function tracked.borrow(t, key, history) return (rawset(mark(key:wrap(t), histor
 function tracked.rebase(key, t)
   if version_of(rawget(t, "inner") or key:unwrap(t)) == rawget(t, "_version") then return true end
   local base = views.base_of(t)
+  if not base and rawget(t, "_is_lent") then return mark(t, rawget(t, "_origin")) and true end
   if not base then return not (rawget(t, "_origin") or key.has_written) end
   if not tracked.rebase(key, base) then return false end
   local history = rawget(base, "_origin")
@@ -114,11 +124,15 @@ end
 function tracked.promote(key, t)
   local base = real_base(t)
   if key:is(t) or shadow_of(base, key) then return end
+  if not metadata.is_ordinary(base) then -- its views need not share its storage, or even exist yet
+    local text = "cannot write a tensor of '%s' into one of '%s'; make that one from it, as with zeros_like"
+    moth.raise(text, key.name, base._handlers.name)
+  end
   local shadows = rawget(base, "_shadows") or {}
   shadows[key] = rawset(mark(key:wrap(base)), "_is_shadow", true)
   scope.note_holder(rawset(base, "_shadows", shadows))
   key.promoted = key.promoted or setmetatable({}, { __mode = "v" })
-  key.promoted[storage_of(base)] = base
+  key.promoted[lineage_of(base)] = base
   native.set_dormant(getmetatable(key).native, false)
 end
 
@@ -127,14 +141,12 @@ end
 ---@param key moth.Level
 ---@return moth.Tensor
 function tracked.shadow(t, key)
-  local promoted = not key:is(t) and key.promoted[storage_of(t)]
+  local promoted = not key:is(t) and key.promoted[lineage_of(t)]
   if not promoted or tensor.is_freed(promoted) then return t end
   if t.with_inner then return (tracked.inside(t, tracked.shadow, key)) end
   local base = real_base(t)
   local shadow = shadow_of(base, key)
-  if not shadow then
-    return tensor.is(t, "detached", key.name) and t or moth.raise("a tensor " .. views.OUTDATED, key.name)
-  end
+  if not shadow then moth.raise("a tensor " .. views.OUTDATED, key.name) end
   return base == t and shadow or rawset(key:wrap(t), "_base", shadow) -- it has no version, and so is yet to be rebased
 end
 

@@ -16,8 +16,8 @@ local inspect, state, ASK_OFFSET = native.inspect, native.state, native.constant
 local views = {}
 
 --- The message for a tensor whose history cannot be renewed. `%s` is the name of the key that differentiates.
-views.OUTDATED = "was changed through another view of its storage, and %s cannot tell how the two are related, as one "
-  .. "comes from detach, no_grad, a library's op or a wrapper, or their base was freed; clone before writing"
+views.OUTDATED = "was changed through another view of its storage, which %s cannot follow: one of the two comes from a "
+  .. "library's op, a wrapper or no_grad, or their base was freed or overlaps itself; clone before writing"
 
 --- The base of a view; nil if it has none, or if that has moved to another storage. A plain base without a history may
 --- have been freed. A flat tensor over the whole storage then takes its place, as that one's own `_base`.

@@ -19,7 +19,6 @@ local is_plain = totals.is_plain
 ---@field caller string "backward", "grad" or the like, for errors
 ---@field retains boolean the graph is not released
 ---@field totals moth.Totals
----@field is_unwatched boolean no mode or level is included, which would see its ops
 ---@field grad any of the node that is being differentiated
 ---@field term moth.Tensor what the rule of the present edge has given
 ---@field earlier any see `chain.unfitted`
@@ -42,7 +41,6 @@ function walk.new(caller, retains)
     retains = false,
     totals = false,
     retained = false,
-    is_unwatched = false,
     node = false,
     check = false,
     grad = false,
@@ -112,7 +110,7 @@ end
 ---@return boolean
 local function has_plain_indices(value)
   if type(value) ~= "table" then return true end
-  if getmetatable(value) == saved.Cell then return value[1] and not rawget(value[1], "_handlers") end
+  if getmetatable(value) == saved.Cell then return not rawget(saved.value(value, "backward", "an op"), "_handlers") end
   for _, item in ipairs(value) do
     if not has_plain_indices(item) then return false end
   end
@@ -130,21 +128,43 @@ local function suits_in_place(node, grad)
     and (not read[3] or has_plain_indices(node[5]))
 end
 
+--- How many views back a gradient is added straight to their source's.
+local MOST_VIEWS = 6
+
+--- Where to add to the gradient of the tensor that a node's first edge leads to. For a view that has no gradient yet, that
+--- is the same view of its source's, so that `x[i][j]` costs no more than its own elements.
+---@param pass moth.Pass
+---@param node moth.Node
+---@param grad moth.Tensor
+---@param depth integer
+---@return moth.Tensor?
+local function destination(pass, node, grad, depth)
+  local sums, history = pass.totals, node[EDGES]
+  local total, plan = sums:of(history), getmetatable(history)
+  if total and not is_ordinary(total) then return nil end
+  local is_view = not total and plan and plan.view and history[EDGES] and not (history.hooks or history.retained)
+  local source = is_view and depth < MOST_VIEWS and destination(pass, history, grad, depth + 1)
+  local view = source and chain.view(history, source, pass.caller)
+  if view and (view:is_contiguous() or not getmetatable(node).needs_contiguous) then return view end
+  return (sums:buffer(history, node[EDGES + 1], grad))
+end
+
 --- Differentiates an op that has read a part of a tensor, at the cost of that part. Returns false if the ordinary rule
---- is to run instead, which is as cheap for the first term.
+--- is to run instead. That is as cheap for a first term, and better for a wrapper, a trace or a 16-bit float.
 ---@param pass moth.Pass
 ---@param node moth.Node
 ---@param grad moth.Tensor
 ---@return boolean
 local function step_adding(pass, node, grad)
   local sums, history, input = pass.totals, node[EDGES], node[EDGES + 1]
-  local total = sums:of(history)
-  local is_worthwhile = total and is_ordinary(total) and (is_plain(total) or not sums.in_scratch)
-    or not total and is_plain(grad) and input.bytes > 2 and not tensor.is_watched
-  if not (is_worthwhile and suits_in_place(node, grad)) or grad:device() ~= input.options.device then return false end
-  total = sums:buffer(history, input, grad)
+  local is_first = not (sums:of(history) or history[1] and getmetatable(history).view)
+  if is_first and (not is_plain(grad) or input.bytes == 2 or tensor.is_watched) then return false end
+  local total = suits_in_place(node, grad)
+    and grad:device() == input.options.device
+    and destination(pass, node, grad, 0)
+  if not total then return false end
   chain.add_to(node, total, input.bytes == 2 and grad:to("float32") or grad, pass.caller)
-  if pass.check then show(pass, node, EDGES) end
+  if pass.check then pass.check(total, chain.argument(node, EDGES)) end
   return true
 end
 
@@ -209,7 +229,7 @@ local function begin(pass, node)
   end
   local total = grad or sums:of(node)
   local overwrites = plan.needs_buffer or plan.vjp_ and suits_in_place(node, total)
-  sums:use_scratch(pass.is_unwatched and not plan.is_from_library and not node.is_watched and is_plain(total))
+  sums:use_scratch(sums.allows_scratch and not plan.is_from_library and not node.is_watched and is_plain(total))
   if not grad then
     grad, dtype = sums:take(node, overwrites)
   end
@@ -223,11 +243,26 @@ local function begin(pass, node)
   return false
 end
 
---- Drops all that a node holds. That of a view of a leaf stays: it holds no values, and a script may reuse the view.
+--- Whether a node only rearranges leaves, as `cat({ a, b:t() })` does.
+---@param node moth.Node
+---@param depth integer
+---@return boolean
+local function rearranges_leaves(node, depth)
+  if not node[1] or node.is_of_leaf then return true end
+  if not getmetatable(node).rearranges or not node[EDGES] or depth == MOST_VIEWS then return false end
+  if not node[EDGES + EDGE] then return (rearranges_leaves(node[EDGES], depth + 1)) end
+  local at = EDGES
+  while node[at] and rearranges_leaves(node[at], depth + 1) do
+    at = at + EDGE
+  end
+  return not node[at]
+end
+
+--- Drops all that a node holds. One that rearranges leaves stays: it holds no values, and a script may reuse its result.
 ---@param node moth.Node
 local function release(node)
   local plan = getmetatable(node)
-  if plan == OUTPUT or node.is_of_leaf or plan.op.gives_view and node[EDGES] and node[EDGES].leaf then return end
+  if plan == OUTPUT or node.is_of_leaf or plan.rearranges and rearranges_leaves(node, 0) then return end
   local time = node[1]
   clear(node)
   node[1] = time
@@ -271,7 +306,7 @@ end
 --- Backpropagates from the totals that the pass has been given. Afterwards it has only those of the leaves.
 ---@param pass moth.Pass
 function walk.run(pass)
-  pass.is_unwatched = native.included() == nil
+  if native.included() then pass.totals.allows_scratch = false end
   walk.as_running(pass, run)
 end
 

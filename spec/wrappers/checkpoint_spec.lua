@@ -89,6 +89,18 @@ describe("checkpoint", function()
     close({ 8, 16 }, w.grad)
   end)
 
+  it("is right for a captured tensor that the function adds to, and for 16-bit statistics", function()
+    local function gradient(run)
+      moth.seed(1)
+      local w, total = moth.randn({ 4, 2 }):requires_grad_(), moth.ones({ 4, 2 })
+      local norm = nn.BatchNorm1d(2, { dtype = "bfloat16" })
+      local function step() return norm((total:sin() * total:add_(w):sin()):to("bfloat16")):square()[1]:sum() end
+      moth.add(run(step), run(step)):backward()
+      return { w.grad, total:detach(), norm.running_mean }
+    end
+    close(gradient(plainly), gradient(checkpoint), 0)
+  end)
+
   it("runs again with the tensors of a functional_call", function()
     local Net = nn.Module:extend("Net")
     function Net:init() self.layer = nn.Linear(2, 3) end

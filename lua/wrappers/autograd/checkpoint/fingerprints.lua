@@ -20,12 +20,13 @@ local function fingerprint_of(t)
   return { sample = sample, norm = moth.dot(flat, flat), is_narrow = t:element_size() == 2 }
 end
 
----@param cells moth.Cell[]
+--- The fingerprints of what a run has saved.
+---@param run moth.Run
 ---@return moth.Fingerprint[]
-function fingerprints.of(cells)
+function fingerprints.of(run)
   local list, known = {}, {}
-  for i, cell in ipairs(cells) do
-    list[i] = not known[cell] and moth.no_grad(moth.scope, fingerprint_of, cell[1])
+  for i, cell in ipairs(run.cells) do
+    list[i] = not (known[cell] or run.may_differ[cell]) and moth.no_grad(moth.scope, fingerprint_of, cell[1])
     known[cell] = true
   end
   return list
@@ -42,13 +43,13 @@ local function compare(a, b, message)
   sample_differs:logical_or((a.norm - b.norm):abs():gt(a.norm * allowed)):logical_not():assert_all(message)
 end
 
---- Raises `message` unless the cells have the fingerprints.
+--- Raises `message` unless what a run has saved has the fingerprints.
 ---@param expected moth.Fingerprint[]
----@param cells moth.Cell[]
+---@param run moth.Run
 ---@param message string
-function fingerprints.check(expected, cells, message)
-  if #cells ~= #expected then moth.raise(message) end
-  for i, own in ipairs(fingerprints.of(cells)) do
+function fingerprints.check(expected, run, message)
+  if #run.cells ~= #expected then moth.raise(message) end
+  for i, own in ipairs(fingerprints.of(run)) do
     if own and expected[i] then moth.no_grad(moth.scope, compare, expected[i], own, message) end
   end
 end

@@ -134,14 +134,14 @@ return function(fn, ...)
   for t, version in entries(versions) do
     written[cells[t]] = not tensor.is_freed(t) and t:version() ~= version or nil
   end
-  region.used, region.fingerprints, region.ended = first.used, fingerprints.of(first.cells), scope.clock
+  region.used, region.fingerprints, region.ended = first.used, fingerprints.of(first), scope.clock
   region.rerun = as_now(function()
     local second = { draws = region.draws, before = region.before, made = {} }
     run_once(second, function()
       local args = unpacked(region.args, written, {})
       fn(unpack(args, 1, args.n))
     end)
-    fingerprints.check(region.fingerprints, second.cells, DIFFERS)
+    fingerprints.check(region.fingerprints, second, DIFFERS)
     return second.cells
   end)
   fill(region, {})

@@ -4,8 +4,10 @@ local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
 local native = require("moth.internal.native")
+local nodes = require("moth.wrappers.autograd.nodes")
 local saved = require("moth.wrappers.autograd.saved")
 local storage_of = require("moth.internal.tensor").storage_of
+local transform = require("moth.internal.call").transform
 
 jit.off(true, true)
 
@@ -13,6 +15,9 @@ jit.off(true, true)
 ---@field proxy (fun(cell: moth.Cell): moth.Cell)? in the first run, gives what a node holds in place of a cell
 ---@field draws [integer, integer][] the state of the generator before each random op of the first run
 ---@field before table<moth.Tensor, moth.Tensor> the older tensors that the first run has written, as they were
+---@field copies table<moth.Tensor, moth.Tensor> what the second run writes in their place
+---@field statistics table<integer, true> the storages that the present call writes but does not return
+---@field may_differ table<moth.Cell, true> the cells of those, which the first run has changed for the second
 ---@field drawn integer
 ---@field cells moth.Cell[]
 ---@field made table<integer, true> the storages of its results so far, and in the first run of its arguments
@@ -35,7 +40,20 @@ local function intercept(cell)
   end
   if not innermost then return cell end
   table.insert(innermost.cells, cell)
+  innermost.may_differ[cell] = cell[1] and innermost.statistics[storage_of(cell[1])]
   return innermost.proxy and innermost.proxy(cell) or cell
+end
+
+--- For the second run: a copy of a tensor as it was before the first run wrote it, or else the tensor.
+---@param t moth.Tensor
+---@param run moth.Run
+---@return moth.Tensor
+local function restored(t, run)
+  if run.before[t] and not run.copies[t] then
+    run.copies[t] = run.before[t]:clone()
+    run.made[storage_of(run.copies[t])] = true
+  end
+  return run.copies[t] or t
 end
 
 --- The handler above all other keys. In the second run, a write to an older tensor goes to a copy.
@@ -43,18 +61,23 @@ end
 ---@param call moth.Call
 ---@return any
 local function watch(run, call)
-  local own, given = run.proxy and call or setmetatable({ unpack(call, 1, call.n) }, call.op), {}
-  for _, t in ipairs(call:tensors()) do
+  local own, given = run.proxy and call or transform(call, restored, run), {}
+  own._written = run.proxy and own._written or nil -- which would forbid that
+  for _, t in ipairs(own:tensors()) do
     given[storage_of(t)], run.used[t] = true, not run.made[storage_of(t)] or nil
   end
   for _, i in ipairs(call.op.written_args or {}) do
-    own[i] = moth.map(call[i], function(t)
+    own[i] = moth.map(own[i], function(t)
       saved.preserve(rawget(t, "_base") or t, 0) -- an argument is needed again, even if no gradient passes the write
       if run.made[storage_of(t)] then return t end
-      if not run.proxy then return (run.before[t] or t):clone() end
+      if not run.proxy then return t:clone() end
       run.before[t] = run.before[t] or not rawget(t, "_base") and t:clone() or nil
       return t
     end)
+  end
+  run.statistics = {}
+  for _, t in ipairs(select(2, nodes.write_targets(own))) do
+    run.statistics[storage_of(t)] = true
   end
   local result = own:forward()
   moth.map(result, function(t)
@@ -99,7 +122,8 @@ local function pack(...) return { n = select("#", ...), ... } end
 ---@return { n: integer, [integer]: any }
 return function(run, fn, ...)
   serial = serial + 1
-  run.serial, run.cells, run.used, run.drawn = serial, {}, {}, 0
+  run.serial, run.drawn, run.cells, run.used = serial, 0, {}, {}
+  run.copies, run.statistics, run.may_differ = {}, {}, {}
   run.mode = moth.mode({ name = "checkpoint", fallback = function(_, call) return watch(run, call) end })
   local low = moth.wrapper({ name = "checkpoint", fallback = function(_, call) return draw(run, call) end })
   open[run], saved.intercept = true, intercept

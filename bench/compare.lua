@@ -99,7 +99,9 @@ local function measure(row, threads, spec)
   assert(ours and theirs)
   if not spec.checks_notes then return ours, theirs end
   local own, other = assert(tonumber(ours.note)), assert(tonumber(theirs.note))
-  if math.abs(own - other) > 0.01 * math.abs(other) then error(("%s gave %s, not %s"):format(row.work, own, other), 0) end
+  if math.abs(own - other) > 0.01 * math.abs(other) then
+    error(("%s gave %s, not %s"):format(row.work, own, other), 0)
+  end
   return { seconds = ours.seconds, note = "" }, { seconds = theirs.seconds, note = "" }
 end
 
@@ -164,7 +166,11 @@ function compare.table(spec)
           on_fewer = theirs
           local ratio = theirs.seconds / ours.seconds
           logs[i] = (logs[i] or 0) + math.log(ratio)
-          columns[i] = ("%s | %s | %s"):format(show_figure(ours, spec.in_bytes), show_figure(theirs, spec.in_bytes), show_ratio(ratio, row.target))
+          columns[i] = ("%s | %s | %s"):format(
+            show_figure(ours, spec.in_bytes),
+            show_figure(theirs, spec.in_bytes),
+            show_ratio(ratio, row.target)
+          )
         else
           failures[#failures + 1], columns[i] = tostring(ours), "failed | |"
         end

@@ -51,7 +51,11 @@ compare.table({
   checks_notes = true,
   in_bytes = true,
   rows = {
-    { title = "That transformer: 8x128 tokens, width 128, 4 layers", work = "gradients transformer_peak 8 128 128 4", target = 1 },
+    {
+      title = "That transformer: 8x128 tokens, width 128, 4 layers",
+      work = "gradients transformer_peak 8 128 128 4",
+      target = 1,
+    },
     { title = "16x64 tokens, width 64, 2 layers", work = "gradients transformer_peak 16 64 64 2", target = 1 },
     { title = "4x256 tokens, width 256, 4 layers", work = "gradients transformer_peak 4 256 256 4", target = 1 },
   },
@@ -61,7 +65,9 @@ compare.alone({
   title = "Gradients: peak memory of the process",
   rounds = 1,
   in_bytes = true,
-  rows = { { title = "A backward pass through a million small ops (target: 1 GB)", work = "gradients long_peak 1000000" } },
+  rows = {
+    { title = "A backward pass through a million small ops (target: 1 GB)", work = "gradients long_peak 1000000" },
+  },
 })
 
 local squares = {}

@@ -46,7 +46,8 @@ end
 local function marked_result(outcome, a)
   local handle = floor(abs(outcome))
   local marks = (abs(outcome) - handle) * MARKS
-  local result = marks == VIEW and { _handle = 0, _base = false } or { _handle = 0, _base = false, _node = false, _saved = false }
+  local result = marks == VIEW and { _handle = 0, _base = false }
+    or { _handle = 0, _base = false, _node = false, _saved = false }
   result._handle, result._base = handle, marks ~= OBSERVED and (rawget(a, "_base") or a)
   return outcome < 0 and setmetatable(result, Tensor) or adopt(result), marks ~= VIEW
 end
@@ -363,7 +364,12 @@ end
 ---@return function
 local function longer_entry(id, slow)
   return function(a, b, c, d, e, f, ...)
-    if use_ffi and f == nil and (e == nil or e == by_id[id].defaults[5]) and not (type(a) == "table" and rawget(a, "_handlers")) then
+    if
+      use_ffi
+      and f == nil
+      and (e == nil or e == by_id[id].defaults[5])
+      and not (type(a) == "table" and rawget(a, "_handlers"))
+    then
       local result, is_observed = try_quick(id, 0, a, b, c, d)
       if result then return is_observed and observe_quick(by_id[id], result, a, b, c, d) or result end
     end
@@ -398,7 +404,9 @@ end
 ---@return function
 function dispatch.entry(set, fixed)
   local op = set[1]
-  if fixed and not set[2] and op.is_plain and op.arg_count == C.QUICK_ARGS + 1 then return longer_entry(op.id, general_entry(set)) end
+  if fixed and not set[2] and op.is_plain and op.arg_count == C.QUICK_ARGS + 1 then
+    return longer_entry(op.id, general_entry(set))
+  end
   if not (fixed and op.result_count == 1 and op.arg_count <= C.QUICK_ARGS) then return general_entry(set) end
   local slow = set[2] and general_entry(set) or (op.is_sized and sized_entry or small_entry)(op.id)
   op.is_quick, op.takes_sizes = op.is_plain, op.is_sized

@@ -64,7 +64,19 @@ local function update_adam(options, parameter, grad, state)
     state.exp_avg, state.exp_avg_sq, state.step = moth.zeros_like(grad):keep(), moth.zeros_like(grad):keep(), 0
   end
   local betas, decay, is_decoupled = options.betas, options.weight_decay, options.decoupled_weight_decay
-  local call = { parameter, grad, state.exp_avg, state.exp_avg_sq, state.step + 1, options.lr, betas[1], betas[2], options.eps, decay, is_decoupled }
+  local call = {
+    parameter,
+    grad,
+    state.exp_avg,
+    state.exp_avg_sq,
+    state.step + 1,
+    options.lr,
+    betas[1],
+    betas[2],
+    options.eps,
+    decay,
+    is_decoupled,
+  }
   setmetatable(call, ADAM_STEP):forward() -- reading named arguments would take as long as a small update
   state.step = state.step + 1
   tensor.notify("on_unrepeatable", parameter, "steps Adam, which counts its steps in Lua; step it outside")

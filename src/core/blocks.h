@@ -14,7 +14,7 @@ typedef enum frame_kind {
     FRAME_INCLUDE,
     FRAME_EXCLUDE,
     FRAME_SCOPE,
-    FRAME_MARK, /* changes nothing */
+    FRAME_MARK,     /* changes nothing */
     FRAME_HANDLER,  /* the included keys at or above its place are off, and so is autograd if it is there */
     FRAME_DECOMPOSE /* a decomposition: the included keys above its place are off */
 } frame_kind;

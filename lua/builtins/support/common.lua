@@ -135,9 +135,7 @@ function common.same(grad) return grad end
 function common.zero(grad) return moth.zeros_like(grad) end
 
 --- Zeros to scatter `grad` into.
-function common.blank(grad, shape)
-  return moth.zeros(shape, { dtype = grad:dtype(), device = grad:device() })
-end
+function common.blank(grad, shape) return moth.zeros(shape, { dtype = grad:dtype(), device = grad:device() }) end
 
 --- Makes a dimension positive. A name gets here if a transform has wrapped a wrapper that hides a named tensor.
 function common.rule_dim(dim, ndim)

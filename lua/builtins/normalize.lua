@@ -129,9 +129,10 @@ local function norm_rules(rule) return { x = rule, weight = rule, bias = rule } 
 local function on_normalized_dims(call, x) return elements.on_last(call, x, #call[2]) end
 
 builtins.layer_norm = {
-  vjp = norm_rules(
-    function(grad, _, x, shape, weight, _, eps) return by_name(moth.layer_norm_backward(grad, x, shape, weight, eps)) end
-  ),
+  vjp = norm_rules(function(grad, _, x, shape, weight, _, eps)
+    local of_x, of_weight, of_bias = moth.layer_norm_backward(grad, x, shape, weight, eps)
+    return by_name(of_x, of_weight, of_bias)
+  end),
   named = kits.unified_names,
   nested = on_normalized_dims,
   lacks = "flops",

@@ -32,8 +32,8 @@ end
 
 local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "strided" end
 
---- `left:matmul(right)`, as the gradient of a factor of this shape that may have been broadcast. Where the products of all its copies
---- would be larger than the operands, they are added up within one product.
+--- `left:matmul(right)`, as the gradient of a factor of this shape that may have been broadcast. Where the products of
+--- all its copies would be larger than the operands, they are added up within one product.
 local function product_for(shape, left, right)
   local ndim, rows_here, columns = math.max(left:ndim(), right:ndim()), left:size(-2), right:size(-1)
   local is_large = rows_here * columns > (rows_here + columns) * left:size(-1)

@@ -28,7 +28,8 @@ local function reduced_dims(ndim, dims)
   return chosen
 end
 
---- A reduction's result with its dimensions kept, so that it broadcasts against the input. It changes `shape`, the input's.
+--- A reduction's result with its dimensions kept, so that it broadcasts against the input. It changes `shape`, the
+--- input's.
 local function kept(result, shape, dims)
   if result:ndim() == 0 or result:ndim() == #shape then return result end
   local chosen = reduced_dims(#shape, dims)
@@ -203,7 +204,10 @@ end
 
 builtins.mean = {
   vjp = {
-    x = function(grad, out, x, dims) return kept(grad / (x:numel() / out:numel()), x:shape(), dims):expand(x:shape()) end,
+    x = function(grad, out, x, dims)
+      local count = x:numel() / out:numel()
+      return kept(grad / count, x:shape(), dims):expand(x:shape())
+    end,
   },
   nested = function(call, x) return dimensions.reduce(call, x, nested_mean) end,
   lacks = "autocast",

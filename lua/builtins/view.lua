@@ -277,8 +277,11 @@ builtins.as_strided = {
   vjp = { x = function(grad, _, x, ...) return scattered(grad, x:shape(), moth.as_strided, ...) end },
   add_vjp = function(total, grad, shape, strides, offset)
     local part = total:as_strided(shape, strides, offset)
-    if not overlaps(part) then return (part:add_(grad)) end
-    total:add_(scattered(grad, total:shape(), moth.as_strided, shape, strides, offset))
+    if overlaps(part) then
+      total:add_(scattered(grad, total:shape(), moth.as_strided, shape, strides, offset))
+    else
+      part:add_(grad)
+    end
   end,
   lacks = "named nested",
 }

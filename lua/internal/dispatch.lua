@@ -226,7 +226,8 @@ local function run(call, op, key, route, stack, depth, a, b, c, d)
   return result
 end
 
---- Finishes a call for which a lua_CFunction has returned more than the result. Without a route, `key` is the boxed call.
+--- Finishes a call for which a lua_CFunction has returned more than the result. Without a route, `key` is the boxed
+--- call.
 ---@return any
 local function finish(value, key, route, stack, depth)
   if not route then return (observed(value, key)) end

@@ -28,8 +28,8 @@ function results.distinct(t, handlers)
   return t:view(t:shape())
 end
 
---- Gives a base to the views that a wrapper has made of its own tensor; see Note [Bases] in tensor.lua. A view whose op has been
---- given another derivative gets none, as following a write through it would bypass that.
+--- Gives a base to the views that a wrapper has made of its own tensor; see Note [Bases] in tensor.lua. A view whose op
+--- has been given another derivative gets none, as following a write through it would bypass that.
 ---@param op moth.Op
 ---@param view any
 ---@param source any

@@ -64,7 +64,7 @@ local function update_adam(options, parameter, grad, state)
     state.exp_avg, state.exp_avg_sq, state.step = moth.zeros_like(grad):keep(), moth.zeros_like(grad):keep(), 0
   end
   local betas, decay, is_decoupled = options.betas, options.weight_decay, options.decoupled_weight_decay
-  local call = {
+  local arguments = {
     parameter,
     grad,
     state.exp_avg,
@@ -77,7 +77,8 @@ local function update_adam(options, parameter, grad, state)
     decay,
     is_decoupled,
   }
-  setmetatable(call, ADAM_STEP):forward() -- reading named arguments would take as long as a small update
+  local call = setmetatable(arguments, ADAM_STEP) --[[@as moth.Call]]
+  call:forward() -- reading named arguments would take as long as a small update
   state.step = state.step + 1
   tensor.notify("on_unrepeatable", parameter, "steps Adam, which counts its steps in Lua; step it outside")
 end

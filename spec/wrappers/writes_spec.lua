@@ -24,7 +24,10 @@ local VIEWS = {
   function(t, dim) return ("split(1, %d)[%d]"):format(dim, t:size(dim)) end,
   function(t, dim) return t:ndim() < 4 and ("unsqueeze(%d)"):format(dim) or "squeeze()" end,
   function(t) return t:ndim() == 3 and "permute({ 3, 1, 2 })" or t:ndim() <= 2 and "t()" or "flatten(2)" end,
-  function(t) return t:ndim() > 1 and ("diagonal(%d)"):format(t:size(2) > 1 and random(0, 1) or 0) or "contiguous()" end,
+  function(t)
+    if t:ndim() < 2 then return "contiguous()" end
+    return ("diagonal(%d)"):format(t:size(2) > 1 and random(0, 1) or 0)
+  end,
   function(t) return t:numel() % 2 == 0 and "reshape({ 2, -1 })" or "flatten()" end,
   function(t) return t:is_contiguous() and "view({ -1 })" or 'to("float64")' end,
   function(t) return t:ndim() < 4 and ("expand({ 2, %s })"):format(table.concat(t:shape(), ", ")) or "squeeze()" end,

@@ -1,4 +1,5 @@
---- `Tensor:backward`: walks the graph, and adds to each leaf's `.grad`. No `.grad` changes until every gradient is known.
+--- `Tensor:backward`: walks the graph, and adds to each leaf's `.grad`. No `.grad` changes until every gradient is
+--- known.
 local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
 local master_copy = require("moth.wrappers.autograd.master_copy")

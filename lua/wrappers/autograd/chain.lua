@@ -1,4 +1,5 @@
---- The chain rule for one edge of a node: runs its rule on the gradient of the node's result. See nodes.lua for the terms.
+--- The chain rule for one edge of a node: runs its rule on the gradient of the node's result. See nodes.lua for the
+--- terms.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local metadata = require("moth.wrappers.autograd.metadata")

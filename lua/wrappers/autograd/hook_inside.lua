@@ -1,7 +1,8 @@
 local errors = require("moth.internal.errors")
 local is_tensor = require("moth.internal.tensor").is_tensor
 
---- Adapts a hook of a wrapper's tensor to its inner one. If the wrapper has `with_inner`, the hook's gradients are in it.
+--- Adapts a hook of a wrapper's tensor to its inner one. If the wrapper has `with_inner`, the hook's gradients are in
+--- it.
 ---@param t moth.Tensor
 ---@param hook any
 ---@return any

@@ -1,5 +1,6 @@
---- `moth.jacrev`, `moth.jacfwd` and `moth.hessian`: a backward or a forward pass under `vmap`, over a basis. A **block**
---- is the Jacobian of one tensor of the result by one of the argument, and has the shapes of both, in that order.
+--- `moth.jacrev`, `moth.jacfwd` and `moth.hessian`: a backward or a forward pass under `vmap`, over a basis. A
+--- **block** is the Jacobian of one tensor of the result by one of the argument, and has the shapes of both, in that
+--- order.
 local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
 local moth = require("moth")

@@ -28,7 +28,8 @@ function linearity.check_scaling(node, at, tangent, term)
   assert_within(node, (again - term):abs(), term:abs() * (ROUNDING[term:dtype()] or 0) + underflow)
 end
 
---- A made-up gradient for the output `t`: unequal numbers, small enough that a rule which clips gradients leaves them alone.
+--- A made-up gradient for the output `t`: unequal numbers, small enough that a rule which clips gradients leaves them
+--- alone.
 ---@param t moth.Tensor
 ---@param phase number? selects a different sequence
 ---@return moth.Tensor

@@ -99,7 +99,9 @@ local ZEROS, ONES = ops.find("autograd", "zeros"), ops.find("autograd", "ones")
 ---@param value 0|1
 ---@return moth.Tensor
 function metadata.filled(like, value)
-  return (setmetatable({ like.sizes, like.options.dtype, like.options.device }, value == 0 and ZEROS or ONES):forward())
+  local arguments = { like.sizes, like.options.dtype, like.options.device }
+  local call = setmetatable(arguments, value == 0 and ZEROS or ONES) --[[@as moth.Call]]
+  return (call:forward())
 end
 
 ---@param t moth.Tensor

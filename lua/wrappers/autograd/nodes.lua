@@ -1,7 +1,7 @@
 --- The autograd graph of `backward`, `grad` and `jvp`. A **node** records one call, as PyTorch's `grad_fn` does. The
 --- **history** of a tensor is the node that made it. An **edge** leads from a node to the history of an argument. A
---- **rule** is the vector-Jacobian product for one argument. A node's metatable is its **plan**, which all calls of an op
---- share that differentiate the same arguments, and which says what their rules read.
+--- **rule** is the vector-Jacobian product for one argument. A node's metatable is its **plan**, which all calls of an
+--- op share that differentiate the same arguments, and which says what their rules read.
 ---
 --- A node is one array, since a graph may have millions:
 ---
@@ -13,7 +13,8 @@
 ---     9 on     for each edge: the history, the argument's metadata, and its place in the call
 ---
 --- Each tensor in the result and the arguments is a cell (saved.lua), a stand-in (metadata.lua) or false. If the result
---- is not one tensor, each float tensor in it, an **output**, has a small node that leads to the call's: see `nodes.output`.
+--- is not one tensor, each float tensor in it, an **output**, has a small node that leads to the call's: see
+--- `nodes.output`.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local metadata = require("moth.wrappers.autograd.metadata")
@@ -82,8 +83,8 @@ end
 ---@param mask integer has the bit 2^i for each argument i that is differentiated
 ---@return moth.Plan
 local function new_plan(op, rules, mask)
-  local plan =
-    { op = op, name = op.name, rules = rules, by_arg = {}, reads = { [0] = reads.NOTHING }, is_stamped = true }
+  local plan = { op = op, name = op.name, rules = rules, by_arg = {}, is_stamped = true }
+  plan.reads = { [0] = reads.NOTHING } ---@type (integer|false)[]
   for i, arg in ipairs(op.args) do
     plan.by_arg[i] = rules and math.floor(mask / 2 ^ i) % 2 == 1 and rules[arg.name] or false
     plan.reads[i] = arg.holds_tensors and reads.NOTHING
@@ -244,8 +245,8 @@ function nodes.simple(op, save, owner, result, a, b, c, rest, of_a, of_b, of_c)
   return (stamp(node, plan))
 end
 
---- Starts the node of a call that is about to run, with an edge for each tensor to which `history_of` gives one. Returns
---- the node, and the mask for `nodes.keep_arguments`.
+--- Starts the node of a call that is about to run, with an edge for each tensor to which `history_of` gives one.
+--- Returns the node, and the mask for `nodes.keep_arguments`.
 ---@param call moth.Call
 ---@param history_of fun(t: moth.Tensor, arg: integer, context: any): moth.Node?
 ---@param context any

@@ -25,7 +25,7 @@ local NONE, DESTINATION, BASE, VARIABLE, RBASE, STRING, FUNCTION = 0, 1, 2, 3, 4
 ---@return moth.Operands?
 local function operands_at(fn, pc)
   local instruction, modes = util.funcbc(fn, pc)
-  if not instruction then return nil end
+  if not (instruction and modes) then return nil end
   local kinds = { band(modes, 7), band(rshift(modes, 3), 15), band(rshift(modes, 7), 15) }
   local last = band(rshift(instruction, 16), kinds[2] == NONE and 0xffff or 0xff)
   return { kinds = kinds, values = { band(rshift(instruction, 8), 0xff), rshift(instruction, 24), last } }
@@ -37,7 +37,7 @@ end
 ---@param lookup moth.Operands?
 ---@return boolean
 local function asks_metadata(fn, copy, lookup)
-  local function has_kinds(each, b, c) return each.kinds[1] == DESTINATION and each.kinds[2] == b and each.kinds[3] == c end
+  local function has_kinds(of, b, c) return of.kinds[1] == DESTINATION and of.kinds[2] == b and of.kinds[3] == c end
   if not (lookup and has_kinds(copy, NONE, VARIABLE) and has_kinds(lookup, VARIABLE, STRING)) then return false end
   local is_call = lookup.values[2] == copy.values[3] and lookup.values[1] < copy.values[1]
   return is_call and metadata.methods[util.funck(fn, -lookup.values[3] - 1)] ~= nil
@@ -61,6 +61,7 @@ end
 local function analyse(fn)
   local info = type(fn) == "function" and util.funcinfo(fn)
   if not (info and info.params) then return { others = reads.VALUES } end
+  ---@cast fn function
   local found, pc = { others = info.isvararg and reads.VALUES or reads.NOTHING }, 1
   for i = 1, info.params do
     found[i] = reads.NOTHING

@@ -158,12 +158,9 @@ local function record_write(call, rules)
     else
       renew(t, history, true)
     end
-    if base then
-      renew(
-        base,
-        views.write(rawget(base, "_node") or nil, base, node[nodes.EDGES] and history or nil, t, window),
-        false
-      )
+    if base and window then
+      local written = node[nodes.EDGES] and history or nil
+      renew(base, views.write(rawget(base, "_node") or nil, base, written, t, window), false)
     end
   end
   return result

@@ -1,5 +1,6 @@
---- Reverse mode as a transform, for `grad`, `vjp` and `jacrev`. The function runs in a level (see level.lua) that keeps its nodes, which are then
---- walked backward. The **further results** are those after the function's first, which JAX calls auxiliary.
+--- Reverse mode as a transform, for `grad`, `vjp` and `jacrev`. The function runs in a level (see level.lua) that keeps
+--- its nodes, which are then walked backward. The **further results** are those after the function's first, which JAX
+--- calls auxiliary.
 local errors = require("moth.internal.errors")
 local level = require("moth.wrappers.autograd.level")
 local metadata = require("moth.wrappers.autograd.metadata")
@@ -170,8 +171,8 @@ function reverse.matched(caller, kind, name, tensors, structure, given)
   return list
 end
 
---- `moth.vjp` calls `f(x, ...)`. It returns the first result, a function from a gradient of that to the gradient of `x`,
---- and any further results.
+--- `moth.vjp` calls `f(x, ...)`. It returns the first result, a function from a gradient of that to the gradient of
+--- `x`, and any further results.
 ---@param f function
 ---@param x any
 ---@return any value

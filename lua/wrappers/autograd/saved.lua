@@ -14,8 +14,9 @@ local deep_version, is, is_freed, rawget, rawset = tensor.deep_version, tensor.i
 local inspect, state, C = native.inspect, native.state, native.constants
 local ASK_WATCHED_VERSION, ASK_SCOPE = C.ASK_WATCHED_VERSION, C.ASK_SCOPE
 
---- The tensor, its version, and who saved it: 0 for `backward`, or else a level's number. Each moves only its own cells,
---- since a copy has the history that the keys below it give. A cell of a checkpoint has none of these, and leads to the real one.
+--- The tensor, its version, and who saved it: 0 for `backward`, or else a level's number. Each moves only its own
+--- cells, since a copy has the history that the keys below it give. A cell of a checkpoint has none of these, and leads
+--- to the real one.
 ---@class moth.Cell
 ---@field [1] moth.Tensor
 ---@field [2] integer

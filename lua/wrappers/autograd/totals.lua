@@ -1,5 +1,5 @@
---- The gradients that a backward pass has summed so far, and the order in which it takes them: the latest node first, so
---- that each has all its terms by then. A node has its total in a slot, and each leaf has a stand-in for that.
+--- The gradients that a backward pass has summed so far, and the order in which it takes them: the latest node first,
+--- so that each has all its terms by then. A node has its total in a slot, and each leaf has a stand-in for that.
 ---
 --- A **buffer** is a contiguous total whose storage nothing else has, so that the pass may write it.
 local metadata = require("moth.wrappers.autograd.metadata")
@@ -17,8 +17,8 @@ local TOTAL, PASS = nodes.TOTAL, nodes.PASS
 ---@field in_scratch boolean ops are running in the scratch scope; see registers.lua
 ---@field allows_scratch boolean no mode, level, wrapper or outer autograd can see the ops on the totals
 ---@field buffers table<moth.Tensor, true> those that are not registers
----@field narrow table<moth.Node, string> the dtype of each 16-bit total of several terms, which may be summed in float32
----@field stack moth.Node[] of nodes that have a total, the latest on top. Most new ones belong near there
+---@field narrow table<moth.Node, string> the dtype of each 16-bit total of several terms, which may be kept as float32
+---@field stack (moth.Node|false)[] of nodes that have a total, the latest on top. Most new ones belong near there
 ---@field top integer
 ---@field heap moth.Node[] the others, but for leaves
 ---@field count integer of those in the heap
@@ -89,7 +89,8 @@ end
 local function pop(self)
   local heap, count = self.heap, self.count - 1
   local top, last, at = heap[1], heap[count + 1], 1
-  self.count, heap[count + 1] = count, false
+  self.count = count
+  rawset(heap, count + 1, false)
   while 2 * at <= count do
     local child = 2 * at < count and heap[2 * at + 1][1] > heap[2 * at][1] and 2 * at + 1 or 2 * at
     if heap[child][1] < last[1] then break end
@@ -141,7 +142,7 @@ end
 
 --- Gives a node its first term.
 ---@param node moth.Node
----@param total moth.Tensor|table a table by output, for a node that has outputs
+---@param total any a tensor; or a table by output, for a node that has outputs
 function Totals:start(node, total)
   self:put(node, total)
   local time, stack, top = node[1], self.stack, self.top

@@ -5,8 +5,8 @@
 ---     _is_lent   true if `detach` or a view under `no_grad` may write its elements, which is not recorded
 ---     _borrowed  true if the elements are the caller's, which the function may not write
 ---
---- A function may write a tensor of the level into one that is not, such as a result of `zeros`. The base of that one is
---- then **promoted**: it gets a **shadow**, a tensor of the level that stands for it from then on. A level that has
+--- A function may write a tensor of the level into one that is not, such as a result of `zeros`. The base of that one
+--- is then **promoted**: it gets a **shadow**, a tensor of the level that stands for it from then on. A level that has
 --- promoted a tensor is no longer dormant, as any call may have that one or a view of it.
 local entries = require("moth.internal.entries")
 local metadata = require("moth.wrappers.autograd.metadata")
@@ -31,7 +31,15 @@ local function lineage_of(t) return storage_of(t) + inspect(state, t._handle, AS
 --- The tensor that an outer wrapper wraps.
 ---@param t moth.Tensor
 ---@return moth.Tensor
-function tracked.inner_of(t) return t.inner or moth.raise("a tensor that has with_inner needs an inner one; use wrap") end
+function tracked.inner_of(t)
+  if not t.inner then moth.raise("a tensor that has with_inner needs an inner one; use wrap") end
+  return t.inner
+end
+
+--- A tensor without its outer wrappers.
+---@param t moth.Tensor
+---@return moth.Tensor
+function tracked.unwrapped(t) return t.with_inner and tracked.unwrapped(tracked.inner_of(t)) or t end
 
 --- Applies `fn(t, a, b)` to the tensor inside any outer wrappers, and wraps the result in them again.
 ---@param t moth.Tensor

@@ -81,7 +81,8 @@ end
 ---@param at integer
 local function show(pass, node, at) pass.check(pass.totals:of(node[at]), chain.argument(node, at)) end
 
---- Runs a node's hooks on its gradient, and notes the result for `retain_grad`. The hooks get a copy, which they may write.
+--- Runs a node's hooks on its gradient, and notes the result for `retain_grad`. The hooks get a copy, which they may
+--- write.
 ---@param pass moth.Pass
 ---@param node moth.Node
 ---@param grad moth.Tensor
@@ -131,8 +132,8 @@ end
 --- How many views back a gradient is added straight to their source's.
 local MOST_VIEWS = 6
 
---- Where to add to the gradient of the tensor that a node's first edge leads to. For a view that has no gradient yet, that
---- is the same view of its source's, so that `x[i][j]` costs no more than its own elements.
+--- Where to add to the gradient of the tensor that a node's first edge leads to. For a view that has no gradient yet,
+--- that is the same view of its source's, so that `x[i][j]` costs no more than its own elements.
 ---@param pass moth.Pass
 ---@param node moth.Node
 ---@param grad moth.Tensor
@@ -258,7 +259,8 @@ local function rearranges_leaves(node, depth)
   return not node[at]
 end
 
---- Drops all that a node holds. One that rearranges leaves stays: it holds no values, and a script may reuse its result.
+--- Drops all that a node holds. One that rearranges leaves stays: it holds no values, and a script may reuse its
+--- result.
 ---@param node moth.Node
 local function release(node)
   local plan = getmetatable(node)

@@ -1,6 +1,6 @@
---- `moth.checkpoint`, which trades time for memory. The function is recorded as usual, but its nodes hold **proxies** in
---- place of cells (see saved.lua), which are emptied when it returns. The first rule that needs one runs the function
---- again, and the cells of that run fill the proxies, in order. One call of `checkpoint` is a **region**.
+--- `moth.checkpoint`, which trades time for memory. The function is recorded as usual, but its nodes hold **proxies**
+--- in place of cells (see saved.lua), which are emptied when it returns. The first rule that needs one runs the
+--- function again, and the cells of that run fill the proxies, in order. One call of `checkpoint` is a **region**.
 local autograd = require("moth.wrappers.autograd")
 local contexts = require("moth.internal.contexts")
 local entries = require("moth.internal.entries")

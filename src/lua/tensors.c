@@ -22,10 +22,10 @@ static int flags_of(const bridge *self, const tensor *which) {
 
 /* The version for autograd, which also notices a write through a pointer; see core/exposure.h. */
 static int64_t watched_version(bridge *self, storage *over) {
-    if (!over->watched) {
+    if (HAS_AUTOGRAD && !over->watched) {
         self->graph_bytes = over->bytes + (self->graph_pass == self->pass ? self->graph_bytes : 0);
         self->graph_pass = self->pass;
-    } else if (self->graph_pass != self->pass) {
+    } else if (HAS_AUTOGRAD && self->graph_pass != self->pass) {
         self->read_bytes += over->bytes;
     }
     over->watched = true;
@@ -176,7 +176,7 @@ static int whole_storage(lua_State *L) {
     bridge *self = bridge_of(L);
     const tensor *x = values_check_tensor(L, self, 1, "autograd");
     int64_t bytes = x->storage->bytes + x->storage->device_bytes + x->storage->borrowed_bytes;
-    if (!bytes || !x->public.numel)
+    if (!HAS_AUTOGRAD || !bytes || !x->public.numel)
         return 0;
     layout all = {1, -x->offset, {bytes / dtype_size(x->public.dtype)}, {1}};
     tensor *made = tensor_of(tensor_view(self->context->pool, &x->public, &all));
@@ -210,6 +210,8 @@ static int expose(lua_State *L) {
 
 /* Puts the tensor of `source`, or none, in the slot of `target`, which may be empty; see registers.lua. */
 void ffi_assign(void *state, double target, double source) {
+    if (!HAS_AUTOGRAD)
+        return;
     const handles *all = &((bridge *)state)->handles;
     moth_tensor **held = &all->slots[handle_index(target)].tensor, *old = *held;
     moth_tensor *given = handles_get(all, source);

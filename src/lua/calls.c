@@ -44,12 +44,16 @@ void ffi_quick_list(void *state, int count, double a, double b, double c, double
     }
 }
 
+/* The first argument's storage. Ask before the call: a shape rule may put a temporary in that place. */
+static inline const storage *source_of(const moth_op *op, const moth_value *args) {
+    return op->schema->arg_count && args->kind == MOTH_KIND_TENSOR ? tensor_of(args->tensor)->storage : NULL;
+}
+
 /* What Lua has yet to do for the tensor that a built-in kernel has returned: QUICK_VIEW if it needs a base
  * (see Note [Bases] in lua/internal/tensor.lua), and QUICK_OBSERVED if autograd must record the call. */
-static inline int follow_up(const bridge *self, const moth_op *op, const moth_value *first,
-                            moth_tensor *result, bool observed) {
-    bool is_view = first->kind == MOTH_KIND_TENSOR &&
-                   tensor_of(first->tensor)->storage == tensor_of(result)->storage && op != op_detach;
+static inline int follow_up(const bridge *self, const moth_op *op, const storage *source, moth_tensor *result,
+                            bool observed) {
+    bool is_view = source == tensor_of(result)->storage && op != op_detach;
     if (!HAS_AUTOGRAD || !observed || dtype_category(result->dtype) != dtype_category(MOTH_FLOAT32))
         return is_view * QUICK_VIEW;
     tensors_mark_grad(self, tensor_of(result), true, false);
@@ -99,6 +103,7 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
         self->pending_has_list = kinds & QUICK_LIST;
         return QUICK_SCRIPTED;
     }
+    const storage *source = source_of(op, args.values);
     moth_value result;
     if (call_native(context, op, chosen->key->backend, chosen->device, args.values, &result) != MOTH_OK)
         return QUICK_DECLINED;
@@ -110,7 +115,7 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     bool small = context->blocks.now.scope && tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&
                  (!limit || pool_in_use(context->pool) < limit / 8);
     double handle = small ? handles_add_unowned(&self->handles, result.tensor, context->blocks.now.scope) : 0;
-    double marks = follow_up(self, op, args.values, result.tensor, observed) / (double)QUICK_MARKS;
+    double marks = follow_up(self, op, source, result.tensor, observed) / (double)QUICK_MARKS;
     return handle ? -(handle + marks) : bridge_add(self, result.tensor) + marks;
 }
 
@@ -193,6 +198,7 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     moth_value results[MAX_RESULTS], *args = read->args.values, given[MAX_ARGS];
     if (observed) /* a shape rule may replace arguments, and autograd needs the caller's */
         args = memcpy(given, args, (size_t)op->schema->arg_count * sizeof *args);
+    const storage *source = source_of(op, args);
     MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, args, results));
     if (op->in_place) {
         moth_tensor_release(results->tensor);
@@ -203,7 +209,7 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
         return reentry_push_list(L, self, results, op->schema->result_count);
     if (results->kind != MOTH_KIND_TENSOR)
         return values_push(L, self, results);
-    int marks = follow_up(self, op, args, results->tensor, observed);
+    int marks = follow_up(self, op, source, results->tensor, observed);
     int fields = marks & QUICK_OBSERVED ? 4 : marks ? 2 : why != CALLING;
     MOTH_TRY(values_push_tensor(L, self, results->tensor, fields));
     if (marks & QUICK_VIEW)

@@ -77,8 +77,8 @@ double ffi_inspect(void *state, double handle, int question) {
         return x->device->index;
     case ASK_OFFSET:
         return (double)tensor_of(x)->offset;
-    case ASK_STORAGE:
-        return (double)((uintptr_t)tensor_of(x)->storage / _Alignof(storage));
+    case ASK_STORAGE: /* the low bits are zeros */
+        return (double)((uintptr_t)tensor_of(x)->storage >> 3);
     case ASK_LINEAGE:
         return tensor_of(x)->lineage;
     case ASK_OVERLAPS:

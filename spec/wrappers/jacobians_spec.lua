@@ -72,3 +72,48 @@ describe("hessian", function()
     close(24 * 2, moth.grad(moth.hessian(function(x) return x ^ 4 end))(T(2)))
   end)
 end)
+
+describe("the gradients of a transform", function()
+  local function sum_of_both(p, weights) return ((p.a + p.b) * weights):sum() end
+
+  it("are not copied under vmap", function()
+    local counts = {}
+    local counting = moth.mode({
+      name = "counting",
+      fallback = function(_, call)
+        counts[call.op.name] = (counts[call.op.name] or 0) + 1
+        return call:forward()
+      end,
+    })
+    local each = moth.vmap(moth.grad(function(w, x) return x:linear(w):tanh():sum() end), { false, 1 })
+    assert.same({ 5, 2, 3 }, moth.with(counting, each, moth.ones({ 2, 3 }), moth.ones({ 5, 3 })):shape())
+    assert.is_truthy(counts.matmul)
+    assert.is_nil(counts.clone)
+  end)
+
+  it("share no memory with each other under vmap", function()
+    local p, weights = { a = T({ 1, 2 }), b = T({ 3, 4 }) }, T({ { 5, 6 }, { 7, 8 } })
+    local gradients = moth.vmap(moth.grad(sum_of_both), { false, 1 })(p, weights)
+    gradients.a:zero_()
+    close(weights, gradients.b)
+  end)
+
+  it("share none with the gradient that they were given", function()
+    local _, pull_back = moth.vjp(function(x) return x + 1 end, T({ 1, 2 }))
+    local given = T({ { 5, 6 }, { 7, 8 } })
+    pull_back(given[1]):zero_()
+    moth.vmap(pull_back)(given):zero_()
+    close({ { 5, 6 }, { 7, 8 } }, given)
+  end)
+
+  it("share none with what a hook returns", function()
+    local kept = T({ 5, 6 })
+    moth
+      .grad(function(x)
+        x:register_hook(function() return kept end)
+        return x:sum()
+      end)(T({ 1, 2 }))
+      :zero_()
+    close({ 5, 6 }, kept)
+  end)
+end)

@@ -94,13 +94,16 @@ local function or_zeros(t, gradient) return gradient or t:zeros_like() end
 ---@param retains boolean? the recording will be used again
 ---@return any
 local function pull(recording, seeds, retains)
-  local pass, gradients = walk.new(recording.caller, retains), {}
+  local pass, gradients, claimed = walk.new(recording.caller, retains), {}, {}
   for i, history in ipairs(recording.histories) do
-    if history and seeds[i] then pass.totals:add(history, seeds[i]) end
+    if history and seeds[i] then
+      walk.claim(claimed, seeds[i])
+      pass.totals:add(history, seeds[i])
+    end
   end
   walk.run(pass)
   for i, node in ipairs(recording.leaves) do
-    gradients[i] = level.inside(node.leaf, or_zeros, walk.gradient(pass, node))
+    gradients[i] = level.inside(node.leaf, or_zeros, walk.gradient(pass, node, claimed))
   end
   return (tree.unflatten(recording.inputs, gradients))
 end

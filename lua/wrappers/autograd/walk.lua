@@ -24,6 +24,7 @@ local is_plain = totals.is_plain
 ---@field earlier any see `chain.unfitted`
 ---@field node moth.Node|false the one that is being differentiated
 ---@field check (fun(gradient: moth.Tensor, name: string))|false called on each gradient that this node hands on
+---@field has_run_scripts boolean a hook or a library's rule has run, and may have given a tensor that it keeps
 ---@field retained { tensor: moth.Tensor, gradient: moth.Tensor }[] for `retain_grad`
 
 local walk, NONE = {}, {}
@@ -46,6 +47,7 @@ function walk.new(caller, retains)
     grad = false,
     term = false,
     earlier = false,
+    has_run_scripts = false,
   }
   pass.caller, pass.retains, pass.totals, pass.retained = caller, retains or false, totals.new(), {}
   return pass
@@ -89,16 +91,12 @@ local function show(pass, node, at) pass.check(pass.totals:of(node[at]), chain.a
 ---@return moth.Tensor
 local function hooked(pass, node, grad)
   for i, handle in ipairs(node.hooks and node.hooks.handles or NONE) do
-    grad = i == 1 and grad:clone() or grad
+    grad, pass.has_run_scripts = i == 1 and grad:clone() or grad, true
     local given = handle.hook(grad)
     if given ~= nil and not (tensor.is_tensor(given) and tensor.describe(given) == tensor.describe(grad)) then
       local got = tensor.is_tensor(given) and tensor.describe(given) or errors.show(given)
-      errors.raise(
-        "%s: a hook must return nothing, or a gradient of %s, got %s",
-        pass.caller,
-        tensor.describe(grad),
-        got
-      )
+      local text = "%s: a hook must return nothing, or a gradient of %s, got %s"
+      errors.raise(text, pass.caller, tensor.describe(grad), got)
     end
     grad = given or grad
   end
@@ -228,6 +226,7 @@ local function begin(pass, node)
     grad = step_openly(pass, node)
     if not grad or node.outputs ~= nil then return grad end
   end
+  if plan.is_from_library then pass.has_run_scripts = true end
   local total = grad or sums:of(node)
   local overwrites = plan.needs_buffer or plan.vjp_ and suits_in_place(node, total)
   sums:use_scratch(sums.allows_scratch and not plan.is_from_library and not node.is_watched and is_plain(total))
@@ -312,13 +311,38 @@ function walk.run(pass)
   walk.as_running(pass, run)
 end
 
---- A leaf's gradient after `walk.run`, in contiguous memory that nothing else has; nil if none has reached it.
+--- The plain tensor in a tensor's wrappers; nil if one of those has no inner tensor.
+---@param t moth.Tensor?
+---@return moth.Tensor?
+local function innermost(t)
+  if not (t and rawget(t, "_handlers")) then return t end
+  return (innermost(rawget(t, "inner")))
+end
+
+--- Adds the storage of a tensor's elements to a set. Says whether it was new, and the tensor is contiguous.
+---@param storages table<integer, true>
+---@param t moth.Tensor
+---@return boolean
+function walk.claim(storages, t)
+  local plain = innermost(t)
+  if not plain then return false end
+  local storage = tensor.storage_of(plain)
+  local is_new = not storages[storage]
+  storages[storage] = true
+  return is_new and plain:is_contiguous() and t:is_contiguous()
+end
+
+--- A leaf's gradient after `walk.run`, in contiguous memory that nothing else has; nil if none has reached it. A
+--- built-in rule gives a new tensor or a view of its gradient. So one that is no buffer, as under `vmap`, needs no copy
+--- unless it lies where a seed or another leaf's gradient does.
 ---@param pass moth.Pass
 ---@param leaf moth.Node
+---@param claimed table<integer, true>? the storages of those; see `walk.claim`
 ---@return moth.Tensor?
-function walk.gradient(pass, leaf)
+function walk.gradient(pass, leaf, claimed)
   local gradient = pass.totals:take(leaf) or nil
-  return gradient and (pass.totals:is_buffer(gradient) and gradient or gradient:clone())
+  if not gradient or pass.totals:is_buffer(gradient) then return gradient end
+  return claimed and not pass.has_run_scripts and walk.claim(claimed, gradient) and gradient or gradient:clone()
 end
 
 return walk

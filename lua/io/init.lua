@@ -87,6 +87,9 @@ end
 local function check_tensor(t)
   if not moth.is_tensor(t) then raise("it must be a tensor, got %s", errors.show(t)) end
   if tensor.is_freed(t) then tensor.reject(t, "it cannot be read") end
+  for dim, size in ipairs(t:shape()) do
+    if size == "ragged" then raise("its dimension %d is ragged; save its rows, or the result of to_padded", dim) end
+  end
 end
 
 --- Lists the tensors, sorted by name. Refuses an object: a module has no entries, and would give an empty file.

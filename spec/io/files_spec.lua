@@ -279,6 +279,13 @@ describe("save", function()
     end
   end)
 
+  it("refuses a ragged tensor", function()
+    local rows = require("moth.wrappers.nested"):from({ moth.ones({ 2 }), moth.ones({ 3 }) })
+    helpers.raises(function() moth.save(folder .. "a.npy", rows) end, "its dimension 2 is ragged")
+    helpers.raises(function() moth.save(folder .. "a.npz", { rows = rows }) end, "its dimension 2 is ragged")
+    helpers.raises(function() moth.save(folder .. "a.safetensors", { rows = rows }) end, "its dimension 2 is ragged")
+  end)
+
   it("copies a strided tensor a piece at a time", function()
     local code = [[
       local moth = require("moth")

@@ -77,13 +77,12 @@ function level.open_all(key, ...)
   return moth.map({ n = select("#", ...), ... }, function(t) return (level.inside(t, level.open, key)) end)
 end
 
---- The history of a tensor of a level, for one of its methods.
----@param t moth.Tensor
----@param caller string
----@return any
-local function own_history(t, caller)
-  if not moth.is_tensor(t) then moth.raise("%s: call it on a tensor, with a colon", caller) end
-  return rawget(t, "inner") and rebase(t._handlers.key --[[@as moth.Level]], t) and rawget(t, "_origin")
+--- The level of a tensor that has an inner one; nil for any other value on which a level's method is called.
+---@param t any
+---@return moth.Level?
+local function level_of(t)
+  local key = moth.is_tensor(t) and rawget(t, "inner") and t._handlers.key --[[@as moth.Level]]
+  return key and key.recorder and key or nil
 end
 
 local METHODS = {}
@@ -91,7 +90,9 @@ local METHODS = {}
 ---@param t moth.Tensor
 ---@return boolean
 function METHODS.requires_grad(t)
-  return own_history(t, "requires_grad") and true or (rawget(t, "inner") or t):requires_grad()
+  local key = level_of(t)
+  if not key then return (tensor.methods.requires_grad(t)) end
+  return rebase(key, t) and rawget(t, "_origin") and true or t.inner:requires_grad()
 end
 
 --- The hook gets the gradient of the innermost `grad` that the tensor depends on.
@@ -99,8 +100,10 @@ end
 ---@param hook function
 ---@return moth.HookHandle
 function METHODS.register_hook(t, hook)
-  local history = own_history(t, "register_hook")
-  if not history or t._handlers.key.recorder.is_forward then return (t.inner:register_hook(hook)) end
+  local key = level_of(t)
+  if not key then return (tensor.methods.register_hook(t, hook)) end
+  local history = not key.recorder.is_forward and rebase(key, t) and rawget(t, "_origin")
+  if not history then return (t.inner:register_hook(hook)) end
   return (require("moth.internal.hooks")(history, "hooks", hook, "register_hook"))
 end
 

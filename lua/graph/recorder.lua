@@ -8,7 +8,6 @@ local entries = require("moth.internal.entries")
 local build = require("moth.graph.build")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
-local handler_tables = require("moth.internal.handler_tables")
 local moth = require("moth")
 local numbers = require("moth.graph.numbers")
 local tensor = require("moth.internal.tensor")
@@ -20,33 +19,28 @@ local is_read, number_in = build.is_read, form.number_in
 local GUARD, WEAK = "trace (reads)", { __mode = "k" }
 
 ---@class moth.Recorder
----@field caller string
 ---@field mode moth.Mode
 ---@field low moth.Wrapper its tensors stand for numbers
 ---@field nodes moth.GraphNode[]
 ---@field values table<moth.Tensor, moth.GraphValue>
 ---@field assigned table<moth.Tensor, boolean> whether the script has set their `.grad`
 ---@field viewed_numbers table<moth.Tensor, moth.Tensor> vmap gives a number a dimension before it gives it a dtype
----@field composites table<moth.Op, moth.Registered> the libraries' that have run, which a replay will not run
 ---@field uses_grad boolean? the script has used a `.grad`
----@field variant moth.Variant? that `compile` records. It gives up, instead of recording gradients and wrappers
 ---@field unrepeatable string? what the function has done that a replay would not do again
----@field unfinished integer ops that are running, or have raised
 ---@field has_stand_ins boolean?
 ---@field stopped boolean? nothing more is recorded or refused
 ---@field grad_enabled boolean when it was made
 ---@field no_grad boolean? of the call that is on its way down
----@field source string? likewise; no script sees the graph of a compiled function
+---@field source string? likewise
 local Recorder = {}
 Recorder.__index = Recorder
 
 ---@param name string
-function Recorder:refuse(name)
+local function refuse(name)
   errors.raise(
-    "%s: cannot read a tensor's elements inside %s, as a replay would keep this run's; use ops such as where, or "
+    "%s: cannot read a tensor's elements inside trace, as a replay would keep this run's; use ops such as where, or "
       .. "return the tensor and read it outside",
-    name,
-    self.caller
+    name
   )
 end
 
@@ -56,7 +50,7 @@ function Recorder:on_data(t)
   local mine = self.mode.name
   for _, handlers in ipairs(self.stopped and {} or moth.explain("totable", t)) do
     if handlers.key == GUARD then return end
-    if handlers.key == mine then self:refuse("data") end
+    if handlers.key == mine then refuse("data") end
   end
 end
 
@@ -67,24 +61,12 @@ function Recorder:on_alias(t, alias) self.values[alias] = self.values[t] end
 ---@param t moth.Tensor whose `.grad` is being used
 ---@param is_assignment boolean?
 function Recorder:on_grad(t, is_assignment)
-  if self.variant then self:stop() end
   self.uses_grad = true
   self.assigned[t] = self.assigned[t] or is_assignment
 end
 
 ---@param what string
 function Recorder:on_unrepeatable(_, what) self.unrepeatable = what end
-
---- A module's hook must run in each call, so a compiled function runs plainly.
-function Recorder:on_hook()
-  if self.variant then self:stop() end
-end
-
---- The function uses an object which, when it changes, expires those in this weak set.
----@param readers table<moth.Variant, true>
-function Recorder:on_state(readers)
-  if self.variant then readers[self.variant] = true end
-end
 
 --- A tensor that no recorded op has made is a constant.
 ---@param t moth.Tensor
@@ -107,7 +89,7 @@ end
 ---@param call moth.Call
 ---@return boolean
 function Recorder:splits(call)
-  if not build.has_parts(call) or (not self.variant and call.op:has_derivative()) then return false end
+  if not build.has_parts(call) or call.op:has_derivative() then return false end
   for _, t in ipairs(call.op.tags.pointwise and call:tensors() or {}) do
     -- Its parts would take a number for a float.
     if self.low:is(t) then return not numbers.has_only_integers(self, call) end
@@ -154,10 +136,8 @@ function Recorder:run(call, has_numbers)
       plain[i] = moth.map(call[i], function(t) return self.low:is(t) and number_in(t) or t end)
     end
   end
-  self.unfinished = self.unfinished + 1
   local result = plain:forward()
   if not self.stopped then table.insert(self.nodes, self:finished_node(call, result, has_numbers)) end
-  self.unfinished = self.unfinished - 1
   return result
 end
 
@@ -172,8 +152,7 @@ function Recorder:record(call)
     has_numbers = has_numbers or self.low:is(t)
     if rawget(t, "_handlers") and not (self.low:is(t) or self.stopped) then -- what it holds would pass for a constant
       errors.raise(
-        "%s: a graph cannot stand for the function, as it uses the wrapper '%s', which is below autograd",
-        self.caller,
+        "trace: a graph cannot stand for the function, as it uses the wrapper '%s', which is below autograd",
         t._handlers.name
       )
     end
@@ -181,16 +160,10 @@ function Recorder:record(call)
   local calculated = has_numbers and numbers.calculate(self, call)
   if calculated then return calculated end
   if not self.stopped then
-    if is_read(call) then self:refuse(call.op.name) end
-    if call.op.name:find("^resize_") then
-      call:error("cannot change a shape inside %s; make a new tensor", self.caller)
-    end
+    if is_read(call) then refuse(call.op.name) end
+    if call.op.name:find("^resize_") then call:error("cannot change a shape inside trace; make a new tensor") end
     if has_numbers and call.op.name == "range" then call:error("a number argument cannot decide a size; capture it") end
-    if self:splits(call) then
-      local op = call.op
-      if not op.is_builtin then self.composites[op] = handler_tables.registered(handler_tables.composites, op) end
-      return call:decompose()
-    end
+    if self:splits(call) then return call:decompose() end
   end
   local viewed = call.op.name == "view" and self.low:is(call[1]) and call[1]
   local unrounded = call.op.name == "to" and call[1]:version() == 0 and self.viewed_numbers[call[1]]
@@ -200,23 +173,10 @@ function Recorder:record(call)
   return result
 end
 
---- Whether the call has a part in gradients, or a tensor that is not plain.
----@param call moth.Call
----@return boolean
-function Recorder:is_beyond_replay(call)
-  local recorded = moth.is_grad_enabled()
-  for _, t in ipairs(call:tensors()) do
-    if rawget(t, "_handlers") and not self.low:is(t) then return true end
-    if (recorded or call.op.tags.inplace) and t:requires_grad() then return true end
-  end
-  return false
-end
-
 --- What the modes have sent on.
 ---@param call moth.Call
 ---@return any
 function Recorder:guard(call)
-  if self.variant and not self.stopped and self:is_beyond_replay(call) then self:stop() end
   if self.stopped or not is_read(call) then return call:forward() end
   self.stopped = true
   local ok, result = pcall(call.forward, call)
@@ -241,11 +201,9 @@ function Recorder:gradients()
   return found
 end
 
----@param variant moth.Variant? nil for a trace
 ---@return moth.Recorder
-return function(variant)
-  local self = setmetatable({ variant = variant, nodes = {}, composites = {}, unfinished = 0 }, Recorder)
-  self.caller = variant and "compile" or "trace"
+return function()
+  local self = setmetatable({ nodes = {} }, Recorder)
   self.values, self.assigned, self.viewed_numbers =
     setmetatable({}, WEAK), setmetatable({}, WEAK), setmetatable({}, WEAK)
   self.grad_enabled = moth.is_grad_enabled()
@@ -259,10 +217,9 @@ return function(variant)
   self.mode = moth.mode({
     name = "trace",
     fallback = function(_, call)
-      if variant and not self.stopped and is_read(call) and self:is_beyond_replay(call) then self:stop() end
-      if not self.stopped and is_read(call) then self:refuse(call.op.name) end
+      if not self.stopped and is_read(call) then refuse(call.op.name) end
       self.no_grad = self.grad_enabled and not moth.is_grad_enabled()
-      self.source = not variant and call:source() or nil
+      self.source = call:source()
       if self.has_stand_ins and call.op.name == "tensor" then
         return moth.with(guard, moth.with, self.low, numbers.literal, self, call)
       end

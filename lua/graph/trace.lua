@@ -1,9 +1,86 @@
---- `moth.trace`.
+--- `moth.trace`: runs a function once, and makes a graph of what it did.
+local entries = require("moth.internal.entries")
 local Graph = require("moth.graph.graph")
-local capture = require("moth.graph.capture")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
+local moth = require("moth")
+local new_recorder = require("moth.graph.recorder")
+local numbers = require("moth.graph.numbers")
 local tensor = require("moth.internal.tensor")
+local tree = require("moth.internal.tree")
+
+jit.off(true, true)
+
+local LITERALS = { number = true, boolean = true, string = true }
+
+local function is_present(value) return value ~= nil end
+
+---@param reason string
+local function refuse(reason) errors.raise("trace: a graph cannot stand for the function, as %s", reason) end
+
+--- The function gets tensors of its own, over the same elements. So an example that it has also captured, or that it
+--- is given twice, is not taken for one and the same input.
+---@param recorder moth.Recorder
+---@param examples (moth.Tensor|number)[]
+---@return moth.Tensor[] stand_ins
+---@return moth.GraphValue[] inputs
+local function stand_ins_for(recorder, examples)
+  local stand_ins, inputs = {}, {}
+  for i, example in ipairs(examples) do
+    if type(example) == "number" then
+      inputs[i] = form.value({ number = true })
+      stand_ins[i] = numbers.stand_in(recorder, example, inputs[i])
+    else
+      inputs[i], stand_ins[i] = form.value_like(example), tensor.alias(example)
+      recorder.values[stand_ins[i]] = inputs[i]
+      if example:requires_grad() then stand_ins[i]:requires_grad_() end
+    end
+  end
+  return stand_ins, inputs
+end
+
+--- Pairs each table that the function is given with the caller's, and with its entries as they are now.
+---@param copy any
+---@param original any
+---@param tables table<table, { original: table, before: table }>
+local function note_tables(copy, original, tables)
+  if not tree.is_plain(copy) then return end
+  tables[copy] = { original = original, before = {} }
+  for key, item in entries(copy) do
+    tables[copy].before[key] = item
+    note_tables(item, original[key], tables)
+  end
+end
+
+--- Makes the function's assignments in the caller's tables. Returns whether there were any.
+---@param tables table<table, { original: table, before: table }>
+---@param restore fun(value: any): any
+---@return boolean
+local function assign_back(tables, restore)
+  local assigned = false
+  for copy, noted in entries(tables) do
+    for _, keys in ipairs({ copy, noted.before }) do
+      for key in entries(keys) do
+        if not rawequal(copy[key], noted.before[key]) then
+          noted.original[key], assigned = restore(copy[key]), true
+        end
+      end
+    end
+  end
+  return assigned
+end
+
+---@param recorder moth.Recorder
+---@param result any
+---@return any
+local function output_for(recorder, result)
+  if LITERALS[type(result)] then return result end
+  if not moth.is_tensor(result) then refuse("it returned " .. errors.show(result) .. " that is not plain") end
+  if rawget(result, "_handlers") and not recorder.low:is(result) then
+    refuse(("it returned a tensor of the wrapper '%s'; return a plain one"):format(result._handlers.name))
+  end
+  return recorder:value_of(result)
+end
 
 --- Runs `fn` on the examples, writes included, and returns the graph of its ops.
 ---@param fn function
@@ -11,7 +88,8 @@ local tensor = require("moth.internal.tensor")
 ---@return moth.Graph
 return function(fn, ...)
   errors.check(errors.is_callable(fn), "trace", "the first argument", "a function", fn)
-  for _, example in ipairs((Graph.flatten("trace", Graph.is_input, ...))) do
+  local examples, arguments = Graph.flatten("trace", Graph.is_input, ...)
+  for _, example in ipairs(examples) do
     if type(example) ~= "number" then
       tensor.reject(example, "trace")
       if not form.is_plain(example) then
@@ -19,6 +97,37 @@ return function(fn, ...)
       end
     end
   end
-  local _, graph, err = capture(fn, nil, ...)
-  return graph or errors.raise("trace: a graph cannot stand for the function, as %s", err)
+  local recorder, given = new_recorder(), { ... }
+  local stand_ins, inputs = stand_ins_for(recorder, examples)
+  local passed, tables, originals = tree.unflatten(arguments, stand_ins), {}, {}
+  note_tables(passed, given, tables)
+  for i, stand_in in ipairs(stand_ins) do
+    originals[stand_in] = examples[i]
+  end
+  local function restore(value)
+    if tables[value] then return tables[value].original end
+    return moth.map(value, function(t) return recorder.low:is(t) and form.number_in(t) or originals[t] or t end)
+  end
+
+  local outcome = form.pack(errors.try(moth.with, recorder.mode, fn, unpack(passed, 1, arguments.n)))
+  recorder:stop()
+  local has_assigned = assign_back(tables, restore)
+  if not outcome[1] then errors.rethrow(outcome[2]) end
+  if has_assigned then refuse("it assigned to a table that it was given; return the value instead") end
+
+  local outputs, results = Graph.flatten("trace", is_present, unpack(outcome, 2, outcome.n))
+  for i, result in ipairs(outputs) do
+    outputs[i] = output_for(recorder, result)
+  end
+  return Graph.new({
+    inputs = inputs,
+    nodes = recorder.nodes,
+    outputs = outputs,
+    arguments = arguments,
+    results = results,
+    gradients = recorder:gradients(),
+    uses_grad = recorder.uses_grad,
+    unrepeatable = recorder.unrepeatable,
+    no_grad = not recorder.grad_enabled,
+  })
 end

@@ -112,7 +112,7 @@ function tensor.storage_of(t) return (ask(t, ASK_STORAGE, "shares_storage")) end
 function tensor.overlaps(t) return ask(t, C.ASK_OVERLAPS, "autograd") == 1 end
 
 --- Calls a method of each recorder; see graph/recorder.lua.
----@param event "on_alias"|"on_data"|"on_grad"|"on_hook"|"on_state"|"on_unrepeatable"
+---@param event "on_alias"|"on_data"|"on_grad"|"on_unrepeatable"
 ---@param t any what it happens to
 ---@param detail any
 function tensor.notify(event, t, detail)

@@ -1,7 +1,6 @@
 --- The forward hooks of a module.
 local add_hook = require("moth.internal.hooks")
 local errors = require("moth.internal.errors")
-local tensor = require("moth.internal.tensor")
 local tree = require("moth.nn.tree")
 
 local hooks = {}
@@ -14,7 +13,6 @@ local hooks = {}
 function hooks.add(module, list, hook)
   local caller = "register_" .. list:sub(1, -2)
   tree.check_self(module, caller)
-  tree.expire_readers(module)
   return (add_hook(getmetatable(module), list, hook, caller))
 end
 
@@ -25,12 +23,7 @@ end
 local function handles_in(module, list)
   local record = getmetatable(module)
   local handles = record[list] and record[list].handles
-  if handles and not handles[1] then
-    record[list] = nil
-    tree.expire_readers(module)
-  elseif handles then
-    tensor.notify("on_hook", module)
-  end
+  if handles and not handles[1] then record[list] = nil end
   return handles or {}
 end
 

@@ -2,10 +2,8 @@
 --
 -- Lua reports an assignment only to a key that a table lacks. So a module's own table holds just its numbered
 -- children, and each module has a metatable of its own, whose `__index` holds the named fields.
-local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
-local tensor = require("moth.internal.tensor")
 
 ---@alias moth.nn.Role "parameter"|"buffer"|"transient" a transient is a buffer that is not saved
 
@@ -14,7 +12,6 @@ local tensor = require("moth.internal.tensor")
 ---@field __index table|function the fields, except during a `functional_call`
 ---@field overrides moth.nn.Override[]?
 ---@field class table
----@field readers table<moth.Variant, true> weak: the compiled recordings that have called the module
 ---@field parents table<moth.nn.Module, true> weak: the modules in which it has been seen as a child
 ---@field forward_hooks moth.Hooks?
 ---@field forward_pre_hooks moth.Hooks?
@@ -47,19 +44,8 @@ function tree.declare(module, name, role)
   record.roles[name] = role
 end
 
---- Makes the compiled functions that have called a module record again.
----@param module moth.nn.Module
-function tree.expire_readers(module)
-  local readers = record_of(module).readers
-  for reader in entries(readers) do
-    reader:expire()
-    readers[reader] = nil
-  end
-end
-
 ---@param module moth.nn.Module
 local function assign(module, key, value)
-  if not rawequal(module[key], value) then tree.expire_readers(module) end
   if tree.is_module(value) then record_of(value).parents[module] = true end
   if type(key) ~= "string" then
     errors.check(key == #module + 1, module._name, "the index of a new child", tostring(#module + 1), key)
@@ -107,7 +93,6 @@ end
 ---@param module moth.nn.Module
 local function call(module, ...)
   local record = record_of(module)
-  tensor.notify("on_state", record.readers)
   if record.forward_hooks or record.forward_pre_hooks then return require("moth.nn.hooks").call(module, ...) end
   return module:forward(...)
 end
@@ -214,7 +199,7 @@ local function construct(class, ...)
   local fields = setmetatable({ training = true }, { __index = class })
   local record = { __index = fields, __newindex = assign, __call = call, __tostring = describe }
   record.fields, record.class, record.names, record.roles = fields, class, {}, {}
-  record.readers, record.parents = setmetatable({}, WEAK), setmetatable({}, WEAK)
+  record.parents = setmetatable({}, WEAK)
   local module = setmetatable({}, record)
   module:init(...)
   return module, fields

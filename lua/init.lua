@@ -17,6 +17,7 @@ local tensor = require("moth.internal.tensor")
 ---@field nn moth.nn
 ---@field optim moth.optim
 ---@field compile fun(fn: function|table): function
+---@field compile_stats fun(fn: function): moth.CompileStats
 ---@field trace fun(fn: function|table, ...: any): moth.Graph
 ---@field graph moth.graph
 ---@field tree moth.tree
@@ -69,6 +70,7 @@ local moth = {
 local LOADED_ON_USE = {
   checkpoint = "moth.wrappers.autograd.checkpoint",
   compile = "moth.graph.compile",
+  compile_stats = "moth.graph.compile",
   cuda = "moth.cuda",
   distributed = "moth.distributed",
   grad = "moth.wrappers.autograd.reverse",

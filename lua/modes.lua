@@ -3,6 +3,7 @@ local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local handler_tables = require("moth.internal.handler_tables")
 local moth = require("moth")
+local native = require("moth.internal.native")
 local printable = require("moth.internal.printable")
 
 local modes = {}
@@ -49,6 +50,10 @@ function modes.under_wrappers(handler, definition)
   mode:update({ fallback = function(_, call) return moth.with(lower, call.forward, call) end })
   return mode
 end
+
+--- How many ops compiled functions have deferred so far. It has grown after `call:forward()` if that only recorded.
+---@type fun(): integer
+modes.deferred_count = native.deferred_count or function() return 0 end
 
 ---@param suits fun(item: any): boolean
 local function is_list_of(list, suits)

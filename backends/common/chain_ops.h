@@ -6,9 +6,6 @@
 #include "pointwise.h"
 #include "scalar.h"
 
-/* The `function` of CHAIN_COPY. */
-enum { CHAIN_CONVERT = -1 };
-
 static inline bool chain_is_number(const chain_node *node) {
     return !node->op && node->leaf.kind >= MOTH_KIND_BOOL && node->leaf.kind <= MOTH_KIND_FLOAT;
 }
@@ -20,27 +17,42 @@ static inline double chain_number(const chain_node *node) {
                                            : number->boolean;
 }
 
-/* Rounds each number to the 16-bit float that it is compared with. A 0-d tensor would need the same. */
-static inline bool chain_narrow_numbers(chain *self, const chain_node *node) {
+/* Gives each number the 16-bit dtype that it is compared with. A 0-d tensor would need rounding too. */
+static inline bool chain_mark_narrow(chain *self, const chain_node *node) {
     for (int i = 0; i < node->count; i++) {
         chain_node *arg = &self->nodes[node->args[i]];
         if (!arg->op && arg->leaf.kind == MOTH_KIND_TENSOR && arg->leaf.tensor->ndim == 0)
             return false;
-        if (!chain_is_number(arg))
-            continue;
-        float x = (float)chain_number(arg);
-        arg->leaf.kind = MOTH_KIND_FLOAT;
-        arg->leaf.real = node->promoted == MOTH_FLOAT16 ? float16_to_float(float16_from_float(x))
-                                                        : bfloat16_to_float(bfloat16_from_float(x));
+        if (chain_is_number(arg))
+            arg->dtype = node->promoted;
     }
     return true;
 }
 
-static inline void chain_choose_form(const chain *self, chain_node *node, pointwise_id id) {
+/* Rounds the numbers that have a 16-bit dtype. Each run starts with this. */
+static inline void chain_round_numbers(chain *self) {
+    for (chain_node *each = self->nodes; each < self->nodes + self->count; each++) {
+        if (!chain_is_number(each) || moth_dtype_size(each->dtype) != 2)
+            continue;
+        float x = (float)chain_number(each);
+        each->leaf.kind = MOTH_KIND_FLOAT;
+        each->leaf.real = each->dtype == MOTH_FLOAT16 ? float16_to_float(float16_from_float(x))
+                                                      : bfloat16_to_float(bfloat16_from_float(x));
+    }
+}
+
+static inline void chain_choose_form(chain *self, chain_node *node, pointwise_id id) {
     const moth_value made = {MOTH_KIND_TENSOR};
     moth_value args[CHAIN_ARGS];
     for (int i = 0; i < CHAIN_ARGS; i++)
         args[i] = self->nodes[node->args[i]].op ? made : self->nodes[node->args[i]].leaf;
+#define FIX(own, op, index, ...)                                                                             \
+    if ((own) == POINTWISE_##op)                                                                             \
+        self->nodes[node->args[index]].is_fixed = true;
+    if (id != POINTWISE_clamp) { /* whose forms depend only on which bounds are given */
+        EACH_FORM(FIX, id)
+    }
+#undef FIX
     scalar_call form;
     scalar_call_start(&form, id, args, node->count);
     for (int i = form.left_out; i >= 0 && i < form.count; i++)
@@ -49,22 +61,18 @@ static inline void chain_choose_form(const chain *self, chain_node *node, pointw
     node->count = form.count;
 }
 
-/* Sets the node's function. Gives false if the op has no scalar function, or could fail. */
+/* Sets the node's function. Gives false if the op has no scalar function. */
 static inline bool chain_lower(chain *self, chain_node *node) {
-    const scalar_function *own = scalar_functions, *end = own + POINTWISE_COUNT;
-    while (own < end && (own->name[0] != node->op[0] || strcmp(own->name, node->op) != 0))
-        own++;
-    if (own == end) {
-        node->function = CHAIN_CONVERT;
-        return strcmp(node->op, CHAIN_COPY) == 0;
-    }
-    chain_choose_form(self, node, own->id);
-    if (pointwise_compares(own->id) && moth_dtype_size(node->promoted) == 2)
-        return chain_narrow_numbers(self, node);
-    if (!pointwise_divides(own->id) || moth_dtype_is_float(node->promoted))
+    if (node->function == CHAIN_CONVERT)
         return true;
-    const chain_node *divisor = &self->nodes[node->args[1]];
-    return chain_is_number(divisor) && chain_number(divisor) != 0;
+    const scalar_function *own = scalar_functions, *end = own + POINTWISE_COUNT;
+    while (own < end && strcmp(own->name, moth_op_name(node->op)) != 0)
+        own++;
+    if (own == end)
+        return false;
+    chain_choose_form(self, node, own->id);
+    return !pointwise_compares(own->id) || moth_dtype_size(node->promoted) != 2 ||
+           chain_mark_narrow(self, node);
 }
 
 #endif

@@ -227,9 +227,10 @@ local function run(call, op, key, route, stack, depth, a, b, c, d)
 end
 
 --- Finishes a call for which a lua_CFunction has returned more than the result. Without a route, `key` is the boxed
---- call.
+--- call. If it is true, deferred ops must run first.
 ---@return any
 local function finish(value, key, route, stack, depth)
+  if key == true then return (native.resume_call(value, route)) end
   if not route then return (observed(value, key)) end
   return (run(value, getmetatable(value), key, route, stack, depth))
 end

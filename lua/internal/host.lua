@@ -117,7 +117,7 @@ function tensor.methods.data(t)
     errors.raise("data: a %s tensor has no strided elements; convert with :to_dense()", t:layout())
   end
   tensor.notify("on_data", t)
-  if rawget(t, "_node") or not tensor.is(t, "exposed", "data") then native.expose(t) end
+  if rawget(t, "_node") or not tensor.is(t, "lent", "data") then native.expose(t) end
   return ffi.cast(C_TYPES[t:dtype()] .. " *", native.data(native.state, t._handle))
 end
 

@@ -194,7 +194,8 @@ end
 function tensor.methods.keep(t)
   native.check_tensor(t, "keep")
   if rawget(t, "_handlers") then scope.note_holder(t) end -- it may yet be given fields
-  return (keep_all(t))
+  native.keep(keep_all(t)._handle) -- also outside all scopes, as a compiled function must store it
+  return t
 end
 
 --- Frees the tensor now. Its storage lasts as long as a view of it does.

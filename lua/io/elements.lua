@@ -135,6 +135,7 @@ function elements.write(output, t)
   if rawget(t, "_handlers") or t:device() ~= "cpu" or not t:is_contiguous() or is(t, "revoked", "save") then
     return moth.no_grad(moth.scope, write_in_pieces, output, t)
   end
+  native.settle(t, "save")
   output.write(native.data(native.state, t._handle), t:numel() * t:element_size()) -- `t:data()` would expose `t`
 end
 

@@ -1,4 +1,5 @@
---- Spreads a job over frames: once the job has run for `ms` milliseconds, its coroutine yields before the next op.
+--- Spreads a job over frames: once the job has run for `ms` milliseconds, its coroutine yields before the next op, or
+--- the next kernel of a compiled function.
 local modes = require("moth.modes")
 local moth = require("moth")
 
@@ -7,7 +8,8 @@ local clock, running, is_yieldable = moth.clock, coroutine.running, coroutine.is
 
 --- Only a coroutine that entered the mode is yielded. One that it resumes, such as an iterator, would take the yield
 --- for one of its own, and under a C function none can yield.
----@type moth.Handler
+---@param self moth.Mode
+---@param call moth.Call|moth.Kernel
 local function pace(self, call)
   if is_yieldable() and self:is_entered() then
     local job, started = running(), self._started
@@ -26,5 +28,6 @@ end
 return function(options)
   local ms = modes.check_options("budget", options, { ms = "number" }).ms or 2
   if ms < 0 or ms ~= ms then moth.raise("budget: ms must be a number from 0, got %s", ms) end
-  return moth.mode({ name = "budget", ms = ms, fallback = pace, _started = setmetatable({}, { __mode = "k" }) })
+  local started = setmetatable({}, { __mode = "k" })
+  return moth.mode({ name = "budget", ms = ms, fallback = pace, on_kernel = pace, _started = started })
 end

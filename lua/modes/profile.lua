@@ -1,15 +1,18 @@
 --- Times every op: a table by op or by script line, and a trace file that Perfetto opens. An op on a GPU is timed
 --- there, between two events, which are read in batches so that the script does not wait for each op.
+--- What a compiled function defers is timed when it runs, as the kernels of its plan.
 local modes = require("moth.modes")
 local moth = require("moth")
 
-local clock, is_tensor = moth.clock, moth.is_tensor
+local clock, is_tensor, deferred_count = moth.clock, moth.is_tensor, modes.deferred_count
 
-local GPU_BATCH = 512
+local GPU_BATCH, NAMED_OPS = 512, 3
+--- More ops than a compiled function defers at once, so that their numbers can wrap around.
+local MOST_DEFERRED = 2 ^ 15
 local EVENT = '{"name":%s,"cat":"op","ph":"X","pid":1,"tid":%d,"ts":%.3f,"dur":%.3f%s}'
 
 ---@class moth.ProfileRow
----@field op string
+---@field op string or "fused" and the first ops of a kernel, or "(deferring)" for the calls that only recorded ops
 ---@field source string? "file:line", with `by_line`
 ---@field calls integer
 ---@field seconds number
@@ -37,7 +40,7 @@ local function gpu_of(value)
 end
 
 --- The GPU that will run a call, if one can. Otherwise the op raises an error of its own, or a Lua handler runs it.
----@param call moth.Call
+---@param call moth.Call|{ n: 1, [1]: string }
 ---@return string? device
 ---@return moth.cuda.Event? now
 local function start_on_gpu(call)
@@ -80,34 +83,88 @@ local function settle(self)
   end
 end
 
+--- Adds to a row. `first` is the event from before the work, if that is on a GPU.
 ---@param self moth.Profile
----@param call moth.Call
-local function measure(self, call)
-  local name, source = call.op.name, self.by_line and call:source() or nil
-  local device, first = start_on_gpu(call)
-  local start = clock()
-  local result = call:forward()
-  local seconds, last = clock() - start, device and moth.cuda.record_event(device)
+---@param name string
+---@param source string?
+---@param bytes integer
+---@param start number
+---@param seconds number
+---@param device string?
+---@param first moth.cuda.Event?
+local function add_call(self, name, source, bytes, start, seconds, device, first)
+  local last = device and moth.cuda.record_event(device)
   local key = source and name .. " " .. source or name
   local row = self._row_of[key]
   if not row then
     row = { op = name, source = source, calls = 0, seconds = 0, bytes = 0 }
     self._row_of[key], self._rows[#self._rows + 1] = row, row
   end
-  row.calls, row.bytes = row.calls + 1, row.bytes + bytes_of(result)
+  row.calls, row.bytes = row.calls + 1, row.bytes + bytes
   if device then
     table.insert(self._pending, { row = row, device = device, first = first, last = last })
     if #self._pending >= GPU_BATCH then settle(self) end
   else
     add_time(self, row, start, seconds, false)
   end
+end
+
+--- The kernels that run inside a call have rows of their own, so the call's time starts after the last of them.
+---@param self moth.Profile
+---@param call moth.Call
+local function measure(self, call)
+  local source, deferred = self.by_line and call:source() or nil, deferred_count()
+  local device, first = start_on_gpu(call)
+  local start = clock()
+  local result = call:forward()
+  local finish = clock()
+  if self._kernel_end > start then
+    start, first = self._kernel_end, self._kernel_events[device] or first
+  end
+  if deferred_count() == deferred then
+    add_call(self, call.op.name, source, bytes_of(result), start, finish - start, device, first)
+    return result
+  end
+  for number = deferred + 1, source and deferred_count() or 0 do
+    self._sources[number % MOST_DEFERRED] = source
+  end
+  add_call(self, "(deferring)", nil, 0, start, finish - start)
   return result
+end
+
+--- Such as "game.lua:16-22": the lines of a kernel's ops, in the file of its last.
+---@param self moth.Profile
+---@param kernel moth.Kernel
+---@return string?
+local function lines_of(self, kernel)
+  local file, low, high
+  for i = #kernel.numbers, 1, -1 do
+    local own, line = (self._sources[kernel.numbers[i] % MOST_DEFERRED] or ""):match("^(.*):(%d+)$")
+    if own and own == (file or own) then
+      file, low, high = own, math.min(low or math.huge, line), math.max(high or 0, line)
+    end
+  end
+  return file and ("%s:%d%s"):format(file, low, high > low and "-" .. high or "")
+end
+
+---@param self moth.Profile
+---@param kernel moth.Kernel
+local function measure_kernel(self, kernel)
+  local ops, source = kernel.ops, self.by_line and lines_of(self, kernel) or nil
+  local name = table.concat(ops, ", ", 1, math.min(#ops, NAMED_OPS))
+  name = (ops[2] and "fused " or "") .. name .. (#ops > NAMED_OPS and " +" .. #ops - NAMED_OPS or "")
+  local device, first = start_on_gpu({ n = 1, kernel.device })
+  local start = clock()
+  kernel:forward()
+  add_call(self, name, source, kernel.bytes, start, clock() - start, device, first)
+  self._kernel_end = clock()
+  if device then self._kernel_events[device] = moth.cuda.record_event(device) end
 end
 
 --- Forgets all that was measured.
 function Profile:reset()
   self._rows, self._row_of, self._events, self._event_count, self._started = {}, {}, {}, 0, clock()
-  self._pending = {}
+  self._pending, self._sources, self._kernel_end, self._kernel_events = {}, {}, 0, {}
 end
 
 --- The totals, the slowest first.
@@ -185,6 +242,7 @@ return function(options)
   local profile = moth.mode({
     name = "profile",
     fallback = measure,
+    on_kernel = measure_kernel,
     by_line = options.by_line,
     trace = options.trace,
     max_events = max_events,

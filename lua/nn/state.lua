@@ -133,6 +133,7 @@ end
 ---@return integer[]? order
 local function place_of(t, assign)
   if assign or rawget(t, "_handlers") or t:layout() ~= "strided" or t:numel() == 0 then return t end
+  native.settle(t, "load_state_dict")
   local order, strides, parts =
     {}, t:strides(), { t:device(), t:dtype(), tostring(native.data(native.state, t._handle)) }
   for dim = 1, t:ndim() do

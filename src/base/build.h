@@ -33,6 +33,13 @@
 #define FLATTEN __attribute__((flatten))
 #endif
 
+/* A build without graphs defers no op. */
+#ifdef BUILD_WITHOUT_GRAPHS
+enum { HAS_GRAPHS = 0 };
+#else
+enum { HAS_GRAPHS = 1 };
+#endif
+
 /* A build with only the core's scripts has no autograd. */
 #ifdef BUILD_LEFT_OUT_MODULES
 enum { HAS_AUTOGRAD = 0 };

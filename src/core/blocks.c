@@ -1,6 +1,7 @@
 #include "blocks.h"
 
 #include "base/array.h"
+#include "base/build.h"
 
 /* Whether autograd ranks at or above `at`. For a key placed `below` another, its root's kind decides. */
 static bool reaches_autograd(place at) {
@@ -60,6 +61,8 @@ static bool enter_handler(blocks *self, active_keys *keys, const frame *entered)
         entered->key->kind == KEY_BACKEND || (keys->in_kernel && entered->key->kind == KEY_LEVEL);
     if (decomposing)
         return true;
+    if (HAS_GRAPHS && entered->key->kind == KEY_BACKEND)
+        keys->compiled = NULL;
     if (!keys->autograd_off && reaches_autograd(entered->at)) {
         keys->autograd_off = true;
         keys->recording = entered->call;
@@ -78,6 +81,8 @@ static bool apply(blocks *self, const mode_stack *owner, frame *entered) {
         done = enter_handler(self, keys, entered);
     } else if (entered->resumed) {
         done = set_included(self, keys, entered->key, true);
+    } else if (HAS_GRAPHS && entered->kind == FRAME_COMPILED) {
+        keys->compiled = keys->compiled ? keys->compiled : entered->compiled;
     } else if (entered->kind != FRAME_MARK) {
         if (keys->owner != owner) /* a coroutine with a block of its own is outside its resumer's scopes */
             keys->scope = 0;

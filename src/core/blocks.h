@@ -15,6 +15,7 @@ typedef enum frame_kind {
     FRAME_EXCLUDE,
     FRAME_SCOPE,
     FRAME_MARK,     /* changes nothing */
+    FRAME_COMPILED, /* a call of a compiled function, whose ops may be deferred */
     FRAME_HANDLER,  /* the included keys at or above its place are off, and so is autograd if it is there */
     FRAME_DECOMPOSE /* a decomposition: the included keys above its place are off */
 } frame_kind;
@@ -31,6 +32,7 @@ typedef struct active_keys {
     uint32_t recording;      /* the number of the call whose handler has turned autograd off; 0 if none has */
     uint32_t scope;          /* the binding's name for the open scope; 0 for none */
     const mode_stack *owner; /* the stack of the innermost block */
+    struct compiled *compiled; /* the outermost compiled function that is running, unless a kernel is */
 } active_keys;
 
 typedef struct frame {
@@ -39,9 +41,13 @@ typedef struct frame {
     uint32_t call; /* of a handler: its number */
     bool resumed;  /* of an inclusion: it re-enables a handler's key, and is no `with` */
     key *key;
-    place at;                  /* of a handler or a decomposition */
-    const moth_op *op;         /* of a handler */
-    const moth_tensor *opened; /* the wrapper tensor that got the call; only ever compared */
+    place at;          /* of a handler or a decomposition */
+    const moth_op *op; /* of a handler */
+    union {
+        const moth_tensor
+            *opened; /* of a handler: the wrapper tensor that got the call; only ever compared */
+        struct compiled *compiled; /* of FRAME_COMPILED */
+    };
     active_keys above;
 } frame;
 

@@ -16,7 +16,7 @@ typedef struct running_call {
     struct temporary *temporaries;
     const struct choice *chosen; /* NULL unless it came by ROUTE_LIBRARY */
     uint64_t claimed;            /* how far it has advanced the random stream */
-    bool skipped_check;          /* the shape rule would check elements, but its device has none */
+    bool skipped_check;          /* the elements need a check that the shape rule has not made */
 } running_call;
 
 static inline running_call *running(const moth_call *call) {

@@ -1,6 +1,7 @@
 #include "context.h"
 
 #include "base/array.h"
+#include "base/build.h"
 #include "base/os.h"
 #include "host.h"
 
@@ -26,6 +27,8 @@ moth_context *moth_context_new(void) {
 void moth_context_free(moth_context *self) {
     if (!self)
         return;
+    if (HAS_GRAPHS && self->recorder)
+        self->release_recorder(self->recorder);
     blocks_destroy(&self->blocks);
     for (int i = 0; i < self->backend_key_capacity; i++)
         key_release(self->backend_keys[i]);

@@ -30,6 +30,9 @@ struct moth_context {
     handler_kinds
         observed; /* HANDLER_SCRIPT if autograd may observe an op, HANDLER_FALLTHROUGH if it decomposes it */
     op_list ops;  /* the ops that its scripts have defined */
+    struct recorder *recorder; /* NULL until a graph or a compiled function runs */
+    int64_t unsettled;         /* the ops that it has deferred and not run, and its recipes */
+    void (*release_recorder)(struct recorder *recorder);
     int threads;
     moth_generator generator;
     script_host *host;  /* NULL without a Lua state, and while it is not safe to enter it */

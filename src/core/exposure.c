@@ -4,16 +4,15 @@
 
 #include <string.h>
 
-/* Hashes a storage's bytes. Never 0, which means no fingerprint. */
-static uint64_t fingerprint_of(const storage *self) {
+uint64_t fingerprint_of_bytes(const void *bytes, int64_t size) {
     enum { LANES = 4 };
     uint64_t lanes[LANES] = {0}, all = 0;
-    for (int64_t at = 0, size = self->bytes + self->borrowed_bytes; at < size; at += (int64_t)sizeof lanes) {
+    for (int64_t at = 0; at < size; at += (int64_t)sizeof lanes) {
         uint64_t words[LANES] = {0};
         if (size - at >= (int64_t)sizeof words)
-            memcpy(words, (const char *)self->data + at, sizeof words);
+            memcpy(words, (const char *)bytes + at, sizeof words);
         else
-            memcpy(words, (const char *)self->data + at, (size_t)(size - at));
+            memcpy(words, (const char *)bytes + at, (size_t)(size - at));
         for (int i = 0; i < LANES; i++) {
             uint64_t mixed = (lanes[i] + words[i] + 1) * UINT64_C(0x9e3779b97f4a7c15);
             lanes[i] = mixed ^ mixed >> 29;
@@ -22,6 +21,10 @@ static uint64_t fingerprint_of(const storage *self) {
     for (int i = 0; i < LANES; i++)
         all = (all ^ lanes[i]) * UINT64_C(0xbf58476d1ce4e5b9);
     return all ? all : 1;
+}
+
+static uint64_t fingerprint_of(const storage *self) {
+    return fingerprint_of_bytes(self->data, self->bytes + self->borrowed_bytes);
 }
 
 /* A device's memory cannot be hashed here, so exposing it counts as the write. */

@@ -14,6 +14,9 @@ static inline bool storage_is_exposed(const storage *self) {
     return self->borrowed || self->exposed;
 }
 
+/* Hashes bytes. Never 0, which means no fingerprint. */
+uint64_t fingerprint_of_bytes(const void *bytes, int64_t size);
+
 /* Counts a write in the storage's version if its fingerprint shows one. It hashes once for each `pass`. */
 void storage_verify(storage *self, uint32_t pass);
 

@@ -15,7 +15,7 @@ const char *const op_tag_names[TAG_COUNT] = {
     "autocast_float32", "autocast_widest"};
 
 const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_detach, *op_fill, *op_gather, *op_index,
-    *op_nonzero;
+    *op_nonzero, *op_ones;
 
 /* The array of shared ops. An outgrown one is kept, as other threads may still be reading it. */
 typedef struct shared_list {
@@ -232,6 +232,8 @@ moth_status op_table_load(moth_context *context) {
     MOTH_TRY(moth_op_find(context, "detach", &op_detach));
     MOTH_TRY(moth_op_find(context, "gather", &op_gather));
     MOTH_TRY(moth_op_find(context, "index", &op_index));
+    if (HAS_GRAPHS)
+        MOTH_TRY(moth_op_find(context, "ones", &op_ones));
     return moth_op_find(context, "nonzero", &op_nonzero);
 }
 

@@ -32,7 +32,11 @@ typedef enum op_tag {
     /* In a row only: the op changes the shape of its first argument. */
     RESIZES = 1 << 19,
     /* In a row only: the op writes its arguments only if its `bool training` is true. */
-    WRITES_IF_TRAINING = 1 << 20
+    WRITES_IF_TRAINING = 1 << 20,
+    /* In a row only: each element of the result is one of a source, or a number, converted. */
+    COPIES = 1 << 21,
+    /* In a row only: the kernel fails on some elements, such as an index out of range. */
+    CHECKS_ELEMENTS = 1 << 22
 } op_tag;
 
 extern const char *const op_tag_names[TAG_COUNT];
@@ -77,7 +81,7 @@ extern const op_row make_ops[], pointwise_ops[], reduce_ops[], view_ops[], copy_
 
 /* The ops that shape rules and portable kernels call. */
 extern const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_detach, *op_fill, *op_gather, *op_index,
-    *op_nonzero;
+    *op_nonzero, *op_ones;
 
 moth_status op_table_load(moth_context *context);
 

@@ -20,16 +20,14 @@ moth_status snapshot_take(moth_context *context, moth_tensor *source, moth_tenso
         return context_no_memory(context);
     tensor *added = tensor_of(*taken);
     tensor_detach(added);
-    added->next_snapshot = over->snapshots;
-    if (over->snapshots)
-        over->snapshots->snapshot_link = &added->next_snapshot;
-    added->snapshot_link = &over->snapshots;
-    over->snapshots = added;
+    if (HAS_GRAPHS && added->link)
+        tensor_unlink(added);
+    tensor_link(added, &over->snapshots);
     return MOTH_OK;
 }
 
 static void move_onto(tensor *snapshot, const moth_tensor *copy) {
-    snapshot_unlink(snapshot);
+    tensor_unlink(snapshot);
     tensor_rearrange(&snapshot->public, copy, copy->ndim, copy->shape);
 }
 
@@ -39,8 +37,8 @@ moth_status snapshot_separate_all(moth_context *context, storage *over) {
         tensor *first = over->snapshots;
         moth_tensor *copy;
         MOTH_TRY(copy_of(context, &first->public, &copy));
-        while (first->next_snapshot && tensors_coincide(&first->public, &first->next_snapshot->public))
-            move_onto(first->next_snapshot, copy);
+        while (first->next && tensors_coincide(&first->public, &first->next->public))
+            move_onto(first->next, copy);
         move_onto(first, copy);
         moth_tensor_release(copy);
     }

@@ -17,11 +17,4 @@ static inline moth_status snapshot_before_write(moth_context *context, const mot
     return over->snapshots ? snapshot_separate_all(context, over) : MOTH_OK;
 }
 
-static inline void snapshot_unlink(tensor *self) {
-    *self->snapshot_link = self->next_snapshot;
-    if (self->next_snapshot)
-        self->next_snapshot->snapshot_link = self->snapshot_link;
-    self->snapshot_link = NULL;
-}
-
 #endif

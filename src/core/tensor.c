@@ -3,7 +3,6 @@
 #include "context.h"
 #include "dtype.h"
 #include "options.h"
-#include "snapshot.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -108,7 +107,7 @@ static inline void init(tensor *self, pool *memory, storage *over) {
     self->storage = over;
     self->pool = memory;
     self->wrapper = self->anchor = NULL;
-    self->snapshot_link = NULL;
+    self->link = NULL;
 }
 
 /* Makes a tensor, still without a shape, over a new storage of `bytes`. */
@@ -173,6 +172,8 @@ moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *wh
     const tensor *source = tensor_of(base);
     atomic_fetch_add_explicit(&source->storage->references, 1, memory_order_relaxed);
     init(view, memory, source->storage);
+    if (HAS_GRAPHS && source->storage->deferred)
+        tensor_link(view, &source->storage->views);
     view->lineage = source->lineage;
     view->epoch = *tensor_epoch_of(view);
     view->unrecorded = source->requires_grad || source->unrecorded;
@@ -238,23 +239,29 @@ __attribute__((noinline)) static void leave_block(block *home, charge cost) {
         pool_give(home->first.pool, home, sizeof *home, (charge){0});
 }
 
+/* Gives the bytes that lie in the block, and are still charged to the pool. */
+static inline int64_t free_elements(storage *self) {
+    const tensor *first = &block_of(self)->first;
+    const moth_device *device = first->public.device;
+    if (self->device_bytes) {
+        device->driver->release(device->index, self->data, self->device_bytes);
+        pool_count_device_bytes(first->pool, -self->device_bytes / device->discount);
+    }
+    if (self->bytes <= INLINE_BYTES)
+        return self->bytes;
+    pool_give(first->pool, self->data, (size_t)self->bytes, (charge){0, self->bytes});
+    return 0;
+}
+
 static void free_storage(storage *self, int tensors) {
     block *home = block_of(self);
-    charge cost = {tensors, self->bytes};
     const moth_device *device = home->first.public.device;
     /* the owner of borrowed memory knows nothing of the work that is queued */
-    if (self->release && !self->device_bytes && device->driver)
+    if (self->release && !self->device_bytes && device->driver && !(HAS_GRAPHS && self->deferred))
         device->driver->synchronize(device->index);
     if (self->release)
         self->release(self->owner);
-    if (self->device_bytes) {
-        device->driver->release(device->index, self->data, self->device_bytes);
-        pool_count_device_bytes(home->first.pool, -self->device_bytes / device->discount);
-    }
-    if (self->bytes > INLINE_BYTES) {
-        pool_give(home->first.pool, self->data, (size_t)self->bytes, (charge){0, self->bytes});
-        cost.bytes = 0;
-    }
+    charge cost = {tensors, free_elements(self)};
     if (atomic_load_explicit(&self->left, memory_order_acquire))
         leave_block(home, cost);
     else
@@ -291,8 +298,8 @@ void moth_tensor_release(moth_tensor *public) {
         free_storage(over, 1);
         return;
     }
-    if (self->snapshot_link)
-        snapshot_unlink(self);
+    if (self->link)
+        tensor_unlink(self);
     if (self->moved)
         leave_block((block *)self, (charge){1, 0});
     else
@@ -326,6 +333,54 @@ void tensor_rearrange(moth_tensor *public, const moth_tensor *over, int ndim, co
     if (self == &block_of(old)->first)
         atomic_store(&old->left, self->moved = true);
     storage_release(old);
+}
+
+static void relocate_all(tensor *each, const storage *over, void *data) {
+    for (; each; each = each->next) {
+        if (each->public.data)
+            each->public.data = (char *)data + ((uintptr_t)each->public.data - (uintptr_t)over->data);
+    }
+}
+
+static void relocate(storage *self, void *data) {
+    relocate_all(self->views, self, data);
+    relocate_all(self->snapshots, self, data);
+    block_of(self)->first.public.data = self->data = data;
+}
+
+void tensor_defer(moth_tensor *self, const moth_device *device) {
+    storage *over = tensor_of(self)->storage;
+    self->device = device;
+    self->data = over->data = NO_ELEMENTS;
+    over->borrowed_bytes = self->numel * dtype_size(self->dtype);
+    over->deferred = true;
+}
+
+void storage_take_elements(storage *self, moth_tensor *from) {
+    storage *source = tensor_of(from)->storage;
+    bool is_inline = source->data == block_of(source)->elements;
+    relocate(self, is_inline ? memcpy(block_of(self)->elements, source->data, INLINE_BYTES) : source->data);
+    self->bytes = source->bytes;
+    self->device_bytes = source->device_bytes;
+    self->borrowed_bytes = source->bytes = source->device_bytes = 0;
+}
+
+void storage_drop_elements(storage *self) {
+    int64_t charged = free_elements(self);
+    if (charged)
+        pool_give(block_of(self)->first.pool, NULL, 0, (charge){0, charged});
+    relocate(self, NO_ELEMENTS);
+    self->borrowed_bytes = self->bytes + self->device_bytes;
+    self->bytes = self->device_bytes = 0;
+}
+
+void storage_end_deferral(storage *self) {
+    while (self->views)
+        tensor_unlink(self->views);
+    if (self->release)
+        self->release(self->owner);
+    self->release = NULL;
+    self->deferred = false;
 }
 
 static moth_status element_strides(moth_context *context, moth_dtype dtype, const int64_t *byte_strides,
@@ -380,6 +435,8 @@ moth_status moth_tensor_revoke(moth_context *context, moth_tensor *self) {
     storage *over = tensor_of(self)->storage;
     if (!over->borrowed)
         return context_fail(context, "only borrowed memory can be revoked, and Moth owns this tensor's");
+    if (HAS_GRAPHS) /* deferred ops may have yet to use the memory */
+        MOTH_TRY(context_prepare(context));
     over->revoked = true;
     return MOTH_OK;
 }

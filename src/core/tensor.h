@@ -22,11 +22,13 @@ typedef struct storage {
     uint32_t last_written;  /* the latest lineage with a recorded write */
     int64_t bytes;          /* that Moth allocated on the host */
     int64_t device_bytes;   /* or on a device */
-    int64_t borrowed_bytes; /* or that were borrowed, if they have no gaps */
+    int64_t borrowed_bytes; /* or that were borrowed, if they have no gaps; or that it is yet to get */
     void *data;
     void (*release)(void *owner);
     void *owner;
     struct tensor *snapshots; /* those that still share it */
+    struct tensor *views;     /* while it is deferred: the other tensors over it, but for the first */
+    bool deferred;            /* see Note [Deferred storage] */
     bool watched;             /* autograd has noted its version; see exposure.h for the rest */
     bool awaits_write;        /* an in-place handler has started, and no write has been counted since */
     uint32_t verified_in;
@@ -64,12 +66,24 @@ typedef struct tensor {
     pool *pool;
     key *wrapper, *anchor; /* NULL for a plain tensor, and a backend's key for one of that backend's layout */
     contents *held;        /* of a wrapper tensor: NULL unless the wrapper is native */
-    struct tensor **snapshot_link; /* what points to it in its storage's list; NULL unless it is there */
-    struct tensor *next_snapshot;
+    struct tensor **link; /* what points to it among its storage's snapshots or views; NULL if nothing does */
+    struct tensor *next;
 } tensor;
 
 static inline tensor *tensor_of(const moth_tensor *public) {
     return (tensor *)public;
+}
+
+static inline void tensor_link(tensor *self, tensor **list) {
+    if ((self->next = *list))
+        self->next->link = &self->next;
+    *(self->link = list) = self;
+}
+
+static inline void tensor_unlink(tensor *self) {
+    if ((*self->link = self->next))
+        self->next->link = self->link;
+    self->link = NULL;
 }
 
 /* The backend whose layout, such as sparse, a tensor has; NULL if it is strided or a wrapper tensor. */
@@ -143,6 +157,20 @@ int64_t tensor_room(const moth_tensor *self);
 
 /* Makes `self` contiguous with this shape, from the first element of `over`, which may be `self`. */
 void tensor_rearrange(moth_tensor *self, const moth_tensor *over, int ndim, const int64_t *shape);
+
+/* Note [Deferred storage]. The result of an op that has been recorded, and not run, has a storage without
+ * elements. Its addresses count from one that no memory has, so views and tests of overlap work as ever, and
+ * a stray read faults. The storage lists its tensors, to give them their addresses later. Only the recorder
+ * (src/graph) makes such a storage, and only the Lua binding and a running graph ever hold one. */
+#define NO_ELEMENTS ((void *)(UINT64_C(1) << 62 | UINT64_C(1) << 55))
+
+/* Turns a new tensor without elements, as a shape rule makes on meta, into a deferred one on `device`. */
+void tensor_defer(moth_tensor *self, const moth_device *device);
+/* Moves the elements of a new tensor of the same size into a deferred storage. */
+void storage_take_elements(storage *self, moth_tensor *from);
+void storage_drop_elements(storage *self);
+/* Makes a deferred storage, which has elements, an ordinary one. */
+void storage_end_deferral(storage *self);
 
 /* Whether two indices of a tensor may name the same element. */
 bool tensor_overlaps_itself(const moth_tensor *self);

@@ -2,7 +2,6 @@
 #include "graph.h"
 
 #include "base/array.h"
-#include "fuser.h"
 
 #define RESERVE_ONE(list) ARRAY_RESERVE((list).items, (list).capacity, (list).count + 1)
 
@@ -153,21 +152,9 @@ static void release_after(moth_graph *graph, step *last, int64_t value) {
     }
 }
 
-/* An op that is alone runs best by its own kernel. Views and numbers do not part two that could join. */
-static void find_leaders(moth_graph *graph) {
-    bool is_followed = false;
-    for (int s = graph->steps.count - 1; s >= 0; s--) {
-        const moth_op *op = graph->steps.items[s].op;
-        bool may_join = fuser_knows(op);
-        graph->steps.items[s].leads = may_join && is_followed;
-        is_followed = may_join || (is_followed && (op->tags & TAG_VIEW || strcmp(op->name, "item") == 0));
-    }
-}
-
 moth_status graph_finish(moth_context *context, moth_graph *graph) {
     if (!(graph->next_release = moth_calloc((size_t)graph->value_count + 1, sizeof(int))))
         return context_no_memory(context);
-    find_leaders(graph);
     for (int i = 0; i < graph->value_count; i++)
         graph->next_release[i] = UNUSED;
     for (int i = 0; i < graph->outputs.count; i++)

@@ -24,7 +24,6 @@ typedef struct step {
     const moth_op *op;
     int first_arg; /* in the graph's `args` */
     int first_result;
-    bool leads;        /* a chain may start here, as another op that could join it follows */
     int first_release; /* a value that nothing uses after this step, or -1 */
 } step;
 

@@ -1,19 +1,17 @@
 /* Running a graph. Each value is released after its last use, so the pool gives its memory to the next. */
 #include "core/call.h"
 #include "core/invoke.h"
-#include "fuser.h"
 #include "graph.h"
+#include "recorder.h"
 
 #include <string.h>
 
-/* The fuser is too large for the stack, so this is one block of the pool, with the values and then the lists.
- */
+/* One block of the pool, with the values and then the lists. */
 typedef struct runner {
     moth_context *context;
     const moth_graph *graph;
     moth_value *values;   /* each owns what it points to */
     moth_tensor **listed; /* room for the lists of one step */
-    fuser fuser;
 } runner;
 
 static moth_status read_args(const runner *self, const step *each, arguments *into) {
@@ -41,23 +39,29 @@ static void settle_number(moth_value *value) {
 }
 
 static moth_status call_op(runner *self, const step *each, const moth_value *args) {
+    moth_context *context = self->context;
     const moth_op *op = each->op;
     moth_value *results = &self->values[each->first_result];
     choice chosen;
-    bool taken = false;
-    MOTH_TRY(dispatch_choose(self->context, op, args, &chosen));
-    if (each->leads || self->fuser.pending.count)
-        MOTH_TRY(fuser_offer(&self->fuser, op, &chosen, args, results, &taken));
-    if (taken)
-        return MOTH_OK;
-    if (chosen.route == ROUTE_NATIVE) {
+    verdict outcome = VERDICT_RUN;
+    moth_status status;
+    do {
+        if (outcome >= VERDICT_FLUSH) {
+            MOTH_TRY(recorder_flush(context, NULL));
+            MOTH_TRY(context_prepare(context));
+        }
+        MOTH_TRY(dispatch_choose(context, op, args, &chosen));
+        status = recorder_offer(context, recorder_graphs(context), op, &chosen, args, results, &outcome);
+    } while (status == MOTH_OK && outcome >= VERDICT_FLUSH);
+    if (status == MOTH_OK && outcome == VERDICT_RUN && chosen.route == ROUTE_NATIVE) {
         moth_value own[MAX_ARGS];
         memcpy(own, args, (size_t)op->schema->arg_count * sizeof *own);
-        moth_status status = call_native(self->context, op, chosen.key->backend, chosen.device, own, results);
-        if (status != MOTH_NO_MEMORY || !self->context->host)
-            return status;
-        MOTH_TRY(fuser_flush(&self->fuser)); /* `invoke` collects garbage, and finalizers may do anything */
+        status = call_native(context, op, chosen.key->backend, chosen.device, own, results);
     }
+    if (status == MOTH_OK ? chosen.route == ROUTE_NATIVE : status != MOTH_NO_MEMORY || !context->host)
+        return status;
+    FOR_EACH_TENSOR(x, args, op->schema->arg_count) /* `invoke` knows no recorder, but collects garbage */
+        MOTH_TRY(recorder_settle(context, *x));
     moth_value made[MAX_RESULTS];
     MOTH_TRY(invoke(self->context, op, args, made));
     memcpy(results, made, (size_t)op->schema->result_count * sizeof *made);
@@ -76,7 +80,7 @@ FLATTEN static moth_status run_steps(runner *self) {
         for (int i = each->first_release; i >= 0; i = graph->next_release[i])
             moth_value_release(&self->values[i]);
     }
-    return fuser_flush(&self->fuser);
+    return recorder_flush(self->context, NULL);
 }
 
 static moth_status copy_outputs(const runner *self, moth_value *outputs) {
@@ -94,6 +98,7 @@ static moth_status copy_outputs(const runner *self, moth_value *outputs) {
 
 moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                       moth_value *outputs) {
+    MOTH_TRY(recorder_open(context));
     size_t value_bytes = (size_t)graph->value_count * sizeof(moth_value);
     size_t bytes = sizeof(runner) + value_bytes + (size_t)graph->most_listed * sizeof(moth_tensor *);
     runner *self = pool_take(context->pool, bytes, (charge){0});
@@ -103,7 +108,6 @@ moth_status graph_run(moth_context *context, const moth_graph *graph, const moth
     self->graph = graph;
     self->values = (moth_value *)(self + 1);
     self->listed = (moth_tensor **)(self->values + graph->value_count);
-    fuser_start(&self->fuser, context);
     memset(self->values, 0, value_bytes);
     int given = graph->inputs.count;
     for (int i = 0; i < given + graph->constants.count; i++) {
@@ -119,7 +123,7 @@ moth_status graph_run(moth_context *context, const moth_graph *graph, const moth
         if (self->values[i].kind != MOTH_KIND_NONE)
             moth_value_release(&self->values[i]);
     }
-    fuser_flush(&self->fuser); /* the writes before a step that failed */
+    recorder_flush(context, NULL); /* the writes before a step that failed */
     pool_give(context->pool, self, bytes, (charge){0});
     return status;
 }

@@ -11,6 +11,7 @@
 #include "core/arguments.h"
 #include "core/dispatch.h"
 #include "core/registry.h"
+#include "graph/recorder.h"
 #include "handles.h"
 
 #include <lauxlib.h>
@@ -74,15 +75,16 @@ typedef struct bridge {
     unsigned raised_at;             /* the context's count of failures, when the last was a Lua error */
     uint32_t pass;                  /* the number of backward passes so far */
     int64_t int64;                  /* passes a value to or from a cdata */
+    bool has_compiled;              /* a function, so Lua can take a break */
     bool interprets;                /* the FFI entry is not in use */
     bare_tensor bare[BARE_TENSORS];
 } bridge;
 
 /* The functions of the module, by the file that has them. */
-extern const luaL_Reg call_functions[], definition_functions[], device_functions[], dlpack_functions[],
-    pinning_functions[], file_functions[], generator_functions[], graph_functions[], infer_functions[],
-    memory_functions[], table_functions[], tensor_functions[], stack_functions[], mode_stack_functions[],
-    library_functions[], meter_functions[], reentry_functions[], result_functions[];
+extern const luaL_Reg call_functions[], compiled_functions[], definition_functions[], device_functions[],
+    dlpack_functions[], pinning_functions[], file_functions[], generator_functions[], graph_functions[],
+    infer_functions[], memory_functions[], table_functions[], tensor_functions[], stack_functions[],
+    mode_stack_functions[], library_functions[], meter_functions[], reentry_functions[], result_functions[];
 
 /* Raises the context's last error at the script's line. */
 int bridge_raise(lua_State *L);
@@ -180,10 +182,10 @@ FFI_FUNCTIONS(DECLARE)
     X(QUICK_VIEW, 1) X(QUICK_OBSERVED, 2) X(QUICK_MARKS, 4) \
     X(ASK_NDIM, 0) X(ASK_NUMEL, -1) X(ASK_DTYPE, -2) X(ASK_VERSION, -3) X(ASK_FLAGS, -4) X(ASK_BACKEND, -5) \
     X(ASK_DEVICE_INDEX, -6) X(ASK_WATCHED_VERSION, -7) X(ASK_OFFSET, -8) X(ASK_STORAGE, -9) \
-    X(ASK_SCOPE, -10) X(ASK_SIGNATURE, -11) X(ASK_LINEAGE, -12) X(ASK_OVERLAPS, -13) \
+    X(ASK_SCOPE, -10) X(ASK_SIGNATURE, -11) X(ASK_LINEAGE, -12) X(ASK_OVERLAPS, -13) X(ASK_WANTED, -14) \
     X(FLAG_CONTIGUOUS, 1) X(FLAG_OUTDATED, 2) X(FLAG_ABOVE_AUTOGRAD, 4) X(FLAG_REVOKED, 8) \
     X(FLAG_HAS_DATA, 16) X(FLAG_UNRECORDED, 32) X(FLAG_EXPOSED, 64) \
-    X(FLAG_ALONE, 128) X(FLAG_STRIDED, 256)
+    X(FLAG_ALONE, 128) X(FLAG_STRIDED, 256) X(FLAG_LENT, 512)
 // clang-format on
 #define ENUMERATE(name, value) name = (value),
 enum { FFI_CONSTANTS(ENUMERATE) };
@@ -265,6 +267,17 @@ moth_value values_convert(lua_State *L, const bridge *self, int index);
 /* The live tensor at `index`, or an error that starts with `caller`. */
 tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *caller);
 
+/* Runs what has been deferred, and gives elements to the tensor at `index`. Inside a compiled function, that
+ * is a break. It is in graph_compiled.c. */
+void compiled_break(lua_State *L, bridge *self, int index, const char *reason);
+
+/* values_check_tensor, for a function that uses the elements. */
+static inline tensor *values_check_elements(lua_State *L, bridge *self, int index, const char *caller) {
+    if (recorder_is_involved(self->context))
+        compiled_break(L, self, index, caller);
+    return values_check_tensor(L, self, index, caller);
+}
+
 #define FREED_ADVICE "was freed, by free() or by the end of its scope; return it from the scope, or keep() it"
 
 /* ---- pinning.c ---- */
@@ -331,6 +344,9 @@ static inline int mode_stacks_running(const bridge *self) {
 
 /* Enters a frame, and pushes the two values that `leave` takes: the mode stack and its former depth. */
 moth_status mode_stacks_enter(lua_State *L, bridge *self, const frame *entered);
+
+/* Leaves the frame that the first two values on the stack name. */
+void mode_stacks_leave(lua_State *L, bridge *self);
 
 /* ---- memory.c ---- */
 

@@ -60,6 +60,16 @@ static inline int follow_up(const bridge *self, const moth_op *op, const storage
     return is_view * QUICK_VIEW + QUICK_OBSERVED;
 }
 
+/* Offers a call to the recorder, if there is one at work. What native code calls is never deferred. */
+static inline moth_status offer(moth_context *context, const moth_op *op, const choice *chosen,
+                                const moth_value *args, moth_value *results, verdict *outcome) {
+    *outcome = VERDICT_RUN;
+    if (!recorder_is_involved(context))
+        return MOTH_OK;
+    compiled *owner = context->native_depth ? NULL : context->blocks.now.compiled;
+    return recorder_offer(context, owner, op, chosen, args, results, outcome);
+}
+
 /* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for
  * each argument, plus QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the
  * second is a list. Gives: the result's handle, plus what follow_up gives over QUICK_MARKS; negated if the
@@ -97,7 +107,8 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     bool observed = chosen->route != ROUTE_NATIVE;
     if (observed && !(HAS_AUTOGRAD && chosen->key == context->autograd &&
                       dispatch_observe(context, op, args.values, chosen))) {
-        if (chosen->route == ROUTE_LIBRARY)
+        if (chosen->route == ROUTE_LIBRARY ||
+            (recorder_is_involved(context) && chosen->key->backend && chosen->route != ROUTE_COMPOSITE))
             return QUICK_DECLINED;
         self->pending = op;
         self->pending_has_list = kinds & QUICK_LIST;
@@ -105,15 +116,19 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     }
     const storage *source = source_of(op, args.values);
     moth_value result;
-    if (call_native(context, op, chosen->key->backend, chosen->device, args.values, &result) != MOTH_OK)
+    verdict outcome;
+    if (offer(context, op, chosen, args.values, &result, &outcome) != MOTH_OK || outcome >= VERDICT_FLUSH ||
+        (outcome == VERDICT_RUN &&
+         call_native(context, op, chosen->key->backend, chosen->device, args.values, &result) != MOTH_OK))
         return QUICK_DECLINED;
     if (op->in_place) {
         moth_tensor_release(result.tensor);
         return QUICK_IN_PLACE;
     }
     int64_t limit = context->pool->max_bytes;
-    bool small = context->blocks.now.scope && tensor_of(result.tensor)->storage->bytes <= UNOWNED_BYTES &&
-                 (!limit || pool_in_use(context->pool) < limit / 8);
+    const storage *over = tensor_of(result.tensor)->storage;
+    bool small = context->blocks.now.scope && over->bytes <= UNOWNED_BYTES &&
+                 !(HAS_GRAPHS && over->deferred) && (!limit || pool_in_use(context->pool) < limit / 8);
     double handle = small ? handles_add_unowned(&self->handles, result.tensor, context->blocks.now.scope) : 0;
     double marks = follow_up(self, op, source, result.tensor, observed) / (double)QUICK_MARKS;
     return handle ? -(handle + marks) : bridge_add(self, result.tensor) + marks;
@@ -186,20 +201,33 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
         return call_library(L, self, op, read, true);
     MOTH_TRY(mode_stacks_update(L, self));
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
-    if (chosen.route == ROUTE_LIBRARY && why != EXPLAINING)
-        return call_library(L, self, op, read, false);
     bool observed = HAS_AUTOGRAD && chosen.key == self->context->autograd && why != EXPLAINING &&
                     dispatch_observe(self->context, op, read->args.values, &chosen);
+    moth_value results[MAX_RESULTS], *args = read->args.values, given[MAX_ARGS];
+    verdict outcome = VERDICT_RUN;
+    if (recorder_is_involved(self->context) && !self->has_compiled) /* a finalizer has interrupted a graph */
+        MOTH_TRY(recorder_settle(self->context, NULL));
+    if (why != EXPLAINING)
+        MOTH_TRY(offer(self->context, op, &chosen, args, results, &outcome));
+    if (outcome >= VERDICT_FLUSH) {
+        *pushed = 3;
+        values_box(L, op, read);
+        lua_pushboolean(L, true);
+        lua_pushboolean(L, outcome == VERDICT_BREAK);
+        return MOTH_OK;
+    }
+    if (chosen.route == ROUTE_LIBRARY && why != EXPLAINING)
+        return call_library(L, self, op, read, false);
     if (chosen.route != ROUTE_NATIVE || why == EXPLAINING) {
         *pushed = 5;
         values_box(L, op, read);
         return calls_enter_handler(L, self, op, &chosen, why == FORWARDING);
     }
-    moth_value results[MAX_RESULTS], *args = read->args.values, given[MAX_ARGS];
     if (observed) /* a shape rule may replace arguments, and autograd needs the caller's */
         args = memcpy(given, args, (size_t)op->schema->arg_count * sizeof *args);
     const storage *source = source_of(op, args);
-    MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, args, results));
+    if (outcome == VERDICT_RUN)
+        MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, args, results));
     if (op->in_place) {
         moth_tensor_release(results->tensor);
         lua_pushvalue(L, read->origins[0]);
@@ -253,7 +281,8 @@ static int run(lua_State *L, purpose why) {
 }
 
 /* call(id, ...) and forward(id, call) return a native result, and the boxed call if autograd has yet to
- * observe it; or else the boxed call and what calls_enter_handler pushes. */
+ * observe it; or the boxed call and what calls_enter_handler pushes; or, if deferred ops must run first, the
+ * boxed call, true, and whether that is a break. */
 static int call(lua_State *L) {
     return run(L, CALLING);
 }

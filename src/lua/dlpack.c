@@ -4,7 +4,7 @@
 /* to_dlpack(t, versioned, pointer_box) */
 static int to_dlpack(lua_State *L) {
     bridge *self = bridge_of(L);
-    moth_tensor *x = &values_check_tensor(L, self, 1, "to_dlpack")->public;
+    moth_tensor *x = &values_check_elements(L, self, 1, "to_dlpack")->public;
     void *box = (void *)lua_topointer(L, 3);
     moth_status status = lua_toboolean(L, 2) ? moth_tensor_to_dlpack_versioned(self->context, x, box)
                                              : moth_tensor_to_dlpack(self->context, x, box);

@@ -136,11 +136,14 @@ static int free_tensor(lua_State *L) {
     return 0;
 }
 
-/* keep(handle) takes a tensor out of its scope. */
+/* keep(handle) takes a tensor out of its scope, and has its elements stored if they are deferred. */
 static int keep(lua_State *L) {
     bridge *self = bridge_of(L);
-    if (handles_get(&self->handles, lua_tonumber(L, 1)))
+    const moth_tensor *x = handles_get(&self->handles, lua_tonumber(L, 1));
+    if (x)
         handles_move(&self->handles, handle_index(lua_tonumber(L, 1)), 0);
+    if (x && recorder_is_involved(self->context))
+        bridge_check(L, recorder_keep(self->context, x));
     return 0;
 }
 

@@ -60,6 +60,8 @@ static int track_storage(lua_State *L) {
     if (!counter)
         return 0;
     storage *over = values_check_tensor(L, self, 2, "track")->storage;
+    if (HAS_GRAPHS && over->deferred)
+        over = values_check_elements(L, self, 2, "track")->storage;
     int64_t bytes = over->bytes + over->device_bytes;
     if (bytes && !over->release) {
         claim *made = moth_malloc(sizeof *made);

@@ -168,10 +168,14 @@ static int standing(lua_State *L) {
     return 2;
 }
 
+void mode_stacks_leave(lua_State *L, bridge *self) {
+    unwind(self, stack_at(L, self), (int)lua_tointeger(L, 2));
+}
+
 /* leave(stack, depth, result) pops frames, and returns whether `result` is the handle of a live tensor. */
 FLATTEN static int leave(lua_State *L) {
     bridge *self = bridge_of(L);
-    unwind(self, stack_at(L, self), (int)lua_tointeger(L, 2));
+    mode_stacks_leave(L, self);
     lua_pushboolean(L, handles_get(&self->handles, lua_tonumber(L, 3)) != NULL);
     return 1;
 }
@@ -240,6 +244,8 @@ static int enter_scope(lua_State *L) {
 static int start_pass(lua_State *L) {
     bridge *self = bridge_of(L);
     self->pass++;
+    if (recorder_is_involved(self->context))
+        recorder_note_backward(self->context);
     return enter(L, self, (frame){FRAME_MARK});
 }
 

@@ -124,6 +124,7 @@ static const luaL_Reg *const files[] = {
 #endif
 #ifndef BUILD_WITHOUT_GRAPHS
     graph_functions,
+    compiled_functions,
 #endif
     call_functions,
     definition_functions,

@@ -117,6 +117,9 @@ moth_status pinning_export(lua_State *L, bridge *self, const schema *signature, 
     int top = lua_gettop(L), owned = 0;
     moth_status status = note_values(L, self, signature->arg_count, read, exported);
     lua_settop(L, top);
+    FOR_EACH_TENSOR(each, exported,
+                    status == MOTH_OK && recorder_is_involved(self->context) ? signature->arg_count : 0)
+        status = status == MOTH_OK ? recorder_settle(self->context, *each) : status;
     while (status == MOTH_OK && owned < signature->arg_count) {
         status = moth_value_copy(self->context, &exported[owned], &exported[owned]);
         owned += status == MOTH_OK;

@@ -84,6 +84,8 @@ static moth_status prepare(script_host *host) {
     self->pending = NULL;
     if (libraries_have_changed(self) || memory_needs_pacing(self))
         MOTH_TRY(ask(host, (request){catch_up}));
+    if (recorder_is_involved(self->context)) /* native code defers nothing, and may use any memory */
+        MOTH_TRY(recorder_settle(self->context, NULL));
     return mode_stacks_update(thread_of(self), self);
 }
 

@@ -173,7 +173,7 @@ static int64_t push_nested(lua_State *L, const moth_tensor *x, int depth, int64_
 static int to_table(lua_State *L) {
     enum { LONGEST_TABLE = 1 << 27 };
     bridge *self = bridge_of(L);
-    const moth_tensor *x = &values_check_tensor(L, self, 1, "totable")->public;
+    const moth_tensor *x = &values_check_elements(L, self, 1, "totable")->public;
     if ((x->dtype != MOTH_FLOAT64 && x->dtype != MOTH_INT64) || !x->contiguous || !x->data ||
         x->device->driver)
         return BRIDGE_FAIL(L, self,

@@ -15,6 +15,7 @@ static int flags_of(const bridge *self, const tensor *which) {
            above * FLAG_ABOVE_AUTOGRAD + which->unrecorded * FLAG_UNRECORDED +
            which->storage->revoked * FLAG_REVOKED + storage_is_exposed(which->storage) * FLAG_EXPOSED +
            !tensor_layout_backend(which) * FLAG_STRIDED +
+           (storage_is_exposed(which->storage) && !recorder_is_involved(self->context)) * FLAG_LENT +
            (which->references == 1 && which->storage->references == 1 && which->public.contiguous) *
                FLAG_ALONE +
            (which->public.data && !which->public.device->driver) * FLAG_HAS_DATA;
@@ -83,6 +84,10 @@ double ffi_inspect(void *state, double handle, int question) {
         return tensor_of(x)->lineage;
     case ASK_OVERLAPS:
         return tensor_overlaps_itself(x);
+    case ASK_WANTED:
+        if (recorder_is_involved(self->context))
+            recorder_want(self->context, x);
+        return 0;
     case ASK_SCOPE:
         return self->handles.slots[handle_index(handle)].scope;
     case ASK_SIGNATURE:
@@ -190,7 +195,7 @@ static int whole_storage(lua_State *L) {
 /* snapshot(t) takes a plain tensor of a built-in backend. */
 static int snapshot(lua_State *L) {
     bridge *self = bridge_of(L);
-    tensor *x = values_check_tensor(L, self, 1, "snapshot");
+    tensor *x = values_check_elements(L, self, 1, "snapshot");
     moth_tensor *made;
     if (mode_stacks_update(L, self) != MOTH_OK || snapshot_take(self->context, &x->public, &made) != MOTH_OK)
         return bridge_raise(L);
@@ -200,7 +205,7 @@ static int snapshot(lua_State *L) {
 /* expose(t) says that the storage may be written through a pointer from now on. */
 static int expose(lua_State *L) {
     bridge *self = bridge_of(L);
-    tensor *x = values_check_tensor(L, self, 1, "data");
+    tensor *x = values_check_elements(L, self, 1, "data");
     if (mode_stacks_update(L, self) != MOTH_OK ||
         dispatch_check_captured(self->context, "data", x) != MOTH_OK ||
         tensor_expose(self->context, &x->public) != MOTH_OK)
@@ -219,16 +224,27 @@ void ffi_assign(void *state, double target, double source) {
     moth_tensor_release(old);
 }
 
+/* settle(t, caller) must precede the use of the address that `data` gives. */
+static int settle(lua_State *L) {
+    values_check_elements(L, bridge_of(L), 1, luaL_checkstring(L, 2));
+    return 0;
+}
+
 /* mark_unrecorded(t) makes autograd refuse a write to a view, as if its source required grad. */
 static int mark_unrecorded(lua_State *L) {
     values_check_tensor(L, bridge_of(L), 1, "autograd")->unrecorded = true;
     return 0;
 }
 
-/* same_bytes(a, b) says whether two tensors are contiguous on the host, alike, and have the same elements. */
+/* same_bytes(a, b) says whether two tensors are contiguous on the host, alike, and known to have the same
+ * elements. */
 static int same_bytes(lua_State *L) {
     const moth_tensor *a = &values_check_tensor(L, bridge_of(L), 1, "backward")->public,
                       *b = &values_check_tensor(L, bridge_of(L), 2, "backward")->public;
+    moth_context *context = bridge_of(L)->context;
+    if (recorder_is_involved(context) &&
+        !(recorder_is_done_with(context, a) && recorder_is_done_with(context, b)))
+        return 0;
     lua_pushboolean(L, a->data && b->data && !a->device->driver && a->device == b->device && a->contiguous &&
                            b->contiguous && a->dtype == b->dtype && tensor_has_shape(a, b->ndim, b->shape) &&
                            memcmp(a->data, b->data, (size_t)(a->numel * dtype_size(a->dtype))) == 0);
@@ -282,7 +298,7 @@ static int is_released(lua_State *L) {
 
 static int revoke(lua_State *L) {
     bridge *self = bridge_of(L);
-    tensor *x = values_check_tensor(L, self, 1, "revoke");
+    tensor *x = values_check_elements(L, self, 1, "revoke");
     if (moth_tensor_revoke(self->context, &x->public) != MOTH_OK)
         return BRIDGE_FAIL(L, self, "revoke: %s", moth_error(self->context));
     return 0;
@@ -341,6 +357,7 @@ const luaL_Reg tensor_functions[] = {
     {"whole_storage", whole_storage},
     {"snapshot", snapshot},
     {"expose", expose},
+    {"settle", settle},
     {"same_bytes", same_bytes},
     {"mark_unrecorded", mark_unrecorded},
     {"borrow", borrow},

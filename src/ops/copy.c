@@ -38,7 +38,8 @@ static moth_status contiguous(moth_call *call) {
 static moth_status to(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     moth_dtype dtype = dtype_or(&call->args[call->count - 2], x->dtype);
-    if (dtype == x->dtype && moth_call_device(call) == x->device && !call->args[call->count - 1].boolean)
+    bool stays = call->args[1].kind != MOTH_KIND_DEVICE || call->args[1].device == x->device;
+    if (dtype == x->dtype && stays && !call->args[call->count - 1].boolean)
         return output_alias(call);
     MOTH_TRY(check_source(call, x, moth_call_device(call)));
     return moth_call_output(call, 0, dtype, x->ndim, x->shape);
@@ -227,14 +228,15 @@ static moth_status resize(moth_call *call) {
 }
 
 const op_row copy_ops[] = {
-    OP("copy_(Tensor(a!) x, Tensor src) -> Tensor(a!)", TAG_POINTWISE | CROSS_DEVICE, copy),
-    OP("fill_(Tensor(a!) x, Tensor|Scalar value) -> Tensor(a!)", TAG_POINTWISE, fill),
+    OP("copy_(Tensor(a!) x, Tensor src) -> Tensor(a!)", TAG_POINTWISE | CROSS_DEVICE | COPIES, copy),
+    OP("fill_(Tensor(a!) x, Tensor|Scalar value) -> Tensor(a!)", TAG_POINTWISE | COPIES, fill),
     OP("item(Tensor x) -> Scalar", TAG_DATA_DEPENDENT, item),
-    PORTABLE_OP("clone(Tensor x) -> Tensor", 0, clone, copy_unless_alias),
-    PORTABLE_OP("contiguous(Tensor(a) x) -> Tensor(a)", 0, contiguous, copy_unless_alias),
-    PORTABLE_OP("to(Tensor(a) x, dtype dtype, *, bool copy=False) -> Tensor(a)", 0, to, copy_unless_alias),
+    PORTABLE_OP("clone(Tensor x) -> Tensor", COPIES, clone, copy_unless_alias),
+    PORTABLE_OP("contiguous(Tensor(a) x) -> Tensor(a)", COPIES, contiguous, copy_unless_alias),
+    PORTABLE_OP("to(Tensor(a) x, dtype dtype, *, bool copy=False) -> Tensor(a)", COPIES, to,
+                copy_unless_alias),
     PORTABLE_OP("to.device(Tensor(a) x, device device, dtype? dtype=None, *, bool copy=False) -> Tensor(a)",
-                CROSS_DEVICE, to, copy_unless_alias),
+                CROSS_DEVICE | COPIES, to, copy_unless_alias),
     PORTABLE_OP("cat(Tensor[] tensors, dim dim=1) -> Tensor", 0, cat, copy_parts),
     PORTABLE_OP("stack(Tensor[] tensors, dim dim=1) -> Tensor", 0, stack, copy_parts),
     PORTABLE_OP("pad(Tensor x, int[] pad, str mode=\"constant\", Scalar? value=None) -> Tensor", 0, pad,

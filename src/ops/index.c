@@ -191,18 +191,18 @@ static moth_status one_hot(moth_call *call) {
 }
 
 const op_row index_ops[] = {
-    OP("index(Tensor x, Tensor?[] indices) -> Tensor", 0, index_read),
+    OP("index(Tensor x, Tensor?[] indices) -> Tensor", CHECKS_ELEMENTS, index_read),
     OP("index_put(Tensor x, Tensor?[] indices, Tensor|Scalar values, bool accumulate=False) -> Tensor",
-       WITH_INPLACE | CAST_WIDEST, index_put),
-    OP("index_select(Tensor x, dim dim, Tensor index) -> Tensor", 0, index_select),
-    OP("index_add(Tensor x, dim dim, Tensor index, Tensor source) -> Tensor", WITH_INPLACE | CAST_WIDEST,
-       index_add),
-    OP("gather(Tensor x, dim dim, Tensor index) -> Tensor", 0, gather),
-    OP("scatter(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor", WITH_INPLACE | CAST_WIDEST,
-       scatter),
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, index_put),
+    OP("index_select(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS, index_select),
+    OP("index_add(Tensor x, dim dim, Tensor index, Tensor source) -> Tensor",
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, index_add),
+    OP("gather(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS, gather),
+    OP("scatter(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor",
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, scatter),
     OP("scatter_add(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor",
-       WITH_INPLACE | CAST_WIDEST, scatter_add),
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, scatter_add),
     OP("nonzero(Tensor x) -> Tensor", TAG_DATA_DEPENDENT | TAG_DISCRETE, nothing_to_compute),
-    OP("one_hot(Tensor x, int num_classes) -> Tensor", TAG_DISCRETE, one_hot),
+    OP("one_hot(Tensor x, int num_classes) -> Tensor", TAG_DISCRETE | CHECKS_ELEMENTS, one_hot),
     {0},
 };

@@ -133,10 +133,10 @@ static moth_status randperm(moth_call *call) {
 const op_row make_ops[] = {
     PORTABLE_OP("empty(int[] shape, " OPTIONS, TAG_FACTORY | TAG_UNINITIALIZED, from_shape,
                 nothing_to_compute),
-    PORTABLE_OP("zeros(int[] shape, " OPTIONS, TAG_FACTORY, from_shape, fill_zeros),
+    PORTABLE_OP("zeros(int[] shape, " OPTIONS, TAG_FACTORY | COPIES, from_shape, fill_zeros),
     PORTABLE_OP("zeros_like(Tensor x, " OPTIONS, TAG_FACTORY, from_tensor, fill_zeros),
-    PORTABLE_OP("ones(int[] shape, " OPTIONS, TAG_FACTORY, from_shape, fill_ones),
-    PORTABLE_OP("full(int[] shape, Scalar fill_value, " OPTIONS, TAG_FACTORY, full, fill_value),
+    PORTABLE_OP("ones(int[] shape, " OPTIONS, TAG_FACTORY | COPIES, from_shape, fill_ones),
+    PORTABLE_OP("full(int[] shape, Scalar fill_value, " OPTIONS, TAG_FACTORY | COPIES, full, fill_value),
     PORTABLE_OP("eye(int n, int? m=None, " OPTIONS, TAG_FACTORY, eye, fill_eye),
     OP("range(Scalar first, Scalar last, Scalar step=1, " OPTIONS, TAG_FACTORY, range),
     OP("linspace(float first, float last, int steps, " OPTIONS, TAG_FACTORY, linspace),

@@ -152,7 +152,7 @@ moth_status check_arithmetic(moth_call *call, arithmetic kind) {
         return MOTH_OK;
     if (out->numel > FEW_ELEMENTS || device->driver || device->shapes_only)
         MOTH_TRY(check_bounds(call, &self, &proven));
-    running(call)->skipped_check = !proven && device->shapes_only;
+    running(call)->skipped_check |= !proven && device->shapes_only;
     return proven || device->shapes_only ? MOTH_OK : check_each(call, &self, out);
 }
 

@@ -183,8 +183,13 @@ static moth_status selecting(moth_call *call) {
     return output_selected(call, promoted(call, 0));
 }
 
+/* The kernel checks a divisor of integers for 0. */
 static moth_status dividing(moth_call *call) {
-    return promoted(call, 0) == MOTH_BOOL ? reject_bool(call) : selecting(call);
+    const moth_value *divisor = &call->args[1];
+    moth_dtype dtype = promoted(call, 0);
+    running(call)->skipped_check =
+        !moth_dtype_is_float(dtype) && (divisor->kind == MOTH_KIND_TENSOR || value_as_number(divisor) == 0);
+    return dtype == MOTH_BOOL ? reject_bool(call) : selecting(call);
 }
 
 static moth_status floor_divide(moth_call *call) {

@@ -1,6 +1,7 @@
 /* Running the instructions of a chain. See fuse.h. */
 #include "fuse.h"
 
+#include "common/chain_ops.h"
 #include "cpu/convert.h"
 #include "cpu/dense.h"
 
@@ -74,9 +75,11 @@ static void put(const strided *stream, int64_t start, int64_t count, const instr
 
 /* ---- Blocks ---- */
 
+/* A thread's own memory. */
 typedef struct worker {
-    _Alignas(64) char buffers[FUSE_ROOM];
-    void *registers[MAX_REGISTERS];
+    char *buffers;
+    void **registers;
+    struct moving_loop *loops;
     bool has_repeats; /* they have been loaded */
 } worker;
 
@@ -153,7 +156,7 @@ static bool needs_only_loops(const fused *code) {
 
 /* Runs whole blocks after the one that the worker has just run. */
 static void run_only_loops(const fused *code, const worker *self, int64_t blocks) {
-    moving_loop all[CHAIN_OPS], *end = all;
+    moving_loop *all = self->loops, *end = all;
     for (int i = 0; i < code->count; i++) {
         if (code->instructions[i].action != FUSE_APPLY)
             continue;
@@ -193,28 +196,34 @@ static void run_range(const fused *code, worker *self, int64_t start, int64_t en
 }
 
 typedef struct job {
-    fused code;
-    int64_t numel, grain;
+    const fused *code;
+    int64_t numel, grain, buffer_bytes;
 } job;
 
 static void run_task(const void *data, int64_t index, void *scratch) {
     const job *work = data;
-    run_range(&work->code, scratch, index * work->grain, smaller((index + 1) * work->grain, work->numel));
+    worker self = {scratch, (void **)((char *)scratch + work->buffer_bytes)};
+    self.loops = (moving_loop *)(self.registers + work->code->count);
+    run_range(work->code, &self, index * work->grain, smaller((index + 1) * work->grain, work->numel));
 }
 
 static moth_status run_chain(moth_call *call) {
     const moth_tensor *model = call->results[0].tensor;
-    void *memory;
-    MOTH_TRY(moth_call_scratch(call, 1, sizeof(job), &memory));
-    job *work = memory;
-    fuse_translate(call->data, model, &work->code);
-    work->numel = model->numel;
-    work->grain = GRAIN / work->code.block * work->code.block;
-    return cpu_for_uncleared_tasks(call, divide_up(work->numel, work->grain), moth_call_threads(call),
-                                   sizeof(worker), run_task, work);
+    chain *source = (chain *)call->data;
+    chain_round_numbers(source);
+    if (!source->program && !(source->program = fuse_translate(source)))
+        return moth_fail_memory(call, source->count * (int64_t)sizeof(instruction));
+    fused *code = source->program;
+    fuse_bind(code, source, model);
+    job work = {code, model->numel, GRAIN / code->block * code->block,
+                code->buffer_count * code->block * code->element_bytes};
+    int64_t bytes = work.buffer_bytes + code->count * (int64_t)(sizeof(void *) + sizeof(moving_loop));
+    return cpu_for_uncleared_tasks(call, divide_up(work.numel, work.grain), moth_call_threads(call),
+                                   divide_up(bytes, 64) * 64, run_task, &work);
 }
 
 /* Smaller tensors stay in the cache from one op to the next in any case. */
-static const chain_backend backend = {.least_elements = 2048, .accept = fuse_accept};
+static const chain_backend backend = {
+    .least_elements = 2048, .most_nodes = MOST_NODES, .accept = fuse_accept};
 
 const moth_kernel_options cpu_chain_kernel = {CHAIN_KERNEL, run_chain, &backend, MOTH_SOURCE};

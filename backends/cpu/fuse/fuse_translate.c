@@ -1,15 +1,19 @@
 /* From a chain to instructions. See fuse.h. */
 #include "common/chain_ops.h"
-#include "common/dims.h"
 #include "cpu/convert.h"
 #include "fuse.h"
 
+/* Where a node's elements are. */
+typedef struct whereabouts {
+    short uses;                 /* by other nodes, and by a target */
+    short held;                 /* the register with an op's result, exactly, in some dtype */
+    short as[MOTH_FLOAT64 + 1]; /* those with its elements in each dtype, or -1 */
+} whereabouts;
+
 typedef struct translator {
-    const chain_node *nodes;
+    chain_node *nodes;
     fused *made;
-    short uses[CHAIN_NODES];                 /* by other nodes, and by a target */
-    short held[CHAIN_NODES];                 /* the register with an op's result, exactly, in some dtype */
-    short as[CHAIN_NODES][MOTH_FLOAT64 + 1]; /* those with a node's elements in each dtype, or -1 */
+    whereabouts *of;
 } translator;
 
 /* As a single op does: an operand may be wider than the dtype that it promotes to. */
@@ -24,19 +28,30 @@ static moth_dtype loop_dtype(const chain_node *nodes, const chain_node *node) {
     return dtype;
 }
 
+static bool has_loop(moth_dtype dtype, int function) {
+    return loops->of[dtype] && loops->of[dtype]->pointwise[function];
+}
+
 bool fuse_accept(chain *self, chain_node *node) {
     if (!chain_lower(self, node))
         return false;
     if (node->function == CHAIN_CONVERT)
         return true;
-    const typed_loops *typed = loops->of[loop_dtype(self->nodes, node)];
-    return KEEPS_DTYPE(node->promoted) && typed && typed->pointwise[node->function];
+    moth_dtype dtype = computing_dtype(node->promoted);
+    for (int i = 0; dtype == MOTH_INT32 && i < node->count; i++) /* see loop_dtype */
+        self->nodes[node->args[i]].is_fixed = true;
+    return KEEPS_DTYPE(node->promoted) && has_loop(dtype, node->function) &&
+           (dtype != MOTH_INT32 || has_loop(MOTH_INT64, node->function));
 }
 
 /* ---- Instructions ---- */
 
+static instruction blank(action what, moth_dtype dtype) {
+    return (instruction){what, dtype, .source = -1, .home = -1, .parameter_nodes = {-1, -1, -1}};
+}
+
 static short emit(translator *self, action what, moth_dtype dtype) {
-    self->made->instructions[self->made->count] = (instruction){what, dtype, .source = -1, .home = -1};
+    self->made->instructions[self->made->count] = blank(what, dtype);
     return (short)self->made->count++;
 }
 
@@ -50,19 +65,14 @@ static short convert(translator *self, short from, moth_dtype dtype) {
 }
 
 static short register_of(translator *self, int node, moth_dtype dtype) {
-    short *known = &self->as[node][dtype];
+    short *known = &self->of[node].as[dtype];
     if (*known < 0 && self->nodes[node].op) {
-        *known = convert(self, self->held[node], dtype);
+        *known = convert(self, self->of[node].held, dtype);
     } else if (*known < 0) {
         *known = emit(self, FUSE_LOAD, dtype);
         self->made->instructions[*known].source = (short)node;
     }
     return *known;
-}
-
-static void set_parameter(instruction *of, int index, const chain_node *number) {
-    convert_one((char *)&of->parameters + (ptrdiff_t)index * moth_dtype_size(of->dtype), of->dtype,
-                &number->leaf.integer, number_dtype(&number->leaf));
 }
 
 /* The node, if it is an op that is computed in this dtype and not rounded since; or NULL. */
@@ -87,8 +97,11 @@ static bool is_scaling(const translator *self, const chain_node *op, int *factor
 
 /* The loop of add is a + alpha * b, which rounds as a product and then a sum do. So a + b * number is one. */
 static void absorb_product(const translator *self, const chain_node *node, moth_dtype dtype, int *args) {
-    if (chain_number(&self->nodes[args[2]]) != 1 ||
-        is_scaling(self, maker_of(self, node->args[1], dtype), &args[1], &args[2]))
+    chain_node *alpha = &self->nodes[args[2]];
+    if (chain_number(alpha) != 1)
+        return;
+    alpha->is_fixed = true;
+    if (is_scaling(self, maker_of(self, node->args[1], dtype), &args[1], &args[2]))
         return;
     if (node->function == POINTWISE_add &&
         is_scaling(self, maker_of(self, node->args[0], dtype), &args[1], &args[2]))
@@ -102,12 +115,12 @@ static bool is_sum(const chain_node *op) {
 /* A sum also does its second term, if that is a sum that nothing else needs. */
 static void absorb_sum(const translator *self, const chain_node *node, instruction *made, int *args) {
     const chain_node *inner = maker_of(self, args[1], made->dtype);
-    if (!is_sum(inner) || self->uses[args[1]] > 1)
+    if (!is_sum(inner) || self->of[args[1]].uses > 1)
         return;
     int terms[CHAIN_ARGS];
     memcpy(terms, inner->args, sizeof terms);
     absorb_product(self, inner, made->dtype, terms);
-    set_parameter(made, 1, &self->nodes[terms[2]]);
+    made->parameter_nodes[1] = (short)terms[2];
     args[1] = terms[0];
     args[2] = terms[1];
     made->count = 3;
@@ -129,7 +142,7 @@ static bool absorb_choice(const translator *self, const chain_node *node, int te
     if (!is_scaling(self, choice, &factor, &number) || factor != node->args[2])
         return false;
     made->loop = own->scaled[test];
-    set_parameter(made, 0, &self->nodes[number]);
+    made->parameter_nodes[0] = (short)number;
     return true;
 }
 
@@ -140,7 +153,7 @@ static void absorb_test(const translator *self, const chain_node *node, instruct
         return;
     int tested = test->args[0], bound = test->args[test->count - 1];
     if (chain_is_number(&self->nodes[bound]) && absorb_choice(self, node, test->function, made)) {
-        set_parameter(made, 1, &self->nodes[bound]);
+        made->parameter_nodes[1] = (short)bound;
         args[0] = args[1] = tested;
     } else {
         memcpy(args, (int[]){tested, bound, args[1], args[2]}, CHAIN_ARGS * sizeof *args);
@@ -153,7 +166,8 @@ static short apply(translator *self, const chain_node *node) {
     const scalar_function *function = &scalar_functions[node->function];
     moth_dtype dtype = loop_dtype(self->nodes, node);
     const chain_loops *own = BEST_LEVEL(chain_loops)->of[dtype];
-    instruction made = {FUSE_APPLY, dtype, function->operands, .source = -1, .home = -1};
+    instruction made = blank(FUSE_APPLY, dtype);
+    made.count = function->operands;
     int args[CHAIN_ARGS];
     memcpy(args, node->args, sizeof args);
     made.loop =
@@ -161,7 +175,7 @@ static short apply(translator *self, const chain_node *node) {
     if (is_sum(node))
         absorb_product(self, node, dtype, args);
     for (int i = function->operands; i < node->count; i++)
-        set_parameter(&made, i - function->operands, &self->nodes[args[i]]);
+        made.parameter_nodes[i - function->operands] = (short)args[i];
     if (is_sum(node))
         absorb_sum(self, node, &made, args);
     if (node->function == POINTWISE_where)
@@ -201,12 +215,11 @@ static void find_uses(fused *self) {
 
 /* A result is computed in its target, unless what that holds is still needed. A register that is loaded may
  * be the memory itself, and only a loop can write where it reads. */
-static void find_home(fused *self, const store *where) {
+static void find_home(fused *self, const store *where, const chain_node *target) {
     instruction *result = &self->instructions[where->from];
-    const strided *target = &self->streams[where->stream];
     for (int i = 0; i < self->count; i++) {
         const instruction *each = &self->instructions[i];
-        if (each->action == FUSE_LOAD && self->streams[each->source].data == target->data &&
+        if (each->action == FUSE_LOAD && each->source == target->overwrites &&
             each->last_use + (result->action != FUSE_APPLY) > where->from)
             return;
     }
@@ -214,85 +227,41 @@ static void find_home(fused *self, const store *where) {
         result->home = where->stream;
 }
 
-/* A buffer is given again only after the instruction that last reads it. */
-static void give_buffers(fused *self) {
-    short busy_until[MAX_REGISTERS] = {-1};
-    for (int i = 0; i < self->count; i++) {
-        instruction *each = &self->instructions[i];
-        if (each->action == FUSE_NONE)
-            continue;
-        int free = 0; /* what repeats needs a buffer that nothing else has had */
-        while (free < self->buffer_count && busy_until[free] >= (each->repeats ? 0 : i))
-            free++;
-        self->buffer_count += free == self->buffer_count;
-        busy_until[free] = each->last_use;
-        if (each->repeats)
-            busy_until[free] = MAX_REGISTERS;
-        each->buffer = (short)free;
-        each->size = (short)moth_dtype_size(each->dtype);
-        if (each->size > self->element_bytes)
-            self->element_bytes = each->size;
-    }
+/* The most instructions that a chain needs: for each op, one for each operand, one for its result, and one
+ * for that in its own dtype. */
+static int most_instructions(const chain *source) {
+    int most = 0;
+    for (int i = 0; i < source->count; i++)
+        most += source->nodes[i].op ? source->nodes[i].count + 3 : 0;
+    return most;
 }
 
-/* ---- Blocks ---- */
-
-/* The least multiple of `unit` that is one of `size` too, or 0 if that would be over `most`. */
-static int64_t common_multiple(int64_t unit, int64_t size, int64_t most) {
-    for (int64_t multiple = unit; size > 0 && size <= most && multiple <= most; multiple += unit) {
-        if (multiple % size == 0)
-            return multiple;
-    }
-    return 0;
-}
-
-/* A block is whole vectors, and if there is room, whole rows and whole periods of what is broadcast. */
-static void choose_block(fused *self, int64_t columns) {
-    enum { FEW_REGISTERS = 24 };
-    int live = 0;
-    for (int i = 0; i < self->count; i++)
-        live += self->instructions[i].action != FUSE_NONE;
-    int64_t most = FUSE_ROOM / (int64_t)sizeof(double) / (live > FEW_REGISTERS ? live : FEW_REGISTERS);
-    int64_t unit = common_multiple(LANES, columns, most);
-    unit = unit ? unit : LANES;
-    for (int i = 0; i < self->count; i++) {
-        instruction *each = &self->instructions[i];
-        int64_t period = each->action == FUSE_LOAD ? strided_period(&self->streams[each->source]) : 0;
-        int64_t wider = common_multiple(unit, period, most);
-        each->repeats = wider && each->home < 0;
-        unit = wider ? wider : unit;
-    }
-    give_buffers(self);
-    self->block = smaller(FUSE_ROOM / self->element_bytes / self->buffer_count, BLOCK) / unit * unit;
-}
-
-void fuse_translate(const chain *source, const moth_tensor *model, fused *made) {
-    translator self = {source->nodes, made};
-    int order[MOTH_MAX_DIMS];
-    memory_order(model, order);
-    memset(self.as, -1, (size_t)source->count * sizeof *self.as);
-    made->count = made->store_count = 0;
-    made->element_bytes = made->buffer_count = 1;
+fused *fuse_translate(chain *source) {
+    size_t nodes = (size_t)source->count, most = (size_t)most_instructions(source);
+    fused *made = moth_malloc(sizeof *made + most * sizeof(instruction) +
+                              nodes * (sizeof(strided) + sizeof(store) + sizeof(whereabouts)));
+    if (!made)
+        return NULL;
+    *made = (fused){.streams = (strided *)(made->instructions + most)};
+    made->stores = (store *)(made->streams + nodes);
+    translator self = {source->nodes, made, (whereabouts *)(made->stores + nodes)};
+    memset(self.of, -1, nodes * sizeof *self.of);
     for (int i = 0; i < source->count; i++) {
-        self.uses[i] = (short)(source->nodes[i].target != NULL);
+        self.of[i].uses = (short)(source->nodes[i].target != NULL);
         for (int k = 0; k < source->nodes[i].count; k++)
-            self.uses[source->nodes[i].args[k]]++;
+            self.of[source->nodes[i].args[k]].uses++;
     }
     for (int i = 0; i < source->count; i++) {
         const chain_node *node = &source->nodes[i];
-        const moth_value *memory =
-            node->op ? &(moth_value){MOTH_KIND_TENSOR, .tensor = node->target} : &node->leaf;
-        if (node->target || node->leaf.kind == MOTH_KIND_TENSOR || chain_is_number(node))
-            made->streams[i] = strided_broadcast(memory, model->ndim, model->shape, order);
         if (node->op && node->function == CHAIN_CONVERT)
-            self.held[i] = register_of(&self, node->args[0], node->dtype);
+            self.of[i].held = register_of(&self, node->args[0], node->dtype);
         else if (node->op)
-            self.held[i] = apply(&self, node);
+            self.of[i].held = apply(&self, node);
         if (node->target)
-            made->stores[made->store_count++] = (store){self.held[i], (short)i};
+            made->stores[made->store_count++] = (store){self.of[i].held, (short)i};
     }
     find_uses(made);
-    for (int i = 0; i < made->store_count; i++)
-        find_home(made, &made->stores[i]);
-    choose_block(made, model->shape[order[model->ndim - 1]]);
+    for (const store *each = made->stores; each < made->stores + made->store_count; each++)
+        find_home(made, each, &source->nodes[each->stream]);
+    return made;
 }

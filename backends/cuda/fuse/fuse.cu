@@ -187,6 +187,7 @@ moth_status run_chain(moth_call *call) {
     job on(call, moth_call_device(call));
     void *room;
     MOTH_TRY(moth_call_scratch(call, MAX_SOURCE, 1, &room));
+    chain_round_numbers((chain *)call->data);
     writer kernel(on, (char *)room);
     if (!kernel.write())
         return moth_fail(call, "the source of its fused kernel is too long");
@@ -194,11 +195,11 @@ moth_status run_chain(moth_call *call) {
 }
 
 bool accept(chain *self, chain_node *node) {
-    return self->count < MAX_NODES && nvrtc_is_available() && chain_lower(self, node);
+    return nvrtc_is_available() && chain_lower(self, node);
 }
 
 /* Each launch that is saved counts, however small. */
-const chain_backend BACKEND = {1, accept};
+const chain_backend BACKEND = {1, MAX_NODES, accept};
 
 } // namespace
 

@@ -4,8 +4,11 @@ local errors = require("moth.internal.errors")
 local is_freed = require("moth.internal.tensor").is_freed
 local master_copy = require("moth.wrappers.autograd.master_copy")
 local metadata = require("moth.wrappers.autograd.metadata")
+local native = require("moth.internal.native")
 local scope = require("moth.internal.scope")
 local walk = require("moth.wrappers.autograd.walk")
+
+local inspect, state, ASK_WANTED = native.inspect, native.state, native.constants.ASK_WANTED
 
 --- Adds to a `.grad`. A 16-bit one accumulates in a float32 master copy, which it holds as `_master`.
 ---@param grad moth.Tensor
@@ -55,6 +58,7 @@ return function(root, gradient, retain_graph)
       add_to(t.grad, gradients[i])
     else
       scope.note_holder(rawset(t, "_grad", gradients[i]))
+      inspect(state, gradients[i]._handle, ASK_WANTED)
     end
   end
 end

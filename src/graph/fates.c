@@ -1,0 +1,107 @@
+/* Which results of a tape get elements. The script holds each until the collector or a scope frees it, so a
+ * reference proves nothing. A result is stored if it is known to be needed, or is small. Otherwise it keeps a
+ * recipe, and the plan learns whether the script reads it or discards it.
+ *
+ * A safe recipe has snapshots of its inputs, and so can always be computed. Once a plan has seen a result
+ * discarded, and is past its first calls, it spares those copies when the function returns. */
+#include "recipe.h"
+#include "recorder_state.h"
+
+/* Computing a recipe, and freeing it, recurse through its inputs. */
+enum { DEEPEST_RECIPE = 200 };
+
+typedef struct decision {
+    recorder *recorder;
+    tape *tape;
+    const plan *plan;
+    bool has_returned, is_learning;
+} decision;
+
+static void find_holders(tape *recorded) {
+    for (tape_buffer *each = recorded->buffers.items;
+         each < recorded->buffers.items + recorded->buffers.count; each++) {
+        each->is_held = each->maker >= 0 && each->storage->references > each->tensor_count;
+        each->last_kernel = -1;
+    }
+    for (int i = 0; i < recorded->tensors.count; i++) {
+        const tensor *each = tensor_of(recorded->tensors.items[i]);
+        if (each->storage->deferred && each->references > 1)
+            tape_find(recorded, each->storage)->is_held = true;
+    }
+}
+
+/* Whether an op's inputs will be, after the run, what they were for it. A safe recipe's snapshot keeps one
+ * that the tape is yet to write, but the run must not have to write it first. */
+static bool keeps_inputs(const tape *recorded, int op, bool is_safe) {
+    FOR_EACH_ACCESS(each, recorded, op) {
+        const tape_buffer *input = buffer_of(recorded, each);
+        bool is_written_before = input->first_write >= 0 && input->first_write < op;
+        if (input == &recorded->buffers.items[SHARED] || (is_safe && is_written_before) ||
+            (input->last_write > op && (!is_safe || input->maker >= 0)))
+            return false;
+    }
+    return true;
+}
+
+static bool must_be_stored(const decision *self, const tape_buffer *made) {
+    const tape_op *maker = self->tape->ops.items[made->maker];
+    const plan_op *planned = &self->plan->ops[made->maker];
+    bool is_saved = made->storage->watched && made->maker >= self->recorder->differentiated;
+    bool has_memory = made->is_needed && (made->spans_kernels || made->last_kernel != planned->kernel);
+    return self->recorder->owner == &self->recorder->graphs || made->is_wanted || is_saved ||
+           planned->use == USE_READ || (has_memory && !self->has_returned) ||
+           maker->op->schema->result_count > 1 ||
+           target_of(self->tape, made->maker)->tensor->numel < FEW_ELEMENTS;
+}
+
+/* All the ops that read what a buffer holds in the end have been seen by now. */
+static fate fate_of(const decision *self, const tape_buffer *made) {
+    if (!made->is_held && made->recipe_depth == 0)
+        return FATE_DROPPED;
+    if (must_be_stored(self, made))
+        return FATE_STORED;
+    result_use use = self->plan->ops[made->maker].use;
+    if (use == USE_UNKNOWN && !self->is_learning) /* the script may be collecting them */
+        return FATE_WATCHED;
+    bool is_safe = !self->has_returned || self->is_learning || made->needs_safe_recipe;
+    if (made->last_write >= 0 || made->recipe_depth >= DEEPEST_RECIPE ||
+        !keeps_inputs(self->tape, made->maker, is_safe) ||
+        !recipe_hold_inputs(self->recorder->context, self->tape->ops.items[made->maker], is_safe))
+        return is_safe ? FATE_WATCHED : FATE_RECIPE;
+    FOR_EACH_ACCESS(each, self->tape, made->maker) {
+        tape_buffer *input = buffer_of(self->tape, each);
+        if (input != made && input->recipe_depth <= made->recipe_depth)
+            input->recipe_depth = made->recipe_depth + 1;
+        input->needs_safe_recipe |= is_safe;
+    }
+    return FATE_RECIPE;
+}
+
+/* One pass from the last op to the first. An op is live if something needs a buffer that it writes. */
+void fates_decide(recorder *owner, plan *planned, bool has_returned) {
+    tape *recorded = &owner->tape;
+    decision self = {owner, recorded, planned, has_returned,
+                     owner->owner->calls < planned->first_call + FIRST_CALLS};
+    find_holders(recorded);
+    for (int i = recorded->ops.count - 1; i >= 0; i--) {
+        bool is_live = false;
+        FOR_EACH_ACCESS(each, recorded, i) {
+            tape_buffer *buffer = buffer_of(recorded, each);
+            if (each->writes && buffer->maker >= 0 && buffer->fate == FATE_UNDECIDED) {
+                buffer->fate = fate_of(&self, buffer);
+                buffer->is_needed |= buffer->fate == FATE_STORED || buffer->fate == FATE_WATCHED;
+            }
+            is_live |= each->writes && (buffer->maker < 0 || buffer->is_needed);
+        }
+        recorded->ops.items[i]->is_live = is_live;
+        if (!is_live)
+            continue;
+        FOR_EACH_ACCESS(each, recorded, i) {
+            tape_buffer *buffer = buffer_of(recorded, each);
+            int kernel = planned->ops[i].kernel;
+            buffer->is_needed = true;
+            buffer->spans_kernels |= buffer->last_kernel >= 0 && buffer->last_kernel != kernel;
+            buffer->last_kernel = buffer->last_kernel > kernel ? buffer->last_kernel : kernel;
+        }
+    }
+}

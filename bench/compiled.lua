@@ -89,36 +89,45 @@ function work.network()
   return timing.best(function() moth.scope(frame) end, SECONDS) / CALLS
 end
 
---- How much longer a first call takes than a call of the plain function. The note is of the first in the process, which
---- also loads the compiler.
----@param which "particles"|"network"
-function work.compiling(which)
-  local fn, inputs = particle_step, { moth.rand({ COUNT, 3 }), moth.rand({ COUNT, 3 }), DT }
-  if which == "network" then
-    fn, inputs = network(), { moth.rand({ 1, 64 }) }
-  end
-  local function time(make)
-    local times = {}
-    for i = 1, 30 do
-      local start = moth.clock()
-      moth.scope(make(), unpack(inputs))
-      times[i] = moth.clock() - start
+--- A policy for a crowd that has another size on each of 64 frames.
+---@param most integer agents
+---@param how "plain"?
+function work.crowd(most, how)
+  local nn, FRAMES = moth.nn, 64
+  local model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+  local function steer(x, gain) return (model(x) * gain + x:slice(2, 1, 4)):clamp(-1, 1) end
+  local all, policy = moth.rand({ most, 16 }), how and steer or moth.compile(steer)
+  local function frame(i) policy(all:slice(1, 1, math.ceil(most * (FRAMES + i) / (2 * FRAMES))), i / FRAMES) end
+  local function frames()
+    for i = 1, FRAMES do
+      moth.scope(frame, i)
     end
-    return math.min(unpack(times)), times[1]
   end
-  local plain = time(function() return fn end)
-  local best, first = time(function() return moth.compile(fn) end)
-  return best - plain, ("%.1f ms the first time"):format((first - plain) * 1e3)
+  return timing.best(function() moth.no_grad(frames) end, SECONDS) / FRAMES
+end
+
+--- The first call of the particle step in the process, which also loads the compiler, beside a world that it can reach.
+---@param tables integer
+function work.first_call(tables)
+  local world = { x = moth.rand({ COUNT, 3 }), v = moth.rand({ COUNT, 3 }) }
+  for i = 1, tables do
+    world[i] = { id = i }
+  end
+  collectgarbage()
+  local start = moth.clock()
+  moth.compile(function() particle_step(world.x, world.v, DT) end)()
+  return moth.clock() - start
 end
 
 --- With a note of the requests to the host allocator in 100 warm calls.
-function work.replay()
+function work.warm_call()
   local step, x, v = moth.compile(particle_step), moth.rand({ COUNT, 3 }), moth.rand({ COUNT, 3 })
-  step(x, v, DT)
-  step(x, v, DT)
+  for _ = 1, 10 do
+    moth.scope(step, x, v, DT)
+  end
   local before, start = moth.memory().allocations, moth.clock()
   for _ = 1, 100 do
-    step(x, v, DT)
+    moth.scope(step, x, v, DT)
   end
   return (moth.clock() - start) / 100, ("%d allocations"):format(moth.memory().allocations - before)
 end

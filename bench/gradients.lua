@@ -71,15 +71,32 @@ local function network(inputs, width, outputs)
   return with_waves(nn.Sequential(unpack(layers)))
 end
 
-function work.training(batch, width)
+---@param how "compiled"?
+---@param step function
+local function made(how, step) return how and moth.compile(step) or step end
+
+function work.training(batch, width, how)
   local model, x, target = network(8, width, 2), wave({ batch, 8 }), wave({ batch, 2 })
   local optimizer = moth.optim.Adam(model:parameters())
-  return timed(function()
+  return timed(made(how, function()
     moth.mse_loss(model(x), target):backward()
     optimizer:step()
     optimizer:zero_grad()
     return model[1].bias[1]
-  end)
+  end))
+end
+
+--- A step of the Fashion-MNIST example's network.
+function work.classifier(batch, width, how)
+  local model = with_waves(nn.Sequential(nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 10)))
+  local optimizer, x, labels = moth.optim.Adam(model:parameters()), wave({ batch, 784 }), moth.range(1, batch) % 10 + 1
+  return timed(made(how, function()
+    local loss = moth.cross_entropy(model(x), labels)
+    loss:backward()
+    optimizer:step()
+    optimizer:zero_grad()
+    return loss
+  end))
 end
 
 function work.penalty(batch, width)
@@ -113,6 +130,23 @@ function work.springs(steps, points)
     path:square():mean():backward()
     return stiffness.grad
   end)
+end
+
+--- The gradient of such a chain's final energy, by `moth.grad`.
+---@param how "compiled"|"traced"|nil
+function work.rollout(steps, points, how)
+  local stiffness, start = moth.tensor(3), wave({ points })
+  local gradient = moth.grad(function(k)
+    local x, v = start, moth.zeros({ points })
+    for _ = 1, steps do
+      local pull = (x:slice(1, 2) - x:slice(1, 1, -2)) * k
+      v = v + (pull:pad({ 0, 1 }) - pull:pad({ 1, 0 })) * 0.01
+      x = x + v * 0.01
+    end
+    return x:square():sum()
+  end)
+  gradient = how == "traced" and moth.trace(gradient, stiffness) or made(how, gradient)
+  return timed(function() return gradient(stiffness) end)
 end
 
 local Block = nn.Module:extend("Block")

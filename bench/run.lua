@@ -196,6 +196,45 @@ compare.table({
     },
     { title = "64-128-128-8 network, one input", work = "compiled network", target = 8 },
     { title = "The same, against ONNX Runtime", work = "compiled network", peer = "compiled network_onnx" },
+    {
+      title = "A policy for 50 to 100 agents, a new count on each frame, against Moth uncompiled",
+      work = "compiled crowd 100",
+      lua_peer = "compiled crowd 100 plain",
+      target = 1,
+    },
+    {
+      title = "The same for 2,500 to 5,000",
+      work = "compiled crowd 5000",
+      lua_peer = "compiled crowd 5000 plain",
+      target = 1,
+    },
+  },
+})
+
+compare.table({
+  title = "Compiled gradients",
+  threads = { 1 },
+  rounds = 5,
+  checks_notes = true,
+  rows = {
+    {
+      title = "A training step of an 8-64-64-2 network, batch 32, against JAX",
+      work = "gradients training 32 64 compiled",
+      peer = "jitted training 32 64",
+      target = 2,
+    },
+    {
+      title = "The same of a 784-256-10 network, batch 64",
+      work = "gradients classifier 64 256 compiled",
+      peer = "jitted classifier 64 256",
+      target = 1.3,
+    },
+    {
+      title = "`grad` of 300 steps of 48 springs, against Moth uncompiled",
+      work = "gradients rollout 300 48 compiled",
+      lua_peer = "gradients rollout 300 48",
+    },
+    { title = "The same, traced", work = "gradients rollout 300 48 traced", lua_peer = "gradients rollout 300 48" },
   },
 })
 
@@ -203,9 +242,11 @@ compare.alone({
   title = "Compiled: the costs",
   rounds = 5,
   rows = {
-    { title = "Compiling the particle step (target: 5 ms)", work = "compiled compiling particles" },
-    { title = "Compiling the network (target: 5 ms)", work = "compiled compiling network" },
-    { title = "A warm replay (target: no request to the allocator)", work = "compiled replay" },
+    {
+      title = "The particle step's first call, beside 500,000 tables (target: 5 ms)",
+      work = "compiled first_call 500000",
+    },
+    { title = "A warm call in a scope (target: no request to the allocator)", work = "compiled warm_call" },
   },
 })
 

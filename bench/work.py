@@ -4,12 +4,12 @@ bench/FILE.py, and answers with the seconds and any note that it returns. work.l
 
 import sys
 from contextlib import redirect_stdout
-from importlib import import_module
+from importlib import import_module, metadata
 
 import numpy
 import torch
 
-print(f"PyTorch {torch.__version__}, NumPy {numpy.__version__}", flush=True)
+print(f"PyTorch {torch.__version__}, NumPy {numpy.__version__}, JAX {metadata.version('jax')}", flush=True)
 for request in sys.stdin:
     file, function, *words = request.split()
     with redirect_stdout(sys.stderr):

@@ -2,15 +2,30 @@ local ffi = require("ffi")
 local helpers = require("spec.support.helpers")
 local moth = require("moth")
 
-local close, raises, T = helpers.close, helpers.raises, moth.tensor
+local close, ints, raises, T = helpers.close, helpers.ints, helpers.raises, moth.tensor
 
---- Compiles `fn`, and counts in `runs[1]` how often its Lua code runs.
-local function counted(fn)
-  local runs = { 0 }
-  return moth.compile(function(...)
-    runs[1] = runs[1] + 1
-    return fn(...)
-  end), runs
+--- A size whose ops run at once, and one whose ops are deferred and fuse.
+local SMALL, LARGE = 3, 5000
+--- More calls than a plan takes to learn.
+local MANY = 10
+
+local function plain(fn) return fn end
+
+local function filled(size, value) return moth.full({ size }, value) end
+
+local function line_here() return debug.getinfo(2, "l").currentline end
+
+--- A test that `scenario(compile, size)` gives the same bits with `moth.compile` as with the plain functions.
+local function as_plain(name, scenario)
+  it(name, function()
+    for _, size in ipairs({ SMALL, LARGE }) do
+      local function run(compile)
+        moth.seed(1)
+        return { scenario(compile, size) }
+      end
+      close(run(plain), run(moth.compile), 0)
+    end
+  end)
 end
 
 local function particle_step(x, v, g, dt)
@@ -21,409 +36,454 @@ local function particle_step(x, v, g, dt)
   v:copy_(moth.where(below, -0.8 * v, v))
 end
 
-describe("compile", function()
-  it("takes numbers as inputs, and computes with them as Lua does", function()
-    local function f(x, a, b) return x * (1 - a ^ 2 % b / 3), -a * b, x:to("float32") + a end
-    local step, runs = counted(f)
-    local x = T({ 1 }, { dtype = "float64" })
-    for _, a in ipairs({ 0.1, 2, -7, 1e30, 1 / 3 }) do
-      close({ f(x, a, 0.7) }, { step(x, a, 0.7) }, 0)
-      assert.equal("float32", select(3, step(x, a, 0.7)):dtype())
+describe("a compiled function", function()
+  as_plain("reads upvalues, fields and cdata anew", function(compile, size)
+    local rate, config, host, out = 1, { gain = 1 }, ffi.new("struct { float g; }", 1), {}
+    local f = compile(function(x) return (rate % 3 == 0 and -x or x) * rate * config.gain + host.g end)
+    for i = 1, MANY do
+      out[i] = f(filled(size, 2))
+      rate, config.gain, host.g = i, i / 2, i + 0.5
     end
-    assert.equal(1, runs[1])
+    return out
   end)
 
-  it("follows the dtype that a number gives an integer tensor", function()
-    local function f(x, n) return moth.ones_like(x * n) / 2, x:div(n, { rounding_mode = "trunc" }) * (n / 2) end
-    local direct, derived = moth.compile(function(x, n) return moth.full_like(x * n, 1) end), moth.compile(f)
-    for _, n in ipairs({ 2, 0.5, 3, 1.5, 4 }) do
-      local x = helpers.ints({ 7 })
-      assert.equal((x * n):dtype(), direct(x, n):dtype())
-      assert.equal(select(2, f(x, n)):dtype(), select(2, derived(x, n)):dtype())
-      close({ f(x, n) }, { derived(x, n) })
+  as_plain("rebinds state, swaps buffers and moves through a cache", function(compile, size)
+    local now, next, total, cache, at = filled(size, 1), filled(size, 0), filled(size, 0), moth.zeros({ MANY, size }), 0
+    local step = compile(function()
+      next:copy_(now * 2 + 1)
+      now, next, total, at = next, now, total + now, at + 1
+      cache[at] = total * at
+    end)
+    for _ = 1, MANY do
+      step()
     end
+    return now, total, cache
   end)
 
-  it("assigns a number, and gives it to vmap, without rounding it", function()
-    local set, x = moth.compile(function(t, n) t[1] = n end), T({ 0, 0 }, { dtype = "float64" })
-    set(x, 0.3)
-    set(x, 0.1)
-    assert.same({ 0.1, 0 }, x:totable())
-    local scale = moth.compile(moth.vmap(function(t, n) return (t + 1) * n end, { 1, false }))
-    scale(x, 0.3)
-    assert.equal(0.1, scale(x, 0.1):get(2))
+  as_plain("takes numbers as numbers, which may decide a dtype", function(compile, size)
+    local f, out = compile(function(x, n) return (n ~= 0 and x * n or x) + math.sqrt(n) ^ 0 * n, type(n) end), {}
+    for i, n in ipairs({ 2, 0.5, 0, 3, 1.5, 4 }) do
+      local result, kind = f(filled(size, 7):to("int64"), n)
+      out[i] = { result, result:dtype(), kind }
+    end
+    return out
   end)
 
-  it("takes a number as an option, a fill and an element, also under transforms", function()
-    local lib, lazy = moth.library("compiling"), require("moth.wrappers.lazy")
-    finally(function() lib:close() end)
-    lib:def("damp(Tensor x, float k) -> Tensor")
-    lib:impl("damp", function(x, k) return x * (1 - k) end)
-    local function f(x, n)
-      local y = x:add(x, { alpha = n }):sub_(x, { alpha = n / 3 }):leaky_relu(n)
-      return moth.ops.compiling.damp(y, n) * moth.full_like(x, n) + T({ n, -n }, { dtype = "float64" })
+  as_plain("follows a module that changes", function(compile, size)
+    local model, out = moth.nn.Sequential(moth.nn.Dropout(0.5), moth.nn.Tanh()), {}
+    local f = compile(model)
+    for i = 1, MANY do
+      out[i] = f(filled(size, i))
+      model:train(i % 3 ~= 0)
+      model[2] = i > 5 and moth.nn.Identity() or model[2]
     end
-    for _, fn in ipairs({
-      f,
-      moth.grad(function(x, n) return f(x, n):sum() end),
-      function(x, n)
-        return moth.vmap(function(row) return f(row, n) end)(moth.stack({ x, -x }))
-      end,
-    }) do
-      local step, runs = counted(fn)
-      local x = T({ -1, 2 }, { dtype = "float64" })
-      for _, n in ipairs({ 1, 0.1, -2 }) do
-        close(fn(x, n), step(x, n), 0)
-      end
-      assert.equal(1, runs[1])
-    end
-    local x = T({ -1, 2 })
-    close(f(x, 3), moth.trace(function(t, n) return f(lazy:wrap(t), n):eval() end, x, 0.5)(x, 3))
+    return out
   end)
 
-  it("raises for a number that is used as a size or a condition", function()
-    raises(function()
-      moth.compile(function(n) return moth.zeros({ n }) end)(2)
-    end, "compile_spec.lua", "zeros", "capture that number")
-    raises(function() moth.compile(moth.norm)(T({ 1 }), 2) end, "norm: 'p' must be known")
-    raises(function() moth.compile(moth.range)(1, 2) end, "cannot decide a size")
-    raises(function()
-      moth.compile(function(x, n) return n > 0 and x end)(T({ 1 }), 2)
-    end, "compile_spec.lua")
-    raises(function()
-      moth.compile(function(n) return n:item() end)(2)
-    end, "item")
+  as_plain("draws in the stream's order, also what it does not use", function(compile, size)
+    local f = compile(function(p) return moth.randn({ size }) and moth.bernoulli(p * 0.5) + moth.rand({ size }) * 2 end)
+    return f(filled(size, 1)), f(filled(size, 0.5)), moth.rand({ 2 })
   end)
 
-  it("records again for other shapes, dtypes and fixed arguments, and forgets the oldest", function()
-    local step, runs = counted(function(x, name) return x[name](x) end)
-    for _ = 1, 2 do
-      close({ { -1 }, { 1, 2 }, { 1 } }, { step(T({ 1 }), "neg"), step(T({ -1, 2 }), "abs"), step(T({ 1 }), "abs") })
-      assert.equal("int64", step(helpers.ints({ 1 }), "neg"):dtype())
+  as_plain("leaves the writes that came before an error", function(compile, size)
+    local x = filled(size, 1)
+    local f = compile(function(fails) return x:add_(x * 2) and assert(not fails, "stop") and x:mul_(2) end)
+    for i = 1, MANY do
+      assert.equal(i % 4 ~= 0, (pcall(f, i % 4 == 0)))
     end
-    assert.equal(4, runs[1])
-    for size = 3, 40 do
-      step(moth.ones({ size }), "neg")
-      step(T({ 1 }), "abs")
-    end
-    assert.equal(42, runs[1])
-    step(T({ 1 }), "neg")
-    assert.equal(43, runs[1])
+    return x
   end)
 
-  it("returns any number of results, its arguments as they are, and tensors of their own", function()
-    for count = 0, 6 do
-      local step = moth.compile(function(x) return unpack({ x, x + 1, x + 1, T({ 5 }), 7, { x } }, 1, count) end)
-      local x, earlier = T({ 1 }), nil
-      for _ = 1, 3 do
-        local results = { step(x) }
-        assert.equal(count, select("#", step(x)))
-        close({ unpack({ { 1 }, { 2 }, { 2 }, { 5 }, 7, { { 1 } } }, 1, count) }, results)
-        assert.is_true(count == 0 or results[1] == x)
-        if count >= 4 then
-          results[2]:zero_()
-          results[4]:zero_()
-          close({ 2 }, results[3])
-          assert.is_true(not earlier or earlier[3]:item() == 2)
+  as_plain("has a library's Lua kernel see the elements", function(compile, size)
+    local lib = moth.library("compiling")
+    lib:def("first(Tensor x) -> Tensor")
+    lib:impl("first", "cpu", function(x) return T({ x:get(1) }) end)
+    local result = compile(function(x) return x * moth.ops.compiling.first(x * 2 + 1) end)(filled(size, 3))
+    lib:close()
+    return result
+  end)
+
+  as_plain("saves, prints and resizes what it has deferred", function(compile, size)
+    return compile(function(x)
+      local stem = os.tmpname()
+      moth.save(stem .. ".npy", x * 2 + 1)
+      local saved = moth.load(stem .. ".npy")
+      assert(os.remove(stem) and os.remove(stem .. ".npy"))
+      return saved, tostring(x * 3 + 1), (x * 4 + 1):resize_({ 2 }), (x * 5 - 10):nonzero():shape(), (x + 1):data()[2]
+    end)(filled(size, 2))
+  end)
+
+  as_plain("works around and inside wrappers and transforms", function(compile, size)
+    local Wrapper, lazy = helpers.forwarding_wrapper("forwarding"), require("moth.wrappers.lazy")
+    local f, x = compile(function(t) return (t * t + 1):log() end), moth.rand({ size })
+    local function total(t) return f(t):sum() end
+    local wrapped = f(Wrapper:wrap(x))
+    assert.is_true(Wrapper:is(wrapped))
+    return {
+      wrapped,
+      f(lazy:wrap(x)):eval(),
+      moth.grad(total)(x),
+      compile(moth.grad(total))(x),
+      { moth.jvp(f, { x }, { x }) },
+      moth.vmap(f)(moth.stack({ x, -x })),
+      compile(moth.vmap(moth.grad(total)))(moth.stack({ x, -x })),
+      moth.trace(f, x)(x * 2),
+    }
+  end)
+
+  as_plain("gives gradients to a backward pass that comes after it", function(compile, size)
+    local w = moth.rand({ size }):requires_grad_()
+    local f = compile(function(x) return ((x * w):tanh() * w + 1):log():sum() end)
+    for i = 1, MANY do
+      local loss = f(filled(size, i))
+      if i % 5 == 0 then loss:backward() end
+    end
+    return w.grad
+  end)
+
+  for _, name in ipairs({ "SGD", "Adam", "AdamW" }) do
+    it("trains by " .. name .. " with clipping and a schedule, and no break", function()
+      local function train(compile)
+        moth.seed(1)
+        local model = moth.nn.Sequential(moth.nn.Linear(8, 300), moth.nn.Tanh(), moth.nn.Linear(300, 3))
+        local optimizer = moth.optim[name](model:parameters(), { lr = 0.1, momentum = name == "SGD" and 0.9 or nil })
+        local step = compile(function(x, labels)
+          local loss = moth.cross_entropy(model(x), labels)
+          loss:backward()
+          moth.optim.clip_grad_norm_(model:parameters(), 0.5)
+          optimizer:step()
+          optimizer:zero_grad()
+          return loss:detach()
+        end)
+        local losses = {}
+        for i = 1, 20 do
+          optimizer.lr = 0.05 / i
+          losses[i] = moth.scope(step, moth.randn({ 10 + i, 8 }), moth.randint(1, 3, { 10 + i }))
         end
-        earlier = results
+        return { losses, model[1].weight, model[3].bias }, step
       end
+      local got, step = train(moth.compile)
+      close(train(plain), got, 0)
+      assert.same({}, moth.compile_stats(step).breaks)
+    end)
+  end
+
+  it("is given the caller's own arguments, and returns any values", function()
+    local x, state = filled(LARGE, 1), { n = 0 }
+    local f = moth.compile(function(t, s, ...)
+      s.n = s.n + 1
+      return t == x and s == state, t, { deep = { t + 1 } }, ...
+    end)
+    local is_own, t, nested = f(x, state)
+    assert.is_true(is_own and t == x and state.n == 1)
+    close(filled(LARGE, 2), nested.deep[1])
+    assert.equal(5, select("#", f(x, state, nil, nil)))
+  end)
+
+  it("raises an op's error at its line, where a pcall catches it", function()
+    local x = filled(LARGE, 1)
+    local line = line_here() + 2
+    local f = moth.compile(function(index, other)
+      local ok, rows = pcall(function() return (x * 2):index_select(1, index) + 0 end)
+      return ok and rows or rows, x * 2 + other
+    end)
+    close({ 2 }, (f(ints({ 1 }), x)))
+    assert.matches("compile_spec.lua:" .. line .. ": index_select", (f(ints({ LARGE + 1 }), x)), 1, true)
+    raises(function() f(ints({ 1 }), filled(2, 1)) end, "compile_spec.lua:" .. line + 1, "add")
+    raises(function()
+      moth.compile(function(t) return t:floor_divide(t - 1) and nil end)(x:to("int32"))
+    end, "zero")
+  end)
+
+  it("refuses what is no function", function()
+    raises(function() moth.compile(3) end, "compile", "a function")
+    raises(function() moth.compile_stats(print) end, "compile_stats", "moth.compile has made")
+  end)
+end)
+
+describe("a plan", function()
+  it("serves any sizes and numbers", function()
+    local function policy(x, gain) return ((x * gain + 1):tanh() * x):sum(2) end
+    local f, all = moth.compile(policy), moth.randn({ 200, 40 })
+    for rows = 100, 200 do
+      close(policy(all:narrow(1, 1, rows), rows / 7), f(all:narrow(1, 1, rows), rows / 7), 0)
+    end
+    assert.same({ calls = 101, plans = 1, kernels = 2, breaks = {} }, moth.compile_stats(f))
+  end)
+
+  it("runs hundreds of ops as one kernel, and none whose result is unused", function()
+    local function long(x)
+      for i = 1, 60 do
+        x = x * 0.5 + i
+        x:cumsum(1)
+      end
+      return x
+    end
+    local f, x = moth.compile(long), moth.rand({ LARGE })
+    for _ = 1, MANY do
+      close(long(x), moth.scope(f, x), 0)
+    end
+    assert.equal(1, moth.compile_stats(f).kernels)
+  end)
+
+  it("takes in a compiled call inside another", function()
+    local inner = moth.compile(function(x) return x * 2 + 1 end)
+    local outer = moth.compile(function(x) return inner(inner(x)):neg() end)
+    close(filled(LARGE, -7), outer(filled(LARGE, 1)))
+    assert.same({ 1, 0 }, { moth.compile_stats(outer).kernels, moth.compile_stats(inner).plans })
+  end)
+
+  it("reports each break once, with its line and reason", function()
+    for _, size in ipairs({ SMALL, LARGE }) do
+      local line = line_here() + 2
+      local f = moth.compile(function(x)
+        local scale = (x + 1):sum():item()
+        return (x * scale):nonzero(), scale
+      end)
+      for _ = 1, MANY do
+        f(filled(size, 1))
+      end
+      local breaks = moth.compile_stats(f).breaks
+      assert.same({ 2, "item", "nonzero" }, { #breaks, breaks[1].reason, breaks[2].reason })
+      assert.matches("compile_spec.lua:" .. line .. "$", breaks[1].source)
+      assert.matches("compile_spec.lua:" .. line + 1 .. "$", breaks[2].source)
     end
   end)
 
-  it("writes a host's array of structs, and asks the host for no memory when warm", function()
+  it("holds no more than a bounded part of a long call's memory", function()
+    local x, most = filled(2 ^ 20, 1), 0
+    local before = moth.memory().bytes
+    local total = moth.compile(function(sum)
+      for _ = 1, 200 do
+        local noise = moth.rand_like(x)
+        sum:add_(noise * 0):add_(1)
+        noise:free()
+        most = math.max(most, moth.memory().bytes - before)
+      end
+      return sum
+    end)(moth.zeros_like(x))
+    assert.equal(200, total:get(1))
+    assert.is_true(most < 200e6, most)
+  end)
+end)
+
+describe("a result that a compiled function does not return", function()
+  --- Each call leaves `x * 2` in `seen`, and then adds 1 to x. The value of the last call is 2 * calls.
+  local function leaving(finish)
+    local x, box = filled(LARGE, 1), {}
+    local step = moth.compile(function()
+      box.seen = finish(x * 2)
+      x:add_(1)
+    end)
+    return step, box
+  end
+
+  it("is right in a plan's first calls, though its input has changed", function()
+    local step, box = leaving(plain)
+    step()
+    step()
+    close(filled(LARGE, 4), box.seen)
+  end)
+
+  it("is stored once it has been used, or if it is kept", function()
+    for _, is_kept in ipairs({ false, true }) do
+      local step, box = leaving(is_kept and filled(1, 0).keep or plain)
+      for i = 1, MANY do
+        step()
+        collectgarbage()
+        if i == 1 and not is_kept then close(filled(LARGE, 2), box.seen) end
+      end
+      close(filled(LARGE, 2 * MANY), box.seen)
+    end
+  end)
+
+  it("raises and names keep if it was never used, and can no longer be computed", function()
+    local step, box = leaving(plain)
+    for _ = 1, MANY do
+      step()
+      collectgarbage()
+    end
+    raises(function() return box.seen + 1 end, "compile_spec.lua", "result of mul", "keep()")
+    step()
+    close(filled(LARGE, 2 * MANY + 2), box.seen)
+  end)
+
+  it("is computed late if its inputs are as they were", function()
+    local x, seen = filled(LARGE, 1), nil
+    local step = moth.compile(function() seen = (x * 2 + 1):view({ -1, 2 })[3] end)
+    for _ = 1, MANY do
+      step()
+      collectgarbage()
+    end
+    close({ 3, 3 }, seen)
+  end)
+
+  it("is stored if it is made some tensor's .grad", function()
+    local w, x = filled(LARGE, 0):requires_grad_(), filled(LARGE, 1)
+    local step = moth.compile(function()
+      w.grad = x * 2
+      x:add_(1)
+    end)
+    for _ = 1, MANY do
+      step()
+      collectgarbage()
+    end
+    close(filled(LARGE, 2 * MANY), w.grad)
+  end)
+
+  it("outlasts free and the end of a scope while an op needs it", function()
+    local f = moth.compile(function(x)
+      local doubled = x * 2
+      local sum = moth.scope(function() return doubled * 3 + x end)
+      doubled:free()
+      x:free()
+      raises(function() return doubled + 1 end, "freed")
+      return sum
+    end)
+    close(filled(LARGE, 7), f(filled(LARGE, 1)))
+  end)
+
+  it("is computed for a coroutine's resumer, and sees none of its later writes", function()
+    local x = filled(LARGE, 1)
+    local job = coroutine.wrap(moth.compile(function()
+      local before = x * 2 + 1
+      coroutine.yield(x:add_(1) * 10)
+      return before + x
+    end))
+    close(filled(LARGE, 20), job())
+    x:fill_(100)
+    close(filled(LARGE, 103), job())
+  end)
+end)
+
+describe("host memory in a compiled function", function()
+  it("is written in place, with no memory asked of the host once warm", function()
     local count, step, g = 3000, moth.compile(particle_step), T({ 0, -9.8, 0 })
     local structs = ffi.new("float[?]", count * 8)
-    local x = moth.from_pointer(structs, { count, 3 }, { byte_strides = { 32, 4 } })
+    local x = moth.from_pointer(structs, { count, 3 }, { byte_strides = { 32, 4 } }):copy_(moth.rand({ count, 3 }))
     local v = moth.from_pointer(structs + 4, { count, 3 }, { byte_strides = { 32, 4 }, owner = structs })
-    x:copy_(moth.rand({ count, 3 }))
-    v:copy_(moth.randn({ count, 3 }))
-    local plain_x, plain_v = x:clone(), v:clone()
-    for _ = 1, 13 do
+    local plain_x, plain_v = x:clone(), v:copy_(moth.randn({ count, 3 })):clone()
+    for _ = 1, 2 * MANY do
       particle_step(plain_x, plain_v, g, 0.1)
     end
     local before
-    for frame = 1, 13 do
-      step(x, v, g, 0.1)
-      before = frame == 3 and moth.memory().allocations or before
+    for frame = 1, 2 * MANY do
+      moth.scope(step, x, v, g, 0.1)
+      before = frame == MANY and moth.memory().allocations or before
     end
     assert.equal(before, moth.memory().allocations)
     assert.is_true(x:equal(plain_x) and v:equal(plain_v))
-    assert.equal(0, structs[3])
+    assert.same({ 0, 1 }, { structs[3], moth.compile_stats(step).kernels })
     x:revoke()
     raises(function() step(x, v, g, 0.1) end, "revoked")
   end)
 
-  it("holds captured tensors by reference", function()
-    local w = T({ 1 })
-    local step = moth.compile(function(x) return x * w:add_(1) end)
-    close({ { 2 }, { 3 } }, { step(T({ 1 })), step(T({ 1 })) })
-    w:resize_({ 2 }):fill_(9)
-    close({ 10, 10 }, step(T({ 1 })))
-    w:requires_grad_()
-    raises(function() step(T({ 1 })) end, "leaf")
-  end)
-
-  it("records again once a captured tensor is freed, or its memory has moved", function()
-    local w, host = T({ 1 }), moth.from_pointer(ffi.new("float[1]", 2), { 1 })
-    local step, runs = counted(function() return w + host end)
-    close({ { 3 }, { 3 } }, { step(), step() })
-    w:free()
-    raises(step, "freed")
-    w = T({ 10 })
-    close({ 12 }, step())
-    host:revoke()
-    host = moth.from_pointer(ffi.new("float[1]", 5), { 1 })
-    close({ { 15 }, { 15 } }, { step(), step() })
-    assert.equal(4, runs[1])
-    local floats = ffi.new("float[1]")
-    local borrowing = moth.compile(function() moth.from_pointer(floats, { 1 }):add_(1) end)
-    for _ = 1, 3 do
-      floats = ffi.new("float[1]")
-      borrowing()
-      assert.equal(1, floats[0])
-    end
-  end)
-
-  it("follows a function that stores what it makes", function()
-    local total, object = nil, setmetatable({ last = T({ 1 }) }, {})
-    local starting, runs = counted(function(x)
-      total = total or moth.zeros({ 1 })
-      return total:add_(x) * 1
-    end)
-    local replacing = moth.compile(function(self) self.last = self.last * 2 end)
-    for i = 1, 4 do
-      replacing(object)
-      close({ { i }, { 2 ^ i } }, { starting(T({ 1 })), object.last })
-    end
-    assert.equal(2, runs[1])
-  end)
-
-  it("finds what is stored however far off it is, and an argument too", function()
-    local lib, world, hidden, holder = moth.library("compiling"), {}, {}, T({ 0 })
-    finally(function() lib:close() end)
-    for i = 1, 5000 do
-      world[i] = {}
-    end
-    local function keeping(place)
-      return function(x)
-        place().total = (place().total or 0) + x
-        return place().total
+  as_plain("may be refilled between ops", function(compile, size)
+    local floats, out = ffi.new("float[?]", size), {}
+    local host = moth.from_pointer(floats, { size })
+    local f = compile(function(sum)
+      for i = 1, 3 do
+        floats[1] = floats[1] + i
+        sum = sum * 2 + host:expand({ 2000, size }):narrow(1, 1, sum:size(1))
       end
+      return sum
+    end)
+    for i = 1, MANY do
+      out[i] = f(moth.zeros({ size == SMALL and 2000 or 1, size }))
     end
-    local function fresh()
-      local place = {}
-      return keeping(function() return place end)
+    return out
+  end)
+
+  it("raises if a function starts to write there only after its first calls, and then defers no more", function()
+    local floats = ffi.new("float[?]", LARGE)
+    local host = moth.from_pointer(floats, { LARGE })
+    local f = moth.compile(function(refills)
+      local before = host * 2 + 1
+      if refills then ffi.fill(floats, 4 * LARGE, 0) end
+      return before
+    end)
+    for _ = 1, MANY do
+      f(false)
     end
-    lib:def("tally(Tensor x) -> Tensor")
-    lib:impl("tally", fresh())
-    local global = "return function(x) return (function() total = (total or 0) + x return total end)() end"
-    local function as_method(fn)
-      return function(_, x) return fn(x) end
+    host:fill_(1)
+    raises(function() f(true) end, "compile_spec.lua", "wrote through a pointer")
+    host:fill_(1)
+    close(filled(LARGE, 3), f(true))
+  end)
+
+  it("is probed again when the function takes another course", function()
+    local floats = ffi.new("float[?]", LARGE)
+    local host = moth.from_pointer(floats, { LARGE })
+    local f = moth.compile(function(other, value)
+      local before = other and host - 1 or host * 2
+      floats[7] = value or floats[7]
+      return before + 1
+    end)
+    for i = 1, MANY do
+      f(i == MANY)
     end
-    local object, struct_globals = newproxy(true), {}
-    getmetatable(object).__index = { tally = as_method(fresh()) }
-    local methods = { tally = as_method(setfenv(loadstring(global), struct_globals)()) }
-    local struct = require("ffi").metatype("struct { int unused; }", { __index = methods })()
-    for name, fn in pairs({
-      far = keeping(function() return world[5000] end),
-      field = keeping(function() return holder end),
-      metatable = setmetatable({}, {
-        __call = function(_, x)
-          return keeping(function() return hidden end)(x)
-        end,
-      }),
-      global = setfenv(loadstring(global), {})(),
-      unnamed = setfenv(keeping(setfenv(function() return getfenv(1) end, { getfenv = getfenv })), {}),
-      compiled = moth.compile(fresh()),
-      module = moth.compile(setmetatable({}, { __call = as_method(fresh()) })),
-      coroutine = coroutine.wrap(function(x)
-        local total = x * 1
-        while true do
-          total = total + coroutine.yield(total)
-        end
-      end),
-      userdata = function(x) return object:tally(x) end,
-      struct = setfenv(function(x) return struct:tally(x) end, struct_globals),
-      mod = moth.sandbox():take(fresh()),
-      composite = moth.ops.compiling.tally,
-    }) do
-      local step = moth.compile(fn)
-      for i = 1, 4 do
-        assert.equal(i, step(T({ 1 })):item(), name)
+    for value = 1, MANY do
+      assert.equal(value - 1, f(true, value):get(8))
+    end
+  end)
+end)
+
+describe("a mode around a compiled function", function()
+  local function shade(x) return (x * 2 + 1):tanh() end
+
+  it("sees each op, and then the kernel that they fuse into", function()
+    local log, f = {}, moth.compile(shade)
+    local spy = helpers.spy("spy", log)
+    function spy.on_kernel(_, kernel)
+      log[#log + 1] = ("%s on %s, %d bytes"):format(table.concat(kernel.ops, " "), kernel.device, kernel.bytes)
+    end
+    close(shade(filled(LARGE, 0.1)), moth.with(spy, f, filled(LARGE, 0.1)), 0)
+    assert.same({ "spy:mul", "spy:add", "spy:tanh", "mul add tanh on cpu, 20000 bytes" }, log)
+  end)
+
+  it("leaves the results right if its on_kernel raises", function()
+    local x = filled(LARGE, 1)
+    local failing = moth.mode({ name = "failing", on_kernel = function() error("no kernels") end })
+    raises(function()
+      moth.with(failing, moth.compile(function() x:add_(x * 2) end))
+    end, "no kernels")
+    close(filled(LARGE, 3), x)
+  end)
+
+  it("profiles the kernels that run, with their lines", function()
+    local profile = require("moth.modes.profile")({ by_line = true })
+    local line = line_here() + 2
+    local f = moth.compile(function(x)
+      local y = x * 2 + 1
+      return y:tanh():neg():sum() + 0
+    end)
+    moth.with(profile, f, filled(40000, 1))
+    local rows = {}
+    for _, row in ipairs(profile:rows()) do
+      rows[row.op] = row
+    end
+    assert.matches(("compile_spec.lua:%d-%d"):format(line, line + 1), rows["fused mul, add, tanh +1"].source, 1, true)
+    assert.same({ 1, 4, 6 }, { rows.sum.calls, rows.sum.bytes, rows["(deferring)"].calls })
+  end)
+
+  it("under budget, yields between the kernels too", function()
+    local x, budget = filled(40000, 1), require("moth.modes.budget")({ ms = 0 })
+    local function count_yields(fn)
+      local job, yields = coroutine.create(moth.with), 0
+      local _, result = assert(coroutine.resume(job, budget, fn, x))
+      while coroutine.status(job) == "suspended" do
+        yields, result = yields + 1, select(2, assert(coroutine.resume(job)))
       end
+      assert.equal(40001, result:get(-1))
+      return yields
     end
-    local previous = T({ 0 })
-    local change = moth.compile(function(x)
-      local difference = x - previous
-      previous = x
-      return difference
-    end)
-    close({ { 1 }, { 3 }, { 5 }, { 7 } }, { change(T({ 1 })), change(T({ 4 })), change(T({ 9 })), change(T({ 16 })) })
+    local function f(t) return (t * 1):cumsum(1) + 1 end
+    assert.equal(count_yields(f) + 3, count_yields(moth.compile(f)))
   end)
 
-  it("stops recording what it can never replay", function()
-    local lib, w, recordings = moth.library("compiling"), T({ 2 }):requires_grad_(), 0
-    finally(function() lib:close() end)
-    lib:def("same(Tensor x) -> Tensor")
-    lib:impl("same", "cpu", function(x) return x end)
-    local step = moth.compile(function(n)
-      recordings = recordings + (moth.is_tensor(n) and 1 or 0)
-      return moth.ops.compiling.same(w) * n
-    end)
-    for n = 1, 6 do
-      close({ 2 * n }, moth.no_grad(step, n))
-    end
-    assert.equal(3, recordings)
-  end)
-
-  it("follows a function that catches an op's error, or returns a leaf", function()
-    local x = T({ 1, 2 })
-    local step = moth.compile(function(i) return pcall(moth.index_select, x, 1, i) and x or -x end)
-    close({ { -1, -2 }, { 1, 2 } }, { step(helpers.ints({ 9 })), step(helpers.ints({ 1 })) })
-    local leaf = moth.compile(function() return (x * 2):requires_grad_() end)
-    assert.is_true(leaf():requires_grad() and leaf():requires_grad())
-  end)
-
-  it("follows the changes of a module", function()
-    local model = moth.nn.Sequential(moth.nn.Embedding(1, 8), moth.nn.Dropout(0.9))
-    local step, runs = counted(function(i) return moth.no_grad(model, i) end)
-    local first = helpers.ints({ 1 })
-    step(first)
-    for _ = 1, 2 do
-      model:eval()
-      close(model[1].weight, step(first))
-    end
-    assert.equal(2, runs[1])
-    model:to("float64")
-    assert.equal("float64", step(first):dtype())
-    model[1].weight = moth.ones({ 1, 2 })
-    close({ { 1, 1 } }, step(first))
-  end)
-
-  it("draws what the plain function draws, and keeps its checks", function()
-    local function f(p) return moth.randn({ 2 }) and moth.bernoulli(p) + moth.rand({ 2 }) - moth.rand({ 2 }) end
-    local step, p = moth.compile(f), T({ 0.5, 0.5 })
-    moth.seed(3)
-    local expected = { f(p), f(p), f(p) }
-    moth.seed(3)
-    close(expected, { step(p), step(p), step(p) }, 0)
-    raises(function() step(T({ 2, 0 })) end, "from 0 to 1")
-    local seeded = moth.compile(function() return moth.rand({ 2 }, { generator = moth.generator(1) }) end)
-    close({ seeded(), seeded() }, { seeded(), seeded() }, 0)
-    local draw, generator =
-      moth.compile(function(own) return moth.rand({ 2 }, { generator = own }) end), moth.generator(1)
-    local drawn = { draw(generator), draw(generator) }
-    generator:manual_seed(1)
-    close({ moth.rand({ 2 }, { generator = generator }), moth.rand({ 2 }, { generator = generator }) }, drawn, 0)
-  end)
-
-  it("runs neither dead nor repeated work", function()
-    local lib, calls = moth.library("compiling"), 0
-    finally(function() lib:close() end)
-    lib:def("dear(Tensor x) -> Tensor")
-    lib:impl("dear", "cpu", function(x)
-      calls = calls + 1
-      return x * 2
-    end)
-    local dear = moth.ops.compiling.dear
-    local step = moth.compile(function(x) return dear(x + 1) and dear(x) + dear(x) end)
-    step(T({ 1 }))
-    calls = 0
-    close({ 8 }, step(T({ 2 })))
-    assert.equal(1, calls)
-  end)
-
-  it("is the plain function under modes and wrappers, and inside another", function()
-    local step, log = moth.compile(function(x, n) return x * n end), {}
-    step(T({ 1 }), 2)
-    close({ 3 }, moth.with(helpers.spy("spy", log), step, T({ 1 }), 3))
-    assert.same({ "spy:mul" }, log)
-    local Wrapper = helpers.forwarding_wrapper("forwarding")
-    assert.is_true(Wrapper:is(step(Wrapper:wrap(T({ 1 })), 2)) and Wrapper:is(moth.with(Wrapper, step, T({ 1 }), 2)))
-    close({ { 2 }, { 4 } }, moth.vmap(step, { 1, false })(T({ { 1 }, { 2 } }), 2))
-    local outer = moth.compile(function(x, n) return step(x, n + 1) end)
-    close({ { 2 }, { 6 } }, { outer(T({ 1 }), 1), outer(T({ 2 }), 2) })
-    local wrapped = Wrapper:wrap(T({ 2 }))
-    local capturing = moth.compile(function(x) return x * wrapped end)
-    assert.is_true(Wrapper:is(capturing(T({ 1 }))) and Wrapper:is(capturing(T({ 1 }))))
-  end)
-
-  it("gives the plain function's gradients", function()
-    local w = T({ 2 })
-    local step = moth.compile(function(x, k) return (x * w * k):sum() end)
-    step(T({ 1 }), 1)
-    local x = T({ 3 }):requires_grad_()
-    step(x, 2):backward()
-    w:requires_grad_()
-    step(T({ 5 }), 1):backward()
-    step(T({ 5 }), 3):backward()
-    close({ { 4 }, { 20 } }, { x.grad, w.grad })
-    local norm = moth.compile(function() return w.grad:abs() end)
-    norm()
-    w.grad = T({ -7 })
-    close({ 7 }, norm())
-    local written = T({ 2 })
-    moth.compile(function(t) t:mul_(w) end)(written)
-    written:square():backward()
-    close({ -7 + 16 }, w.grad)
-  end)
-
-  it("trains as the plain function does", function()
-    local function train(wrap)
-      moth.seed(1)
-      local model, loss = moth.nn.Linear(2, 1), nil
-      local optimizer = moth.optim.Adam(model:parameters(), { lr = 0.1 })
-      local update = wrap(function() optimizer:step() end)
-      local step = wrap(function(x)
-        optimizer:zero_grad()
-        local each = model(x):square():sum()
-        each:backward()
-        return each:item()
-      end)
-      for _ = 1, 4 do
-        loss = step(T({ 1, 2 }))
-        update()
-      end
-      return loss
-    end
-    assert.equal(train(function(fn) return fn end), train(moth.compile))
-  end)
-
-  it("replays a model under no_grad, outside or inside, and grad and vmap inside", function()
-    local model, x = moth.nn.Linear(2, 2), T({ 1, 2 })
-    local outside, outside_runs = counted(model)
-    local inside, inside_runs = counted(function(input) return moth.no_grad(model, input) end)
-    local slopes, slopes_runs = counted(moth.vmap(moth.grad(function(each) return each:square() end)))
-    for i = 1, 3 do
-      moth.no_grad(moth.add_, model.bias, 1)
-      close({ model(x), model(x), x * 2 * i }, { moth.no_grad(outside, x), inside(x), slopes(x * i) })
-    end
-    assert.same({ 1, 1, 1 }, { outside_runs[1], inside_runs[1], slopes_runs[1] })
-    assert.is_true(outside(x):requires_grad() and not inside(x):requires_grad())
-  end)
-
-  it("makes the assignments to a table that it is given", function()
-    local step, state = moth.compile(function(s)
-      s.x, s.n = s.x * 2, s.n + 1
-    end), { x = T({ 1 }), n = 0 }
-    step(state)
-    step(state)
-    assert.same({ { 4 }, 2 }, { state.x:totable(), state.n })
-  end)
-
-  it("works in scopes, and after an error", function()
-    local fails = true
-    local step = moth.compile(function(x) return assert(not fails, "not yet") and x * T({ 2 }) end)
-    raises(function() step(T({ 1 })) end, "not yet")
-    fails = false
-    local x = T({ 4 })
-    local function frame() return step(x):item() end
-    moth.scope(frame)
-    collectgarbage()
-    collectgarbage()
-    local before = moth.memory().tensors
-    assert.same({ 8, 8 }, { moth.scope(frame), moth.scope(frame) })
-    assert.is_true(moth.memory().tensors <= before)
+  it("under memory, stores each result as the plain function does", function()
+    local memory = require("moth.modes.memory")()
+    local result = moth.with(memory, moth.compile(shade), filled(LARGE, 0))
+    assert.same({ 4 * LARGE, 3 * 4 * LARGE }, { result:numel() * 4, memory:rows()[1].peak_bytes })
   end)
 end)

@@ -155,8 +155,11 @@ static moth_status start(recorder *self, bool has_returned) {
     plan *found = plan_for(&self->planner, &owner->plans, &self->tape);
     if (!found)
         return context_no_memory(self->context);
-    if (owner->plans.built > built)
+    if (owner->plans.built > built) {
         found->first_call = owner->calls;
+        if (self->tape.buffers.items[SHARED].view_count && owner->calls > owner->probe.last_call + 1)
+            owner->probe.calls = 0;
+    }
     fates_decide(self, found, has_returned);
     found->references++;
     owner->has_flushed = true;

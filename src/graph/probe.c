@@ -74,9 +74,10 @@ void probe_end_stretch(moth_context *context, probe *self) {
     }
 }
 
-void probe_end_call(moth_context *context, probe *self) {
+void probe_end_call(moth_context *context, probe *self, int64_t call) {
     probe_end_stretch(context, self);
-    self->calls += self->is_used;
+    self->calls++;
+    self->last_call = call;
     self->is_used = false;
 }
 

@@ -2,8 +2,9 @@
  * on it may be deferred only if the script leaves it alone until the next break.
  *
  * So the first calls that use much of it are probed: those ops run at once, and a hash shows whether the
- * memory has changed between them. A function that is seen to write there never has them deferred. In later
- * calls a sample of the elements catches a function that starts to. */
+ * memory has changed between them. A function that is seen to write there never has them deferred. One that
+ * later takes another course, and so needs another plan, is probed again. In all other calls a sample of the
+ * elements catches a function that starts to write. */
 #ifndef MOTH_PROBE_H
 #define MOTH_PROBE_H
 
@@ -15,8 +16,9 @@ typedef struct probed {
 } probed;
 
 typedef struct probe {
-    int calls;    /* that have been probed */
-    bool is_used; /* in the present call */
+    int calls;         /* that have been probed */
+    int64_t last_call; /* of the function, that was probed */
+    bool is_used;      /* in the present call */
     bool has_seen_write;
     TAPE_LIST(probed) seen; /* since the last break */
 } probe;
@@ -37,7 +39,7 @@ void probe_after(moth_context *context, probe *self, const moth_op *op, const mo
 
 /* At a break, where no op would still be deferred. */
 void probe_end_stretch(moth_context *context, probe *self);
-void probe_end_call(moth_context *context, probe *self);
+void probe_end_call(moth_context *context, probe *self, int64_t call);
 void probe_destroy(probe *self);
 
 /* Samples the tape's views of host memory, from view `first` on. */

@@ -37,7 +37,7 @@ static int leave_compiled(lua_State *L) {
     const recorder *all = self->context->recorder;
     mode_stacks_leave(L, self);
     if (function->probe.is_used)
-        probe_end_call(self->context, &function->probe);
+        probe_end_call(self->context, &function->probe, function->calls);
     bool owns_tape = all->tape.ops.count && all->owner == function;
     lua_pushboolean(L,
                     (owns_tape || function->has_flushed) && self->context->blocks.now.compiled != function);

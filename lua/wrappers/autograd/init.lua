@@ -199,6 +199,7 @@ tensor.properties.grad = {
     if gradient ~= nil then
       gradient = checked_gradient(t, gradient, "grad")
       scope.note_holder(t)
+      native.inspect(native.state, gradient._handle, native.constants.ASK_WANTED)
     elseif rawget(t, "_node") and t._node.leaf and not rawget(t, "_handlers") then
       scope.drop_holder(t)
     end

@@ -24,12 +24,19 @@ typedef struct strided {
 /* `strides` are in elements. */
 strided strided_make(void *data, moth_dtype dtype, int ndim, const int64_t *shape, const int64_t *strides);
 
-static inline strided strided_of(const moth_tensor *x) {
-    return strided_make(x->data, x->dtype, x->ndim, x->shape, x->strides);
+static inline strided strided_flat(void *data, moth_dtype dtype, int64_t count) {
+    strided self;
+    self.data = data;
+    self.dtype = dtype;
+    self.ndim = 1;
+    self.shape[0] = count;
+    self.steps[0] = moth_dtype_size(dtype);
+    return self;
 }
 
-static inline strided strided_flat(void *data, moth_dtype dtype, int64_t count) {
-    return strided_make(data, dtype, 1, &count, &(int64_t){1});
+static inline strided strided_of(const moth_tensor *x) {
+    return x->contiguous ? strided_flat(x->data, x->dtype, x->numel)
+                         : strided_make(x->data, x->dtype, x->ndim, x->shape, x->strides);
 }
 
 /* A tensor or a number, broadcast to `shape`. `order` lists the dimensions from the outermost, or is NULL. */

@@ -429,7 +429,7 @@ describe("host memory in a compiled function", function()
 end)
 
 describe("a mode around a compiled function", function()
-  local function shade(x) return (x * 2 + 1):tanh() end
+  local function shade(x) return ((x * 2 + 1):tanh()) end
 
   it("sees each op, and then the kernel that they fuse into", function()
     local log, f = {}, moth.compile(shade)

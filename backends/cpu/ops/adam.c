@@ -14,6 +14,14 @@ static void run_range(const void *data, int64_t start, int64_t end) {
     const job *work = data;
     block_buffer buffers[TENSORS];
     void *blocks[TENSORS];
+    int direct = 0;
+    while (direct < TENSORS &&
+           (blocks[direct] = strided_direct(&work->tensors[direct], start, end - start, work->dtype)))
+        direct++;
+    if (direct == TENSORS) {
+        loops->of[work->dtype]->adam(blocks, &work->factors, end - start);
+        return;
+    }
     for (int64_t count; (count = smaller(BLOCK, end - start)) > 0; start += count) {
         for (int i = 0; i < TENSORS; i++)
             blocks[i] = strided_read(&work->tensors[i], start, count, work->dtype, &buffers[i]);

@@ -132,7 +132,8 @@ static void multiply_tiles(const void *job, int64_t start, int64_t end) {
 /* BLAS packs both factors, which pays only if they are large and each element is used many times. */
 static bool suits_blas(const product *job) {
     enum { SMALL_RIGHT = 64 * 64, SMALL_SIDE = 256 };
-    if (job->m <= FEW_ROWS || job->k * job->n <= SMALL_RIGHT || !moth_dtype_is_float(job->dtype))
+    if (job->m <= BEST_LEVEL(products)->most_rows || job->k * job->n <= SMALL_RIGHT ||
+        !moth_dtype_is_float(job->dtype))
         return false;
     const int64_t *a = job->a.strides + job->a.ndim - 2, *b = job->b.strides + job->b.ndim - 2;
     if (b[1] == 1 && job->m <= SMALL_SIDE && job->n <= SMALL_SIDE && job->k <= SMALL_SIDE)

@@ -11,18 +11,31 @@
 
 #include <string.h>
 
-/* Each kind of tile keeps 12 vectors of sums, which with their operands fill 16 registers. */
-enum { TILE_ROWS = 6, DOT_ROWS = 3, DOT_COLUMNS = 4 };
+/* A tile keeps 12 vectors of sums, which with their operands fill 16 registers. AVX-512 has more. */
+enum { TILE_ROWS = VECTOR_BYTES == 64 ? 8 : 6, DOT_ROWS = 3, DOT_COLUMNS = 4 };
 
 enum {
     DEPTH = 256,           /* terms that a tile sums before it adds them to the result */
-    TURNED = 8,            /* rows of a transposed right side that are packed together; a power of two */
     BLOCK_DEPTH = 48,      /* the same for a right side that comes from memory */
     CACHED_BYTES = 1 << 17 /* a larger right side is taken to come from memory */
 };
 
 /* The DEPTH of dot products, which spread their terms over a vector. A narrow one would lose more digits. */
 enum { DOT_DEPTH = VECTOR_BYTES > 16 ? 4096 : 2048 };
+
+/* The even or the odd elements of two vectors of T. The indices count lanes of 4 bytes. */
+typedef int32_t lanes __attribute__((vector_size(VECTOR_BYTES)));
+#define LANE(j, odd) (2 * (j) - (j) % (sizeof(T) / 4) + (odd) * (sizeof(T) / 4))
+#define LANES_16(j, odd) LANE(j, odd), LANE((j) + 1, odd), LANE((j) + 2, odd), LANE((j) + 3, odd)
+#define LANES_32(j, odd) LANES_16(j, odd), LANES_16((j) + 4, odd)
+#define LANES_64(j, odd) LANES_32(j, odd), LANES_32((j) + 8, odd)
+#define EVERY_OTHER(a, b, odd) ((VECTOR)SHUFFLE((lanes)(a), (lanes)(b), JOIN(LANES, VECTOR_BYTES)(0, odd)))
+#define ADD_PAIRS(a, b) (EVERY_OTHER(a, b, 0) + EVERY_OTHER(a, b, 1))
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (lanes){__VA_ARGS__})
+#endif
 
 #define T int32_t
 #include "typed_products.h"
@@ -36,9 +49,10 @@ enum { DOT_DEPTH = VECTOR_BYTES > 16 ? 4096 : 2048 };
 #define T double
 #include "typed_products.h"
 
-const product_loops THIS_LEVEL(products) = {{
-    LOOPS_FOR(INT32, multiply_int32_t),
-    LOOPS_FOR(INT64, multiply_int64_t),
-    LOOPS_FOR(FLOAT32, multiply_float),
-    LOOPS_FOR(FLOAT64, multiply_double),
-}};
+const product_loops THIS_LEVEL(products) = {.most_rows = VECTOR_BYTES > 16 ? 256 : FEW_ROWS,
+                                            .of = {
+                                                LOOPS_FOR(INT32, multiply_int32_t),
+                                                LOOPS_FOR(INT64, multiply_int64_t),
+                                                LOOPS_FOR(FLOAT32, multiply_float),
+                                                LOOPS_FOR(FLOAT64, multiply_double),
+                                            }};

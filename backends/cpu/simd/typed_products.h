@@ -30,11 +30,17 @@ ALWAYS_INLINE void TYPED(tile)(int rows, matrix c, matrix a, matrix b, int64_t d
     }
 }
 
+/* Inlined, its sums would not all get registers. */
+__attribute__((noinline)) static void TYPED(full_tile)(const matrix *c, const matrix *a, const matrix *b,
+                                                       int64_t depth, bool add) {
+    TYPED(tile)(TILE_ROWS, *c, *a, *b, depth, add);
+}
+
 /* As many of the `m` rows as suit a tile. Gives how many. */
 ALWAYS_INLINE int TYPED(first_rows)(int64_t m, matrix c, matrix a, matrix b, int64_t depth, bool add) {
     int rows = m >= TILE_ROWS ? TILE_ROWS : m >= 4 ? 4 : m >= 2 ? 2 : 1;
     if (rows == TILE_ROWS)
-        TYPED(tile)(TILE_ROWS, c, a, b, depth, add);
+        TYPED(full_tile)(&c, &a, &b, depth, add);
     else if (rows == 4)
         TYPED(tile)(4, c, a, b, depth, add);
     else if (rows == 2)
@@ -44,20 +50,22 @@ ALWAYS_INLINE int TYPED(first_rows)(int64_t m, matrix c, matrix a, matrix b, int
     return rows;
 }
 
-/* Packs TURNED rows of a whole panel whose columns are contiguous. Moving a matrix's even elements before its
- * odd ones, once for each halving of its width, transposes it, and compilers do that with vector shuffles. */
-static void TYPED(pack_turned)(T *packed, matrix b) {
-    enum { HALF = PANEL * TURNED / 2 };
-    _Alignas(CACHE_LINE) T steps[2][2 * HALF];
-    for (int64_t j = 0; j < PANEL; j++)
-        memcpy(steps[0] + j * TURNED, AT(b, 0, j), sizeof(T[TURNED]));
-    UNROLLED for (int round = 0; 1 << round < TURNED; round++) {
-        T *from = steps[round % 2], *to = 2 << round < TURNED ? steps[1 - round % 2] : packed;
-#pragma omp simd
-        for (int64_t i = 0; i < HALF; i++) {
-            to[i] = from[2 * i];
-            to[HALF + i] = from[2 * i + 1];
+/* Packs WIDTH rows of half a panel whose columns are contiguous. Moving a square matrix's even elements
+ * before its odd ones, once for each halving of its width, transposes it. */
+__attribute__((noinline)) static void TYPED(pack_turned)(VECTOR *packed, matrix b) {
+    VECTOR steps[2][WIDTH];
+    int last = 0;
+    UNROLLED for (int j = 0; j < WIDTH; j++) {
+        steps[0][j] = *(const VECTOR *)AT(b, 0, j);
+    }
+    UNROLLED for (int width = WIDTH; width > 1; width /= 2, last = !last) {
+        UNROLLED for (int64_t i = 0; i < WIDTH / 2; i++) {
+            steps[!last][i] = EVERY_OTHER(steps[last][2 * i], steps[last][2 * i + 1], 0);
+            steps[!last][WIDTH / 2 + i] = EVERY_OTHER(steps[last][2 * i], steps[last][2 * i + 1], 1);
         }
+    }
+    UNROLLED for (int64_t i = 0; i < WIDTH; i++) {
+        packed[2 * i] = steps[last][i];
     }
 }
 
@@ -68,8 +76,10 @@ ALWAYS_INLINE matrix TYPED(panel)(matrix b, int64_t n, int64_t k, bool shared, V
                                   const T *next) {
     if (n < PANEL || b.column_stride != 1) {
         int64_t i = 0;
-        for (; n == PANEL && b.row_stride == 1 && i + TURNED <= k; i += TURNED)
-            TYPED(pack_turned)((T *)packed[i], FROM(b, i, 0));
+        for (int half = 0; n == PANEL && b.row_stride == 1 && half < 2; half++) {
+            for (i = 0; i + WIDTH <= k; i += WIDTH)
+                TYPED(pack_turned)(&packed[i][half], FROM(b, i, half * WIDTH));
+        }
         for (; i < k; i++) {
             packed[i][0] = packed[i][1] = (VECTOR){0};
             for (int64_t j = 0; j < n; j++)
@@ -125,12 +135,18 @@ ALWAYS_INLINE void TYPED(dots)(int rows, matrix c, const T *a, int64_t a_stride,
             }
         }
     }
-    UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) {
-        if (j == columns)
-            break;
-        UNROLLED for (int r = 0; r < rows; r++) {
-            T total = TYPED(sum_lanes)(sums[r][j]);
-            *AT(c, r, j) = add ? *AT(c, r, j) + total : total;
+    UNROLLED for (int r = 0; r < rows; r++) {
+        VECTOR low = ADD_PAIRS(sums[r][0], sums[r][1]), high = ADD_PAIRS(sums[r][2], sums[r][3]);
+        VECTOR totals = low;
+        if (WIDTH > 2)
+            totals = ADD_PAIRS(low, high);
+        UNROLLED for (int64_t width = WIDTH; width > DOT_COLUMNS; width /= 2) {
+            totals = ADD_PAIRS(totals, totals);
+        }
+        UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) {
+            T total = j < WIDTH ? totals[j % WIDTH] : high[j % WIDTH];
+            if (j < columns)
+                *AT(c, r, j) = add ? *AT(c, r, j) + total : total;
         }
     }
 }
@@ -235,6 +251,10 @@ static void TYPED(multiply)(matrix c, matrix a, matrix b, int64_t m, int64_t n, 
         TYPED(outer)(c, a, AT(b, 0, 0), m, n, add);
     } else if (from_memory && m > TILE_ROWS) {
         TYPED(by_blocks)(c, a, b, m, n, k, add);
+    } else if (m > TILE_ROWS) {
+        int64_t depth = divide_up(divide_up(k, divide_up(k, DEPTH)), WIDTH) * WIDTH;
+        for (int64_t i = 0; i < k; i += depth)
+            TYPED(by_panels)(c, FROM(a, 0, i), FROM(b, i, 0), m, n, smaller(depth, k - i), add || i > 0, 0);
     } else {
         TYPED(by_passes)(c, a, b, m, n, k, add, from_memory ? STREAMS : DEPTH);
     }

@@ -5,6 +5,7 @@ local is_freed = require("moth.internal.tensor").is_freed
 local master_copy = require("moth.wrappers.autograd.master_copy")
 local metadata = require("moth.wrappers.autograd.metadata")
 local native = require("moth.internal.native")
+local new_table = require("table.new")
 local scope = require("moth.internal.scope")
 local walk = require("moth.wrappers.autograd.walk")
 
@@ -25,13 +26,17 @@ end
 ---@return moth.Tensor[] holders
 ---@return moth.Tensor[] gradients
 local function results_of(pass)
-  local holders, gradients = {}, {}
-  for _, node in ipairs(pass.totals.leaves) do
+  local leaves = pass.totals.leaves
+  local holders, gradients = new_table(#leaves + 1, 0), new_table(#leaves + 1, 0)
+  for _, node in ipairs(leaves) do
     local leaf, at = node.leaf, #holders + 1
     if leaf then
       holders[at], gradients[at] = leaf, leaf.grad and pass.totals:take(node) or walk.gradient(pass, node)
+    else
+      pass.totals:discard((pass.totals:take(node)))
     end
   end
+  pass.totals:recycle()
   for _, each in ipairs(pass.retained) do
     if not is_freed(each.tensor) then
       table.insert(holders, each.tensor)

@@ -2,6 +2,7 @@
 --- so that each has all its terms by then. A node has its total in a slot, and each leaf has a stand-in for that.
 ---
 --- A **buffer** is a contiguous total whose storage nothing else has, so that the pass may write it.
+local clear = require("table.clear")
 local metadata = require("moth.wrappers.autograd.metadata")
 local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
@@ -24,30 +25,45 @@ local TOTAL, PASS = nodes.TOTAL, nodes.PASS
 ---@field count integer of those in the heap
 ---@field leaves moth.Node[] that have a total
 ---@field of_leaves table<moth.Node, moth.Node> their stand-ins
+---@field stand_ins moth.Node[] in the order of `leaves`, and then those of earlier passes
 local Totals = {}
 Totals.__index = Totals
 
 local totals, serial = {}, 0
 
+--- Those of a pass that has ended. Making new ones would be a tenth of a small model's pass.
+---@type moth.Totals?
+local spare
+
+local MOST_SPARE_LEAVES = 256
+
 ---@return moth.Totals
 function totals.new()
-  local self = {
-    serial = 0,
-    in_scratch = false,
-    allows_scratch = true,
-    top = 0,
-    stack = false,
-    count = 0,
-    buffers = false,
-    narrow = false,
-    heap = false,
-    leaves = false,
-    of_leaves = false,
-  }
-  serial = serial + 1
-  self.serial, self.buffers, self.narrow, self.leaves, self.of_leaves = serial, {}, {}, {}, {}
-  self.stack, self.heap = { false, false, false, false }, {}
-  return (setmetatable(self, Totals))
+  local self = spare
+    or setmetatable({
+      in_scratch = false,
+      stack = { false, false, false, false },
+      top = 0,
+      heap = {},
+      count = 0,
+      buffers = {},
+      narrow = {},
+      leaves = {},
+      of_leaves = {},
+      stand_ins = {},
+    }, Totals)
+  serial, spare = serial + 1, nil
+  self.serial, self.allows_scratch = serial, true
+  return self
+end
+
+--- Leaves these totals, which have all been taken, to the next pass.
+function Totals:recycle()
+  if #self.leaves > MOST_SPARE_LEAVES then return end
+  clear(self.buffers)
+  clear(self.leaves)
+  clear(self.of_leaves)
+  spare = self
 end
 
 --- Whether ops on a tensor go straight to a kernel.
@@ -116,7 +132,9 @@ end
 local function holder_of(self, node)
   if not node[1] then
     if not self.of_leaves[node] then
-      self.leaves[#self.leaves + 1], self.of_leaves[node] = node, { false, false, false, false, false, false, false }
+      local at = #self.leaves + 1
+      self.stand_ins[at] = self.stand_ins[at] or { false, false, false, false, false, false, false }
+      self.leaves[at], self.of_leaves[node] = node, self.stand_ins[at]
     end
     return self.of_leaves[node]
   end

@@ -39,18 +39,16 @@ if options.checkpoint then
   end
 end
 
----@param order moth.Tensor
----@param first integer
----@return number loss on this rank's rows
-local function train_step(order, first)
+---@type fun(order: moth.Tensor, first: integer): moth.Tensor the loss on this rank's rows
+local train_step = moth.compile(function(order, first)
   local rows = distributed.shard(order:slice(1, first, first + BATCH - 1))
   local loss = moth.cross_entropy(model(images:index_select(1, rows)), labels:index_select(1, rows))
   loss:backward()
   distributed.average_gradients(parameters, { weight = rows:numel() })
   optimizer:step()
   optimizer:zero_grad() -- now rather than before the next step, so that the scope frees the gradients too
-  return loss:item()
-end
+  return loss:detach()
+end)
 
 ---@return number
 local function test_accuracy() return model(test_images):argmax(2):eq(test_labels):to("float32"):mean():item() end
@@ -68,7 +66,7 @@ for epoch = epochs_done + 1, EPOCHS do
   local start, count, total = moth.clock(), labels:numel(), 0
   local order, steps = moth.randperm(count, { device = device }), math.ceil(count / BATCH)
   for step = 1, steps do
-    total = total + moth.scope(train_step, order, (step - 1) * BATCH + 1)
+    total = total + moth.scope(train_step, order, (step - 1) * BATCH + 1):item()
     if is_first and (step % 32 == 0 or step == steps) then show_progress(epoch, step / steps, total / step) end
   end
   local seconds = moth.clock() - start

@@ -11,7 +11,7 @@ local FIRE_X, FIRE_Y, LIFE = 6.1, 6.75, 7
 local Embers = { COUNT = 100000, FIRE_X = FIRE_X, FIRE_Y = FIRE_Y }
 Embers.__index = Embers
 
---- Numbers are inputs of a compiled function, so it is traced once, and runs as one loop over the embers.
+--- Its ops fuse into one loop over the embers.
 local rise = moth.compile(function(x, y, age, stray, time, wind, dt)
   local vx = ((y * 1.7 + time * 0.9):sin() * 0.9 + stray * 0.25 + wind * 0.4) * age * 2
   local vy = (x * 2.3 - time * 0.7):sin() * age * 1.3 - 0.9

@@ -15,6 +15,7 @@ local LOOK_AHEAD, BATCH, LAMPS, FICKLE = 0.15, 125, 3, 2
 ---@field brain moth.nn.Module
 ---@field weights table<string, moth.Tensor> the brain's elements, unknown to autograd
 ---@field optimizer moth.optim.Optimizer
+---@field lesson moth.Graph? traced at the first turn
 ---@field turn integer counts the lessons
 ---@field loss number of the last lesson
 local Flock = { COUNT = 2000 }
@@ -40,7 +41,7 @@ end
 function Flock:forget()
   self.brain = nn.Sequential(nn.Linear(5, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2), nn.Tanh())
   self.optimizer = moth.optim.Adam(self.brain:parameters(), { lr = 2e-3 })
-  self.weights = self.brain:state_dict()
+  self.weights, self.lesson = self.brain:state_dict(), nil
 end
 
 --- What the moths from `first` to `last` sense: a row of their offset from their lamp, their velocity and their radius.
@@ -81,9 +82,9 @@ function Flock:fly(lamps, wind, dt)
   self.position:add_(self.velocity, { alpha = dt })
 end
 
---- Flies some moths a little way in thought, and gives how far off their circles they end, with its gradient for each
---- weight. Both passes replay as one native call.
-local lesson = moth.compile(moth.value_and_grad(function(weights, brain, senses, wind)
+--- Flies some moths a little way in thought, and gives how far off their circles they end.
+---@return moth.Tensor
+local function miss(brain, weights, senses, wind)
   local offset, velocity, radius = unpack(senses:split(2, 2))
   velocity = accelerated(velocity, nn.functional_call(brain, weights, senses), wind, LOOK_AHEAD)
   offset = offset + velocity * LOOK_AHEAD
@@ -92,14 +93,22 @@ local lesson = moth.compile(moth.value_and_grad(function(weights, brain, senses,
   local around = outward:flip(2) * moth.tensor({ -SPEED, SPEED })
   local homing = (radius - distance):clamp(-1, 1) * 2
   return moth.mse_loss(velocity, around + outward * homing)
-end))
+end
+
+--- A graph that gives the miss and its gradient for each weight. Both passes replay as one native call.
+---@return moth.Graph
+local function lesson_for(brain, weights, senses)
+  return moth.trace(moth.value_and_grad(function(...) return miss(brain, ...) end), weights, senses, 0)
+end
 
 --- Corrects the network by a lesson of the next few moths.
 ---@param lamps number[][]
 ---@param wind number
 function Flock:learn(lamps, wind)
   local first = self.turn * BATCH % Flock.COUNT + 1
-  local loss, gradients = lesson(self.weights, self.brain, self:sense(lamps, first, first + BATCH - 1), wind)
+  local senses = self:sense(lamps, first, first + BATCH - 1)
+  self.lesson = self.lesson or lesson_for(self.brain, self.weights, senses)
+  local loss, gradients = self.lesson(self.weights, senses, wind)
   for name, parameter in self.brain:named_parameters() do
     parameter.grad = gradients[name]
   end

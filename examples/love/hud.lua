@@ -19,17 +19,17 @@ local function draw_profile(rows, top)
   local count = math.min(#rows, MOST_ROWS)
   local function line(i, op, calls, time)
     graphics.print(op, MARGIN + 10, top + 8 + i * LINE)
-    graphics.printf(calls, MARGIN + 130, top + 8 + i * LINE, 60, "right")
-    graphics.printf(time, MARGIN + 190, top + 8 + i * LINE, 100, "right")
+    graphics.printf(calls, MARGIN + 210, top + 8 + i * LINE, 60, "right")
+    graphics.printf(time, MARGIN + 270, top + 8 + i * LINE, 100, "right")
   end
   graphics.setColor(0, 0, 0, 0.55)
-  graphics.rectangle("fill", MARGIN, top, 300, (count + 1) * LINE + 14, 6)
+  graphics.rectangle("fill", MARGIN, top, 380, (count + 1) * LINE + 14, 6)
   graphics.setColor(DIM)
-  line(0, "op, not compiled", "calls", "µs a frame")
+  line(0, "op or fused kernel", "calls", "µs a frame")
   for i = 1, count do
     local row = rows[i]
     graphics.setColor(BAR)
-    graphics.rectangle("fill", MARGIN + 6, top + 8 + i * LINE, 288 * row.seconds / rows[1].seconds, LINE - 3)
+    graphics.rectangle("fill", MARGIN + 6, top + 8 + i * LINE, 368 * row.seconds / rows[1].seconds, LINE - 3)
     graphics.setColor(BRIGHT)
     line(i, row.op, ("%.0f"):format(row.calls / 30), ("%.0f"):format(row.seconds / 30 * 1e6))
   end

@@ -67,13 +67,6 @@ end
 function OpsUsed:list() return sorted(self._ops), sorted(self._dtypes) end
 
 function OpsUsed:report()
-  -- Under this key a compiled function runs eagerly. Without it, number arguments are computed as float64 tensors.
-  if rawget(moth, "compile") then -- the field loads on first use
-    for name in ("add sub mul div neg pow remainder"):gmatch("%S+") do
-      self._ops[name] = true
-    end
-    self._dtypes.float64 = true
-  end
   local ops, dtypes = self:list()
   local format = self._make and 'OPS="%s" DTYPES="%s"' or "%s"
   print(format:format(table.concat(ops, " "), dtypes[1] and table.concat(dtypes, " ") or "float32"))

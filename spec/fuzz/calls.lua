@@ -182,7 +182,7 @@ local function arguments(name)
 end
 
 local FUNCTIONS = {}
-for name in ("compile grad jvp meter reload sandbox trace value_and_grad vmap"):gmatch("%S+") do
+for name in ("compile compile_stats grad jvp meter reload sandbox trace value_and_grad vmap"):gmatch("%S+") do
   assert(moth[name]) -- it loads on use
 end
 local MODULES = { moth.nn, moth.optim, moth.graph, moth.testing, moth.cuda, moth.distributed, (require("moth.modes")) }
@@ -241,7 +241,7 @@ local function call_method()
   call(SYNTAX[name] and SYNTAX or name == "update" and guarded or object, name, args, gives)
 end
 
---- Again with the same arguments, so that what is compiled replays.
+--- Again with the same arguments, so that a compiled function finds its plan.
 local function call_made()
   local made, args = round.recall(pick({ "function", "function", "graph", "module" })), arguments("__call")
   for _ = 1, made and between(1, 3) or 0 do

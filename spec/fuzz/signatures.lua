@@ -129,6 +129,7 @@ local signatures = {
   under_wrappers = { "handler", "mode_definition", gives = "mode" },
 
   compile = { "fn", gives = "function" },
+  compile_stats = { "function" },
   grad = { "fn", gives = "function" },
   value_and_grad = { "fn", gives = "function" },
   vmap = { "fn", "dims?", "dims?", gives = "function" },

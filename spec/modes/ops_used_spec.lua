@@ -45,11 +45,6 @@ describe("ops_used", function()
       'OPS="gt ones relu" DTYPES="bool float32"\n',
       (helpers.launch({ "--mode", "ops_used:make", "-e", code }))
     )
-    local compiled = "local moth = require('moth') moth.compile(moth.relu)(moth.ones({ 2 }))"
-    assert.equal(
-      'OPS="add div mul neg ones pow relu remainder sub" DTYPES="float32 float64"\n',
-      (helpers.launch({ "--mode", "ops_used:make", "-e", compiled }))
-    )
     helpers.raises(function() ops_used({ mak = true }) end, 'there is no option "mak"')
   end)
 end)

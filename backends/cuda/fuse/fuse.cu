@@ -53,16 +53,32 @@ const form FORMS[] = {{"uint8_t", "int64_t", "0 != ", "0 != "},
                       {"float", "float", "", "(float)"},
                       {"double", "double", "", "(double)"}};
 
+/* All that a chain's source depends on, of what may change from run to run. */
+struct variant {
+    uint8_t ndim, is_short, leaves[MAX_NODES], strides[MAX_NODES][MOTH_MAX_DIMS];
+};
+
 class writer {
   public:
-    writer(const job &of, char *room) : on(of), source(*(const chain *)of.call->data), text(room) {
+    explicit writer(const job &of) : on(of), source(*(const chain *)of.call->data) {
+        lay_out();
     }
 
     chain_arguments arguments = {};
 
-    /* Gives false if the text does not fit. */
-    bool write() {
-        lay_out();
+    variant needed() const {
+        variant own = {(uint8_t)layout.ndim, layout.count <= INT32_MAX};
+        for (int n = 0; n < source.count; n++) {
+            own.leaves[n] = (uint8_t)(2 * source.nodes[n].leaf.kind + (in_gpu[n + 1] != nullptr));
+            for (int d = 0; d < layout.ndim && in_gpu[n + 1]; d++)
+                own.strides[n][d] = layout.strides[d][n + 1] == 1 ? 1 : layout.strides[d][n + 1] ? 2 : 0;
+        }
+        return own;
+    }
+
+    /* Fills in the arguments, and the source unless `room` is NULL. Gives the source's length. */
+    int write(char *room) {
+        text = room;
         put("%sstruct arguments { int64_t words[%zu]; };\n", PRELUDE, sizeof arguments / sizeof(int64_t));
         put("extern \"C\" __global__ void chain(const arguments given) {\n"
             "const int64_t *w = given.words;\n"
@@ -79,13 +95,13 @@ class writer {
             }
         }
         put("}\n}\n");
-        return length < MAX_SOURCE;
+        return length;
     }
 
   private:
     const job &on;
     const chain &source;
-    char *text;
+    char *text = nullptr;
     int length = 0, used = 0;
     strided<MAX_NODES + 1> layout; /* of the call's result, and then of each node */
     /* Ordered as `layout`; NULL for a node that is not in the GPU's memory. */
@@ -94,7 +110,7 @@ class writer {
     MOTH_PRINTF(2, 3) void put(const char *format, ...) { /* NOLINT(cert-dcl50-cpp) */
         va_list values;
         va_start(values, format);
-        if (length < MAX_SOURCE)
+        if (text && length < MAX_SOURCE)
             length += vsnprintf(text + length, (size_t)(MAX_SOURCE - length), format, values);
         va_end(values);
     }
@@ -183,15 +199,29 @@ class writer {
     }
 };
 
+/* The chain's program is the variant of its last run, and then the source for that. */
 moth_status run_chain(moth_call *call) {
     job on(call, moth_call_device(call));
-    void *room;
-    MOTH_TRY(moth_call_scratch(call, MAX_SOURCE, 1, &room));
-    chain_round_numbers((chain *)call->data);
-    writer kernel(on, (char *)room);
-    if (!kernel.write())
-        return moth_fail(call, "the source of its fused kernel is too long");
-    return launch_source(on, (const char *)room, on.result()->numel, kernel.arguments);
+    chain *fused = (chain *)call->data;
+    chain_round_numbers(fused);
+    writer kernel(on);
+    variant needed = kernel.needed();
+    if (fused->program && memcmp(fused->program, &needed, sizeof needed) == 0) {
+        kernel.write(nullptr);
+    } else {
+        void *room;
+        MOTH_TRY(moth_call_scratch(call, MAX_SOURCE, 1, &room));
+        size_t bytes = (size_t)kernel.write((char *)room) + 1;
+        if (bytes > MAX_SOURCE)
+            return moth_fail(call, "the source of its fused kernel is too long");
+        moth_free(fused->program);
+        if (!(fused->program = moth_malloc(sizeof needed + bytes)))
+            return moth_fail_memory(call, (int64_t)bytes);
+        memcpy(fused->program, &needed, sizeof needed);
+        memcpy((variant *)fused->program + 1, room, bytes);
+    }
+    return launch_source(on, (const char *)((variant *)fused->program + 1), on.result()->numel,
+                         kernel.arguments);
 }
 
 bool accept(chain *self, chain_node *node) {

@@ -32,6 +32,34 @@ describe("a chain on a GPU", function()
     pending(title .. ": needs the emulated GPU")
   end
 
+  it("follows a change of strides under one plan", function()
+    local function blend(a, b) return (a * 2 + b):neg() end
+    local step, x = moth.compile(blend), moth.rand({ 4, 4 }):to("cuda")
+    for _, other in ipairs({ x + 1, (x + 1):t(), (x + 1)[1], x + 2 }) do
+      helpers.close(blend(x, other):to("cpu"), step(x, other):to("cpu"), 0)
+    end
+    assert.same({ calls = 4, plans = 1, kernels = 1, breaks = {} }, moth.compile_stats(step))
+  end)
+
+  it("is part of a whole training step", function()
+    local function train(compile)
+      moth.seed(1)
+      local model = moth.nn.Sequential(moth.nn.Linear(3, 4), moth.nn.Tanh(), moth.nn.Linear(4, 2)):to("cuda")
+      local optimizer = moth.optim.SGD(model:parameters(), { lr = 0.1, momentum = 0.9 })
+      local step = compile(function(x, labels)
+        moth.cross_entropy(model(x), labels):backward()
+        optimizer:step()
+        optimizer:zero_grad()
+      end)
+      for i = 1, 6 do
+        optimizer.lr = 0.1 / i
+        moth.scope(step, moth.randn({ 4 + i, 3 }):to("cuda"), moth.randint(1, 2, { 4 + i }):to("cuda"))
+      end
+      return model[1].weight:to("cpu")
+    end
+    helpers.close(train(function(fn) return fn end), train(moth.compile), 0)
+  end)
+
   it("takes new numbers, sizes and 0-d tensors of the host", function()
     local scale = moth.tensor(2)
     local step = moth.compile(function(x, dt) return x:add_(dt):mul(scale):clamp(nil, 100) end)

@@ -54,13 +54,13 @@ static int in_child(int (*scenario)(void)) {
 
 /* The elements are small integers, so each product must equal that of int64, which never goes to BLAS. */
 static const char CHECK_PRODUCTS[] =
-    "local a, b = moth.randint(-3, 3, { 70, 300 }), moth.randint(-3, 3, { 90, 300 })\n"
+    "local a, b = moth.randint(-3, 3, { 540, 300 }), moth.randint(-3, 3, { 90, 300 })\n"
     "local expected = a:matmul(b:t())\n"
     "for _, dtype in ipairs({ 'float32', 'float64' }) do\n"
     "  local x, weight = a:to(dtype), b:to(dtype)\n"
     "  assert(moth.linear(x, weight, moth.ones({ 90 }, { dtype = dtype })):to('int64'):equal(expected + 1))\n"
     "  assert(x:t():contiguous():t():matmul(weight:t():contiguous()):to('int64'):equal(expected))\n"
-    "  assert(x:view({ 2, 35, 300 }):matmul(weight:t():expand({ 2, 300, 90 })):to('int64'):view({ 70, 90 "
+    "  assert(x:view({ 2, 270, 300 }):matmul(weight:t():expand({ 2, 300, 90 })):to('int64'):view({ 540, 90 "
     "}):equal(expected))\n"
     "end";
 

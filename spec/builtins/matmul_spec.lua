@@ -51,7 +51,14 @@ describe("matmul", function()
 
   it("is right for a transposed right side of a few columns, or of whole and partial panels", function()
     for _, dtype in ipairs({ "int32", "int64", "float32", "float64" }) do
-      for _, sizes in ipairs({ { 17, 35, 2 }, { 20, 16, 4 }, { 7, 8, 32 }, { 16, 19, 70 }, { 18, 7, 33 } }) do
+      for _, sizes in ipairs({
+        { 17, 35, 2 },
+        { 20, 16, 4 },
+        { 7, 8, 32 },
+        { 16, 19, 70 },
+        { 18, 7, 33 },
+        { 23, 50, 65 },
+      }) do
         local a, b = random({ sizes[1], sizes[2] }, dtype), random({ sizes[2], sizes[3] }, dtype)
         check(matmul(a, b), tensor(a):matmul(tensor(b):t():contiguous():t()), table.concat(sizes, "x"))
       end
@@ -69,7 +76,7 @@ describe("matmul", function()
     end
   end)
 
-  -- BLAS takes over from 17 rows and a right side of 64x64, or of 256x256 if its rows are contiguous, in tiles of up to
+  -- BLAS takes over from 257 rows, or 17 without AVX2, and a right side of over 64x64, in tiles of up to
   -- 512. One tile is halved from 2^22 multiplications. With fewer rows, a large right side goes by passes or, from 7
   -- rows, by blocks, and from 2^18 elements k is cut into pieces.
   for _, case in ipairs({
@@ -77,6 +84,8 @@ describe("matmul", function()
     { { 17, 64 }, { 64, 64 } },
     { { 17, 65 }, { 65, 66 } },
     { { 19, 257 }, { 257, 17 } },
+    { { 257, 65 }, { 65, 66 } },
+    { { 21, 531 }, { 531, 67 } },
     { { 23, 600 }, { 600, 5 } },
     { { 514, 9 }, { 9, 515 } },
     { { 3, 203 }, { 203, 170 } },

@@ -24,6 +24,7 @@ local WORK = [[
       vector = x:matmul(x[1]), row = y[1]:matmul(x), dot = x:flatten():dot(y:flatten()), gelu_tanh = x:gelu("tanh"),
       three_rows = x:slice(1, 1, 3):matmul(y), ten_rows = x:slice(1, 1, 10):matmul(y),
       five_dots = y:t():slice(1, 1, 5):linear(x), points = tall:matmul(tall:slice(1, 1, 3)),
+      layer = x:slice(1, 1, 40):linear(x),
       small = x:slice(1, 1, 250):slice(2, 1, 200):matmul(y:slice(1, 1, 200):slice(2, 1, 99)),
       conv = image:conv2d(filters, nil, 2, 1), conv_weight = image:conv2d_backward_weight(image, 3, 1, 1),
       layer_norm = x:layer_norm({ 601 }), attention = x:slice(1, 1, 70):attention(y:t(), x),

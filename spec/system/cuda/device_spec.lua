@@ -268,7 +268,11 @@ describe("the profiler", function()
     end
     assert.equal(602, #events)
     assert.same({ ones = 2, add = 2, zeros = 1 }, tracks)
-    assert.same({ "add", 600 }, { profile:rows()[1].op, profile:rows()[1].calls })
+    local calls = {}
+    for _, row in ipairs(profile:rows()) do
+      calls[row.op] = row.calls
+    end
+    assert.same({ ones = 1, add = 600, zeros = 1 }, calls)
   end)
 
   it("is built on events, which take only each other", function()

@@ -24,7 +24,7 @@ end
 
 --- The write shows a kernel that is run twice, after a failure in the middle of a plan. `left` keeps a recipe.
 function jobs.compiling()
-  local w, x, left = moth.ones({ 50, 50 }), moth.empty({ 50, 50 }), nil
+  local w, x, left = moth.ones({ 70, 70 }), moth.empty({ 70, 70 }), nil
   local function advance(input, k)
     left = input * 2
     input:add_(input * 0 + 1)
@@ -34,7 +34,7 @@ function jobs.compiling()
     local step = moth.compile(advance)
     return step(x:fill_(0), 1):item() + step(x, 2):item() + step(x, 3):item() + left:get(1, 1)
   end,
-    51 + 201 + 451 + 4
+    71 + 281 + 631 + 4
 end
 
 function jobs.files()

@@ -24,6 +24,7 @@ local enter_compiled, leave_compiled, ASK_WANTED =
 ---@field native userdata
 ---@field breaks { source: string?, reason: string }[]
 ---@field is_listed table<string, true>
+---@field returns_much boolean? it has once returned too much to search
 
 --- By compiled function, and by the address of its C state.
 ---@type table<function, moth.Compiled>, table<lightuserdata, moth.Compiled>
@@ -52,8 +53,8 @@ function native.resume_call(call, is_break)
   return (dispatch.forward(call))
 end
 
---- A function may return its whole world, and searching that would take longer than storing every result.
-local MOST_SEARCHED = 10000
+--- A function may return its whole world, and searching that would take longer than the copies that a break makes.
+local MOST_SEARCHED = 2000
 
 --- Has the tensors in a table stored, those in wrappers and in `.grad` too.
 ---@param value table
@@ -74,24 +75,29 @@ local function want_all(value, search)
       then
         search[item], pending[#pending + 1] = true, item
       end
+      if type(key) == "table" and not search[key] then
+        search[key], pending[#pending + 1] = true, key
+      end
     end
   end
 end
 
 --- Has a call's results stored. Returns whether it has found them all.
+---@param self moth.Compiled
 ---@return boolean
-local function want(...)
+local function want(self, ...)
   local search
   for i = 1, select("#", ...) do
     local value = select(i, ...)
     if getmetatable(value) == Tensor and not rawget(value, "_handlers") then
       inspect(state, value._handle, ASK_WANTED)
-    elseif type(value) == "table" then
+    elseif type(value) == "table" and not self.returns_much then
       search = search or { left = MOST_SEARCHED }
       want_all(value, search)
+      self.returns_much = search.left <= 0
     end
   end
-  return not search or search.left > 0
+  return not self.returns_much
 end
 
 --- After an error, the ops before it still run, and their own errors give way to it.
@@ -100,7 +106,7 @@ end
 local function finish(self, stack, depth, ok, ...)
   if leave_compiled(stack, depth, self.native) then
     if ok then
-      flush(want(...) and self.native or nil)
+      flush(want(self, ...) and self.native or nil)
     else
       pcall(flush)
     end

@@ -157,7 +157,7 @@ local function new_world(size, compile)
 end
 
 local function new_program(random)
-  local program = { size = ({ 3, 50, 70, 190 })[random(4)], habit = random(4) }
+  local program = { size = ({ 3, 70, 100, 190 })[random(4)], habit = random(4) }
   local favourites = { random(#STEPS), random(#STEPS), random(12), 29 + random(8) }
   for i = 1, 3 + random(14) do
     local function recent() return random(3) > 1 and math.max(i + 2 - random(3), 1) or random(i + 1) end

@@ -5,7 +5,7 @@ local moth = require("moth")
 local close, ints, raises, T = helpers.close, helpers.ints, helpers.raises, moth.tensor
 
 --- A size whose ops run at once, and one whose ops are deferred and fuse.
-local SMALL, LARGE = 3, 5000
+local SMALL, LARGE = 3, 10000
 --- More calls than a plan takes to learn.
 local MANY = 10
 
@@ -204,7 +204,7 @@ end)
 describe("a plan", function()
   it("serves any sizes and numbers", function()
     local function policy(x, gain) return ((x * gain + 1):tanh() * x):sum(2) end
-    local f, all = moth.compile(policy), moth.randn({ 200, 40 })
+    local f, all = moth.compile(policy), moth.randn({ 200, 50 })
     for rows = 100, 200 do
       close(policy(all:narrow(1, 1, rows), rows / 7), f(all:narrow(1, 1, rows), rows / 7), 0)
     end
@@ -248,6 +248,31 @@ describe("a plan", function()
       assert.matches("compile_spec.lua:" .. line .. "$", breaks[1].source)
       assert.matches("compile_spec.lua:" .. line + 1 .. "$", breaks[2].source)
     end
+  end)
+
+  it("keeps the bits of a sum or a product whose operand it has to copy", function()
+    local x, w = moth.randn({ 2048, 32 }), moth.randn({ 32, 32 })
+    w:data()
+    local function f()
+      local sums, row = x:t():sum(1), (x * 2):narrow(1, 1, 1):matmul(w:t())
+      return x:neg_():get(1, 1) and sums, row, x:neg_()
+    end
+    close({ f() }, { moth.compile(f)() }, 0)
+  end)
+
+  it("takes no more memory in its first calls than the plain function", function()
+    finally(function() moth.configure({ max_bytes = 0 }) end)
+    local x = moth.rand({ 512, 512 })
+    local f = moth.compile(function()
+      for _ = 1, 200 do
+        x:add_((x:roll(1, 1) - x) * 0.1)
+      end
+    end)
+    moth.empty_cache()
+    moth.configure({ max_bytes = moth.memory().bytes + 100 * 2 ^ 20 })
+    local mean = x:mean():item()
+    moth.scope(f)
+    close(mean, x:mean():item())
   end)
 
   it("holds no more than a bounded part of a long call's memory", function()
@@ -331,6 +356,55 @@ describe("a result that a compiled function does not return", function()
     close(filled(LARGE, 2 * MANY), w.grad)
   end)
 
+  it("is stored if it is a clone, is made in unscoped, is a returned key, or is smaller than its input", function()
+    local x, box = filled(LARGE, 1), {}
+    local step = moth.compile(function()
+      box.clone, box.sums = x:clone(), (x * 1):expand({ 4, LARGE }):sum(1)
+      moth.unscoped(function() box.unscoped = x * 2 end)
+      return { [x * 3] = x:add_(1) }
+    end)
+    for _ = 1, MANY do
+      box.key = next(step())
+      collectgarbage()
+    end
+    assert.same({ 10, 20, 30, 40 }, { box.clone:get(1), box.unscoped:get(1), box.key:get(1), box.sums:get(1) })
+  end)
+
+  it("is stored if autograd has saved it, whatever other backward passes there are", function()
+    local w, other, x = filled(LARGE, 1):requires_grad_(), filled(LARGE, 1):requires_grad_(), filled(LARGE, 0)
+    local step = moth.compile(function(retains)
+      local loss = (w * (x + 1)):sum();
+      (retains and loss or other:square():sum()):backward({ retain_graph = retains })
+      return loss, x:add_(1)
+    end)
+    for _, retains in ipairs({ false, true }) do
+      local loss
+      for _ = 1, MANY do
+        loss, w.grad = step(retains), nil
+        collectgarbage()
+      end
+      loss:backward()
+      close(x, w.grad)
+    end
+  end)
+
+  it("lasts while its call waits in a coroutine, and another call returns", function()
+    local x = filled(LARGE, 1)
+    local step = moth.compile(function(waits)
+      local doubled = x * 2
+      x:add_(1)
+      return waits and coroutine.yield() and doubled + 1
+    end)
+    local job
+    for _ = 1, MANY do
+      job = coroutine.wrap(step)
+      job(true)
+      step(false)
+      collectgarbage()
+    end
+    close(filled(LARGE, 4 * MANY - 1), job(true))
+  end)
+
   it("outlasts free and the end of a scope while an op needs it", function()
     local f = moth.compile(function(x)
       local doubled = x * 2
@@ -394,6 +468,23 @@ describe("host memory in a compiled function", function()
     return out
   end)
 
+  it("may be released once its tensor has ended", function()
+    local floats = ffi.new("float[?]", LARGE)
+    local function use(host, ending)
+      local sum = moth.scope(function() return (host or moth.from_pointer(floats, { LARGE })) * 2 + 1 end)
+      if ending then host:free() end
+      floats[5] = 100
+      return sum
+    end
+    local borrowing, freeing = moth.compile(use), moth.compile(use)
+    for i = 1, MANY do
+      floats[5] = i < MANY and 100 or 1
+      assert.equal(2 * floats[5] + 1, borrowing():get(6))
+      floats[5] = i < MANY and 100 or 1
+      assert.equal(2 * floats[5] + 1, freeing(moth.from_pointer(floats, { LARGE }), true):get(6))
+    end
+  end)
+
   it("raises if a function starts to write there only after its first calls, and then defers no more", function()
     local floats = ffi.new("float[?]", LARGE)
     local host = moth.from_pointer(floats, { LARGE })
@@ -438,7 +529,7 @@ describe("a mode around a compiled function", function()
       log[#log + 1] = ("%s on %s, %d bytes"):format(table.concat(kernel.ops, " "), kernel.device, kernel.bytes)
     end
     close(shade(filled(LARGE, 0.1)), moth.with(spy, f, filled(LARGE, 0.1)), 0)
-    assert.same({ "spy:mul", "spy:add", "spy:tanh", "mul add tanh on cpu, 20000 bytes" }, log)
+    assert.same({ "spy:mul", "spy:add", "spy:tanh", "mul add tanh on cpu, 40000 bytes" }, log)
   end)
 
   it("leaves the results right if its on_kernel raises", function()

@@ -91,6 +91,8 @@ static bool apply(blocks *self, const mode_stack *owner, frame *entered) {
             keys->scope = entered->scope;
         else
             done = set_included(self, keys, entered->key, entered->kind == FRAME_INCLUDE);
+        if (HAS_GRAPHS && entered->is_unscoped) /* what is made there is meant to last */
+            keys->compiled = NULL;
     }
     return done;
 }
@@ -193,6 +195,7 @@ bool blocks_push(blocks *self, mode_stack *current, const frame *entered) {
     added->kind = entered->kind; /* field by field: copying all of a struct that was just written stalls */
     added->scope = entered->scope;
     added->resumed = entered->resumed;
+    added->is_unscoped = entered->is_unscoped;
     added->key = entered->key;
     added->at = entered->at;
     added->op = entered->op;

@@ -40,6 +40,7 @@ typedef struct frame {
     uint32_t scope;
     uint32_t call; /* of a handler: its number */
     bool resumed;  /* of an inclusion: it re-enables a handler's key, and is no `with` */
+    bool is_unscoped;
     key *key;
     place at;          /* of a handler or a decomposition */
     const moth_op *op; /* of a handler */

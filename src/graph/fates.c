@@ -46,7 +46,7 @@ static bool keeps_inputs(const tape *recorded, int op, bool is_safe) {
 static bool must_be_stored(const decision *self, const tape_buffer *made) {
     const tape_op *maker = self->tape->ops.items[made->maker];
     const plan_op *planned = &self->plan->ops[made->maker];
-    bool is_saved = made->storage->watched && made->maker >= self->recorder->differentiated;
+    bool is_saved = made->storage->watched && !made->is_differentiated;
     bool has_memory = made->is_needed && (made->spans_kernels || made->last_kernel != planned->kernel);
     return self->recorder->owner == &self->recorder->graphs || made->is_wanted || is_saved ||
            planned->use == USE_READ || (has_memory && !self->has_returned) ||
@@ -54,16 +54,34 @@ static bool must_be_stored(const decision *self, const tape_buffer *made) {
            target_of(self->tape, made->maker)->tensor->numel < FEW_ELEMENTS;
 }
 
+/* A script clones in order to keep. A snapshot is contiguous, which changes the bits of any but a pointwise
+ * op. And a recipe must not hold much more memory than it saves. */
+static bool suits_a_recipe(const decision *self, const tape_buffer *made, bool is_safe) {
+    const tape_op *maker = self->tape->ops.items[made->maker];
+    if (op_may_fuse(maker->op))
+        return maker->op != op_clone;
+    FOR_EACH_ACCESS(each, self->tape, made->maker) {
+        if (each->tensor->numel > target_of(self->tape, made->maker)->tensor->numel)
+            return false;
+    }
+    return !is_safe;
+}
+
 /* All the ops that read what a buffer holds in the end have been seen by now. */
 static fate fate_of(const decision *self, const tape_buffer *made) {
-    if (!made->is_held && made->recipe_depth == 0)
+    if (!made->is_held && made->recipe_depth == 0) {
+        result_use *use = &self->plan->ops[made->maker].use;
+        *use = *use == USE_READ ? USE_READ : USE_DISCARDED;
         return FATE_DROPPED;
+    }
     if (must_be_stored(self, made))
         return FATE_STORED;
     result_use use = self->plan->ops[made->maker].use;
     if (use == USE_UNKNOWN && !self->is_learning) /* the script may be collecting them */
         return FATE_WATCHED;
     bool is_safe = !self->has_returned || self->is_learning || made->needs_safe_recipe;
+    if (!suits_a_recipe(self, made, is_safe))
+        return FATE_WATCHED;
     if (made->last_write >= 0 || made->recipe_depth >= DEEPEST_RECIPE ||
         !keeps_inputs(self->tape, made->maker, is_safe) ||
         !recipe_hold_inputs(self->recorder->context, self->tape->ops.items[made->maker], is_safe))
@@ -77,11 +95,31 @@ static fate fate_of(const decision *self, const tape_buffer *made) {
     return FATE_RECIPE;
 }
 
+static bool is_learning(const recorder *owner, const plan *planned) {
+    return owner->owner->calls < planned->first_call + FIRST_CALLS;
+}
+
+int64_t fates_bytes_in_doubt(recorder *owner, const plan *planned, bool has_returned) {
+    tape *recorded = &owner->tape;
+    bool is_safe = !has_returned || is_learning(owner, planned);
+    int64_t bytes = 0;
+    find_holders(recorded);
+    for (const tape_buffer *each = recorded->buffers.items;
+         each < recorded->buffers.items + recorded->buffers.count; each++) {
+        if (!each->is_held || each->is_wanted)
+            continue;
+        result_use use = planned->ops[each->maker].use;
+        if (use == USE_UNKNOWN ||
+            (use == USE_DISCARDED && (is_safe || !op_may_fuse(recorded->ops.items[each->maker]->op))))
+            bytes += each->storage->borrowed_bytes;
+    }
+    return bytes;
+}
+
 /* One pass from the last op to the first. An op is live if something needs a buffer that it writes. */
 void fates_decide(recorder *owner, plan *planned, bool has_returned) {
     tape *recorded = &owner->tape;
-    decision self = {owner, recorded, planned, has_returned,
-                     owner->owner->calls < planned->first_call + FIRST_CALLS};
+    decision self = {owner, recorded, planned, has_returned, is_learning(owner, planned)};
     find_holders(recorded);
     for (int i = recorded->ops.count - 1; i >= 0; i--) {
         bool is_live = false;

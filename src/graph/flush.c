@@ -148,18 +148,32 @@ static moth_status check_host_memory(recorder *self) {
     return recorded->shares_all ? MOTH_OK : probe_check_samples(self->context, &self->owner->probe, recorded);
 }
 
-static moth_status start(recorder *self, bool has_returned) {
+/* NULL if memory ran out. */
+static plan *find_plan(recorder *self) {
     compiled *owner = self->owner;
-    MOTH_TRY(check_host_memory(self));
     int64_t built = owner->plans.built;
     plan *found = plan_for(&self->planner, &owner->plans, &self->tape);
-    if (!found)
-        return context_no_memory(self->context);
     if (owner->plans.built > built) {
         found->first_call = owner->calls;
         if (self->tape.buffers.items[SHARED].view_count && owner->calls > owner->probe.last_call + 1)
             owner->probe.calls = 0;
     }
+    return found;
+}
+
+bool flush_may_waste(recorder *self, bool has_returned, int64_t bytes) {
+    if (self->running || self->tape.made_bytes <= bytes)
+        return false;
+    const plan *found = find_plan(self);
+    return found && fates_bytes_in_doubt(self, found, has_returned) > bytes;
+}
+
+static moth_status start(recorder *self, bool has_returned) {
+    compiled *owner = self->owner;
+    MOTH_TRY(check_host_memory(self));
+    plan *found = find_plan(self);
+    if (!found)
+        return context_no_memory(self->context);
     fates_decide(self, found, has_returned);
     found->references++;
     owner->has_flushed = true;

@@ -61,7 +61,7 @@ void probe_after(moth_context *context, probe *self, const moth_op *op, const mo
             self->seen.items[i].hash = hash_of(context, self->seen.items[i].tensor);
     }
     FOR_EACH_TENSOR(each, args, op->schema->arg_count) {
-        if (storage_is_exposed(tensor_of(*each)->storage) && (*each)->numel >= FEW_ELEMENTS)
+        if (storage_is_exposed(tensor_of(*each)->storage) && (*each)->numel >= FEW_HOST_ELEMENTS)
             add(context, self, *each);
     }
 }

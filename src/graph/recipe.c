@@ -70,7 +70,8 @@ void recipe_note_read(const storage *over) {
         self->plan->ops[self->index].use = USE_READ;
 }
 
-static moth_status compute(moth_context *context, storage *over) {
+static moth_status compute(moth_context *context, const moth_tensor *x) {
+    storage *over = tensor_of(x)->storage;
     if (over->data != NO_ELEMENTS)
         return MOTH_OK;
     if (over->release != release)
@@ -81,19 +82,20 @@ static moth_status compute(moth_context *context, storage *over) {
     if (!self->has_inputs || versions_of(self) != self->versions)
         return context_fail(
             context,
-            "a compiled function did not store this result of %s, as earlier calls had not used "
+            "a compiled function did not store this result of %s, of %lld elements, as earlier calls had not "
+            "used "
             "it, and its inputs may have changed since; call keep() on it inside the function",
-            self->op->name);
+            self->op->name, (long long)(over->borrowed_bytes / moth_dtype_size(x->dtype)));
     FOR_EACH_TENSOR(each, self->args, self->op->schema->arg_count)
-        MOTH_TRY(compute(context, tensor_of(*each)->storage));
+        MOTH_TRY(compute(context, *each));
     MOTH_TRY(tape_op_run(context, self, &over));
     recipe_release_inputs(self);
     return MOTH_OK;
 }
 
-moth_status recipe_use(moth_context *context, storage *over) {
-    recipe_note_read(over);
-    MOTH_TRY(compute(context, over));
-    storage_end_deferral(over);
+moth_status recipe_use(moth_context *context, const moth_tensor *x) {
+    recipe_note_read(tensor_of(x)->storage);
+    MOTH_TRY(compute(context, x));
+    storage_end_deferral(tensor_of(x)->storage);
     return MOTH_OK;
 }

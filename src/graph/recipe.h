@@ -15,7 +15,7 @@ void recipe_attach(struct recorder *owner, int index, storage *made);
 /* Tells the plan that the script needs the elements of this deferred storage, which is on no tape. */
 void recipe_note_read(const storage *over);
 
-/* Gives such a storage its elements, and makes it an ordinary one. */
-moth_status recipe_use(moth_context *context, storage *over);
+/* Gives a tensor over such a storage its elements, and makes it an ordinary one. */
+moth_status recipe_use(moth_context *context, const moth_tensor *x);
 
 #endif

@@ -63,7 +63,7 @@ static bool is_left_over(const recorder *self, const moth_tensor *x) {
 
 moth_status recorder_keep(moth_context *context, const moth_tensor *x) {
     recorder_want(context, x);
-    return is_left_over(context->recorder, x) ? recipe_use(context, tensor_of(x)->storage) : MOTH_OK;
+    return is_left_over(context->recorder, x) ? recipe_use(context, x) : MOTH_OK;
 }
 
 moth_status recorder_settle(moth_context *context, const moth_tensor *x) {
@@ -76,6 +76,11 @@ moth_status recorder_settle(moth_context *context, const moth_tensor *x) {
 
 moth_status recorder_flush(moth_context *context, const compiled *returned) {
     return flush_all(context->recorder, context->recorder->owner == returned, true);
+}
+
+void recorder_note_borrowing(moth_context *context) {
+    if (context->blocks.now.compiled)
+        context->blocks.now.compiled->probe.has_seen_write = true;
 }
 
 void recorder_note_backward(moth_context *context) {
@@ -103,14 +108,14 @@ static moth_status survey_call(recorder *self, const moth_op *op, const moth_dev
             const moth_tensor *x = *each;
             storage *over = tensor_of(x)->storage;
             if (is_left_over(self, x))
-                MOTH_TRY(recipe_use(self->context, over));
+                MOTH_TRY(recipe_use(self->context, x));
             if (self->tape.ops.count && !found->follows_tape)
                 found->follows_tape = tape_precedes(&self->tape, x, writes_argument(op, args, i));
             found->is_unusual |= x->device != device && (x->ndim || x->device != device_default());
             if (storage_is_exposed(over)) {
                 found->has_exposed = true;
-                found->has_large_exposed |= x->numel >= FEW_ELEMENTS;
-                found->is_unusual |= x->numel < FEW_ELEMENTS && writes_argument(op, args, i);
+                found->has_large_exposed |= x->numel >= FEW_HOST_ELEMENTS;
+                found->is_unusual |= x->numel < FEW_HOST_ELEMENTS && writes_argument(op, args, i);
             }
         }
     }
@@ -231,15 +236,17 @@ typedef struct copies {
     moth_tensor *tensors[MAX_ARGS];
 } copies;
 
-/* Leaves `*suits` false if an operand cannot be copied now. */
+/* Leaves `*suits` false if an operand cannot be copied now. A copy is contiguous, which may change the order
+ * of a sum. */
 static moth_status copy_exposed(recorder *self, const moth_op *op, moth_value *args, copies *made,
                                 bool *suits) {
     *suits = false;
     for (moth_value *arg = args; arg < args + op->schema->arg_count; arg++) {
         FOR_EACH_TENSOR(each, arg, 1) {
-            if (!storage_is_exposed(tensor_of(*each)->storage) || (*each)->numel >= FEW_ELEMENTS)
+            if (!storage_is_exposed(tensor_of(*each)->storage) || (*each)->numel >= FEW_HOST_ELEMENTS)
                 continue;
-            if (arg->kind != MOTH_KIND_TENSOR || tape_precedes(&self->tape, *each, false))
+            if (arg->kind != MOTH_KIND_TENSOR || tape_precedes(&self->tape, *each, false) ||
+                !((*each)->contiguous || op_may_fuse(op)))
                 return MOTH_OK;
             MOTH_TRY(snapshot_take(self->context, *each, each));
             made->tensors[made->count++] = *each;
@@ -274,6 +281,8 @@ static moth_status append(recorder *self, compiled *owner, const moth_op *op, co
     FOR_EACH_ACCESS(each, recorded, recorded->ops.count - 1) {
         if (each->writes && each->arg != AS_RESULT)
             storage_count_write(tensor_of(each->tensor)->storage);
+        buffer_of(recorded, each)->is_differentiated |=
+            buffer_of(recorded, each)->maker < self->differentiated;
     }
     if (!recorded->shares_all)
         probe_take_samples(recorded, known_views);

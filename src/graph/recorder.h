@@ -48,7 +48,12 @@ moth_status recorder_settle(moth_context *context, const moth_tensor *x);
 /* Runs the tape. A want of memory runs the collector. `returned` is a function that has returned, or NULL. */
 moth_status recorder_flush(moth_context *context, const compiled *returned);
 
-/* Notes that a backward pass starts. What autograd has saved until now is not needed after that. */
+/* Notes that host memory has been borrowed. A function that does that may also release it before it returns,
+ * so its ops on host memory are never deferred. */
+void recorder_note_borrowing(moth_context *context);
+
+/* Notes that a backward pass starts, which releases its graph. What it reads of autograd's saved tensors is
+ * not needed after that. */
 void recorder_note_backward(moth_context *context);
 
 /* Whether a tensor's elements are in its memory now. */

@@ -10,6 +10,7 @@
 struct compiled {
     plan_cache plans;
     int64_t calls;
+    int64_t open_calls;      /* that have not returned, such as those that wait in a coroutine */
     int64_t kernels, breaks; /* in the present or the last call */
     int64_t most_breaks;     /* in any call */
     bool has_flushed;        /* in the present call */
@@ -43,6 +44,9 @@ void recorder_forget(recorder *self, compiled *function);
 
 /* ---- flush.c ---- */
 
+/* Whether a flush might store, or copy, over `bytes` for results that the script has only yet to collect. */
+bool flush_may_waste(recorder *self, bool has_returned, int64_t bytes);
+
 /* Plans the tape, unless it is empty or that has been done. `has_returned` says that its function has. */
 moth_status flush_begin(recorder *self, bool has_returned, bool may_collect);
 
@@ -60,6 +64,9 @@ moth_status flush_lone(recorder *self);
 void flush_abandon(recorder *self);
 
 /* ---- fates.c ---- */
+
+/* The bytes of the results that the script holds, and that the plan does not dare to discard. */
+int64_t fates_bytes_in_doubt(recorder *self, const plan *planned, bool has_returned);
 
 /* Decides which of the tape's results are stored and which get recipes, and which ops must run for that. */
 void fates_decide(recorder *self, plan *planned, bool has_returned);

@@ -5,7 +5,7 @@
 #include "core/exposure.h"
 
 /* Beyond these the tape runs, so that its memory and the tests of overlap stay small. */
-enum { MOST_OPS = 1 << 14, MOST_VIEWS = 256 };
+enum { MOST_OPS = 1 << 14, MOST_VIEWS = 64 };
 
 bool writes_argument(const moth_op *op, const moth_value *args, int index) {
     if (!op->schema->args[index].written)
@@ -212,8 +212,10 @@ tape_op *tape_add(tape *self, pool *memory, const moth_op *op, const moth_value 
         FOR_EACH_TENSOR(each, &args[i], 1)
             add_access(self, *each, i, writes_argument(op, args, i));
     }
-    for (int i = 0; i < made; i++)
+    for (int i = 0; i < made; i++) {
         add_access(self, results[i].tensor, AS_RESULT, true);
+        self->made_bytes += tensor_of(results[i].tensor)->storage->borrowed_bytes;
+    }
     added->access_count = self->accesses.count - added->first_access;
     self->ops.items[self->ops.count++] = added;
     self->is_full |= self->ops.count >= MOST_OPS;
@@ -261,6 +263,7 @@ void tape_clear(tape *self, pool *memory) {
     self->ops.count = self->accesses.count = self->tensors.count = self->views.count = self->buffers.count =
         0;
     self->is_full = false;
+    self->made_bytes = 0;
     for (int i = 0; i < count; i++)
         moth_tensor_release(self->tensors.items[i]);
 }

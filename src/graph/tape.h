@@ -13,6 +13,9 @@
 /* A tensor with fewer elements costs less to store or to copy than to reason about. */
 enum { FEW_ELEMENTS = 2048 };
 
+/* An operand in host memory is copied if it has fewer elements, and a write to it is not deferred. */
+enum { FEW_HOST_ELEMENTS = 8192 };
+
 /* A call, with its own copy of its lists and strings. It may outlast the tape, as a recipe. */
 typedef struct tape_op {
     const moth_op *op;
@@ -67,7 +70,8 @@ typedef struct tape_buffer {
     int first_write, last_write; /* ops that are in place, or -1 */
     int newest_view, view_count;
     int tensor_count;
-    bool is_wanted; /* the script is known to need its elements */
+    bool is_wanted;         /* the script is known to need its elements */
+    bool is_differentiated; /* a backward pass that releases its graph has read it */
     /* The rest is for fates.c. */
     bool is_held, is_needed, spans_kernels, needs_safe_recipe;
     int last_kernel, recipe_depth;
@@ -94,6 +98,7 @@ typedef struct tape {
     TAPE_LIST(tape_buffer) buffers;
     TAPE_LIST(tape_slot) slots; /* a hash table, whose size is a power of two */
     int64_t generation;         /* from 1 */
+    int64_t made_bytes;         /* of all its results, if they were stored */
     bool shares_all;            /* every storage that it has not made is SHARED */
     bool is_full;
 } tape;

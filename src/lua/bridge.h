@@ -271,6 +271,9 @@ tensor *values_check_tensor(lua_State *L, bridge *self, int index, const char *c
  * is a break. It is in graph_compiled.c. */
 void compiled_break(lua_State *L, bridge *self, int index, const char *reason);
 
+/* Runs what has been deferred, as the script may be about to release host memory. */
+void compiled_end_borrowing(lua_State *L, bridge *self);
+
 /* values_check_tensor, for a function that uses the elements. */
 static inline tensor *values_check_elements(lua_State *L, bridge *self, int index, const char *caller) {
     if (recorder_is_involved(self->context))

@@ -25,6 +25,7 @@ static int enter_compiled(lua_State *L) {
     compiled *function = lua_touserdata(L, 1);
     bridge_check(L, mode_stacks_enter(L, self, &(frame){FRAME_COMPILED, .compiled = function}));
     function->calls++;
+    function->open_calls++;
     function->kernels = function->breaks = function->has_flushed = 0;
     return 2;
 }
@@ -36,6 +37,7 @@ static int leave_compiled(lua_State *L) {
     compiled *function = lua_touserdata(L, 3);
     const recorder *all = self->context->recorder;
     mode_stacks_leave(L, self);
+    function->open_calls--;
     if (function->probe.is_used)
         probe_end_call(self->context, &function->probe, function->calls);
     bool owns_tape = all->tape.ops.count && all->owner == function;
@@ -50,14 +52,27 @@ static int compiled_stats(lua_State *L) {
     return push_counts(L, (int64_t[]){function->calls, function->plans.built, function->kernels, 0});
 }
 
+/* The script holds each result until the collector has run. Where that would have the plan store as much as
+ * drives a whole cycle, the cycle comes first. */
+static void collect_if_due(lua_State *L, bridge *self, bool has_returned) {
+    int64_t limit = self->context->pool->max_bytes / 8, due = 4096 * (int64_t)lua_gc(L, LUA_GCCOUNT, 0);
+    due = due > CYCLE_BYTES ? due : CYCLE_BYTES;
+    if (flush_may_waste(self->context->recorder, has_returned, limit && limit < due ? limit : due))
+        memory_collect(L, self);
+}
+
 /* Runs one of flush_all, flush_begin and flush_step, where the collector can be reached. The argument is the
  * state of a function that has returned, or nil. */
 static int flush_by(lua_State *L, moth_status (*run)(recorder *self, bool has_returned, bool may_collect)) {
     bridge *self = bridge_of(L);
     recorder *all = self->context->recorder;
+    const compiled *returned = lua_touserdata(L, 1);
+    if (returned && returned->open_calls)
+        returned = NULL;
+    collect_if_due(L, self, all->owner == returned);
     lua_State *outer = self->calling_thread;
     self->calling_thread = L;
-    moth_status status = run(all, all->owner == lua_touserdata(L, 1), true);
+    moth_status status = run(all, all->owner == returned, true);
     self->calling_thread = outer;
     self->pending = NULL;
     bridge_check(L, status);
@@ -179,6 +194,12 @@ void compiled_break(lua_State *L, bridge *self, int index, const char *reason) {
         status = recorder_settle(context, &values_check_tensor(L, self, index, reason)->public);
     while (memory_should_retry(L, self, status, &retried));
     bridge_check(L, status);
+}
+
+void compiled_end_borrowing(lua_State *L, bridge *self) {
+    if (self->context->blocks.now.compiled)
+        probe_end_stretch(self->context, &self->context->blocks.now.compiled->probe);
+    bridge_check(L, recorder_settle(self->context, NULL));
 }
 
 /* compiled_address(state) returns the address of a state, or without one, of the running function's. */

@@ -130,7 +130,10 @@ static int sweep(lua_State *L) {
 /* free(handle) */
 static int free_tensor(lua_State *L) {
     bridge *self = bridge_of(L);
-    if (handles_get(&self->handles, lua_tonumber(L, 1)))
+    const moth_tensor *x = handles_get(&self->handles, lua_tonumber(L, 1));
+    if (x && recorder_is_involved(self->context) && tensor_of(x)->storage->borrowed)
+        compiled_end_borrowing(L, self);
+    if (x)
         handles_free(&self->handles, handle_index(lua_tonumber(L, 1)));
     memory_note_freed(self);
     return 0;

@@ -221,7 +221,7 @@ static int handling(lua_State *L) {
 }
 
 static int enter_unscoped(lua_State *L) {
-    return enter(L, bridge_of(L), (frame){FRAME_SCOPE});
+    return enter(L, bridge_of(L), (frame){FRAME_SCOPE, .is_unscoped = true});
 }
 
 /* Returns what leave takes, and the scope. */
@@ -239,12 +239,12 @@ static int enter_scope(lua_State *L) {
     return 3;
 }
 
-/* start_pass() begins a backward pass, in which each fingerprint is verified once more. It returns what leave
- * takes, for a frame that changes nothing, but makes this coroutine's mode stack the innermost. */
+/* start_pass(releases) begins a backward pass, in which each fingerprint is verified once more. It returns
+ * what leave takes, for a frame that changes nothing, but makes this coroutine's mode stack the innermost. */
 static int start_pass(lua_State *L) {
     bridge *self = bridge_of(L);
     self->pass++;
-    if (recorder_is_involved(self->context))
+    if (recorder_is_involved(self->context) && lua_toboolean(L, 1))
         recorder_note_backward(self->context);
     return enter(L, self, (frame){FRAME_MARK});
 }

@@ -279,6 +279,8 @@ static int borrow(lua_State *L) {
     if (moth_tensor_borrow(self->context, data, like.dtype, like.ndim, like.shape, &options, &made) !=
         MOTH_OK)
         return BRIDGE_FAIL(L, self, "from_pointer: %s", moth_error(self->context));
+    if (HAS_GRAPHS)
+        recorder_note_borrowing(self->context);
     *lease = tensor_of(made)->storage;
     (*lease)->references++;
     values_push_new(L, self, made);

@@ -224,6 +224,6 @@ static moth_status run_chain(moth_call *call) {
 
 /* Smaller tensors stay in the cache from one op to the next in any case. */
 static const chain_backend backend = {
-    .least_elements = 2048, .most_nodes = MOST_NODES, .accept = fuse_accept};
+    .least_elements = 4096, .most_nodes = MOST_NODES, .accept = fuse_accept};
 
 const moth_kernel_options cpu_chain_kernel = {CHAIN_KERNEL, run_chain, &backend, MOTH_SOURCE};

@@ -61,7 +61,7 @@ function walk.as_running(pass, fn, a, b)
   local thread = coroutine.running() or "main"
   local outer = running[thread]
   running[thread] = pass and (outer or pass)
-  local stack, depth = native.start_pass()
+  local stack, depth = native.start_pass(pass and not pass.retains)
   local ok, result = errors.try(fn, pass, a, b)
   native.leave(stack, depth)
   running[thread] = outer

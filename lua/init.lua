@@ -19,6 +19,8 @@ local tensor = require("moth.internal.tensor")
 ---@field compile fun(fn: function|table): function
 ---@field compile_stats fun(fn: function): moth.CompileStats
 ---@field trace fun(fn: function|table, ...: any): moth.Graph
+---@field dynamic fun(example: moth.Tensor, names: table<integer, string>): moth.Dynamic
+---@field scan fun(fn: function|table, carry: any, xs: any): any, any
 ---@field graph moth.graph
 ---@field tree moth.tree
 ---@field grad fun(fn: function): function
@@ -73,6 +75,7 @@ local LOADED_ON_USE = {
   compile_stats = "moth.graph.compile",
   cuda = "moth.cuda",
   distributed = "moth.distributed",
+  dynamic = "moth.graph.dynamic",
   grad = "moth.wrappers.autograd.reverse",
   graph = "moth.graph",
   hessian = "moth.wrappers.autograd.jacobians",
@@ -84,6 +87,7 @@ local LOADED_ON_USE = {
   optim = "moth.optim",
   reload = "moth.reload",
   sandbox = "moth.sandbox",
+  scan = "moth.graph.scan",
   testing = "moth.testing",
   trace = "moth.graph.trace",
   tree = "moth.tree",

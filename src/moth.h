@@ -317,6 +317,9 @@ typedef struct moth_graph_input {
     moth_dtype dtype;
     int ndim;
     int64_t shape[MOTH_MAX_DIMS];
+    /* NULL for a dimension that must have the size in `shape`. One with a name is dynamic, and `shape` has
+     * the size that it was traced with. Those of one name, unless that is empty, must have one size. */
+    const char *names[MOTH_MAX_DIMS];
 } moth_graph_input;
 
 /* Each reads a graph, from a file or from its bytes, which it does not keep. Unless `device` is NULL, it

@@ -19,6 +19,7 @@ jit.off(true, true)
 ---@field vjp_ fun(grad: moth.Tensor, ...)? for an op that writes a part of its first argument: turns `grad` into that
 ---  one's gradient in place, likewise
 ---@field reads_shapes boolean? the rules use only the metadata of the tensors in the first argument, which is a list
+---@field jvp function? gives the tangents of the float results; see wrappers/autograd/jvp.lua
 ---@field vmap moth.BatchingRule?
 ---@field named moth.NameRule?
 ---@field nested moth.NestedRule?

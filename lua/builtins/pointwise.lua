@@ -118,7 +118,7 @@ local function promoted(value, grad)
   return value:dtype() == grad:dtype() and value or value:to(grad:dtype())
 end
 
-local function scaled(grad, alpha) return alpha == 1 and grad or grad * alpha end
+local function scaled(grad, alpha) return rawequal(alpha, 1) and grad or grad * alpha end
 
 builtins.add = { vjp = { a = same, b = function(grad, _, _, _, alpha) return scaled(grad, alpha) end } }
 builtins.sub = { vjp = { a = same, b = function(grad, _, _, _, alpha) return -scaled(grad, alpha) end } }
@@ -136,7 +136,7 @@ builtins.div = {
 builtins.pow = {
   vjp = {
     a = function(grad, _, a, b)
-      if not is_tensor(b) then return b == 0 and zero(grad) or grad * b * (b == 2 and a or a ^ (b - 1)) end
+      if errors.is_scalar(b) then return b == 0 and zero(grad) or grad * b * (b == 2 and a or a ^ (b - 1)) end
       a, b = promoted(a, grad), promoted(b, grad)
       local flat = b:eq(0):logical_and(a:reciprocal():isfinite():logical_not())
       return where(flat, 0, grad * b * where(flat, 1, a) ^ (b - 1))

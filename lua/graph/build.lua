@@ -2,17 +2,19 @@
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
+local handler_tables = require("moth.internal.handler_tables")
+local intrinsics = require("moth.graph.intrinsics")
 local moth = require("moth")
 local native_graph = require("moth.graph.native_graph")
+local numbers = require("moth.graph.numbers")
 local ops = require("moth.internal.ops")
+local sizes = require("moth.graph.sizes")
+local tensor = require("moth.internal.tensor")
 local transform = require("moth.internal.call").transform
 
 jit.off(true, true)
 
 local build = {}
-
---- Its tensors stand for values in a call that is only checked.
-local Blank = moth.wrapper({ name = "graph value" })
 
 local NONE = {}
 
@@ -73,23 +75,42 @@ function build.set_results(node, described)
   return node
 end
 
+--- What stands for a value in a call that is only checked. A number of which nothing is known counts as a fraction.
 ---@param value moth.GraphValue
----@return moth.Tensor
+---@return moth.Tensor|number
 local function blank_for(value)
-  if not (value.number or value.shape) then errors.raise("rewrite: only a run can tell the shape of an argument") end
-  if value.number then return (rawset(Blank:new({ shape = {} }), form.NUMBER, 1)) end
-  return Blank:new({ shape = value.shape, dtype = value.dtype, device = value.device })
+  if value.number then return value.example or 0.5 end
+  if not value.shape then errors.raise("rewrite: only a run can tell the shape of an argument") end
+  return sizes.Blank:new({ shape = value.shape, dtype = value.dtype, device = value.device })
 end
 
---- Checks a node's arguments, and describes its results.
----@param node moth.GraphNode
+--- Checks an op's arguments, which have values for tensors, and describes its results.
+---@param op moth.Op
+---@param args any[]
 ---@return any
-function build.infer(node)
-  local args = form.map_args(node, function(value)
-    if not value.number then return blank_for(value) end
-    return value.whole and 1 or 0.5
-  end)
-  return node.op:infer(unpack(args, 1, #node.op.args))
+function build.infer(op, args) return op:infer(unpack(form.map(args, blank_for), 1, #op.args)) end
+
+--- The node of an intrinsic that computes with numbers.
+---@param op moth.Intrinsic
+---@param args any[]
+---@return moth.GraphNode
+function build.arithmetic(op, args)
+  local node, known = { op = op, args = args }, {}
+  for i = 1, #op.args do
+    known[i] = tonumber(args[i]) or form.is_value(args[i]) and args[i].example or nil
+  end
+  local example = known[1] and known[#op.args] and op.calculate(known[1], known[2]) or nil
+  node.results = { form.value({ number = true, example = example, node = node }) }
+  return node
+end
+
+---@param given table
+---@return boolean
+local function has_only_numbers(given)
+  for i = 1, given.n do
+    if not (type(given[i]) == "number" or form.is_value(given[i]) and given[i].number) then return false end
+  end
+  return true
 end
 
 --- The node for a call as a script would write it, with values for tensors. Raises the op's own errors.
@@ -97,30 +118,40 @@ end
 ---@param given table the arguments, with their count as `n`
 ---@return moth.GraphNode
 function build.node(name, given)
+  local intrinsic = intrinsics[name == "remainder" and "mod" or name]
+  if intrinsic and intrinsic.calculate and given.n == #intrinsic.args and has_only_numbers(given) then
+    return build.arithmetic(intrinsic, { given[1], given[2] })
+  end
   ops.find("rewrite", name)
-  local values, has_tensors = {}, false
+  local values, tape = {}, {}
+  numbers.open(tape)
   given = form.map(moth.map(given, form.constant), function(value)
     local blank = blank_for(value)
-    values[blank], has_tensors = value, has_tensors or not value.number
+    if value.number then
+      local own = form.value({ number = true, example = blank })
+      blank, tape.probes[own] = numbers.tracer(tape, own), value.is_whole and blank
+    end
+    values[blank] = value
     return blank
   end)
   local call = dispatch.box({ name = name, unpack(ops.matching(name)) }, unpack(given, 1, given.n))
+  numbers.close(tape)
   if build.is_read(call) then call:error("a graph cannot have an op that reads elements") end
-  local node = { op = call.op, args = moth.map({ unpack(call, 1, call.n) }, function(t) return values[t] end) }
-  check_devices(node)
-  if next(values) and not has_tensors and form.arithmetic[call.op.name] then
-    node.results = { form.value({ number = true, node = node }) }
-    return node
+  local node = { op = call.op, args = {} }
+  local function value_of(blank) return values[blank] end
+  for i = 1, call.n do
+    node.args[i] = numbers.map(moth.map(call[i], value_of), value_of)
   end
-  return build.set_results(node, build.infer(node))
+  check_devices(node)
+  return build.set_results(node, build.infer(node.op, node.args))
 end
 
---- Whether no result is optional, and no argument is the name of a dimension or a trace's number.
+--- Whether no result is optional, and no argument is the name of a dimension, a cdata or an object.
 ---@param call moth.Call
 ---@return boolean
 local function is_settled(call)
   for i, parameter in ipairs(call.op.args) do
-    local arg = not parameter.holds_tensors and call[i]
+    local arg = (not parameter.holds_tensors or numbers.is_tracer(call[i])) and call[i]
     if getmetatable(arg) and (type(arg) ~= "string" or parameter.kind == "dim") then return false end
   end
   for _, result in ipairs(call.op.returns) do
@@ -135,7 +166,7 @@ end
 ---@return moth.GraphNode?
 function build.deferred(call, value_of)
   local op = call.op
-  if op.tags.inplace or form.has_effect(op, call) or build.is_read(call) or not is_settled(call) then return nil end
+  if tensor.sizes or op.tags.inplace or form.has_effect(op, call) or build.is_read(call) or not is_settled(call) then return nil end
   local ok, described = pcall(call.infer, call)
   if not ok then -- either the call is wrong, or its shapes cannot be told without its elements or its kernel
     if (tostring(described):match(".*:%d+: (.*)") or ""):find("meta") then return nil end
@@ -156,6 +187,8 @@ end
 ---@return boolean
 function build.has_parts(call)
   if not call.op.tags.composite then return false end
+  -- A native composite reads its sizes in C, where none is dynamic.
+  if tensor.sizes and not handler_tables.composites.by_op[call.op.id] then return false end
   local device = "cpu"
   for _, t in ipairs(call:tensors()) do
     if t:layout() ~= "strided" then return false end

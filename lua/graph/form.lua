@@ -1,18 +1,21 @@
 --- The parts of a graph: values, and the nodes that compute them.
 local entries = require("moth.internal.entries")
 local last_index = require("moth.internal.last_index")
-local moth = require("moth")
+local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)
 
 --- A tensor or a number in a graph: an input, a constant, or a node's result.
 ---@class moth.GraphValue
----@field shape integer[]? with `dtype` and `device`, of a tensor; nil where only a run can tell
+---@field shape integer[]? with `dtype` and `device`, of a tensor; as for the examples; nil where only a run can tell
 ---@field dtype string?
 ---@field device string?
+---@field dynamic table<integer, string>? of an input: the names of the dimensions that may have other sizes
 ---@field number boolean? it is a Lua number
----@field whole boolean? of a number on which a dtype depends: whether it was an integer
+---@field example number? what that number was for the examples
+---@field is_whole boolean? that number is an integer at every run
+---@field is_captured boolean? it is an input of a scan's body, for a tensor that the function has captured
 ---@field tensor moth.Tensor? of a constant
 ---@field version integer? of that tensor, if it is a snapshot
 ---@field is_literal boolean? nothing else can reach that tensor
@@ -20,7 +23,7 @@ jit.off(true, true)
 local Value = {}
 
 ---@class moth.GraphNode
----@field op moth.Op
+---@field op moth.Op|moth.Intrinsic
 ---@field args any[] as in the boxed call, with a value for each tensor
 ---@field results any[] in schema order; that of an in-place op is the value that it wrote
 ---@field source string? "file:line"
@@ -29,19 +32,7 @@ local Value = {}
 
 local NONE = {}
 
-local form = {
-  --- What a plain function can do with numbers. A node with one of these ops and a number as its result does that.
-  ---@type table<string, fun(a: any, b: any): any>
-  arithmetic = {
-    add = function(a, b) return a + b end,
-    sub = function(a, b) return a - b end,
-    mul = function(a, b) return a * b end,
-    div = function(a, b) return a / b end,
-    pow = function(a, b) return a ^ b end,
-    floor = function(a) return moth.is_tensor(a) and moth.floor(a) or math.floor(a) end,
-    neg = function(a) return -a end,
-  },
-}
+local form = {}
 
 ---@param fields table
 ---@return moth.GraphValue
@@ -54,14 +45,6 @@ function form.is_value(item) return getmetatable(item) == Value end
 ---@return table list
 function form.pack(...) return { n = select("#", ...), ... } end
 
---- Where the tensor that stands in for a number has that number. src/lua/values.c looks there too.
-form.NUMBER = 0
-
---- The number that a trace's stand-in has, or else the item itself.
----@param item any
----@return any
-function form.number_in(item) return tensor.is_tensor(item) and rawget(item, form.NUMBER) or item end
-
 --- Whether a value tells all about a tensor: it is dense, and no wrapper's.
 ---@param t moth.Tensor
 ---@return boolean
@@ -72,7 +55,10 @@ end
 
 ---@param t moth.Tensor
 ---@return moth.GraphValue
-function form.value_like(t) return form.value({ shape = t:shape(), dtype = t:dtype(), device = t:device() }) end
+function form.value_like(t)
+  local shape = tensor.sizes and native.shape(t) or t:shape()
+  return form.value({ shape = shape, dtype = t:dtype(), device = t:device() })
+end
 
 --- Holds the tensor by reference, beyond any scope.
 ---@param t moth.Tensor
@@ -145,13 +131,6 @@ function form.bind(pattern, actual, bound)
   end
 end
 
----@param node moth.GraphNode
----@return boolean
-function form.is_arithmetic(node)
-  local result = node.results[1]
-  return result and result.number and form.arithmetic[node.op.name] ~= nil
-end
-
 --- The values among a finished node's arguments. Like the next two lists, it is only for reading.
 ---@param node moth.GraphNode
 ---@return moth.GraphValue[]
@@ -182,24 +161,24 @@ end
 ---@param args any[]
 ---@return boolean
 function form.has_effect(op, args)
+  if op.is_scan then return args[1].has_effect end
   for i, arg in ipairs(op.args) do
     if arg.kind == "Any" or (arg.kind == "object" or arg.kind == "Generator") and args[i] ~= nil then return true end
   end
   return op.tags.random or op.tags.side_effects or not (op.returns[1] or op.tags.inplace)
 end
 
---- Whether a number is an integer beside a tensor.
----@param number number
----@return boolean
-function form.is_whole(number) return number % 1 == 0 and math.abs(number) <= 2 ^ 53 end
-
---- Such as "float32[2,3]", with any device but the CPU.
----@param value { shape: integer[]?, dtype: string?, device: string?, number: boolean? }
+--- Such as "float32[2,3]", with any device but the CPU, and the names of an input's dynamic dimensions.
+---@param value { shape: integer[]?, dtype: string?, device: string?, number: boolean?, dynamic: table? }
 ---@return string
 function form.type_of(value)
   if not value.shape then return value.number and "number" or "tensor" end
   local device = value.device == "cpu" and "" or "@" .. value.device
-  return ("%s[%s]%s"):format(value.dtype, table.concat(value.shape, ","), device)
+  local sizes = {}
+  for dim, size in ipairs(value.shape) do
+    sizes[dim] = value.dynamic and value.dynamic[dim] or size
+  end
+  return ("%s[%s]%s"):format(value.dtype, table.concat(sizes, ","), device)
 end
 
 Value.__tostring = form.type_of

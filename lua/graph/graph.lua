@@ -2,6 +2,7 @@
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local is_tensor = require("moth.internal.tensor").is_tensor
+local numbers = require("moth.graph.numbers")
 local replay = require("moth.graph.replay")
 local tree = require("moth.internal.tree")
 
@@ -60,7 +61,7 @@ function Graph.is(value) return getmetatable(value) == metatable end
 --- Whether an argument is an input, rather than fixed.
 ---@param value any
 ---@return boolean
-function Graph.is_input(value) return type(value) == "number" or is_tensor(value) end
+function Graph.is_input(value) return type(value) == "number" or is_tensor(value) or numbers.is_tracer(value) end
 
 --- Flattens a call's arguments or results.
 ---@param caller string

@@ -1,6 +1,7 @@
---- Turns a graph into the description that native.lua runs and saves.
+--- Turns a graph into the description that native_graph.lua runs and saves.
 local native = require("moth.internal.native")
 local form = require("moth.graph.form")
+local intrinsics = require("moth.graph.intrinsics")
 local optimize = require("moth.graph.optimize")
 local tensor = require("moth.internal.tensor")
 
@@ -45,56 +46,68 @@ local function constants_of(nodes, outputs, resolve)
   return values, tensors, originals
 end
 
---- Lua does arithmetic in doubles, which here takes three steps. saved.lua knows them again.
----@param name string
----@param args any[]
----@param count integer of the values so far
----@return table[]
-local function arithmetic_steps(name, args, count)
-  return {
-    { op = "full", args = { {}, args[1], "float64" } },
-    { op = name, args = { { value = count + 1 }, args[2], args[3] } },
-    { op = "item", args = { { value = count + 2 } } },
-  }
+--- A node as a step has it: the name, the arguments with their count, and the results.
+---@param node moth.GraphNode
+---@return string
+---@return any[]
+---@return integer
+---@return any[]
+local function flattened(node)
+  local op, args = node.op, node.args
+  if op == intrinsics.infer then return "?" .. args[1].full_name, args[2], #args[1].args, node.results[1] end
+  if not op.is_scan then return op.full_name, args, #op.args, node.results end
+  local flat = { args[2], args[1].reverse, args[1].carries, args[1].xs }
+  table.move(args[4], 1, #args[4], 5 + #args[3], table.move(args[3], 1, #args[3], 5, flat))
+  return "@scan", flat, #flat, node.results[1]
+end
+
+---@param item any
+---@return boolean
+local function has_numbers(item)
+  if type(item) ~= "table" or getmetatable(item) then return false end
+  for _, each in ipairs(item) do
+    if form.is_value(each) and each.number then return true end
+  end
+  return false
 end
 
 ---@param graph moth.Graph
 ---@param outputs any[]
 ---@return table description
-return function(graph, outputs)
+local function lower(graph, outputs)
   local nodes, replacements = optimize(graph.nodes, outputs)
   local function resolve(value) return replacements[value] or value end
   local constants, tensors, originals = constants_of(nodes, outputs, resolve)
   local inputs, steps, numbers = {}, {}, {}
   for i, input in ipairs(graph.inputs) do
     inputs[i] = { number = input.number, dtype = input.dtype, shape = input.shape, device = input.device }
-    numbers[input] = i
+    inputs[i].dynamic, numbers[input] = input.dynamic, i
   end
   for i, constant in ipairs(constants) do
     numbers[constant] = #inputs + i
   end
   local count = #inputs + #constants
   local function refer(value) return { value = numbers[resolve(value)] } end
-  for _, node in ipairs(nodes) do -- ahead of the rest, where they cut no chain
-    if form.is_arithmetic(node) then
-      for _, step in ipairs(arithmetic_steps(node.op.name, form.map_args(node, refer), count)) do
-        steps[#steps + 1], count = step, count + 1
-      end
-      numbers[node.results[1]] = count
-    end
-  end
   for _, node in ipairs(nodes) do
-    if not form.is_arithmetic(node) then
-      local step = { op = false, args = false } -- see Note [Table templates]
-      step.op, step.args = node.op.full_name, form.map_args(node, refer)
-      steps[#steps + 1] = step
-      for i = 1, #node.op.returns do
-        local result = node.results[i]
-        if form.is_value(result) and result.node == node then numbers[result] = count + i end
+    local name, given, arg_count, results = flattened(node)
+    local step, args = { op = false, args = false }, { unpack(given, 1, arg_count) } -- see Note [Table templates]
+    for i = 1, arg_count do
+      if type(args[i]) == "table" then args[i] = form.map(args[i], refer) end
+      if has_numbers(given[i]) then
+        steps[#steps + 1], count = { op = "@list", args = args[i] }, count + 1
+        args[i] = { value = count }
       end
-      count = count + #node.op.returns
     end
+    step.op, step.args, steps[#steps + 1] = name, args, step
+    if node.op.is_scan then step.body = lower(node.args[1].body, node.args[1].body.outputs) end
+    local result_count = results == node.results and #node.op.returns or #results
+    for i = 1, result_count do
+      if form.is_value(results[i]) and results[i].node == node then numbers[results[i]] = count + i end
+    end
+    count = count + result_count
   end
   outputs = form.map(outputs, refer)
   return { inputs = inputs, constants = tensors, watched = originals, steps = steps, outputs = outputs }
 end
+
+return lower

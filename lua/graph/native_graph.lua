@@ -8,10 +8,10 @@ local native = require("moth.internal.native")
 local native_graph = {}
 
 ---@class moth.graph.Description
----@field inputs ({ dtype: string, shape: integer[], device: string }|{ number: true })[]
+---@field inputs ({ dtype: string, shape: integer[], device: string, dynamic: table<integer, string>? }|{ number: true })[]
 ---@field constants moth.Tensor[] held by reference
 ---@field watched moth.Tensor[]? a run declines once one of these has been freed
----@field steps { op: string, args: any[] }[] the arguments of the boxed call, with `{ value = k }` for a value
+---@field steps { op: string, args: any[], body: table? }[] named as in a file, with `{ value = k }` for a value
 ---@field outputs any[] values, numbers, booleans and strings
 ---@field layout string? how the inputs and outputs nest; it is only saved
 ---@field version integer? of the file that it was read from
@@ -34,16 +34,25 @@ Program.free = native.free_program
 local metatable = native.program_metatable()
 metatable.__index, metatable.__gc = Program, Program.free
 
+---@param steps table[]
+---@param asked table<string, true>
+---@return string? reason why one of the ops cannot be a step
+local function refusal_of(steps, asked)
+  for _, step in ipairs(steps) do
+    local refusal = not (asked[step.op] or step.op:find("^[@?]")) and native.step_refusal(step.op)
+    asked[step.op] = true
+    if refusal then return ("%s cannot be a step of a graph: %s"):format(step.op, refusal) end
+    refusal = step.body and refusal_of(step.body.steps, asked)
+    if refusal then return refusal end
+  end
+end
+
 ---@param description moth.graph.Description
 ---@return moth.graph.Program?
 ---@return string? reason why one of its ops cannot be a step
 function native_graph.program(description)
-  local asked = {}
-  for _, step in ipairs(description.steps) do
-    local refusal = not asked[step.op] and native.step_refusal(step.op)
-    asked[step.op] = true
-    if refusal then return nil, ("%s cannot be a step of a graph: %s"):format(step.op, refusal) end
-  end
+  local refusal = refusal_of(description.steps, {})
+  if refusal then return nil, refusal end
   return native.new_program(description, description.watched or {})
 end
 

@@ -45,6 +45,7 @@ end
 local function key_of(item, number_of)
   if form.is_value(item) then return number_of(item) end
   if type(item) == "number" then return ("%a"):format(item) end
+  if type(item) == "table" and getmetatable(item) then return ("%p"):format(item) end
   if type(item) ~= "table" then return type(item) == "string" and ("%q"):format(item) or tostring(item) end
   local parts = {}
   for i = 1, table.maxn(item) do

@@ -19,7 +19,7 @@ local function copy_of(node, renamed)
   copy.results = form.map(node.results, function(value)
     if value.node ~= node then return rename(value) end
     local like = { shape = value.shape, dtype = value.dtype, device = value.device, number = value.number }
-    like.whole, like.node = value.whole, copy
+    like.example, like.is_whole, like.node = value.example, value.is_whole, copy
     renamed[value] = form.value(like)
     return renamed[value]
   end)
@@ -43,6 +43,12 @@ local function fields_like(graph, nodes, renamed)
     unrepeatable = graph.unrepeatable,
     no_grad = graph.no_grad,
   }
+end
+
+---@param value moth.GraphValue
+---@return string
+local function example_type(value)
+  return form.type_of({ shape = value.shape, dtype = value.dtype, device = value.device, number = value.number })
 end
 
 ---@param graph moth.Graph
@@ -77,7 +83,7 @@ function rewrite.apply(graph, rule)
     errors.check(given[1] or not returned[1], "rewrite", "what the rule returns", "values, or nothing", returned[1])
     if not given[1] then add(current) end
     for i, old in ipairs(given[1] and form.values(node.results) or given) do
-      if not given[i] or (old.shape or old.number) and form.type_of(given[i]) ~= form.type_of(old) then
+      if not given[i] or (old.shape or old.number) and example_type(given[i]) ~= example_type(old) then
         errors.raise("rewrite: result %d of %s must be %s, got %s", i, node.op.name, form.type_of(old), given[i])
       end
       check_defined(given[i])

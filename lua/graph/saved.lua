@@ -9,6 +9,7 @@ local build = require("moth.graph.build")
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")
 local form = require("moth.graph.form")
+local intrinsics = require("moth.graph.intrinsics")
 local json = require("moth.io.json")
 local lower = require("moth.graph.lower")
 local moth = require("moth")
@@ -54,6 +55,15 @@ local function encode_items(values)
   return "[" .. table.concat(parts, ",") .. "]"
 end
 
+---@param graph moth.Graph
+---@return boolean
+local function has_no_grad(graph)
+  for _, node in ipairs(graph.nodes) do
+    if node.no_grad or node.op.is_scan and has_no_grad(node.args[1].body) then return true end
+  end
+  return graph.no_grad or false
+end
+
 ---@param graph any
 ---@return table description
 function saved.describe(graph)
@@ -67,10 +77,7 @@ function saved.describe(graph)
     end
   end
   local description = lower(graph, graph.outputs)
-  local no_grad = graph.no_grad or false
-  for _, node in ipairs(graph.nodes) do
-    no_grad = no_grad or node.no_grad or false
-  end
+  local no_grad = has_no_grad(graph)
   if no_grad or not (Graph.is_flat(graph.arguments) and Graph.is_flat(graph.results)) then
     local arguments, results = encode_items(graph.arguments), encode_items(graph.results)
     description.layout = ('{"arguments":%s,"results":%s,"no_grad":%s}'):format(arguments, results, no_grad)
@@ -135,16 +142,18 @@ end
 ---@return moth.GraphNode?
 local function feeding(node) return form.is_value(node.args[1]) and node.args[1].node or nil end
 
---- Joins the three steps that lower.lua makes of arithmetic on numbers. The first two are then dead.
+local OLD_ARITHMETIC = { add = true, sub = true, mul = true, div = true, pow = true, floor = true, neg = true }
+
+--- Joins the three steps that version 1 has for arithmetic on numbers. The first two are then dead.
 ---@param node moth.GraphNode
----@return moth.GraphNode
+---@return moth.GraphNode?
 local function as_arithmetic(node)
   local operation = node.op.name == "item" and feeding(node)
-  local widening = operation and form.arithmetic[operation.op.full_name] and feeding(operation)
-  if not (operation and widening and widening.op.name == "full" and widening.args[3] == "float64") then return node end
+  local widening = operation and OLD_ARITHMETIC[operation.op.full_name] and feeding(operation)
+  if not (operation and widening and widening.op.name == "full" and widening.args[3] == "float64") then return nil end
   local other, alpha = operation.args[2], operation.args[3]
-  if widening.args[1][1] or (alpha or 1) ~= 1 or (form.is_value(other) and not other.number) then return node end
-  return { op = operation.op, args = { widening.args[2], other, alpha }, results = {} }
+  if widening.args[1][1] or (alpha or 1) ~= 1 or (form.is_value(other) and not other.number) then return nil end
+  return build.arithmetic(intrinsics[operation.op.name], { widening.args[2], other })
 end
 
 --- In a file of version 1, these ops wrap on a whole number, and those that are true here also drop a fraction.
@@ -173,45 +182,138 @@ local function migrate(node)
   for i, arg in ipairs(has_integers and node.op.args or {}) do
     local number = node.args[i]
     local is_number = (arg.kind == "Scalar" or arg.kind == "Tensor|Scalar") and type(number) == "number"
-    if is_number and (truncates or form.is_whole(number)) then node.args[i] = ffi.new("int64_t", number) end
+    if is_number and (truncates or intrinsics.whole.calculate(number, 0) == 1) then node.args[i] = ffi.new("int64_t", number) end
   end
+end
+
+--- Raises unless a step of a file is one that Moth writes, as far as Lua relies on that.
+---@param ok any
+---@param step table
+local function check_step(ok, step)
+  if not ok then errors.raise("the file is damaged: the arguments of a step do not suit %s", step.op) end
+end
+
+local function is_number(item) return type(item) == "number" or form.is_value(item) and item.number end
+
+local function is_tensor(item) return form.is_value(item) and not item.number end
+
+local function is_list(item)
+  for i = 1, tree.is_plain(item) and #item or 0 do
+    if not is_number(item[i]) then return false end
+  end
+  return tree.is_plain(item)
+end
+
+local function is_string(item) return type(item) == "string" end
+
+--- A test for each argument of an intrinsic, by its name.
+local SUITS = { a = is_number, b = is_number, number = is_number, expected = is_number, dim = is_number }
+SUITS.x, SUITS.view, SUITS.base, SUITS.shape, SUITS.message, SUITS.dtype =
+  is_tensor, is_tensor, is_tensor, is_list, is_string, is_string
+
+local function example_of(item) return form.is_value(item) and item.example or tonumber(item) end
+
+---@param step table
+---@param args any[]
+---@return moth.GraphNode
+local function intrinsic_node(step, args)
+  local op = intrinsics[step.op:sub(2)]
+  for i, arg in ipairs(op.args) do
+    check_step(SUITS[arg.name](args[i]), step)
+  end
+  if op.calculate then return build.arithmetic(op, args) end
+  local node = { op = op, args = args, results = {} }
+  if op.name == "blank" then
+    local shape = form.map(args[1], function(value) return value.example or 1 end)
+    node.results[1] = form.value({ shape = shape, dtype = args[2], device = "meta", node = node })
+  elseif op.returns[1] then
+    local example = op.name == "size" and args[1].shape and args[1].shape[args[2]] or nil
+    node.results[1] = form.value({ number = true, example = example, is_whole = true, node = node })
+  end
+  return node
+end
+
+local restore_nodes
+
+---@param step table
+---@param args any[] the count, whether it goes backward, how many carries and xs it has, and the body's inputs
+---@param version integer
+---@return moth.GraphNode
+local function scan_node(step, args, version)
+  local body = Graph.new(restore_nodes(step.body, version))
+  local tensors, numbers, results = {}, {}, {}
+  check_step(is_number(args[1]) and type(args[2]) == "boolean", step)
+  for i, input in ipairs(body.inputs) do
+    local arg = args[4 + i]
+    check_step(input.number and is_number(arg) and i > args[3] + args[4] or is_tensor(arg) and input.shape and not numbers[1], step)
+    table.insert(input.number and numbers or tensors, arg)
+  end
+  local scan = require("moth.graph.scan.op")
+  local loop = require("moth.graph.scan.loop").new(body, args[3], args[4], args[2])
+  local node = { op = scan.op_of(loop), args = { loop, args[1], tensors, numbers }, results = { results } }
+  for i, output in ipairs(body.outputs) do
+    check_step(is_tensor(output), step)
+    local count = example_of(args[1])
+    local shape = i <= args[3] and output.shape or output.shape and count and { count, unpack(output.shape) }
+    results[i] = form.value({ shape = shape, dtype = output.dtype, device = output.device, node = node })
+  end
+  return node
 end
 
 --- A file has no shapes but its inputs', so they are worked out again, as far as shape rules tell them.
 ---@param step table
----@param values moth.GraphValue[]
+---@param args any[]
 ---@param version integer
 ---@return moth.GraphNode
-local function node_for(step, values, version)
-  local node = { op = moth.op(step.op), args = resolve(step.args, values), results = {} }
+local function op_node(step, args, version)
+  local node = { op = moth.op((step.op:gsub("^%?", ""))), args = args, results = {} }
   if version == 1 then migrate(node) end
   if node.op.returns[1] and node.op.returns[1].kind == "Scalar" then
-    node = as_arithmetic(node)
     node.results = { form.value({ number = true, node = node }) }
-    return node
+    return version == 1 and as_arithmetic(node) or node
   end
-  local known, described = pcall(build.infer, node)
-  return build.set_results(node, known and described or nil)
+  local known, described = pcall(build.infer, node.op, args)
+  build.set_results(node, known and described or nil)
+  if not step.op:find("^%?") then return node end
+  local inferring = { op = intrinsics.infer, args = { node.op, args }, results = { {} } }
+  for i, result in ipairs(node.results) do
+    check_step(form.is_value(result), step)
+    local like = { shape = result.shape, dtype = result.dtype, device = "meta", node = inferring }
+    inferring.results[1][i] = form.value(like)
+  end
+  return inferring
+end
+
+---@param description table
+---@param version integer
+---@return table fields of a graph
+function restore_nodes(description, version)
+  local fields, values = { inputs = {}, nodes = {} }, {}
+  for i, input in ipairs(description.inputs) do
+    values[i] = form.value({ number = input.number, shape = input.shape, dtype = input.dtype, device = input.device })
+    fields.inputs[i], values[i].dynamic = values[i], input.dynamic and next(input.dynamic) and input.dynamic
+  end
+  for _, t in ipairs(description.constants) do
+    values[#values + 1] = form.constant(t)
+  end
+  for _, step in ipairs(description.steps) do
+    local args = resolve(step.args, values)
+    local results = { args } -- of a list, which a node has in its place
+    if step.op ~= "@list" then
+      local node = (step.body and scan_node or step.op:find("^@") and intrinsic_node or op_node)(step, args, version)
+      results = (node.op.is_scan or node.op == intrinsics.infer) and node.results[1] or node.results
+      table.insert(fields.nodes, node)
+    end
+    table.move(results, 1, #results, #values + 1, values)
+  end
+  fields.outputs = resolve(description.outputs, values)
+  return fields
 end
 
 ---@param description table which has been checked, but for its layout
 ---@return moth.Graph
 function saved.restore(description)
-  local fields, values = { inputs = {}, nodes = {} }, {}
-  for i, input in ipairs(description.inputs) do
-    values[i] = form.value({ number = input.number, shape = input.shape, dtype = input.dtype, device = input.device })
-    fields.inputs[i] = values[i]
-  end
-  for _, t in ipairs(description.constants) do
-    values[#values + 1] = form.constant(t)
-  end
-  for i, step in ipairs(description.steps) do
-    fields.nodes[i] = node_for(step, values, description.version)
-    for _, result in ipairs(fields.nodes[i].results) do
-      values[#values + 1] = result
-    end
-  end
-  fields.outputs = resolve(description.outputs, values)
+  local fields = restore_nodes(description, description.version)
   if description.layout and description.layout ~= "" then
     local layout = json.decode(description.layout)
     check(json.is_object(layout))

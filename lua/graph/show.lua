@@ -18,6 +18,7 @@ local function quoted(text) return '"' .. printable((text:gsub('["\\]', "\\%0"))
 local function show_item(item, name_of)
   if form.is_value(item) then return name_of(item) end
   if type(item) == "string" then return quoted(item) end
+  if type(item) == "table" and rawget(item, "full_name") then return item.full_name end
   if type(item) ~= "table" or getmetatable(item) then
     return (errors.is_scalar(item) or item == nil) and tostring(item) or "<object>"
   end
@@ -37,14 +38,19 @@ end
 ---@param name_of fun(value: moth.GraphValue): string
 ---@return string
 local function show_call(node, name_of)
-  local parts = {}
+  local parts, loop = {}, node.op.is_scan and node.args[1]
+  if loop then
+    local count, inputs = show_item(node.args[2], name_of), show_item(form.values({ unpack(node.args, 3) }), name_of)
+    local options = (loop.reverse and ", reverse = true" or "")
+    return ("scan(%s, %s, carries = %d, xs = %d%s)"):format(count, inputs, loop.carries, loop.xs, options)
+  end
   for i, arg in ipairs(node.op.args) do
     if node.args[i] ~= arg.default then
       local is_named = arg.keyword_only or #parts < i - 1
       parts[#parts + 1] = (is_named and arg.name .. " = " or "") .. show_item(node.args[i], name_of)
     end
   end
-  return ("%s(%s)"):format(node.op.full_name, table.concat(parts, ", "))
+  return ("%s(%s)"):format((node.op.full_name:gsub("^@", "")), table.concat(parts, ", "))
 end
 
 --- Numbers the inputs, then the constants, and then the results.
@@ -112,6 +118,7 @@ function show.text(graph)
   end
   for _, node in ipairs(graph.nodes) do
     lines[#lines + 1] = show_node(node, name_of)
+    if node.op.is_scan then lines[#lines + 1] = "  " .. show.text(node.args[1].body):gsub("\n", "\n    ") end
   end
   lines[#lines + 1] = show_return(graph, name_of)
   return table.concat(lines, "\n  ")

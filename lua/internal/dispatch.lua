@@ -238,7 +238,10 @@ end
 --- Runs the chosen handler or composite for a call that native code has made.
 ---@param call moth.Call
 ---@return any
-function native.run(call, ...) return (run(call, getmetatable(call), ...)) end
+function native.run(call, ...)
+  if tensor.sizes then tensor.notify("on_native_call", call) end
+  return (run(call, getmetatable(call), ...))
+end
 
 --- Runs the Lua handler that the FFI entry selected. Returns nil if the call must go through `native.call` instead.
 ---@param op moth.Op

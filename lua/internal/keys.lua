@@ -233,7 +233,7 @@ function Wrapper:new(description, fields)
   handler_tables.check_scripted(handlers, "new")
   description = errors.options("new", description, DESCRIPTION)
   errors.check(rawequal(fields, nil) or errors.is_table(fields), "new", "the fields", "a table", fields)
-  local t = native.blank(handlers.native, description.shape, description.dtype, description.device)
+  local t = (tensor.sizes or native).blank(handlers.native, description.shape, description.dtype, description.device)
   rawset(t, "_handlers", handlers)
   if fields then set_fields(t, fields) end
   return t

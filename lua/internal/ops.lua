@@ -40,6 +40,8 @@ local new_table = require("table.new")
 ---@field takes_sizes boolean? its calls may try the FFI entry with a list
 ---@field functional integer? of a derived in-place form: the id of the op that it comes from
 ---@field source string?
+---@field is_scan boolean? see graph/scan/op.lua
+---@field skips_zeros boolean? its derivative takes false for the gradient of an unused result
 ---@field schema string this field and those below are set on first use
 ---@field args moth.Parameter[]
 ---@field returns moth.Parameter[]
@@ -85,6 +87,9 @@ local ops = {
   --- Loads a built-in op's entry. lua/builtins sets this, in a build that has it.
   ---@type (fun(op: moth.Op): moth.Builtin?)?
   load_entry = nil,
+  --- Revises what `infer` gives, while a trace has dynamic sizes.
+  ---@type function?
+  on_infer = nil,
 }
 
 ---@param op moth.Op with the parsed schema from C
@@ -225,7 +230,8 @@ end
 ---@return any
 function Op:infer(...)
   local described, device = native.infer(checked(self, "infer").id, ...)
-  return described or require("moth.internal.infer")(self, device, ...)
+  described = described or require("moth.internal.infer")(self, device, ...)
+  return ops.on_infer and ops.on_infer(self, described, ...) or described
 end
 
 return ops

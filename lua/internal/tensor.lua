@@ -44,6 +44,9 @@ local tensor = {
   --- Records a call that autograd has observed; see dispatch_observe in src/core/dispatch.h.
   ---@type fun(op: moth.Op, result: moth.Tensor, a: any, b: any, c: any, rest: any)
   observe = nil,
+  --- Answers for the sizes of tensors while a trace has dynamic ones; see graph/sizes.lua.
+  ---@type table?
+  sizes = nil,
   is_watched = false, -- false only if there is no watcher; the test is free in compiled code
 }
 
@@ -112,7 +115,7 @@ function tensor.storage_of(t) return (ask(t, ASK_STORAGE, "shares_storage")) end
 function tensor.overlaps(t) return ask(t, C.ASK_OVERLAPS, "autograd") == 1 end
 
 --- Calls a method of each recorder; see graph/recorder.lua.
----@param event "on_alias"|"on_data"|"on_grad"|"on_unrepeatable"
+---@param event "on_alias"|"on_data"|"on_grad"|"on_native_call"|"on_unrepeatable"
 ---@param t any what it happens to
 ---@param detail any
 function tensor.notify(event, t, detail)
@@ -160,11 +163,11 @@ local function authority(t, name)
   return handlers.methods[name] and inner or authority(inner, name)
 end
 
---- The inner tensor that knows the shape of `t`, if any. C has only a bound for a ragged tensor.
+--- What knows the shape of `t` better than C, which has only a bound for a ragged size and an example of a dynamic one.
 ---@return moth.Tensor?
 local function shaper(t)
   local found = authority(t, "shape")
-  return found and found:ndim() == methods.ndim(t) and found or nil
+  return found and found:ndim() == methods.ndim(t) and found or tensor.sizes and tensor.sizes.of(t)
 end
 
 ---@return integer
@@ -236,7 +239,7 @@ function methods:shares_storage(other) return tensor.storage_of(self) == tensor.
 --- A tensor's dtype, shape and device as text, which its gradient or tangent must match.
 ---@param t moth.Tensor
 ---@return string
-function tensor.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(t:shape(), ", "), t:device()) end
+function tensor.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(tensor.sizes and native.shape(t) or t:shape(), ", "), t:device()) end
 
 --- A number that grows when the tensor is written, or one that a wrapper tensor has as a field. A wrapper that
 --- has its own method `version` reports its own.

@@ -2,6 +2,7 @@
 #include "graph.h"
 
 #include "base/array.h"
+#include "intrinsics.h"
 
 #define RESERVE_ONE(list) ARRAY_RESERVE((list).items, (list).capacity, (list).count + 1)
 
@@ -13,6 +14,12 @@ moth_status graph_new(moth_context *context, moth_graph **graph) {
 void moth_graph_free(moth_graph *graph) {
     if (!graph)
         return;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        for (int d = 0; d < MOTH_MAX_DIMS; d++)
+            moth_free((void *)graph->inputs.items[i].names[d]);
+    }
+    for (int i = 0; i < graph->steps.count; i++)
+        moth_graph_free(graph->steps.items[i].body);
     for (int i = 0; i < graph->constants.count; i++)
         moth_tensor_release(graph->constants.items[i].tensor);
     for (int i = 0; i < graph->args.count; i++)
@@ -55,7 +62,18 @@ moth_status graph_add_input(moth_context *context, moth_graph *graph, const moth
         return context_fail(context, "input %d has a bad shape: %s", graph->inputs.count + 1, error);
     if (!RESERVE_ONE(graph->inputs))
         return context_no_memory(context);
-    graph->inputs.items[graph->inputs.count++] = *input;
+    moth_graph_input *added = &graph->inputs.items[graph->inputs.count++];
+    *added = *input;
+    memset((void *)added->names, 0, sizeof added->names);
+    for (int d = 0; d < input->ndim; d++) {
+        if (!input->names[d])
+            continue;
+        size_t bytes = strlen(input->names[d]) + 1;
+        char *name = moth_malloc(bytes);
+        if (!name)
+            return context_no_memory(context);
+        added->names[d] = memcpy(name, input->names[d], bytes);
+    }
     return add_values(context, graph, 1);
 }
 
@@ -129,8 +147,55 @@ moth_status graph_add_step(moth_context *context, moth_graph *graph, const moth_
         return context_no_memory(context);
     graph->most_listed = listed > graph->most_listed ? (int)listed : graph->most_listed;
     graph->has_library_ops |= !op->builtin || !op->rule;
-    graph->steps.items[graph->steps.count++] = (step){op, first, graph->value_count, .first_release = -1};
+    graph->steps.items[graph->steps.count++] =
+        (step){op, first, graph->value_count, signature->arg_count, signature->result_count, .first_release = -1};
     return add_values(context, graph, signature->result_count);
+}
+
+moth_status graph_add_intrinsic(moth_context *context, moth_graph *graph, const char *name, int arg_count,
+                                int result_count) {
+    const intrinsic *found = intrinsic_find(name);
+    if (!found)
+        return context_fail(context, "it needs the step '%.80s'; use a newer Moth", name);
+    int first = graph->args.count - arg_count, least = (int)strcspn(found->args, "*");
+    bool has_body = found->result_count < 0;
+    bool suits = (found->args[least] ? arg_count >= least : arg_count == least) &&
+                 (has_body || result_count == found->result_count);
+    for (int i = 0; i < arg_count; i++)
+        suits &= graph->args.items[first + i].from != FROM_LIST;
+    if (!suits)
+        return context_fail(context, "it has a step whose arguments or results do not suit %s", name);
+    if (has_body && graph->depth == MAX_BODY_DEPTH)
+        return context_fail(context, "scans nest at most %d deep in a graph", MAX_BODY_DEPTH);
+    if (!RESERVE_ONE(graph->steps))
+        return context_no_memory(context);
+    step *added = &graph->steps.items[graph->steps.count++];
+    *added = (step){NULL, first, graph->value_count, arg_count, result_count, found, .first_release = -1};
+    if (has_body) {
+        MOTH_TRY(graph_new(context, &added->body));
+        added->body->depth = graph->depth + 1;
+        added->body->version = graph->version;
+    }
+    return add_values(context, graph, result_count);
+}
+
+/* How many carries or xs a scan has; more than any graph has values, unless that is given as a literal. */
+static int64_t scan_option(const moth_graph *graph, const step *scan, int index) {
+    const operand *arg = &graph->args.items[scan->first_arg + index];
+    bool is_count = arg->from == FROM_LITERAL && arg->literal.kind == MOTH_KIND_INT &&
+                    (uint64_t)arg->literal.integer <= MAX_VALUES;
+    return is_count ? arg->literal.integer : MAX_VALUES + 1;
+}
+
+static moth_status check_body(moth_context *context, moth_graph *graph, const step *scan) {
+    const moth_graph *body = scan->body;
+    int64_t carries = scan_option(graph, scan, SCAN_CARRIES);
+    graph->has_library_ops |= body->has_library_ops;
+    if (body->inputs.count != scan->arg_count - SCAN_OPTIONS || body->outputs.count != scan->result_count ||
+        body->constants.count || carries > body->outputs.count ||
+        carries + scan_option(graph, scan, SCAN_XS) > body->inputs.count)
+        return context_fail(context, "it has a scan whose body does not suit it");
+    return MOTH_OK;
 }
 
 moth_status graph_add_output(moth_context *context, moth_graph *graph, operand added) {
@@ -161,9 +226,11 @@ moth_status graph_finish(moth_context *context, moth_graph *graph) {
         release_after(graph, &(step){.first_release = -1}, graph->outputs.items[i].from);
     for (int s = graph->steps.count - 1; s >= 0; s--) {
         step *each = &graph->steps.items[s];
-        for (int i = 0; i < each->op->schema->result_count; i++)
+        if (each->body)
+            MOTH_TRY(check_body(context, graph, each));
+        for (int i = 0; i < each->result_count; i++)
             release_after(graph, each, each->first_result + i);
-        for (int i = 0; i < each->op->schema->arg_count; i++) {
+        for (int i = 0; i < each->arg_count; i++) {
             const operand *arg = &graph->args.items[each->first_arg + i];
             for (int k = 0; k < use_count(arg); k++)
                 release_after(graph, each, use_at(arg, k));

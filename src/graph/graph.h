@@ -7,7 +7,10 @@
 #include "core/context.h"
 #include "core/tensor.h"
 
-enum { MAX_VALUES = 1 << 26 };
+enum {
+    MAX_VALUES = 1 << 26,
+    MAX_BODY_DEPTH = 4 /* each takes room on the stack */
+};
 
 enum {
     FROM_LITERAL = -1,
@@ -20,10 +23,16 @@ typedef struct operand {
     moth_value literal;
 } operand;
 
+typedef struct intrinsic intrinsic;
+
 typedef struct step {
-    const moth_op *op;
-    int first_arg; /* in the graph's `args` */
+    const moth_op *op; /* NULL if the step is an intrinsic; see intrinsics.h */
+    int first_arg;     /* in the graph's `args` */
     int first_result;
+    int arg_count, result_count;
+    const intrinsic *intrinsic;
+    moth_graph *body; /* of a scan; it has no constants */
+    bool infers;      /* only the op's shape rule runs */
     int first_release; /* a value that nothing uses after this step, or -1 */
 } step;
 
@@ -47,6 +56,7 @@ struct moth_graph {
     int *next_release; /* for each value: another that is released after the same step, or -1 */
     int most_listed;   /* tensors in the lists of one step */
     bool has_library_ops;
+    int depth;         /* the number of graphs around a body */
     int version;       /* of the file that it was read from, if any */
     moth_value layout; /* none, or a script's text about how inputs and outputs nest */
 };
@@ -59,6 +69,9 @@ moth_status graph_add_constant(moth_context *context, moth_graph *graph, moth_te
 /* The arguments of the next step, in schema order. Those that are left off take their defaults. */
 moth_status graph_add_arg(moth_context *context, moth_graph *graph, operand added);
 moth_status graph_add_step(moth_context *context, moth_graph *graph, const moth_op *op, int arg_count);
+/* A scan's body is empty, and is to be built and finished next. */
+moth_status graph_add_intrinsic(moth_context *context, moth_graph *graph, const char *name, int arg_count,
+                                int result_count);
 moth_status graph_add_output(moth_context *context, moth_graph *graph, operand added);
 moth_status graph_finish(moth_context *context, moth_graph *graph);
 
@@ -67,6 +80,9 @@ const char *graph_refusal(const moth_op *op);
 
 /* Whether a value is what an input has to be. */
 bool graph_input_accepts(const moth_graph_input *wanted, const moth_value *given);
+
+/* Fails unless it accepts each input, and the dimensions of one name have one size. */
+moth_status graph_check_inputs(moth_context *context, const moth_graph *graph, const moth_value *inputs);
 
 /* Runs it on inputs that it accepts. The context's blocks are not stale. */
 moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,

@@ -187,6 +187,12 @@ static moth_status take_input(reader *self) {
         MOTH_TRY(take_dtype(self, &input.dtype));
         MOTH_TRY(take_sizes(self, &input.ndim, input.shape));
     }
+    for (int d = 0; self->graph->version > 1 && d < input.ndim; d++) {
+        uint8_t is_dynamic = 0;
+        MOTH_TRY(take(self, &is_dynamic, 1));
+        if (is_dynamic)
+            MOTH_TRY(take_text(self, &input.names[d]));
+    }
     return graph_add_input(self->context, self->graph, &input);
 }
 
@@ -248,16 +254,41 @@ static moth_status take_constant(reader *self) {
     return status;
 }
 
+static moth_status take_tables(reader *self);
+
+static moth_status take_intrinsic(reader *self, const char *name, int count, int result_count) {
+    moth_graph *graph = self->graph;
+    for (int i = 0; i < count; i++) {
+        operand arg;
+        MOTH_TRY(take_operand(self, &arg));
+        MOTH_TRY(graph_add_arg(self->context, graph, arg));
+    }
+    MOTH_TRY(graph_add_intrinsic(self->context, graph, name, count, result_count));
+    moth_graph *body = graph->steps.items[graph->steps.count - 1].body;
+    if (!body)
+        return MOTH_OK;
+    self->graph = body;
+    moth_status status = take_tables(self);
+    self->graph = graph;
+    MOTH_TRY(status);
+    if (body->outputs.count != result_count) /* before anything takes memory for so many */
+        return DAMAGED(self, "a scan's body does not give its results");
+    return graph_finish(self->context, body);
+}
+
 static moth_status take_step(reader *self) {
     const char *name;
     const moth_op *op;
     int result_count = 0, count = 0;
     MOTH_TRY(take_text(self, &name));
-    if (moth_op_find(self->context, name, &op) != MOTH_OK)
-        return context_fail(self->context,
-                            "it needs the op '%.80s'; load its library first, or use a newer Moth", name);
     MOTH_TRY(take_count(self, &result_count));
     MOTH_TRY(take_count(self, &count));
+    if (*name == '@')
+        return take_intrinsic(self, name, count, result_count);
+    bool infers = *name == '?';
+    if (moth_op_find(self->context, name + infers, &op) != MOTH_OK)
+        return context_fail(self->context,
+                            "it needs the op '%.80s'; load its library first, or use a newer Moth", name);
     if (result_count != op->schema->result_count || count > op->schema->arg_count)
         return context_fail(self->context,
                             "it has a call with %d arguments and %d results, which does not suit %s", count,
@@ -269,7 +300,9 @@ static moth_status take_step(reader *self) {
             arg.literal = (moth_value){.kind = MOTH_KIND_DEVICE, .device = self->device};
         MOTH_TRY(graph_add_arg(self->context, self->graph, arg));
     }
-    return graph_add_step(self->context, self->graph, op, count);
+    MOTH_TRY(graph_add_step(self->context, self->graph, op, count));
+    self->graph->steps.items[self->graph->steps.count - 1].infers = infers;
+    return MOTH_OK;
 }
 
 static moth_status take_output(reader *self) {
@@ -280,9 +313,19 @@ static moth_status take_output(reader *self) {
 
 /* ---- The whole ---- */
 
-static moth_status take_graph(reader *self) {
+static moth_status take_tables(reader *self) {
     static moth_status (*const parts[])(reader *) = {take_input, take_buffer, take_constant, take_step,
                                                      take_output};
+    for (size_t part = 0; part < sizeof parts / sizeof *parts; part++) {
+        int count = 0;
+        MOTH_TRY(take_count(self, &count));
+        for (int i = 0; i < count; i++)
+            MOTH_TRY(parts[part](self));
+    }
+    return MOTH_OK;
+}
+
+static moth_status take_graph(reader *self) {
     moth_value text = {MOTH_KIND_STRING};
     MOTH_TRY(graph_new(self->context, &self->graph));
     MOTH_TRY(read_description(self));
@@ -294,12 +337,7 @@ static moth_status take_graph(reader *self) {
     MOTH_TRY(take_text(self, &text.string));
     if (*text.string)
         MOTH_TRY(moth_value_copy(self->context, &text, &self->graph->layout));
-    for (size_t part = 0; part < sizeof parts / sizeof *parts; part++) {
-        int count = 0;
-        MOTH_TRY(take_count(self, &count));
-        for (int i = 0; i < count; i++)
-            MOTH_TRY(parts[part](self));
-    }
+    MOTH_TRY(take_tables(self));
     if (self->used < self->description_bytes || self->offset < self->size)
         return DAMAGED(self, "it goes on after its end");
     return graph_finish(self->context, self->graph);

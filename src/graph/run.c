@@ -2,6 +2,7 @@
 #include "core/call.h"
 #include "core/invoke.h"
 #include "graph.h"
+#include "intrinsics.h"
 #include "recorder.h"
 
 #include <string.h>
@@ -68,14 +69,27 @@ static moth_status call_op(runner *self, const step *each, const moth_value *arg
     return context_prepare(self->context);
 }
 
+static moth_status run_call(runner *self, const step *each) {
+    arguments args;
+    MOTH_TRY(read_args(self, each, &args));
+    if (each->infers)
+        return intrinsic_infer(self->context, each->op, args.values, &self->values[each->first_result]);
+    return call_op(self, each, args.values);
+}
+
+static moth_status run_intrinsic(runner *self, const step *each) {
+    if (each->body)
+        MOTH_TRY(recorder_flush(self->context, NULL));
+    const operand *args = each->arg_count ? &self->graph->args.items[each->first_arg] : NULL;
+    return intrinsic_run(&(intrinsic_call){self->context, each, args, self->values});
+}
+
 FLATTEN static moth_status run_steps(runner *self) {
     const moth_graph *graph = self->graph;
     for (int s = 0; s < graph->steps.count; s++) {
         const step *each = &graph->steps.items[s];
-        arguments args;
-        MOTH_TRY(read_args(self, each, &args));
-        MOTH_TRY(call_op(self, each, args.values));
-        for (int i = 0; i < each->op->schema->result_count; i++)
+        MOTH_TRY(each->op ? run_call(self, each) : run_intrinsic(self, each));
+        for (int i = 0; i < each->result_count; i++)
             settle_number(&self->values[each->first_result + i]);
         for (int i = each->first_release; i >= 0; i = graph->next_release[i])
             moth_value_release(&self->values[i]);
@@ -132,8 +146,10 @@ bool graph_input_accepts(const moth_graph_input *wanted, const moth_value *given
     if (!wanted->device)
         return given->kind == MOTH_KIND_INT || given->kind == MOTH_KIND_FLOAT;
     const moth_tensor *x = given->kind == MOTH_KIND_TENSOR ? given->tensor : NULL;
-    return x && x->device == wanted->device && x->dtype == wanted->dtype &&
-           tensor_has_shape(x, wanted->ndim, wanted->shape);
+    bool accepts = x && x->device == wanted->device && x->dtype == wanted->dtype && x->ndim == wanted->ndim;
+    for (int d = 0; accepts && d < x->ndim; d++)
+        accepts = x->shape[d] == wanted->shape[d] || wanted->names[d];
+    return accepts;
 }
 
 static moth_status reject_input(moth_context *context, int index, const moth_graph_input *wanted,
@@ -144,6 +160,10 @@ static moth_status reject_input(moth_context *context, int index, const moth_gra
                         wanted->device->name);
     else
         context_explain(context, "a number");
+    for (int d = 0; d < wanted->ndim; d++) {
+        if (wanted->names[d])
+            context_explain(context, " (any size in dimension %d)", d + 1);
+    }
     if (!value_is_well_formed(given))
         context_explain(context, ", got a null pointer or a malformed value");
     else if (given->kind == MOTH_KIND_TENSOR)
@@ -154,16 +174,47 @@ static moth_status reject_input(moth_context *context, int index, const moth_gra
     return MOTH_ERROR;
 }
 
+/* Compares a dynamic dimension with the first that has its name. */
+static moth_status check_name(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                              int input, int dim) {
+    const char *name = graph->inputs.items[input].names[dim];
+    for (int i = 0; i <= input; i++) {
+        const moth_graph_input *other = &graph->inputs.items[i];
+        for (int d = 0; d < other->ndim; d++) {
+            if (!other->names[d] || strcmp(other->names[d], name) != 0)
+                continue;
+            long long first = inputs[i].tensor->shape[d], own = inputs[input].tensor->shape[dim];
+            if (first == own)
+                return MOTH_OK;
+            return context_fail(context,
+                                "graph: '%.40s' is %lld in dimension %d of input %d, but %lld in dimension %d of "
+                                "input %d",
+                                name, first, d + 1, i + 1, own, dim + 1, input + 1);
+        }
+    }
+    return MOTH_OK;
+}
+
+moth_status graph_check_inputs(moth_context *context, const moth_graph *graph, const moth_value *inputs) {
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const moth_graph_input *wanted = &graph->inputs.items[i];
+        if (!graph_input_accepts(wanted, &inputs[i]))
+            return reject_input(context, i, wanted, &inputs[i]);
+        for (int d = 0; d < wanted->ndim; d++) {
+            if (wanted->names[d] && *wanted->names[d])
+                MOTH_TRY(check_name(context, graph, inputs, i, d));
+        }
+    }
+    return MOTH_OK;
+}
+
 moth_status moth_graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                            int count, moth_value *outputs) {
     for (int i = 0; i < graph->outputs.count; i++)
         outputs[i] = (moth_value){0};
     if (count != graph->inputs.count)
         return context_fail(context, "graph: takes %d inputs, got %d", graph->inputs.count, count);
-    for (int i = 0; i < count; i++) {
-        if (!graph_input_accepts(&graph->inputs.items[i], &inputs[i]))
-            return reject_input(context, i, &graph->inputs.items[i], &inputs[i]);
-    }
+    MOTH_TRY(graph_check_inputs(context, graph, inputs));
     MOTH_TRY(context_prepare(context));
     return graph_run(context, graph, inputs, outputs);
 }

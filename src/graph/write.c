@@ -4,6 +4,7 @@
 #include "core/call.h"
 #include "core/dtype.h"
 #include "format.h"
+#include "intrinsics.h"
 
 #include <stdlib.h>
 
@@ -181,21 +182,26 @@ static bool put_operand(writer *self, const operand *which) {
     return true;
 }
 
-static moth_status put_step(writer *self, const step *each) {
+static moth_status put_tables(writer *self, const moth_graph *graph);
+
+static moth_status put_step(writer *self, const moth_graph *graph, const step *each) {
     const moth_op *op = each->op;
-    if (op->id & 1)
+    if (op && op->id & 1)
         return context_fail(self->context, "%s is written in Lua, and a saved graph has only native ops",
                             op->name);
-    put_text(self, op->symbol->name);
-    put_count(self, op->schema->result_count);
-    put_count(self, op->schema->arg_count);
-    for (int i = 0; i < op->schema->arg_count; i++) {
-        const operand *arg = &self->graph->args.items[each->first_arg + i];
+    if (each->infers)
+        put_byte(self, '?');
+    put_text(self, op ? op->symbol->name : each->intrinsic->name);
+    put_count(self, each->result_count);
+    put_count(self, each->arg_count);
+    for (int i = 0; i < each->arg_count; i++) {
+        const operand *arg = &graph->args.items[each->first_arg + i];
         if (!put_operand(self, arg))
-            return context_fail(self->context, "%s: argument '%s' is %s, which cannot be saved", op->name,
-                                op->schema->args[i].name, value_show(&arg->literal).text);
+            return context_fail(self->context, "%s: argument '%s' is %s, which cannot be saved",
+                                op ? op->name : each->intrinsic->name, op ? op->schema->args[i].name : "?",
+                                value_show(&arg->literal).text);
     }
-    return MOTH_OK;
+    return each->body ? put_tables(self, each->body) : MOTH_OK;
 }
 
 static void put_constants(writer *self) {
@@ -218,10 +224,7 @@ static void put_constants(writer *self) {
     }
 }
 
-static moth_status put_description(writer *self) {
-    const moth_graph *graph = self->graph;
-    put_count(self, GRAPH_VERSION);
-    put_text(self, graph->layout.kind == MOTH_KIND_STRING ? graph->layout.string : "");
+static moth_status put_tables(writer *self, const moth_graph *graph) {
     put_count(self, graph->inputs.count);
     for (int i = 0; i < graph->inputs.count; i++) {
         const moth_graph_input *input = &graph->inputs.items[i];
@@ -231,14 +234,32 @@ static moth_status put_description(writer *self) {
             put_text(self, moth_dtype_name(input->dtype));
             put_numbers(self, input->shape, input->ndim);
         }
+        for (int d = 0; d < input->ndim; d++) {
+            put_byte(self, input->names[d] != NULL);
+            if (input->names[d])
+                put_text(self, input->names[d]);
+        }
     }
-    put_constants(self);
+    if (graph == self->graph) {
+        put_constants(self);
+    } else { /* a body has no buffers and no constants */
+        put_count(self, 0);
+        put_count(self, 0);
+    }
     put_count(self, graph->steps.count);
     for (int i = 0; i < graph->steps.count; i++)
-        MOTH_TRY(put_step(self, &graph->steps.items[i]));
+        MOTH_TRY(put_step(self, graph, &graph->steps.items[i]));
     put_count(self, graph->outputs.count);
     for (int i = 0; i < graph->outputs.count; i++)
         put_operand(self, &graph->outputs.items[i]);
+    return MOTH_OK;
+}
+
+static moth_status put_description(writer *self) {
+    const moth_graph *graph = self->graph;
+    put_count(self, GRAPH_VERSION);
+    put_text(self, graph->layout.kind == MOTH_KIND_STRING ? graph->layout.string : "");
+    MOTH_TRY(put_tables(self, graph));
     if (self->description.count > MAX_DESCRIPTION_BYTES)
         return context_fail(self->context, "the steps take more than %d bytes", MAX_DESCRIPTION_BYTES);
     return self->lacks_memory ? context_no_memory(self->context) : MOTH_OK;

@@ -203,6 +203,8 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
     bool observed = HAS_AUTOGRAD && chosen.key == self->context->autograd && why != EXPLAINING &&
                     dispatch_observe(self->context, op, read->args.values, &chosen);
+    if (read->tracers && chosen.route == ROUTE_NATIVE && why != EXPLAINING) /* no trace has recorded it */
+        return values_reject_tracer(self->context, op, __builtin_ctz(read->tracers));
     moth_value results[MAX_RESULTS], *args = read->args.values, given[MAX_ARGS];
     verdict outcome = VERDICT_RUN;
     if (recorder_is_involved(self->context) && !self->has_compiled) /* a finalizer has interrupted a graph */

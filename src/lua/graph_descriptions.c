@@ -1,13 +1,14 @@
 #include "graph_descriptions.h"
 
 #include "core/dtype.h"
+#include "graph/intrinsics.h"
 
 #include <string.h>
 
 /* ---- From a description ---- */
 
-/* Where things are on the stack while a program is built. */
-enum { DESCRIPTION = 1, MADE, KEPT, LIST, ITEM };
+/* Where things are on the stack while a program is built. Each add_ function reads the item on top. */
+enum { DESCRIPTION = 1, MADE, KEPT };
 
 /* Pushes a field, which is a list or nil, and gives its length. */
 static int push_list(lua_State *L, int table, const char *field) {
@@ -17,8 +18,8 @@ static int push_list(lua_State *L, int table, const char *field) {
     return lua_istable(L, -1) ? (int)lua_objlen(L, -1) : 0;
 }
 
-static const char *read_name(lua_State *L, bridge *self, const char *field) {
-    push_list(L, ITEM, field);
+static const char *read_name(lua_State *L, bridge *self, int item, const char *field) {
+    push_list(L, item, field);
     if (lua_type(L, -1) != LUA_TSTRING)
         BRIDGE_FAIL(L, self, "a description's '%s' must be a string, got %s", field, luaL_typename(L, -1));
     return lua_tostring(L, -1);
@@ -88,62 +89,105 @@ static operand read_operand(lua_State *L, bridge *self, const parameter *wanted)
 }
 
 static moth_status add_input(lua_State *L, bridge *self, moth_graph *graph) {
+    int item = lua_gettop(L);
     moth_graph_input input = {0};
-    push_list(L, ITEM, "number");
+    push_list(L, item, "number");
     if (lua_toboolean(L, -1))
         return graph_add_input(self->context, graph, &input);
-    MOTH_TRY(device_find(self->context, "graph", read_name(L, self, "device"), &input.device));
-    if (!dtype_from_name(read_name(L, self, "dtype"), &input.dtype))
+    MOTH_TRY(device_find(self->context, "graph", read_name(L, self, item, "device"), &input.device));
+    if (!dtype_from_name(read_name(L, self, item, "dtype"), &input.dtype))
         return context_fail(self->context, "graph: there is no dtype '%.40s'", lua_tostring(L, -1));
-    input.ndim = push_list(L, ITEM, "shape");
+    input.ndim = push_list(L, item, "shape");
     for (int d = 0; d < input.ndim && d < MOTH_MAX_DIMS; d++, lua_pop(L, 1)) {
         lua_rawgeti(L, -1, d + 1);
         input.shape[d] = read_integer(L, self, -1);
+    }
+    push_list(L, item, "dynamic");
+    for (int d = 0; lua_istable(L, -1) && d < MOTH_MAX_DIMS; d++, lua_pop(L, 1)) {
+        lua_rawgeti(L, -1, d + 1);
+        input.names[d] = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : NULL;
     }
     return graph_add_input(self->context, graph, &input);
 }
 
 static moth_status add_constant(lua_State *L, bridge *self, moth_graph *graph) {
-    MOTH_TRY(graph_add_constant(self->context, graph, &values_check_tensor(L, self, ITEM, "graph")->public));
-    lua_rawseti(L, KEPT, graph->constants.count);
+    moth_tensor *added = &values_check_tensor(L, self, lua_gettop(L), "graph")->public;
+    MOTH_TRY(graph_add_constant(self->context, graph, added));
+    lua_rawseti(L, KEPT, (int)lua_objlen(L, KEPT) + 1);
+    return MOTH_OK;
+}
+
+static void add_tables(lua_State *L, bridge *self, moth_graph *graph, int description);
+
+static moth_status add_intrinsic(lua_State *L, bridge *self, moth_graph *graph, int item, const char *name) {
+    const intrinsic *found = intrinsic_find(name);
+    int count = push_list(L, item, "args"), args = lua_gettop(L);
+    for (int i = 0; i < count; i++, lua_settop(L, args)) {
+        bool is_dtype = found && i < (int)strlen(found->args) && found->args[i] == 'd';
+        lua_rawgeti(L, args, i + 1);
+        parameter wanted = {.type = is_dtype ? TYPE_DTYPE : TYPE_INT, .list = true};
+        MOTH_TRY(graph_add_arg(self->context, graph, read_operand(L, self, &wanted)));
+    }
+    int result_count = found ? found->result_count : 0;
+    push_list(L, item, "body");
+    int description = lua_gettop(L);
+    if (result_count < 0)
+        result_count = push_list(L, description, "outputs");
+    MOTH_TRY(graph_add_intrinsic(self->context, graph, name, count, result_count));
+    moth_graph *body = graph->steps.items[graph->steps.count - 1].body;
+    if (body)
+        add_tables(L, self, body, description);
     return MOTH_OK;
 }
 
 static moth_status add_step(lua_State *L, bridge *self, moth_graph *graph) {
+    int item = lua_gettop(L);
+    const char *name = read_name(L, self, item, "op");
+    if (*name == '@')
+        return add_intrinsic(L, self, graph, item, name);
     const moth_op *op;
-    MOTH_TRY(moth_op_find(self->context, read_name(L, self, "op"), &op));
-    push_list(L, ITEM, "args");
+    bool infers = *name == '?';
+    MOTH_TRY(moth_op_find(self->context, name + infers, &op));
+    push_list(L, item, "args");
     int args = lua_gettop(L), count = lua_istable(L, args) && !graph_refusal(op) ? op->schema->arg_count : 0;
     for (int i = 0; i < count; i++, lua_settop(L, args)) {
         lua_rawgeti(L, args, i + 1);
         MOTH_TRY(graph_add_arg(self->context, graph, read_operand(L, self, &op->schema->args[i])));
     }
-    return graph_add_step(self->context, graph, op, count);
+    MOTH_TRY(graph_add_step(self->context, graph, op, count));
+    graph->steps.items[graph->steps.count - 1].infers = infers;
+    return MOTH_OK;
 }
 
 static moth_status add_output(lua_State *L, bridge *self, moth_graph *graph) {
     return graph_add_output(self->context, graph, read_operand(L, self, &(parameter){0}));
 }
 
-void description_read(lua_State *L, bridge *self, moth_graph *graph) {
+static void add_tables(lua_State *L, bridge *self, moth_graph *graph, int description) {
     static const struct {
         const char *field;
         moth_status (*add)(lua_State *L, bridge *self, moth_graph *graph);
     } parts[] = {
         {"inputs", add_input}, {"constants", add_constant}, {"steps", add_step}, {"outputs", add_output}};
-    lua_newtable(L);
-    for (size_t part = 0; part < sizeof parts / sizeof *parts; part++, lua_settop(L, KEPT)) {
-        for (int i = 1, count = push_list(L, DESCRIPTION, parts[part].field); i <= count; i++) {
-            lua_settop(L, LIST);
-            lua_rawgeti(L, LIST, i);
+    int top = lua_gettop(L);
+    luaL_checkstack(L, LUA_MINSTACK, "a graph");
+    for (size_t part = 0; part < sizeof parts / sizeof *parts; part++, lua_settop(L, top)) {
+        for (int i = 1, count = push_list(L, description, parts[part].field); i <= count; i++) {
+            lua_settop(L, top + 1);
+            lua_rawgeti(L, top + 1, i);
             bridge_check(L, parts[part].add(L, self, graph));
         }
     }
+    bridge_check(L, graph_finish(self->context, graph));
+}
+
+void description_read(lua_State *L, bridge *self, moth_graph *graph) {
+    lua_newtable(L);
+    add_tables(L, self, graph, DESCRIPTION);
     push_list(L, DESCRIPTION, "layout");
     moth_value text = {MOTH_KIND_STRING, .string = lua_tostring(L, -1)};
     if (text.string)
         bridge_check(L, moth_value_copy(self->context, &text, &graph->layout));
-    bridge_check(L, graph_finish(self->context, graph));
     lua_settop(L, KEPT);
 }
 
@@ -193,9 +237,16 @@ static void push_input(lua_State *L, bridge *self, const moth_graph_input *input
     bridge_check(L,
                  values_push(L, self, &(moth_value){MOTH_KIND_INTS, input->ndim, .integers = input->shape}));
     lua_setfield(L, -2, "shape");
+    lua_newtable(L);
+    for (int d = 0; d < input->ndim; d++) {
+        lua_pushstring(L, input->names[d]);
+        lua_rawseti(L, -2, d + 1);
+    }
+    lua_setfield(L, -2, "dynamic");
 }
 
 void description_push(lua_State *L, bridge *self, const moth_graph *graph) {
+    luaL_checkstack(L, LUA_MINSTACK, "a graph");
     lua_createtable(L, 0, 6);
     set_integer(L, "version", graph->version);
     lua_createtable(L, graph->inputs.count, 0);
@@ -214,8 +265,14 @@ void description_push(lua_State *L, bridge *self, const moth_graph *graph) {
     for (int i = 0; i < graph->steps.count; i++) {
         const step *each = &graph->steps.items[i];
         lua_createtable(L, 0, 2);
-        set_string(L, "op", each->op->symbol->name);
-        set_operands(L, self, "args", graph->args.items, each->first_arg, each->op->schema->arg_count);
+        lua_pushfstring(L, "%s%s", each->infers ? "?" : "",
+                        each->op ? each->op->symbol->name : each->intrinsic->name);
+        lua_setfield(L, -2, "op");
+        set_operands(L, self, "args", graph->args.items, each->first_arg, each->arg_count);
+        if (each->body) {
+            description_push(L, self, each->body);
+            lua_setfield(L, -2, "body");
+        }
         lua_rawseti(L, -2, i + 1);
     }
     lua_setfield(L, -2, "steps");

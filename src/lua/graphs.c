@@ -1,5 +1,6 @@
 /* Programs: graphs that Lua builds, runs, saves and reads. See lua/graph/native_graph.lua. */
 #include "core/call.h"
+#include "core/dtype.h"
 #include "graph_descriptions.h"
 
 #define PROGRAM "moth.Program"
@@ -128,11 +129,10 @@ static bool read_inputs(lua_State *L, const bridge *self, const moth_graph *grap
     for (int i = 0; i < graph->inputs.count; i++) {
         inputs[i] = lua_type(L, i + 2) == LUA_TNUMBER ? value_of_lua_number(lua_tonumber(L, i + 2))
                                                       : value_of_tensor(values_tensor(L, self, i + 2));
-        if (!graph_input_accepts(&graph->inputs.items[i], &inputs[i]) ||
-            (inputs[i].kind == MOTH_KIND_TENSOR && !is_plain(self, graph, inputs[i].tensor)))
+        if (inputs[i].kind == MOTH_KIND_TENSOR && !(inputs[i].tensor && is_plain(self, graph, inputs[i].tensor)))
             return false;
     }
-    return true;
+    return graph_check_inputs(self->context, graph, inputs) == MOTH_OK;
 }
 
 static bool has_its_constants(const bridge *self, const program *running) {
@@ -243,6 +243,25 @@ static int step_refusal(lua_State *L) {
     return 1;
 }
 
+/* placeholder(shape, dtype, device) makes a tensor as `empty` does, but without a call that keys would see. */
+static int placeholder(lua_State *L) {
+    bridge *self = bridge_of(L);
+    const moth_device *device;
+    moth_dtype dtype;
+    int64_t shape[MOTH_MAX_DIMS] = {0};
+    luaL_checktype(L, 1, LUA_TTABLE);
+    int ndim = (int)lua_objlen(L, 1);
+    for (int d = 0; d < ndim && d < MOTH_MAX_DIMS; d++, lua_pop(L, 1)) {
+        lua_rawgeti(L, 1, d + 1);
+        shape[d] = lua_tointeger(L, -1);
+    }
+    const char *error = shape_check(ndim, shape, &(int64_t){0});
+    if (error || !dtype_from_name(luaL_checkstring(L, 2), &dtype))
+        return BRIDGE_FAIL(L, self, "scan: %s", error ? error : "there is no such dtype");
+    bridge_check(L, moth_device_find(self->context, luaL_checkstring(L, 3), &device));
+    return values_push_new(L, self, tensor_new(self->context->pool, device, dtype, ndim, shape));
+}
+
 /* program_metatable() */
 static int program_metatable(lua_State *L) {
     luaL_newmetatable(L, PROGRAM);
@@ -256,5 +275,6 @@ const luaL_Reg graph_functions[] = {{"new_program", new_program},
                                     {"read_graph", read_graph},
                                     {"has_kernel", has_kernel},
                                     {"step_refusal", step_refusal},
+{"placeholder", placeholder},
                                     {"program_metatable", program_metatable},
                                     {0}};

@@ -1,5 +1,5 @@
 /* Converts between Lua values and moth_values: reads a call's arguments, boxes them, and pushes results. A
- * tracer is the tensor that stands for a number input while a graph is being recorded. */
+ * tracer is the cdata that stands for a number input or a dynamic size while a graph is being recorded. */
 #include "bridge.h"
 
 #include <stdio.h>
@@ -138,30 +138,40 @@ static moth_status reject(const reader *from, int arg, const char *format, const
     return arguments_reject(from->bridge->context, from->op, arg, got);
 }
 
-/* Reads a tracer's current number, which is at index 0 of its table. Gives false for any other tensor. */
-static bool read_tracer(lua_State *L, int index, moth_value *number) {
-    lua_rawgeti(L, index, 0);
-    bool found = lua_type(L, -1) == LUA_TNUMBER;
-    if (found)
-        *number = value_of_lua_number(lua_tonumber(L, -1));
-    lua_pop(L, 1);
-    return found;
+typedef enum tracer_kind { NO_TRACER, TRACER_ENDED, TRACER_INPUT, TRACER_SIZE } tracer_kind;
+
+/* Reads the current number of the cdata at an absolute index, by lua/graph/numbers.lua, if that has loaded. */
+static tracer_kind read_tracer(lua_State *L, int index, moth_value *number) {
+    luaL_checkstack(L, 2, "a number input");
+    lua_getfield(L, UP_SHARED, "read_tracer");
+    lua_pushvalue(L, index);
+    if (!lua_isnil(L, -2))
+        lua_call(L, 1, 2);
+    tracer_kind kind = (tracer_kind)lua_tointeger(L, -2);
+    *number = value_of_lua_number(lua_tonumber(L, -1));
+    lua_pop(L, 2);
+    return kind;
 }
 
 moth_status values_reject_tracer(moth_context *context, const moth_op *op, int arg) {
     return context_fail(context,
-                        "%s: '%s' must be known when the function is recorded, but comes from a number "
-                        "argument; capture that number instead",
+                        "%s: '%s' must be known when the function is traced, but comes from a number "
+                        "input or a dynamic size; capture that number instead",
                         op->name, op->schema->args[arg].name);
 }
 
-/* A tracer may be a numeric option of a pointwise op, a factory or a library's op. The composites and
- * derivatives of the other ops branch on their options. */
-static moth_status accept_tracer(const reader *from, int arg) {
+/* A number input may be an operand, or a numeric option of a pointwise op, a factory or a library's op. The
+ * other options decide shapes or branches. A dynamic size may be any of those, and an integer, but no dim. */
+static moth_status accept_tracer(const reader *from, int arg, tracer_kind kind) {
     const moth_op *op = from->op;
     const parameter *wanted = &op->schema->args[arg];
-    if (wanted->list || (wanted->type != TYPE_SCALAR && wanted->type != TYPE_FLOAT) ||
-        !(strchr(op->name, ':') || op->tags & (TAG_POINTWISE | TAG_FACTORY)))
+    if (kind == TRACER_ENDED)
+        return MOTH_OK;
+    bool is_option = !wanted->list && (wanted->type == TYPE_SCALAR || wanted->type == TYPE_FLOAT);
+    bool suits = kind == TRACER_SIZE
+                     ? is_option || wanted->type == TYPE_INT
+                     : is_option && (strchr(op->name, ':') || op->tags & (TAG_POINTWISE | TAG_FACTORY));
+    if (!suits && wanted->type != TYPE_OPERAND && wanted->type != TYPE_TENSOR)
         return values_reject_tracer(from->bridge->context, op, arg);
     from->into->tracers |= 1U << arg;
     return MOTH_OK;
@@ -176,8 +186,6 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
     if (given == LUA_TTABLE && values_handle(L, from->bridge, lua_gettop(L), &number)) {
         if (type == TYPE_TENSOR)
             return find_tensor(from, arg, number, (moth_tensor **)items + position);
-        if (read_tracer(L, lua_gettop(L), &(moth_value){0}))
-            return values_reject_tracer(from->bridge->context, from->op, arg);
         return reject(from, arg, "a list with a %s in it", "tensor");
     }
     if (type == TYPE_TENSOR && given == LUA_TBOOLEAN && !lua_toboolean(L, -1)) {
@@ -191,7 +199,10 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
     moth_value value = value_of_number(-1); /* in a shape, "ragged" means -1 */
     bool is_ragged = type == TYPE_INT && given == LUA_TSTRING && strcmp(lua_tostring(L, -1), "ragged") == 0 &&
                      strcmp(from->op->schema->args[arg].name, "shape") == 0;
-    if (type == TYPE_TENSOR || !(is_ragged || values_number(L, -1, &value)))
+    tracer_kind tracer = given == CDATA ? read_tracer(L, lua_gettop(L), &value) : NO_TRACER;
+    if (tracer)
+        MOTH_TRY(accept_tracer(from, arg, tracer));
+    if (type == TYPE_TENSOR || !(is_ragged || tracer || values_number(L, -1, &value)))
         return reject(from, arg, "a list with a %s in it",
                       type == TYPE_TENSOR ? luaL_typename(L, -1) : values_type_name(L, -1));
     number = value_as_number(&value);
@@ -255,6 +266,7 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
     moth_value *value = &from->into->args.values[arg];
     int given = index ? lua_type(L, index) : LUA_TNIL;
     double handle;
+    tracer_kind tracer = given == CDATA ? read_tracer(L, index, value) : NO_TRACER;
     if (given == LUA_TNIL) {
         value->kind = MOTH_KIND_NONE;
     } else if (wanted->type == TYPE_ANY ||
@@ -262,9 +274,9 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
         value->kind = MOTH_KIND_SCRIPT;
     } else if (given == LUA_TNUMBER) {
         *value = value_of_lua_number(lua_tonumber(L, index));
+    } else if (tracer) {
+        return accept_tracer(from, arg, tracer);
     } else if (values_handle(L, from->bridge, index, &handle)) {
-        if (wanted->type != TYPE_TENSOR && wanted->type != TYPE_OPERAND && read_tracer(L, index, value))
-            return accept_tracer(from, arg);
         value->kind = MOTH_KIND_TENSOR;
         return find_tensor(from, arg, handle, &value->tensor);
     } else if (given == LUA_TTABLE && wanted->list) {

@@ -88,18 +88,19 @@ function chain.overwrite(node, grad, caller)
   plan.vjp_(grad, later_arguments(node, plan, caller))
 end
 
---- The gradients of a node's outputs, arranged like its result. An output that was not used has zeros.
+--- The gradients of a node's outputs, arranged like its result. An output that was not used has zeros, or false
+--- if the op `skips_zeros`.
 ---@param node moth.Node
 ---@param gradients table<integer, moth.Tensor>
 ---@return any
 function chain.arranged(node, gradients)
   if node.outputs == nil then return gradients[1] end
-  local count = 0
+  local count, skips = 0, getmetatable(node).op.skips_zeros
   local function arranged(value)
     if type(value) ~= "table" then return value end
     if value.signature then
       count = count + (value.is_float and 1 or 0)
-      return value.is_float and (gradients[count] or metadata.filled(value, 0))
+      return value.is_float and (gradients[count] or not skips and metadata.filled(value, 0))
     end
     local items = {}
     for i = 1, table.maxn(value) do
@@ -135,6 +136,14 @@ end
 ---@return moth.Tensor
 function chain.strided(t) return (t:is_contiguous() or t:layout() == "strided") and t or t:to_dense() end
 
+--- Whether a size was broadcast to `result`. A trace's dynamic size is compared with 1 only where that decides it.
+---@param size integer
+---@param result integer
+---@return boolean
+local function was_broadcast(size, result)
+  return not rawequal(size, result) and (rawequal(size, 1) or size ~= result and size == 1)
+end
+
 --- Reduces a gradient to its input's shape, dtype and device, as PyTorch's `sum_to_size` and `to` would.
 ---@param node moth.Node
 ---@param at integer
@@ -148,7 +157,7 @@ local function fitted(node, at, gradient, caller)
   local added = ndim - #sizes
   for dim = 1, math.max(ndim, #sizes) do
     local size = added >= 0 and (dim > added and sizes[dim - added] or 1)
-    if dim <= added or (size == 1 and gradient:size(dim) ~= 1) then
+    if dim <= added or size and was_broadcast(size, gradient:size(dim)) then
       summed = summed or {}
       summed[#summed + 1] = dim
     elseif not size or size ~= gradient:size(dim) then

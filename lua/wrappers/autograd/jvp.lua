@@ -99,6 +99,24 @@ local function by_symmetry(node, call, out)
   return { { tangent = widened(assert(total), out) } }
 end
 
+--- The output tangents of an op that has a forward-mode rule, which gets the tangents of the tensors in its one list.
+---@param node moth.Node
+---@param call moth.Call
+---@param result any
+---@return moth.Tangent[]? nil if it has none
+local function by_rule(node, call, result)
+  local rule, tangents, at = call.op:rule("jvp"), {}, EDGES
+  if not rule then return nil end
+  while node[at] do
+    tangents[math.floor(node[at + 2] / nodes.ITEM)], at = tangent_of(node, at), at + EDGE
+  end
+  local histories = {}
+  for i, tangent in ipairs(rule(tangents, result, unpack(call, 1, call.n))) do
+    histories[i] = { tangent = tangent }
+  end
+  return histories
+end
+
 --- Runs a node's rules on probes, in a reverse-mode level. Gives the pass, as the gradient of each rule's result, the
 --- tangent of the matching argument. The probes are zeros for a built-in op. A library's rule may be linear and yet
 --- branch at 0, as `where(grad:eq(0), 0, grad / x)` does, so its probes are nonzero.
@@ -145,6 +163,7 @@ local function differentiate(pass, step)
   if pass then pass.node = node end
   local histories = by_symmetry(node, call, result)
     or by_linearity(node, call, result)
+    or by_rule(node, call, result)
     or by_transposing(node, step.outputs)
   for _, history in ipairs(pass and pass.check and histories or NONE) do
     assert(pass).check(history.tangent, "result")

@@ -116,6 +116,7 @@ local OPS, serial = { copy_ = copy }, 0
 --- `grad` works under an outer `no_grad`: grad mode is on for the function, and this mode turns it off below the level.
 local OuterNoGrad =
   moth.mode({ name = "no_grad", fallback = function(_, call) return moth.no_grad(call.forward, call) end })
+getmetatable(OuterNoGrad).keeps_scans = true -- see `scan.is_watched` in graph/scan/op.lua
 
 ---@param key moth.Level
 ---@return any ...

@@ -56,6 +56,7 @@ local is_ordinary = metadata.is_ordinary
 ---@param t moth.Tensor
 ---@return integer
 function metadata.signature(t)
+  if tensor.sizes then return 0 end -- two shapes may be alike only for a trace's examples
   return (not rawget(t, "_handlers") or is_ordinary(t)) and inspect(state, t._handle, ASK_SIGNATURE) or 0
 end
 

@@ -89,6 +89,8 @@ jit.off(made_contiguous, true)
 function views.window(view, base)
   if view:layout() ~= "strided" or base:layout() ~= "strided" then return nil end
   local offset = inspect(state, view._handle, ASK_OFFSET) - inspect(state, base._handle, ASK_OFFSET)
+  local dynamic = tensor.sizes and tensor.sizes.window(view, base, offset)
+  if dynamic then return dynamic end
   local window = { native.shape(view), native.strides(view), view:numel() > 0 and offset or 0 }
   if view:numel() == 0 or tensor.is(base, "contiguous", "autograd") then return window end
   return (made_contiguous(window, base))

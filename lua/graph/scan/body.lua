@@ -1,0 +1,454 @@
+--- Records the body of a scan. The recorder is a mode, so it lies above the transforms around the scan, and takes their
+--- tensors as captured ones; those inside the function reach it as plain ops.
+---
+--- A **rehearsal** runs no kernel and draws nothing: its tensors are **placeholders**, whose elements mean nothing, and
+--- which are freed at its end. Otherwise the recorder forwards each call, as a step of the loop.
+local Graph = require("moth.graph.graph")
+local build = require("moth.graph.build")
+local dispatch = require("moth.internal.dispatch")
+local errors = require("moth.internal.errors")
+local form = require("moth.graph.form")
+local handler_tables = require("moth.internal.handler_tables")
+local loops = require("moth.graph.scan.loop")
+local moth = require("moth")
+local native = require("moth.internal.native")
+local numbers = require("moth.graph.numbers")
+local sizes = require("moth.graph.sizes")
+local tensor = require("moth.internal.tensor")
+local transform = require("moth.internal.call").transform
+
+jit.off(true, true)
+
+local is_tensor, placeholder = tensor.is_tensor, native.placeholder
+
+---@class moth.BodyRecorder: moth.SizedTape
+---@field mode moth.Mode
+---@field inputs moth.GraphValue[] the carries and the rows
+---@field outputs moth.GraphValue[]
+---@field captured moth.Tensor[]
+---@field captured_values moth.GraphValue[]
+---@field tracers moth.Tracer[] that it has captured
+---@field tracer_values moth.GraphValue[]
+---@field literals table<moth.Tensor, table> the arguments of each captured tensor that `moth.tensor` made
+---@field outside table<moth.GraphValue, string> what each value is that lies in memory which the body did not make
+---@field originals table<moth.Tensor, moth.Tensor>? for the inputs of a step; nil in a rehearsal
+---@field placeholders moth.Tensor[]
+---@field grad_enabled boolean
+---@field earlier moth.BodyRecorder? the run that this one must repeat
+---@field twins table<moth.GraphValue, moth.GraphValue> the values of that run
+---@field compared integer how many nodes are known to repeat it
+local Recorder = {}
+Recorder.__index = Recorder
+
+local body = {}
+
+-- Comparing two runs
+
+--- Whether an argument repeats an earlier one. 0 and -0 differ, and NaN repeats NaN.
+---@param twins table<moth.GraphValue, moth.GraphValue>
+---@return boolean
+local function repeats(item, earlier, twins)
+  local kind = type(item)
+  if kind ~= type(earlier) then return false end
+  if kind == "number" then
+    return item == earlier and (item ~= 0 or 1 / item == 1 / earlier) or item ~= item and earlier ~= earlier
+  end
+  if kind ~= "table" then return rawequal(item, earlier) or kind == "cdata" and native.is_int64(item) and item == earlier end
+  if getmetatable(item) then
+    local is_same = (twins[item] or item) == earlier
+    return is_same or rawget(item, "body") and rawget(earlier, "body") and body.is_same(item, earlier) or false
+  end
+  local count = table.maxn(item)
+  for i = 1, count do
+    if not repeats(item[i], earlier[i], twins) then return false end
+  end
+  return count == table.maxn(earlier)
+end
+
+---@param node moth.GraphNode
+---@param earlier moth.GraphNode?
+---@param twins table<moth.GraphValue, moth.GraphValue> which gets the results
+---@return boolean
+local function node_repeats(node, earlier, twins)
+  if not (earlier and node.op == earlier.op and node.no_grad == earlier.no_grad) then return false end
+  if not repeats(node.args, earlier.args, twins) then return false end
+  form.bind(node.results, earlier.results, twins)
+  return true
+end
+
+---@param value moth.GraphValue
+---@param other moth.GraphValue
+---@return boolean
+local function is_alike(value, other)
+  return value.dtype == other.dtype and value.device == other.device and repeats(value.shape, other.shape, value)
+end
+
+--- Whether two loops do the same work on the same shapes.
+---@param loop moth.Loop
+---@param other moth.Loop
+---@return boolean
+function body.is_same(loop, other)
+  local a, b, twins = loop.body, other.body, {}
+  if #a.nodes ~= #b.nodes or #a.inputs ~= #b.inputs or loop.carries ~= other.carries or loop.xs ~= other.xs then
+    return false
+  end
+  form.bind(a.inputs, b.inputs, twins)
+  for i, node in ipairs(a.nodes) do
+    if not node_repeats(node, b.nodes[i], twins) then return false end
+  end
+  for i, input in ipairs(a.inputs) do
+    if not is_alike(input, b.inputs[i]) then return false end
+  end
+  return loop.reverse == other.reverse and repeats(a.outputs, b.outputs, twins)
+end
+
+---@param what string
+local function differs(what)
+  errors.raise(
+    "scan: the function must do the same at every step, but %s when it ran again; put what changes in the carry or "
+      .. "the xs",
+    what
+  )
+end
+
+--- Raises unless the nodes so far repeat those of the earlier run.
+function Recorder:compare()
+  for i = self.compared + 1, #self.nodes do
+    local node, earlier = self.nodes[i], self.earlier.nodes[i]
+    if not node_repeats(node, earlier, self.twins) then
+      if earlier and earlier.op == node.op then differs(node.op.name .. " got other numbers or tensors") end
+      differs(("it called %s in place of %s"):format(node.op.name, earlier and earlier.op.name or "nothing"))
+    end
+  end
+  self.compared = #self.nodes
+end
+
+-- What the function does without an op
+
+---@param name string
+local function refuse_read(name)
+  errors.raise("%s: cannot read a tensor's elements inside scan, whose function does not run at each step", name)
+end
+
+--- Whether the function itself is running, rather than a key below the recorder or another coroutine.
+---@return boolean
+function Recorder:is_on()
+  for _, number in ipairs({ native.included() }) do
+    if handler_tables.all[number].key == self.mode then return true end
+  end
+  return false
+end
+
+function Recorder:on_data()
+  if self:is_on() then refuse_read("data") end
+end
+
+function Recorder:on_grad()
+  if self:is_on() then errors.raise("scan: the function cannot use backward or a .grad; use moth.grad inside it") end
+end
+
+function Recorder:on_unrepeatable(_, what)
+  if self:is_on() then errors.raise("scan: the function %s, which its later steps would not do", what) end
+end
+
+function Recorder:on_alias(t, alias)
+  if self.values[t] then
+    self.values[alias] = self.values[t]
+    if self.originals then self.originals[alias] = self.originals[t] end
+  end
+end
+
+function Recorder.on_native_call(_) end
+
+-- Values
+
+--- The value of a tensor. One that the function has not made is captured.
+---@param t moth.Tensor
+---@param self moth.BodyRecorder
+---@return moth.GraphValue
+local function value_of(t, self)
+  local value = self.values[t]
+  if value then return value end
+  local position = #self.captured + 1
+  value = form.value({ shape = native.shape(t), dtype = t:dtype(), device = t:device(), is_captured = true })
+  self.values[t], self.captured[position], self.captured_values[position] = value, t, value
+  self.outside[value], self.probes[value] = "a tensor that it has captured", self.shapes and sizes.probe_of(t)
+  local earlier = self.earlier and self.earlier.captured[position]
+  local data = earlier and self.literals[t]
+  if earlier == t or data and repeats(data, self.earlier.literals[earlier], self.twins) then
+    self.twins[value] = self.earlier.captured_values[position]
+  end
+  return value
+end
+
+---@param tracer moth.Tracer
+---@return moth.GraphValue
+function Recorder:capture(tracer)
+  for i, known in ipairs(self.tracers) do
+    if rawequal(known, tracer) then return self.tracer_values[i] end
+  end
+  local position, value = #self.tracers + 1, form.value({ number = true, example = numbers.plain(tracer) })
+  self.tracers[position], self.tracer_values[position], self.probes[value] = tracer, value, numbers.probe(tracer)
+  if self.earlier and rawequal(self.earlier.tracers[position], tracer) then
+    self.twins[value] = self.earlier.tracer_values[position]
+  end
+  return value
+end
+
+--- A new placeholder.
+---@param like moth.Description|moth.GraphValue
+---@return moth.Tensor
+function Recorder:placeholder(like)
+  local t = placeholder(like.shape, like.dtype, like.device)
+  self.placeholders[#self.placeholders + 1] = t
+  return t
+end
+
+-- Running a call
+
+--- A placeholder in place of a captured tensor, of which a view is to be taken.
+---@param t moth.Tensor
+---@param self moth.BodyRecorder
+---@return moth.Tensor
+local function own(t, self) return self.values[t].is_captured and self:placeholder(self.values[t]) or t end
+
+--- Placeholders in place of descriptions, which may be in lists.
+---@param described any
+---@return any
+function Recorder:placeholders_for(described)
+  if type(described) ~= "table" then return described end
+  if described.shape then return (self:placeholder(described)) end
+  for i = 1, table.maxn(described) do
+    described[i] = self:placeholders_for(described[i])
+  end
+  return described
+end
+
+--- Checks a call and makes its results, without running a kernel. A view is taken, so that it shares its storage.
+---@param call moth.Call without tracers
+---@return any result
+---@return moth.Call call with the tensors that the result may be a view of
+function Recorder:rehearse(call)
+  local op = call.op
+  if op.is_scan then return self:placeholders_for(call[1]:describe(call[2])), call end
+  if op.gives_view and op.returns_tensor or op.name == "detach" then
+    call = transform(call, own, self)
+    local stack, depth = native.enter_backend()
+    local ok, view = errors.try(dispatch.forward, call)
+    native.leave(stack, depth)
+    if not ok then errors.rethrow(view) end
+    self.placeholders[#self.placeholders + 1] = view
+    return view, call
+  end
+  local described, device = native.infer(op.id, unpack(call, 1, op.arg_count))
+  described = described or require("moth.internal.infer")(op, device, unpack(call, 1, op.arg_count))
+  if op.result_count == 1 then return op.returned_args[1] and call[op.returned_args[1]] or self:placeholders_for(described), call end
+  for i = 1, op.result_count do
+    described[i] = op.returned_args[i] and call[op.returned_args[i]] or self:placeholders_for(described[i])
+  end
+  return described, call
+end
+
+---@param t moth.Tensor
+---@param self moth.BodyRecorder
+---@return moth.Tensor
+local function original(t, self) return self.originals[t] or t end
+
+--- The value of a result.
+---@param t moth.Tensor
+---@param self moth.BodyRecorder
+---@param node moth.GraphNode
+---@return moth.GraphValue
+local function made(t, self, node)
+  self.values[t] = form.value({ shape = native.shape(t), dtype = t:dtype(), device = t:device(), node = node })
+  return self.values[t]
+end
+
+--- Makes the tensor of `moth.tensor`, as a copy of one that is captured.
+---@param call moth.Call
+---@return moth.Tensor
+function Recorder:literal(call)
+  local data = moth.map(call[1], function() refuse_read("tensor") end)
+  local function make(plain)
+    local t = moth.without(self.mode, plain.forward, plain):keep()
+    self.literals[t] = { plain[1], plain[2], plain[3] }
+    return (t:clone())
+  end
+  call[1] = data
+  return (moth.with(self.mode, numbers.literal, call, make))
+end
+
+---@param call moth.Call
+---@return any
+function Recorder:record(call)
+  local op = call.op
+  if op.name == "tensor" then return (self:literal(call)) end
+  if build.is_read(call) then refuse_read(op.name) end
+  -- A random composite is split too, since a derivative keeps the draws and runs the rest again.
+  local splits = op.tags.composite and not self.originals and (op.tags.random or build.has_parts(call))
+  if splits and not op:has_derivative() then return (call:decompose()) end
+
+  local args, has_cdata = { unpack(call, 1, op.arg_count) }, false
+  for i = 1, op.arg_count do
+    local arg = args[i]
+    if is_tensor(arg) then
+      args[i] = value_of(arg, self)
+    elseif type(arg) == "table" or type(arg) == "cdata" then
+      args[i], has_cdata = numbers.map(transform(arg, value_of, self), numbers.argument, self), true
+    end
+  end
+  local node = { op = false, args = false, results = false, no_grad = false } -- see Note [Table templates]
+  node.op, node.args, node.results, node.no_grad = op, args, {}, self.grad_enabled and not native.is_grad_enabled()
+  for _, value in ipairs(form.written(node)) do
+    if op.name:find("^resize_") then call:error("cannot change a shape inside scan; make a new tensor") end
+    if self.outside[value] then
+      call:error("the function of a scan cannot write to %s; clone it, and return what changes", self.outside[value])
+    end
+  end
+
+  local result, ran
+  if self.originals then
+    ran = transform(call, original, self)
+    result = ran:forward()
+  else
+    result, ran = self:rehearse(has_cdata and numbers.without_tracers(call) or call)
+  end
+  if has_cdata then numbers.guard_dtype(call, result) end
+  for i, returned in ipairs(op.returns) do
+    local each, source = op.result_count == 1 and result or result[i], returned.view_of
+    node.results[i] = op.returned_args[i] and args[source] or transform(each, made, self, node)
+    for _, t in ipairs(source and self.outside[args[source]] and (is_tensor(each) and { each } or each) or {}) do
+      local is_view = rawget(t, "_handlers") and op.tags.view or t:shares_storage(ran[source])
+      self.outside[self.values[t]] = is_view and self.outside[args[source]] or nil
+    end
+  end
+  self.nodes[#self.nodes + 1] = node
+  if self.shapes then sizes.follow(self, node) end
+  if self.earlier then self:compare() end
+  return result
+end
+
+-- Running the function
+
+---@param mode moth.Mode|{ recorder: moth.BodyRecorder }
+---@param call moth.Call
+---@return any
+local function handle(mode, call) return (mode.recorder:record(call)) end
+
+---@param self moth.BodyRecorder
+---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
+---@param inputs moth.Tensor[]
+---@return moth.Tensor[]
+local function run(self, fn, inputs)
+  local outputs = moth.with(self.mode, fn, inputs)
+  for i, t in ipairs(outputs) do
+    tensor.reject(t, "scan")
+    self.outputs[i], outputs[i] = value_of(t, self), self.originals and original(t, self) or t
+  end
+  if not self.earlier then return outputs end
+  self:compare()
+  local missing = self.earlier.nodes[#self.nodes + 1]
+  if missing then differs("it left out " .. missing.op.name) end
+  if not repeats(self.outputs, self.earlier.outputs, self.twins) then differs("it returned other tensors") end
+  return outputs
+end
+
+--- How a run gets a tensor: a step gets `tensor`, and a rehearsal a placeholder with the rest.
+---@alias moth.BodyInput { tensor: moth.Tensor?, shape: any[], dtype: string, device: string, role: string }
+
+--- Runs `fn` on a flat list of inputs. Returns the recording and, for a step, the flat outputs.
+---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
+---@param given moth.BodyInput[]
+---@param is_step boolean
+---@param earlier moth.BodyRecorder? what it must repeat
+---@return moth.BodyRecorder
+---@return moth.Tensor[]
+function body.record(fn, given, is_step, earlier)
+  local self = setmetatable({ nodes = {}, values = {}, inputs = {}, outputs = {}, outside = {} }, Recorder)
+  self.captured, self.captured_values, self.tracers, self.tracer_values, self.literals = {}, {}, {}, {}, {}
+  self.originals, self.placeholders, self.grad_enabled = is_step and {} or nil, {}, native.is_grad_enabled()
+  self.earlier, self.twins, self.compared = earlier, {}, 0
+  self.mode = moth.mode({ name = "scan", fallback = handle, recorder = self })
+  getmetatable(self.mode).rehearses = not is_step
+  self.outer, self.keys = not is_step and sizes.tape() or nil, { [self.mode] = true }
+  numbers.open(self)
+  if self.outer then sizes.open(self) end
+  local inputs = {}
+  for i, each in ipairs(given) do
+    local value = form.value({ shape = numbers.map(each.shape, numbers.plain), dtype = each.dtype, device = each.device })
+    inputs[i] = is_step and tensor.alias(each.tensor) or self:placeholder(value)
+    self.inputs[i], self.values[inputs[i]], self.outside[value] = value, value, each.role
+    self.twins[value] = earlier and earlier.inputs[i]
+    if is_step then self.originals[inputs[i]] = each.tensor end
+    if self.outer then sizes.declare(self, value, each.shape) end
+  end
+  tensor.watchers[self], tensor.is_watched = true, true
+  local ok, outputs = errors.try(run, self, fn, inputs)
+  tensor.watchers[self], self.mode.recorder = nil, nil
+  if self.outer then sizes.close(self) end
+  numbers.close(self)
+  for _, t in ipairs(self.placeholders) do
+    native.free(t._handle)
+  end
+  if not ok then errors.rethrow(outputs) end
+  return self, outputs
+end
+
+--- The body of a recording, whose further inputs are its `captured` and its `tracers`.
+---@param recording moth.BodyRecorder
+---@return moth.Graph
+function body.graph(recording)
+  local inputs = loops.joined(recording.inputs, recording.captured_values, recording.tracer_values)
+  return Graph.new({ inputs = inputs, nodes = recording.nodes, outputs = recording.outputs })
+end
+
+--- The probes of a recording's outputs; nil unless it was made inside a trace with dynamic sizes.
+---@param recording moth.BodyRecorder
+---@return integer[][]?
+function body.probes(recording)
+  return recording.outer and form.map(recording.outputs, function(value) return recording.probes[value] or value.shape end)
+end
+
+local MOST_KNOWN = 16
+
+--- The loops that were recorded last, the latest first. They hold no tensors, and spare a call its planning.
+---@type moth.Loop[]
+local known = {}
+
+--- The loop of a script's function.
+---@param recording moth.BodyRecorder
+---@param carries integer
+---@param xs integer
+---@return moth.Loop
+function body.loop(recording, carries, xs)
+  local loop = loops.new(body.graph(recording), carries, xs, false)
+  loop.output_probes = body.probes(recording)
+  if loop.output_probes then return loop end
+  for i, other in ipairs(known) do
+    if body.is_same(loop, other) then
+      loop = table.remove(known, i)
+      break
+    end
+  end
+  table.insert(known, 1, loop)
+  known[MOST_KNOWN + 1] = nil
+  return loop
+end
+
+--- How a run gets the carries, a row of each of the xs, and any tensors that are the same at each step.
+---@param carries moth.Tensor[]
+---@param xs moth.Tensor[]
+---@param others moth.Tensor[]
+---@return moth.BodyInput[]
+function body.inputs(carries, xs, others)
+  local given = {}
+  for i, t in ipairs(loops.joined(carries, xs, others)) do
+    local is_row, shape = i > #carries and i <= #carries + #xs, t:shape()
+    if is_row then table.remove(shape, 1) end
+    local role = is_row and "its x" or i <= #carries and "its carry" or "a tensor that it has captured"
+    given[i] = { tensor = t, shape = shape, dtype = t:dtype(), device = t:device(), role = role }
+  end
+  return given
+end
+
+return body

@@ -1,0 +1,140 @@
+/* The loop of moth.scan. The body's inputs are the carries, a row of each of the xs, and then values that are
+ * the same at every step. Its outputs are the next carries, and then a row of each stacked result. */
+#include "format.h"
+#include "intrinsics.h"
+
+#include <string.h>
+
+typedef struct loop {
+    const intrinsic_call *call;
+    const moth_graph *body;
+    int64_t count;
+    int carries, xs;
+    moth_value *inputs, *outputs; /* of the body; each owns what it points to */
+} loop;
+
+static const moth_value *given(const loop *self, int input) {
+    return intrinsic_arg(self->call, SCAN_OPTIONS + input);
+}
+
+static bool is_dense(const moth_value *value) {
+    return value->kind == MOTH_KIND_TENSOR && !tensor_of(value->tensor)->wrapper;
+}
+
+static moth_tensor *row_of(const loop *self, const moth_tensor *x, int64_t index) {
+    layout where = {.ndim = x->ndim - 1, .offset = index * x->strides[0]};
+    memcpy(where.shape, x->shape + 1, (size_t)where.ndim * sizeof *where.shape);
+    memcpy(where.strides, x->strides + 1, (size_t)where.ndim * sizeof *where.strides);
+    return tensor_view(self->call->context->pool, x, &where);
+}
+
+/* Fails unless output `index` has the dtype and the device of `like`, and its shape from `first_dim` on. */
+static moth_status check_output(const loop *self, int index, const moth_tensor *like, int first_dim) {
+    const moth_tensor *x = self->outputs[index].tensor;
+    if (x->dtype == like->dtype && x->device == like->device &&
+        tensor_has_shape(x, like->ndim - first_dim, like->shape + first_dim))
+        return MOTH_OK;
+    return context_fail(self->call->context, "scan: %s changes from %s %s to %s %s between steps",
+                        first_dim ? "an output" : "the carry", moth_dtype_name(like->dtype),
+                        shape_show(like->ndim - first_dim, like->shape + first_dim).text,
+                        moth_dtype_name(x->dtype), SHAPE_OF(x));
+}
+
+static moth_status make_result(const loop *self, int index, const moth_tensor *like, bool is_stacked) {
+    moth_context *context = self->call->context;
+    int64_t shape[MOTH_MAX_DIMS + 1] = {self->count};
+    int ndim = like->ndim + is_stacked;
+    memcpy(shape + is_stacked, like->shape, (size_t)like->ndim * sizeof *shape);
+    const char *error = shape_check(ndim, shape, &(int64_t){0});
+    if (error)
+        return context_fail(context, "scan: cannot stack %s: %s", SHAPE_OF(like), error);
+    moth_tensor *made = tensor_new(context->pool, like->device, like->dtype, ndim, shape);
+    if (!made)
+        return context_no_memory(context);
+    intrinsic_results(self->call)[index] = value_of_tensor(made);
+    return MOTH_OK;
+}
+
+static moth_status store_row(const loop *self, int index, int64_t position) {
+    const moth_value *stacked = &intrinsic_results(self->call)[index];
+    if (stacked->kind == MOTH_KIND_NONE)
+        MOTH_TRY(make_result(self, index, self->outputs[index].tensor, true));
+    MOTH_TRY(check_output(self, index, stacked->tensor, 1));
+    moth_tensor *row = row_of(self, stacked->tensor, position);
+    if (!row)
+        return context_no_memory(self->call->context);
+    moth_status status = copy_elements(self->call->context, row, self->outputs[index].tensor);
+    moth_tensor_release(row);
+    return status;
+}
+
+static moth_status run_step(const loop *self, int64_t position) {
+    moth_context *context = self->call->context;
+    for (int i = self->carries; i < self->carries + self->xs; i++) {
+        moth_tensor *row = row_of(self, given(self, i)->tensor, position);
+        if (!row)
+            return context_no_memory(context);
+        moth_value_release(&self->inputs[i]);
+        self->inputs[i] = value_of_tensor(row);
+    }
+    MOTH_TRY(graph_run(context, self->body, self->inputs, self->outputs));
+    for (int i = 0; i < self->body->outputs.count; i++) {
+        if (!is_dense(&self->outputs[i]))
+            return context_fail(context, "scan: result %d of a step is no dense tensor", i + 1);
+        if (i < self->carries) {
+            MOTH_TRY(check_output(self, i, self->inputs[i].tensor, 0));
+            moth_value next = self->outputs[i];
+            self->outputs[i] = self->inputs[i];
+            self->inputs[i] = next;
+        } else {
+            MOTH_TRY(store_row(self, i, position));
+        }
+        moth_value_release(&self->outputs[i]);
+    }
+    return MOTH_OK;
+}
+
+static moth_status run_loop(const loop *self) {
+    moth_context *context = self->call->context;
+    for (int i = 0; i < self->body->inputs.count; i++) {
+        const moth_value *input = given(self, i);
+        if (i < self->carries + self->xs && !is_dense(input))
+            return context_fail(context, "scan: input %d is no dense tensor", i + 1);
+        if (i >= self->carries && i < self->carries + self->xs &&
+            (input->tensor->ndim == 0 || input->tensor->shape[0] != self->count))
+            return context_fail(context, "scan: each of the xs must have %lld rows, got %s",
+                                (long long)self->count, SHAPE_OF(input->tensor));
+        MOTH_TRY(moth_value_copy(context, input, &self->inputs[i]));
+    }
+    bool reverse = intrinsic_arg(self->call, SCAN_REVERSE)->boolean;
+    for (int64_t done = 0; done < self->count; done++)
+        MOTH_TRY(run_step(self, reverse ? self->count - 1 - done : done));
+    for (int i = 0; i < self->carries; i++) { /* a copy, as a carry may be a view of an input or of another */
+        MOTH_TRY(make_result(self, i, self->inputs[i].tensor, false));
+        MOTH_TRY(copy_elements(context, intrinsic_results(self->call)[i].tensor, self->inputs[i].tensor));
+    }
+    return MOTH_OK;
+}
+
+moth_status scan_run(const intrinsic_call *call) {
+    moth_context *context = call->context;
+    const moth_graph *body = call->step->body;
+    int64_t count = intrinsic_arg(call, SCAN_COUNT)->integer;
+    loop self = {call, body, count, (int)intrinsic_arg(call, SCAN_CARRIES)->integer,
+                 (int)intrinsic_arg(call, SCAN_XS)->integer};
+    if (count < 0)
+        return context_fail(context, "scan: the count cannot be negative, got %lld", (long long)count);
+    if (count == 0 && body->outputs.count > self.carries)
+        return context_fail(context, "scan: a graph needs at least one step to stack outputs or for a gradient");
+    int held = body->inputs.count + body->outputs.count;
+    size_t bytes = (size_t)(held + 1) * sizeof(moth_value);
+    if (!(self.inputs = pool_take(context->pool, bytes, (charge){0})))
+        return context_no_memory(context);
+    memset(self.inputs, 0, bytes);
+    self.outputs = self.inputs + body->inputs.count;
+    moth_status status = run_loop(&self);
+    for (int i = 0; i < held; i++)
+        moth_value_release(&self.inputs[i]);
+    pool_give(context->pool, self.inputs, bytes, (charge){0});
+    return status;
+}

@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local raise = require("moth.internal.errors").raise
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -12,7 +13,7 @@ local INF = math.huge
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
-local function scale_of(query, scale) return scale or math.max(query:size(-1), 1) ^ -0.5 end
+local function scale_of(query, scale) return scale or size_math.max(query:size(-1), 1) ^ -0.5 end
 
 --- Separates the finite elements from the rest. A masked key or value must take no part, but a weight of 0 times an
 --- infinity or a NaN is NaN. So the products use the finite part, and the rest is added for the queries that see it.
@@ -82,12 +83,12 @@ local function batched_alike(tensors)
   for dim = 1, ndim - 2 do
     for _, t in ipairs(tensors) do
       local size = dim > ndim - t:ndim() and t:size(dim - ndim - 1) or 1
-      alike = alike and t:ndim() == ndim and size == (shape[dim] or size)
-      if size ~= 1 and (shape[dim] or 1) ~= 1 and size ~= shape[dim] then
+      alike = alike and t:ndim() == ndim and rawequal(size, shape[dim] or size)
+      shape[dim] = size_math.broadcast(shape[dim] or 1, size)
+      if not shape[dim] then
         local shapes = ("%s, %s and %s"):format(shape_of(tensors[1]), shape_of(tensors[2]), shape_of(tensors[3]))
         raise("cannot broadcast the batches of %s; for fewer key heads than query heads, set enable_gqa", shapes)
       end
-      shape[dim] = size ~= 1 and size or shape[dim] or 1
     end
   end
   for i, t in ipairs(alike and {} or tensors) do
@@ -170,7 +171,7 @@ end
 --- The flops of `with_keys` matrix products with the keys, and `with_values` with the values.
 ---@return number
 local function flops(query, key, value, with_keys, with_values)
-  local queries = query:numel() / math.max(query:size(-1), 1)
+  local queries = query:numel() / size_math.max(query:size(-1), 1)
   return 2 * queries * key:size(-2) * (with_keys * query:size(-1) + with_values * value:size(-1))
 end
 

@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local size_math = require("moth.builtins.support.size_math")
 local windows = require("moth.builtins.support.windows")
 
 jit.off(true, true)
@@ -145,8 +146,8 @@ local function conv2d_named(x, weight, bias, stride, padding, dilation, groups)
   local sides, extra = { 0, 0 }, { 0, 0, 0, 0 }
   for d = 1, padding == "same" and weight:ndim() == 4 and x:ndim() > 2 and 2 or 0 do
     if stride[d] ~= 1 then raise('padding "same" needs a stride of 1, got %s', errors.show(stride[d])) end
-    local total = math.max((dilation[d] or 0) * (weight:size(d + 2) - 1), 0)
-    sides[d], extra[6 - 2 * d] = math.floor(total / 2), total % 2
+    local total = size_math.max((dilation[d] or 0) * (weight:size(d + 2) - 1), 0)
+    sides[d], extra[6 - 2 * d] = size_math.floor(total / 2), total % 2
   end
   return (extra[2] + extra[4] > 0 and x:pad(extra) or x):conv2d(weight, bias, stride, sides, dilation, groups)
 end

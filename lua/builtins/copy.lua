@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -148,6 +149,9 @@ end
 
 builtins.flip = moving("(Tensor x, dim[] dims) -> Tensor", flip, kits.on_shared_dims)
 
+--- `shift % size`, which alone would round a huge shift.
+local function wrapped(shift, size) return (type(shift + size) == "number" and math.fmod(shift, size) or shift) % size end
+
 local function roll(x, shifts, dims)
   if #shifts ~= math.max(#dims, 1) then raise("needs a shift for each dimension, got %d for %d", #shifts, #dims) end
   if not dims[1] then return roll(x:flatten(), shifts, { 1 }):view(x:shape()) end
@@ -155,8 +159,10 @@ local function roll(x, shifts, dims)
   for i, given in ipairs(dims) do
     local dim = common.resolve(given, x:ndim())
     local size = x:ndim() > 0 and x:size(dim) or 0
-    local staying = size > 0 and math.fmod(-shifts[i], size) % size or 0 -- % alone rounds a huge shift
-    if staying > 0 then result = moth.cat({ result:slice(dim, staying + 1), result:slice(dim, 1, staying) }, dim) end
+    local staying = wrapped(-shifts[i], size_math.max(size, 1))
+    if not rawequal(staying, 0) then
+      result = moth.cat({ result:slice(dim, staying + 1), result:slice(dim, 1, staying) }, dim)
+    end
   end
   return copied(result, x)
 end
@@ -224,13 +230,13 @@ function builtins.pad.composite(x, widths, mode, value)
   for back = 1, #widths / 2 do
     local before, after, shape = widths[2 * back - 1], widths[2 * back], result:shape()
     local dim = #shape + 1 - back
-    local length = shape[dim] + math.min(before, 0) + math.min(after, 0)
+    local length = shape[dim] + size_math.min(before, 0) + size_math.min(after, 0)
     local function margin(width)
-      shape[dim] = math.max(width, 0)
+      shape[dim] = size_math.max(width, 0)
       return filler:expand(shape)
     end
     if before ~= 0 or after ~= 0 then
-      local middle = length == shape[dim] and result or result:narrow(dim, 1 - math.min(before, 0), length)
+      local middle = length == shape[dim] and result or result:narrow(dim, 1 - size_math.min(before, 0), length)
       result = moth.cat({ margin(before), middle, margin(after) }, dim)
     end
   end

@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -43,21 +44,27 @@ local STEP_ELEMENTS, MOST_STEPS = 2 ^ 18, 2 ^ 12
 local PRODUCT_ROWS = 64 -- fewer would slow the product
 
 ---@return boolean direct whether to take the differences rather than a product
----@return integer points in a batch
+---@return integer? points in a batch; nil while sizes are dynamic, as a graph has a fixed number of batches
 local function plan(a, b, p, compute_mode)
   local limit = DIRECT_UP_TO[compute_mode] or raise("there is no compute_mode %s", errors.show(compute_mode))
-  local direct = p ~= 2 or math.max(a:size(-2), b:size(-2)) <= limit
+  local direct = p ~= 2 or math.max(size_math.example(a:size(-2)), size_math.example(b:size(-2))) <= limit
   local for_each_point = common.product(common.broadcast(a, b, 2)) * b:size(-2) * (direct and b:size(-1) or 1)
+  if type(for_each_point * a:size(-2)) ~= "number" then return direct, nil end
   local points = math.max(STEP_ELEMENTS / (for_each_point + 1), a:size(-2) / MOST_STEPS, direct and 1 or PRODUCT_ROWS)
   return direct, math.ceil(points)
 end
+
+---@param x moth.Tensor
+---@param points integer?
+---@return moth.Tensor[]
+local function batches(x, points) return points and x:split(points, -2) or { x } end
 
 local function power_or_zero(x, power) return common.except_zero(x, 0, moth.pow, power) end
 
 --- The gradient of each difference, from that of its norm.
 ---@return moth.Tensor
 local function of_differences(grad, norms, differences, p)
-  if p == 0 or differences:numel() == 0 then return differences:zeros_like() * grad end
+  if p == 0 or differences:size(-1) == 0 then return differences:zeros_like() * grad end
   if p == 1 then return differences:sign() * grad end
   if p == 2 then return differences * (grad * power_or_zero(norms, -1)) end
   local sizes = differences:abs()
@@ -93,7 +100,7 @@ local function cdist_gradients(grad, out, a, b, p, compute_mode)
     grad, out, a = grad:flatten(1, -2), out:flatten(1, -2), a:flatten(1, -2)
   end
   local direct, points = plan(a, b, p, compute_mode)
-  local grads, outs, parts, of_b = grad:split(points, -2), out:split(points, -2), a:split(points, -2), nil
+  local grads, outs, parts, of_b = batches(grad, points), batches(out, points), batches(a, points), nil
   b = direct and widened(b) or b:to("float64")
   for i, part in ipairs(parts) do
     parts[i], of_b = moth.scope(batch_gradients, direct, grads[i], outs[i], part, b, p, of_b)
@@ -123,7 +130,7 @@ function builtins.cdist.composite(a, b, p, compute_mode)
     points, shape[#shape] =
       select(2, plan(a, b, p, direct and "donot_use_mm_for_euclid_dist" or compute_mode)), b:size(1)
   end
-  local parts = a:split(points, -2)
+  local parts = batches(a, points)
   for i, part in ipairs(parts) do
     parts[i] = narrowed(moth.scope(distances_to_b, part), a:dtype())
   end

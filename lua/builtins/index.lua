@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local raise = require("moth.internal.errors").raise
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -256,7 +257,7 @@ function builtins.embedding.composite(indices, weight, padding_idx)
   end
   local rows = weight:index_select(1, flat)
   if padding_idx then
-    if padding_idx == 0 or math.abs(padding_idx) > count then
+    if padding_idx == 0 or size_math.max(padding_idx, -padding_idx) > count then
       raise("padding_idx must be a row from 1 to %.0f, or count from the end, got %.0f", count, padding_idx)
     end
     rows = moth.where(flat:eq(padding_idx % (count + 1)):unsqueeze(2), rows:detach(), rows)
@@ -285,7 +286,7 @@ builtins["one_hot.inferred"] =
 --- Whether a mask has the sizes of `shape` from dimension `first` on.
 local function covers(mask, shape, first)
   local sizes = { unpack(shape, first, first + mask:ndim() - 1) }
-  return mask:ndim() > 0 and table.concat(sizes, "x") == table.concat(mask:shape(), "x")
+  return mask:ndim() > 0 and size_math.same_shape(sizes, mask:shape())
 end
 
 --- Replaces each mask among the indices by the positions where it is true, and describes the call's result.

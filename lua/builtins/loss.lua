@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -202,7 +203,7 @@ local LINEAR_FROM = 40
 local function binary_cross_entropy_with_logits(x, target, weight, reduction, pos_weight)
   check_float(x)
   check_float(target)
-  if shape_of(x) ~= shape_of(target) then
+  if not size_math.same_shape(x:shape(), target:shape()) then
     raise("logits of %s need a target of the same shape, got %s", shape_of(x), shape_of(target))
   end
   local logits, chances = widened(x), widened(target)

@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -19,7 +20,8 @@ builtins.ones =
 builtins.eye = {}
 
 function builtins.eye.composite(n, m, dtype, device)
-  if math.min(n, m or n) < 0 then errors.raise("a size cannot be negative, got %.0f", math.min(n, m or n)) end
+  local least = size_math.min(n, m or n)
+  if least < 0 then errors.raise("a size cannot be negative, got %.0f", least) end
   local options = { device = device }
   return moth.range(1, n, options):view({ n, 1 }):eq(moth.range(1, m or n, options)):to(dtype or "float32")
 end

@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local raise = require("moth.internal.errors").raise
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -185,12 +186,12 @@ builtins.rms_norm = {
 }
 
 function builtins.rms_norm.composite(x, normalized_shape, weight, eps)
-  local sizes, last = table.concat(normalized_shape, "x"), x:ndim() - #normalized_shape + 1
+  local sizes, last = size_math.show(normalized_shape, "x"), x:ndim() - #normalized_shape + 1
   check_float(x)
-  if sizes == "" or last < 1 or table.concat(x:shape(), "x", last) ~= sizes then
+  if sizes == "" or last < 1 or not size_math.same_shape({ unpack(x:shape(), last) }, normalized_shape) then
     raise("normalized_shape must be the last sizes of the input, %s, got {%s}", common.shape_of(x), sizes)
   end
-  if weight and common.shape_of(weight) ~= sizes then
+  if weight and not size_math.same_shape(weight:shape(), normalized_shape) then
     raise("'weight' must be of shape %s, got %s", sizes, common.shape_of(weight))
   end
   local wide = widened(x)

@@ -2,6 +2,7 @@
 local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local size_math = require("moth.builtins.support.size_math")
 local windows = require("moth.builtins.support.windows")
 
 jit.off(true, true)
@@ -80,9 +81,9 @@ end
 local function adaptive(input, out, device)
   local axes = {}
   for d = 1, 2 do
-    local size, count = input[#input - 2 + d], math.max(out[#out - 2 + d], 1)
+    local size, count = input[#input - 2 + d], size_math.max(out[#out - 2 + d], 1)
     local starts = windows.counting(out[#out - 2 + d], device) * size
-    local at = starts:floor_divide(count) + windows.counting(math.ceil(size / count) + 1, device):unsqueeze(2)
+    local at = starts:floor_divide(count) + windows.counting(size_math.ceil(size / count) + 1, device):unsqueeze(2)
     axes[d] = { at = at, inside = (at * count):lt(starts + size) }
   end
   return averages(input, axes)

@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local raise = require("moth.internal.errors").raise
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -35,11 +36,12 @@ local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "stri
 --- `left:matmul(right)`, as the gradient of a factor of this shape that may have been broadcast. Where the products of
 --- all its copies would be larger than the operands, they are added up within one product.
 local function product_for(shape, left, right)
-  local ndim, rows_here, columns = math.max(left:ndim(), right:ndim()), left:size(-2), right:size(-1)
-  local is_large = rows_here * columns > (rows_here + columns) * left:size(-1)
+  local ndim, example = math.max(left:ndim(), right:ndim()), size_math.example
+  local rows_here, columns = example(left:size(-2)), example(right:size(-1))
+  local is_large = rows_here * columns > (rows_here + columns) * example(left:size(-1))
   if ndim == 2 or #shape < 2 or not is_large or is_sparse(left) or is_sparse(right) then return left:matmul(right) end
   local function batch_of(own) return ("abcdef"):sub(ndim - own + 1, ndim - 2) end
-  local kept = batch_of(#shape):gsub("().", function(dim) return shape[dim] == 1 and "" or nil end)
+  local kept = batch_of(#shape):gsub("().", function(dim) return rawequal(shape[dim], 1) and "" or nil end)
   if #kept == ndim - 2 then return left:matmul(right) end
   local equation = ("%sij,%sjk->%sik"):format(batch_of(left:ndim()), batch_of(right:ndim()), kept)
   return moth.einsum(equation, left, right:to(left:dtype())):reshape(shape)

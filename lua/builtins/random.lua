@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -74,7 +75,7 @@ end
 local function first_above(totals, targets)
   local found, length = targets:ones_like({ dtype = "int64" }), totals:size(-1)
   while length > 1 do
-    local half = math.floor(length / 2)
+    local half = size_math.floor(length / 2)
     found = found:add(totals:gather(-1, found + (half - 1)):le(targets), { alpha = half })
     length = length - half
   end

@@ -4,6 +4,7 @@ local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
 local raise = require("moth.internal.errors").raise
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -49,7 +50,7 @@ builtins.sum =
 local function others_in_row(x)
   local count = x:size(2)
   if count <= 1 then return moth.ones(x:shape(), { dtype = x:dtype(), device = x:device() }) end
-  local half = math.ceil(count / 2)
+  local half = size_math.ceil(count / 2)
   local left, right = x:narrow(2, 1, half), x:slice(2, half + 1):pad({ 0, count % 2 }, "constant", 1)
   local beyond = others_in_row(left * right)
   return moth.cat({ beyond * right, beyond * left }, 2):narrow(2, 1, count)
@@ -176,7 +177,7 @@ local function count_in(total, x, dims)
   if not (dims and dims[1]) or x:ndim() == 0 then return x:numel() end
   local count = 1
   for _, dim in ipairs(dims) do
-    if type(dim) == "string" then return x:numel() / math.max(total:numel(), 1) end
+    if type(dim) == "string" then return x:numel() / size_math.max(total:numel(), 1) end
     count = count * x:size(dim)
   end
   return count
@@ -237,7 +238,7 @@ local function wide_variance(x, dims, unbiased, keepdim, correction)
   check_float(x)
   if correction and unbiased ~= nil then raise("takes unbiased or correction, not both") end
   local total = deviations(x, dims):square():sum(dims, keepdim)
-  return total / math.max(count_in(total, x, dims) - (correction or unbiased == false and 0 or 1), 0)
+  return total / size_math.max(count_in(total, x, dims) - (correction or unbiased == false and 0 or 1), 0)
 end
 
 local function var(x, ...) return narrowed(wide_variance(x, ...), x:dtype()) end
@@ -325,7 +326,7 @@ end
 builtins.equal = {
   schema = "(Tensor a, Tensor b) -> bool",
   tags = "data_dependent discrete",
-  composite = function(a, b) return common.shape_of(a) == common.shape_of(b) and a:eq(b):all():item() end,
+  composite = function(a, b) return size_math.same_shape(a:shape(), b:shape()) and a:eq(b):all():item() end,
   named = kits.unified_names,
   nested = function(call)
     local a, b = call[1], call[2]

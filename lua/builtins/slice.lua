@@ -3,6 +3,7 @@ local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local raise = require("moth.internal.errors").raise
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -14,7 +15,8 @@ local builtins = {} ---@type table<string, moth.Builtin>
 ---@type moth.BatchingRule
 local function cut(_, call)
   local x, dim = call[1], call[2]
-  if not (batch.is_dim(x, dim) and math.abs(call[3]) <= x:size(dim)) then call:infer() end
+  local example = size_math.example
+  if not (batch.is_dim(x, dim) and math.abs(example(call[3])) <= example(x:size(dim))) then call:infer() end
   call[1], call[2] = x.inner, batch.dim(dim)
   return (call:forward())
 end
@@ -83,7 +85,8 @@ builtins.slice = {
     x = function(grad, _, x, dim, first, last, step)
       local size = x:size(dim)
       if step == 1 then
-        return placed(grad, dim, math.min(math.max(first < 0 and first + size or first - 1, 0), size), size)
+        local before = size_math.max(first < 0 and first + size or first - 1, 0)
+        return placed(grad, dim, size_math.min(before, size), size)
       end
       local positions = moth.range(1, size, { device = grad:device() }):slice(1, first, last, step)
       return moth.zeros(x:shape(), { dtype = grad:dtype(), device = grad:device() }):index_add(dim, positions, grad)
@@ -127,6 +130,7 @@ builtins.narrow = of_slices("dim dim, int start, int length) -> Tensor(a)", narr
 
 --- Limits the number of views, of which an empty or a meta tensor could ask for more than fit in memory.
 local function check_parts(count)
+  count = size_math.fixed(count)
   if count > 2 ^ 24 then raise("it would make %.0f tensors, and one call makes at most 2^24", count) end
   return count
 end
@@ -142,10 +146,10 @@ end
 
 --- `split`, given the size of the dimension. An empty dimension gives one part.
 local function split_evenly(x, length, dim, size)
-  if length < math.min(size, 1) then raise("the size of a part must be at least 1, got %.0f", length) end
+  if length < size_math.min(size, 1) then raise("the size of a part must be at least 1, got %.0f", length) end
   local parts = {}
-  for i = 1, size > 0 and check_parts(math.ceil(size / length)) or 1 do
-    parts[i] = x:slice(dim, (i - 1) * length + 1, math.min(i * length, size))
+  for i = 1, size > 0 and check_parts(size_math.ceil(size / length)) or 1 do
+    parts[i] = x:slice(dim, (i - 1) * length + 1, size_math.min(i * length, size))
   end
   return parts
 end
@@ -155,7 +159,7 @@ local function split(x, length, dim) return (split_evenly(x, length, dim, size_o
 local function chunk(x, chunks, dim)
   if chunks < 1 then raise("the number of chunks must be at least 1, got %.0f", chunks) end
   local size = size_of(x, dim)
-  return (split_evenly(x, math.ceil(size / chunks), dim, size))
+  return (split_evenly(x, size_math.ceil(size / chunks), dim, size))
 end
 
 builtins.split = of_slices("int split_size, dim dim=1) -> Tensor(a)[]", split)

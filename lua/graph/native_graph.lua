@@ -1,8 +1,8 @@
 --- Graphs as native code runs them (src/graph). A description is plain data: its values are numbered from 1, the
 --- inputs first, then the constants, then the results of each step.
 ---
---- The order of the steps is the plan. Pointwise steps of one shape that follow each other run as one pass, wherever
---- that gives the same as running them one by one, and each value is released after its last use.
+--- A run offers each step to the recorder (src/graph/recorder.h), which fuses the large ones, and releases each value
+--- after its last use. A run and a save first compute the inputs and constants that a compiled function has deferred.
 local native = require("moth.internal.native")
 
 local native_graph = {}

@@ -187,8 +187,6 @@ function numbers.calculate(name, a, b)
   return tape.known[key]
 end
 
-native.calculate = numbers.calculate
-
 --- Raises unless a number is `expected`: now, and for a tracer at each run.
 ---@param number any
 ---@param expected number
@@ -201,6 +199,19 @@ function numbers.check(number, expected, message)
   local args = { numbers.argument(number, tape), expected, message }
   table.insert(tape.nodes, { op = intrinsics.check, args = args, results = {} })
 end
+
+--- The Lua number that a tracer has now. A graph raises for any other.
+---@param number any
+---@return number
+function numbers.fixed(number)
+  if not tape_of(number) then return plain(number) end
+  local text = "the op at %s was traced for %.14g parts, and these sizes give another number; trace again"
+  numbers.check(number, plain(number), text:format(errors.position(), plain(number)))
+  return plain(number)
+end
+
+--- Lets an error's message show a tracer as its number.
+function errors.format(format, ...) return format:format(unpack(numbers.map({ ... }, plain), 1, select("#", ...))) end
 
 --- Whether it is a number's being whole that decides the dtype of a call's result.
 ---@param call moth.Call

@@ -22,7 +22,7 @@ local plain = numbers.plain
 ---@field keys table<moth.Key, true> while one of them is included, the tape gets the ops that are called
 ---@field shapes table<moth.GraphValue, any[]> the sizes that have been read, with tracers among them
 
-local sizes = {}
+local sizes = { calculate = numbers.calculate, fixed = numbers.fixed, plain = plain } -- these serve size_math.lua
 
 --- Its tensors stand for values in a call that is only checked.
 sizes.Blank = moth.wrapper({ name = "graph value" })

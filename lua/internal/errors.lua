@@ -46,10 +46,13 @@ local function throw(message, position, composite)
   error(position and position .. ": " .. message or message, 0)
 end
 
+--- graph/numbers.lua extends it to a trace's numbers.
+errors.format = string.format
+
 --- Raises at the script's line. Never returns, so a call can stand for any value.
 ---@param format string
 ---@return any
-function errors.raise(format, ...) throw(format:format(...), errors.position()) end
+function errors.raise(format, ...) throw(errors.format(format, ...), errors.position()) end
 
 --- Formats a script's own error message. Without values, the message is taken literally.
 ---@param caller string
@@ -58,7 +61,7 @@ function errors.raise(format, ...) throw(format:format(...), errors.position()) 
 function errors.text(caller, message, ...)
   errors.check(type(message) == "string" or type(message) == "number", caller, "the message", "a string", message)
   if select("#", ...) == 0 then return tostring(message) end
-  local ok, text = pcall(string.format, message, ...)
+  local ok, text = pcall(errors.format, message, ...)
   return ok and text or errors.raise("%s: the values do not suit the format %s", caller, errors.show(message))
 end
 

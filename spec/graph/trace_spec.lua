@@ -267,7 +267,7 @@ describe("a graph", function()
   end)
 
   it("can be called in a compiled function, numbers and all", function()
-    local step = moth.compile(moth.trace(function(x, n) return x:copy_(n % 2) * 2 end, T({ 0 }), 1))
+    local step = moth.compile(moth.trace(function(x, n) return x:fill_(n % 2) * 2 end, T({ 0 }), 1))
     close({ { 1 }, { 3 } }, { step(T({ 0 }), 2.5), step(T({ 0 }), -0.5) })
   end)
 

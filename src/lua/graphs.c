@@ -98,6 +98,23 @@ static void leave(bridge *self, program *running, lua_State *outer) {
     settle(running);
 }
 
+/* Gives elements to a graph's constants and to `count` inputs, which a compiled function may have deferred. */
+static moth_status settle_tensors(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                                  int count) {
+    for (int pass = 0; pass < 2 && recorder_is_involved(context); pass++) {
+        for (int i = 0; i < count + graph->constants.count; i++) {
+            if (i < count && inputs[i].kind != MOTH_KIND_TENSOR)
+                continue;
+            const moth_tensor *x = i < count ? inputs[i].tensor : graph->constants.items[i - count].tensor;
+            if (pass == 0) /* all of them, before the first flush decides which to store */
+                recorder_want(context, x);
+            else
+                MOTH_TRY(recorder_settle(context, x));
+        }
+    }
+    return MOTH_OK;
+}
+
 /* program:save(path) */
 static int save_program(lua_State *L) {
     bridge *self = bridge_of(L);
@@ -106,7 +123,9 @@ static int save_program(lua_State *L) {
     if (saved->freed)
         BRIDGE_FAIL(L, self, "the graph was freed");
     lua_State *outer = enter(L, self, saved);
-    moth_status status = graph_save(self->context, saved->graph, path);
+    moth_status status = settle_tensors(self->context, saved->graph, NULL, 0);
+    if (status == MOTH_OK)
+        status = graph_save(self->context, saved->graph, path);
     leave(self, saved, outer);
     bridge_check(L, status);
     return 0;
@@ -206,7 +225,9 @@ static int run_program(lua_State *L) {
         return 1;
     moth_value *outputs = inputs + given;
     lua_State *outer = enter(L, self, running);
-    moth_status status = graph_run(self->context, graph, inputs, outputs);
+    moth_status status = settle_tensors(self->context, graph, inputs, given);
+    if (status == MOTH_OK)
+        status = graph_run(self->context, graph, inputs, outputs);
     leave(self, running, outer);
     bridge_check(L, status);
     for (int i = 0; i < count; i++) {

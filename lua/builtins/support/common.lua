@@ -2,6 +2,7 @@
 local moth = require("moth")
 local ops = require("moth.internal.ops")
 local raise = require("moth.internal.errors").raise
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -9,7 +10,7 @@ local common = {}
 
 ---@param x moth.Tensor
 ---@return string
-function common.shape_of(x) return x:ndim() == 0 and "0-d" or table.concat(x:shape(), "x") end
+function common.shape_of(x) return x:ndim() == 0 and "0-d" or size_math.show(x:shape(), "x") end
 
 ---@param x moth.Tensor
 function common.check_float(x)
@@ -79,10 +80,8 @@ function common.broadcast(a, b, left_out)
   local shape, ndim = {}, math.max(a:ndim(), b:ndim())
   for dim = -ndim, -1 - (left_out or 0) do
     local m, n = -dim <= a:ndim() and a:size(dim) or 1, -dim <= b:ndim() and b:size(dim) or 1
-    if m ~= n and m ~= 1 and n ~= 1 then
-      raise("cannot broadcast %s with %s (%.0f ~= %.0f)", common.shape_of(a), common.shape_of(b), m, n)
-    end
-    shape[#shape + 1] = m == 1 and n or m
+    shape[#shape + 1] = size_math.broadcast(m, n)
+      or raise("cannot broadcast %s with %s (%.0f ~= %.0f)", common.shape_of(a), common.shape_of(b), m, n)
   end
   return shape
 end

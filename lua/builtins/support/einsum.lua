@@ -1,6 +1,7 @@
 --- einsum: reads an equation, and contracts its operands two at a time by matmul.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -76,10 +77,8 @@ local function settle_sizes(terms)
     for dim, size in ipairs(term.x:shape()) do
       local label = term.labels:sub(dim, dim)
       local before = sizes[label] or 1
-      if size ~= 1 and before ~= 1 and size ~= before then
-        raise("'%s' has size %.0f in operand %d, but %.0f before it", label:gsub("%d", "..."), size, index, before)
-      end
-      sizes[label] = before == 1 and size or before
+      sizes[label] = size_math.broadcast(before, size)
+        or raise("'%s' has size %.0f in operand %d, but %.0f before it", label:gsub("%d", "..."), size, index, before)
     end
   end
   for _, term in ipairs(terms) do
@@ -208,7 +207,7 @@ local function cheapest(terms, output, sizes)
     for j = i + 1, #terms do
       local labels = terms[i].labels .. select(2, partition(terms[j].labels, terms[i].labels))
       local kept = partition(labels, needed_beside(terms, output, i, j))
-      local cost = volume(labels, sizes) + ELEMENT_COST * volume(kept, sizes)
+      local cost = size_math.example(volume(labels, sizes) + ELEMENT_COST * volume(kept, sizes))
       if cost < least then
         least, first, second = cost, i, j
       end

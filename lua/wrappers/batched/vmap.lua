@@ -22,7 +22,12 @@ end
 --- Whether a tensor is a nested one, or a wrapper around such.
 ---@param t moth.Tensor
 ---@return boolean
-local function is_ragged(t) return rawget(t, "inner") ~= nil and table.concat(t:shape()):find("ragged") ~= nil end
+local function is_ragged(t)
+  for _, size in ipairs(rawget(t, "inner") and t:shape() or {}) do
+    if size == "ragged" then return true end
+  end
+  return false
+end
 
 --- A tensor like `model` around `inner`. A mode may have dropped the wrapper from the model.
 ---@param model moth.Tensor

@@ -97,7 +97,7 @@ local function of_last_writes(grad, indices, read, write)
   local gathered, options, is_plain, may_repeat = read(grad), { dtype = "int64", device = grad:device() }, true, false
   for _, index in ipairs(indices) do
     is_plain = is_plain and not (index and rawget(index, "_handlers"))
-    may_repeat = may_repeat or index and index:numel() > 1 and index:dtype() ~= "bool"
+    may_repeat = may_repeat or index and not rawequal(index:numel(), 1) and index:dtype() ~= "bool"
   end
   if not may_repeat then return gathered end
   local order = moth.range(1, gathered:numel(), options):view(gathered:shape())

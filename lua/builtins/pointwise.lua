@@ -155,7 +155,7 @@ builtins.floor_divide = { vjp = { a = zero, b = zero } }
 local function are_integers(a, b)
   local function is_integer(x)
     if is_tensor(x) then return not x:is_floating_point() end
-    return type(x) == "boolean" or errors.is_integer(x)
+    return type(x) == "boolean" or errors.is_integer(x) or errors.is_tracer(x) and x % 1 == 0
   end
   return (is_tensor(a) or is_tensor(b)) and is_integer(a) and is_integer(b)
 end

@@ -110,7 +110,13 @@ function builtins.matmul.vmap(level, call)
   local a_ndim, b_ndim = a:ndim(), b:ndim()
   if not level:is(b) and b_ndim <= 2 then return a.inner:matmul(b) end
   if not level:is(a) and a_ndim <= 2 and b_ndim == 1 and a:layout() == "strided" then return b.inner:linear(a) end
-  if a_ndim + b_ndim == 2 and a:numel() <= SHORT and is_alike and a:is_floating_point() and a:element_size() > 2 then
+  if
+    a_ndim + b_ndim == 2
+    and size_math.example(a:numel()) <= SHORT
+    and is_alike
+    and a:is_floating_point()
+    and a:element_size() > 2
+  then
     return (a.inner * b.inner):sum(2)
   end
   local ndim = math.max(a_ndim, b_ndim, 2)

@@ -88,11 +88,23 @@ builtins.logsumexp = {
   end,
 }
 
+--- How many elements of `x` went into each of `total`, its sum over `dims`. A ragged dimension has no size, and raises.
+local function count_in(total, x, dims)
+  if not (dims and dims[1]) or x:ndim() == 0 then return x:numel() end
+  local count = 1
+  for _, dim in ipairs(dims) do
+    if type(dim) == "string" then return x:numel() / size_math.max(total:numel(), 1) end
+    count = count * x:size(dim)
+  end
+  return count
+end
+
 --- Subtracts the maximum first, so that exp cannot overflow, unless the maximum is infinite, which would give NaN.
 --- Where all elements are -inf, the gradient is 0.
 function builtins.logsumexp.composite(x, dims, keepdim)
   x = x:is_floating_point() and x or x:to("float32")
-  if x:numel() == 0 then return x:sum(dims, keepdim):log() end
+  local numel = x:numel() -- of a trace's dynamic sizes, only those in `dims` get a guard
+  if (type(numel) == "number" and numel or count_in(x, x, dims)) == 0 then return x:sum(dims, keepdim):log() end
   local wide = widened(x)
   local largest = wide:detach():amax(dims, true):nan_to_num(0, 0, 0)
   local logs = except_zero((wide - largest):exp():sum(dims, keepdim), -INF, moth.log)
@@ -171,17 +183,6 @@ for _, name in ipairs({ "max", "min" }) do
 end
 
 -- Means, spreads and norms
-
---- How many elements of `x` went into each of `total`, its sum over `dims`. A ragged dimension has no size, and raises.
-local function count_in(total, x, dims)
-  if not (dims and dims[1]) or x:ndim() == 0 then return x:numel() end
-  local count = 1
-  for _, dim in ipairs(dims) do
-    if type(dim) == "string" then return x:numel() / size_math.max(total:numel(), 1) end
-    count = count * x:size(dim)
-  end
-  return count
-end
 
 --- Divides each row of a reduction's result by a function of how many elements went into it.
 ---@param total moth.Tensor

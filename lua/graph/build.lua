@@ -166,7 +166,9 @@ end
 ---@return moth.GraphNode?
 function build.deferred(call, value_of)
   local op = call.op
-  if tensor.sizes or op.tags.inplace or form.has_effect(op, call) or build.is_read(call) or not is_settled(call) then return nil end
+  if tensor.sizes or op.tags.inplace or form.has_effect(op, call) or build.is_read(call) or not is_settled(call) then
+    return nil
+  end
   local ok, described = pcall(call.infer, call)
   if not ok then -- either the call is wrong, or its shapes cannot be told without its elements or its kernel
     if (tostring(described):match(".*:%d+: (.*)") or ""):find("meta") then return nil end

@@ -56,8 +56,7 @@ end
 ---@param t moth.Tensor
 ---@return moth.GraphValue
 function form.value_like(t)
-  local shape = tensor.sizes and native.shape(t) or t:shape()
-  return form.value({ shape = shape, dtype = t:dtype(), device = t:device() })
+  return form.value({ shape = tensor.example_shape(t), dtype = t:dtype(), device = t:device() })
 end
 
 --- Holds the tensor by reference, beyond any scope.

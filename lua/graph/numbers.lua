@@ -117,9 +117,9 @@ end
 function numbers.map(item, fn, context)
   if is_tracer(item) then return (fn(item, context)) end
   local copy
-  for i = 1, tree.is_plain(item) and #item or 0 do
+  for i = 1, tree.is_plain(item) and table.maxn(item) or 0 do
     if is_tracer(item[i]) then
-      copy = copy or table.move(item, 1, #item, 1, {})
+      copy = copy or table.move(item, 1, table.maxn(item), 1, {})
       copy[i] = fn(item[i], context)
     end
   end
@@ -140,6 +140,8 @@ function numbers.without_tracers(call)
   end
   return copy or call
 end
+
+native.without_tracers = numbers.without_tracers
 
 --- Adds a node that gives a number.
 ---@param tape moth.Tape
@@ -211,7 +213,9 @@ function numbers.fixed(number)
 end
 
 --- Lets an error's message show a tracer as its number.
-function errors.format(format, ...) return format:format(unpack(numbers.map({ ... }, plain), 1, select("#", ...))) end
+local function format(text, ...) return text:format(unpack(numbers.map({ ... }, plain), 1, select("#", ...))) end
+
+errors.format, errors.is_tracer = format, is_tracer
 
 --- Whether it is a number's being whole that decides the dtype of a call's result.
 ---@param call moth.Call
@@ -228,6 +232,16 @@ local function promotes(call)
   return integers
 end
 
+--- The dtype of a call's result with `number` for each tracer; nil if the shape rule does not tell.
+---@param call moth.Call
+---@param number number
+---@return string?
+local function dtype_with(call, number)
+  local args = numbers.map({ unpack(call, 1, call.n) }, function() return number end)
+  local ok, described = pcall(native.infer, call.op.id, unpack(args, 1, call.n))
+  return ok and described and described.dtype or nil
+end
+
 local OTHER_DTYPE = "a number beside an integer tensor was traced as %s, and now gives another dtype; trace again"
 
 --- Guards the dtype of a result, where that depends on the call's tracers.
@@ -235,6 +249,7 @@ local OTHER_DTYPE = "a number beside an integer tensor was traced as %s, and now
 ---@param result any
 function numbers.guard_dtype(call, result)
   if not (moth.is_tensor(result) and result:dtype() ~= "bool" and promotes(call)) then return end
+  if result:dtype() == dtype_with(call, 1) and result:dtype() == dtype_with(call, 0.5) then return end
   for i, arg in ipairs(call.op.args) do
     if arg.kind:find("Scalar") and tape_of(call[i]) and not is_whole(call[i]) then
       local whole = numbers.calculate("whole", call[i])
@@ -312,7 +327,7 @@ local function compare(name, a, b, is_by_script)
   end
   local holds = numbers.calculate(name, a, b)
   if is_tracer(holds) then
-    local text = "it was traced for numbers or sizes with %.14g %s %.14g at %s, and these compare otherwise; trace again"
+    local text = "the trace took a branch for %.14g %s %.14g at %s, and these inputs need the other; trace it for them"
     numbers.check(holds, plain(holds), text:format(plain(a), SIGNS[name][plain(holds)], plain(b), errors.position()))
   end
   return plain(holds) == 1

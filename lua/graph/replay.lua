@@ -83,7 +83,9 @@ function INTRINSICS.offset(view, base)
   if not (base:is_contiguous() and view:shares_storage(base)) then
     errors.raise("graph: it differentiates a write through a view, whose base must be contiguous")
   end
-  return view:strides() and view:numel() > 0 and offset_of(view) - offset_of(base) or 0
+  local offset = offset_of(view) - offset_of(base)
+  local window = tensor.sizes and tensor.sizes.window(view, base, offset)
+  return window and window[3] or view:numel() > 0 and offset or 0
 end
 
 function INTRINSICS.blank(shape, dtype) return (sizes.Blank:new({ shape = shape, dtype = dtype })) end
@@ -159,7 +161,10 @@ local function check_input(index, value, given, named)
   if not is_number then tensor.reject(given, "graph") end
   local shape = not is_number and given:shape() or {}
   local fits = value.number and is_number
-    or not (value.number or is_number) and #shape == #value.shape and given:dtype() == value.dtype and given:device() == value.device
+    or not (value.number or is_number)
+      and #shape == #value.shape
+      and given:dtype() == value.dtype
+      and given:device() == value.device
   for dim, size in ipairs(shape) do
     local name = fits and value.dynamic and value.dynamic[dim]
     fits = fits and (name or size == value.shape[dim])

@@ -182,7 +182,9 @@ local function migrate(node)
   for i, arg in ipairs(has_integers and node.op.args or {}) do
     local number = node.args[i]
     local is_number = (arg.kind == "Scalar" or arg.kind == "Tensor|Scalar") and type(number) == "number"
-    if is_number and (truncates or intrinsics.whole.calculate(number, 0) == 1) then node.args[i] = ffi.new("int64_t", number) end
+    if is_number and (truncates or intrinsics.whole.calculate(number, 0) == 1) then
+      node.args[i] = ffi.new("int64_t", number)
+    end
   end
 end
 
@@ -245,7 +247,10 @@ local function scan_node(step, args, version)
   check_step(is_number(args[1]) and type(args[2]) == "boolean", step)
   for i, input in ipairs(body.inputs) do
     local arg = args[4 + i]
-    check_step(input.number and is_number(arg) and i > args[3] + args[4] or is_tensor(arg) and input.shape and not numbers[1], step)
+    check_step(
+      input.number and is_number(arg) and i > args[3] + args[4] or is_tensor(arg) and input.shape and not numbers[1],
+      step
+    )
     table.insert(input.number and numbers or tensors, arg)
   end
   local scan = require("moth.graph.scan.op")

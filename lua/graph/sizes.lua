@@ -110,6 +110,7 @@ end
 -- What tensors ask
 
 ---@class moth.Sizes
+---@field tensor moth.Tensor
 ---@field list any[]
 local Sizes = {}
 Sizes.__index = Sizes
@@ -129,7 +130,16 @@ function Sizes:size(dim)
   return size or errors.raise("size: there is no dimension %s among %d", errors.show(dim), #self.list)
 end
 
-function Sizes.strides(_) errors.raise("strides: inside trace, they are unknown where a size is dynamic") end
+function Sizes:strides()
+  local strides, tape, value = native.strides(self.tensor), find(self.tensor)
+  for dim, stride in ipairs(strides) do
+    strides[dim] = tape
+        and value
+        and sizes.read(tape, "stride", { value, #value.shape - #strides + dim }, stride, stride)
+      or errors.raise("strides: inside trace, those of a wrapper's tensor are unknown where a size is dynamic")
+  end
+  return strides
+end
 
 --- What knows a tensor's sizes; nil if they are the same at every run.
 ---@param t any
@@ -149,7 +159,7 @@ function sizes.of(t)
       errors.raise("trace: cannot tell the dynamic sizes of a tensor of the wrapper '%s'", t._handlers.name)
     end
   end
-  return setmetatable({ list = list }, Sizes)
+  return setmetatable({ tensor = t, list = list }, Sizes)
 end
 
 --- A tensor's probe, which adds no guard; nil if it has none.
@@ -188,11 +198,7 @@ function sizes.window(view, base, offset)
   if not (tape.values[base] and base:is_contiguous()) then
     errors.raise("trace: with dynamic sizes, a gradient follows a write through a view only of a contiguous tensor")
   end
-  local shape, strides = view:shape(), native.strides(view)
-  for dim, stride in ipairs(strides) do
-    strides[dim] = sizes.read(tape, "stride", { value, #value.shape - #strides + dim }, stride, stride)
-  end
-  return { shape, strides, sizes.read(tape, "offset", { value, tape.values[base] }, offset, offset) }
+  return { view:shape(), view:strides(), sizes.read(tape, "offset", { value, tape.values[base] }, offset, offset) }
 end
 
 -- Probes

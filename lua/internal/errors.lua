@@ -46,8 +46,9 @@ local function throw(message, position, composite)
   error(position and position .. ": " .. message or message, 0)
 end
 
---- graph/numbers.lua extends it to a trace's numbers.
+--- graph/numbers.lua replaces these two, as only it makes the tracers that stand for a trace's numbers.
 errors.format = string.format
+function errors.is_tracer(_) return false end
 
 --- Raises at the script's line. Never returns, so a call can stand for any value.
 ---@param format string
@@ -157,7 +158,7 @@ function errors.check_no_fraction(caller, value, dtype)
   for _, item in ipairs(errors.is_table(value) and value or {}) do
     errors.check_no_fraction(caller, item, dtype)
   end
-  if type(value) == "number" and value % 1 > 0 then
+  if (type(value) == "number" or errors.is_tracer(value)) and value % 1 > 0 then
     errors.raise("%s: %.17g does not fit in %s; round it, or convert the tensor with :to()", caller, value, dtype)
   end
 end

@@ -22,6 +22,7 @@ end
 ---@return any
 return function(op, device, ...)
   local call = setmetatable({ ... }, op)
+  if native.without_tracers then call = native.without_tracers(call) end -- see graph/numbers.lua
   local stack, depth = native.enter_backend()
   return (blocks.run(stack, depth, nil, describe, call, device))
 end

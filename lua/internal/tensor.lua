@@ -236,10 +236,17 @@ function methods:version() return (ask(self, ASK_VERSION, "version")) end
 ---@return boolean
 function methods:shares_storage(other) return tensor.storage_of(self) == tensor.storage_of(other) end
 
+--- The shape, with the present number for each size that is dynamic in a trace.
+---@param t moth.Tensor
+---@return integer[]
+function tensor.example_shape(t) return tensor.sizes and native.shape(t) or t:shape() end
+
 --- A tensor's dtype, shape and device as text, which its gradient or tangent must match.
 ---@param t moth.Tensor
 ---@return string
-function tensor.describe(t) return ("%s {%s} on %s"):format(t:dtype(), table.concat(tensor.sizes and native.shape(t) or t:shape(), ", "), t:device()) end
+function tensor.describe(t)
+  return ("%s {%s} on %s"):format(t:dtype(), table.concat(tensor.example_shape(t), ", "), t:device())
+end
 
 --- A number that grows when the tensor is written, or one that a wrapper tensor has as a field. A wrapper that
 --- has its own method `version` reports its own.

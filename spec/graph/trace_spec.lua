@@ -212,6 +212,134 @@ describe("trace", function()
   end)
 end)
 
+describe("a trace's number input", function()
+  local DOUBLE = { dtype = "float64" }
+
+  it("computes as Lua does", function()
+    local function f(x, a, b) return x * (1 - a ^ 2 % b / 3), -a * b, x:to("float32") + a end
+    local x = T({ 1 }, DOUBLE)
+    local graph = moth.trace(f, x, 5, 6)
+    for _, a in ipairs({ 0.1, 2, -7, 1e30, 1 / 3 }) do
+      close({ f(x, a, 0.7) }, { graph(x, a, 0.7) }, 0)
+      close({ f(x, a, 0.7) }, { moth.with(helpers.spy("spy", {}), graph, x, a, 0.7) }, 0)
+      assert.equal("float32", select(3, graph(x, a, 0.7)):dtype())
+    end
+  end)
+
+  it("gives an integer tensor the dtype of the plain function, or raises", function()
+    local x = helpers.ints({ 7 })
+    local function direct(t, n) return moth.full_like(t * n, 1) end
+    local function derived(t, n) return moth.ones_like(t * n) / 2, t:div(n, { rounding_mode = "trunc" }) * (n / 2) end
+    for _, fn in ipairs({ direct, derived }) do
+      for _, numbers in ipairs({ { 2, 4, 0.5, "an integer" }, { 0.5, 1.5, 4, "a fraction" } }) do
+        local graph = moth.trace(fn, x, numbers[1])
+        moth.testing.assert_close({ graph(x, numbers[2]) }, { fn(x, numbers[2]) })
+        raises(function() graph(x, numbers[3]) end, "was traced as " .. numbers[4], "another dtype")
+      end
+    end
+  end)
+
+  it("is assigned, and given to vmap, without rounding", function()
+    local x = T({ 0, 0 }, DOUBLE)
+    moth.trace(function(t, n) t[1] = n end, x, 0.3)(x, 0.1)
+    assert.same({ 0.1, 0 }, x:totable())
+    local scale = moth.trace(moth.vmap(function(t, n) return (t + 1) * n end, { 1, false }), x, 0.3)
+    assert.equal(0.1, scale(x, 0.1):get(2))
+  end)
+
+  it("is an option, a fill and an element, also under transforms", function()
+    local lib, lazy = moth.library("tracing"), require("moth.wrappers.lazy")
+    finally(function() lib:close() end)
+    lib:def("damp(Tensor x, float k) -> Tensor")
+    lib:impl("damp", function(x, k) return x * (1 - k) end)
+    local function f(x, n)
+      local y = x:add(x, { alpha = n }):sub_(x, { alpha = n / 3 }):leaky_relu(n)
+      return moth.ops.tracing.damp(y, n) * moth.full_like(x, n) + T({ n, -n }, DOUBLE)
+    end
+    for _, fn in ipairs({
+      f,
+      moth.grad(function(x, n) return f(x, n):sum() end),
+      function(x, n)
+        return moth.vmap(function(row) return f(row, n) end)(moth.stack({ x, -x }))
+      end,
+      function(x, n)
+        return moth.jvp(function(t) return f(t, n) end, { x }, { x })
+      end,
+    }) do
+      local x = T({ -1, 2 }, DOUBLE)
+      local graph = moth.trace(fn, x, 1)
+      for _, n in ipairs({ 1, 0.1, -2 }) do
+        close({ fn(x, n) }, { graph(x, n) }, 0)
+      end
+    end
+    local x = T({ -1, 2 })
+    close(f(x, 3), moth.trace(function(t, n) return f(lazy:wrap(t), n):eval() end, x, 0.5)(x, 3))
+  end)
+
+  it("is an operand of each pointwise op, with the right gradient", function()
+    local x = T({ 0.5, 1, 2.5 }, DOUBLE)
+    local function clamped(a, b) return moth.is_tensor(a) and a:clamp(b, 2) or b:clamp(0, a) end
+    local function chosen(a, b) return moth.where(x:gt(0.7), a, b) end
+    local ops = { moth.add, moth.sub, moth.mul, moth.div, moth.pow, moth.remainder, moth.maximum, moth.minimum }
+    for _, op in ipairs({ clamped, chosen, unpack(ops) }) do
+      local function total(t, n) return (op(t, n) * op(n, t)):sum() end
+      local function both(t, n) return total(t, n), moth.grad(total)(t, n) end
+      for _, example in ipairs({ 0, 1, 2 }) do
+        local graph = moth.trace(both, x, example)
+        for _, n in ipairs({ 0, 1, 2, 0.75 }) do
+          close({ both(x, n) }, { graph(x, n) }, 1e-12)
+        end
+      end
+    end
+  end)
+
+  it("raises when it is compared with a number", function()
+    for _, compare in ipairs({
+      function(n) return n == 0 end,
+      function(n) return 0 ~= n end,
+      function(n) return n * 2 > 0 end,
+      function(n) return n <= helpers.int64(1) end,
+      function(n) return n == helpers.int64(0) end,
+      function(n, m) return n == m end,
+    }) do
+      raises(function() moth.trace(compare, 0, 1) end, "trace_spec.lua", "cannot compare a number input")
+    end
+    assert.equal(4, moth.trace(function(n) return n ~= nil and n ~= "auto" and n + 1 end, 0)(3))
+  end)
+
+  it("raises as a size, an index, or an argument of math", function()
+    raises(function()
+      moth.trace(function(n) return moth.zeros({ n }) end, 2)
+    end, "trace_spec.lua", "zeros", "capture that number")
+    raises(function() moth.trace(moth.norm, T({ 1 }), 2) end, "norm: 'p' must be known")
+    raises(function() moth.trace(moth.range, 1, 2) end, "cannot decide a size")
+    raises(function()
+      moth.trace(function(x, n) return x[n] end, T({ 1 }), 1)
+    end, "select: 'index' must be known")
+    raises(function()
+      moth.trace(function(n) return n:item() end, 2)
+    end, "is a number", "item")
+    raises(function()
+      moth.trace(function(n) return (math.sqrt(n)) end, 2)
+    end, "sqrt", "only in arithmetic and in ops")
+  end)
+
+  it("is the example's number once the trace has ended", function()
+    local kept
+    moth.trace(function(n) kept = n * 2 end, 3)
+    assert.is_true(kept == 6 and kept + 1 == 7)
+    close({ 12 }, T({ 2 }) * kept)
+  end)
+
+  it("raises in another trace, which would keep its number", function()
+    raises(function()
+      moth.trace(function(x, n)
+        return moth.trace(function(y) return y * n end, x)(x)
+      end, T({ 1 }), 2)
+    end, "of another trace")
+  end)
+end)
+
 describe("a graph", function()
   it("can be walked and rewritten", function()
     local graph = moth.trace(function(x, k) return (x * k):relu():add_(1) * 1 end, T({ 0, 0 }), 1)
@@ -269,6 +397,34 @@ describe("a graph", function()
   it("can be called in a compiled function, numbers and all", function()
     local step = moth.compile(moth.trace(function(x, n) return x:fill_(n % 2) * 2 end, T({ 0 }), 1))
     close({ { 1 }, { 3 } }, { step(T({ 0 }), 2.5), step(T({ 0 }), -0.5) })
+  end)
+
+  it("is traced, run and saved in a compiled function, with tensors that are deferred", function()
+    local stem = os.tmpname()
+    finally(function()
+      os.remove(stem)
+      os.remove(stem .. ".mothgraph")
+    end)
+    local function check(x)
+      local w = x * 2 + 1
+      local graph = moth.trace(function(input) return input + w, w[1] end, x)
+      w:mul_(10)
+      moth.save(stem .. ".mothgraph", graph)
+      w:add_(1)
+      return graph(x * 4)
+    end
+    local compiled = moth.compile(check)
+    for i = 1, 8 do
+      local x = moth.full({ 5000 }, i)
+      close({ x * 24 + 11, 20 * i + 11 }, { compiled(x) }, 0)
+      close({ x * 21 + 10, 20 * i + 10 }, { moth.load(stem .. ".mothgraph")(x) }, 0)
+    end
+    local unused
+    moth.compile(function(x) unused = x * 2 + 1 end)(moth.ones({ 5000 }))
+    close(
+      { 5000 * 3 },
+      { moth.trace(function(xs) return (moth.scan(moth.add, T(0), xs)) end, moth.zeros({ 5000 }))(unused) }
+    )
   end)
 
   it("refuses a file's layout that does not fit it", function()

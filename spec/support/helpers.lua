@@ -64,6 +64,16 @@ function helpers.forwarding_wrapper(name, below)
   })
 end
 
+--- A graph after its way through a file.
+function helpers.saved_and_loaded(graph)
+  local stem = os.tmpname()
+  moth.save(stem .. ".mothgraph", graph)
+  local loaded = moth.load(stem .. ".mothgraph")
+  os.remove(stem)
+  os.remove(stem .. ".mothgraph")
+  return loaded
+end
+
 --- The folder of the build under test.
 helpers.build = os.getenv("MOTH_BUILD") or "build"
 

@@ -147,8 +147,8 @@ moth_status graph_add_step(moth_context *context, moth_graph *graph, const moth_
         return context_no_memory(context);
     graph->most_listed = listed > graph->most_listed ? (int)listed : graph->most_listed;
     graph->has_library_ops |= !op->builtin || !op->rule;
-    graph->steps.items[graph->steps.count++] =
-        (step){op, first, graph->value_count, signature->arg_count, signature->result_count, .first_release = -1};
+    graph->steps.items[graph->steps.count++] = (step){
+        op, first, graph->value_count, signature->arg_count, signature->result_count, .first_release = -1};
     return add_values(context, graph, signature->result_count);
 }
 

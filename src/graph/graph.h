@@ -31,8 +31,8 @@ typedef struct step {
     int first_result;
     int arg_count, result_count;
     const intrinsic *intrinsic;
-    moth_graph *body; /* of a scan; it has no constants */
-    bool infers;      /* only the op's shape rule runs */
+    moth_graph *body;  /* of a scan; it has no constants */
+    bool infers;       /* only the op's shape rule runs */
     int first_release; /* a value that nothing uses after this step, or -1 */
 } step;
 

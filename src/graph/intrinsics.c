@@ -64,8 +64,8 @@ static moth_status give_item(const intrinsic_call *call, const int64_t *items) {
     int ndim = intrinsic_arg(call, 0)->tensor->ndim;
     int64_t dim = intrinsic_arg(call, 1)->integer;
     if (dim < 1 || dim > ndim)
-        return context_fail(call->context, "graph: it reads dimension %lld of a tensor with %d", (long long)dim,
-                            ndim);
+        return context_fail(call->context, "graph: it reads dimension %lld of a tensor with %d",
+                            (long long)dim, ndim);
     return give_number(call, (double)items[dim - 1]);
 }
 
@@ -109,8 +109,8 @@ static moth_status blank(const intrinsic_call *call) {
     const char *error = shape_check(shape->count, shape->integers, &(int64_t){0});
     if (error)
         return context_fail(call->context, "graph: bad shape: %s", error);
-    moth_tensor *made = tensor_new(call->context->pool, &meta_backend()->device, intrinsic_arg(call, 1)->dtype,
-                                   shape->count, shape->integers);
+    moth_tensor *made = tensor_new(call->context->pool, &meta_backend()->device,
+                                   intrinsic_arg(call, 1)->dtype, shape->count, shape->integers);
     if (!made)
         return context_no_memory(call->context);
     *intrinsic_results(call) = value_of_tensor(made);
@@ -131,15 +131,10 @@ moth_status intrinsic_infer(moth_context *context, const moth_op *op, moth_value
 
 #define ROW(name, args, expression) {"@" #name, args, 1, calculate, calculate_##name},
 
-static const intrinsic INTRINSICS[] = {{"@check", "nns", 0, check},
-                                       {"@list", "*i", 1, list},
-                                       {"@size", "ti", 1, size},
-                                       {"@stride", "ti", 1, stride},
-                                       {"@offset", "tt", 1, offset},
-                                       {"@check_shape", "tls", 0, check_shape},
-                                       {"@blank", "ld", 1, blank},
-                                       {"@scan", "ibii*v", -1, scan_run},
-                                       ARITHMETIC(ROW)};
+static const intrinsic INTRINSICS[] = {
+    {"@check", "nns", 0, check},  {"@list", "*i", 1, list},          {"@size", "ti", 1, size},
+    {"@stride", "ti", 1, stride}, {"@offset", "tt", 1, offset},      {"@check_shape", "tls", 0, check_shape},
+    {"@blank", "ld", 1, blank},   {"@scan", "ibii*v", -1, scan_run}, ARITHMETIC(ROW)};
 
 const intrinsic *intrinsic_find(const char *name) {
     for (size_t i = 0; i < sizeof INTRINSICS / sizeof *INTRINSICS; i++) {
@@ -176,7 +171,8 @@ moth_status intrinsic_run(const intrinsic_call *call) {
         const moth_value *arg = intrinsic_arg(call, i);
         if (!has_kind(arg->kind, letter))
             return context_fail(call->context, "graph: argument %d of %s %s %s", i + 1, which->name,
-                                letter == 'i' ? "must be an integer, got" : "cannot be", value_show(arg).text);
+                                letter == 'i' ? "must be an integer, got" : "cannot be",
+                                value_show(arg).text);
     }
     return which->run(call);
 }

@@ -14,8 +14,8 @@ typedef struct intrinsic_call {
 
 struct intrinsic {
     const char *name;
-    /* A letter for each argument: n is a number, i an integer, b a boolean, s a string, d a dtype, l a list of
-     * integers, t a tensor and v a tensor or a number. A `*` lets the letter after it repeat. */
+    /* A letter for each argument: n is a number, i an integer, b a boolean, s a string, d a dtype, l a list
+     * of integers, t a tensor and v a tensor or a number. A `*` lets the letter after it repeat. */
     const char *args;
     int result_count; /* -1 if it has a body, whose outputs they are */
     moth_status (*run)(const intrinsic_call *call);

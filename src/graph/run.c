@@ -186,10 +186,11 @@ static moth_status check_name(moth_context *context, const moth_graph *graph, co
             long long first = inputs[i].tensor->shape[d], own = inputs[input].tensor->shape[dim];
             if (first == own)
                 return MOTH_OK;
-            return context_fail(context,
-                                "graph: '%.40s' is %lld in dimension %d of input %d, but %lld in dimension %d of "
-                                "input %d",
-                                name, first, d + 1, i + 1, own, dim + 1, input + 1);
+            return context_fail(
+                context,
+                "graph: '%.40s' is %lld in dimension %d of input %d, but %lld in dimension %d of "
+                "input %d",
+                name, first, d + 1, i + 1, own, dim + 1, input + 1);
         }
     }
     return MOTH_OK;

@@ -125,7 +125,8 @@ moth_status scan_run(const intrinsic_call *call) {
     if (count < 0)
         return context_fail(context, "scan: the count cannot be negative, got %lld", (long long)count);
     if (count == 0 && body->outputs.count > self.carries)
-        return context_fail(context, "scan: a graph needs at least one step to stack outputs or for a gradient");
+        return context_fail(context,
+                            "scan: a graph needs at least one step to stack outputs or for a gradient");
     int held = body->inputs.count + body->outputs.count;
     size_t bytes = (size_t)(held + 1) * sizeof(moth_value);
     if (!(self.inputs = pool_take(context->pool, bytes, (charge){0})))

@@ -98,7 +98,8 @@ static void leave(bridge *self, program *running, lua_State *outer) {
     settle(running);
 }
 
-/* Gives elements to a graph's constants and to `count` inputs, which a compiled function may have deferred. */
+/* Gives elements to a graph's constants and to `count` inputs, which a compiled function may have deferred.
+ */
 static moth_status settle_tensors(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                                   int count) {
     for (int pass = 0; pass < 2 && recorder_is_involved(context); pass++) {
@@ -148,7 +149,8 @@ static bool read_inputs(lua_State *L, const bridge *self, const moth_graph *grap
     for (int i = 0; i < graph->inputs.count; i++) {
         inputs[i] = lua_type(L, i + 2) == LUA_TNUMBER ? value_of_lua_number(lua_tonumber(L, i + 2))
                                                       : value_of_tensor(values_tensor(L, self, i + 2));
-        if (inputs[i].kind == MOTH_KIND_TENSOR && !(inputs[i].tensor && is_plain(self, graph, inputs[i].tensor)))
+        if (inputs[i].kind == MOTH_KIND_TENSOR &&
+            !(inputs[i].tensor && is_plain(self, graph, inputs[i].tensor)))
             return false;
     }
     return graph_check_inputs(self->context, graph, inputs) == MOTH_OK;
@@ -264,7 +266,8 @@ static int step_refusal(lua_State *L) {
     return 1;
 }
 
-/* placeholder(shape, dtype, device) makes a tensor as `empty` does, but without a call that keys would see. */
+/* placeholder(shape, dtype, device) makes a tensor as `empty` does, but without a call that keys would see.
+ */
 static int placeholder(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_device *device;
@@ -283,6 +286,12 @@ static int placeholder(lua_State *L) {
     return values_push_new(L, self, tensor_new(self->context->pool, device, dtype, ndim, shape));
 }
 
+/* count_write(t) advances the version of a placeholder, as the write that is being rehearsed would. */
+static int count_write(lua_State *L) {
+    storage_count_write(values_check_tensor(L, bridge_of(L), 1, "scan")->storage);
+    return 0;
+}
+
 /* program_metatable() */
 static int program_metatable(lua_State *L) {
     luaL_newmetatable(L, PROGRAM);
@@ -296,6 +305,7 @@ const luaL_Reg graph_functions[] = {{"new_program", new_program},
                                     {"read_graph", read_graph},
                                     {"has_kernel", has_kernel},
                                     {"step_refusal", step_refusal},
-{"placeholder", placeholder},
+                                    {"placeholder", placeholder},
+                                    {"count_write", count_write},
                                     {"program_metatable", program_metatable},
                                     {0}};

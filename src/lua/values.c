@@ -140,7 +140,8 @@ static moth_status reject(const reader *from, int arg, const char *format, const
 
 typedef enum tracer_kind { NO_TRACER, TRACER_ENDED, TRACER_INPUT, TRACER_SIZE } tracer_kind;
 
-/* Reads the current number of the cdata at an absolute index, by lua/graph/numbers.lua, if that has loaded. */
+/* Reads the current number of the cdata at an absolute index, by lua/graph/numbers.lua, if that has loaded.
+ */
 static tracer_kind read_tracer(lua_State *L, int index, moth_value *number) {
     luaL_checkstack(L, 2, "a number input");
     lua_getfield(L, UP_SHARED, "read_tracer");

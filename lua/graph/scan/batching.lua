@@ -22,9 +22,12 @@ return function(level, call)
     return (moth.vmap(step, { dims, 1 })(flat, moth.empty({ level.size, 0 })))
   end
   local carries, xs, others = loops.split(inputs, loop.carries, loop.xs)
-  local variant = loop:variant("vmap" .. table.concat(marks), inputs, { level.size, unpack(captured_numbers) }, function()
-    return scan.derive(carries, xs, others, loop.reverse, batched_step)
-  end)
+  local variant = loop:variant(
+    "vmap" .. table.concat(marks),
+    inputs,
+    { level.size, unpack(captured_numbers) },
+    function() return scan.derive(carries, xs, others, loop.reverse, batched_step) end
+  )
   local results = scan.run_variant(variant, count, inputs)
   for i = loop.carries + 1, #results do
     results[i] = results[i]:transpose(1, 2)

@@ -9,6 +9,7 @@ local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local handler_tables = require("moth.internal.handler_tables")
+local is_ordinary = require("moth.wrappers.autograd.metadata").is_ordinary
 local loops = require("moth.graph.scan.loop")
 local moth = require("moth")
 local native = require("moth.internal.native")
@@ -53,7 +54,9 @@ local function repeats(item, earlier, twins)
   if kind == "number" then
     return item == earlier and (item ~= 0 or 1 / item == 1 / earlier) or item ~= item and earlier ~= earlier
   end
-  if kind ~= "table" then return rawequal(item, earlier) or kind == "cdata" and native.is_int64(item) and item == earlier end
+  if kind ~= "table" then
+    return rawequal(item, earlier) or kind == "cdata" and native.is_int64(item) and item == earlier
+  end
   if getmetatable(item) then
     local is_same = (twins[item] or item) == earlier
     return is_same or rawget(item, "body") and rawget(earlier, "body") and body.is_same(item, earlier) or false
@@ -224,6 +227,20 @@ function Recorder:placeholders_for(described)
   return described
 end
 
+--- Checks a call, and describes its results. Only a step can check the values that `index_put` has for a mask.
+---@param call moth.Call
+---@return any
+local function describe(call)
+  local op = call.op
+  for _, index in ipairs((op.name == "index_put" or op.name == "index_put_") and call[2] or {}) do
+    if index and index:dtype() == "bool" then
+      return { shape = native.shape(call[1]), dtype = call[1]:dtype(), device = call[1]:device() }
+    end
+  end
+  local described, device = native.infer(op.id, unpack(call, 1, op.arg_count))
+  return described or require("moth.internal.infer")(op, device, unpack(call, 1, op.arg_count))
+end
+
 --- Checks a call and makes its results, without running a kernel. A view is taken, so that it shares its storage.
 ---@param call moth.Call without tracers
 ---@return any result
@@ -240,9 +257,13 @@ function Recorder:rehearse(call)
     self.placeholders[#self.placeholders + 1] = view
     return view, call
   end
-  local described, device = native.infer(op.id, unpack(call, 1, op.arg_count))
-  described = described or require("moth.internal.infer")(op, device, unpack(call, 1, op.arg_count))
-  if op.result_count == 1 then return op.returned_args[1] and call[op.returned_args[1]] or self:placeholders_for(described), call end
+  local described = describe(call)
+  for _, i in ipairs(op.written_args or {}) do
+    moth.map(call[i], native.count_write)
+  end
+  if op.result_count == 1 then
+    return op.returned_args[1] and call[op.returned_args[1]] or self:placeholders_for(described), call
+  end
   for i = 1, op.result_count do
     described[i] = op.returned_args[i] and call[op.returned_args[i]] or self:placeholders_for(described[i])
   end
@@ -278,15 +299,24 @@ function Recorder:literal(call)
   return (moth.with(self.mode, numbers.literal, call, make))
 end
 
+--- Whether a rehearsal records a composite's parts. It does for a random one, since a derivative keeps the draws and
+--- runs the rest again. A wrapper may have its own meaning for the whole.
+---@param call moth.Call
+---@return boolean
+local function is_split(call)
+  for _, t in ipairs(call:tensors()) do
+    if not is_ordinary(t) then return false end
+  end
+  return (call.op.tags.random or build.has_parts(call)) and not call.op:has_derivative()
+end
+
 ---@param call moth.Call
 ---@return any
 function Recorder:record(call)
   local op = call.op
   if op.name == "tensor" then return (self:literal(call)) end
   if build.is_read(call) then refuse_read(op.name) end
-  -- A random composite is split too, since a derivative keeps the draws and runs the rest again.
-  local splits = op.tags.composite and not self.originals and (op.tags.random or build.has_parts(call))
-  if splits and not op:has_derivative() then return (call:decompose()) end
+  if op.tags.composite and not self.originals and is_split(call) then return (call:decompose()) end
 
   local args, has_cdata = { unpack(call, 1, op.arg_count) }, false
   for i = 1, op.arg_count do
@@ -359,14 +389,15 @@ end
 --- Runs `fn` on a flat list of inputs. Returns the recording and, for a step, the flat outputs.
 ---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
 ---@param given moth.BodyInput[]
----@param is_step boolean
+---@param placeholders moth.Tensor[]? gets those of a rehearsal; nil for a step
 ---@param earlier moth.BodyRecorder? what it must repeat
 ---@return moth.BodyRecorder
 ---@return moth.Tensor[]
-function body.record(fn, given, is_step, earlier)
+local function record(fn, given, placeholders, earlier)
+  local is_step = not placeholders
   local self = setmetatable({ nodes = {}, values = {}, inputs = {}, outputs = {}, outside = {} }, Recorder)
   self.captured, self.captured_values, self.tracers, self.tracer_values, self.literals = {}, {}, {}, {}, {}
-  self.originals, self.placeholders, self.grad_enabled = is_step and {} or nil, {}, native.is_grad_enabled()
+  self.originals, self.placeholders, self.grad_enabled = is_step and {} or nil, placeholders, native.is_grad_enabled()
   self.earlier, self.twins, self.compared = earlier, {}, 0
   self.mode = moth.mode({ name = "scan", fallback = handle, recorder = self })
   getmetatable(self.mode).rehearses = not is_step
@@ -375,7 +406,8 @@ function body.record(fn, given, is_step, earlier)
   if self.outer then sizes.open(self) end
   local inputs = {}
   for i, each in ipairs(given) do
-    local value = form.value({ shape = numbers.map(each.shape, numbers.plain), dtype = each.dtype, device = each.device })
+    local value =
+      form.value({ shape = numbers.map(each.shape, numbers.plain), dtype = each.dtype, device = each.device })
     inputs[i] = is_step and tensor.alias(each.tensor) or self:placeholder(value)
     self.inputs[i], self.values[inputs[i]], self.outside[value] = value, value, each.role
     self.twins[value] = earlier and earlier.inputs[i]
@@ -387,11 +419,33 @@ function body.record(fn, given, is_step, earlier)
   tensor.watchers[self], self.mode.recorder = nil, nil
   if self.outer then sizes.close(self) end
   numbers.close(self)
-  for _, t in ipairs(self.placeholders) do
-    native.free(t._handle)
-  end
   if not ok then errors.rethrow(outputs) end
   return self, outputs
+end
+
+--- Runs `fn` as a step of the loop, on the inputs' tensors. Returns the recording and the flat outputs.
+---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
+---@param given moth.BodyInput[]
+---@param earlier moth.BodyRecorder? what it must repeat
+---@return moth.BodyRecorder
+---@return moth.Tensor[]
+function body.step(fn, given, earlier) return record(fn, given, nil, earlier) end
+
+--- Rehearses `fn` once, or twice to check that it repeats itself.
+---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
+---@param given moth.BodyInput[]
+---@param is_checked boolean
+---@return moth.BodyRecorder
+function body.rehearse(fn, given, is_checked)
+  local placeholders = {}
+  local ok, recording = errors.try(
+    function() return (record(fn, given, placeholders, is_checked and record(fn, given, placeholders) or nil)) end
+  )
+  for _, t in ipairs(placeholders) do
+    native.free(t._handle)
+  end
+  if not ok then errors.rethrow(recording) end
+  return recording
 end
 
 --- The body of a recording, whose further inputs are its `captured` and its `tracers`.
@@ -406,7 +460,8 @@ end
 ---@param recording moth.BodyRecorder
 ---@return integer[][]?
 function body.probes(recording)
-  return recording.outer and form.map(recording.outputs, function(value) return recording.probes[value] or value.shape end)
+  return recording.outer
+    and form.map(recording.outputs, function(value) return recording.probes[value] or value.shape end)
 end
 
 local MOST_KNOWN = 16

@@ -92,7 +92,9 @@ local function redoing(loop, inputs, drawn)
     if inner_draws > 0 then return (run_inner(node, args, take(inner_draws), redoing)) end
     if not draws(node) then return (replay.node(graph, node, args)) end
     for _, t in ipairs(not (op.is_builtin or node.no_grad) and op.returns[1] and moth.tree.flatten(args) or {}) do
-      if t:requires_grad() then errors.raise("scan: cannot differentiate %s, which is random or has effects", op.name) end
+      if t:requires_grad() then
+        errors.raise("scan: cannot differentiate %s, which is random or has effects", op.name)
+      end
     end
     local results = form.map(node.results, function() return take(1)[1]:clone() end)
     for i = 1, op.result_count do
@@ -155,7 +157,14 @@ local function saved_scan(saving, inputs, results)
   local function step(primals, drawn)
     return joined(redoing(loop, joined(primals, captured_numbers), drawn), (split(primals, loop.carries)))
   end
-  return { loop = loop, inputs = inputs, numbers = captured_numbers, xs = joined(kept, xs), others = others, step = step }
+  return {
+    loop = loop,
+    inputs = inputs,
+    numbers = captured_numbers,
+    xs = joined(kept, xs),
+    others = others,
+    step = step,
+  }
 end
 
 --- The inputs of the original's step, and its draws, from a row of each of the `xs` and the `others`.
@@ -275,7 +284,10 @@ function derivative.vjp(grads, results, saving, count, inputs)
   local summed = positions_in(needs, loop.carries + loop.xs + 1, #needs)
   local carries = joined(
     each_of(carried, function(i) return grads[i] or results[i]:zeros_like() end),
-    each_of(summed, function(i) return inputs[i]:zeros_like({ dtype = inputs[i]:element_size() == 2 and "float32" or nil }) end)
+    each_of(
+      summed,
+      function(i) return inputs[i]:zeros_like({ dtype = inputs[i]:element_size() == 2 and "float32" or nil }) end
+    )
   )
   local xs = joined(saved.xs, each_of(stacked, function(i) return grads[i] end))
 
@@ -305,9 +317,12 @@ function derivative.vjp(grads, results, saving, count, inputs)
     return joined(incoming, totals, each_of(rowed, function(i) return gradients[i] or primals[i]:zeros_like() end))
   end
 
-  local variant = saving:variant("vjp" .. marks(grads, seeded), saved.inputs, saved.numbers, function()
-    return scan.derive(carries, xs, saved.others, not loop.reverse, step)
-  end)
+  local variant = saving:variant(
+    "vjp" .. marks(grads, seeded),
+    saved.inputs,
+    saved.numbers,
+    function() return scan.derive(carries, xs, saved.others, not loop.reverse, step) end
+  )
   local outputs, gradients = scan.run_variant(variant, count, joined(carries, xs, saved.others)), {}
   for k, i in ipairs(joined(carried, summed, rowed)) do
     gradients[i] = outputs[k]
@@ -349,9 +364,12 @@ function derivative.jvp(tangents, results, saving, count, inputs)
     return each_of(floats_in(outputs, #outputs), function(i) return moved[i] end)
   end
 
-  local variant = saving:variant("jvp" .. marks(tangents, #saved.inputs), saved.inputs, saved.numbers, function()
-    return scan.derive(carries, xs, others, loop.reverse, step)
-  end)
+  local variant = saving:variant(
+    "jvp" .. marks(tangents, #saved.inputs),
+    saved.inputs,
+    saved.numbers,
+    function() return scan.derive(carries, xs, others, loop.reverse, step) end
+  )
   local moved = scan.run_variant(variant, count, joined(carries, xs, others))
   for i = #loop.body.outputs + loop.carries + 1, #results do
     moved[#moved + 1] = results[i]:is_floating_point() and results[i]:zeros_like() or nil

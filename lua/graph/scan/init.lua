@@ -13,6 +13,17 @@ jit.off(true, true)
 
 local is_tensor, joined, split = tensor.is_tensor, loops.joined, loops.split
 
+local function is_present(value) return value ~= nil end
+
+---@param leaves any[]
+---@param structure moth.Structure
+---@param name string
+local function check_tensors(leaves, structure, name)
+  for i, leaf in ipairs(leaves) do
+    if not is_tensor(leaf) then errors.check(false, "scan", name .. tree.path(structure, i), "a tensor", leaf) end
+  end
+end
+
 --- The number of steps, and the tensors that have a row for each.
 ---@param given any
 ---@return any count
@@ -20,9 +31,14 @@ local is_tensor, joined, split = tensor.is_tensor, loops.joined, loops.split
 ---@return moth.Structure
 local function steps_of(given)
   local count = errors.as_number(given)
+  if not numbers.probe(count) and numbers.is_tracer(count) then
+    errors.raise("scan: a number input cannot be the count; give xs with a dynamic dimension, or capture the number")
+  end
   if errors.is_whole(numbers.plain(count), 0) then return count, {}, {} end
-  local xs, structure = tree.flatten("scan", given, is_tensor)
-  errors.check(xs[1], "scan", "the third argument", "a count from 0, a tensor or a table of tensors", given)
+  local xs, structure = tree.flatten("scan", given, is_present)
+  local suits = is_tensor(given) or tree.is_plain(given) and xs[1] ~= nil
+  errors.check(suits, "scan", "the third argument", "a count from 0, a tensor or a table of tensors", given)
+  check_tensors(xs, structure, "xs")
   for i, x in ipairs(xs) do
     if x:ndim() == 0 then errors.raise("scan: xs%s is 0-d, and has no rows", tree.path(structure, i)) end
     count = i == 1 and x:size(1) or count
@@ -48,12 +64,11 @@ local function check_carry(t, wanted, structure, position)
     fits = fits and numbers.plain(size) == numbers.plain(wanted.shape[dim])
   end
   if fits then return end
-  local old = form.type_of({ shape = numbers.map(wanted.shape, numbers.plain), dtype = wanted.dtype, device = wanted.device })
+  local old =
+    form.type_of({ shape = numbers.map(wanted.shape, numbers.plain), dtype = wanted.dtype, device = wanted.device })
   local text = "scan: the carry%s must stay %s, but the function returned %s"
   errors.raise(text, tree.path(structure, position), old, form.type_of(form.value_like(t)))
 end
-
-local function is_present(value) return value ~= nil end
 
 --- Calls `fn(carry, x)` for each row `x` of `xs`, or `xs` times. It returns the next carry and an output, if any.
 ---@param fn function|table
@@ -71,14 +86,14 @@ return function(fn, carry, given)
     local own, rows = split(flat, #carries)
     local next_carry, output = fn(tree.unflatten(carry_structure, own), tree.unflatten(xs_structure, rows))
     local path, wanted, found = tree.match(carry_structure, next_carry, own, is_tensor, is_same)
-    if path then errors.check(false, "scan", "the new carry" .. path, wanted or "as it was, since it is no tensor", found) end
+    if path then
+      errors.check(false, "scan", "the new carry" .. path, wanted or "as it was, since it is no tensor", found)
+    end
     for i, t in ipairs(own) do
       check_carry(t, inputs[i], carry_structure, i)
     end
     local outputs, structure = tree.flatten("scan", output, is_present)
-    for i, each in ipairs(outputs) do
-      errors.check(is_tensor(each), "scan", "the output" .. (is_tensor(each) and "" or tree.path(structure, i)), "a tensor", each)
-    end
+    check_tensors(outputs, structure, "the output")
     if output_structure and tree.match(output_structure, output, {}, is_tensor, is_same) then
       errors.raise("scan: the function must do the same at every step, but its output changed its keys")
     end
@@ -93,14 +108,14 @@ return function(fn, carry, given)
       for i, input in ipairs(inputs) do
         input.tensor = state[i] or xs[i - #carries]:select(1, position)
       end
-      recording, results = body.record(step, inputs, true, recording)
+      recording, results = body.step(step, inputs, recording)
       state, rows[position] = split(results, #carries)
     end
     ---@cast recording moth.BodyRecorder
     local loop = loops.new(body.graph(recording), #carries, #xs, false)
     results = scan.unrolled(loop, scan.fixed(count), joined(state, xs, recording.captured), recording.tracers, rows)
   else
-    local recording = body.record(step, inputs, false, (body.record(step, inputs, false)))
+    local recording = body.rehearse(step, inputs, true)
     local loop = body.loop(recording, #carries, #xs)
     results = scan.run(loop, count, joined(carries, xs, recording.captured), recording.tracers)
   end

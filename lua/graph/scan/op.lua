@@ -172,7 +172,8 @@ function scan.run(loop, count, inputs, captured_numbers)
   if rawequal(count, 0) and not loop.output_probes then
     local results = loop:describe(0)
     for i, each in ipairs(results) do
-      results[i] = i <= loop.carries and inputs[i] or moth.zeros(each.shape, { dtype = each.dtype, device = each.device })
+      results[i] = i <= loop.carries and inputs[i]
+        or moth.zeros(each.shape, { dtype = each.dtype, device = each.device })
     end
     return results
   end
@@ -198,7 +199,7 @@ end
 ---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
 ---@return moth.Variant
 function scan.derive(carries, xs, others, reverse, fn)
-  local recording = moth.with(autograd, body.record, fn, body.inputs(carries, xs, others), false)
+  local recording = moth.with(autograd, body.rehearse, fn, body.inputs(carries, xs, others), false)
   local loop = loops.new(body.graph(recording), #carries, #xs, reverse)
   loop.output_probes = body.probes(recording)
   return { loop = loop, captured = recording.captured, tracers = recording.tracers }
@@ -222,9 +223,13 @@ end
 function scan.replay(loop, count, inputs, captured_numbers)
   local carries, xs, others = split(inputs, loop.carries, loop.xs)
   local fitted = loop:variant("fitted", inputs, captured_numbers, function()
-    return scan.derive(carries, xs, others, loop.reverse, function(given)
-      return (replay.op_by_op(loop.body, joined(given, captured_numbers)))
-    end)
+    return scan.derive(
+      carries,
+      xs,
+      others,
+      loop.reverse,
+      function(given) return (replay.op_by_op(loop.body, joined(given, captured_numbers))) end
+    )
   end)
   return (scan.run_variant(fitted, count, inputs))
 end

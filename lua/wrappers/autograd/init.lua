@@ -220,13 +220,15 @@ function methods.backward(t, gradient, options)
   local inner = inner_of(t, "backward")
   if inner then return inner:backward(gradient, options) end -- its wrapper may have a method of its own
   if not history_of(t, "backward") then
+    tensor.notify("on_grad", t) -- a scan has a better reason to give
     errors.raise("backward: the tensor does not depend on any that requires grad")
   end
   if gradient ~= nil then
     gradient = unwrapped(checked_gradient(t, gradient, "backward"), "backward")
     gradient = moth.without(autograd, moth.clone, gradient) -- the caller may pass a .grad that this pass changes
   elseif t:numel() ~= 1 then
-    errors.raise("backward: a tensor of {%s} needs a gradient; or sum it first", table.concat(t:shape(), ", "))
+    local shape = table.concat(tensor.example_shape(t), ", ")
+    errors.raise("backward: a tensor of {%s} needs a gradient; or sum it first", shape)
   end
   moth.without(autograd, require("moth.wrappers.autograd.backward"), t, gradient, options.retain_graph)
 end

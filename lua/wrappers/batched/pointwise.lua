@@ -14,7 +14,8 @@ local pointwise = {}
 ---@return boolean
 local function expands(small, large, dim)
   if -dim > small:ndim() then return true end
-  if -dim > large:ndim() or small:size(dim) ~= large:size(dim) and small:size(dim) ~= 1 then return false end
+  local size = small:size(dim) -- `rawequal` adds no guard for a trace's dynamic size
+  if -dim > large:ndim() or not (rawequal(size, large:size(dim)) or rawequal(size, 1)) then return false end
   return (expands(small, large, dim - 1))
 end
 

@@ -20,7 +20,9 @@ end
 local function over_dims(level, call)
   local x, dims = call[1], call[2]
   local is_total = not (dims and dims[1])
-  local is_usual = x:ndim() > 0 and x:numel() > 0 and (is_total or not dims[2] and batch.is_dim(x, dims[1]))
+  local is_usual = x:ndim() > 0
+    and not rawequal(x:numel(), 0)
+    and (is_total or not dims[2] and batch.is_dim(x, dims[1]))
   local out = not is_usual and call:infer()
   call[1] = batch.widened(x.inner, 1)
   call[2] = is_total and every_dim(x:ndim()) or is_usual and { batch.dim(dims[1]) } or batch.dims(dims)

@@ -55,6 +55,23 @@ function jobs.files()
     75
 end
 
+--- The gradient of the sum of w^3 is a second scan, and the graph has a dynamic size and a file.
+function jobs.scanning()
+  local path, w = os.tmpname(), moth.full({ 3 }, 2)
+  os.remove(path)
+  local function cubes(v)
+    local last, all = moth.scan(function(c, x) return c * v * x, c end, v, moth.ones({ 2 }))
+    return last:sum() + all[1]:mean() * v:size(1)
+  end
+  return function()
+    moth.save(path .. ".mothgraph", moth.trace(cubes, moth.dynamic(w:slice(1, 2), { "n" })))
+    local ok, loaded = pcall(moth.load, path .. ".mothgraph")
+    os.remove(path .. ".mothgraph")
+    return (ok and loaded or error(loaded, 0))(w):item() + moth.grad(cubes)(w):sum():item()
+  end,
+    30 + 39
+end
+
 function jobs.registering()
   local x = moth.ones({ 2 }):requires_grad_()
   local function define(library)

@@ -77,7 +77,12 @@ static void survives(void **job) {
     { "survives any failure in " name, survives, .initial_state = (name) }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {JOB("training"),    JOB("compiling"), JOB("files"),
-                                       JOB("registering"), JOB("wrappers"),  cmocka_unit_test(loads_again)};
+    const struct CMUnitTest tests[] = {JOB("training"),
+                                       JOB("compiling"),
+                                       JOB("files"),
+                                       JOB("scanning"),
+                                       JOB("registering"),
+                                       JOB("wrappers"),
+                                       cmocka_unit_test(loads_again)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -158,11 +158,18 @@ static void loads_and_runs_a_graph(void **state) {
     (void)state;
     assert_int_equal(on_fiber(start, NULL), MOTH_OK);
     lua_State *L = moth_state();
-    run(L, LARGE_WORK);
-    for (int decodes = 0; decodes < 2; decodes++) {
+    run(L, LARGE_WORK "function in_scans(depth, ...)\n"
+                      "  local all = { ... }\n"
+                      "  if depth == 0 then return work(...) end\n"
+                      "  return select(2, moth.scan(function() return nil, in_scans(depth - 1, unpack(all)) "
+                      "end, nil, 1))[1]\n"
+                      "end");
+    for (int round = 0; round < 4; round++) {
+        bool decodes = round % 2;
+        run(L, round < 2 ? "depth = 0" : "depth = 4"); /* as deep as scans nest in a file */
         run(L, decodes ? "dtype = 'float64'" : "dtype = 'float32'");
         run(L, "base = os.tmpname() path = base .. '.mothgraph'\n"
-               "moth.save(path, moth.trace(work, operands(dtype)))\n"
+               "moth.save(path, moth.trace(function(...) return in_scans(depth, ...) end, operands(dtype)))\n"
                "return path, assert(io.open(path, 'rb')):read('*a'), operands(dtype)");
         saved graph = {lua_tostring(L, 1)};
         graph.bytes = decodes ? lua_tolstring(L, 2, &graph.size) : NULL;

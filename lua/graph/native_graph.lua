@@ -8,7 +8,7 @@ local native = require("moth.internal.native")
 local native_graph = {}
 
 ---@class moth.graph.Description
----@field inputs ({ dtype: string, shape: integer[], device: string, dynamic: table<integer, string>? }|{ number: true })[]
+---@field inputs { dtype: string?, shape: integer[]?, device: string?, dynamic: table?, number: true? }[]
 ---@field constants moth.Tensor[] held by reference
 ---@field watched moth.Tensor[]? a run declines once one of these has been freed
 ---@field steps { op: string, args: any[], body: table? }[] named as in a file, with `{ value = k }` for a value

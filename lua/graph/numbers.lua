@@ -1,7 +1,7 @@
 --- A **tracer** stands for a number that varies between the runs of a graph: a number input, a dynamic size, or what is
---- computed from those. It is a cdata, since only that kind of value sees an `==` with a number. Ops take it as a number
---- (src/lua/values.c), and its arithmetic adds nodes to its **tape**, the recording that it belongs to. Once that has
---- ended, it acts as the number that it had.
+--- computed from those. It is a cdata, since only that kind of value sees an `==` with a number. Ops take it as a
+--- number (src/lua/values.c), and its arithmetic adds nodes to its **tape**, the recording that it belongs to. Once
+--- that has ended, it acts as the number that it had.
 ---
 --- A **guard** is a node that raises if a comparison does not come out as it did for the examples. Moth's own rules and
 --- composites branch on guards. A script may compare two sizes so, and any other comparison raises.

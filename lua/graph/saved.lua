@@ -296,7 +296,7 @@ function restore_nodes(description, version)
   local fields, values = { inputs = {}, nodes = {} }, {}
   for i, input in ipairs(description.inputs) do
     values[i] = form.value({ number = input.number, shape = input.shape, dtype = input.dtype, device = input.device })
-    fields.inputs[i], values[i].dynamic = values[i], input.dynamic and next(input.dynamic) and input.dynamic
+    fields.inputs[i], values[i].dynamic = values[i], table.maxn(input.dynamic or {}) > 0 and input.dynamic or nil
   end
   for _, t in ipairs(description.constants) do
     values[#values + 1] = form.constant(t)

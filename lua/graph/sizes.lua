@@ -354,7 +354,7 @@ end
 ---@param tape moth.Tape
 function sizes.close(tape)
   tapes[tape.serial] = nil
-  if not next(tapes) then
+  if not entries(tapes)(tapes) then
     tensor.sizes, ops.on_infer = nil, nil
   end
 end

@@ -122,7 +122,7 @@ end
 
 --- Runs `fn` on the examples, writes included, and returns the graph of its ops.
 ---@param fn function
----@param ... any tensors, numbers and what `moth.dynamic` gives, which may be in plain tables, are inputs; anything else is fixed
+---@param ... any tensors, numbers and what `moth.dynamic` gives are inputs, also in plain tables; the rest is fixed
 ---@return moth.Graph
 return function(fn, ...)
   errors.check(errors.is_callable(fn), "trace", "the first argument", "a function", fn)

@@ -134,6 +134,8 @@ local signatures = {
   value_and_grad = { "fn", gives = "function" },
   vmap = { "fn", "dims?", "dims?", gives = "function" },
   jvp = { "fn", "tree", "tree" },
+  scan = { "fn", "tree", "tree" },
+  dynamic = { "Tensor", "str[]" },
   trace = { "fn", "tree", "tree?", gives = "graph" },
   rewrite = { "rewrite_rule", gives = "graph" },
   optimize = { gives = "graph" },

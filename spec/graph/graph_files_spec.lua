@@ -16,6 +16,35 @@ local T, raises = moth.tensor, helpers.raises
 --- where weight is { { 1, 2, 3 }, { -4, -5, -6 } }, bias { 0.5, 1 }, state 2x2 zeros, and row a view of its second.
 local FIXTURE = support.sample("version_1.mothgraph")
 
+--- The function of version_2.mothgraph. It was traced with the dimensions "agents", and "steps" by "agents".
+local function pushed(start, pushes, gain)
+  local last, totals = moth.scan(function(c, push) return c * gain + push, c:sum() end, start, pushes)
+  return last / start:size(1), totals
+end
+
+local SCAN_FIXTURE = support.sample("version_2.mothgraph")
+
+--- A file's bytes with `edit(description)` for its description, and the checksum of that.
+local function forged(bytes, edit)
+  local size = bytes:byte(13) + 256 * bytes:byte(14)
+  local description, crc = edit(bytes:sub(17, 16 + size)), -1
+  for i = 0, 8 * #description - 1 do
+    crc = i % 8 == 0 and bit.bxor(crc, description:byte(i / 8 + 1)) or crc
+    crc = bit.bxor(bit.rshift(crc, 1), bit.band(-bit.band(crc, 1), 0xedb88320))
+  end
+  local header = bytes:sub(1, 12) .. support.pack("uint32_t", #description)
+  return header .. description .. support.pack("int32_t", bit.bnot(crc)) .. bytes:sub(21 + size)
+end
+
+--- Asserts that a file is refused once the first `old` in its description is `new`.
+local function refuses_in(fixture, old, new, message)
+  local bytes = forged(support.read(fixture), function(description)
+    local at = assert(description:find(old, 1, true))
+    return description:sub(1, at - 1) .. new .. description:sub(at + #old)
+  end)
+  raises(function() moth.decode(bytes) end, message)
+end
+
 describe("a graph file", function()
   local folder, path
   before_each(function()
@@ -40,6 +69,67 @@ describe("a graph file", function()
     helpers.close(wanted, { moth.with(helpers.spy("spy", {}), graph, x) }, 0)
     moth.save(path, graph)
     helpers.close(wanted, { moth.load(path)(x) }, 0)
+  end)
+
+  -- Saved by 0.4.0, from the function below, on two float64 and the numbers 1 and 2.
+  it("of the first version computes with its number inputs, wherever it runs", function()
+    local function f(x, a, b)
+      local y = x:add(x, { alpha = a % b }) * (1 - a ^ 2 / b) + T({ -a, b }, { dtype = "float64" })
+      return y, a * b + 1
+    end
+    local graph, x = moth.load(support.sample("version_1_numbers.mothgraph")), T({ 1, -3 }, { dtype = "float64" })
+    moth.save(path, graph)
+    for _, each in ipairs({ graph, moth.load(path), moth.trace(graph, x, 5, 6) }) do
+      helpers.close({ f(x, -7, 0.3) }, { each(x, -7, 0.3) }, 0)
+      helpers.close({ f(x, -7, 0.3) }, { moth.with(helpers.spy("spy", {}), each, x, -7, 0.3) }, 0)
+    end
+  end)
+
+  it("of the second version has dynamic sizes and a scan, also on another device", function()
+    local start, pushes = moth.randn({ 5 }), moth.randn({ 7, 5 })
+    helpers.close({ pushed(start, pushes, 0.5) }, { moth.load(SCAN_FIXTURE)(start, pushes, 0.5) })
+    local last, totals = moth.load(SCAN_FIXTURE, { device = "meta" })(start:to("meta"), pushes:to("meta"), 0.5)
+    assert.same({ "meta", { 5 }, { 7 } }, { last:device(), last:shape(), totals:shape() })
+  end)
+
+  it("is refused if a step that is no op is damaged", function()
+    local function refuses(...) refuses_in(SCAN_FIXTURE, ...) end
+    local function integer(value) return "\4" .. support.pack("int64_t", value) end
+    refuses("@size", "@sise", "it needs the step '@sise'")
+    refuses("@size\0\1", "@size\0\0", "do not suit @size")
+    refuses("@scan\0\2", "@scan\0\3", "a scan's body does not give its results")
+    refuses(integer(1) .. integer(1), integer(3) .. integer(1), "a scan whose body does not suit it")
+    refuses(integer(1) .. integer(1), integer(1) .. integer(-1), "a scan whose body does not suit it")
+    refuses("\3\0" .. integer(1), integer(0) .. integer(1), "the arguments of a step do not suit @scan")
+  end)
+
+  it("with any byte of its steps changed, and a right checksum, runs or gives an error of Moth's", function()
+    local function slopes(start, pushes)
+      return moth.grad(function(v)
+        local written = v:view({ 1, v:size(1) }):sin()
+        written[1]:mul_(moth.vmap(moth.softmax)(pushes, 1):mean())
+        return (select(2, pushed(written[1], pushes, 2)))
+      end)(start)
+    end
+    local start, pushes = moth.dynamic(moth.ones({ 2 }), { "n" }), moth.dynamic(moth.ones({ 1, 2 }), { [2] = "n" })
+    moth.save(path, moth.trace(slopes, start, pushes))
+    local bytes, spy, ran = support.read(path), helpers.spy("spy", {}), 0
+    local function try(changed)
+      local graph = moth.decode(changed)
+      for _, run in ipairs({ graph, function(...) return moth.with(spy, graph, ...) end }) do
+        run(moth.ones({ 3 }), moth.ones({ 1, 3 }))
+      end
+      assert.is_string(tostring(graph))
+      ran = ran + 1
+    end
+    for at = 1, bytes:byte(13) + 256 * bytes:byte(14) do
+      local function edit(text) return support.patch(text, at - 1, string.char(bit.bxor(text:byte(at), 1))) end
+      if bytes:byte(16 + at) > 0 or bytes:byte(15 + at) > 0 then -- the high bytes of a size would only ask for memory
+        local ok, message = pcall(moth.scope, try, forged(bytes, edit))
+        assert(ok or not message:find("^moth/") and not message:find("attempt to"), message)
+      end
+    end
+    assert.is_true(ran > 10)
   end)
 
   it("tells a Lua number from an int64", function()
@@ -68,9 +158,11 @@ describe("a graph file", function()
 
   it("is refused if any byte is changed, missing or added", function()
     local bytes = support.read(FIXTURE)
-    for at = 1, #bytes do
-      local changed = bytes:sub(1, at - 1) .. string.char((bytes:byte(at) + 1) % 256) .. bytes:sub(at + 1)
-      assert(not pcall(moth.decode, changed) and not pcall(moth.decode, bytes:sub(1, at - 1)), at)
+    for _, whole in ipairs({ bytes, support.read(SCAN_FIXTURE) }) do
+      for at = 1, #whole do
+        local changed = whole:sub(1, at - 1) .. string.char((whole:byte(at) + 1) % 256) .. whole:sub(at + 1)
+        assert(not pcall(moth.decode, changed) and not pcall(moth.decode, whole:sub(1, at - 1)), at)
+      end
     end
     raises(function() moth.decode(bytes:sub(1, -2)) end, "decode: it is cut off")
     raises(function() moth.decode(bytes .. "x") end, "decode: it is damaged: it goes on after its end")
@@ -80,19 +172,7 @@ describe("a graph file", function()
   end)
 
   it("is refused if its checksum is right and its content is not", function()
-    local bytes = support.read(FIXTURE)
-    local size = bytes:byte(13) + 256 * bytes:byte(14)
-    local function refuses(old, new, message)
-      local description, crc = bytes:sub(17, 16 + size), -1
-      local at = assert(description:find(old, 1, true))
-      description = description:sub(1, at - 1) .. new .. description:sub(at + #old)
-      for i = 0, 8 * size - 1 do
-        crc = i % 8 == 0 and bit.bxor(crc, description:byte(i / 8 + 1)) or crc
-        crc = bit.bxor(bit.rshift(crc, 1), bit.band(-bit.band(crc, 1), 0xedb88320))
-      end
-      local forged = bytes:sub(1, 16) .. description .. ffi.string(ffi.new("int32_t[1]", bit.bnot(crc)), 4)
-      raises(function() moth.decode(forged .. bytes:sub(21 + size)) end, message)
-    end
+    local function refuses(...) refuses_in(FIXTURE, ...) end
     refuses("relu", "rely", "it needs the op 'rely'")
     refuses("float16", "float17", "it needs the dtype 'float17'")
     refuses("float16\0\1\0\0\0\2", "float16\0\1\0\0\0\9", "a constant does not lie in its buffer")
@@ -111,6 +191,12 @@ describe("a graph file", function()
     lib:close()
     local random = moth.trace(function() return moth.rand({ 2 }, { generator = generator }) end)
     raises(function() moth.save(path, random) end, "'generator' is a generator, which cannot be saved")
+    local function nested(depth, c)
+      return depth == 0 and -c or moth.scan(function(s) return nested(depth - 1, s) end, c, 1)
+    end
+    raises(function()
+      moth.save(path, moth.trace(function(c) return nested(5, c) end, x))
+    end, "scans nest at most 4 deep")
     raises(function() moth.save(path, { x = x }) end, "a graph")
     assert.same({ "g.mothgraph\n", "old" }, { support.list(folder), support.read(path) })
   end)

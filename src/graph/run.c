@@ -152,17 +152,29 @@ bool graph_input_accepts(const moth_graph_input *wanted, const moth_value *given
     return accepts;
 }
 
+/* Such as 2x3, or [agents,3] if a dimension is dynamic. */
+static void explain_shape(moth_context *context, const moth_graph_input *input) {
+    bool is_dynamic = false;
+    for (int d = 0; d < input->ndim; d++)
+        is_dynamic |= input->names[d] != NULL;
+    for (int d = 0; is_dynamic && d < input->ndim; d++) {
+        if (input->names[d])
+            context_explain(context, "%c%.40s", d ? ',' : '[', input->names[d]);
+        else
+            context_explain(context, "%c%lld", d ? ',' : '[', (long long)input->shape[d]);
+    }
+    context_explain(context, "%s", is_dynamic ? "]" : SHAPE_OF(input));
+}
+
 static moth_status reject_input(moth_context *context, int index, const moth_graph_input *wanted,
                                 const moth_value *given) {
     context_report(context, "graph: input %d must be ", index + 1);
-    if (wanted->device)
-        context_explain(context, "%s %s on %s", moth_dtype_name(wanted->dtype), SHAPE_OF(wanted),
-                        wanted->device->name);
-    else
+    if (wanted->device) {
+        context_explain(context, "%s ", moth_dtype_name(wanted->dtype));
+        explain_shape(context, wanted);
+        context_explain(context, " on %s", wanted->device->name);
+    } else {
         context_explain(context, "a number");
-    for (int d = 0; d < wanted->ndim; d++) {
-        if (wanted->names[d])
-            context_explain(context, " (any size in dimension %d)", d + 1);
     }
     if (!value_is_well_formed(given))
         context_explain(context, ", got a null pointer or a malformed value");

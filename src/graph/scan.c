@@ -28,6 +28,13 @@ static moth_tensor *row_of(const loop *self, const moth_tensor *x, int64_t index
     return tensor_view(self->call->context->pool, x, &where);
 }
 
+static moth_status check_rows(const loop *self, const moth_tensor *x) {
+    if (x->ndim > 0 && x->shape[0] == self->count)
+        return MOTH_OK;
+    return context_fail(self->call->context, "scan: each of the xs must have %lld rows, got %s",
+                        (long long)self->count, SHAPE_OF(x));
+}
+
 /* Fails unless output `index` has the dtype and the device of `like`, and its shape from `first_dim` on. */
 static moth_status check_output(const loop *self, int index, const moth_tensor *like, int first_dim) {
     const moth_tensor *x = self->outputs[index].tensor;
@@ -71,6 +78,7 @@ static moth_status store_row(const loop *self, int index, int64_t position) {
 static moth_status run_step(const loop *self, int64_t position) {
     moth_context *context = self->call->context;
     for (int i = self->carries; i < self->carries + self->xs; i++) {
+        MOTH_TRY(check_rows(self, given(self, i)->tensor)); /* a step from a file may have resized it */
         moth_tensor *row = row_of(self, given(self, i)->tensor, position);
         if (!row)
             return context_no_memory(context);
@@ -100,10 +108,8 @@ static moth_status run_loop(const loop *self) {
         const moth_value *input = given(self, i);
         if (i < self->carries + self->xs && !is_dense(input))
             return context_fail(context, "scan: input %d is no dense tensor", i + 1);
-        if (i >= self->carries && i < self->carries + self->xs &&
-            (input->tensor->ndim == 0 || input->tensor->shape[0] != self->count))
-            return context_fail(context, "scan: each of the xs must have %lld rows, got %s",
-                                (long long)self->count, SHAPE_OF(input->tensor));
+        if (i >= self->carries && i < self->carries + self->xs)
+            MOTH_TRY(check_rows(self, input->tensor));
         MOTH_TRY(moth_value_copy(context, input, &self->inputs[i]));
     }
     bool reverse = intrinsic_arg(self->call, SCAN_REVERSE)->boolean;

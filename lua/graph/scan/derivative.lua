@@ -1,6 +1,6 @@
---- The derivatives of a scan, which are scans too. A loop that may be differentiated runs as a **saving** variant, whose
---- further results are its **history**, the carries before each step, and its **draws**, what its random ops gave. A
---- step of a derivative computes the rest again from those.
+--- The derivatives of a scan, which are scans too. A loop that may be differentiated runs as a **saving** variant,
+--- whose further results are its **history**, the carries before each step, and its **draws**, what its random ops
+--- gave. A step of a derivative computes the rest again from those.
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local loops = require("moth.graph.scan.loop")
@@ -295,12 +295,12 @@ function derivative.vjp(grads, results, saving, count, inputs)
     local incoming, totals, rows, row_grads, others = split(flat, #carried, #summed, #saved.xs, #stacked)
     local primals, drawn = primals_of(saved, rows, others)
     local recording, positions = record_active(saved, primals, drawn, needs)
-    local seeds, gradients, has_grown = {}, nil, nil
+    local seeds, gradients = {}, nil
     for k, i in ipairs(stacked) do
       seeds[i] = row_grads[k]
     end
     repeat -- until each carry that gets a gradient is seeded, and no other, where 0 * inf could give NaN
-      has_grown = not gradients
+      local has_grown = not gradients
       for k, i in ipairs(carried) do
         if not seeds[i] and (grads[i] or gradients and gradients[i]) then
           seeds[i], has_grown = incoming[k], true

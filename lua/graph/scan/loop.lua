@@ -1,6 +1,7 @@
 --- A **loop** is what a scan repeats. Its **body** is a graph without constants. The body's inputs are the carries, a
 --- row of each of the xs, the captured tensors, and the captured numbers. Its outputs are the next carries, and then a
 --- row of each stacked result. A **variant** of a loop is another that is derived from it, such as its backward pass.
+local entries = require("moth.internal.entries")
 local form = require("moth.graph.form")
 local native = require("moth.internal.native")
 local numbers = require("moth.graph.numbers")
@@ -75,7 +76,8 @@ function Loop:is_settled()
   for _, node in ipairs(self.body.nodes) do
     local op = node.op
     if op.is_scan and not node.args[1]:is_settled() then return false end
-    if not op.is_intrinsic and (not op.is_builtin or next(op.library_rules)) then return false end
+    if not (op.is_intrinsic or op.is_builtin) then return false end
+    if op.is_builtin and entries(op.library_rules)(op.library_rules) then return false end
   end
   return true
 end

@@ -34,9 +34,16 @@ local tapes = setmetatable({}, { __mode = "v" })
 ---@type table<moth.Tensor, any[]>
 local declared = setmetatable({}, { __mode = "k" })
 
+--- Stops tensors from asking here once there is no tape. That of an abandoned coroutine goes without being closed.
+local function retire()
+  if entries(tapes)(tapes) then return end
+  tensor.sizes, ops.on_infer = nil, nil
+end
+
 --- The tapes that get the ops which are called now, the innermost first. A kernel runs below them all.
 ---@return moth.SizedTape[]
 local function current()
+  retire()
   local found, included = {}, { native.included() }
   for i = #included, 1, -1 do
     for _, tape in entries(tapes) do
@@ -354,9 +361,7 @@ end
 ---@param tape moth.Tape
 function sizes.close(tape)
   tapes[tape.serial] = nil
-  if not entries(tapes)(tapes) then
-    tensor.sizes, ops.on_infer = nil, nil
-  end
+  retire()
 end
 
 --- The innermost tape that has dynamic sizes, and gets the ops which are called now.

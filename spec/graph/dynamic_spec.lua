@@ -122,6 +122,27 @@ describe("a dynamic size", function()
     assert.equal(4, graph({ x = moth.ones({ 1, 3 }) }))
   end)
 
+  it("is confined to its coroutine, and ends with it", function()
+    local doubled
+    local function start()
+      local resume = coroutine.wrap(moth.trace)
+      resume(function(x)
+        doubled = x * 2
+        coroutine.yield()
+        return doubled / doubled:size(1)
+      end, agents(moth.ones({ 3 })))
+      return resume
+    end
+    local resume = start()
+    assert.same({ 3 }, doubled:shape())
+    close({ 1, 1 }, resume()(moth.ones({ 2 })))
+    start()
+    collectgarbage()
+    collectgarbage()
+    assert.same({ 3 }, doubled:shape())
+    assert.is_nil(require("moth.internal.tensor").sizes)
+  end)
+
   it("leaves no trace on plain tensors, also after an error", function()
     local x, kept = randn(3, 4), nil
     raises(function()

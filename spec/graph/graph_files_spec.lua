@@ -24,13 +24,21 @@ end
 
 local SCAN_FIXTURE = support.sample("version_2.mothgraph")
 
+local CRC_OF = {}
+for byte = 0, 255 do
+  local crc = byte
+  for _ = 1, 8 do
+    crc = bit.bxor(bit.rshift(crc, 1), bit.band(-bit.band(crc, 1), 0xedb88320))
+  end
+  CRC_OF[byte] = crc
+end
+
 --- A file's bytes with `edit(description)` for its description, and the checksum of that.
 local function forged(bytes, edit)
   local size = bytes:byte(13) + 256 * bytes:byte(14)
   local description, crc = edit(bytes:sub(17, 16 + size)), -1
-  for i = 0, 8 * #description - 1 do
-    crc = i % 8 == 0 and bit.bxor(crc, description:byte(i / 8 + 1)) or crc
-    crc = bit.bxor(bit.rshift(crc, 1), bit.band(-bit.band(crc, 1), 0xedb88320))
+  for i = 1, #description do
+    crc = bit.bxor(bit.rshift(crc, 8), CRC_OF[bit.band(bit.bxor(crc, description:byte(i)), 255)])
   end
   local header = bytes:sub(1, 12) .. support.pack("uint32_t", #description)
   return header .. description .. support.pack("int32_t", bit.bnot(crc)) .. bytes:sub(21 + size)
@@ -105,11 +113,8 @@ describe("a graph file", function()
 
   it("with any byte of its steps changed, and a right checksum, runs or gives an error of Moth's", function()
     local function slopes(start, pushes)
-      return moth.grad(function(v)
-        local written = v:view({ 1, v:size(1) }):sin()
-        written[1]:mul_(moth.vmap(moth.softmax)(pushes, 1):mean())
-        return (select(2, pushed(written[1], pushes, 2)))
-      end)(start)
+      local slope = moth.grad(function(v) return v:sin():slice(1, 1, 1):mul_(2):sum() end)(start)
+      return moth.ones(moth.op("neg"):infer(slope).shape), pushed(slope, pushes, 2)
     end
     local start, pushes = moth.dynamic(moth.ones({ 2 }), { "n" }), moth.dynamic(moth.ones({ 1, 2 }), { [2] = "n" })
     moth.save(path, moth.trace(slopes, start, pushes))

@@ -15,7 +15,7 @@ typedef struct runner {
     moth_tensor **listed; /* room for the lists of one step */
 } runner;
 
-static moth_status read_args(const runner *self, const step *each, arguments *into) {
+FLATTEN static moth_status read_args(const runner *self, const step *each, arguments *into) {
     moth_tensor **listed = self->listed;
     for (int i = 0; i < each->op->schema->arg_count; i++) {
         const operand *arg = &self->graph->args.items[each->first_arg + i];
@@ -69,7 +69,8 @@ static moth_status call_op(runner *self, const step *each, const moth_value *arg
     return context_prepare(self->context);
 }
 
-static moth_status run_call(runner *self, const step *each) {
+/* Its large frame must not be part of run_steps, which each scan inside another puts on the stack again. */
+__attribute__((noinline)) static moth_status run_call(runner *self, const step *each) {
     arguments args;
     MOTH_TRY(read_args(self, each, &args));
     if (each->infers)
@@ -84,7 +85,7 @@ static moth_status run_intrinsic(runner *self, const step *each) {
     return intrinsic_run(&(intrinsic_call){self->context, each, args, self->values});
 }
 
-FLATTEN static moth_status run_steps(runner *self) {
+static moth_status run_steps(runner *self) {
     const moth_graph *graph = self->graph;
     for (int s = 0; s < graph->steps.count; s++) {
         const step *each = &graph->steps.items[s];

@@ -1,9 +1,13 @@
 /* The loop of moth.scan. The body's inputs are the carries, a row of each of the xs, and then values that are
  * the same at every step. Its outputs are the next carries, and then a row of each stacked result. */
+#include "core/dtype.h"
 #include "format.h"
 #include "intrinsics.h"
 
 #include <string.h>
+
+/* A row of up to so many bytes is copied without a call of copy_, which would take longer than the copy. */
+enum { MOST_COPIED_HERE = 1 << 16 };
 
 typedef struct loop {
     const intrinsic_call *call;
@@ -21,14 +25,15 @@ static bool is_dense(const moth_value *value) {
     return value->kind == MOTH_KIND_TENSOR && !tensor_of(value->tensor)->wrapper;
 }
 
-static moth_tensor *row_of(const loop *self, const moth_tensor *x, int64_t index) {
+/* Not inlined, like the other functions with large frames, since scans nest on the stack. */
+__attribute__((noinline)) static moth_tensor *row_of(const loop *self, const moth_tensor *x, int64_t index) {
     layout where = {.ndim = x->ndim - 1, .offset = index * x->strides[0]};
     memcpy(where.shape, x->shape + 1, (size_t)where.ndim * sizeof *where.shape);
     memcpy(where.strides, x->strides + 1, (size_t)where.ndim * sizeof *where.strides);
     return tensor_view(self->call->context->pool, x, &where);
 }
 
-static moth_status check_rows(const loop *self, const moth_tensor *x) {
+__attribute__((noinline)) static moth_status check_rows(const loop *self, const moth_tensor *x) {
     if (x->ndim > 0 && x->shape[0] == self->count)
         return MOTH_OK;
     return context_fail(self->call->context, "scan: each of the xs must have %lld rows, got %s",
@@ -67,6 +72,13 @@ static moth_status store_row(const loop *self, int index, int64_t position) {
     if (stacked->kind == MOTH_KIND_NONE)
         MOTH_TRY(make_result(self, index, self->outputs[index].tensor, true));
     MOTH_TRY(check_output(self, index, stacked->tensor, 1));
+    const moth_tensor *x = self->outputs[index].tensor;
+    size_t bytes = (size_t)(x->numel * dtype_size(x->dtype));
+    if (x->device == device_default() && x->contiguous && bytes && bytes <= MOST_COPIED_HERE &&
+        !tensor_of(x)->storage->revoked) {
+        memcpy((char *)stacked->tensor->data + (size_t)position * bytes, x->data, bytes);
+        return MOTH_OK;
+    }
     moth_tensor *row = row_of(self, stacked->tensor, position);
     if (!row)
         return context_no_memory(self->call->context);

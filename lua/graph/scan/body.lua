@@ -151,7 +151,7 @@ function Recorder:on_grad()
 end
 
 function Recorder:on_unrepeatable(_, what)
-  if self:is_on() then errors.raise("scan: the function %s, which its later steps would not do", what) end
+  if self:is_on() then errors.raise("scan: its steps run no Lua, but the function %s", what) end
 end
 
 function Recorder:on_alias(t, alias)

@@ -126,7 +126,7 @@ function build.node(name, given)
   local values, tape = {}, {}
   numbers.open(tape)
   given = form.map(moth.map(given, form.constant), function(value)
-    local blank = blank_for(value)
+    local blank = blank_for(value) ---@type any
     if value.number then
       local own = form.value({ number = true, example = blank })
       blank, tape.probes[own] = numbers.tracer(tape, own), value.is_whole and blank

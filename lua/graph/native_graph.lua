@@ -42,8 +42,8 @@ local function refusal_of(steps, asked)
     local refusal = not (asked[step.op] or step.op:find("^[@?]")) and native.step_refusal(step.op)
     asked[step.op] = true
     if refusal then return ("%s cannot be a step of a graph: %s"):format(step.op, refusal) end
-    refusal = step.body and refusal_of(step.body.steps, asked)
-    if refusal then return refusal end
+    local in_body = step.body and refusal_of(step.body.steps, asked)
+    if in_body then return in_body end
   end
 end
 

@@ -200,7 +200,7 @@ function sizes.window(view, base, offset)
   local tape, value = find(view)
   if not (tape and value) then return nil end
   while rawget(base, "_handlers") and rawget(base, "inner") do
-    base = base.inner
+    base = rawget(base, "inner")
   end
   if not (tape.values[base] and base:is_contiguous()) then
     errors.raise("trace: with dynamic sizes, a gradient follows a write through a view only of a contiguous tensor")
@@ -335,7 +335,7 @@ local function on_infer(op, described, ...)
   local tape, args, depends = current()[1], { ... }, false
   for i = 1, tape and #op.args or 0 do
     depends = depends or not rawequal(numbers.map(args[i], plain), args[i]) and type(args[i]) ~= "number"
-    moth.map(args[i], function(t) depends = depends or sizes.probe_of(t) end)
+    moth.map(args[i], function(t) depends = depends or sizes.probe_of(t) ~= nil end)
   end
   if not depends or type(described) ~= "table" then return described end
   local list, lazy, values = described.shape and { described } or described, {}, nil

@@ -28,6 +28,8 @@ local ops = require("moth.internal.ops")
 ---@field stacks table<integer, moth.Registered[]> what libraries have registered, newest last
 ---@field methods table<string, any> of a wrapper's tensors
 ---@field __index table?
+---@field keeps_scans boolean? the key takes a scan as one op; see graph/scan/op.lua
+---@field rehearses boolean? the key records a scan's body, and forwards nothing
 
 local handler_tables = {
   --- As a mode's handler or fallback, lets the call pass the mode at no cost.

@@ -397,7 +397,8 @@ local function record(fn, given, placeholders, earlier)
   local is_step = not placeholders
   local self = setmetatable({ nodes = {}, values = {}, inputs = {}, outputs = {}, outside = {} }, Recorder)
   self.captured, self.captured_values, self.tracers, self.tracer_values, self.literals = {}, {}, {}, {}, {}
-  self.originals, self.placeholders, self.grad_enabled = is_step and {} or nil, placeholders, native.is_grad_enabled()
+  self.originals, self.placeholders, self.grad_enabled =
+    is_step and {} or nil, placeholders or {}, native.is_grad_enabled()
   self.earlier, self.twins, self.compared = earlier, {}, 0
   self.mode = moth.mode({ name = "scan", fallback = handle, recorder = self })
   getmetatable(self.mode).rehearses = not is_step

@@ -120,5 +120,5 @@ return function(fn, carry, given)
     results = scan.run(loop, count, joined(carries, xs, recording.captured), recording.tracers)
   end
   local last, outputs = split(results, #carries)
-  return tree.unflatten(carry_structure, last), tree.unflatten(output_structure, outputs)
+  return tree.unflatten(carry_structure, last), tree.unflatten(assert(output_structure), outputs)
 end

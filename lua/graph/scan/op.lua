@@ -170,7 +170,7 @@ end
 ---@return moth.Tensor[]
 function scan.run(loop, count, inputs, captured_numbers)
   if rawequal(count, 0) and not loop.output_probes then
-    local results = loop:describe(0)
+    local results = loop:describe(0) ---@type any[]
     for i, each in ipairs(results) do
       results[i] = i <= loop.carries and inputs[i]
         or moth.zeros(each.shape, { dtype = each.dtype, device = each.device })

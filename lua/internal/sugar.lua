@@ -8,6 +8,8 @@ local core, rawget, type = library.namespaces.core, rawget, type
 local Tensor, methods, properties = native.Tensor, tensor.methods, tensor.properties
 local neg, select_op, is_int64 = core.neg, core.select, native.is_int64
 
+local function is_index(cdata) return is_int64(cdata) or errors.is_tracer(cdata) end
+
 Tensor.__add, Tensor.__sub, Tensor.__mul, Tensor.__div = core.add, core.sub, core.mul, core.div
 Tensor.__mod, Tensor.__pow = core.remainder, core.pow
 
@@ -28,7 +30,7 @@ function Tensor.__index(t, key)
   local found = handlers and handlers.methods[key] or methods[key]
   if found then return found end
   if key == "_handle" then return rawset(t, key, native.handle_of(t))[key] end -- Note [Bare tensors] in bridge.h
-  if type(key) == "number" or is_int64(key) or errors.is_tracer(key) then return (select_op(t, 1, key)) end
+  if type(key) == "number" or type(key) == "cdata" and is_index(key) then return (select_op(t, 1, key)) end
   check_key(key)
   return properties[key] and properties[key].get(t)
 end
@@ -46,7 +48,7 @@ local function assign(target, value)
 end
 
 function Tensor.__newindex(t, key, value)
-  if type(key) == "number" or is_int64(key) or errors.is_tracer(key) then
+  if type(key) == "number" or type(key) == "cdata" and is_index(key) then
     assign(select_op(t, 1, key), value)
   elseif properties[key] then
     properties[key].set(t, value)

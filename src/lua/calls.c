@@ -174,7 +174,7 @@ FLATTEN static int take_pending(lua_State *L) {
 /* Refuses tracers: native code would get only the current number, which the trace would bake in. */
 static moth_status call_library(lua_State *L, bridge *self, const moth_op *op, lua_arguments *read,
                                 bool decomposing) {
-    if (read->tracers)
+    if (HAS_GRAPHS && read->tracers)
         return values_reject_tracer(self->context, op, __builtin_ctz(read->tracers));
     return reentry_call(L, self, op, read, decomposing);
 }
@@ -203,8 +203,9 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
     bool observed = HAS_AUTOGRAD && chosen.key == self->context->autograd && why != EXPLAINING &&
                     dispatch_observe(self->context, op, read->args.values, &chosen);
-    if (read->tracers && chosen.route == ROUTE_NATIVE && why != EXPLAINING) /* no trace has recorded it */
-        return values_reject_tracer(self->context, op, __builtin_ctz(read->tracers));
+    if (HAS_GRAPHS && read->tracers && chosen.route == ROUTE_NATIVE && why != EXPLAINING)
+        return values_reject_tracer(self->context, op,
+                                    __builtin_ctz(read->tracers)); /* no trace has seen it */
     moth_value results[MAX_RESULTS], *args = read->args.values, given[MAX_ARGS];
     verdict outcome = VERDICT_RUN;
     if (recorder_is_involved(self->context) && !self->has_compiled) /* a finalizer has interrupted a graph */

@@ -200,7 +200,7 @@ static moth_status read_item(const reader *from, int arg, void *items, int posit
     moth_value value = value_of_number(-1); /* in a shape, "ragged" means -1 */
     bool is_ragged = type == TYPE_INT && given == LUA_TSTRING && strcmp(lua_tostring(L, -1), "ragged") == 0 &&
                      strcmp(from->op->schema->args[arg].name, "shape") == 0;
-    tracer_kind tracer = given == CDATA ? read_tracer(L, lua_gettop(L), &value) : NO_TRACER;
+    tracer_kind tracer = HAS_GRAPHS && given == CDATA ? read_tracer(L, lua_gettop(L), &value) : NO_TRACER;
     if (tracer)
         MOTH_TRY(accept_tracer(from, arg, tracer));
     if (type == TYPE_TENSOR || !(is_ragged || tracer || values_number(L, -1, &value)))
@@ -267,7 +267,7 @@ static inline moth_status read_value(const reader *from, int arg, int index) {
     moth_value *value = &from->into->args.values[arg];
     int given = index ? lua_type(L, index) : LUA_TNIL;
     double handle;
-    tracer_kind tracer = given == CDATA ? read_tracer(L, index, value) : NO_TRACER;
+    tracer_kind tracer = HAS_GRAPHS && given == CDATA ? read_tracer(L, index, value) : NO_TRACER;
     if (given == LUA_TNIL) {
         value->kind = MOTH_KIND_NONE;
     } else if (wanted->type == TYPE_ANY ||

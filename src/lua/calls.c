@@ -60,14 +60,20 @@ static inline int follow_up(const bridge *self, const moth_op *op, const storage
     return is_view * QUICK_VIEW + QUICK_OBSERVED;
 }
 
-/* Offers a call to the recorder, if there is one at work. What native code calls is never deferred. */
+/* Not inlined, or a flattened caller would get a copy of the whole recorder. What native code calls is never
+ * deferred. */
+__attribute__((noinline)) static moth_status record(moth_context *context, const moth_op *op,
+                                                    const choice *chosen, const moth_value *args,
+                                                    moth_value *results, verdict *outcome) {
+    compiled *owner = context->native_depth ? NULL : context->blocks.now.compiled;
+    return recorder_offer(context, owner, op, chosen, args, results, outcome);
+}
+
+/* Offers a call to the recorder, if there is one at work. */
 static inline moth_status offer(moth_context *context, const moth_op *op, const choice *chosen,
                                 const moth_value *args, moth_value *results, verdict *outcome) {
     *outcome = VERDICT_RUN;
-    if (!recorder_is_involved(context))
-        return MOTH_OK;
-    compiled *owner = context->native_depth ? NULL : context->blocks.now.compiled;
-    return recorder_offer(context, owner, op, chosen, args, results, outcome);
+    return recorder_is_involved(context) ? record(context, op, chosen, args, results, outcome) : MOTH_OK;
 }
 
 /* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for

@@ -150,7 +150,10 @@ end
 builtins.flip = moving("(Tensor x, dim[] dims) -> Tensor", flip, kits.on_shared_dims)
 
 --- `shift % size`, which alone would round a huge shift.
-local function wrapped(shift, size) return (type(shift + size) == "number" and math.fmod(shift, size) or shift) % size end
+local function wrapped(shift, size)
+  local rest = type(shift + size) == "number" and math.fmod(shift, size) or shift
+  return rest % size
+end
 
 local function roll(x, shifts, dims)
   if #shifts ~= math.max(#dims, 1) then raise("needs a shift for each dimension, got %d for %d", #shifts, #dims) end

@@ -1,7 +1,6 @@
 --- The parts of a graph: values, and the nodes that compute them.
 local entries = require("moth.internal.entries")
 local last_index = require("moth.internal.last_index")
-local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 
 jit.off(true, true)

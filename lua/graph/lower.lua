@@ -98,7 +98,8 @@ local function lower(graph, outputs)
         args[i] = { value = count }
       end
     end
-    step.op, step.args, steps[#steps + 1] = name, args, step
+    step.op, step.args = name, args
+    steps[#steps + 1] = step
     if node.op.is_scan then step.body = lower(node.args[1].body, node.args[1].body.outputs) end
     local result_count = results == node.results and #node.op.returns or #results
     for i = 1, result_count do

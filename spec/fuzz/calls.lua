@@ -182,7 +182,8 @@ local function arguments(name)
 end
 
 local FUNCTIONS = {}
-for name in ("compile compile_stats dynamic grad jvp meter reload sandbox scan trace value_and_grad vmap"):gmatch("%S+") do
+local LOADED_ON_USE = "compile compile_stats dynamic grad jvp meter reload sandbox scan trace value_and_grad vmap"
+for name in LOADED_ON_USE:gmatch("%S+") do
   assert(moth[name]) -- it loads on use
 end
 local MODULES = { moth.nn, moth.optim, moth.graph, moth.testing, moth.cuda, moth.distributed, (require("moth.modes")) }

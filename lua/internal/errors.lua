@@ -46,10 +46,14 @@ local function throw(message, position, composite)
   error(position and position .. ": " .. message or message, 0)
 end
 
+--- graph/numbers.lua replaces these two, as only it makes the tracers that stand for a trace's numbers.
+errors.format = string.format
+function errors.is_tracer(_) return false end
+
 --- Raises at the script's line. Never returns, so a call can stand for any value.
 ---@param format string
 ---@return any
-function errors.raise(format, ...) throw(format:format(...), errors.position()) end
+function errors.raise(format, ...) throw(errors.format(format, ...), errors.position()) end
 
 --- Formats a script's own error message. Without values, the message is taken literally.
 ---@param caller string
@@ -58,7 +62,7 @@ function errors.raise(format, ...) throw(format:format(...), errors.position()) 
 function errors.text(caller, message, ...)
   errors.check(type(message) == "string" or type(message) == "number", caller, "the message", "a string", message)
   if select("#", ...) == 0 then return tostring(message) end
-  local ok, text = pcall(string.format, message, ...)
+  local ok, text = pcall(errors.format, message, ...)
   return ok and text or errors.raise("%s: the values do not suit the format %s", caller, errors.show(message))
 end
 
@@ -154,7 +158,7 @@ function errors.check_no_fraction(caller, value, dtype)
   for _, item in ipairs(errors.is_table(value) and value or {}) do
     errors.check_no_fraction(caller, item, dtype)
   end
-  if type(value) == "number" and value % 1 > 0 then
+  if (type(value) == "number" or errors.is_tracer(value)) and value % 1 > 0 then
     errors.raise("%s: %.17g does not fit in %s; round it, or convert the tensor with :to()", caller, value, dtype)
   end
 end

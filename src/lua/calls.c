@@ -60,14 +60,20 @@ static inline int follow_up(const bridge *self, const moth_op *op, const storage
     return is_view * QUICK_VIEW + QUICK_OBSERVED;
 }
 
-/* Offers a call to the recorder, if there is one at work. What native code calls is never deferred. */
+/* Not inlined, or a flattened caller would get a copy of the whole recorder. What native code calls is never
+ * deferred. */
+__attribute__((noinline)) static moth_status record(moth_context *context, const moth_op *op,
+                                                    const choice *chosen, const moth_value *args,
+                                                    moth_value *results, verdict *outcome) {
+    compiled *owner = context->native_depth ? NULL : context->blocks.now.compiled;
+    return recorder_offer(context, owner, op, chosen, args, results, outcome);
+}
+
+/* Offers a call to the recorder, if there is one at work. */
 static inline moth_status offer(moth_context *context, const moth_op *op, const choice *chosen,
                                 const moth_value *args, moth_value *results, verdict *outcome) {
     *outcome = VERDICT_RUN;
-    if (!recorder_is_involved(context))
-        return MOTH_OK;
-    compiled *owner = context->native_depth ? NULL : context->blocks.now.compiled;
-    return recorder_offer(context, owner, op, chosen, args, results, outcome);
+    return recorder_is_involved(context) ? record(context, op, chosen, args, results, outcome) : MOTH_OK;
 }
 
 /* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for
@@ -174,7 +180,7 @@ FLATTEN static int take_pending(lua_State *L) {
 /* Refuses tracers: native code would get only the current number, which the trace would bake in. */
 static moth_status call_library(lua_State *L, bridge *self, const moth_op *op, lua_arguments *read,
                                 bool decomposing) {
-    if (read->tracers)
+    if (HAS_GRAPHS && read->tracers)
         return values_reject_tracer(self->context, op, __builtin_ctz(read->tracers));
     return reentry_call(L, self, op, read, decomposing);
 }
@@ -203,6 +209,9 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     MOTH_TRY(dispatch_choose(self->context, op, read->args.values, &chosen));
     bool observed = HAS_AUTOGRAD && chosen.key == self->context->autograd && why != EXPLAINING &&
                     dispatch_observe(self->context, op, read->args.values, &chosen);
+    if (HAS_GRAPHS && read->tracers && chosen.route == ROUTE_NATIVE && why != EXPLAINING)
+        return values_reject_tracer(self->context, op,
+                                    __builtin_ctz(read->tracers)); /* no trace has seen it */
     moth_value results[MAX_RESULTS], *args = read->args.values, given[MAX_ARGS];
     verdict outcome = VERDICT_RUN;
     if (recorder_is_involved(self->context) && !self->has_compiled) /* a finalizer has interrupted a graph */

@@ -145,8 +145,8 @@ function work.rollout(steps, points, how)
     end
     return x:square():sum()
   end)
-  gradient = how == "traced" and moth.trace(gradient, stiffness) or made(how, gradient)
-  return timed(function() return gradient(stiffness) end)
+  local run = how == "traced" and moth.trace(gradient, stiffness) or made(how --[[@as "compiled"?]], gradient)
+  return timed(function() return run(stiffness) end)
 end
 
 local Block = nn.Module:extend("Block")

@@ -59,7 +59,7 @@ end
 ---@param returned userdata? the state of the compiled function, if that has returned and its results are known
 return function(returned)
   local modes = observers_among(native.entered_modes())
-  local thread = modes and (coroutine.running() or observing)
+  local thread = modes and coroutine.running() or observing
   if not modes or observing[thread] then return native.flush(returned) end
   observing[thread] = true
   local ok, raised = errors.try(run_observed, modes, returned)

@@ -23,6 +23,13 @@ enum {
 /* The DEPTH of dot products, which spread their terms over a vector. A narrow one would lose more digits. */
 enum { DOT_DEPTH = VECTOR_BYTES > 16 ? 4096 : 2048 };
 
+/* A small build has the narrow vectors, where this would add kilobytes. */
+#if VECTOR_BYTES > 16
+#define DOTS_UNROLLED _Pragma("GCC unroll 4")
+#else
+#define DOTS_UNROLLED
+#endif
+
 /* The even or the odd elements of two vectors of T. The indices count lanes of 4 bytes. */
 typedef int32_t lanes __attribute__((vector_size(VECTOR_BYTES)));
 #define LANE(j, odd) (2 * (j) - (j) % (sizeof(T) / 4) + (odd) * (sizeof(T) / 4))

@@ -126,8 +126,7 @@ ALWAYS_INLINE void TYPED(dots)(int rows, matrix c, const T *a, int64_t a_stride,
     UNROLLED for (int i = 0; i < rows * DOT_COLUMNS; i++) {
         sums[i / DOT_COLUMNS][i % DOT_COLUMNS] = (VECTOR){0};
     }
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < depth; i += WIDTH) {
+    DOTS_UNROLLED for (int64_t i = 0; i < depth; i += WIDTH) {
         UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) {
             VECTOR right = *(const VECTOR *)(b[j] + i);
             UNROLLED for (int r = 0; r < rows; r++) {

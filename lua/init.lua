@@ -18,6 +18,8 @@ local tensor = require("moth.internal.tensor")
 ---@field optim moth.optim
 ---@field compile fun(fn: function|table): function
 ---@field compile_stats fun(fn: function): moth.CompileStats
+---@field save_loops fun(path: string)
+---@field wait_for_loops fun(): integer, integer
 ---@field trace fun(fn: function|table, ...: any): moth.Graph
 ---@field dynamic fun(example: moth.Tensor, names: table<integer, string>): moth.Dynamic
 ---@field scan fun(fn: function|table, carry: any, xs: any): any, any
@@ -74,6 +76,8 @@ local LOADED_ON_USE = {
   compile = "moth.graph.compile",
   compile_stats = "moth.graph.compile",
   cuda = "moth.cuda",
+  save_loops = "moth.graph.loops",
+  wait_for_loops = "moth.graph.loops",
   distributed = "moth.distributed",
   dynamic = "moth.graph.dynamic",
   grad = "moth.wrappers.autograd.reverse",

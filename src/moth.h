@@ -340,6 +340,16 @@ MOTH_API const moth_graph_input *moth_graph_input_at(const moth_graph *graph, in
 MOTH_API moth_status moth_graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                                     int count, moth_value *outputs);
 
+/* ---- Generated loops ---- */
+
+/* From now on, this command compiles the process's busiest fused loops in the background, for more speed and the same
+ * bits. With NULL, which is the default, Moth starts no process and loads no code. */
+MOTH_API moth_status moth_set_compiler(moth_context *context, const char *command);
+
+/* These are for the file that moth.save_loops writes. A loop stays until moth_shutdown. */
+typedef void (*moth_loop)(int segment, void *const *registers, const void *numbers, int64_t count);
+MOTH_API moth_status moth_loop_add(moth_context *context, const char *name, moth_loop function);
+
 /* ---- Libraries ---- */
 
 /* Whatever is added serves every context and Lua state. Any thread may add and remove, in any order, while

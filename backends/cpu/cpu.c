@@ -86,7 +86,7 @@ moth_status cpu_add_kernels(moth_context *context, moth_backend *backend) {
     for (int i = 0; computing[i]; i++)
         MOTH_TRY(add_family(context, backend, computing[i], false));
 #ifndef BUILD_WITHOUT_GRAPHS
-    MOTH_TRY(moth_kernel_add(context, backend, &cpu_chain_kernel));
+    MOTH_TRY(moth_kernel_add(context, backend, &cpu_nest_kernel));
 #endif
     return cpu_add_pointwise_kernels(context, backend);
 }

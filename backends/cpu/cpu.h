@@ -17,8 +17,8 @@ extern const moth_kernel_options cpu_adam_kernels[], cpu_copy_kernels[], cpu_ind
     cpu_softmax_kernels[], cpu_loss_kernels[], cpu_normalize_kernels[], cpu_convolution_kernels[],
     cpu_pooling_kernels[], cpu_attention_kernels[];
 
-/* Runs the pointwise ops of a graph together. */
-extern const moth_kernel_options cpu_chain_kernel;
+/* Runs the loop nests of a plan. */
+extern const moth_kernel_options cpu_nest_kernel;
 
 /* The error for a dtype that the build has no loops for. */
 moth_status cpu_refuse_dtype(const moth_call *call, moth_dtype dtype);

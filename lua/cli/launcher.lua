@@ -177,6 +177,7 @@ local function run(words)
     arg[i - (command.script or #words + 1)] = words[i]
   end
   rawset(_G, "arg", arg)
+  moth.configure({ cc = os.getenv("MOTH_CC") or "cc" })
   local chunks, modes = compile(command, words), {}
   for i, name in ipairs(command.modes) do
     modes[i] = load_mode(name)

@@ -31,7 +31,7 @@ function memory.report()
   return { tensors = tensors, bytes = bytes, peak_bytes = peak_bytes, allocations = allocations }
 end
 
-local SETTINGS = { threads = "number", max_bytes = "number", gc = "string", entry = "string" }
+local SETTINGS = { threads = "number", max_bytes = "number", gc = "string", entry = "string", cc = "any" }
 local ENTRIES = { auto = true, ffi = true, c = true }
 
 --- Changes the settings that are given. For `threads` and `max_bytes`, 0 is the default: all processors, no limit.
@@ -44,6 +44,9 @@ function memory.configure(settings)
   errors.check(not max_bytes or errors.is_whole(max_bytes, 0), "configure", "max_bytes", "an integer from 0", max_bytes)
   errors.check(not gc or gc == "auto" or gc == "manual", "configure", "gc", '"auto" or "manual"', gc)
   errors.check(not way or ENTRIES[way], "configure", "entry", '"auto", "ffi" or "c"', way)
+  local cc = settings.cc
+  errors.check(not cc or type(cc) == "string" and not cc:find("%z"), "configure", "cc", "a command, or false", cc)
+  if cc ~= nil and native.set_compiler then native.set_compiler(cc) end
   native.configure(threads and math.min(threads, 2 ^ 30), max_bytes, gc and gc == "manual")
   entry = way or entry
   choose_entry()

@@ -10,7 +10,9 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <spawn.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -144,6 +146,53 @@ void os_wake_all(os_condition *condition) {
 
 bool os_after_fork(void (*run)(void)) {
     return pthread_atfork(NULL, NULL, run) == 0;
+}
+
+/* ---- Processes and folders ---- */
+
+bool os_run(const char *const *arguments) {
+    posix_spawn_file_actions_t actions;
+    pid_t child;
+    if (posix_spawn_file_actions_init(&actions) != 0)
+        return false;
+    bool starts = true;
+    for (int descriptor = 0; descriptor <= STDERR_FILENO; descriptor++)
+        starts &= posix_spawn_file_actions_addopen(&actions, descriptor, "/dev/null", O_RDWR, 0) == 0;
+    starts = starts && posix_spawn(&child, *arguments, &actions, NULL, (char *const *)arguments, environ) == 0;
+    posix_spawn_file_actions_destroy(&actions);
+    while (starts && waitpid(child, NULL, 0) < 0 && errno == EINTR) {
+    }
+    return starts;
+}
+
+void os_sleep(double seconds) {
+    usleep((useconds_t)(seconds * 1e6));
+}
+
+const char *os_process_name(void) {
+    static char name[40];
+    static pid_t named;
+    if (named != getpid())
+        snprintf(name, sizeof name, "%d-%.0f", (int)(named = getpid()), os_clock() * 1e9);
+    return name;
+}
+
+void os_make_folders(char *path) {
+    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, S_IRWXU);
+    }
+    mkdir(path, S_IRWXU);
+}
+
+bool os_is_private_folder(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == geteuid() &&
+           !(status.st_mode & (S_IWGRP | S_IWOTH));
+}
+
+bool os_exists(const char *path) {
+    return access(path, F_OK) == 0;
 }
 
 /* ---- Shared libraries ---- */

@@ -50,6 +50,22 @@ void os_wake_all(os_condition *condition);
 /* Has the child of every later fork run this. Gives false if memory ran out. */
 bool os_after_fork(void (*run)(void));
 
+/* ---- Processes and folders ---- */
+
+/* Runs a program with nothing to read or write, and waits for it. The list starts with its path, and ends with NULL.
+ * Gives false if it cannot start. */
+bool os_run(const char *const *arguments);
+void os_sleep(double seconds);
+
+/* Differs between processes, also of containers that share a folder. It lasts until the next call. */
+const char *os_process_name(void);
+
+/* Makes a folder and those above it, for this user alone, as far as it can. */
+void os_make_folders(char *path);
+/* Whether it is a folder of this user's that no other can write. */
+bool os_is_private_folder(const char *path);
+bool os_exists(const char *path);
+
 /* ---- Shared libraries ---- */
 
 /* The os_library functions give NULL on failure, and os_library_error tells why. */

@@ -1,5 +1,6 @@
 #include "host.h"
 
+#include "base/build.h"
 #include "base/heap.h"
 #include "base/threads.h"
 #include "context.h"
@@ -47,8 +48,16 @@ const char *host_error(void) {
     return last_error;
 }
 
+static void (*clear_loops)(void);
+
+void host_clear_at_shutdown(void (*clear)(void)) {
+    clear_loops = clear;
+}
+
 /* Frees all that contexts share. Nothing may point at it any more. */
 static void clear(void) {
+    if (HAS_GRAPHS && clear_loops)
+        clear_loops();
     registry_remove_all(true);
     ops_clear();
     symbols_clear();

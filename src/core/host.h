@@ -12,6 +12,9 @@ const moth_config *host_config(void);
 bool host_enter(moth_context *context);
 void host_leave(void);
 
+/* Has moth_shutdown call this, for the generated loops. */
+void host_clear_at_shutdown(void (*clear)(void));
+
 /* For a function that takes no context: logs why it failed, keeps that for moth_error(NULL), and returns
  * `status`. */
 moth_status host_fail(moth_status status, const char *format, ...) MOTH_PRINTF(2, 3);

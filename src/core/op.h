@@ -36,7 +36,11 @@ typedef enum op_tag {
     /* In a row only: each element of the result is one of a source, or a number, converted. */
     COPIES = 1 << 21,
     /* In a row only: the kernel fails on some elements, such as an index out of range. */
-    CHECKS_ELEMENTS = 1 << 22
+    CHECKS_ELEMENTS = 1 << 22,
+    /* In a row only: a loop nest can do it, as a reduction, as a pad, cat or stack, or as index_select. */
+    FOLDS = 1 << 23,
+    JOINS = 1 << 24,
+    GATHERS = 1 << 25
 } op_tag;
 
 extern const char *const op_tag_names[TAG_COUNT];

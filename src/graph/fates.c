@@ -13,7 +13,7 @@ enum { DEEPEST_RECIPE = 200 };
 typedef struct decision {
     recorder *recorder;
     tape *tape;
-    const plan *plan;
+    plan *plan;
     bool has_returned, is_learning;
 } decision;
 
@@ -21,7 +21,6 @@ static void find_holders(tape *recorded) {
     for (tape_buffer *each = recorded->buffers.items;
          each < recorded->buffers.items + recorded->buffers.count; each++) {
         each->is_held = each->maker >= 0 && each->storage->references > each->tensor_count;
-        each->last_kernel = -1;
     }
     for (int i = 0; i < recorded->tensors.count; i++) {
         const tensor *each = tensor_of(recorded->tensors.items[i]);
@@ -47,9 +46,8 @@ static bool must_be_stored(const decision *self, const tape_buffer *made) {
     const tape_op *maker = self->tape->ops.items[made->maker];
     const plan_op *planned = &self->plan->ops[made->maker];
     bool is_saved = made->storage->watched && !made->is_differentiated;
-    bool has_memory = made->is_needed && (made->spans_kernels || made->last_kernel != planned->kernel);
     return self->recorder->owner == &self->recorder->graphs || made->is_wanted || is_saved ||
-           planned->use == USE_READ || (has_memory && !self->has_returned) ||
+           planned->use == USE_READ ||
            maker->op->schema->result_count > 1 ||
            target_of(self->tape, made->maker)->tensor->numel < FEW_ELEMENTS;
 }
@@ -58,7 +56,7 @@ static bool must_be_stored(const decision *self, const tape_buffer *made) {
  * op. And a recipe must not hold much more memory than it saves. */
 static bool suits_a_recipe(const decision *self, const tape_buffer *made, bool is_safe) {
     const tape_op *maker = self->tape->ops.items[made->maker];
-    if (op_may_fuse(maker->op))
+    if (op_may_fuse(maker->op) || maker->is_expanded || (maker->kind && maker->kind != KIND_LONG_FOLD))
         return maker->op != op_clone;
     FOR_EACH_ACCESS(each, self->tape, made->maker) {
         if (each->tensor->numel > target_of(self->tape, made->maker)->tensor->numel)
@@ -110,36 +108,20 @@ int64_t fates_bytes_in_doubt(recorder *owner, const plan *planned, bool has_retu
             continue;
         result_use use = planned->ops[each->maker].use;
         if (use == USE_UNKNOWN ||
-            (use == USE_DISCARDED && (is_safe || !op_may_fuse(recorded->ops.items[each->maker]->op))))
+            (use == USE_DISCARDED && (is_safe || !recorded->ops.items[each->maker]->kind)))
             bytes += each->storage->borrowed_bytes;
     }
     return bytes;
 }
 
-/* One pass from the last op to the first. An op is live if something needs a buffer that it writes. */
+/* From the last op to the first, so that each recipe is known before those of its inputs. */
 void fates_decide(recorder *owner, plan *planned, bool has_returned) {
     tape *recorded = &owner->tape;
     decision self = {owner, recorded, planned, has_returned, is_learning(owner, planned)};
     find_holders(recorded);
-    for (int i = recorded->ops.count - 1; i >= 0; i--) {
-        bool is_live = false;
-        FOR_EACH_ACCESS(each, recorded, i) {
-            tape_buffer *buffer = buffer_of(recorded, each);
-            if (each->writes && buffer->maker >= 0 && buffer->fate == FATE_UNDECIDED) {
-                buffer->fate = fate_of(&self, buffer);
-                buffer->is_needed |= buffer->fate == FATE_STORED || buffer->fate == FATE_WATCHED;
-            }
-            is_live |= each->writes && (buffer->maker < 0 || buffer->is_needed);
-        }
-        recorded->ops.items[i]->is_live = is_live;
-        if (!is_live)
-            continue;
-        FOR_EACH_ACCESS(each, recorded, i) {
-            tape_buffer *buffer = buffer_of(recorded, each);
-            int kernel = planned->ops[i].kernel;
-            buffer->is_needed = true;
-            buffer->spans_kernels |= buffer->last_kernel >= 0 && buffer->last_kernel != kernel;
-            buffer->last_kernel = buffer->last_kernel > kernel ? buffer->last_kernel : kernel;
-        }
+    for (int i = recorded->buffers.count - 1; i >= 0; i--) {
+        tape_buffer *buffer = &recorded->buffers.items[i];
+        if (buffer->maker >= 0 && buffer->fate == FATE_UNDECIDED)
+            buffer->fate = fate_of(&self, buffer);
     }
 }

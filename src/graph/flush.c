@@ -6,10 +6,6 @@
 #include "recipe.h"
 #include "recorder_state.h"
 
-static bool is_stored(const tape_buffer *made) {
-    return made->fate == FATE_STORED || made->fate == FATE_WATCHED;
-}
-
 static void clear(recorder *self) {
     for (int i = 0; i < self->tape.ops.count; i++) {
         if (self->tape.ops.items[i])
@@ -25,7 +21,11 @@ static void clear(recorder *self) {
 void flush_abandon(recorder *self) {
     for (int i = 0; i < self->tape.buffers.count; i++) {
         const tape_buffer *each = &self->tape.buffers.items[i];
-        if (each->maker >= 0 && each->storage->data != NO_ELEMENTS)
+        if (each->maker < 0 || each->storage->data == NO_ELEMENTS)
+            continue;
+        if (self->running && (self->running->last_kernels[i] >= self->next_kernel && each->last_write >= 0))
+            storage_drop_elements(each->storage); /* it may lack some writes */
+        else
             storage_end_deferral(each->storage);
     }
     clear(self);
@@ -53,85 +53,59 @@ static moth_status run_op(recorder *self, int op) {
     return tape_op_run(self->context, self->tape.ops.items[op], made);
 }
 
-/* Gives memory to a live op's result, if that outlasts the chain. */
-static moth_status prepare_target(moth_call *call, const tape *recorded, int op) {
-    moth_tensor *target = target_of(recorded, op)->tensor;
-    const tape_buffer *buffer = buffer_of(recorded, target_of(recorded, op));
-    if (buffer->maker < 0) {
-        MOTH_TRY(snapshot_before_write(call->context, target));
-    } else if (buffer->storage->data == NO_ELEMENTS && (is_stored(buffer) || buffer->spans_kernels)) {
-        moth_tensor *elements;
-        MOTH_TRY(call_temporary(call, target->device, target->dtype, target->numel, &elements));
-        storage_take_elements(buffer->storage, elements);
+/* Readies what a kernel writes. An op that runs by its own kernel makes the memory of its results itself. */
+static moth_status prepare_targets(moth_call *call, const recorder *self, const plan_kernel *kernel) {
+    FOR_EACH_KERNEL_ACCESS(each, self->running, kernel, &self->tape) {
+        const tape_buffer *buffer = buffer_of(&self->tape, each);
+        if (each->writes && buffer->maker < 0) {
+            MOTH_TRY(snapshot_before_write(call->context, each->tensor));
+        } else if (each->writes && buffer->storage->data == NO_ELEMENTS && (kernel->fused || each->arg != AS_RESULT)) {
+            const moth_tensor *whole = self->tape.views.items[buffer->first_view].tensor;
+            moth_tensor *elements;
+            MOTH_TRY(call_temporary(call, whole->device, whole->dtype, whole->numel, &elements));
+            storage_take_elements(buffer->storage, elements);
+        }
     }
-    if (target->data != NO_ELEMENTS)
-        call->results[0] = value_of_tensor(target);
     return MOTH_OK;
 }
 
-static moth_status run_chain(recorder *self, plan_kernel *kernel, moth_call *call) {
-    const int *ops = self->running->order + kernel->first;
-    for (int i = 0; i < kernel->count; i++) {
-        if (self->tape.ops.items[ops[i]]->is_live)
-            MOTH_TRY(prepare_target(call, &self->tape, ops[i]));
+static moth_status call_kernel(recorder *self, const plan_kernel *kernel, moth_call *call, bool is_bound) {
+    if (!is_bound)
+        MOTH_TRY(prepare_targets(call, self, kernel));
+    if (!kernel->fused)
+        return run_op(self, self->running->lists.items[kernel->first_op]);
+    if (!is_bound) {
+        planned_nest_bind(kernel->fused, &self->tape);
+        pool_count_work(self->pool, loop_tensor(&self->tape, kernel->fused->frames.items->op)->numel);
     }
-    MOTH_TRY(plan_bind(self->context, self->running, kernel, &self->tape));
     const moth_device *device = running(call)->device;
-    const implementation *code = device == self->device ? self->chain_kernel : chain_kernel_of(device);
-    call->data = &kernel->fused;
-    pool_count_work(self->pool, call->results[0].tensor->numel);
-    return code->function(call);
+    kernel->fused->public.is_repeated = is_bound;
+    call->data = &kernel->fused->public;
+    return (device == self->device ? self->nest_kernel : nest_kernel_of(device))->function(call);
 }
 
-/* How many of a kernel's ops are live, and the last of them. */
-static int count_live(const recorder *self, const plan_kernel *kernel, int *last) {
-    int count = 0;
-    for (const int *op = self->running->order + kernel->first, *end = op + kernel->count; op < end; op++) {
-        if (self->tape.ops.items[*op]->is_live) {
-            *last = *op;
-            count++;
-        }
-    }
-    return count;
-}
-
-/* Goes on to a kernel that has a live op, or else ends the flush. */
-static void advance(recorder *self) {
-    int last;
-    do
-        self->next_kernel++;
-    while (self->next_kernel < self->running->kernel_count &&
-           !count_live(self, &self->running->kernels[self->next_kernel], &last));
-    if (self->next_kernel == self->running->kernel_count)
-        finish(self);
-}
-
-/* An op that is alone runs best by its own kernel. */
-static moth_status run_kernel(recorder *self) {
-    plan_kernel *kernel = &self->running->kernels[self->next_kernel];
-    tape *recorded = &self->tape;
-    int last = 0;
-    if (count_live(self, kernel, &last) == 1) {
-        MOTH_TRY(run_op(self, last));
-    } else {
-        const tape_op *named = recorded->ops.items[last];
-        moth_value result = {0};
-        running_call call = {
-            {self->context, named->op, .results = &result}, .backend = named->device->backend, named->device};
-        moth_status status = run_chain(self, kernel, &call.public);
+static moth_status run_kernel(recorder *self, const plan_kernel *kernel, bool is_bound) {
+    const tape_op *named = self->tape.ops.items[self->running->lists.items[kernel->first_op + kernel->op_count - 1]];
+    running_call call = {{self->context, named->op}, .backend = named->device->backend, named->device};
+    moth_status status = call_kernel(self, kernel, &call.public, is_bound);
+    if (call.temporaries)
         call_end(&call.public);
-        MOTH_TRY(status);
-    }
-    for (const int *op = self->running->order + kernel->first, *end = op + kernel->count; op < end; op++) {
-        FOR_EACH_ACCESS(each, recorded, *op) {
-            const tape_buffer *buffer = buffer_of(recorded, each);
-            if (buffer->maker >= 0 && buffer->last_kernel == self->next_kernel && !is_stored(buffer) &&
-                buffer->storage->data != NO_ELEMENTS)
-                storage_drop_elements(buffer->storage);
-        }
+    return status;
+}
+
+static moth_status run_next(recorder *self) {
+    const plan *planned = self->running;
+    const plan_kernel *kernel = &planned->kernels.items[self->next_kernel];
+    MOTH_TRY(run_kernel(self, kernel, false));
+    FOR_EACH_KERNEL_ACCESS(each, planned, kernel, &self->tape) {
+        const tape_buffer *buffer = buffer_of(&self->tape, each);
+        if (planned->last_kernels[buffer - self->tape.buffers.items] == self->next_kernel && !is_stored(buffer) &&
+            buffer->storage->data != NO_ELEMENTS)
+            storage_drop_elements(buffer->storage);
     }
     self->owner->kernels++;
-    advance(self);
+    if (++self->next_kernel == planned->kernels.count)
+        finish(self);
     return MOTH_OK;
 }
 
@@ -175,11 +149,14 @@ static moth_status start(recorder *self, bool has_returned) {
     if (!found)
         return context_no_memory(self->context);
     fates_decide(self, found, has_returned);
+    if (!plan_schedule(found, &self->tape))
+        return context_no_memory(self->context);
     found->references++;
     owner->has_flushed = true;
     self->running = found;
-    self->next_kernel = -1;
-    advance(self);
+    self->next_kernel = 0;
+    if (found->kernels.count == 0 && !self->tape.is_repeated)
+        finish(self);
     return MOTH_OK;
 }
 
@@ -188,7 +165,7 @@ static moth_status attempt(recorder *self, bool is_start, bool has_returned, boo
     for (bool retried = false;;) {
         int64_t failures = self->failures;
         bool is_due = is_start ? !self->running && self->tape.ops.count : self->running != NULL;
-        moth_status status = !is_due ? MOTH_OK : is_start ? start(self, has_returned) : run_kernel(self);
+        moth_status status = !is_due ? MOTH_OK : is_start ? start(self, has_returned) : run_next(self);
         if (status == MOTH_OK)
             return MOTH_OK;
         if (!may_collect || !context_should_retry(self->context, status, &retried) ||
@@ -221,4 +198,27 @@ moth_status flush_lone(recorder *self) {
     self->owner->kernels++;
     flush_abandon(self);
     return MOTH_OK;
+}
+
+/* ---- Loops ---- */
+
+void recorder_start_step(moth_context *context) {
+    context->recorder->tape.is_repeated = true;
+}
+
+moth_status recorder_repeat(moth_context *context) {
+    recorder *self = context->recorder;
+    bool is_bound = self->running;
+    if (self->tape.ops.count == 0)
+        return MOTH_OK;
+    if (!is_bound)
+        MOTH_TRY(start(self, true));
+    for (int k = 0; k < self->running->kernels.count; k++)
+        MOTH_TRY(run_kernel(self, &self->running->kernels.items[k], is_bound));
+    return MOTH_OK;
+}
+
+void recorder_end_step(moth_context *context) {
+    flush_abandon(context->recorder);
+    context->recorder->tape.is_repeated = false;
 }

@@ -152,6 +152,8 @@ static int64_t size_of_call(const moth_op *op, const moth_value *args) {
     if (args->kind == MOTH_KIND_TENSOR)
         return args->tensor->numel;
     int64_t numel = 0;
+    FOR_EACH_TENSOR(each, args, op->tags & JOINS ? 1 : 0)
+        numel += numel < MAX_ELEMENTS ? (*each)->numel : 0;
     if (op->tags & COPIES)
         shape_check(args->count, args->integers, &numel);
     return numel;
@@ -162,10 +164,12 @@ static bool may_be_view(const moth_op *op) {
     return !op->in_place && op->schema->results[0].alias;
 }
 
-/* Whether a call that runs later does what it would do now. */
-static bool may_wait(const moth_op *op) {
-    return !(op->tags & (TAG_RANDOM | TAG_SIDE_EFFECTS | CHECKS_ELEMENTS)) &&
-           op->portable != nothing_to_compute && (op->tags & COPIES || !(op->tags & TAG_FACTORY));
+/* Whether a call that runs later does what it would do now. In the step of a loop, every op waits its turn. */
+static bool may_wait(const recorder *self, const moth_op *op, const moth_value *args) {
+    if (op->portable == nothing_to_compute || self->tape.is_repeated)
+        return op->portable != nothing_to_compute;
+    return !(op->tags & (TAG_RANDOM | TAG_SIDE_EFFECTS)) && (op->tags & COPIES || !(op->tags & TAG_FACTORY)) &&
+           (!(op->tags & CHECKS_ELEMENTS) || kind_checks_indices(self, op, args));
 }
 
 /* Whether a call tells the script something of a tensor's elements, or changes a shape. */
@@ -184,19 +188,16 @@ static void release_results(const moth_op *op, moth_value *results) {
         moth_value_release(&results[i]);
 }
 
-/* Runs the shape rule alone, which may replace `args`. Gives false if the call is wrong, or if its check
- * needs the elements. It is then to run at once, and raise by itself. */
-static bool describe(const recorder *self, const moth_op *op, moth_value *args, moth_value *results,
-                     moth_dtype *promoted) {
-    running_call call = {
-        {self->context, op, args, op->schema->arg_count, results}, args, self->meta->backend, self->meta};
-    memset(results, 0, (size_t)op->schema->result_count * sizeof *results);
-    bool is_described =
-        op->rule(&call.public) == MOTH_OK && !call.skipped_check && results->tensor->numel > 0;
-    call_end(&call.public);
+/* Runs the shape rule alone, in a call on meta whose arguments it may replace. Gives false if the call is wrong, or
+ * if its check needs the elements. It is then to run at once, and raise by itself. */
+static bool describe(const recorder *self, running_call *call) {
+    const moth_op *op = call->public.op;
+    moth_value *results = memset(call->public.results, 0, (size_t)op->schema->result_count * sizeof *results);
+    bool is_described = op->rule(&call->public) == MOTH_OK && (!call->skipped_check || self->tape.is_repeated) &&
+                        results->kind == MOTH_KIND_TENSOR && results->tensor->numel > 0;
+    call_end(&call->public);
     if (!is_described)
         release_results(op, results);
-    *promoted = call.public.dtype;
     return is_described;
 }
 
@@ -214,18 +215,6 @@ static bool writes_are_plain(const recorder *self, const moth_op *op, const moth
                  tensors_clash(args[k].tensor, args[i].tensor) || storage_is_exposed(over)))
                 return false;
         }
-    }
-    return true;
-}
-
-static bool suits_a_chain(const recorder *self, const moth_op *op, const moth_value *args,
-                          const moth_tensor *result) {
-    const chain_backend *backend = self->chain_kernel->data;
-    if (!op_may_fuse(op) || result->ndim == 0 || result->numel < backend->least_elements)
-        return false;
-    FOR_EACH_TENSOR(each, args, op->in_place ? op->schema->arg_count : 0) {
-        if (tensors_clash(result, *each))
-            return false;
     }
     return true;
 }
@@ -256,8 +245,9 @@ static moth_status copy_exposed(recorder *self, const moth_op *op, moth_value *a
     return MOTH_OK;
 }
 
-static moth_status append(recorder *self, compiled *owner, const moth_op *op, const moth_value *args,
-                          moth_value *results, moth_dtype promoted) {
+static moth_status append(recorder *self, compiled *owner, const running_call *described) {
+    const moth_op *op = described->public.op;
+    const moth_value *args = described->args, *results = described->public.results;
     tape *recorded = &self->tape;
     for (int i = 0; op->tags & TAG_INPLACE && i < op->schema->arg_count; i++) {
         if (args[i].kind == MOTH_KIND_TENSOR && writes_argument(op, args, i))
@@ -276,8 +266,8 @@ static moth_status append(recorder *self, compiled *owner, const moth_op *op, co
     if (!added)
         return context_no_memory(self->context);
     added->device = self->device;
-    added->promoted = promoted;
-    added->may_fuse = suits_a_chain(self, op, args, results->tensor);
+    added->promoted = described->public.dtype;
+    kind_assign(self, described->skipped_check);
     FOR_EACH_ACCESS(each, recorded, recorded->ops.count - 1) {
         if (each->writes && each->arg != AS_RESULT)
             storage_count_write(tensor_of(each->tensor)->storage);
@@ -295,21 +285,21 @@ static moth_status append(recorder *self, compiled *owner, const moth_op *op, co
 static moth_status defer(recorder *self, compiled *owner, const moth_op *op, const moth_value *given,
                          const survey *found, moth_value *results, verdict *outcome) {
     moth_value args[MAX_ARGS];
-    moth_dtype promoted;
+    running_call call = {{self->context, op, args, op->schema->arg_count, results}, args, self->meta->backend, self->meta};
     size_t bytes = (size_t)op->schema->arg_count * sizeof *args;
-    if (!writes_are_plain(self, op, given) ||
-        !describe(self, op, memcpy(args, given, bytes), results, &promoted))
+    memcpy(args, given, bytes);
+    if (!writes_are_plain(self, op, given) || !describe(self, &call))
         return MOTH_OK;
     if (may_be_view(op) && tensor_of(results->tensor)->storage == tensor_of(given->tensor)->storage) {
         *outcome = VERDICT_DONE;
         return MOTH_OK;
     }
-    if (!(op->tags & TAG_POINTWISE)) /* only there are the replacements plain numbers */
+    if (!(op->tags & TAG_POINTWISE) || call.skipped_check) /* only there are the replacements plain numbers */
         memcpy(args, given, bytes);
     copies made = {0};
     bool suits = true;
     moth_status status = found->has_exposed ? copy_exposed(self, op, args, &made, &suits) : MOTH_OK;
-    if (status == MOTH_OK && suits && (status = append(self, owner, op, args, results, promoted)) == MOTH_OK)
+    if (status == MOTH_OK && suits && (status = append(self, owner, &call)) == MOTH_OK)
         *outcome = VERDICT_DONE;
     else
         release_results(op, results);
@@ -332,7 +322,7 @@ static moth_status interrupt(recorder *self, compiled *owner, const moth_op *op,
     bool is_reported = owner && owner != &self->graphs;
     bool is_news = is_reported && !self->is_excused &&
                    (owner->breaks == owner->most_breaks || owner->calls <= FIRST_CALLS);
-    if (self->tape.ops.count || is_news) {
+    if (self->tape.ops.count || is_news || self->tape.is_repeated) {
         *outcome = flush_for(self, op, args, is_reported ? VERDICT_BREAK : VERDICT_FLUSH);
         return MOTH_OK;
     }
@@ -396,18 +386,19 @@ static moth_status offer_kernel(recorder *self, compiled *owner, const moth_op *
     if (!(op->tags & TAG_FACTORY)) /* which reads at most a shape */
         MOTH_TRY(survey_call(self, op, chosen->device, args, &found));
     if (chosen->device != self->device)
-        self->chain_kernel = chain_kernel_of(self->device = chosen->device);
+        self->nest_kernel = nest_kernel_of(self->device = chosen->device);
     bool is_graph = owner == &self->graphs, is_probed = false, gains = false;
-    if (owner && self->chain_kernel) {
-        const chain_backend *backend = self->chain_kernel->data;
+    if (owner && self->nest_kernel) {
+        const nest_backend *backend = self->nest_kernel->data;
         int64_t size = size_of_call(op, args);
-        gains = op_may_fuse(op) && size >= backend->least_elements;
+        bool may_fuse = op_may_fuse(op) || op->tags & (JOINS | GATHERS) || (op->tags & FOLDS && found.follows_tape);
+        gains = (may_fuse && size >= backend->least_elements) || self->tape.is_repeated;
         if (!gains && found.follows_tape && !may_be_view(op) && is_lone(self)) {
             MOTH_TRY(flush_lone(self));
             found.follows_tape = false;
         }
         gains |=
-            is_graph ? found.follows_tape && may_be_view(op) : found.follows_tape || size >= MANY_ELEMENTS;
+            is_graph ? found.follows_tape && (may_be_view(op) || self->tape.has_expanded) : found.follows_tape || size >= MANY_ELEMENTS;
         found.has_exposed &= !is_graph; /* no script runs between the ops of a graph */
         is_probed = found.has_exposed && probe_is_on(&owner->probe);
         gains &= !(found.has_exposed && found.has_large_exposed && !probe_trusts(&owner->probe));
@@ -418,11 +409,11 @@ static moth_status offer_kernel(recorder *self, compiled *owner, const moth_op *
         *outcome = flush_for(self, op, args, VERDICT_FLUSH);
         return MOTH_OK;
     }
-    if (gains && !found.is_unusual && may_wait(op))
+    if (gains && !found.is_unusual && may_wait(self, op, args))
         MOTH_TRY(defer(self, owner, op, args, &found, results, outcome));
     if (*outcome == VERDICT_DONE)
         return MOTH_OK;
-    if (found.follows_tape) {
+    if (found.follows_tape || self->tape.is_repeated) {
         *outcome = flush_for(self, op, args, VERDICT_FLUSH);
     } else if (owner && (is_probed || may_be_view(op))) {
         *outcome = VERDICT_DONE;

@@ -48,6 +48,13 @@ moth_status recorder_settle(moth_context *context, const moth_tensor *x);
 /* Runs the tape. A want of memory runs the collector. `returned` is a function that has returned, or NULL. */
 moth_status recorder_flush(moth_context *context, const compiled *returned);
 
+/* The step of a loop is recorded once, after recorder_start_step, and only if no offer of its calls asks for a flush.
+ * recorder_repeat then runs it, as often as it is called. All its tensors stay where they are, so the caller changes
+ * their elements in between. recorder_end_step follows in any case. */
+void recorder_start_step(moth_context *context);
+moth_status recorder_repeat(moth_context *context);
+void recorder_end_step(moth_context *context);
+
 /* Notes that host memory has been borrowed. A function that does that may also release it before it returns,
  * so its ops on host memory are never deferred. */
 void recorder_note_borrowing(moth_context *context);

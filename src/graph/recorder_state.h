@@ -36,11 +36,24 @@ struct recorder {
     int next_kernel;
     int64_t failures;                   /* how many tapes have been dropped */
     const moth_device *device, *meta;   /* the last that an op ran on; the one without elements */
-    const implementation *chain_kernel; /* of that device, or NULL */
+    const implementation *nest_kernel; /* of that device, or NULL */
 };
 
 /* Lets go of a compiled function's plans. */
 void recorder_forget(recorder *self, compiled *function);
+
+/* ---- kinds.c ---- */
+
+/* Whether some calls of the op are of KIND_MAP. */
+static inline bool op_may_fuse(const moth_op *op) {
+    return op->tags & COPIES || (op->tags & TAG_POINTWISE && op->schema->arg_count <= NEST_ARGS);
+}
+
+/* Whether a call's indices are there to be read, and are all in range, so that it cannot fail. */
+bool kind_checks_indices(const recorder *self, const moth_op *op, const moth_value *args);
+
+/* Sets the kind of the tape's last op, and what goes with that. */
+void kind_assign(recorder *self, bool checks_elements);
 
 /* ---- flush.c ---- */
 
@@ -68,7 +81,7 @@ void flush_abandon(recorder *self);
 /* The bytes of the results that the script holds, and that the plan does not dare to discard. */
 int64_t fates_bytes_in_doubt(recorder *self, const plan *planned, bool has_returned);
 
-/* Decides which of the tape's results are stored and which get recipes, and which ops must run for that. */
+/* Decides which of the tape's results are stored and which get recipes. */
 void fates_decide(recorder *self, plan *planned, bool has_returned);
 
 #endif

@@ -12,6 +12,7 @@ typedef struct runner {
     moth_context *context;
     const moth_graph *graph;
     moth_value *values;   /* each owns what it points to */
+    bool is_step;         /* of a loop: it is only recorded, and fails at what cannot be */
     moth_tensor **listed; /* room for the lists of one step */
 } runner;
 
@@ -53,6 +54,8 @@ static moth_status call_op(runner *self, const step *each, const moth_value *arg
         }
         MOTH_TRY(dispatch_choose(context, op, args, &chosen));
         status = recorder_offer(context, recorder_graphs(context), op, &chosen, args, results, &outcome);
+        if (self->is_step && (status != MOTH_OK || outcome >= VERDICT_FLUSH || chosen.route != ROUTE_NATIVE))
+            return MOTH_ERROR;
     } while (status == MOTH_OK && outcome >= VERDICT_FLUSH);
     if (status == MOTH_OK && outcome == VERDICT_RUN && chosen.route == ROUTE_NATIVE) {
         moth_value own[MAX_ARGS];
@@ -79,6 +82,8 @@ __attribute__((noinline)) static moth_status run_call(runner *self, const step *
 }
 
 static moth_status run_intrinsic(runner *self, const step *each) {
+    if (each->body && self->is_step)
+        return MOTH_ERROR;
     if (each->body)
         MOTH_TRY(recorder_flush(self->context, NULL));
     const operand *args = each->arg_count ? &self->graph->args.items[each->first_arg] : NULL;
@@ -95,7 +100,7 @@ static moth_status run_steps(runner *self) {
         for (int i = each->first_release; i >= 0; i = graph->next_release[i])
             moth_value_release(&self->values[i]);
     }
-    return recorder_flush(self->context, NULL);
+    return self->is_step ? MOTH_OK : recorder_flush(self->context, NULL);
 }
 
 static moth_status copy_outputs(const runner *self, moth_value *outputs) {
@@ -111,8 +116,7 @@ static moth_status copy_outputs(const runner *self, moth_value *outputs) {
     return MOTH_OK;
 }
 
-moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
-                      moth_value *outputs) {
+static moth_status run(moth_context *context, const moth_graph *graph, const moth_value *inputs, moth_value *outputs, bool is_step) {
     MOTH_TRY(recorder_open(context));
     size_t value_bytes = (size_t)graph->value_count * sizeof(moth_value);
     size_t bytes = sizeof(runner) + value_bytes + (size_t)graph->most_listed * sizeof(moth_tensor *);
@@ -121,6 +125,7 @@ moth_status graph_run(moth_context *context, const moth_graph *graph, const moth
         return context_no_memory(context);
     self->context = context;
     self->graph = graph;
+    self->is_step = is_step;
     self->values = (moth_value *)(self + 1);
     self->listed = (moth_tensor **)(self->values + graph->value_count);
     memset(self->values, 0, value_bytes);
@@ -138,9 +143,18 @@ moth_status graph_run(moth_context *context, const moth_graph *graph, const moth
         if (self->values[i].kind != MOTH_KIND_NONE)
             moth_value_release(&self->values[i]);
     }
-    recorder_flush(context, NULL); /* the writes before a step that failed */
+    if (!is_step)
+        recorder_flush(context, NULL); /* the writes before a step that failed */
     pool_give(context->pool, self, bytes, (charge){0});
     return status;
+}
+
+moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs, moth_value *outputs) {
+    return run(context, graph, inputs, outputs, false);
+}
+
+bool graph_record_step(moth_context *context, const moth_graph *graph, const moth_value *inputs, moth_value *outputs) {
+    return run(context, graph, inputs, outputs, true) == MOTH_OK;
 }
 
 bool graph_input_accepts(const moth_graph_input *wanted, const moth_value *given) {

@@ -1,8 +1,10 @@
 /* The loop of moth.scan. The body's inputs are the carries, a row of each of the xs, and then values that are
  * the same at every step. Its outputs are the next carries, and then a row of each stacked result. */
 #include "core/dtype.h"
+#include "core/dtype.h"
 #include "format.h"
 #include "intrinsics.h"
+#include "recorder.h"
 
 #include <string.h>
 
@@ -114,6 +116,96 @@ static moth_status run_step(const loop *self, int64_t position) {
     return MOTH_OK;
 }
 
+/* ---- One recording for all steps ----
+ *
+ * A step of small tensors on the CPU is recorded and planned once, on carries and rows that stay where they are.
+ * Between the steps their elements are copied, which for large ones would cost more than recording each step. */
+
+enum { FEWEST_REPEATS = 4, MOST_COPIED_BYTES = 1 << 20 };
+
+static size_t bytes_of(const moth_tensor *x) {
+    return (size_t)(x->numel * dtype_size(x->dtype));
+}
+
+static bool is_copied_simply(const moth_value *value) {
+    return is_dense(value) && value->tensor->device == device_default() && value->tensor->contiguous && value->tensor->numel > 0;
+}
+
+/* Replaces the carries by copies, and makes room for a row of each of the xs. */
+static bool make_places(const loop *self) {
+    moth_context *context = self->call->context;
+    size_t bytes = 0;
+    for (int i = 0; i < self->carries + self->xs; i++) {
+        const moth_tensor *x = given(self, i)->tensor;
+        bool is_row = i >= self->carries;
+        bytes += bytes_of(x) / (size_t)(is_row ? self->count : 1);
+        if (bytes > MOST_COPIED_BYTES || x->device != device_default() || (is_row && !is_copied_simply(given(self, i))))
+            return false;
+        moth_tensor *place = tensor_new(context->pool, x->device, x->dtype, x->ndim - is_row, x->shape + is_row);
+        if (!place || (!is_row && copy_elements(context, place, self->inputs[i].tensor) != MOTH_OK)) {
+            moth_tensor_release(place);
+            return false;
+        }
+        moth_value_release(&self->inputs[i]);
+        self->inputs[i] = value_of_tensor(place);
+    }
+    return true;
+}
+
+/* The next carry is copied over the last, so it must not lie in another. */
+static bool outputs_suit(const loop *self) {
+    for (int i = 0; i < self->body->outputs.count; i++) {
+        if (!is_copied_simply(&self->outputs[i]))
+            return false;
+        const moth_tensor *x = self->outputs[i].tensor;
+        for (int k = 0; i < self->carries && k < i; k++) {
+            if (tensor_of(x)->storage == tensor_of(self->inputs[k].tensor)->storage)
+                return false;
+        }
+        if ((i < self->carries ? check_output(self, i, self->inputs[i].tensor, 0) : make_result(self, i, x, true)) != MOTH_OK)
+            return false;
+    }
+    return true;
+}
+
+static moth_status repeat_step(const loop *self, int64_t position) {
+    const moth_value *results = intrinsic_results(self->call);
+    for (int i = self->carries; i < self->carries + self->xs; i++) {
+        size_t bytes = bytes_of(self->inputs[i].tensor);
+        memcpy(self->inputs[i].tensor->data, (const char *)given(self, i)->tensor->data + (size_t)position * bytes, bytes);
+    }
+    MOTH_TRY(recorder_repeat(self->call->context));
+    for (int i = self->carries; i < self->body->outputs.count; i++) {
+        size_t bytes = bytes_of(self->outputs[i].tensor);
+        memcpy((char *)results[i].tensor->data + (size_t)position * bytes, self->outputs[i].tensor->data, bytes);
+    }
+    for (int i = 0; i < self->carries; i++)
+        memmove(self->inputs[i].tensor->data, self->outputs[i].tensor->data, bytes_of(self->outputs[i].tensor));
+    return MOTH_OK;
+}
+
+/* Gives how many steps it has run. It stops before one that fails, which then fails, or finds memory, by itself. */
+__attribute__((noinline)) static int64_t run_recorded(const loop *self, bool reverse) {
+    moth_context *context = self->call->context;
+    int64_t done = 0;
+    if (self->count < FEWEST_REPEATS || !make_places(self))
+        return 0;
+    recorder_start_step(context);
+    bool goes_on = graph_record_step(context, self->body, self->inputs, self->outputs) && outputs_suit(self);
+    while (goes_on && done < self->count) {
+        moth_generator before = context->generator;
+        goes_on = repeat_step(self, reverse ? self->count - 1 - done : done) == MOTH_OK;
+        done += goes_on;
+        context->generator = goes_on ? context->generator : before;
+    }
+    recorder_end_step(context);
+    for (int i = 0; i < self->body->outputs.count; i++)
+        moth_value_release(&self->outputs[i]);
+    return done;
+}
+
+/* ---- The loop ---- */
+
 static moth_status run_loop(const loop *self) {
     moth_context *context = self->call->context;
     for (int i = 0; i < self->body->inputs.count; i++) {
@@ -125,7 +217,7 @@ static moth_status run_loop(const loop *self) {
         MOTH_TRY(moth_value_copy(context, input, &self->inputs[i]));
     }
     bool reverse = intrinsic_arg(self->call, SCAN_REVERSE)->boolean;
-    for (int64_t done = 0; done < self->count; done++)
+    for (int64_t done = run_recorded(self, reverse); done < self->count; done++)
         MOTH_TRY(run_step(self, reverse ? self->count - 1 - done : done));
     for (int i = 0; i < self->carries; i++) { /* a copy, as a carry may be a view of an input or of another */
         MOTH_TRY(make_result(self, i, self->inputs[i].tensor, false));

@@ -53,6 +53,11 @@ bool tensors_clash(const moth_tensor *a, const moth_tensor *b) {
            !are_same(a, b);
 }
 
+bool views_overlap(const tape *self, int a, int b) {
+    const tape_view *earlier = &self->views.items[a < b ? a : b], *later = &self->views.items[a < b ? b : a];
+    return a == b || ((earlier->is_written || later->is_written) && tensors_clash(earlier->tensor, later->tensor));
+}
+
 /* ---- Finding ---- */
 
 /* The slot that has the address, or else the empty one where it would go. */
@@ -152,6 +157,7 @@ static int add_view(tape *self, const moth_tensor *x, int buffer) {
             return i;
     }
     self->views.items[self->views.count] = (tape_view){x, buffer, home->newest_view};
+    home->first_view = home->view_count ? home->first_view : self->views.count;
     self->is_full |= ++home->view_count >= MOST_VIEWS;
     return home->newest_view = self->views.count++;
 }
@@ -246,8 +252,11 @@ moth_status tape_op_run(moth_context *context, const tape_op *self, storage *con
         end->over->awaits_write = end->awaits_write;
     }
     for (int i = 0; i < op->schema->result_count; i++) {
-        if (!op->in_place)
+        const moth_tensor *result = results[i].tensor;
+        if (!op->in_place && made[i]->data == NO_ELEMENTS)
             storage_take_elements(made[i], results[i].tensor);
+        else if (!op->in_place) /* in the step of a loop, whose nests are bound to that memory */
+            memcpy(made[i]->data, result->data, (size_t)(result->numel * dtype_size(result->dtype)));
         moth_tensor_release(results[i].tensor);
     }
     return MOTH_OK;
@@ -262,7 +271,7 @@ void tape_clear(tape *self, pool *memory) {
     int count = self->tensors.count;
     self->ops.count = self->accesses.count = self->tensors.count = self->views.count = self->buffers.count =
         0;
-    self->is_full = false;
+    self->is_full = self->has_expanded = false;
     self->made_bytes = 0;
     for (int i = 0; i < count; i++)
         moth_tensor_release(self->tensors.items[i]);

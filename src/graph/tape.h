@@ -7,6 +7,7 @@
 #ifndef MOTH_TAPE_H
 #define MOTH_TAPE_H
 
+#include "base/array.h"
 #include "core/call.h"
 #include "core/context.h"
 
@@ -16,15 +17,30 @@ enum { FEW_ELEMENTS = 2048 };
 /* An operand in host memory is copied if it has fewer elements, and a write to it is not deferred. */
 enum { FEW_HOST_ELEMENTS = 8192 };
 
+/* How an op can be part of a loop nest; see placement.h for tails and long dimensions. */
+typedef enum op_kind {
+    KIND_ALONE,      /* it cannot, and runs by its own kernel */
+    KIND_MAP,        /* pointwise, a copy or a fill */
+    KIND_JOIN,       /* pad, cat or stack */
+    KIND_GATHER,     /* index_select, whose indices have been checked */
+    KIND_SHORT_FOLD, /* a reduction of at most the tail */
+    KIND_LONG_FOLD   /* any other */
+} op_kind;
+
 /* A call, with its own copy of its lists and strings. It may outlast the tape, as a recipe. */
 typedef struct tape_op {
     const moth_op *op;
     const moth_device *device;
     size_t bytes;
     moth_dtype promoted;
-    bool may_fuse;
-    bool is_live; /* the run needs it */
+    op_kind kind;
+    unsigned reduced; /* a bit for each dimension that a reduction takes away */
+    unsigned dims;    /* those of them with several elements; or those along which it joins or gathers */
+    bool is_expanded; /* it has far more elements than the memory that it is computed from */
     int first_access, access_count;
+    /* These are for while a plan is built. */
+    int domain; /* ops that loop over the same long sizes have the same number */
+    int kernel, seen_by, inlined_in, inlinings, instance;
     /* The rest is for recipe.c. */
     struct plan *plan;
     struct recorder *recorder;
@@ -39,6 +55,7 @@ enum { AS_RESULT = -1 };
 typedef struct tape_access {
     moth_tensor *tensor;
     int view;
+    int source; /* while a plan is built: the op that a nest computes it by, or -1 if it is loaded */
     short arg; /* or AS_RESULT. An op's results are its last accesses */
     bool writes;
 } tape_access;
@@ -49,8 +66,10 @@ typedef struct tape_view {
     int earlier; /* view of the same buffer, or -1 */
     bool is_written;
     uint64_t sample;           /* of host memory; see probe.h */
-    int node;                  /* while a chain is built */
-    int last_read, last_write; /* kernels, while a plan is built */
+    /* The rest is for while a plan is built. A far read is of other elements than the loop is at. */
+    int writer;                               /* the last op */
+    int last_read, last_far_read, last_write; /* kernels */
+    int stored_by;
 } tape_view;
 
 /* What becomes of a storage that the tape makes. */
@@ -68,15 +87,21 @@ typedef struct tape_buffer {
     storage *storage;
     int maker;                   /* an op, or -1 */
     int first_write, last_write; /* ops that are in place, or -1 */
-    int newest_view, view_count;
+    int newest_view, view_count, first_view;
+    int64_t footprint; /* if an op that fuses has last written it: the most elements in memory that go into it */
     int tensor_count;
     bool is_wanted;         /* the script is known to need its elements */
     bool is_differentiated; /* a backward pass that releases its graph has read it */
+    bool is_needed; /* while a plan is built: a later kernel or the script reads its memory */
     /* The rest is for fates.c. */
-    bool is_held, is_needed, spans_kernels, needs_safe_recipe;
-    int last_kernel, recipe_depth;
+    bool is_held, needs_safe_recipe;
+    int recipe_depth;
     fate fate;
 } tape_buffer;
+
+static inline bool is_stored(const tape_buffer *self) {
+    return self->maker < 0 || self->fate == FATE_STORED || self->fate == FATE_WATCHED;
+}
 
 typedef struct tape_slot {
     const void *address; /* a tensor or a storage */
@@ -100,6 +125,8 @@ typedef struct tape {
     int64_t generation;         /* from 1 */
     int64_t made_bytes;         /* of all its results, if they were stored */
     bool shares_all;            /* every storage that it has not made is SHARED */
+    bool is_repeated;           /* it is the step of a loop, so all that can be is deferred */
+    bool has_expanded;          /* an op, other than a fill, that a flush might have to store */
     bool is_full;
 } tape;
 
@@ -108,6 +135,9 @@ bool writes_argument(const moth_op *op, const moth_value *args, int index);
 
 /* Whether one pass could write an element of the one tensor before it has read that of the other. */
 bool tensors_clash(const moth_tensor *a, const moth_tensor *b);
+
+/* Whether two views of a buffer are the same, or clash and one is written. */
+bool views_overlap(const tape *self, int a, int b);
 
 /* NULL if the tape has no buffer for the storage. */
 tape_buffer *tape_find(const tape *self, const storage *over);
@@ -142,6 +172,10 @@ static inline tape_buffer *buffer_of(const tape *self, const tape_access *access
     for (tape_access *each = accesses_of(self, op), *last_ = each + (self)->ops.items[op]->access_count;     \
          each < last_; each++)
 // NOLINTEND(bugprone-macro-parentheses)
+
+/* Appends to a TAPE_LIST, and gives the new item's address; NULL if memory ran out. */
+#define LIST_ADD(list) \
+    (ARRAY_RESERVE((list).items, (list).capacity, (list).count + 1) ? &(list).items[(list).count++] : NULL)
 
 /* The access by which an op that may fuse gives its result. */
 static inline tape_access *target_of(const tape *self, int op) {

@@ -103,24 +103,21 @@ static int next_kernel(lua_State *L) {
     const recorder *all = bridge_of(L)->context->recorder;
     if (!all->running)
         return 0;
-    const plan_kernel *kernel = &all->running->kernels[all->next_kernel];
+    const plan *planned = all->running;
+    const plan_kernel *kernel = &planned->kernels.items[all->next_kernel];
     const tape *recorded = &all->tape;
-    const char *names[MOST_DESCRIBED], *device = NULL;
+    const int *ops = planned->lists.items + kernel->first_op;
+    const char *names[MOST_DESCRIBED], *device = recorded->ops.items[*ops]->device->name;
     int64_t numbers[MOST_DESCRIBED], bytes = 0;
     int count = 0;
-    for (const int *op = all->running->order + kernel->first, *end = op + kernel->count; op < end; op++) {
-        if (!recorded->ops.items[*op]->is_live)
-            continue;
-        const tape_access *target = target_of(recorded, *op);
-        const tape_buffer *buffer = buffer_of(recorded, target);
-        if (buffer->maker < 0 || buffer->spans_kernels || buffer->fate == FATE_STORED ||
-            buffer->fate == FATE_WATCHED)
-            bytes += target->tensor->numel * dtype_size(target->tensor->dtype);
-        device = recorded->ops.items[*op]->device->name;
-        if (count < MOST_DESCRIBED) {
-            names[count] = recorded->ops.items[*op]->op->name;
-            numbers[count++] = all->recorded - recorded->ops.count + *op + 1;
-        }
+    for (; count < kernel->op_count && count < MOST_DESCRIBED; count++) {
+        names[count] = recorded->ops.items[ops[count]]->op->name;
+        numbers[count] = all->recorded - recorded->ops.count + ops[count] + 1;
+    }
+    const tape_access *last = NULL; /* each component of an unrolled store is listed */
+    FOR_EACH_KERNEL_ACCESS(each, planned, kernel, recorded) {
+        bytes += each->writes && each != last ? each->tensor->numel * dtype_size(each->tensor->dtype) : 0;
+        last = each;
     }
     lua_createtable(L, 0, 6);
     set_string(L, "device", device);

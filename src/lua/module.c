@@ -125,6 +125,7 @@ static const luaL_Reg *const files[] = {
 #ifndef BUILD_WITHOUT_GRAPHS
     graph_functions,
     compiled_functions,
+    loop_functions,
 #endif
     call_functions,
     definition_functions,

@@ -194,7 +194,7 @@ const op_row index_ops[] = {
     OP("index(Tensor x, Tensor?[] indices) -> Tensor", CHECKS_ELEMENTS, index_read),
     OP("index_put(Tensor x, Tensor?[] indices, Tensor|Scalar values, bool accumulate=False) -> Tensor",
        WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, index_put),
-    OP("index_select(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS, index_select),
+    OP("index_select(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS | GATHERS, index_select),
     OP("index_add(Tensor x, dim dim, Tensor index, Tensor source) -> Tensor",
        WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, index_add),
     OP("gather(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS, gather),

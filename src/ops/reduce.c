@@ -69,11 +69,11 @@ static moth_status assert_all(moth_call *call) {
 #define OVER_DIM "(Tensor x, dim? dim=None, bool keepdim=False) -> (Tensor values, Tensor indices)"
 
 const op_row reduce_ops[] = {
-    OP("sum" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | CAST_FLOAT32, accumulating),
+    OP("sum" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | CAST_FLOAT32 | FOLDS, accumulating),
     OP("prod" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | CAST_FLOAT32, accumulating),
-    OP("mean" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION, mean),
-    OP("amax" OVER_DIMS ") -> Tensor", TAG_REDUCTION, extreme),
-    OP("amin" OVER_DIMS ") -> Tensor", TAG_REDUCTION, extreme),
+    OP("mean" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | FOLDS, mean),
+    OP("amax" OVER_DIMS ") -> Tensor", TAG_REDUCTION | FOLDS, extreme),
+    OP("amin" OVER_DIMS ") -> Tensor", TAG_REDUCTION | FOLDS, extreme),
     OP("any" OVER_DIMS ") -> Tensor", TAG_REDUCTION | TAG_DISCRETE, truth),
     OP("all" OVER_DIMS ") -> Tensor", TAG_REDUCTION | TAG_DISCRETE, truth),
     OP("max" OVER_DIM, TAG_REDUCTION, extreme_and_index),

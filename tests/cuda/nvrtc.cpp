@@ -33,10 +33,10 @@ static struct uint3 { unsigned x, y, z; } threadIdx, blockIdx, blockDim, gridDim
 const char AFTER[] = R"(
 static void run(const void *given, const uint3 *place) {
     threadIdx = place[0], blockIdx = place[1], blockDim = place[2], gridDim = place[3];
-    chain(*(const arguments *)given);
+    nest(*(const arguments *)given);
 }
 struct { size_t bytes; void (*run)(const void *, const uint3 *); } typedef entry;
-extern "C" { entry emulated_chain = {sizeof(arguments), run}; }
+extern "C" { entry emulated_nest = {sizeof(arguments), run}; }
 )";
 
 struct entry {
@@ -65,7 +65,7 @@ bool suits_real_nvrtc(emulated_program &self, int option_count, const char *cons
     nvrtcProgram program = nullptr;
     size_t size = 0;
     REAL(nvrtcCreateProgram)
-    (&program, self.source, "chain.cu", (int)self.names.size(), self.headers.data(), self.names.data());
+    (&program, self.source, "nest.cu", (int)self.names.size(), self.headers.data(), self.names.data());
     nvrtcResult result = REAL(nvrtcCompileProgram)(program, option_count, options);
     REAL(nvrtcGetProgramLogSize)(program, &size);
     self.log.resize(size);

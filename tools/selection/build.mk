@@ -76,7 +76,7 @@ endif
 
 # ---- What the compiler is told ----
 
-LEFT_OUT_SOURCES := $(if $(EMBEDDED),,src/lua/%) $(if $(HAS_GRAPHS),,src/graph/% src/lua/graph%) \
+LEFT_OUT_SOURCES := $(if $(EMBEDDED),,src/lua/%) $(if $(HAS_GRAPHS),,src/graph/% src/lua/graph% backends/cpu/fuse/%) \
 	$(if $(filter sparse,$(BACKENDS)),,backends/sparse/%) $(if $(HAS_BLAS),,backends/cpu/blas.c)
 
 upper = $(shell echo $1 | tr a-z A-Z)

@@ -1,84 +1,119 @@
-/* Fits a chain's instructions to the addresses, sizes and numbers of one run. See fuse.h. */
-#include "common/chain_ops.h"
-#include "common/dims.h"
+/* Fits a nest's instructions to the addresses, sizes and numbers of one run. See fuse.h. */
+#include "common/nest_ops.h"
 #include "cpu/convert.h"
 #include "fuse.h"
 
 #include <limits.h>
 
+static bool keeps_its_buffer(const instruction *each) {
+    return each->motion == MOTION_CONSTANT || each->motion == MOTION_FIXED || each->is_total;
+}
+
 /* A buffer is given again only after the instruction that last reads it. */
 static void give_buffers(fused *self) {
-    short busy_until[self->count];
-    busy_until[0] = -1;
-    self->element_bytes = self->buffer_count = 1;
+    short *busy_until = self->active;
+    self->element_bytes = 1;
+    self->buffer_count = 0;
     for (int i = 0; i < self->count; i++) {
         instruction *each = &self->instructions[i];
-        if (each->action == FUSE_NONE)
+        if (each->action == FUSE_NONE || each->is_inner)
             continue;
-        int free = 0; /* what repeats needs a buffer that nothing else has had */
-        while (free < self->buffer_count && busy_until[free] >= (each->repeats ? 0 : i))
+        int free = keeps_its_buffer(each) ? self->buffer_count : 0;
+        while (free < self->buffer_count && busy_until[free] >= i)
             free++;
         self->buffer_count += free == self->buffer_count;
-        busy_until[free] = each->last_use;
-        if (each->repeats)
-            busy_until[free] = SHRT_MAX;
+        busy_until[free] = (short)(keeps_its_buffer(each) ? SHRT_MAX : each->last_use);
         each->buffer = (short)free;
-        each->size = (short)moth_dtype_size(each->dtype);
         if (each->size > self->element_bytes)
             self->element_bytes = each->size;
     }
+    self->active_count = 0;
+    for (int i = 0; i < self->count; i++) {
+        const instruction *each = &self->instructions[i];
+        bool is_idle = each->motion == MOTION_CONSTANT || each->motion == MOTION_FIXED || (each->is_inner && each->runs_at != i);
+        if (each->action != FUSE_NONE && !is_idle)
+            self->active[self->active_count++] = (short)i;
+    }
 }
 
-/* The least multiple of `unit` that is one of `size` too, or 0 if that would be over `most`. */
-static int64_t common_multiple(int64_t unit, int64_t size, int64_t most) {
-    for (int64_t multiple = unit; size > 0 && size <= most && multiple <= most; multiple += unit) {
+/* The least multiple of `unit` that is one of `size` too, or 0 if that would be over MOST_UNIT. */
+static int64_t common_multiple(int64_t unit, int64_t size) {
+    enum { MOST_UNIT = 170 };
+    for (int64_t multiple = unit; size > 0 && size <= MOST_UNIT && multiple <= MOST_UNIT; multiple += unit) {
         if (multiple % size == 0)
             return multiple;
     }
     return 0;
 }
 
-/* A block is whole vectors, and if there is room, whole rows and whole periods of what is broadcast. The
- * buffers fit the first cache, unless blocks would then be so short that calling the loops costs more. */
-static void choose_block(fused *self) {
-    enum { CACHE_BYTES = 32 << 10, LEAST_BLOCK = 256, MOST_UNIT = 170 };
-    int64_t unit = common_multiple(LANES, self->columns, MOST_UNIT);
-    unit = unit ? unit : LANES;
-    for (instruction *each = self->instructions; each < self->instructions + self->count; each++) {
-        int64_t wider = common_multiple(unit, each->period, MOST_UNIT);
-        each->repeats = wider && each->home < 0;
-        unit = wider ? wider : unit;
+/* A flat block is whole periods of what repeats, which widens `*unit`. */
+static motion motion_of(const fused *self, const instruction *load, int64_t *unit) {
+    if (load->source < 0)
+        return MOTION_CONSTANT;
+    const layout *where = &self->layout;
+    const stream *from = &self->streams[load->source];
+    int last = where->walk_ndim - 1;
+    bool is_constant = from->is_plain;
+    for (int d = 0; d <= last; d++)
+        is_constant &= from->walk[d] == 0;
+    if (is_constant)
+        return MOTION_CONSTANT;
+    if (from->is_plain && from->walk[last] == load->size && from->own.dtype == load->dtype && !load->is_stored)
+        return MOTION_DIRECT;
+    if (from->is_plain && from->walk[last] == 0)
+        return MOTION_FILLED;
+    if (where->is_flat && !from->own.is_ranged && from->own.index < 0) {
+        int64_t wider = common_multiple(*unit, strided_period(&from->linear));
+        *unit = wider ? wider : *unit;
+        return wider ? MOTION_FIXED : MOTION_MOVED;
     }
-    give_buffers(self);
-    int64_t fitting = smaller(CACHE_BYTES / self->element_bytes / self->buffer_count, BLOCK);
-    self->block = (fitting > LEAST_BLOCK ? fitting : LEAST_BLOCK) / unit * unit;
+    return from->is_plain && last > 0 && from->walk[last - 1] == 0 ? MOTION_FIXED : MOTION_MOVED;
 }
 
-void fuse_bind(fused *self, const chain *source, const moth_tensor *model) {
-    int order[MOTH_MAX_DIMS];
-    memory_order(model, order);
-    int64_t columns = model->shape[order[model->ndim - 1]];
-    bool has_changed = columns != self->columns;
-    self->columns = columns;
-    for (const store *each = self->stores; each < self->stores + self->store_count; each++) {
-        moth_value target = {MOTH_KIND_TENSOR, .tensor = source->nodes[each->stream].target};
-        self->streams[each->stream] = strided_broadcast(&target, model->ndim, model->shape, order);
+/* A block is whole vectors, and an even share of a row. The buffers fit the first cache, unless blocks would then be
+ * so short that calling the loops costs more. The bits of a total depend on the blocks that go into it. */
+static void choose_block(fused *self, int64_t unit) {
+    enum { CACHE_BYTES = 32 << 10, LEAST_BLOCK = 256 };
+    const layout *where = &self->layout;
+    int64_t most = smaller(CACHE_BYTES / self->element_bytes / self->buffer_count, self->is_exact ? 4 * BLOCK : BLOCK);
+    most = where->reduced && !where->folds_rows ? BLOCK : most > LEAST_BLOCK ? most : LEAST_BLOCK;
+    int64_t columns = where->walk[where->walk_ndim - 1];
+    self->block = divide_up(divide_up(columns, divide_up(columns, most / unit * unit)), unit) * unit;
+}
+
+static void bind_parameters(const instruction *each, parameters *into, const nest *source) {
+    for (int i = 0; i < MAX_PARAMETERS; i++) {
+        const moth_value *number = each->parameter_nodes[i] >= 0 ? &source->nodes[each->parameter_nodes[i]].leaf : NULL;
+        if (number)
+            convert_one((char *)into + (ptrdiff_t)i * each->size, each->dtype, &number->integer, number_dtype(number));
     }
-    for (instruction *each = self->instructions; each < self->instructions + self->count; each++) {
-        if (each->action == FUSE_LOAD) {
-            strided *stream = &self->streams[each->source];
-            *stream = strided_broadcast(&source->nodes[each->source].leaf, model->ndim, model->shape, order);
-            has_changed |= each->period != strided_period(stream);
-            each->period = strided_period(stream);
-        }
-        for (int i = 0; each->action == FUSE_APPLY && i < 3; i++) {
-            if (each->parameter_nodes[i] < 0)
-                continue;
-            const moth_value *number = &source->nodes[each->parameter_nodes[i]].leaf;
-            convert_one((char *)&each->parameters + (ptrdiff_t)i * moth_dtype_size(each->dtype), each->dtype,
-                        &number->integer, number_dtype(number));
-        }
+    if (each->is_total)
+        convert_one(into, each->dtype, &(int64_t){1}, MOTH_INT64);
+}
+
+void fuse_bind(fused *self, const nest *source) {
+    layout *where = &self->layout;
+    layout_find(where, self->streams, source);
+    int64_t unit = where->is_flat ? common_multiple(LANES, where->shape[where->ndim - 1]) : 0;
+    bool has_changed = self->buffer_count == 0;
+    unit = unit ? unit : LANES;
+    self->scalars = 0;
+    for (int i = 0; i < self->count; i++) {
+        instruction *each = &self->instructions[i];
+        if (each->action == FUSE_APPLY)
+            bind_parameters(each, &self->parameters[i], source);
+        const stream *home = each->home >= 0 ? &self->streams[each->home] : NULL;
+        each->is_at_home = home && home->is_plain && home->walk[where->walk_ndim - 1] == each->size;
+        if (each->action != FUSE_LOAD)
+            continue;
+        motion found = motion_of(self, each, &unit);
+        bool is_one_value = found == MOTION_CONSTANT || found == MOTION_FILLED;
+        has_changed |= found != each->motion;
+        each->motion = found;
+        each->is_scalar = is_one_value && !each->needs_block;
+        self->scalars = is_one_value ? (self->scalars + (uint64_t)each->leaf + 1) * UINT64_C(0x9e3779b97f4a7c15) : self->scalars;
     }
     if (has_changed)
-        choose_block(self);
+        give_buffers(self);
+    choose_block(self, unit);
 }

@@ -1,26 +1,26 @@
-/* From a chain to instructions. See fuse.h. */
-#include "common/chain_ops.h"
+/* From a nest to instructions. See fuse.h. */
+#include "common/nest_ops.h"
 #include "cpu/convert.h"
 #include "fuse.h"
 
 /* Where a node's elements are. */
 typedef struct whereabouts {
-    short uses;                 /* by other nodes, and by a target */
+    short uses;                 /* by other nodes, and by stores */
     short held;                 /* the register with an op's result, exactly, in some dtype */
     short as[MOTH_FLOAT64 + 1]; /* those with its elements in each dtype, or -1 */
 } whereabouts;
 
 typedef struct translator {
-    chain_node *nodes;
+    nest_node *nodes;
     fused *made;
     whereabouts *of;
 } translator;
 
 /* As a single op does: an operand may be wider than the dtype that it promotes to. */
-static moth_dtype loop_dtype(const chain_node *nodes, const chain_node *node) {
+static moth_dtype loop_dtype(const nest_node *nodes, const nest_node *node) {
     moth_dtype dtype = computing_dtype(node->promoted);
-    for (int i = 0; dtype == MOTH_INT32 && i < scalar_functions[node->function].operands; i++) {
-        const chain_node *arg = &nodes[node->args[i]];
+    for (int i = 0; dtype == MOTH_INT32 && i < scalar_functions[node->function].nameerands; i++) {
+        const nest_node *arg = &nodes[node->args[i]];
         if (arg->leaf.kind == MOTH_KIND_INT ? arg->leaf.integer != (int32_t)arg->leaf.integer
                                             : arg->dtype == MOTH_INT64)
             dtype = MOTH_INT64;
@@ -32,10 +32,10 @@ static bool has_loop(moth_dtype dtype, int function) {
     return loops->of[dtype] && loops->of[dtype]->pointwise[function];
 }
 
-bool fuse_accept(chain *self, chain_node *node) {
-    if (!chain_lower(self, node))
+static bool accept_op(nest *self, nest_node *node) {
+    if (!nest_lower(self, node))
         return false;
-    if (node->function == CHAIN_CONVERT)
+    if (node->function == NEST_CONVERT)
         return true;
     moth_dtype dtype = computing_dtype(node->promoted);
     for (int i = 0; dtype == MOTH_INT32 && i < node->count; i++) /* see loop_dtype */
@@ -44,10 +44,17 @@ bool fuse_accept(chain *self, chain_node *node) {
            (dtype != MOTH_INT32 || has_loop(MOTH_INT64, node->function));
 }
 
+bool fuse_accept(nest *self) {
+    bool accepts = true;
+    for (nest_node *each = self->nodes; accepts && each < self->nodes + self->node_count; each++)
+        accepts = !each->name || accept_op(self, each);
+    return accepts;
+}
+
 /* ---- Instructions ---- */
 
 static instruction blank(action what, moth_dtype dtype) {
-    return (instruction){what, dtype, .source = -1, .home = -1, .parameter_nodes = {-1, -1, -1}};
+    return (instruction){what, .dtype = dtype, .segment = -1, .size = (short)moth_dtype_size(dtype), .source = -1, .home = -1, .parameter_nodes = {-1, -1, -1}};
 }
 
 static short emit(translator *self, action what, moth_dtype dtype) {
@@ -66,27 +73,28 @@ static short convert(translator *self, short from, moth_dtype dtype) {
 
 static short register_of(translator *self, int node, moth_dtype dtype) {
     short *known = &self->of[node].as[dtype];
-    if (*known < 0 && self->nodes[node].op) {
+    if (*known < 0 && self->nodes[node].name) {
         *known = convert(self, self->of[node].held, dtype);
     } else if (*known < 0) {
         *known = emit(self, FUSE_LOAD, dtype);
-        self->made->instructions[*known].source = (short)node;
+        self->made->instructions[*known].leaf = (short)node;
+        self->made->instructions[*known].source = (short)self->nodes[node].stream;
     }
     return *known;
 }
 
 /* The node, if it is an op that is computed in this dtype and not rounded since; or NULL. */
-static const chain_node *maker_of(const translator *self, int node, moth_dtype dtype) {
-    const chain_node *maker = &self->nodes[node];
-    if (!maker->op || maker->function == CHAIN_CONVERT || loop_dtype(self->nodes, maker) != dtype)
+static const nest_node *maker_of(const translator *self, int node, moth_dtype dtype) {
+    const nest_node *maker = &self->nodes[node];
+    if (!maker->name || maker->function == NEST_CONVERT || loop_dtype(self->nodes, maker) != dtype)
         return NULL;
     return maker->dtype == dtype || scalar_functions[maker->function].is_test ? maker : NULL;
 }
 
 /* If an op is a product with a number, gives true, and the nodes of the other factor and of the number. */
-static bool is_scaling(const translator *self, const chain_node *op, int *factor, int *number) {
+static bool is_scaling(const translator *self, const nest_node *op, int *factor, int *number) {
     for (int i = 0; op && op->function == POINTWISE_mul && i < 2; i++) {
-        if (chain_is_number(&self->nodes[op->args[i]])) {
+        if (nest_is_number(&self->nodes[op->args[i]])) {
             *factor = op->args[!i];
             *number = op->args[i];
             return true;
@@ -95,12 +103,16 @@ static bool is_scaling(const translator *self, const chain_node *op, int *factor
     return false;
 }
 
+static bool has_unit_alpha(const translator *self, const nest_node *sum) {
+    nest_node *alpha = &self->nodes[sum->args[2]];
+    alpha->is_fixed |= nest_number(alpha) == 1;
+    return nest_number(alpha) == 1;
+}
+
 /* The loop of add is a + alpha * b, which rounds as a product and then a sum do. So a + b * number is one. */
-static void absorb_product(const translator *self, const chain_node *node, moth_dtype dtype, int *args) {
-    chain_node *alpha = &self->nodes[args[2]];
-    if (chain_number(alpha) != 1)
+static void absorb_product(const translator *self, const nest_node *node, moth_dtype dtype, int *args) {
+    if (!has_unit_alpha(self, node))
         return;
-    alpha->is_fixed = true;
     if (is_scaling(self, maker_of(self, node->args[1], dtype), &args[1], &args[2]))
         return;
     if (node->function == POINTWISE_add &&
@@ -108,30 +120,30 @@ static void absorb_product(const translator *self, const chain_node *node, moth_
         args[0] = node->args[1];
 }
 
-static bool is_sum(const chain_node *op) {
+static bool is_sum(const nest_node *op) {
     return op && (op->function == POINTWISE_add || op->function == POINTWISE_sub);
 }
 
 /* A sum also does its second term, if that is a sum that nothing else needs. */
-static void absorb_sum(const translator *self, const chain_node *node, instruction *made, int *args) {
-    const chain_node *inner = maker_of(self, args[1], made->dtype);
+static void absorb_sum(const translator *self, const nest_node *node, instruction *made, int *args) {
+    const nest_node *inner = maker_of(self, args[1], made->dtype);
     if (!is_sum(inner) || self->of[args[1]].uses > 1)
         return;
-    int terms[CHAIN_ARGS];
+    int terms[NEST_ARGS];
     memcpy(terms, inner->args, sizeof terms);
     absorb_product(self, inner, made->dtype, terms);
     made->parameter_nodes[1] = (short)terms[2];
     args[1] = terms[0];
     args[2] = terms[1];
     made->count = 3;
-    const chain_loops *own = BEST_LEVEL(chain_loops)->of[made->dtype];
+    const typed_fuse_loops *own = BEST_LEVEL(fuse_loops)->of[made->dtype];
     made->loop = own->sums[node->function == POINTWISE_sub][inner->function == POINTWISE_sub];
 }
 
 /* Whether the first choice of a `where` is the second one negated or scaled. If so, chooses the loop. */
-static bool absorb_choice(const translator *self, const chain_node *node, int test, instruction *made) {
-    const chain_loops *own = BEST_LEVEL(chain_loops)->of[made->dtype];
-    const chain_node *choice = maker_of(self, node->args[1], made->dtype);
+static bool absorb_choice(const translator *self, const nest_node *node, int test, instruction *made) {
+    const typed_fuse_loops *own = BEST_LEVEL(fuse_loops)->of[made->dtype];
+    const nest_node *choice = maker_of(self, node->args[1], made->dtype);
     int factor, number;
     if (!own->negated[test] || !choice)
         return false;
@@ -147,38 +159,45 @@ static bool absorb_choice(const translator *self, const chain_node *node, int te
 }
 
 /* A `where` does the test that gives its condition. */
-static void absorb_test(const translator *self, const chain_node *node, instruction *made, int *args) {
-    const chain_node *test = maker_of(self, node->args[0], made->dtype);
+static void absorb_test(const translator *self, const nest_node *node, instruction *made, int *args) {
+    const nest_node *test = maker_of(self, node->args[0], made->dtype);
     if (!test || !scalar_functions[test->function].is_test)
         return;
     int tested = test->args[0], bound = test->args[test->count - 1];
-    if (chain_is_number(&self->nodes[bound]) && absorb_choice(self, node, test->function, made)) {
+    if (nest_is_number(&self->nodes[bound]) && absorb_choice(self, node, test->function, made)) {
         made->parameter_nodes[1] = (short)bound;
         args[0] = args[1] = tested;
     } else {
-        memcpy(args, (int[]){tested, bound, args[1], args[2]}, CHAIN_ARGS * sizeof *args);
-        made->loop = BEST_LEVEL(chain_loops)->of[made->dtype]->select[test->function];
+        memcpy(args, (int[]){tested, bound, args[1], args[2]}, NEST_ARGS * sizeof *args);
+        made->loop = BEST_LEVEL(fuse_loops)->of[made->dtype]->select[test->function];
         made->count = 4;
     }
 }
 
-static short apply(translator *self, const chain_node *node) {
+static pointwise_loop loop_of(moth_dtype dtype, int function) {
+    pointwise_loop own = BEST_LEVEL(fuse_loops)->of[dtype]->map[function];
+    return own ? own : loops->of[dtype]->pointwise[function];
+}
+
+/* A segment has its ops one by one, and the compiler joins them. */
+static short apply(translator *self, const nest_node *node) {
     const scalar_function *function = &scalar_functions[node->function];
     moth_dtype dtype = loop_dtype(self->nodes, node);
-    const chain_loops *own = BEST_LEVEL(chain_loops)->of[dtype];
+    bool absorbs = !self->made->has_segments || !moth_dtype_is_float(dtype);
     instruction made = blank(FUSE_APPLY, dtype);
+    made.function = node->function;
     made.count = function->operands;
-    int args[CHAIN_ARGS];
+    made.loop = loop_of(dtype, node->function);
+    made.has_unit_alpha = is_sum(node) && has_unit_alpha(self, node);
+    int args[NEST_ARGS];
     memcpy(args, node->args, sizeof args);
-    made.loop =
-        own->map[node->function] ? own->map[node->function] : loops->of[dtype]->pointwise[node->function];
-    if (is_sum(node))
+    if (absorbs && is_sum(node))
         absorb_product(self, node, dtype, args);
     for (int i = function->operands; i < node->count; i++)
         made.parameter_nodes[i - function->operands] = (short)args[i];
-    if (is_sum(node))
+    if (absorbs && is_sum(node))
         absorb_sum(self, node, &made, args);
-    if (node->function == POINTWISE_where)
+    if (absorbs && node->function == POINTWISE_where)
         absorb_test(self, node, &made, args);
     for (int i = 0; i < 4; i++) {
         if (i < made.count)
@@ -193,75 +212,136 @@ static short apply(translator *self, const chain_node *node) {
     return convert(self, result, node->dtype);
 }
 
+/* The register that a store takes. Where blocks are folded over rows, that is their running sum. */
+static short register_for(translator *self, const nest_store *store) {
+    static const int functions[] = {[NEST_SUM] = POINTWISE_add, [NEST_MAX] = POINTWISE_maximum, [NEST_MIN] = POINTWISE_minimum};
+    if (store->fold == NEST_EACH)
+        return self->of[store->node].held;
+    moth_dtype dtype = self->nodes[store->node].dtype;
+    short term = register_of(self, store->node, dtype);
+    if (!self->made->folds_rows)
+        return term;
+    short at = emit(self, FUSE_APPLY, dtype);
+    instruction *sum = &self->made->instructions[at];
+    sum->function = functions[store->fold];
+    sum->loop = loop_of(dtype, sum->function);
+    sum->count = 2;
+    sum->in[0] = sum->in[2] = sum->in[3] = at;
+    sum->in[1] = term;
+    sum->is_total = true;
+    sum->has_unit_alpha = store->fold == NEST_SUM;
+    return at;
+}
+
 /* ---- Registers ---- */
 
-/* Drops what no store needs, and finds where each register is last used. */
-static void find_uses(fused *self) {
-    for (int i = 0; i < self->store_count; i++) {
-        self->instructions[self->stores[i].from].last_use = (short)self->count;
-        self->instructions[self->stores[i].from].is_stored = true;
-    }
+/* Drops what no store needs. */
+static void drop_unused(fused *self) {
     for (int i = self->count - 1; i >= 0; i--) {
         instruction *each = &self->instructions[i];
-        if (each->last_use == 0)
+        if (!each->is_stored && each->last_use == 0)
             each->action = FUSE_NONE;
+        for (int k = 0; each->action && k < each->count; k++)
+            self->instructions[each->in[k]].last_use = 1;
+    }
+}
+
+/* A segment ends at an instruction that cannot be generated. The loads within it come before it runs. */
+static void find_segments(fused *self) {
+    int segments = 0, end = -1;
+    self->is_exact = self->has_segments;
+    for (int i = self->count - 1; i >= 0; i--) {
+        instruction *each = &self->instructions[i];
+        each->runs_at = (short)i;
+        if (each->action == FUSE_NONE || each->action == FUSE_LOAD || !self->has_segments)
+            continue;
+        if (!fuse_can_generate(self, each)) {
+            self->is_exact = false;
+            end = -1;
+            continue;
+        }
+        segments += end < 0;
+        each->runs_at = (short)(end = end < 0 ? i : end);
+        each->segment = (short)(segments - 1);
+        each->is_inner = !each->is_stored;
+    }
+}
+
+static void find_uses(fused *self) {
+    for (int i = 0; i < self->count; i++) {
+        instruction *each = &self->instructions[i];
+        each->last_use = (short)(each->is_stored ? self->count : each->runs_at);
+        each->needs_block = each->is_stored;
         for (int k = 0; each->action && k < each->count; k++) {
             instruction *read = &self->instructions[each->in[k]];
-            if (read->last_use == 0)
-                read->last_use = (short)i;
+            read->last_use = (short)(read->last_use > each->runs_at ? read->last_use : each->runs_at);
+            read->is_inner &= read->segment == each->segment;
+            read->needs_block |= each->segment < 0;
         }
     }
 }
 
 /* A result is computed in its target, unless what that holds is still needed. A register that is loaded may
  * be the memory itself, and only a loop can write where it reads. */
-static void find_home(fused *self, const store *where, const chain_node *target) {
-    instruction *result = &self->instructions[where->from];
-    for (int i = 0; i < self->count; i++) {
-        const instruction *each = &self->instructions[i];
-        if (each->action == FUSE_LOAD && each->source == target->overwrites &&
-            each->last_use + (result->action != FUSE_APPLY) > where->from)
+static void find_home(fused *self, const nest *source, int store) {
+    const nest_store *target = &source->stores[store];
+    instruction *result = &self->instructions[self->stored[store]];
+    for (const instruction *each = self->instructions; each < self->instructions + self->count; each++) {
+        if (each->action == FUSE_LOAD && each->leaf == target->overwrites && each->last_use + (result->action != FUSE_APPLY) > result->runs_at)
             return;
     }
-    if (result->home < 0 && result->dtype == target->dtype)
-        result->home = where->stream;
+    if (result->home < 0 && target->fold == NEST_EACH && result->dtype == source->streams[target->stream].dtype)
+        result->home = (short)target->stream;
 }
 
-/* The most instructions that a chain needs: for each op, one for each operand, one for its result, and one
- * for that in its own dtype. */
-static int most_instructions(const chain *source) {
-    int most = 0;
-    for (int i = 0; i < source->count; i++)
-        most += source->nodes[i].op ? source->nodes[i].count + 3 : 0;
+/* The most instructions that a nest needs: for each op, one for each operand, one for its result, and one
+ * for that in its own dtype; and two for each store. */
+static int most_instructions(const nest *source) {
+    int most = 2 * source->store_count;
+    for (int i = 0; i < source->node_count; i++)
+        most += source->nodes[i].name ? source->nodes[i].count + 3 : 0;
     return most;
 }
 
-fused *fuse_translate(chain *source) {
-    size_t nodes = (size_t)source->count, most = (size_t)most_instructions(source);
-    fused *made = moth_malloc(sizeof *made + most * sizeof(instruction) +
-                              nodes * (sizeof(strided) + sizeof(store) + sizeof(whereabouts)));
+static fused *fused_new(const nest *source, bool with_segments) {
+    size_t most = (size_t)most_instructions(source), streams = (size_t)source->stream_count;
+    fused *made = moth_malloc(sizeof *made + most * (sizeof(instruction) + sizeof(parameters) + sizeof(short)) + streams * sizeof(stream) +
+                              (size_t)source->store_count * sizeof(short) + (size_t)source->node_count * sizeof(whereabouts));
     if (!made)
         return NULL;
-    *made = (fused){.streams = (strided *)(made->instructions + most)};
-    made->stores = (store *)(made->streams + nodes);
-    translator self = {source->nodes, made, (whereabouts *)(made->stores + nodes)};
-    memset(self.of, -1, nodes * sizeof *self.of);
-    for (int i = 0; i < source->count; i++) {
-        self.of[i].uses = (short)(source->nodes[i].target != NULL);
+    *made = (fused){.folds_rows = layout_folds_rows(source), .has_segments = with_segments, .streams = (stream *)(made->instructions + most)};
+    made->parameters = memset(made->streams + streams, 0, most * sizeof(parameters));
+    made->active = (short *)(made->parameters + most);
+    made->stored = made->active + most;
+    return made;
+}
+
+fused *fuse_translate(nest *source, bool with_segments) {
+    fused *made = fused_new(source, with_segments);
+    if (!made)
+        return NULL;
+    translator self = {source->nodes, made, (whereabouts *)(made->stored + source->store_count)};
+    memset(self.of, -1, (size_t)source->node_count * sizeof *self.of);
+    for (int i = 0; i < source->node_count; i++) {
+        self.of[i].uses = 0;
         for (int k = 0; k < source->nodes[i].count; k++)
             self.of[source->nodes[i].args[k]].uses++;
     }
-    for (int i = 0; i < source->count; i++) {
-        const chain_node *node = &source->nodes[i];
-        if (node->op && node->function == CHAIN_CONVERT)
+    for (int i = 0; i < source->store_count; i++)
+        self.of[source->stores[i].node].uses++;
+    for (int i = 0; i < source->node_count; i++) {
+        const nest_node *node = &source->nodes[i];
+        if (node->name && node->function == NEST_CONVERT)
             self.of[i].held = register_of(&self, node->args[0], node->dtype);
-        else if (node->op)
+        else if (node->name)
             self.of[i].held = apply(&self, node);
-        if (node->target)
-            made->stores[made->store_count++] = (store){self.of[i].held, (short)i};
     }
+    for (int i = 0; i < source->store_count; i++)
+        made->instructions[made->stored[i] = register_for(&self, &source->stores[i])].is_stored = true;
+    drop_unused(made);
+    find_segments(made);
     find_uses(made);
-    for (const store *each = made->stores; each < made->stores + made->store_count; each++)
-        find_home(made, each, &source->nodes[each->stream]);
+    for (int i = 0; i < source->store_count; i++)
+        find_home(made, source, i);
     return made;
 }

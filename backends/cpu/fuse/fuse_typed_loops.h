@@ -1,6 +1,6 @@
 /* The loops of fuse_loops.h for one type T. */
 
-#define CHAIN_LOOP(function, second_operand, result)                                                         \
+#define FUSE_LOOP(function, second_operand, result)                                                         \
     static void TYPED(function)(void *output, const void *const *in, const void *parameters,                 \
                                 int64_t count) {                                                             \
         __typeof__(T) *out = output;                                                                         \
@@ -16,22 +16,22 @@
         }                                                                                                    \
     }
 
-#define ANY_OP(name, operands, result) CHAIN_LOOP(map_##name, second[i], result)
+#define ANY_OP(name, operands, result) FUSE_LOOP(map_##name, second[i], result)
 #define SPLIT_OP(...)
 #define FLOAT_OP(...)
 #define TEST_OP(name, operands, result)                                                                      \
-    CHAIN_LOOP(map_##name, second[i], (result) ? 1 : 0)                                                      \
-    CHAIN_LOOP(select_##name, second[i], (result) ? c : d)                                                   \
-    CHAIN_LOOP(negated_##name, q, (result) ? -c : c)                                                         \
-    CHAIN_LOOP(scaled_##name, q, (result) ? p *c : c)
+    FUSE_LOOP(map_##name, second[i], (result) ? 1 : 0)                                                      \
+    FUSE_LOOP(select_##name, second[i], (result) ? c : d)                                                   \
+    FUSE_LOOP(negated_##name, q, (result) ? -c : c)                                                         \
+    FUSE_LOOP(scaled_##name, q, (result) ? p *c : c)
 #include "common/scalar_ops.h"
 
-CHAIN_LOOP(add_sum, second[i], a + p * (b + q * c))
-CHAIN_LOOP(add_difference, second[i], a + p * (b - q * c))
-CHAIN_LOOP(sub_sum, second[i], a - p * (b + q * c))
-CHAIN_LOOP(sub_difference, second[i], a - p * (b - q * c))
+FUSE_LOOP(add_sum, second[i], a + p * (b + q * c))
+FUSE_LOOP(add_difference, second[i], a + p * (b - q * c))
+FUSE_LOOP(sub_sum, second[i], a - p * (b + q * c))
+FUSE_LOOP(sub_difference, second[i], a - p * (b - q * c))
 
-static const chain_loops TYPED(all) = {
+static const typed_fuse_loops TYPED(all) = {
     .sums = {{TYPED(add_sum), TYPED(add_difference)}, {TYPED(sub_sum), TYPED(sub_difference)}},
 #define ANY_OP(name, ...) .map[POINTWISE_##name] = TYPED(map_##name),
 #define SPLIT_OP(...)

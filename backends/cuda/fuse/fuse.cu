@@ -1,6 +1,6 @@
-/* From a chain to the source of its kernel. Node n is the variable vn, in the type that its dtype is held in.
+/* From a loop nest to the source of its kernel. Node n is the variable vn, in the type that its dtype is held in.
  */
-#include "common/chain_ops.h"
+#include "common/nest_ops.h"
 #include "cuda/ops/copy.cuh"
 #include "cuda/runtime/strided.cuh"
 #include "fuse.cuh"
@@ -10,11 +10,7 @@
 
 namespace {
 
-enum { MAX_NODES = 36, MAX_SOURCE = 64 << 10 };
-
-/* The count and the sizes; and for each node an address, strides and numbers. */
-static_assert(1 + MOTH_MAX_DIMS + MAX_NODES * (1 + MOTH_MAX_DIMS + CHAIN_ARGS) <=
-              sizeof(chain_arguments) / sizeof(int64_t));
+enum { MAX_NODES = 256, MAX_STREAMS = 64, MAX_SOURCE = 128 << 10 };
 
 /* As in pointwise.cuh and elements.cuh, but with no template of the standard library, which NVRTC lacks. */
 const char PRELUDE[] = R"(#include "scalar.h"
@@ -53,45 +49,106 @@ const form FORMS[] = {{"uint8_t", "int64_t", "0 != ", "0 != "},
                       {"float", "float", "", "(float)"},
                       {"double", "double", "", "(double)"}};
 
-/* All that a chain's source depends on, of what may change from run to run. */
+/* The nest's axes from the innermost, merged where they can be. A thread takes one position of those that are kept,
+ * and loops over those that are reduced. */
+struct axes {
+    int ndim = 0;
+    int64_t sizes[MOTH_MAX_DIMS], counts[2] = {1, 1}; /* of positions: kept, and reduced */
+    int inner[MOTH_MAX_DIMS], outer[MOTH_MAX_DIMS];   /* of the nest's axes that are merged into each */
+    bool is_reduced[MOTH_MAX_DIMS];
+
+    explicit axes(const nest &of) {
+        int order[MOTH_MAX_DIMS];
+        const int64_t *steps = of.streams[of.stores->stream].steps;
+        for (int d = 0; d < of.ndim; d++) {
+            int i = d;
+            for (; i > 0 && steps[order[i - 1]] >= steps[d]; i--)
+                order[i] = order[i - 1];
+            order[i] = d;
+        }
+        for (int i = 0; i < of.ndim; i++) {
+            int d = order[i];
+            if (i == 0 || !continues(of, d, outer[ndim - 1])) {
+                inner[ndim] = d;
+                is_reduced[ndim] = of.reduced >> d & 1;
+                sizes[ndim++] = 1;
+            }
+            outer[ndim - 1] = d;
+            sizes[ndim - 1] *= of.shape[d];
+            counts[of.reduced >> d & 1] *= of.shape[d];
+        }
+    }
+
+    static bool is_cut(const nest &of, const nest_stream &each, int d) {
+        return each.is_ranged && each.high[d] - each.low[d] < of.shape[d];
+    }
+
+  private:
+    static bool continues(const nest &of, int d, int before) {
+        bool all = (of.reduced >> d & 1) == (of.reduced >> before & 1);
+        for (const nest_stream *each = of.streams; all && each < of.streams + of.stream_count; each++)
+            all = each->steps[d] == each->steps[before] * of.shape[before] && !is_cut(of, *each, d) && !is_cut(of, *each, before);
+        return all;
+    }
+};
+
+/* All that a nest's source depends on, of what may change from run to run. */
 struct variant {
-    uint8_t ndim, is_short, leaves[MAX_NODES], strides[MAX_NODES][MOTH_MAX_DIMS];
+    uint8_t ndim, is_short, reduced, leaves[MAX_NODES], strides[MAX_STREAMS][MOTH_MAX_DIMS];
 };
 
 class writer {
   public:
-    explicit writer(const job &of) : on(of), source(*(const chain *)of.call->data) {
-        lay_out();
+    explicit writer(const job &of) : on(of), source(*(const nest *)of.call->data), layout(source) {
     }
 
-    chain_arguments arguments = {};
+    nest_arguments arguments = {};
+
+    int64_t threads() const {
+        return layout.counts[0];
+    }
 
     variant needed() const {
-        variant own = {(uint8_t)layout.ndim, layout.count <= INT32_MAX};
-        for (int n = 0; n < source.count; n++) {
-            own.leaves[n] = (uint8_t)(2 * source.nodes[n].leaf.kind + (in_gpu[n + 1] != nullptr));
-            for (int d = 0; d < layout.ndim && in_gpu[n + 1]; d++)
-                own.strides[n][d] = layout.strides[d][n + 1] == 1 ? 1 : layout.strides[d][n + 1] ? 2 : 0;
+        variant own = {(uint8_t)layout.ndim, is_short()};
+        for (int n = 0; n < source.node_count; n++)
+            own.leaves[n] = (uint8_t)(2 * source.nodes[n].leaf.kind + is_in_gpu(source.nodes[n]));
+        for (int d = 0; d < layout.ndim; d++) {
+            own.reduced |= (uint8_t)(layout.is_reduced[d] << d);
+            for (int s = 0; s < source.stream_count; s++)
+                own.strides[s][d] = (uint8_t)(2 * smaller(stride_of(source.streams[s], d), 2) + axes::is_cut(source, source.streams[s], layout.inner[d]));
         }
         return own;
     }
 
     /* Fills in the arguments, and the source unless `room` is NULL. Gives the source's length. */
     int write(char *room) {
+        static const char *const identities[] = {"", "0", "-(double)INFINITY", "(double)INFINITY"};
+        const nest_store *stores = source.stores, *end = stores + source.store_count;
         text = room;
         put("%sstruct arguments { int64_t words[%zu]; };\n", PRELUDE, sizeof arguments / sizeof(int64_t));
-        put("extern \"C\" __global__ void chain(const arguments given) {\n"
+        put("extern \"C\" __global__ void nest(const arguments given) {\n"
             "const int64_t *w = given.words;\n"
             "for (int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x; i < w[%d]; "
             "i += (int64_t)gridDim.x * blockDim.x) {\n",
-            pass(layout.count));
-        put_indices();
-        for (int n = 0; n < source.count; n++)
+            pass(layout.counts[0]));
+        put_indices(false);
+        for (const nest_store *each = stores; each < end; each++) {
+            if (each->fold)
+                put("double t%d = %s;\n", each->stream, identities[each->fold]);
+        }
+        if (source.reduced) {
+            put("for (int64_t j = 0; j < w[%d]; j++) {\n", pass(layout.counts[1]));
+            put_indices(true);
+        }
+        for (int n = 0; n < source.node_count; n++)
             put_node(n, source.nodes[n]);
-        for (int n = 0; n < source.count; n++) {
-            if (source.nodes[n].target) {
-                put_element(n);
-                put(" = %s(v%d);\n", FORMS[source.nodes[n].dtype].store, n);
+        for (const nest_store *each = stores; each < end; each++)
+            put_store(*each);
+        put("%s", source.reduced ? "}\n" : "");
+        for (const nest_store *each = stores; each < end; each++) {
+            if (each->fold) {
+                put_element(source.streams[each->stream]);
+                put(" = %s(t%d / w[%d]);\n", FORMS[source.streams[each->stream].dtype].store, each->stream, pass(each->divisor));
             }
         }
         put("}\n}\n");
@@ -100,12 +157,10 @@ class writer {
 
   private:
     const job &on;
-    const chain &source;
+    const nest &source;
+    axes layout;
     char *text = nullptr;
     int length = 0, used = 0;
-    strided<MAX_NODES + 1> layout; /* of the call's result, and then of each node */
-    /* Ordered as `layout`; NULL for a node that is not in the GPU's memory. */
-    const moth_tensor *in_gpu[MAX_NODES + 1] = {};
 
     MOTH_PRINTF(2, 3) void put(const char *format, ...) { /* NOLINT(cert-dcl50-cpp) */
         va_list values;
@@ -121,41 +176,76 @@ class writer {
         return used++;
     }
 
-    void lay_out() {
-        in_gpu[0] = on.result();
-        for (int n = 0; n < source.count; n++) {
-            const chain_node &node = source.nodes[n];
-            in_gpu[n + 1] = node.op ? node.target : on.resident(node.leaf);
-        }
-        layout = strided_together(in_gpu);
-    }
-
     /* Division is much faster in 32 bits. */
-    void put_indices() {
-        const char *type = layout.count <= INT32_MAX ? "uint32_t" : "int64_t";
-        put("%s i0 = i;\n", type);
-        for (int d = 0; d < layout.ndim - 1; d++) {
-            int size = pass(layout.sizes[d].size);
-            put("const %s n%d = w[%d];\n%s i%d = i%d / n%d;\ni%d %%= n%d;\n", type, d, size, type, d + 1, d,
-                d, d, d);
+    bool is_short() const {
+        return layout.counts[0] <= INT32_MAX && layout.counts[1] <= INT32_MAX;
+    }
+
+    /* Whether a node has a variable. A number and a 0-d tensor of the host are arguments instead. */
+    bool is_in_gpu(const nest_node &node) const {
+        return node.name || (node.stream >= 0 && (node.leaf.kind == MOTH_KIND_NONE || on.resident(node.leaf)));
+    }
+
+    int64_t stride_of(const nest_stream &each, int d) const {
+        return each.steps[layout.inner[d]] / moth_dtype_size(each.dtype);
+    }
+
+    void put_indices(bool reduced) {
+        const char *type = is_short() ? "uint32_t" : "int64_t", *rest = reduced ? "rest_j" : "rest_i";
+        int last = layout.ndim - 1;
+        while (last >= 0 && layout.is_reduced[last] != reduced)
+            last--;
+        put("%s %s = %s;\n", type, rest, reduced ? "j" : "i");
+        for (int d = 0; d <= last; d++) {
+            if (d == last) {
+                put("const %s i%d = %s;\n", type, d, rest);
+            } else if (layout.is_reduced[d] == reduced) {
+                int size = pass(layout.sizes[d]);
+                put("const %s n%d = w[%d], i%d = %s %% n%d;\n%s /= n%d;\n", type, d, size, d, rest, d, rest, d);
+            }
         }
     }
 
-    void put_element(int n) {
-        const moth_tensor *x = in_gpu[n + 1];
-        put("((%s *)w[%d])[0", FORMS[x->dtype].stored, pass(x->data));
+    void put_element(const nest_stream &each) {
+        put("((%s *)w[%d])[0", FORMS[each.dtype].stored, pass(each.data));
         for (int d = 0; d < layout.ndim; d++) {
-            if (layout.strides[d][n + 1] == 1)
+            if (stride_of(each, d) == 1)
                 put(" + (int64_t)i%d", d);
-            else if (layout.strides[d][n + 1] != 0)
-                put(" + i%d * w[%d]", d, pass(layout.strides[d][n + 1]));
+            else if (stride_of(each, d) != 0)
+                put(" + i%d * w[%d]", d, pass(stride_of(each, d)));
         }
         put("]");
     }
 
+    void put_load(const nest_stream &each) {
+        for (int d = 0; d < layout.ndim; d++) {
+            if (axes::is_cut(source, each, layout.inner[d])) {
+                int low = pass(each.low[layout.inner[d]]), high = pass(each.high[layout.inner[d]]);
+                put("i%d < w[%d] || i%d >= w[%d] ? 0 : ", d, low, d, high);
+            }
+        }
+        if (each.data)
+            put_element(each);
+        else
+            put("1");
+    }
+
+    void put_store(const nest_store &each) {
+        static const char *const folds[] = {"", "", "op_maximum", "op_minimum"};
+        const nest_stream &target = source.streams[each.stream];
+        if (each.fold == NEST_SUM) {
+            put("t%d += v%d;\n", each.stream, each.node);
+        } else if (each.fold) {
+            put("t%d = %s(t%d, (double)v%d, 0.0, 0.0, 0.0, 0.0);\n", each.stream, folds[each.fold], each.stream, each.node);
+        } else {
+            put_element(target);
+            put(" = %s(v%d);\n", FORMS[target.dtype].store, each.node);
+        }
+    }
+
     void put_operand(int n, moth_dtype dtype) {
         const char *type = FORMS[dtype].held;
-        if (source.nodes[n].op || in_gpu[n + 1])
+        if (is_in_gpu(source.nodes[n]))
             put("(%s)%s(v%d)", type, moth_dtype_is_float(dtype) ? "" : "whole", n);
         else
             put("number<%s>(w[%d])", type, with_computing(dtype, [&](auto x) {
@@ -163,7 +253,7 @@ class writer {
                 }));
     }
 
-    void put_call(const chain_node &node) {
+    void put_call(const nest_node &node) {
         const scalar_function &function = scalar_functions[node.function];
         put("op_%s(", function.name);
         for (int i = 0; i < MAX_OPERANDS + MAX_PARAMETERS; i++) {
@@ -178,32 +268,32 @@ class writer {
         }
     }
 
-    void put_node(int n, const chain_node &node) {
-        if (!node.op && !in_gpu[n + 1])
+    void put_node(int n, const nest_node &node) {
+        if (!is_in_gpu(node))
             return;
         const form &own = FORMS[node.dtype];
-        put("const %s v%d = %s(%s(", own.held, n, own.load, node.op ? own.store : "");
-        if (!node.op)
-            put_element(n);
-        else if (node.function != CHAIN_CONVERT)
+        put("const %s v%d = %s(%s(", own.held, n, own.load, node.name ? own.store : "");
+        if (!node.name)
+            put_load(source.streams[node.stream]);
+        else if (node.function != NEST_CONVERT)
             put_call(node);
         else
             put_operand(node.args[0], dtype_of(source.nodes[node.args[0]]));
         put("));\n");
     }
 
-    static moth_dtype dtype_of(const chain_node &node) {
-        return !chain_is_number(&node)             ? node.dtype
+    static moth_dtype dtype_of(const nest_node &node) {
+        return !nest_is_number(&node)              ? node.dtype
                : node.leaf.kind == MOTH_KIND_FLOAT ? MOTH_FLOAT64
                                                    : MOTH_INT64;
     }
 };
 
-/* The chain's program is the variant of its last run, and then the source for that. */
-moth_status run_chain(moth_call *call) {
+/* The nest's program is the variant of its last run, and then the source for that. */
+moth_status run_nest(moth_call *call) {
     job on(call, moth_call_device(call));
-    chain *fused = (chain *)call->data;
-    chain_round_numbers(fused);
+    nest *fused = (nest *)call->data;
+    nest_round_numbers(fused);
     writer kernel(on);
     variant needed = kernel.needed();
     if (fused->program && memcmp(fused->program, &needed, sizeof needed) == 0) {
@@ -215,22 +305,31 @@ moth_status run_chain(moth_call *call) {
         if (bytes > MAX_SOURCE)
             return moth_fail(call, "the source of its fused kernel is too long");
         moth_free(fused->program);
-        if (!(fused->program = moth_malloc(sizeof needed + bytes)))
+        fused->program = moth_malloc(sizeof needed + bytes);
+        if (!fused->program)
             return moth_fail_memory(call, (int64_t)bytes);
         memcpy(fused->program, &needed, sizeof needed);
         memcpy((variant *)fused->program + 1, room, bytes);
     }
-    return launch_source(on, (const char *)((variant *)fused->program + 1), on.result()->numel,
-                         kernel.arguments);
+    return launch_source(on, (const char *)((variant *)fused->program + 1), kernel.threads(), kernel.arguments);
 }
 
-bool accept(chain *self, chain_node *node) {
-    return nvrtc_is_available() && chain_lower(self, node);
+/* The arguments are two counts and the sizes; for each stream an address, strides and ranges, or a divisor; and a
+ * number for each operand that is no variable. */
+bool accept(nest *self) {
+    size_t words = 2 + MOTH_MAX_DIMS + (size_t)self->stream_count * (2 + 3 * (size_t)self->ndim);
+    bool accepts = nvrtc_is_available() && self->stream_count <= MAX_STREAMS;
+    for (nest_node *each = self->nodes; accepts && each < self->nodes + self->node_count; each++) {
+        accepts = each->name ? nest_lower(self, each) : each->stream < 0 || self->streams[each->stream].index < 0;
+        for (int k = 0; k < each->count; k++)
+            words += self->nodes[each->args[k]].name == nullptr;
+    }
+    return accepts && words <= sizeof(nest_arguments) / sizeof(int64_t);
 }
 
-/* Each launch that is saved counts, however small. */
-const chain_backend BACKEND = {1, MAX_NODES, accept};
+/* Each launch that is saved counts, however small. A thread has a whole total, so few would leave the GPU idle. */
+const nest_backend BACKEND = {1, 512, MAX_NODES, accept};
 
 } // namespace
 
-const moth_kernel_options cuda_chain_kernels[] = {{CHAIN_KERNEL, run_chain, &BACKEND, MOTH_SOURCE}, {}};
+const moth_kernel_options cuda_nest_kernels[] = {{NEST_KERNEL, run_nest, &BACKEND, MOTH_SOURCE}, {}};

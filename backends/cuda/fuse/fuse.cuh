@@ -1,4 +1,4 @@
-/* Chains of pointwise ops on a GPU. Each is written out as the source of one kernel, which NVRTC compiles. */
+/* Loop nests on a GPU. Each is written out as the source of one kernel, which NVRTC compiles. */
 #ifndef MOTH_FUSE_CUH
 #define MOTH_FUSE_CUH
 
@@ -6,17 +6,17 @@
 
 /* A kernel's one parameter. Addresses, sizes, strides and numbers are here, so that they need no new kernel.
  */
-struct chain_arguments {
+struct nest_arguments {
     int64_t words[480];
 };
 
 /* Whether NVRTC is there. It is opened on first need. */
 bool nvrtc_is_available();
 
-/* Queues the kernel `chain` of this source, which may include scalar.h and scalar_ops.h, for `count` items.
+/* Queues the kernel `nest` of this source, which may include scalar.h and scalar_ops.h, for `count` items.
  * It is compiled unless it is in the GPU's cache. */
-moth_status launch_source(const job &on, const char *source, int64_t count, const chain_arguments &arguments);
+moth_status launch_source(const job &on, const char *source, int64_t count, const nest_arguments &arguments);
 
-extern const moth_kernel_options cuda_chain_kernels[];
+extern const moth_kernel_options cuda_nest_kernels[];
 
 #endif

@@ -13,7 +13,7 @@ bool nvrtc_is_available() {
     return false;
 }
 
-moth_status launch_source(const job &on, const char *, int64_t, const chain_arguments &) {
+moth_status launch_source(const job &on, const char *, int64_t, const nest_arguments &) {
     return moth_fail(on.call, "fused kernels need CUDA 12.8 or later");
 }
 
@@ -100,7 +100,7 @@ moth_status compile(const job &on, const char *source, char **code) {
     const char *names[] = {"scalar.h", "scalar_ops.h", "math.h", "stdint.h", "string.h"};
     const char *texts[] = {moth_scalar_text, moth_scalar_ops_text, MATH_TEXT, INTEGER_TEXT, ""};
     nvrtcProgram program;
-    if (nvrtc().create(&program, source, "chain.cu", 5, texts, names) != NVRTC_SUCCESS)
+    if (nvrtc().create(&program, source, "nest.cu", 5, texts, names) != NVRTC_SUCCESS)
         return moth_fail_memory(on.call, (int64_t)strlen(source));
     moth_status status = compile_program(on, program, code);
     nvrtc().destroy(&program);
@@ -132,7 +132,7 @@ moth_status fill(const job &on, const char *source, cached *place) {
     char *code = nullptr;
     MOTH_TRY(compile(on, source, &code));
     MOTH_TRY(on.check(cudaLibraryLoadData(&place->library, code, nullptr, nullptr, 0, nullptr, nullptr, 0)));
-    moth_status status = on.check(cudaLibraryGetKernel(&place->kernel, place->library, "chain"));
+    moth_status status = on.check(cudaLibraryGetKernel(&place->kernel, place->library, "nest"));
     if (status == MOTH_OK && !(place->source = strdup(source)))
         status = moth_fail_memory(on.call, (int64_t)strlen(source));
     if (status != MOTH_OK)
@@ -165,10 +165,10 @@ bool nvrtc_is_available() {
 }
 
 moth_status launch_source(const job &on, const char *source, int64_t count,
-                          const chain_arguments &arguments) {
+                          const nest_arguments &arguments) {
     cudaKernel_t kernel = nullptr;
     MOTH_TRY(find_kernel(on, source, &kernel));
-    void *parameters[] = {const_cast<chain_arguments *>(&arguments)};
+    void *parameters[] = {const_cast<nest_arguments *>(&arguments)};
     return on.check(cudaLaunchKernel((const void *)kernel, on.blocks_for(divide_up(count, THREADS)), THREADS,
                                      parameters, 0, on.device.stream));
 }

@@ -7,7 +7,7 @@ static moth_status start(moth_context *context) {
     moth_backend *backend;
     MOTH_TRY(moth_backend_find(context, "cuda", &backend));
     for (const moth_kernel_options *row :
-         {cuda_adam_kernels, cuda_attention_kernels, cuda_chain_kernels, cuda_convolution_kernels,
+         {cuda_adam_kernels, cuda_attention_kernels, cuda_nest_kernels, cuda_convolution_kernels,
           cuda_index_kernels, cuda_make_kernels, cuda_matmul_kernels, cuda_normalize_kernels,
           cuda_order_kernels, cuda_pooling_kernels, cuda_reduce_kernels, cuda_softmax_kernels,
           cuda_transfer_kernels}) {

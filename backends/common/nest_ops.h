@@ -1,16 +1,16 @@
-/* From an op in a chain to its scalar function, for all backends. */
-#ifndef MOTH_CHAIN_OPS_H
-#define MOTH_CHAIN_OPS_H
+/* From an op in a nest to its scalar function, for all backends. */
+#ifndef MOTH_NEST_OPS_H
+#define MOTH_NEST_OPS_H
 
-#include "graph/chain.h"
+#include "graph/nest.h"
 #include "pointwise.h"
 #include "scalar.h"
 
-static inline bool chain_is_number(const chain_node *node) {
-    return !node->op && node->leaf.kind >= MOTH_KIND_BOOL && node->leaf.kind <= MOTH_KIND_FLOAT;
+static inline bool nest_is_number(const nest_node *node) {
+    return !node->name && node->leaf.kind >= MOTH_KIND_BOOL && node->leaf.kind <= MOTH_KIND_FLOAT;
 }
 
-static inline double chain_number(const chain_node *node) {
+static inline double nest_number(const nest_node *node) {
     const moth_value *number = &node->leaf;
     return number->kind == MOTH_KIND_FLOAT ? number->real
            : number->kind == MOTH_KIND_INT ? (double)number->integer
@@ -18,34 +18,34 @@ static inline double chain_number(const chain_node *node) {
 }
 
 /* Gives each number the 16-bit dtype that it is compared with. A 0-d tensor would need rounding too. */
-static inline bool chain_mark_narrow(chain *self, const chain_node *node) {
+static inline bool nest_mark_narrow(nest *self, const nest_node *node) {
     for (int i = 0; i < node->count; i++) {
-        chain_node *arg = &self->nodes[node->args[i]];
-        if (!arg->op && arg->leaf.kind == MOTH_KIND_TENSOR && arg->leaf.tensor->ndim == 0)
+        nest_node *arg = &self->nodes[node->args[i]];
+        if (!arg->name && arg->leaf.kind == MOTH_KIND_TENSOR && arg->leaf.tensor->ndim == 0)
             return false;
-        if (chain_is_number(arg))
+        if (nest_is_number(arg))
             arg->dtype = node->promoted;
     }
     return true;
 }
 
 /* Rounds the numbers that have a 16-bit dtype. Each run starts with this. */
-static inline void chain_round_numbers(chain *self) {
-    for (chain_node *each = self->nodes; each < self->nodes + self->count; each++) {
-        if (!chain_is_number(each) || moth_dtype_size(each->dtype) != 2)
+static inline void nest_round_numbers(nest *self) {
+    for (nest_node *each = self->nodes; each < self->nodes + self->node_count; each++) {
+        if (!nest_is_number(each) || moth_dtype_size(each->dtype) != 2)
             continue;
-        float x = (float)chain_number(each);
+        float x = (float)nest_number(each);
         each->leaf.kind = MOTH_KIND_FLOAT;
         each->leaf.real = each->dtype == MOTH_FLOAT16 ? float16_to_float(float16_from_float(x))
                                                       : bfloat16_to_float(bfloat16_from_float(x));
     }
 }
 
-static inline void chain_choose_form(chain *self, chain_node *node, pointwise_id id) {
+static inline void nest_choose_form(nest *self, nest_node *node, pointwise_id id) {
     const moth_value made = {MOTH_KIND_TENSOR};
-    moth_value args[CHAIN_ARGS];
-    for (int i = 0; i < CHAIN_ARGS; i++)
-        args[i] = self->nodes[node->args[i]].op ? made : self->nodes[node->args[i]].leaf;
+    moth_value args[NEST_ARGS];
+    for (int i = 0; i < NEST_ARGS; i++)
+        args[i] = self->nodes[node->args[i]].name || self->nodes[node->args[i]].stream >= 0 ? made : self->nodes[node->args[i]].leaf;
 #define FIX(own, op, index, ...)                                                                             \
     if ((own) == POINTWISE_##op)                                                                             \
         self->nodes[node->args[index]].is_fixed = true;
@@ -62,17 +62,17 @@ static inline void chain_choose_form(chain *self, chain_node *node, pointwise_id
 }
 
 /* Sets the node's function. Gives false if the op has no scalar function. */
-static inline bool chain_lower(chain *self, chain_node *node) {
-    if (node->function == CHAIN_CONVERT)
+static inline bool nest_lower(nest *self, nest_node *node) {
+    if (node->function == NEST_CONVERT)
         return true;
     const scalar_function *own = scalar_functions, *end = own + POINTWISE_COUNT;
-    while (own < end && strcmp(own->name, moth_op_name(node->op)) != 0)
+    while (own < end && strcmp(own->name, node->name) != 0)
         own++;
     if (own == end)
         return false;
-    chain_choose_form(self, node, own->id);
+    nest_choose_form(self, node, own->id);
     return !pointwise_compares(own->id) || moth_dtype_size(node->promoted) != 2 ||
-           chain_mark_narrow(self, node);
+           nest_mark_narrow(self, node);
 }
 
 #endif

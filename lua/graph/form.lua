@@ -15,6 +15,8 @@ jit.off(true, true)
 ---@field example number? what that number was for the examples
 ---@field is_whole boolean? that number is an integer at every run
 ---@field is_captured boolean? it is an input of a scan's body, for a tensor that the function has captured
+---@field signature integer? of that tensor; see wrappers/autograd/metadata.lua
+---@field outside string? in a scan's body, what the value is, if it lies in memory that the body did not make
 ---@field tensor moth.Tensor? of a constant
 ---@field version integer? of that tensor, if it is a snapshot
 ---@field is_literal boolean? nothing else can reach that tensor

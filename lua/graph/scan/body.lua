@@ -3,16 +3,20 @@
 ---
 --- A **rehearsal** runs no kernel and draws nothing: its tensors are **placeholders**, whose elements mean nothing, and
 --- which are freed at its end. Otherwise the recorder forwards each call, as a step of the loop.
+---
+--- A rehearsal may have a **guide**, which is a body that it will probably repeat. While its calls match the guide's
+--- nodes, it shares those and their values, and so neither checks the calls nor builds anything.
 local Graph = require("moth.graph.graph")
 local build = require("moth.graph.build")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local handler_tables = require("moth.internal.handler_tables")
-local is_ordinary = require("moth.wrappers.autograd.metadata").is_ordinary
 local loops = require("moth.graph.scan.loop")
+local metadata = require("moth.wrappers.autograd.metadata")
 local moth = require("moth")
 local native = require("moth.internal.native")
+local new_table = require("table.new")
 local numbers = require("moth.graph.numbers")
 local sizes = require("moth.graph.sizes")
 local tensor = require("moth.internal.tensor")
@@ -20,7 +24,8 @@ local transform = require("moth.internal.call").transform
 
 jit.off(true, true)
 
-local is_tensor, placeholder = tensor.is_tensor, native.placeholder
+local getmetatable, type, rawequal, maxn, Tensor = getmetatable, type, rawequal, table.maxn, native.Tensor
+local is_tensor, placeholder, signature = tensor.is_tensor, native.placeholder, metadata.signature
 
 ---@class moth.BodyRecorder: moth.SizedTape
 ---@field mode moth.Mode
@@ -31,17 +36,19 @@ local is_tensor, placeholder = tensor.is_tensor, native.placeholder
 ---@field tracers moth.Tracer[] that it has captured
 ---@field tracer_values moth.GraphValue[]
 ---@field literals table<moth.Tensor, table> the arguments of each captured tensor that `moth.tensor` made
----@field outside table<moth.GraphValue, string> what each value is that lies in memory which the body did not make
 ---@field originals table<moth.Tensor, moth.Tensor>? for the inputs of a step; nil in a rehearsal
 ---@field placeholders moth.Tensor[]
 ---@field grad_enabled boolean
----@field earlier moth.BodyRecorder? the run that this one must repeat
+---@field guide moth.Graph|false until the first node that differs from its own
+---@field earlier moth.BodyRecorder|false the run that this one must repeat
 ---@field twins table<moth.GraphValue, moth.GraphValue> the values of that run
 ---@field compared integer how many nodes are known to repeat it
 local Recorder = {}
 Recorder.__index = Recorder
 
 local body = {}
+
+local CAPTURED = "a tensor that it has captured"
 
 -- Comparing two runs
 
@@ -79,7 +86,7 @@ local function node_repeats(node, earlier, twins)
   return true
 end
 
----@param value moth.GraphValue
+---@param value moth.GraphValue|moth.BodyInput
 ---@param other moth.GraphValue
 ---@return boolean
 local function is_alike(value, other)
@@ -118,7 +125,7 @@ end
 function Recorder:compare()
   for i = self.compared + 1, #self.nodes do
     local node, earlier = self.nodes[i], self.earlier.nodes[i]
-    if not node_repeats(node, earlier, self.twins) then
+    if node ~= earlier and not node_repeats(node, earlier, self.twins) then
       if earlier and earlier.op == node.op then differs(node.op.name .. " got other numbers or tensors") end
       differs(("it called %s in place of %s"):format(node.op.name, earlier and earlier.op.name or "nothing"))
     end
@@ -172,15 +179,21 @@ function Recorder.on_native_call(_) end
 local function value_of(t, self)
   local value = self.values[t]
   if value then return value end
-  local position = #self.captured + 1
-  value = form.value({ shape = native.shape(t), dtype = t:dtype(), device = t:device(), is_captured = true })
-  self.values[t], self.captured[position], self.captured_values[position] = value, t, value
-  self.outside[value], self.probes[value] = "a tensor that it has captured", self.shapes and sizes.probe_of(t)
-  local earlier = self.earlier and self.earlier.captured[position]
-  local data = earlier and self.literals[t]
-  if earlier == t or data and repeats(data, self.earlier.literals[earlier], self.twins) then
-    self.twins[value] = self.earlier.captured_values[position]
+  local position, earlier, code = #self.captured + 1, self.earlier, signature(t)
+  local before = earlier and earlier.captured[position]
+  local data = before and self.literals[t]
+  if earlier and (before == t or data and repeats(data, earlier.literals[before], self.twins)) then
+    value = earlier.captured_values[position]
+  elseif self.guide and not earlier then
+    value = self.guide.inputs[#self.inputs + position]
+    value = value and code > 0 and value.signature == code and value
   end
+  if not value then
+    value = form.value({ shape = native.shape(t), dtype = t:dtype(), device = t:device(), is_captured = true })
+    value.outside, value.signature = CAPTURED, code
+  end
+  self.values[t], self.captured[position], self.captured_values[position] = value, t, value
+  self.probes[value] = self.shapes and sizes.probe_of(t)
   return value
 end
 
@@ -305,7 +318,7 @@ end
 ---@return boolean
 local function is_split(call)
   for _, t in ipairs(call:tensors()) do
-    if not is_ordinary(t) then return false end
+    if not metadata.is_ordinary(t) then return false end
   end
   return (call.op.tags.random or build.has_parts(call)) and not call.op:has_derivative()
 end
@@ -331,8 +344,8 @@ function Recorder:record(call)
   node.op, node.args, node.results, node.no_grad = op, args, {}, self.grad_enabled and not native.is_grad_enabled()
   for _, value in ipairs(form.written(node)) do
     if op.name:find("^resize_") then call:error("cannot change a shape inside scan; make a new tensor") end
-    if self.outside[value] then
-      call:error("the function of a scan cannot write to %s; clone it, and return what changes", self.outside[value])
+    if value.outside then
+      call:error("the function of a scan cannot write to %s; clone it, and return what changes", value.outside)
     end
   end
 
@@ -347,23 +360,89 @@ function Recorder:record(call)
   for i, returned in ipairs(op.returns) do
     local each, source = op.result_count == 1 and result or result[i], returned.view_of
     node.results[i] = op.returned_args[i] and args[source] or transform(each, made, self, node)
-    for _, t in ipairs(source and self.outside[args[source]] and (is_tensor(each) and { each } or each) or {}) do
+    local outside = source and form.is_value(args[source]) and args[source].outside
+    for _, t in ipairs(outside and (is_tensor(each) and { each } or each) or {}) do
       local is_view = rawget(t, "_handlers") and op.tags.view or t:shares_storage(ran[source])
-      self.outside[self.values[t]] = is_view and self.outside[args[source]] or nil
+      self.values[t].outside = is_view and outside or nil
     end
   end
-  self.nodes[#self.nodes + 1] = node
+  self.nodes[#self.nodes + 1], self.guide = node, false
   if self.shapes then sizes.follow(self, node) end
   if self.earlier then self:compare() end
   return result
 end
 
--- Running the function
+-- Following a guide
 
+--- Whether the first `count` arguments of a call, or items of a list, are those that a node of the guide has.
+---@param self moth.BodyRecorder
+---@param given any[]
+---@param wanted any[]
+---@param count integer
+---@return boolean
+local function matches(self, given, wanted, count)
+  for i = 1, count do
+    local item, other = given[i], wanted[i]
+    if type(item) ~= "table" then
+      if not rawequal(item, other) or rawequal(item, 0) and 1 / item ~= 1 / other then return false end
+    elseif getmetatable(item) == Tensor then
+      if not rawequal(self.values[item] or value_of(item, self), other) then return false end
+    elseif getmetatable(item) or type(other) ~= "table" or getmetatable(other) then
+      if not rawequal(item, other) then return false end
+    elseif not (maxn(item) == maxn(other) and matches(self, item, other, maxn(item))) then
+      return false
+    end
+  end
+  return true
+end
+
+--- Gives each tensor among a call's results the value that a node has in its place.
+---@param values table<moth.Tensor, moth.GraphValue>
+---@param results any[]
+---@param wanted any[]
+local function adopt(values, results, wanted)
+  for i = 1, maxn(wanted) do
+    if is_tensor(results[i]) then
+      values[results[i]] = wanted[i]
+    elseif results[i] then
+      adopt(values, results[i], wanted[i])
+    end
+  end
+end
+
+--- Takes the guide's next node for a call that matches it, and records any other. A library's op is never taken, as its
+--- shape rule may change, nor is a random composite, which is whole only while it has a library's derivative.
 ---@param mode moth.Mode|{ recorder: moth.BodyRecorder }
 ---@param call moth.Call
 ---@return any
-local function handle(mode, call) return (mode.recorder:record(call)) end
+local function handle(mode, call)
+  local self, op = mode.recorder, getmetatable(call)
+  local position = #self.nodes + 1
+  local node = self.guide and self.guide.nodes[position]
+  if
+    not (node and node.op == op and op.is_builtin)
+    or op.is_composite and op.tags.random
+    or node.no_grad ~= (self.grad_enabled and not native.is_grad_enabled())
+    or not matches(self, call, node.args, op.arg_count)
+  then
+    return (self:record(call))
+  end
+  self.nodes[position] = node
+  if op.returns_new_tensor and not (op.gives_view or op.name == "detach") then
+    local t = self:placeholder(node.results[1])
+    self.values[t] = node.results[1]
+    return t
+  end
+  local result = self:rehearse(call)
+  adopt(self.values, op.result_count == 1 and { result } or result, node.results)
+  return result
+end
+
+-- Running the function
+
+--- The modes of runs that have ended. Making one costs as much as following several ops.
+---@type moth.Mode[]
+local spare_modes = {}
 
 ---@param self moth.BodyRecorder
 ---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
@@ -384,40 +463,52 @@ local function run(self, fn, inputs)
 end
 
 --- How a run gets a tensor: a step gets `tensor`, and a rehearsal a placeholder with the rest.
----@alias moth.BodyInput { tensor: moth.Tensor?, shape: any[], dtype: string, device: string, role: string }
+---@class moth.BodyInput
+---@field tensor moth.Tensor
+---@field shape any[]
+---@field dtype string
+---@field device string
+---@field role string
 
 --- Runs `fn` on a flat list of inputs. Returns the recording and, for a step, the flat outputs.
 ---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
 ---@param given moth.BodyInput[]
 ---@param placeholders moth.Tensor[]? gets those of a rehearsal; nil for a step
 ---@param earlier moth.BodyRecorder? what it must repeat
+---@param guide moth.Graph? whose first inputs are like `given`
 ---@return moth.BodyRecorder
 ---@return moth.Tensor[]
-local function record(fn, given, placeholders, earlier)
-  local is_step = not placeholders
-  local self = setmetatable({ nodes = {}, values = {}, inputs = {}, outputs = {}, outside = {} }, Recorder)
+local function record(fn, given, placeholders, earlier, guide)
+  local is_step, length = not placeholders, guide and #guide.nodes or 0
+  local self = setmetatable(new_table(0, 32), Recorder)
+  self.nodes, self.values, self.inputs, self.outputs = new_table(length, 0), new_table(0, length + 4), {}, {}
   self.captured, self.captured_values, self.tracers, self.tracer_values, self.literals = {}, {}, {}, {}, {}
   self.originals, self.placeholders, self.grad_enabled =
     is_step and {} or nil, placeholders or {}, native.is_grad_enabled()
-  self.earlier, self.twins, self.compared = earlier, {}, 0
-  self.mode = moth.mode({ name = "scan", fallback = handle, recorder = self })
-  getmetatable(self.mode).rehearses = not is_step
-  self.outer, self.keys = not is_step and sizes.tape() or nil, { [self.mode] = true }
+  self.earlier, self.guide, self.twins, self.compared = earlier or false, guide or false, {}, 0
+  self.mode = table.remove(spare_modes) or moth.mode({ name = "scan", fallback = handle })
+  self.mode.recorder, getmetatable(self.mode).rehearses = self, not is_step
+  self.outer = not is_step and sizes.tape() or nil
   numbers.open(self)
-  if self.outer then sizes.open(self) end
-  local inputs = {}
+  if self.outer then
+    self.keys = { [self.mode] = true }
+    sizes.open(self)
+  end
+  local inputs, shared = {}, earlier or guide
   for i, each in ipairs(given) do
-    local value =
-      form.value({ shape = numbers.map(each.shape, numbers.plain), dtype = each.dtype, device = each.device })
+    local value = shared and shared.inputs[i]
+    if not value then
+      value = form.value({ shape = numbers.map(each.shape, numbers.plain), dtype = each.dtype, device = each.device })
+      value.outside = each.role
+    end
     inputs[i] = is_step and tensor.alias(each.tensor) or self:placeholder(value)
-    self.inputs[i], self.values[inputs[i]], self.outside[value] = value, value, each.role
-    self.twins[value] = earlier and earlier.inputs[i]
+    self.inputs[i], self.values[inputs[i]] = value, value
     if is_step then self.originals[inputs[i]] = each.tensor end
     if self.outer then sizes.declare(self, value, each.shape) end
   end
   tensor.watchers[self], tensor.is_watched = true, true
   local ok, outputs = errors.try(run, self, fn, inputs)
-  tensor.watchers[self], self.mode.recorder = nil, nil
+  tensor.watchers[self], self.mode.recorder, spare_modes[#spare_modes + 1] = nil, nil, self.mode
   if self.outer then sizes.close(self) end
   numbers.close(self)
   if not ok then errors.rethrow(outputs) end
@@ -432,22 +523,31 @@ end
 ---@return moth.Tensor[]
 function body.step(fn, given, earlier) return record(fn, given, nil, earlier) end
 
---- Rehearses `fn` once, or twice to check that it repeats itself.
----@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
----@param given moth.BodyInput[]
----@param is_checked boolean
+--- Records twice, to check that `fn` repeats itself. With dynamic sizes, each node must be followed at the probes.
 ---@return moth.BodyRecorder
-function body.rehearse(fn, given, is_checked)
-  local placeholders = {}
-  local ok, recording = errors.try(
-    function() return (record(fn, given, placeholders, is_checked and record(fn, given, placeholders) or nil)) end
-  )
-  for _, t in ipairs(placeholders) do
-    native.free(t._handle)
+local function record_twice(fn, given, placeholders, _, guide)
+  local first = record(fn, given, placeholders, nil, guide)
+  return (record(fn, given, placeholders, first, not tensor.sizes and (first.guide or body.graph(first)) or nil))
+end
+
+---@param recorder function `record` or `record_twice`
+---@param guide moth.Graph?
+---@return moth.BodyRecorder
+local function rehearse(recorder, fn, given, guide)
+  local placeholders = new_table(guide and 2 * (#guide.inputs + #guide.nodes) or 0, 0)
+  local ok, recording = errors.try(recorder, fn, given, placeholders, nil, guide)
+  for i = 1, #placeholders do
+    native.free(placeholders[i]._handle)
   end
   if not ok then errors.rethrow(recording) end
   return recording
 end
+
+--- Rehearses `fn` once.
+---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
+---@param given moth.BodyInput[]
+---@return moth.BodyRecorder
+function body.rehearse(fn, given) return (rehearse(record, fn, given)) end
 
 --- The body of a recording, whose further inputs are its `captured` and its `tracers`.
 ---@param recording moth.BodyRecorder
@@ -471,24 +571,55 @@ local MOST_KNOWN = 16
 ---@type moth.Loop[]
 local known = {}
 
---- The loop of a script's function.
----@param recording moth.BodyRecorder
+--- The latest known loop whose function starts at this line, and whose carries and rows are like these.
+---@param line integer
+---@param given moth.BodyInput[]
 ---@param carries integer
----@param xs integer
+---@return moth.Loop?
+local function likeliest(line, given, carries)
+  for _, loop in ipairs(known) do
+    local fits = loop.line == line and loop.carries == carries and loop.xs == #given - carries
+    for i = 1, fits and #given or 0 do
+      fits = fits and is_alike(given[i], loop.body.inputs[i])
+    end
+    if fits then return loop end
+  end
+end
+
+--- Whether a recording is the whole of its guide, and no more.
+---@param self moth.BodyRecorder
+---@param guide moth.Graph
+---@return boolean
+local function is_whole(self, guide)
+  if self.guide ~= guide or #self.nodes ~= #guide.nodes then return false end
+  return #self.inputs + #self.captured == #guide.inputs and repeats(self.outputs, guide.outputs, self.twins)
+end
+
+--- Rehearses a script's function twice, and returns its loop and its recording.
+---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
+---@param given moth.BodyInput[]
+---@param carries integer
+---@param line integer where the script's function starts, which is only a hint
 ---@return moth.Loop
-function body.loop(recording, carries, xs)
-  local loop = loops.new(body.graph(recording), carries, xs, false)
-  loop.output_probes = body.probes(recording)
-  if loop.output_probes then return loop end
+---@return moth.BodyRecorder
+function body.loop(fn, given, carries, line)
+  local loop = not tensor.sizes and likeliest(line, given, carries) or nil
+  local recording = rehearse(record_twice, fn, given, loop and loop.body)
+  local is_new = not (loop and is_whole(recording, loop.body))
+  if is_new or not loop then
+    loop = loops.new(body.graph(recording), carries, #given - carries, false)
+    loop.output_probes = body.probes(recording)
+    if loop.output_probes then return loop, recording end
+  end
   for i, other in ipairs(known) do
-    if body.is_same(loop, other) then
+    if other == loop or is_new and body.is_same(loop, other) then
       loop = table.remove(known, i)
       break
     end
   end
   table.insert(known, 1, loop)
-  known[MOST_KNOWN + 1] = nil
-  return loop
+  loop.line, known[MOST_KNOWN + 1] = line, nil
+  return loop, recording
 end
 
 --- How a run gets the carries, a row of each of the xs, and any tensors that are the same at each step.
@@ -501,7 +632,7 @@ function body.inputs(carries, xs, others)
   for i, t in ipairs(loops.joined(carries, xs, others)) do
     local is_row, shape = i > #carries and i <= #carries + #xs, t:shape()
     if is_row then table.remove(shape, 1) end
-    local role = is_row and "its x" or i <= #carries and "its carry" or "a tensor that it has captured"
+    local role = is_row and "its x" or i <= #carries and "its carry" or CAPTURED
     given[i] = { tensor = t, shape = shape, dtype = t:dtype(), device = t:device(), role = role }
   end
   return given

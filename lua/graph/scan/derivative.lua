@@ -1,10 +1,12 @@
 --- The derivatives of a scan, which are scans too. A loop that may be differentiated runs as a **saving** variant,
---- whose further results are its **history**, the carries before each step, and its **draws**, what its random ops
---- gave. A step of a derivative computes the rest again from those.
+--- whose further results are its **history**, the carries that the rules read as they were before each step, and its
+--- **draws**, what its random ops gave. A step of a derivative computes the rest again from those.
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
+local handler_tables = require("moth.internal.handler_tables")
 local loops = require("moth.graph.scan.loop")
 local moth = require("moth")
+local native = require("moth.internal.native")
 local replay = require("moth.graph.replay")
 local reverse = require("moth.wrappers.autograd.reverse")
 local scan = require("moth.graph.scan.op")
@@ -115,31 +117,31 @@ local function marks(flags, count)
   return table.concat(text)
 end
 
---- The saving variant of a loop.
----@param loop moth.Loop
----@param inputs moth.Tensor[]
----@param captured_numbers any[]
----@param needs boolean[] which inputs may be differentiated
----@return moth.Variant
-function derivative.saving(loop, inputs, captured_numbers, needs)
-  return loop:variant("saving" .. marks(needs, #inputs), inputs, captured_numbers, function()
-    local carries, xs, others = split(inputs, loop.carries, loop.xs)
-    local variant = scan.derive(carries, xs, others, loop.reverse, function(flat)
-      local outputs, drawn = split(drawing(loop, joined(flat, captured_numbers)), #loop.body.outputs)
-      return joined(outputs, split(flat, loop.carries), drawn)
-    end)
-    variant.loop.original, variant.loop.needs, variant.loop.original_numbers = loop, needs, captured_numbers
-    return variant
-  end)
+-- What both derivatives share
+
+--- What a table has for each of some keys.
+---@param list table
+---@param keys any[]
+---@return any[]
+local function picked(list, keys)
+  local items = {}
+  for k, key in ipairs(keys) do
+    items[k] = list[key]
+  end
+  return items
 end
 
--- What both derivatives share
+--- Unlike `zeros_like`, it is no use of `t`.
+---@param t moth.Tensor
+---@return moth.Tensor
+local function zeros_shaped(t) return moth.zeros(t:shape(), { dtype = t:dtype(), device = t:device() }) end
 
 --- What a saving loop's call has left. `xs` has the history, the draws and then the original's own.
 ---@class moth.SavedScan
 ---@field loop moth.Loop the original
 ---@field inputs moth.Tensor[]
 ---@field numbers any[]
+---@field kept integer[] the positions of the carries in the history
 ---@field xs moth.Tensor[]
 ---@field others moth.Tensor[]
 ---@field step fun(primals: moth.Tensor[], drawn: moth.Tensor[]): moth.Tensor[] gives the outputs and then the history
@@ -153,29 +155,38 @@ local function saved_scan(saving, inputs, results)
   local captured_numbers = saving.original_numbers
   inputs = split(inputs, #saving.needs)
   local _, xs, others = split(inputs, loop.carries, loop.xs)
-  local _, kept = split(results, #loop.body.outputs)
+  local _, further = split(results, #loop.body.outputs)
   local function step(primals, drawn)
-    return joined(redoing(loop, joined(primals, captured_numbers), drawn), (split(primals, loop.carries)))
+    return joined(redoing(loop, joined(primals, captured_numbers), drawn), picked(primals, saving.kept))
   end
   return {
     loop = loop,
     inputs = inputs,
     numbers = captured_numbers,
-    xs = joined(kept, xs),
+    kept = saving.kept,
+    xs = joined(further, xs),
     others = others,
     step = step,
   }
 end
 
---- The inputs of the original's step, and its draws, from a row of each of the `xs` and the `others`.
+--- The inputs of the original's step, and its draws, from a row of each of the `xs` and the `others`. Zeros stand in
+--- for a carry that is not in the history, and only dead code reads them.
 ---@param saved moth.SavedScan
 ---@param rows moth.Tensor[]
 ---@param others moth.Tensor[]
 ---@return moth.Tensor[] primals
 ---@return moth.Tensor[] drawn
 local function primals_of(saved, rows, others)
-  local history, drawn, xs = split(rows, saved.loop.carries, #saved.xs - saved.loop.carries - saved.loop.xs)
-  return joined(history, xs, others), drawn
+  local history, drawn, xs = split(rows, #saved.kept, #saved.xs - #saved.kept - saved.loop.xs)
+  local carries = {}
+  for k, i in ipairs(saved.kept) do
+    carries[i] = history[k]
+  end
+  for i = 1, saved.loop.carries do
+    carries[i] = carries[i] or zeros_shaped(saved.inputs[i])
+  end
+  return joined(carries, xs, others), drawn
 end
 
 --- The positions, from `first` to `last`, at which a list has something.
@@ -229,7 +240,7 @@ local function record_active(saved, primals, drawn, given)
   local active = table.move(given, 1, #primals, 1, {})
   while true do
     local positions, has_grown = positions_in(active, 1, #primals), false
-    local variables = each_of(positions, function(i) return primals[i] end)
+    local variables = picked(primals, positions)
     local recording = reverse.record("scan", step_of(saved, primals, drawn, positions), variables)
     for i = 1, saved.loop.carries do
       has_grown, active[i] = has_grown or recording.histories[i] and not active[i], active[i] or recording.histories[i]
@@ -268,6 +279,69 @@ local function pull(recording, positions, seeds)
   return gradients
 end
 
+--- Which inputs a step's backward pass reads, if every output has a gradient.
+---@param loop moth.Loop without effects
+---@param inputs moth.Tensor[]
+---@param captured_numbers any[]
+---@param needs boolean[]
+---@return boolean[] by the position of the input
+local function read_by_rules(loop, inputs, captured_numbers, needs)
+  local function step(primals) return (replay.op_by_op(loop.body, joined(primals, captured_numbers))) end
+  local carries, xs, others = split(inputs, loop.carries, loop.xs)
+  local backward = scan.derive(carries, xs, others, false, function(primals)
+    local recording, positions = record_active({ loop = loop, step = step } --[[@as any]], primals, {}, needs)
+    local gradients = pull(recording, positions, moth.map(recording.roots, zeros_shaped))
+    return picked(gradients, positions_in(gradients, 1, #primals))
+  end).loop.body
+  local is_used = {}
+  for _, node in ipairs(backward.nodes) do
+    for _, value in ipairs(form.used(node)) do
+      is_used[value] = true
+    end
+  end
+  for _, value in ipairs(backward.outputs) do
+    is_used[value] = true
+  end
+  return picked(is_used, backward.inputs)
+end
+
+--- Whether a level of `jvp` is open, whose rules may read other carries than those of reverse mode.
+---@return boolean
+local function is_under_jvp()
+  for _, number in ipairs({ native.included() }) do
+    local handlers = handler_tables.all[number]
+    if handlers.kind == "level" and handlers.key.recorder and handlers.key.recorder.is_forward then return true end
+  end
+  return false
+end
+
+--- The saving variant of a loop. Its history has every carry, unless it is certain which ones the rules will read. An op
+--- that has no derivative is an error only once a backward pass reaches it.
+---@param loop moth.Loop
+---@param inputs moth.Tensor[]
+---@param captured_numbers any[]
+---@param needs boolean[] which inputs may be differentiated
+---@return moth.Variant
+function derivative.saving(loop, inputs, captured_numbers, needs)
+  local keeps_all = loop.has_effect or is_under_jvp()
+  local name = (keeps_all and "saving all" or "saving") .. marks(needs, #inputs)
+  return loop:variant(name, inputs, captured_numbers, function(is_cached)
+    local is_known, read = is_cached and not keeps_all, nil
+    if is_known then
+      is_known, read = pcall(read_by_rules, loop, inputs, captured_numbers, needs)
+    end
+    local kept = positions_in(is_known and read or inputs, 1, loop.carries)
+    local carries, xs, others = split(inputs, loop.carries, loop.xs)
+    local variant = scan.derive(carries, xs, others, loop.reverse, function(flat)
+      local outputs, drawn = split(drawing(loop, joined(flat, captured_numbers)), #loop.body.outputs)
+      return joined(outputs, picked(flat, kept), drawn)
+    end)
+    variant.loop.original, variant.loop.needs, variant.loop.original_numbers = loop, needs, captured_numbers
+    variant.loop.kept = kept
+    return variant
+  end)
+end
+
 --- The rule for `backward` and `grad`. Its loop goes the other way. That one's carries are the gradients of the float
 --- carries, and the totals for the captured tensors. Its results are the gradients of the xs.
 ---@param grads (moth.Tensor|false)[]
@@ -278,7 +352,7 @@ end
 ---@return table<integer, moth.Tensor>
 function derivative.vjp(grads, results, saving, count, inputs)
   local saved, needs = saved_scan(saving, inputs, results), assert(saving.needs)
-  local loop, seeded = saved.loop, #saved.loop.body.outputs + saved.loop.carries
+  local loop, seeded = saved.loop, #saved.loop.body.outputs + #saved.kept
   local carried, stacked = floats_in(inputs, loop.carries), positions_in(grads, loop.carries + 1, seeded)
   local rowed = positions_in(needs, loop.carries + 1, loop.carries + loop.xs)
   local summed = positions_in(needs, loop.carries + loop.xs + 1, #needs)
@@ -289,7 +363,7 @@ function derivative.vjp(grads, results, saving, count, inputs)
       function(i) return inputs[i]:zeros_like({ dtype = inputs[i]:element_size() == 2 and "float32" or nil }) end
     )
   )
-  local xs = joined(saved.xs, each_of(stacked, function(i) return grads[i] end))
+  local xs = joined(saved.xs, picked(grads, stacked))
 
   local function step(flat)
     local incoming, totals, rows, row_grads, others = split(flat, #carried, #summed, #saved.xs, #stacked)
@@ -312,7 +386,8 @@ function derivative.vjp(grads, results, saving, count, inputs)
       incoming[k] = gradients[i] or seeds[i] and incoming[k]:zeros_like() or incoming[k]
     end
     for k, i in ipairs(summed) do
-      totals[k] = gradients[i] and totals[k] + gradients[i]:to(totals[k]:dtype()) or totals[k]
+      local term, dtype = gradients[i], totals[k]:dtype()
+      totals[k] = term and totals[k] + (term:dtype() == dtype and term or term:to(dtype)) or totals[k]
     end
     return joined(incoming, totals, each_of(rowed, function(i) return gradients[i] or primals[i]:zeros_like() end))
   end
@@ -358,10 +433,10 @@ function derivative.jvp(tangents, results, saving, count, inputs)
     end
     local outputs, moved = moth.jvp(
       step_of(saved, primals, drawn, positions),
-      { each_of(positions, function(i) return primals[i] end) },
-      { each_of(positions, function(i) return given[i] end) }
+      { picked(primals, positions) },
+      { picked(given, positions) }
     )
-    return each_of(floats_in(outputs, #outputs), function(i) return moved[i] end)
+    return picked(moved, floats_in(outputs, #outputs))
   end
 
   local variant = saving:variant(
@@ -371,7 +446,7 @@ function derivative.jvp(tangents, results, saving, count, inputs)
     function() return scan.derive(carries, xs, others, loop.reverse, step) end
   )
   local moved = scan.run_variant(variant, count, joined(carries, xs, others))
-  for i = #loop.body.outputs + loop.carries + 1, #results do
+  for i = #loop.body.outputs + #saved.kept + 1, #results do
     moved[#moved + 1] = results[i]:is_floating_point() and results[i]:zeros_like() or nil
   end
   return moved

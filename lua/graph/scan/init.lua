@@ -115,8 +115,8 @@ return function(fn, carry, given)
     local loop = loops.new(body.graph(recording), #carries, #xs, false)
     results = scan.unrolled(loop, scan.fixed(count), joined(state, xs, recording.captured), recording.tracers, rows)
   else
-    local recording = body.rehearse(step, inputs, true)
-    local loop = body.loop(recording, #carries, #xs)
+    local line = type(fn) == "function" and debug.getinfo(fn, "S").linedefined or 0
+    local loop, recording = body.loop(step, inputs, #carries, line)
     results = scan.run(loop, count, joined(carries, xs, recording.captured), recording.tracers)
   end
   local last, outputs = split(results, #carries)

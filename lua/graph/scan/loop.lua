@@ -20,7 +20,9 @@ jit.off(true, true)
 ---@field output_probes table<integer, integer[]>? of the body's outputs; see sizes.lua
 ---@field original moth.Loop? of a variant whose further results are what the derivatives of that loop need
 ---@field needs boolean[]? of such a variant: which tensors among the inputs may be differentiated
+---@field kept integer[]? of such a variant: the positions of the carries that it stacks
 ---@field original_numbers any[]? of such a variant: the numbers that the original has captured
+---@field line integer? where the function starts that it was last recorded from
 ---@field variants table<string, any>
 ---@field variant_count integer
 ---@field runner moth.Graph? the graph that has only this loop
@@ -88,21 +90,21 @@ local MOST_VARIANTS = 16
 ---@param name string
 ---@param inputs moth.Tensor[]
 ---@param captured_numbers any[]
----@param derive fun(): any
+---@param derive fun(is_cached: boolean): any
 ---@return any
 function Loop:variant(name, inputs, captured_numbers, derive)
-  if tensor.sizes or not self:is_settled() then return (derive()) end
+  if tensor.sizes or not self:is_settled() then return (derive(false)) end
   local parts = { name }
   for i, t in ipairs(inputs) do
     parts[i + 1] = table.concat(native.shape(t), ",", i > self.carries and i <= self.carries + self.xs and 2 or 1)
   end
   for _, number in ipairs(captured_numbers) do
-    if numbers.tape_of(number) then return (derive()) end
+    if numbers.tape_of(number) then return (derive(false)) end
     parts[#parts + 1] = ("%a"):format(numbers.plain(number))
   end
   local key = table.concat(parts, " ")
   if not self.variants[key] then
-    local derived = derive()
+    local derived = derive(true)
     if self.variant_count == MOST_VARIANTS then
       self.variants, self.variant_count = {}, 0
     end

@@ -199,8 +199,8 @@ end
 ---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
 ---@return moth.Variant
 function scan.derive(carries, xs, others, reverse, fn)
-  local recording = moth.with(autograd, body.rehearse, fn, body.inputs(carries, xs, others), false)
-  local loop = loops.new(body.graph(recording), #carries, #xs, reverse)
+  local recording = moth.with(autograd, body.rehearse, fn, body.inputs(carries, xs, others))
+  local loop = loops.new(body.graph(recording):optimize(), #carries, #xs, reverse)
   loop.output_probes = body.probes(recording)
   return { loop = loop, captured = recording.captured, tracers = recording.tracers }
 end

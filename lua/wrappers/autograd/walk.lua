@@ -148,6 +148,17 @@ local function destination(pass, node, grad, depth)
   return (sums:buffer(history, node[EDGES + 1], grad))
 end
 
+--- Whether a node took so much of its argument that a trace, which fuses a pad and a sum, should not write in place.
+--- A slice of over two thirds has a step of 1, or few elements.
+---@param node moth.Node
+---@param grad moth.Tensor
+---@return boolean
+local function is_better_padded(node, grad)
+  local name, input = getmetatable(node).name, node[EDGES + 1]
+  if not tensor.is_watched or tensor.sizes or input.bytes == 2 then return false end
+  return name == "slice" and 3 * grad:numel() > 2 * input.count or name == "select" and 4 * grad:numel() >= input.count
+end
+
 --- Differentiates an op that has read a part of a tensor, at the cost of that part. Returns false if the ordinary rule
 --- is to run instead. That is as cheap for a first term, and better for a wrapper, a trace or a 16-bit float.
 ---@param pass moth.Pass
@@ -158,7 +169,8 @@ local function step_adding(pass, node, grad)
   local sums, history, input = pass.totals, node[EDGES], node[EDGES + 1]
   local is_first = not (sums:of(history) or history[1] and getmetatable(history).view)
   if is_first and (not is_plain(grad) or input.bytes == 2 or tensor.is_watched) then return false end
-  local total = suits_in_place(node, grad)
+  local total = not is_better_padded(node, grad)
+    and suits_in_place(node, grad)
     and grad:device() == input.options.device
     and destination(pass, node, grad, 0)
   if not total then return false end

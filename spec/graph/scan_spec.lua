@@ -180,7 +180,118 @@ describe("scan", function()
   end)
 end)
 
+describe("a scan that follows its last recording", function()
+  --- Runs one function on each case, twice over, so that each call has that of another case to follow.
+  local function in_turn(cases, step)
+    for i = 0, 2 * #cases - 1 do
+      local case = cases[i % #cases + 1]
+      as_unrolled(function(scan)
+        local function run(start)
+          return scan(function(c) return step(c, case) end, start, 3):sum()
+        end
+        local start = case.start or T({ 0.5, 2, -1 }, DOUBLE)
+        return run(start), moth.grad(run)(start)
+      end, 1e-5)
+    end
+  end
+
+  it("sees other numbers and lists", function()
+    in_turn({ { 2 }, { 3 } }, function(c, case) return (c:sin() * case[1]):cos() end)
+    in_turn({ { 1, -1 }, { -1, 1 }, { 0, 0 } }, function(c, case) return c:pad({ case[1], case[2] }) + c end)
+  end)
+
+  it("sees a list that has changed in place", function()
+    local widths = {}
+    in_turn({ { 1 }, { -1 } }, function(c, case)
+      widths[1], widths[2] = case[1], -case[1]
+      return c:pad(widths) + c
+    end)
+  end)
+
+  it("sees other shapes and dtypes of its carry and of captured tensors", function()
+    local cases = { { T(2) }, { T({ 1, 2, 3 }) }, { helpers.ints({ 3, 2, 1 }) }, { T(3), start = T({ 1, 2 }) } }
+    in_turn(cases, function(c, case) return (c * case[1]):sin() + case[1]:sum() end)
+  end)
+
+  it("sees one captured tensor in place of two", function()
+    local a, b = randn(3), randn(3)
+    in_turn({ { a, b }, { a, a }, { b, a } }, function(c, case) return c * case[1] + case[2] end)
+  end)
+
+  it("sees more ops, fewer, other operands, other results and no_grad", function()
+    in_turn({ { 1 }, { 2 }, { 3 }, { 4 }, { 5 }, { 6 } }, function(c, case)
+      local sine = case[1] == 6 and moth.no_grad(moth.sin, c) or c:sin()
+      if case[1] == 1 then return sine end
+      local product = sine * (case[1] == 2 and sine or c)
+      return case[1] == 3 and sine or case[1] == 4 and product:tanh() or product
+    end)
+  end)
+
+  it("follows views, writes and ops with several results", function()
+    in_turn({ { 1 }, { 2 } }, function(c, case)
+      local own, parts = c:clone(), c:unbind(1)
+      own:slice(1, 2):mul_(parts[1])
+      return own:sort():sin() * case[1]
+    end)
+  end)
+
+  it("still raises for what the function must not do", function()
+    local runs, buffers, fault = 0, { T(1), T(2) }, nil
+    local function run()
+      runs = 0
+      return moth.scan(function(c)
+        runs = runs + 1
+        local first = c:slice(1, 1, 1)
+        if fault == "write" then first:zero_() end
+        local sum = c + buffers[fault == "tensor" and runs or 1]
+        return fault == "op" and runs == 1 and sum or sum + first
+      end, T({ 1, 2 }), 2)
+    end
+    for name, text in pairs({ write = "its carry", tensor = "other numbers or tensors", op = "in place of nothing" }) do
+      fault = nil
+      close({ 7, 8 }, run())
+      fault = name
+      raises(run, text)
+    end
+  end)
+end)
+
 describe("a scan's derivative", function()
+  local function springs(scan, k, start)
+    local last = scan(function(state)
+      local pull = (state.x:slice(1, 2) - state.x:slice(1, 1, -2)):sin() * k
+      local v = state.v + (pull:pad({ 0, 1 }) - pull:pad({ 1, 0 })) * 0.1
+      return { x = state.x + v * 0.1, v = v }
+    end, { x = start, v = start:cos() }, 5)
+    return last.x:square():sum()
+  end
+
+  it("stacks only the carries that its rules read, and neither copies nor writes", function()
+    local start = randn(8)
+    local graph = moth.trace(moth.grad(function(k) return springs(moth.scan, k, start) end), randn())
+    local text = tostring(graph:optimize())
+    assert.equal(1, select(2, text:gsub("float64%[5,8%]", "")), text)
+    assert.is_nil(text:find("clone") or text:find("add_") or text:find(" to%("), text)
+  end)
+
+  it("raises if a library's rule arrives that may read a carry which was not stacked", function()
+    local k, library = randn():requires_grad_(), moth.library("core", { fragment = true })
+    finally(function() library:close() end)
+    local loss = moth.scan(function(c) return c + k:sinh() end, randn(), 3)
+    library:derivative("sinh", { x = function(grad, _, x) return grad * x:cosh() end })
+    raises(function() loss:backward() end, "scan: the rules that differentiate it have changed")
+  end)
+
+  it("is right to any order if a carry is not stacked", function()
+    as_unrolled(function(scan)
+      local function loss(p) return springs(scan, p[1], p) end
+      local p = randn(6)
+      local function steepness(q) return moth.grad(loss)(q):square():sum() end
+      local _, moved = moth.jvp(moth.grad(loss), { p }, { p:sin() })
+      return moth.grad(loss)(p), moth.grad(steepness)(p), moved, moth.vmap(moth.grad(loss))(randn(2, 6))
+    end)
+  end)
+
   it("is right under grad, for the carry, the xs and captured tensors", function()
     as_unrolled(function(scan) return moth.grad(loss_by(scan))(cell_inputs()) end)
   end)

@@ -43,12 +43,12 @@ local is_tensor, placeholder, signature = tensor.is_tensor, native.placeholder, 
 ---@field earlier moth.BodyRecorder|false the run that this one must repeat
 ---@field twins table<moth.GraphValue, moth.GraphValue> the values of that run
 ---@field compared integer how many nodes are known to repeat it
-local Recorder = {}
+local Recorder = { tracers = {}, tracer_values = {}, literals = {} } -- a run gets its own when it first adds to one
 Recorder.__index = Recorder
 
 local body = {}
 
-local CAPTURED = "a tensor that it has captured"
+local CAPTURED, NO_TWINS = "a tensor that it has captured", {}
 
 -- Comparing two runs
 
@@ -90,7 +90,7 @@ end
 ---@param other moth.GraphValue
 ---@return boolean
 local function is_alike(value, other)
-  return value.dtype == other.dtype and value.device == other.device and repeats(value.shape, other.shape, value)
+  return value.dtype == other.dtype and value.device == other.device and repeats(value.shape, other.shape, NO_TWINS)
 end
 
 --- Whether two loops do the same work on the same shapes.
@@ -193,7 +193,7 @@ local function value_of(t, self)
     value.outside, value.signature = CAPTURED, code
   end
   self.values[t], self.captured[position], self.captured_values[position] = value, t, value
-  self.probes[value] = self.shapes and sizes.probe_of(t)
+  if self.shapes then self.probes[value] = sizes.probe_of(t) end
   return value
 end
 
@@ -204,7 +204,8 @@ function Recorder:capture(tracer)
     if rawequal(known, tracer) then return self.tracer_values[i] end
   end
   local position, value = #self.tracers + 1, form.value({ number = true, example = numbers.plain(tracer) })
-  self.tracers[position], self.tracer_values[position], self.probes[value] = tracer, value, numbers.probe(tracer)
+  self.tracers, self.tracer_values = loops.joined(self.tracers, { tracer }), loops.joined(self.tracer_values, { value })
+  self.probes[value] = numbers.probe(tracer)
   if self.earlier and rawequal(self.earlier.tracers[position], tracer) then
     self.twins[value] = self.earlier.tracer_values[position]
   end
@@ -305,6 +306,7 @@ function Recorder:literal(call)
   local data = moth.map(call[1], function() refuse_read("tensor") end)
   local function make(plain)
     local t = moth.without(self.mode, plain.forward, plain):keep()
+    self.literals = rawget(self, "literals") or {}
     self.literals[t] = { plain[1], plain[2], plain[3] }
     return (t:clone())
   end
@@ -469,6 +471,7 @@ end
 ---@field dtype string
 ---@field device string
 ---@field role string
+---@field signature integer of a carry; see wrappers/autograd/metadata.lua
 
 --- Runs `fn` on a flat list of inputs. Returns the recording and, for a step, the flat outputs.
 ---@param fn fun(inputs: moth.Tensor[]): moth.Tensor[]
@@ -480,21 +483,21 @@ end
 ---@return moth.Tensor[]
 local function record(fn, given, placeholders, earlier, guide)
   local is_step, length = not placeholders, guide and #guide.nodes or 0
-  local self = setmetatable(new_table(0, 32), Recorder)
-  self.nodes, self.values, self.inputs, self.outputs = new_table(length, 0), new_table(0, length + 4), {}, {}
-  self.captured, self.captured_values, self.tracers, self.tracer_values, self.literals = {}, {}, {}, {}, {}
-  self.originals, self.placeholders, self.grad_enabled =
-    is_step and {} or nil, placeholders or {}, native.is_grad_enabled()
+  local self = setmetatable(new_table(0, 16), Recorder)
+  self.nodes, self.values = new_table(length, 0), new_table(0, guide and length + #guide.inputs or 0)
+  self.inputs, self.outputs, self.captured, self.captured_values = new_table(#given, 0), new_table(#given, 0), {}, {}
+  self.placeholders, self.grad_enabled = placeholders or {}, native.is_grad_enabled()
   self.earlier, self.guide, self.twins, self.compared = earlier or false, guide or false, {}, 0
   self.mode = table.remove(spare_modes) or moth.mode({ name = "scan", fallback = handle })
   self.mode.recorder, getmetatable(self.mode).rehearses = self, not is_step
-  self.outer = not is_step and sizes.tape() or nil
   numbers.open(self)
-  if self.outer then
-    self.keys = { [self.mode] = true }
+  if is_step then
+    self.originals = {}
+  elseif sizes.tape() then
+    self.outer, self.keys = sizes.tape(), { [self.mode] = true }
     sizes.open(self)
   end
-  local inputs, shared = {}, earlier or guide
+  local inputs, shared = new_table(#given, 0), earlier or guide
   for i, each in ipairs(given) do
     local value = shared and shared.inputs[i]
     if not value then
@@ -628,12 +631,13 @@ end
 ---@param others moth.Tensor[]
 ---@return moth.BodyInput[]
 function body.inputs(carries, xs, others)
-  local given = {}
-  for i, t in ipairs(loops.joined(carries, xs, others)) do
+  local given = loops.joined(carries, xs, others) ---@type any[]
+  for i, t in ipairs(given) do
     local is_row, shape = i > #carries and i <= #carries + #xs, t:shape()
     if is_row then table.remove(shape, 1) end
     local role = is_row and "its x" or i <= #carries and "its carry" or CAPTURED
-    given[i] = { tensor = t, shape = shape, dtype = t:dtype(), device = t:device(), role = role }
+    given[i] =
+      { tensor = t, shape = shape, dtype = t:dtype(), device = t:device(), role = role, signature = signature(t) }
   end
   return given
 end

@@ -110,11 +110,11 @@ end
 ---@param count integer
 ---@return string
 local function marks(flags, count)
-  local text = {}
+  local text = ""
   for i = 1, count do
-    text[i] = flags[i] and "1" or "0"
+    text = text .. (flags[i] and "1" or "0")
   end
-  return table.concat(text)
+  return text
 end
 
 -- What both derivatives share
@@ -175,10 +175,14 @@ end
 ---@param saved moth.SavedScan
 ---@param rows moth.Tensor[]
 ---@param others moth.Tensor[]
+---@param is_forward boolean?
 ---@return moth.Tensor[] primals
 ---@return moth.Tensor[] drawn
-local function primals_of(saved, rows, others)
+local function primals_of(saved, rows, others, is_forward)
   local history, drawn, xs = split(rows, #saved.kept, #saved.xs - #saved.kept - saved.loop.xs)
+  if #saved.kept < saved.loop.carries and (is_forward or not saved.loop:is_settled()) then
+    errors.raise("scan: the rules that differentiate it have changed since it ran; run it again")
+  end
   local carries = {}
   for k, i in ipairs(saved.kept) do
     carries[i] = history[k]
@@ -315,8 +319,8 @@ local function is_under_jvp()
   return false
 end
 
---- The saving variant of a loop. Its history has every carry, unless it is certain which ones the rules will read. An op
---- that has no derivative is an error only once a backward pass reaches it.
+--- The saving variant of a loop. Its history has every carry, unless it is certain which ones the rules will read. An
+--- op that has no derivative is an error only once a backward pass reaches it.
 ---@param loop moth.Loop
 ---@param inputs moth.Tensor[]
 ---@param captured_numbers any[]
@@ -425,7 +429,7 @@ function derivative.jvp(tangents, results, saving, count, inputs)
 
   local function step(flat)
     local incoming, rows, row_tangents, own, other_tangents = split(flat, #carried, #saved.xs, #rowed, #saved.others)
-    local primals, drawn = primals_of(saved, rows, own)
+    local primals, drawn = primals_of(saved, rows, own, true)
     local _, positions = record_active(saved, primals, drawn, tangents)
     local given, all = {}, joined(incoming, row_tangents, other_tangents)
     for k, i in ipairs(joined(carried, rowed, fixed)) do

@@ -6,12 +6,15 @@ local loops = require("moth.graph.scan.loop")
 local native = require("moth.internal.native")
 local numbers = require("moth.graph.numbers")
 local scan = require("moth.graph.scan.op")
+local signature = require("moth.wrappers.autograd.metadata").signature
 local tensor = require("moth.internal.tensor")
 local tree = require("moth.internal.tree")
 
 jit.off(true, true)
 
 local is_tensor, joined, split = tensor.is_tensor, loops.joined, loops.split
+
+local NOTHING = {} ---@type any the structure of nil, and an empty list
 
 local function is_present(value) return value ~= nil end
 
@@ -34,7 +37,7 @@ local function steps_of(given)
   if not numbers.probe(count) and numbers.is_tracer(count) then
     errors.raise("scan: a number input cannot be the count; give xs with a dynamic dimension, or capture the number")
   end
-  if errors.is_whole(numbers.plain(count), 0) then return count, {}, {} end
+  if errors.is_whole(numbers.plain(count), 0) then return count, NOTHING, NOTHING end
   local xs, structure = tree.flatten("scan", given, is_present)
   local suits = is_tensor(given) or tree.is_plain(given) and xs[1] ~= nil
   errors.check(suits, "scan", "the third argument", "a count from 0, a tensor or a table of tensors", given)
@@ -58,6 +61,7 @@ local function is_same(fixed, value) return rawequal(fixed, value) end
 ---@param structure moth.Structure
 ---@param position integer
 local function check_carry(t, wanted, structure, position)
+  if wanted.signature > 0 and signature(t) == wanted.signature then return end
   local shape = t:shape()
   local fits = t:dtype() == wanted.dtype and t:device() == wanted.device and #shape == #wanted.shape
   for dim, size in ipairs(shape) do
@@ -91,6 +95,10 @@ return function(fn, carry, given)
     end
     for i, t in ipairs(own) do
       check_carry(t, inputs[i], carry_structure, i)
+    end
+    if output == nil and (output_structure or NOTHING) == NOTHING then
+      output_structure = NOTHING
+      return own
     end
     local outputs, structure = tree.flatten("scan", output, is_present)
     check_tensors(outputs, structure, "the output")

@@ -4,6 +4,7 @@
 local entries = require("moth.internal.entries")
 local form = require("moth.graph.form")
 local native = require("moth.internal.native")
+local new_table = require("table.new")
 local numbers = require("moth.graph.numbers")
 local tensor = require("moth.internal.tensor")
 
@@ -15,6 +16,7 @@ jit.off(true, true)
 ---@field xs integer
 ---@field reverse boolean it takes the rows from the last to the first
 ---@field depth integer 1, plus that of the loops in its body
+---@field ops moth.Op[] those of its body and of the loops in that, each once, but for the intrinsics
 ---@field is_random boolean
 ---@field has_effect boolean
 ---@field output_probes table<integer, integer[]>? of the body's outputs; see sizes.lua
@@ -38,8 +40,14 @@ local loops = {}
 ---@return moth.Loop
 function loops.new(body, carries, xs, reverse)
   local self = { body = body, carries = carries, xs = xs, reverse = reverse, variants = {}, variant_count = 0 }
-  self.depth, self.is_random, self.has_effect = 1, false, false
+  self.depth, self.is_random, self.has_effect, self.ops = 1, false, false, {}
+  local is_listed = {}
   for _, node in ipairs(body.nodes) do
+    for _, op in ipairs(node.op.is_scan and node.args[1].ops or { node.op }) do
+      if not (is_listed[op] or op.is_intrinsic) then
+        self.ops[#self.ops + 1], is_listed[op] = op, true
+      end
+    end
     self.is_random = self.is_random or node.op.tags.random or false
     self.has_effect = self.has_effect or form.has_effect(node.op, node.args) or false
     if node.op.is_scan then self.depth = math.max(self.depth, node.args[1].depth + 1) end
@@ -75,11 +83,8 @@ end
 --- Whether a variant is the same whenever it is derived: a library's rules may change, or read Lua state.
 ---@return boolean
 function Loop:is_settled()
-  for _, node in ipairs(self.body.nodes) do
-    local op = node.op
-    if op.is_scan and not node.args[1]:is_settled() then return false end
-    if not (op.is_intrinsic or op.is_builtin) then return false end
-    if op.is_builtin and entries(op.library_rules)(op.library_rules) then return false end
+  for _, op in ipairs(self.ops) do
+    if not op.is_builtin or entries(op.library_rules)(op.library_rules) then return false end
   end
   return true
 end
@@ -94,7 +99,8 @@ local MOST_VARIANTS = 16
 ---@return any
 function Loop:variant(name, inputs, captured_numbers, derive)
   if tensor.sizes or not self:is_settled() then return (derive(false)) end
-  local parts = { name }
+  local parts = new_table(1 + #inputs + #captured_numbers, 0)
+  parts[1] = name
   for i, t in ipairs(inputs) do
     parts[i + 1] = table.concat(native.shape(t), ",", i > self.carries and i <= self.carries + self.xs and 2 or 1)
   end
@@ -117,22 +123,34 @@ end
 ---@param ... any[]
 ---@return any[]
 function loops.joined(...)
-  local all = {}
-  for i = 1, select("#", ...) do
+  local count, length = select("#", ...), 0
+  for i = 1, count do
+    length = length + #select(i, ...)
+  end
+  local all = new_table(length, 0)
+  for i = 1, count do
     local list = select(i, ...)
     table.move(list, 1, #list, #all + 1, all)
   end
   return all
 end
 
---- A list cut into lists of these lengths, and one of the rest.
 ---@param list any[]
+---@param first integer
 ---@param length integer?
 ---@param ... integer
 ---@return any[] ...
-function loops.split(list, length, ...)
-  if not length then return list end
-  return table.move(list, 1, length, 1, {}), loops.split(table.move(list, length + 1, #list, 1, {}), ...)
+local function split_from(list, first, length, ...)
+  local last = length and first + length - 1 or #list
+  local part = table.move(list, first, last, 1, new_table(math.max(last + 1 - first, 0), 0))
+  if not length then return part end
+  return part, split_from(list, last + 1, ...)
 end
+
+--- A list cut into lists of these lengths, and one of the rest.
+---@param list any[]
+---@param ... integer
+---@return any[] ...
+function loops.split(list, ...) return split_from(list, 1, ...) end
 
 return loops

@@ -55,9 +55,8 @@ end
 ---@param inputs moth.Tensor[]
 ---@return boolean
 function scan.is_watched(inputs)
-  local included = { native.included() }
-  for i = #included, 1, -1 do
-    local handlers = handler_tables.all[included[i]]
+  for i = select("#", native.included()), 1, -1 do
+    local handlers = handler_tables.all[select(i, native.included())]
     if handlers.rehearses then return false end
     local is_transform = handlers.kind == "level" and (handlers.key.recorder or handlers.name == "vmap")
     if not (is_transform or handlers.keeps_scans) then return true end

@@ -19,6 +19,7 @@ local failures = {}
 ---@class bench.Table
 ---@field title string
 ---@field threads integer[] each gets its own columns
+---@field peer_threads? integer the peer's, where it does not get as many
 ---@field rounds integer
 ---@field rows bench.Row[]
 ---@field checks_notes? boolean the notes are results, on which the two sides must agree
@@ -94,7 +95,7 @@ local function measure(row, threads, spec)
   local ours, theirs
   for _ = 1, row.rounds or spec.rounds do
     ours = better(ours, run_in_lua(row.work, threads), "Moth's " .. row.work)
-    theirs = better(theirs, run_peer(request, threads), "The peer's " .. request)
+    theirs = better(theirs, run_peer(request, spec.peer_threads or threads), "The peer's " .. request)
   end
   assert(ours and theirs)
   if not spec.checks_notes then return ours, theirs end

@@ -1,13 +1,11 @@
 --- Compiled functions: a particle step and a small network. compiled.py is its twin.
-local ffi = require("ffi")
 local moth = require("moth")
 local timing = require("timing")
 
 local COUNT, DT, SECONDS = 100000, 0.01, 0.5
 
 --- No part of it is 0, or those speeds would decay to subnormal numbers, which are slow.
-local GRAVITY = { 0.5, -9.8, 0.25 }
-local g = moth.tensor(GRAVITY)
+local g = moth.tensor({ 0.5, -9.8, 0.25 })
 
 local work = {}
 
@@ -29,53 +27,9 @@ local function network()
   return function(x) return model(x) end
 end
 
----@param x moth.Tensor
----@param v moth.Tensor
----@return number
-local function time_step(x, v)
-  local step = moth.compile(particle_step)
+function work.particles()
+  local step, x, v = moth.compile(particle_step), moth.rand({ COUNT, 3 }), moth.rand({ COUNT, 3 })
   return timing.best(function() step(x, v, DT) end, SECONDS)
-end
-
-function work.particles() return time_step(moth.rand({ COUNT, 3 }), moth.rand({ COUNT, 3 })) end
-
---- The loop of particles.c.
----@param build string the folder of the build
-function work.particles_in_c(build) return timing.printed_by(build .. "/bench/particles") end
-
----@return moth.Tensor x
----@return moth.Tensor v
----@return any all the structs that they lie in
-local function make_structs()
-  local all = ffi.new(ffi.typeof("$[?]", ffi.typeof("struct { float x[3], v[3], mass; int32_t id; }")), COUNT)
-  local function field(offset)
-    local layout = { dtype = "float32", byte_strides = { 32, 4 }, owner = all }
-    return moth.from_pointer(ffi.cast("float *", all) + offset, { COUNT, 3 }, layout):copy_(moth.rand({ COUNT, 3 }))
-  end
-  return field(0), field(3), all
-end
-
-function work.structs() return time_step(make_structs()) end
-
-function work.structs_in_lua()
-  local _, _, all = make_structs()
-  local function move(particle, axis, gravity)
-    local speed = particle.v[axis]
-    speed = speed + (gravity - 0.1 * speed) * DT
-    local place = particle.x[axis] + speed * DT
-    if place < 0 then
-      place, speed = -place, -0.8 * speed
-    end
-    particle.x[axis], particle.v[axis] = place, speed
-  end
-  local gx, gy, gz = unpack(GRAVITY)
-  return timing.best(function()
-    for i = 0, COUNT - 1 do
-      move(all[i], 0, gx)
-      move(all[i], 1, gy)
-      move(all[i], 2, gz)
-    end
-  end, SECONDS)
 end
 
 function work.network()

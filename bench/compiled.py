@@ -32,12 +32,6 @@ def particles_compiled() -> float:
     return best(lambda: step(x, v, DT), SECONDS)
 
 
-def structs() -> float:
-    fields = torch.rand(COUNT, 8)
-    x, v = fields[:, 0:3], fields[:, 3:6]
-    return best(lambda: particle_step(x, v, DT), SECONDS)
-
-
 @torch.inference_mode()
 def network() -> float:
     model, x = make_network(), torch.rand(1, 64)

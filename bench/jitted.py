@@ -1,4 +1,4 @@
-"""Training steps of gradients.lua in JAX: under jit, with donated buffers, on one thread."""
+"""Work of gradients.lua and loops.lua in JAX: under jit, with any state in donated buffers, on one thread."""
 
 import os
 from collections.abc import Callable
@@ -7,6 +7,7 @@ os.environ.update(NPROC="1", XLA_FLAGS="--xla_cpu_multi_thread_eigen=false", JAX
 
 import jax
 import jax.numpy as jnp
+import loops
 from gradients import wave
 from timing import best
 
@@ -68,3 +69,38 @@ def classifier(batch: int, width: int) -> tuple[float, str]:
 
     data = (waves((batch, 784)), jnp.arange(1, batch + 1) % 10)
     return timed(make_layers(784, width, 10), loss_of, data, lambda _, loss: loss)
+
+
+def timed_call(fn: Callable, *args: object) -> tuple[float, str]:
+    jitted, arrays = jax.jit(fn), [jnp.array(arg) for arg in args]
+    return loops.timed(lambda: jitted(*arrays).block_until_ready())
+
+
+def accelerations(x: jax.Array, masses: jax.Array) -> jax.Array:
+    """The positions come axis by axis, which XLA runs faster than a last dimension of 3."""
+    offsets = [axis[None, :] - axis[:, None] for axis in x]
+    inverse = jax.lax.rsqrt(sum(offset * offset for offset in offsets) + loops.SOFTENING)
+    pull = masses * inverse * inverse * inverse
+    return jnp.stack([(offset * pull).sum(1) for offset in offsets])
+
+
+def gravity(count: int) -> tuple[float, str]:
+    return timed_call(accelerations, *loops.bodies(count))
+
+
+def gravity_gradient(count: int) -> tuple[float, str]:
+    return timed_call(jax.grad(lambda x, masses: jnp.square(accelerations(x, masses)).sum()), *loops.bodies(count))
+
+
+def springs(steps: int, points: int) -> tuple[float, str]:
+    def loss_of(k: jax.Array, start: jax.Array) -> jax.Array:
+        def step(state: tuple, _: None) -> tuple:
+            x, v = state
+            pull = (x[1:] - x[:-1]) * k
+            v = v + (jnp.pad(pull, (0, 1)) - jnp.pad(pull, (1, 0))) * loops.DT
+            return (x + v * loops.DT, v), None
+
+        (x, _), _ = jax.lax.scan(step, (start, jnp.zeros(points)), length=steps)
+        return jnp.square(x).sum()
+
+    return timed_call(jax.grad(loss_of), 3.0, loops.scattered((points,), 0.7))

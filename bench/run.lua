@@ -169,7 +169,6 @@ compare.table({
 
 compare.apart("Frames", "frames.lua")
 
-local build = arg[1]:match("^(.*)/")
 compare.table({
   title = "Compiled",
   threads = { 1 },
@@ -181,18 +180,6 @@ compare.table({
       work = "compiled particles",
       peer = "compiled particles_compiled",
       rounds = 2,
-    },
-    {
-      title = "The same, against a fused C loop",
-      work = "compiled particles",
-      lua_peer = "compiled particles_in_c " .. build,
-      target = 0.4,
-    },
-    {
-      title = "On 32-byte structs, against a LuaJIT loop",
-      work = "compiled structs",
-      lua_peer = "compiled structs_in_lua",
-      target = 1,
     },
     { title = "64-128-128-8 network, one input", work = "compiled network", target = 8 },
     { title = "The same, against ONNX Runtime", work = "compiled network", peer = "compiled network_onnx" },
@@ -248,6 +235,92 @@ compare.alone({
     },
     { title = "A warm call in a scope (target: no request to the allocator)", work = "compiled warm_call" },
   },
+})
+
+--- Each row twice: with generated C, and with no compiler and a third of the target.
+---@param rows bench.Row[]
+---@return bench.Row[]
+local function with_both_executors(rows)
+  local both = {}
+  for _, row in ipairs(rows) do
+    for _, executor in ipairs({ "generated", "blocks" }) do
+      local is_blocks = executor == "blocks"
+      both[#both + 1] = {
+        title = row.title .. (is_blocks and ", with no compiler" or ""),
+        work = row.work .. " " .. executor,
+        peer = row.peer or row.work,
+        lua_peer = row.lua_peer,
+        target = row.target and is_blocks and math.ceil(row.target / 3 * 100 - 1e-9) / 100 or row.target,
+      }
+    end
+  end
+  return both
+end
+
+local in_c = ("loops in_c %s "):format(arg[1]:match("^(.*)/"))
+compare.table({
+  title = "Simulation loops",
+  threads = { 1 },
+  rounds = 3,
+  checks_notes = true,
+  rows = with_both_executors({
+    { title = "100,000 particles, against Numba", work = "loops particles 100000", target = 0.9 },
+    { title = "100,000 particles, against C", work = "loops particles 100000", lua_peer = in_c .. "particles 100000" },
+    {
+      title = "100,000 particles in a host's structs, against C",
+      work = "loops structs 100000",
+      lua_peer = in_c .. "structs 100000",
+    },
+    { title = "A five-point stencil, 600², against Numba", work = "loops stencil 600", target = 0.9 },
+    { title = "A five-point stencil, 600², against C", work = "loops stencil 600", lua_peer = in_c .. "stencil 600" },
+    { title = "Gravity of 900 bodies, against Numba", work = "loops gravity 900", target = 0.5 },
+    { title = "Gravity of 900 bodies, against C", work = "loops gravity 900", lua_peer = in_c .. "gravity 900" },
+    { title = "Gravity of 900 bodies, against JAX", work = "loops gravity 900", peer = "jitted gravity 900" },
+    {
+      title = "The gradient of a loss on that gravity, against JAX",
+      work = "loops gravity_gradient 900",
+      peer = "jitted gravity_gradient 900",
+    },
+    { title = "1,000 boids, against Numba", work = "loops boids 1000" },
+    {
+      title = "`grad` of a scan of 300 steps of 48 springs, against JAX",
+      work = "loops springs 300 48 plain",
+      peer = "jitted springs 300 48",
+      target = 0.7,
+    },
+    {
+      title = "`grad` of that scan, traced, against JAX",
+      work = "loops springs 300 48 traced",
+      peer = "jitted springs 300 48",
+      target = 0.7,
+    },
+    { title = "cdist of 2,000x3 points, against PyTorch", work = "loops cdist 2000" },
+  }),
+})
+
+local threaded = with_both_executors({
+  { title = "A five-point stencil, 2,000²", work = "loops stencil 2000" },
+  { title = "Gravity of 4,000 bodies", work = "loops gravity 4000" },
+})
+for _, row in ipairs(threaded) do
+  row.lua_peer, row.target = row.work, 1.6
+end
+compare.table({
+  title = "Simulation loops on two threads, against Moth on one",
+  threads = { 2 },
+  peer_threads = 1,
+  rounds = 3,
+  checks_notes = true,
+  rows = threaded,
+})
+
+compare.alone({
+  title = "Simulation loops: peak memory in tensors",
+  rounds = 1,
+  in_bytes = true,
+  rows = with_both_executors({
+    { title = "Gravity of 20,000 bodies with its gradient", work = "loops gravity_peak 20000" },
+  }),
 })
 
 compare.table({

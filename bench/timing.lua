@@ -59,14 +59,14 @@ function timing.best(fn, seconds)
   return best
 end
 
---- The seconds that a program prints, having timed itself.
+--- The seconds that a program prints, having timed itself, and any number after them, which is its note.
 ---@param command string
----@return number?
+---@return number?, number?
 function timing.printed_by(command)
   local pipe = assert(io.popen(command))
-  local seconds = pipe:read("*n")
+  local seconds, note = pipe:read("*n", "*n")
   pipe:close()
-  return seconds
+  return seconds, note
 end
 
 return timing

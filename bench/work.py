@@ -9,7 +9,8 @@ from importlib import import_module, metadata
 import numpy
 import torch
 
-print(f"PyTorch {torch.__version__}, NumPy {numpy.__version__}, JAX {metadata.version('jax')}", flush=True)
+others = ", ".join(f"{name} {metadata.version(name)}" for name in ("JAX", "Numba"))
+print(f"PyTorch {torch.__version__}, NumPy {numpy.__version__}, {others}", flush=True)
 for request in sys.stdin:
     file, function, *words = request.split()
     with redirect_stdout(sys.stderr):

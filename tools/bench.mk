@@ -14,12 +14,14 @@ bench-cuda:
 	@$(SUBMAKE) -s all
 	@$(BUILD)/moth bench/run_gpu.lua $(BUILD)/moth $(PYTHON) '$(ONLY)'
 
-bench-programs: $(addprefix $(BUILD)/bench/,particles typed_add torch_add)
+bench-programs: $(addprefix $(BUILD)/bench/,loops typed_add torch_add)
 
-# The loop that a compiled step is measured against.
-$(BUILD)/bench/particles: bench/particles.c bench/best.h
+# The loops that compiled steps are measured against. On x86, the estimates of roots that -ffast-math uses are slower.
+EXACT_ROOTS = $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),-mno-recip)
+
+$(BUILD)/bench/loops: bench/loops.c bench/best.h
 	@mkdir -p $(@D)
-	@$(CC) -std=c11 -D_GNU_SOURCE $(WARNINGS) -O3 -march=native -fno-trapping-math $< -o $@
+	@$(CC) -std=c11 -D_GNU_SOURCE $(WARNINGS) -O3 -march=native -ffast-math $(EXACT_ROOTS) $< -lm -o $@
 
 # Each side of bench/typed.lua. TORCH is a conda environment with PyTorch.
 TORCH ?= $(abspath $(TOOLS))/torch

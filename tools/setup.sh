@@ -82,6 +82,6 @@ test-cuda) debian $build $data $tests ;;
 test-luajit) conda_forge luajit luajit && readers && debian $build $data $tests ;;
 test-arm) debian $build $tests gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;
 lint) conda_forge lint stylua lua-language-server && debian $build $tests clang-format clang-tidy lua-check ;;
-bench) conda_forge torch pytorch-cpu numpy safetensors onnx onnxruntime jax 'jaxlib=*=cpu*' && debian $build $data $models $mpi g++ libzip-dev ;;
+bench) conda_forge torch pytorch-cpu numpy safetensors onnx onnxruntime jax 'jaxlib=*=cpu*' numba && debian $build $data $models $mpi g++ libzip-dev ;;
 *) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;
 esac

@@ -342,8 +342,8 @@ MOTH_API moth_status moth_graph_run(moth_context *context, const moth_graph *gra
 
 /* ---- Generated loops ---- */
 
-/* From now on, this command compiles the process's busiest fused loops in the background, for more speed and the same
- * bits. With NULL, which is the default, Moth starts no process and loads no code. */
+/* From now on, this command compiles the process's busiest fused loops in the background, for more speed and
+ * the same bits. With NULL, which is the default, Moth starts no process and loads no code. */
 MOTH_API moth_status moth_set_compiler(moth_context *context, const char *command);
 
 /* These are for the file that moth.save_loops writes. A loop stays until moth_shutdown. */

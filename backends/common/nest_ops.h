@@ -45,7 +45,9 @@ static inline void nest_choose_form(nest *self, nest_node *node, pointwise_id id
     const moth_value made = {MOTH_KIND_TENSOR};
     moth_value args[NEST_ARGS];
     for (int i = 0; i < NEST_ARGS; i++)
-        args[i] = self->nodes[node->args[i]].name || self->nodes[node->args[i]].stream >= 0 ? made : self->nodes[node->args[i]].leaf;
+        args[i] = self->nodes[node->args[i]].name || self->nodes[node->args[i]].stream >= 0
+                      ? made
+                      : self->nodes[node->args[i]].leaf;
 #define FIX(own, op, index, ...)                                                                             \
     if ((own) == POINTWISE_##op)                                                                             \
         self->nodes[node->args[index]].is_fixed = true;

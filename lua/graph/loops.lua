@@ -1,4 +1,4 @@
---- The loops of generated C that fused ops can run as; see src/graph/loops.h.
+--- The loops of generated C that fused ops can run as; see src/graph/generated.h.
 local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")
 

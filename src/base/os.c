@@ -9,13 +9,13 @@
 #include <malloc.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <spawn.h>
+#include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/wait.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -158,7 +158,8 @@ bool os_run(const char *const *arguments) {
     bool starts = true;
     for (int descriptor = 0; descriptor <= STDERR_FILENO; descriptor++)
         starts &= posix_spawn_file_actions_addopen(&actions, descriptor, "/dev/null", O_RDWR, 0) == 0;
-    starts = starts && posix_spawn(&child, *arguments, &actions, NULL, (char *const *)arguments, environ) == 0;
+    starts =
+        starts && posix_spawn(&child, *arguments, &actions, NULL, (char *const *)arguments, environ) == 0;
     posix_spawn_file_actions_destroy(&actions);
     while (starts && waitpid(child, NULL, 0) < 0 && errno == EINTR) {
     }

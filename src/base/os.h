@@ -52,8 +52,8 @@ bool os_after_fork(void (*run)(void));
 
 /* ---- Processes and folders ---- */
 
-/* Runs a program with nothing to read or write, and waits for it. The list starts with its path, and ends with NULL.
- * Gives false if it cannot start. */
+/* Runs a program with nothing to read or write, and waits for it. The list starts with its path, and ends
+ * with NULL. Gives false if it cannot start. */
 bool os_run(const char *const *arguments);
 void os_sleep(double seconds);
 

@@ -59,7 +59,8 @@ static moth_status prepare_targets(moth_call *call, const recorder *self, const 
         const tape_buffer *buffer = buffer_of(&self->tape, each);
         if (each->writes && buffer->maker < 0) {
             MOTH_TRY(snapshot_before_write(call->context, each->tensor));
-        } else if (each->writes && buffer->storage->data == NO_ELEMENTS && (kernel->fused || each->arg != AS_RESULT)) {
+        } else if (each->writes && buffer->storage->data == NO_ELEMENTS &&
+                   (kernel->fused || each->arg != AS_RESULT)) {
             const moth_tensor *whole = self->tape.views.items[buffer->first_view].tensor;
             moth_tensor *elements;
             MOTH_TRY(call_temporary(call, whole->device, whole->dtype, whole->numel, &elements));
@@ -76,7 +77,7 @@ static moth_status call_kernel(recorder *self, const plan_kernel *kernel, moth_c
         return run_op(self, self->running->lists.items[kernel->first_op]);
     if (!is_bound) {
         planned_nest_bind(kernel->fused, &self->tape);
-        pool_count_work(self->pool, loop_tensor(&self->tape, kernel->fused->frames.items->op)->numel);
+        pool_count_work(self->pool, loop_tensor(&self->tape, kernel->fused->sites.items->op)->numel);
     }
     const moth_device *device = running(call)->device;
     kernel->fused->public.is_repeated = is_bound;
@@ -85,7 +86,8 @@ static moth_status call_kernel(recorder *self, const plan_kernel *kernel, moth_c
 }
 
 static moth_status run_kernel(recorder *self, const plan_kernel *kernel, bool is_bound) {
-    const tape_op *named = self->tape.ops.items[self->running->lists.items[kernel->first_op + kernel->op_count - 1]];
+    const tape_op *named =
+        self->tape.ops.items[self->running->lists.items[kernel->first_op + kernel->op_count - 1]];
     running_call call = {{self->context, named->op}, .backend = named->device->backend, named->device};
     moth_status status = call_kernel(self, kernel, &call.public, is_bound);
     if (call.temporaries)
@@ -99,8 +101,8 @@ static moth_status run_next(recorder *self) {
     MOTH_TRY(run_kernel(self, kernel, false));
     FOR_EACH_KERNEL_ACCESS(each, planned, kernel, &self->tape) {
         const tape_buffer *buffer = buffer_of(&self->tape, each);
-        if (planned->last_kernels[buffer - self->tape.buffers.items] == self->next_kernel && !is_stored(buffer) &&
-            buffer->storage->data != NO_ELEMENTS)
+        if (planned->last_kernels[buffer - self->tape.buffers.items] == self->next_kernel &&
+            !is_stored(buffer) && buffer->storage->data != NO_ELEMENTS)
             storage_drop_elements(buffer->storage);
     }
     self->owner->kernels++;

@@ -85,7 +85,8 @@ bool graph_input_accepts(const moth_graph_input *wanted, const moth_value *given
 moth_status graph_check_inputs(moth_context *context, const moth_graph *graph, const moth_value *inputs);
 
 /* Puts its ops on the tape, after recorder_start_step. Gives false if one cannot be deferred, or is wrong. */
-bool graph_record_step(moth_context *context, const moth_graph *graph, const moth_value *inputs, moth_value *outputs);
+bool graph_record_step(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                       moth_value *outputs);
 
 /* Runs it on inputs that it accepts. The context's blocks are not stale. */
 moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,

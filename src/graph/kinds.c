@@ -10,9 +10,9 @@ bool kind_checks_indices(const recorder *self, const moth_op *op, const moth_val
         return false;
     const moth_tensor *x = args[0].tensor, *index = args[2].tensor;
     int64_t dim = args[1].integer < 0 ? args[1].integer + x->ndim : args[1].integer - 1;
-    if (dim < 0 || dim >= x->ndim || index->ndim != 1 || index->dtype != MOTH_INT64 || index->device != device_default() ||
-        x->device != index->device || storage_is_exposed(tensor_of(index)->storage) ||
-        !recorder_is_done_with(self->context, index))
+    if (dim < 0 || dim >= x->ndim || index->ndim != 1 || index->dtype != MOTH_INT64 ||
+        index->device != device_default() || x->device != index->device ||
+        storage_is_exposed(tensor_of(index)->storage) || !recorder_is_done_with(self->context, index))
         return false;
     bool fits = true;
     for (int64_t i = 0; i < index->numel; i++)
@@ -37,9 +37,10 @@ static int64_t footprint_of(const tape *recorded, const tape_access *access) {
     return computed && computed < own ? computed : own;
 }
 
-/* A reduction is fused only with ops that are. Along a long dimension, its nest must then have long rows to fold, or
- * save much memory. */
-static op_kind fold_kind(const tape *recorded, tape_op *own, const nest_backend *backend, const moth_tensor *result) {
+/* A reduction is fused only with ops that are. Along a long dimension, its nest must then have long rows to
+ * fold, or save much memory. */
+static op_kind fold_kind(const tape *recorded, tape_op *own, const nest_backend *backend,
+                         const moth_tensor *result) {
     const tape_access *input = &recorded->accesses.items[own->first_access];
     const moth_tensor *x = input->tensor;
     const moth_value *dims = &own->args[1];
@@ -55,7 +56,8 @@ static op_kind fold_kind(const tape *recorded, tape_op *own, const nest_backend 
         return KIND_SHORT_FOLD;
     enum { LONG_ROW = 64 };
     bool has_long_rows = x->contiguous && tail_of(x) < 0 && x->shape[x->ndim - 1] >= LONG_ROW;
-    bool pays = recorded->is_repeated || has_long_rows || footprint_of(recorded, input) <= x->numel / EXPANSION;
+    bool pays =
+        recorded->is_repeated || has_long_rows || footprint_of(recorded, input) <= x->numel / EXPANSION;
     return pays && result->numel >= backend->least_totals ? KIND_LONG_FOLD : KIND_ALONE;
 }
 
@@ -72,15 +74,17 @@ static op_kind kind_of(const tape *recorded, int index, const nest_backend *back
         own->dims = 1U << moth_dim_offset(own->args[1].integer, result->ndim);
         return KIND_GATHER;
     }
-    bool suits = op->tags & JOINS ? is_wide_float(result->dtype) && own->access_count - 1 <= NEST_ARGS && result->ndim
-                                  : op_may_fuse(op) && !(op->tags & CHECKS_ELEMENTS);
+    bool suits = op->tags & JOINS
+                     ? is_wide_float(result->dtype) && own->access_count - 1 <= NEST_ARGS && result->ndim
+                     : op_may_fuse(op) && !(op->tags & CHECKS_ELEMENTS);
     FOR_EACH_ACCESS(each, recorded, index) {
         suits &= !(op->in_place && tensors_clash(result, each->tensor));
-        suits &= !(op->tags & JOINS) || (each->tensor->dtype == result->dtype && each->tensor->numel > 0 && each->tensor->device == result->device);
+        suits &= !(op->tags & JOINS) || (each->tensor->dtype == result->dtype && each->tensor->numel > 0 &&
+                                         each->tensor->device == result->device);
     }
     if (!suits || !(op->tags & JOINS))
         return suits ? KIND_MAP : KIND_ALONE;
-    own->dims = joined_dims(op, own->args, result);
+    own->dims = joined_dims(own->args, result);
     return KIND_JOIN;
 }
 
@@ -97,7 +101,8 @@ void kind_assign(recorder *self, bool checks_elements) {
     }
     FOR_EACH_ACCESS(each, recorded, index) {
         tape_buffer *buffer = buffer_of(recorded, each);
-        bool is_computed = own->kind && own->kind != KIND_LONG_FOLD && buffer->maker >= 0 && each->view == buffer->first_view;
+        bool is_computed = own->kind && own->kind != KIND_LONG_FOLD && buffer->maker >= 0 &&
+                           each->view == buffer->first_view;
         if (each->writes)
             buffer->footprint = is_computed ? footprint : 0;
         own->is_expanded |= each->writes && is_computed && footprint <= each->tensor->numel / EXPANSION;

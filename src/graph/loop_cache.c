@@ -1,9 +1,9 @@
-/* The folder of compiled loops, and the compiler that fills it. See loops.h.
+/* The folder of compiled loops, and the compiler that fills it. See generated.h.
  *
- * An entry is a shared library with a checksum after it. A shell compiles it under a name of this process's, and then
- * renames it, so it gets there whole even if the process has ended, or another does the same. */
+ * An entry is a shared library with a checksum after it. A shell compiles it under a name of this process's,
+ * and then renames it, so it gets there whole even if the process has ended, or another does the same. */
 #include "base/os.h"
-#include "loops.h"
+#include "generated.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -28,10 +28,14 @@ const char LOOP_PRELUDE[] =
     "#endif\n\n"
     "#define MOTH_LOOP(name) void name(int segment, void *const *at, const void *numbers, int64_t count)\n\n";
 
-/* Its arguments are the compiler, its options, the draft's path without an extension, and the entry's path. */
-#define BUILD "\"$1\" -O3 -fPIC -shared -ffp-contract=off -fno-math-errno -fno-trapping-math $2 \"$3.c\" -o \"$3.so\" -lm"
-static const char SCRIPT[] = "{ " BUILD " && sum=$(cksum <\"$3.so\") && printf '%-24s' \"$sum\" >>\"$3.so\" && "
-                             "mv -f \"$3.so\" \"$4\"; rm -f \"$3.so\" \"$3.c\"; } &";
+/* Its arguments are the compiler, its options, the draft's path without an extension, and the entry's path.
+ */
+#define BUILD                                                                                                \
+    "\"$1\" -O3 -fPIC -shared -ffp-contract=off -fno-math-errno -fno-trapping-math $2 \"$3.c\" -o "          \
+    "\"$3.so\" -lm"
+static const char SCRIPT[] =
+    "{ " BUILD " && sum=$(cksum <\"$3.so\") && printf '%-24s' \"$sum\" >>\"$3.so\" && "
+    "mv -f \"$3.so\" \"$4\"; rm -f \"$3.so\" \"$3.c\"; } &";
 
 enum { TRAILER_BYTES = 24 };
 
@@ -60,7 +64,11 @@ bool loop_cache_open(loop_cache *self, const char *compiler) {
     const char *root = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
     char folder[PATH_MAX];
     bool has_root = root && *root == '/';
-    int length = snprintf(folder, sizeof folder, "%s%s/moth/loops", has_root ? root : home ? home : "", has_root ? "" : "/.cache");
+    int length = snprintf(folder, sizeof folder, "%s%s/moth/loops",
+                          has_root ? root
+                          : home   ? home
+                                   : "",
+                          has_root ? "" : "/.cache");
     bool has_folder = (has_root || (home && *home == '/')) && length < PATH_MAX - 100;
     *self = (loop_cache){0};
     if (!compiler || !has_folder)
@@ -105,7 +113,8 @@ static bool is_whole(const char *path) {
 }
 
 /* An entry depends on how it is built, too. */
-static void path_of(char *path, const loop_cache *self, const char *entry, bool is_draft, const char *extension) {
+static void path_of(char *path, const loop_cache *self, const char *entry, bool is_draft,
+                    const char *extension) {
     char name[LOOP_NAME_BYTES], recipe[LOOP_NAME_BYTES];
     loop_name_of(recipe, LOOP_PRELUDE, BUILD);
     loop_name_of(name, entry, recipe);
@@ -131,11 +140,13 @@ bool loop_cache_compile(const loop_cache *self, const char *entry, const char *b
     os_make_folders(self->folder);
     path_of(target, self, entry, true, ".c");
     FILE *out = os_is_private_folder(self->folder) ? fopen(target, "w") : NULL;
-    bool is_written = out && fprintf(out, "%sMOTH_LOOP(moth_generated_loop) {\n%s}\n", LOOP_PRELUDE, body) > 0;
+    bool is_written =
+        out && fprintf(out, "%sMOTH_LOOP(moth_generated_loop) {\n%s}\n", LOOP_PRELUDE, body) > 0;
     is_written = out && fclose(out) == 0 && is_written;
     path_of(draft, self, entry, true, "");
     path_of(target, self, entry, false, ".so");
-    if (is_written && os_run((const char *[]){"/bin/sh", "-c", SCRIPT, "moth", self->compiler, options, draft, target, NULL}))
+    if (is_written && os_run((const char *[]){"/bin/sh", "-c", SCRIPT, "moth", self->compiler, options, draft,
+                                              target, NULL}))
         return true;
     path_of(target, self, entry, true, ".c");
     remove(target);

@@ -1,7 +1,7 @@
-/* A loop nest: scalar functions of streams of elements, over one index space, which a backend runs in one pass.
- * Views, broadcasts, pads and gathers have become the streams' index arithmetic, and a short dimension may have
- * been unrolled. A plan builds a nest once, and binds its sizes, addresses and numbers anew for each run. This is
- * all that a backend knows of plans. It is private, as it may change in any version. */
+/* A loop nest: scalar functions of streams of elements, over one index space, which a backend runs in one
+ * pass. Views, broadcasts, pads and gathers have become the streams' index arithmetic, and a short dimension
+ * may have been unrolled. A plan builds a nest once, and binds its sizes, addresses and numbers anew for each
+ * run. This is all that a backend knows of plans. It is private, as it may change in any version. */
 #ifndef MOTH_NEST_H
 #define MOTH_NEST_H
 
@@ -67,21 +67,21 @@ typedef struct nest_backend {
     int64_t least_elements; /* from which recording an op costs less than fusing it saves */
     int64_t least_totals;   /* that a fused reduction must have */
     int most_nodes;
-    /* Says whether the backend can run a nest, whatever its sizes and numbers. It may change the ops' nodes, and
-     * the leaves that have no stream. */
+    /* Says whether the backend can run a nest, whatever its sizes and numbers. It may change the ops' nodes,
+     * and the leaves that have no stream. */
     bool (*accept)(nest *self);
 } nest_backend;
 
-/* ---- Generated loops; see loops.c ---- */
+/* ---- Generated loops; see generated.c ---- */
 
 typedef struct native_loop native_loop;
 
-/* Notes a loop, by the body of its moth_loop, and the options that the compiler needs for this processor, which must
- * last for ever. NULL if there is no room. */
+/* Notes a loop, by the body of its moth_loop, and the options that the compiler needs for this processor,
+ * which must last for ever. NULL if there is no room. */
 native_loop *native_loop_for(const char *body, const char *options);
 
-/* The loop's function, if a library or the compiler has given one by now. `work` is what is about to be done, in
- * scalar operations; a loop is compiled once it has done enough. */
+/* The loop's function, if a library or the compiler has given one by now. `work` is what is about to be done,
+ * in scalar operations; a loop is compiled once it has done enough. */
 moth_loop native_loop_function(native_loop *self, int64_t work);
 
 #endif

@@ -17,7 +17,8 @@ uint64_t word_of_leaf(const moth_value *leaf) {
 }
 
 bool planned_nest_take_numbers(planned_nest *self, const tape *recorded) {
-    for (const number_source *each = self->numbers.items; each < self->numbers.items + self->numbers.count; each++) {
+    for (const number_source *each = self->numbers.items; each < self->numbers.items + self->numbers.count;
+         each++) {
         nest_node *node = &self->public.nodes[each->node];
         node->leaf = recorded->ops.items[each->op]->args[each->arg];
         if (node->is_fixed && word_of_leaf(&node->leaf) != each->word)
@@ -26,7 +27,7 @@ bool planned_nest_take_numbers(planned_nest *self, const tape *recorded) {
     return true;
 }
 
-void frame_find_place(nest_frame *self, const nest_frame *all, const tape *recorded) {
+void site_find_place(nest_site *self, const nest_site *all, const tape *recorded) {
     if (self->step == STEP_WHOLE) {
         place_whole(&self->at, loop_tensor(recorded, self->op), self->slot);
     } else if (self->step == STEP_SLOT) {
@@ -69,12 +70,13 @@ static void bind_stream(planned_nest *self, const tape *recorded, int index) {
     const stream_source *source = &self->sources.items[index];
     const tape_access *access = stream_access(source, recorded);
     const tape_op *own = recorded->ops.items[source->op];
-    const placement *at = &self->frames.items[source->frame].at;
+    const placement *at = &self->sites.items[source->site].at;
     nest *into = &self->public;
     nest_stream *stream = &into->streams[index];
     memset(stream->steps, 0, sizeof stream->steps);
     if (access)
-        lay_over(stream, access->tensor, at, source->slot == SLOT_TARGET && own->kind == KIND_LONG_FOLD ? own->reduced : 0);
+        lay_over(stream, access->tensor, at,
+                 source->slot == SLOT_TARGET && own->kind == KIND_LONG_FOLD ? own->reduced : 0);
     if (access && source->node >= 0)
         into->nodes[source->node].leaf = value_of_tensor(access->tensor);
     if (access && stream->index >= 0)
@@ -90,13 +92,13 @@ static void bind_stream(planned_nest *self, const tape *recorded, int index) {
 
 void planned_nest_bind(planned_nest *self, const tape *recorded) {
     nest *into = &self->public;
-    const moth_tensor *model = loop_tensor(recorded, self->frames.items->op);
+    const moth_tensor *model = loop_tensor(recorded, self->sites.items->op);
     into->ndim = long_sizes(model, into->shape);
     if (into->ndim == 0 || (!self->is_unrolled && tail_of(model) >= 0))
         into->shape[into->ndim++] = self->is_unrolled ? 1 : tail_size(model);
     into->is_repeated = false;
-    for (int i = 0; i < self->frames.count; i++)
-        frame_find_place(&self->frames.items[i], self->frames.items, recorded);
+    for (int i = 0; i < self->sites.count; i++)
+        site_find_place(&self->sites.items[i], self->sites.items, recorded);
     for (int i = 0; i < into->stream_count; i++)
         bind_stream(self, recorded, i);
     for (nest_store *each = into->stores; each < into->stores + into->store_count; each++) {
@@ -113,7 +115,7 @@ void planned_nest_free(planned_nest *self) {
     moth_free(self->public.streams);
     moth_free(self->public.stores);
     moth_free(self->public.program);
-    moth_free(self->frames.items);
+    moth_free(self->sites.items);
     moth_free(self->sources.items);
     moth_free(self->numbers.items);
     moth_free(self->ops.items);

@@ -1,13 +1,14 @@
-/* Building a nest. Going from the last op to the first, each instance asks for those of its slots. Going forward
- * again, each then becomes nodes. Neither recurses, as a nest may be thousands of ops deep. See planned_nest.h. */
+/* Building a nest. Going from the last op to the first, each instance asks for those of its slots. Going
+ * forward again, each then becomes nodes. Neither recurses, as a nest may be thousands of ops deep. See
+ * planned_nest.h. */
 #include "nest_builder.h"
 
-/* A slot is an instance, or else is loaded at a frame, or else has a number or is left out. */
+/* A slot is an instance, or else is loaded at a site, or else has a number or is left out. */
 typedef struct instance {
-    int frame;
+    int site;
     int other; /* of the same op, or -1 */
     int node;
-    int instances[NEST_ARGS], frames[NEST_ARGS];
+    int instances[NEST_ARGS], sites[NEST_ARGS];
 } instance;
 
 typedef struct builder {
@@ -26,10 +27,10 @@ static bool fails(builder *self, bool has_room, int count) {
     return self->has_failed || self->is_too_large;
 }
 
-/* ---- Frames ---- */
+/* ---- Sites ---- */
 
-/* Whether two frames will have one place in every run. */
-static bool are_one(const builder *self, const nest_frame *a, const nest_frame *b) {
+/* Whether two sites will have one place in every run. */
+static bool are_one(const builder *self, const nest_site *a, const nest_site *b) {
     if (!places_equal(&a->at, &b->at) || a->is_shifted != b->is_shifted)
         return false;
     if (!a->is_shifted)
@@ -42,64 +43,68 @@ static bool are_one(const builder *self, const nest_frame *a, const nest_frame *
            (self->tape->ops.items[a->op]->kind == KIND_MAP && self->tape->ops.items[b->op]->kind == KIND_MAP);
 }
 
-/* Whether the plan's signature tells which part of a cat or a stack lies at a frame. */
-static bool is_part_known(const builder *self, int op, int frame) {
+/* Whether the plan's signature tells which part of a cat or a stack lies at a site. */
+static bool is_part_known(const builder *self, int op, int site) {
     const tape_op *own = self->tape->ops.items[op];
-    const nest_frame *at = &self->made->frames.items[frame];
+    const nest_site *at = &self->made->sites.items[site];
     return own->kind == KIND_JOIN && own->args->kind == MOTH_KIND_TENSORS && !at->is_shifted &&
            at->at.axis[__builtin_ctz(own->dims)] < 0;
 }
 
-static int frame_for(builder *self, frame_step step, int parent, int op, int slot) {
-    nest_frame *all = self->made->frames.items, wanted = {step, parent >= 0 && all[parent].is_shifted, parent, op, slot};
+static int site_for(builder *self, site_step step, int parent, int op, int slot) {
+    nest_site *all = self->made->sites.items,
+              wanted = {step, parent >= 0 && all[parent].is_shifted, parent, op, slot};
     op_kind kind = self->tape->ops.items[op]->kind;
-    frame_find_place(&wanted, all, self->tape);
+    site_find_place(&wanted, all, self->tape);
     wanted.is_shifted |= step == STEP_SLOT && kind == KIND_JOIN && !is_part_known(self, op, parent);
-    if (step == STEP_SLOT && (kind == KIND_MAP || kind == KIND_LONG_FOLD) && places_equal(&wanted.at, &all[parent].at))
+    if (step == STEP_SLOT && (kind == KIND_MAP || kind == KIND_LONG_FOLD) &&
+        places_equal(&wanted.at, &all[parent].at))
         return parent;
-    for (int i = 0; i < self->made->frames.count; i++) {
+    for (int i = 0; i < self->made->sites.count; i++) {
         if (are_one(self, &all[i], &wanted))
             return i;
     }
-    nest_frame *added = LIST_ADD(self->made->frames);
+    nest_site *added = LIST_ADD(self->made->sites);
     if (added)
         *added = wanted;
-    return fails(self, added, self->made->frames.count) ? 0 : self->made->frames.count - 1;
+    return fails(self, added, self->made->sites.count) ? 0 : self->made->sites.count - 1;
 }
 
 /* ---- Instances ---- */
 
-static int instance_for(builder *self, int op, int frame) {
+static int instance_for(builder *self, int op, int site) {
     int *newest = &self->tape->ops.items[op]->instance;
     for (int i = *newest; i >= 0; i = self->instances.items[i].other) {
-        if (self->instances.items[i].frame == frame)
+        if (self->instances.items[i].site == site)
             return i;
     }
-    bool has_room = ARRAY_RESERVE(self->instances.items, self->instances.capacity, self->instances.count + 1) &&
-                    ARRAY_RESERVE(self->made->ops.items, self->made->ops.capacity, self->instances.count + 1);
+    bool has_room =
+        ARRAY_RESERVE(self->instances.items, self->instances.capacity, self->instances.count + 1) &&
+        ARRAY_RESERVE(self->made->ops.items, self->made->ops.capacity, self->instances.count + 1);
     if (fails(self, has_room, self->instances.count))
         return 0;
-    self->instances.items[self->instances.count] = (instance){frame, *newest, .instances = {-1, -1, -1, -1}, {-1, -1, -1, -1}};
+    self->instances.items[self->instances.count] =
+        (instance){site, *newest, .instances = {-1, -1, -1, -1}, {-1, -1, -1, -1}};
     self->waiting++;
     return *newest = self->instances.count++;
 }
 
 static void ask_for_slots(builder *self, int op, int index) {
-    int outer = self->instances.items[index].frame;
+    int outer = self->instances.items[index].site;
     bool is_chosen = is_part_known(self, op, outer);
     for (int slot = 0; slot < slot_count(self->tape, op); slot++) {
         const tape_access *access = slot_access(self->tape, op, slot);
         placement at;
         if (access && is_chosen)
-            place_slot(&at, &self->made->frames.items[outer].at, self->tape, op, slot);
+            place_slot(&at, &self->made->sites.items[outer].at, self->tape, op, slot);
         if (!access || (is_chosen && at.high[0] == 0))
             continue;
-        int frame = self->instances.items[index].frames[slot] = frame_for(self, STEP_SLOT, outer, op, slot);
+        int site = self->instances.items[index].sites[slot] = site_for(self, STEP_SLOT, outer, op, slot);
         if (access->source < 0)
             continue;
         if (access->view != target_of(self->tape, access->source)->view)
-            frame = frame_for(self, STEP_VIEW, frame, op, slot);
-        int found = instance_for(self, access->source, frame);
+            site = site_for(self, STEP_VIEW, site, op, slot);
+        int found = instance_for(self, access->source, site);
         self->instances.items[index].instances[slot] = found;
     }
 }
@@ -121,7 +126,8 @@ static void ask_for_all(builder *self, int last) {
 
 static int add_node(builder *self, nest_node node) {
     nest *into = &self->made->public;
-    if (fails(self, ARRAY_RESERVE(into->nodes, self->made->node_capacity, into->node_count + 1), into->node_count + 1))
+    if (fails(self, ARRAY_RESERVE(into->nodes, self->made->node_capacity, into->node_count + 1),
+              into->node_count + 1))
         return 0;
     into->nodes[into->node_count] = node;
     return into->node_count++;
@@ -138,21 +144,23 @@ static int add_stream(builder *self, stream_source source) {
     return made->public.stream_count++;
 }
 
-/* The leaf that loads a view at a frame, or -1. */
-static int find_load(const builder *self, int view, int frame) {
+/* The leaf that loads a view at a site, or -1. */
+static int find_load(const builder *self, int view, int site) {
     const stream_source *all = self->made->sources.items;
     for (int i = 0; i < self->made->sources.count; i++) {
-        if (all[i].frame == frame && all[i].slot >= 0 && self->tape->ops.items[all[i].op]->kind != KIND_GATHER &&
+        if (all[i].site == site && all[i].slot >= 0 &&
+            self->tape->ops.items[all[i].op]->kind != KIND_GATHER &&
             stream_access(&all[i], self->tape)->view == view)
             return all[i].node;
     }
     return -1;
 }
 
-static int add_load(builder *self, int op, int slot, int frame) {
-    stream_source source = {op, slot, frame, self->made->public.node_count};
+static int add_load(builder *self, int op, int slot, int site) {
+    stream_source source = {op, slot, site, self->made->public.node_count};
     const tape_access *access = stream_access(&source, self->tape);
-    nest_node leaf = {.stream = add_stream(self, source), .dtype = access ? access->tensor->dtype : MOTH_FLOAT32};
+    nest_node leaf = {.stream = add_stream(self, source),
+                      .dtype = access ? access->tensor->dtype : MOTH_FLOAT32};
     return add_node(self, leaf);
 }
 
@@ -178,10 +186,11 @@ static int slot_node(builder *self, int op, const instance *of, int slot) {
     const moth_op *own = self->tape->ops.items[op]->op;
     if (of->instances[slot] >= 0)
         return self->instances.items[of->instances[slot]].node;
-    if (of->frames[slot] < 0)
-        return slot_argument(own, slot) < 0 ? add_constant(self, own == op_ones) : number_for(self, op, slot_argument(own, slot));
-    int found = find_load(self, slot_access(self->tape, op, slot)->view, of->frames[slot]);
-    return found >= 0 ? found : add_load(self, op, slot, of->frames[slot]);
+    if (of->sites[slot] < 0)
+        return slot_argument(own, slot) < 0 ? add_constant(self, own == op_ones)
+                                            : number_for(self, op, slot_argument(own, slot));
+    int found = find_load(self, slot_access(self->tape, op, slot)->view, of->sites[slot]);
+    return found >= 0 ? found : add_load(self, op, slot, of->sites[slot]);
 }
 
 /* An op of the nest's own making, on nodes of one dtype. */
@@ -204,7 +213,8 @@ static int map_node(builder *self, int op, const instance *of) {
     return add_node(self, node);
 }
 
-/* Each part is chosen where its range says so. A load is 0 outside its range, which is all that a usual pad needs. */
+/* Each part is chosen where its range says so. A load is 0 outside its range, which is all that a usual pad
+ * needs. */
 static int join_node(builder *self, int op, const instance *of) {
     const tape_op *own = self->tape->ops.items[op];
     moth_dtype dtype = target_of(self->tape, op)->tensor->dtype;
@@ -214,12 +224,13 @@ static int join_node(builder *self, int op, const instance *of) {
     else if (own->args->kind == MOTH_KIND_TENSOR && of->instances[0] >= 0)
         rest = add_constant(self, 0);
     for (int slot = slot_count(self->tape, op) - 1; slot >= 0; slot--) {
-        if (of->frames[slot] < 0)
+        if (of->sites[slot] < 0)
             continue;
         int part = slot_node(self, op, of, slot);
         rest = rest < 0 || !own->dims
                    ? part
-                   : add_op(self, "where", dtype, 3, (int[]){add_load(self, op, SLOT_RANGE, of->frames[slot]), part, rest});
+                   : add_op(self, "where", dtype, 3,
+                            (int[]){add_load(self, op, SLOT_RANGE, of->sites[slot]), part, rest});
     }
     return rest;
 }
@@ -246,11 +257,13 @@ static int short_fold_node(builder *self, int op, const instance *of) {
         total = add_folded(self, op, total, slot_node(self, op, of, slot));
     if (!is_mean(self, op))
         return total;
-    return add_op(self, "div", target_of(self->tape, op)->tensor->dtype, 2, (int[]){total, add_constant(self, count)});
+    return add_op(self, "div", target_of(self->tape, op)->tensor->dtype, 2,
+                  (int[]){total, add_constant(self, count)});
 }
 
 static int gather_node(builder *self, int op, const instance *of) {
-    int index = add_stream(self, (stream_source){op, 1, of->frames[1], -1}), node = add_load(self, op, 0, of->frames[0]);
+    int index = add_stream(self, (stream_source){op, 1, of->sites[1], -1}),
+        node = add_load(self, op, 0, of->sites[0]);
     if (!fails(self, true, 0))
         self->made->public.streams[index + 1].index = index;
     return node;
@@ -277,23 +290,24 @@ static int component_count(const builder *self, int op) {
     return self->made->is_unrolled ? (int)tail_size(loop_tensor(self->tape, op)) : 1;
 }
 
-static int whole_frame(builder *self, int op, int component) {
-    return frame_for(self, STEP_WHOLE, -1, op, self->made->is_unrolled ? component : -1);
+static int whole_site(builder *self, int op, int component) {
+    return site_for(self, STEP_WHOLE, -1, op, self->made->is_unrolled ? component : -1);
 }
 
-static void add_store(builder *self, int op, int frame, int node) {
+static void add_store(builder *self, int op, int site, int node) {
     const tape_op *own = self->tape->ops.items[op];
     const tape_access *target = target_of(self->tape, op);
     nest *into = &self->made->public;
     bool folds = own->kind == KIND_LONG_FOLD;
     if (!fails(self, true, 0) && !into->nodes[node].name)
         node = add_op(self, "copy", target->tensor->dtype, 1, &node);
-    int stream = add_stream(self, (stream_source){op, SLOT_TARGET, frame, -1});
+    int stream = add_stream(self, (stream_source){op, SLOT_TARGET, site, -1});
     if (fails(self, ARRAY_RESERVE(into->stores, self->made->store_capacity, into->store_count + 1), 0))
         return;
-    into->stores[into->store_count++] = (nest_store){node, stream, folds ? fold_of(own->op) : NEST_EACH,
-                                                     1 + (folds && is_mean(self, op)), find_load(self, target->view, frame)};
-    const placement *at = &self->made->frames.items[frame].at;
+    into->stores[into->store_count++] =
+        (nest_store){node, stream, folds ? fold_of(own->op) : NEST_EACH, 1 + (folds && is_mean(self, op)),
+                     find_load(self, target->view, site)};
+    const placement *at = &self->made->sites.items[site].at;
     for (int d = 0; folds && d < at->ndim; d++)
         into->reduced |= own->dims >> d & 1 && at->axis[d] >= 0 ? 1U << at->axis[d] : 0;
 }
@@ -304,10 +318,11 @@ static void add_stores(builder *self, int op) {
     int count = component_count(self, op), total = -1;
     bool folds_tail = own->kind == KIND_LONG_FOLD && count > 1 && own->dims >> tail_of(own->args->tensor) & 1;
     for (int component = 0; component < count && !fails(self, true, 0); component++) {
-        int frame = whole_frame(self, op, component), node = self->instances.items[instance_for(self, op, frame)].node;
+        int site = whole_site(self, op, component),
+            node = self->instances.items[instance_for(self, op, site)].node;
         total = folds_tail ? add_folded(self, op, total, node) : node;
         if (!folds_tail || component == count - 1)
-            add_store(self, op, frame, total);
+            add_store(self, op, site, total);
     }
 }
 
@@ -315,7 +330,7 @@ static void build(builder *self, const int *stored, int count) {
     planned_nest *made = self->made;
     for (int i = 0; i < count; i++) {
         for (int component = 0; component < component_count(self, stored[i]); component++)
-            instance_for(self, stored[i], whole_frame(self, stored[i], component));
+            instance_for(self, stored[i], whole_site(self, stored[i], component));
     }
     ask_for_all(self, stored[count - 1]);
     for (int *low = made->ops.items, *high = low + made->ops.count; low < --high; low++) {

@@ -7,7 +7,7 @@
 /* A leaf without a stream as one word, by which a change is noticed. */
 uint64_t word_of_leaf(const moth_value *leaf);
 
-/* Sets a frame's place, from that of its parent among `all`. */
-void frame_find_place(nest_frame *self, const nest_frame *all, const tape *recorded);
+/* Sets a site's place, from that of its parent among `all`. */
+void site_find_place(nest_site *self, const nest_site *all, const tape *recorded);
 
 #endif

@@ -48,7 +48,8 @@ void place_whole(placement *self, const moth_tensor *x, int component) {
 bool place_is_whole(const placement *self, const moth_tensor *x, int axes) {
     int seen = 0, tail = tail_of(x);
     for (int d = 0; d < x->ndim; d++) {
-        if (d == tail ? self->axis[d] >= 0 && self->axis[d] < axes : x->shape[d] > 1 && self->axis[d] != seen++)
+        if (d == tail ? self->axis[d] >= 0 && self->axis[d] < axes
+                      : x->shape[d] > 1 && self->axis[d] != seen++)
             return false;
     }
     return seen == axes && !self->is_ranged;
@@ -102,8 +103,8 @@ const moth_tensor *loop_tensor(const tape *recorded, int op) {
     return own->kind == KIND_LONG_FOLD ? own->args->tensor : target_of(recorded, op)->tensor;
 }
 
-unsigned joined_dims(const moth_op *op, const moth_value *args, const moth_tensor *result) {
-    if (op->schema->args[1].type != TYPE_INTS)
+unsigned joined_dims(const moth_value *args, const moth_tensor *result) {
+    if (args->kind == MOTH_KIND_TENSORS)
         return 1U << moth_dim_offset(args[1].integer, result->ndim);
     unsigned dims = 0;
     for (int i = 0; i < args[1].count; i++)
@@ -145,7 +146,8 @@ static int64_t offset_of_part(const tape_op *own, int ndim, int slot, int d) {
     return offset;
 }
 
-static void place_part(placement *self, const placement *outer, const tape_op *own, const moth_tensor *x, int slot) {
+static void place_part(placement *self, const placement *outer, const tape_op *own, const moth_tensor *x,
+                       int slot) {
     for (int d = 0, inner = 0; d < outer->ndim; d++) {
         bool is_joined = own->dims >> d & 1, is_stacked = is_joined && x->ndim < outer->ndim;
         int64_t offset = is_joined ? offset_of_part(own, outer->ndim, slot, d) : 0;

@@ -1,9 +1,9 @@
 /* Index arithmetic: where the elements of a tensor lie in the index space of a nest, and so where those of an
  * op's operands do, and those of the tensor that a view was taken of.
  *
- * A tensor's **tail** is its last dimension of 2 to 4 elements, if it has one. Its other dimensions of more than
- * one element are its **long** ones. Those are the axes of a nest. The tail is either one more axis, or else is
- * unrolled, and each **component** has a place of its own. */
+ * A tensor's **tail** is its last dimension of 2 to 4 elements, if it has one. Its other dimensions of more
+ * than one element are its **long** ones. Those are the axes of a nest. The tail is either one more axis, or
+ * else is unrolled, and each **component** has a place of its own. */
 #ifndef MOTH_PLACEMENT_H
 #define MOTH_PLACEMENT_H
 
@@ -45,7 +45,8 @@ static inline int64_t tail_size(const moth_tensor *x) {
 /* Lists the sizes of the long dimensions, and gives their count. */
 int long_sizes(const moth_tensor *x, int64_t *sizes);
 
-/* The place of a tensor whose long dimensions are the axes. With a component of -1, its tail is the next axis. */
+/* The place of a tensor whose long dimensions are the axes. With a component of -1, its tail is the next
+ * axis. */
 void place_whole(placement *self, const moth_tensor *x, int component);
 
 /* Whether a place is that of place_whole, for `axes` axes, but perhaps for its tail. */
@@ -53,7 +54,8 @@ bool place_is_whole(const placement *self, const moth_tensor *x, int axes);
 
 bool places_equal(const placement *a, const placement *b);
 
-/* An op's value is made of **slots**: its arguments, the terms of a short reduction or the parts of a join. */
+/* An op's value is made of **slots**: its arguments, the terms of a short reduction or the parts of a join.
+ */
 int slot_count(const tape *recorded, int op);
 
 /* The tensor in a slot, or NULL. */
@@ -66,7 +68,7 @@ int slot_argument(const moth_op *op, int slot);
 const moth_tensor *loop_tensor(const tape *recorded, int op);
 
 /* The dimensions of its result along which a join shifts its parts. */
-unsigned joined_dims(const moth_op *op, const moth_value *args, const moth_tensor *result);
+unsigned joined_dims(const moth_value *args, const moth_tensor *result);
 
 /* The place of a slot's tensor, given that of the op's loop_tensor. */
 void place_slot(placement *self, const placement *outer, const tape *recorded, int op, int slot);

@@ -1,7 +1,7 @@
 /* A plan says which ops of a tape run together, and in which order. It is found again by the tape's
- * signature: its ops, dtypes, ranks and devices, which tensors are the same or overlap, how they broadcast and
- * view each other, and which have the same long sizes. Sizes over 4, addresses and numbers are no part of that.
- * A plan also learns which results the script uses later. */
+ * signature: its ops, dtypes, ranks and devices, which tensors are the same or overlap, how they broadcast
+ * and view each other, and which have the same long sizes. Sizes over 4, addresses and numbers are no part of
+ * that. A plan also learns which results the script uses later. */
 #ifndef MOTH_PLAN_H
 #define MOTH_PLAN_H
 
@@ -48,9 +48,10 @@ typedef struct planner {
 } planner;
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `each` is declared
-#define FOR_EACH_KERNEL_ACCESS(each, plan, kernel, recorded) \
-    for (int at_ = (kernel)->first_access; at_ < (kernel)->first_access + (kernel)->access_count; at_++) \
-        for (const tape_access *each = &(recorded)->accesses.items[(plan)->lists.items[at_]]; each; each = NULL)
+#define FOR_EACH_KERNEL_ACCESS(each, plan, kernel, recorded)                                                 \
+    for (int at_ = (kernel)->first_access; at_ < (kernel)->first_access + (kernel)->access_count; at_++)     \
+        for (const tape_access *each = &(recorded)->accesses.items[(plan)->lists.items[at_]]; each;          \
+             each = NULL)
 // NOLINTEND(bugprone-macro-parentheses)
 
 /* Finds or makes the tape's plan, which the cache holds. NULL if memory ran out. */
@@ -63,8 +64,8 @@ void planner_destroy(planner *self);
 
 /* ---- schedule.c ---- */
 
-/* Chooses the kernels, given the fates of the tape's results, unless those of the last run will do. Gives false
- * if memory ran out. */
+/* Chooses the kernels, given the fates of the tape's results, unless those of the last run will do. Gives
+ * false if memory ran out. */
 bool plan_schedule(plan *self, tape *recorded);
 
 #endif

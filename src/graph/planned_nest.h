@@ -6,21 +6,22 @@
 #include "nest.h"
 #include "placement.h"
 
-/* How a place comes about: as an op's own loop, as a slot of the op at another, or through a view from that. */
-typedef enum frame_step { STEP_WHOLE, STEP_SLOT, STEP_VIEW } frame_step;
+/* How a place comes about: as an op's own loop, as a slot of the op at another, or through a view from that.
+ */
+typedef enum site_step { STEP_WHOLE, STEP_SLOT, STEP_VIEW } site_step;
 
-typedef struct nest_frame {
-    frame_step step;
-    bool is_shifted; /* it depends on more than the plan's signature */
+typedef struct nest_site {
+    site_step step;
+    bool is_shifted;      /* it depends on more than the plan's signature */
     int parent, op, slot; /* the slot of STEP_WHOLE is the component */
     placement at;
-} nest_frame;
+} nest_site;
 
 enum { SLOT_TARGET = -1, SLOT_RANGE = -2 };
 
-/* Where a stream comes from: an op's slot or target, or the range of a frame. */
+/* Where a stream comes from: an op's slot or target, or the range of a site. */
 typedef struct stream_source {
-    int op, slot, frame;
+    int op, slot, site;
     int node; /* or -1 */
 } stream_source;
 
@@ -34,7 +35,7 @@ typedef struct planned_nest {
     nest public;
     bool is_unrolled;
     int node_capacity, stream_capacity, store_capacity;
-    TAPE_LIST(nest_frame) frames;
+    TAPE_LIST(nest_site) sites;
     TAPE_LIST(stream_source) sources; /* by stream */
     TAPE_LIST(number_source) numbers;
     TAPE_LIST(int) ops; /* that have instances, in order */
@@ -43,8 +44,8 @@ typedef struct planned_nest {
 /* The kernel by which a device runs nests, or NULL. Its `data` is a nest_backend. */
 const implementation *nest_kernel_of(const moth_device *device);
 
-/* Builds the nest that stores these ops, from the `source` of the tape's accesses. `*made` is NULL if the backend
- * declines it. Gives false if memory ran out. */
+/* Builds the nest that stores these ops, from the `source` of the tape's accesses. `*made` is NULL if the
+ * backend declines it. Gives false if memory ran out. */
 bool planned_nest_build(tape *recorded, const int *stored, int count, bool is_unrolled, planned_nest **made);
 
 /* Whether the nest serves this tape's numbers, and takes them if so. */

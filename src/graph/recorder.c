@@ -164,11 +164,13 @@ static bool may_be_view(const moth_op *op) {
     return !op->in_place && op->schema->results[0].alias;
 }
 
-/* Whether a call that runs later does what it would do now. In the step of a loop, every op waits its turn. */
+/* Whether a call that runs later does what it would do now. In the step of a loop, every op waits its turn.
+ */
 static bool may_wait(const recorder *self, const moth_op *op, const moth_value *args) {
     if (op->portable == nothing_to_compute || self->tape.is_repeated)
         return op->portable != nothing_to_compute;
-    return !(op->tags & (TAG_RANDOM | TAG_SIDE_EFFECTS)) && (op->tags & COPIES || !(op->tags & TAG_FACTORY)) &&
+    return !(op->tags & (TAG_RANDOM | TAG_SIDE_EFFECTS)) &&
+           (op->tags & COPIES || !(op->tags & TAG_FACTORY)) &&
            (!(op->tags & CHECKS_ELEMENTS) || kind_checks_indices(self, op, args));
 }
 
@@ -188,12 +190,13 @@ static void release_results(const moth_op *op, moth_value *results) {
         moth_value_release(&results[i]);
 }
 
-/* Runs the shape rule alone, in a call on meta whose arguments it may replace. Gives false if the call is wrong, or
- * if its check needs the elements. It is then to run at once, and raise by itself. */
+/* Runs the shape rule alone, in a call on meta whose arguments it may replace. Gives false if the call is
+ * wrong, or if its check needs the elements. It is then to run at once, and raise by itself. */
 static bool describe(const recorder *self, running_call *call) {
     const moth_op *op = call->public.op;
     moth_value *results = memset(call->public.results, 0, (size_t)op->schema->result_count * sizeof *results);
-    bool is_described = op->rule(&call->public) == MOTH_OK && (!call->skipped_check || self->tape.is_repeated) &&
+    bool is_described = op->rule(&call->public) == MOTH_OK &&
+                        (!call->skipped_check || self->tape.is_repeated) &&
                         results->kind == MOTH_KIND_TENSOR && results->tensor->numel > 0;
     call_end(&call->public);
     if (!is_described)
@@ -285,7 +288,8 @@ static moth_status append(recorder *self, compiled *owner, const running_call *d
 static moth_status defer(recorder *self, compiled *owner, const moth_op *op, const moth_value *given,
                          const survey *found, moth_value *results, verdict *outcome) {
     moth_value args[MAX_ARGS];
-    running_call call = {{self->context, op, args, op->schema->arg_count, results}, args, self->meta->backend, self->meta};
+    running_call call = {
+        {self->context, op, args, op->schema->arg_count, results}, args, self->meta->backend, self->meta};
     size_t bytes = (size_t)op->schema->arg_count * sizeof *args;
     memcpy(args, given, bytes);
     if (!writes_are_plain(self, op, given) || !describe(self, &call))
@@ -391,14 +395,15 @@ static moth_status offer_kernel(recorder *self, compiled *owner, const moth_op *
     if (owner && self->nest_kernel) {
         const nest_backend *backend = self->nest_kernel->data;
         int64_t size = size_of_call(op, args);
-        bool may_fuse = op_may_fuse(op) || op->tags & (JOINS | GATHERS) || (op->tags & FOLDS && found.follows_tape);
+        bool may_fuse =
+            op_may_fuse(op) || op->tags & (JOINS | GATHERS) || (op->tags & FOLDS && found.follows_tape);
         gains = (may_fuse && size >= backend->least_elements) || self->tape.is_repeated;
         if (!gains && found.follows_tape && !may_be_view(op) && is_lone(self)) {
             MOTH_TRY(flush_lone(self));
             found.follows_tape = false;
         }
-        gains |=
-            is_graph ? found.follows_tape && (may_be_view(op) || self->tape.has_expanded) : found.follows_tape || size >= MANY_ELEMENTS;
+        gains |= is_graph ? found.follows_tape && (may_be_view(op) || self->tape.has_expanded)
+                          : found.follows_tape || size >= MANY_ELEMENTS;
         found.has_exposed &= !is_graph; /* no script runs between the ops of a graph */
         is_probed = found.has_exposed && probe_is_on(&owner->probe);
         gains &= !(found.has_exposed && found.has_large_exposed && !probe_trusts(&owner->probe));

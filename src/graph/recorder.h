@@ -48,9 +48,9 @@ moth_status recorder_settle(moth_context *context, const moth_tensor *x);
 /* Runs the tape. A want of memory runs the collector. `returned` is a function that has returned, or NULL. */
 moth_status recorder_flush(moth_context *context, const compiled *returned);
 
-/* The step of a loop is recorded once, after recorder_start_step, and only if no offer of its calls asks for a flush.
- * recorder_repeat then runs it, as often as it is called. All its tensors stay where they are, so the caller changes
- * their elements in between. recorder_end_step follows in any case. */
+/* The step of a loop is recorded once, after recorder_start_step, and only if no offer of its calls asks for
+ * a flush. recorder_repeat then runs it, as often as it is called. All its tensors stay where they are, so
+ * the caller changes their elements in between. recorder_end_step follows in any case. */
 void recorder_start_step(moth_context *context);
 moth_status recorder_repeat(moth_context *context);
 void recorder_end_step(moth_context *context);

@@ -116,7 +116,8 @@ static moth_status copy_outputs(const runner *self, moth_value *outputs) {
     return MOTH_OK;
 }
 
-static moth_status run(moth_context *context, const moth_graph *graph, const moth_value *inputs, moth_value *outputs, bool is_step) {
+static moth_status run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                       moth_value *outputs, bool is_step) {
     MOTH_TRY(recorder_open(context));
     size_t value_bytes = (size_t)graph->value_count * sizeof(moth_value);
     size_t bytes = sizeof(runner) + value_bytes + (size_t)graph->most_listed * sizeof(moth_tensor *);
@@ -149,11 +150,13 @@ static moth_status run(moth_context *context, const moth_graph *graph, const mot
     return status;
 }
 
-moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs, moth_value *outputs) {
+moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                      moth_value *outputs) {
     return run(context, graph, inputs, outputs, false);
 }
 
-bool graph_record_step(moth_context *context, const moth_graph *graph, const moth_value *inputs, moth_value *outputs) {
+bool graph_record_step(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                       moth_value *outputs) {
     return run(context, graph, inputs, outputs, true) == MOTH_OK;
 }
 

@@ -1,7 +1,6 @@
 /* The loop of moth.scan. The body's inputs are the carries, a row of each of the xs, and then values that are
  * the same at every step. Its outputs are the next carries, and then a row of each stacked result. */
 #include "core/dtype.h"
-#include "core/dtype.h"
 #include "format.h"
 #include "intrinsics.h"
 #include "recorder.h"
@@ -118,8 +117,9 @@ static moth_status run_step(const loop *self, int64_t position) {
 
 /* ---- One recording for all steps ----
  *
- * A step of small tensors on the CPU is recorded and planned once, on carries and rows that stay where they are.
- * Between the steps their elements are copied, which for large ones would cost more than recording each step. */
+ * A step of small tensors on the CPU is recorded and planned once, on carries and rows that stay where they
+ * are. Between the steps their elements are copied, which for large ones would cost more than recording each
+ * step. */
 
 enum { FEWEST_REPEATS = 4, MOST_COPIED_BYTES = 1 << 20 };
 
@@ -128,7 +128,8 @@ static size_t bytes_of(const moth_tensor *x) {
 }
 
 static bool is_copied_simply(const moth_value *value) {
-    return is_dense(value) && value->tensor->device == device_default() && value->tensor->contiguous && value->tensor->numel > 0;
+    return is_dense(value) && value->tensor->device == device_default() && value->tensor->contiguous &&
+           value->tensor->numel > 0;
 }
 
 /* Replaces the carries by copies, and makes room for a row of each of the xs. */
@@ -139,15 +140,17 @@ static bool make_places(const loop *self) {
         const moth_tensor *x = given(self, i)->tensor;
         bool is_row = i >= self->carries;
         bytes += bytes_of(x) / (size_t)(is_row ? self->count : 1);
-        if (bytes > MOST_COPIED_BYTES || x->device != device_default() || (is_row && !is_copied_simply(given(self, i))))
+        if (bytes > MOST_COPIED_BYTES || x->device != device_default() ||
+            (is_row && !is_copied_simply(given(self, i))))
             return false;
-        moth_tensor *place = tensor_new(context->pool, x->device, x->dtype, x->ndim - is_row, x->shape + is_row);
-        if (!place || (!is_row && copy_elements(context, place, self->inputs[i].tensor) != MOTH_OK)) {
-            moth_tensor_release(place);
+        moth_tensor *room =
+            tensor_new(context->pool, x->device, x->dtype, x->ndim - is_row, x->shape + is_row);
+        if (!room || (!is_row && copy_elements(context, room, self->inputs[i].tensor) != MOTH_OK)) {
+            moth_tensor_release(room);
             return false;
         }
         moth_value_release(&self->inputs[i]);
-        self->inputs[i] = value_of_tensor(place);
+        self->inputs[i] = value_of_tensor(room);
     }
     return true;
 }
@@ -162,7 +165,8 @@ static bool outputs_suit(const loop *self) {
             if (tensor_of(x)->storage == tensor_of(self->inputs[k].tensor)->storage)
                 return false;
         }
-        if ((i < self->carries ? check_output(self, i, self->inputs[i].tensor, 0) : make_result(self, i, x, true)) != MOTH_OK)
+        if ((i < self->carries ? check_output(self, i, self->inputs[i].tensor, 0)
+                               : make_result(self, i, x, true)) != MOTH_OK)
             return false;
     }
     return true;
@@ -172,19 +176,23 @@ static moth_status repeat_step(const loop *self, int64_t position) {
     const moth_value *results = intrinsic_results(self->call);
     for (int i = self->carries; i < self->carries + self->xs; i++) {
         size_t bytes = bytes_of(self->inputs[i].tensor);
-        memcpy(self->inputs[i].tensor->data, (const char *)given(self, i)->tensor->data + (size_t)position * bytes, bytes);
+        memcpy(self->inputs[i].tensor->data,
+               (const char *)given(self, i)->tensor->data + (size_t)position * bytes, bytes);
     }
     MOTH_TRY(recorder_repeat(self->call->context));
     for (int i = self->carries; i < self->body->outputs.count; i++) {
         size_t bytes = bytes_of(self->outputs[i].tensor);
-        memcpy((char *)results[i].tensor->data + (size_t)position * bytes, self->outputs[i].tensor->data, bytes);
+        memcpy((char *)results[i].tensor->data + (size_t)position * bytes, self->outputs[i].tensor->data,
+               bytes);
     }
     for (int i = 0; i < self->carries; i++)
-        memmove(self->inputs[i].tensor->data, self->outputs[i].tensor->data, bytes_of(self->outputs[i].tensor));
+        memmove(self->inputs[i].tensor->data, self->outputs[i].tensor->data,
+                bytes_of(self->outputs[i].tensor));
     return MOTH_OK;
 }
 
-/* Gives how many steps it has run. It stops before one that fails, which then fails, or finds memory, by itself. */
+/* Gives how many steps it has run. It stops before one that fails, which then fails, or finds memory, by
+ * itself. */
 __attribute__((noinline)) static int64_t run_recorded(const loop *self, bool reverse) {
     moth_context *context = self->call->context;
     int64_t done = 0;

@@ -1,11 +1,12 @@
-/* Choosing a plan's kernels. Going forward, each op joins the latest **group** of its domain, or starts one. Its
- * operands are then values of that group, or are loaded, or are **inlined**: computed again where they are needed,
- * which is how a nest goes through views, pads and broadcasts. Going back, a group becomes a kernel that stores
- * what later kernels load, and what the script needs. A group that has nothing to store is gone. */
+/* Choosing a plan's kernels. Going forward, each op joins the latest **group** of its domain, or starts one.
+ * Its operands are then values of that group, or are loaded, or are **inlined**: computed again where they
+ * are needed, which is how a nest goes through views, pads and broadcasts. Going back, a group becomes a
+ * kernel that stores what later kernels load, and what the script needs. A group that has nothing to store is
+ * gone. */
 #include "plan.h"
 
 enum {
-    CHEAP = 4,          /* the greatest cost of what is inlined although storing it would take little memory */
+    CHEAP = 4, /* the greatest cost of what is inlined although storing it would take little memory */
     MOST_INLININGS = 16 /* of one op, in as many kernels */
 };
 
@@ -38,7 +39,8 @@ static int most_cost(const scheduler *self, int op) {
 
 /* ---- What has been done to memory ---- */
 
-/* The last op so far that has written any of a view's elements, or -1. Raises `*kernel` to the last that has. */
+/* The last op so far that has written any of a view's elements, or -1. Raises `*kernel` to the last that has.
+ */
 static int last_writer(const tape *recorded, const tape_access *access, int *kernel) {
     const tape_view *views = recorded->views.items;
     int writer = -1;
@@ -77,8 +79,10 @@ typedef struct tree {
 } tree;
 
 static int cost_of(const tape_op *own) {
-    static const char cheap[] = " add sub mul neg abs square relu where clamp maximum minimum lt le gt ge eq ne ";
-    const char *name = (own->op->functional ? own->op->functional : own->op)->name, *found = strstr(cheap, name);
+    static const char cheap[] =
+        " add sub mul neg abs square relu where clamp maximum minimum lt le gt ge eq ne ";
+    const char *name = (own->op->functional ? own->op->functional : own->op)->name,
+               *found = strstr(cheap, name);
     if (own->kind != KIND_MAP || own->op->tags & COPIES)
         return own->kind == KIND_SHORT_FOLD || own->kind == KIND_GATHER ? 2 : own->kind == KIND_JOIN;
     return found && found[-1] == ' ' && found[strlen(name)] == ' ' ? 1 : CHEAP + 1;
@@ -96,7 +100,8 @@ static tree tree_of(scheduler *self, int root, int user, int most) {
         const tape_op *own = recorded->ops.items[op];
         found.cost += cost_of(own);
         found.has_tails |= own->kind == KIND_SHORT_FOLD;
-        bool fails = target && (found.cost > most || found.count > 4 * most + 1 || (found.cost && own->inlinings >= MOST_INLININGS));
+        bool fails = target && (found.cost > most || found.count > 4 * most + 1 ||
+                                (found.cost && own->inlinings >= MOST_INLININGS));
         for (int slot = 0; slot < slot_count(recorded, op); slot++) {
             const tape_access *access = slot_access(recorded, op, slot);
             if (access && access->source < 0) {
@@ -142,10 +147,10 @@ typedef struct operand {
     int first_inline; /* the first that can inline it, or -1 */
 } operand;
 
-static unsigned axes_of(const placement *at) {
+static unsigned axes_of(const placement *at, unsigned dims) {
     unsigned axes = 0;
     for (int d = 0; d < at->ndim; d++)
-        axes |= at->axis[d] >= 0 ? 1U << at->axis[d] : 0;
+        axes |= dims >> d & 1 && at->axis[d] >= 0 ? 1U << at->axis[d] : 0;
     return axes;
 }
 
@@ -161,7 +166,8 @@ static operand look_at(scheduler *self, int op, int slot) {
     place_slot(&at, &outer, recorded, op, slot);
     if (own->args->kind == MOTH_KIND_TENSORS && tail_of(looped) >= 0 && own->dims == 1U << tail_of(looped))
         at.is_ranged = false;
-    operand found = {-1, own->kind != KIND_GATHER && place_is_whole(&at, access->tensor, axes), false, written + 1, -1};
+    operand found = {-1, own->kind != KIND_GATHER && place_is_whole(&at, access->tensor, axes), false,
+                     written + 1, -1};
     const tape_op *maker = source >= 0 ? recorded->ops.items[source] : NULL;
     if (!maker || own->kind == KIND_GATHER || maker->kind == KIND_ALONE || maker->kind == KIND_LONG_FOLD ||
         maker->device != own->device || (access->tensor->ndim == 0 && looped->ndim > 0))
@@ -177,12 +183,13 @@ static operand look_at(scheduler *self, int op, int slot) {
     else
         return found;
     found.source = source;
-    found.is_in_step = maker->domain == own->domain && map.is_whole && place_is_whole(&of_source, made->tensor, axes);
+    found.is_in_step =
+        maker->domain == own->domain && map.is_whole && place_is_whole(&of_source, made->tensor, axes);
     if (buffer->maker < 0)
         return found;
     bool is_large = maker->is_expanded && map.is_whole && !at.is_ranged && !is_stored(buffer);
     tree all = tree_of(self, source, op, is_large ? most_cost(self, op) : CHEAP >> self->shrinking);
-    if (!all.has_loads || (axes_of(&of_source) == (1U << axes) - 1 && !is_stored(buffer)))
+    if (!all.has_loads || (axes_of(&of_source, ~0U) == (1U << axes) - 1 && !is_stored(buffer)))
         found.first_inline = all.first_kernel;
     return found;
 }
@@ -196,11 +203,7 @@ static unsigned reduced_axes(const tape *recorded, int op) {
     const tape_op *own = recorded->ops.items[op];
     placement at;
     place_whole(&at, loop_tensor(recorded, op), 0);
-    for (int d = 0; d < at.ndim; d++) {
-        if (own->kind != KIND_LONG_FOLD || !(own->dims >> d & 1))
-            at.axis[d] = NO_INDEX;
-    }
-    return axes_of(&at);
+    return own->kind == KIND_LONG_FOLD ? axes_of(&at, own->dims) : 0;
 }
 
 static bool writes_in_place(const tape *recorded, int op) {
@@ -215,7 +218,8 @@ static bool may_join(const scheduler *self, int op, const operand *operands, int
         return false;
     const group *into = &self->groups[kernel];
     unsigned reduced = reduced_axes(recorded, op);
-    bool may = into->cost < most_cost(self, op) && !(reduced && (into->writes_in_place || (into->reduced && into->reduced != reduced))) &&
+    bool may = into->cost < most_cost(self, op) &&
+               !(reduced && (into->writes_in_place || (into->reduced && into->reduced != reduced))) &&
                !(into->reduced && writes_in_place(recorded, op));
     for (const operand *each = operands; may && each < operands + slot_count(recorded, op); each++)
         may = is_in_group(self, each, kernel) || kernel >= each->first_load ||
@@ -228,7 +232,8 @@ static int place_in_nest(scheduler *self, int op) {
     const tape_op *own = recorded->ops.items[op];
     operand operands[NEST_ARGS] = {0};
     for (int slot = 0; slot < slot_count(recorded, op); slot++)
-        operands[slot] = slot_access(recorded, op, slot) ? look_at(self, op, slot) : (operand){-1, .first_inline = -1};
+        operands[slot] =
+            slot_access(recorded, op, slot) ? look_at(self, op, slot) : (operand){-1, .first_inline = -1};
     int kernel = self->latest[own->domain];
     int64_t tail = tail_size(loop_tensor(recorded, op));
     if (!may_join(self, op, operands, kernel))
@@ -237,8 +242,9 @@ static int place_in_nest(scheduler *self, int op) {
     into->cost++;
     into->reduced |= reduced_axes(recorded, op);
     into->writes_in_place |= writes_in_place(recorded, op);
-    into->is_unrolled |= tail != into->tail || own->kind >= KIND_SHORT_FOLD ||
-                         (own->kind == KIND_JOIN && tail > 1 && own->dims >> tail_of(loop_tensor(recorded, op)) & 1);
+    into->is_unrolled |=
+        tail != into->tail || own->kind >= KIND_SHORT_FOLD ||
+        (own->kind == KIND_JOIN && tail > 1 && own->dims >> tail_of(loop_tensor(recorded, op)) & 1);
     for (int slot = 0; slot < slot_count(recorded, op); slot++) {
         tape_access *access = slot_access(recorded, op, slot);
         const operand *each = &operands[slot];
@@ -286,7 +292,8 @@ static void forget_groups(scheduler *self) {
     }
     for (int i = 0; i < recorded->accesses.count; i++)
         recorded->accesses.items[i].source = -1;
-    for (tape_view *each = recorded->views.items; each < recorded->views.items + recorded->views.count; each++)
+    for (tape_view *each = recorded->views.items; each < recorded->views.items + recorded->views.count;
+         each++)
         each->writer = each->last_read = each->last_far_read = each->last_write = each->stored_by = -1;
     for (int i = 0; i < recorded->buffers.count; i++) {
         recorded->buffers.items[i].is_needed = is_stored(&recorded->buffers.items[i]);
@@ -323,7 +330,8 @@ static bool list_access(scheduler *self, const tape_access *access, bool is_read
 
 /* The step of a loop also runs what only draws or checks. */
 static bool is_live(const tape *recorded, int op) {
-    bool live = recorded->is_repeated && recorded->ops.items[op]->op->tags & (TAG_RANDOM | TAG_SIDE_EFFECTS | CHECKS_ELEMENTS);
+    bool live = recorded->is_repeated &&
+                recorded->ops.items[op]->op->tags & (TAG_RANDOM | TAG_SIDE_EFFECTS | CHECKS_ELEMENTS);
     FOR_EACH_ACCESS(each, recorded, op)
     live |= each->writes && buffer_of(recorded, each)->is_needed;
     return live;
@@ -333,7 +341,8 @@ static bool is_live(const tape *recorded, int op) {
  * overwrites as a whole. */
 static int choose_stored(scheduler *self, int index) {
     tape *recorded = self->tape;
-    int *members = self->members + self->groups[index].first_member, count = self->groups[index].member_count, stored = 0;
+    int *members = self->members + self->groups[index].first_member, count = self->groups[index].member_count,
+        stored = 0;
     for (int i = count - 1; i >= 0; i--) {
         int op = members[i];
         if (!is_live(recorded, op))
@@ -351,8 +360,8 @@ static int choose_stored(scheduler *self, int index) {
     return stored;
 }
 
-/* An op that is alone runs best by its own kernel. But a reduction has the same bits whatever joins it, and the step
- * of a loop binds a nest only once. */
+/* An op that is alone runs best by its own kernel. But a reduction has the same bits whatever joins it, and
+ * the step of a loop binds a nest only once. */
 static bool runs_alone(const tape *recorded, const int *stored, int count) {
     op_kind kind = recorded->ops.items[*stored]->kind;
     bool is_alone = count == 1 && kind < KIND_SHORT_FOLD && !recorded->is_repeated;
@@ -372,7 +381,8 @@ static outcome add_kernel(scheduler *self, const int *stored, int count, bool is
         const tape_op *own = recorded->ops.items[*stored];
         has_room = list(self, *stored);
         FOR_EACH_ACCESS(each, recorded, *stored)
-        has_room &= list_access(self, each, each->arg != AS_RESULT && !(each->writes && own->kind && own->op->tags & COPIES));
+        has_room &= list_access(
+            self, each, each->arg != AS_RESULT && !(each->writes && own->kind && own->op->tags & COPIES));
     } else {
         if (!planned_nest_build(recorded, stored, count, is_unrolled, &kernel->fused))
             return NO_MEMORY;
@@ -382,8 +392,10 @@ static outcome add_kernel(scheduler *self, const int *stored, int count, bool is
         kernel->op_count = fused->ops.count;
         for (int i = 0; i < fused->ops.count; i++)
             has_room &= list(self, fused->ops.items[i]);
-        for (const stream_source *each = fused->sources.items; each < fused->sources.items + fused->sources.count; each++)
-            has_room &= each->slot == SLOT_RANGE || list_access(self, stream_access(each, recorded), each->slot >= 0);
+        for (const stream_source *each = fused->sources.items;
+             each < fused->sources.items + fused->sources.count; each++)
+            has_room &=
+                each->slot == SLOT_RANGE || list_access(self, stream_access(each, recorded), each->slot >= 0);
     }
     kernel->first_access = kernel->first_op + kernel->op_count;
     kernel->access_count = self->plan->lists.count - kernel->first_access;
@@ -418,8 +430,8 @@ static outcome try_schedule(scheduler *self) {
     return DONE;
 }
 
-/* After a nest has been declined: first the ops that the backend declines by themselves run alone, then the nests
- * get smaller, and in the end there are none. */
+/* After a nest has been declined: first the ops that the backend declines by themselves run alone, then the
+ * nests get smaller, and in the end there are none. */
 static bool give_way(scheduler *self, int attempt) {
     enum { LAST_ATTEMPT = 10 };
     forget_groups(self);
@@ -427,7 +439,8 @@ static bool give_way(scheduler *self, int attempt) {
     for (int op = 0; op < self->tape->ops.count; op++) {
         tape_op *own = self->tape->ops.items[op];
         planned_nest *alone = NULL;
-        if (attempt == 0 && own->kind && !planned_nest_build(self->tape, &op, 1, own->kind >= KIND_SHORT_FOLD, &alone))
+        if (attempt == 0 && own->kind &&
+            !planned_nest_build(self->tape, &op, 1, own->kind >= KIND_SHORT_FOLD, &alone))
             return false;
         if (attempt == LAST_ATTEMPT || (attempt == 0 && !alone))
             own->kind = KIND_ALONE;
@@ -450,7 +463,8 @@ static bool still_serves(plan *self, const tape *recorded) {
         self->ops[op].was_stored = is_stored_by(recorded, op);
     }
     for (int k = 0; serves && k < self->kernels.count; k++)
-        serves = !self->kernels.items[k].fused || planned_nest_take_numbers(self->kernels.items[k].fused, recorded);
+        serves = !self->kernels.items[k].fused ||
+                 planned_nest_take_numbers(self->kernels.items[k].fused, recorded);
     return serves;
 }
 

@@ -55,7 +55,8 @@ bool tensors_clash(const moth_tensor *a, const moth_tensor *b) {
 
 bool views_overlap(const tape *self, int a, int b) {
     const tape_view *earlier = &self->views.items[a < b ? a : b], *later = &self->views.items[a < b ? b : a];
-    return a == b || ((earlier->is_written || later->is_written) && tensors_clash(earlier->tensor, later->tensor));
+    return a == b ||
+           ((earlier->is_written || later->is_written) && tensors_clash(earlier->tensor, later->tensor));
 }
 
 /* ---- Finding ---- */

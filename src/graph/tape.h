@@ -56,7 +56,7 @@ typedef struct tape_access {
     moth_tensor *tensor;
     int view;
     int source; /* while a plan is built: the op that a nest computes it by, or -1 if it is loaded */
-    short arg; /* or AS_RESULT. An op's results are its last accesses */
+    short arg;  /* or AS_RESULT. An op's results are its last accesses */
     bool writes;
 } tape_access;
 
@@ -65,7 +65,7 @@ typedef struct tape_view {
     int buffer;
     int earlier; /* view of the same buffer, or -1 */
     bool is_written;
-    uint64_t sample;           /* of host memory; see probe.h */
+    uint64_t sample; /* of host memory; see probe.h */
     /* The rest is for while a plan is built. A far read is of other elements than the loop is at. */
     int writer;                               /* the last op */
     int last_read, last_far_read, last_write; /* kernels */
@@ -88,11 +88,12 @@ typedef struct tape_buffer {
     int maker;                   /* an op, or -1 */
     int first_write, last_write; /* ops that are in place, or -1 */
     int newest_view, view_count, first_view;
-    int64_t footprint; /* if an op that fuses has last written it: the most elements in memory that go into it */
+    int64_t
+        footprint; /* if an op that fuses has last written it: the most elements in memory that go into it */
     int tensor_count;
     bool is_wanted;         /* the script is known to need its elements */
     bool is_differentiated; /* a backward pass that releases its graph has read it */
-    bool is_needed; /* while a plan is built: a later kernel or the script reads its memory */
+    bool is_needed;         /* while a plan is built: a later kernel or the script reads its memory */
     /* The rest is for fates.c. */
     bool is_held, needs_safe_recipe;
     int recipe_depth;
@@ -174,7 +175,7 @@ static inline tape_buffer *buffer_of(const tape *self, const tape_access *access
 // NOLINTEND(bugprone-macro-parentheses)
 
 /* Appends to a TAPE_LIST, and gives the new item's address; NULL if memory ran out. */
-#define LIST_ADD(list) \
+#define LIST_ADD(list)                                                                                       \
     (ARRAY_RESERVE((list).items, (list).capacity, (list).count + 1) ? &(list).items[(list).count++] : NULL)
 
 /* The access by which an op that may fuse gives its result. */

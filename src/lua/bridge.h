@@ -81,10 +81,11 @@ typedef struct bridge {
 } bridge;
 
 /* The functions of the module, by the file that has them. */
-extern const luaL_Reg call_functions[], compiled_functions[], loop_functions[], definition_functions[], device_functions[],
-    dlpack_functions[], pinning_functions[], file_functions[], generator_functions[], graph_functions[],
-    infer_functions[], memory_functions[], table_functions[], tensor_functions[], stack_functions[],
-    mode_stack_functions[], library_functions[], meter_functions[], reentry_functions[], result_functions[];
+extern const luaL_Reg call_functions[], compiled_functions[], loop_functions[], definition_functions[],
+    device_functions[], dlpack_functions[], pinning_functions[], file_functions[], generator_functions[],
+    graph_functions[], infer_functions[], memory_functions[], table_functions[], tensor_functions[],
+    stack_functions[], mode_stack_functions[], library_functions[], meter_functions[], reentry_functions[],
+    result_functions[];
 
 /* Raises the context's last error at the script's line. */
 int bridge_raise(lua_State *L);

@@ -69,7 +69,8 @@ static moth_status assert_all(moth_call *call) {
 #define OVER_DIM "(Tensor x, dim? dim=None, bool keepdim=False) -> (Tensor values, Tensor indices)"
 
 const op_row reduce_ops[] = {
-    OP("sum" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | CAST_FLOAT32 | FOLDS, accumulating),
+    OP("sum" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | CAST_FLOAT32 | FOLDS,
+       accumulating),
     OP("prod" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | CAST_FLOAT32, accumulating),
     OP("mean" OVER_DIMS ", *, dtype? dtype=None) -> Tensor", TAG_REDUCTION | FOLDS, mean),
     OP("amax" OVER_DIMS ") -> Tensor", TAG_REDUCTION | FOLDS, extreme),

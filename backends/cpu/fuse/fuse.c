@@ -40,9 +40,10 @@ static moth_status run_nest(moth_call *call) {
     nest *source = (nest *)call->data;
     bool has_room = source->is_repeated || bind(source);
     fused *code = source->program;
-    moth_loop function = has_room && code->generated
-                             ? native_loop_function(code->generated, code->count * (code->layout.numel + WORK_OF_A_CALL))
-                             : NULL;
+    moth_loop function =
+        has_room && code->generated
+            ? native_loop_function(code->generated, code->count * (code->layout.numel + WORK_OF_A_CALL))
+            : NULL;
     if (!has_room || (code->has_segments != (function != NULL) && !translate(source, function != NULL)))
         return moth_fail_memory(call, source->node_count * (int64_t)sizeof(instruction));
     code = source->program;

@@ -1,7 +1,8 @@
 /* Loop nests on the CPU. A nest is translated to a few instructions on registers, and they are run on one
- * **block** of elements after another. A register holds a block, and all of them fit in the first cache, so memory
- * is read and written once. An instruction is the SIMD loop of one op, or else it is part of a **segment**: a run of
- * instructions that is one loop of generated C. Only exact ops are generated, so both give the same bits.
+ * **block** of elements after another. A register holds a block, and all of them fit in the first cache, so
+ * memory is read and written once. An instruction is the SIMD loop of one op, or else it is part of a
+ * **segment**: a run of instructions that is one loop of generated C. Only exact ops are generated, so both
+ * give the same bits.
  *
  * A nest is translated once, and each run binds the instructions to its addresses, sizes and numbers. */
 #ifndef MOTH_FUSE_H
@@ -25,9 +26,9 @@ typedef struct stream {
     const char *end;             /* of its last element, if it is plain */
 } stream;
 
-/* The axes in the order of the loops, and merged where they can be. Blocks lie along the last axis of the **walk**,
- * and a **run** of them goes along the one before, or else along the last. The walk has the same axes, unless rows
- * are short. It is then **flat**: one axis through all the elements. */
+/* The axes in the order of the loops, and merged where they can be. Blocks lie along the last axis of the
+ * **walk**, and a **run** of them goes along the one before, or else along the last. The walk has the same
+ * axes, unless rows are short. It is then **flat**: one axis through all the elements. */
 typedef struct layout {
     int ndim, walk_ndim;
     int64_t shape[MOTH_MAX_DIMS], walk[MOTH_MAX_DIMS], numel;
@@ -44,8 +45,10 @@ bool layout_folds_rows(const nest *source);
 void layout_find(layout *self, stream *streams, const nest *source);
 
 /* Moves a block between a buffer and a stream. `index` is that of its first element in the walk. */
-void stream_read(const layout *where, const stream *all, int which, const int64_t *index, int64_t count, moth_dtype dtype, void *buffer);
-void stream_write(const layout *where, const stream *self, const int64_t *index, int64_t count, moth_dtype dtype, void *buffer);
+void stream_read(const layout *where, const stream *all, int which, const int64_t *index, int64_t count,
+                 moth_dtype dtype, void *buffer);
+void stream_write(const layout *where, const stream *self, const int64_t *index, int64_t count,
+                  moth_dtype dtype, void *buffer);
 
 /* ---- Instructions ---- */
 

@@ -30,7 +30,8 @@ static void give_buffers(fused *self) {
     self->active_count = 0;
     for (int i = 0; i < self->count; i++) {
         const instruction *each = &self->instructions[i];
-        bool is_idle = each->motion == MOTION_CONSTANT || each->motion == MOTION_FIXED || (each->is_inner && each->runs_at != i);
+        bool is_idle = each->motion == MOTION_CONSTANT || each->motion == MOTION_FIXED ||
+                       (each->is_inner && each->runs_at != i);
         if (each->action != FUSE_NONE && !is_idle)
             self->active[self->active_count++] = (short)i;
     }
@@ -58,7 +59,8 @@ static motion motion_of(const fused *self, const instruction *load, int64_t *uni
         is_constant &= from->walk[d] == 0;
     if (is_constant)
         return MOTION_CONSTANT;
-    if (from->is_plain && from->walk[last] == load->size && from->own.dtype == load->dtype && !load->is_stored)
+    if (from->is_plain && from->walk[last] == load->size && from->own.dtype == load->dtype &&
+        !load->is_stored)
         return MOTION_DIRECT;
     if (from->is_plain && from->walk[last] == 0)
         return MOTION_FILLED;
@@ -70,12 +72,14 @@ static motion motion_of(const fused *self, const instruction *load, int64_t *uni
     return from->is_plain && last > 0 && from->walk[last - 1] == 0 ? MOTION_FIXED : MOTION_MOVED;
 }
 
-/* A block is whole vectors, and an even share of a row. The buffers fit the first cache, unless blocks would then be
- * so short that calling the loops costs more. The bits of a total depend on the blocks that go into it. */
+/* A block is whole vectors, and an even share of a row. The buffers fit the first cache, unless blocks would
+ * then be so short that calling the loops costs more. The bits of a total depend on the blocks that go into
+ * it. */
 static void choose_block(fused *self, int64_t unit) {
     enum { CACHE_BYTES = 32 << 10, LEAST_BLOCK = 256 };
     const layout *where = &self->layout;
-    int64_t most = smaller(CACHE_BYTES / self->element_bytes / self->buffer_count, self->is_exact ? 4 * BLOCK : BLOCK);
+    int64_t most =
+        smaller(CACHE_BYTES / self->element_bytes / self->buffer_count, self->is_exact ? 4 * BLOCK : BLOCK);
     most = where->reduced && !where->folds_rows ? BLOCK : most > LEAST_BLOCK ? most : LEAST_BLOCK;
     int64_t columns = where->walk[where->walk_ndim - 1];
     self->block = divide_up(divide_up(columns, divide_up(columns, most / unit * unit)), unit) * unit;
@@ -83,9 +87,11 @@ static void choose_block(fused *self, int64_t unit) {
 
 static void bind_parameters(const instruction *each, parameters *into, const nest *source) {
     for (int i = 0; i < MAX_PARAMETERS; i++) {
-        const moth_value *number = each->parameter_nodes[i] >= 0 ? &source->nodes[each->parameter_nodes[i]].leaf : NULL;
+        const moth_value *number =
+            each->parameter_nodes[i] >= 0 ? &source->nodes[each->parameter_nodes[i]].leaf : NULL;
         if (number)
-            convert_one((char *)into + (ptrdiff_t)i * each->size, each->dtype, &number->integer, number_dtype(number));
+            convert_one((char *)into + (ptrdiff_t)i * each->size, each->dtype, &number->integer,
+                        number_dtype(number));
     }
     if (each->is_total)
         convert_one(into, each->dtype, &(int64_t){1}, MOTH_INT64);
@@ -111,7 +117,9 @@ void fuse_bind(fused *self, const nest *source) {
         has_changed |= found != each->motion;
         each->motion = found;
         each->is_scalar = is_one_value && !each->needs_block;
-        self->scalars = is_one_value ? (self->scalars + (uint64_t)each->leaf + 1) * UINT64_C(0x9e3779b97f4a7c15) : self->scalars;
+        self->scalars = is_one_value
+                            ? (self->scalars + (uint64_t)each->leaf + 1) * UINT64_C(0x9e3779b97f4a7c15)
+                            : self->scalars;
     }
     if (has_changed)
         give_buffers(self);

@@ -28,8 +28,8 @@ bool layout_folds_rows(const nest *source) {
     return source->reduced && !(source->reduced >> folded_block_axis(source) & 1);
 }
 
-/* The order of a reduction depends on its shape alone, and so do its bits. Other nests follow the memory of their
- * first store. */
+/* The order of a reduction depends on its shape alone, and so do its bits. Other nests follow the memory of
+ * their first store. */
 static void choose_order(const nest *source, int *order) {
     if (source->reduced) {
         int last = folded_block_axis(source), count = 0;
@@ -54,7 +54,8 @@ static void choose_order(const nest *source, int *order) {
 
 static bool continues(const nest *source, int outer, int inner) {
     bool all = !source->reduced;
-    for (const nest_stream *each = source->streams; all && each < source->streams + source->stream_count; each++) {
+    for (const nest_stream *each = source->streams; all && each < source->streams + source->stream_count;
+         each++) {
         all = each->steps[outer] == each->steps[inner] * source->shape[inner] &&
               (!each->is_ranged || each->high[inner] - each->low[inner] == source->shape[inner]);
     }
@@ -191,7 +192,8 @@ static inline char *address_of(const layout *where, const nest_stream *own, cons
 }
 
 /* Part of a row, from an index of the layout. */
-static void read_row(const layout *where, const stream *all, const nest_stream *own, const int64_t *index, int64_t count, plane into) {
+static void read_row(const layout *where, const stream *all, const nest_stream *own, const int64_t *index,
+                     int64_t count, plane into) {
     int last = where->ndim - 1;
     int64_t first = 0, end = count;
     if (own->is_ranged) {
@@ -209,11 +211,15 @@ static void read_row(const layout *where, const stream *all, const nest_stream *
         return;
     const nest_stream *indices = own->index >= 0 ? &all[own->index].own : NULL;
     int64_t stretch = indices && indices->steps[last] ? 1 : end - first;
-    uintptr_t row = (uintptr_t)address_of(where, own, index), chosen = indices ? (uintptr_t)address_of(where, indices, index) : 0;
+    uintptr_t row = (uintptr_t)address_of(where, own, index),
+              chosen = indices ? (uintptr_t)address_of(where, indices, index) : 0;
     // NOLINTBEGIN(performance-no-int-to-ptr)
     for (int64_t i = first; i < end; i += stretch) {
-        int64_t offset = indices ? (*(const int64_t *)(chosen + (uintptr_t)(i * indices->steps[last])) - 1) * own->index_step : 0;
-        plane from = {(char *)(row + (uintptr_t)(i * own->steps[last] + offset)), own->dtype, 0, stretch > 1 ? own->steps[last] : into.step};
+        int64_t offset = indices ? (*(const int64_t *)(chosen + (uintptr_t)(i * indices->steps[last])) - 1) *
+                                       own->index_step
+                                 : 0;
+        plane from = {(char *)(row + (uintptr_t)(i * own->steps[last] + offset)), own->dtype, 0,
+                      stretch > 1 ? own->steps[last] : into.step};
         if (stretch == 1 && own->dtype == into.dtype && into.step == 4)
             memcpy(into.data + i * 4, from.data, 4);
         else
@@ -222,13 +228,15 @@ static void read_row(const layout *where, const stream *all, const nest_stream *
     // NOLINTEND(performance-no-int-to-ptr)
 }
 
-void stream_read(const layout *where, const stream *all, int which, const int64_t *index, int64_t count, moth_dtype dtype, void *buffer) {
+void stream_read(const layout *where, const stream *all, int which, const int64_t *index, int64_t count,
+                 moth_dtype dtype, void *buffer) {
     const stream *self = &all[which];
     plane into = {buffer, dtype, 0, moth_dtype_size(dtype)};
     if (!where->is_flat) {
         read_row(where, all, &self->own, index, count, into);
     } else if (self->is_plain) {
-        move_row(&into, &(plane){self->own.data + *index * *self->walk, self->own.dtype, 0, *self->walk}, count);
+        move_row(&into, &(plane){self->own.data + *index * *self->walk, self->own.dtype, 0, *self->walk},
+                 count);
     } else if (!self->own.is_ranged && self->own.index < 0) {
         if (self->own.dtype != dtype || !move_field(&self->linear, *index, count, buffer, false))
             strided_gather(&self->linear, *index, count, dtype, buffer);
@@ -247,11 +255,13 @@ void stream_read(const layout *where, const stream *all, int which, const int64_
     }
 }
 
-void stream_write(const layout *where, const stream *self, const int64_t *index, int64_t count, moth_dtype dtype, void *buffer) {
+void stream_write(const layout *where, const stream *self, const int64_t *index, int64_t count,
+                  moth_dtype dtype, void *buffer) {
     const nest_stream *own = &self->own;
     if (self->is_plain) {
         char *first = where->is_flat ? own->data + *index * *self->walk : address_of(where, own, index);
-        move_row(&(plane){first, own->dtype, 0, self->walk[where->walk_ndim - 1]}, &(plane){buffer, dtype, 0, moth_dtype_size(dtype)}, count);
+        move_row(&(plane){first, own->dtype, 0, self->walk[where->walk_ndim - 1]},
+                 &(plane){buffer, dtype, 0, moth_dtype_size(dtype)}, count);
     } else if (own->dtype != dtype || !move_field(&self->linear, *index, count, buffer, true)) {
         strided_scatter(&self->linear, *index, count, dtype, buffer);
     }

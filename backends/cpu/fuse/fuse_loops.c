@@ -26,12 +26,12 @@
 
 typedef uint32_t word __attribute__((may_alias));
 
-#define SPACED_LOOP(spacing) \
-    static void spaced_##spacing(void *out, const void *in, int64_t count) { \
-        word *restrict to = out; \
-        const word *restrict from = in; \
-        for (int64_t i = 0; i < count; i++) \
-            to[i] = from[i * (spacing)]; \
+#define SPACED_LOOP(spacing)                                                                                 \
+    static void spaced_##spacing(void *out, const void *in, int64_t count) {                                 \
+        word *restrict to = out;                                                                             \
+        const word *restrict from = in;                                                                      \
+        for (int64_t i = 0; i < count; i++)                                                                  \
+            to[i] = from[i * (spacing)];                                                                     \
     }
 
 SPACED_LOOP(0)
@@ -40,9 +40,10 @@ SPACED_LOOP(2)
 SPACED_LOOP(3)
 SPACED_LOOP(4)
 
-const fuse_loop_set THIS_LEVEL(fuse_loops) = {{spaced_0, spaced_1, spaced_2, spaced_3, spaced_4}, {
-    [MOTH_INT32] = &all_int32_t,
-    [MOTH_INT64] = &all_int64_t,
-    [MOTH_FLOAT32] = &all_float,
-    [MOTH_FLOAT64] = &all_double,
-}};
+const fuse_loop_set THIS_LEVEL(fuse_loops) = {{spaced_0, spaced_1, spaced_2, spaced_3, spaced_4},
+                                              {
+                                                  [MOTH_INT32] = &all_int32_t,
+                                                  [MOTH_INT64] = &all_int64_t,
+                                                  [MOTH_FLOAT32] = &all_float,
+                                                  [MOTH_FLOAT64] = &all_double,
+                                              }};

@@ -49,16 +49,18 @@ static void fill(const instruction *of, void *buffer, const void *value, moth_dt
     if (of->size == 4)
         BEST_LEVEL(fuse_loops)->spaced[0](buffer, value, count);
     else
-        convert_rows(&(plane){buffer, of->dtype, 0, of->size}, &(plane){(char *)value, of->dtype, 0, 0}, 1, count);
+        convert_rows(&(plane){buffer, of->dtype, 0, of->size}, &(plane){(char *)value, of->dtype, 0, 0}, 1,
+                     count);
 }
 
 /* ---- A block ----
  *
- * The loops take whole vectors, so that a result does not depend on its position. Past the end of a row they read on,
- * if that is still within the stream. Nothing is stored from there. */
+ * The loops take whole vectors, so that a result does not depend on its position. Past the end of a row they
+ * read on, if that is still within the stream. Nothing is stored from there. */
 
 static void load_copy(const worker *self, const instruction *each, char *into) {
-    stream_read(&self->code->layout, self->code->streams, each->source, self->index, self->count, each->dtype, into);
+    stream_read(&self->code->layout, self->code->streams, each->source, self->index, self->count, each->dtype,
+                into);
     if (self->padded > self->count && into == buffer_of(self, each))
         fill(each, into + self->count * each->size, into, each->dtype, self->padded - self->count);
 }
@@ -93,7 +95,8 @@ static inline void run_instructions(const worker *self) {
         } else if (each->action == FUSE_CONVERT) {
             const instruction *from = &code->instructions[each->in[0]];
             converter_for(from->dtype, each->dtype)(&(plane){out, each->dtype, 0, each->size},
-                                                    &(plane){at[each->in[0]], from->dtype, 0, from->size}, 1, self->padded);
+                                                    &(plane){at[each->in[0]], from->dtype, 0, from->size}, 1,
+                                                    self->padded);
         }
     }
 }
@@ -117,12 +120,14 @@ static inline void store_block(const worker *self) {
         const instruction *from = &code->instructions[code->stored[i]];
         void *block = self->registers[code->stored[i]];
         if (each->fold == NEST_EACH && block != self->addresses[each->stream]) {
-            stream_write(&code->layout, &code->streams[each->stream], self->index, self->count, from->dtype, block);
+            stream_write(&code->layout, &code->streams[each->stream], self->index, self->count, from->dtype,
+                         block);
         } else if (each->fold == NEST_SUM && !code->folds_rows && self->job->is_careful && from->size == 4) {
             for (int64_t k = 0; k < self->count; k++)
                 *totals_of(self, i) += ((const float *)block)[k];
         } else if (each->fold != NEST_EACH && !code->folds_rows) {
-            BEST_LEVEL(folds)->of[from->dtype]->rows[FOLDS[each->fold]](totals_of(self, i), block, 0, 1, self->count);
+            BEST_LEVEL(folds)->of[from->dtype]->rows[FOLDS[each->fold]](totals_of(self, i), block, 0, 1,
+                                                                        self->count);
         }
     }
 }
@@ -136,7 +141,8 @@ static void pass_on_sums(const worker *self, bool is_first) {
         if (fold == NEST_EACH)
             continue;
         if (!is_first)
-            BEST_LEVEL(folds)->of[sum->dtype]->columns[FOLDS[fold]](totals_of(self, i), buffer_of(self, sum), 0, 1, self->count);
+            BEST_LEVEL(folds)->of[sum->dtype]->columns[FOLDS[fold]](totals_of(self, i), buffer_of(self, sum),
+                                                                    0, 1, self->count);
         fill(sum, buffer_of(self, sum), &IDENTITIES[fold], MOTH_FLOAT64, self->padded);
     }
 }
@@ -171,7 +177,8 @@ static void run_blocks(worker *self, int axis, int64_t stride, int64_t blocks, i
         if (done == blocks)
             return;
         for (int s = 0; s < streams; s++)
-            self->addresses[s] = (char *)((uintptr_t)self->addresses[s] + (uintptr_t)self->steps[s]); // NOLINT(performance-no-int-to-ptr)
+            self->addresses[s] = (char *)((uintptr_t)self->addresses[s] +
+                                          (uintptr_t)self->steps[s]); // NOLINT(performance-no-int-to-ptr)
     }
 }
 
@@ -190,7 +197,8 @@ static void run_box(worker *self, const int64_t *low, const int64_t *high) {
         for (int64_t column = low[last]; column < high[last]; column += block) {
             self->index[last - 1] = low[last - 1];
             self->index[last] = column;
-            run_blocks(self, last - 1, 1, high[last - 1] - low[last - 1], smaller(block, high[last] - column));
+            run_blocks(self, last - 1, 1, high[last - 1] - low[last - 1],
+                       smaller(block, high[last] - column));
         }
         for (d = last - 2; d >= 0 && ++self->index[d] == high[d]; d--)
             self->index[d] = low[d];
@@ -198,7 +206,8 @@ static void run_box(worker *self, const int64_t *low, const int64_t *high) {
 }
 
 static int64_t worker_bytes(const fused *code, const nest *source) {
-    return code->buffer_count * code->block * code->element_bytes + (code->count + 2 * source->stream_count) * (int64_t)sizeof(int64_t);
+    return code->buffer_count * code->block * code->element_bytes +
+           (code->count + 2 * source->stream_count) * (int64_t)sizeof(int64_t);
 }
 
 static void run_task(const void *data, int64_t task, void *scratch) {
@@ -216,8 +225,8 @@ static void run_task(const void *data, int64_t task, void *scratch) {
             continue;
         const moth_value *number = &work->source->nodes[each->leaf].leaf;
         const nest_stream *from = each->source >= 0 ? &code->streams[each->source].own : NULL;
-        fill(each, self.registers[i], from ? (const void *)from->data : &number->integer, from ? from->dtype : number_dtype(number),
-             each->is_scalar ? 1 : code->block);
+        fill(each, self.registers[i], from ? (const void *)from->data : &number->integer,
+             from ? from->dtype : number_dtype(number), each->is_scalar ? 1 : code->block);
     }
     int64_t low[MOTH_MAX_DIMS] = {0}, high[MOTH_MAX_DIMS];
     memcpy(high, code->layout.walk, sizeof high);
@@ -232,11 +241,16 @@ static void run_task(const void *data, int64_t task, void *scratch) {
 static void divide(job *self, int threads) {
     const layout *where = &self->code->layout;
     bool has_pieces = where->reduced && where->totals < FEW_TOTALS;
-    int64_t wanted = smaller(where->numel / GRAIN, has_pieces ? MOST_PIECES : threads > 1 ? 4 * threads : 1), most = 0;
+    int64_t wanted = smaller(where->numel / GRAIN, has_pieces    ? MOST_PIECES
+                                                   : threads > 1 ? 4 * threads
+                                                                 : 1),
+            most = 0;
     self->tasks = self->pieces = 1;
     self->share = *where->walk;
     for (int d = 0; wanted > 1 && most < wanted && d < where->walk_ndim; d++) {
-        int64_t unit = d < where->walk_ndim - 1 ? 1 : has_pieces && !where->folds_rows || where->is_flat ? self->code->block : 4 * LANES;
+        int64_t unit = d < where->walk_ndim - 1                               ? 1
+                       : (has_pieces && !where->folds_rows) || where->is_flat ? self->code->block
+                                                                              : 4 * LANES;
         int64_t units = divide_up(where->walk[d], unit);
         if ((where->reduced >> d & 1) != has_pieces || units <= most)
             continue;
@@ -252,7 +266,8 @@ static moth_status run_tasks(moth_call *call, const job *self) {
     enum { OWN_BYTES = 8 << 10 };
     int64_t bytes = worker_bytes(self->code, self->source);
     if (self->tasks > 1 || bytes > OWN_BYTES)
-        return cpu_for_uncleared_tasks(call, self->tasks, moth_call_threads(call), (double)bytes, run_task, self);
+        return cpu_for_uncleared_tasks(call, self->tasks, moth_call_threads(call), (double)bytes, run_task,
+                                       self);
     _Alignas(CACHE_LINE) char scratch[OWN_BYTES];
     run_task(self, 0, scratch);
     return MOTH_OK;
@@ -268,7 +283,8 @@ static void start_totals(const job *self) {
     }
 }
 
-/* Merges the pieces. Gives whether the nest must run again, as float32 has overflowed where a total might not. */
+/* Merges the pieces. Gives whether the nest must run again, as float32 has overflowed where a total might
+ * not. */
 static bool merge_totals(const job *self) {
     int64_t count = self->code->layout.totals;
     bool is_finite = true, may_repeat = !self->is_careful;
@@ -277,8 +293,11 @@ static bool merge_totals(const job *self) {
         double *totals = self->totals + i * self->pieces * count;
         may_repeat &= each->overwrites < 0;
         if (each->fold && self->pieces > 1)
-            BEST_LEVEL(folds)->of[MOTH_FLOAT64]->columns[FOLDS[each->fold]](totals, totals + count, count, self->pieces - 1, count);
-        for (int64_t k = 0; each->fold == NEST_SUM && self->source->streams[each->stream].dtype == MOTH_FLOAT32 && k < count; k++)
+            BEST_LEVEL(folds)->of[MOTH_FLOAT64]->columns[FOLDS[each->fold]](totals, totals + count, count,
+                                                                            self->pieces - 1, count);
+        for (int64_t k = 0;
+             each->fold == NEST_SUM && self->source->streams[each->stream].dtype == MOTH_FLOAT32 && k < count;
+             k++)
             is_finite &= isfinite(totals[k]);
     }
     return !is_finite && may_repeat;

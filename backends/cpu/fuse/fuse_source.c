@@ -1,5 +1,5 @@
-/* The C source of a nest's segments. It is made of the text of scalar_ops.h and of the instructions' positions, so
- * nothing in it comes from a script or a file. See fuse.h. */
+/* The C source of a nest's segments. It is made of the text of scalar_ops.h and of the instructions'
+ * positions, so nothing in it comes from a script or a file. See fuse.h. */
 #include "fuse.h"
 
 #include <ctype.h>
@@ -25,7 +25,8 @@ static bool is_exact(const char *text) {
         const char *name = at, *const *known = exact;
         while (name > text && (isalnum((unsigned char)name[-1]) || name[-1] == '_'))
             name--;
-        while (*known && (strlen(*known) != (size_t)(at - name) || strncmp(name, *known, (size_t)(at - name)) != 0))
+        while (*known &&
+               (strlen(*known) != (size_t)(at - name) || strncmp(name, *known, (size_t)(at - name)) != 0))
             known++;
         if (name < at && !*known)
             return false;
@@ -34,7 +35,10 @@ static bool is_exact(const char *text) {
 }
 
 static const char *type_of(moth_dtype dtype) {
-    static const char *const types[MOTH_FLOAT64 + 1] = {[MOTH_BOOL] = "uint8_t", [MOTH_INT32] = "int32_t", [MOTH_FLOAT32] = "float", [MOTH_FLOAT64] = "double"};
+    static const char *const types[MOTH_FLOAT64 + 1] = {[MOTH_BOOL] = "uint8_t",
+                                                        [MOTH_INT32] = "int32_t",
+                                                        [MOTH_FLOAT32] = "float",
+                                                        [MOTH_FLOAT64] = "double"};
     return types[dtype];
 }
 
@@ -45,7 +49,8 @@ static bool is_wide_float(moth_dtype dtype) {
 bool fuse_can_generate(const fused *self, const instruction *each) {
     if (each->action == FUSE_APPLY)
         return is_wide_float(each->dtype) && is_exact(FLOAT_TEXTS[each->function]);
-    return type_of(self->instructions[each->in[0]].dtype) && (is_wide_float(each->dtype) || each->dtype == MOTH_BOOL);
+    return type_of(self->instructions[each->in[0]].dtype) &&
+           (is_wide_float(each->dtype) || each->dtype == MOTH_BOOL);
 }
 
 /* ---- Writing ---- */
@@ -59,14 +64,18 @@ typedef struct writer {
 MOTH_PRINTF(2, 3) static void put(writer *self, const char *format, ...) {
     va_list values;
     va_start(values, format);
-    self->length += (size_t)vsnprintf(self->text ? self->text + self->length : NULL, self->text ? self->room - self->length : 0, format, values);
+    self->length += (size_t)vsnprintf(self->text ? self->text + self->length : NULL,
+                                      self->text ? self->room - self->length : 0, format, values);
     va_end(values);
 }
 
 /* Whether a segment reads a register from before it. */
 static bool is_input(const fused *code, int segment, int index) {
     const instruction *own = &code->instructions[index];
-    for (const instruction *each = own; (own->segment != segment) && each <= code->instructions + own->last_use && each < code->instructions + code->count; each++) {
+    for (const instruction *each = own;
+         (own->segment != segment) && each <= code->instructions + own->last_use &&
+         each < code->instructions + code->count;
+         each++) {
         for (int k = 0; each->segment == segment && k < each->count; k++) {
             if (each->in[k] == index)
                 return true;
@@ -77,7 +86,8 @@ static bool is_input(const fused *code, int segment, int index) {
 
 static int parameter_count(const instruction *each) {
     int count = 0;
-    while (each->action == FUSE_APPLY && !each->has_unit_alpha && count < MAX_PARAMETERS && each->parameter_nodes[count] >= 0)
+    while (each->action == FUSE_APPLY && !each->has_unit_alpha && count < MAX_PARAMETERS &&
+           each->parameter_nodes[count] >= 0)
         count++;
     return count;
 }
@@ -102,18 +112,22 @@ static void put_value(writer *self, int index) {
     const char *type = type_of(each->dtype);
     if (each->action == FUSE_CONVERT) {
         bool is_truth = each->dtype == MOTH_BOOL || self->code->instructions[each->in[0]].dtype == MOTH_BOOL;
-        put(self, "    const %s v%d = (%s)(v%d%s);\n", type, index, type, each->in[0], is_truth ? " != 0" : "");
+        put(self, "    const %s v%d = (%s)(v%d%s);\n", type, index, type, each->in[0],
+            is_truth ? " != 0" : "");
         return;
     }
     put(self, "    %s v%d; { typedef %s T; const T ", type, index, type);
     for (int k = 0; k < each->count; k++)
-        put(self, each->in[k] == index ? "%s%c = m%d[i]" : "%s%c = v%d", k ? ", " : "", "abc"[k], each->in[k]);
+        put(self, each->in[k] == index ? "%s%c = m%d[i]" : "%s%c = v%d", k ? ", " : "", "abc"[k],
+            each -> in[k]);
     for (int k = 0; k < parameter_count(each); k++)
         put(self, ", %c = %c%d", "pqr"[k], "pqr"[k], index);
-    put(self, "%s; v%d = (T)(%s); }\n", each->has_unit_alpha ? ", p = 1" : "", index, FLOAT_TEXTS[each->function]);
+    put(self, "%s; v%d = (T)(%s); }\n", each->has_unit_alpha ? ", p = 1" : "", index,
+        FLOAT_TEXTS[each->function]);
 }
 
-/* A turn of the loop reads all its elements before it writes any, so a result may lie where an operand does. */
+/* A turn of the loop reads all its elements before it writes any, so a result may lie where an operand does.
+ */
 static void put_segment(writer *self, int segment, int end) {
     const instruction *all = self->code->instructions;
     put(self, "if (segment == %d) {\n", segment);
@@ -142,8 +156,10 @@ static void put_all(writer *self) {
 }
 
 native_loop *fuse_generate(const fused *self) {
-    static const char *const options[] = {[SIMD_PORTABLE] = "", [SIMD_AVX2] = "-mavx2",
-                                          [SIMD_AVX512] = "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefer-vector-width=512"};
+    static const char *const options[] = {
+        [SIMD_PORTABLE] = "",
+        [SIMD_AVX2] = "-mavx2",
+        [SIMD_AVX512] = "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefer-vector-width=512"};
     writer measured = {self};
     put_all(&measured);
     writer source = {self, measured.length ? moth_malloc(measured.length + 1) : NULL, 0, measured.length + 1};

@@ -19,7 +19,7 @@ typedef struct translator {
 /* As a single op does: an operand may be wider than the dtype that it promotes to. */
 static moth_dtype loop_dtype(const nest_node *nodes, const nest_node *node) {
     moth_dtype dtype = computing_dtype(node->promoted);
-    for (int i = 0; dtype == MOTH_INT32 && i < scalar_functions[node->function].nameerands; i++) {
+    for (int i = 0; dtype == MOTH_INT32 && i < scalar_functions[node->function].operands; i++) {
         const nest_node *arg = &nodes[node->args[i]];
         if (arg->leaf.kind == MOTH_KIND_INT ? arg->leaf.integer != (int32_t)arg->leaf.integer
                                             : arg->dtype == MOTH_INT64)
@@ -54,7 +54,13 @@ bool fuse_accept(nest *self) {
 /* ---- Instructions ---- */
 
 static instruction blank(action what, moth_dtype dtype) {
-    return (instruction){what, .dtype = dtype, .segment = -1, .size = (short)moth_dtype_size(dtype), .source = -1, .home = -1, .parameter_nodes = {-1, -1, -1}};
+    return (instruction){what,
+                         .dtype = dtype,
+                         .segment = -1,
+                         .size = (short)moth_dtype_size(dtype),
+                         .source = -1,
+                         .home = -1,
+                         .parameter_nodes = {-1, -1, -1}};
 }
 
 static short emit(translator *self, action what, moth_dtype dtype) {
@@ -214,7 +220,8 @@ static short apply(translator *self, const nest_node *node) {
 
 /* The register that a store takes. Where blocks are folded over rows, that is their running sum. */
 static short register_for(translator *self, const nest_store *store) {
-    static const int functions[] = {[NEST_SUM] = POINTWISE_add, [NEST_MAX] = POINTWISE_maximum, [NEST_MIN] = POINTWISE_minimum};
+    static const int functions[] = {
+        [NEST_SUM] = POINTWISE_add, [NEST_MAX] = POINTWISE_maximum, [NEST_MIN] = POINTWISE_minimum};
     if (store->fold == NEST_EACH)
         return self->of[store->node].held;
     moth_dtype dtype = self->nodes[store->node].dtype;
@@ -287,10 +294,12 @@ static void find_home(fused *self, const nest *source, int store) {
     const nest_store *target = &source->stores[store];
     instruction *result = &self->instructions[self->stored[store]];
     for (const instruction *each = self->instructions; each < self->instructions + self->count; each++) {
-        if (each->action == FUSE_LOAD && each->leaf == target->overwrites && each->last_use + (result->action != FUSE_APPLY) > result->runs_at)
+        if (each->action == FUSE_LOAD && each->leaf == target->overwrites &&
+            each->last_use + (result->action != FUSE_APPLY) > result->runs_at)
             return;
     }
-    if (result->home < 0 && target->fold == NEST_EACH && result->dtype == source->streams[target->stream].dtype)
+    if (result->home < 0 && target->fold == NEST_EACH &&
+        result->dtype == source->streams[target->stream].dtype)
         result->home = (short)target->stream;
 }
 
@@ -305,11 +314,15 @@ static int most_instructions(const nest *source) {
 
 static fused *fused_new(const nest *source, bool with_segments) {
     size_t most = (size_t)most_instructions(source), streams = (size_t)source->stream_count;
-    fused *made = moth_malloc(sizeof *made + most * (sizeof(instruction) + sizeof(parameters) + sizeof(short)) + streams * sizeof(stream) +
-                              (size_t)source->store_count * sizeof(short) + (size_t)source->node_count * sizeof(whereabouts));
+    fused *made =
+        moth_malloc(sizeof *made + most * (sizeof(instruction) + sizeof(parameters) + sizeof(short)) +
+                    streams * sizeof(stream) + (size_t)source->store_count * sizeof(short) +
+                    (size_t)source->node_count * sizeof(whereabouts));
     if (!made)
         return NULL;
-    *made = (fused){.folds_rows = layout_folds_rows(source), .has_segments = with_segments, .streams = (stream *)(made->instructions + most)};
+    *made = (fused){.folds_rows = layout_folds_rows(source),
+                    .has_segments = with_segments,
+                    .streams = (stream *)(made->instructions + most)};
     made->parameters = memset(made->streams + streams, 0, most * sizeof(parameters));
     made->active = (short *)(made->parameters + most);
     made->stored = made->active + most;

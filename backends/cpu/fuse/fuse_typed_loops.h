@@ -1,6 +1,6 @@
 /* The loops of fuse_loops.h for one type T. */
 
-#define FUSE_LOOP(function, second_operand, result)                                                         \
+#define FUSE_LOOP(function, second_operand, result)                                                          \
     static void TYPED(function)(void *output, const void *const *in, const void *parameters,                 \
                                 int64_t count) {                                                             \
         __typeof__(T) *out = output;                                                                         \
@@ -20,9 +20,9 @@
 #define SPLIT_OP(...)
 #define FLOAT_OP(...)
 #define TEST_OP(name, operands, result)                                                                      \
-    FUSE_LOOP(map_##name, second[i], (result) ? 1 : 0)                                                      \
-    FUSE_LOOP(select_##name, second[i], (result) ? c : d)                                                   \
-    FUSE_LOOP(negated_##name, q, (result) ? -c : c)                                                         \
+    FUSE_LOOP(map_##name, second[i], (result) ? 1 : 0)                                                       \
+    FUSE_LOOP(select_##name, second[i], (result) ? c : d)                                                    \
+    FUSE_LOOP(negated_##name, q, (result) ? -c : c)                                                          \
     FUSE_LOOP(scaled_##name, q, (result) ? p *c : c)
 #include "common/scalar_ops.h"
 

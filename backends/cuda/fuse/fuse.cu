@@ -1,4 +1,5 @@
-/* From a loop nest to the source of its kernel. Node n is the variable vn, in the type that its dtype is held in.
+/* From a loop nest to the source of its kernel. Node n is the variable vn, in the type that its dtype is held
+ * in.
  */
 #include "common/nest_ops.h"
 #include "cuda/ops/copy.cuh"
@@ -49,8 +50,8 @@ const form FORMS[] = {{"uint8_t", "int64_t", "0 != ", "0 != "},
                       {"float", "float", "", "(float)"},
                       {"double", "double", "", "(double)"}};
 
-/* The nest's axes from the innermost, merged where they can be. A thread takes one position of those that are kept,
- * and loops over those that are reduced. */
+/* The nest's axes from the innermost, merged where they can be. A thread takes one position of those that are
+ * kept, and loops over those that are reduced. */
 struct axes {
     int ndim = 0;
     int64_t sizes[MOTH_MAX_DIMS], counts[2] = {1, 1}; /* of positions: kept, and reduced */
@@ -87,7 +88,8 @@ struct axes {
     static bool continues(const nest &of, int d, int before) {
         bool all = (of.reduced >> d & 1) == (of.reduced >> before & 1);
         for (const nest_stream *each = of.streams; all && each < of.streams + of.stream_count; each++)
-            all = each->steps[d] == each->steps[before] * of.shape[before] && !is_cut(of, *each, d) && !is_cut(of, *each, before);
+            all = each->steps[d] == each->steps[before] * of.shape[before] && !is_cut(of, *each, d) &&
+                  !is_cut(of, *each, before);
         return all;
     }
 };
@@ -115,7 +117,8 @@ class writer {
         for (int d = 0; d < layout.ndim; d++) {
             own.reduced |= (uint8_t)(layout.is_reduced[d] << d);
             for (int s = 0; s < source.stream_count; s++)
-                own.strides[s][d] = (uint8_t)(2 * smaller(stride_of(source.streams[s], d), 2) + axes::is_cut(source, source.streams[s], layout.inner[d]));
+                own.strides[s][d] = (uint8_t)(2 * smaller(stride_of(source.streams[s], d), 2) +
+                                              axes::is_cut(source, source.streams[s], layout.inner[d]));
         }
         return own;
     }
@@ -148,7 +151,8 @@ class writer {
         for (const nest_store *each = stores; each < end; each++) {
             if (each->fold) {
                 put_element(source.streams[each->stream]);
-                put(" = %s(t%d / w[%d]);\n", FORMS[source.streams[each->stream].dtype].store, each->stream, pass(each->divisor));
+                put(" = %s(t%d / w[%d]);\n", FORMS[source.streams[each->stream].dtype].store, each->stream,
+                    pass(each->divisor));
             }
         }
         put("}\n}\n");
@@ -183,7 +187,8 @@ class writer {
 
     /* Whether a node has a variable. A number and a 0-d tensor of the host are arguments instead. */
     bool is_in_gpu(const nest_node &node) const {
-        return node.name || (node.stream >= 0 && (node.leaf.kind == MOTH_KIND_NONE || on.resident(node.leaf)));
+        return node.name ||
+               (node.stream >= 0 && (node.leaf.kind == MOTH_KIND_NONE || on.resident(node.leaf)));
     }
 
     int64_t stride_of(const nest_stream &each, int d) const {
@@ -201,7 +206,8 @@ class writer {
                 put("const %s i%d = %s;\n", type, d, rest);
             } else if (layout.is_reduced[d] == reduced) {
                 int size = pass(layout.sizes[d]);
-                put("const %s n%d = w[%d], i%d = %s %% n%d;\n%s /= n%d;\n", type, d, size, d, rest, d, rest, d);
+                put("const %s n%d = w[%d], i%d = %s %% n%d;\n%s /= n%d;\n", type, d, size, d, rest, d, rest,
+                    d);
             }
         }
     }
@@ -236,7 +242,8 @@ class writer {
         if (each.fold == NEST_SUM) {
             put("t%d += v%d;\n", each.stream, each.node);
         } else if (each.fold) {
-            put("t%d = %s(t%d, (double)v%d, 0.0, 0.0, 0.0, 0.0);\n", each.stream, folds[each.fold], each.stream, each.node);
+            put("t%d = %s(t%d, (double)v%d, 0.0, 0.0, 0.0, 0.0);\n", each.stream, folds[each.fold],
+                each.stream, each.node);
         } else {
             put_element(target);
             put(" = %s(v%d);\n", FORMS[target.dtype].store, each.node);
@@ -311,23 +318,26 @@ moth_status run_nest(moth_call *call) {
         memcpy(fused->program, &needed, sizeof needed);
         memcpy((variant *)fused->program + 1, room, bytes);
     }
-    return launch_source(on, (const char *)((variant *)fused->program + 1), kernel.threads(), kernel.arguments);
+    return launch_source(on, (const char *)((variant *)fused->program + 1), kernel.threads(),
+                         kernel.arguments);
 }
 
-/* The arguments are two counts and the sizes; for each stream an address, strides and ranges, or a divisor; and a
- * number for each operand that is no variable. */
+/* The arguments are two counts and the sizes; for each stream an address, strides and ranges, or a divisor;
+ * and a number for each operand that is no variable. */
 bool accept(nest *self) {
     size_t words = 2 + MOTH_MAX_DIMS + (size_t)self->stream_count * (2 + 3 * (size_t)self->ndim);
     bool accepts = nvrtc_is_available() && self->stream_count <= MAX_STREAMS;
     for (nest_node *each = self->nodes; accepts && each < self->nodes + self->node_count; each++) {
-        accepts = each->name ? nest_lower(self, each) : each->stream < 0 || self->streams[each->stream].index < 0;
+        accepts =
+            each->name ? nest_lower(self, each) : each->stream < 0 || self->streams[each->stream].index < 0;
         for (int k = 0; k < each->count; k++)
             words += self->nodes[each->args[k]].name == nullptr;
     }
     return accepts && words <= sizeof(nest_arguments) / sizeof(int64_t);
 }
 
-/* Each launch that is saved counts, however small. A thread has a whole total, so few would leave the GPU idle. */
+/* Each launch that is saved counts, however small. A thread has a whole total, so few would leave the GPU
+ * idle. */
 const nest_backend BACKEND = {1, 512, MAX_NODES, accept};
 
 } // namespace

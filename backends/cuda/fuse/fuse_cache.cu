@@ -164,8 +164,7 @@ bool nvrtc_is_available() {
     return nvrtc().cubin;
 }
 
-moth_status launch_source(const job &on, const char *source, int64_t count,
-                          const nest_arguments &arguments) {
+moth_status launch_source(const job &on, const char *source, int64_t count, const nest_arguments &arguments) {
     cudaKernel_t kernel = nullptr;
     MOTH_TRY(find_kernel(on, source, &kernel));
     void *parameters[] = {const_cast<nest_arguments *>(&arguments)};

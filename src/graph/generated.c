@@ -1,4 +1,4 @@
-#include "loops.h"
+#include "generated.h"
 
 #include "base/os.h"
 #include "core/context.h"
@@ -10,7 +10,8 @@
 enum {
     MOST_LOOPS = 4096,
     MOST_FAILURES = 3, /* in a row, after which the compiler is left alone */
-    TENDED_WORK = 1 << 24, /* scalar operations, a millisecond or two, between looks at a loop that has no function */
+    TENDED_WORK =
+        1 << 24, /* scalar operations, a millisecond or two, between looks at a loop that has no function */
     LONGEST_COMPILE = 60 /* seconds */
 };
 
@@ -67,7 +68,8 @@ static native_loop *find_or_add(const char *name) {
 
 static bool load(native_loop *self) {
     moth_loop function = NULL;
-    if (!self->library && all.cache.compiler && (self->library = loop_cache_load(&all.cache, self->entry, &function)))
+    if (!self->library && all.cache.compiler &&
+        (self->library = loop_cache_load(&all.cache, self->entry, &function)))
         self->compiled = function;
     return self->library;
 }
@@ -75,7 +77,8 @@ static bool load(native_loop *self) {
 static void note_failure(native_loop *self) {
     self->has_failed = true;
     if (++all.failures == 1)
-        moth_log(MOTH_LOG_WARNING, "%.200s could not compile a loop in %.200s; it runs as passes over blocks", all.cache.compiler, all.cache.folder);
+        moth_log(MOTH_LOG_WARNING, "%.200s could not compile a loop in %.200s; it runs as passes over blocks",
+                 all.cache.compiler, all.cache.folder);
 }
 
 /* Gives whether the compiler is free. */
@@ -204,10 +207,12 @@ char *loops_library_source(void) {
         room += each->body ? strlen(each->body) + AROUND_BYTES : 0;
     char *text = moth_malloc(room);
 #define PUT(...) (length += text ? (size_t)snprintf(text + length, room - length, __VA_ARGS__) : 0)
-    PUT("/* Written by moth.save_loops. Compile it with -fno-math-errno. */\n%s%s", LOOP_PRELUDE, LIBRARY_START);
+    PUT("/* Written by moth.save_loops. Compile it with -fno-math-errno. */\n%s%s", LOOP_PRELUDE,
+        LIBRARY_START);
     for (const native_loop *each = all.first; each; each = each->next) {
         if (each->body)
-            PUT("FOR_EACH_PROCESSOR static MOTH_LOOP(loop_%s) {\n(void)numbers;\n%s}\n\n", each->name, each->body);
+            PUT("FOR_EACH_PROCESSOR static MOTH_LOOP(loop_%s) {\n(void)numbers;\n%s}\n\n", each->name,
+                each->body);
     }
     PUT("moth_status moth_add_saved_loops(moth_context *context) {\n    (void)context;\n");
     for (const native_loop *each = all.first; each; each = each->next) {

@@ -1,6 +1,6 @@
 /* Generated loops, for Lua. See lua/graph/loops.lua. */
 #include "bridge.h"
-#include "graph/loops.h"
+#include "graph/generated.h"
 
 /* set_compiler(command) */
 static int set_compiler(lua_State *L) {
@@ -30,4 +30,5 @@ static int loops_source(lua_State *L) {
     return 1;
 }
 
-const luaL_Reg loop_functions[] = {{"set_compiler", set_compiler}, {"wait_for_loops", wait_for_loops}, {"loops_source", loops_source}, {0}};
+const luaL_Reg loop_functions[] = {
+    {"set_compiler", set_compiler}, {"wait_for_loops", wait_for_loops}, {"loops_source", loops_source}, {0}};

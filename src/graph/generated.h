@@ -1,8 +1,8 @@
-/* The generated loops of a process, by their source. A loop gets its function from a library that has added it, or
- * else from the cache folder, into which the compiler puts it in the background. Until then, and after any failure,
- * its nests run without it. nest.h has what a backend calls. */
-#ifndef MOTH_GRAPH_LOOPS_H
-#define MOTH_GRAPH_LOOPS_H
+/* The generated loops of a process, by their source. A loop gets its function from a library that has added
+ * it, or else from the cache folder, into which the compiler puts it in the background. Until then, and after
+ * any failure, its nests run without it. nest.h has what a backend calls. */
+#ifndef MOTH_GENERATED_H
+#define MOTH_GENERATED_H
 
 #include "nest.h"
 
@@ -16,7 +16,8 @@ typedef struct loop_counts {
 /* Compiles the loops that have been used, waits for that, and counts them. */
 loop_counts loops_wait(void);
 
-/* The source of a native library with the loops that have been used, for moth_free. NULL if memory ran out. */
+/* The source of a native library with the loops that have been used, for moth_free. NULL if memory ran out.
+ */
 char *loops_library_source(void);
 
 /* ---- loop_cache.c ---- */

@@ -546,7 +546,7 @@ describe("a mode around a compiled function", function()
     local line = line_here() + 2
     local f = moth.compile(function(x)
       local y = x * 2 + 1
-      return y:tanh():neg():sum() + 0
+      return y:tanh():neg():prod() + 0
     end)
     moth.with(profile, f, filled(40000, 1))
     local rows = {}
@@ -554,7 +554,7 @@ describe("a mode around a compiled function", function()
       rows[row.op] = row
     end
     assert.matches(("compile_spec.lua:%d-%d"):format(line, line + 1), rows["fused mul, add, tanh +1"].source, 1, true)
-    assert.same({ 1, 4, 6 }, { rows.sum.calls, rows.sum.bytes, rows["(deferring)"].calls })
+    assert.same({ 1, 4, 6 }, { rows.prod.calls, rows.prod.bytes, rows["(deferring)"].calls })
   end)
 
   it("under budget, yields between the kernels too", function()

@@ -175,7 +175,7 @@ static int add_tensor(tape *self, moth_tensor *x) {
 static void add_access(tape *self, moth_tensor *x, int arg, bool writes) {
     int view = index_of(self, x);
     tape_access *added = &self->accesses.items[self->accesses.count++];
-    *added = (tape_access){x, view >= 0 ? view : add_tensor(self, x), (short)arg, writes};
+    *added = (tape_access){x, view >= 0 ? view : add_tensor(self, x), -1, (short)arg, writes};
     self->views.items[added->view].is_written |= writes;
     if (writes && arg != AS_RESULT) {
         tape_buffer *buffer = buffer_of(self, added);

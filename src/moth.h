@@ -347,7 +347,8 @@ MOTH_API moth_status moth_graph_run(moth_context *context, const moth_graph *gra
 MOTH_API moth_status moth_set_compiler(moth_context *context, const char *command);
 
 /* These are for the file that moth.save_loops writes. A loop stays until moth_shutdown. */
-typedef void (*moth_loop)(int segment, void *const *registers, const void *numbers, int64_t count);
+typedef void (*moth_loop)(int segment, void *const *registers, const int64_t *steps, const void *numbers,
+                          int64_t rows, int64_t count);
 MOTH_API moth_status moth_loop_add(moth_context *context, const char *name, moth_loop function);
 
 /* ---- Libraries ---- */

@@ -50,6 +50,11 @@ static inline bool pointwise_divides(pointwise_id id) {
 #define EACH_FORM(FORM, data)                                                                                \
     FORM(data, pow, 1, x->kind == MOTH_KIND_INT && x->integer == 2, square)                                  \
     FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == 0.5, sqrt)                                   \
+    FORM(data, pow, 1, x->kind == MOTH_KIND_INT && x->integer == 3, pow_3)                                   \
+    FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == -0.5, rsqrt)                                 \
+    FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == 1.5, pow_1_5)                                \
+    FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == -1.5, pow_minus_1_5)                         \
+    FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == -2.5, pow_minus_2_5)                         \
     FORM(data, clamp, 1, x->kind == MOTH_KIND_NONE, minimum)                                                 \
     FORM(data, clamp, 2, x->kind == MOTH_KIND_NONE, maximum)                                                 \
     FORM(data, gelu, 1, strcmp(x->string, "none") == 0, gelu)                                                \
@@ -59,7 +64,8 @@ static inline bool pointwise_divides(pointwise_id id) {
 
 /* False for a function that is only a form of another op. */
 static inline bool pointwise_is_op(pointwise_id id) {
-    return id != POINTWISE_gelu_tanh && id != POINTWISE_gelu_tanh_backward;
+    return id != POINTWISE_gelu_tanh && id != POINTWISE_gelu_tanh_backward &&
+           (id < POINTWISE_pow_3 || id > POINTWISE_pow_minus_2_5);
 }
 
 static inline bool pointwise_has_forms(pointwise_id id) {

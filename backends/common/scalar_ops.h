@@ -15,6 +15,9 @@
 #define ROUGH_CDF(x) (1 / (1 + exp(-(x)*ROUGH_SLOPE(x, 1))))
 #define ROUGH_DENSITY(x) (ROUGH_CDF(x) * (1 - ROUGH_CDF(x)) * ROUGH_SLOPE(x, 3))
 
+/* x to the power of 1.5. As for pow, that of minus infinity is infinity. */
+#define ROOT_CUBED(x) ((x) == -(T)INFINITY ? -(x) : (x)*sqrt(x))
+
 /* clang-format off */
 SPLIT_OP(abs, 1, fabs(a), a < 0 ? -a : a)
 ANY_OP(neg, 1, -a)
@@ -28,6 +31,10 @@ SPLIT_OP(trunc, 1, trunc(a), a)
 FLOAT_OP(sqrt, 1, sqrt(a))
 FLOAT_OP(rsqrt, 1, 1 / sqrt(a))
 FLOAT_OP(reciprocal, 1, 1 / a)
+ANY_OP(pow_3, 1, a * a * a)
+FLOAT_OP(pow_1_5, 1, ROOT_CUBED(a))
+FLOAT_OP(pow_minus_1_5, 1, 1 / ROOT_CUBED(a))
+FLOAT_OP(pow_minus_2_5, 1, 1 / (ROOT_CUBED(a) * fabs(a)))
 FLOAT_OP(exp, 1, exp(a))
 FLOAT_OP(expm1, 1, expm1(a))
 FLOAT_OP(log, 1, log(a))
@@ -87,6 +94,7 @@ FLOAT_OP(lerp, 3, c < (T)0.5 ? a + c * (b - a) : b - (1 - c) * (b - a))
 ANY_OP(masked_fill, 3, b != 0 ? c : a)
 /* clang-format on */
 
+#undef ROOT_CUBED
 #undef NORMAL_CDF
 #undef NORMAL_DENSITY
 #undef ROUGH_SLOPE

@@ -251,15 +251,17 @@ end
 --- A number that grows when the tensor is written, or one that a wrapper tensor has as a field. A wrapper that
 --- has its own method `version` reports its own.
 ---@param t moth.Tensor
+---@param question integer? ASK_SAVED_VERSION, if a backward pass will read the elements
 ---@return integer
-function tensor.deep_version(t)
-  local version = ask(t, ASK_WATCHED_VERSION, "version")
+function tensor.deep_version(t, question)
+  question = question or ASK_WATCHED_VERSION
+  local version = ask(t, question, "version")
   local handlers = rawget(t, "_handlers")
   if not handlers then return version end
   if handlers.methods.version then return handlers.methods.version(t) end
   for name, value in entries(t) do
     if not RESERVED[name] and tensor.is_tensor(value) and not tensor.is_freed(value) then
-      version = version + (name == "inner" and tensor.deep_version(value) or ask(value, ASK_WATCHED_VERSION, "version"))
+      version = version + (name == "inner" and tensor.deep_version(value, question) or ask(value, question, "version"))
     end
   end
   return version

@@ -138,7 +138,8 @@ function nests.program(seed, has_writes)
     local step = kind == 1 and not has_sums and JUMPING[random(#JUMPING)]
       or kind == 2 and has_writes and WRITES[random(#WRITES)]
       or SMOOTH[index]
-    local line = { step = step, a = recent(), b = recent(), k = random(1000), is_gather = step == SMOOTH[FIRST_SUM - 1] }
+    local line =
+      { step = step, a = recent(), b = recent(), k = random(1000), is_gather = step == SMOOTH[FIRST_SUM - 1] }
     if fits(line, values) then
       local a, b = values[line.a], values[line.b]
       values[#values + 1] = line.is_gather and a or on_meta(step(on_meta(a), on_meta(b), line.k))

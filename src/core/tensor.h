@@ -30,6 +30,7 @@ typedef struct storage {
     struct tensor *views;     /* while it is deferred: the other tensors over it, but for the first */
     bool deferred;            /* see Note [Deferred storage] */
     bool watched;             /* autograd has noted its version; see exposure.h for the rest */
+    bool saved;               /* and has kept it for a backward pass */
     bool awaits_write;        /* an in-place handler has started, and no write has been counted since */
     uint32_t verified_in;
     uint64_t fingerprint; /* 0 for none */

@@ -45,7 +45,7 @@ static bool keeps_inputs(const tape *recorded, int op, bool is_safe) {
 static bool must_be_stored(const decision *self, const tape_buffer *made) {
     const tape_op *maker = self->tape->ops.items[made->maker];
     const plan_op *planned = &self->plan->ops[made->maker];
-    bool is_saved = made->storage->watched && !made->is_differentiated;
+    bool is_saved = made->storage->saved && !made->is_differentiated;
     return self->recorder->owner == &self->recorder->graphs || made->is_wanted || is_saved ||
            planned->use == USE_READ || maker->op->schema->result_count > 1 ||
            target_of(self->tape, made->maker)->tensor->numel < FEW_ELEMENTS;

@@ -55,6 +55,10 @@ static op_kind fold_kind(const tape *recorded, tape_op *own, const nest_backend 
     if (own->dims == 0 || (tail_of(x) >= 0 && own->dims == 1U << tail_of(x)))
         return KIND_SHORT_FOLD;
     enum { LONG_ROW = 64 };
+    int64_t sizes[MOTH_MAX_DIMS];
+    own->folds_pairs =
+        long_sizes(x, sizes) == 2 &&
+        footprint_of(recorded, input) <= LONGEST_TAIL * (sizes[0] > sizes[1] ? sizes[0] : sizes[1]);
     bool has_long_rows = x->contiguous && tail_of(x) < 0 && x->shape[x->ndim - 1] >= LONG_ROW;
     bool pays =
         recorded->is_repeated || has_long_rows || footprint_of(recorded, input) <= x->numel / EXPANSION;

@@ -26,7 +26,9 @@ const char LOOP_PRELUDE[] =
     "#ifdef __FAST_MATH__\n"
     "#error \"with fast math, these loops would not give the bits of Moth's own\"\n"
     "#endif\n\n"
-    "#define MOTH_LOOP(name) void name(int segment, void *const *at, const void *numbers, int64_t count)\n\n";
+    "#define MOTH_AT(type, n) ((type *)((char *)at[n] + row * steps[n]))\n"
+    "#define MOTH_LOOP(name) void name(int segment, void *const *at, const int64_t *steps, \\\n"
+    "                                  const void *numbers, int64_t rows, int64_t count)\n\n";
 
 /* Its arguments are the compiler, its options, the draft's path without an extension, and the entry's path.
  */

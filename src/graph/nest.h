@@ -14,11 +14,12 @@ enum { NEST_CONVERT = -1 };
 
 /* Memory, laid over the index space. */
 typedef struct nest_stream {
-    char *data; /* at index 0, which need not lie in the memory; NULL for a stream of ones */
+    char *
+        data; /* at index 0, which need not lie in the memory; or NULL: it is 1 in its range, and 0 outside */
     moth_dtype dtype;
-    bool is_ranged;               /* it is 0 wherever an index is under `low`, or not under `high` */
-    int index;                    /* -1, or a stream of integers from 1, of which each adds to the address */
-    int64_t index_step;           /* so many bytes */
+    bool is_ranged;     /* it has elements only from `low` to under `high`; no result depends on the others */
+    int index;          /* -1, or a stream of integers from 1, of which each adds to the address */
+    int64_t index_step; /* so many bytes */
     int64_t steps[MOTH_MAX_DIMS]; /* in bytes, and not negative */
     int64_t low[MOTH_MAX_DIMS], high[MOTH_MAX_DIMS];
 } nest_stream;
@@ -51,12 +52,15 @@ typedef struct nest {
     int ndim; /* at least 1 */
     int64_t shape[MOTH_MAX_DIMS];
     unsigned reduced; /* a bit for each axis */
+    bool folds_pairs; /* it has two axes, and its leaves usually run along only one each */
     int node_count, stream_count, store_count;
     nest_node *nodes;
     nest_stream *streams;
     nest_store *stores;
+    bool repeats;     /* it is in the step of a loop */
     bool is_repeated; /* nothing but the elements has changed since the last run */
-    void *program;    /* what the backend keeps from run to run: NULL at first, and then from moth_malloc */
+    void *program,
+        *memory; /* what the backend keeps from run to run: NULL at first, and then from moth_malloc */
 } nest;
 
 /* A backend runs nests by a kernel of this name, whose call has no arguments or results, and the nest as its

@@ -115,6 +115,7 @@ void planned_nest_free(planned_nest *self) {
     moth_free(self->public.streams);
     moth_free(self->public.stores);
     moth_free(self->public.program);
+    moth_free(self->public.memory);
     moth_free(self->sites.items);
     moth_free(self->sources.items);
     moth_free(self->numbers.items);

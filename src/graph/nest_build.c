@@ -213,16 +213,13 @@ static int map_node(builder *self, int op, const instance *of) {
     return add_node(self, node);
 }
 
-/* Each part is chosen where its range says so. A load is 0 outside its range, which is all that a usual pad
- * needs. */
+/* Each part is chosen where its range says so. */
 static int join_node(builder *self, int op, const instance *of) {
     const tape_op *own = self->tape->ops.items[op];
     moth_dtype dtype = target_of(self->tape, op)->tensor->dtype;
     int rest = -1;
-    if (own->args->kind == MOTH_KIND_TENSOR && own->args[3].kind != MOTH_KIND_NONE)
-        rest = number_for(self, op, 3);
-    else if (own->args->kind == MOTH_KIND_TENSOR && of->instances[0] >= 0)
-        rest = add_constant(self, 0);
+    if (own->args->kind == MOTH_KIND_TENSOR)
+        rest = own->args[3].kind == MOTH_KIND_NONE ? add_constant(self, 0) : number_for(self, op, 3);
     for (int slot = slot_count(self->tape, op) - 1; slot >= 0; slot--) {
         if (of->sites[slot] < 0)
             continue;
@@ -308,6 +305,7 @@ static void add_store(builder *self, int op, int site, int node) {
         (nest_store){node, stream, folds ? fold_of(own->op) : NEST_EACH, 1 + (folds && is_mean(self, op)),
                      find_load(self, target->view, site)};
     const placement *at = &self->made->sites.items[site].at;
+    into->folds_pairs |= folds && own->folds_pairs;
     for (int d = 0; folds && d < at->ndim; d++)
         into->reduced |= own->dims >> d & 1 && at->axis[d] >= 0 ? 1U << at->axis[d] : 0;
 }
@@ -355,6 +353,7 @@ bool planned_nest_build(tape *recorded, const int *stored, int count, bool is_un
     if (!self.made)
         return false;
     self.made->is_unrolled = is_unrolled;
+    self.made->public.repeats = recorded->is_repeated;
     build(&self, stored, count);
     moth_free(self.instances.items);
     if (!fails(&self, true, 0))

@@ -49,7 +49,8 @@ static bool sign_ops(planner *self, const tape *recorded) {
         put(self, (unsigned)each->op->id);
         put(self, (unsigned)each->domain);
         put(self, (unsigned)each->device->backend->index << 16 | absent << 8 | each->promoted);
-        put(self, each->reduced << 16 | each->dims << 8 | each->kind << 1 | each->is_expanded);
+        put(self, each->reduced << 16 | each->dims << 8 | each->kind << 2 | each->folds_pairs << 1 |
+                      each->is_expanded);
         put(self, (unsigned)each->access_count);
         FOR_EACH_ACCESS(access, recorded, i)
         put(self, (unsigned)access->view << 7 | (unsigned)(access->arg + 1) << 1 | access->writes);

@@ -198,12 +198,13 @@ static bool is_in_group(const scheduler *self, const operand *each, int kernel) 
     return each->is_in_step && self->tape->ops.items[each->source]->kernel == kernel;
 }
 
-/* The axes that an op reduces. */
+/* The axes that an op reduces, and a bit after those for `folds_pairs`. */
 static unsigned reduced_axes(const tape *recorded, int op) {
     const tape_op *own = recorded->ops.items[op];
     placement at;
     place_whole(&at, loop_tensor(recorded, op), 0);
-    return own->kind == KIND_LONG_FOLD ? axes_of(&at, own->dims) : 0;
+    return own->kind == KIND_LONG_FOLD ? axes_of(&at, own->dims) | (unsigned)own->folds_pairs << MOTH_MAX_DIMS
+                                       : 0;
 }
 
 static bool writes_in_place(const tape *recorded, int op) {

@@ -37,6 +37,7 @@ typedef struct tape_op {
     unsigned reduced; /* a bit for each dimension that a reduction takes away */
     unsigned dims;    /* those of them with several elements; or those along which it joins or gathers */
     bool is_expanded; /* it has far more elements than the memory that it is computed from */
+    bool folds_pairs; /* it reduces a table of all pairs, which is computed from two lists */
     int first_access, access_count;
     /* These are for while a plan is built. */
     int domain; /* ops that loop over the same long sizes have the same number */

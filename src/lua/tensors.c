@@ -68,7 +68,9 @@ double ffi_inspect(void *state, double handle, int question) {
         return x->dtype;
     case ASK_VERSION:
         return (double)tensor_of(x)->storage->version;
+    case ASK_SAVED_VERSION:
     case ASK_WATCHED_VERSION:
+        tensor_of(x)->storage->saved |= HAS_GRAPHS && question == ASK_SAVED_VERSION;
         return (double)watched_version(self, tensor_of(x)->storage);
     case ASK_FLAGS:
         return flags_of(self, tensor_of(x));

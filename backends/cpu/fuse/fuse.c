@@ -48,7 +48,7 @@ static moth_status run_nest(moth_call *call) {
         return moth_fail_memory(call, source->node_count * (int64_t)sizeof(instruction));
     code = source->program;
     code->function = function;
-    return fuse_run(call, code, source);
+    return fuse_run(call, source);
 }
 
 /* Smaller tensors stay in the cache from one op to the next in any case. */

@@ -22,8 +22,9 @@ typedef struct stream {
     nest_stream own;
     strided linear;              /* the same, by position, if the layout is flat */
     int64_t walk[MOTH_MAX_DIMS]; /* its steps along the axes of the walk */
-    bool is_plain;               /* it has no range or index, and `walk` finds each element */
-    const char *end;             /* of its last element, if it is plain */
+    bool is_plain;               /* it is memory without an index, and `walk` finds each element */
+    bool is_range;               /* it is no memory, but tells where its range is */
+    uintptr_t begin, end;        /* of the elements in its range */
 } stream;
 
 /* The axes in the order of the loops, and merged where they can be. Blocks lie along the last axis of the
@@ -99,7 +100,10 @@ typedef struct fused {
     int element_bytes; /* the most in any register */
     bool folds_rows;   /* as it was translated */
     bool has_segments;
-    bool is_exact; /* all of it is generated, so it needs no whole vectors */
+    bool is_exact;   /* all of it is generated, so it needs no whole vectors */
+    bool is_batched; /* one call of its only segment can run many blocks, as nothing is copied */
+    bool is_single;  /* it is one block in the step of a loop, so it keeps its worker from run to run */
+    bool has_worker;
     int64_t block;
     uint64_t scalars; /* a hash of the streams that have one value along a block */
     native_loop *generated;
@@ -125,6 +129,6 @@ bool fuse_can_generate(const fused *self, const instruction *each);
 /* Notes the source of the bound instructions' segments. NULL if there are none, or no room. */
 native_loop *fuse_generate(const fused *self);
 
-moth_status fuse_run(moth_call *call, const fused *self, const nest *source);
+moth_status fuse_run(moth_call *call, nest *source);
 
 #endif

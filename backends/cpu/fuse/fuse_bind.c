@@ -54,22 +54,25 @@ static motion motion_of(const fused *self, const instruction *load, int64_t *uni
     const layout *where = &self->layout;
     const stream *from = &self->streams[load->source];
     int last = where->walk_ndim - 1;
+    if (from->is_range)
+        return last > 0 || self->is_single ? MOTION_FIXED : MOTION_MOVED;
     bool is_constant = from->is_plain;
     for (int d = 0; d <= last; d++)
         is_constant &= from->walk[d] == 0;
     if (is_constant)
-        return MOTION_CONSTANT;
+        return self->is_single ? MOTION_FILLED : MOTION_CONSTANT;
     if (from->is_plain && from->walk[last] == load->size && from->own.dtype == load->dtype &&
         !load->is_stored)
         return MOTION_DIRECT;
     if (from->is_plain && from->walk[last] == 0)
         return MOTION_FILLED;
-    if (where->is_flat && !from->own.is_ranged && from->own.index < 0) {
+    if (where->is_flat && !self->is_single && !from->own.is_ranged && from->own.index < 0) {
         int64_t wider = common_multiple(*unit, strided_period(&from->linear));
         *unit = wider ? wider : *unit;
         return wider ? MOTION_FIXED : MOTION_MOVED;
     }
-    return from->is_plain && last > 0 && from->walk[last - 1] == 0 ? MOTION_FIXED : MOTION_MOVED;
+    return from->is_plain && !from->own.is_ranged && last > 0 && from->walk[last - 1] == 0 ? MOTION_FIXED
+                                                                                           : MOTION_MOVED;
 }
 
 /* A block is whole vectors, and an even share of a row. The buffers fit the first cache, unless blocks would
@@ -80,7 +83,9 @@ static void choose_block(fused *self, int64_t unit) {
     const layout *where = &self->layout;
     int64_t most =
         smaller(CACHE_BYTES / self->element_bytes / self->buffer_count, self->is_exact ? 4 * BLOCK : BLOCK);
-    most = where->reduced && !where->folds_rows ? BLOCK : most > LEAST_BLOCK ? most : LEAST_BLOCK;
+    most = (where->reduced && !where->folds_rows) || self->is_single ? BLOCK
+           : most > LEAST_BLOCK                                      ? most
+                                                                     : LEAST_BLOCK;
     int64_t columns = where->walk[where->walk_ndim - 1];
     self->block = divide_up(divide_up(columns, divide_up(columns, most / unit * unit)), unit) * unit;
 }
@@ -97,10 +102,28 @@ static void bind_parameters(const instruction *each, parameters *into, const nes
         convert_one(into, each->dtype, &(int64_t){1}, MOTH_INT64);
 }
 
+static bool copies_nothing(const fused *self, const nest *source) {
+    bool is_so = self->is_exact && !self->is_single;
+    for (int i = 0; is_so && i < self->active_count; i++) {
+        const instruction *each = &self->instructions[self->active[i]];
+        is_so = each->action != FUSE_LOAD || each->motion == MOTION_DIRECT ||
+                (each->is_scalar && self->streams[each->source].own.dtype == each->dtype);
+    }
+    for (int i = 0; is_so && i < source->store_count; i++) {
+        const instruction *each = &self->instructions[self->stored[i]];
+        is_so = each->is_total ||
+                (each->is_at_home && each->home == source->stores[i].stream && each->segment >= 0);
+    }
+    return is_so;
+}
+
 void fuse_bind(fused *self, const nest *source) {
     layout *where = &self->layout;
     layout_find(where, self->streams, source);
-    int64_t unit = where->is_flat ? common_multiple(LANES, where->shape[where->ndim - 1]) : 0;
+    self->is_single = source->repeats && where->walk_ndim == 1 && where->numel <= BLOCK;
+    self->has_worker = false;
+    int64_t unit =
+        where->is_flat && !self->is_single ? common_multiple(LANES, where->shape[where->ndim - 1]) : 0;
     bool has_changed = self->buffer_count == 0;
     unit = unit ? unit : LANES;
     self->scalars = 0;
@@ -124,4 +147,5 @@ void fuse_bind(fused *self, const nest *source) {
     if (has_changed)
         give_buffers(self);
     choose_block(self, unit);
+    self->is_batched = copies_nothing(self, source);
 }

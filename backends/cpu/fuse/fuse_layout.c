@@ -20,7 +20,12 @@ static int longest_axis(const nest *source, unsigned axes) {
     return found;
 }
 
+/* Adding up blocks costs less than adding up the elements of each, where the memory allows both. */
 static int folded_block_axis(const nest *source) {
+    enum { LONG_BLOCK = 256 };
+    if (source->folds_pairs && source->reduced == 2 &&
+        *source->shape >= smaller(LONG_BLOCK, source->shape[1]))
+        return 0;
     return source->shape[source->ndim - 1] >= SHORTEST_FOLDED ? source->ndim - 1 : longest_axis(source, ~0U);
 }
 
@@ -95,13 +100,19 @@ static void finish_stream(const layout *where, stream *self, const nest_stream *
     own->is_ranged = given->is_ranged;
     own->index = given->index;
     own->index_step = given->index_step;
-    int64_t size = moth_dtype_size(own->dtype), strides[MOTH_MAX_DIMS], extent = size;
-    self->is_plain = !own->is_ranged && own->index < 0;
+    int64_t size = moth_dtype_size(own->dtype), strides[MOTH_MAX_DIMS];
+    self->is_range = !given->data;
+    self->is_plain = given->data && own->index < 0;
+    self->begin = (uintptr_t)own->data;
+    self->end = self->begin + (uintptr_t)size;
     for (int d = 0; d < where->ndim; d++) {
+        int64_t low = own->is_ranged ? own->low[d] : 0,
+                high = own->is_ranged ? own->high[d] : where->shape[d];
         self->walk[d] = own->steps[d];
-        extent += own->steps[d] * (where->shape[d] - 1);
+        self->begin += (uintptr_t)(own->steps[d] * low);
+        self->end += (uintptr_t)(own->steps[d] * (high - 1));
+        self->is_plain &= low < high;
     }
-    self->end = self->is_plain ? own->data + extent : NULL;
     if (!where->is_flat)
         return;
     for (int d = 0; d < where->ndim; d++)
@@ -202,10 +213,8 @@ static void read_row(const layout *where, const stream *all, const nest_stream *
         for (int d = 0; d < last; d++)
             end = index[d] < own->low[d] || index[d] >= own->high[d] ? 0 : end;
         end = end > first ? end : first;
-        for (int64_t i = 0; i < first * into.step; i++)
-            into.data[i] = 0;
-        for (int64_t i = end * into.step; i < count * into.step; i++)
-            into.data[i] = 0;
+        memset(into.data, 0, (size_t)(first * into.step));
+        memset(into.data + end * into.step, 0, (size_t)((count - end) * into.step));
     }
     if (end == first)
         return;
@@ -234,7 +243,7 @@ void stream_read(const layout *where, const stream *all, int which, const int64_
     plane into = {buffer, dtype, 0, moth_dtype_size(dtype)};
     if (!where->is_flat) {
         read_row(where, all, &self->own, index, count, into);
-    } else if (self->is_plain) {
+    } else if (self->is_plain && !self->own.is_ranged) {
         move_row(&into, &(plane){self->own.data + *index * *self->walk, self->own.dtype, 0, *self->walk},
                  count);
     } else if (!self->own.is_ranged && self->own.index < 0) {

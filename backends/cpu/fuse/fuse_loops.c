@@ -40,10 +40,37 @@ SPACED_LOOP(2)
 SPACED_LOOP(3)
 SPACED_LOOP(4)
 
-const fuse_loop_set THIS_LEVEL(fuse_loops) = {{spaced_0, spaced_1, spaced_2, spaced_3, spaced_4},
-                                              {
-                                                  [MOTH_INT32] = &all_int32_t,
-                                                  [MOTH_INT64] = &all_int64_t,
-                                                  [MOTH_FLOAT32] = &all_float,
-                                                  [MOTH_FLOAT64] = &all_double,
-                                              }};
+static double sum(const float *x, int64_t count) {
+    double wide[LANES] = {0};
+    float rest[LANES] = {0};
+    for (; count >= 8 * LANES; count -= 8 * LANES, x += 8 * LANES) {
+#pragma omp simd
+        for (int k = 0; k < LANES; k++) {
+            const float *at = x + k;
+            wide[k] += ((at[0] + at[LANES]) + (at[2 * LANES] + at[3 * LANES])) +
+                       ((at[4 * LANES] + at[5 * LANES]) + (at[6 * LANES] + at[7 * LANES]));
+        }
+    }
+    for (; count >= LANES; count -= LANES, x += LANES) {
+#pragma omp simd
+        for (int k = 0; k < LANES; k++)
+            rest[k] += x[k];
+    }
+#pragma omp simd
+    for (int k = 0; k < LANES; k++)
+        wide[k] += rest[k] + (k < (int)count ? x[k] : 0);
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) {
+        for (int k = 0; k < half; k++)
+            wide[k] += wide[k + half];
+    }
+    return wide[0];
+}
+
+const fuse_loop_set THIS_LEVEL(fuse_loops) = {
+    .spaced = {spaced_0, spaced_1, spaced_2, spaced_3, spaced_4},
+    .sum = sum,
+    .of = {[MOTH_INT32] = &all_int32_t,
+           [MOTH_INT64] = &all_int64_t,
+           [MOTH_FLOAT32] = &all_float,
+           [MOTH_FLOAT64] = &all_double},
+};

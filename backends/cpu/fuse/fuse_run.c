@@ -28,13 +28,19 @@ typedef struct worker {
     const job *job;
     const fused *code;
     char *buffers;
+    const short *active, *active_end;
     void **registers;
-    char **addresses; /* by stream, of the block */
-    int64_t *steps;   /* by stream, to the next block */
-    double *totals;   /* of the first store, for this task */
+    int64_t *row_steps;   /* by register, to the next block of a batch */
+    uintptr_t *addresses; /* by stream, of the block, which may lie outside its range */
+    int64_t *steps;       /* by stream, to the next block */
+    double *totals;       /* of the first store, for this task */
     int64_t index[MOTH_MAX_DIMS];
     int64_t count, padded; /* elements in the block, and with those that fill its last vector */
 } worker;
+
+static char *pointer_to(uintptr_t address) {
+    return (char *)address; // NOLINT(performance-no-int-to-ptr)
+}
 
 static char *buffer_of(const worker *self, const instruction *each) {
     return self->buffers + each->buffer * self->code->block * self->code->element_bytes;
@@ -55,40 +61,58 @@ static void fill(const instruction *of, void *buffer, const void *value, moth_dt
 
 /* ---- A block ----
  *
- * The loops take whole vectors, so that a result does not depend on its position. Past the end of a row they
- * read on, if that is still within the stream. Nothing is stored from there. */
+ * The loops take whole vectors, so that a result does not depend on its position. Past the end of a row, and
+ * outside a range, they read what lies there, if that is between the stream's first element and its last.
+ * Otherwise they get zeros. No result depends on either. */
 
 static void load_copy(const worker *self, const instruction *each, char *into) {
     stream_read(&self->code->layout, self->code->streams, each->source, self->index, self->count, each->dtype,
                 into);
-    if (self->padded > self->count && into == buffer_of(self, each))
-        fill(each, into + self->count * each->size, into, each->dtype, self->padded - self->count);
+    if (self->padded > self->count)
+        memset(into + self->count * each->size, 0, (size_t)((self->padded - self->count) * each->size));
+}
+
+/* The bytes that a load reads where they lie, if it does. */
+static inline uintptr_t span_of(const worker *self, const instruction *each) {
+    return (uintptr_t)(each->motion == MOTION_DIRECT ? self->padded * each->size : 1);
+}
+
+static void load_clipped(const stream *from, uintptr_t address, uintptr_t bytes, char *into) {
+    uintptr_t first = address > from->begin ? address : from->begin,
+              end = address + bytes < from->end ? address + bytes : from->end;
+    memset(into, 0, bytes);
+    if (first < end)
+        memcpy(into + (first - address), pointer_to(first), end - first);
 }
 
 static inline void *load(const worker *self, const instruction *each, char *into) {
-    char *address = self->addresses[each->source];
+    uintptr_t address = self->addresses[each->source];
     const stream *from = &self->code->streams[each->source];
-    if (each->motion == MOTION_DIRECT ? self->padded * each->size <= from->end - address
-                                      : each->is_scalar && from->own.dtype == each->dtype)
-        return address;
-    if (each->motion == MOTION_FILLED)
-        fill(each, into, address, from->own.dtype, each->is_scalar ? 1 : self->padded);
+    bool is_inside = address >= from->begin && address + span_of(self, each) <= from->end;
+    if (is_inside && (each->motion == MOTION_DIRECT || (each->is_scalar && from->own.dtype == each->dtype)))
+        return pointer_to(address);
+    if (each->motion == MOTION_DIRECT)
+        load_clipped(from, address, span_of(self, each), into);
+    else if (each->motion == MOTION_FILLED)
+        fill(each, into, pointer_to(is_inside ? address : from->begin), from->own.dtype,
+             each->is_scalar ? 1 : self->padded);
     else
         load_copy(self, each, into);
     return into;
 }
 
-static inline void run_instructions(const worker *self) {
+static inline void run_instructions(const worker *self, int64_t rows) {
     const fused *code = self->code;
     void **at = self->registers;
     bool is_whole = self->count == self->padded;
-    for (const short *i = code->active; i < code->active + code->active_count; i++) {
+    for (const short *i = self->active; i < self->active_end; i++) {
         const instruction *each = &code->instructions[*i];
-        char *out = each->is_at_home && is_whole ? self->addresses[each->home] : buffer_of(self, each);
+        char *out =
+            each->is_at_home && is_whole ? pointer_to(self->addresses[each->home]) : buffer_of(self, each);
         at[*i] = each->action == FUSE_LOAD ? load(self, each, out) : out;
         if (each->segment >= 0) {
             if (each->runs_at == *i)
-                code->function(each->segment, at, code->parameters, self->padded);
+                code->function(each->segment, at, self->row_steps, code->parameters, rows, self->padded);
         } else if (each->action == FUSE_APPLY) {
             const void *in[] = {at[each->in[0]], at[each->in[1]], at[each->in[2]], at[each->in[3]]};
             each->loop(out, in, &code->parameters[*i], self->padded);
@@ -112,23 +136,29 @@ static double *totals_of(const worker *self, int store) {
     return totals;
 }
 
+static void fold_block(const worker *self, int store, moth_dtype dtype, const void *block) {
+    nest_fold fold = self->job->source->stores[store].fold;
+    double *total = totals_of(self, store);
+    if (fold != NEST_SUM || dtype != MOTH_FLOAT32)
+        BEST_LEVEL(folds)->of[dtype]->rows[FOLDS[fold]](total, block, 0, 1, self->count);
+    else if (!self->job->is_careful)
+        *total += BEST_LEVEL(fuse_loops)->sum(block, self->count);
+    else
+        for (int64_t k = 0; k < self->count; k++)
+            *total += ((const float *)block)[k];
+}
+
 static inline void store_block(const worker *self) {
     const fused *code = self->code;
     const nest *source = self->job->source;
     for (int i = 0; i < source->store_count; i++) {
         const nest_store *each = &source->stores[i];
-        const instruction *from = &code->instructions[code->stored[i]];
+        moth_dtype dtype = code->instructions[code->stored[i]].dtype;
         void *block = self->registers[code->stored[i]];
-        if (each->fold == NEST_EACH && block != self->addresses[each->stream]) {
-            stream_write(&code->layout, &code->streams[each->stream], self->index, self->count, from->dtype,
-                         block);
-        } else if (each->fold == NEST_SUM && !code->folds_rows && self->job->is_careful && from->size == 4) {
-            for (int64_t k = 0; k < self->count; k++)
-                *totals_of(self, i) += ((const float *)block)[k];
-        } else if (each->fold != NEST_EACH && !code->folds_rows) {
-            BEST_LEVEL(folds)->of[from->dtype]->rows[FOLDS[each->fold]](totals_of(self, i), block, 0, 1,
-                                                                        self->count);
-        }
+        if (each->fold == NEST_EACH && (uintptr_t)block != self->addresses[each->stream])
+            stream_write(&code->layout, &code->streams[each->stream], self->index, self->count, dtype, block);
+        else if (each->fold != NEST_EACH && !code->folds_rows)
+            fold_block(self, i, dtype, block);
     }
 }
 
@@ -149,87 +179,129 @@ static void pass_on_sums(const worker *self, bool is_first) {
 
 /* ---- Runs of blocks ---- */
 
-/* Runs `blocks` blocks of `count` elements from the worker's index, `stride` apart along an axis. */
-static void run_blocks(worker *self, int axis, int64_t stride, int64_t blocks, int64_t count) {
+/* Readies a run of blocks of `count` elements from the worker's index, `stride` apart along an axis. */
+static void start_run(worker *self, int axis, int64_t stride, int64_t count) {
     const fused *code = self->code;
-    int streams = self->job->source->stream_count;
     self->count = count;
-    self->padded = code->is_exact ? count : divide_up(count, LANES) * LANES;
-    for (int s = 0; s < streams; s++) {
+    self->padded = code->is_exact && !code->is_single ? count : divide_up(count, LANES) * LANES;
+    for (int s = 0; s < self->job->source->stream_count; s++) {
         const stream *each = &code->streams[s];
-        self->addresses[s] = each->is_plain ? each->own.data : NULL;
+        self->addresses[s] = each->is_plain ? (uintptr_t)each->own.data : 0;
         self->steps[s] = each->is_plain ? each->walk[axis] * stride : 0;
         for (int d = 0; each->is_plain && d < code->layout.walk_ndim; d++)
-            self->addresses[s] += self->index[d] * each->walk[d];
+            self->addresses[s] += (uintptr_t)(self->index[d] * each->walk[d]);
     }
-    for (const instruction *each = code->instructions; each < code->instructions + code->count; each++) {
+    for (int i = 0; i < code->count; i++) {
+        const instruction *each = &code->instructions[i];
+        int followed = each->is_at_home ? each->home : each->motion >= MOTION_DIRECT ? each->source : -1;
+        self->row_steps[i] = followed < 0 ? 0 : self->steps[followed];
         if (each->motion == MOTION_FIXED)
             load_copy(self, each, buffer_of(self, each));
     }
+}
+
+/* How many of the next blocks, up to `most`, lie inside all their streams. */
+static int64_t batch_size(const worker *self, int64_t most) {
+    const fused *code = self->code;
+    for (const short *i = code->active; i < code->active + code->active_count; i++) {
+        const instruction *each = &code->instructions[*i];
+        if (each->action != FUSE_LOAD || !code->streams[each->source].own.is_ranged)
+            continue;
+        const stream *from = &code->streams[each->source];
+        uintptr_t address = self->addresses[each->source], end = address + span_of(self, each);
+        if (address < from->begin || end > from->end)
+            return 1;
+        if (self->steps[each->source])
+            most = smaller(most, (int64_t)(from->end - end) / self->steps[each->source] + 1);
+    }
+    return most;
+}
+
+static void run_blocks(worker *self, int axis, int64_t stride, int64_t blocks, int64_t count) {
+    const fused *code = self->code;
+    int64_t terms = !code->folds_rows ? blocks : self->job->is_careful ? 1 : NARROW_TERMS;
+    start_run(self, axis, stride, count);
     if (code->folds_rows)
         pass_on_sums(self, true);
-    for (int64_t done = 1;; done++) {
-        run_instructions(self);
-        store_block(self);
-        if (code->folds_rows && (done % NARROW_TERMS == 0 || done == blocks || self->job->is_careful))
+    for (; blocks > 0; blocks -= terms) {
+        for (int64_t left = smaller(terms, blocks), rows; left > 0; left -= rows) {
+            run_instructions(self, rows = code->is_batched ? batch_size(self, left) : 1);
+            store_block(self);
+            self->index[axis] += rows * stride;
+            for (int s = 0; s < self->job->source->stream_count; s++)
+                self->addresses[s] += (uintptr_t)(rows * self->steps[s]);
+        }
+        if (code->folds_rows)
             pass_on_sums(self, false);
-        self->index[axis] += stride;
-        if (done == blocks)
-            return;
-        for (int s = 0; s < streams; s++)
-            self->addresses[s] = (char *)((uintptr_t)self->addresses[s] +
-                                          (uintptr_t)self->steps[s]); // NOLINT(performance-no-int-to-ptr)
     }
+}
+
+/* A run ends where a range does, so that the ranges are the same in all its blocks. */
+static int64_t end_of_run(const worker *self, int axis, int64_t end) {
+    for (const stream *each = self->code->streams;
+         each < self->code->streams + self->job->source->stream_count; each++) {
+        if (!each->is_range || !each->own.is_ranged)
+            continue;
+        int64_t next = each->own.low[axis] > self->index[axis] ? each->own.low[axis] : each->own.high[axis];
+        end = next > self->index[axis] ? smaller(next, end) : end;
+    }
+    return end;
 }
 
 /* Runs the part of the walk from `low` to under `high`. */
 static void run_box(worker *self, const int64_t *low, const int64_t *high) {
-    int64_t block = self->code->block;
+    int64_t block = self->code->block, *index = memcpy(self->index, low, sizeof self->index);
     int last = self->code->layout.walk_ndim - 1;
-    memcpy(self->index, low, sizeof self->index);
     if (last == 0) {
         if (*high - *low > block)
             run_blocks(self, 0, block, (*high - *low - 1) / block, block);
-        run_blocks(self, 0, 0, 1, *high - *self->index);
+        run_blocks(self, 0, 0, 1, *high - *index);
         return;
     }
-    for (int d = 0; d >= 0;) {
-        for (int64_t column = low[last]; column < high[last]; column += block) {
-            self->index[last - 1] = low[last - 1];
-            self->index[last] = column;
-            run_blocks(self, last - 1, 1, high[last - 1] - low[last - 1],
-                       smaller(block, high[last] - column));
+    for (int d = 0, along = last - 1; d >= 0;) {
+        for (index[last] = low[last]; index[last] < high[last]; index[last] += block) {
+            for (index[along] = low[along]; index[along] < high[along];)
+                run_blocks(self, along, 1, end_of_run(self, along, high[along]) - index[along],
+                           smaller(block, high[last] - index[last]));
         }
-        for (d = last - 2; d >= 0 && ++self->index[d] == high[d]; d--)
-            self->index[d] = low[d];
+        for (d = last - 2; d >= 0 && ++index[d] == high[d]; d--)
+            index[d] = low[d];
     }
 }
 
 static int64_t worker_bytes(const fused *code, const nest *source) {
     return code->buffer_count * code->block * code->element_bytes +
-           (code->count + 2 * source->stream_count) * (int64_t)sizeof(int64_t);
+           (int64_t)(code->count + source->stream_count) * 2 * (int64_t)sizeof(int64_t);
 }
 
-static void run_task(const void *data, int64_t task, void *scratch) {
-    const job *work = data;
+/* Lays a worker out in its memory, and sets the constants. */
+static void start_worker(worker *self, const job *work, char *memory) {
     const fused *code = work->code;
-    worker self = {work, code, scratch};
-    self.steps = (int64_t *)(self.buffers + code->buffer_count * code->block * code->element_bytes);
-    self.addresses = (char **)(self.steps + work->source->stream_count);
-    self.registers = (void **)(self.addresses + work->source->stream_count);
-    self.totals = work->pieces > 1 ? work->totals + task * code->layout.totals : work->totals;
+    *self =
+        (worker){work, code, memory, code->active, code->active + code->active_count, .totals = work->totals};
+    self->steps = (int64_t *)(memory + code->buffer_count * code->block * code->element_bytes);
+    self->row_steps = self->steps + work->source->stream_count;
+    self->addresses = (uintptr_t *)(self->row_steps + code->count);
+    self->registers = (void **)(self->addresses + work->source->stream_count);
     for (int i = 0; i < code->count; i++) {
         const instruction *each = &code->instructions[i];
-        self.registers[i] = buffer_of(&self, each);
+        self->registers[i] = buffer_of(self, each);
         if (each->motion != MOTION_CONSTANT)
             continue;
         const moth_value *number = &work->source->nodes[each->leaf].leaf;
         const nest_stream *from = each->source >= 0 ? &code->streams[each->source].own : NULL;
-        fill(each, self.registers[i], from ? (const void *)from->data : &number->integer,
+        fill(each, self->registers[i], from ? (const void *)from->data : &number->integer,
              from ? from->dtype : number_dtype(number), each->is_scalar ? 1 : code->block);
     }
+}
+
+static void run_task(const void *data, int64_t task, void *scratch) {
+    const job *work = data;
+    worker self;
+    start_worker(&self, work, scratch);
+    self.totals = work->pieces > 1 ? work->totals + task * work->code->layout.totals : work->totals;
     int64_t low[MOTH_MAX_DIMS] = {0}, high[MOTH_MAX_DIMS];
-    memcpy(high, code->layout.walk, sizeof high);
+    memcpy(high, work->code->layout.walk, sizeof high);
     low[work->axis] = task * work->share;
     high[work->axis] = smaller(low[work->axis] + work->share, high[work->axis]);
     run_box(&self, low, high);
@@ -237,32 +309,77 @@ static void run_task(const void *data, int64_t task, void *scratch) {
 
 /* ---- Tasks ---- */
 
-/* Each task has its own totals, or pieces of all. */
+/* Each task has its own totals, or pieces of all. Where that shortens the blocks, there are few tasks. */
 static void divide(job *self, int threads) {
     const layout *where = &self->code->layout;
     bool has_pieces = where->reduced && where->totals < FEW_TOTALS;
-    int64_t wanted = smaller(where->numel / GRAIN, has_pieces    ? MOST_PIECES
-                                                   : threads > 1 ? 4 * threads
-                                                                 : 1),
-            most = 0;
-    self->tasks = self->pieces = 1;
-    self->share = *where->walk;
-    for (int d = 0; wanted > 1 && most < wanted && d < where->walk_ndim; d++) {
-        int64_t unit = d < where->walk_ndim - 1                               ? 1
-                       : (has_pieces && !where->folds_rows) || where->is_flat ? self->code->block
-                                                                              : 4 * LANES;
+    int64_t wanted = has_pieces ? MOST_PIECES : threads > 1 ? 4 * threads : 1, most = 0;
+    wanted = smaller(where->numel / GRAIN, wanted);
+    for (int d = 0, last = where->walk_ndim - 1; wanted > 1 && most < wanted && d <= last; d++) {
+        bool keeps_blocks = (has_pieces && !where->folds_rows) || last == 0;
+        int64_t unit = d < last ? 1 : keeps_blocks ? self->code->block : LANES;
         int64_t units = divide_up(where->walk[d], unit);
         if ((where->reduced >> d & 1) != has_pieces || units <= most)
             continue;
+        int64_t tasks = smaller(units, wanted);
+        if (d == last && !keeps_blocks && where->walk[d] < tasks * self->code->block)
+            tasks = smaller(tasks, threads);
         most = units;
         self->axis = d;
-        self->share = divide_up(units, smaller(units, wanted)) * unit;
+        self->share = divide_up(units, tasks) * unit;
         self->tasks = divide_up(where->walk[d], self->share);
         self->pieces = has_pieces ? self->tasks : 1;
     }
 }
 
-static moth_status run_tasks(moth_call *call, const job *self) {
+typedef struct kept_worker {
+    worker own;
+    int64_t bytes; /* that follow */
+    short active[];
+} kept_worker;
+
+/* What is read where it lies stays there, so its load is needed only once. */
+static void leave_loads_out(kept_worker *self) {
+    short *end = self->active;
+    for (const short *i = self->own.active; i < self->own.active_end; i++) {
+        const instruction *each = &self->own.code->instructions[*i];
+        char *buffer = buffer_of(&self->own, each);
+        if (each->action != FUSE_LOAD || (self->own.registers[*i] = load(&self->own, each, buffer)) == buffer)
+            *end++ = *i;
+    }
+    self->own.active = self->active;
+    self->own.active_end = end;
+}
+
+/* Gives false if memory ran out. */
+static bool keep_worker(const job *self, nest *source) {
+    fused *code = source->program;
+    kept_worker *kept = source->memory;
+    int64_t bytes = code->active_count * (int64_t)sizeof(short) + CACHE_LINE + worker_bytes(code, source);
+    if (!kept || kept->bytes < bytes) {
+        moth_free(kept);
+        if (!(kept = source->memory = moth_malloc(sizeof *kept + (size_t)bytes)))
+            return false;
+        kept->bytes = bytes;
+    }
+    char *memory = (char *)(kept->active + code->active_count);
+    start_worker(&kept->own, self, memory + -(uintptr_t)memory % CACHE_LINE);
+    start_run(&kept->own, 0, 0, code->layout.numel);
+    leave_loads_out(kept);
+    return code->has_worker = true;
+}
+
+static moth_status run_single(const job *self) {
+    worker *kept = self->source->memory;
+    kept->job = self;
+    kept->totals = self->totals;
+    run_instructions(kept, 1);
+    store_block(kept);
+    return MOTH_OK;
+}
+
+/* Not inlined, for its large frame. */
+__attribute__((noinline)) static moth_status run_tasks(moth_call *call, const job *self) {
     enum { OWN_BYTES = 8 << 10 };
     int64_t bytes = worker_bytes(self->code, self->source);
     if (self->tasks > 1 || bytes > OWN_BYTES)
@@ -323,12 +440,16 @@ static void store_totals(const job *self, int store) {
     strided_scatter(&target, 0, where->totals, MOTH_FLOAT64, totals);
 }
 
-moth_status fuse_run(moth_call *call, const fused *self, const nest *source) {
+moth_status fuse_run(moth_call *call, nest *source) {
     enum { OWN_TOTALS = 16 };
-    job work = {self, source};
-    divide(&work, self->layout.numel >= 2 * GRAIN ? moth_call_threads(call) : 1);
+    const fused *self = source->program;
+    job work = {self, source, .share = *self->layout.walk, .tasks = 1, .pieces = 1};
+    if (self->layout.numel >= 2 * GRAIN)
+        divide(&work, moth_call_threads(call));
+    if (self->is_single && !self->has_worker && !keep_worker(&work, source))
+        return moth_fail_memory(call, worker_bytes(self, source));
     if (!source->reduced)
-        return run_tasks(call, &work);
+        return self->is_single ? run_single(&work) : run_tasks(call, &work);
     double few[OWN_TOTALS];
     void *totals = few;
     int64_t count = source->store_count * work.pieces * self->layout.totals;
@@ -337,7 +458,7 @@ moth_status fuse_run(moth_call *call, const fused *self, const nest *source) {
     work.totals = totals;
     do {
         start_totals(&work);
-        MOTH_TRY(run_tasks(call, &work));
+        MOTH_TRY(self->is_single ? run_single(&work) : run_tasks(call, &work));
     } while (merge_totals(&work) && (work.is_careful = true));
     for (int i = 0; i < source->store_count; i++) {
         if (source->stores[i].fold)

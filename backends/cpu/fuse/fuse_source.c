@@ -98,9 +98,9 @@ static void put_addresses(writer *self, int segment, int index) {
     const char *type = type_of(each->dtype);
     if (each->segment == segment ? !each->is_inner : is_input(self->code, segment, index)) {
         if (each->is_scalar)
-            put(self, "  const %s v%d = *(%s *)at[%d];\n", type, index, type, index);
+            put(self, "  const %s v%d = *MOTH_AT(%s, %d);\n", type, index, type, index);
         else
-            put(self, "  %s *const m%d = (%s *)at[%d];\n", type, index, type, index);
+            put(self, "  %s *const m%d = MOTH_AT(%s, %d);\n", type, index, type, index);
     }
     for (int k = 0; each->segment == segment && k < parameter_count(each); k++)
         put(self, "  const %s %c%d = ((const %s *)numbers)[%zu];\n", type, "pqr"[k], index, type,
@@ -130,7 +130,7 @@ static void put_value(writer *self, int index) {
  */
 static void put_segment(writer *self, int segment, int end) {
     const instruction *all = self->code->instructions;
-    put(self, "if (segment == %d) {\n", segment);
+    put(self, "if (segment == %d) for (int64_t row = 0; row < rows; row++) {\n", segment);
     for (int i = 0; i <= end; i++)
         put_addresses(self, segment, i);
     put(self, "  MOTH_INDEPENDENT for (int64_t i = 0; i < count; i++) {\n");

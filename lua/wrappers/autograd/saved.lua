@@ -12,7 +12,7 @@ local tensor = require("moth.internal.tensor")
 
 local deep_version, is, is_freed, rawget, rawset = tensor.deep_version, tensor.is, tensor.is_freed, rawget, rawset
 local inspect, state, C = native.inspect, native.state, native.constants
-local ASK_WATCHED_VERSION, ASK_SCOPE = C.ASK_WATCHED_VERSION, C.ASK_SCOPE
+local ASK_WATCHED_VERSION, ASK_SAVED_VERSION, ASK_SCOPE = C.ASK_WATCHED_VERSION, C.ASK_SAVED_VERSION, C.ASK_SCOPE
 
 --- The tensor, its version, and who saved it: 0 for `backward`, or else a level's number. Each moves only its own
 --- cells, since a copy has the history that the keys below it give. A cell of a checkpoint has none of these, and leads
@@ -88,7 +88,7 @@ end
 ---@param owner integer
 ---@return moth.Cell
 function saved.unexposed(t, owner)
-  local cell, version = rawget(t, "_saved"), deep_version(t)
+  local cell, version = rawget(t, "_saved"), deep_version(t, ASK_SAVED_VERSION)
   if not cell or cell[2] ~= version or cell[3] ~= owner then
     local base = rawget(t, "_base")
     if cell and cell[2] == version and not base then list_at(cell, t) end
@@ -123,7 +123,7 @@ local function move_to_copy(cell)
   if is_freed(t) or deep_version(t) ~= cell[2] then return end
   local copy = t:clone()
   if inspect(state, t._handle, ASK_SCOPE) ~= inspect(state, copy._handle, ASK_SCOPE) then copy:keep() end
-  cell[1], cell[2] = copy, deep_version(copy)
+  cell[1], cell[2] = copy, deep_version(copy, ASK_SAVED_VERSION)
 end
 
 --- Copies what an owner's graphs hold of `base` and its views, before a write to any of them.

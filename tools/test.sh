@@ -46,6 +46,9 @@ export LUA_PATH="/usr/share/lua/5.1/?.lua;/usr/share/lua/5.1/?/init.lua;;"
 LUA_CPATH="/usr/lib/$(cc -dumpmachine)/lua/5.1/?.so;;"
 export LUA_CPATH CMOCKA_MESSAGE_OUTPUT=TAP
 
+# A test that wants generated loops names its own compiler and cache.
+export MOTH_CC=
+
 # Up to GCC 13 and LLVM 16, LeakSanitizer misreads a loaded library's thread-local block if that happens to lie 16 bytes
 # into a page, and crashes. It finds those blocks anyway, as allocations of the dynamic linker.
 export LSAN_OPTIONS="intercept_tls_get_addr=0:${LSAN_OPTIONS:-}"

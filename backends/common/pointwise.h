@@ -51,6 +51,8 @@ static inline bool pointwise_divides(pointwise_id id) {
     FORM(data, pow, 1, x->kind == MOTH_KIND_INT && x->integer == 2, square)                                  \
     FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == 0.5, sqrt)                                   \
     FORM(data, pow, 1, x->kind == MOTH_KIND_INT && x->integer == 3, pow_3)                                   \
+    FORM(data, pow, 1, x->kind == MOTH_KIND_INT && x->integer == -1, pow_minus_1)                            \
+    FORM(data, pow, 1, x->kind == MOTH_KIND_INT && x->integer == -2, pow_minus_2)                            \
     FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == -0.5, rsqrt)                                 \
     FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == 1.5, pow_1_5)                                \
     FORM(data, pow, 1, x->kind == MOTH_KIND_FLOAT && x->real == -1.5, pow_minus_1_5)                         \

@@ -1,6 +1,7 @@
 --- cdist and its gradient. Both take the points of `a` in batches, so neither holds all the differences at once.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
+local fusion = require("moth.builtins.support.fusion")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local size_math = require("moth.builtins.support.size_math")
@@ -42,16 +43,21 @@ local DIRECT_UP_TO =
 --- A batch holds about this many elements, unless that takes too many batches.
 local STEP_ELEMENTS, MOST_STEPS = 2 ^ 18, 2 ^ 12
 local PRODUCT_ROWS = 64 -- fewer would slow the product
+local MOST_UNROLLED = 4 -- coordinates, whose differences a fused loop keeps in registers
 
 ---@return boolean direct whether to take the differences rather than a product
----@return integer? points in a batch; nil while sizes are dynamic, as a graph has a fixed number of batches
+---@return integer? points in a batch; nil for one batch, as while sizes are dynamic
+---@return boolean fuses
 local function plan(a, b, p, compute_mode)
   local limit = DIRECT_UP_TO[compute_mode] or raise("there is no compute_mode %s", errors.show(compute_mode))
+  local pairs_of_point = common.product(common.broadcast(a, b, 2)) * b:size(-2)
+  local may_fuse = limit > 0 and not rawget(b, "_handlers") and fusion.pays(a, pairs_of_point * a:size(-2))
+  if may_fuse and b:size(-1) <= MOST_UNROLLED then return true, nil, true end
   local direct = p ~= 2 or math.max(size_math.example(a:size(-2)), size_math.example(b:size(-2))) <= limit
-  local for_each_point = common.product(common.broadcast(a, b, 2)) * b:size(-2) * (direct and b:size(-1) or 1)
-  if type(for_each_point * a:size(-2)) ~= "number" then return direct, nil end
+  local for_each_point = pairs_of_point * (direct and b:size(-1) or 1)
+  if type(for_each_point * a:size(-2)) ~= "number" then return direct, nil, false end
   local points = math.max(STEP_ELEMENTS / (for_each_point + 1), a:size(-2) / MOST_STEPS, direct and 1 or PRODUCT_ROWS)
-  return direct, math.ceil(points)
+  return direct, math.ceil(points), false
 end
 
 ---@param x moth.Tensor
@@ -75,13 +81,21 @@ local function of_differences(grad, norms, differences, p)
   return differences:sign() * is_largest * (grad / is_largest:sum(-1, true))
 end
 
+---@return moth.Tensor
+local function slopes_of(grad, out, a, b, p)
+  local differences = widened(a):unsqueeze(-2) - b:unsqueeze(-3)
+  return of_differences(widened(grad):unsqueeze(-1), widened(out):unsqueeze(-1), differences, p)
+end
+
 --- The gradients of one batch of `a`, and of `b`, added to `total`.
 ---@return moth.Tensor, moth.Tensor
-local function batch_gradients(direct, grad, out, a, b, p, total)
+local function batch_gradients(direct, fuses, grad, out, a, b, p, total)
   local of_a, of_b
-  if direct then
-    local differences = widened(a):unsqueeze(-2) - b:unsqueeze(-3)
-    local slopes = of_differences(widened(grad):unsqueeze(-1), widened(out):unsqueeze(-1), differences, p)
+  if fuses then -- a second loop computes the slopes sooner than it would load them
+    local function sum_along(dim) return slopes_of(grad, out, a, b, p):sum(dim) end
+    of_a, of_b = fusion.scope(true, sum_along, -2), -fusion.scope(true, sum_along, -3)
+  elseif direct then
+    local slopes = slopes_of(grad, out, a, b, p)
     of_a, of_b = slopes:sum(-2), -slopes:sum(-3)
   else
     local weights = grad:to("float64") * power_or_zero(out:to("float64"), -1)
@@ -99,11 +113,11 @@ local function cdist_gradients(grad, out, a, b, p, compute_mode)
   if b:ndim() == 2 then -- one batch of all the points does not hold a gradient of `b` for each matrix
     grad, out, a = grad:flatten(1, -2), out:flatten(1, -2), a:flatten(1, -2)
   end
-  local direct, points = plan(a, b, p, compute_mode)
+  local direct, points, fuses = plan(a, b, p, compute_mode)
   local grads, outs, parts, of_b = batches(grad, points), batches(out, points), batches(a, points), nil
   b = direct and widened(b) or b:to("float64")
   for i, part in ipairs(parts) do
-    parts[i], of_b = moth.scope(batch_gradients, direct, grads[i], outs[i], part, b, p, of_b)
+    parts[i], of_b = moth.scope(batch_gradients, direct, fuses, grads[i], outs[i], part, b, p, of_b)
   end
   return { a = b:ndim() == 2 and moth.cat(parts):view(shape) or moth.cat(parts, -2), b = of_b }
 end
@@ -123,16 +137,16 @@ function builtins.cdist.composite(a, b, p, compute_mode)
     raise("needs rows of equal length, in at least 2 dimensions, got %s and %s", shape_of(a), shape_of(b))
   end
   errors.check(p >= 0, "cdist", "p", "0 or more", p)
-  local direct, points = plan(a, b, p, compute_mode)
+  local direct, points, fuses = plan(a, b, p, compute_mode)
   local distances_to_b, shape = (direct and by_differences or by_product)(b, p), a:shape()
   if b:ndim() == 2 and a:ndim() > 2 then -- a batch may then take part of a matrix, or several
     a = a:flatten(1, -2)
-    points, shape[#shape] =
-      select(2, plan(a, b, p, direct and "donot_use_mm_for_euclid_dist" or compute_mode)), b:size(1)
+    points = select(2, plan(a, b, p, direct and "donot_use_mm_for_euclid_dist" or compute_mode))
+    shape[#shape] = b:size(1)
   end
   local parts = batches(a, points)
   for i, part in ipairs(parts) do
-    parts[i] = narrowed(moth.scope(distances_to_b, part), a:dtype())
+    parts[i] = fusion.scope(fuses, function() return narrowed(distances_to_b(part), a:dtype()) end)
   end
   local out = parts[2] and moth.cat(parts, -2) or parts[1]
   return out:ndim() < #shape and out:view(shape) or out

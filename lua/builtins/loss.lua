@@ -1,6 +1,7 @@
 --- The losses.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
+local fusion = require("moth.builtins.support.fusion")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local size_math = require("moth.builtins.support.size_math")
@@ -215,7 +216,7 @@ end
 builtins.binary_cross_entropy_with_logits = {
   schema = '(Tensor x, Tensor target, Tensor? weight=None, *, str reduction="mean", Tensor? pos_weight=None) -> Tensor',
   tags = "autocast_float32",
-  composite = binary_cross_entropy_with_logits,
+  composite = fusion.where_large(binary_cross_entropy_with_logits),
   named = elementwise_names,
   nested = kits.elementwise,
   lacks = "flops",

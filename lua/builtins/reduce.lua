@@ -1,5 +1,6 @@
 --- The reductions, and the ops that compare whole tensors.
 local common = require("moth.builtins.support.common")
+local fusion = require("moth.builtins.support.fusion")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local ops = require("moth.internal.ops")
@@ -259,7 +260,7 @@ local function nested_spread(call, x, chosen)
 end
 
 for _, name in ipairs({ "var", "std" }) do
-  local composite = name == "var" and var or std
+  local composite = fusion.where_large(name == "var" and var or std)
   builtins[name] = {
     schema = "(Tensor x, dim[]? dim=None, bool? unbiased=None, bool keepdim=False, *, float? correction=None)"
       .. " -> Tensor",
@@ -290,7 +291,7 @@ builtins.norm = {
   end,
 }
 
-function builtins.norm.composite(x, p, dims, keepdim, dtype)
+local function norm(x, p, dims, keepdim, dtype)
   check_float(x)
   x = dtype and x:to(dtype) or x
   check_float(x)
@@ -300,6 +301,8 @@ function builtins.norm.composite(x, p, dims, keepdim, dtype)
   local total = powers(widened(x), p):sum(dims, keepdim)
   return narrowed(p == 0 and total or root(total, p), x:dtype())
 end
+
+builtins.norm.composite = fusion.where_large(norm)
 
 -- Comparing
 

@@ -5,6 +5,7 @@ local dispatch = require("moth.internal.dispatch")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local flush = require("moth.graph.flush")
+local moth = require("moth")
 local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 
@@ -130,6 +131,27 @@ function compile.compile(fn)
   end
   by_function[compiled], by_address[native.compiled_address(self.native)] = self, self
   return compiled
+end
+
+---@param ok boolean
+local function finish_fused(stack, depth, ok, ...)
+  native.leave(stack, depth)
+  if ok then
+    native.flush()
+    return ...
+  end
+  pcall(native.flush)
+  errors.rethrow(...)
+end
+
+--- Calls a composite's function in a scope, with its ops fused. The scope frees the intermediate results before the
+--- plan runs, so it stores none of them. Modes have seen the composite, and do not see its kernels.
+---@param fn function
+---@return any ...
+function compile.fused_scope(fn, ...)
+  local stack, depth = native.enter_fused()
+  if not depth then return moth.scope(fn, ...) end
+  return finish_fused(stack, depth, errors.try(moth.scope, fn, ...))
 end
 
 --- What a compiled function has done so far.

@@ -20,7 +20,7 @@ local MAY_USE = {
 
   ["lua/init.lua"] = "lua",
   ["lua/internal"] = "",
-  ["lua/builtins"] = "lua/init.lua lua/internal lua/wrappers",
+  ["lua/builtins"] = "lua/init.lua lua/internal lua/wrappers lua/graph/compile.lua",
   ["lua/graph"] = "lua/init.lua lua/internal lua/io lua/wrappers/autograd",
   ["lua/io"] = "lua/init.lua lua/internal lua/graph/native_graph.lua lua/graph/saved.lua",
   ["lua/nn"] = "lua/init.lua lua/internal lua/wrappers/autograd/master_copy.lua",

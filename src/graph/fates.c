@@ -55,7 +55,7 @@ static bool must_be_stored(const decision *self, const tape_buffer *made) {
  * op. And a recipe must not hold much more memory than it saves. */
 static bool suits_a_recipe(const decision *self, const tape_buffer *made, bool is_safe) {
     const tape_op *maker = self->tape->ops.items[made->maker];
-    if (op_may_fuse(maker->op) || maker->is_expanded)
+    if (op_may_fuse(maker->op) || maker->is_expanded || maker->kind == KIND_SHORT_FOLD)
         return maker->op != op_clone;
     FOR_EACH_ACCESS(each, self->tape, made->maker) {
         if (each->tensor->numel > target_of(self->tape, made->maker)->tensor->numel)

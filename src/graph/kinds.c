@@ -56,12 +56,12 @@ static op_kind fold_kind(const tape *recorded, tape_op *own, const nest_backend 
         return KIND_SHORT_FOLD;
     enum { LONG_ROW = 64 };
     int64_t sizes[MOTH_MAX_DIMS];
-    own->folds_pairs =
-        long_sizes(x, sizes) == 2 &&
-        footprint_of(recorded, input) <= LONGEST_TAIL * (sizes[0] > sizes[1] ? sizes[0] : sizes[1]);
-    bool has_long_rows = x->contiguous && tail_of(x) < 0 && x->shape[x->ndim - 1] >= LONG_ROW;
-    bool pays =
-        recorded->is_repeated || has_long_rows || footprint_of(recorded, input) <= x->numel / EXPANSION;
+    int count = long_sizes(x, sizes);
+    int64_t footprint = footprint_of(recorded, input);
+    own->folds_pairs = count == 2 && footprint <= LONGEST_TAIL * (sizes[0] > sizes[1] ? sizes[0] : sizes[1]);
+    bool has_long_rows = x->contiguous && count && sizes[count - 1] >= LONG_ROW &&
+                         (tail_of(x) < 0 || footprint <= x->numel / 2);
+    bool pays = recorded->is_repeated || has_long_rows || footprint <= x->numel / EXPANSION;
     return pays && result->numel >= backend->least_totals ? KIND_LONG_FOLD : KIND_ALONE;
 }
 

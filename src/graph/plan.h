@@ -19,6 +19,8 @@ typedef enum result_use { USE_UNKNOWN, USE_DISCARDED, USE_READ } result_use;
 
 typedef struct plan_op {
     result_use use;
+    bool is_loaded; /* no nest could compute it in passing, and a kernel reads it, so it is stored in any case
+                     */
     bool was_stored; /* when the kernels were chosen */
 } plan_op;
 

@@ -280,7 +280,7 @@ static moth_status append(recorder *self, compiled *owner, const running_call *d
     if (!recorded->shares_all)
         probe_take_samples(recorded, known_views);
     self->context->unsettled++;
-    self->recorded++;
+    self->recorded += owner != &self->graphs;
     return MOTH_OK;
 }
 
@@ -402,7 +402,8 @@ static moth_status offer_kernel(recorder *self, compiled *owner, const moth_op *
             MOTH_TRY(flush_lone(self));
             found.follows_tape = false;
         }
-        gains |= is_graph ? found.follows_tape && (may_be_view(op) || self->tape.has_expanded)
+        bool is_composite = self->context->blocks.now.compiled == &self->graphs;
+        gains |= is_graph ? found.follows_tape && (may_be_view(op) || self->tape.has_expanded || is_composite)
                           : found.follows_tape || size >= MANY_ELEMENTS;
         found.has_exposed &= !is_graph; /* no script runs between the ops of a graph */
         is_probed = found.has_exposed && probe_is_on(&owner->probe);

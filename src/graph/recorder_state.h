@@ -26,9 +26,10 @@ struct recorder {
     pool *pool;
     tape tape;
     planner planner;
-    compiled *owner; /* of the tape */
-    compiled graphs; /* stands for all graphs. They release what they no longer need, so nothing is guessed */
-    int64_t recorded;   /* how many ops have been deferred in all */
+    compiled *owner;    /* of the tape */
+    compiled graphs;    /* stands for all graphs and composites. They release what they no longer need, so
+                           nothing is guessed */
+    int64_t recorded;   /* how many ops compiled functions have deferred */
     int64_t started_at; /* the pool's bytes in use, at the tape's first op */
     int differentiated; /* how many of the tape's ops came before a backward pass */
     bool is_excused;    /* the next break has been reported */

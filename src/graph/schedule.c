@@ -410,9 +410,17 @@ static void put_in_order(scheduler *self) {
         made->kernels.items[low] = made->kernels.items[high];
         made->kernels.items[high] = kernel;
     }
+    for (int op = 0; op < self->tape->ops.count; op++)
+        made->ops[op].is_loaded = false;
     for (int k = 0; k < made->kernels.count; k++) {
-        FOR_EACH_KERNEL_ACCESS(each, made, &made->kernels.items[k], self->tape)
-        made->last_kernels[self->tape->views.items[each->view].buffer] = k;
+        FOR_EACH_KERNEL_ACCESS(each, made, &made->kernels.items[k], self->tape) {
+            const tape_buffer *buffer = buffer_of(self->tape, each);
+            made->last_kernels[buffer - self->tape->buffers.items] = k;
+            if (each->writes || buffer->maker < 0 || buffer->last_write >= 0)
+                continue;
+            op_kind kind = self->tape->ops.items[buffer->maker]->kind;
+            made->ops[buffer->maker].is_loaded = kind == KIND_ALONE || kind == KIND_LONG_FOLD;
+        }
     }
 }
 
@@ -460,7 +468,7 @@ static bool is_stored_by(const tape *recorded, int op) {
 static bool still_serves(plan *self, const tape *recorded) {
     bool serves = self->is_scheduled;
     for (int op = 0; op < recorded->ops.count; op++) {
-        serves &= self->ops[op].was_stored == is_stored_by(recorded, op);
+        serves &= self->ops[op].is_loaded || self->ops[op].was_stored == is_stored_by(recorded, op);
         self->ops[op].was_stored = is_stored_by(recorded, op);
     }
     for (int k = 0; serves && k < self->kernels.count; k++)

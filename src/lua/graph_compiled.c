@@ -206,10 +206,30 @@ static int compiled_address(lua_State *L) {
     return 1;
 }
 
-const luaL_Reg compiled_functions[] = {
-    {"new_compiled", new_compiled},         {"enter_compiled", enter_compiled},
-    {"leave_compiled", leave_compiled},     {"compiled_stats", compiled_stats},
-    {"compiled_address", compiled_address}, {"flush", flush},
-    {"next_kernel", next_kernel},           {"run_kernel", run_kernel},
-    {"excuse_break", excuse_break},         {"deferred_count", deferred_count},
-    {"entered_modes", entered_modes},       {0}};
+/* enter_fused() has ops deferred as those of a graph are, and returns what leave takes. Inside a compiled
+ * function, it does and returns nothing. */
+static int enter_fused(lua_State *L) {
+    bridge *self = bridge_of(L);
+    bridge_check(L, mode_stacks_update(L, self));
+    if (self->context->blocks.now.compiled)
+        return 0;
+    bridge_check(L, recorder_open(self->context));
+    self->has_compiled = true;
+    bridge_check(
+        L, mode_stacks_enter(L, self, &(frame){FRAME_COMPILED, .compiled = recorder_graphs(self->context)}));
+    return 2;
+}
+
+const luaL_Reg compiled_functions[] = {{"enter_fused", enter_fused},
+                                       {"new_compiled", new_compiled},
+                                       {"enter_compiled", enter_compiled},
+                                       {"leave_compiled", leave_compiled},
+                                       {"compiled_stats", compiled_stats},
+                                       {"compiled_address", compiled_address},
+                                       {"flush", flush},
+                                       {"next_kernel", next_kernel},
+                                       {"run_kernel", run_kernel},
+                                       {"excuse_break", excuse_break},
+                                       {"deferred_count", deferred_count},
+                                       {"entered_modes", entered_modes},
+                                       {0}};

@@ -20,16 +20,17 @@ enum { MOST_NODES = 2048 };
 /* A stream of the nest, over the axes of the layout. */
 typedef struct stream {
     nest_stream own;
-    strided linear;              /* the same, by position, if the layout is flat */
+    strided linear;              /* the same, along the last axis of a flat walk */
     int64_t walk[MOTH_MAX_DIMS]; /* its steps along the axes of the walk */
     bool is_plain;               /* it is memory without an index, and `walk` finds each element */
     bool is_range;               /* it is no memory, but tells where its range is */
-    uintptr_t begin, end;        /* of the elements in its range */
+    int components;       /* of a store: it and the next so many, less one, fill memory in turn; or else 0 */
+    uintptr_t begin, end; /* of the elements in its range */
 } stream;
 
 /* The axes in the order of the loops, and merged where they can be. Blocks lie along the last axis of the
  * **walk**, and a **run** of them goes along the one before, or else along the last. The walk has the same
- * axes, unless rows are short. It is then **flat**: one axis through all the elements. */
+ * axes, unless rows are short. It is then **flat**: its last axis goes through several, or through all. */
 typedef struct layout {
     int ndim, walk_ndim;
     int64_t shape[MOTH_MAX_DIMS], walk[MOTH_MAX_DIMS], numel;

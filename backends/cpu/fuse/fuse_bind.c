@@ -66,13 +66,14 @@ static motion motion_of(const fused *self, const instruction *load, int64_t *uni
         return MOTION_DIRECT;
     if (from->is_plain && from->walk[last] == 0)
         return MOTION_FILLED;
-    if (where->is_flat && !self->is_single && !from->own.is_ranged && from->own.index < 0) {
+    if (from->own.is_ranged || from->own.index >= 0)
+        return MOTION_MOVED;
+    if (last == 0 && where->is_flat && !self->is_single) {
         int64_t wider = common_multiple(*unit, strided_period(&from->linear));
         *unit = wider ? wider : *unit;
         return wider ? MOTION_FIXED : MOTION_MOVED;
     }
-    return from->is_plain && !from->own.is_ranged && last > 0 && from->walk[last - 1] == 0 ? MOTION_FIXED
-                                                                                           : MOTION_MOVED;
+    return last > 0 && from->walk[last - 1] == 0 ? MOTION_FIXED : MOTION_MOVED;
 }
 
 /* A block is whole vectors, and an even share of a row. The buffers fit the first cache, unless blocks would
@@ -117,6 +118,24 @@ static bool copies_nothing(const fused *self, const nest *source) {
     return is_so;
 }
 
+/* The stores of an unrolled dimension follow each other. */
+static int count_components(const fused *self, const nest *source, int first) {
+    const stream *own = &self->streams[source->stores[first].stream];
+    int64_t count = own->walk[self->layout.walk_ndim - 1] / 4;
+    if (count < 2 || count > MOST_SPACING || first + count > source->store_count)
+        return 0;
+    for (int k = 0; k < count; k++) {
+        const nest_store *store = &source->stores[first + k];
+        const stream *each = &self->streams[store->stream];
+        const instruction *result = &self->instructions[self->stored[first + k]];
+        if (store->fold || !each->is_plain || result->size != 4 || result->dtype != each->own.dtype ||
+            each->own.data != own->own.data + (ptrdiff_t)4 * k ||
+            memcmp(each->walk, own->walk, (size_t)self->layout.walk_ndim * sizeof *own->walk) != 0)
+            return 0;
+    }
+    return (int)count;
+}
+
 void fuse_bind(fused *self, const nest *source) {
     layout *where = &self->layout;
     layout_find(where, self->streams, source);
@@ -144,6 +163,8 @@ void fuse_bind(fused *self, const nest *source) {
                             ? (self->scalars + (uint64_t)each->leaf + 1) * UINT64_C(0x9e3779b97f4a7c15)
                             : self->scalars;
     }
+    for (int i = 0; i < source->store_count; i++)
+        self->streams[source->stores[i].stream].components = count_components(self, source, i);
     if (has_changed)
         give_buffers(self);
     choose_block(self, unit);

@@ -1,16 +1,11 @@
-/* The order of a nest's loops, and moving blocks between its streams and buffers. See fuse.h. */
-#include "cpu/convert.h"
+/* The order of a nest's loops. See fuse.h. */
 #include "fuse.h"
-
-#include <string.h>
 
 /* A block of a reduction lies along the last axis if that has this many elements. */
 enum { SHORTEST_FOLDED = 32 };
 
-/* Shorter rows are walked flat. So are those of up to the second size, if they must be copied in any case. */
-enum { SHORTEST_ROW = 48, SHORTEST_COPIED_ROW = 256 };
-
-/* ---- The order ---- */
+/* Shorter rows are walked flat. */
+enum { SHORTEST_ROW = 48 };
 
 /* The longest of some axes, and of equal ones the last; or -1. */
 static int longest_axis(const nest *source, unsigned axes) {
@@ -84,12 +79,17 @@ static void add_axis(layout *self, stream *streams, const nest *source, int axis
     }
 }
 
-static bool has_short_rows(const layout *self, const stream *streams, const nest *source) {
-    int64_t columns = self->shape[self->ndim - 1];
-    bool is_copied = true;
+/* A range needs no copying if it is the same in many rows, so a walk with ranges keeps rows. */
+static int count_walk_axes(const layout *self, const nest *source) {
+    if (source->reduced || self->shape[self->ndim - 1] >= SHORTEST_ROW)
+        return self->ndim;
+    bool has_ranges = false;
     for (int i = 0; i < source->stream_count; i++)
-        is_copied &= streams[i].own.steps[self->ndim - 1] != moth_dtype_size(source->streams[i].dtype);
-    return !source->reduced && self->ndim > 1 && columns < (is_copied ? SHORTEST_COPIED_ROW : SHORTEST_ROW);
+        has_ranges |= source->streams[i].is_ranged;
+    int last = self->ndim - 1;
+    for (int64_t columns = self->shape[last]; last > 0 && (columns < SHORTEST_ROW || !has_ranges);)
+        columns *= self->shape[--last];
+    return last + 1;
 }
 
 static void finish_stream(const layout *where, stream *self, const nest_stream *given) {
@@ -117,8 +117,10 @@ static void finish_stream(const layout *where, stream *self, const nest_stream *
         return;
     for (int d = 0; d < where->ndim; d++)
         strides[d] = own->steps[d] / size;
-    self->linear = strided_make(own->data, own->dtype, where->ndim, where->shape, strides);
-    self->walk[0] = self->linear.steps[0];
+    int last = where->walk_ndim - 1;
+    self->linear =
+        strided_make(own->data, own->dtype, where->ndim - last, where->shape + last, strides + last);
+    self->walk[last] = self->linear.steps[0];
     self->is_plain &= self->linear.ndim == 1;
 }
 
@@ -130,148 +132,15 @@ void layout_find(layout *self, stream *streams, const nest *source) {
     self->numel = self->totals = 1;
     for (int i = 0; i < source->ndim; i++)
         add_axis(self, streams, source, order[i], i > 0 && continues(source, order[i - 1], order[i]));
-    self->is_flat = has_short_rows(self, streams, source);
+    self->walk_ndim = count_walk_axes(self, source);
+    self->is_flat = self->walk_ndim < self->ndim;
     self->folds_rows = layout_folds_rows(source);
-    self->walk_ndim = self->is_flat ? 1 : self->ndim;
     for (int d = self->ndim - 1; d >= 0; d--) {
-        self->walk[d] = self->is_flat ? self->numel : self->shape[d];
+        self->walk[d] =
+            self->shape[d] * (d >= self->walk_ndim - 1 && d < self->ndim - 1 ? self->walk[d + 1] : 1);
         self->total_steps[d] = self->reduced >> d & 1 ? 0 : self->totals;
         self->totals *= self->reduced >> d & 1 ? 1 : self->shape[d];
     }
     for (int i = 0; i < source->stream_count; i++)
         finish_stream(self, &streams[i], &source->streams[i]);
-}
-
-/* ---- Moving blocks ---- */
-
-static inline void copy_rows_of(size_t bytes, char *to, int64_t to_step, const char *from, int64_t from_step,
-                                int64_t rows) {
-#pragma GCC unroll 4
-    for (int64_t row = 0; row < rows; row++)
-        memcpy(to + row * to_step, from + row * from_step, bytes);
-}
-
-/* Gives false unless the rows are of a size that one or two instructions move. */
-static inline bool copy_rows(int64_t bytes, char *to, int64_t to_step, const char *from, int64_t from_step,
-                             int64_t rows) {
-    switch (bytes) {
-#define COPY_ROWS(size)                                                                                      \
-    case size:                                                                                               \
-        copy_rows_of(size, to, to_step, from, from_step, rows);                                              \
-        return true;
-        COPY_ROWS(4)
-        COPY_ROWS(8)
-        COPY_ROWS(12)
-        COPY_ROWS(16)
-        COPY_ROWS(24)
-#undef COPY_ROWS
-    default:
-        return false;
-    }
-}
-
-/* The short way for a field of an array of structs, and for a component of short rows. */
-static bool move_field(const strided *self, int64_t start, int64_t count, char *buffer, bool writing) {
-    int64_t size = moth_dtype_size(self->dtype), columns = self->ndim == 2 ? self->shape[1] : 1;
-    if (self->ndim > 2 || (self->ndim == 2 && self->steps[1] != size) || self->dtype == MOTH_BOOL ||
-        start % columns || count % columns)
-        return false;
-    char *first = self->data + start / columns * self->steps[0];
-    int64_t bytes = columns * size, rows = count / columns;
-    return writing ? copy_rows(bytes, first, self->steps[0], buffer, bytes, rows)
-                   : copy_rows(bytes, buffer, bytes, first, self->steps[0], rows);
-}
-
-static void move_row(const plane *to, const plane *from, int64_t count) {
-    int64_t size = moth_dtype_size(to->dtype);
-    bool copies = to->dtype == from->dtype && to->dtype != MOTH_BOOL;
-    if (copies && to->step == size && from->step == size) {
-        if (!copy_rows(count * size, to->data, 0, from->data, 0, 1))
-            memcpy(to->data, from->data, (size_t)(count * size));
-    } else if (copies && size == 4 && to->step == 4 && from->step <= 4 * MOST_SPACING) {
-        BEST_LEVEL(fuse_loops)->spaced[from->step / 4](to->data, from->data, count);
-    } else if (!copies || !copy_rows(size, to->data, to->step, from->data, from->step, count)) {
-        convert_rows(to, from, 1, count);
-    }
-}
-
-static inline char *address_of(const layout *where, const nest_stream *own, const int64_t *index) {
-    uintptr_t address = (uintptr_t)own->data;
-    for (int d = 0; d < where->ndim; d++)
-        address += (uintptr_t)(index[d] * own->steps[d]);
-    return (char *)address; // NOLINT(performance-no-int-to-ptr): it may lie outside the range
-}
-
-/* Part of a row, from an index of the layout. */
-static void read_row(const layout *where, const stream *all, const nest_stream *own, const int64_t *index,
-                     int64_t count, plane into) {
-    int last = where->ndim - 1;
-    int64_t first = 0, end = count;
-    if (own->is_ranged) {
-        first = smaller(own->low[last] > index[last] ? own->low[last] - index[last] : 0, count);
-        end = smaller(own->high[last] - index[last], count);
-        for (int d = 0; d < last; d++)
-            end = index[d] < own->low[d] || index[d] >= own->high[d] ? 0 : end;
-        end = end > first ? end : first;
-        memset(into.data, 0, (size_t)(first * into.step));
-        memset(into.data + end * into.step, 0, (size_t)((count - end) * into.step));
-    }
-    if (end == first)
-        return;
-    const nest_stream *indices = own->index >= 0 ? &all[own->index].own : NULL;
-    int64_t stretch = indices && indices->steps[last] ? 1 : end - first;
-    uintptr_t row = (uintptr_t)address_of(where, own, index),
-              chosen = indices ? (uintptr_t)address_of(where, indices, index) : 0;
-    // NOLINTBEGIN(performance-no-int-to-ptr)
-    for (int64_t i = first; i < end; i += stretch) {
-        int64_t offset = indices ? (*(const int64_t *)(chosen + (uintptr_t)(i * indices->steps[last])) - 1) *
-                                       own->index_step
-                                 : 0;
-        plane from = {(char *)(row + (uintptr_t)(i * own->steps[last] + offset)), own->dtype, 0,
-                      stretch > 1 ? own->steps[last] : into.step};
-        if (stretch == 1 && own->dtype == into.dtype && into.step == 4)
-            memcpy(into.data + i * 4, from.data, 4);
-        else
-            move_row(&(plane){into.data + i * into.step, into.dtype, 0, into.step}, &from, stretch);
-    }
-    // NOLINTEND(performance-no-int-to-ptr)
-}
-
-void stream_read(const layout *where, const stream *all, int which, const int64_t *index, int64_t count,
-                 moth_dtype dtype, void *buffer) {
-    const stream *self = &all[which];
-    plane into = {buffer, dtype, 0, moth_dtype_size(dtype)};
-    if (!where->is_flat) {
-        read_row(where, all, &self->own, index, count, into);
-    } else if (self->is_plain && !self->own.is_ranged) {
-        move_row(&into, &(plane){self->own.data + *index * *self->walk, self->own.dtype, 0, *self->walk},
-                 count);
-    } else if (!self->own.is_ranged && self->own.index < 0) {
-        if (self->own.dtype != dtype || !move_field(&self->linear, *index, count, buffer, false))
-            strided_gather(&self->linear, *index, count, dtype, buffer);
-    } else {
-        int64_t at[MOTH_MAX_DIMS] = {0}, position = *index;
-        int last = where->ndim - 1;
-        for (int d = last; d >= 0; position /= where->shape[d--])
-            at[d] = position % where->shape[d];
-        for (int64_t part; (part = smaller(count, where->shape[last] - at[last])) > 0; count -= part) {
-            read_row(where, all, &self->own, at, part, into);
-            into.data += part * into.step;
-            at[last] = 0;
-            for (int d = last - 1; d >= 0 && ++at[d] == where->shape[d]; d--)
-                at[d] = 0;
-        }
-    }
-}
-
-void stream_write(const layout *where, const stream *self, const int64_t *index, int64_t count,
-                  moth_dtype dtype, void *buffer) {
-    const nest_stream *own = &self->own;
-    if (self->is_plain) {
-        char *first = where->is_flat ? own->data + *index * *self->walk : address_of(where, own, index);
-        move_row(&(plane){first, own->dtype, 0, self->walk[where->walk_ndim - 1]},
-                 &(plane){buffer, dtype, 0, moth_dtype_size(dtype)}, count);
-    } else if (own->dtype != dtype || !move_field(&self->linear, *index, count, buffer, true)) {
-        strided_scatter(&self->linear, *index, count, dtype, buffer);
-    }
 }

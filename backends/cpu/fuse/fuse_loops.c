@@ -40,6 +40,20 @@ SPACED_LOOP(2)
 SPACED_LOOP(3)
 SPACED_LOOP(4)
 
+#define INTERLEAVING_LOOP(width)                                                                             \
+    static void interleaved_##width(void *out, void *const *in, int64_t count) {                             \
+        word *restrict to = out;                                                                             \
+        const word *from[] = {in[0], in[1], in[2], in[3]};                                                   \
+        _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++) {                                           \
+            for (int k = 0; k < (width); k++)                                                                \
+                to[i * (width) + k] = from[k][i];                                                            \
+        }                                                                                                    \
+    }
+
+INTERLEAVING_LOOP(2)
+INTERLEAVING_LOOP(3)
+INTERLEAVING_LOOP(4)
+
 static double sum(const float *x, int64_t count) {
     double wide[LANES] = {0};
     float rest[LANES] = {0};
@@ -68,6 +82,7 @@ static double sum(const float *x, int64_t count) {
 
 const fuse_loop_set THIS_LEVEL(fuse_loops) = {
     .spaced = {spaced_0, spaced_1, spaced_2, spaced_3, spaced_4},
+    .interleaved = {NULL, NULL, interleaved_2, interleaved_3, interleaved_4},
     .sum = sum,
     .of = {[MOTH_INT32] = &all_int32_t,
            [MOTH_INT64] = &all_int64_t,

@@ -21,6 +21,8 @@ enum { MOST_SPACING = 4 };
 typedef struct fuse_loop_set {
     /* By n: copies every nth element of 4 bytes, or with 0 repeats the first. They take any count. */
     void (*spaced[MOST_SPACING + 1])(void *out, const void *in, int64_t count);
+    /* By n, from 2: takes an element of 4 bytes from each of n blocks in turn. */
+    void (*interleaved[MOST_SPACING + 1])(void *out, void *const *in, int64_t count);
     /* Adds up to 8 floats at a time, and those sums in float64, in the same order at every SIMD level. */
     double (*sum)(const float *x, int64_t count);
     const typed_fuse_loops *of[MOTH_FLOAT64 + 1];

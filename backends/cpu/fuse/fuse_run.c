@@ -155,7 +155,15 @@ static inline void store_block(const worker *self) {
         const nest_store *each = &source->stores[i];
         moth_dtype dtype = code->instructions[code->stored[i]].dtype;
         void *block = self->registers[code->stored[i]];
-        if (each->fold == NEST_EACH && (uintptr_t)block != self->addresses[each->stream])
+        int components = code->streams[each->stream].components;
+        if (components) {
+            void *blocks[MOST_SPACING] = {0};
+            for (int k = 0; k < components; k++)
+                blocks[k] = self->registers[code->stored[i + k]];
+            BEST_LEVEL(fuse_loops)
+                ->interleaved[components](pointer_to(self->addresses[each->stream]), blocks, self->count);
+            i += components - 1;
+        } else if (each->fold == NEST_EACH && (uintptr_t)block != self->addresses[each->stream])
             stream_write(&code->layout, &code->streams[each->stream], self->index, self->count, dtype, block);
         else if (each->fold != NEST_EACH && !code->folds_rows)
             fold_block(self, i, dtype, block);

@@ -34,8 +34,15 @@ end
 local SETTINGS = { threads = "number", max_bytes = "number", gc = "string", entry = "string", cc = "any" }
 local ENTRIES = { auto = true, ffi = true, c = true }
 
+---@class moth.Settings
+---@field threads integer?
+---@field max_bytes number?
+---@field gc "auto"|"manual"?
+---@field entry "auto"|"ffi"|"c"?
+---@field cc string|false? the C compiler for fused loops
+
 --- Changes the settings that are given. For `threads` and `max_bytes`, 0 is the default: all processors, no limit.
----@param settings { threads: integer?, max_bytes: number?, gc: "auto"|"manual"?, entry: "auto"|"ffi"|"c"? }
+---@param settings moth.Settings
 function memory.configure(settings)
   settings = errors.options("configure", settings, SETTINGS)
   local threads, max_bytes, gc, way = settings.threads, settings.max_bytes, settings.gc, settings.entry

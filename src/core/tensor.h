@@ -163,6 +163,7 @@ void tensor_rearrange(moth_tensor *self, const moth_tensor *over, int ndim, cons
  * elements. Its addresses count from one that no memory has, so views and tests of overlap work as ever, and
  * a stray read faults. The storage lists its tensors, to give them their addresses later. Only the recorder
  * (src/graph) makes such a storage, and only the Lua binding and a running graph ever hold one. */
+// NOLINTNEXTLINE(performance-no-int-to-ptr)
 #define NO_ELEMENTS ((void *)(UINT64_C(1) << 62 | UINT64_C(1) << 55))
 
 /* Turns a new tensor without elements, as a shape rule makes on meta, into a deferred one on `device`. */

@@ -12,7 +12,7 @@ static int64_t versions_of(const tape_op *self) {
 }
 
 bool recipe_hold_inputs(moth_context *context, tape_op *self, bool as_snapshots) {
-    moth_tensor *inputs[MAX_ARGS];
+    moth_tensor *inputs[MAX_ARGS] = {0};
     int count = 0;
     FOR_EACH_TENSOR(each, self->args, self->op->schema->arg_count) {
         if (count == MAX_ARGS || (as_snapshots && snapshot_take(context, *each, &inputs[count]) != MOTH_OK)) {

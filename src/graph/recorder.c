@@ -149,6 +149,8 @@ static int64_t broadcast_size(const moth_op *op, const moth_value *args) {
 static int64_t size_of_call(const moth_op *op, const moth_value *args) {
     if (op->tags & TAG_POINTWISE)
         return broadcast_size(op, args);
+    if (op->tags & GATHERS && args[2].tensor->numel > args->tensor->numel)
+        return args[2].tensor->numel;
     if (args->kind == MOTH_KIND_TENSOR)
         return args->tensor->numel;
     int64_t numel = 0;

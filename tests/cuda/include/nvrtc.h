@@ -31,7 +31,7 @@ nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *log);
 using cudaLibrary_t = struct CUlib_st *;
 using cudaKernel_t = struct CUkern_st *;
 
-/* Options are not emulated. A kernel is named `chain`, and has one parameter, of the type `arguments`. */
+/* Options are not emulated. A kernel is named `nest`, and has one parameter, of the type `arguments`. */
 cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *code, void *, void **, unsigned, void *,
                                 void **, unsigned);
 cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t library, const char *name);

@@ -37,7 +37,7 @@ describe("a loop nest", function()
     local function spread(x, by_row, by_point, by_component)
       return (x:pad({ 0, 0, 1, 0, 0, 2 }) - x:pad({ 0, 0, 0, 1, 2, 0 }) + by_row) * by_point + by_component
     end
-    for _, size in ipairs({ { 300, 5 }, { 80, 20 }, { 5, 700 } }) do
+    for _, size in ipairs({ { 300, 16 }, { 80, 20 }, { 5, 700 } }) do
       local rows, columns = size[1] + 2, size[2] + 1
       local x, by_row, by_point =
         moth.randn({ size[1], size[2], 3 }), moth.randn({ rows, 1, 3 }), moth.randn({ rows, columns, 1 })
@@ -65,6 +65,24 @@ describe("a loop nest", function()
       moth.configure({ max_bytes = 0 })
       assert(ok, got)
       nests.compare({ expected }, { got }, 1e-5, "the compiled function")
+    end
+  end)
+
+  it("counts, and sums a short dimension, to the bits of the plain op", function()
+    local x = moth.randn({ 300, 3 }) * moth.tensor({ 1, 1e4, 1e-3 })
+    x:slice(1, 1, 9):zero_()
+    local function near(p) return (p:unsqueeze(1) - p:unsqueeze(2)):abs():lt(1) end
+    for _, fn in ipairs({
+      function(p) return near(p):sum(2) end,
+      function(p) return near(p):sum(3) end,
+      function(p) return near(p):logical_and(p:gt(0)):sum() end,
+      function(p) return 1 / (p:unsqueeze(1) * -p:unsqueeze(2)):sum(3) end,
+      function(p) return (p:t():unsqueeze(2) * p:t():unsqueeze(3)):mean(1) end,
+    }) do
+      local compiled = moth.compile(fn)
+      for _ = 1, 6 do
+        nests.compare({ fn(x) }, { moth.scope(compiled, x) }, 0, "the compiled function")
+      end
     end
   end)
 

@@ -26,7 +26,7 @@ end
 
 local function indices(t, dim, k)
   local size = t:size(dim)
-  return ((moth.range(1, size + k % 3):to("int64") * (k % 5 + 2)):remainder(size) + 1):keep()
+  return ((moth.range(1, size + k % 3):to("int64") * (k % 5 + 2)):remainder(size) + 1):to(t:device()):keep()
 end
 
 --- Each takes two tensors and an integer. Those that are smooth come first, then those that jump, then the writes.
@@ -40,7 +40,7 @@ local SMOOTH = {
   function(a, _, k) return a * (k % 4) - 1 end,
   function(a) return a:sin() end,
   function(a) return a:to("float64"):neg():to(a:dtype()) end,
-  function(a, _, k) return moth.full(a:shape(), k % 3, { dtype = a:dtype() }) end,
+  function(a, _, k) return moth.full(a:shape(), k % 3, { dtype = a:dtype(), device = a:device() }) end,
   function(a) return a:clone() end,
 
   function(a, b) return a:unsqueeze(1) - b:unsqueeze(2) end,
@@ -109,7 +109,7 @@ function nests.inputs(program, variant)
   moth.seed(program.seed)
   local inputs = {}
   for i, shape in ipairs(SHAPES[program.shapes](n, m, program.tail)) do
-    inputs[i] = moth.randn(shape, { dtype = program.dtype })
+    inputs[i] = moth.randn(shape, { dtype = program.dtype }):to(program.device or "cpu")
   end
   if program.seed % 5 == 0 then inputs[2] = inputs[2]:transpose(1, -1):contiguous():transpose(1, -1) end
   return inputs

@@ -375,8 +375,9 @@ void storage_drop_elements(storage *self) {
 }
 
 void storage_end_deferral(storage *self) {
-    while (self->views)
-        tensor_unlink(self->views);
+    for (tensor *each = self->views; each; each = each->next)
+        each->link = NULL;
+    self->views = NULL;
     if (self->release)
         self->release(self->owner);
     self->release = NULL;

@@ -49,10 +49,11 @@ static op_kind fold_kind(const tape *recorded, tape_op *own, const nest_backend 
         own->reduced |= 1U << moth_dim_offset(dims->integers[i], x->ndim);
     for (int d = 0; d < x->ndim; d++)
         own->dims |= x->shape[d] > 1 ? own->reduced & 1U << d : 0;
-    if (!is_wide_float(x->dtype) || result->dtype != x->dtype || x->numel == 0 ||
+    bool counts = x->dtype == MOTH_BOOL && result->dtype == MOTH_INT64;
+    if (!(counts || (is_wide_float(x->dtype) && result->dtype == x->dtype)) || x->numel == 0 ||
         !(recorded->is_repeated || buffer_of(recorded, input)->footprint))
         return KIND_ALONE;
-    if (own->dims == 0 || (tail_of(x) >= 0 && own->dims == 1U << tail_of(x)))
+    if (own->dims == 0 || own->dims == tail_bit(x))
         return KIND_SHORT_FOLD;
     enum { LONG_ROW = 64 };
     int64_t sizes[MOTH_MAX_DIMS];
@@ -65,6 +66,18 @@ static op_kind fold_kind(const tape *recorded, tape_op *own, const nest_backend 
     return pays && result->numel >= backend->least_totals ? KIND_LONG_FOLD : KIND_ALONE;
 }
 
+/* The elements from the last of some dimensions on, or all if there are none. */
+static int64_t row_from(const moth_tensor *x, unsigned dims) {
+    int64_t row = 1;
+    for (int d = x->ndim - 1; d >= 0; d--) {
+        row *= x->shape[d];
+        if (dims >> d & 1)
+            break;
+    }
+    return row;
+}
+
+/* A join of short rows, and a gather of long ones, are faster by their own kernels. */
 static op_kind kind_of(const tape *recorded, int index, const nest_backend *backend) {
     tape_op *own = recorded->ops.items[index];
     const moth_op *op = own->op;
@@ -76,7 +89,8 @@ static op_kind kind_of(const tape *recorded, int index, const nest_backend *back
         return fold_kind(recorded, own, backend, result);
     if (op->tags & GATHERS && !recorded->is_repeated) {
         own->dims = 1U << moth_dim_offset(own->args[1].integer, result->ndim);
-        return KIND_GATHER;
+        int64_t taken = row_from(result, own->dims) / own->args[2].tensor->numel;
+        return taken <= LONGEST_TAIL || !backend->shortest_row ? KIND_GATHER : KIND_ALONE;
     }
     bool suits = op->tags & JOINS
                      ? is_wide_float(result->dtype) && own->access_count - 1 <= NEST_ARGS && result->ndim
@@ -89,7 +103,10 @@ static op_kind kind_of(const tape *recorded, int index, const nest_backend *back
     if (!suits || !(op->tags & JOINS))
         return suits ? KIND_MAP : KIND_ALONE;
     own->dims = joined_dims(own->args, result);
-    return KIND_JOIN;
+    enum { FEW_ROWS = 16 };
+    unsigned long_dims = own->dims & ~tail_bit(result);
+    int64_t row = row_from(result, long_dims);
+    return row >= backend->shortest_row || result->numel <= FEW_ROWS * row ? KIND_JOIN : KIND_ALONE;
 }
 
 void kind_assign(recorder *self, bool checks_elements) {

@@ -41,7 +41,7 @@ typedef enum nest_fold { NEST_EACH, NEST_SUM, NEST_MAX, NEST_MIN } nest_fold;
 /* Writes an op's value to a stream: at each index, or else folded over the reduced axes. */
 typedef struct nest_store {
     int node, stream;
-    nest_fold fold;  /* of float32 or float64 */
+    nest_fold fold;  /* of float32 or float64; a count is of float32, into a stream of int64 */
     int64_t divisor; /* of the total */
     int overwrites;  /* the leaf that may have the same elements, or -1 */
 } nest_store;
@@ -70,6 +70,7 @@ typedef struct nest {
 typedef struct nest_backend {
     int64_t least_elements; /* from which recording an op costs less than fusing it saves */
     int64_t least_totals;   /* that a fused reduction must have */
+    int64_t shortest_row;   /* along which it pays to choose between the parts of a join; 0 for any */
     int most_nodes;
     /* Says whether the backend can run a nest, whatever its sizes and numbers. It may change the ops' nodes,
      * and the leaves that have no stream. */

@@ -66,6 +66,23 @@ static void lay_over(nest_stream *self, const moth_tensor *x, const placement *a
     self->dtype = x->dtype;
 }
 
+/* Along an axis where a range has one element, any step will do. One that continues the next axis lets a
+ * backend merge the two, and read the part where it lies. */
+static void choose_free_steps(nest_stream *self, const nest *over) {
+    bool moves = false;
+    for (int axis = 0; axis < over->ndim; axis++)
+        moves |= self->steps[axis] != 0;
+    for (int axis = over->ndim - 1; moves && axis >= 0; axis--) {
+        if (self->high[axis] - self->low[axis] != 1)
+            continue;
+        int64_t step =
+            axis == over->ndim - 1 ? dtype_size(self->dtype) : self->steps[axis + 1] * over->shape[axis + 1];
+        uintptr_t address = (uintptr_t)self->data + (uintptr_t)(self->low[axis] * (self->steps[axis] - step));
+        self->data = (char *)address; // NOLINT(performance-no-int-to-ptr)
+        self->steps[axis] = step;
+    }
+}
+
 static void bind_stream(planned_nest *self, const tape *recorded, int index) {
     const stream_source *source = &self->sources.items[index];
     const tape_access *access = stream_access(source, recorded);
@@ -88,6 +105,8 @@ static void bind_stream(planned_nest *self, const tape *recorded, int index) {
         stream->low[axis] = at->low[axis] < high ? at->low[axis] : high;
         stream->is_ranged |= high - stream->low[axis] < into->shape[axis];
     }
+    if (access && stream->is_ranged)
+        choose_free_steps(stream, into);
 }
 
 void planned_nest_bind(planned_nest *self, const tape *recorded) {

@@ -248,8 +248,11 @@ static bool is_mean(const builder *self, int op) {
     return strcmp(self->tape->ops.items[op]->op->name, "mean") == 0;
 }
 
+/* A sum starts from 0, so that it is never -0. A square is not -0 in any case. */
 static int short_fold_node(builder *self, int op, const instance *of) {
-    int total = -1, count = slot_count(self->tape, op);
+    int source = slot_access(self->tape, op, 0)->source, count = slot_count(self->tape, op);
+    bool is_square = source >= 0 && strcmp(self->tape->ops.items[source]->op->name, "square") == 0;
+    int total = fold_of(self->tape->ops.items[op]->op) == NEST_SUM && !is_square ? add_constant(self, 0) : -1;
     for (int slot = 0; slot < count; slot++)
         total = add_folded(self, op, total, slot_node(self, op, of, slot));
     if (!is_mean(self, op))
@@ -296,8 +299,9 @@ static void add_store(builder *self, int op, int site, int node) {
     const tape_access *target = target_of(self->tape, op);
     nest *into = &self->made->public;
     bool folds = own->kind == KIND_LONG_FOLD;
-    if (!fails(self, true, 0) && !into->nodes[node].name)
-        node = add_op(self, "copy", target->tensor->dtype, 1, &node);
+    moth_dtype dtype = folds && target->tensor->dtype == MOTH_INT64 ? MOTH_FLOAT32 : target->tensor->dtype;
+    if (!fails(self, true, 0) && (!into->nodes[node].name || (folds && into->nodes[node].dtype != dtype)))
+        node = add_op(self, "copy", dtype, 1, &node);
     int stream = add_stream(self, (stream_source){op, SLOT_TARGET, site, -1});
     if (fails(self, ARRAY_RESERVE(into->stores, self->made->store_capacity, into->store_count + 1), 0))
         return;
@@ -314,7 +318,7 @@ static void add_store(builder *self, int op, int site, int node) {
 static void add_stores(builder *self, int op) {
     const tape_op *own = self->tape->ops.items[op];
     int count = component_count(self, op), total = -1;
-    bool folds_tail = own->kind == KIND_LONG_FOLD && count > 1 && own->dims >> tail_of(own->args->tensor) & 1;
+    bool folds_tail = own->kind == KIND_LONG_FOLD && count > 1 && own->dims & tail_bit(own->args->tensor);
     for (int component = 0; component < count && !fails(self, true, 0); component++) {
         int site = whole_site(self, op, component),
             node = self->instances.items[instance_for(self, op, site)].node;
@@ -354,7 +358,10 @@ bool planned_nest_build(tape *recorded, const int *stored, int count, bool is_un
         return false;
     self.made->is_unrolled = is_unrolled;
     self.made->public.repeats = recorded->is_repeated;
-    build(&self, stored, count);
+    self.has_failed =
+        !ARRAY_RESERVE(self.instances.items, self.instances.capacity, count) || !self.instances.items;
+    if (!self.has_failed)
+        build(&self, stored, count);
     moth_free(self.instances.items);
     if (!fails(&self, true, 0))
         planned_nest_bind(self.made, recorded);

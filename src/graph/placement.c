@@ -124,7 +124,7 @@ static void limit(placement *self, const placement *outer, int d, int64_t offset
         self->high[axis] = INT64_MAX;
     }
     self->is_ranged = true;
-    int axis = outer->axis[d];
+    int axis = (int)outer->axis[d];
     if (axis < 0) {
         if (outer->start[d] < offset || outer->start[d] >= offset + size)
             self->high[0] = 0;

@@ -38,6 +38,12 @@ static inline int tail_of(const moth_tensor *x) {
     return d;
 }
 
+/* The tail's dimension as a bit, or 0. */
+static inline unsigned tail_bit(const moth_tensor *x) {
+    int tail = tail_of(x);
+    return tail < 0 || tail >= MOTH_MAX_DIMS ? 0 : 1U << tail;
+}
+
 static inline int64_t tail_size(const moth_tensor *x) {
     return tail_of(x) < 0 ? 1 : x->shape[tail_of(x)];
 }

@@ -84,7 +84,7 @@ static int cost_of(const tape_op *own) {
     const char *name = (own->op->functional ? own->op->functional : own->op)->name,
                *found = strstr(cheap, name);
     if (own->kind != KIND_MAP || own->op->tags & COPIES)
-        return own->kind == KIND_SHORT_FOLD || own->kind == KIND_GATHER ? 2 : own->kind == KIND_JOIN;
+        return own->kind == KIND_JOIN ? own->access_count - 1 : own->kind == KIND_MAP ? 0 : 2;
     return found && found[-1] == ' ' && found[strlen(name)] == ' ' ? 1 : CHEAP + 1;
 }
 
@@ -164,7 +164,7 @@ static operand look_at(scheduler *self, int op, int slot) {
     placement outer, at, of_source;
     place_whole(&outer, looped, 0);
     place_slot(&at, &outer, recorded, op, slot);
-    if (own->args->kind == MOTH_KIND_TENSORS && tail_of(looped) >= 0 && own->dims == 1U << tail_of(looped))
+    if (own->args->kind == MOTH_KIND_TENSORS && own->dims == tail_bit(looped))
         at.is_ranged = false;
     operand found = {-1, own->kind != KIND_GATHER && place_is_whole(&at, access->tensor, axes), false,
                      written + 1, -1};
@@ -243,9 +243,8 @@ static int place_in_nest(scheduler *self, int op) {
     into->cost++;
     into->reduced |= reduced_axes(recorded, op);
     into->writes_in_place |= writes_in_place(recorded, op);
-    into->is_unrolled |=
-        tail != into->tail || own->kind >= KIND_SHORT_FOLD ||
-        (own->kind == KIND_JOIN && tail > 1 && own->dims >> tail_of(loop_tensor(recorded, op)) & 1);
+    into->is_unrolled |= tail != into->tail || own->kind >= KIND_SHORT_FOLD ||
+                         (own->kind == KIND_JOIN && own->dims & tail_bit(loop_tensor(recorded, op)));
     for (int slot = 0; slot < slot_count(recorded, op); slot++) {
         tape_access *access = slot_access(recorded, op, slot);
         const operand *each = &operands[slot];

@@ -52,6 +52,7 @@ static moth_status run_nest(moth_call *call) {
 }
 
 /* Smaller tensors stay in the cache from one op to the next in any case. */
-static const nest_backend backend = {.least_elements = 4096, .most_nodes = MOST_NODES, .accept = fuse_accept};
+static const nest_backend backend = {
+    .least_elements = 4096, .shortest_row = SHORTEST_ROW, .most_nodes = MOST_NODES, .accept = fuse_accept};
 
 const moth_kernel_options cpu_nest_kernel = {NEST_KERNEL, run_nest, &backend, MOTH_SOURCE};

@@ -17,6 +17,9 @@ enum { MOST_NODES = 2048 };
 
 /* ---- The order of the loops ---- */
 
+/* Shorter rows are walked flat. */
+enum { SHORTEST_ROW = 48 };
+
 /* A stream of the nest, over the axes of the layout. */
 typedef struct stream {
     nest_stream own;

@@ -82,8 +82,8 @@ static motion motion_of(const fused *self, const instruction *load, int64_t *uni
 static void choose_block(fused *self, int64_t unit) {
     enum { CACHE_BYTES = 32 << 10, LEAST_BLOCK = 256 };
     const layout *where = &self->layout;
-    int64_t most =
-        smaller(CACHE_BYTES / self->element_bytes / self->buffer_count, self->is_exact ? 4 * BLOCK : BLOCK);
+    int buffers = self->buffer_count > 1 ? self->buffer_count : 1;
+    int64_t most = smaller(CACHE_BYTES / self->element_bytes / buffers, self->is_exact ? 4 * BLOCK : BLOCK);
     most = (where->reduced && !where->folds_rows) || self->is_single ? BLOCK
            : most > LEAST_BLOCK                                      ? most
                                                                      : LEAST_BLOCK;
@@ -150,8 +150,8 @@ void fuse_bind(fused *self, const nest *source) {
         instruction *each = &self->instructions[i];
         if (each->action == FUSE_APPLY)
             bind_parameters(each, &self->parameters[i], source);
-        const stream *home = each->home >= 0 ? &self->streams[each->home] : NULL;
-        each->is_at_home = home && home->is_plain && home->walk[where->walk_ndim - 1] == each->size;
+        each->is_at_home = each->home >= 0 && self->streams[each->home].is_plain &&
+                           self->streams[each->home].walk[where->walk_ndim - 1] == each->size;
         if (each->action != FUSE_LOAD)
             continue;
         motion found = motion_of(self, each, &unit);

@@ -4,9 +4,6 @@
 /* A block of a reduction lies along the last axis if that has this many elements. */
 enum { SHORTEST_FOLDED = 32 };
 
-/* Shorter rows are walked flat. */
-enum { SHORTEST_ROW = 48 };
-
 /* The longest of some axes, and of equal ones the last; or -1. */
 static int longest_axis(const nest *source, unsigned axes) {
     int found = -1;
@@ -21,7 +18,9 @@ static int folded_block_axis(const nest *source) {
     if (source->folds_pairs && source->reduced == 2 &&
         *source->shape >= smaller(LONG_BLOCK, source->shape[1]))
         return 0;
-    return source->shape[source->ndim - 1] >= SHORTEST_FOLDED ? source->ndim - 1 : longest_axis(source, ~0U);
+    int axis =
+        source->shape[source->ndim - 1] >= SHORTEST_FOLDED ? source->ndim - 1 : longest_axis(source, ~0U);
+    return axis > 0 ? axis : 0;
 }
 
 bool layout_folds_rows(const nest *source) {

@@ -44,7 +44,7 @@ SPACED_LOOP(4)
     static void interleaved_##width(void *out, void *const *in, int64_t count) {                             \
         word *restrict to = out;                                                                             \
         const word *from[] = {in[0], in[1], in[2], in[3]};                                                   \
-        _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++) {                                           \
+        _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                            \
             for (int k = 0; k < (width); k++)                                                                \
                 to[i * (width) + k] = from[k][i];                                                            \
         }                                                                                                    \
@@ -57,12 +57,13 @@ INTERLEAVING_LOOP(4)
 static double sum(const float *x, int64_t count) {
     double wide[LANES] = {0};
     float rest[LANES] = {0};
-    for (; count >= 8 * LANES; count -= 8 * LANES, x += 8 * LANES) {
+    const int64_t gap = LANES;
+    for (; count >= 8 * gap; count -= 8 * gap, x += 8 * gap) {
 #pragma omp simd
         for (int k = 0; k < LANES; k++) {
             const float *at = x + k;
-            wide[k] += ((at[0] + at[LANES]) + (at[2 * LANES] + at[3 * LANES])) +
-                       ((at[4 * LANES] + at[5 * LANES]) + (at[6 * LANES] + at[7 * LANES]));
+            wide[k] += ((at[0] + at[gap]) + (at[2 * gap] + at[3 * gap])) +
+                       ((at[4 * gap] + at[5 * gap]) + (at[6 * gap] + at[7 * gap]));
         }
     }
     for (; count >= LANES; count -= LANES, x += LANES) {

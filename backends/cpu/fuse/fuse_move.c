@@ -11,7 +11,10 @@ static inline void copy_rows_of(size_t bytes, char *to, int64_t to_step, const c
         memcpy(to + row * to_step, from + row * from_step, bytes);
 }
 
-/* Gives false unless the rows are of a size that one or two instructions move. */
+/* The sizes that one or two instructions move. */
+#define EACH_ROW_SIZE(X) X(4) X(8) X(12) X(16) X(24)
+
+/* Gives false for rows of another size. */
 static inline bool copy_rows(int64_t bytes, char *to, int64_t to_step, const char *from, int64_t from_step,
                              int64_t rows) {
     switch (bytes) {
@@ -19,11 +22,7 @@ static inline bool copy_rows(int64_t bytes, char *to, int64_t to_step, const cha
     case size:                                                                                               \
         copy_rows_of(size, to, to_step, from, from_step, rows);                                              \
         return true;
-        COPY_ROWS(4)
-        COPY_ROWS(8)
-        COPY_ROWS(12)
-        COPY_ROWS(16)
-        COPY_ROWS(24)
+        EACH_ROW_SIZE(COPY_ROWS)
 #undef COPY_ROWS
     default:
         return false;
@@ -48,7 +47,7 @@ static void move_row(const plane *to, const plane *from, int64_t count) {
     if (copies && to->step == size && from->step == size) {
         if (!copy_rows(count * size, to->data, 0, from->data, 0, 1))
             memcpy(to->data, from->data, (size_t)(count * size));
-    } else if (copies && size == 4 && to->step == 4 && from->step <= 4 * MOST_SPACING) {
+    } else if (copies && size == 4 && to->step == 4 && from->step / 4 <= MOST_SPACING) {
         BEST_LEVEL(fuse_loops)->spaced[from->step / 4](to->data, from->data, count);
     } else if (!copies || !copy_rows(size, to->data, to->step, from->data, from->step, count)) {
         convert_rows(to, from, 1, count);
@@ -60,6 +59,38 @@ static inline char *address_of(int ndim, const nest_stream *own, const int64_t *
     for (int d = 0; d < ndim; d++)
         address += (uintptr_t)(index[d] * own->steps[d]);
     return (char *)address; // NOLINT(performance-no-int-to-ptr): it may lie outside the range
+}
+
+static inline void gather_rows_of(size_t bytes, char *to, const char *from, int64_t step, const char *indices,
+                                  int64_t index_step, int64_t rows) {
+    for (int64_t row = 0; row < rows; row++)
+        memcpy(to + (size_t)row * bytes, from + (*(const int64_t *)(indices + row * index_step) - 1) * step,
+               bytes);
+}
+
+/* The short way for a gather of single elements, or of whole short rows. */
+static bool gather_rows(const layout *where, const stream *all, const nest_stream *own, const int64_t *index,
+                        int64_t count, plane into) {
+    const nest_stream *indices = &all[own->index].own;
+    int along = where->walk_ndim - 1, inner = where->ndim - 1;
+    int64_t columns = inner > along ? where->shape[inner] : 1;
+    if (own->is_ranged || own->dtype != into.dtype || own->dtype == MOTH_BOOL || own->steps[along] ||
+        inner > along + 1 || index[along] % columns || count % columns ||
+        (inner > along && (own->steps[inner] != into.step || indices->steps[inner])))
+        return false;
+    const char *from = address_of(along, own, index),
+               *first = address_of(along, indices, index) + index[along] / columns * indices->steps[along];
+    switch (columns * into.step) {
+#define GATHER_ROWS(size)                                                                                    \
+    case size:                                                                                               \
+        gather_rows_of(size, into.data, from, own->index_step, first, indices->steps[along],                 \
+                       count / columns);                                                                     \
+        return true;
+        EACH_ROW_SIZE(GATHER_ROWS)
+#undef GATHER_ROWS
+    default:
+        return false;
+    }
 }
 
 /* Part of a row along axis `last`. */
@@ -88,10 +119,7 @@ static void read_row(int last, const stream *all, const nest_stream *own, const 
                                  : 0;
         plane from = {(char *)(row + (uintptr_t)(i * own->steps[last] + offset)), own->dtype, 0,
                       stretch > 1 ? own->steps[last] : into.step};
-        if (stretch == 1 && own->dtype == into.dtype && into.step == 4)
-            memcpy(into.data + i * 4, from.data, 4);
-        else
-            move_row(&(plane){into.data + i * into.step, into.dtype, 0, into.step}, &from, stretch);
+        move_row(&(plane){into.data + i * into.step, into.dtype, 0, into.step}, &from, stretch);
     }
     // NOLINTEND(performance-no-int-to-ptr)
 }
@@ -140,6 +168,8 @@ void stream_read(const layout *where, const stream *all, int which, const int64_
     const stream *self = &all[which];
     int last = where->walk_ndim - 1;
     plane into = {buffer, dtype, 0, moth_dtype_size(dtype)};
+    if (self->own.index >= 0 && gather_rows(where, all, &self->own, index, count, into))
+        return;
     if (self->is_plain && !self->own.is_ranged) {
         plane from = block_of(where, self, index);
         move_row(&into, &from, count);

@@ -452,7 +452,7 @@ moth_status fuse_run(moth_call *call, nest *source) {
     enum { OWN_TOTALS = 16 };
     const fused *self = source->program;
     job work = {self, source, .share = *self->layout.walk, .tasks = 1, .pieces = 1};
-    if (self->layout.numel >= 2 * GRAIN)
+    if (self->layout.numel / 2 >= GRAIN)
         divide(&work, moth_call_threads(call));
     if (self->is_single && !self->has_worker && !keep_worker(&work, source))
         return moth_fail_memory(call, worker_bytes(self, source));

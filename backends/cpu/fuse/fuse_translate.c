@@ -16,8 +16,16 @@ typedef struct translator {
     whereabouts *of;
 } translator;
 
-/* As a single op does: an operand may be wider than the dtype that it promotes to. */
+static bool has_loop(moth_dtype dtype, int function) {
+    return loops->of[dtype] && loops->of[dtype]->pointwise[function];
+}
+
+/* As a single op does: an operand may be wider than the dtype that it promotes to. Logic is done in float32,
+ * which is how most tests leave their results. */
 static moth_dtype loop_dtype(const nest_node *nodes, const nest_node *node) {
+    if (node->promoted == MOTH_BOOL && scalar_functions[node->function].is_test &&
+        has_loop(MOTH_FLOAT32, node->function))
+        return MOTH_FLOAT32;
     moth_dtype dtype = computing_dtype(node->promoted);
     for (int i = 0; dtype == MOTH_INT32 && i < scalar_functions[node->function].operands; i++) {
         const nest_node *arg = &nodes[node->args[i]];
@@ -26,10 +34,6 @@ static moth_dtype loop_dtype(const nest_node *nodes, const nest_node *node) {
             dtype = MOTH_INT64;
     }
     return dtype;
-}
-
-static bool has_loop(moth_dtype dtype, int function) {
-    return loops->of[dtype] && loops->of[dtype]->pointwise[function];
 }
 
 static bool accept_op(nest *self, nest_node *node) {

@@ -15,6 +15,8 @@ enum { MAX_PIECES = 64, MIN_PIECE = 256 };
 /* Shorter runs of columns are quicker to gather than to fold one by one. */
 enum { MIN_RUN = 16 };
 
+enum { FEW_TERMS = 4 };
+
 typedef union total {
     int64_t integer;
     double real;
@@ -107,6 +109,28 @@ static void fold_tile(const reduction *self, total *totals, int64_t row, int64_t
     }
 }
 
+/* Adds up to FEW_TERMS in float32 and in their order, which gives the bits of a loop nest that unrolls them.
+ */
+static void add_few(const reduction *self, total *totals, int64_t first, int64_t results) {
+    int64_t length = self->length, step = self->by_rows ? length : 1;
+    block_buffer buffer;
+    for (int64_t done = 0, count; (count = smaller(BLOCK / FEW_TERMS, results - done)) > 0; done += count) {
+        float sums[BLOCK / FEW_TERMS] = {0};
+        const float *rows = self->by_rows ? strided_read(&self->in, (first + done) * length, count * length,
+                                                         MOTH_FLOAT32, &buffer)
+                                          : NULL;
+        for (int64_t k = 0; k < length; k++) {
+            const float *terms = rows ? rows + k
+                                      : strided_read(&self->in, k * self->results + first + done, count,
+                                                     MOTH_FLOAT32, &buffer);
+            for (int64_t i = 0; i < count; i++)
+                sums[i] += terms[i * step];
+        }
+        for (int64_t i = 0; i < count; i++)
+            totals[done + i].real = sums[i];
+    }
+}
+
 static void fold_task(void *data, int64_t index) {
     const reduction *self = data;
     int64_t piece = index / self->groups, first = index % self->groups * self->group,
@@ -116,7 +140,9 @@ static void fold_task(void *data, int64_t index) {
     total *totals = self->totals + piece * self->results + first, empty = identity(self);
     for (int64_t i = 0; i < results; i++)
         totals[i] = empty;
-    if (length > 0 && self->by_rows)
+    if (self->length <= FEW_TERMS && self->fold == FOLD_SUM && self->dtype == MOTH_FLOAT32)
+        add_few(self, totals, first, results);
+    else if (length > 0 && self->by_rows)
         fold_tile(self, totals, first, results, start, length);
     else if (length > 0)
         fold_tile(self, totals, start, length, first, results);

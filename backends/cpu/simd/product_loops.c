@@ -32,7 +32,7 @@ enum { DOT_DEPTH = VECTOR_BYTES > 16 ? 4096 : 2048 };
 
 /* The even or the odd elements of two vectors of T. The indices count lanes of 4 bytes. */
 typedef int32_t lanes __attribute__((vector_size(VECTOR_BYTES)));
-#define LANE(j, odd) (2 * (j) - (j) % (sizeof(T) / 4) + (odd) * (sizeof(T) / 4))
+#define LANE(j, odd) (2 * (j) - (j) % (int)(sizeof(T) / 4) + (odd) * (int)(sizeof(T) / 4))
 #define LANES_16(j, odd) LANE(j, odd), LANE((j) + 1, odd), LANE((j) + 2, odd), LANE((j) + 3, odd)
 #define LANES_32(j, odd) LANES_16(j, odd), LANES_16((j) + 4, odd)
 #define LANES_64(j, odd) LANES_32(j, odd), LANES_32((j) + 8, odd)

@@ -338,7 +338,7 @@ bool accept(nest *self) {
 
 /* Each launch that is saved counts, however small. A thread has a whole total, so few would leave the GPU
  * idle. */
-const nest_backend BACKEND = {1, 512, MAX_NODES, accept};
+const nest_backend BACKEND = {1, 512, 0, MAX_NODES, accept};
 
 } // namespace
 

@@ -1,12 +1,36 @@
 --- Fused kernels against the same ops one by one. Each program takes a while to compile.
 local helpers = require("spec.support.helpers")
 local moth = require("moth")
+local nests = require("spec.support.nests")
 local programs = require("spec.support.programs")
 
-describe("a chain on a GPU", function()
+describe("a loop nest on a GPU", function()
   it("gives the bits of its ops one by one", function()
     for seed = 1, tonumber(os.getenv("MOTH_SEEDS")) or 2 do
       moth.scope(programs.check_random, seed, "cuda", 12)
+    end
+  end)
+
+  it("agrees with plain ops on random views, joins and reductions", function()
+    for seed = 1, tonumber(os.getenv("MOTH_SEEDS")) or 4 do
+      local program = nests.program(seed, true)
+      local plain = nests.function_of(program)
+      program.device, program.size = "cuda", 0
+      local expected, compiled = nests.outcome(plain, program, 0), moth.compile(plain)
+      nests.compare(expected, nests.outcome(compiled, program, 0), 2e-4, "seed " .. seed)
+    end
+  end)
+
+  it("sums and counts over all pairs without storing them", function()
+    local function distances(x, y) return (x:unsqueeze(2) - y:roll(1, 1)):square():sum(3) end
+    local x, y = moth.randn({ 520, 3 }), moth.randn({ 9, 3 })
+    for _, fn in ipairs({
+      function(a, b) return distances(a, b):amin(2) end,
+      function(a, b) return distances(a, b):lt(2):sum(2) end,
+    }) do
+      local compiled = moth.compile(fn)
+      helpers.close(fn(x, y), compiled(x:to("cuda"), y:to("cuda")):to("cpu"), 1e-6)
+      assert.is_true(moth.compile_stats(compiled).kernels <= 2)
     end
   end)
 

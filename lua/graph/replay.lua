@@ -167,7 +167,7 @@ local function check_input(index, value, given, named)
       and given:device() == value.device
   for dim, size in ipairs(shape) do
     local name = fits and value.dynamic and value.dynamic[dim]
-    fits = fits and (name or size == value.shape[dim])
+    fits = fits and (name and true or size == value.shape[dim])
     if name and name ~= "" then
       named[name] = named[name] or { size = size, dim = dim, index = index }
       local first = named[name]

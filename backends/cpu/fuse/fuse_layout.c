@@ -20,7 +20,7 @@ static int folded_block_axis(const nest *source) {
         return 0;
     int axis =
         source->shape[source->ndim - 1] >= SHORTEST_FOLDED ? source->ndim - 1 : longest_axis(source, ~0U);
-    return axis > 0 ? axis : 0;
+    return axis > 0 && axis < MOTH_MAX_DIMS ? axis : 0;
 }
 
 bool layout_folds_rows(const nest *source) {

@@ -185,8 +185,8 @@ local function value_of(t, self)
   if earlier and (before == t or data and repeats(data, earlier.literals[before], self.twins)) then
     value = earlier.captured_values[position]
   elseif self.guide and not earlier then
-    value = self.guide.inputs[#self.inputs + position]
-    value = value and code > 0 and value.signature == code and value
+    local known = self.guide.inputs[#self.inputs + position]
+    if known and code > 0 and known.signature == code then value = known end
   end
   if not value then
     value = form.value({ shape = native.shape(t), dtype = t:dtype(), device = t:device(), is_captured = true })

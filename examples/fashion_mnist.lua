@@ -27,7 +27,8 @@ moth.seed(1)
 local nn = moth.nn
 local model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)):to(device)
 local parameters = distributed.broadcast_module(model):parameters()
-local optimizer = moth.optim.Adam(parameters, { lr = 1e-3 })
+-- Where a gradient nearly cancels, Adam multiplies its rounding error by lr / eps, and that differs between rank counts.
+local optimizer = moth.optim.Adam(parameters, { lr = 1e-3, eps = 1e-7 })
 local saved = { model = model, optimizer = optimizer }
 
 local epochs_done = 0

@@ -42,6 +42,13 @@ static const char *push_name(lua_State *L, const char *argument) {
     return lua_tostring(L, -1);
 }
 
+/* Empties the lines that are only a comment, unless that would change the bytecode. */
+static const char UNCOMMENT[] =
+    "local text = ...\n"
+    "local bare = ('\\n' .. text):gsub('\\n *%-%-[^\\n]*', '\\n'):sub(2)\n"
+    "local function code(of) return string.dump(loadstring(of, '') or loadstring('')) end\n"
+    "return code(bare) == code(text) and bare or text";
+
 /* Returns NULL, or what went wrong. */
 static const char *print_row(lua_State *L, const char *path, bool strip) {
     size_t size, bytecode_size;
@@ -59,6 +66,11 @@ static const char *print_row(lua_State *L, const char *path, bool strip) {
     lua_pushboolean(L, strip);
     lua_call(L, 2, 1);
     const char *bytecode = lua_tolstring(L, -1, &bytecode_size);
+    if (luaL_loadstring(L, UNCOMMENT) != 0)
+        return lua_tostring(L, -1);
+    lua_pushlstring(L, text, size);
+    lua_call(L, 1, 1);
+    text = lua_tolstring(L, -1, &size);
     printf("{\"%s\", \"%s\",\n", module, chunk_name);
     if (strip)
         printf("NULL,\n");

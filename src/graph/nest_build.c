@@ -335,10 +335,10 @@ static void build(builder *self, const int *stored, int count) {
             instance_for(self, stored[i], whole_site(self, stored[i], component));
     }
     ask_for_all(self, stored[count - 1]);
-    for (int *low = made->ops.items, *high = low + made->ops.count; low < --high; low++) {
-        int op = *low;
-        *low = *high;
-        *high = op;
+    for (int low = 0, high = made->ops.count - 1; low < high; low++, high--) {
+        int op = made->ops.items[low];
+        made->ops.items[low] = made->ops.items[high];
+        made->ops.items[high] = op;
     }
     for (int k = 0; k < made->ops.count && !fails(self, true, 0); k++) {
         int op = made->ops.items[k];

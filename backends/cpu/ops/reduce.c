@@ -140,7 +140,7 @@ static void fold_task(void *data, int64_t index) {
     total *totals = self->totals + piece * self->results + first, empty = identity(self);
     for (int64_t i = 0; i < results; i++)
         totals[i] = empty;
-    if (self->length <= FEW_TERMS && self->fold == FOLD_SUM && self->dtype == MOTH_FLOAT32)
+    if (length > 0 && self->length <= FEW_TERMS && self->fold == FOLD_SUM && self->dtype == MOTH_FLOAT32)
         add_few(self, totals, first, results);
     else if (length > 0 && self->by_rows)
         fold_tile(self, totals, first, results, start, length);

@@ -23,7 +23,7 @@ describe("a loop nest on a GPU", function()
 
   it("sums and counts over all pairs without storing them", function()
     local function distances(x, y) return (x:unsqueeze(2) - y:roll(1, 1)):square():sum(3) end
-    local x, y = moth.randn({ 520, 3 }), moth.randn({ 9, 3 })
+    local x, y = moth.randn({ 520, 3 }), moth.randn({ 30, 3 })
     for _, fn in ipairs({
       function(a, b) return distances(a, b):amin(2) end,
       function(a, b) return distances(a, b):lt(2):sum(2) end,
@@ -59,7 +59,7 @@ describe("a loop nest on a GPU", function()
   it("follows a change of strides under one plan", function()
     local function blend(a, b) return (a * 2 + b):neg() end
     local step, x = moth.compile(blend), moth.rand({ 4, 4 }):to("cuda")
-    for _, other in ipairs({ x + 1, (x + 1):t(), (x + 1)[1], x + 2 }) do
+    for _, other in ipairs({ x + 1, (x + 1):t(), (x + 1)[1]:expand({ 4, 4 }), x + 2 }) do
       helpers.close(blend(x, other):to("cpu"), step(x, other):to("cpu"), 0)
     end
     assert.same({ calls = 4, plans = 1, kernels = 1, breaks = {} }, moth.compile_stats(step))

@@ -27,7 +27,7 @@ moth.seed(1)
 local nn = moth.nn
 local model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)):to(device)
 local parameters = distributed.broadcast_module(model):parameters()
--- Where a gradient nearly cancels, Adam multiplies its rounding error by lr / eps, and that differs between rank counts.
+-- Where a gradient nearly cancels, Adam multiplies its rounding error by lr / eps, and that error depends on the ranks.
 local optimizer = moth.optim.Adam(parameters, { lr = 1e-3, eps = 1e-7 })
 local saved = { model = model, optimizer = optimizer }
 

@@ -6,6 +6,9 @@ local moth = require("moth")
 
 local CALLS = 9
 
+--- Whole numbers, whose sum has the same bits in the order of a fused reduction.
+local function whole(t) return (t:clamp(-99, 99) * 1024):round() end
+
 --- Each takes the world, two square tensors and a small integer. Most give another such tensor.
 local STEPS = {
   function(_, a, b) return a + b end,
@@ -19,7 +22,7 @@ local STEPS = {
   function(_, a, b) return moth.where(a:lt(b), a, -0.8 * b) end,
   function(w, a) return a:clamp(-w.number, 3) end,
   function(_, a, b) return b + a:amax(1, true) end,
-  function(_, a, b) return a:mean() * b end,
+  function(_, a, b) return whole(a):mean() / 1024 * b end,
   function(_, a, b) return a:matmul(b):tanh() end,
   function(_, a) return a:softmax(2) end,
   function(_, a) return (a:sort(2)) end,
@@ -73,7 +76,7 @@ local STEPS = {
   end,
   function(w, a, b)
     local late = a * 3 + 1
-    if w.call == CALLS - 1 then w.seen[#w.seen + 1] = b:sum():item() + late:sum():item() end
+    if w.call == CALLS - 1 then w.seen[#w.seen + 1] = whole(b):sum():item() + whole(late):sum():item() end
     return a
   end,
   function(w, a)

@@ -55,7 +55,7 @@ static bool must_be_stored(const decision *self, const tape_buffer *made) {
  * op. And a recipe must not hold much more memory than it saves. */
 static bool suits_a_recipe(const decision *self, const tape_buffer *made, bool is_safe) {
     const tape_op *maker = self->tape->ops.items[made->maker];
-    if (op_may_fuse(maker->op) || maker->is_expanded || maker->kind == KIND_SHORT_FOLD)
+    if (op_may_fuse(maker->op) || maker->is_expanded)
         return maker->op != op_clone;
     FOR_EACH_ACCESS(each, self->tape, made->maker) {
         if (each->tensor->numel > target_of(self->tape, made->maker)->tensor->numel)
@@ -64,12 +64,20 @@ static bool suits_a_recipe(const decision *self, const tape_buffer *made, bool i
     return !is_safe;
 }
 
+/* A short reduction is stored while the script holds it, which depends on the collector. To store it always
+ * costs less than to choose the kernels again and again. */
+static bool is_stored_as_before(const decision *self, const tape_buffer *made) {
+    const tape_op *maker = self->tape->ops.items[made->maker];
+    return maker->kind == KIND_SHORT_FOLD && !maker->is_expanded && self->plan->ops[made->maker].was_stored &&
+           self->recorder->owner != &self->recorder->graphs;
+}
+
 /* All the ops that read what a buffer holds in the end have been seen by now. */
 static fate fate_of(const decision *self, const tape_buffer *made) {
     if (!made->is_held && made->recipe_depth == 0) {
         result_use *use = &self->plan->ops[made->maker].use;
         *use = *use == USE_READ ? USE_READ : USE_DISCARDED;
-        return FATE_DROPPED;
+        return is_stored_as_before(self, made) ? FATE_STORED : FATE_DROPPED;
     }
     if (must_be_stored(self, made))
         return FATE_STORED;

@@ -115,7 +115,9 @@ describe("a graph", function()
     for _ = 1, 20 do
       y = y:tanh()
     end
-    y:sum():backward()
+    local loss = y:sum()
+    collectgarbage() -- clears the unused part of the Lua stack, where an earlier call may have left an old `y`
+    loss:backward()
     assert.is_true(at_the_end - before <= 4 * 4 * SIZE)
   end)
 

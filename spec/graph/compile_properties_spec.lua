@@ -138,14 +138,6 @@ local STEPS = {
   end,
 }
 
-local function new_random(seed)
-  local state = seed * 7919 % 2147483647
-  return function(count)
-    state = state * 48271 % 2147483647
-    return math.floor(state / 7) % count + 1
-  end
-end
-
 local function inner(a, b) return (a * 2 + b):sin() end
 
 local function new_world(size, compile)
@@ -224,7 +216,7 @@ local function outcome(program, seed, compile)
 end
 
 local function check_seed(seed)
-  local program = new_program(new_random(seed))
+  local program = new_program(helpers.new_random(seed))
   local expected = outcome(program, seed, function(fn) return fn end)
   local got, plans = outcome(program, seed, moth.compile)
   assert(#got >= #expected - 1)

@@ -40,14 +40,6 @@ local STEPS = {
 }
 
 --- A linear congruential generator, so that a seed means the same everywhere.
-local function new_random(seed)
-  local state = seed * 7919 % 2147483647
-  return function(count)
-    state = state * 48271 % 2147483647
-    return math.floor(state / 7) % count + 1
-  end
-end
-
 --- Two arguments, which may overlap each other or the captured tensor.
 local function new_world(size, seed, overlap)
   local generator = moth.generator(seed)
@@ -104,7 +96,7 @@ local function check(what, seed, expected, got)
 end
 
 local function check_seed(seed)
-  local random = new_random(seed)
+  local random = helpers.new_random(seed)
   local size = ({ 2, 3, 5, 70 })[random(4)] -- the last is large enough to be fused
   local program, overlap, number = new_program(random, size), random(4), ({ 2, 0.3, -1.5 })[random(3)]
   local function outcome(call)

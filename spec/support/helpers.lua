@@ -74,6 +74,15 @@ function helpers.saved_and_loaded(graph)
   return loaded
 end
 
+--- A function that draws from 1 to `count`, apart from Moth's and Lua's generators.
+function helpers.new_random(seed)
+  local state = seed * 7919 % 2147483647
+  return function(count)
+    state = state * 48271 % 2147483647
+    return math.floor(state / 7) % count + 1
+  end
+end
+
 --- The folder of the build under test.
 helpers.build = os.getenv("MOTH_BUILD") or "build"
 

@@ -1,5 +1,6 @@
 --- Seeded random programs of what a loop nest can hold: maps, views, broadcasts, pads, joins, rolls, gathers,
 --- reductions and writes. A program works at any sizes, so that one plan meets several.
+local helpers = require("spec.support.helpers")
 local moth = require("moth")
 
 local nests = {}
@@ -85,14 +86,6 @@ local WRITES = {
 }
 local FIRST_SUM = #SMOOTH - 3
 
-local function new_random(seed)
-  local state = seed * 7919 % 2147483647
-  return function(count)
-    state = state * 48271 % 2147483647
-    return math.floor(state / 7) % count + 1
-  end
-end
-
 local SHAPES = {
   function(n, m) return { { n, m }, { n, m }, { m }, { n, 1 } } end,
   function(n, m, tail) return { { n, m, tail }, { n, m, tail }, { tail }, { n, m, 1 } } end,
@@ -127,7 +120,7 @@ end
 
 --- Sums are rounded in other ways when they are fused, so nothing that jumps comes after one.
 function nests.program(seed, has_writes)
-  local random = new_random(seed)
+  local random = helpers.new_random(seed)
   local program = { seed = seed, shapes = random(#SHAPES), size = random(#SIZES), tail = 1 + random(3) }
   program.dtype = random(4) == 1 and "float64" or "float32"
   local values, has_sums = moth.map(nests.inputs(program, 0), on_meta), false

@@ -57,7 +57,7 @@ describe("generated loops", function()
       end
       print(select(2, moth.wait_for_loops()))
     ]]
-    assert.is_true(tonumber(run(code:format(compiler), "", "LUA_PATH='./?.lua;;'")) > 8)
+    assert.is_true(tonumber(run(code:format(compiler), "")) > 8)
   end)
 
   it("are compiled in the background once they are busy, and kept in a private folder", function()

@@ -308,10 +308,10 @@ static void add_store(builder *self, int op, int site, int node) {
     into->stores[into->store_count++] =
         (nest_store){node, stream, folds ? fold_of(own->op) : NEST_EACH, 1 + (folds && is_mean(self, op)),
                      find_load(self, target->view, site)};
-    const placement *at = &self->made->sites.items[site].at;
-    into->folds_pairs |= folds && own->folds_pairs;
-    for (int d = 0; folds && d < at->ndim; d++)
-        into->reduced |= own->dims >> d & 1 && at->axis[d] >= 0 ? 1U << at->axis[d] : 0;
+    if (folds) {
+        into->folds_pairs |= own->folds_pairs;
+        into->reduced |= place_axes(&self->made->sites.items[site].at, own->dims);
+    }
 }
 
 /* A reduction that takes the tail away too folds its components first. */

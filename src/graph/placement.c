@@ -55,6 +55,13 @@ bool place_is_whole(const placement *self, const moth_tensor *x, int axes) {
     return seen == axes && !self->is_ranged;
 }
 
+unsigned place_axes(const placement *at, unsigned dims) {
+    unsigned axes = 0;
+    for (int d = 0; d < at->ndim; d++)
+        axes |= dims >> d & 1 && at->axis[d] >= 0 ? 1U << at->axis[d] : 0;
+    return axes;
+}
+
 bool places_equal(const placement *a, const placement *b) {
     bool equal = a->ndim == b->ndim;
     for (int d = 0; equal && d < a->ndim; d++)

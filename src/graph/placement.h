@@ -58,6 +58,9 @@ void place_whole(placement *self, const moth_tensor *x, int component);
 /* Whether a place is that of place_whole, for `axes` axes, but perhaps for its tail. */
 bool place_is_whole(const placement *self, const moth_tensor *x, int axes);
 
+/* The axes along which some dimensions run. Both have a bit for each. */
+unsigned place_axes(const placement *at, unsigned dims);
+
 bool places_equal(const placement *a, const placement *b);
 
 /* An op's value is made of **slots**: its arguments, the terms of a short reduction or the parts of a join.

@@ -147,13 +147,6 @@ typedef struct operand {
     int first_inline; /* the first that can inline it, or -1 */
 } operand;
 
-static unsigned axes_of(const placement *at, unsigned dims) {
-    unsigned axes = 0;
-    for (int d = 0; d < at->ndim; d++)
-        axes |= dims >> d & 1 && at->axis[d] >= 0 ? 1U << at->axis[d] : 0;
-    return axes;
-}
-
 static operand look_at(scheduler *self, int op, int slot) {
     tape *recorded = self->tape;
     const tape_op *own = recorded->ops.items[op];
@@ -189,7 +182,7 @@ static operand look_at(scheduler *self, int op, int slot) {
         return found;
     bool is_large = maker->is_expanded && map.is_whole && !at.is_ranged && !is_stored(buffer);
     tree all = tree_of(self, source, op, is_large ? most_cost(self, op) : CHEAP >> self->shrinking);
-    if (!all.has_loads || (axes_of(&of_source, ~0U) == (1U << axes) - 1 && !is_stored(buffer)))
+    if (!all.has_loads || (place_axes(&of_source, ~0U) == (1U << axes) - 1 && !is_stored(buffer)))
         found.first_inline = all.first_kernel;
     return found;
 }
@@ -203,8 +196,9 @@ static unsigned reduced_axes(const tape *recorded, int op) {
     const tape_op *own = recorded->ops.items[op];
     placement at;
     place_whole(&at, loop_tensor(recorded, op), 0);
-    return own->kind == KIND_LONG_FOLD ? axes_of(&at, own->dims) | (unsigned)own->folds_pairs << MOTH_MAX_DIMS
-                                       : 0;
+    return own->kind == KIND_LONG_FOLD
+               ? place_axes(&at, own->dims) | (unsigned)own->folds_pairs << MOTH_MAX_DIMS
+               : 0;
 }
 
 static bool writes_in_place(const tape *recorded, int op) {

@@ -55,8 +55,9 @@ end
 ---@param inputs moth.Tensor[]
 ---@return boolean
 function scan.is_watched(inputs)
-  for i = select("#", native.included()), 1, -1 do
-    local handlers = handler_tables.all[select(i, native.included())]
+  local included = { native.included() }
+  for i = #included, 1, -1 do
+    local handlers = handler_tables.all[included[i]]
     if handlers.rehearses then return false end
     local is_transform = handlers.kind == "level" and (handlers.key.recorder or handlers.name == "vmap")
     if not (is_transform or handlers.keeps_scans) then return true end

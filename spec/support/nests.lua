@@ -7,7 +7,11 @@ local nests = {}
 
 local MOST_ELEMENTS = 400000
 
-local function dim_of(t, k) return k % t:ndim() + 1 end
+--- Raises for a 0-d tensor, where the remainder is NaN: LuaJIT's interpreter and its compiler differ on a loop to NaN.
+local function dim_of(t, k)
+  assert(t:ndim() > 0, "a 0-d tensor has no dimension")
+  return k % t:ndim() + 1
+end
 
 local function dims_of(t, k)
   local dims = {}

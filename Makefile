@@ -15,7 +15,8 @@
 BUILD ?= build
 TOOLS ?= build/tools
 # A small op crosses many files, so the library is optimised as a whole. Other compilers than GCC need LTO= here.
-LTO ?= -flto=auto
+# On x86, GCC would clear a small struct by `rep stos`, which takes a tenth of a small op to start.
+LTO ?= -flto=auto $(if $(IS_SMALL),,$(if $(filter x86_64%,$(MACHINE)),-mstringop-strategy=libcall))
 PKG_CONFIG ?= pkg-config
 HOST_CC ?= $(CC)
 OBJCOPY ?= objcopy

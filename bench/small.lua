@@ -5,43 +5,59 @@ local timing = require("timing")
 local here = arg[0]:match("^(.*/)") or "./"
 
 local FRAME = 20 -- ops in one scope
-local a, b = moth.rand({ 4 }), moth.rand({ 4 })
+local a, b, m = moth.rand({ 4 }), moth.rand({ 4 }), moth.rand({ 4, 4 })
+local plain = b
 
-local function adds()
+--- Each runs FRAME ops. In the mix, each op has `a`, `b` or a result of those, which a wrapper's row wraps.
+local FRAMES = {}
+
+function FRAMES.add()
   for _ = 1, FRAME do
     local _ = a + b
   end
 end
 
+function FRAMES.mix()
+  for _ = 1, FRAME / 10 do
+    local x = (a * 0.5 + plain):tanh()
+    local y = (x - b):relu() / plain
+    local _, _ = (x * y):sum(), m:matmul(-y)
+  end
+end
+
 local work = {}
 
+---@param ops "add"|"mix"
 ---@param how? "scope"|"jit-off"
 ---@return number
-function work.add(how)
+function work.plain(ops, how)
   if how == "jit-off" then
     jit.off()
     moth.configure({})
   end
-  return timing.best(how == "scope" and function() moth.scope(adds) end or adds) / FRAME
+  local frame = FRAMES[ops]
+  return timing.best(how == "scope" and function() moth.scope(frame) end or frame) / FRAME
 end
 
 ---@param count integer
+---@param ops "add"|"mix"
 ---@param how? "scope"|"jit-off"
 ---@return number
-function work.modes(count, how)
-  if count == 0 then return work.add(how) end
+function work.modes(count, ops, how)
+  if count == 0 then return work.plain(ops, how) end
   local mode = moth.mode({ name = "forwarding", fallback = function(_, call) return call:forward() end })
-  return moth.with(mode, work.modes, count - 1, how)
+  return moth.with(mode, work.modes, count - 1, ops, how)
 end
 
+---@param ops "add"|"mix"
 ---@param how? "scope"
-function work.wrapper(how)
+function work.wrapper(ops, how)
   local Forwarding = moth.wrapper({
     name = "forwarding",
     fallback = function(self, call) return self:wrap(self:unwrap(call):forward()) end,
   })
   a, b = Forwarding:wrap(a), Forwarding:wrap(b)
-  return work.add(how)
+  return work.plain(ops, how)
 end
 
 --- 40 functions of 10 call sites each, under LuaJIT's default limits. A flush of the trace cache is a failure.
@@ -55,7 +71,7 @@ function work.call_sites()
     source[#source + 1] = "_ = " .. calls[site % #calls + 1] .. (site % 10 == 9 and " end" or "")
   end
   source[#source + 1] = "return function() for p = 1, #parts do parts[p]() end end"
-  local m, i, flushes = moth.rand({ 4, 4 }), moth.randperm(4), 0
+  local i, flushes = moth.randperm(4), 0
   local program = assert(loadstring(table.concat(source, "\n")))(moth, a, b, m, i, a:gt(b), a:clone())
   require("jit.opt").start("maxmcode=512", "maxtrace=1000")
   jit.flush()

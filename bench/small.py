@@ -14,15 +14,21 @@ from timing import best
 DATA = Path("/usr/share/datasets/fashion-mnist")
 FRAME = 20
 
-a, b = torch.rand(4), torch.rand(4)
+a, b, m = torch.rand(4), torch.rand(4), torch.rand(4, 4)
 
 
-def add(x: torch.Tensor = a, y: torch.Tensor = b) -> float:
-    def adds() -> None:
+def plain(ops: str, p: torch.Tensor = a, q: torch.Tensor = b) -> float:
+    def add() -> None:
         for _ in range(FRAME):
-            x + y
+            p + q
 
-    return best(adds) / FRAME
+    def mix() -> None:
+        for _ in range(FRAME // 10):
+            x = (p * 0.5 + b).tanh()
+            y = (x - q).relu() / b
+            (x * y).sum(), m.matmul(-y)
+
+    return best(add if ops == "add" else mix) / FRAME
 
 
 class ForwardingMode(TorchDispatchMode):
@@ -30,11 +36,11 @@ class ForwardingMode(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def modes(count: int) -> float:
+def modes(count: int, ops: str) -> float:
     if count == 0:
-        return add()
+        return plain(ops)
     with ForwardingMode():
-        return modes(count - 1)
+        return modes(count - 1, ops)
 
 
 class Forwarding(torch.Tensor):
@@ -53,14 +59,14 @@ class Forwarding(torch.Tensor):
         return cls(func(*[x.inner if isinstance(x, cls) else x for x in args], **(kwargs or {})))
 
 
-def wrapper() -> float:
-    return add(Forwarding(a), Forwarding(b))
+def wrapper(ops: str) -> float:
+    return plain(ops, Forwarding(a), Forwarding(b))
 
 
 def call_sites() -> float:
     lines = (Path(__file__).parent / "call_sites.txt").read_text().splitlines()
     calls = [line.split(" | ")[1] for line in lines if not line.startswith("#")]
-    names = dict(torch=torch, F=F, a=a, b=b, m=torch.rand(4, 4), i=torch.randperm(4), k=a > b, w=a.clone())
+    names = dict(torch=torch, F=F, a=a, b=b, m=m, i=torch.randperm(4), k=a > b, w=a.clone())
     exec("def program():\n" + "".join(f"    {calls[site % len(calls)]}\n" for site in range(400)), names)
     return best(names["program"]) / 400
 

@@ -15,7 +15,8 @@ local tensor = require("moth.internal.tensor")
 local getmetatable, setmetatable, rawget, type, unpack = getmetatable, setmetatable, rawget, type, unpack
 local Tensor, state, adopt, abs, floor = native.Tensor, native.state, tensor.adopt, math.abs, math.floor
 local quick_call, native_call, native_forward, leave = native.quick_call, native.call, native.forward, native.leave
-local try_call, take_pending, by_id = native.try_call, native.take_pending, ops.by_id
+local try_call, enter_pending, take_pending = native.try_call, native.enter_pending, native.take_pending
+local by_id = ops.by_id
 local quick_list, end_trace, xpcall, keep_frames = native.quick_list, native.end_trace, xpcall, native.keep_frames
 local composites, all_tables, finish_handler =
   handler_tables.composites.by_op, handler_tables.all, native.finish_handler
@@ -25,8 +26,7 @@ local dispatch = {}
 local C = native.constants
 local FALLBACK, COMPOSITE, IN_PLACE, SCRIPTED = C.ROUTE_FALLBACK, C.ROUTE_COMPOSITE, C.QUICK_IN_PLACE, C.QUICK_SCRIPTED
 local NIL, TENSOR, NUMBER, BOOLEAN = C.QUICK_NIL, C.QUICK_TENSOR, C.QUICK_NUMBER, C.QUICK_BOOLEAN
-local BOXED, LIST = C.QUICK_BOXED, C.QUICK_LIST
-
+local BOXED, LIST, ROUTES, DEPTHS = C.QUICK_BOXED, C.QUICK_LIST, C.QUICK_ROUTES, C.QUICK_DEPTHS
 local VIEW, OBSERVED, MARKS = C.QUICK_VIEW, C.QUICK_OBSERVED, C.QUICK_MARKS
 
 local use_ffi = true
@@ -157,28 +157,8 @@ function dispatch.keeping_derivative(handlers, decompose)
   return function(call) return (require("moth.internal.decompose_below")(handlers, call, decompose)) end
 end
 
---- Calls a handler, or a composite if `handlers` is false. If `call` is nil, the arguments are `a` to `d`. They are
---- boxed only here, so that compiled code need not make a call that is just read and forwarded.
----@param handler function
----@param handlers moth.HandlerTable|false
----@param call moth.Call?
----@param op moth.Op
-local function call_handler(handler, handlers, call, op, a, b, c, d)
-  if call then
-    a, b, c = rawget(call, 1), rawget(call, 2), rawget(call, 3)
-  else
-    call = setmetatable({ a, b, c, d }, op) --[[@as moth.Call]]
-  end
-  local result = handler(handlers and handlers.key or call, call)
-  if op.returns_new_tensor then
-    local own = result == a or result == b or result == c or (op.many_tensors and results.is_among(call, result))
-    if own then result = results.distinct(result, handlers) end
-  end
-  if op.gives_view and handlers and handlers.kind ~= "mode" then results.set_base(op, result, a) end
-  return result
-end
-
---- Calls the handler and leaves its frame. Returns the result, and whether that needs no more work.
+--- Calls a handler, or a composite if `handlers` is false, and leaves its frame. If `call` is nil, the arguments are `a`
+--- to `d`. They are boxed only here, so that compiled code need not make a call that is just read and forwarded.
 ---
 --- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
 --- a trace can stop. Other traces then jump to this function's instead of each taking a copy of the handler.
@@ -187,13 +167,20 @@ end
 ---@param call moth.Call?
 ---@param op moth.Op
 ---@return any result
----@return boolean is_usual
+---@return boolean is_usual the result needs no more work
 local function attempt(stack, depth, handler, handlers, call, op, a, b, c, d)
-  local result = call_handler(handler, handlers, call, op, a, b, c, d)
-  local usual = op.returns_new_tensor
-    and not (handlers and handlers.kind == "backend")
-    and getmetatable(result) == Tensor
-  return result, (leave(stack, depth, usual and result._handle))
+  if call then
+    a, b, c = call[1], call[2], call[3]
+  else
+    call = setmetatable({ a, b, c, d }, op) --[[@as moth.Call]]
+  end
+  local result = handler(handlers and handlers.key or call, call)
+  local kind, is_new = handlers and handlers.kind, op.returns_new_tensor
+  if is_new and (result == a or result == b or result == c or op.many_tensors and results.is_among(call, result)) then
+    result = results.distinct(result, handlers)
+  end
+  if kind and kind ~= "mode" and op.gives_view then results.set_base(op, result, a) end
+  return result, (leave(stack, depth, is_new and kind ~= "backend" and getmetatable(result) == Tensor and result._handle))
 end
 
 --- Runs the handler or composite that C chose, in the frame that C entered. The call is boxed, or else `a` to `d`.
@@ -232,7 +219,7 @@ end
 local function finish(value, key, route, stack, depth)
   if key == true then return (native.resume_call(value, route)) end
   if not route then return (observed(value, key)) end
-  return (run(value, getmetatable(value), key, route, stack, depth))
+  return run(value, getmetatable(value), key, route, stack, depth)
 end
 
 --- Runs the chosen handler or composite for a call that native code has made.
@@ -243,21 +230,38 @@ function native.run(call, ...)
   return (run(call, getmetatable(call), ...))
 end
 
---- Runs the Lua handler that the FFI entry selected. Returns nil if the call must go through `native.call` instead.
+--- Calls an op through a lua_CFunction, with all its arguments in schema order.
+---@param op moth.Op
+---@param call moth.Call
+---@return any
+local function call_boxed(op, call)
+  local value, key, route, stack, depth = native_forward(op.id, call)
+  if key then return finish(value, key, route, stack, depth) end
+  return value
+end
+
+--- Runs the Lua handler that the FFI entry selected. The interpreter returns through each frame that is under a
+--- handler, so the calls that lead to one are tail calls.
 ---@param op moth.Op
 ---@param forwarding boolean
 ---@param list table? what `b` is a copy of, if that has yet to be checked for stray keys
----@return moth.Tensor?
+---@return moth.Tensor
 local function run_pending(op, forwarding, a, b, c, d, list)
   local defaults = op.defaults
   local lacks_list = b == nil and op.takes_sizes and defaults[2] == nil
-  if op.has_list and type(b) ~= "table" and not lacks_list then return nil end -- a number may have to become one
-  local key, route, stack, depth = take_pending(forwarding, list)
-  if not key then return nil end
+  local is_boxable = not op.has_list or type(b) == "table" or lacks_list -- a number may have to become a list
+  local entered = is_boxable and not list and enter_pending(state, forwarding) or 0
+  local choice = floor(entered / DEPTHS)
+  local key = floor(choice / ROUTES)
+  local route, stack, depth = choice - key * ROUTES, true, entered - choice * DEPTHS
+  if entered == 0 then
+    key, route, stack, depth = take_pending(is_boxable, forwarding, list)
+    if not key then return call_boxed(op, { a, list or b, c, d }) end
+  end
   if b == nil then b = defaults[2] end
   if c == nil then c = defaults[3] end
   if d == nil then d = defaults[4] end
-  return (run(nil, op, key, route, stack, depth, a, b, c, d))
+  return run(nil, op, key, route, stack, depth, a, b, c, d)
 end
 
 --- Maps a non-number to 0.5, so that C's integer check rejects the list.
@@ -277,7 +281,7 @@ local function try_with_list(id, forwarding, a, list, c, d)
   local result, scripted = try_quick(id, forwarding and BOXED + LIST or LIST, a, nil, c, d)
   if not scripted then return result end
   if result then return (observe_quick(by_id[id], result, a, { p, q, r, s, t, u }, c, d)) end
-  return (run_pending(by_id[id], forwarding, a, { p, q, r, s, t, u }, c, d, not forwarding and list or nil))
+  return run_pending(by_id[id], forwarding, a, { p, q, r, s, t, u }, c, d, not forwarding and list or nil)
 end
 
 --- Calls the op again on the call's arguments, choosing keys afresh.
@@ -288,13 +292,15 @@ function dispatch.forward(call)
   if not (op and op.tensor_args) then errors.raise("forward: call it with a colon, as call:forward()") end
   local written = op.written_args and call._written
   if written and written.mode then results.check_written(call, written) end
-  local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
-  local listed = use_ffi and op.takes_sizes and try_with_list(op.id, true, a, b, c, d)
-  if listed then return listed end
-  if use_ffi and op.is_quick then
-    local result, scripted = try_quick(op.id, BOXED, a, b, c, d)
-    if scripted then result = result and observe_quick(op, result, a, b, c, d) or run_pending(op, true, a, b, c, d) end
-    if result then return result end
+  if use_ffi then
+    local a, b, c, d = rawget(call, 1), rawget(call, 2), rawget(call, 3), rawget(call, 4)
+    local listed = op.takes_sizes and try_with_list(op.id, true, a, b, c, d)
+    if listed then return listed end
+    if op.is_quick then
+      local result, scripted = try_quick(op.id, BOXED, a, b, c, d)
+      if scripted then result = result and observe_quick(op, result, a, b, c, d) or run_pending(op, true, a, b, c, d) end
+      if result then return result end
+    end
   end
   local value, key, route, stack, depth = native_forward(op.id, call)
   if key then value = finish(value, key, route, stack, depth) end
@@ -351,13 +357,22 @@ end
 ---@param id integer
 ---@param slow function
 ---@return function
-local function quick_entry(id, slow)
+local function quick_entry(id, slow, is_single)
   return function(a, b, c, d, e, f, ...) -- luacheck: no unused
     if use_ffi and e == nil and f == nil then
       local result, scripted = try_quick(id, 0, a, b, c, d)
       if scripted and result then return (observe_quick(by_id[id], result, a, b, c, d)) end
-      if scripted then result = run_pending(by_id[id], false, a, b, c, d) end
+      if scripted then return (run_pending(by_id[id], false, a, b, c, d)) end
       if result then return result end
+    elseif is_single and c == nil and d == nil and e == nil and f == nil then
+      local value, key, route, stack, depth
+      if b == nil then
+        value, key, route, stack, depth = native_call(id, a)
+      else
+        value, key, route, stack, depth = native_call(id, a, b)
+      end
+      if key then return (finish(value, key, route, stack, depth)) end
+      return value
     end
     return (slow(a, b, c, d, e, f))
   end
@@ -415,7 +430,7 @@ function dispatch.entry(set, fixed)
   if not (fixed and op.result_count == 1 and op.arg_count <= C.QUICK_ARGS) then return general_entry(set) end
   local slow = set[2] and general_entry(set) or (op.is_sized and sized_entry or small_entry)(op.id)
   op.is_quick, op.takes_sizes = op.is_plain, op.is_sized
-  return op.is_quick and quick_entry(op.id, slow) or slow
+  return op.is_quick and quick_entry(op.id, slow, not set[2]) or slow
 end
 
 errors.roles[run], errors.roles[dispatch.forward], errors.roles[run_composite] = "handler", "proxy", "composite"

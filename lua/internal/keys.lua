@@ -12,6 +12,7 @@ local transform = require("moth.internal.call").transform
 
 local getmetatable, rawget, rawset = getmetatable, rawget, rawset
 local Tensor, state, native_wrap, adopt = native.Tensor, native.state, native.wrap, tensor.adopt
+local may_outlive, setmetatable = native.may_outlive, setmetatable
 local ndim = tensor.methods.ndim -- the true one, which C counts on, whatever a wrapper's method says
 
 local keys = {}
@@ -178,16 +179,20 @@ local function wrap_one(inner, handlers, fields)
     errors.raise("wrap: '%s' hides %d dimensions, but the tensor has %d", handlers.name, hidden, ndim(inner))
   end
   local handle = native_wrap(state, handlers.native, inner._handle, hidden)
-  if handle < 0 then
+  if handle == 0 then
     tensor.reject(inner, "wrap")
     errors.raise("wrap: out of memory")
   end
   local t = { _handle = 0, _handlers = false, inner = false } -- see Note [Table templates] in tensor.lua
-  t._handle, t._handlers, t.inner = handle, handlers, inner
-  adopt(t)
+  t._handle, t._handlers, t.inner = handle < 0 and -handle or handle, handlers, inner
+  if handle < 0 and not fields then
+    setmetatable(t, Tensor)
+  else
+    adopt(t)
+  end
   if handlers.below_autograd then note_low_holder(t, inner) end
   if fields then set_fields(t, fields) end
-  scope.note_link(t, inner)
+  if scope.is_open and may_outlive(state, t._handle, inner._handle) then scope.note_holder(t) end
   return t
 end
 
@@ -197,9 +202,11 @@ end
 ---@param fields table?
 ---@return T
 function Wrapper:wrap(value, fields)
-  local handlers = table_of(self, "wrap")
+  local handlers = getmetatable(self) -- the usual case calls no helper; see the note in dispatch.lua
+  if type(handlers) ~= "table" or not rawequal(rawget(handlers, "key"), self) then table_of(self, "wrap") end
   if handlers.is_shared then handler_tables.check_scripted(handlers, "wrap") end
-  errors.check(rawequal(fields, nil) or errors.is_table(fields), "wrap", "the fields", "a table", fields)
+  if not rawequal(fields, nil) then errors.check(errors.is_table(fields), "wrap", "the fields", "a table", fields) end
+  if getmetatable(value) == Tensor then return (wrap_one(value, handlers, fields)) end
   return (transform(value, wrap_one, handlers, fields))
 end
 
@@ -216,7 +223,16 @@ end
 ---@generic T
 ---@param value T
 ---@return T
-function Wrapper:unwrap(value) return (transform(value, unwrap_one, table_of(self, "unwrap"))) end
+function Wrapper:unwrap(value)
+  local handlers, op = getmetatable(self), getmetatable(value)
+  if type(handlers) ~= "table" or not rawequal(rawget(handlers, "key"), self) then table_of(self, "unwrap") end
+  if type(op) ~= "table" or not rawget(op, "is_small") then return (transform(value, unwrap_one, handlers)) end
+  local a, b, c = rawget(value, 1), rawget(value, 2), rawget(value, 3)
+  if getmetatable(a) == Tensor and rawget(a, "_handlers") == handlers then a = rawget(a, "inner") or unwrap_one(a, handlers) end
+  if getmetatable(b) == Tensor and rawget(b, "_handlers") == handlers then b = rawget(b, "inner") or unwrap_one(b, handlers) end
+  if getmetatable(c) == Tensor and rawget(c, "_handlers") == handlers then c = rawget(c, "inner") or unwrap_one(c, handlers) end
+  return (setmetatable({ a, b, c, (rawget(value, 4)) }, op))
+end
 
 ---@param t any
 ---@return boolean

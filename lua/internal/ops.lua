@@ -54,6 +54,7 @@ local new_table = require("table.new")
 ---@field returned_args table<integer, integer> for a result that is a written argument: its position
 ---@field has_list boolean some argument is a list
 ---@field many_tensors boolean some tensors may be in a list, or after the third argument
+---@field is_small boolean it is built in, has at most four arguments, writes none, and has not `many_tensors`
 ---@field returns_tensor boolean it returns one tensor, and nothing else
 ---@field returns_new_tensor boolean `returns_tensor`, and the op writes no argument
 ---@field gives_view boolean it is built in, and its result may be a view of its first argument, or a list of such
@@ -116,6 +117,7 @@ local function complete(op)
   end
   op.returns_tensor = op.result_count == 1 and op.returns[1].kind == "Tensor" and not op.returns[1].list
   op.returns_new_tensor = op.returns_tensor and not op.written_args
+  op.is_small = op.is_builtin and op.arg_count <= 4 and not (op.many_tensors or op.written_args) or false
   op.gives_view = op.is_builtin
       and not op.written_args
       and op.result_count == 1

@@ -26,10 +26,13 @@
 /* The end of each error about what is not there. */
 #define LEFT_OUT "was left out of this build of Moth"
 
-/* Gives a hot function its own copy of all that it calls. A size build shares them instead. */
+/* FLATTEN gives a hot function its own copy of all that it calls. A size build shares them instead, and has
+ * no paths that only save time. */
 #ifdef __OPTIMIZE_SIZE__
 #define FLATTEN
+enum { IS_FOR_SPEED = 0 };
 #else
+enum { IS_FOR_SPEED = 1 };
 #define FLATTEN __attribute__((flatten))
 #endif
 

@@ -10,7 +10,7 @@
 #define ASAN_UNPOISON_MEMORY_REGION(block, size) ((void)0)
 #endif
 
-enum { SMALLEST_BITS = 6, CACHE_LINE = 64, CACHE_ALLOWANCE = 64 << 20 };
+enum { SMALLEST_BITS = 6, CACHE_LINE = 64, CACHE_ALLOWANCE = 64 << 20, SPARE_BYTES = 8 << 20 };
 
 /* No thread takes this while it has the lock of a pool. */
 static os_mutex list_mutex = OS_MUTEX;
@@ -35,8 +35,37 @@ static inline void lock(pool *self) {
 }
 
 static inline void unlock(pool *self) {
-    atomic_store_explicit(&self->in_use, self->used.bytes + self->device_bytes, memory_order_relaxed);
     atomic_store_explicit(&self->locked, false, memory_order_release);
+}
+
+/* Adds to a count that changes only under the lock. */
+static inline void add_locked(_Atomic int64_t *count, int64_t more) {
+    atomic_store_explicit(count, atomic_load_explicit(count, memory_order_relaxed) + more,
+                          memory_order_relaxed);
+}
+
+static inline void push(void **list, void *block, int class) {
+    *(void **)block = *list;
+    ASAN_POISON_MEMORY_REGION((void **)block + 1, size_of(class) - sizeof block);
+    *list = block;
+    (void)class;
+}
+
+static void cache(pool *self, void *block, int class) {
+    push(&self->free_lists[class], block, class);
+    self->cached += size_of(class);
+    self->blocks--;
+}
+
+/* Under a limit there are no spares, as the limit counts on freeing all of the cache. */
+__attribute__((noinline)) void pool_share_spares(pool *self) {
+    lock(self);
+    for (int class = 0; class < SPARE_CLASSES; class ++) {
+        for (void **block; (block = self->spares[class]); cache(self, block, class))
+            self->spares[class] = *block;
+    }
+    unlock(self);
+    self->spare_room = self->max_bytes ? 0 : SPARE_BYTES;
 }
 
 /* Frees the cached blocks of one set of lists, the largest first, until the pool holds at most `target`
@@ -60,6 +89,7 @@ __attribute__((noinline)) static void trim(pool *self, int64_t target) {
 }
 
 void pool_empty(pool *self) {
+    pool_share_spares(self);
     lock(self);
     trim(self, 0);
     unlock(self);
@@ -108,6 +138,10 @@ __attribute__((noinline)) static void *take_from_host(pool *self, int64_t size) 
     self->used.allocations++;
     unlock(self);
     void *block = heap_take((size_t)size, CACHE_LINE);
+    if (!block && !self->max_bytes && self->spare_room < SPARE_BYTES) {
+        pool_share_spares(self);
+        block = heap_take((size_t)size, CACHE_LINE);
+    }
     lock(self);
     if (block)
         self->held += size;
@@ -125,6 +159,7 @@ pool *pool_new(void) {
     pool *self = moth_calloc(1, sizeof(pool));
     if (!self)
         return NULL;
+    self->spare_room = SPARE_BYTES;
     os_lock(&list_mutex);
     if ((self->next = pools))
         pools->link = &self->next;
@@ -164,6 +199,7 @@ int64_t pools_tensors(void) {
 }
 
 void pool_close(pool *self) {
+    pool_share_spares(self);
     lock(self);
     self->closed = true;
     trim(self, 0);
@@ -174,68 +210,83 @@ void pool_close(pool *self) {
 }
 
 void pool_set_limit(pool *self, int64_t max_bytes) {
-    lock(self);
     self->max_bytes = max_bytes;
+    pool_share_spares(self);
+    lock(self);
     if (max_bytes)
         trim(self, max_bytes);
     unlock(self);
 }
 
 void pool_count_device_bytes(pool *self, int64_t bytes) {
-    lock(self);
     self->device_bytes += bytes;
-    unlock(self);
 }
 
 moth_memory pool_used(pool *self) {
-    lock(self);
     moth_memory used = self->used;
-    unlock(self);
+    used.tensors -= self->given_tensors;
+    used.bytes -= self->given_bytes;
     return used;
 }
 
-void *pool_take(pool *self, size_t size, charge cost) {
-    int class = class_of(size);
-    if (class >= POOL_CLASSES)
+__attribute__((noinline)) static void *take_shared(pool *self, int class, int64_t bytes) {
+    if (class >= POOL_CLASSES || (self->max_bytes && bytes && bytes > self->max_bytes - pool_host_bytes(self)))
         return NULL;
-    void **block = NULL;
     lock(self);
-    if (!self->max_bytes || !cost.bytes || cost.bytes <= self->max_bytes - self->used.bytes) {
-        void **list = &self->free_lists[class];
-        if (__builtin_expect((block = *list) != NULL, true) || (block = *(list = &self->idle_lists[class]))) {
-            *list = *block;
-            self->cached -= size_of(class);
-            prefetch(*block);
-        } else {
-            block = take_from_host(self, size_of(class));
-        }
-    }
+    void **list = self->free_lists[class] ? &self->free_lists[class] : &self->idle_lists[class];
+    void **block = *list;
     if (block) {
-        ASAN_POISON_MEMORY_REGION(block, size_of(class));
-        ASAN_UNPOISON_MEMORY_REGION(block, size < sizeof *block ? sizeof *block : size);
-        self->blocks++;
-        self->used.tensors += cost.tensors;
-        self->used.bytes += cost.bytes;
-        self->taken += cost.bytes;
-        if (self->used.bytes > self->used.peak_bytes)
-            self->used.peak_bytes = self->used.bytes;
+        *list = *block;
+        self->cached -= size_of(class);
+        prefetch(*block);
+    } else {
+        block = take_from_host(self, size_of(class));
     }
+    self->blocks += block != NULL;
     unlock(self);
     return block;
 }
 
-void pool_give(pool *self, void *block, size_t size, charge cost) {
-    lock(self);
+void *pool_take(pool *self, size_t size, charge cost) {
+    int class = class_of(size);
+    void **block = class < SPARE_CLASSES ? self->spares[class] : NULL;
+    if (__builtin_expect(block != NULL, true)) {
+        self->spares[class] = *block;
+        self->spare_room += size_of(class);
+        prefetch(*block);
+    } else if (!(block = take_shared(self, class, cost.bytes))) {
+        return NULL;
+    }
+    ASAN_POISON_MEMORY_REGION(block, size_of(class));
+    ASAN_UNPOISON_MEMORY_REGION(block, size < sizeof *block ? sizeof *block : size);
+    self->used.tensors += cost.tensors;
+    self->used.bytes += cost.bytes;
+    self->taken += cost.bytes;
+    if (pool_host_bytes(self) > self->used.peak_bytes)
+        self->used.peak_bytes = pool_host_bytes(self);
+    return block;
+}
+
+void pool_spare(pool *self, void *block, size_t size, charge cost) {
+    int class = class_of(size);
+    if (block && (class >= SPARE_CLASSES || size_of(class) > self->spare_room)) {
+        pool_give(self, block, size, cost);
+        return;
+    }
     self->used.tensors -= cost.tensors;
     self->used.bytes -= cost.bytes;
     if (block) {
-        int class = class_of(size);
-        *(void **)block = self->free_lists[class];
-        ASAN_POISON_MEMORY_REGION((void **)block + 1, size_of(class) - sizeof block);
-        self->free_lists[class] = block;
-        self->cached += size_of(class);
-        self->blocks--;
+        push(&self->spares[class], block, class);
+        self->spare_room -= size_of(class);
     }
+}
+
+__attribute__((noinline)) void pool_give(pool *self, void *block, size_t size, charge cost) {
+    lock(self);
+    add_locked(&self->given_tensors, cost.tensors);
+    add_locked(&self->given_bytes, cost.bytes);
+    if (block)
+        cache(self, block, class_of(size));
     if (self->closed)
         trim(self, 0);
     bool unused = self->closed && self->blocks == 0;

@@ -1,5 +1,9 @@
-/* The caching allocator, and the count of what is alive. Each context has a pool. Any thread may give a block
- * back, also after the context has gone: the pool stays until its last block returns. */
+/* The caching allocator, and the count of what is alive. Each context has a pool, and the pool's owner is
+ * whichever thread is using that context. Any thread may call pool_give, also after the context has gone: the
+ * pool stays until its last block returns. The other functions of one pool are for its owner.
+ *
+ * A lock takes a sixth of a small op. So the small blocks that the owner gives back are its spares, which it
+ * takes again without one. */
 #ifndef MOTH_POOL_H
 #define MOTH_POOL_H
 
@@ -7,22 +11,27 @@
 
 #include <stdatomic.h>
 
-enum { POOL_CLASSES = 200 };
+enum { POOL_CLASSES = 200, SPARE_CLASSES = 25 /* up to 4,096 bytes */ };
 
 typedef struct pool {
+    /* The owner's: */
+    moth_memory used; /* but for given_tensors and given_bytes */
+    int64_t max_bytes;
+    int64_t taken;          /* the bytes of all the elements that it has ever given out */
+    int64_t countdown;      /* of work, until the clock is read */
+    double read_at, worked; /* when that was last done; seconds since the cache was last aged */
+    int64_t spare_room;     /* in bytes */
+    void *spares[SPARE_CLASSES];
+
+    _Atomic int64_t given_tensors, given_bytes; /* to pool_give; they are read without the lock */
+    _Atomic int64_t device_bytes; /* that its tensors have on devices, less the discount of each */
+
     atomic_bool locked;
     bool closed;
-    int64_t blocks; /* given out */
-    int64_t held;   /* bytes that the host allocator has given, in use or not */
-    int64_t cached; /* the part of `held` that is on the free lists */
-    int64_t max_bytes;
-    int64_t taken; /* the bytes of all the elements that it has ever given out */
-    moth_memory used;
-    int64_t device_bytes;      /* that its tensors have on devices, less the discount of each */
-    _Atomic int64_t in_use;    /* for readers without the lock */
+    int64_t blocks;            /* given out, or spare */
+    int64_t held;              /* bytes that the host allocator has given, in use or not */
+    int64_t cached;            /* the part of `held` that is on the free lists */
     struct pool *next, **link; /* in the list of all pools */
-    int64_t countdown;      /* of work, until the clock is read; only its context's thread has these three */
-    double read_at, worked; /* when that was last done; seconds since the cache was last aged */
     void *free_lists[POOL_CLASSES];
     void *idle_lists[POOL_CLASSES]; /* the blocks that have been free since the cache was last aged */
 } pool;
@@ -41,6 +50,10 @@ moth_memory pool_used(pool *self);
 void *pool_take(pool *self, size_t size, charge cost);
 /* With a NULL block, only takes `cost` off the counts. */
 void pool_give(pool *self, void *block, size_t size, charge cost);
+/* pool_give, for the owner. */
+void pool_spare(pool *self, void *block, size_t size, charge cost);
+/* Moves the spares to the cache, where any thread that runs out of memory can free them. */
+void pool_share_spares(pool *self);
 
 /* Gives its cached blocks back to the host. */
 void pool_empty(pool *self);
@@ -67,8 +80,12 @@ void pool_count_device_bytes(pool *self, int64_t bytes);
  * more. */
 enum { CYCLE_BYTES = 32 << 20 };
 
+static inline int64_t pool_host_bytes(pool *self) {
+    return self->used.bytes - atomic_load_explicit(&self->given_bytes, memory_order_relaxed);
+}
+
 static inline int64_t pool_in_use(pool *self) {
-    return atomic_load_explicit(&self->in_use, memory_order_relaxed);
+    return pool_host_bytes(self) + atomic_load_explicit(&self->device_bytes, memory_order_relaxed);
 }
 
 #endif

@@ -209,8 +209,10 @@ bool blocks_push(blocks *self, mode_stack *current, const frame *entered) {
     if (current->depth++ == 0 && current != &self->main) {
         current->running = true;
         current->outer = self->top;
-        current->next = self->open;
-        self->top = self->open = current;
+        if ((current->next = self->open))
+            current->next->link = &current->next;
+        *(current->link = &self->open) = self->top = current;
+        self->open_count++;
     }
     return true;
 }
@@ -221,11 +223,10 @@ void blocks_name_scope(blocks *self, uint32_t scope) {
 }
 
 static void close_stack(blocks *self, mode_stack *which) {
-    mode_stack **link = &self->open;
-    while (*link != which)
-        link = &(*link)->next;
-    *link = which->next;
-    link = &self->top;
+    if ((*which->link = which->next))
+        which->next->link = which->link;
+    self->open_count--;
+    mode_stack **link = &self->top;
     while (*link && *link != which)
         link = &(*link)->outer;
     if (*link)

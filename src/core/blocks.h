@@ -56,8 +56,8 @@ struct mode_stack {
     frame *frames;
     int depth, capacity;
     bool running;
-    mode_stack *outer; /* of a running stack: the one that resumed it */
-    mode_stack *next;  /* in blocks.open */
+    mode_stack *outer;       /* of a running stack: the one that resumed it */
+    mode_stack *next, **link; /* in blocks.open */
     void *thread;      /* the binding's coroutine */
 };
 
@@ -72,6 +72,7 @@ typedef struct blocks {
     bool stale;       /* blocks_refresh must run before `now` is read */
     mode_stack *top;  /* the innermost running stack */
     mode_stack *open; /* the coroutines' stacks that have frames, running or not */
+    int open_count;
     mode_stack main;
     active_keys base; /* what the switches alone give */
     key_switch *switches;

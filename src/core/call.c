@@ -302,14 +302,15 @@ void call_end(moth_call *call) {
     while (running(call)->temporaries) {
         temporary *each = running(call)->temporaries;
         running(call)->temporaries = each->next;
-        moth_tensor_release(each->tensor);
-        pool_give(call->context->pool, each, sizeof *each + (size_t)each->bytes, (charge){0, each->bytes});
+        tensor_release(call->context->pool, each->tensor);
+        pool_spare(call->context->pool, each, sizeof *each + (size_t)each->bytes, (charge){0, each->bytes});
     }
 }
 
 moth_status call_native(moth_context *context, const moth_op *op, const moth_backend *backend,
                         const moth_device *device, moth_value *args, moth_value *results) {
-    running_call call = {{context, op, args, op->schema->arg_count, results}, args, backend, device};
+    running_call call;
+    call_start(&call, context, op, backend, device, args, results);
     int result_count = op->schema->result_count;
     for (int i = 0; i < result_count; i++)
         results[i].kind = MOTH_KIND_NONE;

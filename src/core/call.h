@@ -23,6 +23,20 @@ static inline running_call *running(const moth_call *call) {
     return (running_call *)call;
 }
 
+/* Field by field, as GCC would clear the whole by a call. */
+static inline void call_start(running_call *call, moth_context *context, const moth_op *op,
+                              const moth_backend *backend, const moth_device *device, moth_value *args,
+                              moth_value *results) {
+    call->public = (moth_call){context, op, args, op->schema->arg_count, results};
+    call->args = args;
+    call->backend = backend;
+    call->device = device;
+    call->temporaries = NULL;
+    call->chosen = NULL;
+    call->claimed = 0;
+    call->skipped_check = false;
+}
+
 static inline bool call_has_kernel(const moth_backend *backend, const moth_op *op) {
     return kernel_find(backend, op) ||
            (!backend->layout && (backend->options.shapes_only ? op->rule : op->portable));

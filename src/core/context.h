@@ -7,6 +7,7 @@
 #include "base/pool.h"
 #include "blocks.h"
 #include "op.h"
+#include "shortcut.h"
 
 struct choice;
 
@@ -40,6 +41,7 @@ struct moth_context {
     unsigned failures;  /* a count, which tells whether `error` was replaced */
     bool out_of_memory; /* was the cause of the last failure */
     char error[1024];
+    shortcuts shortcuts;
 };
 
 /* Sets the error message. Cold, so that the compiler moves each failing path out of the way. */
@@ -74,7 +76,9 @@ static inline bool context_should_retry(moth_context *self, moth_status status, 
     if (status != MOTH_NO_MEMORY || *retried || !self->host)
         return false;
     *retried = true;
-    return self->host->collect(self->host);
+    bool collected = self->host->collect(self->host);
+    pool_share_spares(self->pool);
+    return collected;
 }
 
 /* Brings the blocks up to date, before native code dispatches or enters a frame. */

@@ -122,7 +122,7 @@ static inline moth_tensor *allocate(pool *memory, const moth_device *device, mot
         pool_give(memory, home, sizeof *home, (charge){1, 0});
         return NULL;
     }
-    /* In halves, as GCC would clear the whole by `rep stos`, which takes a tenth of a small op to start. */
+    /* In halves, which GCC clears without a call. */
     memset(&home->storage, 0, sizeof(storage) / 2);
     memset((char *)&home->storage + sizeof(storage) / 2, 0, sizeof(storage) / 2);
     atomic_init(&home->storage.references, 1);
@@ -165,7 +165,8 @@ moth_tensor *tensor_new(pool *memory, const moth_device *device, moth_dtype dtyp
     return self;
 }
 
-moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *where) {
+static inline moth_tensor *view_at(pool *memory, const moth_tensor *base, int64_t offset, int ndim,
+                                   const int64_t *shape, const int64_t *strides) {
     tensor *view = pool_take(memory, sizeof *view, (charge){1, 0});
     if (!view)
         return NULL;
@@ -177,23 +178,26 @@ moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *wh
     view->lineage = source->lineage;
     view->epoch = *tensor_epoch_of(view);
     view->unrecorded = source->requires_grad || source->unrecorded;
-    view->offset = source->offset + where->offset;
+    view->offset = source->offset + offset;
     moth_tensor *self = &view->public;
     self->device = base->device;
     self->dtype = base->dtype;
-    set_shape(self, where->ndim, where->shape, where->strides);
+    set_shape(self, ndim, shape, strides);
     self->data = base->data;
     if (self->data && self->numel)
-        self->data = (char *)base->data + where->offset * dtype_size(base->dtype);
+        self->data = (char *)base->data + offset * dtype_size(base->dtype);
     return self;
+}
+
+moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *where) {
+    return view_at(memory, base, where->offset, where->ndim, where->shape, where->strides);
 }
 
 moth_tensor *tensor_wrapper(pool *memory, const moth_tensor *like, const moth_tensor *inner, key *wrapper,
                             place at) {
     moth_tensor *self;
     if (inner) {
-        layout where = tensor_layout(like);
-        self = tensor_view(memory, inner, &where);
+        self = view_at(memory, inner, 0, like->ndim, like->shape, like->strides);
     } else if ((self = allocate(memory, like->device, like->dtype, 0))) {
         set_shape(self, like->ndim, like->shape, NULL);
     }
@@ -239,8 +243,13 @@ __attribute__((noinline)) static void leave_block(block *home, charge cost) {
         pool_give(home->first.pool, home, sizeof *home, (charge){0});
 }
 
+/* `own` is the pool whose owner this thread is, or NULL. */
+static inline void give(pool *own, pool *to, void *memory, size_t size, charge cost) {
+    (to == own ? pool_spare : pool_give)(to, memory, size, cost);
+}
+
 /* Gives the bytes that lie in the block, and are still charged to the pool. */
-static inline int64_t free_elements(storage *self) {
+static inline int64_t free_elements(pool *own, storage *self) {
     const tensor *first = &block_of(self)->first;
     const moth_device *device = first->public.device;
     if (self->device_bytes) {
@@ -249,11 +258,11 @@ static inline int64_t free_elements(storage *self) {
     }
     if (self->bytes <= INLINE_BYTES)
         return self->bytes;
-    pool_give(first->pool, self->data, (size_t)self->bytes, (charge){0, self->bytes});
+    give(own, first->pool, self->data, (size_t)self->bytes, (charge){0, self->bytes});
     return 0;
 }
 
-static void free_storage(storage *self, int tensors) {
+static inline void free_storage(pool *own, storage *self, int tensors) {
     block *home = block_of(self);
     const moth_device *device = home->first.public.device;
     /* the owner of borrowed memory knows nothing of the work that is queued */
@@ -261,16 +270,16 @@ static void free_storage(storage *self, int tensors) {
         device->driver->synchronize(device->index);
     if (self->release)
         self->release(self->owner);
-    charge cost = {tensors, free_elements(self)};
+    charge cost = {tensors, free_elements(own, self)};
     if (atomic_load_explicit(&self->left, memory_order_acquire))
         leave_block(home, cost);
     else
-        pool_give(home->first.pool, home, sizeof *home, cost);
+        give(own, home->first.pool, home, sizeof *home, cost);
 }
 
 void storage_release(storage *self) {
     if (was_last(&self->references))
-        free_storage(self, 0);
+        free_storage(NULL, self, 0);
 }
 
 __attribute__((noinline)) static void release_contents(contents *held) {
@@ -282,7 +291,7 @@ __attribute__((noinline)) static void release_contents(contents *held) {
     moth_free(held);
 }
 
-void moth_tensor_release(moth_tensor *public) {
+void tensor_release(pool *own, moth_tensor *public) {
     tensor *self = tensor_of(public);
     if (!self || !was_last(&self->references))
         return;
@@ -295,7 +304,7 @@ void moth_tensor_release(moth_tensor *public) {
     storage *over = self->storage;
     bool is_first = self == &block_of(over)->first;
     if (is_first && atomic_load_explicit(&over->references, memory_order_acquire) == 1) {
-        free_storage(over, 1);
+        free_storage(own, over, 1);
         return;
     }
     if (self->link)
@@ -303,8 +312,13 @@ void moth_tensor_release(moth_tensor *public) {
     if (self->moved)
         leave_block((block *)self, (charge){1, 0});
     else
-        pool_give(self->pool, is_first ? NULL : self, sizeof *self, (charge){1, 0});
-    storage_release(over);
+        give(own, self->pool, is_first ? NULL : self, sizeof *self, (charge){1, 0});
+    if (was_last(&over->references))
+        free_storage(own, over, 0);
+}
+
+void moth_tensor_release(moth_tensor *self) {
+    tensor_release(NULL, self);
 }
 
 int64_t tensor_room(const moth_tensor *self) {
@@ -366,7 +380,7 @@ void storage_take_elements(storage *self, moth_tensor *from) {
 }
 
 void storage_drop_elements(storage *self) {
-    int64_t charged = free_elements(self);
+    int64_t charged = free_elements(NULL, self);
     if (charged)
         pool_give(block_of(self)->first.pool, NULL, 0, (charge){0, charged});
     relocate(self, NO_ELEMENTS);

@@ -146,6 +146,9 @@ moth_tensor *tensor_new(pool *memory, const moth_device *device, moth_dtype dtyp
                         const int64_t *shape);
 moth_tensor *tensor_view(pool *memory, const moth_tensor *base, const layout *where);
 
+/* moth_tensor_release, without a lock for the tensors of `own`, a pool whose owner this thread is. */
+void tensor_release(pool *own, moth_tensor *self);
+
 /* A wrapper tensor has no elements. It shares the versions of `inner`, or has its own if that is NULL. */
 moth_tensor *tensor_wrapper(pool *memory, const moth_tensor *like, const moth_tensor *inner, key *wrapper,
                             place at);

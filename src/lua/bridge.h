@@ -13,6 +13,7 @@
 #include "core/registry.h"
 #include "graph/recorder.h"
 #include "handles.h"
+#include "vm.h"
 
 #include <lauxlib.h>
 #include <lua.h>
@@ -49,7 +50,10 @@ typedef struct bridge {
     script_host host;
     moth_context *context;  /* NULL once the state is closing */
     lua_State *thread;      /* any thread of the state, for querying the collector */
-    lua_State *main_thread; /* once it has entered a frame */
+    lua_State *main_thread; /* once it has opened the module, or entered a frame */
+    vm vm;
+    lua_State *resumed[8]; /* the coroutines from the main thread to the running one; see mode_stacks.c */
+    int resumed_count;     /* 0 unless they were traced at the last update */
     handles handles;
     int owners_room;    /* in the array part of the table of owners */
     uint32_t unclaimed; /* the slot whose Lua object may not have reached the table of owners yet */
@@ -114,6 +118,22 @@ static inline double bridge_add(bridge *self, moth_tensor *made) {
     return handle;
 }
 
+/* bridge_add for an FFI function, which may leave the tensor unowned, and then negates the handle.
+ *
+ * A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object
+ * of a temporary altogether. The collector cannot free such a tensor, so none is made on the way to
+ * max_bytes. */
+static inline double bridge_add_quickly(bridge *self, moth_tensor *made) {
+    enum { UNOWNED_BYTES = 4096 };
+    moth_context *context = self->context;
+    int64_t limit = context->pool->max_bytes;
+    const storage *over = tensor_of(made)->storage;
+    bool small = context->blocks.now.scope && over->bytes <= UNOWNED_BYTES &&
+                 !(HAS_GRAPHS && over->deferred) && (!limit || pool_in_use(context->pool) < limit / 8);
+    double handle = small ? handles_add_unowned(&self->handles, made, context->blocks.now.scope) : 0;
+    return handle ? -handle : bridge_add(self, made);
+}
+
 /* Each set_ function sets a field of the table on top of the stack. */
 static inline void set_string(lua_State *L, const char *field, const char *value) {
     lua_pushstring(L, value);
@@ -160,6 +180,7 @@ void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 #define FFI_FUNCTIONS(X)                                                                                     \
     X(quick_call, double, void *, int, int, double, double, double, double)                                  \
     X(quick_list, void, void *, int, double, double, double, double, double, double)                         \
+    X(enter_pending, double, void *, bool)                                                                   \
     X(may_outlive, bool, void *, double, double)                                                             \
     X(inspect, double, void *, double, int)                                                                  \
     X(data, void *, void *, double)                                                                          \
@@ -180,7 +201,7 @@ FFI_FUNCTIONS(DECLARE)
 #define FFI_CONSTANTS(X) \
     X(QUICK_NIL, 0) X(QUICK_TENSOR, 1) X(QUICK_NUMBER, 2) X(QUICK_BOOLEAN, 3) X(QUICK_BOXED, 256) \
     X(QUICK_LIST, 512) X(QUICK_ARGS, 4) X(QUICK_IN_PLACE, 0) X(QUICK_DECLINED, 1) X(QUICK_SCRIPTED, 2) \
-    X(QUICK_VIEW, 1) X(QUICK_OBSERVED, 2) X(QUICK_MARKS, 4) \
+    X(QUICK_VIEW, 1) X(QUICK_OBSERVED, 2) X(QUICK_MARKS, 4) X(QUICK_ROUTES, 4) X(QUICK_DEPTHS, 4096) \
     X(ASK_NDIM, 0) X(ASK_NUMEL, -1) X(ASK_DTYPE, -2) X(ASK_VERSION, -3) X(ASK_FLAGS, -4) X(ASK_BACKEND, -5) \
     X(ASK_DEVICE_INDEX, -6) X(ASK_WATCHED_VERSION, -7) X(ASK_OFFSET, -8) X(ASK_STORAGE, -9) \
     X(ASK_SCOPE, -10) X(ASK_SIGNATURE, -11) X(ASK_LINEAGE, -12) X(ASK_OVERLAPS, -13) X(ASK_WANTED, -14) \
@@ -247,6 +268,9 @@ int values_push_new(lua_State *L, bridge *self, moth_tensor *made);
 
 /* As values_push, with room for `fields` fields. With none, it may be bare; see Note [Bare tensors]. */
 moth_status values_push_tensor(lua_State *L, bridge *self, moth_tensor *made, int fields);
+
+/* Gives the handle of the table at an absolute index, or else 0, and pushes one value. */
+double values_push_handle(lua_State *L, const bridge *self, int index);
 
 /* Whether the value is a tensor, and if so its handle. `index` is absolute. */
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle);
@@ -332,19 +356,20 @@ void libraries_catch_up(lua_State *L, bridge *self);
 
 /* ---- mode_stacks.c ---- */
 
-/* Brings the mode stacks up to date with the coroutines that are running. */
-moth_status mode_stacks_update(lua_State *L, bridge *self);
+/* Whether the blocks are up to date, where some coroutine has frames. Safe under the FFI. */
+bool mode_stacks_follow(const bridge *self, lua_State *running);
 
-/* How many coroutines with frames are running; -1 if that set has changed, or the blocks are stale. Safe
- * under the FFI. Below two, the blocks are up to date, but two could have changed places unseen. */
-static inline int mode_stacks_running(const bridge *self) {
-    int running = 0;
-    for (const mode_stack *each = self->context->blocks.open; each; each = each->next) {
-        if ((lua_status(each->thread) == 0) != each->running)
-            return -1;
-        running += each->running;
-    }
-    return self->context->blocks.stale ? -1 : running;
+/* Whether the blocks are up to date with the coroutines. `running` is NULL if that thread is not known. */
+static inline bool mode_stacks_are_current(const bridge *self, lua_State *running) {
+    const blocks *state = &self->context->blocks;
+    return !state->stale && (!state->open || mode_stacks_follow(self, running));
+}
+
+moth_status mode_stacks_rebuild(lua_State *L, bridge *self, bool is_running);
+
+/* Brings the blocks up to date, in a lua_CFunction. */
+static inline moth_status mode_stacks_update(lua_State *L, bridge *self) {
+    return mode_stacks_are_current(self, L) ? MOTH_OK : mode_stacks_rebuild(L, self, true);
 }
 
 /* Enters a frame, and pushes the two values that `leave` takes: the mode stack and its former depth. */
@@ -401,9 +426,13 @@ void push_op(lua_State *L, const moth_op *op);
 
 moth_backend *check_backend(lua_State *L, int index);
 
-/* Pushes a key's number, by which compiled Lua finds its handler table faster than C can. */
+/* By a key's number, compiled Lua finds its handler table faster than C can. */
+static inline int64_t key_number(const key *which) {
+    return which->serial * (KEY_MODE + 1) + which->kind;
+}
+
 static inline void push_key_number(lua_State *L, const key *which) {
-    lua_pushnumber(L, (double)(which->serial * (KEY_MODE + 1) + which->kind));
+    lua_pushnumber(L, (double)key_number(which));
 }
 
 static inline key *key_at(lua_State *L, int index) {

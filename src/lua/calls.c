@@ -10,23 +10,16 @@
 /* Deeper nesting of handlers, kernels and composites is reported as runaway recursion. */
 enum { MAX_NESTING = 500 };
 
-/* A small tensor in a scope stays out of the table of owners, so the compiler can do away with the Lua object
- * of a temporary altogether. The collector cannot free such a tensor, so none is made on the way to
- * max_bytes. */
-enum { UNOWNED_BYTES = 4096 };
-
 /* Gives false if a tensor was freed. */
-static inline bool read_quick(const bridge *self, int kind, double payload, moth_value *value) {
-    if (kind == QUICK_TENSOR) {
-        value->kind = MOTH_KIND_TENSOR;
-        return (value->tensor = handles_get(&self->handles, payload));
-    }
-    if (kind == QUICK_NUMBER) {
+static inline bool read_quick(const bridge *self, unsigned kind, double payload, moth_value *value) {
+    if (kind == QUICK_TENSOR)
+        return (*value = value_of_tensor(handles_get(&self->handles, payload))).tensor;
+    if (kind == QUICK_NIL)
+        *value = (moth_value){MOTH_KIND_NONE};
+    else if (kind == QUICK_NUMBER)
         *value = value_of_lua_number(payload);
-    } else {
-        value->kind = kind == QUICK_NIL ? MOTH_KIND_NONE : MOTH_KIND_BOOL;
-        value->boolean = payload != 0;
-    }
+    else
+        *value = (moth_value){MOTH_KIND_BOOL, .boolean = payload != 0};
     return true;
 }
 
@@ -76,43 +69,24 @@ static inline moth_status offer(moth_context *context, const moth_op *op, const 
     return recorder_is_involved(context) ? record(context, op, chosen, args, results, outcome) : MOTH_OK;
 }
 
-/* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for
- * each argument, plus QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the
- * second is a list. Gives: the result's handle, plus what follow_up gives over QUICK_MARKS; negated if the
- * tensor is unowned QUICK_IN_PLACE  if the result is the first argument QUICK_SCRIPTED  if a Lua handler was
- * selected: call `take_pending` QUICK_DECLINED  for a native library's code, or after a failure, which has no
- * effect: use `call` */
-FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
-    bridge *self = state;
+/* ffi_quick_call, for a call that has no shortcut. */
+FLATTEN __attribute__((noinline)) static double quick_dispatch(bridge *self, const moth_op *op, int kinds,
+                                                               const double given[QUICK_ARGS + 1]) {
     moth_context *context = self->context;
-    bool has_list = self->has_quick_list;
-    self->pending = NULL;
-    self->has_quick_list = false;
-    if (!context || (unsigned)mode_stacks_running(self) > 1 || memory_needs_pacing(self) ||
-        !handles_reserve(&self->handles))
-        return QUICK_DECLINED;
-    const moth_op *op = op_by_id(context, id);
-    if (!(kinds & QUICK_BOXED) && kinds % QUICK_BOXED >> 2 * op->schema->positional_count)
-        return QUICK_DECLINED;
-    const double given[QUICK_ARGS + 1] = {a, b, c, d};
-    int each_kind = kinds % QUICK_BOXED;
-    arguments args;
+    arguments bound;
+    moth_value *args = bound.values;
     for (int i = 0, count = op->schema->arg_count; i < count; i++) {
-        if (!read_quick(self, each_kind >> 2 * i & 3, given[i], &args.values[i]))
+        if (!read_quick(self, (unsigned)kinds % QUICK_BOXED >> 2 * i & 3, given[i], &args[i]))
             return QUICK_DECLINED;
     }
-    if (kinds & QUICK_LIST) {
-        if (!has_list)
-            return QUICK_DECLINED;
-        args.values[1] = (moth_value){MOTH_KIND_INTS, self->quick_list_count, .integers = self->quick_list};
-    }
+    if (kinds & QUICK_LIST)
+        args[1] = (moth_value){MOTH_KIND_INTS, self->quick_list_count, .integers = self->quick_list};
     choice *chosen = &self->pending_choice;
-    if (arguments_bind(context, op, &args) != MOTH_OK ||
-        dispatch_choose(context, op, args.values, chosen) != MOTH_OK)
+    if (arguments_bind(context, op, &bound) != MOTH_OK || dispatch_choose(context, op, args, chosen) != MOTH_OK)
         return QUICK_DECLINED;
     bool observed = chosen->route != ROUTE_NATIVE;
-    if (observed && !(HAS_AUTOGRAD && chosen->key == context->autograd &&
-                      dispatch_observe(context, op, args.values, chosen))) {
+    if (observed &&
+        !(HAS_AUTOGRAD && chosen->key == context->autograd && dispatch_observe(context, op, args, chosen))) {
         if (chosen->route == ROUTE_LIBRARY ||
             (recorder_is_involved(context) && chosen->key->backend && chosen->route != ROUTE_COMPOSITE))
             return QUICK_DECLINED;
@@ -120,24 +94,48 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
         self->pending_has_list = kinds & QUICK_LIST;
         return QUICK_SCRIPTED;
     }
-    const storage *source = source_of(op, args.values);
+    const storage *source = source_of(op, args);
     moth_value result;
     verdict outcome;
-    if (offer(context, op, chosen, args.values, &result, &outcome) != MOTH_OK || outcome >= VERDICT_FLUSH ||
+    if (offer(context, op, chosen, args, &result, &outcome) != MOTH_OK || outcome >= VERDICT_FLUSH ||
         (outcome == VERDICT_RUN &&
-         call_native(context, op, chosen->key->backend, chosen->device, args.values, &result) != MOTH_OK))
+         call_native(context, op, chosen->key->backend, chosen->device, args, &result) != MOTH_OK))
         return QUICK_DECLINED;
     if (op->in_place) {
         moth_tensor_release(result.tensor);
         return QUICK_IN_PLACE;
     }
-    int64_t limit = context->pool->max_bytes;
-    const storage *over = tensor_of(result.tensor)->storage;
-    bool small = context->blocks.now.scope && over->bytes <= UNOWNED_BYTES &&
-                 !(HAS_GRAPHS && over->deferred) && (!limit || pool_in_use(context->pool) < limit / 8);
-    double handle = small ? handles_add_unowned(&self->handles, result.tensor, context->blocks.now.scope) : 0;
     double marks = follow_up(self, op, source, result.tensor, observed) / (double)QUICK_MARKS;
-    return handle ? -(handle + marks) : bridge_add(self, result.tensor) + marks;
+    double handle = bridge_add_quickly(self, result.tensor);
+    return handle < 0 ? handle - marks : handle + marks;
+}
+
+/* Calls an op that returns one tensor, with four arguments; a fifth has its default. `kinds` has two bits for
+ * each argument, plus QUICK_BOXED if keyword-only arguments are given by position, and QUICK_LIST if the
+ * second is a list. Gives one of these:
+ * - The result's handle, plus what follow_up gives over QUICK_MARKS; negated if the tensor is unowned.
+ * - QUICK_IN_PLACE, if the result is the first argument.
+ * - QUICK_SCRIPTED, if a Lua handler was selected. The call is then pending.
+ * - QUICK_DECLINED, for a native library's code, or after a failure, which has no effect. Use `call`. */
+FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
+    bridge *self = state;
+    moth_context *context = self->context;
+    bool has_list = self->has_quick_list;
+    self->pending = NULL;
+    self->has_quick_list = false;
+    if (!context || !mode_stacks_are_current(self, vm_running(&self->vm)) || memory_needs_pacing(self) ||
+        !handles_reserve(&self->handles))
+        return QUICK_DECLINED;
+    const moth_op *op = op_by_id(context, id);
+    unsigned each = (unsigned)kinds % QUICK_BOXED;
+    if ((!(kinds & QUICK_BOXED) && each >> 2 * op->schema->positional_count) || (kinds & QUICK_LIST && !has_list))
+        return QUICK_DECLINED;
+    moth_value first[SHORTCUT_ARGS];
+    moth_tensor *made = NULL;
+    if (op->tags & TAG_POINTWISE && !context->blocks.now.count && read_quick(self, each & 3, a, &first[0]) &&
+        read_quick(self, each >> 2 & 3, b, &first[1]) && read_quick(self, each >> 4 & 3, c, &first[2]))
+        made = shortcut_call(context, op, first);
+    return made ? bridge_add_quickly(self, made) : quick_dispatch(self, op, kinds, (double[]){a, b, c, d, 0});
 }
 
 typedef enum purpose { CALLING, TRYING, FORWARDING, EXPLAINING, DECOMPOSING } purpose;
@@ -164,16 +162,36 @@ moth_status calls_enter_handler(lua_State *L, bridge *self, const moth_op *op, c
     return mode_stacks_enter(L, self, &entered);
 }
 
-/* take_pending(forwarding, list) enters the frame of the pending call, as only a lua_CFunction knows which
- * coroutine is running. Returns nothing if a finalizer has called an op in between, or if `list` has more
- * keys than the FFI entry got. */
+/* Enters the frame of the pending call, if the running thread has a mode stack in force. Gives the key's
+ * number, the route and the stack's former depth as the digits of one number, or else 0: use take_pending. */
+FLATTEN double ffi_enter_pending(void *state, bool forwarding) {
+    bridge *self = state;
+    const moth_op *op = self->pending;
+    const choice *chosen = &self->pending_choice;
+    lua_State *running = vm_running(&self->vm);
+    if (!IS_FOR_SPEED || !op || !running)
+        return 0;
+    blocks *all = &self->context->blocks;
+    mode_stack *current = all->top;
+    int depth = current->depth;
+    frame entered = choice_frame(chosen, op);
+    if (running != (current->outer ? current->thread : self->main_thread) || all->stale ||
+        depth >= QUICK_DEPTHS || !vm_has_room(&self->vm, running) ||
+        check_progress(self, op, chosen, forwarding) != MOTH_OK || !blocks_push(all, current, &entered))
+        return 0;
+    self->pending = NULL;
+    return (double)((key_number(chosen->key) * QUICK_ROUTES + chosen->route) * QUICK_DEPTHS + depth);
+}
+
+/* take_pending(is_wanted, forwarding, list) enters the frame of the pending call. Returns nothing if a
+ * finalizer has called an op in between, or if `list` has more keys than the FFI entry got. */
 FLATTEN static int take_pending(lua_State *L) {
     bridge *self = bridge_of(L);
-    const moth_op *op = self->pending;
+    const moth_op *op = lua_toboolean(L, 1) ? self->pending : NULL;
     self->pending = NULL;
-    if (!op || (self->pending_has_list && lua_istable(L, 2) && count_entries(L, 2) != self->quick_list_count))
+    if (!op || (self->pending_has_list && lua_istable(L, 3) && count_entries(L, 3) != self->quick_list_count))
         return 0;
-    bridge_check(L, calls_enter_handler(L, self, op, &self->pending_choice, lua_toboolean(L, 1)));
+    bridge_check(L, calls_enter_handler(L, self, op, &self->pending_choice, lua_toboolean(L, 2)));
     return 4;
 }
 
@@ -266,6 +284,26 @@ static const moth_op *begin(lua_State *L, bridge *self) {
     return op;
 }
 
+/* Tries the shortcut of a pointwise op, whose arguments are on the stack from index 2. It may leave values
+ * above them. */
+FLATTEN __attribute__((noinline)) static bool take_shortcut(lua_State *L, bridge *self, const moth_op *op,
+                                                            int count, purpose why) {
+    moth_value given[SHORTCUT_ARGS] = {0};
+    if (count > SHORTCUT_ARGS || (why != FORWARDING && count > op->schema->positional_count))
+        return false;
+    for (int i = 0; i < count; i++) {
+        int type = lua_type(L, 2 + i);
+        if (type == LUA_TNUMBER)
+            given[i] = value_of_lua_number(lua_tonumber(L, 2 + i));
+        else if (type == LUA_TTABLE)
+            given[i] = value_of_tensor(handles_get(&self->handles, values_push_handle(L, self, 2 + i)));
+        if (type != LUA_TNUMBER && type != LUA_TNIL && !given[i].tensor)
+            return false;
+    }
+    moth_tensor *made = mode_stacks_are_current(self, L) ? shortcut_call(self->context, op, given) : NULL;
+    return made && values_push_tensor(L, self, made, why == FORWARDING) == MOTH_OK;
+}
+
 static int run(lua_State *L, purpose why) {
     bridge *self = bridge_of(L);
     const moth_op *op = begin(L, self);
@@ -276,8 +314,14 @@ static int run(lua_State *L, purpose why) {
             lua_rawgeti(L, 2, i);
         lua_remove(L, 2);
     }
+    int top = lua_gettop(L);
+    if (IS_FOR_SPEED && op->tags & TAG_POINTWISE && why <= FORWARDING && !self->context->blocks.now.count) {
+        if (take_shortcut(L, self, op, top - 1, why))
+            return 1;
+        lua_settop(L, top);
+    }
     bool retried = false;
-    for (int top = lua_gettop(L), pushed = 0;;) {
+    for (int pushed = 0;;) {
         lua_arguments read;
         moth_status status = dispatch(L, self, op, why, &read, &pushed);
         values_free(self, &read);

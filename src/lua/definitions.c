@@ -74,6 +74,8 @@ static int set_handler_kind(lua_State *L) {
             self->context->observed.by_op[id] = HANDLER_NONE;
         return 0;
     }
+    if (!lua_isnil(L, 1) && key_at(L, 1)->backend)
+        shortcuts_clear(&self->context->shortcuts);
     handler_kinds *table = lua_isnil(L, 1) ? &self->context->composites : &key_at(L, 1)->handlers;
     return handler_kinds_set(table, check_op(L, self, 2)->id, value) ? 0 : BRIDGE_NO_MEMORY(L, self);
 }

@@ -1,6 +1,7 @@
 #include "handles.h"
 
 #include "base/array.h"
+#include "core/tensor.h"
 
 bool handles_grow(handles *self) {
     int index = self->count ? self->count : 1;
@@ -64,11 +65,11 @@ double handles_add_unowned(handles *self, moth_tensor *tensor, uint32_t scope) {
     return handle;
 }
 
-void handles_free(handles *self, uint32_t index) {
+FLATTEN void handles_free(handles *self, uint32_t index) {
     moth_tensor *tensor = self->slots[index].tensor;
     part(self->slots, index);
     give_slot(self, index);
-    moth_tensor_release(tensor);
+    tensor_release(self->pool, tensor);
 }
 
 void handles_move(handles *self, uint32_t index, uint32_t scope) {
@@ -89,7 +90,7 @@ uint32_t handles_open_scope(handles *self) {
 FLATTEN void handles_empty_scope(handles *self, uint32_t scope) {
     for (uint32_t index = self->slots[scope].next, next; index != scope; index = next) {
         next = self->slots[index].next;
-        moth_tensor_release(self->slots[index].tensor);
+        tensor_release(self->pool, self->slots[index].tensor);
         give_slot(self, index);
     }
     self->slots[scope].previous = self->slots[scope].next = scope;

@@ -22,8 +22,8 @@ typedef struct handles {
     slot *slots; /* slot 0 stands for "none" */
     int count, capacity;
     uint32_t first_free;
-
-    int scopes; /* how many are open */
+    int scopes;        /* how many are open */
+    struct pool *pool; /* of the state's context */
 } handles;
 
 /* Adding 2^52 puts a whole number in the low bits of a double. Any number that is out of range has other high

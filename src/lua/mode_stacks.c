@@ -3,7 +3,10 @@
  * Lua has no hook on resume, and patching coroutine.resume would miss a host's lua_resume. So a coroutine's
  * mode stack is in force while the coroutine's status is 0. The mode stack is a userdata that only the
  * coroutine's own Lua stack holds, and that holds the coroutine in turn. If the coroutine is abandoned, the
- * finalizer unlinks the mode stack before the coroutine's memory is freed. */
+ * finalizer unlinks the mode stack before the coroutine's memory is freed.
+ *
+ * Asking every coroutine for its status would make the ones that wait slow each op. So if there are many, the
+ * chain of resumes is traced from the main thread instead. That fails where a host has resumed one. */
 #include "bridge.h"
 
 /* Pops frames down to `depth`. A scope among them was cut short, so all its tensors are freed. */
@@ -24,12 +27,6 @@ static int collect_stack(lua_State *L) {
     *abandoned =
         (mode_stack){.thread = abandoned->thread}; /* another finalizer may yet resume the coroutine */
     return 0;
-}
-
-/* The mode stack at index 1, where nil means the main one. */
-static mode_stack *stack_at(lua_State *L, bridge *self) {
-    mode_stack *given = lua_touserdata(L, 1);
-    return given ? given : &self->context->blocks.main;
 }
 
 static mode_stack *push_stack(lua_State *L, bridge *self) {
@@ -58,6 +55,16 @@ static mode_stack *push_stack(lua_State *L, bridge *self) {
     return found;
 }
 
+/* The mode stack at index 1. Nil means the main one, and true the running thread's. */
+static mode_stack *stack_at(lua_State *L, bridge *self) {
+    blocks *state = &self->context->blocks;
+    if (L == self->main_thread || lua_isnil(L, 1))
+        return &state->main;
+    if (lua_isuserdata(L, 1))
+        return lua_touserdata(L, 1);
+    return state->top->thread == L ? state->top : push_stack(L, self);
+}
+
 /* The coroutine that `thread` has resumed: the argument of coroutine.resume, or the upvalue of what
  * coroutine.wrap made. NULL if a host resumed it. */
 static lua_State *resumed_by(lua_State *thread) {
@@ -82,24 +89,64 @@ static int distance_to(lua_State *thread, lua_State *L) {
     return thread ? distance : MORE_THAN_LUA_NESTS;
 }
 
-__attribute__((noinline)) static moth_status rebuild_chain(lua_State *L, bridge *self) {
-    blocks *state = &self->context->blocks;
-    state->top = &state->main;
+enum { FEW_STACKS = 8 };
+
+static void add_running(blocks *state, mode_stack *which) {
+    which->running = true;
+    which->outer = state->top;
+    state->top = which;
+}
+
+/* Finds the running stacks by tracing the resumes that lead to the coroutine `L`. Gives false if it cannot. */
+static bool trace_resumes(lua_State *L, bridge *self) {
+    int count = 0, most = sizeof self->resumed / sizeof(lua_State *);
+    for (lua_State *thread = self->main_thread; thread != L; self->resumed[count++] = thread) {
+        if (!thread || count == most || !(thread = resumed_by(thread)) || lua_status(thread) != 0)
+            return false;
+    }
+    if (!lua_checkstack(L, 2))
+        return false;
+    for (int i = 0; i < count; i++, lua_pop(L, 1)) {
+        lua_pushthread(self->resumed[i]);
+        lua_xmove(self->resumed[i], L, 1);
+        lua_rawget(L, UP_MODE_STACKS);
+        mode_stack *found = lua_touserdata(L, -1);
+        if (found && found->depth)
+            add_running(&self->context->blocks, found);
+    }
+    self->resumed_count = count;
+    return true;
+}
+
+static void ask_every_thread(lua_State *L, blocks *state) {
     for (mode_stack *each = state->open; each; each = each->next) {
-        each->running = lua_status(each->thread) == 0;
-        if (!each->running)
+        if (lua_status(each->thread) != 0)
             continue;
         mode_stack **link = &state->top;
         while (*link != &state->main && distance_to((*link)->thread, L) <= distance_to(each->thread, L))
             link = &(*link)->outer;
+        each->running = true;
         each->outer = *link;
         *link = each;
     }
+}
+
+/* On the main thread, a coroutine runs only if it has called the host, and the host has called back. */
+__attribute__((noinline)) moth_status mode_stacks_rebuild(lua_State *L, bridge *self, bool is_running) {
+    blocks *state = &self->context->blocks;
+    bool may_trace = IS_FOR_SPEED && is_running && state->open_count > FEW_STACKS;
+    for (; state->top != &state->main; state->top = state->top->outer) {
+        state->top->running = false;
+        may_trace &= L != self->main_thread || lua_status(state->top->thread) != 0;
+    }
+    self->resumed_count = 0;
+    if (!may_trace || !trace_resumes(L, self))
+        ask_every_thread(L, state);
     return blocks_refresh(state) ? MOTH_OK : context_no_memory(self->context);
 }
 
 /* Whether each running coroutine was still resumed by the one before it. */
-__attribute__((noinline)) static bool chain_holds(const blocks *state) {
+static bool chain_holds(const blocks *state) {
     for (const mode_stack *each = state->top; each->outer && each->outer->outer; each = each->outer) {
         if (distance_to(each->outer->thread, each->thread) == MORE_THAN_LUA_NESTS)
             return false;
@@ -107,10 +154,32 @@ __attribute__((noinline)) static bool chain_holds(const blocks *state) {
     return true;
 }
 
-moth_status mode_stacks_update(lua_State *L, bridge *self) {
-    int running = mode_stacks_running(self);
-    return running >= 0 && (running < 2 || chain_holds(&self->context->blocks)) ? MOTH_OK
-                                                                                : rebuild_chain(L, self);
+static bool resumes_hold(const bridge *self, const lua_State *running) {
+    lua_State *thread = self->main_thread;
+    for (int i = 0; i < self->resumed_count; i++) {
+        if (thread == running || (thread = resumed_by(thread)) != self->resumed[i])
+            return false;
+    }
+    return thread == running;
+}
+
+__attribute__((noinline)) bool mode_stacks_follow(const bridge *self, lua_State *running) {
+    const blocks *state = &self->context->blocks;
+    if (IS_FOR_SPEED && running && self->main_thread && state->open_count > FEW_STACKS) {
+        for (const mode_stack *each = state->top; each->outer; each = each->outer) {
+            if (lua_status(each->thread) != 0)
+                return false;
+        }
+        if (self->resumed_count)
+            return resumes_hold(self, running);
+        if (running == self->main_thread ? state->top == &state->main : resumed_by(self->main_thread) != NULL)
+            return running == self->main_thread;
+    }
+    for (const mode_stack *each = state->open; each; each = each->next) {
+        if ((lua_status(each->thread) == 0) != each->running)
+            return false;
+    }
+    return chain_holds(state);
 }
 
 moth_status mode_stacks_enter(lua_State *L, bridge *self, const frame *entered) {
@@ -175,8 +244,9 @@ void mode_stacks_leave(lua_State *L, bridge *self) {
 /* leave(stack, depth, result) pops frames, and returns whether `result` is the handle of a live tensor. */
 FLATTEN static int leave(lua_State *L) {
     bridge *self = bridge_of(L);
+    bool is_live = handles_get(&self->handles, lua_tonumber(L, 3));
     mode_stacks_leave(L, self);
-    lua_pushboolean(L, handles_get(&self->handles, lua_tonumber(L, 3)) != NULL);
+    lua_pushboolean(L, is_live);
     return 1;
 }
 
@@ -263,7 +333,7 @@ bool ffi_scratch(void *state, bool is_open, bool wanted) {
     }
     if (is_open)
         unwind(self, all->top, all->top->depth - 1);
-    uint32_t scope = wanted && mode_stacks_running(self) >= 0 ? handles_open_scope(&self->handles) : 0;
+    uint32_t scope = wanted && mode_stacks_are_current(self, vm_running(&self->vm)) ? handles_open_scope(&self->handles) : 0;
     if (scope && blocks_push(all, all->top, &(frame){FRAME_SCOPE, scope}))
         return true;
     if (scope)

@@ -71,6 +71,11 @@ static bridge *push_bridge(lua_State *L) {
         no_memory = true;
         luaL_error(L, "moth: out of memory while starting");
     }
+    self->main_thread = lua_pushthread(L) ? L : NULL;
+    lua_pop(L, 1);
+    if (IS_FOR_SPEED)
+        self->vm = vm_probe(L);
+    self->handles.pool = self->context->pool;
     reentry_open(self);
     return self;
 }

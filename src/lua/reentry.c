@@ -86,7 +86,9 @@ static moth_status prepare(script_host *host) {
         MOTH_TRY(ask(host, (request){catch_up}));
     if (recorder_is_involved(self->context)) /* native code defers nothing, and may use any memory */
         MOTH_TRY(recorder_settle(self->context, NULL));
-    return mode_stacks_update(thread_of(self), self);
+    return mode_stacks_are_current(self, self->calling_thread)
+               ? MOTH_OK
+               : mode_stacks_rebuild(thread_of(self), self, false);
 }
 
 static moth_status collect_garbage(lua_State *L, bridge *self, request *asked) {

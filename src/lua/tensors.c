@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-static const double FREED = -1, NO_MEMORY = -2;
+static const double FREED = -1;
 
 static int flags_of(const bridge *self, const tensor *which) {
     place autograd = {.anchor = self->context->autograd};
@@ -105,15 +105,14 @@ void *ffi_data(void *state, double handle) {
 }
 
 /* Gives the handle of a wrapper tensor like `handle` without its first `hidden` dimensions, which it has.
- * `key_box` is the userdata of the wrapper's key. */
+ * `key_box` is the userdata of the wrapper's key. The result is as bridge_add_quickly gives it, or 0 if the
+ * tensor was freed or memory ran out. */
 FLATTEN double ffi_wrap(void *state, void *key_box, double handle, int hidden) {
     bridge *self = state;
     key *wrapper = *(key **)key_box;
     const moth_tensor *inner = handles_get(&self->handles, handle);
-    if (!inner)
-        return FREED;
-    if (!handles_reserve(&self->handles))
-        return NO_MEMORY;
+    if (!inner || !handles_reserve(&self->handles))
+        return 0;
     moth_context *context = self->context;
     place at = dispatch_place_above(context, dispatch_place_of_key(context, wrapper), tensor_of(inner));
     moth_tensor like;
@@ -123,7 +122,7 @@ FLATTEN double ffi_wrap(void *state, void *key_box, double handle, int hidden) {
         like.strides[d] = inner->strides[hidden + d];
     }
     moth_tensor *made = tensor_wrapper(context->pool, &like, inner, wrapper, at);
-    return made ? bridge_add(self, made) : NO_MEMORY;
+    return made ? bridge_add_quickly(self, made) : 0;
 }
 
 /* Ranks a wrapper tensor above one that it holds. */
@@ -223,7 +222,7 @@ void ffi_assign(void *state, double target, double source) {
     moth_tensor **held = &all->slots[handle_index(target)].tensor, *old = *held;
     moth_tensor *given = handles_get(all, source);
     *held = given ? moth_tensor_retain(given) : NULL;
-    moth_tensor_release(old);
+    tensor_release(all->pool, old);
 }
 
 /* settle(t, caller) must precede the use of the address that `data` gives. */

@@ -16,19 +16,30 @@ static size_t bare_place(const void *table) {
     return (uintptr_t)table / 64 % BARE_TENSORS; /* a table takes more bytes than that */
 }
 
+static bool pop_is_tensor_metatable(lua_State *L, const bridge *self) {
+    bool is = lua_topointer(L, -1) == self->tensor_metatable;
+    lua_pop(L, 1);
+    return is;
+}
+
+double values_push_handle(lua_State *L, const bridge *self, int index) {
+    lua_pushvalue(L, UP_HANDLE_NAME);
+    lua_rawget(L, index);
+    double handle = lua_tonumber(L, -1);
+    if (handle != 0)
+        return handle;
+    const void *table = lua_topointer(L, index);
+    const bare_tensor *entry = &self->bare[bare_place(table)];
+    return entry->table == table && lua_getmetatable(L, index) && pop_is_tensor_metatable(L, self) ? entry->handle
+                                                                                                   : 0;
+}
+
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle) {
     if (lua_type(L, index) != LUA_TTABLE || !lua_getmetatable(L, index))
         return false;
     bool is_tensor = lua_topointer(L, -1) == self->tensor_metatable;
-    lua_pushvalue(L, UP_HANDLE_NAME);
-    lua_rawget(L, index);
-    *handle = lua_tonumber(L, -1);
+    *handle = values_push_handle(L, self, index);
     lua_pop(L, 2);
-    if (*handle == 0 && is_tensor) {
-        const void *table = lua_topointer(L, index);
-        const bare_tensor *entry = &self->bare[bare_place(table)];
-        *handle = entry->table == table ? entry->handle : 0;
-    }
     return is_tensor;
 }
 

@@ -247,32 +247,39 @@ static moth_status multiply(moth_call *call, bool transpose_b, const moth_value 
     return MOTH_OK;
 }
 
-static moth_status matmul(moth_call *call) {
-    return multiply(call, call->args[1].tensor->ndim == 1, NULL);
-}
-
-/* The short way for one input to a small layer, where planning would take a third as long as the product. It
- * comes to the same loop. Gives false for any other call. */
-static bool run_small_layer(const moth_call *call) {
-    const moth_tensor *x = call->args[0].tensor, *weight = call->args[1].tensor,
-                      *out = call->results[0].tensor;
-    const moth_tensor *bias = call->args[2].kind == MOTH_KIND_TENSOR ? call->args[2].tensor : NULL;
-    int64_t n = out->numel, k = x->numel;
-    if (weight->ndim != 2 || n != weight->shape[0] || n < 2 || k < 2 || weight->numel > TASK_WEIGHTS ||
-        !x->contiguous || !weight->contiguous || computing_dtype(out->dtype) != out->dtype ||
-        (bias && (bias->numel != n || !bias->contiguous)))
+/* The short way for a small product of contiguous vectors and matrices, where planning would take longer than
+ * the arithmetic. It comes to the same loop. Gives false for any other call. */
+static bool run_small(const moth_call *call, const moth_tensor *a, const moth_tensor *b, bool transpose_b,
+                      const moth_tensor *bias) {
+    const moth_tensor *out = call->results[0].tensor;
+    if (b->ndim != 2 || !a->contiguous || !b->contiguous || computing_dtype(out->dtype) != out->dtype)
+        return false;
+    int64_t m = 1, n = b->shape[!transpose_b], k = b->shape[transpose_b];
+    for (int d = 0; d < a->ndim - 1; d++)
+        m *= a->shape[d];
+    if (m < 1 || m > FEW_ROWS || n < 2 || k < 2 || b->numel > TASK_WEIGHTS / (m > 1 ? 32 : 1) ||
+        (bias && (bias->numel != out->numel || !bias->contiguous)))
         return false;
     if (bias)
-        memcpy(out->data, bias->data, (size_t)(n * moth_dtype_size(out->dtype)));
-    BEST_LEVEL(products)->of[out->dtype]((matrix){out->data, n, 1}, (matrix){x->data, k, 1},
-                                         (matrix){weight->data, 1, k}, 1, n, k, bias != NULL);
+        memcpy(out->data, bias->data, (size_t)(out->numel * moth_dtype_size(out->dtype)));
+    matrix right = {b->data, transpose_b ? 1 : n, transpose_b ? k : 1};
+    BEST_LEVEL(products)->of[out->dtype]((matrix){out->data, n, 1}, (matrix){a->data, k, 1}, right, m, n, k,
+                                         bias != NULL);
     return true;
 }
 
-static moth_status linear(moth_call *call) {
-    if (run_small_layer(call))
+static moth_status matmul(moth_call *call) {
+    const moth_tensor *a = call->args[0].tensor, *b = call->args[1].tensor;
+    if (b->ndim == 1 ? run_small(call, b, a, true, NULL) : run_small(call, a, b, false, NULL))
         return MOTH_OK;
-    return multiply(call, true, call->args[2].kind == MOTH_KIND_TENSOR ? &call->args[2] : NULL);
+    return multiply(call, b->ndim == 1, NULL);
+}
+
+static moth_status linear(moth_call *call) {
+    const moth_tensor *bias = call->args[2].kind == MOTH_KIND_TENSOR ? call->args[2].tensor : NULL;
+    if (run_small(call, call->args[0].tensor, call->args[1].tensor, true, bias))
+        return MOTH_OK;
+    return multiply(call, true, bias ? &call->args[2] : NULL);
 }
 
 const moth_kernel_options cpu_matmul_kernels[] = {

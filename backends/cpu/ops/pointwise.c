@@ -45,7 +45,8 @@ __attribute__((noinline)) static void run_padded(const plan *how, char *out, con
         repeat_number(padded[i], how->dtype, &(moth_value){.kind = MOTH_KIND_FLOAT, .real = 0.5}, LANES);
         memcpy(padded[i], (const char *)in[i] + body * size, (size_t)((count - body) * size));
     }
-    how->loop(out, in, &how->parameters, body);
+    if (body)
+        how->loop(out, in, &how->parameters, body);
     how->loop(padded[0], tails, &how->parameters, LANES);
     memcpy(out + body * size, padded[0], (size_t)((count - body) * size));
 }

@@ -62,11 +62,12 @@ static reduction arrange(const moth_call *call, moth_dtype dtype, bool in_order)
     return self;
 }
 
+static const double IDENTITIES[FOLD_COUNT] = {
+    [FOLD_PROD] = 1, [FOLD_MAX] = -INFINITY, [FOLD_MIN] = INFINITY, [FOLD_ALL] = 1};
+
 static total identity(const reduction *self) {
-    static const double reals[FOLD_COUNT] = {
-        [FOLD_PROD] = 1, [FOLD_MAX] = -INFINITY, [FOLD_MIN] = INFINITY, [FOLD_ALL] = 1};
     total start;
-    convert_one(&start, self->wide, &reals[self->fold], MOTH_FLOAT64);
+    convert_one(&start, self->wide, &IDENTITIES[self->fold], MOTH_FLOAT64);
     return start;
 }
 
@@ -185,8 +186,50 @@ static moth_status store_totals(const moth_call *call, const reduction *self) {
     return MOTH_OK;
 }
 
+static inline float sum_of_few(const float *terms, int count) {
+    float sum = 0;
+    for (int k = 0; k < count; k++)
+        sum += terms[k];
+    return sum;
+}
+
+/* The short way for a few floats in contiguous rows, where planning would take longer than the loop. It gives
+ * the same bits. Gives false for any other call, and for a sum that may have overflowed. */
+static bool fold_few_rows(const moth_call *call, bool divides) {
+    enum { MOST_ROWS = 16 };
+    const moth_tensor *x = call->args[0].tensor, *out = call->results[0].tensor;
+    unsigned reduced = reduced_dims(&call->args[1], x->ndim) | ~0U << x->ndim;
+    if (!IS_FOR_SPEED || !x->contiguous || x->dtype < MOTH_FLOAT32 || x->dtype != out->dtype || !x->numel ||
+        x->numel > BLOCK || out->numel > MOST_ROWS || out->numel == x->numel || reduced + (reduced & -reduced))
+        return false;
+    fold_id fold = *(const fold_id *)call->data;
+    int rows = (int)out->numel, length = (int)x->numel / rows;
+    bool is_narrow = x->dtype == MOTH_FLOAT32;
+    double totals[MOST_ROWS];
+    for (int i = 0; i < rows; i++)
+        totals[i] = IDENTITIES[fold];
+    if (is_narrow && fold == FOLD_SUM && length <= FEW_TERMS) {
+        for (int64_t i = 0; i < rows; i++)
+            totals[i] = sum_of_few((const float *)x->data + i * length, length);
+    } else {
+        BEST_LEVEL(folds)->of[x->dtype]->rows[fold](totals, x->data, length, rows, length);
+    }
+    for (int i = 0; i < rows; i++) {
+        double result = divides ? totals[i] / length : totals[i];
+        if (!is_narrow)
+            ((double *)out->data)[i] = result;
+        else if (fold == FOLD_SUM && !isfinite(result))
+            return false;
+        else
+            ((float *)out->data)[i] = (float)result;
+    }
+    return true;
+}
+
 /* For sum and prod, whose elements take the result's dtype first. A small integer is widened by the loop. */
 static moth_status accumulate(moth_call *call) {
+    if (fold_few_rows(call, false))
+        return MOTH_OK;
     moth_dtype dtype = call->results[0].tensor->dtype;
     bool small_integers = dtype == MOTH_INT64 && call->args[0].tensor->dtype <= MOTH_INT32;
     reduction self = arrange(call, small_integers ? MOTH_INT32 : dtype, false);
@@ -195,6 +238,8 @@ static moth_status accumulate(moth_call *call) {
 }
 
 static moth_status mean(moth_call *call) {
+    if (fold_few_rows(call, true))
+        return MOTH_OK;
     reduction self = arrange(call, call->results[0].tensor->dtype, false);
     MOTH_TRY(fold_safely(call, &self));
     for (int64_t i = 0; i < self.results; i++)
@@ -203,6 +248,8 @@ static moth_status mean(moth_call *call) {
 }
 
 static moth_status compare(moth_call *call) {
+    if (fold_few_rows(call, false))
+        return MOTH_OK;
     reduction self = arrange(call, call->args[0].tensor->dtype, false);
     MOTH_TRY(fold(call, &self));
     return store_totals(call, &self);

@@ -5,7 +5,7 @@
 
 strided strided_make(void *data, moth_dtype dtype, int ndim, const int64_t *shape, const int64_t *strides) {
     int size = moth_dtype_size(dtype), last = -1;
-    strided self = {.data = data, .dtype = dtype, .shape = {1}, .steps = {size}};
+    strided self = strided_flat(data, dtype, 1);
     for (int d = 0; d < ndim; d++) {
         if (shape[d] == 1)
             continue;
@@ -20,7 +20,7 @@ strided strided_make(void *data, moth_dtype dtype, int ndim, const int64_t *shap
     return self;
 }
 
-strided strided_broadcast(const moth_value *operand, int ndim, const int64_t *shape, const int *order) {
+FLATTEN strided strided_broadcast(const moth_value *operand, int ndim, const int64_t *shape, const int *order) {
     const moth_tensor *x = operand->kind == MOTH_KIND_TENSOR ? operand->tensor : NULL;
     int64_t sizes[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
     for (int i = 0; i < ndim; i++) {

@@ -133,6 +133,7 @@ builtins.flatten = {
 }
 
 function builtins.flatten.composite(x, start_dim, end_dim)
+  if start_dim == 1 and end_dim == -1 then return x:reshape({ x:numel() }) end
   local first, last, shape = resolve(start_dim, x:ndim()), resolve(end_dim, x:ndim()), { 1 }
   if first > last then raise("start_dim %d is after end_dim %d", first, last) end
   for dim, size in ipairs(x:shape()) do

@@ -108,13 +108,10 @@ static int sweep(lua_State *L) {
     bridge *self = lua_touserdata(L, UP_BRIDGE);
     pinning_sweep(L, self);
     for (int index = self->handles.count - 1; index > 0; index--) {
-        enum { AHEAD = 8 }; /* by now a tensor has left the processor's cache */
+        enum { AHEAD = 16, CACHE_LINE = 64 }; /* by now a tensor has left the processor's cache */
         const tensor *later = tensor_of(self->handles.slots[index > AHEAD ? index - AHEAD : 0].tensor);
-        if (later) {
-            __builtin_prefetch(later, 1);
-            __builtin_prefetch(&later->references, 1);
-            __builtin_prefetch(later + 1, 1);
-        }
+        for (size_t at = 0; later && at < sizeof(tensor) + sizeof(storage); at += CACHE_LINE)
+            __builtin_prefetch((const char *)later + at, 1);
         if ((uint32_t)index != self->unclaimed)
             free_if_collected(L, &self->handles, (uint32_t)index);
     }

@@ -145,10 +145,14 @@ __attribute__((noinline)) moth_status mode_stacks_rebuild(lua_State *L, bridge *
     return blocks_refresh(state) ? MOTH_OK : context_no_memory(self->context);
 }
 
-/* Whether each running coroutine was still resumed by the one before it. */
-static bool chain_holds(const blocks *state) {
+/* Whether each running coroutine was still resumed by the one before it. Under the FFI, the running thread
+ * must not be inspected. */
+static bool chain_holds(const blocks *state, const lua_State *running) {
     for (const mode_stack *each = state->top; each->outer && each->outer->outer; each = each->outer) {
-        if (distance_to(each->outer->thread, each->thread) == MORE_THAN_LUA_NESTS)
+        lua_State *thread = each->outer->thread;
+        for (int i = 0; running && thread && thread != running && thread != each->thread; i++)
+            thread = i < MORE_THAN_LUA_NESTS ? resumed_by(thread) : NULL;
+        if (thread != each->thread)
             return false;
     }
     return true;
@@ -179,7 +183,7 @@ __attribute__((noinline)) bool mode_stacks_follow(const bridge *self, lua_State 
         if ((lua_status(each->thread) == 0) != each->running)
             return false;
     }
-    return chain_holds(state);
+    return chain_holds(state, running);
 }
 
 moth_status mode_stacks_enter(lua_State *L, bridge *self, const frame *entered) {

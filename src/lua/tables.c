@@ -169,20 +169,34 @@ static int64_t push_nested(lua_State *L, const moth_tensor *x, int depth, int64_
     return next;
 }
 
-/* to_table(numbers, as_booleans) */
+/* to_table(x, as_booleans) returns nothing for a tensor that is not strided, or not on the host. A copy is
+ * read, as a finalizer may write or free the tensor meanwhile. The copy has a handle, in case Lua raises. */
 static int to_table(lua_State *L) {
     enum { LONGEST_TABLE = 1 << 27 };
     bridge *self = bridge_of(L);
-    const moth_tensor *x = &values_check_elements(L, self, 1, "totable")->public;
-    if ((x->dtype != MOTH_FLOAT64 && x->dtype != MOTH_INT64) || !x->contiguous || !x->data ||
-        x->device->driver)
-        return BRIDGE_FAIL(L, self,
-                           "totable: the kernel of `to` did not give contiguous elements of its dtype");
-    for (int d = 0; d < x->ndim; d++) {
-        if (x->shape[d] > LONGEST_TABLE || is_vast_but_empty(x->ndim, x->shape))
-            return BRIDGE_FAIL(L, self, "totable: %s is too large for Lua tables", SHAPE_OF(x));
-    }
-    push_nested(L, x, 0, 0, lua_toboolean(L, 2));
+    moth_value numbers;
+    moth_status status;
+    bool retried = false, booleans = lua_toboolean(L, 2);
+    do {
+        tensor *given = values_check_elements(L, self, 1, "totable");
+        moth_tensor *x = &given->public;
+        for (int d = 0; d < x->ndim; d++) {
+            if (x->shape[d] > LONGEST_TABLE || is_vast_but_empty(x->ndim, x->shape))
+                return BRIDGE_FAIL(L, self, "totable: %s is too large for Lua tables", SHAPE_OF(x));
+        }
+        if (given->wrapper || x->device != device_default())
+            return 0;
+        moth_value args[] = {value_of_tensor(x),
+                             {MOTH_KIND_DTYPE, .dtype = x->dtype == MOTH_INT64 ? MOTH_INT64 : MOTH_FLOAT64},
+                             {MOTH_KIND_BOOL, .boolean = true}};
+        status = call_native(self->context, self->to, x->device->backend, x->device, args, &numbers);
+    } while (memory_should_retry(L, self, status, &retried));
+    bridge_check(L, status);
+    double handle = 0;
+    values_push_new(L, self, numbers.tensor);
+    values_handle(L, self, lua_gettop(L), &handle);
+    push_nested(L, numbers.tensor, 0, 0, booleans);
+    handles_free(&self->handles, handle_index(handle));
     return 1;
 }
 

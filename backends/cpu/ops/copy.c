@@ -5,6 +5,15 @@
 
 static moth_status copy(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
+    const moth_value *given = &call->args[1];
+    const moth_tensor *from = given->kind == MOTH_KIND_TENSOR ? given->tensor : NULL;
+    if (IS_FOR_SPEED && x->contiguous && x->numel > 0 && x->numel <= BLOCK &&
+        (!from || (from->contiguous && from->numel == x->numel))) {
+        plane source = from ? (plane){from->data, from->dtype, 0, moth_dtype_size(from->dtype)}
+                            : (plane){(char *)&given->integer, number_dtype(given)};
+        convert_rows(&(plane){x->data, x->dtype, 0, moth_dtype_size(x->dtype)}, &source, 1, x->numel);
+        return MOTH_OK;
+    }
     int order[MOTH_MAX_DIMS];
     memory_order(x, order);
     strided target = strided_broadcast(&call->args[0], x->ndim, x->shape, order);

@@ -7,7 +7,6 @@ local raise = require("moth.internal.errors").raise
 jit.off(true, true)
 
 local _, HOST = native.backends()
-local LONGEST_TABLE = 2 ^ 27
 
 local function from_table(data, dtype, device)
   local made = native.from_table(data, dtype)
@@ -15,17 +14,14 @@ local function from_table(data, dtype, device)
 end
 
 local function to_table(x)
-  for dim = 1, x:numel() > LONGEST_TABLE and x:ndim() or 0 do -- C refuses it too, but only after the copy
-    if x:size(dim) > LONGEST_TABLE then
-      raise("totable: %s is too large for Lua tables", table.concat(x:shape(), "x"))
-    end
-  end
+  local dtype = x:dtype()
+  local nested = native.to_table(x, dtype == "bool")
+  if nested ~= nil then return nested end
   if x:layout() ~= "strided" then x = x:to_dense() end
   if x:device() == "meta" then raise("totable: it needs the elements, which a tensor on meta does not have") end
-  local dtype = x:dtype() == "int64" and "int64" or "float64"
-  local numbers = x:device() == HOST and x:to(dtype, { copy = true }) or x:to(HOST, dtype)
-  local nested = native.to_table(numbers, x:dtype() == "bool")
-  numbers:free()
+  local copy = x:to(HOST, dtype, { copy = true })
+  nested = native.to_table(copy, dtype == "bool")
+  copy:free()
   return nested
 end
 

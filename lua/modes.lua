@@ -51,6 +51,36 @@ function modes.under_wrappers(handler, definition)
   return mode
 end
 
+--- Makes a function that names the module of a call by its path, or gives nil outside all modules. Where another model
+--- has a module at the same path, the later one's name ends in " #2", and so on.
+---@return fun(call: moth.Call): string?
+function modes.module_namer()
+  local names, owners = setmetatable({}, { __mode = "k" }), setmetatable({}, { __mode = "v" })
+  return function(call)
+    local path, module = call:module()
+    if not (path and module) then return nil end
+    names[module] = names[module] or {}
+    if names[module][path] then return names[module][path] end
+    -- A script may make a module without tensors, such as a loss, anew for each step.
+    local owner = path == "" and not (getmetatable(module).names[1] or module[1]) and getmetatable(module).class or module
+    local name, count = path, 1
+    while (owners[name] or owner) ~= owner do
+      count = count + 1
+      name = ("%s #%d"):format(path, count)
+    end
+    owners[name], names[module][path] = owner, name
+    return name
+  end
+end
+
+--- A name from `module_namer`, for a report.
+---@param name string?
+---@return string
+function modes.format_module(name)
+  errors.check(name == nil or type(name) == "string", "format_module", "the name", "a string", name)
+  return name and (name == "" or name:find("^ #")) and "(outermost)" .. name or name or "(no module)"
+end
+
 --- How many ops compiled functions have deferred so far. It has grown after `call:forward()` if that only recorded.
 ---@type fun(): integer
 modes.deferred_count = native.deferred_count or function() return 0 end

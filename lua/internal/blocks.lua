@@ -1,6 +1,7 @@
 --- `moth.with` and `moth.without`. A **block** is a function that runs with a key included or excluded, in a frame of
 --- the coroutine's mode stack. C returns a frame as that `stack` and a `depth`.
 local errors = require("moth.internal.errors")
+local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
 local handler_tables = require("moth.internal.handler_tables")
 
@@ -33,6 +34,20 @@ function blocks.run(stack, depth, handlers, fn, ...)
   return finish(stack, depth, handlers, xpcall(shim, keep_frames, fn, ...))
 end
 
+local function unwatch(...)
+  modules.watchers = modules.watchers - 1
+  return finish(...)
+end
+
+--- `run` for the block of a mode, or of a module under one; see `modules.watchers`.
+---@param kept table is kept alive until the end
+---@param fn function|table
+---@return any ...
+function blocks.watch(stack, depth, kept, fn, ...)
+  modules.watchers = modules.watchers + 1
+  return unwatch(stack, depth, kept, xpcall(shim, keep_frames, fn, ...))
+end
+
 --- Calls `fn` with `key` included, and returns its results.
 ---@param key moth.Key
 ---@param fn function|table
@@ -42,8 +57,9 @@ function blocks.with(key, fn, ...)
   if type(key) == "function" then errors.raise("with: got a function instead of a mode; if it makes one, call it") end
   errors.check(handlers, "with", "the first argument", "a mode or a wrapper", key)
   errors.check(errors.is_callable(fn), "with", "the second argument", "a function", fn)
-  local stack, depth = native.enter(handlers --[[@as moth.HandlerTable]].native, true)
-  return blocks.run(stack, depth, handlers, fn, ...)
+  ---@cast handlers moth.HandlerTable
+  local stack, depth = native.enter(handlers.native, true)
+  return (handlers.kind == "mode" and blocks.watch or blocks.run)(stack, depth, handlers, fn, ...)
 end
 
 --- Calls `fn` with `key` excluded, and returns its results. A name stands for every key that has it.

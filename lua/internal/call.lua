@@ -3,6 +3,7 @@ local entries = require("moth.internal.entries")
 local blocks = require("moth.internal.blocks")
 local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
+local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
 local ops = require("moth.internal.ops")
 local results = require("moth.internal.results")
@@ -94,6 +95,15 @@ end
 --- The script line that called the op, as "file:line".
 ---@return string
 function Call.source(_) return errors.position() or "?" end
+
+--- The module that is running, or whose op is being differentiated, and its path from the outermost one.
+---@return string? path
+---@return moth.nn.Module?
+function Call.module(_)
+  local place = modules.place and modules.place()
+  if place then return place.path, place.module end
+  return nil
+end
 
 for _, proxy in ipairs({ Call.error, Call.source, Call.decompose, Call.infer }) do
   errors.roles[proxy] = "proxy"

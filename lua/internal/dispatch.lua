@@ -245,7 +245,7 @@ end
 ---@param op moth.Op
 ---@param forwarding boolean
 ---@param list table? what `b` is a copy of, if that has yet to be checked for stray keys
----@return moth.Tensor
+---@return moth.Tensor? nil if `list` needs the lua_CFunction entry
 local function run_pending(op, forwarding, a, b, c, d, list)
   local defaults = op.defaults
   local lacks_list = b == nil and op.takes_sizes and defaults[2] == nil
@@ -256,7 +256,7 @@ local function run_pending(op, forwarding, a, b, c, d, list)
   local route, stack, depth = choice - key * ROUTES, true, entered - choice * DEPTHS
   if entered == 0 then
     key, route, stack, depth = take_pending(is_boxable, forwarding, list)
-    if not key then return call_boxed(op, { a, list or b, c, d }) end
+    if not key then return not list and call_boxed(op, { a, b, c, d }) or nil end
   end
   if b == nil then b = defaults[2] end
   if c == nil then c = defaults[3] end

@@ -1,5 +1,6 @@
 --- Errors that blame the script's line, and the checks that the public functions share.
 local entries = require("moth.internal.entries")
+local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
 
 local getlocal, xpcall, next_frame, keep_frames = debug.getlocal, xpcall, native.next_frame, native.keep_frames
@@ -43,6 +44,8 @@ end
 ---@param composite string?
 local function throw(message, position, composite)
   if composite and message:sub(1, #composite + 1) ~= composite .. ":" then message = composite .. ": " .. message end
+  local place = modules.place and modules.place()
+  if place and place.path ~= "" then message = ("%s (in the module %s)"):format(message, place.path) end
   error(position and position .. ": " .. message or message, 0)
 end
 

@@ -4,6 +4,7 @@ local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local native = require("moth.internal.native")
 local handler_tables = require("moth.internal.handler_tables")
+local modules = require("moth.internal.modules")
 local new_table = require("table.new")
 local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
@@ -95,7 +96,7 @@ end
 
 --- Keeps alive the handler tables that are included or excluded outside all blocks.
 ---@type table<string, table<moth.HandlerTable, true>>
-local switched = { include = {}, exclude = {} } -- luacheck: ignore 241
+local switched = { include = {}, exclude = {} }
 
 ---@param key moth.Key
 ---@param which "include"|"exclude"
@@ -104,6 +105,9 @@ local function switch(key, which, on)
   local handlers = table_of(key, which)
   errors.check(type(on) == "boolean", which, "the argument", "true or false", on)
   native.switch(handlers.native, which == "exclude", on)
+  if which == "include" and handlers.kind == "mode" then
+    modules.watchers = modules.watchers + (on and 1 or 0) - (switched.include[handlers] and 1 or 0)
+  end
   switched[which][handlers] = on or nil
 end
 

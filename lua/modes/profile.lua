@@ -1,4 +1,4 @@
---- Times every op: a table by op or by script line, and a trace file that Perfetto opens. An op on a GPU is timed
+--- Times every op: a table by op, script line or module, and a trace file that Perfetto opens. An op on a GPU is timed
 --- there, between two events, which are read in batches so that the script does not wait for each op.
 --- What a compiled function defers is timed when it runs, as the kernels of its plan.
 local modes = require("moth.modes")
@@ -14,6 +14,7 @@ local EVENT = '{"name":%s,"cat":"op","ph":"X","pid":1,"tid":%d,"ts":%.3f,"dur":%
 ---@class moth.ProfileRow
 ---@field op string or "fused" and the first ops of a kernel, or "(deferring)" for the calls that only recorded ops
 ---@field source string? "file:line", with `by_line`
+---@field module string? its path, with `by_module`
 ---@field calls integer
 ---@field seconds number
 ---@field bytes integer of the results
@@ -87,17 +88,19 @@ end
 ---@param self moth.Profile
 ---@param name string
 ---@param source string?
+---@param module string?
 ---@param bytes integer
 ---@param start number
 ---@param seconds number
 ---@param device string?
 ---@param first moth.cuda.Event?
-local function add_call(self, name, source, bytes, start, seconds, device, first)
+local function add_call(self, name, source, module, bytes, start, seconds, device, first)
   local last = device and moth.cuda.record_event(device)
   local key = source and name .. " " .. source or name
+  if module then key = key .. "\0" .. module end
   local row = self._row_of[key]
   if not row then
-    row = { op = name, source = source, calls = 0, seconds = 0, bytes = 0 }
+    row = { op = name, source = source, module = module, calls = 0, seconds = 0, bytes = 0 }
     self._row_of[key], self._rows[#self._rows + 1] = row, row
   end
   row.calls, row.bytes = row.calls + 1, row.bytes + bytes
@@ -114,6 +117,7 @@ end
 ---@param call moth.Call
 local function measure(self, call)
   local source, deferred = self.by_line and call:source() or nil, deferred_count()
+  local module = self.by_module and self._module_of(call) or nil
   local device, first = start_on_gpu(call)
   local start = clock()
   local result = call:forward()
@@ -122,13 +126,13 @@ local function measure(self, call)
     start, first = self._kernel_end, self._kernel_events[device] or first
   end
   if deferred_count() == deferred then
-    add_call(self, call.op.name, source, bytes_of(result), start, finish - start, device, first)
+    add_call(self, call.op.name, source, module, bytes_of(result), start, finish - start, device, first)
     return result
   end
-  for number = deferred + 1, source and deferred_count() or 0 do
-    self._sources[number % MOST_DEFERRED] = source
+  for number = deferred + 1, (self.by_line or self.by_module) and deferred_count() or 0 do
+    self._sources[number % MOST_DEFERRED], self._modules[number % MOST_DEFERRED] = source, module
   end
-  add_call(self, "(deferring)", nil, 0, start, finish - start)
+  add_call(self, "(deferring)", nil, nil, 0, start, finish - start)
   return result
 end
 
@@ -156,7 +160,8 @@ local function measure_kernel(self, kernel)
   local device, first = start_on_gpu({ n = 1, kernel.device })
   local start = clock()
   kernel:forward()
-  add_call(self, name, source, kernel.bytes, start, clock() - start, device, first)
+  local module = self._modules[(kernel.numbers[#kernel.numbers] or 0) % MOST_DEFERRED]
+  add_call(self, name, source, module, kernel.bytes, start, clock() - start, device, first)
   self._kernel_end = clock()
   if device then self._kernel_events[device] = moth.cuda.record_event(device) end
 end
@@ -165,6 +170,7 @@ end
 function Profile:reset()
   self._rows, self._row_of, self._events, self._event_count, self._started = {}, {}, {}, 0, clock()
   self._pending, self._sources, self._kernel_end, self._kernel_events = {}, {}, 0, {}
+  self._modules, self._module_of = {}, modes.module_namer()
 end
 
 --- The totals, the slowest first.
@@ -173,7 +179,8 @@ function Profile:rows()
   settle(self)
   local rows = {}
   for _, row in ipairs(self._rows) do
-    rows[#rows + 1] = { op = row.op, source = row.source, calls = row.calls, seconds = row.seconds, bytes = row.bytes }
+    rows[#rows + 1] = {
+      op = row.op, source = row.source, module = row.module, calls = row.calls, seconds = row.seconds, bytes = row.bytes }
   end
   table.sort(rows, function(a, b) return a.seconds > b.seconds or (a.seconds == b.seconds and a.op < b.op) end)
   return rows
@@ -191,13 +198,17 @@ function Profile:report()
       total.calls + row.calls, total.seconds + row.seconds, total.bytes + row.bytes
   end
   rows[#rows + 1] = total
-  local lines = { { "op", "calls", "time", "share", "per call", "bytes", self.by_line and "line" or nil } }
+  local lines = { { "op", "calls", "time", "share", "per call", "bytes" } }
+  lines[1][#lines[1] + 1] = self.by_module and "module" or nil
+  lines[1][#lines[1] + 1] = self.by_line and "line" or nil
   for i, row in ipairs(rows) do
     local share = ("%.1f%%"):format(total.seconds > 0 and 100 * row.seconds / total.seconds or 0)
     local each = duration(row.seconds / math.max(row.calls, 1))
-    lines[i + 1] = { row.op, row.calls, duration(row.seconds), share, each, modes.format_bytes(row.bytes), row.source }
+    local line = { row.op, row.calls, duration(row.seconds), share, each, modes.format_bytes(row.bytes) }
+    line[#line + 1] = self.by_module and row ~= total and modes.format_module(row.module) or nil
+    line[#line + 1], lines[i + 1] = row.source, line
   end
-  print(modes.format_table("lrrrrrl", lines))
+  print(modes.format_table("lrrrrrll", lines))
   if self.trace then
     self:save(self.trace)
     print(("The trace of %d calls is in %s."):format(math.min(self._event_count, self.max_events), self.trace))
@@ -221,7 +232,9 @@ function Profile:save(path)
   local ok = file:write(('{"otherData":{"dropped_events":%d},"traceEvents":[\n'):format(self._event_count - count))
   for i = 0, count - 1 do
     local row, start, seconds, device = unpack(events, 4 * i + 1, 4 * i + 4)
-    local args = row.source and (',"args":{"source":%s}'):format(json_string(row.source)) or ""
+    local fields = { row.source and '"source":' .. json_string(row.source) }
+    fields[#fields + 1] = row.module and '"module":' .. json_string(row.module)
+    local args = fields[1] and (',"args":{%s}'):format(table.concat(fields, ",")) or ""
     local thread = device and 2 + (device:match("%d+") or 0) or 1
     local event = EVENT:format(json_string(row.op), thread, (start - self._started) * 1e6, seconds * 1e6, args)
     ok = ok and file:write(i > 0 and ",\n" or "", event)
@@ -230,11 +243,13 @@ function Profile:save(path)
   if not (file:close() and ok) then moth.raise("save: could not write all of %s; is the disk full?", path) end
 end
 
---- `by_line` keeps a row for each line that calls an op. `trace` is a file for `report` to save.
----@param options { by_line: boolean?, trace: string?, max_events: integer? }?
+--- `by_line` keeps a row for each line that calls an op, and `by_module` for each module.
+--- `trace` is a file for `report` to save.
+---@param options { by_line: boolean?, by_module: boolean?, trace: string?, max_events: integer? }?
 ---@return moth.Profile
 return function(options)
-  options = modes.check_options("profile", options, { by_line = "boolean", trace = "string", max_events = "number" })
+  local types = { by_line = "boolean", by_module = "boolean", trace = "string", max_events = "number" }
+  options = modes.check_options("profile", options, types)
   local max_events = options.max_events or 250000
   if max_events < 0 or max_events % 1 ~= 0 then
     moth.raise("profile: max_events must be an integer from 0, got %s", max_events)
@@ -244,6 +259,7 @@ return function(options)
     fallback = measure,
     on_kernel = measure_kernel,
     by_line = options.by_line,
+    by_module = options.by_module,
     trace = options.trace,
     max_events = max_events,
   }) --[[@as moth.Profile]]

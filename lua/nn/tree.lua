@@ -2,6 +2,7 @@
 --
 -- Lua reports an assignment only to a key that a table lacks. So a module's own table holds just its numbered
 -- children, and each module has a metatable of its own, whose `__index` holds the named fields.
+local call = require("moth.nn.running").call
 local errors = require("moth.internal.errors")
 local moth = require("moth")
 
@@ -15,6 +16,7 @@ local moth = require("moth")
 ---@field parents table<moth.nn.Module, true> weak: the modules in which it has been seen as a child
 ---@field forward_hooks moth.Hooks?
 ---@field forward_pre_hooks moth.Hooks?
+---@field keys (string|integer)[]? that last led to it from its caller; see running.lua
 ---@field names string[] of the fields that have held a module, a parameter or a buffer
 ---@field roles table<string, moth.nn.Role|"child">
 
@@ -88,13 +90,6 @@ function tree.isinstance(value, class)
     own = getmetatable(own).__index
   end
   return own == class
-end
-
----@param module moth.nn.Module
-local function call(module, ...)
-  local record = record_of(module)
-  if record.forward_hooks or record.forward_pre_hooks then return require("moth.nn.hooks").call(module, ...) end
-  return module:forward(...)
 end
 
 --- The fields that have held a child, a parameter or a buffer, in the order of their assignment.

@@ -83,7 +83,9 @@ static bool apply(blocks *self, const mode_stack *owner, frame *entered) {
         done = set_included(self, keys, entered->key, true);
     } else if (HAS_GRAPHS && entered->kind == FRAME_COMPILED) {
         keys->compiled = keys->compiled ? keys->compiled : entered->compiled;
-    } else if (entered->kind != FRAME_MARK) {
+    } else if (entered->kind == FRAME_MARK) {
+        keys->label = entered->label ? entered->label : keys->label;
+    } else {
         if (keys->owner != owner) /* a coroutine with a block of its own is outside its resumer's scopes */
             keys->scope = 0;
         keys->owner = owner;
@@ -194,6 +196,7 @@ bool blocks_push(blocks *self, mode_stack *current, const frame *entered) {
     frame *added = &current->frames[current->depth];
     added->kind = entered->kind; /* field by field: copying all of a struct that was just written stalls */
     added->scope = entered->scope;
+    added->label = entered->label;
     added->resumed = entered->resumed;
     added->is_unscoped = entered->is_unscoped;
     added->key = entered->key;

@@ -14,7 +14,7 @@ typedef enum frame_kind {
     FRAME_INCLUDE,
     FRAME_EXCLUDE,
     FRAME_SCOPE,
-    FRAME_MARK,     /* changes nothing */
+    FRAME_MARK,     /* changes only the label, if it has one */
     FRAME_COMPILED, /* a call of a compiled function, whose ops may be deferred */
     FRAME_HANDLER,  /* the included keys at or above its place are off, and so is autograd if it is there */
     FRAME_DECOMPOSE /* a decomposition: the included keys above its place are off */
@@ -31,6 +31,7 @@ typedef struct active_keys {
     bool in_kernel;          /* a backend is handling a call, and no block inside it has switched autograd */
     uint32_t recording;      /* the number of the call whose handler has turned autograd off; 0 if none has */
     uint32_t scope;          /* the binding's name for the open scope; 0 for none */
+    uint32_t label;          /* the binding's name for the module that is running; 0 for none */
     const mode_stack *owner; /* the stack of the innermost block */
     struct compiled *compiled; /* the outermost compiled function that is running, unless a kernel is */
 } active_keys;
@@ -39,6 +40,7 @@ typedef struct frame {
     frame_kind kind;
     uint32_t scope;
     uint32_t call; /* of a handler: its number */
+    uint32_t label;
     bool resumed;  /* of an inclusion: it re-enables a handler's key, and is no `with` */
     bool is_unscoped;
     key *key;

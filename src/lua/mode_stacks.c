@@ -313,14 +313,27 @@ static int enter_scope(lua_State *L) {
     return 3;
 }
 
-/* start_pass(releases) begins a backward pass, in which each fingerprint is verified once more. It returns
- * what leave takes, for a frame that changes nothing, but makes this coroutine's mode stack the innermost. */
+/* mark(label) enters a frame that changes no key. It returns what leave takes. */
+static int mark(lua_State *L) {
+    return enter(L, bridge_of(L), (frame){FRAME_MARK, .label = (uint32_t)lua_tointeger(L, 1)});
+}
+
+/* label() returns the innermost label, or 0. */
+static int label(lua_State *L) {
+    bridge *self = bridge_of(L);
+    bridge_check(L, mode_stacks_update(L, self));
+    lua_pushinteger(L, self->context->blocks.now.label);
+    return 1;
+}
+
+/* start_pass(label, releases) begins a backward pass, in which each fingerprint is verified once more. Its
+ * mark makes this coroutine's mode stack the innermost. */
 static int start_pass(lua_State *L) {
     bridge *self = bridge_of(L);
     self->pass++;
-    if (recorder_is_involved(self->context) && lua_toboolean(L, 1))
+    if (recorder_is_involved(self->context) && lua_toboolean(L, 2))
         recorder_note_backward(self->context);
-    return enter(L, self, (frame){FRAME_MARK});
+    return mark(L);
 }
 
 /* Frees the tensors of a pass's scratch scope if that `is_open`, and then leaves it open or not, as `wanted`.
@@ -378,5 +391,5 @@ const luaL_Reg mode_stack_functions[] = {
     {"enter_scope", enter_scope}, {"enter_unscoped", enter_unscoped},
     {"leave_scope", leave_scope}, {"is_in_kernel", is_in_kernel},
     {"handling", handling},       {"included", included},
-    {"start_pass", start_pass},   {0},
+    {"start_pass", start_pass}, {"mark", mark}, {"label", label},   {0},
 };

@@ -24,13 +24,26 @@ static int next_frame(lua_State *L) {
     return 0;
 }
 
+/* LuaJIT finds each level from the top of the stack, so a search of them all would take quadratic time. */
+enum { MOST_LEVELS = 1000, MOST_LINES = 30 };
+
+/* first_arguments(fn) lists the first argument of each running call of `fn`, the innermost first. */
+static int first_arguments(lua_State *L) {
+    lua_Debug info;
+    lua_newtable(L);
+    for (int level = 1, count = 0; level < MOST_LEVELS && lua_getstack(L, level, &info); level++) {
+        lua_getinfo(L, "f", &info);
+        if (lua_rawequal(L, 1, -1) && lua_getlocal(L, &info, 1))
+            lua_rawseti(L, 2, ++count);
+        lua_settop(L, 2);
+    }
+    return 1;
+}
+
 /* Note [Tracebacks]. A block must catch an error to leave its frame, and raising the error again loses the
  * frames inside the block. So a block runs under xpcall with `keep_frames`, which adds those frames to the
  * message, and passes the error on by `rethrow`. The message stays as it is if pcall is going to catch it, as
  * the caller of pcall sees no frames in any case. */
-
-/* LuaJIT finds each level from the top of the stack, so a search of them all would take quadratic time. */
-enum { MOST_LEVELS = 1000, MOST_LINES = 30 };
 
 /* rethrow(error) */
 static int rethrow(lua_State *L) {
@@ -89,4 +102,4 @@ static int keep_frames(lua_State *L) {
 }
 
 const luaL_Reg stack_functions[] = {
-    {"next_frame", next_frame}, {"keep_frames", keep_frames}, {"rethrow", rethrow}, {0}};
+    {"next_frame", next_frame}, {"keep_frames", keep_frames}, {"rethrow", rethrow}, {"first_arguments", first_arguments}, {0}};

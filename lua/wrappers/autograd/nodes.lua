@@ -18,6 +18,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local metadata = require("moth.wrappers.autograd.metadata")
+local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
 local ops = require("moth.internal.ops")
 local reads = require("moth.wrappers.autograd.reads")
@@ -34,6 +35,7 @@ local METADATA, VALUES = reads.METADATA, reads.VALUES
 ---@field err string? why a gradient must not reach this leaf
 ---@field outputs any the stand-ins of its outputs, arranged like its result, unless that is one tensor
 ---@field source string? the script line that called the op, if a key wants that
+---@field place moth.Place? of the module that called the op, if a mode was on
 ---@field hooks moth.Hooks?
 ---@field retained moth.Tensor? the tensor whose `.grad` gets its gradient
 ---@field displaced table<integer, any>? the totals of other passes, by their numbers
@@ -180,6 +182,7 @@ local function stamp(node, plan)
   local now = scope.clock + 1
   scope.clock, node[1] = now, now
   if source_readers then note_source(node) end
+  if modules.watchers > 0 and modules.place then node.place = modules.place() end
   return (setmetatable(node, plan))
 end
 

@@ -4,6 +4,7 @@ local chain = require("moth.wrappers.autograd.chain")
 local clear = require("table.clear")
 local errors = require("moth.internal.errors")
 local metadata = require("moth.wrappers.autograd.metadata")
+local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
 local nodes = require("moth.wrappers.autograd.nodes")
 local registers = require("moth.wrappers.autograd.registers")
@@ -61,7 +62,8 @@ function walk.as_running(pass, fn, a, b)
   local thread = coroutine.running() or "main"
   local outer = running[thread]
   running[thread] = pass and (outer or pass)
-  local stack, depth = native.start_pass(pass and not pass.retains)
+  local label = pass and modules.watchers > 0 and modules.label_of_pass and modules.label_of_pass(pass)
+  local stack, depth = native.start_pass(label, pass and not pass.retains)
   local ok, result = errors.try(fn, pass, a, b)
   native.leave(stack, depth)
   running[thread] = outer

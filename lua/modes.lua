@@ -51,18 +51,21 @@ function modes.under_wrappers(handler, definition)
   return mode
 end
 
---- Makes a function that names the module of a call by its path, or gives nil outside all modules. Where another model
---- has a module at the same path, the later one's name ends in " #2", and so on.
----@return fun(call: moth.Call): string?
+--- Makes a function that gives a name to what `call:module()` returns: the path, or nil outside all modules. Where two
+--- models have a module at one path, the later one's name ends in " #2", and so on.
+---@return fun(path: string?, module: moth.nn.Module?): string?
 function modes.module_namer()
   local names, owners = setmetatable({}, { __mode = "k" }), setmetatable({}, { __mode = "v" })
-  return function(call)
-    local path, module = call:module()
-    if not (path and module) then return nil end
+  return function(path, module)
+    if path == nil then return nil end
+    errors.check(type(path) == "string", "module_namer", "the path", "a string", path)
+    errors.check(moth.nn.isinstance(module, moth.nn.Module), "module_namer", "the module", "a module", module)
+    ---@cast module moth.nn.Module
     names[module] = names[module] or {}
     if names[module][path] then return names[module][path] end
     -- A script may make a module without tensors, such as a loss, anew for each step.
-    local owner = path == "" and not (getmetatable(module).names[1] or module[1]) and getmetatable(module).class or module
+    local owner = path == "" and not (getmetatable(module).names[1] or module[1]) and getmetatable(module).class
+      or module
     local name, count = path, 1
     while (owners[name] or owner) ~= owner do
       count = count + 1

@@ -34,7 +34,9 @@ end
 ---@param definition table
 local function replace(handlers, definition)
   local removed = { ops = false, fallback = false }
-  if handlers.kind ~= "mode" then removed.methods = false end
+  if handlers.kind ~= "mode" then
+    removed.methods, removed.tensors = false, {}
+  end
   handlers.__index.update(handlers.key, copy(definition, removed)) -- the key may have an `update` of its own
 end
 

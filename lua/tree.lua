@@ -1,5 +1,6 @@
 --- `moth.tree`: the tensors in nested plain tables. See lua/internal/tree.lua for the terms.
 local errors = require("moth.internal.errors")
+local held = require("moth.internal.held")
 local is_tensor = require("moth.internal.tensor").is_tensor
 local tree = require("moth.internal.tree")
 
@@ -54,6 +55,39 @@ function public.map(fn, first, ...)
     leaves[i] = fn(leaf, unpack(args))
   end
   return (tree.unflatten(structure, leaves))
+end
+
+--- The fields of a wrapper tensor that its wrapper's `tensors` names, or nil for any other value. If `caller` is given,
+--- it raises in that name for a tensor that holds others without declaring them.
+---@param t any
+---@param caller string?
+---@return table<string, any>?
+function public.held(t, caller)
+  if caller ~= nil then
+    errors.check(type(caller) == "string", "tree.held", "the caller", "a string", caller)
+    held.check(t, caller)
+  end
+  if not held.is_compound(t) then return nil end
+  return (held.declared(t))
+end
+
+if jit.opt then jit.on(public.held) end
+
+--- A tensor like `t`, with other values in the fields that `tree.held` gives.
+---@param t moth.Tensor
+---@param fields table<string, any>
+---@param shape integer[]? by default, it gains or loses first dimensions as the first field does
+---@return moth.Tensor
+function public.holding(t, fields, shape)
+  errors.check(held.is_compound(t), "tree.holding", "the first argument", "a tensor whose wrapper has `tensors`", t)
+  local _, structure = tree.flatten("tree.holding", held.declared(t), is_tensor)
+  local path, wanted, found = tree.match(structure, fields, {}, is_tensor, has_no_tensor)
+  if path then errors.check(false, "tree.holding", "fields" .. path, wanted or "free of tensors", found) end
+  local all = held.fields(t)
+  for _, name in ipairs(structure.keys) do
+    all[name] = fields[name]
+  end
+  return (held.rebuild(held.model(t), all, shape))
 end
 
 return public

@@ -498,6 +498,8 @@ typedef struct moth_key_options {
     bool wrapper;     /* tensors carry it; otherwise it is a mode */
     const char *source;
     moth_registration *registration;
+    moth_key *below; /* a wrapper ranks just under this one: another native wrapper, or autograd */
+    bool level;      /* a wrapper ranks as a mode while it is included, and its tensors fail afterwards */
 } moth_key_options;
 
 static inline moth_status moth_key_add(moth_context *context, const moth_key_options *options,

@@ -136,6 +136,10 @@ static void reports_conflicts_and_changes_nothing(void **state) {
                  "reason");
     assert_fails(context, moth_op_add(context, &(moth_op_options){"hit() -> ()"}), "hit", "namespace");
     assert_fails(context, moth_key_add(context, &(moth_key_options){"cpu"}, &other), "already", "cpu");
+    assert_fails(context, moth_key_add(context, &(moth_key_options){"m", .level = true}, &other), "wrapper");
+    assert_int_equal(moth_key_find(context, "cpu", &other), MOTH_OK);
+    assert_fails(context, moth_key_add(context, &(moth_key_options){"w", true, .below = other}, &other),
+                 "below", "autograd");
     assert_int_equal(moth_op_find(context, "game::hit", &op), MOTH_ERROR);
     assert_int_equal(
         moth_library_add(context, &(moth_library_options){"game", define_once, "a.c:1", &library}), MOTH_OK);

@@ -3,6 +3,8 @@
  * --strip leaves out the text, and the bytecode's line numbers and names.
  * `embed --run SCRIPT ARGUMENT...` runs a script instead, as a build may have LuaJIT's library but no
  * `luajit`. */
+#include "lua/scripts.h"
+
 #include <lauxlib.h>
 #include <lua.h>
 #include <lualib.h>
@@ -10,11 +12,54 @@
 #include <stdio.h>
 #include <string.h>
 
-static void print_bytes(const char *bytes, size_t size) {
-    printf("(const unsigned char[]){");
-    for (size_t i = 0; i < size; i++)
-        printf("%d,%s", (unsigned char)bytes[i], i % 32 == 31 ? "\n" : "");
-    printf("},\n");
+static void print_byte(size_t byte, size_t *printed) {
+    printf("%zu,%s", byte, ++*printed % 32 ? "" : "\n");
+}
+
+/* The length of the longest earlier match of the bytes from `at`, and how far back that is. `earlier` links
+ * each position to the last one that starts with the same two bytes. */
+static size_t longest_match(const unsigned char *bytes, size_t size, size_t at, const size_t *earlier,
+                            size_t *distance) {
+    size_t best = 0;
+    for (size_t from = earlier[at]; from && at - (from - 1) <= UINT16_MAX; from = earlier[from - 1]) {
+        size_t length = 0;
+        while (at + length < size && length < PACK_LONGEST && from - 1 + length < at &&
+               bytes[from - 1 + length] == bytes[at + length])
+            length++;
+        if (length > best) {
+            best = length;
+            *distance = at - (from - 1);
+        }
+    }
+    return best;
+}
+
+/* Prints a `packed`. */
+static void print_packed(lua_State *L, const char *text, size_t size) {
+    const unsigned char *bytes = (const unsigned char *)text;
+    size_t *last = memset(lua_newuserdata(L, sizeof *last << 16), 0, sizeof *last << 16);
+    size_t *earlier = lua_newuserdata(L, (size + 1) * sizeof *earlier), printed = 0;
+    for (size_t at = 0; at < size; at++) { /* a Lua string ends in a zero */
+        earlier[at] = last[bytes[at] << 8 | bytes[at + 1]];
+        last[bytes[at] << 8 | bytes[at + 1]] = at + 1;
+    }
+    printf("{(const unsigned char[]){");
+    for (size_t at = 0, literals = 0, distance = 0; at < size || literals;) {
+        size_t length = at < size ? longest_match(bytes, size, at, earlier, &distance) : 0;
+        if (literals && (at == size || length >= PACK_SHORTEST || literals == PACK_MATCH)) {
+            for (print_byte(literals - 1, &printed); literals; literals--)
+                print_byte(bytes[at - literals], &printed);
+        } else if (length >= PACK_SHORTEST) {
+            print_byte(PACK_MATCH + length - PACK_SHORTEST, &printed);
+            print_byte(distance & UINT8_MAX, &printed);
+            print_byte(distance >> 8, &printed);
+            at += length;
+        } else {
+            at++;
+            literals++;
+        }
+    }
+    printf("}, %zu},\n", size);
 }
 
 /* Pushes the file's text, or gives NULL. */
@@ -73,11 +118,11 @@ static const char *print_row(lua_State *L, const char *path, bool strip) {
     text = lua_tolstring(L, -1, &size);
     printf("{\"%s\", \"%s\",\n", module, chunk_name);
     if (strip)
-        printf("NULL,\n");
+        printf("{0},\n");
     else
-        print_bytes(text, size);
-    print_bytes(bytecode, bytecode_size);
-    printf("%zu, %zu},\n", strip ? 0 : size, bytecode_size);
+        print_packed(L, text, size);
+    print_packed(L, bytecode, bytecode_size);
+    printf("},\n");
     return NULL;
 }
 
@@ -86,8 +131,8 @@ static bool ends_at(const char *text, const char *start, const char *end) {
     return strncmp(text, start, strlen(start)) == 0 && text + strlen(start) == end;
 }
 
-static int run(lua_State *L, const char *script, int count, char **arguments) {
-    int failed = luaL_loadfile(L, script) || !lua_checkstack(L, count);
+static int run(lua_State *L, const char *path, int count, char **arguments) {
+    int failed = luaL_loadfile(L, path) || !lua_checkstack(L, count);
     for (int i = 0; i < count && !failed; i++)
         lua_pushstring(L, arguments[i]);
     if ((failed = failed || lua_pcall(L, count, 0, 0)))

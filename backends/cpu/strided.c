@@ -20,7 +20,8 @@ strided strided_make(void *data, moth_dtype dtype, int ndim, const int64_t *shap
     return self;
 }
 
-FLATTEN strided strided_broadcast(const moth_value *operand, int ndim, const int64_t *shape, const int *order) {
+FLATTEN strided strided_broadcast(const moth_value *operand, int ndim, const int64_t *shape,
+                                  const int *order) {
     const moth_tensor *x = operand->kind == MOTH_KIND_TENSOR ? operand->tensor : NULL;
     int64_t sizes[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
     for (int i = 0; i < ndim; i++) {

@@ -2,7 +2,7 @@
 --- The layer that has such a weight needs no change.
 local moth = require("moth")
 
-local LoRA = moth.wrapper({ name = "lora" })
+local LoRA = moth.wrapper({ name = "lora", tensors = { "down", "up" } })
 
 --- The plain matrix that a tensor stands for.
 ---@param t moth.Tensor

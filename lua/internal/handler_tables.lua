@@ -25,6 +25,8 @@ local ops = require("moth.internal.ops")
 ---@field by_op table<integer, moth.Handler> the handlers in force, by the op's id
 ---@field fallback (moth.Handler|table)?
 ---@field named table<string, moth.Handler|table> the `ops` of its definition
+---@field defaults table<string, moth.Handler>? for the ops that `named` lacks
+---@field tensors table|false|nil the fields that hold a wrapper's tensors, as a list and a set; see held.lua
 ---@field stacks table<integer, moth.Registered[]> what libraries have registered, newest last
 ---@field methods table<string, any> of a wrapper's tensors
 ---@field __index table?
@@ -91,7 +93,7 @@ function handler_tables.catch_up()
     local handlers = handler_tables.shared[row.address]
     if not handlers then
       handlers = handler_tables.new(row.kind, row.name, nil, row.address)
-      handler_tables.shared[row.address], handlers.is_shared = handlers, true
+      handler_tables.shared[row.address], handlers.is_shared, handlers.below_autograd = handlers, true, row.is_low
       added[#added + 1] = handlers
     end
     handlers.removed = row.removed
@@ -145,6 +147,7 @@ function handler_tables.registered(handlers, op)
   local stack = handlers.stacks[op.id]
   if stack and stack[1] then return stack[#stack] end
   local own = handlers.named[op.name .. "." .. op.overload] or handlers.named[op.name]
+  own = own or handlers.defaults and handlers.defaults[op.name]
   return own and { handler = own, origin = own }
 end
 

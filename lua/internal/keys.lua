@@ -53,7 +53,17 @@ local function checked_handlers(handlers, definition)
   local own, methods = definition.ops, handlers.kind ~= "mode" and definition.methods
   errors.check(not own or errors.is_table(own), handlers.name, "ops", "a table", own)
   errors.check(not methods or errors.is_table(methods), handlers.name, "methods", "a table", methods)
-  local named = {}
+  local named, fields = {}, handlers.kind ~= "mode" and definition.tensors
+  errors.check(
+    not fields or errors.is_table(fields) and (fields[1] or not entries(fields)(fields)),
+    handlers.name,
+    "tensors",
+    "a list of the names of fields",
+    fields
+  )
+  for _, name in ipairs(fields or named) do
+    errors.check(type(name) == "string", handlers.name, "each item of tensors", "the name of a field", name)
+  end
   for name, handler in entries(own or named) do
     errors.check(type(name) == "string", handlers.name, "each key of ops", "an op's name", name)
     name = name:gsub("^core::", "")
@@ -66,13 +76,16 @@ local function checked_handlers(handlers, definition)
 end
 
 local HANDLER_FIELDS = { ops = true, fallback = true }
-local WRAPPER_FIELDS = { methods = true, below = true, level = true, batch_dims = true }
+local WRAPPER_FIELDS = { methods = true, below = true, level = true, batch_dims = true, tensors = true }
 
 --- Installs a definition's handlers and functions, and any of its state that the key lacks.
 ---@param handlers moth.HandlerTable
 ---@param definition table
 ---@param named table<string, moth.Handler|table>
 local function install(handlers, definition, named)
+  if definition.tensors ~= nil and handlers.kind ~= "mode" then
+    require("moth.internal.held").declare(handlers, definition.tensors)
+  end
   if definition.ops ~= nil then handler_tables.set_handlers(handlers, named) end
   if definition.fallback ~= nil then handler_tables.set_fallback(handlers, definition.fallback or nil) end
   if definition.methods ~= nil and handlers.kind ~= "mode" then handlers.methods = definition.methods or {} end
@@ -232,9 +245,15 @@ function Wrapper:unwrap(value)
   if type(handlers) ~= "table" or not rawequal(rawget(handlers, "key"), self) then table_of(self, "unwrap") end
   if type(op) ~= "table" or not rawget(op, "is_small") then return (transform(value, unwrap_one, handlers)) end
   local a, b, c = rawget(value, 1), rawget(value, 2), rawget(value, 3)
-  if getmetatable(a) == Tensor and rawget(a, "_handlers") == handlers then a = rawget(a, "inner") or unwrap_one(a, handlers) end
-  if getmetatable(b) == Tensor and rawget(b, "_handlers") == handlers then b = rawget(b, "inner") or unwrap_one(b, handlers) end
-  if getmetatable(c) == Tensor and rawget(c, "_handlers") == handlers then c = rawget(c, "inner") or unwrap_one(c, handlers) end
+  if getmetatable(a) == Tensor and rawget(a, "_handlers") == handlers then
+    a = rawget(a, "inner") or unwrap_one(a, handlers)
+  end
+  if getmetatable(b) == Tensor and rawget(b, "_handlers") == handlers then
+    b = rawget(b, "inner") or unwrap_one(b, handlers)
+  end
+  if getmetatable(c) == Tensor and rawget(c, "_handlers") == handlers then
+    c = rawget(c, "inner") or unwrap_one(c, handlers)
+  end
   return (setmetatable({ a, b, c, (rawget(value, 4)) }, op))
 end
 
@@ -313,7 +332,7 @@ local function anchor_for(below)
   return (found[1].kind == "wrapper" or found[1].kind == "autograd") and found[1] or nil
 end
 
----@param definition { name: string, [string]: any } with ops, fallback, methods, below, level, batch_dims and any state
+---@param definition { name: string, [string]: any } with the fields in docs/dispatch.md, and any state
 ---@return moth.Wrapper
 function keys.wrapper(definition)
   errors.check(errors.is_table(definition), "wrapper", "the definition", "a table", definition)

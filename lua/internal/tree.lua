@@ -1,13 +1,18 @@
 --- Trees: values in nested plain tables, as JAX's pytrees. `flatten` splits a tree into its leaves, which are tensors
 --- unless the caller says otherwise, and its structure: the tables, and the fixed values, which are all the others.
+--- A compound (see held.lua) that the caller does not take as a leaf counts as the table of its fields.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local held = require("moth.internal.held")
+local is_tensor = require("moth.internal.tensor").is_tensor
 local new_table = require("table.new")
 
 jit.off(true, true)
 
---- A leaf's position in the list of leaves; a table, with its keys in order and its items by key; or a fixed value.
----@alias moth.Structure integer|{ keys: any[], items: table<any, moth.Structure> }|{ fixed: any }
+--- A leaf's position in the list of leaves; a table, with its keys in order, its items by key and, if it stands for a
+--- compound, its model; or a fixed value.
+---@alias moth.Structure integer|moth.Branch|{ fixed: any }
+---@alias moth.Branch { keys: any[], items: table<any, moth.Structure>, model: moth.CompoundModel? }
 
 ---@alias moth.Predicate fun(a: any, b: any): any
 
@@ -16,6 +21,11 @@ local tree = {}
 ---@param value any
 ---@return boolean
 function tree.is_plain(value) return type(value) == "table" and getmetatable(value) == nil end
+
+--- The leaves of a transform: the tensors that are no compounds.
+---@param value any
+---@return boolean
+function tree.is_part(value) return is_tensor(value) and not held.is_compound(value) end
 
 local function precedes(a, b)
   if type(a) ~= type(b) then return type(a) < type(b) end
@@ -27,12 +37,17 @@ local function step(key) return ("[%s]"):format(errors.show(key)) end
 
 --- For a cycle, returns nil and the path to it.
 ---@param open table<table, true?> the tables that contain `value`
+---@param is_held boolean? the value is in a compound; `is_leaf` gets that too
 ---@return moth.Structure?, string?
-local function flatten(value, is_leaf, leaves, open)
+local function flatten(value, is_leaf, leaves, open, is_held)
+  local model
   if type(value) ~= "table" or getmetatable(value) ~= nil then
-    if not is_leaf(value) then return { fixed = value } end
-    leaves[#leaves + 1] = value
-    return #leaves
+    if is_leaf(value, is_held) then
+      leaves[#leaves + 1] = value
+      return #leaves
+    end
+    if not held.is_compound(value) then return { fixed = value } end
+    model, value = held.model(value), held.fields(value)
   end
   if open[value] then return nil, "" end
   local keys, count, is_sorted, has_only_names = new_table(4, 0), 0, true, true
@@ -43,9 +58,14 @@ local function flatten(value, is_leaf, leaves, open)
   end
   if not is_sorted then table.sort(keys, not has_only_names and precedes or nil) end
   local items, structure = new_table(is_sorted and count or 0, is_sorted and 0 or count), new_table(0, 3)
-  structure.keys, structure.items, open[value] = keys, items, true
+  structure.keys, structure.items, structure.model, open[value] = keys, items, model, true
   for i = 1, count do
-    local item, path = flatten(value[keys[i]], is_leaf, leaves, open)
+    local item, path
+    if model and not held.is_declared(model.handlers, keys[i]) then
+      item = { fixed = value[keys[i]] }
+    else
+      item, path = flatten(value[keys[i]], is_leaf, leaves, open, is_held or model ~= nil)
+    end
     if not item then return nil, step(keys[i]) .. path end
     items[keys[i]] = item
   end
@@ -65,17 +85,31 @@ function tree.flatten(caller, value, is_leaf)
   return leaves, structure or errors.raise("%s: tables may not contain themselves, as the one at %s does", caller, path)
 end
 
+--- As `flatten`, for an argument of a transform, which must not lose the tensors that a wrapper holds.
+---@param caller string
+---@param value any
+---@param is_leaf moth.Predicate
+---@return any[] leaves
+---@return moth.Structure
+function tree.arguments(caller, value, is_leaf)
+  return tree.flatten(caller, value, function(each, is_held)
+    held.check(each, caller)
+    return is_leaf(each, is_held)
+  end)
+end
+
 ---@param structure moth.Structure
 ---@param leaves any[]
+---@param is_plain boolean? a compound becomes the table of its fields
 ---@return any
-function tree.unflatten(structure, leaves)
+function tree.unflatten(structure, leaves, is_plain)
   if type(structure) == "number" then return leaves[structure] end
   if not structure.keys then return structure.fixed end
   local built, keys = {}, structure.keys
   for i = 1, #keys do
-    built[keys[i]] = tree.unflatten(structure.items[keys[i]], leaves)
+    built[keys[i]] = tree.unflatten(structure.items[keys[i]], leaves, is_plain)
   end
-  return built
+  return structure.model and not is_plain and held.rebuild(structure.model, built) or built
 end
 
 --- The path to a leaf, such as `["w"][1]`, for an error.
@@ -97,7 +131,7 @@ end
 ---@param is_leaf moth.Predicate
 ---@param fits moth.Predicate whether a fixed value, or nil for an extra key, may be replaced by the second argument
 ---@return string? path
----@return "a tensor"|"a table"|nil wanted nil in place of a fixed value
+---@return string? wanted such as "a tensor"; nil in place of a fixed value
 ---@return any found
 function tree.match(structure, value, leaves, is_leaf, fits)
   if type(structure) == "number" then
@@ -105,6 +139,9 @@ function tree.match(structure, value, leaves, is_leaf, fits)
     return not is_leaf(value) and "" or nil, "a tensor", value
   end
   if not structure.keys then return not fits(structure.fixed, value) and "" or nil, nil, value end
+  local handlers = structure.model and structure.model.handlers
+  if handlers and not handlers.key:is(value) then return "", ("a '%s' tensor"):format(handlers.name), value end
+  value = handlers and held.fields(value) or value
   if not tree.is_plain(value) then return "", "a table", value end
   for _, key in ipairs(structure.keys) do
     local path, wanted, found = tree.match(structure.items[key], value[key], leaves, is_leaf, fits)

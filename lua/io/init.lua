@@ -3,6 +3,7 @@
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
+local held = require("moth.internal.held")
 local identify = require("moth.io.identify")
 local moth = require("moth")
 local streams = require("moth.io.streams")
@@ -102,13 +103,20 @@ local function list_items(tensors)
   if getmetatable(tensors) then
     raise("this format holds a plain table of tensors, got an object; for a module, pass its :state_dict()")
   end
-  local items = {}
+  local items, taken = {}, {}
   for name, t in entries(tensors) do
     if type(name) ~= "string" or name:find("%z") then
       raise("the name of a tensor must be a string without zero bytes, got %s", errors.show(name))
     end
-    file_errors.about_tensor(name, check_tensor, t)
-    items[#items + 1] = { name = name, tensor = t }
+    local parts, names = { t }, { name }
+    if held.is_compound(t) then
+      parts, names = held.parts(t, name)
+    end
+    for i, own in ipairs(names) do
+      if taken[own] or own ~= name and tensors[own] then raise("two tensors have the name %s", errors.show(own)) end
+      file_errors.about_tensor(own, check_tensor, parts[i])
+      items[#items + 1], taken[own] = { name = own, tensor = parts[i] }, true
+    end
   end
   table.sort(items, function(a, b) return a.name < b.name end)
   return items
@@ -131,6 +139,7 @@ function files.save(path, tensors, options)
     if format.save then return format.save(path, tensors) end
     if not format.named then
       if errors.is_table(tensors) then raise("this format holds one tensor, got a table; use .npz or .safetensors") end
+      if held.is_compound(tensors) then raise("this format holds one tensor, but its wrapper has several; use .npz") end
       check_tensor(tensors)
     end
     local content = format.named and list_items(tensors) or tensors

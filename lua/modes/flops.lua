@@ -32,7 +32,7 @@ local function count(self, call)
     if type(flops) ~= "number" then call:error("its flops rule must return a number, got %s", type(flops)) end
     self.total = self.total + flops
     add(self.by_op, self._ops, name, flops)
-    add(self.by_module, self._modules, self._module_of(call), flops)
+    add(self.by_module, self._modules, self._module_of(call:module()), flops)
   end
   return result
 end

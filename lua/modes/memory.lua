@@ -1,4 +1,5 @@
---- Tells which lines or modules hold memory: for each, the bytes of its results that are still allocated, and their peak.
+--- Tells which lines or modules hold memory: for each, the bytes of its results that are still allocated, and their
+--- peak.
 local modes = require("moth.modes")
 local moth = require("moth")
 
@@ -21,7 +22,7 @@ local function measure(self, call)
     self._older:track(t) -- or a view of it would count as new
   end
   local result = call:forward()
-  local owner = self.by_module and (self._module_of(call) or NO_MODULE) or call:source()
+  local owner = self.by_module and (self._module_of(call:module()) or NO_MODULE) or call:source()
   if not self._meters[owner] then
     self._meters[owner] = moth.meter()
     table.insert(self._owners, owner)
@@ -67,7 +68,8 @@ end
 ---@return moth.Memory
 return function(options)
   options = modes.check_options("memory", options, { by_module = "boolean" })
-  local memory = modes.under_wrappers(measure, { name = "memory", by_module = options.by_module, _older = moth.meter() })
+  local memory =
+    modes.under_wrappers(measure, { name = "memory", by_module = options.by_module, _older = moth.meter() })
   modes.add_methods(memory, Memory):reset()
   return memory --[[@as moth.Memory]]
 end

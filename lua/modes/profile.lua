@@ -117,7 +117,7 @@ end
 ---@param call moth.Call
 local function measure(self, call)
   local source, deferred = self.by_line and call:source() or nil, deferred_count()
-  local module = self.by_module and self._module_of(call) or nil
+  local module = self.by_module and self._module_of(call:module()) or nil
   local device, first = start_on_gpu(call)
   local start = clock()
   local result = call:forward()
@@ -180,7 +180,13 @@ function Profile:rows()
   local rows = {}
   for _, row in ipairs(self._rows) do
     rows[#rows + 1] = {
-      op = row.op, source = row.source, module = row.module, calls = row.calls, seconds = row.seconds, bytes = row.bytes }
+      op = row.op,
+      source = row.source,
+      module = row.module,
+      calls = row.calls,
+      seconds = row.seconds,
+      bytes = row.bytes,
+    }
   end
   table.sort(rows, function(a, b) return a.seconds > b.seconds or (a.seconds == b.seconds and a.op < b.op) end)
   return rows

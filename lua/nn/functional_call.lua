@@ -3,6 +3,7 @@
 local contexts = require("moth.internal.contexts")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local held = require("moth.internal.held")
 local moth = require("moth")
 local shim = require("moth.internal.blocks").shim
 local tree = require("moth.nn.tree")
@@ -61,7 +62,8 @@ local function overrides_for(module, given)
   for _, member in ipairs(members) do
     if replacing[member.value] then
       overrides[member.owner] = overrides[member.owner] or {}
-      overrides[member.owner][member.field] = replacing[member.value]
+      overrides[member.owner][member.field] = overrides[member.owner][member.field]
+        or held.map(member.owner[member.field], function(part) return replacing[part] end)
     end
   end
   return overrides

@@ -4,6 +4,7 @@
 --- Without a mode, a call of a module leaves only its frame on Lua's stack, and that is searched. While a mode is on,
 --- each call also enters a frame of the mode stack, whose **label** finds its place at once.
 local blocks = require("moth.internal.blocks")
+local handler_tables = require("moth.internal.handler_tables")
 local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
 
@@ -104,12 +105,44 @@ local function forward(module, ...)
   return module:forward(...)
 end
 
+--- Calls `fn(...)` without the modes among `included` from position `first` on.
+---@param included number[]
+---@param first integer
+---@param fn function
+local function below(included, first, fn, ...)
+  local handlers = handler_tables.all[included[first]]
+  if not handlers then return fn(...) end
+  if handlers.kind ~= "mode" then return below(included, first + 1, fn, ...) end
+  return blocks.without(handlers.key, below, included, first + 1, fn, ...)
+end
+
+--- Shows a module's results to the modes that have a method `on_module`, the innermost first.
+---@param place moth.Place
+---@return any ...
+local function shown(place, ...)
+  local included = { native.included() }
+  for i = #included, 1, -1 do
+    local handlers = handler_tables.all[included[i]]
+    local method = handlers and handlers.kind == "mode" and rawget(handlers.key, "on_module")
+    if method then below(included, i, method, handlers.key, place.path, place.module, ...) end
+  end
+  return ...
+end
+
+---@param place moth.Place
+---@param module moth.nn.Module
+---@return any ...
+local function forward_at(place, module, ...)
+  if place.module ~= module then return forward(module, ...) end
+  return shown(place, forward(module, ...))
+end
+
 ---@param module moth.nn.Module
 ---@return any ...
 local function call_labelled(module, ...)
   local place = place_of(module, modules.place())
   local stack, depth = native.mark(new_label(place))
-  return blocks.watch(stack, depth, place, forward, module, ...)
+  return blocks.watch(stack, depth, place, forward_at, place, module, ...)
 end
 
 local function returned(...)
@@ -121,9 +154,7 @@ end
 ---@param module moth.nn.Module
 ---@return any ...
 function running.call(module, ...)
-  if modules.watchers > 0 then
-    return call_labelled(module, ...)
-  end
+  if modules.watchers > 0 then return call_labelled(module, ...) end
   unlabelled = unlabelled + 1
   return returned(forward(module, ...))
 end

@@ -3,6 +3,7 @@ local Mismatches = require("moth.nn.mismatches")
 local check_strays = require("moth.nn.strays")
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
+local held = require("moth.internal.held")
 local native = require("moth.internal.native")
 local moth = require("moth")
 local tensor = require("moth.internal.tensor")
@@ -50,6 +51,27 @@ local function replace(t, new)
   tensor.adopt(t)
 end
 
+--- Makes a function that gives the compounds of these parts the dtype and the device that their parts have by then.
+---@param members moth.nn.Member[]
+---@return function
+local function compound_renewer(members)
+  local compounds, models = {}, {}
+  local function note(t)
+    if not held.is_compound(t) or models[t] then return end
+    moth.map(held.declared(t), note)
+    compounds[#compounds + 1], models[t] = t, held.model(t)
+  end
+  for _, member in ipairs(members) do
+    note(member.owner[member.field])
+  end
+  return function()
+    for _, t in ipairs(compounds) do
+      local renewed = held.rebuild(models[t], held.fields(t))
+      if renewed:dtype() ~= t:dtype() or renewed:device() ~= t:device() then replace(t, renewed) end
+    end
+  end
+end
+
 --- Makes `new` require grad if `t` does. That can fail, so callers do it for every tensor before they replace any.
 local function trained_like(t, new) return t:requires_grad() and new:requires_grad_() or new end
 
@@ -57,8 +79,8 @@ local function trained_like(t, new) return t:requires_grad() and new:requires_gr
 ---@param device string?
 ---@param dtype string?
 local function convert_all(members, device, dtype)
-  local changes = {}
-  for _, member in ipairs(members) do
+  local changes, renew_compounds = {}, compound_renewer(members)
+  for _, member in ipairs(tree.distinct(members)) do
     local t = member.value
     local to_device, to_dtype = device or t:device(), t:is_floating_point() and dtype or t:dtype()
     if to_device ~= t:device() or to_dtype ~= t:dtype() then
@@ -72,6 +94,7 @@ local function convert_all(members, device, dtype)
   for _, change in ipairs(changes) do
     replace(change[1], change[2])
   end
+  renew_compounds()
 end
 
 --- Moves the parameters and buffers to a device, or converts the float ones to a dtype, or both. The arguments are
@@ -82,7 +105,7 @@ end
 ---@return moth.nn.Module self
 function state.convert(self, first, second)
   check_strays(self, "to")
-  local members = tree.distinct(tree.tensors(self, "to", tree.ALL))
+  local members = tree.tensors(self, "to", tree.ALL)
   -- Lets a tensor's `to` parse the arguments: a dtype was given if float32 and float64 end up with the same one.
   local function probe(dtype)
     return moth.empty({ 0 }, { dtype = dtype }):to(unpack(second and { first, second } or { first }))
@@ -194,9 +217,11 @@ function state.load(self, tensors, options)
   for _, load in ipairs(options.assign and loads or {}) do
     load.value = trained_like(load.target, load.value:detach())
   end
+  local renew_compounds = compound_renewer(members)
   for _, load in ipairs(loads) do
     moth.no_grad(options.assign and replace or moth.copy_, load.target, load.value)
   end
+  renew_compounds()
   return missing, unexpected
 end
 

@@ -4,6 +4,7 @@
 -- children, and each module has a metatable of its own, whose `__index` holds the named fields.
 local call = require("moth.nn.running").call
 local errors = require("moth.internal.errors")
+local held = require("moth.internal.held")
 local moth = require("moth")
 
 ---@alias moth.nn.Role "parameter"|"buffer"|"transient" a transient is a buffer that is not saved
@@ -114,7 +115,7 @@ end
 ---@class moth.nn.Member
 ---@field name string its path from the root
 ---@field value any
----@field owner moth.nn.Module? of a tensor: the module that has it, as `field`
+---@field owner moth.nn.Module? of a tensor: the module that has it, or its compound, as `field`
 ---@field field string?
 
 --- Lists a module and all below it, each before its children. One that is shared comes once for each of its names.
@@ -134,7 +135,8 @@ function tree.modules(root, caller)
   return found
 end
 
---- Lists the tensors with the given roles. A module's own come before those of its children, as in PyTorch.
+--- Lists the tensors with the given roles. A module's own come before those of its children, as in PyTorch. A
+--- compound (see internal/held.lua) is listed as its parts.
 ---@param root moth.nn.Module
 ---@param caller string
 ---@param roles table<moth.nn.Role, true>
@@ -148,7 +150,11 @@ function tree.tensors(root, caller, roles, options)
     local record = record_of(module)
     for _, name in ipairs(record.names) do
       if roles[record.roles[name]] and moth.is_tensor(module[name]) then
-        found[#found + 1] = { name = prefix .. name, value = module[name], owner = module, field = name }
+        if record.roles[name] == "parameter" then held.check(module[name], caller) end
+        local parts, names = held.parts(module[name], prefix .. name)
+        for i, part in ipairs(parts) do
+          found[#found + 1] = { name = names[i], value = part, owner = module, field = name }
+        end
       end
     end
   end

@@ -35,7 +35,7 @@ local GENERATOR = set_of("get_state initial_seed manual_seed set_state")
 local CALL = set_of("arg decompose error forward infer source tensors")
 local OP = set_of("args name overload returns schema tags")
 local KEY = set_of("from from_packed from_padded is unwrap")
-local DEFINITION = set_of("batch_dims below fallback level methods ops")
+local DEFINITION = set_of("batch_dims below fallback level methods ops tensors")
 
 local function is_public(key) return type(key) == "number" or (type(key) == "string" and key:find("^[^_]") ~= nil) end
 

@@ -306,6 +306,7 @@ end
 
 lazy = moth.wrapper({
   name = "lazy",
+  tensors = false,
   methods = methods,
   fallback = function(_, call)
     local tensors, first = call:tensors(), call.op.name == "detach" and deferred(call[1])

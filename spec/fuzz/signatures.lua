@@ -220,11 +220,13 @@ end
 for name, options in pairs({
   autocast = { dtype = "dtype" },
   budget = { ms = "float" },
-  flops = {},
+  diverge = { tolerance = "float" },
+  flops = { by_module = "bool" },
   log = { write = "fn" },
-  memory = {},
+  memory = { by_module = "bool" },
   nan = {},
-  profile = { by_line = "bool", trace = "path", max_events = "int" },
+  profile = { by_line = "bool", by_module = "bool", trace = "path", max_events = "int" },
+  stats = {},
   trace = {},
 }) do
   signatures["modes." .. name] = { options, gives = "mode" }

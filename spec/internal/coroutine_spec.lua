@@ -50,6 +50,28 @@ describe("coroutines", function()
   end)
 
   describe("with blocks", function()
+    it("rank by the present order of resuming, among many that wait", function()
+      local random, jobs, names = helpers.new_random(1), {}, {}
+      for i = 1, 30 do
+        names[i] = i % 5 > 0 and "job" .. i
+        jobs[i] = names[i] and job_in(with, spy(names[i])) or job_in(pcall)
+      end
+      for _ = 1, 600 do
+        local chain, expected, used = {}, {}, {}
+        for _ = 1, random(4) == 1 and 12 or random(4) - 1 do
+          local i = random(random(2) == 1 and 5 or #jobs)
+          chain[#chain + 1] = not used[i] and jobs[i] or nil
+          if names[i] and not used[i] then table.insert(expected, 1, names[i]) end
+          used[i] = true
+        end
+        chain[#chain + 1] = reached
+        assert.equal(table.concat(expected, " "), chain[1](unpack(chain, 2)))
+      end
+      for _, job in ipairs(jobs) do
+        job()
+      end
+    end)
+
     it("have them only while running", function()
       local job = job_in(with, spy("job"))
       assert.same({ "", "job", "" }, { reached(), job(reached), reached() })

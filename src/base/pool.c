@@ -230,7 +230,8 @@ moth_memory pool_used(pool *self) {
 }
 
 __attribute__((noinline)) static void *take_shared(pool *self, int class, int64_t bytes) {
-    if (class >= POOL_CLASSES || (self->max_bytes && bytes && bytes > self->max_bytes - pool_host_bytes(self)))
+    if (class >= POOL_CLASSES ||
+        (self->max_bytes && bytes && bytes > self->max_bytes - pool_host_bytes(self)))
         return NULL;
     lock(self);
     void **list = self->free_lists[class] ? &self->free_lists[class] : &self->idle_lists[class];

@@ -41,7 +41,7 @@ typedef struct frame {
     uint32_t scope;
     uint32_t call; /* of a handler: its number */
     uint32_t label;
-    bool resumed;  /* of an inclusion: it re-enables a handler's key, and is no `with` */
+    bool resumed; /* of an inclusion: it re-enables a handler's key, and is no `with` */
     bool is_unscoped;
     key *key;
     place at;          /* of a handler or a decomposition */
@@ -58,9 +58,9 @@ struct mode_stack {
     frame *frames;
     int depth, capacity;
     bool running;
-    mode_stack *outer;       /* of a running stack: the one that resumed it */
+    mode_stack *outer;        /* of a running stack: the one that resumed it */
     mode_stack *next, **link; /* in blocks.open */
-    void *thread;      /* the binding's coroutine */
+    void *thread;             /* the binding's coroutine */
 };
 
 typedef struct key_switch {

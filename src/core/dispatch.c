@@ -28,8 +28,16 @@ place dispatch_place_of_key(const moth_context *context, key *wrapper) {
     return place_of_key(context, wrapper, 0);
 }
 
+/* What a native wrapper's tensor holds may have come to require grad. The binding lifts a Lua wrapper's. */
+static inline place place_of_wrapped(const moth_context *context, const tensor *which) {
+    place at = place_of_key(context, which->anchor, which->lift);
+    return which->held && which->wrapper->parent
+               ? dispatch_place_above(context, at, tensor_of(which->held->inner))
+               : at;
+}
+
 place dispatch_place_of(const moth_context *context, const tensor *which) {
-    place at = which->wrapper ? place_of_key(context, which->anchor, which->lift) : (place){0};
+    place at = which->wrapper ? place_of_wrapped(context, which) : (place){0};
     place autograd = {.anchor = context->autograd};
     return which->requires_grad && (!at.anchor || place_compare(at, autograd) < 0) ? autograd : at;
 }
@@ -52,7 +60,7 @@ __attribute__((noinline)) static void note_wrapper(const moth_context *context, 
         return;
     }
     keys->recorded |= each->requires_grad;
-    place at = place_of_key(context, each->anchor, each->lift);
+    place at = place_of_wrapped(context, each);
     int order = keys->wrapped ? place_compare(at, keys->at) : 1;
     if (order > 0 || (order == 0 && key_compare(each->wrapper, keys->wrapped->wrapper) > 0)) {
         keys->wrapped = each;
@@ -308,11 +316,11 @@ moth_status dispatch_choose(moth_context *context, const moth_op *op, const moth
 
 bool dispatch_observe(moth_context *context, const moth_op *op, const moth_value *args, choice *chosen) {
     const active_keys *now = &context->blocks.now;
-    handler_kind shortcut =
+    handler_kind kind =
         chosen->route == ROUTE_FALLBACK ? handler_kinds_get(&context->observed, op->id) : HANDLER_NONE;
-    if (shortcut == HANDLER_FALLTHROUGH && handler_kinds_get(&context->composites, op->id))
+    if (kind == HANDLER_FALLTHROUGH && handler_kinds_get(&context->composites, op->id))
         chosen->route = ROUTE_COMPOSITE;
-    if (shortcut != HANDLER_SCRIPT ||
+    if (kind != HANDLER_SCRIPT ||
         (now->count && place_compare(context->blocks.places[now->first], chosen->at) < 0))
         return false;
     carried keys = {0};

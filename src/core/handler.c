@@ -221,7 +221,7 @@ static moth_status check_handler(const moth_call *call, const char *verb, bool o
                                  const choice **chosen) {
     *chosen = running(call)->chosen;
     if (*chosen && (*chosen)->handler && (*chosen)->handler->owner &&
-        (!of_wrapper || (*chosen)->key->kind == KEY_WRAPPER))
+        (!of_wrapper || key_is_wrapper((*chosen)->key)))
         return MOTH_OK;
     return context_fail(call->context, "%s: only the handler of a %s can %s", call->op->name,
                         of_wrapper ? "wrapper" : "key", verb);

@@ -33,6 +33,11 @@ static int depth_of(const key *self) {
     return depth;
 }
 
+/* A shared wrapper is below a proxy of autograd, which stands for each context's own. */
+static bool are_same(const key *a, const key *b) {
+    return a == b || (a && b && a->kind == KEY_AUTOGRAD && b->kind == KEY_AUTOGRAD);
+}
+
 /* `below` makes the keys a forest, in which a key is just above its descendants. */
 int key_compare(const key *a, const key *b) {
     int deeper = depth_of(a) - depth_of(b);
@@ -40,9 +45,9 @@ int key_compare(const key *a, const key *b) {
         a = a->parent;
     for (int i = deeper; i < 0; i++)
         b = b->parent;
-    if (a == b)
+    if (are_same(a, b))
         return -deeper;
-    while (a->parent != b->parent) {
+    while (!are_same(a->parent, b->parent)) {
         a = a->parent;
         b = b->parent;
     }

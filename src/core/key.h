@@ -55,6 +55,10 @@ static inline bool key_is_shared(const key *self) {
     return self->references == 0;
 }
 
+static inline bool key_is_wrapper(const key *self) {
+    return self->kind == KEY_WRAPPER || self->kind == KEY_LEVEL;
+}
+
 static inline key *key_retain(key *self) {
     if (self && !key_is_shared(self))
         self->references++;

@@ -17,7 +17,10 @@ void shared_keys_clear(void) {
     for (key *each; (each = first); key_release(each)) {
         first = each->next;
         each->references = 1;
+        each->parent = NULL;
     }
+    if (autograd_proxy)
+        autograd_proxy->references = 1;
     key_release(autograd_proxy);
     autograd_proxy = NULL;
 }
@@ -33,8 +36,9 @@ static key *find(const moth_context *context, const char *name) {
  * gets a proxy, which means the autograd key of the calling context. */
 static moth_status find_autograd(moth_context *context, key **found) {
     registry_lock();
-    *found = autograd_proxy =
-        autograd_proxy ? autograd_proxy : key_new(KEY_AUTOGRAD, context->autograd->name, 0, NULL);
+    if (!autograd_proxy && (autograd_proxy = key_new(KEY_AUTOGRAD, context->autograd->name, 0, NULL)))
+        autograd_proxy->references = 0;
+    *found = autograd_proxy;
     registry_unlock();
     return *found ? MOTH_OK : context_no_memory(context);
 }
@@ -58,8 +62,17 @@ moth_status shared_key_add(moth_context *context, const moth_key_options *option
     if (other)
         return context_fail(context, "there is already a %s named '%s', added at %s",
                             other->backend ? "backend" : "key", other->name, source_text(other->source));
-    key_kind kind = backend ? KEY_BACKEND : options->wrapper ? KEY_WRAPPER : KEY_MODE;
-    key *made = key_new(kind, options->name, key_next_serial(), NULL);
+    key *below = options->below;
+    if ((below || options->level) && (!options->wrapper || (below && options->level)))
+        return context_fail(context, "the key '%s': only a wrapper takes `below` or `level`, and not both",
+                            options->name);
+    if (below && below->kind != KEY_WRAPPER && below->kind != KEY_AUTOGRAD)
+        return context_fail(context, "the key '%s': `below` must be a wrapper or autograd", options->name);
+    key_kind kind = backend            ? KEY_BACKEND
+                    : options->level   ? KEY_LEVEL
+                    : options->wrapper ? KEY_WRAPPER
+                                       : KEY_MODE;
+    key *made = key_new(kind, options->name, key_next_serial(), below);
     if (!made || registry_record(context, remove_key, made, options->registration) != MOTH_OK) {
         key_release(made);
         return context_no_memory(context);
@@ -128,7 +141,7 @@ static moth_status hold(moth_context *context, key *owner, place at, const moth_
 moth_status moth_tensor_wrap_sized(moth_context *context, moth_key *wrapper, moth_tensor *inner,
                                    const moth_wrap_options *given, size_t size, moth_tensor **wrapped) {
     READ_OPTIONS(context, moth_wrap_options, options, given, size);
-    if (!wrapper || wrapper->kind != KEY_WRAPPER || !inner)
+    if (!wrapper || !key_is_wrapper(wrapper) || !inner)
         return context_fail(context, "wrap: needs a wrapper and a tensor");
     place at = dispatch_place_above(context, dispatch_place_of_key(context, wrapper), tensor_of(inner));
     return hold(context, wrapper, at, inner, inner, &options, wrapped);

@@ -22,7 +22,8 @@ static inline bool is_plain(const active_keys *now, const tensor *each) {
 /* Binds and dispatches a call, and runs its shape rule, to see whether others of its types can do without
  * those. A pointwise rule reads the value of a number only if it computes in integers. */
 __attribute__((noinline, cold)) static void learn(moth_context *context, const moth_op *op, moth_value a,
-                                                  moth_value b, moth_value c, uint64_t types, shortcut *entry) {
+                                                  moth_value b, moth_value c, uint64_t types,
+                                                  shortcut *entry) {
     arguments args;
     choice chosen;
     const moth_value given[] = {a, b, c};
@@ -99,7 +100,8 @@ moth_tensor *shortcut_call(moth_context *context, const moth_op *op, const moth_
         learn(context, op, given[0], given[1], given[2], types, entry);
     const moth_device *device = model->device;
     moth_tensor *made =
-        entry->kernel ? tensor_new(context->pool, device, entry->result_dtype, model->ndim, model->shape) : NULL;
+        entry->kernel ? tensor_new(context->pool, device, entry->result_dtype, model->ndim, model->shape)
+                      : NULL;
     if (!made)
         return NULL;
 

@@ -419,6 +419,9 @@ void generator_detach(lua_State *L, int index);
 
 /* ---- definitions.c ---- */
 
+/* By key_kind, and then NULL. */
+extern const char *const key_kind_names[];
+
 const moth_op *check_op(lua_State *L, const bridge *self, int index);
 
 /* Pushes an op's table, with the fields that Lua needs before the op is used. */

@@ -82,7 +82,8 @@ FLATTEN __attribute__((noinline)) static double quick_dispatch(bridge *self, con
     if (kinds & QUICK_LIST)
         args[1] = (moth_value){MOTH_KIND_INTS, self->quick_list_count, .integers = self->quick_list};
     choice *chosen = &self->pending_choice;
-    if (arguments_bind(context, op, &bound) != MOTH_OK || dispatch_choose(context, op, args, chosen) != MOTH_OK)
+    if (arguments_bind(context, op, &bound) != MOTH_OK ||
+        dispatch_choose(context, op, args, chosen) != MOTH_OK)
         return QUICK_DECLINED;
     bool observed = chosen->route != ROUTE_NATIVE;
     if (observed &&
@@ -128,7 +129,8 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
         return QUICK_DECLINED;
     const moth_op *op = op_by_id(context, id);
     unsigned each = (unsigned)kinds % QUICK_BOXED;
-    if ((!(kinds & QUICK_BOXED) && each >> 2 * op->schema->positional_count) || (kinds & QUICK_LIST && !has_list))
+    if ((!(kinds & QUICK_BOXED) && each >> 2 * op->schema->positional_count) ||
+        (kinds & QUICK_LIST && !has_list))
         return QUICK_DECLINED;
     moth_value first[SHORTCUT_ARGS];
     moth_tensor *made = NULL;

@@ -18,6 +18,8 @@ moth_backend *check_backend(lua_State *L, int index) {
     return backend;
 }
 
+const char *const key_kind_names[] = {"backend", "autograd", "wrapper", "level", "mode", NULL};
+
 static const char KEY_BOX[] = "moth.KeyBox";
 
 /* If another finalizer can still reach the handler table, the key is in use, and gets a new box. A box is
@@ -43,10 +45,9 @@ static int collect_key(lua_State *L) {
 /* key(handler_table, kind, name, below, shared) returns the table's key, boxed as a userdata. Autograd's key
  * exists already, and so does a native one, whose address is `shared`. */
 static int make_key(lua_State *L) {
-    static const char *const kinds[] = {"backend", "autograd", "wrapper", "level", "mode", NULL};
     bridge *self = bridge_of(L);
     moth_context *context = self->context;
-    key_kind kind = (key_kind)luaL_checkoption(L, 2, NULL, kinds);
+    key_kind kind = (key_kind)luaL_checkoption(L, 2, NULL, key_kind_names);
     const char *name = luaL_checkstring(L, 3);
     key *below = lua_isuserdata(L, 4) ? key_at(L, 4) : NULL, *shared = lua_touserdata(L, 5),
         **box = bridge_push_userdata(L, sizeof(key *), KEY_BOX, collect_key);

@@ -47,29 +47,29 @@ static inline void part(slot *slots, uint32_t index) {
     }
 }
 
-double handles_add(handles *self, moth_tensor *tensor, uint32_t scope) {
+double handles_add(handles *self, moth_tensor *held, uint32_t scope) {
     uint32_t index = take_slot(self);
-    self->slots[index].tensor = tensor;
+    self->slots[index].tensor = held;
     join(self->slots, index, scope);
     return (double)((int64_t)self->slots[index].generation << INDEX_BITS | index);
 }
 
-double handles_add_unowned(handles *self, moth_tensor *tensor, uint32_t scope) {
+double handles_add_unowned(handles *self, moth_tensor *held, uint32_t scope) {
     enum { MOST_UNOWNED = 4096 }; /* after so many, the collector may free a long scope's garbage */
     if (self->slots[scope].scope == MOST_UNOWNED)
         return 0;
     uint32_t index = self->first_free;
-    double handle = handles_add(self, tensor, scope);
+    double handle = handles_add(self, held, scope);
     self->slots[scope].scope++;
     self->slots[index].unowned = true;
     return handle;
 }
 
 FLATTEN void handles_free(handles *self, uint32_t index) {
-    moth_tensor *tensor = self->slots[index].tensor;
+    moth_tensor *held = self->slots[index].tensor;
     part(self->slots, index);
     give_slot(self, index);
-    tensor_release(self->pool, tensor);
+    tensor_release(self->pool, held);
 }
 
 void handles_move(handles *self, uint32_t index, uint32_t scope) {

@@ -56,9 +56,9 @@ static inline bool handles_reserve(handles *self) {
 }
 
 /* Gives a tensor a handle, after handles_reserve. Takes over the reference; `scope` may be 0. */
-double handles_add(handles *self, moth_tensor *tensor, uint32_t scope);
+double handles_add(handles *self, moth_tensor *held, uint32_t scope);
 /* As handles_add, for an unowned tensor. Gives 0, and adds nothing, if the scope has had too many. */
-double handles_add_unowned(handles *self, moth_tensor *tensor, uint32_t scope);
+double handles_add_unowned(handles *self, moth_tensor *held, uint32_t scope);
 
 void handles_free(handles *self, uint32_t index);
 /* Moves a tensor to another scope, or to none. Its Lua object must be in the table of owners. */

@@ -49,7 +49,11 @@ static int shared_keys(lua_State *L) {
     for (key *each = shared_key_first(); each; each = each->next) {
         lua_createtable(L, 0, 4);
         set_string(L, "name", each->name);
-        set_string(L, "kind", each->backend ? "backend" : each->kind == KEY_MODE ? "mode" : "wrapper");
+        set_string(L, "kind", key_kind_names[each->kind]);
+        const key *root = each;
+        while (root->parent)
+            root = root->parent;
+        set_boolean(L, "is_low", root->kind == KEY_AUTOGRAD);
         set_boolean(L, "removed", each->removed);
         set_address(L, "address", each);
         append(L);

@@ -97,7 +97,8 @@ static void add_running(blocks *state, mode_stack *which) {
     state->top = which;
 }
 
-/* Finds the running stacks by tracing the resumes that lead to the coroutine `L`. Gives false if it cannot. */
+/* Finds the running stacks by tracing the resumes that lead to the coroutine `L`. Gives false if it cannot.
+ */
 static bool trace_resumes(lua_State *L, bridge *self) {
     int count = 0, most = sizeof self->resumed / sizeof(lua_State *);
     for (lua_State *thread = self->main_thread; thread != L; self->resumed[count++] = thread) {
@@ -350,7 +351,9 @@ bool ffi_scratch(void *state, bool is_open, bool wanted) {
     }
     if (is_open)
         unwind(self, all->top, all->top->depth - 1);
-    uint32_t scope = wanted && mode_stacks_are_current(self, vm_running(&self->vm)) ? handles_open_scope(&self->handles) : 0;
+    uint32_t scope = wanted && mode_stacks_are_current(self, vm_running(&self->vm))
+                         ? handles_open_scope(&self->handles)
+                         : 0;
     if (scope && blocks_push(all, all->top, &(frame){FRAME_SCOPE, scope}))
         return true;
     if (scope)
@@ -385,11 +388,20 @@ static int leave_scope(lua_State *L) {
 }
 
 const luaL_Reg mode_stack_functions[] = {
-    {"enter", enter_block},       {"resume", resume},
-    {"standing", standing},       {"leave", leave},
-    {"switch", set_switch},       {"is_grad_enabled", is_grad_enabled},
-    {"enter_scope", enter_scope}, {"enter_unscoped", enter_unscoped},
-    {"leave_scope", leave_scope}, {"is_in_kernel", is_in_kernel},
-    {"handling", handling},       {"included", included},
-    {"start_pass", start_pass}, {"mark", mark}, {"label", label},   {0},
+    {"enter", enter_block},
+    {"resume", resume},
+    {"standing", standing},
+    {"leave", leave},
+    {"switch", set_switch},
+    {"is_grad_enabled", is_grad_enabled},
+    {"enter_scope", enter_scope},
+    {"enter_unscoped", enter_unscoped},
+    {"leave_scope", leave_scope},
+    {"is_in_kernel", is_in_kernel},
+    {"handling", handling},
+    {"included", included},
+    {"start_pass", start_pass},
+    {"mark", mark},
+    {"label", label},
+    {0},
 };

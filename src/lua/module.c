@@ -208,12 +208,32 @@ static int open_native(lua_State *L) {
     return 1;
 }
 
+/* luaL_loadbuffer, for a packed chunk. The state's allocator is called directly, so that nothing raises. */
+static int load_packed(lua_State *L, packed chunk, const char *name) {
+    void *heap;
+    lua_Alloc allocate = lua_getallocf(L, &heap);
+    char *start = allocate(heap, NULL, 0, chunk.size), *out = start;
+    if (!start) {
+        lua_pushliteral(L, "not enough memory");
+        return LUA_ERRMEM;
+    }
+    for (const unsigned char *in = chunk.tokens; out < start + chunk.size;) {
+        size_t token = *in++, count = token < PACK_MATCH ? token + 1 : token - PACK_MATCH + PACK_SHORTEST;
+        memcpy(out, token < PACK_MATCH ? (const char *)in : out - (in[0] | in[1] << 8), count);
+        in += token < PACK_MATCH ? count : 2;
+        out += count;
+    }
+    int outcome = luaL_loadbuffer(L, start, chunk.size, name);
+    allocate(heap, start, chunk.size, 0);
+    return outcome;
+}
+
 /* Bytecode spares start-up the parser. A LuaJIT that is unlike the one that built it refuses it, and gets the
  * text. */
 static int run_script(lua_State *L, const script *which) {
-    int outcome = luaL_loadbuffer(L, (const char *)which->bytecode, which->bytecode_size, which->chunk_name);
-    if (outcome && which->text)
-        outcome = luaL_loadbuffer(L, (const char *)which->text, which->text_size, which->chunk_name);
+    int outcome = load_packed(L, which->bytecode, which->chunk_name);
+    if (outcome && which->text.size)
+        outcome = load_packed(L, which->text, which->chunk_name);
     if (!outcome && !(outcome = lua_pcall(L, 0, 1, 0)))
         return 1;
     /* `require` would never again try a module that has failed, if only for want of memory or stack. */

@@ -4,10 +4,20 @@
 
 #include "moth.h"
 
+/* Bytes, compressed to about half by LZ77, so that the library needs no other to start. A token under
+ * PACK_MATCH is followed by that many literal bytes and one more. Any other repeats `token - PACK_MATCH +
+ * PACK_SHORTEST` bytes, from the distance that the next two bytes give, the low one first, and which
+ * is no less than that count. */
+typedef struct packed {
+    const unsigned char *tokens;
+    size_t size; /* once unpacked */
+} packed;
+
+enum { PACK_MATCH = 128, PACK_SHORTEST = 4, PACK_LONGEST = UINT8_MAX - PACK_MATCH + PACK_SHORTEST };
+
 typedef struct script {
     const char *module, *chunk_name;
-    const unsigned char *text, *bytecode; /* a size build has no text */
-    size_t text_size, bytecode_size;
+    packed text, bytecode; /* a size build has no text */
 } script;
 
 /* Ends with an empty row. */

@@ -101,5 +101,8 @@ static int keep_frames(lua_State *L) {
     return 1;
 }
 
-const luaL_Reg stack_functions[] = {
-    {"next_frame", next_frame}, {"keep_frames", keep_frames}, {"rethrow", rethrow}, {"first_arguments", first_arguments}, {0}};
+const luaL_Reg stack_functions[] = {{"next_frame", next_frame},
+                                    {"keep_frames", keep_frames},
+                                    {"rethrow", rethrow},
+                                    {"first_arguments", first_arguments},
+                                    {0}};

@@ -30,8 +30,9 @@ double values_push_handle(lua_State *L, const bridge *self, int index) {
         return handle;
     const void *table = lua_topointer(L, index);
     const bare_tensor *entry = &self->bare[bare_place(table)];
-    return entry->table == table && lua_getmetatable(L, index) && pop_is_tensor_metatable(L, self) ? entry->handle
-                                                                                                   : 0;
+    return entry->table == table && lua_getmetatable(L, index) && pop_is_tensor_metatable(L, self)
+               ? entry->handle
+               : 0;
 }
 
 bool values_handle(lua_State *L, const bridge *self, int index, double *handle) {

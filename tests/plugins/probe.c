@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 static int64_t mode_calls, wrapper_calls, boxes_freed, tags_freed;
-static moth_key *counter, *tagged;
+static moth_key *counter, *tagged, *low;
 static moth_class *box_class;
 static moth_registration extras;
 
@@ -35,6 +35,11 @@ static moth_status tag(moth_call *call) {
     call->results[0].kind = MOTH_KIND_TENSOR;
     return moth_tensor_wrap(call->context, tagged, call->args[0].tensor,
                             &(moth_wrap_options){&tags_freed, count_tag}, &call->results[0].tensor);
+}
+
+static moth_status lower(moth_call *call) {
+    call->results[0].kind = MOTH_KIND_TENSOR;
+    return moth_tensor_wrap(call->context, low, call->args[0].tensor, NULL, &call->results[0].tensor);
 }
 
 static moth_status counts(moth_call *call) {
@@ -166,7 +171,17 @@ static moth_status set_extras(moth_call *call) {
                             &(moth_library_options){"extra", add_extras, MOTH_SOURCE, &extras});
 }
 
+static moth_status add_placed_keys(moth_context *context) {
+    moth_key *autograd, *level;
+    MOTH_TRY(moth_key_find(context, "autograd", &autograd));
+    MOTH_TRY(moth_key_add(context, &(moth_key_options){"native_low", true, .below = autograd}, &low));
+    MOTH_TRY(moth_key_add(context, &(moth_key_options){"native_level", true, .level = true}, &level));
+    MOTH_TRY(moth_handler_add(context, low, &(moth_kernel_options){NULL, pass_through}));
+    return moth_handler_add(context, level, &(moth_kernel_options){NULL, pass_through});
+}
+
 static moth_status add_keys(moth_context *context) {
+    MOTH_TRY(add_placed_keys(context));
     MOTH_TRY(moth_key_add(context, &(moth_key_options){"native_counter"}, &counter));
     MOTH_TRY(moth_key_add(context, &(moth_key_options){"native_tagged", .wrapper = true}, &tagged));
     MOTH_TRY(moth_handler_add(context, counter, &(moth_kernel_options){NULL, count, NULL, MOTH_SOURCE}));
@@ -196,6 +211,7 @@ static moth_status start(moth_context *context) {
     } ops[] = {
         {"probe::counts() -> int[]", {"probe::counts", counts}},
         {"probe::tag(Tensor x) -> Tensor", {"probe::tag", tag}},
+        {"probe::lower(Tensor x) -> Tensor", {"probe::lower", lower}},
         {"probe::axpy(Tensor x, float k, Tensor y) -> Tensor",
          {"probe::axpy", .source = MOTH_SOURCE, .typed = &typed_axpy}},
         {"probe::via_composite(Tensor x) -> Tensor", {"probe::via_composite", call_script}},

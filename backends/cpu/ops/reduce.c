@@ -200,7 +200,8 @@ static bool fold_few_rows(const moth_call *call, bool divides) {
     const moth_tensor *x = call->args[0].tensor, *out = call->results[0].tensor;
     unsigned reduced = reduced_dims(&call->args[1], x->ndim) | ~0U << x->ndim;
     if (!IS_FOR_SPEED || !x->contiguous || x->dtype < MOTH_FLOAT32 || x->dtype != out->dtype || !x->numel ||
-        x->numel > BLOCK || out->numel > MOST_ROWS || out->numel == x->numel || reduced + (reduced & -reduced))
+        x->numel > BLOCK || out->numel > MOST_ROWS || out->numel == x->numel ||
+        reduced + (reduced & -reduced))
         return false;
     fold_id fold = *(const fold_id *)call->data;
     int rows = (int)out->numel, length = (int)x->numel / rows;

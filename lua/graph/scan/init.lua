@@ -16,7 +16,9 @@ local is_tensor, joined, split = tensor.is_tensor, loops.joined, loops.split
 
 local NOTHING = {} ---@type any the structure of nil, and an empty list
 
-local function is_present(value) return value ~= nil end
+local function is_present(value, is_held)
+  return tree.is_part(value) or value ~= nil and not (is_held or is_tensor(value))
+end
 
 ---@param leaves any[]
 ---@param structure moth.Structure
@@ -38,7 +40,7 @@ local function steps_of(given)
     errors.raise("scan: a number input cannot be the count; give xs with a dynamic dimension, or capture the number")
   end
   if errors.is_whole(numbers.plain(count), 0) then return count, NOTHING, NOTHING end
-  local xs, structure = tree.flatten("scan", given, is_present)
+  local xs, structure = tree.arguments("scan", given, is_present)
   local suits = is_tensor(given) or tree.is_plain(given) and xs[1] ~= nil
   errors.check(suits, "scan", "the third argument", "a count from 0, a tensor or a table of tensors", given)
   check_tensors(xs, structure, "xs")
@@ -82,7 +84,7 @@ end
 ---@return any outputs stacked along a new first dimension
 return function(fn, carry, given)
   errors.check(errors.is_callable(fn), "scan", "the first argument", "a function", fn)
-  local carries, carry_structure = tree.flatten("scan", carry, is_tensor)
+  local carries, carry_structure = tree.arguments("scan", carry, tree.is_part)
   local count, xs, xs_structure = steps_of(given)
   local inputs, output_structure = body.inputs(carries, xs, {}), nil
 

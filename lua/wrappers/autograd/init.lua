@@ -10,7 +10,7 @@ local moth = require("moth")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
-local autograd = keys.autograd
+local autograd, NONE = keys.autograd, {}
 local is_tensor, methods, rawget, rawset = tensor.is_tensor, tensor.methods, rawget, rawset
 
 --- Loads the code that records, which a program without gradients never needs.
@@ -95,12 +95,45 @@ local function history_of(t, caller)
   return rawget(t, "_node") or nil
 end
 
+--- The float tensors that a tensor holds, if its wrapper declares them; see internal/held.lua.
+---@param t any
+---@return moth.Tensor[]?
+local function float_parts(t)
+  if not (is_tensor(t) and rawget(t, "_handlers") and t._handlers.tensors) then return nil end
+  local floats = {}
+  for _, part in ipairs((require("moth.internal.held").parts(t))) do
+    floats[#floats + 1] = part:is_floating_point() and part or nil
+  end
+  return floats
+end
+
+---@param parts moth.Tensor[]
+---@param test fun(t: moth.Tensor): any
+---@return boolean
+local function has_any(parts, test)
+  for _, part in ipairs(parts) do
+    if test(part) then return true end
+  end
+  return false
+end
+
+local function requires_grad(t) return t:requires_grad() end
+
+local function grad_of(t) return t.grad end
+
+local function grad_or_zeros(t) return t:is_floating_point() and (t.grad or t:zeros_like()) or t end
+
 --- Makes a tensor a leaf whose gradient `backward` computes or, with false, stops that.
 ---@param t moth.Tensor
 ---@param wanted boolean?
 ---@return moth.Tensor t
 function methods.requires_grad_(t, wanted)
   errors.check(wanted == nil or type(wanted) == "boolean", "requires_grad_", "the argument", "true or false", wanted)
+  local parts = float_parts(t)
+  for _, part in ipairs(parts or NONE) do
+    part:requires_grad_(wanted)
+  end
+  if parts then return t end
   local target = unwrapped(t, "requires_grad_")
   local node = history_of(target, "requires_grad_")
   if wanted == false and node then
@@ -124,6 +157,8 @@ end
 ---@param t moth.Tensor
 ---@return boolean
 function methods.requires_grad(t)
+  local parts = float_parts(t)
+  if parts then return has_any(parts, requires_grad) end
   if tensor.is(t, "above_autograd", "requires_grad") and rawget(t, "inner") then return t.inner:requires_grad() end
   if tensor.is(t, "outdated", "requires_grad") and not require("moth.wrappers.autograd.record").rebase(t) then
     return true
@@ -189,10 +224,21 @@ end
 
 tensor.properties.grad = {
   get = function(t)
+    local parts = float_parts(t)
+    if parts then return has_any(parts, grad_of) and require("moth.internal.held").map(t, grad_or_zeros) or nil end
     tensor.notify("on_grad", t)
     return not is_unmaterialised(t) and gradient_of(t) or nil
   end,
   set = function(t, gradient)
+    local parts = float_parts(t)
+    if parts then
+      local given = gradient == nil and NONE or t._handlers.key:is(gradient) and float_parts(gradient)
+      errors.check(given, "grad", "the gradient", ("a '%s' tensor"):format(t._handlers.name), gradient)
+      for i, part in ipairs(parts) do
+        part.grad = given[i]
+      end
+      return
+    end
     if gradient == nil and is_unmaterialised(t) then return end
     t = unwrapped(t, "grad")
     tensor.notify("on_grad", t, true)

@@ -47,7 +47,7 @@ end
 ---@return any ...
 local function by_rows(caller, f, x, ...)
   local recording, inputs = reverse.record(caller, f, x, ...), plain_leaves(caller, "the first argument", x)
-  local outputs, rows = plain_leaves(caller, "the result", tree.unflatten(recording.outputs, recording.roots)), {}
+  local outputs, rows = plain_leaves(caller, "the result", tree.unflatten(recording.outputs, recording.roots, true)), {}
   for i, output in ipairs(outputs) do
     local function row(seed)
       return (plain_leaves(caller, "the gradient", reverse.pull(recording, { [i] = seed }, true)))
@@ -58,7 +58,7 @@ local function by_rows(caller, f, x, ...)
     end
     rows[i] = tree.unflatten(recording.inputs, blocks)
   end
-  return tree.unflatten(recording.outputs, rows), unpack(recording.further, 1, recording.further.n)
+  return tree.unflatten(recording.outputs, rows, true), unpack(recording.further, 1, recording.further.n)
 end
 
 --- Makes a function that gives the Jacobian of `f` by its first argument, with a backward pass for all rows at once.
@@ -108,7 +108,7 @@ local function by_columns(f, x, ...)
     end
     rows[i] = tree.unflatten(structure, blocks)
   end
-  return tree.unflatten(assert(arrangement), rows), unpack(results, 3, results.n)
+  return tree.unflatten(assert(arrangement), rows, true), unpack(results, 3, results.n)
 end
 
 --- As `jacrev`, with a forward pass for all columns at once.

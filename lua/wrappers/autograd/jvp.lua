@@ -208,7 +208,7 @@ local function close(key, result, ...)
   local is_tree = tree.is_plain(result) or moth.is_tensor(result)
   errors.check(is_tree, "jvp", "the function's first result", "a tensor or a table", result)
   local values = level.open_all(key, result, ...)
-  return values[1], moth.map(result, function(t) return level.inside(t, tangent) end), unpack(values, 2, values.n)
+  return values[1], level.map(result, function(t) return level.inside(t, tangent) end), unpack(values, 2, values.n)
 end
 
 ---@param key moth.Level

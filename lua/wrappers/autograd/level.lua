@@ -5,6 +5,7 @@
 local autograd = require("moth.wrappers.autograd")
 local errors = require("moth.internal.errors")
 local handle = require("moth.wrappers.autograd.level_handler")
+local held = require("moth.internal.held")
 local moth = require("moth")
 local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
@@ -23,6 +24,14 @@ local rebase = tracked.rebase
 
 local level = { inside = tracked.inside, borrow = tracked.borrow, unwrapped = tracked.unwrapped }
 
+--- The integers in a compound are constants.
+---@param value any
+---@param is_held boolean?
+---@return boolean
+local function is_variable(value, is_held)
+  return tree.is_part(value) and not (is_held and not value:is_floating_point())
+end
+
 --- Flattens what `grad` or `jvp` differentiates by: a float tensor, or a tree with such leaves.
 ---@param caller string
 ---@param name string what errors call the value
@@ -30,7 +39,7 @@ local level = { inside = tracked.inside, borrow = tracked.borrow, unwrapped = tr
 ---@return moth.Tensor[] leaves
 ---@return moth.Structure
 function level.variables(caller, name, value)
-  local leaves, structure = tree.flatten(caller, value, tensor.is_tensor)
+  local leaves, structure = tree.arguments(caller, value, is_variable)
   if not leaves[1] and not (tree.is_plain(value) and not structure.keys[1]) then
     local hint = type(value) == "table" and " (for a module, see nn.functional_call)" or ""
     errors.check(false, caller, name, "a tensor or a plain table of them" .. hint, value)
@@ -70,11 +79,19 @@ function level.open(t, key)
   return t.inner, rawget(t, "_origin")
 end
 
+--- `moth.map`, which goes into compounds.
+---@param value any
+---@param fn fun(t: moth.Tensor): moth.Tensor
+---@return any
+function level.map(value, fn)
+  return (moth.map(value, function(t) return held.map(t, fn) end))
+end
+
 --- Packs the values, with each tensor in them unwrapped from the level.
 ---@param key moth.Level
 ---@return { n: integer, [integer]: any }
 function level.open_all(key, ...)
-  return moth.map({ n = select("#", ...), ... }, function(t) return (level.inside(t, level.open, key)) end)
+  return (level.map({ n = select("#", ...), ... }, function(t) return (level.inside(t, level.open, key)) end))
 end
 
 --- The level of a tensor that has an inner one; nil for any other value on which a level's method is called.

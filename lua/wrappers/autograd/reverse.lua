@@ -54,7 +54,8 @@ local function close(key, recording, result, ...)
   local is_valid = moth.is_tensor(result) or recording.takes_trees and tree.is_plain(result)
   local wanted = recording.takes_trees and "a tensor or a table" or "a tensor"
   errors.check(is_valid, key.name, "the function's first result", wanted, result)
-  local histories, roots, structure = {}, tree.flatten(key.name, result, moth.is_tensor)
+  local histories, roots, structure =
+    {}, tree.flatten(key.name, result, recording.takes_trees and tree.is_part or moth.is_tensor)
   for i, root in ipairs(roots) do
     roots[i] = level.inside(root, function(t)
       local plain, history = level.open(t, key)

@@ -3,7 +3,7 @@ local batch = require("moth.wrappers.batched.batch")
 local batched = require("moth.wrappers.batched")
 local moth = require("moth")
 
-local is_tensor = moth.is_tensor
+local is_tensor, held_by = moth.is_tensor, moth.tree.held
 local entries = pairs -- luacheck: ignore (no function that uses it is compiled; see docs/architecture.md)
 
 --- A dimension; false for none; or a table of them, shaped like the value that they belong to.
@@ -35,6 +35,27 @@ end
 ---@return moth.Tensor
 local function around(model, inner) return model.with_inner and model:with_inner(inner) or inner end
 
+--- Converts the tensors that a wrapper tensor holds, all of which have its dimension `dim`.
+---@param t moth.Tensor
+---@param dim integer|false from 1
+---@param convert function
+---@param level moth.BatchingLevel
+---@param adds boolean the dimension is added, rather than removed
+---@return moth.Tensor
+local function converted_parts(t, dim, convert, level, adds)
+  local shape = t:shape()
+  local size = dim and not adds and table.remove(shape, dim)
+  if dim and adds then table.insert(shape, dim, level.size) end
+  local fields = moth.map(held_by(t), function(part)
+    if size and (dim > part:ndim() or part:size(dim) ~= size) then
+      local text = "cannot map over dimension %d of a wrapper tensor of {%s}, which holds one of {%s}"
+      refuse(text, dim, table.concat(t:shape(), ", "), table.concat(part:shape(), ", "))
+    end
+    return convert(part, dim, level)
+  end)
+  return (moth.tree.holding(t, fields, shape))
+end
+
 --- Wraps an argument in the level, with its examples along `dim`.
 ---@param x moth.Tensor
 ---@param dim integer|false
@@ -47,6 +68,7 @@ local function opened(x, dim, level)
     refuse("cannot map over dimension %.0f of a tensor with %d; pass false in in_dims", dim, ndim)
   end
   if is_ragged(x) then refuse("cannot map over a ragged tensor; its ops act on each row") end
+  if held_by(x, "vmap") then return (converted_parts(x, batch.resolved(x, dim), opened, level, false)) end
   if x.with_inner then
     local inner = opened(inner_of(x), dim, level)
     return around(x:size(dim) > 0 and x:select(dim, 1) or x:sum(dim), inner)
@@ -82,6 +104,7 @@ local function closed(y, dim, level)
     refuse("cannot put the examples along dimension %.0f of a result with %d", dim, ndim)
   end
   if dim and is_ragged(y) then refuse("cannot stack ragged tensors; pad them") end
+  if held_by(y) then return (converted_parts(y, dim and (dim > 0 and dim or dim + ndim + 1), closed, level, true)) end
   if y.with_inner then
     local inner = closed(inner_of(y), dim, level)
     return around(dim and moth.with(level, moth.unsqueeze, y, dim) or y, inner)

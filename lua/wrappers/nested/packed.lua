@@ -13,7 +13,7 @@ local moth = require("moth")
 --- A rule gets the call, and the first nested tensor in it. Returning nil has the op decomposed.
 ---@alias moth.NestedRule fun(call: moth.Call, x: moth.NestedTensor): any
 
-local Nested = moth.wrapper({ name = "nested" })
+local Nested = moth.wrapper({ name = "nested", tensors = false })
 
 local new = Nested.new
 

@@ -229,6 +229,35 @@ describe("a native library", function()
     assert.equal(1, (counted(4, t.free, t)))
   end)
 
+  it("has a wrapper below autograd, which is lifted above a tensor of its own that requires grad", function()
+    local function order(t)
+      local layers = moth.explain("neg", t)
+      return layers[1].key .. " " .. layers[2].key
+    end
+    local t = probe.lower(x):requires_grad_()
+    assert.equal("autograd native_low", order(t))
+    t:square():sum():backward()
+    assert.same({ 2, 4, 6 }, t.grad:totable())
+    local inner = x:clone()
+    local held = probe.lower(inner)
+    inner:requires_grad_()
+    assert.equal("native_low", moth.explain("neg", held)[1].key);
+    (held * 3):sum():backward()
+    assert.same({ 3, 3, 3 }, inner.grad:totable())
+  end)
+
+  it("has a level, which ranks by its block, and whose tensors raise afterwards", function()
+    local level, log = moth.key("native_level"), {}
+    local escaped = moth.with(helpers.spy("outer", log), moth.with, level, function()
+      local t = x + 1
+      assert.is_true(level:is(t))
+      local layers = moth.with(helpers.spy("inner", log), moth.explain, "neg", t)
+      assert.same({ "inner", "native_level", "outer" }, { layers[1].key, layers[2].key, layers[3].key })
+      return t
+    end)
+    raises(function() return -escaped end, "escaped", "native_level")
+  end)
+
   it("has a backend with its own memory", function()
     local t = moth.tensor({ { 1, 2 }, { 3, 4 } }, { device = "probe_toy:1" })
     assert.equal("probe_toy:1", t:device())

@@ -1,0 +1,225 @@
+--- Finds the first op at which two runs differ. It keeps a **record** of each op on plain tensors: a hash of the
+--- results, and a summary for comparisons within a tolerance. docs/modes.md has the format of its files.
+local modes = require("moth.modes")
+local moth = require("moth")
+
+local Int64 = require("ffi").typeof("int64_t")
+
+local HEADER, CHUNK = "moth diverge 1", 2 ^ 15
+local RECORD = "^(%S+)\t(%x+)\t(%S+)\t(%S+)\t(%S+)\t(%d+)\t(.*)$"
+
+---@class moth.DivergeRecord
+---@field call string the op, with the shapes of its results
+---@field hash string
+---@field mean number of the finite elements
+---@field size number their root mean square
+---@field projection number of those onto fixed random signs, which is about as large
+---@field non_finite integer
+---@field source string
+
+---@class moth.Diverge: moth.Mode
+---@field records moth.DivergeRecord[]
+---@field difference string? the message about the first op that differed
+local Diverge = {}
+
+--- Fixed random numbers for one chunk: an odd weight for each 32 bits, and a sign for each element.
+---@type moth.Tensor, moth.Tensor
+local weights, signs
+
+local function draw_weights()
+  local options = { generator = moth.generator(1) }
+  local function draw(count, most) return moth.randint(0, most, { count }, options) end
+  local high, low = draw(2 * CHUNK, 2 ^ 32 - 1), draw(2 * CHUNK, 2 ^ 31 - 1)
+  weights = (high * moth.tensor(2 ^ 32, { dtype = "int64" }) + low * 2 + 1):keep()
+  signs = (draw(CHUNK, 1):to("float64") * 2 - 1):keep()
+end
+
+--- Adds some elements to the totals. They are hashed as float64 or int64, with one pattern of bits for every NaN.
+---@param chunk moth.Tensor
+---@param totals table
+local function add_chunk(chunk, totals)
+  local count, is_whole = chunk:numel(), chunk:dtype() == "int64"
+  local exact = chunk:to("cpu", is_whole and "int64" or "float64", { copy = true })
+  local finite = exact:to("float64", { copy = true })
+  if not is_whole then
+    local is_finite = exact:isfinite()
+    totals.non_finite = totals.non_finite + count - is_finite:sum():item()
+    finite:masked_fill_(is_finite:logical_not(), 0)
+    exact:masked_fill_(exact:isnan(), 2 ^ -1074 * 1234567)
+  end
+  local words = moth.from_pointer(exact:data(), { 2 * count }, { dtype = "int32", owner = exact })
+  totals.hash = (totals.hash * weights[1] + (words:to("int64") * weights:slice(1, 1, 2 * count)):sum()):keep()
+  totals.sum, totals.squares = totals.sum + finite:sum():item(), totals.squares + finite:square():sum():item()
+  totals.signed = totals.signed + (finite * signs:slice(1, 1, count)):sum():item()
+  totals.count = totals.count + count
+end
+
+---@param t moth.Tensor
+---@param totals table
+local function add_tensor(t, totals)
+  if t:device() == "meta" then return end
+  local flat = (t:layout() == "strided" and t or t:to_dense()):reshape({ t:numel() })
+  for first = 1, flat:numel(), CHUNK do
+    moth.scope(add_chunk, flat:slice(1, first, first + CHUNK - 1), totals)
+  end
+end
+
+--- The elements of a view are not read, as they may be unset, and the op that uses them shows any difference.
+---@param call moth.Call
+---@param result any
+---@return moth.DivergeRecord
+local function record_of(call, result)
+  if not signs then draw_weights() end
+  local op, shapes = call.op, {}
+  local totals = { hash = weights[1] * 0, sum = 0, squares = 0, signed = 0, count = 0, non_finite = 0 }
+  local outputs = { type(result) == "number" and moth.tensor(result, { dtype = "float64" }) or result }
+  if op.name == "totable" then outputs = {} end
+  for i, arg in ipairs(op.args) do
+    outputs[#outputs + 1] = arg.written and not rawequal(call[i], result) and call[i] or nil
+  end
+  for _, t in ipairs((moth.tree.flatten(outputs))) do
+    shapes[#shapes + 1] = "[" .. table.concat(t:shape(), ",") .. "]"
+    if not (op.tags.view or op.tags.uninitialized) then add_tensor(t, totals) end
+  end
+  local count = math.max(totals.count, 1)
+  return {
+    call = op.name .. table.concat(shapes),
+    hash = bit.tohex(Int64(totals.hash:item()), 16),
+    mean = totals.sum / count,
+    size = math.sqrt(totals.squares / count),
+    projection = totals.signed / math.sqrt(count),
+    non_finite = totals.non_finite,
+    source = call:source(),
+  }
+end
+
+--- How a record differs from that of the other run, if it does.
+---@param own moth.DivergeRecord
+---@param other moth.DivergeRecord?
+---@param tolerance number?
+---@return string?
+local function difference(own, other, tolerance)
+  if not other then return "the other run had ended" end
+  if own.call ~= other.call then return ("it is %s, but was %s at %s"):format(own.call, other.call, other.source) end
+  if own.hash == other.hash then return nil end
+  if own.non_finite ~= other.non_finite then
+    return ("its result has %d infinities or NaNs, but had %d"):format(own.non_finite, other.non_finite)
+  end
+  local gap = math.max(math.abs(own.mean - other.mean), math.abs(own.size - other.size))
+  gap = math.max(gap, math.abs(own.projection - other.projection))
+  if tolerance and gap <= tolerance * (1 + other.size) then return nil end
+  return ("its result differs by about %.3g, where the elements are about %.3g"):format(gap, other.size)
+end
+
+--- Under a tolerance, either run may convert where the other does not.
+---@param self moth.Diverge
+---@param record moth.DivergeRecord?
+---@return boolean
+local function is_skipped(self, record) return self.tolerance and record and record.call:find("^to%[") and true or false end
+
+--- The other run's next record that counts.
+---@param self moth.Diverge
+---@return moth.DivergeRecord?
+local function expected(self)
+  while is_skipped(self, self._against[self._position]) do
+    self._position = self._position + 1
+  end
+  return self._against[self._position]
+end
+
+---@param self moth.Diverge
+---@param call moth.Call
+local function watch(self, call)
+  local result = call:forward()
+  local record = moth.scope(record_of, call, result)
+  table.insert(self.records, record)
+  if not self._against or self.difference or is_skipped(self, record) then return result end
+  local how = difference(record, expected(self), self.tolerance)
+  self._position = self._position + 1
+  if not how then return result end
+  self.difference = ("%s: %s: the runs diverge at op %d: %s"):format(record.source, call.op.name, #self.records, how)
+  return call:error("the runs diverge at op %d: %s", #self.records, how)
+end
+
+---@param caller string
+---@param path any
+local function check_path(caller, path)
+  if type(path) == "string" and path:find("^%Z+$") then return end
+  moth.raise("%s: the path must be the name of a file, got %s", caller, modes.format_text(tostring(path)))
+end
+
+--- Writes the records, for a later run's `against`. A failure leaves an older file whole.
+---@param path string
+function Diverge:save(path)
+  check_path("save", path)
+  local file, err = io.open(path .. ".part", "wb")
+  if not file then return moth.raise("save: cannot write %s", err) end
+  local ok = file:write(HEADER, "\n")
+  for _, r in ipairs(self.records) do
+    local numbers = ("%.17g\t%.17g\t%.17g\t%d"):format(r.mean, r.size, r.projection, r.non_finite)
+    ok = ok and file:write(r.call, "\t", r.hash, "\t", numbers, "\t", modes.format_text(r.source), "\n")
+  end
+  ok = ok and file:write(#self.records, " ops\n")
+  if file:close() and ok and os.rename(path .. ".part", path) then return end
+  os.remove(path .. ".part")
+  moth.raise("save: could not write all of %s", path)
+end
+
+---@param path string
+---@return moth.DivergeRecord[]
+local function load(path)
+  check_path("diverge", path)
+  local file, err = io.open(path, "rb")
+  local text = file and file:read("*a")
+  if file then file:close() end
+  if not text then return moth.raise("diverge: cannot read %s", err or path) end
+  local lines, records = text:gsub("^\239\187\191", ""):gmatch("[^\r\n]+"), {}
+  if lines() ~= HEADER then moth.raise("diverge: %s does not start with '%s'", path, HEADER) end
+  for line in lines do
+    if tonumber(line:match("^(%d+) ops%s*$")) == #records then return records end
+    local call, hash, mean, size, projection, non_finite, source = line:match(RECORD)
+    local record = { call = call, hash = hash, source = source, non_finite = tonumber(non_finite) }
+    record.mean, record.size, record.projection = tonumber(mean), tonumber(size), tonumber(projection)
+    if not (record.mean and record.size and record.projection) then break end
+    records[#records + 1] = record
+  end
+  return moth.raise("diverge: %s is damaged or cut off after %d ops", path, #records)
+end
+
+--- Prints how the comparison has ended, and saves the records if the option `save` names a file.
+function Diverge:report()
+  local left = self._against and not self.difference and expected(self)
+  if left then
+    print(
+      ("The runs agree in %d ops, but the other went on with %s at %s."):format(#self.records, left.call, left.source)
+    )
+  elseif self._against then
+    print(self.difference or ("The runs agree in all %d ops."):format(#self.records))
+  end
+  if self._path then self:save(self._path) end
+  if self._path or not self._against then
+    print(
+      ("%d ops were recorded%s."):format(#self.records, self._path and " in " .. self._path or "; save=FILE keeps them")
+    )
+  end
+end
+
+--- `against` is another such mode, or a file from its `save`. `save` is a file for `report` to write.
+---@param options { against: (moth.Diverge|string)?, tolerance: number?, save: string? }?
+---@return moth.Diverge
+return function(options)
+  options = modes.check_options("diverge", options, { against = "any", tolerance = "number", save = "string" })
+  local against, tolerance = options.against, options.tolerance
+  if tolerance and (tolerance < 0 or tolerance ~= tolerance) then
+    moth.raise("diverge: tolerance must be from 0, got %s", tolerance)
+  end
+  if options.save then check_path("diverge", options.save) end
+  local records = type(against) == "string" and load(against)
+    or type(against) == "table" and rawget(against, "_is_diverge") and against.records
+  if against ~= nil and not records then
+    moth.raise("diverge: against must be a diverge mode, or the name of a file")
+  end
+  local mode = modes.under_wrappers(watch, { name = "diverge", records = {}, tolerance = tolerance, _position = 1 })
+  mode._against, mode._path, mode._is_diverge = records, options.save, true
+  return modes.add_methods(mode, Diverge) --[[@as moth.Diverge]]
+end

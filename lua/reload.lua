@@ -97,7 +97,9 @@ return function(key, path, options)
 
   local fields = copy(key, {})
   local former = { ops = handlers.named, fallback = handlers.fallback }
-  if handlers.kind ~= "mode" then former.methods = handlers.methods end
+  if handlers.kind ~= "mode" then
+    former.methods, former.tensors = handlers.methods, handlers.declared_tensors
+  end
   local ok, err = redefine(handlers, path, text, options.options)
   for name, value in entries(fields) do
     if type(value) ~= "function" then key[name] = value end -- a constructor sets the state of a new key

@@ -14,7 +14,7 @@ local public, Structure = {}, {}
 ---@return moth.Tensor[] leaves
 ---@return table structure the rest of the value, for `unflatten`
 function public.flatten(value)
-  local leaves, root = tree.flatten("tree.flatten", value, is_tensor)
+  local leaves, root = tree.flatten("tree.flatten", value, tree.is_variable)
   return leaves, setmetatable({ _root = root, _count = #leaves }, Structure)
 end
 
@@ -41,7 +41,7 @@ local function has_no_tensor(_, value) return not tree.flatten("tree.map", value
 ---@return any
 function public.map(fn, first, ...)
   errors.check(errors.is_callable(fn), "tree.map", "the first argument", "a function", fn)
-  local leaves, structure = tree.flatten("tree.map", first, is_tensor)
+  local leaves, structure = tree.flatten("tree.map", first, tree.is_variable)
   local others, args = {}, {}
   for k = 1, select("#", ...) do
     others[k] = {}

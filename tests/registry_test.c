@@ -136,7 +136,8 @@ static void reports_conflicts_and_changes_nothing(void **state) {
                  "reason");
     assert_fails(context, moth_op_add(context, &(moth_op_options){"hit() -> ()"}), "hit", "namespace");
     assert_fails(context, moth_key_add(context, &(moth_key_options){"cpu"}, &other), "already", "cpu");
-    assert_fails(context, moth_key_add(context, &(moth_key_options){"m", .level = true}, &other), "wrapper");
+    assert_fails(context, moth_key_add(context, &(moth_key_options){"m", .level = true}, &other), "'m'",
+                 "wrapper");
     assert_int_equal(moth_key_find(context, "cpu", &other), MOTH_OK);
     assert_fails(context, moth_key_add(context, &(moth_key_options){"w", true, .below = other}, &other),
                  "below", "autograd");

@@ -51,7 +51,7 @@ end
 function native.resume_call(call, is_break)
   native.take_break(is_break and call.op.name or nil)
   if is_break then native.excuse_break() end
-  return (dispatch.forward(call))
+  return (dispatch.call_boxed(call.op, call)) -- a failure in the FFI entry would use up the excuse
 end
 
 --- A function may return its whole world, and searching that would take longer than the copies that a break makes.

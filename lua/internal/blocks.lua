@@ -18,7 +18,7 @@ function blocks.shim(fn, ...) return pass(fn(...)) end
 
 local shim = blocks.shim
 
---- Leaves a block's frame. The third argument is its handler table, passed only to keep that alive until now.
+--- Leaves a block's frame. The third argument, such as its handler table, is passed only to keep that alive until now.
 ---@param ok boolean
 local function finish(stack, depth, _, ok, ...)
   leave(stack, depth)
@@ -27,25 +27,11 @@ local function finish(stack, depth, _, ok, ...)
 end
 
 --- Calls `fn` in a frame that has been entered, and leaves the frame, also on an error.
----@param handlers moth.HandlerTable?
+---@param anchor table? is kept alive until the end
 ---@param fn function|table
 ---@return any ...
-function blocks.run(stack, depth, handlers, fn, ...)
-  return finish(stack, depth, handlers, xpcall(shim, keep_frames, fn, ...))
-end
-
-local function unwatch(...)
-  modules.watchers = modules.watchers - 1
-  return finish(...)
-end
-
---- `run` for the block of a mode, or of a module under one; see `modules.watchers`.
----@param kept table is kept alive until the end
----@param fn function|table
----@return any ...
-function blocks.watch(stack, depth, kept, fn, ...)
-  modules.watchers = modules.watchers + 1
-  return unwatch(stack, depth, kept, xpcall(shim, keep_frames, fn, ...))
+function blocks.run(stack, depth, anchor, fn, ...)
+  return finish(stack, depth, anchor, xpcall(shim, keep_frames, fn, ...))
 end
 
 --- Calls `fn` with `key` included, and returns its results.
@@ -59,7 +45,8 @@ function blocks.with(key, fn, ...)
   errors.check(errors.is_callable(fn), "with", "the second argument", "a function", fn)
   ---@cast handlers moth.HandlerTable
   local stack, depth = native.enter(handlers.native, true)
-  return (handlers.kind == "mode" and blocks.watch or blocks.run)(stack, depth, handlers, fn, ...)
+  if handlers.kind == "mode" then modules.may_be_watched = true end
+  return blocks.run(stack, depth, handlers, fn, ...)
 end
 
 --- Calls `fn` with `key` excluded, and returns its results. A name stands for every key that has it.

@@ -157,7 +157,7 @@ function dispatch.keeping_derivative(handlers, decompose)
   return function(call) return (require("moth.internal.decompose_below")(handlers, call, decompose)) end
 end
 
---- Calls a handler, or a composite if `handlers` is false, and leaves its frame. If `call` is nil, the arguments are `a`
+--- Calls a handler, or a composite if `handlers` is false, and leaves its frame. Without `call`, the arguments are `a`
 --- to `d`. They are boxed only here, so that compiled code need not make a call that is just read and forwarded.
 ---
 --- A trace cannot return through a pcall that began before it did, so this function ends with a lua_CFunction, where
@@ -240,6 +240,8 @@ local function call_boxed(op, call)
   if key then return finish(value, key, route, stack, depth) end
   return value
 end
+
+dispatch.call_boxed = call_boxed
 
 --- Runs the Lua handler that the FFI entry selected. The interpreter returns through each frame that is under a
 --- handler, so the calls that lead to one are tail calls.

@@ -27,6 +27,7 @@ local ops = require("moth.internal.ops")
 ---@field named table<string, moth.Handler|table> the `ops` of its definition
 ---@field defaults table<string, moth.Handler>? for the ops that `named` lacks
 ---@field tensors table|false|nil the fields that hold a wrapper's tensors, as a list and a set; see held.lua
+---@field declared_tensors string[]|false|nil as its definition has them
 ---@field stacks table<integer, moth.Registered[]> what libraries have registered, newest last
 ---@field methods table<string, any> of a wrapper's tensors
 ---@field __index table?

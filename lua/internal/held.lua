@@ -8,7 +8,7 @@ local tensor = require("moth.internal.tensor")
 
 local is_tensor = tensor.is_tensor
 
-local held = {}
+local held = { is_in_use = false } -- until a wrapper has declared its parts
 
 ---@param value any
 ---@return boolean
@@ -175,6 +175,52 @@ function held.parts(t, name)
   return parts, names
 end
 
+--- A list of tensors, with the parts of each compound in its place. Raises for one that does not declare its parts.
+---@param list any[]
+---@param caller string
+---@return any[]
+function held.expand(list, caller)
+  local all = {}
+  for i = 1, table.maxn(list) do
+    held.check(list[i], caller)
+    local parts = held.is_compound(list[i]) and held.parts(list[i]) or { list[i] or false }
+    table.move(parts, 1, #parts, #all + 1, all)
+  end
+  return all
+end
+
+--- Raises for a compound that cannot gain or lose a first dimension in all its parts. One of a lower rank may be meant
+--- to broadcast, and would then be aligned with other dimensions.
+---@param t moth.Tensor
+---@param caller string
+function held.check_ranks(t, caller)
+  local parts, names = held.parts(t, t._handlers.name)
+  for i, part in ipairs(parts) do
+    if part:ndim() < t:ndim() then
+      errors.raise("%s: %s has fewer dimensions than its tensor; give it all, with sizes of 1", caller, names[i])
+    end
+  end
+end
+
+local function decompose(_, call) return call:decompose() end
+
+--- Makes a function that gives a call to the wrapper of its first compound, whatever ranks above that. Returns nil if
+--- the call has none.
+---@param call moth.Call
+---@return (fun(): any)? run
+function held.opener(call)
+  for _, t in ipairs(call:tensors()) do
+    local handlers = held.is_compound(t) and t._handlers
+    if handlers then
+      local handler = handlers.by_op[call.op.id] or handlers.fallback
+      if not (handler or call.op.tags.composite) then
+        call:error("the key '%s' has no handler for it", handlers.name)
+      end
+      return function() return (handler or decompose)(handlers.key, call) end
+    end
+  end
+end
+
 --- The handler of `to` for a compound, unless its wrapper has one: it moves every part, and converts the float ones.
 ---@param key moth.Wrapper
 ---@param call moth.Call
@@ -209,12 +255,13 @@ local DEFAULTS = {
 ---@param handlers moth.HandlerTable
 ---@param names string[]|false
 function held.declare(handlers, names)
-  handlers.tensors = names and {}
+  handlers.tensors, handlers.declared_tensors = names and {}, names and { unpack(names) }
   for _, name in ipairs(names or {}) do
     if name ~= "inner" and not handlers.tensors[name] then table.insert(handlers.tensors, name) end
     handlers.tensors[name] = true
   end
   if names and not names[1] then handlers.tensors = nil end
+  held.is_in_use = held.is_in_use or handlers.tensors and true or false
   handlers.defaults = handlers.tensors and DEFAULTS or nil
   for name in entries(DEFAULTS) do
     for _, op in ipairs(ops.matching(name)) do
@@ -223,7 +270,7 @@ function held.declare(handlers, names)
   end
 end
 
-for _, fn in ipairs({ has, held.model, held.fields, held.map, held.rebuild, held.parts, held.convert }) do
+for _, fn in ipairs({ has, held.model, held.fields, held.map, held.rebuild, held.parts, held.convert, held.opener }) do
   jit.off(fn, true)
 end
 

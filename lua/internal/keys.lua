@@ -109,7 +109,7 @@ end
 
 --- Keeps alive the handler tables that are included or excluded outside all blocks.
 ---@type table<string, table<moth.HandlerTable, true>>
-local switched = { include = {}, exclude = {} }
+local switched = { include = {}, exclude = {} } -- luacheck: ignore 241
 
 ---@param key moth.Key
 ---@param which "include"|"exclude"
@@ -118,9 +118,7 @@ local function switch(key, which, on)
   local handlers = table_of(key, which)
   errors.check(type(on) == "boolean", which, "the argument", "true or false", on)
   native.switch(handlers.native, which == "exclude", on)
-  if which == "include" and handlers.kind == "mode" then
-    modules.watchers = modules.watchers + (on and 1 or 0) - (switched.include[handlers] and 1 or 0)
-  end
+  if handlers.kind == "mode" then modules.may_be_watched = true end
   switched[which][handlers] = on or nil
 end
 

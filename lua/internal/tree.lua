@@ -27,6 +27,12 @@ function tree.is_plain(value) return type(value) == "table" and getmetatable(val
 ---@return boolean
 function tree.is_part(value) return is_tensor(value) and not held.is_compound(value) end
 
+--- The leaves that can be differentiated, or updated: the integers in a compound are constants.
+---@param value any
+---@param is_held boolean?
+---@return boolean
+function tree.is_variable(value, is_held) return tree.is_part(value) and (not is_held or value:is_floating_point()) end
+
 local function precedes(a, b)
   if type(a) ~= type(b) then return type(a) < type(b) end
   if type(a) == "number" or type(a) == "string" then return a < b end
@@ -100,16 +106,18 @@ end
 
 ---@param structure moth.Structure
 ---@param leaves any[]
----@param is_plain boolean? a compound becomes the table of its fields
+---@param is_plain boolean? a compound becomes the table of its fields, as it does anyway if a part is no tensor
 ---@return any
 function tree.unflatten(structure, leaves, is_plain)
   if type(structure) == "number" then return leaves[structure] end
   if not structure.keys then return structure.fixed end
-  local built, keys = {}, structure.keys
+  local built, keys, is_whole = {}, structure.keys, structure.model and not is_plain
   for i = 1, #keys do
-    built[keys[i]] = tree.unflatten(structure.items[keys[i]], leaves, is_plain)
+    local item = structure.items[keys[i]]
+    built[keys[i]] = tree.unflatten(item, leaves, is_plain)
+    is_whole = is_whole and (type(item) ~= "number" or is_tensor(built[keys[i]]))
   end
-  return structure.model and not is_plain and held.rebuild(structure.model, built) or built
+  return is_whole and held.rebuild(structure.model, built) or built
 end
 
 --- The path to a leaf, such as `["w"][1]`, for an error.
@@ -138,6 +146,7 @@ function tree.match(structure, value, leaves, is_leaf, fits)
     leaves[structure] = value
     return not is_leaf(value) and "" or nil, "a tensor", value
   end
+  if not structure.keys and is_tensor(structure.fixed) and is_tensor(value) then return nil end -- a compound's constant
   if not structure.keys then return not fits(structure.fixed, value) and "" or nil, nil, value end
   local handlers = structure.model and structure.model.handlers
   if handlers and not handlers.key:is(value) then return "", ("a '%s' tensor"):format(handlers.name), value end

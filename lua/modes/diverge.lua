@@ -1,20 +1,19 @@
 --- Finds the first op at which two runs differ. It keeps a **record** of each op on plain tensors: a hash of the
 --- results, and a summary for comparisons within a tolerance. docs/modes.md has the format of its files.
+local ffi = require("ffi")
 local modes = require("moth.modes")
 local moth = require("moth")
 
-local Int64 = require("ffi").typeof("int64_t")
-
 local HEADER, CHUNK = "moth diverge 1", 2 ^ 15
-local RECORD = "^(%S+)\t(%x+)\t(%S+)\t(%S+)\t(%S+)\t(%d+)\t(.*)$"
+local RECORD = "^(%S+)\t(%x+)\t(%S+)\t(%S+)\t(%S+)\t([%d,]+)\t(.*)$"
 
 ---@class moth.DivergeRecord
 ---@field call string the op, with the shapes of its results
 ---@field hash string
 ---@field mean number of the finite elements
----@field size number their root mean square
+---@field size number the mean of their magnitudes
 ---@field projection number of those onto fixed random signs, which is about as large
----@field non_finite integer
+---@field non_finite string the counts of +inf, -inf and NaN, with commas between
 ---@field source string
 
 ---@class moth.Diverge: moth.Mode
@@ -22,73 +21,82 @@ local RECORD = "^(%S+)\t(%x+)\t(%S+)\t(%S+)\t(%S+)\t(%d+)\t(.*)$"
 ---@field difference string? the message about the first op that differed
 local Diverge = {}
 
---- Fixed random numbers for one chunk: an odd weight for each 32 bits, and a sign for each element.
----@type moth.Tensor, moth.Tensor
-local weights, signs
+--- The hash is two polynomials, modulo primes that keep their arithmetic exact in doubles.
+local PRIME, OTHER_PRIME, FACTOR, OTHER_FACTOR = 2147483647, 2147483629, 1664525, 1103515
 
-local function draw_weights()
-  local options = { generator = moth.generator(1) }
-  local function draw(count, most) return moth.randint(0, most, { count }, options) end
-  local high, low = draw(2 * CHUNK, 2 ^ 32 - 1), draw(2 * CHUNK, 2 ^ 31 - 1)
-  weights = (high * moth.tensor(2 ^ 32, { dtype = "int64" }) + low * 2 + 1):keep()
-  signs = (draw(CHUNK, 1):to("float64") * 2 - 1):keep()
-end
+local element = ffi.new("union { double real; int64_t whole; uint32_t words[2]; }") --[[@as any]]
 
---- Adds some elements to the totals. They are hashed as float64 or int64, with one pattern of bits for every NaN.
----@param chunk moth.Tensor
+--- Adds a number, a boolean, or those in nested lists. All floats are hashed as float64, and all NaNs alike.
 ---@param totals table
-local function add_chunk(chunk, totals)
-  local count, is_whole = chunk:numel(), chunk:dtype() == "int64"
-  local exact = chunk:to("cpu", is_whole and "int64" or "float64", { copy = true })
-  local finite = exact:to("float64", { copy = true })
-  if not is_whole then
-    local is_finite = exact:isfinite()
-    totals.non_finite = totals.non_finite + count - is_finite:sum():item()
-    finite:masked_fill_(is_finite:logical_not(), 0)
-    exact:masked_fill_(exact:isnan(), 2 ^ -1074 * 1234567)
+---@param value any
+local function add(totals, value)
+  if type(value) == "table" then
+    for i = 1, #value do
+      add(totals, value[i])
+    end
+    return
   end
-  local words = moth.from_pointer(exact:data(), { 2 * count }, { dtype = "int32", owner = exact })
-  totals.hash = (totals.hash * weights[1] + (words:to("int64") * weights:slice(1, 1, 2 * count)):sum()):keep()
-  totals.sum, totals.squares = totals.sum + finite:sum():item(), totals.squares + finite:square():sum():item()
-  totals.signed = totals.signed + (finite * signs:slice(1, 1, count)):sum():item()
-  totals.count = totals.count + count
+  local number = tonumber(value) or value and 1 or 0
+  if type(value) == "cdata" or number ~= number then
+    element.whole = number == number and value or -1
+  else
+    element.real = number
+  end
+  local low, high = element.words[0], element.words[1]
+  totals.hash = ((totals.hash * FACTOR + low) % PRIME * FACTOR + high) % PRIME
+  totals.other_hash = ((totals.other_hash * OTHER_FACTOR + low) % OTHER_PRIME * OTHER_FACTOR + high) % OTHER_PRIME
+  totals.count, totals.random = totals.count + 1, totals.random * 48271 % PRIME
+  if number - number == 0 then
+    totals.sum, totals.size = totals.sum + number, totals.size + math.abs(number)
+    totals.signed = totals.signed + (totals.random > PRIME / 2 and number or -number)
+  else
+    local kind = number ~= number and 3 or number < 0 and 2 or 1
+    totals[kind] = totals[kind] + 1
+  end
 end
 
+---@param totals table
 ---@param t moth.Tensor
----@param totals table
-local function add_tensor(t, totals)
+local function add_tensor(totals, t)
   if t:device() == "meta" then return end
-  local flat = (t:layout() == "strided" and t or t:to_dense()):reshape({ t:numel() })
+  local flat = (t:layout() == "strided" and t or t:to_dense()):flatten()
   for first = 1, flat:numel(), CHUNK do
-    moth.scope(add_chunk, flat:slice(1, first, first + CHUNK - 1), totals)
+    add(totals, flat:slice(1, first, first + CHUNK - 1):totable())
   end
 end
 
---- The elements of a view are not read, as they may be unset, and the op that uses them shows any difference.
+--- Whether an op's results may have elements that were never set. The op that uses them shows any difference.
+---@param op moth.Op
+---@return boolean
+local function may_be_unset(op)
+  local writes_part = op.tags.inplace and (op.name:find("^index") or op.name:find("scatter"))
+  return (op.tags.view or op.tags.uninitialized or writes_part) and true or false
+end
+
 ---@param call moth.Call
 ---@param result any
 ---@return moth.DivergeRecord
 local function record_of(call, result)
-  if not signs then draw_weights() end
-  local op, shapes = call.op, {}
-  local totals = { hash = weights[1] * 0, sum = 0, squares = 0, signed = 0, count = 0, non_finite = 0 }
-  local outputs = { type(result) == "number" and moth.tensor(result, { dtype = "float64" }) or result }
-  if op.name == "totable" then outputs = {} end
+  local op, shapes, outputs = call.op, {}, { result }
+  local totals = { 0, 0, 0, hash = 1, other_hash = 1, random = 1, count = 0, sum = 0, size = 0, signed = 0 }
+  if op.name == "totable" or type(result) ~= "table" and type(result) ~= "string" then
+    add(totals, table.remove(outputs))
+  end
   for i, arg in ipairs(op.args) do
     outputs[#outputs + 1] = arg.written and not rawequal(call[i], result) and call[i] or nil
   end
   for _, t in ipairs((moth.tree.flatten(outputs))) do
     shapes[#shapes + 1] = "[" .. table.concat(t:shape(), ",") .. "]"
-    if not (op.tags.view or op.tags.uninitialized) then add_tensor(t, totals) end
+    if not may_be_unset(op) then add_tensor(totals, t) end
   end
   local count = math.max(totals.count, 1)
   return {
     call = op.name .. table.concat(shapes),
-    hash = bit.tohex(Int64(totals.hash:item()), 16),
+    hash = ("%08x%08x"):format(totals.hash, totals.other_hash),
     mean = totals.sum / count,
-    size = math.sqrt(totals.squares / count),
+    size = totals.size / count,
     projection = totals.signed / math.sqrt(count),
-    non_finite = totals.non_finite,
+    non_finite = table.concat(totals, ","),
     source = call:source(),
   }
 end
@@ -103,19 +111,23 @@ local function difference(own, other, tolerance)
   if own.call ~= other.call then return ("it is %s, but was %s at %s"):format(own.call, other.call, other.source) end
   if own.hash == other.hash then return nil end
   if own.non_finite ~= other.non_finite then
-    return ("its result has %d infinities or NaNs, but had %d"):format(own.non_finite, other.non_finite)
+    return ("its counts of +inf, -inf and NaN are %s, but were %s"):format(own.non_finite, other.non_finite)
   end
   local gap = math.max(math.abs(own.mean - other.mean), math.abs(own.size - other.size))
   gap = math.max(gap, math.abs(own.projection - other.projection))
-  if tolerance and gap <= tolerance * (1 + other.size) then return nil end
+  if tolerance and gap - tolerance * (1 + other.size) <= 0 then return nil end
   return ("its result differs by about %.3g, where the elements are about %.3g"):format(gap, other.size)
 end
 
---- Under a tolerance, either run may convert where the other does not.
+local COPIES = { to = true, clone = true, contiguous = true, empty = true }
+
+--- Under a tolerance, either run may convert or copy where the other does not.
 ---@param self moth.Diverge
 ---@param record moth.DivergeRecord?
 ---@return boolean
-local function is_skipped(self, record) return self.tolerance and record and record.call:find("^to%[") and true or false end
+local function is_skipped(self, record)
+  return self.tolerance ~= nil and record ~= nil and COPIES[record.call:match("^[%w_]*")] or false
+end
 
 --- The other run's next record that counts.
 ---@param self moth.Diverge
@@ -156,7 +168,7 @@ function Diverge:save(path)
   if not file then return moth.raise("save: cannot write %s", err) end
   local ok = file:write(HEADER, "\n")
   for _, r in ipairs(self.records) do
-    local numbers = ("%.17g\t%.17g\t%.17g\t%d"):format(r.mean, r.size, r.projection, r.non_finite)
+    local numbers = ("%.17g\t%.17g\t%.17g\t%s"):format(r.mean, r.size, r.projection, r.non_finite)
     ok = ok and file:write(r.call, "\t", r.hash, "\t", numbers, "\t", modes.format_text(r.source), "\n")
   end
   ok = ok and file:write(#self.records, " ops\n")
@@ -178,7 +190,7 @@ local function load(path)
   for line in lines do
     if tonumber(line:match("^(%d+) ops%s*$")) == #records then return records end
     local call, hash, mean, size, projection, non_finite, source = line:match(RECORD)
-    local record = { call = call, hash = hash, source = source, non_finite = tonumber(non_finite) }
+    local record = { call = call, hash = hash, source = source, non_finite = non_finite }
     record.mean, record.size, record.projection = tonumber(mean), tonumber(size), tonumber(projection)
     if not (record.mean and record.size and record.projection) then break end
     records[#records + 1] = record

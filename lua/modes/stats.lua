@@ -37,11 +37,10 @@ local function widen(tally, largest)
   tally.bins, tally.radius = bins, radius
 end
 
---- Reads all that it needs before it changes the tally, as a tensor may turn out to have no elements to read.
 ---@param tally table
 ---@param t moth.Tensor
 local function add_elements(tally, t)
-  local all = (t:layout() == "strided" and t or t:to_dense()):detach():to("float64"):reshape({ t:numel() })
+  local all = (t:layout() == "strided" and t or t:to_dense()):detach():to("float64"):flatten()
   local finite = all:isfinite():all():item() and all or all:index({ all:isfinite() })
   local count = finite:numel()
   if count > 0 then
@@ -58,37 +57,34 @@ local function add_elements(tally, t)
   tally.count, tally.finite = tally.count + all:numel(), tally.finite + count
 end
 
---- Counts a tensor or, if a transform keeps that from being read, the one inside. Returns false if none can be read, as
---- in a trace or on meta.
+---@param t moth.Tensor
+local function read(t) t:detach():sum():item() end
+
+--- Counts a tensor or, if a transform keeps that from being read, the one inside.
 ---@param self moth.Stats
 ---@param name string
 ---@param kind string
 ---@param t moth.Tensor
----@return boolean
 local function add(self, name, kind, t)
+  if t:device() == "meta" then return end
+  if moth.is_tensor(t.inner) and not pcall(moth.scope, read, t) then return add(self, name, kind, t.inner) end
   local key = kind .. " " .. name
-  local tally = self._tally_of[key]
-    or { module = name, kind = kind, count = 0, finite = 0, zeros = 0, sum = 0, bins = {}, radius = 2 ^ -1000 }
-  if not pcall(moth.no_grad, moth.scope, add_elements, tally, t) then
-    return moth.is_tensor(t.inner) and add(self, name, kind, t.inner)
+  if not self._tally_of[key] then
+    self._tally_of[key] =
+      { module = name, kind = kind, count = 0, finite = 0, zeros = 0, sum = 0, bins = {}, radius = 2 ^ -1000 }
+    table.insert(self._tallies, self._tally_of[key])
   end
-  if not self._tally_of[key] then table.insert(self._tallies, tally) end
-  self._tally_of[key] = tally
-  return true
+  moth.no_grad(moth.scope, add_elements, self._tally_of[key], t)
 end
 
 ---@param self moth.Stats
 ---@param path string
 ---@param module moth.nn.Module
+---@return fun(gradient: moth.Tensor)
 local function on_module(self, path, module, ...)
   local name = self._name_of(path, module)
-  self._hooked[name] = self._hooked[name] or setmetatable({}, { __mode = "k" })
-  moth.map({ ... }, function(t)
-    if not (t:is_floating_point() and add(self, name, "activation", t)) then return end
-    if not t:requires_grad() or self._hooked[name][t] or moth.tree.held(t) then return end
-    self._hooked[name][t] = true -- a module may return one tensor, such as a parameter, again and again
-    t:register_hook(function(gradient) add(self, name, "gradient", gradient) end)
-  end)
+  moth.map({ ... }, function(t) return t:is_floating_point() and add(self, name, "activation", t) end)
+  return function(gradient) add(self, name, "gradient", gradient) end
 end
 
 --- The bins from the first to the last that has a count, merged into at most SHOWN_BINS.
@@ -182,7 +178,7 @@ end
 return function(options)
   modes.check_options("stats", options, {})
   local stats = moth.mode({ name = "stats", fallback = moth.fallthrough, on_module = on_module })
-  stats._name_of, stats._hooked = modes.module_namer(), {}
+  stats._name_of = modes.module_namer()
   modes.add_methods(stats, Stats):reset()
   return stats --[[@as moth.Stats]]
 end

@@ -4,14 +4,19 @@
 --- Without a mode, a call of a module leaves only its frame on Lua's stack, and that is searched. While a mode is on,
 --- each call also enters a frame of the mode stack, whose **label** finds its place at once.
 local blocks = require("moth.internal.blocks")
+local call = require("moth.internal.call")
+local errors = require("moth.internal.errors")
 local handler_tables = require("moth.internal.handler_tables")
+local held = require("moth.internal.held")
 local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
+local tensor = require("moth.internal.tensor")
 
 ---@class moth.Place
 ---@field path string
 ---@field module moth.nn.Module
 ---@field outer moth.Place?
+---@field is_repeated boolean? it runs inside a backward pass, as a checkpoint's modules do
 
 --- Autograd's nodes hold places, which a scope need not search; see `scope.clock`.
 local Place = { is_stamped = true }
@@ -82,9 +87,19 @@ local function place_of(module, outer)
   return path and setmetatable({ 0, path = path, module = module, outer = outer }, Place) or outer --[[@as moth.Place]]
 end
 
+--- The innermost label, or 0; nil if no mode is on.
+---@return integer?
+local function label_now()
+  if not modules.may_be_watched then return nil end
+  local label, is_any_on = native.label()
+  modules.may_be_watched = label ~= nil or is_any_on
+  return label
+end
+
+---@param label integer?
 ---@return moth.Place?
-function modules.place()
-  local found = modules.watchers > 0 and labelled[native.label()] or nil
+local function place_at(label)
+  local found = labelled[label or 0]
   if found and getmetatable(found) ~= Place then return found.node and found.node.place or nil end
   ---@cast found moth.Place?
   if found or unlabelled == 0 then return found end
@@ -95,7 +110,12 @@ function modules.place()
   return found
 end
 
-modules.label_of_pass = new_label
+function modules.place(if_watched)
+  local label = label_now()
+  return (label or not if_watched) and place_at(label) or nil
+end
+
+function modules.label_of_pass(pass) return label_now() and new_label(pass) end
 
 ---@param module moth.nn.Module
 ---@return any ...
@@ -105,15 +125,41 @@ local function forward(module, ...)
   return module:forward(...)
 end
 
---- Calls `fn(...)` without the modes among `included` from position `first` on.
+--- Calls `fn(...)` without the modes and the included wrappers among `included`, from position `first` on.
 ---@param included number[]
 ---@param first integer
 ---@param fn function
-local function below(included, first, fn, ...)
+local function without_all(included, first, fn, ...)
   local handlers = handler_tables.all[included[first]]
   if not handlers then return fn(...) end
-  if handlers.kind ~= "mode" then return below(included, first + 1, fn, ...) end
-  return blocks.without(handlers.key, below, included, first + 1, fn, ...)
+  if handlers.kind == "level" then return without_all(included, first + 1, fn, ...) end
+  return blocks.without(handlers.key, without_all, included, first + 1, fn, ...)
+end
+
+--- Calls an observer, whose ops no mode sees and no trace records.
+---@param fn function
+---@return any
+local function observe(fn, ...)
+  local was_watched = tensor.is_watched
+  tensor.is_watched = false
+  local ok, result = errors.try(without_all, { native.included() }, 1, fn, ...)
+  tensor.is_watched = tensor.is_watched or was_watched
+  if not ok then errors.rethrow(result) end
+  return result
+end
+
+--- Calls a mode's `on_module`, and gives the gradients of the results to the function that it returns, if any. A leaf
+--- is left out, as its hook would outlast the graph.
+---@param mode moth.Mode
+---@param place moth.Place
+local function show(mode, place, ...)
+  local on_gradient = mode:on_module(place.path, place.module, ...)
+  if type(on_gradient) ~= "function" then return end
+  local function hook(gradient) observe(on_gradient, gradient) end
+  call.map({ ... }, function(t)
+    local history = rawget(t, "_node")
+    if t:requires_grad() and not (history and history.leaf or held.is_compound(t)) then t:register_hook(hook) end
+  end)
 end
 
 --- Shows a module's results to the modes that have a method `on_module`, the innermost first.
@@ -123,8 +169,9 @@ local function shown(place, ...)
   local included = { native.included() }
   for i = #included, 1, -1 do
     local handlers = handler_tables.all[included[i]]
-    local method = handlers and handlers.kind == "mode" and rawget(handlers.key, "on_module")
-    if method then below(included, i, method, handlers.key, place.path, place.module, ...) end
+    if handlers and handlers.kind == "mode" and rawget(handlers.key, "on_module") then
+      observe(show, handlers.key, place, ...)
+    end
   end
   return ...
 end
@@ -133,16 +180,23 @@ end
 ---@param module moth.nn.Module
 ---@return any ...
 local function forward_at(place, module, ...)
-  if place.module ~= module then return forward(module, ...) end
+  if place.module ~= module or place.is_repeated then return forward(module, ...) end
   return shown(place, forward(module, ...))
 end
 
+---@param label integer of the caller
 ---@param module moth.nn.Module
 ---@return any ...
-local function call_labelled(module, ...)
-  local place = place_of(module, modules.place())
+local function call_labelled(label, module, ...)
+  local place = place_of(module, place_at(label))
+  local caller = labelled[label]
+  if caller and (getmetatable(caller) ~= Place or caller.is_repeated) then
+    place =
+      setmetatable({ 0, path = place.path, module = place.module, outer = place.outer, is_repeated = true }, Place)
+  end
+  modules.watched_calls = modules.watched_calls + 1
   local stack, depth = native.mark(new_label(place))
-  return blocks.watch(stack, depth, place, forward_at, place, module, ...)
+  return blocks.run(stack, depth, place, forward_at, place, module, ...)
 end
 
 local function returned(...)
@@ -154,7 +208,8 @@ end
 ---@param module moth.nn.Module
 ---@return any ...
 function running.call(module, ...)
-  if modules.watchers > 0 then return call_labelled(module, ...) end
+  local label = modules.may_be_watched and label_now()
+  if label then return call_labelled(label, module, ...) end
   unlabelled = unlabelled + 1
   return returned(forward(module, ...))
 end

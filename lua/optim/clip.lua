@@ -1,5 +1,6 @@
 --- Gradient clipping.
 local errors = require("moth.internal.errors")
+local held = require("moth.internal.held")
 local is_list = require("moth.internal.is_list")
 local moth = require("moth")
 
@@ -12,8 +13,9 @@ local clip = {}
 local function gradients_of(caller, parameters)
   if moth.is_tensor(parameters) then parameters = { parameters } end
   errors.check(is_list(parameters), caller, "the parameters", "a list of tensors", parameters)
+  parameters = held.expand(parameters, caller)
   local gradients, seen = {}, {}
-  for i = 1, table.maxn(parameters) do
+  for i = 1, #parameters do
     local parameter = parameters[i]
     errors.check(moth.is_tensor(parameter), caller, "parameter " .. i, "a tensor", parameter)
     local grad = not seen[parameter] and parameter.grad

@@ -132,20 +132,6 @@ local function with_options(rule, given, types, into)
   return err and errors.raise("%s: %s", rule.name, err) or into
 end
 
---- The parameters, with the parts of each compound in its place; see internal/held.lua.
----@param params any[]
----@param caller string
----@return any[]
-local function in_parts(params, caller)
-  local all = {}
-  for i = 1, table.maxn(params) do
-    held.check(params[i], caller)
-    local parts = held.is_compound(params[i]) and held.parts(params[i]) or { params[i] or false }
-    table.move(parts, 1, #parts, #all + 1, all)
-  end
-  return all
-end
-
 --- Adds groups. A parameter may be in only one. Errors number the parameters across all groups.
 ---@param self moth.optim.Optimizer
 ---@param groups moth.optim.Group[]
@@ -171,7 +157,7 @@ local function add_groups(self, groups)
     local group = with_options(self._rule, given, { params = "table" }, setmetatable({}, { __index = self }))
     local params = rawget(given, "params")
     errors.check(is_list(params), caller, "'params' of a group", "a list of tensors", params)
-    group.params = in_parts(group.params, caller)
+    group.params = held.expand(group.params, caller)
     note(group.params)
     table.insert(self.param_groups, group)
   end

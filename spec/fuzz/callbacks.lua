@@ -167,8 +167,11 @@ function kinds.methods()
   return { [pick(METHODS)] = method }
 end
 
+function kinds.held_fields() return pick({ { "other" }, { "other", "inner", "names" }, {} }) end
+
 function kinds.wrapper_definition()
   local extra = { {}, { below = "key" }, { level = "bool" }, { batch_dims = "int" }, { methods = "methods" } }
+  extra[#extra + 1], extra[#extra + 2] = { tensors = "held_fields" }, { tensors = "held_fields" }
   return definition(unwrap_and_forward, chance(0.2) and { batch_dims = "int", methods = "methods" } or pick(extra))
 end
 

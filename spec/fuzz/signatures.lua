@@ -128,6 +128,10 @@ local signatures = {
   add_methods = { "mode", { report = "fn" } },
   under_wrappers = { "handler", "mode_definition", gives = "mode" },
 
+  held = { "Tensor", "str?" },
+  holding = { "Tensor", { inner = "Tensor", other = "tree" }, "shape?" },
+  format_module = { "str?" },
+
   compile = { "fn", gives = "function" },
   compile_stats = { "function" },
   grad = { "fn", gives = "function" },

@@ -233,6 +233,15 @@ describe("a plan", function()
     assert.same({ 1, 0 }, { moth.compile_stats(outer).kernels, moth.compile_stats(inner).plans })
   end)
 
+  it("raises the error of an op that is a break", function()
+    local x = moth.ones({ 3 })
+    helpers.raises(moth.compile(function() return x:indices() end), "indices")
+    finally(function() moth.configure({ max_bytes = 0 }) end)
+    local many = x:expand({ 1e6, 3 })
+    moth.configure({ max_bytes = moth.memory().bytes + 1e6 })
+    helpers.raises(moth.compile(function() return many:nonzero() end), "out of memory")
+  end)
+
   it("reports each break once, with its line and reason", function()
     for _, size in ipairs({ SMALL, LARGE }) do
       local line = line_here() + 2

@@ -68,6 +68,28 @@ describe("the diverge mode", function()
     raises(function() with(diverge({ against = first, tolerance = 1e-5 }), step, 1e-3, "float64") end, "add", "0.001")
   end)
 
+  it("tells what a script reads, and the kinds of non-finite values, but not unset elements", function()
+    local x = T({ 1, 2, 1 / 0, -1 / 0, 1e200, 2e200 }, { dtype = "float64" })
+    local flags = x:gt(1)
+    for _, read in ipairs({
+      function(i) return x:slice(1, i, i):totable() end,
+      function(i) return flags[i]:item() end,
+      function(i) return -x[i + 2] end,
+      function(i) return -x[i + 4] end,
+    }) do
+      raises(function() with(diverge({ against = recorded(read, 1), tolerance = 1e-3 }), read, 2) end, "diverge")
+    end
+    local function fill(stale)
+      moth.without("diverge", moth.full, { 64 }, stale):free()
+      return moth.empty({ 64 }):index_put_({ helpers.ints({ 1 }) }, 5)
+    end
+    with(diverge({ against = recorded(fill, 1) }), fill, 2)
+  end)
+
+  it("leaves a trace able to replay", function()
+    helpers.close({ 1 }, with(diverge(), function() return moth.trace(moth.exp, T({ 2 }))(T({ 0 })) end))
+  end)
+
   it("sees through transforms and compiled functions", function()
     local function run(k)
       return moth.vmap(moth.grad(moth.compile(function(t) return (t * k):sum() end)))(moth.ones({ 2, 3 }))
@@ -96,8 +118,7 @@ describe("the diverge mode", function()
     end)
 
     it("reads version 1, also as Windows saves it, and refuses a file that is cut off", function()
-      local lines =
-        { "moth diverge 1", "neg[2]\t8c848a9294500000\t-1.5\t1.5811388300841898\t0\t0\tgame.lua:3", "1 ops" }
+      local lines = { "moth diverge 1", "neg[2]\t19712a9d2de3170a\t-1.5\t1.5\t0\t0,0,0\tgame.lua:3", "1 ops" }
       write("\239\187\191" .. table.concat(lines, "\r\n"))
       with(diverge({ against = path }), moth.neg, T({ 1, 2 }))
       write(table.concat(lines, "\n", 1, 2))

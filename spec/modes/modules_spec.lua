@@ -179,7 +179,7 @@ describe("the stats mode", function()
   it("counts each module's outputs and their gradients", function()
     local stats, net = new_stats(), nn.Sequential(nn.Identity(), nn.ReLU())
     for _, values in ipairs({ { -1, 0.25, 0.5, 0 }, { 100, -3, 1 / 0, 2 } }) do
-      with(stats, function() net(moth.tensor(values):requires_grad_()):backward(moth.tensor({ 1, 2, 3, 4 })) end)
+      with(stats, function() net(moth.tensor(values):requires_grad_() * 1):backward(moth.tensor({ 1, 2, 3, 4 })) end)
     end
     local rows = by_name(stats)
     local out, back = rows["activation 1"], rows["gradient 0"]
@@ -202,10 +202,23 @@ describe("the stats mode", function()
     assert.same({ 15, 1, 1 }, { rows["activation 0"].count, rows["activation 0"].dead, rows["gradient 0"].mean })
   end)
 
-  it(
-    "hides its own ops from the modes inside it",
-    function()
-      assert.equal("0:tanh", with(new_stats(), paths, "tanh to sum", nn.Sequential(nn.Tanh()), moth.ones({ 2 })))
-    end
-  )
+  it("hides its own ops from other modes, and from a trace", function()
+    local net, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), moth.ones({ 2 })
+    local function step() net(x):backward(x) end
+    assert.equal("1:tanh", with(new_stats(), paths, "tanh amax", step))
+    assert.equal("1:tanh", paths("tanh amax", with, new_stats(), step))
+    helpers.close(net(-x), with(new_stats(), moth.trace, net, x)(-x))
+  end)
+
+  it("counts every step of a scan, and a checkpoint once", function()
+    local stats, cell = new_stats(), nn.Sequential(nn.Linear(2, 2))
+    with(stats, function()
+      moth.scan(function(h) return cell(h) end, moth.ones({ 2 }), 7):sum():backward()
+    end)
+    assert.same({ 14, 14 }, { by_name(stats)["activation 0"].count, by_name(stats)["gradient 0"].count })
+    stats:reset()
+    local net = module_of(function(self, t) return moth.checkpoint(self.cell, t:tanh()) end, { cell = cell })
+    with(stats, function() net(moth.ones({ 2 }):requires_grad_()):sum():backward() end)
+    assert.equal(2, by_name(stats)["activation cell.0"].count)
+  end)
 end)

@@ -58,6 +58,8 @@ describe("a wrapper with `tensors`", function()
     local Quantized = expanding("quantized", { "codes", "scale" }, function(t) return t.codes * t.scale end)
     local slope = moth.grad(moth.sum)(Quantized:new({ shape = { 2 } }, { codes = codes, scale = T(0.5) }))
     assert.same({ 3, true }, { slope.scale:item(), slope.codes == codes })
+    local function quantized(k) return Quantized:new({ shape = { 2 } }, { codes = codes:clone(), scale = T(k) }) end
+    close({ 3, 6 }, select(2, moth.jvp(function(t) return t end, quantized(1), quantized(3))) + 0)
   end)
 
   it("is the carry, the xs and the output of a scan", function()
@@ -67,6 +69,49 @@ describe("a wrapper with `tensors`", function()
     end
     local last, all = moth.scan(step, range(T(0), T(0)), range(T({ 1, 2, 3 }), T({ 2, 4, 6 })))
     assert.same({ 12, { 3 }, { 1, 3, 6 } }, { last.high:item(), all:shape(), all.low:totable() })
+  end)
+
+  it("runs its own handlers inside a scan", function()
+    local Growing = expanding("growing", { "low", "high" }, function(t) return (t.low + t.high) / 2 end)
+    local function make(low, high) return Growing:new({ shape = {} }, { low = low, high = high }) end
+    Growing:update({ ops = { mul = function(_, call) return make(call[1].low, call[1].high * call[2]) end } })
+    local captured = make(T(1), T(1))
+    local last, all = moth.scan(
+      function(carry, x) return carry * x, { captured * x, carry:sum() } end,
+      captured,
+      T({ 2, 3, 4 })
+    )
+    assert.same({ 24, { 2, 3, 4 }, { 1, 1.5, 3.5 } }, { last.high:item(), all[1].high:totable(), all[2]:totable() })
+  end)
+
+  it("is stacked right, or refused, where a part has a lower rank", function()
+    local x = T({ { 1, 2 }, { 10, 20 } })
+    close(x, moth.vmap(function(row) return Coded:wrap(row / row:amax(), { scale = row:amax() }) end)(x) + 0)
+    close({ 6, 60 }, moth.vmap(moth.sum)(Coded:wrap(x, { scale = T(2) })))
+    raises(function() moth.vmap(moth.sum)(Coded:wrap(x, { scale = x[1] })) end, "holds one of 1")
+    raises(function() moth.scan(moth.add, x[1], Coded:wrap(x, { scale = x[1] })) end, "coded.scale has fewer")
+  end)
+
+  it("is a branch of a tree, so that a step by its gradient moves the parts", function()
+    local moved = moth.tree.map(function(w, g) return w - 0.25 * g end, weight(), moth.grad(moth.sum)(weight()))
+    close({ { -2 }, { -1 } }, moved.u)
+    assert.same({ u = 2, v = 3, note = "kept" }, moth.tree.map(function(t) return t:numel() end, weight()))
+  end)
+
+  it("has its gradients clipped, and refuses what would reach only one part", function()
+    local w = Coded:wrap(T({ 3 }), { scale = T(4) }):requires_grad_()
+    w:sum():backward()
+    close(5, moth.optim.clip_grad_norm_({ w }, 1))
+    close({ 0.8 }, w.inner.grad)
+    for _, method in ipairs({ w.backward, w.retain_grad, function(t) t:register_hook(print) end }) do
+      raises(function() method(w) end, "holds several")
+    end
+  end)
+
+  it("keeps its declaration when a reload fails", function()
+    local function read() return 'return require("moth").wrapper({ name = "low_rank" })' end
+    assert.is_nil((moth.reload(LowRank, "low_rank.lua", { read = read, check = error })))
+    assert.is_truthy(moth.tree.held(weight()).u)
   end)
 
   it("has the gradients of its parts, and an optimizer moves those", function()

@@ -40,6 +40,7 @@ static bool set_included(blocks *self, active_keys *keys, key *which, bool inclu
     if (!copy_without(self, keys, which))
         return false;
     if (included) {
+        keys->is_watched |= which->kind == KEY_MODE;
         place added = {.anchor = which, .height = which->kind >= KEY_LEVEL ? keys->height : 0};
         place *places = self->places + keys->first;
         int i = keys->count++;
@@ -190,6 +191,10 @@ bool blocks_switch(blocks *self, key *which, bool exclude, bool on) {
     return true;
 }
 
+static inline bool includes_mode(const frame *each) {
+    return each->kind == FRAME_INCLUDE && each->key->kind == KEY_MODE;
+}
+
 bool blocks_push(blocks *self, mode_stack *current, const frame *entered) {
     if (!ARRAY_RESERVE(current->frames, current->capacity, current->depth + 1))
         return false;
@@ -206,6 +211,7 @@ bool blocks_push(blocks *self, mode_stack *current, const frame *entered) {
     added->call = self->calls += entered->kind == FRAME_HANDLER && entered->key->kind != KEY_AUTOGRAD;
     if (!apply(self, current, added))
         return false;
+    self->mode_frames += includes_mode(added);
     key_retain(added->key);
     key_retain(added->at.anchor);
     self->now = added->above;
@@ -243,6 +249,7 @@ void blocks_leave(blocks *self, mode_stack *which, int depth) {
     self->stale |= which != self->top;
     while (which->depth > depth) {
         frame *left = &which->frames[--which->depth];
+        self->mode_frames -= includes_mode(left);
         key_release(left->key);
         key_release(left->at.anchor);
     }

@@ -28,6 +28,7 @@ typedef struct active_keys {
     int height;       /* the number of frames in force */
     int nesting;      /* how many of those are non-mode handlers or decompositions */
     bool autograd_off;
+    bool is_watched;         /* a mode has been included, even if it is off for now */
     bool in_kernel;          /* a backend is handling a call, and no block inside it has switched autograd */
     uint32_t recording;      /* the number of the call whose handler has turned autograd off; 0 if none has */
     uint32_t scope;          /* the binding's name for the open scope; 0 for none */
@@ -75,6 +76,7 @@ typedef struct blocks {
     mode_stack *top;  /* the innermost running stack */
     mode_stack *open; /* the coroutines' stacks that have frames, running or not */
     int open_count;
+    int mode_frames; /* that include a mode, on any stack */
     mode_stack main;
     active_keys base; /* what the switches alone give */
     key_switch *switches;

@@ -322,6 +322,10 @@ static verdict flush_for(recorder *self, const moth_op *op, const moth_value *ar
     return why;
 }
 
+void recorder_excuse_break(moth_context *context) {
+    context->recorder->is_excused = true;
+}
+
 /* For a call that may use any memory. A break is reported unless it is known, and has nothing to run. */
 static moth_status interrupt(recorder *self, compiled *owner, const moth_op *op, const moth_value *args,
                              verdict *outcome) {

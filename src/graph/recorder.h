@@ -63,6 +63,9 @@ void recorder_note_borrowing(moth_context *context);
  * not needed after that. */
 void recorder_note_backward(moth_context *context);
 
+/* Lets the next break pass, as it has been reported. */
+void recorder_excuse_break(moth_context *context);
+
 /* Whether a tensor's elements are in its memory now. */
 bool recorder_is_done_with(moth_context *context, const moth_tensor *x);
 

@@ -332,6 +332,8 @@ static int run(lua_State *L, purpose why) {
         lua_settop(L, top);
         if (!memory_should_retry(L, self, status, &retried))
             return bridge_raise(L);
+        if (recorder_is_involved(self->context))
+            recorder_excuse_break(self->context);
     }
 }
 

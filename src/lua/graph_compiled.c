@@ -136,9 +136,8 @@ static int next_kernel(lua_State *L) {
     return 1;
 }
 
-/* excuse_break() lets the next break pass, as it has been reported. */
 static int excuse_break(lua_State *L) {
-    bridge_of(L)->context->recorder->is_excused = true;
+    recorder_excuse_break(bridge_of(L)->context);
     return 0;
 }
 

@@ -319,12 +319,15 @@ static int mark(lua_State *L) {
     return enter(L, bridge_of(L), (frame){FRAME_MARK, .label = (uint32_t)lua_tointeger(L, 1)});
 }
 
-/* label() returns the innermost label, or 0. */
+/* label() returns the innermost label, or 0, if a mode is on here. Otherwise it returns nil, and whether one
+ * may be on in another coroutine. */
 static int label(lua_State *L) {
     bridge *self = bridge_of(L);
+    const blocks *state = &self->context->blocks;
     bridge_check(L, mode_stacks_update(L, self));
-    lua_pushinteger(L, self->context->blocks.now.label);
-    return 1;
+    state->now.is_watched || state->now.label ? lua_pushinteger(L, state->now.label) : lua_pushnil(L);
+    lua_pushboolean(L, state->mode_frames > 0);
+    return 2;
 }
 
 /* start_pass(label, releases) begins a backward pass, in which each fingerprint is verified once more. Its

@@ -12,6 +12,7 @@ local dispatch = require("moth.internal.dispatch")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local handler_tables = require("moth.internal.handler_tables")
+local held = require("moth.internal.held")
 local loops = require("moth.graph.scan.loop")
 local metadata = require("moth.wrappers.autograd.metadata")
 local moth = require("moth")
@@ -361,6 +362,8 @@ end
 ---@return any
 local function handle(mode, call)
   local self, op = mode.recorder, getmetatable(call)
+  local open = held.is_in_use and held.opener(call) -- the body has the parts of a compound
+  if open then return (moth.with(mode, open)) end
   local position = #self.nodes + 1
   local node = self.guide and self.guide.nodes[position]
   if

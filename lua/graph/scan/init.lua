@@ -2,7 +2,9 @@
 local body = require("moth.graph.scan.body")
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
+local held = require("moth.internal.held")
 local loops = require("moth.graph.scan.loop")
+local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
 local numbers = require("moth.graph.numbers")
 local scan = require("moth.graph.scan.op")
@@ -16,7 +18,9 @@ local is_tensor, joined, split = tensor.is_tensor, loops.joined, loops.split
 
 local NOTHING = {} ---@type any the structure of nil, and an empty list
 
+--- The leaves of the xs and the outputs.
 local function is_present(value, is_held)
+  if held.is_compound(value) then held.check_ranks(value, "scan") end
   return tree.is_part(value) or value ~= nil and not (is_held or is_tensor(value))
 end
 
@@ -113,8 +117,9 @@ return function(fn, carry, given)
 
   local results
   if scan.is_watched(joined(carries, xs)) and not rawequal(count, 0) then -- the two runs are the first two steps
-    local recording, rows, state = nil, {}, carries
-    for position = 1, math.min(scan.fixed(count), 2) do
+    local recording, rows, state, calls = nil, {}, carries, modules.watched_calls
+    for position = 1, scan.fixed(count) do
+      if position == 3 and modules.watched_calls == calls then break end -- only Lua can tell a mode of a module
       for i, input in ipairs(inputs) do
         input.tensor = state[i] or xs[i - #carries]:select(1, position)
       end

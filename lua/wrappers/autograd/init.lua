@@ -11,6 +11,7 @@ local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
 local autograd, NONE = keys.autograd, {}
+local SEVERAL = "%s: a '%s' tensor holds several; call it on one of those, or on a plain result"
 local is_tensor, methods, rawget, rawset = tensor.is_tensor, tensor.methods, rawget, rawset
 
 --- Loads the code that records, which a program without gradients never needs.
@@ -69,6 +70,7 @@ end
 local function inner_of(t, caller)
   if not tensor.is(t, "above_autograd", caller) then return nil end
   local handlers, inner = assert(t._handlers), rawget(t, "inner")
+  if handlers.tensors then errors.raise(SEVERAL, caller, handlers.name) end
   local hides_examples = caller == "backward" and inner and inner:ndim() ~= t:ndim()
   if handlers.kind == "level" and caller ~= "grad" and (handlers.key.recorder or hides_examples) then
     errors.raise("%s: it cannot run on a tensor of '%s'; use moth.grad here, or call it outside", caller, handlers.name)
@@ -172,6 +174,7 @@ end
 ---@return moth.HookHandle
 function methods.register_hook(t, hook)
   local inner = tensor.is(t, "above_autograd", "register_hook") and rawget(t, "inner")
+  if float_parts(t) then errors.raise(SEVERAL, "register_hook", t._handlers.name) end
   if inner then return (inner:register_hook(require("moth.wrappers.autograd.hook_inside")(t, hook))) end
   tensor.notify("on_unrepeatable", t, "registers a hook; do that outside")
   local node = history_of(t, "register_hook") or errors.raise("register_hook: the tensor does not require grad")

@@ -3,6 +3,7 @@
 --- A **probe** is a made-up gradient at which a rule is run for that.
 local chain = require("moth.wrappers.autograd.chain")
 local errors = require("moth.internal.errors")
+local held = require("moth.internal.held")
 local level = require("moth.wrappers.autograd.level")
 local linearity = require("moth.wrappers.autograd.linearity")
 local moth = require("moth")
@@ -208,7 +209,13 @@ local function close(key, result, ...)
   local is_tree = tree.is_plain(result) or moth.is_tensor(result)
   errors.check(is_tree, "jvp", "the function's first result", "a tensor or a table", result)
   local values = level.open_all(key, result, ...)
-  return values[1], level.map(result, function(t) return level.inside(t, tangent) end), unpack(values, 2, values.n)
+  local function tangents(t)
+    return held.map(t, function(part)
+      local is_constant = part ~= t and not part:is_floating_point()
+      return (level.inside(part, is_constant and level.open or tangent, key))
+    end)
+  end
+  return values[1], moth.map(result, tangents), unpack(values, 2, values.n)
 end
 
 ---@param key moth.Level

@@ -24,14 +24,6 @@ local rebase = tracked.rebase
 
 local level = { inside = tracked.inside, borrow = tracked.borrow, unwrapped = tracked.unwrapped }
 
---- The integers in a compound are constants.
----@param value any
----@param is_held boolean?
----@return boolean
-local function is_variable(value, is_held)
-  return tree.is_part(value) and not (is_held and not value:is_floating_point())
-end
-
 --- Flattens what `grad` or `jvp` differentiates by: a float tensor, or a tree with such leaves.
 ---@param caller string
 ---@param name string what errors call the value
@@ -39,7 +31,7 @@ end
 ---@return moth.Tensor[] leaves
 ---@return moth.Structure
 function level.variables(caller, name, value)
-  local leaves, structure = tree.arguments(caller, value, is_variable)
+  local leaves, structure = tree.arguments(caller, value, tree.is_variable)
   if not leaves[1] and not (tree.is_plain(value) and not structure.keys[1]) then
     local hint = type(value) == "table" and " (for a module, see nn.functional_call)" or ""
     errors.check(false, caller, name, "a tensor or a plain table of them" .. hint, value)

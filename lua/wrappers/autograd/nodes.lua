@@ -143,6 +143,12 @@ local function note_source(node)
   end
 end
 
+---@param node moth.Node
+local function note_place(node)
+  local place = modules.place(true)
+  if place then node.place = place end
+end
+
 --- A node with room for so many edges; more may be added. Saved bytecode would drop nils from these constructors.
 ---@param edges integer
 ---@return moth.Node
@@ -182,7 +188,7 @@ local function stamp(node, plan)
   local now = scope.clock + 1
   scope.clock, node[1] = now, now
   if source_readers then note_source(node) end
-  if modules.watchers > 0 and modules.place then node.place = modules.place() end
+  if modules.may_be_watched and modules.place then note_place(node) end
   return (setmetatable(node, plan))
 end
 

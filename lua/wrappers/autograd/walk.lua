@@ -62,7 +62,7 @@ function walk.as_running(pass, fn, a, b)
   local thread = coroutine.running() or "main"
   local outer = running[thread]
   running[thread] = pass and (outer or pass)
-  local label = pass and modules.watchers > 0 and modules.label_of_pass and modules.label_of_pass(pass)
+  local label = pass and modules.label_of_pass and modules.label_of_pass(pass)
   local stack, depth = native.start_pass(label, pass and not pass.retains)
   local ok, result = errors.try(fn, pass, a, b)
   native.leave(stack, depth)

@@ -47,7 +47,13 @@ local function converted_parts(t, dim, convert, level, adds)
   local size = dim and not adds and table.remove(shape, dim)
   if dim and adds then table.insert(shape, dim, level.size) end
   local fields = moth.map(held_by(t), function(part)
-    if size and (dim > part:ndim() or part:size(dim) ~= size) then
+    if dim and part:ndim() == 0 and t:ndim() > 0 then -- it is the same for all examples, or one for each
+      if not (adds and level:is(part)) then return adds and convert(part, false, level) or part end
+      part = moth.with(level, moth.view, part, { unpack({ 1, 1, 1, 1, 1, 1, 1 }, 1, t:ndim()) })
+    elseif dim and part:ndim() < t:ndim() then
+      refuse("a wrapper tensor of %d dimensions holds one of %d; give it all, with sizes of 1", t:ndim(), part:ndim())
+    end
+    if size and part:size(dim) ~= size then
       local text = "cannot map over dimension %d of a wrapper tensor of {%s}, which holds one of {%s}"
       refuse(text, dim, table.concat(t:shape(), ", "), table.concat(part:shape(), ", "))
     end

@@ -144,6 +144,7 @@ end
 
 local Halves = moth.wrapper({
   name = "halves",
+  tensors = false,
   fallback = function(self, call)
     return moth.map(call, function(t) return self:is(t) and t.inner + t.other or t end):forward()
   end,

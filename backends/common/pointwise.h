@@ -18,7 +18,7 @@ typedef enum pointwise_id {
 } pointwise_id;
 
 typedef struct scalar_function {
-    const char *name;
+    char name[20]; /* in place, since a pointer would need a relocation that is larger */
     pointwise_id id;
     int operands; /* the arguments after these are parameters, and always numbers */
     bool is_test;
@@ -42,7 +42,7 @@ static inline bool pointwise_compares(pointwise_id id) {
 
 /* These fail if they divide integers by 0. */
 static inline bool pointwise_divides(pointwise_id id) {
-    return id == POINTWISE_remainder || id == POINTWISE_floor_divide;
+    return id == POINTWISE_remainder || id == POINTWISE_floor_divide || id == POINTWISE_fmod;
 }
 
 /* The forms of ops. If argument `index` of `op`, which is `x`, meets the condition, then `function` runs on

@@ -18,6 +18,9 @@
 /* x to the power of 1.5. As for pow, that of minus infinity is infinity. */
 #define ROOT_CUBED(x) ((x) == -(T)INFINITY ? -(x) : (x)*sqrt(x))
 
+/* The shape rule of such an op refuses floats. */
+#define INTEGER_OP(name, operands, result) SPLIT_OP(name, operands, a, result)
+
 /* clang-format off */
 SPLIT_OP(abs, 1, fabs(a), a < 0 ? -a : a)
 ANY_OP(neg, 1, -a)
@@ -42,6 +45,7 @@ FLOAT_OP(expm1, 1, expm1(a))
 FLOAT_OP(log, 1, log(a))
 FLOAT_OP(log1p, 1, log1p(a))
 FLOAT_OP(log2, 1, log2(a))
+FLOAT_OP(log10, 1, log10(a))
 FLOAT_OP(sin, 1, sin(a))
 FLOAT_OP(cos, 1, cos(a))
 FLOAT_OP(tan, 1, tan(a))
@@ -51,7 +55,14 @@ FLOAT_OP(atan, 1, atan(a))
 FLOAT_OP(sinh, 1, sinh(a))
 FLOAT_OP(cosh, 1, cosh(a))
 FLOAT_OP(tanh, 1, tanh(a))
+FLOAT_OP(asinh, 1, asinh(a))
+FLOAT_OP(acosh, 1, acosh(a))
+FLOAT_OP(atanh, 1, atanh(a))
 FLOAT_OP(erf, 1, erf(a))
+FLOAT_OP(erfc, 1, erfc(a))
+FLOAT_OP(erfinv, 1, float_erfinv(a, sizeof(T) == sizeof(float) ? 2 : 3))
+FLOAT_OP(lgamma, 1, float_lgamma(a))
+FLOAT_OP(digamma, 1, float_digamma(a))
 FLOAT_OP(sigmoid, 1, 1 / (1 + exp(-a)))
 FLOAT_OP(silu, 1, a / (1 + exp(-a)))
 FLOAT_OP(leaky_relu, 1, a > 0 ? a : p * a)
@@ -59,6 +70,7 @@ FLOAT_OP(elu, 1, a > 0 ? a : p * expm1(a))
 FLOAT_OP(gelu, 1, a * NORMAL_CDF(a))
 FLOAT_OP(gelu_tanh, 1, a * ROUGH_CDF(a))
 FLOAT_OP(softplus, 1, a * p > q ? a : log1p(exp(a * p)) / p)
+ANY_OP(hardtanh, 1, a < p ? p : a > q ? q : a)
 SPLIT_OP(nan_to_num, 1, a != a ? p : a == (T)INFINITY ? q : a == -(T)INFINITY ? r : a, a)
 TEST_OP(isnan, 1, a != a)
 TEST_OP(isinf, 1, (a == a) & (a - a != 0))
@@ -72,7 +84,17 @@ FLOAT_OP(div, 2, a / b)
 SPLIT_OP(pow, 2, pow(a, b), integer_power(a, b))
 SPLIT_OP(remainder, 2, float_remainder(a, b), integer_remainder(a, b))
 SPLIT_OP(floor_divide, 2, float_floor_divide(a, b), integer_floor_divide(a, b))
+SPLIT_OP(fmod, 2, fmod(a, b), b == -1 ? 0 : a % b)
 FLOAT_OP(atan2, 2, atan2(a, b))
+FLOAT_OP(hypot, 2, hypot(a, b))
+FLOAT_OP(copysign, 2, copysign(a, b == b ? b : 1)) /* the sign of 0 / 0 differs by processor */
+FLOAT_OP(logaddexp, 2, LARGER(a, b) + log1p(exp(a == b ? 0 : -fabs(a - b))))
+FLOAT_OP(xlogy, 2, a * log(((a == 0) & (b == b)) ? 1 : b))
+INTEGER_OP(bitwise_and, 2, a & b)
+INTEGER_OP(bitwise_or, 2, a | b)
+INTEGER_OP(bitwise_xor, 2, a ^ b)
+INTEGER_OP(bitwise_left_shift, 2, (uint64_t)b < 64 ? (uint64_t)a << b : 0)
+INTEGER_OP(bitwise_right_shift, 2, (int64_t)a >> ((uint64_t)b < 64 ? b : 63))
 ANY_OP(maximum, 2, LARGER(a, b))
 ANY_OP(minimum, 2, SMALLER(a, b))
 FLOAT_OP(relu_backward, 2, b <= 0 ? 0 : a)
@@ -96,6 +118,7 @@ FLOAT_OP(lerp, 3, c < (T)0.5 ? a + c * (b - a) : b - (1 - c) * (b - a))
 ANY_OP(masked_fill, 3, b != 0 ? c : a)
 /* clang-format on */
 
+#undef INTEGER_OP
 #undef ROOT_CUBED
 #undef NORMAL_CDF
 #undef NORMAL_DENSITY

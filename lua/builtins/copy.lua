@@ -210,9 +210,38 @@ local function on_matrices(call, x) return elements.on_last(call, x, 2) end
 builtins.tril = moving("(Tensor x, int diagonal=0) -> Tensor", triangle("gt"), on_matrices)
 builtins.triu = moving("(Tensor x, int diagonal=0) -> Tensor", triangle("lt"), on_matrices)
 
+--- Where each element comes from, when a dimension of this size is padded with its own elements. As in PyTorch, a
+--- circle leaves out what is cropped, and a reflection does not.
+---@return moth.Tensor
+local function sources(size, before, after, mode, device)
+  local at = moth.range(1 - before, size + after, { device = device })
+  if mode == "replicate" then return at:clamp(1, size) end
+  if mode == "reflect" then return size - (size - 1 - (at - 1):abs()):abs() end
+  local first = 1 - size_math.min(before, 0)
+  return (at - first) % size_math.max(size + size_math.min(after, 0) - first + 1, 1) + first
+end
+
+--- Passes `t` through `step(t, dim, sources)` for each dimension of `shape` that has a width.
+local function by_sources(t, shape, widths, mode, step)
+  for back = 1, #widths / 2 do
+    local before, after, dim = widths[2 * back - 1], widths[2 * back], #shape + 1 - back
+    if before ~= 0 or after ~= 0 then t = step(t, dim, sources(shape[dim], before, after, mode, t:device())) end
+  end
+  return t
+end
+
+local function added_to_sources(grad, shape, widths, mode)
+  return by_sources(grad, shape, widths, mode, function(t, dim, index)
+    local sizes = t:shape()
+    sizes[dim] = shape[dim]
+    return common.blank(t, sizes):index_add(dim, index, t)
+  end)
+end
+
 builtins.pad = {
   vjp = {
-    x = function(grad, _, _, widths)
+    x = function(grad, _, x, widths, mode)
+      if mode ~= "constant" then return added_to_sources(grad, x:shape(), widths, mode) end
       local opposite = {}
       for i = 1, #widths do
         opposite[i] = -widths[i]
@@ -226,9 +255,10 @@ builtins.pad = {
   lacks = MOVES_ONLY,
 }
 
---- Constant padding. A negative width crops.
+--- A negative width crops.
 function builtins.pad.composite(x, widths, mode, value)
   common.infer("pad", x, widths, mode, value)
+  if mode ~= "constant" then return copied(by_sources(x, x:shape(), widths, mode, moth.index_select), x) end
   local result, filler = x, moth.full({}, value or 0, { dtype = x:dtype(), device = x:device() })
   for back = 1, #widths / 2 do
     local before, after, shape = widths[2 * back - 1], widths[2 * back], result:shape()

@@ -30,7 +30,8 @@ local function in_place(rule)
   return function(level, call)
     batch.check_writes(level, call)
     if call[1]:ndim() > 0 then return rule(level, call) end
-    return call[1]:copy_(moth[call.op.name:sub(1, -2)](unpack(call, 1, call.n))).inner
+    local functional = setmetatable({ unpack(call, 1, call.n) }, moth.op(call.op.name:sub(1, -2)))
+    return call[1]:copy_(functional:forward()).inner
   end
 end
 
@@ -132,6 +133,91 @@ with_in_place("scatter_add", {
   named = indexed,
   nested = kits.on_shared_dims,
 })
+
+--- The slopes of each way to reduce: by the elements of `x` and by `values`, which are those of the source that count.
+--- `own` is 1 where an element of `x` takes part, and 0 elsewhere. `total` adds a tensor like `values` to one like `x`,
+--- and `read` takes the elements of one like `x` that `values` go to.
+---@type table<string, fun(parts: table): moth.Tensor|number, moth.Tensor|number>
+local SLOPES = {}
+
+function SLOPES.sum() return 1, 1 end
+
+function SLOPES.mean(parts)
+  local share = parts.total(parts.own, 1):reciprocal()
+  return share, parts.read(share)
+end
+
+--- Ties share the gradient evenly. As in PyTorch, an element of `x` that is left out still counts as a tie.
+function SLOPES.amax(parts)
+  local out = parts.reduce(parts.x, parts.values):detach()
+  local x_wins, value_wins = parts.x:eq(out):to(out:dtype()), parts.values:eq(parts.read(out)):to(out:dtype())
+  local share = parts.total(x_wins, value_wins):reciprocal()
+  return x_wins * share, value_wins * parts.read(share)
+end
+SLOPES.amin = SLOPES.amax
+
+--- The product of the other factors: that of those which are not 0, times a single other zero, which stays a variable
+--- for the second derivative.
+function SLOPES.prod(parts)
+  local function split(t)
+    local is_zero = t:eq(0)
+    return { t:masked_fill(is_zero, 1), is_zero:to(t:dtype()), moth.where(is_zero, t, 0) }
+  end
+  local function others(all, own)
+    local zeros = all[2] - own[2]
+    return all[1] / own[1] * moth.where(zeros:eq(1), all[3] - own[3], zeros:eq(0))
+  end
+  local x, values = split(parts.x:masked_fill(parts.own:eq(0), 1)), split(parts.values)
+  local all = { parts.reduce(x[1], values[1]), parts.total(x[2], values[2]), parts.total(x[3], values[3]) }
+  return others(all, x), others(moth.map(all, parts.read), values)
+end
+
+--- The gradients of scatter_reduce's `x`, and of the corner of its source that the index covers.
+local function reduced_gradients(grad, x, dim, index, src, reduce, include_self)
+  local corner = src:ndim() > 0 and src or src:unsqueeze(1)
+  for each = 1, corner:ndim() do
+    corner = corner:narrow(each, 1, index:shape()[each] or 1)
+  end
+  local parts = { x = common.widened(x), values = common.widened(corner):view(index:shape()) }
+  function parts.read(t) return t:gather(dim, index) end
+  function parts.total(t, values) return t:scatter_add(dim, index, values) end
+  local options = { include_self = include_self }
+  function parts.reduce(t, values) return t:scatter_reduce(dim, index, values, reduce, options) end
+  parts.own = include_self and parts.x:ones_like() or parts.x:ones_like():scatter(dim, index, 0)
+  local by_x, by_values = SLOPES[reduce](parts)
+  return moth.where(parts.own:eq(0), 0, grad * by_x), parts.read(grad) * by_values
+end
+
+with_in_place("scatter_reduce", {
+  vjp = {
+    x = function(grad, _, ...) return (reduced_gradients(grad, ...)) end,
+    src = function(grad, _, x, dim, index, src, ...)
+      return into_corner(select(2, reduced_gradients(grad, x, dim, index, src, ...)), src:shape())
+    end,
+  },
+  vmap = elementwise,
+  named = indexed,
+  nested = kits.on_shared_dims,
+})
+
+builtins.take_along_dim = {
+  schema = "(Tensor x, Tensor indices, dim? dim=None) -> Tensor",
+  named = function(call, x, of) return call[3] and naming.broadcast(call, x, of) or { false } end,
+  nested = kits.on_shared_dims,
+  lacks = MOVES_ONLY,
+}
+
+function builtins.take_along_dim.composite(x, indices, dim)
+  if not dim then return x:flatten():gather(1, indices:flatten()) end
+  dim = common.resolve(dim, x:ndim())
+  if x:ndim() ~= indices:ndim() then
+    raise("the indices need as many dimensions as %s, got %s", shape_of(x), shape_of(indices))
+  end
+  if x:ndim() == 0 then return x:gather(1, indices) end
+  local shape = common.broadcast(x:movedim(dim, -1), indices:movedim(dim, -1), 1)
+  table.insert(shape, dim, -1)
+  return x:expand(shape):gather(dim, indices:expand(shape))
+end
 
 -- A list of positions along one dimension
 

@@ -11,7 +11,7 @@ jit.off(true, true)
 local batch, naming, packed = kits.batch, kits.naming, kits.packed
 local check_float, infer, narrowed, shape_of = common.check_float, common.infer, common.narrowed, common.shape_of
 local widened = common.widened
-local raise = errors.raise
+local raise, LINEAR_FROM = errors.raise, common.SOFTPLUS_LINEAR
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
@@ -183,45 +183,141 @@ function builtins.cross_entropy_backward.vmap(level, call)
   return batch.shaped(level, call:forward(), out)
 end
 
+builtins.nll_loss = {
+  schema = '(Tensor x, Tensor target, Tensor? weight=None, *, int ignore_index=-100, str reduction="mean") -> Tensor',
+  tags = "autocast_float32",
+  named = builtins.cross_entropy.named,
+  nested = builtins.cross_entropy.nested,
+  lacks = "flops",
+}
+
+function builtins.nll_loss.composite(x, target, weight, ignore_index, reduction)
+  if target:is_floating_point() then raise("the target must hold classes, as integers, got %s", target:dtype()) end
+  infer("cross_entropy", x, target, reduction, weight, ignore_index, 0)
+  local dim, labels = math.min(x:ndim(), 2), narrowed(target, "int64")
+  local counted = labels:ne(ignore_index)
+  local classes = moth.where(counted, labels, 1)
+  classes:ge(1):assert_all("classes start at 1, got a smaller one; labels that count from 0 need + 1")
+  local losses = -widened(x:gather(dim, classes:unsqueeze(dim)):squeeze(dim))
+  losses = moth.where(counted, weight and losses * widened(weight:index({ classes })) or losses, 0)
+  if reduction ~= "mean" then return narrowed(reduced(losses, reduction), x:dtype()) end
+  return narrowed(losses:sum() / total_weight(x, target, weight, ignore_index), x:dtype())
+end
+
 -- The losses of each element
 
 --- For named tensors: the loss is pointwise until it is reduced.
 ---@type moth.NameRule
 local function elementwise_names(call, x, of) return reduced_names(call, naming.broadcast(call, x, of)) end
 
--- Autograd decomposes it, and so saves only the difference.
-builtins.mse_loss = { named = elementwise_names, nested = kits.elementwise, lacks = "flops" }
-
-function builtins.mse_loss.composite(x, target, reduction)
-  local difference = x:sub(target)
-  check_float(difference)
-  return narrowed(reduced(widened(difference):square(), reduction), difference:dtype())
+--- The entry of a loss that is computed for each element, and then reduced.
+---@param arguments string those after the input and the target
+---@param composite function
+---@return moth.Builtin
+local function elementwise(arguments, composite)
+  return {
+    schema = ("(Tensor x, Tensor target, %s) -> Tensor"):format(arguments),
+    tags = "autocast_float32",
+    composite = fusion.where_large(composite),
+    named = elementwise_names,
+    nested = kits.elementwise,
+    lacks = "flops",
+  }
 end
 
---- Above this threshold, softplus(x) equals x, even in float64.
-local LINEAR_FROM = 40
+local REDUCTION = '*, str reduction="mean"'
 
-local function binary_cross_entropy_with_logits(x, target, weight, reduction, pos_weight)
+--- The composite of a loss that is a function of the input less the target.
+---@param penalty fun(difference: moth.Tensor, parameter: number): moth.Tensor
+---@return function
+local function of_difference(penalty)
+  return function(x, target, reduction, parameter)
+    local difference = x:sub(target)
+    check_float(difference)
+    return narrowed(reduced(penalty(widened(difference), parameter), reduction), difference:dtype())
+  end
+end
+
+local function squared(difference) return difference:square() end
+
+local function absolute(difference) return difference:abs() end
+
+local function huber(difference, delta)
+  errors.check(delta > 0, "huber_loss", "delta", "above 0", delta)
+  local slope = difference:clamp(-delta, delta)
+  return slope * difference:sub(slope, { alpha = 0.5 })
+end
+
+local function smooth_l1(difference, beta)
+  errors.check(beta >= 0, "smooth_l1_loss", "beta", "at least 0", beta)
+  return beta == 0 and difference:abs() or huber(difference, beta) / beta
+end
+
+-- Autograd decomposes it, and so saves only the difference.
+builtins.mse_loss = { named = elementwise_names, nested = kits.elementwise, lacks = "flops" }
+builtins.mse_loss.composite = of_difference(squared)
+
+builtins.l1_loss = elementwise(REDUCTION, of_difference(absolute))
+builtins.huber_loss = elementwise(REDUCTION .. ", float delta=1", of_difference(huber))
+builtins.smooth_l1_loss = elementwise(REDUCTION .. ", float beta=1", of_difference(smooth_l1))
+
+builtins.kl_div = elementwise(REDUCTION .. ", bool log_target=False", function(x, target, reduction, log_target)
+  check_float(x)
+  check_float(target)
+  local _, dtype = infer("mul", x, target)
+  local logs, wanted = widened(x), widened(target)
+  local losses = log_target and wanted:exp() * (wanted - logs) or wanted:xlogy(wanted) - wanted * logs
+  if reduction ~= "batchmean" then return narrowed(reduced(losses, reduction), dtype) end
+  return narrowed(losses:sum() / (x:ndim() > 0 and x:size(1) or 1), dtype)
+end)
+
+--- The packed values have lost the number of rows, which "batchmean" divides by.
+function builtins.kl_div.nested(call, x)
+  if call[3] ~= "batchmean" then return kits.elementwise(call, x) end
+  call[3] = "sum"
+  return kits.elementwise(call, x) / x:size(1)
+end
+
+---@param what string what `x` holds
+local function check_binary(what, x, target)
   check_float(x)
   check_float(target)
   if not size_math.same_shape(x:shape(), target:shape()) then
-    raise("logits of %s need a target of the same shape, got %s", shape_of(x), shape_of(target))
+    raise("%s of %s need a target of the same shape, got %s", what, shape_of(x), shape_of(target))
   end
+end
+
+--- PyTorch's bounds, which keep the loss and its gradient finite at 0 and 1: on a logarithm, and on p * (1 - p).
+local LEAST_LOG, LEAST_VARIANCE = -100, 1e-12
+
+--- Where the bound on the gradient applies, the logarithms are constants, and a term of value 0 has that gradient.
+local function binary_cross_entropy(x, target, weight, reduction)
+  check_binary("probabilities", x, target)
+  local p, chances = widened(x), widened(target)
+  local fixed = p:detach()
+  local variance = fixed * (1 - fixed)
+  variance:ge(0):assert_all("each probability must be from 0 to 1; for logits, use binary_cross_entropy_with_logits")
+  chances:ge(0):logical_and(chances:le(1)):assert_all("each target must be from 0 to 1")
+  local is_bounded = variance:lt(LEAST_VARIANCE)
+  local free = moth.where(is_bounded, fixed, p)
+  local bounded = moth.where(is_bounded, p - fixed, 0) * (fixed - chances:detach()) / LEAST_VARIANCE
+  local losses = bounded - chances * free:log():clamp(LEAST_LOG) - (1 - chances) * (-free):log1p():clamp(LEAST_LOG)
+  return narrowed(reduced(weight and losses * weight:expand(x:shape()) or losses, reduction), x:dtype())
+end
+
+builtins.binary_cross_entropy = elementwise("Tensor? weight=None, " .. REDUCTION, binary_cross_entropy)
+
+local function binary_cross_entropy_with_logits(x, target, weight, reduction, pos_weight)
+  check_binary("logits", x, target)
   local logits, chances = widened(x), widened(target)
   local positive = pos_weight and chances * pos_weight:expand(x:shape()) or chances
   local losses = positive * (-logits):softplus(1, LINEAR_FROM) + (1 - chances) * logits:softplus(1, LINEAR_FROM)
   return narrowed(reduced(weight and losses * weight:expand(x:shape()) or losses, reduction), x:dtype())
 end
 
-builtins.binary_cross_entropy_with_logits = {
-  schema = '(Tensor x, Tensor target, Tensor? weight=None, *, str reduction="mean", Tensor? pos_weight=None) -> Tensor',
-  tags = "autocast_float32",
-  composite = fusion.where_large(binary_cross_entropy_with_logits),
-  named = elementwise_names,
-  nested = kits.elementwise,
-  lacks = "flops",
-}
+builtins.binary_cross_entropy_with_logits =
+  elementwise("Tensor? weight=None, " .. REDUCTION .. ", Tensor? pos_weight=None", binary_cross_entropy_with_logits)
 
-common.compile(reduced, builtins.mse_loss.composite)
+common.compile(reduced, squared, builtins.mse_loss.composite)
 
 return builtins

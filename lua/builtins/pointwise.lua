@@ -9,7 +9,7 @@ jit.off(true, true)
 local infer, narrowed, widened = common.infer, common.narrowed, common.widened
 local same, zero = common.same, common.zero
 local is_tensor, where = moth.is_tensor, moth.where
-local INF = math.huge
+local INF, ERF_SLOPE = math.huge, 2 / math.sqrt(math.pi)
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
@@ -28,6 +28,7 @@ builtins.expm1 = unary(function(grad, out) return grad * (out + 1) end)
 builtins.log = unary(function(grad, _, x) return grad / x end)
 builtins.log1p = unary(function(grad, _, x) return grad / (x + 1) end)
 builtins.log2 = unary(function(grad, _, x) return grad / (x * math.log(2)) end)
+builtins.log10 = unary(function(grad, _, x) return grad / (x * math.log(10)) end)
 builtins.sin = unary(function(grad, _, x) return grad * x:cos() end)
 builtins.cos = unary(function(grad, _, x) return -grad * x:sin() end)
 builtins.tan = unary(function(grad, out) return grad * (1 + out * out) end)
@@ -37,7 +38,14 @@ builtins.atan = unary(function(grad, _, x) return grad / (1 + x * x) end)
 builtins.sinh = unary(function(grad, _, x) return grad * x:cosh() end)
 builtins.cosh = unary(function(grad, _, x) return grad * x:sinh() end)
 builtins.tanh = unary(function(grad, out) return moth.tanh_backward(grad, out) end)
-builtins.erf = unary(function(grad, _, x) return grad * (-x * x):exp() * (2 / math.sqrt(math.pi)) end)
+builtins.asinh = unary(function(grad, _, x) return grad / x:hypot(1) end)
+builtins.acosh = unary(function(grad, _, x) return grad * (x - 1):rsqrt() * (x + 1):rsqrt() end)
+builtins.atanh = unary(function(grad, _, x) return grad / ((1 - x) * (1 + x)) end)
+builtins.erf = unary(function(grad, _, x) return grad * (-x * x):exp() * ERF_SLOPE end)
+builtins.erfc = unary(function(grad, _, x) return grad * (-x * x):exp() * -ERF_SLOPE end)
+builtins.erfinv = unary(function(grad, out) return grad * (out * out):exp() / ERF_SLOPE end)
+builtins.lgamma = unary(function(grad, _, x) return grad * x:digamma() end)
+builtins.hardtanh = unary(function(grad, _, x, min, max) return where(x:le(min):logical_or(x:ge(max)), 0, grad) end)
 builtins.sigmoid = unary(function(grad, out) return moth.sigmoid_backward(grad, out) end)
 builtins.leaky_relu = unary(function(grad, _, x, slope) return where(x:gt(0), grad, grad * slope) end)
 builtins.elu = unary(function(grad, _, x, alpha) return where(x:le(0), grad * alpha * x:clamp(nil, 0):exp(), grad) end)
@@ -55,6 +63,49 @@ for _, name in ipairs({ "sign", "floor", "ceil", "round", "trunc" }) do
 end
 builtins.relu = unary(function(grad, out) return moth.relu_backward(grad, out) end)
 builtins.gelu = unary(function(grad, _, x, approximate) return moth.gelu_backward(grad, x, approximate) end)
+
+--- The derivative of digamma, in float64. It reflects an x below 1/2, raises it by 10 through the recurrence, and there
+--- sums the asymptotic series.
+local function trigamma(x)
+  x = x:to("float64")
+  local is_reflected = x:lt(0.5)
+  local z = where(is_reflected, 1 - x, x)
+  local r = (z + 10):reciprocal()
+  local s = r * r
+  local total = r + s / 2 + r * s * (1 / 6 - s * (1 / 30 - s * (1 / 42 - s * (1 / 30 - s * (5 / 66)))))
+  for k = 9, 0, -1 do
+    total = total + (z + k) ^ -2
+  end
+  local sine = (where(is_reflected, x - x:round(), 0.5) * math.pi):sin()
+  return where(is_reflected, (math.pi / sine):square() - total, total)
+end
+
+builtins.digamma = unary(function(grad, _, x) return grad * narrowed(trigamma(x), grad:dtype()) end)
+
+--- Adds the entries of a unary composite, and of its in-place form.
+---@param name string
+---@param tags string
+---@param composite fun(x: moth.Tensor): moth.Tensor
+local function with_in_place(name, tags, composite)
+  builtins[name] = { schema = "(Tensor x) -> Tensor", tags = tags, composite = composite }
+  builtins[name .. "_"] = { schema = "(Tensor(a!) x) -> Tensor(a!)", tags = tags }
+  builtins[name .. "_"].composite = function(x)
+    local result = composite(x)
+    if result:is_floating_point() then common.check_float(x) end
+    return x:copy_(result)
+  end
+end
+
+with_in_place("exp2", "pointwise", function(x) return moth.pow(2, x:is_floating_point() and x or x:to("float32")) end)
+with_in_place("frac", "pointwise", function(x)
+  common.check_float(x)
+  return x - x:detach():trunc()
+end)
+with_in_place(
+  "bitwise_not",
+  "pointwise discrete",
+  function(x) return x:bitwise_xor(x:dtype() == "bool" or x:dtype() == "uint8" and 255 or -1) end
+)
 
 builtins.relu_backward = {}
 
@@ -150,6 +201,46 @@ builtins.pow = {
 }
 builtins.remainder = { vjp = { a = same, b = function(grad, _, a, b) return -grad * moth.floor_divide(a, b) end } }
 builtins.floor_divide = { vjp = { a = zero, b = zero } }
+
+builtins.fmod = { vjp = { a = same, b = function(grad, _, a, b) return -grad * (promoted(a, grad) / b):trunc() end } }
+builtins.copysign =
+  { vjp = { a = function(grad, out, a) return grad * (promoted(a, grad):sign() * out:sign()) end, b = zero } }
+
+--- A rule of hypot, which is 0 at the origin.
+local function along_radius(grad, out, side) return grad * (side / out:masked_fill(out:eq(0), 1)) end
+
+builtins.hypot = {
+  vjp = {
+    a = function(grad, out, a) return along_radius(grad, out, a) end,
+    b = function(grad, out, _, b) return along_radius(grad, out, b) end,
+  },
+}
+
+--- A rule of logaddexp. Equal infinities share the gradient, as other equal operands do.
+local function share_of_sum(grad, own, other)
+  own = promoted(own, grad)
+  return grad * (own - other):masked_fill(own:isinf():logical_and(own:eq(other)), 0):sigmoid()
+end
+
+builtins.logaddexp = {
+  vjp = {
+    a = function(grad, _, a, b) return share_of_sum(grad, a, b) end,
+    b = function(grad, _, a, b) return share_of_sum(grad, b, a) end,
+  },
+}
+
+--- xlogy's `b`, with 1 wherever a zero in `a` hides that it has no finite logarithm.
+local function visible(grad, a, b)
+  b = promoted(b, grad)
+  return b:masked_fill(b:le(0):logical_and(moth.eq(a, 0)), 1)
+end
+
+builtins.xlogy = {
+  vjp = {
+    a = function(grad, _, a, b) return grad * visible(grad, a, b):log() end,
+    b = function(grad, _, a, b) return grad * (a / visible(grad, a, b)) end,
+  },
+}
 
 --- Whether `a` and `b` promote to an integer dtype, or to bool.
 local function are_integers(a, b)

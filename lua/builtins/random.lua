@@ -46,14 +46,16 @@ function builtins.randperm.vmap(level, call)
   return moth.rand(batch.shape(level, out.shape), options):argsort(2):to(out.dtype)
 end
 
+--- The dtype in which to draw for a float tensor.
+local function wide(x) return x:dtype() == "float64" and "float64" or "float32" end
+
 builtins.bernoulli =
   { schema = "(Tensor x, *, " .. GENERATOR, tags = "random", named = kits.same_names, nested = kits.on_values }
 
 function builtins.bernoulli.composite(x, generator)
   check_float(x)
   x:ge(0):logical_and(x:le(1)):assert_all("each probability must be from 0 to 1")
-  local dtype = x:dtype() == "float64" and "float64" or "float32"
-  return x:rand_like({ dtype = dtype, generator = generator }):lt(x):to(x:dtype())
+  return x:rand_like({ dtype = wide(x), generator = generator }):lt(x):to(x:dtype())
 end
 
 builtins.dropout = {
@@ -71,16 +73,49 @@ function builtins.dropout.composite(x, p, training, generator)
   return x * kept * (p < 1 and 1 / (1 - p) or 0)
 end
 
---- For each of `targets`, the index of the first in its row of `totals` that is larger, by binary search.
-local function first_above(totals, targets)
-  local found, length = targets:ones_like({ dtype = "int64" }), totals:size(-1)
-  while length > 1 do
-    local half = size_math.floor(length / 2)
-    found = found:add(totals:gather(-1, found + (half - 1)):le(targets), { alpha = half })
-    length = length - half
-  end
-  return found
+--- The entry of an op that fills a float tensor with new numbers.
+---@param parameters string
+---@param draw fun(x: moth.Tensor, ...: any): moth.Tensor gets the op's arguments
+---@return moth.Builtin
+local function filling(parameters, draw)
+  return {
+    schema = ("(Tensor(a!) x, %s, *, %s(a!)"):format(parameters, GENERATOR),
+    tags = "random",
+    composite = function(x, ...)
+      check_float(x)
+      return x:copy_(draw(x, ...))
+    end,
+    named = kits.same_names,
+    nested = kits.elementwise,
+  }
 end
+
+local LARGEST = {
+  float16 = 65504,
+  bfloat16 = 2 ^ 127 * (2 - 2 ^ -7),
+  float32 = 2 ^ 127 * (2 - 2 ^ -23),
+  float64 = 2 ^ 1023 * (2 - 2 ^ -52),
+}
+
+builtins.normal_ = filling("float mean=0, float std=1", function(x, mean, std, generator)
+  errors.check(std >= 0, "normal_", "std", "at least 0", std)
+  return x:randn_like({ dtype = wide(x), generator = generator }):mul_(std):add_(mean)
+end)
+
+--- A number that rounds up to the open end goes to the other.
+builtins.uniform_ = filling("float from=0, float to=1", function(x, from, to, generator)
+  if not (from <= to and to - from <= LARGEST[x:dtype()] and size_math.max(-from, to) <= LARGEST[x:dtype()]) then
+    raise("needs a range that %s holds, with from at most to, got %g and %g", x:dtype(), from, to)
+  end
+  local numbers = x:rand_like({ dtype = wide(x), generator = generator }):mul_(to - from):add_(from):to(x:dtype())
+  return numbers:masked_fill_(numbers:ge(to), from)
+end)
+
+--- Draws in float64, where a wait of exactly 0 is negligible.
+builtins.exponential_ = filling("float lambd=1", function(x, lambd, generator)
+  errors.check(lambd > 0, "exponential_", "lambd", "above 0", lambd)
+  return x:rand_like({ dtype = "float64", generator = generator }):neg_():log1p_():div_(-lambd)
+end)
 
 builtins.multinomial = {
   schema = "(Tensor x, int num_samples, bool replacement=False, *, " .. GENERATOR,
@@ -102,7 +137,7 @@ function builtins.multinomial.composite(x, count, replacement, generator)
   if replacement or count == 1 then
     local shape = x:shape()
     shape[#shape] = count
-    return first_above(totals, moth.rand(shape, options) * total)
+    return totals:slice(-1, 1, -2):searchsorted(moth.rand(shape, options) * total, { right = true })
   end
   local too_many = ("cannot take %.0f samples without replacement, as a row has fewer weights above 0"):format(count)
   if count > x:size(-1) then raise("%s", too_many) end

@@ -4,6 +4,7 @@ local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local overlaps = require("moth.internal.tensor").overlaps
 local raise = require("moth.internal.errors").raise
+local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -16,7 +17,7 @@ local builtins = {} ---@type table<string, moth.Builtin>
 
 -- Other shapes
 
-local function unflatten(grad, _, x) return grad:reshape(x:shape()) end
+local function reshaped_back(grad, _, x) return grad:reshape(x:shape()) end
 
 --- The product of up to 7 sizes, unrolled because a loop would keep the handler from being compiled.
 ---@param s integer[]
@@ -81,13 +82,13 @@ local function nested_view(call, x)
 end
 
 for _, name in ipairs({ "view", "reshape" }) do
-  builtins[name] = { vjp = { x = unflatten }, vmap = rearranged, named = reshaped_names, nested = nested_view }
+  builtins[name] = { vjp = { x = reshaped_back }, vmap = rearranged, named = reshaped_names, nested = nested_view }
 end
 
 function builtins.reshape.composite(x, shape) return x:contiguous():view(shape) end
 
 builtins.squeeze = {
-  vjp = { x = unflatten },
+  vjp = { x = reshaped_back },
   vmap = viewed,
   named = function(call, x)
     local shape, dims = call[1]:shape(), call[2]
@@ -109,7 +110,7 @@ function builtins.squeeze.composite(x, dims)
   return x:view(shape)
 end
 
-builtins.unsqueeze = { vjp = { x = unflatten }, named = kits.with_new_dim, nested = kits.decomposed }
+builtins.unsqueeze = { vjp = { x = reshaped_back }, named = kits.with_new_dim, nested = kits.decomposed }
 
 function builtins.unsqueeze.composite(x, dim)
   local shape = x:shape()
@@ -163,6 +164,41 @@ function builtins.flatten.nested(call, x)
   return packed.make(x.inner:flatten(first - 1, last - 1), rows, last < ragged and ragged - (last - first) or ragged)
 end
 
+builtins.unflatten = {
+  schema = "(Tensor(a) x, dim dim, int[] sizes) -> Tensor(a)",
+  tags = "view",
+  named = function(call, x)
+    local dim = resolve(call[2], #x)
+    return #call[3] == 1 and x or names.spliced(x, dim, dim, names.none(#call[3]))
+  end,
+}
+
+function builtins.unflatten.composite(x, dim, sizes)
+  dim = resolve(dim, x:ndim())
+  local shape = x:shape()
+  if not (shape[1] and sizes[1]) then raise("needs a dimension to split, and at least one size") end
+  local whole, known, open = table.remove(shape, dim), 1, nil
+  for i, size in ipairs(sizes) do
+    table.insert(shape, dim + i - 1, size)
+    if size == -1 and not open then
+      open = dim + i - 1
+    else
+      known = size < 0 and 0 / 0 or known * size
+    end
+  end
+  if not (open and known > 0 and whole % known == 0 or not open and known == whole) then
+    raise("cannot split a size of %.0f into {%s}", whole, size_math.show(sizes, ", "))
+  end
+  if open then shape[open] = whole / known end
+  return x:view(shape)
+end
+
+function builtins.unflatten.nested(call, x)
+  local dim = packed.dimension(call, call[2], x:ndim())
+  if dim == 1 or dim == x._ragged then packed.refuse(call, "it cannot split the rows or the ragged dimension") end
+  return packed.make(x.inner:unflatten(dim - 1, call[3]), x._rows, x._ragged + (dim < x._ragged and #call[3] - 1 or 0))
+end
+
 builtins.expand =
   { vjp = { x = same }, named = function(call, x) return naming.unify(call, x, names.none(#call[2])) end }
 
@@ -184,15 +220,17 @@ builtins.detach = { vjp = false, vmap = kits.stacked, named = kits.same_names, n
 
 -- Other orders
 
+local function permuted_names(x, order)
+  local permuted = {}
+  for i, dim in ipairs(order) do
+    permuted[i] = names.find(order, dim) == i and x[naming.positive(dim, #x)] or false
+  end
+  return permuted
+end
+
 builtins.permute = {
   vjp = { x = function(grad, _, _, dims) return grad:permute(inverse_of(dims)) end },
-  named = function(call, x)
-    local permuted = {}
-    for i, dim in ipairs(call[2]) do
-      permuted[i] = names.find(call[2], dim) == i and x[naming.positive(dim, #x)] or false
-    end
-    return permuted
-  end,
+  named = function(call, x) return permuted_names(x, call[2]) end,
 }
 
 function builtins.permute.vmap(_, call)
@@ -252,6 +290,35 @@ builtins.t = {
   nested = kits.decomposed,
 }
 
+--- The permutation that takes the dimensions `source` to `destination`, and leaves the others in their order.
+local function moved_order(ndim, source, destination)
+  if #source ~= #destination then
+    raise("needs a destination for each of %d dimensions, got %d", #source, #destination)
+  end
+  local moved, order, rest = common.resolve_all(source, ndim), {}, 1
+  common.resolve_all(destination, ndim)
+  for i, dim in ipairs(destination) do
+    order[resolve(dim, ndim)] = resolve(source[i], ndim)
+  end
+  for dim = 1, ndim do
+    while moved[rest] do
+      rest = rest + 1
+    end
+    if not order[dim] then
+      order[dim], rest = rest, rest + 1
+    end
+  end
+  return ndim > 0 and order or {}
+end
+
+builtins.movedim = {
+  schema = "(Tensor(a) x, dim[] source, dim[] destination) -> Tensor(a)",
+  tags = "view",
+  composite = function(x, source, destination) return x:permute(moved_order(x:ndim(), source, destination)) end,
+  named = function(call, x) return permuted_names(x, moved_order(#x, call[2], call[3])) end,
+  nested = kits.decomposed,
+}
+
 --- The gradient of a tensor of this shape, of which `view` has taken some elements, or some several times.
 ---@param grad moth.Tensor
 ---@param shape integer[]
@@ -272,6 +339,17 @@ builtins.diagonal = {
 function builtins.diagonal.vmap(_, call)
   call:infer()
   return (call[1].inner:diagonal(call[2], batch.dim(call[3]), batch.dim(call[4])))
+end
+
+builtins.unfold = {
+  vjp = { x = function(grad, _, x, ...) return scattered(grad, x:shape(), moth.unfold, ...) end },
+  named = function(_, x) return naming.appended(x, false) end,
+  nested = kits.on_shared_dims,
+}
+
+function builtins.unfold.vmap(level, call)
+  local out = call:infer()
+  return batch.shaped(level, batch.widened(call[1].inner, 1):unfold(batch.dim(call[2]), call[3], call[4]), out)
 end
 
 builtins.as_strided = {

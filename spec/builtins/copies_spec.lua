@@ -32,7 +32,7 @@ describe("flip, roll, tile and pad", function()
     assert.same({ true, false }, tensor({ true }):pad({ 0, 1 }):totable())
     raises(function() x:pad({ 1 }) end, "pad: needs two widths for each")
     raises(function() x:pad({ -2, -2 }) end, "pad: cannot cut 4 from dimension 2 of 2x3")
-    raises(function() x:pad({ 1, 1 }, "reflect") end, 'pad: the only mode is "constant", got "reflect"')
+    raises(function() x:pad({ 1, 1 }, "wrap") end, 'pad: mode must be "constant", "reflect",', 'got "wrap"')
     raises(function() ints({ 1 }):pad({ 1, 1 }, { value = math.huge }) end, "does not fit in int64")
   end)
 

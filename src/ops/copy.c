@@ -150,11 +150,26 @@ static layout cropped(const moth_call *call) {
     return kept;
 }
 
+typedef enum pad_mode { PAD_CONSTANT, PAD_REFLECT, PAD_REPLICATE, PAD_CIRCULAR, PAD_UNKNOWN } pad_mode;
+
+static pad_mode mode_of(const moth_call *call) {
+    static const char names[][10] = {"constant", "reflect", "replicate", "circular"};
+    int mode = PAD_CONSTANT;
+    while (mode < PAD_UNKNOWN && strcmp(names[mode], call->args[2].string) != 0)
+        mode++;
+    return (pad_mode)mode;
+}
+
 static moth_status pad(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     int count = call->args[1].count;
-    if (strcmp(call->args[2].string, "constant") != 0)
-        return moth_fail(call, "the only mode is \"constant\", got \"%.40s\"", call->args[2].string);
+    pad_mode mode = mode_of(call);
+    if (mode == PAD_UNKNOWN)
+        return moth_fail(
+            call, "mode must be \"constant\", \"reflect\", \"replicate\" or \"circular\", got \"%.40s\"",
+            call->args[2].string);
+    if (mode != PAD_CONSTANT && call->args[3].kind != MOTH_KIND_NONE && value_as_number(&call->args[3]) != 0)
+        return moth_fail(call, "only the mode \"constant\" takes a value");
     if (count % 2 == 1 || count > 2 * x->ndim)
         return moth_fail(call, "needs two widths for each of the last dimensions of %s, got %d", SHAPE_OF(x),
                          count);
@@ -164,12 +179,86 @@ static moth_status pad(moth_call *call) {
         if (out.shape[d] < 0)
             return moth_fail(call, "cannot cut %" PRId64 " from dimension %d of %s",
                              x->shape[d] - out.shape[d], d + 1, SHAPE_OF(x));
-        out.shape[d] = x->shape[d] + pad_width(call, d, false) + pad_width(call, d, true);
+        int64_t before = pad_width(call, d, false), after = pad_width(call, d, true);
+        int64_t widest = before > after ? before : after;
+        if (mode != PAD_CONSTANT && widest > 0 &&
+            (out.shape[d] == 0 || (mode == PAD_REFLECT && widest >= x->shape[d])))
+            return moth_fail(call, "dimension %d of %s is too short to pad by %" PRId64 " in the mode \"%s\"",
+                             d + 1, SHAPE_OF(x), widest, call->args[2].string);
+        out.shape[d] = x->shape[d] + before + after;
     }
     return output_in_shape(call, &out);
 }
 
+/* Where the element at `position`, which is in a margin, comes from, both counted from 0. As in PyTorch, a
+ * circle leaves out what is cropped, and a reflection does not. */
+static int64_t margin_source(pad_mode mode, int64_t position, int64_t before, int64_t size, int64_t kept) {
+    int64_t at = position - before, first = before < 0 ? -before : 0, last = size - 1;
+    if (mode == PAD_CIRCULAR)
+        return first + ((at - first) % kept + kept) % kept;
+    if (mode == PAD_REFLECT)
+        return at < 0 ? -at : 2 * last - at;
+    return at < 0 ? 0 : last;
+}
+
+static moth_status narrowed(moth_call *call, const moth_tensor *x, int dim, int64_t start, int64_t length,
+                            moth_tensor **part) {
+    layout where = tensor_layout(x);
+    where.shape[dim] = length;
+    where.offset = start * x->strides[dim];
+    return call_temporary_view(call, x, &where, part);
+}
+
+/* Fills a margin of `target`, which is `length` slices from `start`, with slices of `source`. */
+static moth_status fill_margin(moth_call *call, moth_tensor *target, moth_tensor *source, int dim,
+                               int64_t start, int64_t length) {
+    int64_t before = pad_width(call, dim, false), kept = cropped(call).shape[dim];
+    pad_mode mode = mode_of(call);
+    const moth_op *index_select;
+    moth_tensor *listed, *index, *selected;
+    if (length == 0)
+        return MOTH_OK;
+    MOTH_TRY(moth_op_find(call->context, "index_select", &index_select));
+    MOTH_TRY(call_temporary(call, device_default(), MOTH_INT64, length, &listed));
+    for (int64_t i = 0; i < length; i++)
+        ((int64_t *)listed->data)[i] = 1 + margin_source(mode, start + i, before, source->shape[dim], kept);
+    MOTH_TRY(call_temporary(call, target->device, MOTH_INT64, length, &index));
+    MOTH_TRY(write_into(call, index, value_of_tensor(listed)));
+    moth_value args[] = {
+        value_of_tensor(source), {MOTH_KIND_INT, .integer = dim + 1}, value_of_tensor(index)};
+    MOTH_TRY(call_inner(call, index_select, args, &selected));
+    MOTH_TRY(narrowed(call, target, dim, start, length, &target));
+    return write_into(call, target, value_of_tensor(selected));
+}
+
+/* Pads one dimension of `source` with its own elements. */
+static moth_status pad_dimension(moth_call *call, moth_tensor *target, moth_tensor *source, int dim) {
+    int64_t before = pad_width(call, dim, false), lead = before > 0 ? before : 0,
+            kept = cropped(call).shape[dim];
+    MOTH_TRY(fill_margin(call, target, source, dim, 0, lead));
+    MOTH_TRY(fill_margin(call, target, source, dim, lead + kept, target->shape[dim] - lead - kept));
+    MOTH_TRY(narrowed(call, source, dim, lead - before, kept, &source));
+    MOTH_TRY(narrowed(call, target, dim, lead, kept, &target));
+    return write_into(call, target, value_of_tensor(source));
+}
+
+/* Pads each dimension that has widths in turn, from the last. */
+static moth_status pad_with_own(moth_call *call) {
+    moth_tensor *out = call->results[0].tensor, *source = call->args[0].tensor, *target;
+    int first = out->ndim - call->args[1].count / 2;
+    for (int d = out->ndim - 1; d > first; d--, source = target) {
+        moth_tensor model = *source;
+        model.numel = model.numel / model.shape[d] * out->shape[d];
+        model.shape[d] = out->shape[d];
+        MOTH_TRY(call_temporary_like(call, out->device, out->dtype, &model, &target));
+        MOTH_TRY(pad_dimension(call, target, source, d));
+    }
+    return pad_dimension(call, out, source, first);
+}
+
 static moth_status copy_padded(moth_call *call) {
+    if (mode_of(call) != PAD_CONSTANT && call->args[1].count && call->results[0].tensor->numel)
+        return pad_with_own(call);
     moth_tensor *out = call->results[0].tensor, *source, *target;
     layout kept = cropped(call), inside = kept;
     int64_t count = 1;

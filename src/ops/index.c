@@ -2,6 +2,8 @@
 #include "overflow.h"
 #include "rules.h"
 
+#include <string.h>
+
 static moth_status check_index_dtype(const moth_call *call, const moth_tensor *index) {
     if (index->dtype != MOTH_INT64 && index->dtype != MOTH_INT32)
         return moth_fail(call,
@@ -181,6 +183,18 @@ static moth_status scatter_add(moth_call *call) {
     return check_accumulation(call, op_gather, 3);
 }
 
+static moth_status scatter_reduce(moth_call *call) {
+    const char *reduce = call->args[4].string;
+    bool is_mean = strcmp(reduce, "mean") == 0;
+    if (!is_mean && strcmp(reduce, "sum") != 0 && strcmp(reduce, "prod") != 0 &&
+        strcmp(reduce, "amax") != 0 && strcmp(reduce, "amin") != 0)
+        return moth_fail(
+            call, "reduce must be \"sum\", \"prod\", \"mean\", \"amax\" or \"amin\", got \"%.40s\"", reduce);
+    if (is_mean && call->args[0].tensor->dtype == MOTH_BOOL)
+        return moth_fail(call, "there is no mean of bool; convert with :to()");
+    return scatter(call);
+}
+
 static moth_status one_hot(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     MOTH_TRY(check_index_dtype(call, x));
@@ -202,6 +216,9 @@ const op_row index_ops[] = {
        WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, scatter),
     OP("scatter_add(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor",
        WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, scatter_add),
+    OP("scatter_reduce(Tensor x, dim dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) "
+       "-> Tensor",
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, scatter_reduce),
     OP("nonzero(Tensor x) -> Tensor", TAG_DATA_DEPENDENT | TAG_DISCRETE, nothing_to_compute),
     OP("one_hot(Tensor x, int num_classes) -> Tensor", TAG_DISCRETE | CHECKS_ELEMENTS, one_hot),
     {0},

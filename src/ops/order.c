@@ -1,7 +1,7 @@
-/* Ops that run along one dimension in order: sums so far, and sorting. */
+/* Ops that run along one dimension in order: running totals and extremes, and sorting. */
 #include "rules.h"
 
-static moth_status cumsum(moth_call *call) {
+static moth_status totals(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     int dim;
     moth_dtype dtype;
@@ -10,12 +10,20 @@ static moth_status cumsum(moth_call *call) {
     return moth_call_output(call, 0, dtype, x->ndim, x->shape);
 }
 
+static moth_status logcumsumexp(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    int dim;
+    MOTH_TRY(check_float(call, x->dtype));
+    MOTH_TRY(resolve_dim(call, call->args[1].integer, x->ndim, &dim));
+    return output_like(call, x);
+}
+
 static moth_status output_ranked(moth_call *call, int ndim, const int64_t *shape) {
     MOTH_TRY(moth_call_output(call, 0, call->args[0].tensor->dtype, ndim, shape));
     return moth_call_output(call, 1, MOTH_INT64, ndim, shape);
 }
 
-static moth_status sort(moth_call *call) {
+static moth_status ranked(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     int dim;
     MOTH_TRY(resolve_dim(call, call->args[1].integer, x->ndim, &dim));
@@ -36,11 +44,17 @@ static moth_status topk(moth_call *call) {
 
 #define RANKED " -> (Tensor values, Tensor indices)"
 
-/* Equal elements keep their order, whatever `stable` and `sorted` say. NaN is the largest, and -0 equals 0.
+/* In sorting, equal elements keep their order, whatever `stable` and `sorted` say. NaN is the largest, and -0
+ * equals 0.
  */
 const op_row order_ops[] = {
-    OP("cumsum(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, cumsum),
-    OP("sort(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False)" RANKED, TAG_ALONG_DIM, sort),
+    OP("cumsum(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, totals),
+    OP("cumprod(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, totals),
+    OP("logcumsumexp(Tensor x, dim dim) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, logcumsumexp),
+    OP("cummax(Tensor x, dim dim)" RANKED, TAG_ALONG_DIM, ranked),
+    OP("cummin(Tensor x, dim dim)" RANKED, TAG_ALONG_DIM, ranked),
+    OP("sort(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False)" RANKED, TAG_ALONG_DIM,
+       ranked),
     OP("topk(Tensor x, int k, dim dim=-1, bool largest=True, bool sorted=True)" RANKED, TAG_ALONG_DIM, topk),
     {0},
 };

@@ -197,6 +197,25 @@ static moth_status floor_divide(moth_call *call) {
     return moth_dtype_is_float(call->dtype) ? MOTH_OK : check_arithmetic(call, FLOOR_DIVISION);
 }
 
+static moth_status bitwise(moth_call *call) {
+    moth_dtype dtype = promoted(call, 0);
+    if (moth_dtype_is_float(dtype))
+        return moth_fail(call, "needs a tensor of integers, got %s", moth_dtype_name(dtype));
+    return output_selected(call, dtype);
+}
+
+static moth_status shift(moth_call *call) {
+    return promoted(call, 0) == MOTH_BOOL ? reject_bool(call) : bitwise(call);
+}
+
+/* As in PyTorch, the bounds of integers lose their fractions. */
+static moth_status hardtanh(moth_call *call) {
+    const moth_value *args = call->args;
+    MOTH_TRY(check_fits(call, &args[1], args[0].tensor->dtype));
+    MOTH_TRY(check_fits(call, &args[2], args[0].tensor->dtype));
+    return numeric(call);
+}
+
 static moth_status clamp(moth_call *call) {
     if (!is_given(call, 1) && !is_given(call, 2))
         return moth_fail(call, "needs min or max");
@@ -290,6 +309,7 @@ const op_row pointwise_ops[] = {
     UNARY(log, CAST_FLOAT32, to_float),
     UNARY(log1p, CAST_FLOAT32, to_float),
     UNARY(log2, CAST_FLOAT32, to_float),
+    UNARY(log10, CAST_FLOAT32, to_float),
     UNARY(sin, 0, to_float),
     UNARY(cos, 0, to_float),
     UNARY(tan, 0, to_float),
@@ -299,7 +319,14 @@ const op_row pointwise_ops[] = {
     UNARY(sinh, 0, to_float),
     UNARY(cosh, 0, to_float),
     UNARY(tanh, 0, to_float),
+    UNARY(asinh, 0, to_float),
+    UNARY(acosh, 0, to_float),
+    UNARY(atanh, 0, to_float),
     UNARY(erf, 0, to_float),
+    UNARY(erfc, 0, to_float),
+    UNARY(erfinv, CAST_FLOAT32, to_float),
+    UNARY(lgamma, 0, to_float),
+    UNARY(digamma, 0, to_float),
     UNARY(sigmoid, 0, to_float),
     UNARY(silu, 0, floats_only),
     UNARY(isnan, TAG_DISCRETE, predicate),
@@ -310,6 +337,7 @@ const op_row pointwise_ops[] = {
     POINTWISE("elu(Tensor x, float alpha=1)", 0, floats_only),
     POINTWISE("gelu(Tensor x, str approximate=\"none\")", 0, gelu),
     POINTWISE("softplus(Tensor x, float beta=1, float threshold=20)", CAST_FLOAT32, floats_only),
+    POINTWISE("hardtanh(Tensor x, float min_val=-1, float max_val=1)", 0, hardtanh),
     POINTWISE("nan_to_num(Tensor x, float nan=0, float? posinf=None, float? neginf=None)", 0, nan_to_num),
     POINTWISE("add(Tensor|Scalar a, Tensor|Scalar b, *, Scalar alpha=1)", 0, add),
     POINTWISE("sub(Tensor|Scalar a, Tensor|Scalar b, *, Scalar alpha=1)", 0, subtract),
@@ -318,7 +346,17 @@ const op_row pointwise_ops[] = {
     BINARY(pow, CAST_FLOAT32, power),
     BINARY(remainder, 0, dividing),
     BINARY(floor_divide, 0, floor_divide),
+    BINARY(fmod, 0, dividing),
     BINARY(atan2, 0, to_float),
+    BINARY(hypot, 0, floats_only),
+    BINARY(copysign, 0, to_float),
+    BINARY(logaddexp, 0, floats_only),
+    BINARY(xlogy, 0, to_float),
+    BINARY(bitwise_and, TAG_DISCRETE, bitwise),
+    BINARY(bitwise_or, TAG_DISCRETE, bitwise),
+    BINARY(bitwise_xor, TAG_DISCRETE, bitwise),
+    BINARY(bitwise_left_shift, TAG_DISCRETE, shift),
+    BINARY(bitwise_right_shift, TAG_DISCRETE, shift),
     BINARY(maximum, 0, selecting),
     BINARY(minimum, 0, selecting),
     OP("relu_backward(Tensor grad, Tensor out) -> Tensor", TAG_POINTWISE | WITHOUT_INPLACE | CAST_WIDEST,

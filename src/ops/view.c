@@ -219,6 +219,26 @@ static moth_status diagonal(moth_call *call) {
     return call_output_view(call, x, &where);
 }
 
+static moth_status unfold(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    int dim;
+    MOTH_TRY(resolve_dim(call, call->args[1].integer, x->ndim, &dim));
+    MOTH_TRY(check_rank(call, x->ndim + 1));
+    int64_t size = call->args[2].integer, step = call->args[3].integer, length = x->ndim ? x->shape[dim] : 1;
+    if (step < 1)
+        return moth_fail(call, "the step must be at least 1, got %" PRId64, step);
+    if (size < 0 || size > length)
+        return moth_fail(call, "a window of %" PRId64 " does not fit a dimension of size %" PRId64, size,
+                         length);
+    layout where = tensor_layout(x);
+    if (x->ndim) {
+        where.shape[dim] = (length - size) / step + 1;
+        where.strides[dim] *= where.shape[dim] > 1 ? step : 1;
+    }
+    append_dim(&where, size, x->ndim ? x->strides[dim] : 1);
+    return call_output_view(call, x, &where);
+}
+
 static moth_status as_strided(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     const moth_value *shape = &call->args[1], *strides = &call->args[2];
@@ -262,6 +282,7 @@ const op_row view_ops[] = {
     VIEW("select(Tensor(a) x, dim dim, int index)", select_one),
     VIEW("slice(Tensor(a) x, dim dim, int first=1, int last=-1, int step=1)", slice),
     VIEW("diagonal(Tensor(a) x, int offset=0, dim dim1=1, dim dim2=2)", diagonal),
+    VIEW("unfold(Tensor(a) x, dim dimension, int size, int step)", unfold),
     VIEW("as_strided(Tensor(a) x, int[] size, int[] stride, int offset=0)", as_strided),
     VIEW("detach(Tensor(a) x)", detach),
     {0},

@@ -1,4 +1,5 @@
 /* Reading and writing by index tensors. */
+#include "common/scalar.h"
 #include "common/selection.h"
 #include "cpu/simd/loops.h"
 #include "cpu/strided.h"
@@ -227,6 +228,73 @@ static moth_status scatter(moth_call *call) {
                call->data != NULL);
 }
 
+typedef enum reduction { REDUCE_SUM, REDUCE_MEAN, REDUCE_PROD, REDUCE_AMAX, REDUCE_AMIN } reduction;
+
+static reduction reduction_named(const char *name) {
+    static const char names[][5] = {"sum", "mean", "prod", "amax", "amin"};
+    int found = REDUCE_SUM;
+    while (strcmp(names[found], name) != 0)
+        found++;
+    return (reduction)found;
+}
+
+#define REDUCED(how, a, b)                                                                                   \
+    ((how) == REDUCE_AMAX   ? LARGER(a, b)                                                                   \
+     : (how) == REDUCE_AMIN ? SMALLER(a, b)                                                                  \
+     : (how) == REDUCE_PROD ? (a) * (b)                                                                      \
+                            : (a) + (b))
+
+typedef union wide_number {
+    int64_t integer;
+    double real;
+} wide_number;
+
+/* Reduces into a contiguous copy of x in float64 or int64, and counts the values that each element has had.
+ */
+static moth_status scatter_reduce(moth_call *call) {
+    moth_tensor flat = *call->args[0].tensor;
+    for (int64_t d = flat.ndim - 1, stride = 1; d >= 0; stride *= flat.shape[d--])
+        flat.strides[d] = stride;
+    selection self = select_along(call->args, &flat, true);
+    moth_dtype wide = total_dtype(flat.dtype);
+    reduction how = reduction_named(call->args[4].string);
+    bool with_own = call->args[5].boolean;
+    void *memory;
+    int64_t *offsets;
+    MOTH_TRY(tabulate(call, &self, &offsets));
+    MOTH_TRY(moth_call_scratch(call, flat.numel, sizeof(wide_number) + sizeof(int64_t), &memory));
+    wide_number *totals = memory, block[BLOCK];
+    int64_t *counts = memset(totals + flat.numel, 0, (size_t)flat.numel * sizeof *counts);
+    strided x = strided_of(call->args[0].tensor), copy = strided_flat(totals, wide, flat.numel);
+    strided source = strided_broadcast(&call->args[3], self.ndim, self.shape, NULL);
+    strided_copy(call, &copy, &x, flat.numel);
+    for (int64_t start = 0, run = 0, within = 0, count;
+         (count = smaller(BLOCK, self.runs * self.width - start)) > 0; start += count) {
+        strided_gather(&source, start, count, wide, block);
+        for (const wide_number *value = block; value < block + count; value++) {
+            int64_t at = offsets[run] + within;
+            if (counts[at]++ == 0 && !with_own)
+                totals[at] = *value;
+            else if (wide == MOTH_FLOAT64)
+                totals[at].real = REDUCED(how, totals[at].real, value->real);
+            else
+                totals[at].integer = REDUCED(how, totals[at].integer, value->integer);
+            if (++within == self.width)
+                within = 0, run++;
+        }
+    }
+    for (int64_t i = 0; how == REDUCE_MEAN && i < flat.numel; i++) {
+        int64_t count = counts[i] ? counts[i] + with_own : 1;
+        if (wide == MOTH_FLOAT64)
+            totals[i].real /= (double)count;
+        else
+            totals[i].integer = integer_floor_divide(totals[i].integer, count);
+    }
+    strided out = strided_of(call->results[0].tensor);
+    strided_copy(call, &out, &copy, flat.numel);
+    return MOTH_OK;
+}
+
 static moth_status nonzero(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     strided in = strided_of(x);
@@ -270,6 +338,7 @@ const moth_kernel_options cpu_index_kernels[] = {
     KERNEL("index_add", index_add, NULL),
     KERNEL("scatter", scatter, NULL),
     KERNEL("scatter_add", scatter, "accumulate"),
+    KERNEL("scatter_reduce", scatter_reduce, NULL),
     KERNEL("nonzero", nonzero, NULL),
     KERNEL("one_hot", one_hot, NULL),
     {0},

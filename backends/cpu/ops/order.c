@@ -1,4 +1,4 @@
-/* Ops that run along one dimension in order: sums so far, and sorting. */
+/* Ops that run along one dimension in order: running totals and extremes, and sorting. */
 #include "common/scalar.h"
 #include "cpu/simd/loops.h"
 #include "cpu/strided.h"
@@ -43,58 +43,77 @@ static strided line_at(const lines *self, int64_t line) {
     return strided_make(first, x->dtype, x->ndim > 0, &self->length, &x->strides[self->dim]);
 }
 
-/* ---- Sums so far. A strip is up to BLOCK lines that lie side by side. ---- */
+/* ---- Running totals. A strip is up to BLOCK lines that lie side by side. ---- */
 
-typedef struct summing {
+/* Replaces each element of a block of rows by the total so far of its column. */
+typedef void (*block_scan)(number *block, number *totals, int64_t count, int64_t width);
+
+#define BLOCK_SCAN(name, field, next)                                                                        \
+    static void name(number *block, number *totals, int64_t count, int64_t width) {                          \
+        for (int64_t column = 0; column < width; column++) {                                                 \
+            __typeof__(totals->field) total = totals[column].field;                                          \
+            for (int64_t i = column; i < count; i += width)                                                  \
+                block[i].field = total = (next);                                                             \
+            totals[column].field = total;                                                                    \
+        }                                                                                                    \
+    }
+
+static double log_add_exp(double a, double b) {
+    return LARGER(a, b) + log1p(exp(a == b ? 0 : -fabs(a - b)));
+}
+
+BLOCK_SCAN(add_reals, real, total + block[i].real)
+BLOCK_SCAN(add_integers, integer, total + block[i].integer)
+BLOCK_SCAN(multiply_reals, real, block[i].real *total)
+BLOCK_SCAN(multiply_integers, integer, block[i].integer *total)
+BLOCK_SCAN(add_exponentials, real, log_add_exp(total, block[i].real))
+
+typedef struct scan {
+    block_scan reals, integers;
+    double identity;
+} scan;
+
+static const scan SUMS = {add_reals, add_integers, 0}, PRODUCTS = {multiply_reals, multiply_integers, 1},
+                  LOG_SUMS = {add_exponentials, NULL, -INFINITY};
+
+typedef struct scanning {
     lines lines;
     strided in, out;
     int64_t strips_across;
-} summing;
+    const scan *how;
+} scanning;
 
-static void add_reals(number *block, number *totals, int64_t count, int64_t width) {
-    for (int64_t column = 0; column < width; column++) {
-        double total = totals[column].real;
-        for (int64_t i = column; i < count; i += width)
-            block[i].real = total += block[i].real;
-        totals[column].real = total;
-    }
-}
-
-static void add_integers(number *block, number *totals, int64_t count, int64_t width) {
-    for (int64_t column = 0; column < width; column++) {
-        uint64_t total = totals[column].integer;
-        for (int64_t i = column; i < count; i += width)
-            block[i].integer = total += block[i].integer;
-        totals[column].integer = total;
-    }
-}
-
-static void sum_strips(const void *data, int64_t strip, int64_t end) {
-    const summing *self = data;
+static void scan_strips(const void *data, int64_t strip, int64_t end) {
+    const scanning *self = data;
     int64_t inner = self->lines.inner, length = self->lines.length;
     moth_dtype wide = total_dtype(self->out.dtype);
-    number block[BLOCK], totals[BLOCK];
+    bool is_real = wide == MOTH_FLOAT64;
+    double identity = self->how->identity;
+    number block[BLOCK], totals[BLOCK],
+        start = is_real ? (number){.real = identity} : (number){(uint64_t)identity};
     for (; strip < end; strip++) {
         int64_t column = strip % self->strips_across * BLOCK, width = smaller(BLOCK, inner - column);
         int64_t first = strip / self->strips_across * length * inner + column;
         int64_t at_once = width == inner ? BLOCK / width : 1;
-        memset(totals, 0, (size_t)width * sizeof *totals);
+        for (int64_t i = 0; i < width; i++)
+            totals[i] = start;
         for (int64_t row = 0, rows; (rows = smaller(at_once, length - row)) > 0; row += rows) {
             strided_gather(&self->in, first + row * inner, rows * width, wide, block);
-            (wide == MOTH_FLOAT64 ? add_reals : add_integers)(block, totals, rows * width, width);
+            (is_real ? self->how->reals : self->how->integers)(block, totals, rows * width, width);
             strided_scatter(&self->out, first + row * inner, rows * width, wide, block);
         }
     }
 }
 
-static moth_status cumsum(moth_call *call) {
+static moth_status running_totals(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     if (x->numel == 0)
         return MOTH_OK;
     lines all = lines_along(x, call->args[1].integer);
-    summing self = {all, strided_of(x), strided_of(call->results[0].tensor), divide_up(all.inner, BLOCK)};
+    scanning self = {all, strided_of(x), strided_of(call->results[0].tensor), divide_up(all.inner, BLOCK),
+                     call->data};
     cpu_for_ranges(call, all.count / all.inner * self.strips_across,
-                   divide_up(GRAIN, all.length * smaller(all.inner, BLOCK)), sum_strips, &self);
+                   divide_up(GRAIN, all.length * smaller(all.inner, BLOCK)), scan_strips, &self);
     return MOTH_OK;
 }
 
@@ -237,8 +256,53 @@ static moth_status topk(moth_call *call) {
     return rank(call, call->args[2].integer, call->args[3].boolean);
 }
 
+/* ---- Running extremes, by the keys of sorting. A NaN beats any number, and the last of equals wins. ---- */
+
+static void follow_lines(const void *data, int64_t index, int64_t end) {
+    const ranking *self = data;
+    moth_dtype dtype = self->lines.x->dtype, wide = total_dtype(dtype);
+    strided values = strided_of(self->results[0].tensor);
+    int64_t *indices = self->results[1].tensor->data, length = self->lines.length, inner = self->lines.inner;
+    number block[BLOCK];
+    for (; index < end; index++) {
+        strided line = line_at(&self->lines, index);
+        int64_t first = line_start(&self->lines, index, length);
+        strided out = strided_make(values.data + first * moth_dtype_size(dtype), dtype, 1, &length, &inner);
+        entry best = {0};
+        number value = {0};
+        for (int64_t start = 0, count; (count = smaller(BLOCK, length - start)) > 0; start += count) {
+            strided_gather(&line, start, count, wide, block);
+            for (int64_t i = 0; i < count; i++) {
+                bool is_nan = wide == MOTH_FLOAT64 && isnan(block[i].real);
+                uint64_t key = is_nan ? UINT64_MAX : key_of(block[i], wide) ^ self->invert;
+                if (key >= best.key) {
+                    best = (entry){key, start + i};
+                    value = block[i];
+                }
+                block[i] = value;
+                indices[first + (start + i) * inner] = best.index + 1;
+            }
+            strided_scatter(&out, start, count, wide, block);
+        }
+    }
+}
+
+static moth_status running_extremes(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    if (x->numel == 0)
+        return MOTH_OK;
+    ranking self = {lines_along(x, call->args[1].integer), .invert = call->data ? UINT64_MAX : 0,
+                    .results = call->results};
+    cpu_for_ranges(call, self.lines.count, divide_up(GRAIN, self.lines.length), follow_lines, &self);
+    return MOTH_OK;
+}
+
 const moth_kernel_options cpu_order_kernels[] = {
-    KERNEL("cumsum", cumsum, NULL),
+    KERNEL("cumsum", running_totals, &SUMS),
+    KERNEL("cumprod", running_totals, &PRODUCTS),
+    KERNEL("logcumsumexp", running_totals, &LOG_SUMS),
+    KERNEL("cummax", running_extremes, NULL),
+    KERNEL("cummin", running_extremes, "least"),
     KERNEL("sort", sort, NULL),
     KERNEL("topk", topk, NULL),
     {0},

@@ -62,8 +62,8 @@ const compiler &nvrtc() {
 
 /* NVRTC has the functions of the C library, but not its headers. */
 #define DEFINED(name) "#define " #name " " MOTH_QUOTE(name) "\n"
-const char MATH_TEXT[] =
-    DEFINED(M_SQRT2) DEFINED(M_SQRT1_2) DEFINED(M_2_SQRTPI) "#define INFINITY __int_as_float(0x7f800000)\n";
+const char MATH_TEXT[] = DEFINED(M_SQRT2) DEFINED(M_SQRT1_2) DEFINED(M_2_SQRTPI)
+    DEFINED(M_PI) "#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fc00000)\n";
 const char INTEGER_TEXT[] =
     "typedef signed char int8_t; typedef unsigned char uint8_t; typedef unsigned short uint16_t;\n"
     "typedef int int32_t; typedef unsigned uint32_t;\n"

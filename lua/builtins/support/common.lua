@@ -8,6 +8,9 @@ jit.off(true, true)
 
 local common = {}
 
+--- Above this threshold, softplus(x) equals x, even in float64.
+common.SOFTPLUS_LINEAR = 40
+
 ---@param x moth.Tensor
 ---@return string
 function common.shape_of(x) return x:ndim() == 0 and "0-d" or size_math.show(x:shape(), "x") end

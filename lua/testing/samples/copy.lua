@@ -130,6 +130,52 @@ local groups = {
   },
   { ops = "item", { real(1, 1) }, { real() } },
   { ops = "totable", { real(2, 3) }, { real() }, { real(2, 0) } },
+  {
+    ops = "pad",
+    { real(2, 3, 4), { 3, 1, 0, 2 }, "reflect" },
+    { real(1, 5), { -2, 4 }, "reflect" },
+    { real(1, 2, 3), { 4, -1, 1, 2 }, "replicate" },
+    { real(1, 1, 3, 4), { -1, 2, 3, 1 }, "circular" },
+    { real(0, 2, 3), { 1, 1 }, "circular" },
+  },
+  {
+    ops = "repeat_interleave",
+    { real(2, 3), 2, 2 },
+    { real(2, 2), 3, output_size = 12 },
+    { real(), 2 },
+    { real(2), 0 },
+  },
+  {
+    ops = "repeat_interleave",
+    needs_data = true,
+    { real(4, 2), input.given({ 0, 2, 1, 0 }):as("int64"), 1, output_size = 3 },
+    { real(2, 2), input.given({ 2 }):as("int64") },
+  },
+  {
+    ops = "kron",
+    { real(2, 3), real(2, 2) },
+    { real(3), real(2, 1, 2) },
+    { real(2, 2), real(2) },
+    { real(), real(0) },
+  },
+  {
+    ops = "meshgrid",
+    { { real(2), real(3), real() } },
+    { real(2), real(3), real(2), indexing = "xy" },
+    { { real(0) }, indexing = "xy" },
+  },
+  { ops = "diag", { real(3) }, { real(2), -1 }, { real(3, 4), 1 }, { real(0) } },
+  { ops = "diag_embed", { real(2, 3) }, { real(2, 2), 1, 3, 1 }, { real(0), 2 } },
+  { ops = "pixel_shuffle", { real(2, 4, 1, 2), 2 }, { real(0, 9, 1, 2), 3 } },
+  { ops = "pixel_unshuffle", { real(2, 2, 4), 2 }, { real(2, 1, 1, 2), 1 } },
+  {
+    ops = "tensordot",
+    dtypes = input.NUMERIC,
+    { real(2, 3, 2), real(3, 2, 2) },
+    { real(2, 3, 2), real(2, 2, 3), { { 2, -1 }, { 3, 1 } } },
+    { real(2), real(3), 0 },
+    { real(2, 0), real(0, 3), 1 },
+  },
 }
 
 -- Each dtype to each.

@@ -51,6 +51,8 @@ local OF_POSITIVE, OF_SMALL = "sqrt rsqrt reciprocal log log1p log2", "tan asin 
 local ACTIVATIONS = "silu leaky_relu elu gelu softplus"
 local COMMUTING = "add mul maximum minimum eq ne lt le gt ge logical_and logical_or logical_xor"
 local DIVIDING = "remainder floor_divide"
+local COMPOSED = "logsigmoid hardsigmoid hardswish mish selu celu"
+local BITS = { "bool", unpack(INTEGERS) }
 
 return {
   unary(SIGNS, NUMERIC, real),
@@ -159,5 +161,46 @@ return {
     { real(), real(), real() },
     { real(0), real(1), 1 },
     { COLUMN, ROW, 0.25 },
+  },
+
+  { ops = "asinh erfc exp2", { real(2, 9) }, { real() }, { real(0, 2) } },
+  { ops = "log10 lgamma digamma", { positive(2, 9) }, { positive(0, 2) } },
+  { ops = "lgamma digamma", dtypes = { "float32", "float64" }, { given({ -0.25, -1.5, -7.75, 0.125, 12, 40 }) } },
+  { ops = "atanh erfinv", { small(2, 9) }, { small() } },
+  { ops = "acosh", { given({ 1.5, 2, 9.25, 100 }) } },
+  { ops = "frac frac_ exp2_ " .. COMPOSED, dtypes = FLOATS, { real(2, 9) }, { real() }, { real(0, 2) } },
+  { ops = "hardtanh relu6", dtypes = SIGNED, { between(-8, 8, 2, 9) }, { real() } },
+  { ops = "relu6", dtypes = { "uint8" }, { between(0, 8, 9) } },
+  { ops = "hardtanh", dtypes = NUMERIC, { real(9), 0.5, 2.5 } },
+  { ops = "softsign", dtypes = NUMERIC, { real(2, 9) } },
+  { ops = "softsign", dtypes = { "bool" }, pytorch = false, { real(3) } },
+  { ops = "celu", dtypes = FLOATS, { real(9), 0.5 }, { real(9), -2 } },
+  {
+    ops = "asinh acosh atanh log10 exp2 erfc erfinv lgamma digamma frac hardtanh relu6 softsign " .. COMPOSED,
+    dtypes = { "float32" },
+    { ROW },
+  },
+  { ops = "prelu", dtypes = FLOATS, { real(2, 3, 2), real(3) }, { real(4), real() }, { real(), real(1) } },
+  { ops = "glu", dtypes = FLOATS, { real(3, 4) }, { real(4, 3), 1 }, { real(0, 2) } },
+
+  { ops = "copysign", { real(2, 9), real(9) } },
+  { ops = "hypot logaddexp", dtypes = FLOATS, { real(2, 9), real(9) }, { real(3), real():as("float64") } },
+  { ops = "xlogy", { real(2, 9), positive(9) }, { 2, positive(3) } },
+  { ops = "fmod", dtypes = NUMERIC, { real(2, 9), positive(9) }, { real(3), 2 } },
+  { ops = "fmod", dtypes = SIGNED, { real(2, 9), negative(9) } },
+  { ops = "copysign", dtypes = FLOATS, { real(3), -2 } },
+  { ops = "hypot logaddexp xlogy fmod", dtypes = { "float32" }, { COLUMN, ROW } },
+  { ops = "bitwise_and bitwise_or bitwise_xor", dtypes = BITS, { wide(2, 9), wide(9) }, { wide(3), 5 } },
+  { ops = "bitwise_not bitwise_not_", dtypes = BITS, { wide(2, 9) }, { wide() } },
+  {
+    ops = "bitwise_left_shift bitwise_right_shift",
+    dtypes = INTEGERS,
+    { wide(2, 9), between(0, 9, 9) },
+    { wide(3), 2 },
+  },
+  {
+    ops = "bitwise_left_shift bitwise_right_shift",
+    dtypes = { "int32", "int64" },
+    { given({ { -5 }, { 4 } }), given({ -1, 31, 32, 63, 64, 100 }) },
   },
 }

@@ -72,6 +72,8 @@ local groups = {
     { real(0) },
     { real(9), generator = GENERATOR },
   },
+  { ops = "normal_ uniform_", dtypes = FLOATS, { real(3, 7) }, { real(), 1, 3, generator = GENERATOR }, { real(0) } },
+  { ops = "exponential_", dtypes = FLOATS, { real(3, 7) }, { real(), 3, generator = GENERATOR }, { real(0) } },
 }
 
 for _, group in ipairs(groups) do

@@ -4,6 +4,7 @@ local FLOATS, INF, NAN, NUMERIC = input.FLOATS, input.INF, input.NAN, input.NUME
 local between, distinct, given, real = input.between, input.distinct, input.given, input.real
 
 local SPECIAL = input.special()
+local STEPS = given({ 0, 1, 1, 1, 3, 4 })
 local ROWS = given({ { 1, NAN, 3, NAN }, { -INF, 2, INF, 0 }, { -INF, -INF, -INF, -INF }, { 1, INF, 2, 3 } })
 
 --- Over the last dimension at each length, then over the first, the middle and all. Long sums should not cancel.
@@ -149,5 +150,75 @@ return {
     { real(9), real(9), atol = 9 },
     { given({ 2 }), given({ 3 }), 0.4, 0 },
     { given({ 3 }), given({ 2 }), 0.4, 0 },
+  },
+  {
+    ops = "cumprod",
+    { between(-2, 2, 2, 7), 2 },
+    { between(-2, 2, 3, 2, 2), 1, dtype = "float64" },
+    { real(), 1 },
+    { real(0, 3), 1 },
+    { given({ { 2, 0, 3, 1, 2 }, { 0, 3, 0, 2, 1 } }), 2 },
+  },
+  { ops = "cummax cummin", large = function(n) return { { real(2, n), 2 } } end, { real(2, 9), 2 } },
+  { ops = "logcumsumexp", dtypes = FLOATS, { real(2, 7), 2 }, { given({ -300, 200, 0, 201 }), 1 } },
+  { ops = "logcumsumexp cummax cummin", dtypes = FLOATS, { real(3, 2, 2), 1 }, { real(), 1 }, { real(0, 3), 1 } },
+  { ops = "cumprod logcumsumexp cummax cummin median", dtypes = { "float32" }, gradient = "rough", { ROWS, 2 } },
+  {
+    ops = "diff",
+    { real(2, 5) },
+    { real(4, 2), 2, 1, real(1, 2), real(2, 2) },
+    { real(3), append = real(1) },
+    { real(3), 5 },
+  },
+  { ops = "count_nonzero", { input.unit(2, 3, 2), { 1, -1 } }, { input.unit(2, 3) }, { real() }, { real(0, 3), 1 } },
+  { ops = "median", { real(2, 6), 2 }, { real(3, 2), 1, true }, { real(2, 3) }, { real(), 1 }, { real(0, 3), 2 } },
+  { ops = "median", dtypes = FLOATS, gradient = "rough", { SPECIAL }, { real(0) } },
+  {
+    ops = "quantile",
+    dtypes = FLOATS,
+    { distinct(2, 6), given({ 0.25, 0.5, 0.875 }), 2 },
+    { distinct(2, 3), 0.25, keepdim = true },
+    { distinct(5, 2), 0.625, 1, true, interpolation = "nearest" },
+    { distinct(6), 0.5, interpolation = "midpoint" },
+    { distinct(6), 0.5, interpolation = "lower" },
+    { distinct(6), 0.5, interpolation = "higher" },
+    { real(), 1 },
+  },
+  { ops = "quantile", dtypes = { "float32" }, gradient = "rough", { ROWS, 0.5, 1 } },
+  {
+    ops = "searchsorted",
+    { STEPS, between(0, 5, 2, 9) },
+    { given({ { 0, 1, 1 }, { 1, 2, 4 } }), between(0, 5, 2, 4), right = true, out_int32 = true },
+    { STEPS, 1, side = "right" },
+    { given({ 3, 0, 1 }), between(0, 4, 5), sorter = input.indices({ 2, 3, 1 }) },
+    { real(0), real(2) },
+  },
+  { ops = "searchsorted", dtypes = FLOATS, { STEPS, SPECIAL } },
+  {
+    ops = "bincount",
+    dtypes = input.INTEGERS,
+    { input.index(5, 9):tested() },
+    { input.index(3, 9), real(9):as("float32"), 6 },
+    { input.index(3, 0), minlength = 2 },
+  },
+  {
+    ops = "histc",
+    dtypes = FLOATS,
+    gradient = "none",
+    { real(2, 9), 4, -2, 2 },
+    { given({ 0, 1, 2.5, 4, 4 }), 4 },
+    { ones(3), 3 },
+    { real(0), 2 },
+    { SPECIAL, 2, -1, 1 },
+  },
+  {
+    ops = "unique",
+    gradient = "none",
+    { input.unit(2, 9) },
+    { input.unit(2, 3), true, true, true },
+    { input.unit(9, 2), return_inverse = true, dim = 1 },
+    { real(), return_counts = true },
+    { input.unit(2, 9), true, dim = 2 },
+    { real(0) },
   },
 }

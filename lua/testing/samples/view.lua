@@ -42,4 +42,7 @@ return {
     { real(0), { 0, 2 }, { 2, 1 } },
   },
   { ops = "detach", gradient = "none", { real(2, 3) }, { real() }, { real(0) } },
+  { ops = "unfold", { real(2, 7), 2, 3, 2 }, { real(3, 2), 1, 3, 5 }, { real(), 1, 1, 1 }, { real(2), 1, 0, 1 } },
+  { ops = "movedim", { real(2, 3, 2), 1, -1 }, { real(2, 3, 1, 2), { 4, 2 }, { 2, 1 } }, { real(), 1, 1 } },
+  { ops = "unflatten", { real(2, 6), 2, { 3, -1 } }, { real(4, 0), 1, { -1, 2 } } },
 }

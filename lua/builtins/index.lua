@@ -30,7 +30,7 @@ local function in_place(rule)
   return function(level, call)
     batch.check_writes(level, call)
     if call[1]:ndim() > 0 then return rule(level, call) end
-    local functional = setmetatable({ unpack(call, 1, call.n) }, moth.op(call.op.name:sub(1, -2)))
+    local functional = setmetatable({ unpack(call, 1, call.n) }, moth.op(call.op.name:sub(1, -2))) --[[@as moth.Call]]
     return call[1]:copy_(functional:forward()).inner
   end
 end

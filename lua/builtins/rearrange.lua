@@ -165,7 +165,9 @@ local function of_pixels(factor, plan)
     if r < 1 then raise("the factor must be at least 1, got %.0f", r) end
     local shape = x:shape()
     local split, order, sizes = plan(x:size(-3), x:size(-2), x:size(-1), r)
-    if not (split and order and sizes) then raise("%s does not divide into blocks of %.0fx%.0f", shape_of(x), r, r) end
+    if not (split and order and sizes) then
+      return (raise("%s does not divide into blocks of %.0fx%.0f", shape_of(x), r, r))
+    end
     local blocks = x:reshape({ product(shape, 1, #shape - 3), unpack(split) }):permute({ 1, unpack(order) })
     return blocks:clone():view(table.move(sizes, 1, 3, #shape - 2, shape))
   end

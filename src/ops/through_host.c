@@ -10,8 +10,10 @@ static moth_status download_arguments(moth_call *call, moth_value *args) {
         if (args[i].kind == MOTH_KIND_TENSORS && args[i].count)
             MOTH_TRY(call_own_list(call, &args[i]));
     }
-    FOR_EACH_TENSOR(each, args, call->count)
-        MOTH_TRY(copy_to_host(call, *each, (*each)->dtype, each));
+    FOR_EACH_TENSOR(each, args, call->count) {
+        if ((*each)->device != device_default()) /* a 0-d tensor may be there already */
+            MOTH_TRY(copy_to_host(call, *each, (*each)->dtype, each));
+    }
     return MOTH_OK;
 }
 

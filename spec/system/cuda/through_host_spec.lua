@@ -28,6 +28,11 @@ describe("an op without a CUDA kernel", function()
     assert.equal(version + 1, x:version())
   end)
 
+  it(
+    "takes a 0-d tensor that is on the CPU",
+    function() close({ 1, 7 }, on_gpu({ 1, 2 }):scatter_reduce(1, on_gpu(2, "int64"), moth.tensor(7), "amax"), 0) end
+  )
+
   it("runs among the ops of a compiled function and of a graph", function()
     local function fn(x) return (x + 1):cumprod(1) * 2 end
     local x = on_gpu({ 1, 2, 3 })

@@ -75,6 +75,23 @@ function builtins.normalize.composite(x, p, dim, eps)
   return narrowed(wide / wide:norm(p, dim, true):clamp(eps), x:dtype())
 end
 
+builtins.cosine_similarity = {
+  schema = "(Tensor a, Tensor b, dim dim=2, float eps=1e-8) -> Tensor",
+  tags = "autocast_float32",
+  named = function(call, x, of) return kits.naming.without(kits.naming.broadcast(call, x, of), call[3]) end,
+  lacks = "nested flops",
+}
+
+function builtins.cosine_similarity.composite(a, b, dim, eps)
+  check_float(a)
+  check_float(b)
+  if not (eps >= 0) then raise("eps cannot be negative, got %g", eps) end
+  local shape = common.broadcast(a, b)
+  local x, y = widened(a):expand(shape), widened(b):expand(shape)
+  local out = (x * y):sum(dim) / x:norm(2, dim):clamp(eps) / y:norm(2, dim):clamp(eps)
+  return a:dtype() == b:dtype() and narrowed(out, a:dtype()) or out
+end
+
 -- Norms over the last dimensions
 
 --- The dimensions from `first` to `last`, except `skipped`.
@@ -264,6 +281,53 @@ function builtins.batch_norm_backward.composite(grad, x, running_mean, running_v
   local standard = deviations * scale
   local of_x = (training and projected(wide, standard, dims) or wide) * affine(scale, per_channel(weight, x))
   return narrowed(of_x, x:dtype()), (wide * standard):sum(dims), wide:sum(dims)
+end
+
+-- Norms within each example
+
+builtins.group_norm = {
+  schema = "(Tensor x, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
+  tags = "autocast_float32",
+  named = kits.same_names,
+  lacks = "nested flops",
+}
+
+function builtins.group_norm.composite(x, num_groups, weight, bias, eps)
+  check_float(x)
+  if x:ndim() < 2 or num_groups < 1 or x:size(2) % num_groups ~= 0 then
+    raise("needs an input of {batch, channels, ...} with channels for %d groups, got %s", num_groups, common.shape_of(x))
+  end
+  local length = common.product(x:shape(), 2) / num_groups
+  local out = widened(x):reshape({ x:size(1), num_groups, length }):layer_norm({ length }, nil, nil, eps):view(x:shape())
+  if weight or bias then -- with a mean of 0 and a variance of 1, batch_norm scales and shifts the channels in one pass
+    local zeros = moth.zeros({ x:size(2) }, { dtype = out:dtype(), device = x:device() })
+    out = out:batch_norm(zeros, zeros + 1, weight and widened(weight), bias and widened(bias), false, 0, 0)
+  end
+  return narrowed(out, x:dtype())
+end
+
+builtins.instance_norm = {
+  schema = "(Tensor x, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, Tensor? weight=None, "
+    .. "Tensor? bias=None, bool use_input_stats=True, float momentum=0.1, float eps=1e-5) -> Tensor",
+  named = kits.same_names,
+  lacks = "nested flops autocast",
+}
+
+--- Batch norm of one example, whose channels are those of all the examples.
+function builtins.instance_norm.composite(x, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+  if not use_input_stats then return x:batch_norm(running_mean, running_var, weight, bias, false, momentum, eps) end
+  local length = common.product(x:shape(), 3)
+  if length == 1 then raise("needs more than one value in each channel of an example, got %s", common.shape_of(x)) end
+  infer("batch_norm", x, running_mean, running_var, weight, bias, true, momentum, eps)
+  local examples, channels = x:size(1), x:size(2)
+  local function repeated(t) return t and widened(t):tile({ examples }) end
+  local means, variances, joined = repeated(running_mean), repeated(running_var), { 1, examples * channels, length }
+  local out = x:reshape(joined):batch_norm(means, variances, repeated(weight), repeated(bias), true, momentum, eps)
+  if means and x:numel() > 0 then
+    running_mean:copy_(means:view({ examples, channels }):mean(1))
+    running_var:copy_(variances:view({ examples, channels }):mean(1))
+  end
+  return out:view(x:shape())
 end
 
 return builtins

@@ -2,6 +2,7 @@
 local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local raise = require("moth.internal.errors").raise
 local size_math = require("moth.builtins.support.size_math")
 local windows = require("moth.builtins.support.windows")
 
@@ -123,5 +124,37 @@ function builtins.adaptive_avg_pool2d_backward.composite(grad, input)
   infer("adaptive_avg_pool2d_backward", grad, input)
   return average_backward(grad, input, adaptive(input, grad:shape(), grad:device()))
 end
+
+-- Pooling in one dimension, which takes each line as an image of one row
+
+---@param options string the rest of the schema
+---@param pool fun(image: moth.Tensor, kernel: integer[], stride: integer[]?, padding: integer[], ...): moth.Tensor
+---@return moth.Builtin
+local function along_lines(options, pool)
+  local function composite(x, kernel_size, stride, padding, ...)
+    if x:ndim() ~= 2 and x:ndim() ~= 3 then
+      raise("needs an input of {batch, channels, length}, with or without the batch, got %s", common.shape_of(x))
+    end
+    if not (kernel_size[1] and padding[1]) then raise("kernel_size and padding each need a number, got an empty list") end
+    stride = stride and stride[1] and { 1, stride[1] }
+    return pool(x:unsqueeze(-2), { 1, kernel_size[1] }, stride, { 0, padding[1] }, ...):squeeze(-2)
+  end
+  return {
+    schema = "(Tensor x, int[1] kernel_size, int[1]? stride=None, int[1] padding=0, " .. options .. ") -> Tensor",
+    composite = composite,
+    named = kits.same_names,
+    lacks = "nested flops autocast",
+  }
+end
+
+-- A kernel of one row is the same at any dilation of the rows.
+builtins.max_pool1d = along_lines(
+  "int[1] dilation=1, bool ceil_mode=False",
+  function(image, kernel, stride, padding, dilation, ceil_mode)
+    return image:max_pool2d(kernel, stride, padding, dilation[1] or dilation, ceil_mode)
+  end
+)
+builtins.avg_pool1d =
+  along_lines("bool ceil_mode=False, bool count_include_pad=True", function(...) return moth.avg_pool2d(...) end)
 
 return builtins

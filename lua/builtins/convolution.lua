@@ -94,8 +94,16 @@ function builtins.conv2d.vmap(level, call)
   return from_groups(level, call:forward(), out)
 end
 
-builtins.conv2d_backward_input =
-  { flops = function(_, grad, weight) return flops(grad, weight) end, lacks = "named nested" }
+builtins.conv2d_backward_input = {
+  vjp = {
+    grad = function(outer, _, _, weight, _, ...) return outer:conv2d(weight, nil, ...) end,
+    weight = function(outer, _, grad, weight, _, ...)
+      return moth.conv2d_backward_weight(grad, outer, { weight:size(3), weight:size(4) }, ...)
+    end,
+  },
+  flops = function(_, grad, weight) return flops(grad, weight) end,
+  lacks = "named nested",
+}
 
 --- The transpose of a convolution whose input has the shape `input`. Unlike the kernel, it takes integers too.
 ---@return moth.Tensor
@@ -216,9 +224,11 @@ local function conv3d(x, weight, bias, stride, padding, dilation, groups)
   end
   local span = dilation[1] * (taps - 1) + 1
   if span > depth then raise("the kernel spans %d, but the input's depth is %d with padding", span, depth) end
-  local count = size_math.floor((depth - span) / stride[1]) + 1
+  local count = size_math.floor(size_math.max(depth - span, 0) / stride[1]) + 1
   local function steps(size, step) return windows.counting(size, x:device()) * step end
-  local at = steps(count, stride[1]):view({ count, 1, 1 }) + steps(channels, depth):unsqueeze(2) + steps(taps, dilation[1])
+  local at = steps(count, stride[1]):view({ count, 1, 1 })
+    + steps(channels, depth):unsqueeze(2)
+    + steps(taps, dilation[1])
   local planes = volumes:pad({ 0, 0, 0, 0, padding[1], padding[1] }):flatten(2, 3):index_select(2, at:flatten() + 1)
   local images = planes:view({ batch_size * count, channels * taps, x:size(-2), x:size(-1) })
   local out = images:conv2d(weight:flatten(2, 3), bias, planar(stride), planar(padding), planar(dilation), groups)
@@ -237,7 +247,11 @@ local function conv_transpose2d(x, weight, bias, stride, padding, output_padding
   for d = 1, 2 do
     local dim, extra = #shape - 2 + d, output_padding[d]
     if stride[d] < 1 or extra < 0 or extra >= size_math.max(stride[d], dilation[d]) then
-      raise("output_padding must be from 0 to below the stride or the dilation, got %d for a stride of %d", extra, stride[d])
+      raise(
+        "output_padding must be from 0 to below the stride or the dilation, got %d for a stride of %d",
+        extra,
+        stride[d]
+      )
     end
     shape[dim] = (shape[dim] - 1) * stride[d] + dilation[d] * (weight:size(d + 2) - 1) + 1 - 2 * padding[d] + extra
     if shape[dim] < 1 then raise("a padding of %d leaves nothing of an input of %s", padding[d], shape_of(x)) end
@@ -270,7 +284,8 @@ end
 ---@param options string
 ---@return string
 local function schema(dims, options)
-  return ("(Tensor x, Tensor weight, Tensor? bias=None, int[N] stride=1, " .. options):gsub("%[N", "[" .. dims) .. ") -> Tensor"
+  return ("(Tensor x, Tensor weight, Tensor? bias=None, int[N] stride=1, " .. options):gsub("%[N", "[" .. dims)
+    .. ") -> Tensor"
 end
 
 local NUMBERED = "int[N] padding=0, int[N] dilation=1, int groups=1"

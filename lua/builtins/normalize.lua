@@ -295,10 +295,15 @@ builtins.group_norm = {
 function builtins.group_norm.composite(x, num_groups, weight, bias, eps)
   check_float(x)
   if x:ndim() < 2 or num_groups < 1 or x:size(2) % num_groups ~= 0 then
-    raise("needs an input of {batch, channels, ...} with channels for %d groups, got %s", num_groups, common.shape_of(x))
+    raise(
+      "needs an input of {batch, channels, ...} with channels for %d groups, got %s",
+      num_groups,
+      common.shape_of(x)
+    )
   end
   local length = common.product(x:shape(), 2) / num_groups
-  local out = widened(x):reshape({ x:size(1), num_groups, length }):layer_norm({ length }, nil, nil, eps):view(x:shape())
+  local out =
+    widened(x):reshape({ x:size(1), num_groups, length }):layer_norm({ length }, nil, nil, eps):view(x:shape())
   if weight or bias then -- with a mean of 0 and a variance of 1, batch_norm scales and shifts the channels in one pass
     local zeros = moth.zeros({ x:size(2) }, { dtype = out:dtype(), device = x:device() })
     out = out:batch_norm(zeros, zeros + 1, weight and widened(weight), bias and widened(bias), false, 0, 0)

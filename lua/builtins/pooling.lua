@@ -135,7 +135,9 @@ local function along_lines(options, pool)
     if x:ndim() ~= 2 and x:ndim() ~= 3 then
       raise("needs an input of {batch, channels, length}, with or without the batch, got %s", common.shape_of(x))
     end
-    if not (kernel_size[1] and padding[1]) then raise("kernel_size and padding each need a number, got an empty list") end
+    if not (kernel_size[1] and padding[1]) then
+      raise("kernel_size and padding each need a number, got an empty list")
+    end
     stride = stride and stride[1] and { 1, stride[1] }
     return pool(x:unsqueeze(-2), { 1, kernel_size[1] }, stride, { 0, padding[1] }, ...):squeeze(-2)
   end
@@ -154,7 +156,9 @@ builtins.max_pool1d = along_lines(
     return image:max_pool2d(kernel, stride, padding, dilation[1] or dilation, ceil_mode)
   end
 )
-builtins.avg_pool1d =
-  along_lines("bool ceil_mode=False, bool count_include_pad=True", function(...) return moth.avg_pool2d(...) end)
+builtins.avg_pool1d = along_lines(
+  "bool ceil_mode=False, bool count_include_pad=True",
+  function(...) return moth.avg_pool2d(...) end
+)
 
 return builtins

@@ -15,54 +15,75 @@ local raise = errors.raise
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
---- The taps around some coordinates, and their weights, both as {taps, coordinates}. A radius of 1 gives the linear
---- filter, and 2 the cubic one. With `stretch`, the filter is that many times as wide, and its cubic is Pillow's.
----@param centres moth.Tensor a vector
+--- Keys' cubic convolution kernel, for distances up to 2.
+---@param distance moth.Tensor
+---@param a number its slope at 1
+---@return moth.Tensor
+local function cubic(distance, a)
+  local near = (distance * (a + 2) - (a + 3)) * distance:square() + 1
+  return moth.where(distance:le(1), near, (distance - 1) * (distance - 2):square() * a)
+end
+
+--- The taps around a vector of coordinates. A radius of 1 gives the linear filter, and 2 the cubic one. At a whole
+--- coordinate, a weight has the slope of the interval after it.
+---@param centres moth.Tensor
 ---@param radius integer
----@param stretch number?
----@return moth.Tensor at whole numbers, in a float dtype
----@return moth.Tensor weights
-local function filter(centres, radius, stretch)
-  local reach = radius * (stretch or 1)
-  local steps = windows.counting(size_math.ceil(2 * reach), centres:device()):unsqueeze(2) + 1
-  local at = (stretch and (centres - reach):floor() or centres:detach():floor() - reach) + steps
-  -- Unlike abs, this has a slope where a coordinate is whole: that of the interval after it.
-  local distances = moth.where(at:gt(centres), at - centres, centres - at)
-  if stretch then distances = (distances / stretch):clamp(nil, radius) end
-  if radius == 1 then return at, 1 - distances end
-  local a = stretch and -0.5 or -0.75
-  local near = (distances * (a + 2) - (a + 3)) * distances:square() + 1
-  return at, moth.where(distances:le(1), near, (distances - 1) * (distances - 2):square() * a)
-end
-
---- The positions, from 0, of the elements that are nearest to whole numbers. NaN gives the first.
----@param at moth.Tensor
----@param size integer
----@return moth.Tensor
-local function positions_of(at, size) return at:detach():nan_to_num():clamp(0, size):to("int64"):clamp(nil, size - 1) end
-
----@return moth.Tensor
-local function sum_taps(x, dim, indices, weights)
-  local total
-  for tap, index in ipairs(indices) do
-    local term = x:index_select(dim, index) * weights[tap]
-    total = total and total + term or term
+---@return moth.Tensor first the coordinates of the first taps, which the others follow
+---@return moth.Tensor[] weights
+local function taps_around(centres, radius)
+  local before, weights = centres:detach():floor(), {}
+  local fraction = centres - before
+  if radius == 1 then return before, { 1 - fraction, fraction } end
+  for i, distance in ipairs({ 1 + fraction, fraction, 1 - fraction, 2 - fraction }) do
+    weights[i] = cubic(distance, -0.75)
   end
-  return total
+  return before - 1, weights
 end
 
---- Sums taps along `dim`. `positions`, from 0, and `weights` are {taps, results}.
+--- The taps of an antialiasing filter, which is `stretch` times as wide. Those inside the input share all the weight.
+---@param centres moth.Tensor
+---@param radius integer
+---@param stretch number
+---@param size integer
+---@return moth.Tensor first
+---@return moth.Tensor[] weights
+local function wide_taps_around(centres, radius, stretch, size)
+  local first = (centres - radius * stretch):floor() + 1
+  local at = first + windows.counting(size_math.ceil(2 * radius * stretch), centres:device()):unsqueeze(2)
+  local distances = ((at - centres):abs() / stretch):clamp(nil, radius)
+  local weights = (radius == 1 and 1 - distances or cubic(distances, -0.5)) * at:ge(0):logical_and(at:lt(size))
+  return first, (weights / weights:sum(1)):unbind()
+end
+
+--- Turns coordinates into int64, rounding down. Those beyond 0 or `last` become that, and NaN becomes 0.
+---@param at moth.Tensor
+---@param last integer
+---@return moth.Tensor
+local function positions_of(at, last) return at:detach():clamp(0, 2 ^ 53):nan_to_num():to("int64"):minimum(last) end
+
+--- Lays a vector along the dimension that is `back` from the end, for broadcasting.
+---@param vector moth.Tensor
+---@param back integer from 1 to 3
+---@return moth.Tensor
+local function along(vector, back) return vector:view({ unpack({ vector:numel(), 1, 1 }, 1, back) }) end
+
+--- Sums taps along `dim`. Each tap has a vector of indices, and one of weights.
 ---@param x moth.Tensor
 ---@param dim integer
----@param positions moth.Tensor
----@param weights moth.Tensor
+---@param indices moth.Tensor[]
+---@param weights moth.Tensor[]
 ---@return moth.Tensor
-local function blend(x, dim, positions, weights)
-  for _ = dim + 1, x:ndim() do
-    weights = weights:unsqueeze(-1)
+local function blend(x, dim, indices, weights)
+  local function sum()
+    local total
+    for tap, index in ipairs(indices) do
+      local term = x:index_select(dim, index) * along(weights[tap], x:ndim() - dim + 1)
+      total = total and total + term or term
+    end
+    return total
   end
-  local fuses = fusion.pays(x, product(x:shape(), 1, dim - 1) * positions:numel() * product(x:shape(), dim + 1))
-  return (fusion.scope(fuses, sum_taps, x, dim, (positions + 1):unbind(), weights:unbind()))
+  local elements = product(x:shape(), 1, dim - 1) * indices[1]:numel() * product(x:shape(), dim + 1)
+  return (fusion.scope(fusion.pays(x, #indices * elements), sum))
 end
 
 --- Returns the number of spatial dimensions.
@@ -104,7 +125,7 @@ local function resized(x, size, scale_factor, align_corners, recompute_scale_fac
     local new = size and number or size_math.floor(old * number)
     if not (new >= 1 and new < 2 ^ 53) then raise("cannot resize %s to a size of %g", shape_of(x), new) end
     sizes[d], steps[d] = new, (size or recompute_scale_factor) and old / new or 1 / number
-    if align_corners then steps[d] = (old - 1) / size_math.max(new - 1, 1) end
+    if align_corners then steps[d] = size_math.min(new - 1, 1) * (old - 1) / size_math.max(new - 1, 1) end
   end
   return sizes, steps
 end
@@ -129,13 +150,18 @@ local function resample(x, dim, count, step, mode, align_corners, antialias)
   local is_aligned = mode == "nearest" or align_corners and not antialias
   centres = (is_aligned and centres or centres + 0.5) * step
   -- PyTorch rounds to float32 first, which decides the coordinates that are whole but for rounding.
-  if not radius then return x:index_select(dim, positions_of(centres:to("float32"), size) + 1) end
-  local at, weights = filter(is_aligned and centres or centres - 0.5, radius, antialias and size_math.max(step, 1) or nil)
+  if not radius then return x:index_select(dim, positions_of(centres:to("float32"), size - 1) + 1) end
+  centres = is_aligned and centres or centres - 0.5
+  local indices, first, weights = {}, nil, nil
   if antialias then
-    weights = weights * at:ge(0):logical_and(at:lt(size))
-    weights = weights / weights:sum(1)
+    first, weights = wide_taps_around(centres, radius, size_math.max(step, 1), size)
+  else
+    first, weights = taps_around(centres, radius)
   end
-  return blend(x, dim, positions_of(at, size), weights)
+  for tap = 1, #weights do
+    indices[tap] = positions_of(first + (tap - 1), size - 1) + 1
+  end
+  return blend(x, dim, indices, weights)
 end
 
 builtins.interpolate = {
@@ -160,8 +186,8 @@ function builtins.interpolate.composite(x, size, scale_factor, mode, align_corne
   local grows = size_math.example(sizes[dims]) >= size_math.example(x:size(-1))
   for turn = 1, dims do
     local d = grows and dims + 1 - turn or turn
-    -- As in PyTorch, only the plain cubic filter moves the elements of a dimension that keeps its size.
-    if sizes[d] ~= x:size(d + 2) or not size and mode == "bicubic" and not antialias then
+    -- As in PyTorch, a factor too small to change a size still moves the elements, but for these filters.
+    if sizes[d] ~= x:size(d + 2) or not (size or kind.radius == 1 or antialias) and steps[d] ~= 1 then
       out = resample(out, d + 2, sizes[d], steps[d], mode, align_corners, antialias)
     end
   end
@@ -170,33 +196,79 @@ end
 
 -- Grids
 
---- Moves coordinates into the input, unless the padding is zeros. At and beyond the border their gradient is 0.
+--- The taps of each mode along one dimension.
+local TAPS = { nearest = 1, bilinear = 2, bicubic = 4 }
+
+--- Mirrors coordinates into the input: at the centres of its outermost elements, or at their outer edges.
 ---@param at moth.Tensor
 ---@param size integer
+---@param align_corners boolean
 ---@return moth.Tensor
-local function brought_inside(at, size, padding_mode, align_corners)
-  if padding_mode == "zeros" then return at end
-  if padding_mode == "reflection" then
-    local edge, period = align_corners and 0 or 0.5, 2 * (align_corners and size_math.max(size - 1, 1) or size)
-    local phase = (at + edge):abs() % period
-    at = phase:minimum(period - phase) - edge
+local function reflected(at, size, align_corners)
+  local edge, period = align_corners and 0 or 0.5, 2 * (align_corners and size_math.max(size - 1, 1) or size)
+  local phase = (at + edge):abs() % period
+  return moth.where(phase:lt(period / 2), phase, period - phase) - edge
+end
+
+--- Pads the spatial dimensions by `margin` on both sides.
+---@param x moth.Tensor
+---@param margin integer
+---@return moth.Tensor
+local function with_margin(x, margin, padding_mode, align_corners)
+  if padding_mode == "zeros" then
+    return x:pad({ unpack({ margin, margin, margin, margin, margin, margin }, 1, 2 * x:ndim() - 4) })
   end
-  return moth.where(at:gt(0):logical_and(at:lt(size - 1)), at, at:detach():clamp(0, size - 1))
+  for dim = 3, x:ndim() do
+    local size = x:size(dim)
+    local at = (windows.counting(size + 2 * margin, x:device()) - margin):to("float64")
+    x = x:index_select(
+      dim,
+      positions_of(padding_mode == "border" and at or reflected(at, size, align_corners), size - 1) + 1
+    )
+  end
+  return x
 end
 
 --- The taps along one dimension, for a vector of coordinates from -1 to 1.
----@return moth.Tensor at
----@return moth.Tensor weights
-local function grid_taps(coordinates, size, mode, padding_mode, align_corners)
-  local centres = (coordinates + 1) * ((align_corners and size - 1 or size) / 2) - (align_corners and 0 or 0.5)
-  if mode == "bicubic" then
-    local at, weights = filter(centres, 2)
-    return brought_inside(at, size, padding_mode, align_corners), weights
+---@return moth.Tensor first
+---@return moth.Tensor[] weights
+local function taps_of_axis(coordinates, size, mode, padding_mode, align_corners)
+  local at = (coordinates + 1) * ((align_corners and size - 1 or size) / 2) - (align_corners and 0 or 0.5)
+  if padding_mode == "reflection" then at = reflected(at, size, align_corners) end
+  if mode == "bicubic" then return taps_around(at, 2) end
+  if padding_mode ~= "zeros" then -- the gradient is 0 at the border too
+    at = moth.where(at:gt(0):logical_and(at:lt(size - 1)), at, at:detach():clamp(0, size - 1))
   end
-  centres = brought_inside(centres, size, padding_mode, align_corners)
-  if mode == "bilinear" then return filter(centres, 1) end
-  local at = centres:round():unsqueeze(1)
-  return at, at:nan_to_num() * 0 + 1 -- through which the grid gets its gradient, of zeros
+  if mode == "bilinear" then return taps_around(at, 1) end
+  at = at:round()
+  return at, { at:nan_to_num() * 0 + 1 } -- through which the grid gets its gradient, of zeros
+end
+
+--- The taps of a grid's points. They index one channel of all the examples, with a margin as wide as a point's taps.
+---@param grid moth.Tensor
+---@param shape integer[] of the input
+---@param mode string
+---@return moth.Tensor[] indices
+---@return moth.Tensor[] weights
+local function taps_of_grid(grid, shape, mode, ...)
+  local points, margin, stride = widened(grid):flatten(1, -2), TAPS[mode], 1
+  local corners, offsets, weights = nil, { 1 }, {}
+  for dim = #shape, 3, -1 do -- the order of a point's coordinates
+    local first, own = taps_of_axis(points:select(2, #shape + 1 - dim), shape[dim], mode, ...)
+    local positions, count = positions_of(first + margin, shape[dim] + margin), #offsets
+    corners = corners and corners:add(positions, { alpha = stride }) or positions
+    for tap = count * #own, 1, -1 do
+      local earlier, step = (tap - 1) % count + 1, math.floor((tap - 1) / count)
+      offsets[tap] = offsets[earlier] + step * stride
+      weights[tap] = weights[earlier] and weights[earlier] * own[step + 1] or own[step + 1]
+    end
+    stride = stride * (shape[dim] + 2 * margin)
+  end
+  local starts, indices = windows.counting(shape[1], grid:device()):unsqueeze(2) * stride, {}
+  for tap, offset in ipairs(offsets) do
+    indices[tap] = (corners:view({ shape[1], product(grid:shape(), 2, #shape - 1) }) + (starts + offset)):flatten()
+  end
+  return indices, weights
 end
 
 builtins.grid_sample = {
@@ -214,23 +286,12 @@ function builtins.grid_sample.composite(x, grid, mode, padding_mode, align_corne
     local wanted = dims == 2 and "height, width, 2" or "depth, height, width, 3"
     raise("an input of %s needs a grid of {%d, %s}, got %s", shape_of(x), x:size(1), wanted, shape_of(grid))
   end
-  local is_mode = mode == "bilinear" or mode == "nearest" or mode == "bicubic" and dims == 2
+  local is_mode = TAPS[mode] and (mode ~= "bicubic" or dims == 2)
   errors.check(is_mode, "grid_sample", "mode", '"bilinear", "nearest" or, for images, "bicubic"', mode)
   local is_padding = padding_mode == "zeros" or padding_mode == "border" or padding_mode == "reflection"
   errors.check(is_padding, "grid_sample", "padding_mode", '"zeros", "border" or "reflection"', padding_mode)
-
-  -- The taps outside the input read a margin of zeros. A weight of 0 would not hide an infinity.
-  local margin, points = padding_mode == "zeros" and 1 or 0, widened(grid):flatten(1, -2)
-  local padded = margin == 1 and widened(x):pad({ unpack({ 1, 1, 1, 1, 1, 1 }, 1, 2 * dims) }) or widened(x)
-  local examples = windows.counting(x:size(1), x:device()):unsqueeze(2)
-  local positions = examples:expand({ x:size(1), product(grid:shape(), 2, dims + 1) }):flatten():unsqueeze(1)
-  local weights
-  for dim = 3, x:ndim() do -- a point has its coordinates in the opposite order
-    local at, own = grid_taps(points:select(2, 2 - dim), x:size(dim), mode, padding_mode, align_corners)
-    positions = ((positions * padded:size(dim)):unsqueeze(2) + positions_of(at + margin, padded:size(dim))):flatten(1, 2)
-    weights = weights and (weights:unsqueeze(2) * own):flatten(1, 2) or own
-  end
-  local out = blend(padded:transpose(1, 2):flatten(2), 2, positions, weights)
+  local channels = with_margin(widened(x):transpose(1, 2), TAPS[mode], padding_mode, align_corners):flatten(2)
+  local out = blend(channels, 2, moth.scope(taps_of_grid, grid, x:shape(), mode, padding_mode, align_corners))
   return narrowed(out:view({ x:size(2), unpack(grid:shape(), 1, dims + 1) }):transpose(1, 2):contiguous(), x:dtype())
 end
 
@@ -250,10 +311,10 @@ function builtins.affine_grid.composite(theta, size, align_corners)
   end
   local sizes, axes = { unpack(size, 3) }, {}
   for back = 1, dims do
-    local count, shape = sizes[dims + 1 - back], { unpack({ -1, 1, 1 }, 1, back) }
+    local count = sizes[dims + 1 - back]
     if count < 1 then raise("the sizes must be above 0, got {%s}", size_math.show(size, ", ")) end
     local doubled = (windows.counting(count, theta:device()) * 2 - (count - 1)):to(wide:dtype())
-    axes[back] = (doubled / (align_corners and size_math.max(count - 1, 1) or count)):view(shape):expand(sizes)
+    axes[back] = along(doubled / (align_corners and size_math.max(count - 1, 1) or count), back):expand(sizes)
   end
   axes[dims + 1] = axes[1]:ones_like()
   local grid = moth.stack(axes, -1):flatten(1, -2):matmul(wide:transpose(2, 3))

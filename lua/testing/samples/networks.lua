@@ -166,7 +166,7 @@ local groups = {
     { positive(), positive(), 1 },
     { real(0, 3), real(3) },
   },
-  { ops = "cosine_similarity", gradient = "rough", { ODD, given({ { 0, 0, 0 } }) } },
+  { ops = "cosine_similarity", gradient = "rough", { ODD, given({ { 0, 0, 0 } }), eps = 0.01 } },
   {
     ops = "group_norm",
     { real(2, 4, 3), 2, real(4), real(4) },
@@ -203,15 +203,16 @@ local groups = {
   { ops = "conv_transpose2d", dtypes = input.INTEGERS, { real(2, 2, 3), real(2, 3, 3, 2), real(3), 2, 1, 1 } },
   {
     ops = "max_pool1d avg_pool1d",
-    dtypes = input.NUMERIC,
     { distinct(2, 2, 7), 3, 2, 1 },
     { distinct(2, 7), 2, ceil_mode = true },
   },
+  { ops = "avg_pool1d", dtypes = input.INTEGERS, { real(2, 7), 3, 2, 1 } },
+  { ops = "max_pool1d", dtypes = input.INTEGERS, pytorch = false, { real(2, 7), 3, 2, 1 } }, -- it takes only floats
   { ops = "max_pool1d", { distinct(1, 7), 2, 1, 0, 3 } },
   { ops = "avg_pool1d", { real(1, 7), 3, 2, 1, true, false } },
   {
     ops = "interpolate",
-    dtypes = input.ALL,
+    dtypes = { "uint8", unpack(input.FLOATS) },
     { real(2, 2, 2, 3), scale_factor = 2 },
     { real(1, 1, 7), 3, mode = "nearest-exact" },
     { real(1, 1, 2, 3, 2), { 3, 2, 2 } },
@@ -231,7 +232,8 @@ local groups = {
     { real(1, 2, 3, 2, 3), { 2, 3, 2 }, mode = "area" },
     { real(0, 2, 2, 2), 3, mode = "bilinear" },
   },
-  { ops = "interpolate", gradient = "rough", { given({ { { 1, -INF, 2, 3, NAN, 4 } } }), 12, mode = "linear" } },
+  { ops = "interpolate", dtypes = { "bool", "int8", "int32", "int64" }, pytorch = false, { real(1, 2, 2, 3), 4 } },
+  { ops = "interpolate", gradient = "rough", { given({ { { 1, 5, -INF, 2, 3, NAN, 4, 0 } } }), 16, mode = "linear" } },
   {
     ops = "grid_sample",
     large = function(n) return { { small(2, 3, 4, 8), small(2, side(n), side(n), 2) } } end,

@@ -180,8 +180,7 @@ local function attempt(stack, depth, handler, handlers, call, op, a, b, c, d)
     result = results.distinct(result, handlers)
   end
   if kind and kind ~= "mode" and op.gives_view then results.set_base(op, result, a) end
-  return result,
-    (leave(stack, depth, is_new and kind ~= "backend" and getmetatable(result) == Tensor and result._handle))
+  return result, (leave(stack, depth, is_new and kind ~= "backend" and getmetatable(result) == Tensor and result._handle))
 end
 
 --- Runs the handler or composite that C chose, in the frame that C entered. The call is boxed, or else `a` to `d`.
@@ -299,9 +298,7 @@ function dispatch.forward(call)
     if listed then return listed end
     if op.is_quick then
       local result, scripted = try_quick(op.id, BOXED, a, b, c, d)
-      if scripted then
-        result = result and observe_quick(op, result, a, b, c, d) or run_pending(op, true, a, b, c, d)
-      end
+      if scripted then result = result and observe_quick(op, result, a, b, c, d) or run_pending(op, true, a, b, c, d) end
       if result then return result end
     end
   end

@@ -228,15 +228,9 @@ function Wrapper:unwrap(value)
   if type(handlers) ~= "table" or not rawequal(rawget(handlers, "key"), self) then table_of(self, "unwrap") end
   if type(op) ~= "table" or not rawget(op, "is_small") then return (transform(value, unwrap_one, handlers)) end
   local a, b, c = rawget(value, 1), rawget(value, 2), rawget(value, 3)
-  if getmetatable(a) == Tensor and rawget(a, "_handlers") == handlers then
-    a = rawget(a, "inner") or unwrap_one(a, handlers)
-  end
-  if getmetatable(b) == Tensor and rawget(b, "_handlers") == handlers then
-    b = rawget(b, "inner") or unwrap_one(b, handlers)
-  end
-  if getmetatable(c) == Tensor and rawget(c, "_handlers") == handlers then
-    c = rawget(c, "inner") or unwrap_one(c, handlers)
-  end
+  if getmetatable(a) == Tensor and rawget(a, "_handlers") == handlers then a = rawget(a, "inner") or unwrap_one(a, handlers) end
+  if getmetatable(b) == Tensor and rawget(b, "_handlers") == handlers then b = rawget(b, "inner") or unwrap_one(b, handlers) end
+  if getmetatable(c) == Tensor and rawget(c, "_handlers") == handlers then c = rawget(c, "inner") or unwrap_one(c, handlers) end
   return (setmetatable({ a, b, c, (rawget(value, 4)) }, op))
 end
 

@@ -158,9 +158,7 @@ end
 ---@param fn function
 ---@return any ...
 function scope.scope(fn, ...)
-  if type(fn) ~= "function" then
-    errors.check(errors.is_callable(fn), "scope", "the first argument", "a function", fn)
-  end
+  if type(fn) ~= "function" then errors.check(errors.is_callable(fn), "scope", "the first argument", "a function", fn) end
   local stack, depth, id = enter_scope()
   local opened_at = scope.clock + 1
   scope.clock, scope.is_open = opened_at, true

@@ -85,7 +85,7 @@ builtins.cosine_similarity = {
 function builtins.cosine_similarity.composite(a, b, dim, eps)
   check_float(a)
   check_float(b)
-  if not (eps >= 0) then raise("eps cannot be negative, got %g", eps) end
+  if eps < 0 then raise("eps cannot be negative, got %g", eps) end
   local shape = common.broadcast(a, b)
   local x, y = widened(a):expand(shape), widened(b):expand(shape)
   local out = (x * y):sum(dim) / x:norm(2, dim):clamp(eps) / y:norm(2, dim):clamp(eps)

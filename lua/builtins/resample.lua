@@ -1,5 +1,5 @@
---- Resampling: interpolate, grid_sample and affine_grid. Each element of a result is a weighted sum of its **taps**, the
---- elements of the input that lie around a coordinate. Coordinates count from 0, at the centre of the first element.
+--- Resampling: interpolate, grid_sample and affine_grid. Each element of a result is a weighted sum of its **taps**,
+--- the elements of the input around a coordinate. Coordinates count from 0, at the centre of the first element.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local fusion = require("moth.builtins.support.fusion")
@@ -152,12 +152,13 @@ local function resample(x, dim, count, step, mode, align_corners, antialias)
   -- PyTorch rounds to float32 first, which decides the coordinates that are whole but for rounding.
   if not radius then return x:index_select(dim, positions_of(centres:to("float32"), size - 1) + 1) end
   centres = is_aligned and centres or centres - 0.5
-  local indices, first, weights = {}, nil, nil
+  local first, weights
   if antialias then
     first, weights = wide_taps_around(centres, radius, size_math.max(step, 1), size)
   else
     first, weights = taps_around(centres, radius)
   end
+  local indices = {}
   for tap = 1, #weights do
     indices[tap] = positions_of(first + (tap - 1), size - 1) + 1
   end

@@ -90,6 +90,27 @@ local function bind(caller, signature, types, ...)
   return bound
 end
 
+--- Makes a function that binds the arguments of a call, as `bind` does.
+---@param caller string
+---@param signature moth.nn.Argument[]
+---@param has_place boolean? whether `device` and `dtype` can be named too
+---@return fun(...): table<string, any>
+function layer.binder(caller, signature, has_place)
+  local types = has_place and { device = "string", dtype = "string" } or {}
+  for _, argument in ipairs(signature) do
+    types[argument[1]] = "any"
+  end
+  return function(...) return (bind(caller, signature, types, ...)) end
+end
+
+--- A tensor's shape, or a list of sizes, for a message. The sizes may be dynamic.
+---@param value moth.Tensor|integer[]
+---@return string
+function layer.show_shape(value)
+  local sizes = moth.is_tensor(value) and value:shape() or value
+  return "{" .. errors.format(("%d"):rep(#sizes, ", "), unpack(sizes)) .. "}"
+end
+
 local function show(value)
   if not errors.is_table(value) then return errors.show(value) end
   local items = {}
@@ -107,14 +128,11 @@ end
 ---@param build fun(self: moth.nn.Module, place: table)?
 ---@return moth.nn.Module
 function layer.define(name, signature, forward, build)
-  local class, types = Module:extend(name), build and { device = "string", dtype = "string" } or {}
-  for _, argument in ipairs(signature) do
-    types[argument[1]] = "any"
-  end
+  local class, bind_all = Module:extend(name), layer.binder(name, signature, build ~= nil)
 
   function class.init(self, ...)
     tree.check_self(self, "init")
-    local bound = bind(name, signature, types, ...)
+    local bound = bind_all(...)
     for _, argument in ipairs(signature) do
       local value = bound[argument[1]]
       self[argument[1]] = moth.is_tensor(value) and layer.Buffer(value) or value

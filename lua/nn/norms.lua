@@ -31,14 +31,16 @@ local function add_affine(self, place)
   self.bias = self.weight and self.bias and Parameter(moth.zeros(self.normalized_shape, place)) or nil
 end
 
+local function add_channel_weights(self, size, place)
+  self.weight = self.affine and Parameter(moth.ones(size, place)) or nil
+  self.bias = self.affine and Parameter(moth.zeros(size, place)) or nil
+end
+
 ---@param self moth.nn.Module
 ---@param place table
 local function add_statistics(self, place)
   local size = self.num_features
-  if self.affine then
-    self.weight = Parameter(moth.ones(size, place))
-    self.bias = Parameter(moth.zeros(size, place))
-  end
+  add_channel_weights(self, size, place)
   if self.track_running_stats then
     self.running_mean = Buffer(moth.zeros(size, place))
     self.running_var = Buffer(moth.ones(size, place))
@@ -59,40 +61,85 @@ local function accumulator(buffer)
   return master_copy(buffer, buffer._master)
 end
 
+--- The running statistics to give an op, which updates them in training.
+---@param self moth.nn.Module
+---@return moth.Tensor? means
+---@return moth.Tensor? variances
+local function running_statistics(self)
+  if not self.training then return self.running_mean, self.running_var end
+  if not self.track_running_stats then return nil, nil end
+  return accumulator(self.running_mean), accumulator(self.running_var)
+end
+
+--- Rounds the statistics that an op has updated into their buffers, if they are master copies.
+---@param self moth.nn.Module
+---@param means moth.Tensor?
+---@param variances moth.Tensor?
+local function store_statistics(self, means, variances)
+  if means and not rawequal(means, self.running_mean) then self.running_mean:copy_(means) end
+  if variances and not rawequal(variances, self.running_var) then self.running_var:copy_(variances) end
+end
+
+local function batch_norm(self, x)
+  local means, vars = running_statistics(self)
+  local count = self.training and self.track_running_stats and self.num_batches_tracked
+  local momentum = self.momentum or (count and 1 / (count:item() + 1)) or 0
+  local y = moth.batch_norm(x, means, vars, self.weight, self.bias, self.training or not means, momentum, self.eps)
+  store_statistics(self, means, vars)
+  if count then count:add_(1) end
+  return y
+end
+
+local function instance_norm2d(self, x)
+  local images, means, vars = x:ndim() == 3 and x:unsqueeze(1) or x, running_statistics(self)
+  local own = self.training or not means
+  local y = moth.instance_norm(images, means, vars, self.weight, self.bias, own, self.momentum or 0, self.eps)
+  store_statistics(self, means, vars)
+  return x:ndim() == 3 and y:squeeze(1) or y
+end
+
+--- A layer that may keep statistics for each channel.
 ---@param name string
+---@param normalize fun(self: moth.nn.Module, x: moth.Tensor): moth.Tensor
 ---@param ranks table<integer, true> of the inputs that it takes
 ---@param shapes string those inputs' shapes, for the error
 ---@return moth.nn.Module
-local function batch_norm(name, ranks, shapes)
+local function channel_norm(name, normalize, ranks, shapes)
   local function forward(self, x)
     errors.check(moth.is_tensor(x), name, "the input", "a tensor", x)
-    if not ranks[x:ndim()] then
-      errors.raise("%s: the input must be %s, got {%s}", name, shapes, table.concat(x:shape(), ", "))
-    end
-    local mean, var, count = self.running_mean, self.running_var, self.training and self.num_batches_tracked
-    if self.training and not self.track_running_stats then
-      mean, var, count = nil, nil, nil
-    end
-    local momentum = self.momentum or (count and 1 / (count:item() + 1)) or 0
-    local means, vars = self.training and accumulator(mean) or mean, self.training and accumulator(var) or var
-    local y = moth.batch_norm(x, means, vars, self.weight, self.bias, self.training or not mean, momentum, self.eps)
-    if mean and not rawequal(means, mean) then mean:copy_(means) end
-    if var and not rawequal(vars, var) then var:copy_(vars) end
-    if count then count:add_(1) end
-    return y
+    if not ranks[x:ndim()] then errors.raise("%s: the input must be %s, got %s", name, shapes, layer.show_shape(x)) end
+    return (normalize(self, x))
   end
   return layer.define(name, {
     { "num_features", layer.COUNT },
     EPS,
     { "momentum", MOMENTUM, 0.1 },
-    { "affine", FLAG, true },
-    { "track_running_stats", FLAG, true },
+    { "affine", FLAG, normalize == batch_norm },
+    { "track_running_stats", FLAG, normalize == batch_norm },
   }, forward, add_statistics)
 end
+
+local function group_norm(self, x) return (moth.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)) end
+
+local function add_groups(self, place)
+  if self.num_channels % self.num_groups ~= 0 then
+    errors.raise("GroupNorm: %d groups do not divide %d channels", self.num_groups, self.num_channels)
+  end
+  add_channel_weights(self, self.num_channels, place)
+end
+
+local OF_GROUPS = { { "num_groups", layer.COUNT }, { "num_channels", layer.COUNT }, EPS, { "affine", FLAG, true } }
 
 return {
   LayerNorm = layer.define("LayerNorm", { SHAPE, EPS, AFFINE, { "bias", FLAG, true } }, layer_norm, add_affine),
   RMSNorm = layer.define("RMSNorm", { SHAPE, { "eps", EPSILON, optional = true }, AFFINE }, rms_norm, add_weight),
-  BatchNorm1d = batch_norm("BatchNorm1d", { [2] = true, [3] = true }, "{N, C} or {N, C, L}"),
-  BatchNorm2d = batch_norm("BatchNorm2d", { [4] = true }, "{N, C, H, W}"),
+  GroupNorm = layer.define("GroupNorm", OF_GROUPS, group_norm, add_groups),
+  BatchNorm1d = channel_norm("BatchNorm1d", batch_norm, { [2] = true, [3] = true }, "{N, C} or {N, C, L}"),
+  BatchNorm2d = channel_norm("BatchNorm2d", batch_norm, { [4] = true }, "{N, C, H, W}"),
+  InstanceNorm2d = channel_norm(
+    "InstanceNorm2d",
+    instance_norm2d,
+    { [3] = true, [4] = true },
+    "{N, C, H, W} or {C, H, W}"
+  ),
 }

@@ -403,3 +403,50 @@ describe("the backward ops", function()
     raises(function() grad:conv2d_backward_input(weight, { 1, 1, 1, 1, 1, 1, 1, 1, 1 }) end, "a longer list")
   end)
 end)
+
+describe("the networks' composites", function()
+  it("have second derivatives, and forward ones", function()
+    moth.seed(1)
+    local function randn(...) return moth.randn({ ... }, { dtype = "float64" }) end
+    for fn, inputs in pairs({
+      [function(x, w) return x:conv_transpose2d(w, nil, 2, 1, 1) end] = { randn(1, 2, 2), randn(1, 2, 2, 2) },
+      [moth.conv3d] = { randn(1, 3, 1, 2), randn(1, 1, 2, 1, 2), randn(1) },
+      [function(x, w) return x:group_norm(1, w) end] = { randn(1, 2, 2), randn(2) },
+      [function(x, w) return x:instance_norm({ weight = w }) end] = { randn(2, 1, 3), randn(1) },
+      [function(x) return x:interpolate(3, { mode = "linear" }):square() end] = { randn(1, 1, 2) },
+      [function(x, grid) return x:grid_sample(grid, "bicubic") end] = { randn(1, 1, 2, 2), randn(1, 1, 2, 2) },
+      [moth.cosine_similarity] = { randn(1, 3), randn(1, 3) },
+    }) do
+      moth.testing.gradcheck(fn, inputs)
+    end
+  end)
+
+  it("instance_norm only reads the statistics that it normalizes by", function()
+    local mean, variance, x = ones(1), ones(1) * 4, ones(2, 1, 1, 3):requires_grad_()
+    local function norm(t) return t:instance_norm(mean, variance, { use_input_stats = false, eps = 0 }) end
+    norm(norm(x)):sum():backward()
+    helpers.close({ x / 4, x * 0 }, { x.grad, moth.vmap(norm)(x) })
+  end)
+
+  it("refuse bad arguments", function()
+    local volume, filter, image, kernel = ones(1, 2, 2, 2), ones(1, 1, 1, 1, 1), ones(2, 2, 2), ones(2, 1, 2, 2)
+    for text, call in pairs({
+      ["conv3d: needs an input of {batch, channels, depth"] = { moth.conv3d, image, filter },
+      ["the kernel spans 3, but the input's depth is 2"] = { moth.conv3d, volume, ones(1, 1, 3, 1, 1) },
+      ["takes 2 channels in 1 groups, but the input has 1"] = { moth.conv3d, volume, ones(1, 2, 1, 1, 1) },
+      ["stride and dilation must be at least 1"] = { moth.conv3d, volume, filter, { stride = 0 } },
+      ["needs a weight of {in_channels"] = { moth.conv_transpose1d, image, kernel },
+      ["takes 2 channels in 3 groups"] = { moth.conv_transpose2d, image, kernel, { groups = 3 } },
+      ["output_padding must be"] = { moth.conv_transpose2d, image, kernel, { output_padding = 1 } },
+      ["a padding of 2 leaves nothing"] = { moth.conv_transpose2d, image, kernel, { padding = 2 } },
+      ["'bias' must be of shape 1, got 2"] = { moth.conv_transpose2d, image, kernel, ones(2) },
+      ["max_pool1d: needs an input of {batch, channels, length}"] = { moth.max_pool1d, volume, 2 },
+      ["channels for 3 groups"] = { moth.group_norm, image, 3 },
+      ["'weight' must be of shape 2, got 3"] = { moth.group_norm, image, 1, ones(3) },
+      ["more than one value in each channel"] = { moth.instance_norm, ones(2, 2, 1) },
+      ["eps cannot be negative"] = { moth.cosine_similarity, image, image, 1, -1 },
+    }) do
+      helpers.raises(function() call[1](unpack(call, 2)) end, "networks_spec.lua", text)
+    end
+  end)
+end)

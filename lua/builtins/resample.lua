@@ -40,21 +40,6 @@ local function taps_around(centres, radius)
   return before - 1, weights
 end
 
---- The taps of an antialiasing filter, which is `stretch` times as wide. Those inside the input share all the weight.
----@param centres moth.Tensor
----@param radius integer
----@param stretch number
----@param size integer
----@return moth.Tensor first
----@return moth.Tensor[] weights
-local function wide_taps_around(centres, radius, stretch, size)
-  local first = (centres - radius * stretch):floor() + 1
-  local at = first + windows.counting(size_math.ceil(2 * radius * stretch), centres:device()):unsqueeze(2)
-  local distances = ((at - centres):abs() / stretch):clamp(nil, radius)
-  local weights = (radius == 1 and 1 - distances or cubic(distances, -0.5)) * at:ge(0):logical_and(at:lt(size))
-  return first, (weights / weights:sum(1)):unbind()
-end
-
 --- Turns coordinates into int64, rounding down. Those beyond 0 or `last` become that, and NaN becomes 0.
 ---@param at moth.Tensor
 ---@param last integer
@@ -142,6 +127,30 @@ local function by_area(x, sizes)
   return rows:adaptive_avg_pool2d({ sizes[1], plane }):view({ batch, channels, unpack(sizes) })
 end
 
+--- More taps than this, or a dynamic number of them, are a dimension to sum over, rather than an op each.
+local MOST_FUSED = 256
+
+--- Resamples a dimension of images by a filter that is `stretch` times as wide. The taps inside the image share all the
+--- weight.
+---@param x moth.Tensor
+---@param dim integer
+---@param centres moth.Tensor
+---@param radius integer
+---@param stretch number
+---@return moth.Tensor
+local function antialiased(x, dim, centres, radius, stretch)
+  local size, shape, taps = x:size(dim), x:shape(), size_math.ceil(2 * radius * stretch)
+  local at = (centres - radius * stretch):floor() + (windows.counting(taps, x:device()):unsqueeze(2) + 1)
+  local distances = ((at - centres):abs() / stretch):clamp(nil, radius)
+  local weights = (radius == 1 and 1 - distances or cubic(distances, -0.5)) * at:ge(0):logical_and(at:lt(size))
+  weights = weights / weights:sum(1)
+  local indices = positions_of(at, size - 1) + 1
+  if type(taps) == "number" and taps <= MOST_FUSED then return blend(x, dim, indices:unbind(), weights:unbind()) end
+  shape[dim] = centres:numel()
+  table.insert(shape, dim, taps)
+  return (x:index_select(dim, indices:flatten()):view(shape) * (dim == 3 and weights:unsqueeze(3) or weights)):sum(dim)
+end
+
 --- Resizes one dimension to `count` elements.
 ---@return moth.Tensor
 local function resample(x, dim, count, step, mode, align_corners, antialias)
@@ -152,13 +161,8 @@ local function resample(x, dim, count, step, mode, align_corners, antialias)
   -- PyTorch rounds to float32 first, which decides the coordinates that are whole but for rounding.
   if not radius then return x:index_select(dim, positions_of(centres:to("float32"), size - 1) + 1) end
   centres = is_aligned and centres or centres - 0.5
-  local first, weights
-  if antialias then
-    first, weights = wide_taps_around(centres, radius, size_math.max(step, 1), size)
-  else
-    first, weights = taps_around(centres, radius)
-  end
-  local indices = {}
+  if antialias then return antialiased(x, dim, centres, radius, size_math.max(step, 1)) end
+  local indices, first, weights = {}, taps_around(centres, radius)
   for tap = 1, #weights do
     indices[tap] = positions_of(first + (tap - 1), size - 1) + 1
   end
@@ -222,10 +226,8 @@ local function with_margin(x, margin, padding_mode, align_corners)
   for dim = 3, x:ndim() do
     local size = x:size(dim)
     local at = (windows.counting(size + 2 * margin, x:device()) - margin):to("float64")
-    x = x:index_select(
-      dim,
-      positions_of(padding_mode == "border" and at or reflected(at, size, align_corners), size - 1) + 1
-    )
+    if padding_mode == "reflection" then at = reflected(at, size, align_corners) end
+    x = x:index_select(dim, positions_of(at, size - 1) + 1)
   end
   return x
 end
@@ -258,7 +260,7 @@ local function taps_of_grid(grid, shape, mode, ...)
     local first, own = taps_of_axis(points:select(2, #shape + 1 - dim), shape[dim], mode, ...)
     local positions, count = positions_of(first + margin, shape[dim] + margin), #offsets
     corners = corners and corners:add(positions, { alpha = stride }) or positions
-    for tap = count * #own, 1, -1 do
+    for tap = count * #own, 1, -1 do -- pairs each earlier tap with each of these, and overwrites the earlier ones last
       local earlier, step = (tap - 1) % count + 1, math.floor((tap - 1) / count)
       offsets[tap] = offsets[earlier] + step * stride
       weights[tap] = weights[earlier] and weights[earlier] * own[step + 1] or own[step + 1]

@@ -219,7 +219,10 @@ local groups = {
   },
   {
     ops = "interpolate",
-    large = function(n) return { { small(2, 3, side(n), side(n)), scale_factor = 2, mode = "bilinear" } } end,
+    large = function(n)
+      local x, strip = small(2, 3, side(n), side(n)), small(1, 1, 300, math.ceil(n / 300))
+      return { { x, scale_factor = 2, mode = "bilinear" }, { strip, { 2, 3 }, mode = "bicubic", antialias = true } }
+    end,
     { real(1, 2, 3, 4), { 5, 3 }, mode = "bilinear" },
     { real(1, 2, 5), nil, 1.5, "linear", true },
     { real(1, 1, 5), nil, 1.5, "linear", false, true },

@@ -159,7 +159,9 @@ local PReLU = layer.define(
   "PReLU",
   { { "num_parameters", COUNT, 1 }, { "init", layer.NUMBER, 0.25 } },
   function(self, x) return (moth.prelu(x, self.weight)) end,
-  function(self, place) self.weight = Parameter(moth.full({ self.num_parameters }, self.init, place)) end
+  function(self, place)
+    self.weight = Parameter(moth.full({ self.num_parameters }, self.init --[[@as number]], place))
+  end
 )
 
 local function look_up(self, indices) return (moth.embedding(indices, self.weight, self.padding_idx)) end

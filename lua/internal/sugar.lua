@@ -20,40 +20,36 @@ Tensor.__le = Tensor.__lt
 
 function Tensor.__tostring(t) return require("moth.internal.format")(t, 0) end
 
-local function check_key(key)
-  if type(key) == "string" then return end
-  errors.raise("a tensor's index must be a number, got %s; for index tensors, use :index", errors.show(key))
-end
-
 function Tensor.__index(t, key)
   local handlers = rawget(t, "_handlers")
   local found = handlers and handlers.methods[key] or methods[key]
   if found then return found end
   if key == "_handle" then return rawset(t, key, native.handle_of(t))[key] end -- Note [Bare tensors] in bridge.h
   if type(key) == "number" or type(key) == "cdata" and is_index(key) then return (select_op(t, 1, key)) end
-  check_key(key)
+  if type(key) ~= "string" then return (require("moth.internal.indexing").read(t, key)) end
   return properties[key] and properties[key].get(t)
 end
 
----@param target moth.Tensor
+--- The value of an assignment to a part of `t`, with a list made into a tensor.
+---@param t moth.Tensor
 ---@param value moth.Tensor|number|boolean|table
-local function assign(target, value)
-  if errors.is_table(value) then
-    local list = value
-    value = core.tensor(list, { dtype = target:dtype(), device = target:device() })
-    errors.check_no_fraction("assignment", list, target:dtype())
-  end
-  local write = tensor.is_tensor(value) and core.copy_ or core.fill_
-  write(target, value)
+---@return any
+local function assigned(t, value)
+  if not errors.is_table(value) then return value end
+  local made = core.tensor(value, { dtype = t:dtype(), device = t:device() })
+  errors.check_no_fraction("assignment", value, t:dtype())
+  return made
 end
 
 function Tensor.__newindex(t, key, value)
   if type(key) == "number" or type(key) == "cdata" and is_index(key) then
-    assign(select_op(t, 1, key), value)
+    local write = type(value) == "table" and core.copy_ or core.fill_
+    write(select_op(t, 1, key), assigned(t, value))
+  elseif type(key) ~= "string" then
+    require("moth.internal.indexing").write(t, key, assigned(t, value))
   elseif properties[key] then
     properties[key].set(t, value)
   else
-    check_key(key)
     if methods[key] and not rawget(t, "_handlers") then
       local advice = methods[key .. "_"] and "; call " .. key .. "_" or ""
       errors.raise("cannot set '%s' of a tensor, which is a method%s", key, advice)

@@ -1,4 +1,4 @@
---- Optimizers and gradient clipping, under PyTorch's names.
+--- Optimizers, schedules and gradient clipping, under PyTorch's names.
 local clip = require("moth.optim.clip")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
@@ -6,7 +6,10 @@ local new = require("moth.optim.optimizer")
 local tensor = require("moth.internal.tensor")
 
 ---@class moth.optim
-local optim = { clip_grad_norm_ = clip.by_norm, clip_grad_value_ = clip.by_value }
+---@field lr_scheduler moth.optim.lr_scheduler
+local optim = setmetatable({ clip_grad_norm_ = clip.by_norm, clip_grad_value_ = clip.by_value }, {
+  __index = function(_, name) return name == "lr_scheduler" and require("moth.optim.lr_scheduler") or nil end,
+})
 
 --- Names the first of these options that is negative or not finite.
 ---@param options table
@@ -41,6 +44,42 @@ local SGD = {
       state.momentum_buffer, grad = velocity, options.nesterov and grad:add(velocity, { alpha = momentum }) or velocity
     end
     parameter:sub_(grad, { alpha = options.lr })
+  end,
+}
+
+--- One of a state's buffers, which starts as zeros.
+---@param state table
+---@param name string
+---@param grad moth.Tensor
+---@return moth.Tensor
+local function buffer(state, name, grad)
+  if not state[name] then
+    tensor.notify("on_unrepeatable", grad, "starts an optimizer's state; trace a later step")
+    state[name] = moth.zeros_like(grad):keep()
+  end
+  return state[name]
+end
+
+---@type moth.optim.Rule
+local RMSPROP = {
+  name = "RMSprop",
+  defaults = { lr = 1e-2, alpha = 0.99, eps = 1e-8, weight_decay = 0, momentum = 0, centered = false },
+  buffers = { "square_avg", "momentum_buffer", "grad_avg" },
+  optional = { momentum_buffer = true, grad_avg = true },
+  check = function(options)
+    if options.alpha > 1 then return "alpha must be from 0 to 1, got " .. options.alpha end
+    return check_signs(options, { "lr", "alpha", "eps", "weight_decay", "momentum" })
+  end,
+  update = function(options, parameter, grad, state)
+    if options.weight_decay ~= 0 then grad = grad:add(parameter, { alpha = options.weight_decay }) end
+    local share = 1 - options.alpha
+    local variance = buffer(state, "square_avg", grad):lerp_(grad:square(), share)
+    if options.centered then -- rounding may take the difference below 0
+      variance = (variance - buffer(state, "grad_avg", grad):lerp_(grad, share):square()):relu_()
+    end
+    local step = grad / variance:sqrt():add_(options.eps)
+    if options.momentum ~= 0 then step = buffer(state, "momentum_buffer", grad):mul_(options.momentum):add_(step) end
+    parameter:sub_(step, { alpha = options.lr })
   end,
 }
 
@@ -123,6 +162,12 @@ end
 ---@param options { lr: number?, momentum: number?, dampening: number?, weight_decay: number?, nesterov: boolean? }?
 ---@return moth.optim.Optimizer
 function optim.SGD(parameters, options) return new(SGD, parameters, options) end
+
+---@param parameters moth.optim.Parameters
+---@param options { lr: number?, alpha: number?, eps: number?, weight_decay: number?, momentum: number?,
+---  centered: boolean? }?
+---@return moth.optim.Optimizer
+function optim.RMSprop(parameters, options) return new(RMSPROP, parameters, options) end
 
 ---@param parameters moth.optim.Parameters
 ---@param options moth.optim.AdamOptions?

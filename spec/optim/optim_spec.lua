@@ -56,6 +56,26 @@ describe("an optimizer", function()
     close({ { -2 }, { -5 }, { -3 } }, { a, b, c })
   end)
 
+  it("takes the same steps when they are compiled", function()
+    local results = {}
+    for i, compile in ipairs({ moth.compile, function(fn) return fn end }) do
+      local w = moth.linspace(-2, 2, 5000):requires_grad_()
+      local optimizer = optim.RMSprop({ w }, { momentum = 0.5, centered = true })
+      local schedule = optim.lr_scheduler.StepLR(optimizer, 2)
+      local step = compile(function()
+        w:sin():sum():backward()
+        optimizer:step()
+        optimizer:zero_grad()
+        schedule:step()
+      end)
+      for _ = 1, 7 do
+        moth.scope(step)
+      end
+      results[i] = w
+    end
+    assert.is_true(results[1]:equal(results[2]))
+  end)
+
   it("skips a parameter without a gradient", function()
     local w = leaf({ 1 })
     optim.AdamW({ w }):step()
@@ -63,7 +83,11 @@ describe("an optimizer", function()
   end)
 
   it("follows a module that is converted, with its state", function()
-    for class, options in pairs({ Adam = { lr = 0.1 }, SGD = { lr = 0.1, momentum = 0.9 } }) do
+    for class, options in pairs({
+      Adam = { lr = 0.1 },
+      SGD = { lr = 0.1, momentum = 0.9 },
+      RMSprop = { centered = true },
+    }) do
       local results = {}
       for i, dtype in ipairs({ "float32", "float64" }) do
         moth.seed(3)
@@ -88,6 +112,7 @@ describe("an optimizer", function()
     raises(function() optim.SGD({ w * 2 }) end, "not a leaf")
     raises(function() optim.SGD({ w }, { lr = -1 }) end, "lr")
     raises(function() optim.SGD({ w }, { nesterov = true }) end, "nesterov needs a momentum")
+    raises(function() optim.RMSprop({ w }, { alpha = 1.5 }) end, "RMSprop", "alpha must be from 0 to 1")
     raises(function() optim.Adam({ w }, { rate = 1 }) end, "rate", "lr")
     raises(function() optim.AdamW({ { params = { w }, betas = { 0.9, 1 } } }) end, "AdamW", "betas")
   end)
@@ -124,6 +149,19 @@ describe("an optimizer's state", function()
       end
     end)
   end
+
+  it("of RMSprop has only the buffers that its options need, and resumes with the same bits", function()
+    local optimizer, a, b = start("RMSprop", nil, { momentum = 0.9, centered = true })
+    descend(optimizer, a, b, 2)
+    local state, at = optimizer:state_dict(), { a:detach():clone(), b:detach():clone() }
+    for name, is_needed in pairs({ square_avg = true, momentum_buffer = false, grad_avg = false }) do
+      assert.same({ is_needed, true }, { state["state.0." .. name] ~= nil, state["state.1." .. name] ~= nil })
+    end
+    descend(optimizer, a, b, 3)
+    close({ a, b }, resume("RMSprop", state, at), 0)
+    state["state.1.square_avg"] = nil
+    raises(function() resume("RMSprop", state, at) end, "missing: state.1.square_avg")
+  end)
 
   it("from before the first step clears what has built up", function()
     local optimizer, a, b = start("Adam")

@@ -1,4 +1,5 @@
---- Recurrent layers, and the update of the PPO example. recurrent.py is its twin. Both start from the same numbers, and return a result to compare.
+--- Recurrent layers, and the update of the PPO example. recurrent.py is its twin. Both start from the same
+--- numbers, and return a result to compare.
 local moth = require("moth")
 local timing = require("timing")
 
@@ -32,10 +33,12 @@ end
 function work.layer(class, steps, batch, size)
   local model, x = filled(moth.nn[class](size, size), size ^ -0.5), wave({ steps, batch, size }, 1)
   local function pass()
-    model:zero_grad()
     model(x):sum():backward()
+    model:zero_grad()
   end
-  return timing.best(function() moth.scope(pass) end), model.weight_hh_l0.grad:norm():item()
+  local seconds = timing.best(function() moth.scope(pass) end)
+  model(x):sum():backward()
+  return seconds, model.weight_hh_l0.grad:norm():item()
 end
 
 --- One step of Adam in examples/ppo.lua, on a batch of its size.

@@ -23,10 +23,12 @@ def layer(name: str, steps: int, batch: int, size: int) -> tuple[float, float]:
     model, x = filled(getattr(nn, name)(size, size), size**-0.5), wave((steps, batch, size), 1)
 
     def run() -> None:
-        model.zero_grad()
         model(x)[0].sum().backward()
+        model.zero_grad()
 
-    return best(run), model.weight_hh_l0.grad.norm().item()
+    seconds = best(run)
+    model(x)[0].sum().backward()
+    return seconds, model.weight_hh_l0.grad.norm().item()
 
 
 def ppo() -> tuple[float, float]:

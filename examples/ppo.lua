@@ -1,6 +1,6 @@
--- Learns to balance a pole on a cart by proximal policy optimization (PPO). The agent sees no velocities, so its policy is
--- recurrent. All the carts move together, as tensors, in stretches of a few steps. An episode starts only with a stretch,
--- so that the recurrent layer can learn from a whole stretch in one call.
+-- Learns to balance a pole on a cart by proximal policy optimization (PPO). The agent sees no velocities, so its policy
+-- is recurrent. All the carts move together, as tensors, in stretches of a few steps. An episode starts only with a
+-- stretch, so that the recurrent layer can learn from a whole stretch in one call.
 local Agent = require("ppo.agent")
 local cartpole = require("ppo.cartpole")
 local chart = require("ppo.chart")

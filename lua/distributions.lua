@@ -27,6 +27,11 @@ local function class(name, fields)
   return methods
 end
 
+---@param methods table
+---@param options { validate_args: boolean? }
+---@return moth.Distribution
+local function new(methods, options) return setmetatable({ _validates = options.validate_args ~= false }, methods) end
+
 --- Raises unless each element of `condition(...)` is true, or the distribution was told not to check.
 local function validate(self, message, condition, ...)
   if self._validates then condition(...):assert_all(self._name .. ": " .. message) end
@@ -80,7 +85,7 @@ local function of_two(methods, first, second, a, b, options)
     a, b, options = not errors.is_table(a) and a or nil, nil, errors.is_table(a) and a or b
   end
   options = errors.options(methods._name, options, { [first] = "any", [second] = "any", validate_args = "boolean" })
-  local self = setmetatable({ _validates = options.validate_args ~= false }, methods)
+  local self = new(methods, options)
   a, b = a or options[first], b or options[second]
   a, b = as_parameter(self, first, a, b), as_parameter(self, second, b, a)
   if not is_same_shape(a:shape(), b:shape()) or a:dtype() ~= b:dtype() then
@@ -97,7 +102,7 @@ local function of_chances(methods, probs, options)
     probs, options = nil, probs
   end
   options = errors.options(methods._name, options, { probs = "any", logits = "any", validate_args = "boolean" })
-  local self, logits = setmetatable({ _validates = options.validate_args ~= false }, methods), options.logits
+  local self, logits = new(methods, options), options.logits
   if (probs and 1 or 0) + (options.probs and 1 or 0) + (logits and 1 or 0) ~= 1 then
     errors.raise("%s: needs either probs or logits", methods._name)
   end
@@ -148,7 +153,10 @@ end
 
 Normal.sample = detached_sample
 
-function Normal:rsample(shape, options) return self.loc + self.scale * noise(self, moth.randn, self.loc, shape, options) end
+function Normal:rsample(shape, options)
+  local standard = noise(self, moth.randn, self.loc, shape, options)
+  return self.loc + self.scale * standard
+end
 
 function Normal:log_prob(value)
   local distance = (as_tensor(self, "the value", value, self.loc) - self.loc) / self.scale
@@ -225,10 +233,12 @@ local function discrete_divergence(p, q)
 end
 
 --- The logarithms of the probabilities of 0 and of 1.
+---@return moth.Tensor, moth.Tensor
 local function both_logs(self)
   local probs = rawget(self, "probs")
   if probs then return guarded(moth.log1p, -probs, -1), guarded(moth.log, probs, 0) end
-  return -self.logits:softplus(1, 40), -(-self.logits):softplus(1, 40) -- from 40, float64 too has x for softplus(x)
+  local linear_from = 40 -- where softplus(x) is x in float64 too
+  return self.logits:softplus(1, linear_from):neg(), self.logits:neg():softplus(1, linear_from):neg()
 end
 
 local Bernoulli = class("Bernoulli", {

@@ -22,7 +22,7 @@ function Agent:forward(observations, state)
   return Categorical({ logits = self.actor(features) }), self.critic(features):squeeze(3), remembered
 end
 
---- What some carts did in a stretch of steps. `state` is the agent's before it, and the others have a row for each step.
+--- What some carts did in a stretch of steps. `state` is the agent's before it, and the rest have a row for each step.
 ---@class Experience
 ---@field state moth.Tensor
 ---@field observations moth.Tensor

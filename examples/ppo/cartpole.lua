@@ -1,5 +1,5 @@
---- A batch of carts that each balance a pole, by the equations of Barto, Sutton and Anderson. A cart shows its position,
---- its pole's angle and its last push, but neither velocity, so a policy has to remember.
+--- A batch of carts that each balance a pole, by the equations of Barto, Sutton and Anderson. A cart shows its
+--- position, its pole's angle and its last push, but neither velocity, so a policy has to remember.
 local moth = require("moth")
 
 local cartpole = { FEATURES = 3, ACTIONS = 2 }

@@ -9,7 +9,7 @@ local core, is_tensor = library.namespaces.core, tensor.is_tensor
 
 local indexing = {}
 
-local function is_number(value) return type(value) == "number" or errors.is_integer(value) or errors.is_tracer(value) end
+local function is_number(item) return type(item) == "number" or errors.is_integer(item) or errors.is_tracer(item) end
 
 local function is_mask(value) return is_tensor(value) and value:dtype() == "bool" end
 
@@ -89,8 +89,9 @@ local function lone_mask(t, indices)
       mask, before = index, i - 1
     end
   end
+  ---@cast mask moth.Tensor
   local shape = tensor.example_shape(t)
-  for dim, size in ipairs(tensor.example_shape(assert(mask))) do
+  for dim, size in ipairs(tensor.example_shape(mask)) do
     if size ~= shape[before + dim] then return nil end
   end
   for _ = before + mask:ndim() + 1, #shape do
@@ -111,7 +112,7 @@ end
 --- One value under one mask is written by `masked_fill_`, which reads no elements, and so can be traced and fused.
 ---@param t moth.Tensor
 ---@param key any
----@param value moth.Tensor|number|boolean
+---@param value any a tensor, a number or a boolean
 function indexing.write(t, key, value)
   local view, indices = locate(t, key)
   if not indices then return (is_tensor(value) and core.copy_ or core.fill_)(view, value) end

@@ -118,9 +118,9 @@ local function sequence(self, cell, x, state)
     local outputs = {}
     if depth > 1 and self.training and self.dropout > 0 then x = x:dropout(self.dropout) end
     for direction = 1, directions do
-      local i, suffix, output = #last_h + 1, suffix_of(depth, direction), nil
-      output, last_c[i] = run(self, cell, suffix, direction == 2 and x:flip(1) or x, h and h[i], c and c[i])
-      outputs[direction], last_h[i] = direction == 2 and output:flip(1) or output, output[-1]
+      local i, suffix = #last_h + 1, suffix_of(depth, direction)
+      local output, memory = run(self, cell, suffix, direction == 2 and x:flip(1) or x, h and h[i], c and c[i])
+      outputs[direction], last_h[i], last_c[i] = direction == 2 and output:flip(1) or output, output[-1], memory
     end
     x = outputs[2] and moth.cat(outputs, 3) or outputs[1]
   end

@@ -3,6 +3,7 @@
 local Mismatches = require("moth.nn.mismatches")
 local errors = require("moth.internal.errors")
 local is_list = require("moth.internal.is_list")
+local layer = require("moth.nn.layer")
 local moth = require("moth")
 
 --- Gives a holder's rate at `epoch`, from its present one and its first. The optimizer counts as group 1.
@@ -92,54 +93,41 @@ function Scheduler:load_state_dict(tensors)
   set_rates(self, rates, epoch)
 end
 
-local COUNT = { "a positive integer", function(value) return errors.is_whole(value, 1) end }
-local RATE = { "a number from 0", is_rate }
-local FRACTION = { "a number from 0 to 1", function(value) return is_rate(value) and value <= 1 end }
-local POSITIVE_FRACTION = { "above 0 and at most 1", function(value) return FRACTION[2](value) and value > 0 end }
-local FUNCTIONS =
-  { "a function, or a list of them", function(value) return errors.is_callable(value) or is_list(value) end }
-local LIST = { "a list", is_list }
+local COUNT, FRACTION = layer.COUNT, layer.FRACTION
+local RATE, LIST = layer.kind("a number from 0", is_rate), layer.kind("a list", is_list)
+local POSITIVE_FRACTION = layer.kind("above 0 and at most 1", function(x) return FRACTION.accepts(x) and x > 0 end)
+local FUNCTIONS = layer.kind(
+  "a function, or a list of them",
+  function(x) return errors.is_callable(x) or is_list(x) end
+)
 
---- Makes a scheduler's constructor. As with an op, a last table names any of the arguments after the optimizer.
+--- Makes a scheduler's constructor, whose arguments after the optimizer are bound as a layer's are.
 ---@param name string
----@param signature any[][] each argument's name, kind and default
----@param make fun(optimizer: moth.optim.Optimizer, ...): moth.optim.Schedule
+---@param signature moth.nn.Argument[]
+---@param make fun(arguments: table<string, any>, optimizer: moth.optim.Optimizer): moth.optim.Schedule
 ---@return fun(optimizer: moth.optim.Optimizer, ...): moth.optim.Scheduler
 local function define(name, signature, make)
+  local bind = layer.binder(name, signature)
   return function(optimizer, ...)
     errors.check(errors.is_table(optimizer) and optimizer._rule, name, "the first argument", "an optimizer", optimizer)
-    local given, count, named, types = { ... }, select("#", ...), nil, {}
-    if errors.is_table(given[count]) and not getmetatable(given[count]) and not is_list(given[count]) then
-      named, given[count] = given[count], nil
-    end
-    if table.maxn(given) > #signature then errors.raise("%s: takes at most %d arguments", name, #signature + 1) end
-    for _, argument in ipairs(signature) do
-      types[argument[1]] = "any"
-    end
-    named = errors.options(name, named, types)
-    for i, argument in ipairs(signature) do
-      local what, kind, value = argument[1], argument[2], named[argument[1]]
-      if given[i] ~= nil and value ~= nil then errors.raise("%s: %s is given twice", name, what) end
-      if value == nil then value = given[i] end
-      given[i] = errors.as_number(value == nil and argument[3] or value)
-      errors.check(kind[2](given[i]), name, what, kind[1], given[i])
-    end
-    local self = { optimizer = optimizer, last_epoch = -1, _schedule = make(optimizer, unpack(given)) }
+    local self = { optimizer = optimizer, last_epoch = -1, _schedule = make(bind(...), optimizer) }
     setmetatable(self, Scheduler):step()
     return self
   end
 end
 
-local function stepped(_, step_size, gamma)
-  return function(epoch, lr) return epoch > 0 and epoch % step_size == 0 and lr * gamma or lr end
+local function stepped(given)
+  return function(epoch, lr) return epoch > 0 and epoch % given.step_size == 0 and lr * given.gamma or lr end
 end
 
-local function linear(_, first, last, steps)
+local function linear(given)
+  local first, last, steps = given.start_factor, given.end_factor, given.total_iters
   local function factor(epoch) return epoch < 0 and 1 or first + (last - first) * epoch / steps end
   return function(epoch, lr) return epoch > steps and lr or lr * factor(epoch) / factor(epoch - 1) end
 end
 
-local function cosine(_, steps, least)
+local function cosine(given)
+  local steps, least = given.T_max, given.eta_min
   local function height(epoch) return math.sin(math.pi / 2 * (1 - epoch % (2 * steps) / steps)) ^ 2 end
   return function(epoch, lr, initial)
     if epoch == 0 then return lr end
@@ -148,8 +136,8 @@ local function cosine(_, steps, least)
   end
 end
 
-local function by_function(optimizer, functions)
-  local is_shared = errors.is_callable(functions)
+local function by_function(given, optimizer)
+  local functions, is_shared = given.lr_lambda, errors.is_callable(given.lr_lambda)
   if not is_shared and #functions ~= #optimizer.param_groups then
     errors.raise("LambdaLR: got %d functions for %d groups", #functions, #optimizer.param_groups)
   end
@@ -157,12 +145,13 @@ local function by_function(optimizer, functions)
     local fn = is_shared and functions or functions[group]
     errors.check(errors.is_callable(fn), "LambdaLR", "lr_lambda of group " .. group, "a function", fn)
     local factor = fn(epoch)
-    errors.check(is_rate(factor), "LambdaLR", "the result of lr_lambda", RATE[1], factor)
+    errors.check(is_rate(factor), "LambdaLR", "the result of lr_lambda", RATE.wanted, factor)
     return initial * factor
   end
 end
 
-local function in_turn(optimizer, schedulers, milestones)
+local function in_turn(given, optimizer)
+  local schedulers, milestones = given.schedulers, given.milestones
   if #milestones ~= #schedulers - 1 then
     errors.raise("SequentialLR: needs one more scheduler than milestones, got %d and %d", #schedulers, #milestones)
   end

@@ -106,6 +106,16 @@ describe("a recurrent layer", function()
     assert.same({ 5, 4, 6 }, module:to("meta")(x:to("meta")):shape())
   end)
 
+  it("is its cell in a scan, also in its gradient", function()
+    local module, cell, x = nn.GRU(2, 3), nn.GRUCell(2, 3), moth.randn({ 9, 4, 2 })
+    for name in cell:named_parameters() do
+      cell[name] = module[name .. "_l0"]
+    end
+    local function step(h, row) return cell(row, h) end
+    local scanned = moth.value_and_grad(function(input) return moth.scan(step, moth.zeros({ 4, 3 }), input):sum() end)
+    close({ moth.value_and_grad(function(input) return module(input)[-1]:sum() end)(x) }, { scanned(x) })
+  end)
+
   it("takes an empty batch, and keeps a NaN to its own sequence", function()
     local module, x = nn.LSTM(2, 3), moth.ones({ 9, 2, 2 })
     local results, gradients = unpack(differentiate(module, x:narrow(2, 1, 0)))

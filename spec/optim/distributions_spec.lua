@@ -33,7 +33,8 @@ describe("a distribution", function()
 
   it("draws samples of its mean and spread, in the shape that is asked for", function()
     local pair = moth.tensor({ 0.2, 0.7 })
-    for _, p in ipairs({ D.Normal(pair, 0.5), D.Uniform(-1, pair), D.Bernoulli(pair), D.Bernoulli({ logits = pair }) }) do
+    local all = { D.Normal(pair, 0.5), D.Uniform(-1, pair), D.Bernoulli(pair), D.Bernoulli({ logits = pair }) }
+    for _, p in ipairs(all) do
       local samples = p:sample({ 100, 100 })
       assert.same({ { 100, 100, 2 }, { 2 }, { 0, 2 } }, { samples:shape(), p:sample():shape(), p:sample(0):shape() })
       close({ p.mean, p.stddev }, { samples:mean({ 1, 2 }), samples:std({ 1, 2 }) }, 0.02)

@@ -92,54 +92,52 @@ static void copy_rows(const block *part, char *to, int64_t to_width, const char 
         memcpy(to + row * to_width * bytes, from + row * from_width * bytes, (size_t)bytes);
 }
 
-/* Writes to a plane the sum of a gate's inputs and products, and gives the plane. */
-static char *gate_sum(const block *part, char *out, const char *products, int64_t gate) {
+/* Gives each gate the sum of its input and its product. A GRU's last gate gets only its product. */
+static void sum_gates(const block *part, char *sums) {
     const job *work = part->work;
-    const char *inputs = rows_of(part, &work->inputs, part->step, work->gates);
-    for (int64_t row = 0, bytes = part->row_bytes; row < part->rows; row++) {
-        int64_t at = (row * work->gates + gate) * bytes;
-        work->loops[POINTWISE_add](out + row * bytes, (const void *[]){inputs + at, products + at},
-                                   &work->alpha, work->size);
+    const char *inputs = rows_of(part, &work->inputs, part->step, work->gates), *bias = work->bias.data;
+    int64_t bytes = part->row_bytes, whole = work->gates == 3 ? NEW : work->gates;
+    for (int64_t row = 0, at = 0; row < part->rows; row++, at += work->gates * bytes) {
+        work->loops[POINTWISE_add](sums + at, (const void *[]){inputs + at, bias}, &work->alpha,
+                                   whole * work->size);
+        memcpy(sums + at + whole * bytes, bias + whole * bytes, (size_t)((work->gates - whole) * bytes));
     }
-    return out;
+    multiply(part, sums, previous_h(part), 1, true);
 }
 
-static void activate(const block *part, int op, const char *products, int64_t gate) {
-    run(part, op, plane(part, gate), gate_sum(part, plane(part, gate), products, gate), NULL);
+static void activate(const block *part, int op, const char *sums, int64_t gate) {
+    copy_rows(part, plane(part, gate), 1, sums + gate * part->row_bytes, part->work->gates);
+    run(part, op, plane(part, gate), plane(part, gate), NULL);
 }
 
-static void lstm_step(const block *part, const char *products, char *h) {
+static void lstm_step(const block *part, const char *sums, char *h) {
     for (int gate = INPUT; gate <= OUTPUT; gate++)
-        activate(part, gate == CANDIDATE ? POINTWISE_tanh : POINTWISE_sigmoid, products, gate);
+        activate(part, gate == CANDIDATE ? POINTWISE_tanh : POINTWISE_sigmoid, sums, gate);
     char *c = RUN(mul, plane(part, MEMORY), plane(part, FORGET), previous_c(part));
     RUN(add, c, c, RUN(mul, h, plane(part, INPUT), plane(part, CANDIDATE)));
     RUN(mul, h, plane(part, OUTPUT), RUN(tanh, h, c, NULL));
 }
 
-static void gru_step(const block *part, const char *products, char *h) {
+static void gru_step(const block *part, const char *sums, char *h) {
     char *n = plane(part, NEW);
-    activate(part, POINTWISE_sigmoid, products, RESET);
-    activate(part, POINTWISE_sigmoid, products, UPDATE);
-    copy_rows(part, plane(part, PRODUCT), 1, products + NEW * part->row_bytes, 3);
+    activate(part, POINTWISE_sigmoid, sums, RESET);
+    activate(part, POINTWISE_sigmoid, sums, UPDATE);
+    copy_rows(part, plane(part, PRODUCT), 1, sums + NEW * part->row_bytes, 3);
     copy_rows(part, n, 1, rows_of(part, &part->work->inputs, part->step, 3) + NEW * part->row_bytes, 3);
     RUN(tanh, n, RUN(add, n, n, RUN(mul, h, plane(part, RESET), plane(part, PRODUCT))), NULL);
     RUN(add, h, n, RUN(mul, h, plane(part, UPDATE), RUN(sub, h, previous_h(part), n)));
 }
 
-static void run_forward(const void *data, int64_t index, void *products) {
+static void run_forward(const void *data, int64_t index, void *sums) {
     const job *work = data;
     block part = block_of(work, index);
-    int64_t bytes = work->gates * part.row_bytes;
     for (; part.step < work->steps; part.step++) {
         char *h = rows_of(&part, &work->output, part.step, 1);
-        for (int64_t row = 0; row < part.rows; row++)
-            memcpy((char *)products + row * bytes, work->bias.data, (size_t)bytes);
-        multiply(&part, products, previous_h(&part), 1, true);
+        sum_gates(&part, sums);
         if (work->gates == 1)
-            run(&part, work->is_relu ? POINTWISE_relu : POINTWISE_tanh, h, gate_sum(&part, h, products, 0),
-                NULL);
+            run(&part, work->is_relu ? POINTWISE_relu : POINTWISE_tanh, h, sums, NULL);
         else
-            (work->gates == 4 ? lstm_step : gru_step)(&part, products, h);
+            (work->gates == 4 ? lstm_step : gru_step)(&part, sums, h);
     }
     if (work->gates == 4)
         copy_rows(&part, rows_of(&part, &work->memory, 0, 1), 1, previous_c(&part), 1);

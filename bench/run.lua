@@ -45,6 +45,19 @@ compare.table({
 })
 
 compare.table({
+  title = "Recurrent layers: forward and backward, on one thread",
+  threads = { 1 },
+  rounds = 5,
+  checks_notes = true,
+  rows = {
+    { title = "An LSTM of 128, 100 steps, batch 32", work = "recurrent layer LSTM 100 32 128", target = 1 },
+    { title = "The same, batch 1", work = "recurrent layer LSTM 100 1 128", target = 2 },
+    { title = "A GRU of 128, 100 steps, batch 32", work = "recurrent layer GRU 100 32 128" },
+    { title = "The PPO example's update", work = "recurrent ppo", target = 3 },
+  },
+})
+
+compare.table({
   title = "Gradients: peak memory in tensors",
   threads = { 1 },
   rounds = 1,

@@ -34,7 +34,9 @@ local tensor = require("moth.internal.tensor")
 ---@field hessian fun(fn: function): function
 ---@field checkpoint fun(fn: function|table, ...: any): ...
 ---@field vmap fun(fn: function, in_dims: moth.Dims?, out_dims: moth.Dims?): function
+---@field data moth.data
 ---@field distributed moth.distributed
+---@field distributions moth.distributions
 ---@field reload function
 ---@field meter fun(): moth.Meter
 ---@field sandbox fun(): moth.Sandbox
@@ -78,7 +80,9 @@ local LOADED_ON_USE = {
   cuda = "moth.cuda",
   save_loops = "moth.graph.loops",
   wait_for_loops = "moth.graph.loops",
+  data = "moth.data",
   distributed = "moth.distributed",
+  distributions = "moth.distributions",
   dynamic = "moth.graph.dynamic",
   grad = "moth.wrappers.autograd.reverse",
   graph = "moth.graph",

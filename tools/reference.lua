@@ -16,6 +16,8 @@ local TITLES = {
   index = "Indexing",
   linalg = "Linear algebra",
   networks = "Networks",
+  losses = "Losses",
+  recurrence = "Recurrence",
   backward = "Backward ops",
   sparse = "Sparse tensors",
 }
@@ -39,6 +41,9 @@ says how to pass arguments, and [Libraries](libraries.md#schemas) how to read a 
 | In place | The form that writes its result into the first argument |
 | Kind | A **primitive** has a kernel, a **composite** is made of other ops, and a **fused** op is both |
 | Gradient | Whether autograd differentiates it |
+
+A primitive that is marked **host** has no CUDA kernel, so on a GPU it
+[runs through the host](cuda.md#ops-without-a-kernel).
 ]]
 
 local ENDING = [[
@@ -75,8 +80,19 @@ local function tags_of(op)
   return table.concat(names, " ")
 end
 
+local SOURCES = assert(io.popen("cat backends/cuda/*/*.cu src/ops/*.c")):read("*a")
+
+--- Whether only the CPU has a kernel for a primitive. The sources tell, since CUDA may not be built here.
+local function needs_host(op)
+  if op.tags.pointwise or not op:dump():find("\n  cpu +kernel +backends/") then return false end
+  for _, row in ipairs({ 'KERNEL("%s",', '{"%s",', 'PORTABLE_OP("%s(' }) do
+    if SOURCES:find(row:format(op.name), 1, true) then return false end
+  end
+  return true
+end
+
 local function kind_of(op)
-  if not op.tags.composite then return "primitive" end
+  if not op.tags.composite then return needs_host(op) and "primitive, host" or "primitive" end
   local registered = op:dump():match(op.schema:gsub("%p", "%%%0") .. "(.-)\n  %(any%)")
   return registered:find("\n  cpu ") and "fused" or "composite"
 end

@@ -279,7 +279,7 @@ local function try_with_list(id, forwarding, a, list, c, d)
   if type(list) ~= "table" or getmetatable(list) then return nil end
   local p, q, r, s, t, u = list[1], list[2], list[3], list[4], list[5], list[6]
   local count = u and 6 or t and 5 or s and 4 or r and 3 or q and 2 or p and 1 or 0 -- a constant, unlike #list
-  if list[count + 1] ~= nil then return nil end
+  if list[count + 1] ~= nil or count == 0 and not forwarding then return nil end -- it may be the named arguments
   quick_list(state, count, as_item(p), as_item(q), as_item(r), as_item(s), as_item(t), as_item(u))
   local result, scripted = try_quick(id, forwarding and BOXED + LIST or LIST, a, nil, c, d)
   if not scripted then return result end
@@ -432,7 +432,8 @@ function dispatch.entry(set, fixed)
   if fixed and not set[2] and op.is_plain and op.arg_count == C.QUICK_ARGS + 1 then
     return longer_entry(op.id, general_entry(set))
   end
-  if not (fixed and op.result_count == 1 and op.arg_count <= C.QUICK_ARGS) then return general_entry(set) end
+  local has_one_result = op.result_count == 1 and set[#set].result_count == 1
+  if not (fixed and has_one_result and op.arg_count <= C.QUICK_ARGS) then return general_entry(set) end
   local slow = set[2] and general_entry(set) or (op.is_sized and sized_entry or small_entry)(op.id)
   op.is_quick, op.takes_sizes = op.is_plain, op.is_sized
   return op.is_quick and quick_entry(op.id, slow, not set[2]) or slow

@@ -20,7 +20,13 @@ end
 --- Each of these modules returns the value of its field, or a table that has it under the same name.
 local LOADED_ON_USE = {
   init = "moth.nn.initializers",
+  GRU = "moth.nn.recurrent",
+  GRUCell = "moth.nn.recurrent",
+  LSTM = "moth.nn.recurrent",
+  LSTMCell = "moth.nn.recurrent",
   MultiheadAttention = "moth.nn.attention",
+  RNN = "moth.nn.recurrent",
+  RNNCell = "moth.nn.recurrent",
   TransformerDecoder = "moth.nn.transformer",
   TransformerDecoderLayer = "moth.nn.transformer",
   TransformerEncoder = "moth.nn.transformer",

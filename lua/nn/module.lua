@@ -110,6 +110,17 @@ function Module:named_buffers(options) return named(all_tensors(self, "named_buf
 ---@return fun(): string, moth.nn.Module
 function Module:named_modules() return named(tree.modules(self, "named_modules")) end
 
+--- Calls `fn` on each module below this one, and then on this one. A module comes after its children.
+---@param fn fun(module: moth.nn.Module)
+---@return self
+function Module:apply(fn)
+  tree.modules(self, "apply") -- refuses a cycle
+  errors.check(errors.is_callable(fn), "apply", "the argument", "a function", fn)
+  tree.each_child(self, function(_, child) child:apply(fn) end)
+  fn(self)
+  return self
+end
+
 --- Sets `training`, and calls `train` of each child.
 ---@param mode boolean?
 ---@return self

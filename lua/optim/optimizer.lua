@@ -15,6 +15,7 @@ local tensor = require("moth.internal.tensor")
 ---@field defaults table<string, number|boolean|number[]>
 ---@field check fun(options: table): string? what is wrong with the options, if their types are right
 ---@field buffers string[] the tensors in a parameter's state, each shaped like it and of at least 32 bits
+---@field optional table<string, true>? the buffers, never the first, that only some options need
 ---@field mend (fun(options: table, state: table))? repairs a state that was saved in float16
 ---@field counts_steps boolean? the state also has the number `step`
 ---@field update fun(options: table, parameter: moth.Tensor, grad: moth.Tensor, state: table)
@@ -71,7 +72,7 @@ local function follow(state, buffers, parameter)
   state.master = master and (master:device() == device and master or master:to(device):keep())
   if not first or (first:device() == device and first:dtype() == dtype) then return end
   for i = #buffers, 1, -1 do
-    state[buffers[i]] = state[buffers[i]]:to(device, dtype):keep()
+    state[buffers[i]] = state[buffers[i]] and state[buffers[i]]:to(device, dtype):keep()
   end
 end
 

@@ -64,7 +64,8 @@ local function read_options(rule, tensors, mismatches, prefix, inherited)
   return options
 end
 
---- A parameter has no state before its first step, and all of it afterwards. Only a master copy is always optional.
+--- A parameter has no state before its first step, and all of it afterwards. Only a master copy, and the buffers
+--- that the rule says are optional, may be absent.
 ---@param rule moth.optim.Rule
 ---@param options table those of its group
 ---@param tensors table<string, moth.Tensor>
@@ -77,7 +78,11 @@ local function read_state(rule, options, tensors, mismatches, prefix, parameter)
   for _, name in ipairs(rule.buffers) do
     started = started or tensors[prefix .. name] ~= nil
   end
-  local names = started and { unpack(rule.buffers) } or {}
+  local names = {}
+  for _, name in ipairs(started and rule.buffers or {}) do
+    local is_absent = rule.optional and rule.optional[name] and tensors[prefix .. name] == nil
+    names[#names + 1] = not is_absent and name or nil
+  end
   names[#names + 1] = tensors[prefix .. "master"] ~= nil and "master" or nil
   local is_whole, has_float16 = true, false
   for _, name in ipairs(names) do

@@ -21,15 +21,15 @@ end
 
 local FUNCTIONS = set_of([[
   clock compile generator grad hessian is_grad_enabled is_tensor jacfwd jacrev jvp map memory value_and_grad vjp vmap]])
-local NN = set_of("Buffer Parameter functional_call isinstance")
-local OPTIM = set_of("Adam AdamW SGD clip_grad_norm_ clip_grad_value_")
+local NN = set_of("Buffer Parameter functional_call init isinstance")
+local OPTIM = set_of("Adam AdamW RMSprop SGD clip_grad_norm_ clip_grad_value_")
 local TENSOR = set_of([[
   backward device dtype element_size free get grad is_contiguous is_floating_point keep layout ndim numel requires_grad
   requires_grad_ set shape shares_storage size strides version
   align_as align_to names refine_names rename unflatten  lengths offsets to_padded  eval]])
 local MODULE = set_of([[
-  append buffers eval extra_repr forward init load_state_dict modules named_buffers named_modules named_parameters
-  parameters requires_grad_ state_dict to train zero_grad]])
+  append apply buffers eval extra_repr forward init items load_state_dict modules named_buffers named_modules
+  named_parameters parameters requires_grad_ state_dict to train zero_grad]])
 local OPTIMIZER = set_of("add_param_group load_state_dict state_dict step zero_grad")
 local GENERATOR = set_of("get_state initial_seed manual_seed set_state")
 local CALL = set_of("arg decompose error forward infer source tensors")
@@ -110,6 +110,9 @@ end
 ---@return boolean?
 local function is_of_own_wrapper(self, t) return rawget(t, "_handlers") and self._own[t._handlers.key] end
 
+--- Whether a mod's key into a tensor may be a list or another tensor.
+local function is_index(key) return type(key) == "table" or type(key) == "userdata" end
+
 ---@type moth.sandbox.Kind
 local Tensor = {
   name = "tensor",
@@ -120,10 +123,12 @@ local Tensor = {
       if own == nil then own = t._handlers.methods[key] end
       if own ~= nil then return self:give(own) end
     end
+    if is_index(key) then return self:give(t[self:take(key)]) end
     local name = (type(key) == "number" or TENSOR[key]) and key or op_named(key)
     return name and self:give(t[name])
   end,
   set = function(self, t, key, value)
+    if is_index(key) then return store(self, t, self:take(key), value) end
     local is_field = is_public(key) and is_of_own_wrapper(self, t)
     if is_field then check_member(key) end
     return (type(key) == "number" or key == "grad" or is_field) and store(self, t, key, value)
@@ -316,7 +321,7 @@ return function()
   for name in entries(FUNCTIONS) do
     shown[name] = function(...) return moth[name](...) end -- some load on first use
   end
-  for name, value in entries(nn) do
+  for name, value in entries(getmetatable(nn).whole()) do
     shown.nn[name] = (NN[name] or is_class(value)) and value or nil
   end
   for name in entries(OPTIM) do

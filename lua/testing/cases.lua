@@ -17,7 +17,20 @@ local tree = require("moth.internal.tree")
 jit.off(true, true)
 
 local cases = {
-  FAMILIES = { "make", "random", "pointwise", "reduce", "view", "copy", "index", "linalg", "networks", "backward" },
+  FAMILIES = {
+    "make",
+    "random",
+    "pointwise",
+    "reduce",
+    "view",
+    "copy",
+    "index",
+    "linalg",
+    "networks",
+    "losses",
+    "recurrence",
+    "backward",
+  },
   --- The groups of each op.
   groups = {},
 }
@@ -148,8 +161,8 @@ function Case:run(tensors, device)
   args[count] = next(named) and named or args[count]
   moth.seed(self.seed + 1)
   local values, results = { moth[self.name](unpack(args, 1, count)) }, {}
-  for i, declared in ipairs(self.op.returns) do
-    local value = values[i]
+  for i = 1, math.max(#values, #self.op.returns) do -- another overload may have more results
+    local value, declared = values[i], self.op.returns[i] or self.op.returns[1]
     if not declared.holds_tensors then value = moth.tensor(value, { dtype = "float64", device = device }) end
     for _, t in ipairs(declared.list and value or { value }) do
       results[#results + 1] = t

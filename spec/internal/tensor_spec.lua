@@ -207,7 +207,7 @@ describe("an error", function()
     { "_ = x[0]", "select", "start at 1" },
     { "_ = x[3]", "select", "3", "range" },
     { "_ = x[1.5]", "select", "1.5" },
-    { "_ = x[x]", "index", "tensor" },
+    { "_ = x[x]", "index", "int64" },
     { "_ = T(1)[1]", "select" },
     { "x[1] = nil", "nil" },
     { "x[1] = { 1, 2 }", "2", "3" },

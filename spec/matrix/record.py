@@ -10,6 +10,7 @@ from translations import TRANSLATED, from_zero
 
 # The result of each op that holds indices.
 INDEX_RESULT = {"argmax": 0, "argmin": 0, "argsort": 0, "nonzero": 0, "max": 1, "min": 1, "sort": 1, "topk": 1}
+INDEX_RESULT |= {"cummax": 1, "cummin": 1, "median": 1, "searchsorted": 0}
 
 
 # PyTorch lacks some ops in some dtypes. They are then computed in a wider one, and rounded.

@@ -148,6 +148,20 @@ def conv2d_backward_weight(grad, x, size, stride=1, padding=0, dilation=1, group
     return torch.nn.grad.conv2d_weight(x, shape, grad, stride, padding, dilation, groups)
 
 
+def nll_loss(x, target, weight=None, ignore_index=-100, reduction="mean"):
+    return F.nll_loss(x, target, weight, ignore_index=from_zero(ignore_index), reduction=reduction)
+
+
+def quantile(x, q, *args, **named):
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return torch.quantile(x.to(wide), q.to(wide) if torch.is_tensor(q) else q, *args, **named).to(x.dtype)
+
+
+def unique(x, sorted=True, return_inverse=False, return_counts=False, dim=None):
+    values, inverse, counts = torch.unique(x, sorted, True, True, dim)
+    return [values] + [inverse + 1] * return_inverse + [counts] * return_counts
+
+
 TRANSLATED = {
     "tensor": lambda data, dtype=None: torch.tensor(data, dtype=dtype or dtype_of(data)),
     "full": lambda shape, value, dtype=None: torch.full(shape, value, dtype=dtype or dtype_of(value)),
@@ -160,6 +174,11 @@ TRANSLATED = {
     "index_put": index_put,
     "scatter_add": from_start(scatter_add),
     **{name: from_start(getattr(torch, name)) for name in ("gather", "scatter", "index_select", "index_add")},
+    "nll_loss": nll_loss,
+    "quantile": quantile,
+    "unique": unique,
+    "unfold": torch.Tensor.unfold,
+    "tensordot": lambda a, b, dims=2: torch.tensordot(a, b, from_zero(dims) if isinstance(dims, list) else dims),
     "linear": linear,
     "one_hot": lambda x, *args: F.one_hot(x.long(), *args),
     "gelu_backward": lambda grad, x, **named: torch.ops.aten.gelu_backward(grad.expand_as(x), x, **named),

@@ -387,3 +387,12 @@ describe("a module's state", function()
     raises(function() net:load_state_dict(state, { assign = true }) end, "scale must be a float, got int64")
   end)
 end)
+
+describe("apply", function()
+  it("visits each module after its children, and returns the module", function()
+    local model, seen = nn.Sequential(nn.Sequential(nn.ReLU(), nn.Tanh()), nn.GELU()), {}
+    assert(rawequal(model, model:apply(function(module) seen[#seen + 1] = module._name end)))
+    assert.same({ "ReLU", "Tanh", "Sequential", "GELU", "Sequential" }, seen)
+    raises(function() model:apply() end, "apply: the argument must be a function")
+  end)
+end)

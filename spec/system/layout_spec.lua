@@ -24,7 +24,8 @@ local MAY_USE = {
   ["lua/graph"] = "lua/init.lua lua/internal lua/io lua/wrappers/autograd",
   ["lua/io"] = "lua/init.lua lua/internal lua/graph/native_graph.lua lua/graph/saved.lua",
   ["lua/nn"] = "lua/init.lua lua/internal lua/wrappers/autograd/master_copy.lua",
-  ["lua/optim"] = "lua/init.lua lua/internal lua/nn/mismatches.lua lua/wrappers/autograd/master_copy.lua",
+  ["lua/optim"] = "lua/init.lua lua/internal lua/nn/layer.lua lua/nn/mismatches.lua "
+    .. "lua/wrappers/autograd/master_copy.lua",
   ["lua/distributed"] = "lua/init.lua lua/internal lua/io lua/nn",
   ["lua/sandbox"] = "lua/init.lua lua/internal lua/nn lua/optim",
   ["lua/testing"] = "lua/init.lua lua/internal lua/wrappers",

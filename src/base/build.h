@@ -43,6 +43,13 @@ enum { HAS_GRAPHS = 0 };
 enum { HAS_GRAPHS = 1 };
 #endif
 
+/* A build without CUDA runs no op through the host. */
+#ifdef BUILD_WITHOUT_cuda
+enum { HAS_CUDA = 0 };
+#else
+enum { HAS_CUDA = 1 };
+#endif
+
 /* A build with only the core's scripts has no autograd. */
 #ifdef BUILD_LEFT_OUT_MODULES
 enum { HAS_AUTOGRAD = 0 };

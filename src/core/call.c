@@ -95,7 +95,7 @@ moth_status call_temporary_view(moth_call *call, const moth_tensor *base, const 
 
 moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **result) {
     const running_call *outer = running(call);
-    if (!call_has_kernel(outer->backend, op))
+    if (!call_has_kernel(outer->backend, op) && !call_may_use_host(outer->backend, op))
         return moth_fail(call, "it needs %s, for which the backend '%s' has no kernel", op->name,
                          outer->backend->options.name);
     temporary *holder = add_temporary(call, 0);

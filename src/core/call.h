@@ -4,6 +4,7 @@
 #define MOTH_CALL_H
 
 #include "arguments.h"
+#include "base/build.h"
 #include "implementation.h"
 #include "tensor.h"
 
@@ -41,6 +42,15 @@ static inline bool call_has_kernel(const moth_backend *backend, const moth_op *o
     return kernel_find(backend, op) ||
            (!backend->layout && (backend->options.shapes_only ? op->rule : op->portable));
 }
+
+/* Whether a built-in GPU backend that has no kernel for an op may borrow the CPU's, by run_through_host. */
+static inline bool call_may_use_host(const moth_backend *backend, const moth_op *op) {
+    return HAS_CUDA && op->builtin && backend->builtin && backend->device.driver &&
+           kernel_find(device_default()->backend, op);
+}
+
+/* The kernel of such a call. It is in src/ops, with the portable kernels. */
+moth_status run_through_host(moth_call *call);
 
 /* Runs the kernel, after the shape rule if there is one. */
 moth_status call_run_kernel(moth_call *call);

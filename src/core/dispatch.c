@@ -136,7 +136,8 @@ bool dispatch_choose_composite(const moth_context *context, const moth_op *op, c
     return scripted || chosen->handler;
 }
 
-/* Whether a key without a Lua handler or fallback handles the op: natively, or by decomposing it. */
+/* Whether a key without a Lua handler or fallback handles the op: natively, by decomposing it, or else
+ * through the host. */
 __attribute__((noinline)) static bool key_handles_natively(const moth_context *context, const moth_op *op,
                                                            const key *candidate, choice *chosen) {
     const moth_backend *backend = candidate->backend;
@@ -150,7 +151,10 @@ __attribute__((noinline)) static bool key_handles_natively(const moth_context *c
         if ((chosen->handler = found ? found : implementation_find(&symbol_of_fallbacks, owner)))
             return chosen->handler->function;
     }
-    return dispatch_choose_composite(context, op, chosen);
+    if (dispatch_choose_composite(context, op, chosen))
+        return true;
+    chosen->route = ROUTE_NATIVE;
+    return backend && call_may_use_host(backend, op);
 }
 
 /* Whether `candidate` handles the op, and if so by which route. A fallthrough also skips the composite. */

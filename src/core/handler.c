@@ -92,6 +92,8 @@ __attribute__((noinline)) moth_status handler_run_kernel(moth_call *call) {
     } while (kernel && !implementation_enter(kernel));
     if (!kernel && call->op->portable)
         return call->op->portable(call);
+    if (!kernel && call_may_use_host(backend, call->op))
+        return run_through_host(call);
     if (!kernel)
         return moth_fail(call, "the backend '%s' has no kernel for it", backend->options.name);
     moth_status status = running(call)->chosen ? apply(kernel, call) : apply_without_scripts(kernel, call);

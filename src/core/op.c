@@ -213,9 +213,9 @@ static moth_status derive_inplace(moth_context *context, const moth_op *function
 }
 
 moth_status op_table_load(moth_context *context) {
-    static const op_row *const families[] = {make_ops,   pointwise_ops, reduce_ops, view_ops,      copy_ops,
-                                             index_ops,  linalg_ops,    order_ops,  normalize_ops, loss_ops,
-                                             window_ops, attention_ops, sparse_ops};
+    static const op_row *const families[] = {
+        make_ops,  pointwise_ops, reduce_ops, view_ops,   copy_ops,      index_ops,      linalg_ops,
+        order_ops, normalize_ops, loss_ops,   window_ops, attention_ops, recurrence_ops, sparse_ops};
     for (size_t i = 0; i < sizeof families / sizeof(const op_row *); i++) {
         for (const op_row *row = families[i]; row->schema; row++) {
             moth_op *op;

@@ -81,7 +81,8 @@ typedef struct op_list {
 
 /* The op table, by family. Each ends with an empty row. */
 extern const op_row make_ops[], pointwise_ops[], reduce_ops[], view_ops[], copy_ops[], index_ops[],
-    linalg_ops[], order_ops[], normalize_ops[], loss_ops[], window_ops[], attention_ops[], sparse_ops[];
+    linalg_ops[], order_ops[], normalize_ops[], loss_ops[], window_ops[], attention_ops[], recurrence_ops[],
+    sparse_ops[];
 
 /* The ops that shape rules and portable kernels call. */
 extern const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_detach, *op_fill, *op_gather, *op_index,

@@ -2,6 +2,8 @@
 #include "core/exposure.h"
 #include "recorder_state.h"
 
+#include <string.h>
+
 /* An op is expanded if it has this many times the elements that it is computed from. */
 enum { EXPANSION = 8 };
 
@@ -95,6 +97,8 @@ static op_kind kind_of(const tape *recorded, int index, const nest_backend *back
     bool suits = op->tags & JOINS
                      ? is_wide_float(result->dtype) && own->access_count - 1 <= NEST_ARGS && result->ndim
                      : op_may_fuse(op) && !(op->tags & CHECKS_ELEMENTS);
+    if (op->tags & JOINS && own->args->kind == MOTH_KIND_TENSOR) /* pad, whose other modes are no joins */
+        suits &= strcmp(own->args[2].string, "constant") == 0;
     FOR_EACH_ACCESS(each, recorded, index) {
         suits &= !(op->in_place && tensors_clash(result, each->tensor));
         suits &= !(op->tags & JOINS) || (each->tensor->dtype == result->dtype && each->tensor->numel > 0 &&

@@ -110,6 +110,10 @@ static int implementations(lua_State *L) {
     if (backend && !lua_objlen(L, -1) && backend->loaded && call_has_kernel(backend, op)) {
         const implementation *kernel = kernel_find(backend, op);
         append_entry(L, "kernel", kernel ? kernel->source : op->source);
+    } else if (backend && !lua_objlen(L, -1) && with_fallbacks && call_may_use_host(backend, op) &&
+               !implementation_find(&symbol_of_fallbacks, backend) &&
+               !implementation_find(op->symbol, NULL)) {
+        append_entry(L, "fallback", kernel_find(device_default()->backend, op)->source);
     }
     if (of && with_fallbacks)
         append_implementations(L, &symbol_of_fallbacks, implementation_owner(of), "fallback");

@@ -40,9 +40,12 @@ closure = $(if $2,$(call closure,$1,$(filter-out $2 $3,$(sort $(call $1,$2))),$2
 
 # What it takes to make, move and read a tensor.
 BASE_OPS := empty zeros ones full tensor to clone contiguous copy_ fill_ select item totable
-# The ops that shape rules and native handlers call, which no mode sees.
+# The ops that shape rules and native handlers call, or whose loops a kernel runs, which no mode sees.
 INNER.index := nonzero
 INNER.index_put := index
+INNER.pad := index_select
+INNER.recurrence := mul relu sigmoid sub tanh
+INNER.recurrence_backward := mul relu_backward sigmoid_backward sub tanh tanh_backward
 INNER.scatter_add := gather
 INNER.to_sparse := sparse_coo
 INNER.sparse_coo = $(filter $(ALL_OPS),$(subst ",,$(shell grep -oh '"[a-z_]*"' backends/sparse/*.[ch])))

@@ -57,6 +57,8 @@ for _, name in ipairs(moth.list_ops()) do
   end
 end
 
+getmetatable(moth.nn).whole()
+add_fields("moth.nn.init.", moth.nn.init)
 for name in matches("cat lua/init.lua", '\n  ([%w_]+) = "moth%.') do
   if type(moth[name]) == "table" then add_fields("moth." .. name .. ".", moth[name]) end
 end
@@ -89,6 +91,7 @@ for class, object in pairs({
   add_methods(class, object)
 end
 add_fields("ModuleList:", moth.nn.ModuleList)
+add_fields("ModuleDict:", moth.nn.ModuleDict)
 for i = 1, debug.getinfo(moth.cuda.record_event, "u").nups do -- only a GPU makes an event
   local _, class = debug.getupvalue(moth.cuda.record_event, i)
   if type(class) == "table" and rawget(class, "__index") == class then add_methods("Event", class) end

@@ -105,7 +105,7 @@ local LOADED_ON_USE = {
 }
 setmetatable(moth, {
   __index = function(_, name)
-    if not LOADED_ON_USE[name] then return nil end
+    if not LOADED_ON_USE[name] then return library.namespaces.core[name] end
     local module = require(LOADED_ON_USE[name])
     moth[name] = type(module) == "table" and rawget(module, name) or module
     return moth[name]

@@ -4,6 +4,9 @@
 local composites = require("moth.internal.handler_tables").composites
 local entries = require("moth.internal.entries")
 local library = require("moth.internal.library")
+local methods = require("moth.internal.tensor").methods
+local native = require("moth.internal.native")
+local new_table = require("table.new")
 local ops = require("moth.internal.ops")
 
 jit.off(true, true)
@@ -32,7 +35,7 @@ jit.off(true, true)
 local INHERITED = { "named", "nested", "neutral", "flops", "lacks" }
 
 ---@type table<string, string>, table<string, table<string, moth.Builtin>>
-local family_of, loaded = {}, {}
+local family_of, loaded = new_table(0, 512), {}
 
 ---@param full_name string
 ---@return moth.Op
@@ -74,9 +77,65 @@ local function load_and_run(_, call)
   return (composites.by_op[call.op.id](nil, call))
 end
 
-for _, row in ipairs(require("moth.builtins.support.index")) do
-  local name, family, is_composite, schema, tags = unpack(row, 1, 5)
-  local op = schema and library.define_builtin(name .. schema, tags)
-  family_of[name] = family
-  if is_composite then library.set_builtin_composite(op or op_named(name), load_and_run, true) end
+local INDEX, STRIDE = require("moth.builtins.support.index"), 5
+
+--- An op that only the index has **waits** until it is first named: C knows it, but Lua has no table or function for it.
+--- These give the position in the index of a waiting name's first overload, and of a waiting id; and the reverse.
+---@type table<string|integer, integer>, table<integer, integer>
+local waiting, id_at = new_table(512, 256), new_table(0, 256)
+
+--- Makes the ops of a waiting name, or of the name that has a waiting id, known to Lua.
+---@param key string|integer
+local function admit(key)
+  local name = INDEX[waiting[key]]:match("^[^.]*")
+  local at = waiting[name]
+  waiting[name] = nil
+  while id_at[at] and INDEX[at]:match("^[^.]*") == name do
+    local op = native.op(id_at[at])
+    op.is_builtin, waiting[op.id] = true, nil
+    ops.add(op)
+    library.set_builtin_composite(op, load_and_run, true)
+    at = at + STRIDE
+  end
+  library.publish(ops.sets[name])
+end
+
+---@param names table
+---@param key any
+local function admitted(names, key)
+  if not waiting[key] or (type(key) == "number") ~= (names == ops.defined) then return nil end
+  admit(key)
+  return rawget(names, key)
+end
+
+if jit.opt then jit.on(admitted) end -- each miss among a tensor's methods comes here
+
+function ops.admit_all()
+  for at = 1, #INDEX, STRIDE do
+    if waiting[id_at[at]] then admit(id_at[at]) end
+  end
+end
+
+local TAGS, bits_of = native.tag_names(), {}
+for at = 1, #INDEX, STRIDE do
+  local name, is_composite, schema, tags = INDEX[at], INDEX[at + 2], INDEX[at + 3], INDEX[at + 4]
+  family_of[name] = INDEX[at + 1]
+  if schema and not bits_of[tags] then
+    bits_of[tags] = 0
+    for tag in tags:gmatch("%S+") do
+      bits_of[tags] = bits_of[tags] + TAGS[tag]
+    end
+  end
+  local base = schema and name:match("^[^.]*")
+  if schema and not ops.sets[base] then
+    id_at[at] = native.define(schema, bits_of[tags], true)
+    waiting[base], waiting[id_at[at]] = waiting[base] or at, at
+  elseif is_composite then
+    local op = schema and library.define_builtin(schema, bits_of[tags]) or op_named(name)
+    library.set_builtin_composite(op, load_and_run, true)
+  end
+end
+
+for _, names in ipairs({ ops.sets, ops.defined, library.namespaces.core, methods }) do
+  setmetatable(names, { __index = admitted })
 end

@@ -63,6 +63,8 @@ local function publish(set)
   namespace_named(namespace)[name] = set[1] and set.call
 end
 
+library.publish = publish
+
 --- Gives the module the functions of the built-in ops, once all of those are defined.
 ---@param moth table
 function library.publish_builtins(moth)
@@ -180,7 +182,7 @@ function Library:def(schema, options)
   schema = qualify(self, "def", schema)
   local bits = tag_bits(errors.options("def", options, { tags = "table" }).tags)
   check_free(schema)
-  local op = native.define(schema, bits)
+  local op = native.op(native.define(schema, bits))
   op.source = errors.position()
   library.admit(op)
   return register(self, function()
@@ -319,10 +321,10 @@ end
 
 --- Defines a built-in op that is not in C's op table.
 ---@param schema string
----@param tags table<string, boolean>?
+---@param tags integer their bits
 ---@return moth.Op
 function library.define_builtin(schema, tags)
-  local op = native.define(schema, tag_bits(tags))
+  local op = native.op(native.define(schema, tags))
   op.is_builtin = true
   ops.add(op)
   return op
@@ -339,7 +341,7 @@ function library.set_builtin_composite(op, fn, is_handler)
 end
 
 -- As in ops.lua, start-up is not worth compiling.
-for _, fn in ipairs({ publish, library.publish_builtins, library.publish_core, tag_bits, dispatch.entry }) do
+for _, fn in ipairs({ publish, library.publish_builtins, library.publish_core, dispatch.entry }) do
   jit.off(fn)
 end
 jit.off(library.define_builtin)

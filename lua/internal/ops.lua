@@ -73,10 +73,10 @@ Op.__index = Op
 
 local ops = {
   ---@type table<string, moth.OverloadSet>
-  sets = {},
+  sets = new_table(0, 512),
   --- The ops that exist now, by id. Some may not have their schema parsed yet.
   ---@type table<integer, moth.Op>
-  defined = {},
+  defined = new_table(1024, 0),
   --- Any op by its id, with its schema parsed.
   ---@type table<integer, moth.Op>
   by_id = native.calls,
@@ -88,6 +88,9 @@ local ops = {
   --- Loads a built-in op's entry. lua/builtins sets this, in a build that has it.
   ---@type (fun(op: moth.Op): moth.Builtin?)?
   load_entry = nil,
+  --- Completes `sets` and `defined`, which get most composites only as those are looked up; see lua/builtins.
+  ---@type function?
+  admit_all = nil,
   --- Revises what `infer` gives, while a trace has dynamic sizes.
   ---@type function?
   on_infer = nil,
@@ -184,6 +187,7 @@ end
 ---@return string[]
 function ops.list()
   native.catch_up()
+  if ops.admit_all then ops.admit_all() end
   local names = {}
   for name, set in entries(ops.sets) do
     if set[1] then names[#names + 1] = name end

@@ -22,6 +22,13 @@ local function pace(self, call)
   return call:forward()
 end
 
+---@param self moth.Mode
+---@param kernel moth.Kernel
+local function pace_kernel(self, kernel)
+  if type(kernel) ~= "table" or not rawget(kernel, "numbers") then moth.raise("on_kernel: it needs a kernel") end
+  pace(self, kernel)
+end
+
 --- `ms` is a field too, which a host may change between frames.
 ---@param options { ms: number? }?
 ---@return moth.Mode
@@ -29,5 +36,6 @@ return function(options)
   local ms = modes.check_options("budget", options, { ms = "number" }).ms or 2
   if ms < 0 or ms ~= ms then moth.raise("budget: ms must be a number from 0, got %s", ms) end
   local started = setmetatable({}, { __mode = "k" })
-  return moth.mode({ name = "budget", ms = ms, fallback = pace, on_kernel = pace, _started = started })
+  local budget = moth.mode({ name = "budget", ms = ms, fallback = pace, _started = started })
+  return (modes.add_methods(budget, { on_kernel = pace_kernel }))
 end

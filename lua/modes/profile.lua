@@ -151,9 +151,9 @@ local function lines_of(self, kernel)
   return file and ("%s:%d%s"):format(file, low, high > low and "-" .. high or "")
 end
 
----@param self moth.Profile
 ---@param kernel moth.Kernel
-local function measure_kernel(self, kernel)
+function Profile:on_kernel(kernel)
+  if type(kernel) ~= "table" or not rawget(kernel, "numbers") then moth.raise("on_kernel: it needs a kernel") end
   local ops, source = kernel.ops, self.by_line and lines_of(self, kernel) or nil
   local name = table.concat(ops, ", ", 1, math.min(#ops, NAMED_OPS))
   name = (ops[2] and "fused " or "") .. name .. (#ops > NAMED_OPS and " +" .. #ops - NAMED_OPS or "")
@@ -263,7 +263,6 @@ return function(options)
   local profile = moth.mode({
     name = "profile",
     fallback = measure,
-    on_kernel = measure_kernel,
     by_line = options.by_line,
     by_module = options.by_module,
     trace = options.trace,

@@ -66,7 +66,7 @@ local function read(t) t:detach():sum():item() end
 ---@param kind string
 ---@param t moth.Tensor
 local function add(self, name, kind, t)
-  if t:device() == "meta" then return end
+  if not moth.is_tensor(t) or t:device() == "meta" then return end
   if moth.is_tensor(t.inner) and not pcall(moth.scope, read, t) then return add(self, name, kind, t.inner) end
   local key = kind .. " " .. name
   if not self._tally_of[key] then
@@ -77,12 +77,11 @@ local function add(self, name, kind, t)
   moth.no_grad(moth.scope, add_elements, self._tally_of[key], t)
 end
 
----@param self moth.Stats
 ---@param path string
 ---@param module moth.nn.Module
 ---@return fun(gradient: moth.Tensor)
-local function on_module(self, path, module, ...)
-  local name = self._name_of(path, module)
+function Stats:on_module(path, module, ...)
+  local name = self._name_of(path, module) or moth.raise("on_module: it needs a path and a module")
   moth.map({ ... }, function(t) return t:is_floating_point() and add(self, name, "activation", t) end)
   return function(gradient) add(self, name, "gradient", gradient) end
 end
@@ -177,7 +176,7 @@ end
 ---@return moth.Stats
 return function(options)
   modes.check_options("stats", options, {})
-  local stats = moth.mode({ name = "stats", fallback = moth.fallthrough, on_module = on_module })
+  local stats = moth.mode({ name = "stats", fallback = moth.fallthrough })
   stats._name_of = modes.module_namer()
   modes.add_methods(stats, Stats):reset()
   return stats --[[@as moth.Stats]]

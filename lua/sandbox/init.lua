@@ -43,7 +43,7 @@ local function is_public(key) return type(key) == "number" or (type(key) == "str
 --- unless its entry names an op for it.
 ---@return string?
 local function op_named(name)
-  local set = type(name) == "string" and rawget(moth.ops.core, name) and ops.sets[name]
+  local set = type(name) == "string" and moth.ops.core[name] and ops.sets[name]
   local op = set and ops.by_id[set[1].id]
   if op and (op.tags.uninitialized or op.tags.side_effects) then return (op:rule("sandbox")) end
   return op and name or nil
@@ -85,7 +85,7 @@ end
 
 --- The host sizes its buffers by what methods such as `numel` return, so a wrapper's tensor may not have its own.
 local function check_member(name)
-  if tensor.methods[name] and not rawget(moth.ops.core, name) then
+  if tensor.methods[name] and not moth.ops.core[name] then
     errors.raise("sandbox: a mod cannot replace the method %s of a tensor", errors.show(name))
   end
 end

@@ -218,12 +218,20 @@ static int describe_op(lua_State *L) {
     return 1;
 }
 
-/* define(schema, tags) returns the new op's table. */
+/* define(schema, tags, is_composite) returns the new op's id. */
 static int define(lua_State *L) {
     bridge *self = bridge_of(L);
     moth_op *op;
     bridge_check(L, op_define(self->context, luaL_checkstring(L, 1), (unsigned)lua_tointeger(L, 2), &op));
-    push_op(L, op);
+    if (lua_toboolean(L, 3) && !handler_kinds_set(&self->context->composites, op->id, HANDLER_SCRIPT))
+        return BRIDGE_NO_MEMORY(L, self);
+    lua_pushinteger(L, op->id);
+    return 1;
+}
+
+/* op(id) returns a new table for the op. */
+static int op_table(lua_State *L) {
+    push_op(L, check_op(L, bridge_of(L), 1));
     return 1;
 }
 
@@ -246,6 +254,7 @@ const luaL_Reg definition_functions[] = {
     {"builtin_ops", builtin_ops},
     {"describe_op", describe_op},
     {"define", define},
+    {"op", op_table},
     {"undefine", undefine},
     {0},
 };

@@ -6,7 +6,7 @@ local raise = require("moth.internal.errors").raise
 
 jit.off(true, true)
 
-local _, HOST = native.backends()
+local TAGS, _, HOST = native.tag_names(), native.backends()
 
 local function from_table(data, dtype, device)
   local made = native.from_table(data, dtype)
@@ -25,8 +25,8 @@ local function to_table(x)
   return nested
 end
 
-library.define_builtin("tensor(Any data, *, dtype? dtype=None, device? device=None) -> Tensor", { factory = true })
-library.define_builtin("totable(Tensor x) -> Any", { data_dependent = true })
+library.define_builtin("tensor(Any data, *, dtype? dtype=None, device? device=None) -> Tensor", TAGS.factory)
+library.define_builtin("totable(Tensor x) -> Any", TAGS.data_dependent)
 
 local core = library.open("core", { fragment = true })
 handler_tables.each_backend(function(backend)

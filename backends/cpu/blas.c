@@ -1,5 +1,5 @@
-/* The library is opened by the first large product, because linking it would cost every program several
- * milliseconds at start-up and, with its pthread build, a set of idle threads. */
+/* The library is opened by the first large product or factorisation, because linking it would cost every
+ * program several milliseconds at start-up and, with its pthread build, a set of idle threads. */
 #include "blas.h"
 
 #include "base/os.h"
@@ -34,6 +34,7 @@ static struct {
     int (*omp_get_threads)(void);
     void (*omp_set_threads)(int);
     int build;
+    void *library;
 } blas;
 
 static os_mutex mutex = OS_MUTEX;
@@ -70,7 +71,7 @@ static void add_buffers(void) {
     buffers.count = count;
 }
 
-static void enter(void) {
+int blas_enter(void) {
     os_lock(&mutex);
     if (++buffers.callers > buffers.wanted)
         buffers.wanted = buffers.callers;
@@ -80,9 +81,16 @@ static void enter(void) {
         add_buffers();
     buffers.running++;
     os_unlock(&mutex);
+    if (blas.build != OPENMP_BUILD)
+        return 0;
+    int host_threads = blas.omp_get_threads(); /* the setting is this thread's, and the host gets it back */
+    blas.omp_set_threads(1);
+    return host_threads;
 }
 
-static void leave(void) {
+void blas_leave(int host_threads) {
+    if (blas.build == OPENMP_BUILD)
+        blas.omp_set_threads(host_threads);
     os_lock(&mutex);
     buffers.callers--;
     buffers.running--;
@@ -96,8 +104,10 @@ static void forget_callers(void) {
     buffers.callers = buffers.running = 0;
 }
 
+#define OWN_LOOPS "by Moth's own loops, as "
+
 static bool fail(const char *cause) {
-    snprintf(failure, sizeof failure, "by Moth's own loops, as OpenBLAS cannot be loaded: %s", cause);
+    snprintf(failure, sizeof failure, OWN_LOOPS "OpenBLAS cannot be loaded: %s", cause);
     return false;
 }
 
@@ -112,6 +122,7 @@ static bool start(void *library) {
         return fail(os_library_error());
     if (!FIND(take_buffer, "blas_memory_alloc") || !FIND(give_buffer, "blas_memory_free"))
         blas.take_buffer = NULL;
+    blas.library = library;
     blas.build = blas.get_parallel();
     if (blas.build == OPENMP_BUILD &&
         !(FIND(omp_get_threads, "omp_get_max_threads") && FIND(omp_set_threads, "omp_set_num_threads")))
@@ -171,22 +182,24 @@ const char *blas_describe(void) {
     return blas_is_usable() ? blas.get_config() : failure;
 }
 
+const char *blas_failure(void) {
+    return failure + sizeof OWN_LOOPS - 1;
+}
+
+bool blas_find(const char *name, void **function) {
+    *function = os_library_symbol(blas.library, name);
+    return *function;
+}
+
 void blas_multiply(moth_dtype dtype, matrix c, matrix a, matrix b, int m, int n, int k, bool accumulate) {
     bool a_as_is = a.column_stride == 1 && a.row_stride >= k,
          b_as_is = b.column_stride == 1 && b.row_stride >= n;
     int a_form = a_as_is ? AS_IS : TRANSPOSED, lda = (int)(a_as_is ? a.row_stride : a.column_stride);
     int b_form = b_as_is ? AS_IS : TRANSPOSED, ldb = (int)(b_as_is ? b.row_stride : b.column_stride);
-    int ldc = (int)c.row_stride, host_threads = 0;
-    enter();
-    if (blas.build == OPENMP_BUILD) { /* the setting is this thread's, and the host gets it back */
-        host_threads = blas.omp_get_threads();
-        blas.omp_set_threads(1);
-    }
+    int ldc = (int)c.row_stride, host_threads = blas_enter();
     if (dtype == MOTH_FLOAT32)
         blas.sgemm(ROW_MAJOR, a_form, b_form, m, n, k, 1, a.data, lda, b.data, ldb, accumulate, c.data, ldc);
     else
         blas.dgemm(ROW_MAJOR, a_form, b_form, m, n, k, 1, a.data, lda, b.data, ldb, accumulate, c.data, ldc);
-    if (blas.build == OPENMP_BUILD)
-        blas.omp_set_threads(host_threads);
-    leave();
+    blas_leave(host_threads);
 }

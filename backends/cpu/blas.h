@@ -1,4 +1,5 @@
-/* OpenBLAS, run on Moth's threads: each call of it is one tile of a product, on one thread. */
+/* OpenBLAS, run on Moth's threads: each call of it is one tile of a product, or one factorisation, on one
+ * thread. */
 #ifndef MOTH_BLAS_H
 #define MOTH_BLAS_H
 
@@ -26,5 +27,16 @@ bool blas_is_usable(void);
 void blas_multiply(moth_dtype dtype, matrix c, matrix a, matrix b, int m, int n, int k, bool accumulate);
 
 const char *blas_describe(void);
+
+/* Why the library is not usable. */
+const char *blas_failure(void);
+
+/* Looks up a further function of the library, which is usable. */
+bool blas_find(const char *name, void **function);
+
+/* Calls of such functions go between these two, which keep them on one thread and within OpenBLAS's buffers.
+ * The second takes what the first gave. */
+int blas_enter(void);
+void blas_leave(int host_threads);
 
 #endif

@@ -2,6 +2,7 @@
 local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
+local product_for = require("moth.builtins.support.product_for")
 local raise = require("moth.internal.errors").raise
 local size_math = require("moth.builtins.support.size_math")
 
@@ -29,22 +30,6 @@ end
 --- The gradient of a sparse matrix: the sum of the outer products of two stacks' rows.
 local function over_rows(left, right)
   return require("moth.wrappers.autograd.deferred_product")(rows(left):t(), rows(right):t())
-end
-
-local function is_sparse(x) return not x:is_contiguous() and x:layout() ~= "strided" end
-
---- `left:matmul(right)`, as the gradient of a factor of this shape that may have been broadcast. Where the products of
---- all its copies would be larger than the operands, they are added up within one product.
-local function product_for(shape, left, right)
-  local ndim, example = math.max(left:ndim(), right:ndim()), size_math.example
-  local rows_here, columns = example(left:size(-2)), example(right:size(-1))
-  local is_large = rows_here * columns > (rows_here + columns) * example(left:size(-1))
-  if ndim == 2 or #shape < 2 or not is_large or is_sparse(left) or is_sparse(right) then return left:matmul(right) end
-  local function batch_of(own) return ("abcdef"):sub(ndim - own + 1, ndim - 2) end
-  local kept = batch_of(#shape):gsub("().", function(dim) return rawequal(shape[dim], 1) and "" or nil end)
-  if #kept == ndim - 2 then return left:matmul(right) end
-  local equation = ("%sij,%sjk->%sik"):format(batch_of(left:ndim()), batch_of(right:ndim()), kept)
-  return moth.einsum(equation, left, right:to(left:dtype())):reshape(shape)
 end
 
 --- Up to this length, a batch of dot products is faster as a multiplication and a sum than as a batched matmul.
@@ -253,6 +238,6 @@ builtins["einsum.spread"] = {
   composite = einsum_spread,
 }
 
-common.compile(rows, as_matrix, is_sparse, product_for, builtins.matmul.vmap, builtins.linear.vmap)
+common.compile(rows, as_matrix, builtins.matmul.vmap, builtins.linear.vmap)
 
 return builtins

@@ -1,5 +1,9 @@
-/* Matrix products. */
+/* Matrix products, factorisations and the Fourier transform. */
 #include "rules.h"
+
+#include <string.h>
+
+/* ---- Products ---- */
 
 static moth_status check_factors(const moth_call *call, const moth_tensor *a, const moth_tensor *b) {
     if (a->ndim == 0 || b->ndim == 0)
@@ -48,8 +52,157 @@ static moth_status linear(moth_call *call) {
     return output_in_shape(call, &out);
 }
 
+/* ---- Factorisations ---- */
+
+static moth_status check_wide_float(const moth_call *call, moth_dtype dtype) {
+    if (dtype != MOTH_FLOAT32 && dtype != MOTH_FLOAT64)
+        return moth_fail(call, "needs float32 or float64, got %s; convert with :to()",
+                         moth_dtype_name(dtype));
+    return MOTH_OK;
+}
+
+/* Checks the first argument, and gives the sizes of its matrices. Without `columns` they must be square. */
+static moth_status check_matrices(const moth_call *call, int64_t *rows, int64_t *columns) {
+    const moth_tensor *a = call->args[0].tensor;
+    if (a->ndim < 2 || (!columns && a->shape[a->ndim - 2] != a->shape[a->ndim - 1]))
+        return moth_fail(call, "needs a %smatrix or a batch of them, got %s", columns ? "" : "square ",
+                         SHAPE_OF(a));
+    *rows = a->shape[a->ndim - 2];
+    *(columns ? columns : rows) = a->shape[a->ndim - 1];
+    return check_wide_float(call, a->dtype);
+}
+
+/* A result that has `ndim` dimensions of these sizes for each matrix of the first argument. */
+static moth_status output_each(moth_call *call, int index, int ndim, int64_t rows, int64_t columns) {
+    const moth_tensor *a = call->args[0].tensor;
+    layout out = tensor_layout(a);
+    out.shape[a->ndim - 2] = rows;
+    out.shape[a->ndim - 1] = columns;
+    return moth_call_output(call, index, a->dtype, a->ndim - 2 + ndim, out.shape);
+}
+
+/* A matrix for each one of the first argument or, if it is not wanted, an empty vector, as in PyTorch. */
+static moth_status output_factor(moth_call *call, int index, bool wanted, int64_t rows, int64_t columns) {
+    return wanted ? output_each(call, index, 2, rows, columns)
+                  : moth_call_output(call, index, call->args[0].tensor->dtype, 1, &(int64_t){0});
+}
+
+static moth_status output_solutions(moth_call *call, bool left, bool takes_vectors) {
+    const moth_tensor *a = call->args[0].tensor, *b = call->args[1].tensor;
+    int64_t n = 0;
+    MOTH_TRY(check_matrices(call, &n, NULL));
+    MOTH_TRY(check_same_dtype(call, a, b));
+    bool has_each = b->ndim == a->ndim - 1 && !memcmp(a->shape, b->shape, sizeof n * (size_t)b->ndim);
+    if (takes_vectors && (has_each || (b->ndim == 1 && b->shape[0] == n)))
+        return output_each(call, 0, 1, n, 0);
+    if (b->ndim < 2 || b->shape[b->ndim - 1 - left] != n)
+        return moth_fail(call, "A is %s, so B must be a matrix of %" PRId64 " %s, got %s", SHAPE_OF(a), n,
+                         left ? "rows" : "columns", SHAPE_OF(b));
+    layout out = {0};
+    MOTH_TRY(broadcast_with(call, &out, a->ndim - 2, a->shape));
+    MOTH_TRY(broadcast_with(call, &out, b->ndim - 2, b->shape));
+    out.shape[out.ndim++] = b->shape[b->ndim - 2];
+    out.shape[out.ndim++] = b->shape[b->ndim - 1];
+    return output_in_shape(call, &out);
+}
+
+static moth_status solve(moth_call *call) {
+    return output_solutions(call, call->args[2].boolean, true);
+}
+
+static moth_status solve_triangular(moth_call *call) {
+    return output_solutions(call, call->args[3].boolean, false);
+}
+
+static moth_status square_like(moth_call *call) {
+    MOTH_TRY(check_matrices(call, &(int64_t){0}, NULL));
+    return output_like(call, call->args[0].tensor);
+}
+
+static moth_status det(moth_call *call) {
+    MOTH_TRY(check_matrices(call, &(int64_t){0}, NULL));
+    return output_each(call, 0, 0, 0, 0);
+}
+
+static moth_status slogdet(moth_call *call) {
+    MOTH_TRY(det(call));
+    return output_each(call, 1, 0, 0, 0);
+}
+
+static moth_status qr(moth_call *call) {
+    const char *mode = call->args[1].string;
+    bool is_complete = strcmp(mode, "complete") == 0, has_q = strcmp(mode, "r") != 0;
+    if (has_q && !is_complete && strcmp(mode, "reduced") != 0)
+        return moth_fail(call, "mode must be \"reduced\", \"complete\" or \"r\", got \"%s\"", mode);
+    int64_t m = 0, n = 0;
+    MOTH_TRY(check_matrices(call, &m, &n));
+    int64_t k = is_complete || m < n ? m : n;
+    MOTH_TRY(output_factor(call, 0, has_q, m, k));
+    return output_each(call, 1, 2, k, n);
+}
+
+static moth_status eigh(moth_call *call) {
+    const char *half = call->args[1].string;
+    if (strcmp(half, "L") != 0 && strcmp(half, "U") != 0)
+        return moth_fail(call, "UPLO must be \"L\" or \"U\", got \"%s\"", half);
+    int64_t n = 0;
+    MOTH_TRY(check_matrices(call, &n, NULL));
+    MOTH_TRY(output_each(call, 0, 1, n, 0));
+    return output_factor(call, 1, call->args[2].boolean, n, n);
+}
+
+static moth_status svd(moth_call *call) {
+    bool is_full = call->args[1].boolean, has_vectors = call->args[2].boolean;
+    int64_t m = 0, n = 0;
+    MOTH_TRY(check_matrices(call, &m, &n));
+    int64_t k = m < n ? m : n;
+    MOTH_TRY(output_factor(call, 0, has_vectors, m, is_full ? m : k));
+    MOTH_TRY(output_each(call, 1, 1, k, 0));
+    return output_factor(call, 2, has_vectors, is_full ? n : k, n);
+}
+
+/* ---- The Fourier transform ---- */
+
+/* A complex tensor has a last dimension of 2, which `dim` does not count. `n` is the length of the signal. */
+static moth_status fourier(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    const char *kind = call->args[1].string;
+    int64_t n = call->args[3].integer;
+    bool from_real = strcmp(kind, "rfft") == 0, to_real = strcmp(kind, "irfft") == 0;
+    if (!from_real && !to_real && strcmp(kind, "fft") != 0 && strcmp(kind, "ifft") != 0)
+        return moth_fail(call, "kind must be \"fft\", \"ifft\", \"rfft\" or \"irfft\", got \"%s\"", kind);
+    MOTH_TRY(check_wide_float(call, x->dtype));
+    int ndim = x->ndim - !from_real, dim;
+    if (ndim < 1 || ndim == MOTH_MAX_DIMS || (!from_real && x->shape[ndim] != 2))
+        return moth_fail(call, "needs 1 to %d dimensions%s, got %s", MOTH_MAX_DIMS - 1,
+                         from_real ? "" : " and a last one of 2", SHAPE_OF(x));
+    MOTH_TRY(resolve_dim(call, call->args[2].integer, ndim, &dim));
+    if (n < 1 || x->shape[dim] != (to_real ? n / 2 + 1 : n))
+        return moth_fail(call, "%" PRId64 " points do not suit a signal of %" PRId64, x->shape[dim], n);
+    layout out = tensor_layout(x);
+    out.shape[dim] = from_real ? n / 2 + 1 : n;
+    out.shape[ndim] = 2;
+    out.ndim = ndim + !to_real;
+    return output_in_shape(call, &out);
+}
+
 const op_row linalg_ops[] = {
     OP("matmul(Tensor a, Tensor b) -> Tensor", CAST_LOW, matmul),
     OP("linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", CAST_LOW, linear),
+    OP("linalg_solve(Tensor A, Tensor B, *, bool left=True) -> Tensor", CAST_FLOAT32, solve),
+    OP("linalg_solve_triangular(Tensor A, Tensor B, *, bool upper, bool left=True, "
+       "bool unitriangular=False) -> Tensor",
+       CAST_FLOAT32, solve_triangular),
+    OP("linalg_adjugate(Tensor A) -> Tensor", CAST_FLOAT32, square_like),
+    OP("linalg_cholesky(Tensor A, *, bool upper=False) -> Tensor", CAST_FLOAT32, square_like),
+    OP("linalg_det(Tensor A) -> Tensor", CAST_FLOAT32, det),
+    OP("linalg_slogdet(Tensor A) -> (Tensor sign, Tensor logabsdet)", CAST_FLOAT32, slogdet),
+    OP("linalg_qr(Tensor A, str mode=\"reduced\") -> (Tensor Q, Tensor R)", CAST_FLOAT32, qr),
+    OP("linalg_eigh(Tensor A, str UPLO=\"L\", *, bool compute_v=True) -> (Tensor L, Tensor Q)", CAST_FLOAT32,
+       eigh),
+    OP("linalg_svd(Tensor A, bool full_matrices=True, *, bool compute_uv=True) -> "
+       "(Tensor U, Tensor S, Tensor Vh)",
+       CAST_FLOAT32, svd),
+    OP("fourier(Tensor x, str kind, dim dim, int n, float scale=1) -> Tensor", CAST_FLOAT32, fourier),
     {0},
 };

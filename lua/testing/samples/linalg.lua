@@ -4,6 +4,32 @@ local FLOATS, INF, NUMERIC, between, real = input.FLOATS, input.INF, input.NUMER
 
 local function positive(...) return between(0, 1, ...) end
 
+local WIDE_FLOATS = { "float32", "float64" }
+
+--- A batch of matrices that are far from singular, and whose singular values lie apart. A square one's triangles are
+--- each that of a positive definite matrix.
+local function regular(count, rows, columns)
+  local matrices = {}
+  for item = 1, count do
+    matrices[item] = {}
+    for i = 1, rows do
+      matrices[item][i] = {}
+      for j = 1, columns or rows do
+        matrices[item][i][j] = math.sin(item + 3 * i + 5 * j * j) / rows + (i == j and 1 + 2 * i / rows or 0)
+      end
+    end
+  end
+  local made = input.given(matrices)
+  made.text = ("regular(%s)"):format(input.show({ count, rows, columns }))
+  return made
+end
+
+--- For LAPACK, and for the threads.
+local function large_matrices(n)
+  local side = math.min(math.floor(math.sqrt(n)), 70)
+  return { { regular(2, side) }, { regular(math.min(math.floor(n / 9), 5000), 3) } }
+end
+
 return {
   {
     ops = "matmul",
@@ -82,4 +108,125 @@ return {
     { "ij,jk->ik", { real(2, 0), real(0, 2) } },
   },
   { ops = "einsum", dtypes = FLOATS, { "ii", { real(3, 3) } }, { "ijk->j", { real(2, 3, 2) } } },
+  {
+    ops = "linalg_solve",
+    dtypes = WIDE_FLOATS,
+    large = function(n)
+      local samples = large_matrices(n)
+      for _, sample in ipairs(samples) do
+        sample[2] = real(1, #sample[1].values[1], 20)
+      end
+      return samples
+    end,
+    { regular(2, 3), real(2, 3, 2) },
+    { regular(3, 3), real(3, 3) },
+    { regular(2, 5), real(5) },
+    { regular(1, 5), real(2, 1, 5, 2) },
+    { regular(2, 4), real(3, 4), left = false },
+    { regular(2, 5), real(2, 2, 5), left = false },
+    { real(2, 0, 0), real(2, 0, 3) },
+  },
+  {
+    ops = "linalg_solve_triangular",
+    dtypes = WIDE_FLOATS,
+    { regular(2, 3), real(2, 3, 2), upper = true },
+    { regular(2, 4), real(2, 4), upper = false, left = false, unitriangular = true },
+    { regular(1, 5), real(2, 5, 2), upper = false },
+    { regular(2, 5), real(1, 1, 5), upper = true, left = false, unitriangular = true },
+    { real(0, 3, 3), real(3, 1), upper = true },
+  },
+  {
+    ops = "linalg_inv linalg_det linalg_slogdet linalg_adjugate",
+    dtypes = WIDE_FLOATS,
+    { regular(2, 3) },
+    { regular(2, 1) },
+    { input.given({ { { 0, 1 }, { 1, 0.5 } } }) },
+    { regular(1, 4) },
+    { regular(1, 5) },
+    { real(2, 0, 0) },
+    { real(0, 5, 5) },
+  },
+  { ops = "linalg_trace", { real(3, 3) }, { real(2, 2, 3) }, { real(0, 2) } },
+  -- The gradient of an op that reads one triangle is that of a symmetric matrix.
+  {
+    ops = "linalg_cholesky",
+    dtypes = WIDE_FLOATS,
+    gradient = "rough",
+    large = large_matrices,
+    { regular(2, 3) },
+    { regular(2, 4), upper = true },
+    { regular(2, 5) },
+    { regular(1, 6), upper = true },
+    { real(0, 0) },
+  },
+  {
+    ops = "linalg_eigvalsh",
+    dtypes = WIDE_FLOATS,
+    gradient = "rough",
+    { regular(2, 3) },
+    { regular(2, 4), "U" },
+    { regular(1, 5), "U" },
+    { real(2, 0, 0) },
+  },
+  {
+    ops = "linalg_qr",
+    dtypes = WIDE_FLOATS,
+    large = large_matrices,
+    { regular(2, 4, 3) },
+    { regular(1, 2, 3), "complete" },
+    { regular(1, 5, 2), "r" },
+    { regular(1, 3, 5) },
+    { real(0, 3) },
+  },
+  -- The signs of the vectors are arbitrary, so spec/builtins/linalg_spec.lua has what they reconstruct.
+  {
+    ops = "linalg_eigh",
+    dtypes = WIDE_FLOATS,
+    gradient = "rough",
+    pytorch = false,
+    large = large_matrices,
+    { regular(2, 3) },
+    { regular(1, 5), "U" },
+    { regular(2, 2), compute_v = false },
+    { real(0, 3, 3) },
+  },
+  {
+    ops = "linalg_svd",
+    dtypes = WIDE_FLOATS,
+    pytorch = false,
+    { regular(2, 3) },
+    { regular(1, 4, 2), false },
+    { regular(1, 2, 3), full_matrices = false },
+    { regular(1, 2, 5), compute_uv = false },
+  },
+  {
+    ops = "linalg_svd",
+    dtypes = WIDE_FLOATS,
+    gradient = "rough",
+    pytorch = false,
+    large = large_matrices,
+    { real(0, 5) },
+  },
+  {
+    ops = "linalg_svdvals linalg_pinv",
+    dtypes = WIDE_FLOATS,
+    { regular(2, 3, 2) },
+    { regular(1, 2, 4) },
+    { regular(1, 5, 3) },
+    { real(2, 0, 3) },
+  },
+  {
+    ops = "linalg_pinv",
+    dtypes = WIDE_FLOATS,
+    gradient = "rough",
+    { regular(2, 3), 0.1 },
+    { input.given({ { { 2, 1 }, { 1, -3 } } }), hermitian = true, atol = 0.5, rtol = 0.1 },
+  },
+  {
+    ops = "linalg_lstsq",
+    dtypes = WIDE_FLOATS,
+    { regular(2, 4, 2), real(2, 4, 3) },
+    { regular(2, 5, 3), real(2, 5), 1e-3, driver = "gelsd" },
+    { regular(1, 2, 3), real(1, 2, 1), driver = "gels" },
+  },
 }

@@ -1,0 +1,26 @@
+# The Fourier transforms, $(BUILD)/libmoth_fft.so, where there is a C++ compiler and pocketfft's header. POCKETFFT names
+# that file, and POCKETFFT= leaves them out. Debian 12 has it in gemmi-dev.
+
+POCKETFFT ?= $(firstword $(wildcard $(addsuffix /pocketfft_hdronly.h,/usr/local/include /usr/include /usr/include/gemmi/third_party)))
+WANTS_FFT := $(filter all fourier,$(OPS) $(KEPT_OPS))
+FFT_LIBRARY := $(and $(WANTS_FFT),$(POCKETFFT),$(shell command -v $(firstword $(CXX))),$(BUILD)/libmoth_fft.so)
+FFT_LANGUAGE = -std=c++11 -Isrc -Ibackends -idirafter $(dir $(POCKETFFT)) -ffp-contract=off
+
+.PHONY: fft
+core: fft
+fft: $(FFT_LIBRARY)
+	@$(if $(FFT_LIBRARY),,$(if $(WANTS_FFT),echo "moth.fft is left out: it needs g++ and pocketfft, as in Debian's gemmi-dev."))
+
+tidy/backends/fft/%: EMULATED_LANGUAGE = $(FFT_LANGUAGE)
+
+# It takes no CFLAGS: with a sanitizer's, the templates would take minutes to compile.
+$(BUILD)/libmoth_fft.so: backends/fft/pocketfft.cpp backends/common/fourier.h
+	@mkdir -p $(@D)
+	@echo 'CXX $<'
+	@$(CXX) $(FFT_LANGUAGE) -Wall -Wextra -O3 $(CXXFLAGS) -fPIC -fvisibility=hidden -pthread -shared -s $(LDFLAGS) $< -o $@
+
+# A C test holds Moth itself, and so seeks the library in its own folder.
+programs: $(FFT_LIBRARY:$(BUILD)/%=$(BUILD)/tests/%)
+$(BUILD)/tests/libmoth_fft.so: $(BUILD)/libmoth_fft.so
+	@mkdir -p $(@D)
+	@ln -sf ../$(@F) $@

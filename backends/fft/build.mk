@@ -9,12 +9,12 @@ FFT_LANGUAGE = -std=c++11 -Isrc -Ibackends -idirafter $(dir $(POCKETFFT)) -ffp-c
 .PHONY: fft
 core: fft
 fft: $(FFT_LIBRARY)
-	@$(if $(FFT_LIBRARY),,$(if $(WANTS_FFT),echo "moth.fft is left out: it needs g++ and pocketfft, as in Debian's gemmi-dev."))
+	@$(if $(FFT_LIBRARY),,$(if $(WANTS_FFT),echo 'moth.fft is left out: it needs g++ and pocketfft (on Debian: gemmi-dev).'))
 
 tidy/backends/fft/%: EMULATED_LANGUAGE = $(FFT_LANGUAGE)
 
 # It takes no CFLAGS: with a sanitizer's, the templates would take minutes to compile.
-$(BUILD)/libmoth_fft.so: backends/fft/pocketfft.cpp backends/common/fourier.h
+$(BUILD)/libmoth_fft.so: backends/fft/pocketfft.cpp backends/common/fourier.h backends/fft/build.mk
 	@mkdir -p $(@D)
 	@echo 'CXX $<'
 	@$(CXX) $(FFT_LANGUAGE) -Wall -Wextra -O3 $(CXXFLAGS) -fPIC -fvisibility=hidden -pthread -shared -s $(LDFLAGS) $< -o $@

@@ -22,7 +22,7 @@ end
 
 --- The parts of a tensor or a number. A real one has no second.
 ---@return any real
----@return moth.Tensor? imaginary
+---@return any imaginary
 local function parts(z)
   if not Complex:is(z) then return z end
   return z.inner:select(-1, 1), z.inner:select(-1, 2)

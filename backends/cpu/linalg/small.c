@@ -55,17 +55,15 @@ ALWAYS_INLINE pair magnitude(pair x) {
 /* LU with partial pivoting. `swaps[r][i]` tells whether row r changed places with row i. Gives the sign of
  * that permutation. */
 ALWAYS_INLINE pair eliminate(int n, pair lu[][SMALL_SIDE], pair_bits swaps[][SMALL_SIDE]) {
-    const pair one = {1, 1};
-    pair_bits sign = (pair_bits)one;
+    pair_bits sign = (pair_bits)(pair){1, 1};
     UNROLLED for (int i = 0; i < n - 1; i++) {
         UNROLLED for (int r = i + 1; r < n; r++) {
             swaps[r][i] = magnitude(lu[r][i]) > magnitude(lu[i][i]);
             sign ^= swaps[r][i] & INT64_MIN;
             UNROLLED for (int j = i; j < n; j++) swap_where(swaps[r][i], &lu[r][j], &lu[i][j]);
         }
-        pair divisor = lu[i][i] + (pair)((lu[i][i] == 0) & (pair_bits)one);
         UNROLLED for (int r = i + 1; r < n; r++) {
-            lu[r][i] /= divisor;
+            lu[r][i] = (pair)((pair_bits)(lu[r][i] / lu[i][i]) & (lu[i][i] != 0));
             UNROLLED for (int j = i + 1; j < n; j++) lu[r][j] -= lu[r][i] * lu[i][j];
         }
     }
@@ -86,7 +84,8 @@ ALWAYS_INLINE void substitute(const problem *job, int n, pair lu[][SMALL_SIDE], 
     }
     UNROLLED for (int i = n - 1; i >= 0; i--) {
         UNROLLED for (int j = n - 1; j > i; j--) x[i] -= lu[i][j] * x[j];
-        x[i] /= lu[i][i];
+        /* A reciprocal need not wait for x, and float32 does not show its rounding. */
+        x[i] = job->dtype == MOTH_FLOAT32 ? x[i] * (1 / lu[i][i]) : x[i] / lu[i][i];
         set_number(job, first, i * width + column, x[i][0]);
         set_number(job, second, i * width + column, x[i][1]);
     }

@@ -169,6 +169,24 @@ compare.table({
 })
 
 compare.table({
+  title = "Linear algebra and FFTs in float32, on one thread",
+  threads = { 1 },
+  rounds = 3,
+  checks_notes = true,
+  rows = {
+    { title = "`solve`, 256², for a vector", work = "linalg solve 1 256 1", target = 0.9 },
+    { title = "`solve`, 256², for 256 columns", work = "linalg solve 1 256 256", target = 0.9 },
+    { title = "`solve`, 100,000 of 3x3", work = "linalg solve 100000 3 1", target = 5 },
+    { title = "`cholesky`, 256²", work = "linalg unary cholesky 1 256", target = 0.9 },
+    { title = "`eigh`, 256²", work = "linalg unary eigh 1 256", target = 0.9 },
+    { title = "`svd`, 256²", work = "linalg unary svd 1 256" },
+    { title = "`svd`, 10,000 of 3x3", work = "linalg unary svd 10000 3" },
+    { title = "`rfft`, 256 rows of 1,024", work = "linalg fourier rfft 256 1024", target = 0.5 },
+    { title = "`fft2`, 256²", work = "linalg fourier fft2 256 256" },
+  },
+})
+
+compare.table({
   title = "Distributed: an epoch on ranks of one thread",
   threads = { 1 },
   rounds = 2,

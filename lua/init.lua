@@ -14,6 +14,9 @@ local tensor = require("moth.internal.tensor")
 
 ---@class moth
 ---@field cuda moth.cuda
+---@field fft moth.fft
+---@field linalg table<string, function>
+---@field stft fun(x: moth.Tensor, n_fft: integer|table, ...: any): moth.Tensor
 ---@field nn moth.nn
 ---@field optim moth.optim
 ---@field compile fun(fn: function|table): function
@@ -72,7 +75,7 @@ local moth = {
   prepare_luajit = require("moth.internal.vm"),
 }
 
---- Each of these modules returns the value of its field, or a table that has it under the same name.
+--- Each of these modules returns the value of its field, or, if its name is another, a table that has the field.
 local LOADED_ON_USE = {
   checkpoint = "moth.wrappers.autograd.checkpoint",
   compile = "moth.graph.compile",
@@ -84,18 +87,21 @@ local LOADED_ON_USE = {
   distributed = "moth.distributed",
   distributions = "moth.distributions",
   dynamic = "moth.graph.dynamic",
+  fft = "moth.fft",
   grad = "moth.wrappers.autograd.reverse",
   graph = "moth.graph",
   hessian = "moth.wrappers.autograd.jacobians",
   jacfwd = "moth.wrappers.autograd.jacobians",
   jacrev = "moth.wrappers.autograd.jacobians",
   jvp = "moth.wrappers.autograd.jvp",
+  linalg = "moth.linalg",
   meter = "moth.internal.meter",
   nn = "moth.nn",
   optim = "moth.optim",
   reload = "moth.reload",
   sandbox = "moth.sandbox",
   scan = "moth.graph.scan",
+  stft = "moth.fft.stft",
   testing = "moth.testing",
   trace = "moth.graph.trace",
   tree = "moth.tree",
@@ -107,7 +113,7 @@ setmetatable(moth, {
   __index = function(_, name)
     if not LOADED_ON_USE[name] then return library.namespaces.core[name] end
     local module = require(LOADED_ON_USE[name])
-    moth[name] = type(module) == "table" and rawget(module, name) or module
+    moth[name] = LOADED_ON_USE[name] ~= "moth." .. name and type(module) == "table" and rawget(module, name) or module
     return moth[name]
   end,
 })

@@ -74,6 +74,9 @@ static int multiply_without_it(void) {
     assert_contains(last_line, openblas == MISSING ? "libopenblas.so.0: cannot open" : "cblas_sgemm");
     run(L, "return require('moth.internal.native').describe_backend('cpu')");
     assert_contains(lua_tostring(L, -1), "Moth's own loops");
+    run(L, "assert(moth.linalg.svdvals(moth.eye(4)):sum():item() == 4)\n"
+           "return select(2, pcall(moth.linalg.inv, moth.eye(5)))");
+    assert_contains(lua_tostring(L, -1), "needs the LAPACK of OpenBLAS: OpenBLAS cannot be loaded");
     return 0;
 }
 

@@ -123,6 +123,12 @@ static void runs_every_op(void **state) {
                           "end");
     }
     moth_set_threads(plain, 1);
+    run(L, "for _, dtype in ipairs({ 'float32', 'float64' }) do\n" /* LAPACK in blocks, and recursively */
+           "  local x = moth.rand({ 200, 200 }, { dtype = dtype }) + moth.eye(200) * 200\n"
+           "  for name in ('inv cholesky qr eigh svd'):gmatch('%S+') do\n"
+           "    moth.with(moth.key('fiber'), moth.linalg[name], x)\n"
+           "  end\n"
+           "end");
     run(L, EVERY_SAMPLE);
     assert_true(calls > 1000);
     lua_close(L);

@@ -17,7 +17,7 @@ $(BUILD)/libmoth.a: $(LIBRARY)
 ROOT = $(DESTDIR)$(PREFIX)
 SHARED_FILES := bin/moth include/moth.h lib/libmoth.so lib/libmoth.a lib/lua/5.1/moth.so lib/pkgconfig/moth.pc
 OWN_FOLDERS := lib/moth lib/cmake/Moth share/moth
-NATIVE_LIBRARIES = $(if $(EMULATE_CUDA),,$(if $(NVCC),$(BUILD)/libmoth_cuda.so)) $(wildcard $(MPI_LIBRARIES))
+NATIVE_LIBRARIES = $(if $(EMULATE_CUDA),,$(if $(NVCC),$(BUILD)/libmoth_cuda.so)) $(wildcard $(MPI_LIBRARIES)) $(FFT_LIBRARY)
 in_root = $(foreach path,$1,'$(ROOT)/$(path)')
 fill_in = sed 's|@PREFIX@|$(subst &,\&,$(PREFIX))|; s|@VERSION@|$(VERSION)|' tools/package/$1 >'$(ROOT)/$2/$1' && chmod 644 '$(ROOT)/$2/$1'
 
@@ -49,9 +49,10 @@ uninstall:
 
 # What the rockspec runs.
 install-rock:
-	@$(SUBMAKE) $(BUILD)/moth $(BUILD)/libmoth.so
+	@$(SUBMAKE) $(BUILD)/moth $(BUILD)/libmoth.so fft
 	@install -D $(BUILD)/libmoth.so '$(ROCK_LIBDIR)/moth.so'
 	@install -D $(BUILD)/moth '$(ROCK_BINDIR)/moth'
+	@$(if $(FFT_LIBRARY),install $(FFT_LIBRARY) '$(ROCK_LIBDIR)')
 
 # Writes the rockspec for a repository, and packs what is committed there as a source rock.
 ROCK_URL ?= git+file://$(CURDIR)

@@ -15,6 +15,7 @@ local TITLES = {
   copy = "Copies",
   index = "Indexing",
   linalg = "Linear algebra",
+  fourier = "Fourier transforms",
   networks = "Networks",
   losses = "Losses",
   recurrence = "Recurrence",

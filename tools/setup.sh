@@ -64,13 +64,14 @@ readers() {
 luajit=luajit2 headers=libluajit2-5.1-dev
 ! is_installed libluajit-5.1-2 || luajit=luajit headers=libluajit-5.1-dev
 
-build="gcc libc6-dev binutils make pkg-config $headers libopenblas-openmp-dev"
+# Debian 12 has the header of pocketfft in gemmi-dev.
+build="gcc g++ gemmi-dev libc6-dev binutils make pkg-config $headers libopenblas-openmp-dev"
 data='dataset-fashion-mnist zlib1g lua-argparse'
 models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua-dkjson'
 mpi='libopenmpi-dev openmpi-bin'
 game='love xvfb xauth libgl1 libgl1-mesa-dri libglx-mesa0'
 packages='ccache cmake git luarocks zip'
-tests="g++ libcmocka-dev libdlpack-dev libzip-dev lua-busted $luajit util-linux $models $mpi"
+tests="libcmocka-dev libdlpack-dev libzip-dev lua-busted $luajit util-linux $models $mpi"
 
 # shellcheck disable=SC2086
 case $task in
@@ -80,8 +81,8 @@ fuzz) debian $build $tests clang libclang-rt-dev ;;
 game) debian $build love ;;
 test-cuda) debian $build $data $tests ;;
 test-luajit) conda_forge luajit luajit && readers && debian $build $data $tests ;;
-test-arm) debian $build $tests gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;
+test-arm) debian $build $tests gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;
 lint) conda_forge lint stylua lua-language-server && debian $build $tests clang-format clang-tidy lua-check ;;
-bench) conda_forge torch pytorch-cpu numpy safetensors onnx onnxruntime jax 'jaxlib=*=cpu*' numba && debian $build $data $models $mpi g++ libzip-dev ;;
+bench) conda_forge torch pytorch-cpu numpy safetensors onnx onnxruntime jax 'jaxlib=*=cpu*' numba && debian $build $data $models $mpi libzip-dev ;;
 *) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;
 esac

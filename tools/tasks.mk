@@ -68,8 +68,8 @@ test-arm:
 
 ARM_LIBRARIES = $(abspath $(TOOLS))/arm/usr/lib/aarch64-linux-gnu
 arm:
-	@$(MAKE) --no-print-directory $(addprefix $(BUILD)/arm/,libmoth.so $(C_TESTS)) BUILD=$(BUILD)/arm HOST_CC='$(CC)' \
-		CC=aarch64-linux-gnu-gcc OBJCOPY=aarch64-linux-gnu-objcopy LTO= CFLAGS='-O2 -Werror' \
+	@$(MAKE) --no-print-directory $(addprefix $(BUILD)/arm/,libmoth.so tests/libmoth_fft.so $(C_TESTS)) BUILD=$(BUILD)/arm HOST_CC='$(CC)' \
+		CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ OBJCOPY=aarch64-linux-gnu-objcopy LTO= CFLAGS='-O2 -Werror' \
 		LDFLAGS=-L$(ARM_LIBRARIES) BLAS_FOLDER=$(ARM_LIBRARIES)/openblas-pthread
 
 programs: $(addprefix $(BUILD)/,$(C_TESTS) $(if $(EMULATE_CUDA),tests/cuda/emulator_test tests/cuda/host_test))

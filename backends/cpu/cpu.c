@@ -77,19 +77,12 @@ moth_status cpu_add_backend(moth_context *context, moth_backend **backend) {
 }
 
 moth_status cpu_add_kernels(moth_context *context, moth_backend *backend) {
-    static const moth_kernel_options *const computing[] = {cpu_adam_kernels,
-                                                           cpu_index_kernels,
-                                                           cpu_matmul_kernels,
-                                                           cpu_reduce_kernels,
-                                                           cpu_order_kernels,
-                                                           cpu_softmax_kernels,
-                                                           cpu_loss_kernels,
-                                                           cpu_normalize_kernels,
-                                                           cpu_convolution_kernels,
-                                                           cpu_pooling_kernels,
-                                                           cpu_attention_kernels,
-                                                           cpu_recurrence_kernels,
-                                                           NULL};
+    static const moth_kernel_options *const computing[] = {
+        cpu_adam_kernels,    cpu_index_kernels,     cpu_matmul_kernels,
+        cpu_reduce_kernels,  cpu_order_kernels,     cpu_softmax_kernels,
+        cpu_loss_kernels,    cpu_normalize_kernels, cpu_convolution_kernels,
+        cpu_pooling_kernels, cpu_attention_kernels, cpu_recurrence_kernels,
+        cpu_linalg_kernels,  cpu_fourier_kernels,   NULL};
     MOTH_TRY(add_family(context, backend, cpu_copy_kernels, true));
     MOTH_TRY(add_family(context, backend, cpu_make_kernels, true));
     for (int i = 0; computing[i]; i++)

@@ -79,7 +79,7 @@ end
 
 local INDEX, STRIDE = require("moth.builtins.support.index"), 5
 
---- An op that only the index has **waits** until it is first named: C knows it, but Lua has no table or function for it.
+--- An op that only the index has **waits** until it is first named: C knows it, but Lua has nothing for it.
 --- These give the position in the index of a waiting name's first overload, and of a waiting id; and the reverse.
 ---@type table<string|integer, integer>, table<integer, integer>
 local waiting, id_at = new_table(512, 256), new_table(0, 256)

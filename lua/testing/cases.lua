@@ -26,6 +26,7 @@ local cases = {
     "copy",
     "index",
     "linalg",
+    "fourier",
     "networks",
     "losses",
     "recurrence",

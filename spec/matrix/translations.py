@@ -162,7 +162,22 @@ def unique(x, sorted=True, return_inverse=False, return_counts=False, dim=None):
     return [values] + [inverse + 1] * return_inverse + [counts] * return_counts
 
 
+def fourier(x, kind, dim, n, scale=1):
+    x = x if kind == "rfft" else torch.view_as_complex(x)
+    if x.numel() == 0:  # which MKL refuses
+        return torch.view_as_real(x)
+    y = getattr(torch.fft, kind)(x, n, dim, "forward" if kind[0] == "i" else "backward") * scale
+    return y if kind == "irfft" else torch.view_as_real(y)
+
+
 TRANSLATED = {
+    "fourier": fourier,
+    **{
+        f"linalg_{name}": getattr(torch.linalg, name)
+        for name in "cholesky det eigvalsh inv lstsq pinv qr slogdet solve solve_triangular svdvals".split()
+    },
+    "linalg_adjugate": lambda A: torch.linalg.det(A)[..., None, None] * torch.linalg.inv(A),
+    "linalg_trace": lambda A: A.diagonal(0, -2, -1).sum(-1),
     "tensor": lambda data, dtype=None: torch.tensor(data, dtype=dtype or dtype_of(data)),
     "full": lambda shape, value, dtype=None: torch.full(shape, value, dtype=dtype or dtype_of(value)),
     "range": count,

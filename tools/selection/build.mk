@@ -80,7 +80,7 @@ endif
 # ---- What the compiler is told ----
 
 LEFT_OUT_SOURCES := $(if $(EMBEDDED),,src/lua/%) $(if $(HAS_GRAPHS),,src/graph/% src/lua/graph% backends/cpu/fuse/%) \
-	$(if $(filter sparse,$(BACKENDS)),,backends/sparse/%) $(if $(HAS_BLAS),,backends/cpu/blas.c)
+	$(if $(filter sparse,$(BACKENDS)),,backends/sparse/%) $(if $(HAS_BLAS),,backends/cpu/blas.c backends/cpu/linalg/lapack.c)
 
 upper = $(shell echo $1 | tr a-z A-Z)
 comma := ,

@@ -138,10 +138,11 @@ local function transform(caller)
     return function(x, ...)
       local recording = reverse.run(caller, record, false, f, x, ...)
       local value, further = recording.roots[1], recording.further
-      if value:numel() ~= 1 or not value:is_floating_point() then
-        moth.raise("%s: the function must return one float, got %s; sum it first", caller, tensor.describe(value))
+      local held = level.unwrapped(value) -- one complex number holds two floats
+      if held:numel() ~= 1 or not held:is_floating_point() then
+        moth.raise("%s: the function must return one float, got %s; sum it first", caller, tensor.describe(held))
       end
-      local gradient = pull(recording, { metadata.filled(metadata.of(level.unwrapped(value)), 1) })
+      local gradient = pull(recording, { metadata.filled(metadata.of(held), 1) })
       if caller == "grad" then return gradient, unpack(further, 1, further.n) end
       return value, gradient, unpack(further, 1, further.n)
     end

@@ -72,6 +72,7 @@ function data.batches(examples, batch_size, options)
   return function()
     if show and taken <= total then show(taken) end
     taken = taken + 1
+    if taken == total + 1 then order:free() end
     if taken > total then return nil end
     local chosen = order:slice(1, (taken - 1) * batch_size + 1, taken * batch_size)
     local batch = moth.map(examples, function(t) return t:index_select(dim, chosen:to(t:device())) end)

@@ -1,7 +1,9 @@
---- Probability distributions, under PyTorch's names. A distribution holds only the tensors that it was made with, and
---- computes its other fields when they are read, so that no scope can free one under it.
+--- Probability distributions, under PyTorch's names. A distribution holds its parameters, and computes its other
+--- fields when they are read, so that it outlives any scope in which it is used.
+local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
+local same_shape = require("moth.builtins.support.size_math").same_shape
 
 local INF, HALF_LOG_TAU = math.huge, math.log(2 * math.pi) / 2
 
@@ -35,16 +37,6 @@ local function new(methods, options) return setmetatable({ _validates = options.
 --- Raises unless each element of `condition(...)` is true, or the distribution was told not to check.
 local function validate(self, message, condition, ...)
   if self._validates then condition(...):assert_all(self._name .. ": " .. message) end
-end
-
----@param a integer[]
----@param b integer[]
----@return boolean
-local function is_same_shape(a, b)
-  for dim, size in ipairs(a) do
-    if not rawequal(size, b[dim]) then return false end
-  end
-  return #a == #b
 end
 
 ---@param first integer[]?
@@ -88,17 +80,26 @@ local function of_two(methods, first, second, a, b, options)
   local self = new(methods, options)
   a, b = a or options[first], b or options[second]
   a, b = as_parameter(self, first, a, b), as_parameter(self, second, b, a)
-  if not is_same_shape(a:shape(), b:shape()) or a:dtype() ~= b:dtype() then
-    a, b = a + b:zeros_like(), b + a:zeros_like()
-  end
-  self[first], self[second], self.batch_shape = a, b, a:shape()
+  self["_" .. first], self["_" .. second], self.batch_shape = a, b, common.broadcast(a, b)
   return self
+end
+
+--- The field for one of two parameters. It is broadcast and promoted when it is read, so it follows an optimizer's steps.
+---@param name string
+---@param other string
+---@return fun(self: moth.Distribution): moth.Tensor
+local function parameter(name, other)
+  return function(self)
+    local t, beside = self[name], self[other]
+    if t:dtype() ~= beside:dtype() then return t + beside:zeros_like() end
+    return same_shape(t:shape(), self.batch_shape) and t or t:expand(self.batch_shape)
+  end
 end
 
 --- Makes a distribution of `probs` or `logits`, and returns the one that was given too.
 ---@return moth.Distribution, moth.Tensor?, moth.Tensor?
 local function of_chances(methods, probs, options)
-  if errors.is_table(probs) then
+  if errors.is_table(probs) and probs[1] == nil then
     probs, options = nil, probs
   end
   options = errors.options(methods._name, options, { probs = "any", logits = "any", validate_args = "boolean" })
@@ -113,13 +114,14 @@ end
 --- Checks the arguments of `sample` or `rsample`. Returns the shape of the sample, and the generator.
 ---@return integer[], any
 local function request(self, caller, shape, options)
-  errors.check_self(self, caller)
-  if errors.is_table(shape) and shape.generator then
+  if errors.is_table(shape) and shape[1] == nil and next(shape) then
     shape, options = nil, shape
   end
+  options = errors.options(caller, options, { generator = "any", sample_shape = "any" })
+  shape = shape or options.sample_shape
   if type(shape) == "number" then shape = { shape } end
   errors.check(shape == nil or errors.is_table(shape), caller, "the shape", "a list of sizes", shape)
-  return joined(shape, self.batch_shape), errors.options(caller, options, { generator = "any" }).generator
+  return joined(shape, self.batch_shape), options.generator
 end
 
 --- The noise for a sample, from `rand` or `randn`, with the dtype and the device of `like`.
@@ -135,6 +137,8 @@ local function is_not_nan(t) return t:eq(t) end
 -- Normal
 
 local Normal = class("Normal", {
+  loc = parameter("_loc", "_scale"),
+  scale = parameter("_scale", "_loc"),
   mean = function(self) return self.loc end,
   stddev = function(self) return self.scale end,
   variance = function(self) return self.scale:square() end,
@@ -173,6 +177,8 @@ end
 -- Uniform
 
 local Uniform = class("Uniform", {
+  low = parameter("_low", "_high"),
+  high = parameter("_high", "_low"),
   mean = function(self) return (self.low + self.high) / 2 end,
   stddev = function(self) return (self.high - self.low) / math.sqrt(12) end,
   variance = function(self) return (self.high - self.low):square() / 12 end,
@@ -335,11 +341,20 @@ function Categorical:log_prob(value)
   errors.check(moth.is_tensor(value), "Categorical", "the value", "a tensor or a number", value)
   local index, count = value:to("int64"), logits:size(-1)
   validate(self, "the value must be a category, and those count from 1", is_category, value, index, count)
-  if not is_same_shape(index:shape(), self.batch_shape) then
-    index = index + moth.zeros(self.batch_shape, { dtype = "int64", device = logits:device() })
-    logits = logits:expand(joined(index:shape(), { count }))
+  if same_shape(index:shape(), self.batch_shape) then return logits:gather(-1, index:unsqueeze(-1)):squeeze(-1) end
+  local rows = logits:unsqueeze(1):flatten(1, -2) -- expanding them instead would expand their gradient too
+  return rows:index({ moth.range(1, rows:size(1), { device = rows:device() }):view(self.batch_shape), index })
+end
+
+for _, methods in ipairs({ Normal, Uniform, Bernoulli, Categorical }) do
+  for _, name in ipairs({ "sample", "rsample", "log_prob", "entropy" }) do
+    local method = methods[name]
+    methods[name] = method
+      and function(self, ...)
+        if getmetatable(self) ~= methods then errors.raise("%s: call it with a colon, as in d:%s()", name, name) end
+        return (method(self, ...))
+      end
   end
-  return logits:gather(-1, index:unsqueeze(-1)):squeeze(-1)
 end
 
 --- The Kullback-Leibler divergence of `p` from `q`, which are of one kind.

@@ -200,10 +200,10 @@ function builtins.histc.composite(x, bins, min, max)
   if min == max and x:numel() > 0 then
     min, max = values:amin(), values:amax()
     values:isfinite():assert_all("the range of the elements is not finite; give min and max")
-    local margin = min:eq(max):to(values:dtype())
-    min, max = min - margin, max + margin
   end
-  local bin = ((values - min) * bins / (max - min)):to("int64"):clamp(0, bins - 1) + 1
+  local share = (values - min) * bins / (max - min)
+  if moth.is_tensor(min) then share = share:masked_fill(min:eq(max), bins / 2) end
+  local bin = share:to("int64"):clamp(0, bins - 1) + 1
   local is_inside = values:ge(min):logical_and(values:le(max))
   return tally(moth.where(is_inside, bin, bins + 1), bins + 1):narrow(1, 1, bins):to(x:dtype())
 end

@@ -42,10 +42,11 @@ end
 ---@param dim integer
 ---@return moth.Tensor
 local function sliced(t, dim, first, last)
-  local size, from, to = tensor.example_shape(t)[dim], errors.as_number(first), errors.as_number(last)
+  local size, from, to = t:size(dim), errors.as_number(first), errors.as_number(last)
   if rawequal(from, 0) then errors.raise("a range cannot start at 0, as indices start at 1") end
-  if type(size) == "number" and type(from) == "number" and type(to) == "number" then
-    if from < -size or from > size + 1 or to < -size - 1 or to > size then
+  if type(from) == "number" and type(to) == "number" then
+    local least = math.max(-from, from - 1, -to - 1, to)
+    if least > 0 and size < least then
       errors.raise("the range %.14g to %.14g does not fit dimension %d, of size %d", from, to, dim, size)
     end
   end
@@ -100,13 +101,18 @@ local function lone_mask(t, indices)
   return mask
 end
 
+--- What 0-d tensors pick is a copy, though it reads like a view. It is marked, so that `x[i][j] = v` raises.
 ---@param t moth.Tensor
 ---@param key any
 ---@return moth.Tensor
 function indexing.read(t, key)
   local view, indices = locate(t, key)
-  if indices then return (core.index(view, indices)) end
-  return rawequal(view, t) and core.view(t, t:shape()) or view
+  if not indices then return rawequal(view, t) and core.view(t, t:shape()) or view end
+  local picked = core.index(view, indices)
+  for i = 1, #indices do
+    if indices[i] and indices[i]:ndim() > 0 then return picked end
+  end
+  return (rawset(picked, "_is_picked", true))
 end
 
 --- One value under one mask is written by `masked_fill_`, which reads no elements, and so can be traced and fused.

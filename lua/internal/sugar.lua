@@ -30,15 +30,24 @@ function Tensor.__index(t, key)
   return properties[key] and properties[key].get(t)
 end
 
---- The value of an assignment to a part of `t`, with a list made into a tensor.
+--- The value of an assignment to a part of `t`: a list is made a tensor, and leading dimensions of size 1 are dropped.
 ---@param t moth.Tensor
 ---@param value moth.Tensor|number|boolean|table
 ---@return any
 local function assigned(t, value)
-  if not errors.is_table(value) then return value end
-  local made = core.tensor(value, { dtype = t:dtype(), device = t:device() })
-  errors.check_no_fraction("assignment", value, t:dtype())
-  return made
+  if rawget(t, "_is_picked") then
+    errors.raise("x[i] is a copy where i is a tensor, so x[i][j] = v would not change x; write x[{ i, j }] = v")
+  end
+  if type(value) ~= "table" then return value end
+  if not tensor.is_tensor(value) then
+    local list = value
+    value = core.tensor(list, { dtype = t:dtype(), device = t:device() })
+    errors.check_no_fraction("assignment", list, t:dtype())
+  end
+  while value:ndim() > 0 and rawequal(value:size(1), 1) do
+    value = select_op(value, 1, 1)
+  end
+  return value
 end
 
 function Tensor.__newindex(t, key, value)

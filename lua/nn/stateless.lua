@@ -80,7 +80,9 @@ function forward.PixelUnshuffle(self, x) return moth.pixel_unshuffle(x, self.dow
 local function placed(self, x, result) return self.inplace and x:copy_(result) or result end
 
 function forward.CELU(self, x) return placed(self, x, moth.celu(x, self.alpha)) end
-function forward.Hardtanh(self, x) return placed(self, x, moth.hardtanh(x, self.min_val, self.max_val)) end
+function forward.Hardtanh(self, x)
+  return (self.inplace and moth.hardtanh_ or moth.hardtanh)(x, self.min_val, self.max_val)
+end
 
 for _, name in ipairs({ "Hardsigmoid", "Hardswish", "Mish", "ReLU6", "SELU" }) do
   local op = name:lower()

@@ -50,8 +50,10 @@ end
 local function is_rate(value) return type(value) == "number" and value >= 0 and value < math.huge end
 
 --- Sets the rates of the next epoch. Call it after the optimizer's step.
-function Scheduler:step()
+---@param epoch nil
+function Scheduler:step(epoch)
   local rates, initial = rates_of(self, "step")
+  if epoch ~= nil then errors.raise("step: a scheduler takes no epoch; call it once for each") end
   for i, lr in ipairs(rates) do
     rates[i] = self._schedule(self.last_epoch + 1, lr, initial[i], math.max(i - 1, 1))
   end

@@ -139,3 +139,8 @@ describe("allclose and equal", function()
     assert.is_false(tensor(NAN):equal(tensor(NAN)))
   end)
 end)
+
+it("histc puts equal elements in the middle bin, however large they are", function()
+  assert.same({ 0, 2, 0 }, moth.tensor({ 1e9, 1e9 }):histc(3):totable())
+  assert.same({ 0, 0, 2, 0 }, moth.tensor({ 1, 1 }):histc(4):totable())
+end)

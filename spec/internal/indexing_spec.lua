@@ -115,3 +115,23 @@ describe("indexing by a tensor or a list", function()
     raises(function() x[counts] = "a" end, "values")
   end)
 end)
+
+describe("an assignment", function()
+  it("drops the value's leading dimensions of size 1", function()
+    local x = moth.zeros({ 3, 2 })
+    x[1], x[{ 2, 2 }], x[ints(3)] = moth.ones({ 1, 2 }), moth.tensor({ 5 }), moth.tensor({ { { 6, 7 } } })
+    close({ { 1, 1 }, { 0, 5 }, { 6, 7 } }, x)
+  end)
+
+  it("into what a 0-d tensor picked raises, as it would be lost", function()
+    local function write(x, i) x[i][1] = 5 end
+    raises(function() write(grid(), ints(2)) end, "x[{ i, j }]")
+    raises(function() moth.compile(write)(grid(), ints(2)) end, "x[{ i, j }]")
+  end)
+end)
+
+it("a range must fit each size that a graph is called with", function()
+  local graph = moth.trace(function(x) return x[{ { 2, 5 } }] end, moth.dynamic(moth.ones({ 6 }), { "n" }))
+  assert.same({ 4 }, graph(moth.ones({ 5 })):shape())
+  raises(function() graph(moth.ones({ 3 })) end, "branch")
+end)

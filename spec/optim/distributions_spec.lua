@@ -125,3 +125,27 @@ describe("a distribution", function()
     close(math.log(0.5), D.Bernoulli(0.5, { validate_args = false }):log_prob(0.3))
   end)
 end)
+
+describe("a distribution", function()
+  it("follows a parameter that is broadcast or promoted, through an optimizer's steps", function()
+    for _, scale in ipairs({ 1, moth.ones({ 2, 1 }), moth.ones({}, { dtype = "float64" }) }) do
+      local mean = moth.zeros({ 2 }):requires_grad_()
+      local normal, optimizer = D.Normal(mean, scale), moth.optim.SGD({ mean }, { lr = 0.5 })
+      for _ = 1, 60 do
+        optimizer:zero_grad()
+        normal:log_prob(3):mean():neg():backward()
+        optimizer:step()
+      end
+      close({ 3, 3 }, mean:detach(), 1e-4)
+    end
+  end)
+
+  it("takes its sample's shape by name, and refuses other names", function()
+    local normal = D.Normal(moth.zeros({ 3 }), 1)
+    assert.same({ 5, 3 }, normal:sample({ sample_shape = { 5 } }):shape())
+    raises(function() normal:sample({ size = { 5 } }) end, "size")
+    raises(function() normal.sample({ 5 }) end, "colon")
+    raises(function() normal.entropy() end, "colon")
+    raises(function() D.Categorical({ 0.2, 0.8 }) end, "probs must be a tensor")
+  end)
+end)

@@ -125,7 +125,7 @@ local RULES = {
 ---@param tags integer
 ---@return moth.Op
 local function define(name, tags)
-  local op = native.define(name .. "(Any loop, int count, Tensor[] inputs, Any numbers) -> Tensor[]", tags)
+  local op = native.op(native.define(name .. "(Any loop, int count, Tensor[] inputs, Any numbers) -> Tensor[]", tags))
   ops.defined[op.id], op.is_builtin, op.is_scan, op.skips_zeros = op, true, true, true
   ops.by_id[op.id].entry = RULES
   handler_tables.each_backend(function(backend)

@@ -2,6 +2,7 @@
 --- fields when they are read, so that it outlives any scope in which it is used.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
+local is_list = require("moth.internal.is_list")
 local moth = require("moth")
 local same_shape = require("moth.builtins.support.size_math").same_shape
 
@@ -84,7 +85,7 @@ local function of_two(methods, first, second, a, b, options)
   return self
 end
 
---- The field for one of two parameters. It is broadcast and promoted when it is read, so it follows an optimizer's steps.
+--- The field for one of two parameters. It is broadcast and promoted when read, so it follows an optimizer's steps.
 ---@param name string
 ---@param other string
 ---@return fun(self: moth.Distribution): moth.Tensor
@@ -114,7 +115,7 @@ end
 --- Checks the arguments of `sample` or `rsample`. Returns the shape of the sample, and the generator.
 ---@return integer[], any
 local function request(self, caller, shape, options)
-  if errors.is_table(shape) and shape[1] == nil and next(shape) then
+  if errors.is_table(shape) and not is_list(shape) then
     shape, options = nil, shape
   end
   options = errors.options(caller, options, { generator = "any", sample_shape = "any" })

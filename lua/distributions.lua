@@ -1,10 +1,8 @@
 --- Probability distributions, under PyTorch's names. A distribution holds its parameters, and computes its other
 --- fields when they are read, so that it outlives any scope in which it is used.
-local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
 local is_list = require("moth.internal.is_list")
 local moth = require("moth")
-local same_shape = require("moth.builtins.support.size_math").same_shape
 
 local INF, HALF_LOG_TAU = math.huge, math.log(2 * math.pi) / 2
 
@@ -38,6 +36,17 @@ local function new(methods, options) return setmetatable({ _validates = options.
 --- Raises unless each element of `condition(...)` is true, or the distribution was told not to check.
 local function validate(self, message, condition, ...)
   if self._validates then condition(...):assert_all(self._name .. ": " .. message) end
+end
+
+--- It puts no guard on a dynamic size, and so may say no for equal shapes.
+---@param a integer[]
+---@param b integer[]
+---@return boolean
+local function same_shape(a, b)
+  for dim, size in ipairs(a) do
+    if not rawequal(size, b[dim]) then return false end
+  end
+  return #a == #b
 end
 
 ---@param first integer[]?
@@ -81,7 +90,8 @@ local function of_two(methods, first, second, a, b, options)
   local self = new(methods, options)
   a, b = a or options[first], b or options[second]
   a, b = as_parameter(self, first, a, b), as_parameter(self, second, b, a)
-  self["_" .. first], self["_" .. second], self.batch_shape = a, b, common.broadcast(a, b)
+  self["_" .. first], self["_" .. second] = a, b
+  self.batch_shape = (same_shape(a:shape(), b:shape()) and a or a:lt(b)):shape()
   return self
 end
 

@@ -8,13 +8,17 @@ static ledger books;
 
 /* refuse(nth, and_later) starts refusing. refuse() stops, and says whether there were that many requests. */
 static int refuse(lua_State *L) {
+    pool *blocks = moth_lua_context(L)->pool;
+    pool_empty(blocks);
+    blocks->spare_room = 0;
     lua_pushboolean(L, books.refused && books.requests >= books.refused);
     books.refused = lua_isnumber(L, 1) ? books.requests + lua_tointeger(L, 1) : 0;
     books.exhausted = lua_isnumber(L, 1) && lua_toboolean(L, 2);
     return 1;
 }
 
-/* A closed pool caches nothing, so each of its blocks is a request. The tensor keeps it from going. */
+/* A closed pool with no room for spares caches nothing, so each of its blocks is a request. The tensor keeps
+ * it from going. */
 static lua_State *uncached_state(void) {
     books = (ledger){0};
     moth_config config = config_of(&books);

@@ -124,7 +124,7 @@ static void ask_every_thread(lua_State *L, blocks *state) {
         if (lua_status(each->thread) != 0)
             continue;
         mode_stack **link = &state->top;
-        while (*link != &state->main && distance_to((*link)->thread, L) <= distance_to(each->thread, L))
+        while ((*link)->outer && distance_to((*link)->thread, L) <= distance_to(each->thread, L))
             link = &(*link)->outer;
         each->running = true;
         each->outer = *link;
@@ -371,7 +371,8 @@ static int leave_scope(lua_State *L) {
     bridge *self = bridge_of(L);
     mode_stack *current = stack_at(L, self);
     int depth = (int)lua_tointeger(L, 2), survivors = lua_istable(L, 3) ? (int)lua_objlen(L, 3) : 0;
-    luaL_argcheck(L, depth < current->depth, 2, "the scope has been collected");
+    if (depth < 0 || depth >= current->depth)
+        return luaL_argerror(L, 2, "the scope has been collected");
     uint32_t scope = current->frames[depth].scope;
     current->frames[depth].scope = 0;
     unwind(self, current, depth);

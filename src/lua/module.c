@@ -70,6 +70,7 @@ static bridge *push_bridge(lua_State *L) {
         moth_op_find(self->context, "to", &self->to) != MOTH_OK) {
         no_memory = true;
         luaL_error(L, "moth: out of memory while starting");
+        __builtin_unreachable();
     }
     self->main_thread = lua_pushthread(L) ? L : NULL;
     lua_pop(L, 1);

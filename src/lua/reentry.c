@@ -119,6 +119,7 @@ static moth_status take_results(lua_State *L, bridge *self, const moth_op *op, m
     for (int i = 0; i < count; i++) {
         types[i] = op->schema->results[i];
         types[i].name = "result";
+        types[i].has_default = types[i].optional || types[i].type == TYPE_ANY; /* which is none */
         if (types[i].type == TYPE_GENERATOR)
             return context_fail(self->context, "%s: a script cannot return a generator to native code",
                                 op->name);

@@ -47,9 +47,9 @@ uninstall:
 	@rm -rf $(call in_root,$(OWN_FOLDERS))
 	@echo 'UNINSTALL $(ROOT)'
 
-# What the rockspec runs.
+# What the rockspec runs. The launcher's run path is where LuaRocks then puts the libraries.
 install-rock:
-	@$(SUBMAKE) $(BUILD)/moth $(BUILD)/libmoth.so fft
+	@$(SUBMAKE) $(BUILD)/moth $(BUILD)/libmoth.so fft LDFLAGS='$(LDFLAGS) -Wl,-rpath,\$$$$ORIGIN/../lib/lua/5.1'
 	@install -D $(BUILD)/libmoth.so '$(ROCK_LIBDIR)/moth.so'
 	@install -D $(BUILD)/moth '$(ROCK_BINDIR)/moth'
 	@$(if $(FFT_LIBRARY),install $(FFT_LIBRARY) '$(ROCK_LIBDIR)')

@@ -21,6 +21,8 @@ local function runs_the_main_job(prefix)
   local output = sh("%s/bin/moth --mode profile examples/fashion_mnist.lua 1 data", prefix)
   assert.is_true(tonumber(output:match("test accuracy ([%d.]+)")) > 60, output)
   assert.matches("\nadam_step_ +" .. 4 * IMAGES / 64, output)
+  local transform = 'local moth = require("moth") print(moth.fft.rfft(moth.ones({ 4 })):real():get(1))'
+  assert.equal("4\n", sh("%s/bin/moth -e '%s'", prefix, transform))
 end
 
 local function serves_luajit(prefix)
@@ -131,7 +133,7 @@ describe("a package", function()
   describe("from LuaRocks", function()
     --- These builds test the packaging, so they do not optimise, and the second takes the first one's objects.
     local function install(tree, what)
-      local cheap = "MAKEFLAGS='CFLAGS=-O0 LTO= SIMD=portable' CCACHE_DIR=$PWD/ccache CCACHE_NOHASHDIR=1"
+      local cheap = "MAKEFLAGS='CFLAGS=-O0 CXXFLAGS=-O0 LTO= SIMD=portable' CCACHE_DIR=$PWD/ccache CCACHE_NOHASHDIR=1"
       sh("%s luarocks --lua-version 5.1 --tree %s install %s CC='ccache cc'", cheap, tree, what)
     end
 

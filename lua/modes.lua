@@ -59,7 +59,8 @@ function modes.module_namer()
   return function(path, module)
     if path == nil then return nil end
     errors.check(type(path) == "string", "module_namer", "the path", "a string", path)
-    errors.check(moth.nn.isinstance(module, moth.nn.Module), "module_namer", "the module", "a module", module)
+    local is_module = moth.nn.isinstance(module, moth.nn.Module --[[@as any]])
+    errors.check(is_module, "module_namer", "the module", "a module", module)
     ---@cast module moth.nn.Module
     names[module] = names[module] or {}
     if names[module][path] then return names[module][path] end

@@ -140,7 +140,8 @@ return function(fn, ...)
   end
   local recorder, given = new_recorder(), { ... }
   local stand_ins, inputs = stand_ins_for(recorder, examples)
-  local passed, tables, originals = tree.unflatten(arguments, stand_ins), {}, {}
+  local passed = tree.unflatten(arguments --[[@as any]], stand_ins)
+  local tables, originals = {}, {}
   for i, input in ipairs(inputs) do
     input.dynamic = names[i]
   end

@@ -259,6 +259,7 @@ local function run_pending(op, forwarding, a, b, c, d, list)
   local route, stack, depth = choice - key * ROUTES, true, entered - choice * DEPTHS
   if entered == 0 then
     key, route, stack, depth = take_pending(is_boxable, forwarding, list)
+    ---@diagnostic disable-next-line: missing-fields
     if not key then return not list and call_boxed(op, { a, b, c, d }) or nil end
   end
   if b == nil then b = defaults[2] end

@@ -121,10 +121,8 @@ end
 ---@param shape integer[]?
 ---@return moth.Tensor
 function held.rebuild(model, fields, shape)
-  local key, inner, declared =
-    model.handlers.key, --[[@as moth.Wrapper]]
-    fields.inner,
-    {}
+  local key, inner, declared = model.handlers.key, fields.inner, {}
+  ---@cast key moth.Wrapper
   fields.inner = nil
   if inner then return key:wrap(inner, fields) end
   for i, name in ipairs(model.handlers.tensors) do

@@ -74,7 +74,7 @@ function ModuleDict:init(modules)
     local name = errors.is_table(item) and item[1] or nil
     errors.check(type(name) == "string" and self[name] == nil, self._name, "each name", "a string not yet in use", name)
     errors.check(tree.is_module(item[2]), self._name, errors.show(name), "a module", item[2])
-    self[name] = item[2]
+    self[assert(name)] = item[2]
   end
 end
 

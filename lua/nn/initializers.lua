@@ -106,8 +106,8 @@ local function define_scaled(name, signature, std_of)
   for _, form in ipairs({ "uniform_", "normal_" }) do
     define(name .. "_" .. form, 2, signature, function(t, given)
       local std = std_of(given, t:numel() / t:size(1), t:numel() / t:size(2))
-      if form == "normal_" then return t:normal_(0, std, { generator = given.generator }) end
-      return t:uniform_(-math.sqrt(3) * std, math.sqrt(3) * std, { generator = given.generator })
+      local is_normal, bound = form == "normal_", math.sqrt(3) * std
+      t[form](t, is_normal and 0 or -bound, is_normal and std or bound, { generator = given.generator })
     end)
   end
 end

@@ -34,7 +34,7 @@ end
 ---@param x moth.Tensor
 ---@param h moth.Tensor? zeros by default
 ---@param c moth.Tensor?
----@return moth.Tensor, moth.Tensor
+---@return moth.Tensor, moth.Tensor, moth.Tensor
 local function run(self, cell, suffix, x, h, c)
   local inputs = x:linear(self["weight_ih" .. suffix], self["bias_ih" .. suffix])
   if not h then

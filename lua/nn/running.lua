@@ -101,7 +101,7 @@ end
 local function place_at(label)
   local found = labelled[label or 0]
   if found and getmetatable(found) ~= Place then return found.node and found.node.place or nil end
-  ---@cast found moth.Place?
+  ---@cast found any
   if found or unlabelled == 0 then return found end
   local open = native.first_arguments(running.call)
   for i = #open, 1, -1 do

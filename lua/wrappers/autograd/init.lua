@@ -238,7 +238,7 @@ tensor.properties.grad = {
       local given = gradient == nil and NONE or t._handlers.key:is(gradient) and float_parts(gradient)
       errors.check(given, "grad", "the gradient", ("a '%s' tensor"):format(t._handlers.name), gradient)
       for i, part in ipairs(parts) do
-        part.grad = given[i]
+        part.grad = assert(given)[i]
       end
       return
     end

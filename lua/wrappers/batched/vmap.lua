@@ -53,13 +53,13 @@ local function converted_parts(t, dim, convert, level, adds)
     elseif dim and part:ndim() < t:ndim() then
       refuse("a wrapper tensor of %d dimensions holds one of %d; give it all, with sizes of 1", t:ndim(), part:ndim())
     end
-    if size and part:size(dim) ~= size then
+    if dim and size and part:size(dim) ~= size then
       local text = "cannot map over dimension %d of a wrapper tensor of {%s}, which holds one of {%s}"
       refuse(text, dim, table.concat(t:shape(), ", "), table.concat(part:shape(), ", "))
     end
     return convert(part, dim, level)
   end)
-  return (moth.tree.holding(t, fields, shape))
+  return (moth.tree.holding(t, assert(fields), shape))
 end
 
 --- Wraps an argument in the level, with its examples along `dim`.

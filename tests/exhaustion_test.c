@@ -8,9 +8,9 @@ static ledger books;
 
 /* refuse(nth, and_later) starts refusing. refuse() stops, and says whether there were that many requests. */
 static int refuse(lua_State *L) {
-    pool *blocks = moth_lua_context(L)->pool;
-    pool_empty(blocks);
-    blocks->spare_room = 0;
+    pool *own = moth_lua_context(L)->pool;
+    pool_empty(own);
+    own->spare_room = 0;
     lua_pushboolean(L, books.refused && books.requests >= books.refused);
     books.refused = lua_isnumber(L, 1) ? books.requests + lua_tointeger(L, 1) : 0;
     books.exhausted = lua_isnumber(L, 1) && lua_toboolean(L, 2);

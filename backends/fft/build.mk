@@ -13,11 +13,11 @@ fft: $(FFT_LIBRARY)
 
 tidy/backends/fft/%: EMULATED_LANGUAGE = $(FFT_LANGUAGE)
 
-# It takes no CFLAGS: with a sanitizer's, the templates would take minutes to compile.
+# It takes no CFLAGS: with a sanitizer's, the templates would take minutes to compile. GCC warns of pocketfft's arrays.
 $(BUILD)/libmoth_fft.so: backends/fft/pocketfft.cpp backends/common/fourier.h backends/fft/build.mk
 	@mkdir -p $(@D)
 	@echo 'CXX $<'
-	@$(CXX) $(FFT_LANGUAGE) -Wall -Wextra -O3 $(CXXFLAGS) -fPIC -fvisibility=hidden -pthread -shared -s $(LDFLAGS) $< -o $@
+	@$(CXX) $(FFT_LANGUAGE) -Wall -Wextra -Wno-maybe-uninitialized -O3 $(CXXFLAGS) -fPIC -fvisibility=hidden -pthread -shared -s $(LDFLAGS) $< -o $@
 
 # A C test holds Moth itself, and so seeks the library in its own folder.
 programs: $(FFT_LIBRARY:$(BUILD)/%=$(BUILD)/tests/%)

@@ -44,13 +44,17 @@ static bool takes_part(int rank) {
     return rank != world.rank && (state.own.peer == EVERYONE || state.own.peer == rank);
 }
 
+static int listen_to(int rank, MPI_Request *request) {
+    return MPI_Irecv(&state.heard[rank], sizeof(intent), MPI_BYTE, rank, INTENT_TAG, world.comm, request);
+}
+
 /* Each rank has two requests: to hear it, and to tell it. */
 static int post(int rank) {
     MPI_Request *pair = state.requests + (ptrdiff_t)2 * rank;
     pair[0] = pair[1] = MPI_REQUEST_NULL;
     if (!takes_part(rank))
         return MPI_SUCCESS;
-    int code = MPI_Irecv(&state.heard[rank], sizeof(intent), MPI_BYTE, rank, INTENT_TAG, world.comm, pair);
+    int code = listen_to(rank, pair);
     return code ? code
                 : MPI_Isend(&state.own, sizeof(intent), MPI_BYTE, rank, INTENT_TAG, world.comm, pair + 1);
 }
@@ -131,7 +135,8 @@ moth_status world_meet(const moth_call *call, intent *own) {
 }
 
 /* MPI_Finalize calls this first, whoever has called that. The others may have long work left, so the wait has
- * no limit. */
+ * no limit. It lasts until each has ended too: if one fails while another is further on in MPI_Finalize,
+ * mpirun can crash or hang. */
 static int leave(MPI_Comm self, int key, void *value, void *data) {
     (void)self, (void)key, (void)value, (void)data;
     static intent farewell = {.peer = EVERYONE};
@@ -144,8 +149,11 @@ static int leave(MPI_Comm self, int key, void *value, void *data) {
     if (state.broken)
         return MPI_SUCCESS;
     int code = post_all(&farewell);
-    for (int done = 0; !code && done != MPI_UNDEFINED;)
+    for (int done = 0; !code && done != MPI_UNDEFINED;) {
         code = wait_any(2 * world.size, state.requests, 0, 0, &done);
+        if (!code && done != MPI_UNDEFINED && done % 2 == 0 && strcmp(state.heard[done / 2].op, ENDED) != 0)
+            code = listen_to(done / 2, &state.requests[done]);
+    }
     MPI_Free_mem(state.heard);
     return code ? code : MPI_Comm_free(&world.comm);
 }

@@ -4,8 +4,9 @@ local helpers = require("spec.support.helpers")
 local support = {}
 
 -- Open MPI keeps memory until the process ends, and waits a second between its signals to a job that has failed.
-local MPIRUN = "ASAN_OPTIONS=detect_leaks=0 timeout 60 mpirun --allow-run-as-root --oversubscribe --bind-to none"
-  .. " --host localhost --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
+-- Once it has ended such a job, mpirun can deadlock in PMIx_server_finalize, and only then does it need SIGKILL.
+local MPIRUN = "ASAN_OPTIONS=detect_leaks=0 timeout -k 5 60 mpirun --allow-run-as-root --oversubscribe"
+  .. " --bind-to none --host localhost --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
   .. " --mca odls_base_sigkill_timeout 0 -n "
 local TIMED_OUT = 124
 

@@ -41,6 +41,6 @@ cc() { command cc -Wall -Werror "$@"; }
 # What comes before -n places the ranks on hosts.
 mpirun() {
     while [ "$1" != -n ]; do shift; done
-    timeout 60 mpirun --allow-run-as-root --oversubscribe --bind-to none --host localhost --mca plm_rsh_agent false \
+    timeout -k 5 60 mpirun --allow-run-as-root --oversubscribe --bind-to none --host localhost --mca plm_rsh_agent false \
         --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo "$@"
 }

@@ -53,7 +53,7 @@ typedef struct bridge {
     lua_State *main_thread; /* once it has opened the module, or entered a frame */
     vm vm;
     lua_State *resumed[8]; /* the coroutines from the main thread to the running one; see mode_stacks.c */
-    int resumed_count;     /* 0 unless they were traced at the last update */
+    int resumed_count;     /* 0 unless they were traced at the last update; -1 if that failed */
     handles handles;
     int owners_room;    /* in the array part of the table of owners */
     uint32_t unclaimed; /* the slot whose Lua object may not have reached the table of owners yet */

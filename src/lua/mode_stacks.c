@@ -89,7 +89,7 @@ static int distance_to(lua_State *thread, lua_State *L) {
     return thread ? distance : MORE_THAN_LUA_NESTS;
 }
 
-enum { FEW_STACKS = 8 };
+enum { FEW_STACKS = 8, UNTRACEABLE = -1 };
 
 static void add_running(blocks *state, mode_stack *which) {
     which->running = true;
@@ -140,7 +140,7 @@ __attribute__((noinline)) moth_status mode_stacks_rebuild(lua_State *L, bridge *
         state->top->running = false;
         may_trace &= L != self->main_thread || lua_status(state->top->thread) != 0;
     }
-    self->resumed_count = 0;
+    self->resumed_count = may_trace ? UNTRACEABLE : 0;
     if (!may_trace || !trace_resumes(L, self))
         ask_every_thread(L, state);
     return blocks_refresh(state) ? MOTH_OK : context_no_memory(self->context);
@@ -170,7 +170,8 @@ static bool resumes_hold(const bridge *self, const lua_State *running) {
 
 __attribute__((noinline)) bool mode_stacks_follow(const bridge *self, lua_State *running) {
     const blocks *state = &self->context->blocks;
-    if (IS_FOR_SPEED && running && self->main_thread && state->open_count > FEW_STACKS) {
+    if (IS_FOR_SPEED && running && self->main_thread && state->open_count > FEW_STACKS &&
+        self->resumed_count != UNTRACEABLE) {
         for (const mode_stack *each = state->top; each->outer; each = each->outer) {
             if (lua_status(each->thread) != 0)
                 return false;

@@ -61,7 +61,8 @@ local function redefine(handlers, path, text, options)
     is_pending = false
     return key
   end
-  local ok, err = pcall(function()
+  local running = coroutine.create(pcall) -- so that a yield cannot leave `moth` changed
+  local resumed, ok, err = coroutine.resume(running, function()
     local chunk, not_loaded = load(text, "@" .. path, "t")
     local made = (chunk or error(not_loaded, 0))()
     if type(made) == "function" then made = made(options) end
@@ -70,6 +71,8 @@ local function redefine(handlers, path, text, options)
     end
   end)
   moth[field], is_pending = define, false -- the file may have kept the function
+  if not resumed then return false, ok end
+  if coroutine.status(running) ~= "dead" then return false, path .. " cannot yield while it is reloaded" end
   return ok, err
 end
 

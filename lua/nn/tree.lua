@@ -202,6 +202,7 @@ local function construct(class, ...)
   record.fields, record.class, record.names, record.roles = fields, class, {}, {}
   record.parents = setmetatable({}, WEAK)
   local module = setmetatable({}, record)
+  errors.check(errors.is_callable(module.init), class._name, "init", "a function", module.init)
   module:init(...)
   return module, fields
 end

@@ -56,6 +56,12 @@ end
 --- Any op on a view that `expand` has made vast would take hours, as it should.
 local function is_slow(t) return numel(t) > MOST_ELEMENTS and device(t) ~= "meta" and layout(t) == "strided" end
 
+--- In a compiled function `zeros` takes no memory, so the limit does not refuse a size that would take hours.
+function round.zeros(shape, dtype)
+  local zeros = moth.zeros(shape, { dtype = dtype })
+  return assert(numel(zeros) <= round.MAX_BYTES and zeros, "too large")
+end
+
 --- Keeps a value for later calls. Tensors are found in tables too.
 function round.meet(value, kind)
   if moth.is_tensor(value) then

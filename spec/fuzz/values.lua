@@ -169,9 +169,9 @@ local DISGUISES = {
   function(t) return round.recall("wrapper"):wrap(t) end,
   function(t) return round.recall("wrapper"):new({ shape = t:shape(), dtype = t:dtype() }) end,
   function(t) return moth.zeros(resized(t, 0), { dtype = t:dtype() }) end,
-  function(t) return moth.zeros(resized(t, kinds.int()), { dtype = t:dtype() }) end,
+  function(t) return round.zeros(resized(t, kinds.int()), t:dtype()) end,
   function(t) return moth.zeros(vast(t), { dtype = t:dtype(), device = "meta" }) end,
-  function(t) return moth.zeros(vast(moth.zeros(resized(t, 0))), { dtype = t:dtype() }) end,
+  function(t) return round.zeros(vast(moth.zeros(resized(t, 0))), t:dtype()) end,
   function(t)
     return moth.sparse_coo(moth.ones({ t:ndim(), 1 }, { dtype = "int64" }), t:flatten():slice(1, 1, 1), vast(t))
   end,

@@ -396,3 +396,9 @@ describe("apply", function()
     raises(function() model:apply() end, "apply: the argument must be a function")
   end)
 end)
+
+it("a class whose init is no function says so", function()
+  local Broken = nn.Module:extend("Broken")
+  Broken.init = 1
+  raises(function() Broken() end, "Broken", "init must be a function")
+end)

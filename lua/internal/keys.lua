@@ -306,9 +306,10 @@ end
 ---@param below moth.HandlerTable?
 ---@return table
 local function define(caller, kind, definition, below)
-  errors.check(type(definition.name) == "string", caller, "name", "a string", definition.name)
-  local named = checked_handlers({ name = definition.name, kind = kind }, definition)
-  local handlers = handler_tables.new(kind, definition.name, below)
+  local name = definition.name
+  errors.check(type(name) == "string", caller, "name", "a string", name)
+  local named = checked_handlers({ name = name, kind = kind }, definition)
+  local handlers = handler_tables.new(kind, name, below)
   keys.expose(handlers)
   install(handlers, definition, named)
   return handlers.key

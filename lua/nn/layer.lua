@@ -108,7 +108,11 @@ end
 ---@return string
 function layer.show_shape(value)
   local sizes = moth.is_tensor(value) and value:shape() or value
-  return "{" .. errors.format(("%d"):rep(#sizes, ", "), unpack(sizes)) .. "}"
+  local shown = {}
+  for dim, size in ipairs(sizes) do
+    shown[dim] = type(size) == "string" and size or errors.format("%d", size)
+  end
+  return "{" .. table.concat(shown, ", ") .. "}"
 end
 
 local function show(value)

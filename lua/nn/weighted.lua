@@ -123,6 +123,7 @@ local function padding_for(self, x, wanted)
   errors.check(is_shape, self._name, "output_size", "a list of the result's sizes, or of its spatial ones", wanted)
   for dim = 1, dims do
     local stride, size = along(self.stride, dim), wanted[#wanted - dims + dim]
+    errors.check(type(size) == "number" or errors.is_tracer(size), self._name, "each output size", "a number", size)
     local least = (x:size(dim - dims - 1) - 1) * stride + reach(self, dim) + 1 - 2 * along(self.padding, dim)
     if size < least or size >= least + stride then
       errors.raise("%s: output_size must be from %d to %d, got %d", self._name, least, least + stride - 1, size)

@@ -402,3 +402,9 @@ it("a class whose init is no function says so", function()
   Broken.init = 1
   raises(function() Broken() end, "Broken", "init must be a function")
 end)
+
+it("a layer names a wrong size in its input or its arguments", function()
+  local rows = require("moth.wrappers.nested"):from({ moth.ones({ 2 }), moth.ones({ 3 }) })
+  raises(function() nn.GRU(4, 4)(rows) end, "GRU", "ragged")
+  raises(function() nn.ConvTranspose1d(1, 1, 2)(moth.ones({ 1, 3 }), { "4" }) end, "output size must be a number")
+end)

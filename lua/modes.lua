@@ -81,7 +81,7 @@ end
 ---@param name string?
 ---@return string
 function modes.format_module(name)
-  errors.check(name == nil or type(name) == "string", "format_module", "the name", "a string", name)
+  errors.check(rawequal(name, nil) or type(name) == "string", "format_module", "the name", "a string", name)
   return name and (name == "" or name:find("^ #")) and "(outermost)" .. name or name or "(no module)"
 end
 

@@ -38,7 +38,8 @@ local function validate(self, message, condition, ...)
   if self._validates then condition(...):assert_all(self._name .. ": " .. message) end
 end
 
---- It puts no guard on a dynamic size, and so may say no for equal shapes.
+--- Whether two shapes are surely equal. Comparing two different dynamic sizes would tie a trace to their present
+--- values, so those count as unequal.
 ---@param a integer[]
 ---@param b integer[]
 ---@return boolean

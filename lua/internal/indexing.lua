@@ -101,7 +101,7 @@ local function lone_mask(t, indices)
   return mask
 end
 
---- What 0-d tensors pick is a copy, though it reads like a view. It is marked, so that `x[i][j] = v` raises.
+--- What 0-d tensors pick is a copy, though it reads like a view. It is marked, so that writing to it raises.
 ---@param t moth.Tensor
 ---@param key any
 ---@return moth.Tensor

@@ -126,6 +126,7 @@ describe("an assignment", function()
   it("into what a 0-d tensor picked raises, as it would be lost", function()
     local function write(x, i) x[i][1] = 5 end
     raises(function() write(grid(), ints(2)) end, "x[{ i, j }]")
+    raises(function() grid()[ints(2)]:add_(1) end, "add_ would not change x")
     raises(function() moth.compile(write)(grid(), ints(2)) end, "x[{ i, j }]")
   end)
 end)

@@ -20,27 +20,28 @@ local MAX_DIMS = 8
 ---@field size integer
 ---@field npy string?
 ---@field safetensors string
+---@field onnx integer its TensorProto.DataType
 ---@field dtype string? what it is read as, if Moth does not have it
 
 ---@type moth.files.Type[]
 local TYPES = {
-  { name = "bool", size = 1, npy = "b1", safetensors = "BOOL" },
-  { name = "uint8", size = 1, npy = "u1", safetensors = "U8" },
-  { name = "int8", size = 1, npy = "i1", safetensors = "I8" },
-  { name = "uint16", size = 2, npy = "u2", safetensors = "U16", dtype = "int32" },
-  { name = "int16", size = 2, npy = "i2", safetensors = "I16", dtype = "int32" },
-  { name = "uint32", size = 4, npy = "u4", safetensors = "U32", dtype = "int64" },
-  { name = "int32", size = 4, npy = "i4", safetensors = "I32" },
-  { name = "uint64", size = 8, npy = "u8", safetensors = "U64", dtype = "int64" },
-  { name = "int64", size = 8, npy = "i8", safetensors = "I64" },
-  { name = "float16", size = 2, npy = "f2", safetensors = "F16" },
-  { name = "bfloat16", size = 2, safetensors = "BF16" },
-  { name = "float32", size = 4, npy = "f4", safetensors = "F32" },
-  { name = "float64", size = 8, npy = "f8", safetensors = "F64" },
+  { name = "bool", size = 1, npy = "b1", safetensors = "BOOL", onnx = 9 },
+  { name = "uint8", size = 1, npy = "u1", safetensors = "U8", onnx = 2 },
+  { name = "int8", size = 1, npy = "i1", safetensors = "I8", onnx = 3 },
+  { name = "uint16", size = 2, npy = "u2", safetensors = "U16", onnx = 4, dtype = "int32" },
+  { name = "int16", size = 2, npy = "i2", safetensors = "I16", onnx = 5, dtype = "int32" },
+  { name = "uint32", size = 4, npy = "u4", safetensors = "U32", onnx = 12, dtype = "int64" },
+  { name = "int32", size = 4, npy = "i4", safetensors = "I32", onnx = 6 },
+  { name = "uint64", size = 8, npy = "u8", safetensors = "U64", onnx = 13, dtype = "int64" },
+  { name = "int64", size = 8, npy = "i8", safetensors = "I64", onnx = 7 },
+  { name = "float16", size = 2, npy = "f2", safetensors = "F16", onnx = 10 },
+  { name = "bfloat16", size = 2, safetensors = "BF16", onnx = 16 },
+  { name = "float32", size = 4, npy = "f4", safetensors = "F32", onnx = 1 },
+  { name = "float64", size = 8, npy = "f8", safetensors = "F64", onnx = 11 },
 }
 
----@param field "name"|"npy"|"safetensors"
----@param value string
+---@param field "name"|"npy"|"safetensors"|"onnx"
+---@param value string|integer
 ---@return moth.files.Type?
 function elements.find_type(field, value)
   for _, each in ipairs(TYPES) do

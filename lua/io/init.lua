@@ -1,5 +1,5 @@
 --- `load`, `decode` and `save`. Each format is a module with `read` and `write`, the `options` of its save, and
---- `named` if it holds tensors by name. The graph format has `save` in place of `write`.
+--- `named` if it holds tensors by name. A format for graphs has `save` in place of `write`.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
@@ -49,6 +49,7 @@ local function read(input, options)
   if device then moth.empty({ 0 }, { device = device }):free() end -- a bad device fails before anything is read
   local name_of_format = identify(input)
   if name_of_format == "mothgraph" then return require("moth.io.mothgraph").read(input, options) end
+  if name_of_format == "onnx" then return require("moth.onnx").read(input, options) end
   local format, tensors = FORMATS[name_of_format], {}
   if filter and not format.named then raise("a .npy file holds one tensor, with no name for the filter") end
   local function is_wanted(name) return not filter or file_errors.about_tensor(name, filter, name) end
@@ -131,8 +132,9 @@ function files.save(path, tensors, options)
   file_errors.about("save: " .. path, function()
     local extension = (path:match("%.(%w+)$") or ""):lower()
     local format = extension == "mothgraph" and require("moth.io.mothgraph")
+      or extension == "onnx" and require("moth.onnx.export")
       or FORMATS[extension]
-      or raise("the name must end in .safetensors, .npy or .npz, or .mothgraph for a graph")
+      or raise("the name must end in .safetensors, .npy or .npz, or .mothgraph or .onnx for a graph")
     for name, value in entries(options) do
       if value and not format.options[name] then raise("a .%s file has no option %s", extension, name) end
     end

@@ -61,7 +61,10 @@ describe("a file that is damaged or foreign", function()
     refuses("\31\139\8\0\0\0\0\0\0\3", "gzip")
     refuses('{"data":{"total_size": 1}}', "JSON text")
     refuses(("\0"):rep(100), "zeros")
-    refuses("Entry not found\n", 'not a safetensors, .npy or .npz file: it starts with "Entry not found\\x0a"')
+    refuses(
+      "Entry not found\n",
+      'not a safetensors, NumPy, PyTorch, ONNX or graph file: it starts with "Entry not found\\x0a"'
+    )
     refuses("\147NUM", "cut off")
   end)
 

@@ -2,6 +2,7 @@
 local errors = require("moth.internal.errors")
 local form = require("moth.graph.form")
 local is_tensor = require("moth.internal.tensor").is_tensor
+local names = require("moth.graph.names")
 local numbers = require("moth.graph.numbers")
 local replay = require("moth.graph.replay")
 local tree = require("moth.internal.tree")
@@ -22,6 +23,8 @@ jit.off(true, true)
 ---@field inputs moth.GraphValue[]
 ---@field nodes moth.GraphNode[]
 ---@field outputs any[] values, or numbers, booleans and strings
+---@field input_names string[] unique, in the order of `inputs`
+---@field output_names string[] unique, in the order of `outputs`
 ---@field arguments moth.Values where the inputs are among a call's arguments
 ---@field results moth.Values and the outputs among its results
 ---@field gradients moth.GraphGradient[]
@@ -50,6 +53,8 @@ end
 function Graph.new(fields)
   fields.arguments = fields.arguments or flat(fields.inputs)
   fields.results = fields.results or flat(fields.outputs)
+  fields.input_names = fields.input_names or names.default(fields.arguments, #fields.inputs, "input")
+  fields.output_names = fields.output_names or names.default(fields.results, #fields.outputs, "output")
   fields.gradients = fields.gradients or {}
   return setmetatable(fields, metatable)
 end
@@ -134,6 +139,18 @@ function methods:rewrite(rule)
   check_self(self, "rewrite")
   errors.check(errors.is_callable(rule), "rewrite", "the rule", "a function", rule)
   return Graph.new(require("moth.graph.rewrite").apply(self, rule))
+end
+
+--- The same graph with other names for its inputs and outputs. A list that is nil stays as it is.
+---@param input_names string[]?
+---@param output_names string[]?
+---@return moth.Graph
+function methods:named(input_names, output_names)
+  check_self(self, "named")
+  local fields = require("moth.graph.rewrite").fields_like(self, self.nodes, {})
+  if input_names ~= nil then fields.input_names = names.checked(input_names, #self.inputs, "input") end
+  if output_names ~= nil then fields.output_names = names.checked(output_names, #self.outputs, "output") end
+  return Graph.new(fields)
 end
 
 --- The same graph without its dead and repeated work, which a native run leaves out in any case.

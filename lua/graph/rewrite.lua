@@ -30,13 +30,15 @@ end
 ---@param nodes moth.GraphNode[]
 ---@param renamed table<moth.GraphValue, moth.GraphValue>
 ---@return table fields
-local function fields_like(graph, nodes, renamed)
+function rewrite.fields_like(graph, nodes, renamed)
   local function rename(value) return renamed[value] or value end
   return {
     inputs = graph.inputs,
     nodes = nodes,
     outputs = form.map(graph.outputs, rename),
     gradients = form.map(graph.gradients, rename),
+    input_names = graph.input_names,
+    output_names = graph.output_names,
     arguments = graph.arguments,
     results = graph.results,
     uses_grad = graph.uses_grad,
@@ -93,7 +95,7 @@ function rewrite.apply(graph, rule)
       renamed[old] = given[i]
     end
   end
-  return fields_like(graph, nodes, renamed)
+  return rewrite.fields_like(graph, nodes, renamed)
 end
 
 ---@param graph moth.Graph
@@ -114,7 +116,7 @@ function rewrite.optimized(graph)
   for i, node in ipairs(kept) do
     nodes[i] = copy_of(node, renamed)
   end
-  return fields_like(graph, nodes, renamed)
+  return rewrite.fields_like(graph, nodes, renamed)
 end
 
 return rewrite

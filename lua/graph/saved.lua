@@ -64,6 +64,14 @@ local function has_no_grad(graph)
   return graph.no_grad or false
 end
 
+local function quoted(names)
+  local parts = {}
+  for i, name in ipairs(names) do
+    parts[i] = json.quote(name)
+  end
+  return table.concat(parts, ",")
+end
+
 ---@param graph any
 ---@return table description
 function saved.describe(graph)
@@ -78,9 +86,15 @@ function saved.describe(graph)
   end
   local description = lower(graph, graph.outputs)
   local no_grad = has_no_grad(graph)
-  if no_grad or not (Graph.is_flat(graph.arguments) and Graph.is_flat(graph.results)) then
+  do
     local arguments, results = encode_items(graph.arguments), encode_items(graph.results)
-    description.layout = ('{"arguments":%s,"results":%s,"no_grad":%s}'):format(arguments, results, no_grad)
+    description.layout = ('{"arguments":%s,"results":%s,"no_grad":%s,"names":[[%s],[%s]]}'):format(
+      arguments,
+      results,
+      no_grad,
+      quoted(graph.input_names),
+      quoted(graph.output_names)
+    )
   end
   return description
 end
@@ -325,6 +339,7 @@ function saved.restore(description)
     fields.arguments = decode_items(assert(layout).arguments, #fields.inputs)
     fields.results = decode_items(assert(layout).results, #fields.outputs)
     fields.no_grad = assert(layout).no_grad == true
+    if assert(layout).names then return Graph.new(fields):named(unpack(assert(layout).names)):optimize() end
   end
   return Graph.new(fields):optimize()
 end

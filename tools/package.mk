@@ -17,7 +17,8 @@ $(BUILD)/libmoth.a: $(LIBRARY)
 ROOT = $(DESTDIR)$(PREFIX)
 SHARED_FILES := bin/moth include/moth.h lib/libmoth.so lib/libmoth.a lib/lua/5.1/moth.so lib/pkgconfig/moth.pc
 OWN_FOLDERS := lib/moth lib/cmake/Moth share/moth
-NATIVE_LIBRARIES = $(if $(EMULATE_CUDA),,$(if $(NVCC),$(BUILD)/libmoth_cuda.so)) $(wildcard $(MPI_LIBRARIES)) $(FFT_LIBRARY)
+NATIVE_LIBRARIES = $(if $(EMULATE_CUDA),,$(if $(NVCC),$(BUILD)/libmoth_cuda.so)) $(wildcard $(MPI_LIBRARIES)) $(FFT_LIBRARY) \
+	$(PROTOBUF_LIBRARY)
 in_root = $(foreach path,$1,'$(ROOT)/$(path)')
 fill_in = sed 's|@PREFIX@|$(subst &,\&,$(PREFIX))|; s|@VERSION@|$(VERSION)|' tools/package/$1 >'$(ROOT)/$2/$1' && chmod 644 '$(ROOT)/$2/$1'
 
@@ -49,10 +50,10 @@ uninstall:
 
 # What the rockspec runs. The launcher's run path is where LuaRocks then puts the libraries.
 install-rock:
-	@$(SUBMAKE) $(BUILD)/moth $(BUILD)/libmoth.so fft LDFLAGS='$(LDFLAGS) -Wl,-rpath,\$$$$ORIGIN/../lib/lua/5.1'
+	@$(SUBMAKE) $(BUILD)/moth $(BUILD)/libmoth.so fft protobuf LDFLAGS='$(LDFLAGS) -Wl,-rpath,\$$$$ORIGIN/../lib/lua/5.1'
 	@install -D $(BUILD)/libmoth.so '$(ROCK_LIBDIR)/moth.so'
 	@install -D $(BUILD)/moth '$(ROCK_BINDIR)/moth'
-	@$(if $(FFT_LIBRARY),install $(FFT_LIBRARY) '$(ROCK_LIBDIR)')
+	@$(foreach library,$(FFT_LIBRARY) $(PROTOBUF_LIBRARY),install $(library) '$(ROCK_LIBDIR)' &&) true
 
 # Writes the rockspec for a repository, and packs what is committed there as a source rock.
 ROCK_URL ?= git+file://$(CURDIR)

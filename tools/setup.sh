@@ -65,7 +65,7 @@ luajit=luajit2 headers=libluajit2-5.1-dev
 ! is_installed libluajit-5.1-2 || luajit=luajit headers=libluajit-5.1-dev
 
 # Debian 12 has the header of pocketfft in gemmi-dev.
-build="gcc g++ gemmi-dev libc6-dev binutils make pkg-config $headers libopenblas-openmp-dev"
+build="gcc g++ gemmi-dev libnanopb-dev libc6-dev binutils make pkg-config $headers libopenblas-openmp-dev"
 data='dataset-fashion-mnist zlib1g lua-argparse'
 models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua-dkjson'
 mpi='libopenmpi-dev openmpi-bin'

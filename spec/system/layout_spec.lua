@@ -15,6 +15,7 @@ local MAY_USE = {
   ["backends/cpu"] = "src/moth.h src/graph/nest.h src/base/build.h src/base/os.h backends/common",
   ["backends/cuda"] = "src/moth.h src/graph/nest.h backends/common",
   ["backends/fft"] = "src/moth.h backends/common",
+  ["backends/protobuf"] = "src/moth.h",
   ["backends/sparse"] = "src/moth.h",
   ["backends/mpi"] = "src/moth.h",
   ["backends/builtin.c"] = "src/moth.h backends/cpu/cpu.h backends/sparse/sparse.h",
@@ -24,7 +25,8 @@ local MAY_USE = {
   ["lua/builtins"] = "lua/init.lua lua/internal lua/wrappers lua/graph/compile.lua",
   ["lua/fft"] = "lua/init.lua lua/internal lua/wrappers/complex.lua",
   ["lua/graph"] = "lua/init.lua lua/internal lua/io lua/wrappers/autograd",
-  ["lua/io"] = "lua/init.lua lua/internal lua/graph/native_graph.lua lua/graph/saved.lua",
+  ["lua/io"] = "lua/init.lua lua/internal lua/graph/native_graph.lua lua/graph/saved.lua lua/onnx",
+  ["lua/onnx"] = "lua/init.lua lua/internal lua/io lua/nn lua/graph lua/builtins/support",
   ["lua/nn"] = "lua/init.lua lua/internal lua/wrappers/autograd/master_copy.lua",
   ["lua/optim"] = "lua/init.lua lua/internal lua/nn/layer.lua lua/nn/mismatches.lua "
     .. "lua/wrappers/autograd/master_copy.lua",

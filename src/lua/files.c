@@ -186,7 +186,7 @@ static int convert_elements(lua_State *L) {
 
 /* find_symbol(library, name) returns its address, or nil and the reason. The library stays loaded. */
 static int find_symbol(lua_State *L) {
-    void *library = os_library_open(luaL_checkstring(L, 1));
+    void *library = os_library_open_plugin(luaL_checkstring(L, 1));
     void *address = library ? os_library_symbol(library, luaL_checkstring(L, 2)) : NULL;
     if (address)
         lua_pushlightuserdata(L, address);

@@ -2,6 +2,7 @@
 local file_errors = require("moth.io.file_errors")
 local ffi = require("ffi")
 local native = require("moth.internal.native")
+local raise = require("moth.internal.errors").raise
 
 local streams = {}
 
@@ -9,10 +10,11 @@ local streams = {}
 ---@class moth.files.Input
 ---@field size integer
 ---@field read fun(offset: integer, into: ffi.cdata*, count: integer)
----@field file userdata? if it is a whole file
+---@field start integer? its offset in `file` or `bytes`, if it is only a part of that
+---@field file userdata? if it is in a file
 ---@field path string? if it is a whole file
 ---@field mmap boolean? whether to memory-map its tensors, where possible
----@field bytes string? if it is a string
+---@field bytes string? if it is in a string
 
 ---@class moth.files.Output
 ---@field size integer so far
@@ -27,6 +29,22 @@ local Box = ffi.typeof("const void *[1]")
 function streams.of_string(bytes)
   local function read(offset, into, count) ffi.copy(into, ffi.cast("const char *", bytes) + offset, count) end
   return { size = #bytes, read = read, bytes = bytes }
+end
+
+--- A part of an input, which must lie within it.
+---@param input moth.files.Input
+---@param start integer
+---@param size integer
+---@return moth.files.Input
+function streams.part(input, start, size)
+  return {
+    size = size,
+    read = function(offset, into, count) input.read(start + offset, into, count) end,
+    start = (input.start or 0) + start,
+    file = input.file,
+    mmap = input.mmap,
+    bytes = input.bytes,
+  }
 end
 
 --- Up to `count` bytes from `offset`, as a string.
@@ -49,6 +67,28 @@ function streams.reading(path, fn, ...)
   local file, size = native.open_file(path)
   local function read(offset, into, count) native.read_file(file, offset, Box({ into }), count) end
   return file_errors.closing(native.close_file, file, fn, { size = size, read = read, file = file, path = path }, ...)
+end
+
+---@param path string
+---@return string folder with its last slash
+local function folder_of(path) return path:match("^.*/") or "./" end
+
+--- The path of a file that the file at `path` names, such as a shard. It must be in the same folder, or below it, also
+--- once links are followed. If `path` is a link itself, as in a Hugging Face cache, it may be beside that one's
+--- target instead.
+---@param path string
+---@param name string
+---@return string
+function streams.beside(path, name)
+  if not name:find("^[^/%z]%Z*$") or ("/" .. name .. "/"):find("/../", 1, true) then
+    raise("it must be in the folder of the file that names it")
+  end
+  local real = native.real_path(folder_of(path) .. name)
+  local folder = native.real_path(folder_of(path)):gsub("/?$", "/", 1)
+  if real:sub(1, #folder) ~= folder and folder_of(real) ~= folder_of(native.real_path(path)) then
+    raise("it is a link that leaves the folder of the file that names it; copy the file there")
+  end
+  return real
 end
 
 --- Calls `fn` with a temporary file, which replaces the file at `path` if `fn` succeeds, and is removed otherwise.

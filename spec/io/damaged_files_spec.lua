@@ -73,7 +73,7 @@ describe("a file that is damaged or foreign", function()
     refuses(read(sample("object.npy")), "pickled Python objects")
     refuses(read(sample("structured.npy")), "structured", "('x', '<f4')")
     refuses(read(sample("huge_uint64.npz")), 'tensor "hashes": it is uint64, with a value that is too large')
-    refuses(read(sample("float8.safetensors")), 'tensor "scale": its dtype is "F8_E4M3"')
+    refuses(holding(1, entry("scale", "F4", 2, 0, 1)), 'tensor "scale": its dtype is "F4"')
   end)
 
   it("may be safetensors with a bad header", function()

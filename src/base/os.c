@@ -196,6 +196,10 @@ bool os_exists(const char *path) {
     return access(path, F_OK) == 0;
 }
 
+const char *os_real_path(const char *path, char real[PATH_MAX]) {
+    return realpath(path, real);
+}
+
 /* ---- Shared libraries ---- */
 
 void *os_library_open(const char *path) {

@@ -65,6 +65,8 @@ void os_make_folders(char *path);
 /* Whether it is a folder of this user's that no other can write. */
 bool os_is_private_folder(const char *path);
 bool os_exists(const char *path);
+/* Gives the absolute path with no symbolic links, or NULL and sets errno. */
+const char *os_real_path(const char *path, char real[PATH_MAX]);
 
 /* ---- Shared libraries ---- */
 

@@ -75,6 +75,14 @@ static int stream_file(lua_State *L) {
     return check(L, stream ? NULL : strerror(errno), 1);
 }
 
+/* real_path(path) returns the absolute path with no symbolic links. */
+static int real_path(lua_State *L) {
+    char buffer[PATH_MAX];
+    const char *real = os_real_path(luaL_checkstring(L, 1), buffer), *error = real ? NULL : strerror(errno);
+    lua_pushstring(L, real);
+    return check(L, error, 1);
+}
+
 /* ---- Tensors ---- */
 
 /* Reads a shape, a dtype, and whether the first index varies fastest. */
@@ -182,6 +190,17 @@ static int convert_elements(lua_State *L) {
     return 1;
 }
 
+/* look_up_elements(t, table) widens the bytes at the start of t's memory to its 16-bit elements, by a
+ * uint16_t[256]. */
+static int look_up_elements(lua_State *L) {
+    const moth_tensor *x = &values_check_tensor(L, bridge_of(L), 1, "load")->public;
+    const uint16_t *table = lua_topointer(L, 2);
+    uint16_t *wide = x->data;
+    for (int64_t i = x->numel - 1; i >= 0; i--)
+        wide[i] = table[((const uint8_t *)wide)[i]];
+    return 0;
+}
+
 /* ---- Libraries ---- */
 
 /* find_symbol(library, name) returns its address, or nil and the reason. The library stays loaded. */
@@ -197,10 +216,18 @@ static int find_symbol(lua_State *L) {
 }
 
 const luaL_Reg file_functions[] = {
-    {"open_file", open_file},         {"create_file", create_file},
-    {"read_file", read_file},         {"write_file", write_file},
-    {"commit_file", commit_file},     {"stream_file", stream_file},
-    {"close_file", close_file},       {"host_tensor", host_tensor},
-    {"mapped_tensor", mapped_tensor}, {"convert_elements", convert_elements},
-    {"find_symbol", find_symbol},     {0},
+    {"open_file", open_file},
+    {"create_file", create_file},
+    {"read_file", read_file},
+    {"write_file", write_file},
+    {"commit_file", commit_file},
+    {"stream_file", stream_file},
+    {"close_file", close_file},
+    {"host_tensor", host_tensor},
+    {"mapped_tensor", mapped_tensor},
+    {"convert_elements", convert_elements},
+    {"look_up_elements", look_up_elements},
+    {"real_path", real_path},
+    {"find_symbol", find_symbol},
+    {0},
 };

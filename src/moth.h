@@ -320,7 +320,13 @@ typedef struct moth_graph_input {
     /* NULL for a dimension that must have the size in `shape`. One with a name is dynamic, and `shape` has
      * the size that it was traced with. Those of one name, unless that is empty, must have one size. */
     const char *names[MOTH_MAX_DIMS];
+    const char *name; /* of the input itself */
 } moth_graph_input;
+
+/* An output is described as an input is. A dimension with a name has the size that the inputs give that name,
+ * and one with the empty name varies in some other way. `device` is NULL for a number, a boolean or a string.
+ * It is also NULL if the file does not describe the output, and then `ndim` is -1. */
+typedef moth_graph_input moth_graph_output;
 
 /* Each reads a graph, from a file or from its bytes, which it does not keep. Unless `device` is NULL, it
  * takes the place of every device in the file. */
@@ -333,12 +339,25 @@ MOTH_API void moth_graph_free(moth_graph *graph);
 
 MOTH_API int moth_graph_input_count(const moth_graph *graph);
 MOTH_API int moth_graph_output_count(const moth_graph *graph);
-/* Counts from 0, and gives NULL if there is no such input. */
+/* Each counts from 0, and gives NULL if there is no such input or output. */
 MOTH_API const moth_graph_input *moth_graph_input_at(const moth_graph *graph, int index);
+MOTH_API const moth_graph_output *moth_graph_output_at(const moth_graph *graph, int index);
+/* Each gives the index of a name, or fails and lists the names that there are. */
+MOTH_API moth_status moth_graph_find_input(moth_context *context, const moth_graph *graph, const char *name,
+                                           int *index);
+MOTH_API moth_status moth_graph_find_output(moth_context *context, const moth_graph *graph, const char *name,
+                                            int *index);
 
 /* `outputs` has room for each output. The caller releases them; after a failure there are none. */
 MOTH_API moth_status moth_graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                                     int count, moth_value *outputs);
+
+/* As moth_graph_run, but an item of `outputs` that is a tensor is a buffer: the output's elements are written
+ * into it, and the item stays as it is. A buffer has the output's dtype and shape, and any strides and
+ * device. It may overlap the inputs, but not another buffer. */
+MOTH_API moth_status moth_graph_run_into(moth_context *context, const moth_graph *graph,
+                                         const moth_value *inputs, int input_count, moth_value *outputs,
+                                         int output_count);
 
 /* ---- Generated loops ---- */
 

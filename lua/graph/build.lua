@@ -79,7 +79,7 @@ end
 ---@param value moth.GraphValue
 ---@return moth.Tensor|number
 local function blank_for(value)
-  if value.number then return value.example or 0.5 end
+  if value.number then return value.example or value.is_whole and 1 or 0.5 end
   if not value.shape then errors.raise("rewrite: only a run can tell the shape of an argument") end
   return sizes.Blank:new({ shape = value.shape, dtype = value.dtype, device = value.device })
 end

@@ -176,7 +176,8 @@ function form.type_of(value)
   local device = value.device == "cpu" and "" or "@" .. value.device
   local sizes = {}
   for dim, size in ipairs(value.shape) do
-    sizes[dim] = value.dynamic and value.dynamic[dim] or size
+    local name = value.dynamic and value.dynamic[dim]
+    sizes[dim] = name == "" and "?" or name or size
   end
   return ("%s[%s]%s"):format(value.dtype, table.concat(sizes, ","), device)
 end

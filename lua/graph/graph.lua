@@ -148,8 +148,8 @@ end
 function methods:named(input_names, output_names)
   check_self(self, "named")
   local fields = require("moth.graph.rewrite").fields_like(self, self.nodes, {})
-  if input_names ~= nil then fields.input_names = names.checked(input_names, #self.inputs, "input") end
-  if output_names ~= nil then fields.output_names = names.checked(output_names, #self.outputs, "output") end
+  if input_names ~= nil then fields.input_names = names.checked("named", input_names, #self.inputs, "input") end
+  if output_names ~= nil then fields.output_names = names.checked("named", output_names, #self.outputs, "output") end
   return Graph.new(fields)
 end
 

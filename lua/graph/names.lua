@@ -45,19 +45,20 @@ function names.default(values, count, kind)
   return list
 end
 
---- Returns a copy of the names that a script has given.
+--- Returns a copy of the names that a script or a file has given.
+---@param caller string
 ---@param given any
 ---@param count integer
 ---@param kind "input"|"output"
 ---@return string[]
-function names.checked(given, count, kind)
+function names.checked(caller, given, count, kind)
   local suits = errors.is_table(given) and #given == count
-  errors.check(suits, "named", ("the %s names"):format(kind), ("a list of %d"):format(count), given)
+  errors.check(suits, caller, ("the %s names"):format(kind), ("a list of %d"):format(count), given)
   local list, taken = {}, {}
   for i = 1, count do
     local name = given[i]
-    errors.check(is_name(name), "named", ("the name of %s %d"):format(kind, i), "text that is not empty", name)
-    if taken[name] then errors.raise("named: %ss %d and %d are both named '%s'", kind, taken[name], i, name) end
+    errors.check(is_name(name), caller, ("the name of %s %d"):format(kind, i), "text that is not empty", name)
+    if taken[name] then errors.raise("%s: %ss %d and %d are both named '%s'", caller, kind, taken[name], i, name) end
     list[i], taken[name] = name, i
   end
   return list

@@ -7,12 +7,23 @@ local native = require("moth.internal.native")
 
 local native_graph = {}
 
+--- The description of an input or an output.
+---@class moth.graph.Type
+---@field name string? by default it is named by its position
+---@field dtype string? with `shape` and `device`, of a tensor
+---@field shape integer[]?
+---@field device string?
+---@field dynamic table<integer, string>? the names of dimensions; an output's is empty if it equals no input's size
+---@field number boolean? it is no tensor
+---@field unknown boolean? of an output: not even its rank is known
+
 ---@class moth.graph.Description
----@field inputs { dtype: string?, shape: integer[]?, device: string?, dynamic: table?, number: true? }[]
+---@field inputs moth.graph.Type[]
 ---@field constants moth.Tensor[] held by reference
 ---@field watched moth.Tensor[]? a run declines once one of these has been freed
 ---@field steps { op: string, args: any[], body: table? }[] named as in a file, with `{ value = k }` for a value
 ---@field outputs any[] values, numbers, booleans and strings
+---@field output_types moth.graph.Type[]? only a file needs them
 ---@field layout string? how the inputs and outputs nest; it is only saved
 ---@field version integer? of the file that it was read from
 

@@ -13,6 +13,8 @@ local intrinsics = require("moth.graph.intrinsics")
 local json = require("moth.io.json")
 local lower = require("moth.graph.lower")
 local moth = require("moth")
+local names = require("moth.graph.names")
+local output_types = require("moth.graph.output_types")
 local tree = require("moth.internal.tree")
 
 jit.off(true, true)
@@ -64,14 +66,6 @@ local function has_no_grad(graph)
   return graph.no_grad or false
 end
 
-local function quoted(names)
-  local parts = {}
-  for i, name in ipairs(names) do
-    parts[i] = json.quote(name)
-  end
-  return table.concat(parts, ",")
-end
-
 ---@param graph any
 ---@return table description
 function saved.describe(graph)
@@ -85,16 +79,14 @@ function saved.describe(graph)
     end
   end
   local description = lower(graph, graph.outputs)
+  for i, input in ipairs(description.inputs) do
+    input.name = graph.input_names[i]
+  end
+  description.output_types = output_types(graph)
   local no_grad = has_no_grad(graph)
-  do
+  if no_grad or not (Graph.is_flat(graph.arguments) and Graph.is_flat(graph.results)) then
     local arguments, results = encode_items(graph.arguments), encode_items(graph.results)
-    description.layout = ('{"arguments":%s,"results":%s,"no_grad":%s,"names":[[%s],[%s]]}'):format(
-      arguments,
-      results,
-      no_grad,
-      quoted(graph.input_names),
-      quoted(graph.output_names)
-    )
+    description.layout = ('{"arguments":%s,"results":%s,"no_grad":%s}'):format(arguments, results, no_grad)
   end
   return description
 end
@@ -239,7 +231,10 @@ local function intrinsic_node(step, args)
   end
   if op.calculate then return build.arithmetic(op, args) end
   local node = { op = op, args = args, results = {} }
-  if op.name == "blank" then
+  local tested = op.name == "check" and feeding(node)
+  if tested and tested.op == intrinsics.whole and form.is_value(tested.args[1]) then
+    tested.args[1].example = tested.args[1].example or args[2] == 1 and 1 or 0.5 -- which decides a dtype
+  elseif op.name == "blank" then
     local shape = form.map(args[1], function(value) return value.example or 1 end)
     node.results[1] = form.value({ shape = shape, dtype = args[2], device = "meta", node = node })
   elseif op.returns[1] then
@@ -256,7 +251,7 @@ local restore_nodes
 ---@param version integer
 ---@return moth.GraphNode
 local function scan_node(step, args, version)
-  local body = Graph.new(restore_nodes(step.body, version))
+  local body = Graph.new(restore_nodes(step.body, version, table.move(args, 5, 4 + #step.body.inputs, 1, {})))
   local tensors, numbers, results = {}, {}, {}
   check_step(is_number(args[1]) and type(args[2]) == "boolean", step)
   for i, input in ipairs(body.inputs) do
@@ -305,11 +300,13 @@ end
 
 ---@param description table
 ---@param version integer
+---@param given any[]? for a scan's body, the scan's arguments, which have the examples of its numbers
 ---@return table fields of a graph
-function restore_nodes(description, version)
+function restore_nodes(description, version, given)
   local fields, values = { inputs = {}, nodes = {} }, {}
   for i, input in ipairs(description.inputs) do
     values[i] = form.value({ number = input.number, shape = input.shape, dtype = input.dtype, device = input.device })
+    values[i].example = given and input.number and example_of(given[i]) or nil
     fields.inputs[i], values[i].dynamic = values[i], table.maxn(input.dynamic or {}) > 0 and input.dynamic or nil
   end
   for _, t in ipairs(description.constants) do
@@ -329,7 +326,18 @@ function restore_nodes(description, version)
   return fields
 end
 
----@param description table which has been checked, but for its layout
+---@param types moth.graph.Type[]
+---@param kind "input"|"output"
+---@return string[]
+local function names_of(types, kind)
+  local list = {}
+  for i, each in ipairs(types) do
+    list[i] = each.name
+  end
+  return names.checked("the file is damaged", list, #list, kind)
+end
+
+---@param description table which has been checked, but for its layout and its names
 ---@return moth.Graph
 function saved.restore(description)
   local fields = restore_nodes(description, description.version)
@@ -339,7 +347,10 @@ function saved.restore(description)
     fields.arguments = decode_items(assert(layout).arguments, #fields.inputs)
     fields.results = decode_items(assert(layout).results, #fields.outputs)
     fields.no_grad = assert(layout).no_grad == true
-    if assert(layout).names then return Graph.new(fields):named(unpack(assert(layout).names)):optimize() end
+  end
+  if description.version > 2 then
+    fields.input_names = names_of(description.inputs, "input")
+    fields.output_names = names_of(description.output_types, "output")
   end
   return Graph.new(fields):optimize()
 end

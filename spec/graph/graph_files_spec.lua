@@ -24,6 +24,15 @@ end
 
 local SCAN_FIXTURE = support.sample("version_2.mothgraph")
 
+--- The function of version_3.mothgraph. It was traced with an `obs` of "agents" by 3, and a `state` of "agents" by 2.
+local function acted(given, gain)
+  local action = given.obs:slice(2, 1, 2) * gain + given.state + T({ 10, 20 })
+  local both = moth.cat({ given.state, given.state })
+  return { action = action, both = both, count = given.obs:size(1), previous = given.state }
+end
+
+local NAMED_FIXTURE = support.sample("version_3.mothgraph")
+
 local CRC_OF = {}
 for byte = 0, 255 do
   local crc = byte
@@ -100,6 +109,24 @@ describe("a graph file", function()
     assert.same({ "meta", { 5 }, { 7 } }, { last:device(), last:shape(), totals:shape() })
   end)
 
+  it("of the third version has names", function()
+    local graph, given = moth.load(NAMED_FIXTURE), { obs = moth.randn({ 5, 3 }), state = moth.randn({ 5, 2 }) }
+    assert.same({ "obs", "state", "gain" }, graph.input_names)
+    assert.same({ "action", "both\0", "count\0", "previous" }, graph.output_names)
+    local wanted, found = acted(given, 0.5), graph(given, 0.5)
+    for _, name in ipairs(graph.output_names) do
+      helpers.close(wanted[name], found[name])
+    end
+    refuses_in(NAMED_FIXTURE, "both", "count", "the file is damaged: outputs 2 and 3 are both named 'count'")
+    refuses_in(NAMED_FIXTURE, "obs\0\1", "obs\0\3", "an input or an output is of no known kind")
+    refuses_in(NAMED_FIXTURE, "gain\0\0", "gain\0\2", "input 3 has no type")
+  end)
+
+  it("of an earlier version has the default names", function()
+    assert.same({ "x", "input2" }, moth.load(FIXTURE).input_names)
+    assert.same({ "output1", "output2" }, moth.load(SCAN_FIXTURE).output_names)
+  end)
+
   it("is refused if a step that is no op is damaged", function()
     local function refuses(...) refuses_in(SCAN_FIXTURE, ...) end
     local function integer(value) return "\4" .. support.pack("int64_t", value) end
@@ -163,7 +190,7 @@ describe("a graph file", function()
 
   it("is refused if any byte is changed, missing or added", function()
     local bytes = support.read(FIXTURE)
-    for _, whole in ipairs({ bytes, support.read(SCAN_FIXTURE) }) do
+    for _, whole in ipairs({ bytes, support.read(SCAN_FIXTURE), support.read(NAMED_FIXTURE) }) do
       for at = 1, #whole do
         local changed = whole:sub(1, at - 1) .. string.char((whole:byte(at) + 1) % 256) .. whole:sub(at + 1)
         assert(not pcall(moth.decode, changed) and not pcall(moth.decode, whole:sub(1, at - 1)), at)
@@ -172,8 +199,8 @@ describe("a graph file", function()
     raises(function() moth.decode(bytes:sub(1, -2)) end, "decode: it is cut off")
     raises(function() moth.decode(bytes .. "x") end, "decode: it is damaged: it goes on after its end")
     raises(function() moth.decode((bytes:gsub("relu", "tanh"))) end, "decode: it is damaged: a checksum is wrong")
-    support.write(path, bytes:sub(1, 8) .. "\3" .. bytes:sub(10))
-    raises(function() moth.load(path) end, "load: " .. path .. ": it is a graph of version 3", "use a newer one")
+    support.write(path, bytes:sub(1, 8) .. "\4" .. bytes:sub(10))
+    raises(function() moth.load(path) end, "load: " .. path .. ": it is a graph of version 4", "use a newer one")
   end)
 
   it("is refused if its checksum is right and its content is not", function()

@@ -9,7 +9,7 @@
 #endif
 
 #define GRAPH_MAGIC "MOTHGRPH"
-enum { GRAPH_VERSION = 2 };
+enum { GRAPH_VERSION = 3 };
 
 typedef struct graph_header {
     char magic[8];
@@ -18,6 +18,9 @@ typedef struct graph_header {
 } graph_header;
 
 enum { MAX_DESCRIPTION_BYTES = 1 << 28 };
+
+/* The byte before the type of an input or an output. */
+typedef enum type_tag { NO_TENSOR, DESCRIBED_TENSOR, NO_DESCRIPTION } type_tag;
 
 /* The byte before each operand. */
 typedef enum operand_tag {

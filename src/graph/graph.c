@@ -4,6 +4,8 @@
 #include "base/array.h"
 #include "intrinsics.h"
 
+#include <stdio.h>
+
 #define RESERVE_ONE(list) ARRAY_RESERVE((list).items, (list).capacity, (list).count + 1)
 
 moth_status graph_new(moth_context *context, moth_graph **graph) {
@@ -11,13 +13,20 @@ moth_status graph_new(moth_context *context, moth_graph **graph) {
     return *graph ? MOTH_OK : context_no_memory(context);
 }
 
+static void free_types(moth_graph_input *types, int count) {
+    for (int i = 0; i < count; i++) {
+        moth_free((void *)types[i].name);
+        for (int d = 0; d < MOTH_MAX_DIMS; d++)
+            moth_free((void *)types[i].names[d]);
+    }
+    moth_free(types);
+}
+
 void moth_graph_free(moth_graph *graph) {
     if (!graph)
         return;
-    for (int i = 0; i < graph->inputs.count; i++) {
-        for (int d = 0; d < MOTH_MAX_DIMS; d++)
-            moth_free((void *)graph->inputs.items[i].names[d]);
-    }
+    free_types(graph->inputs.items, graph->inputs.count);
+    free_types(graph->output_types.items, graph->output_types.count);
     for (int i = 0; i < graph->steps.count; i++)
         moth_graph_free(graph->steps.items[i].body);
     for (int i = 0; i < graph->constants.count; i++)
@@ -27,25 +36,12 @@ void moth_graph_free(moth_graph *graph) {
     for (int i = 0; i < graph->outputs.count; i++)
         moth_value_release(&graph->outputs.items[i].literal);
     moth_value_release(&graph->layout);
-    moth_free(graph->inputs.items);
     moth_free(graph->constants.items);
     moth_free(graph->steps.items);
     moth_free(graph->args.items);
     moth_free(graph->outputs.items);
     moth_free(graph->next_release);
     moth_free(graph);
-}
-
-int moth_graph_input_count(const moth_graph *graph) {
-    return graph->inputs.count;
-}
-
-int moth_graph_output_count(const moth_graph *graph) {
-    return graph->outputs.count;
-}
-
-const moth_graph_input *moth_graph_input_at(const moth_graph *graph, int index) {
-    return index >= 0 && index < graph->inputs.count ? &graph->inputs.items[index] : NULL;
 }
 
 static moth_status add_values(moth_context *context, moth_graph *graph, int count) {
@@ -55,25 +51,36 @@ static moth_status add_values(moth_context *context, moth_graph *graph, int coun
     return MOTH_OK;
 }
 
-moth_status graph_add_input(moth_context *context, moth_graph *graph, const moth_graph_input *input) {
-    int64_t numel;
-    const char *error = shape_check(input->ndim, input->shape, &numel);
+/* Leaves NULL as it is. */
+static moth_status copy_name(moth_context *context, const char *name, const char **copy) {
+    char *made = name ? moth_malloc(strlen(name) + 1) : NULL;
+    *copy = made ? memcpy(made, name, strlen(name) + 1) : NULL;
+    return name && !made ? context_no_memory(context) : MOTH_OK;
+}
+
+/* Copies the description of an input or an output. `position` counts from 1. */
+static moth_status copy_type(moth_context *context, const char *kind, int position,
+                             const moth_graph_input *type, moth_graph_input *copy) {
+    *copy = (moth_graph_input){type->device, type->dtype, type->ndim};
+    const char *error = type->device ? shape_check(type->ndim, type->shape, &(int64_t){0}) : NULL;
     if (error)
-        return context_fail(context, "input %d has a bad shape: %s", graph->inputs.count + 1, error);
+        return context_fail(context, "%s %d has a bad shape: %s", kind, position, error);
+    for (int d = 0; d < type->ndim; d++) {
+        copy->shape[d] = type->shape[d];
+        MOTH_TRY(copy_name(context, type->names[d], &copy->names[d]));
+    }
+    char usual[24];
+    snprintf(usual, sizeof usual, "%s%d", kind, position);
+    return copy_name(context, type->name ? type->name : usual, &copy->name);
+}
+
+moth_status graph_add_input(moth_context *context, moth_graph *graph, const moth_graph_input *input) {
+    int position = graph->inputs.count + 1;
+    if (input->ndim == UNDESCRIBED)
+        return context_fail(context, "input %d has no type", position);
     if (!RESERVE_ONE(graph->inputs))
         return context_no_memory(context);
-    moth_graph_input *added = &graph->inputs.items[graph->inputs.count++];
-    *added = *input;
-    memset((void *)added->names, 0, sizeof added->names);
-    for (int d = 0; d < input->ndim; d++) {
-        if (!input->names[d])
-            continue;
-        size_t bytes = strlen(input->names[d]) + 1;
-        char *name = moth_malloc(bytes);
-        if (!name)
-            return context_no_memory(context);
-        added->names[d] = memcpy(name, input->names[d], bytes);
-    }
+    MOTH_TRY(copy_type(context, "input", position, input, &graph->inputs.items[graph->inputs.count++]));
     return add_values(context, graph, 1);
 }
 
@@ -198,12 +205,15 @@ static moth_status check_body(moth_context *context, moth_graph *graph, const st
     return MOTH_OK;
 }
 
-moth_status graph_add_output(moth_context *context, moth_graph *graph, operand added) {
+moth_status graph_add_output(moth_context *context, moth_graph *graph, operand added,
+                             const moth_graph_output *type) {
+    int position = graph->outputs.count + 1;
     if (added.from == FROM_LIST || added.literal.kind > MOTH_KIND_STRING)
-        return context_fail(context, "output %d is no tensor, number, boolean or string",
-                            graph->outputs.count + 1);
-    if (!RESERVE_ONE(graph->outputs))
+        return context_fail(context, "output %d is no tensor, number, boolean or string", position);
+    if (!RESERVE_ONE(graph->outputs) || !RESERVE_ONE(graph->output_types))
         return context_no_memory(context);
+    MOTH_TRY(copy_type(context, "output", position, type,
+                       &graph->output_types.items[graph->output_types.count++]));
     return copy_operand(context, graph, added, &graph->outputs.items[graph->outputs.count++]);
 }
 

@@ -12,6 +12,8 @@ enum {
     MAX_BODY_DEPTH = 4 /* each takes room on the stack */
 };
 
+enum { UNDESCRIBED = -1 }; /* the `ndim` of an output whose type is not known */
+
 enum {
     FROM_LITERAL = -1,
     FROM_LIST = -2 /* a list of tensors: the literal has the numbers of their values, and -1 for none */
@@ -52,6 +54,7 @@ struct moth_graph {
     LIST_OF(constant) constants;
     LIST_OF(step) steps;
     LIST_OF(operand) args, outputs;
+    LIST_OF(moth_graph_output) output_types;
     int value_count;
     int *next_release; /* for each value: another that is released after the same step, or -1 */
     int most_listed;   /* tensors in the lists of one step */
@@ -62,7 +65,7 @@ struct moth_graph {
 };
 
 /* A graph is built in the order of these functions. Each checks what it is given, and copies it. After a
- * failure, the graph can only be freed. */
+ * failure, the graph can only be freed. An input or an output without a name is named by its position. */
 moth_status graph_new(moth_context *context, moth_graph **graph);
 moth_status graph_add_input(moth_context *context, moth_graph *graph, const moth_graph_input *input);
 moth_status graph_add_constant(moth_context *context, moth_graph *graph, moth_tensor *added);
@@ -72,7 +75,8 @@ moth_status graph_add_step(moth_context *context, moth_graph *graph, const moth_
 /* A scan's body is empty, and is to be built and finished next. */
 moth_status graph_add_intrinsic(moth_context *context, moth_graph *graph, const char *name, int arg_count,
                                 int result_count);
-moth_status graph_add_output(moth_context *context, moth_graph *graph, operand added);
+moth_status graph_add_output(moth_context *context, moth_graph *graph, operand added,
+                             const moth_graph_output *type);
 moth_status graph_finish(moth_context *context, moth_graph *graph);
 
 /* NULL, or why the op cannot be a step. */
@@ -91,6 +95,15 @@ bool graph_record_step(moth_context *context, const moth_graph *graph, const mot
 /* Runs it on inputs that it accepts. The context's blocks are not stale. */
 moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                       moth_value *outputs);
+
+/* graph_run in two halves, between which the outputs may be deferred, and graph_call adds calls as further
+ * steps. If graph_start succeeds, graph_complete must follow, with the status of what was done in between. It
+ * runs the tape, and releases the outputs after any failure. */
+moth_status graph_start(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                        moth_value *outputs);
+moth_status graph_call(moth_context *context, const moth_op *op, const moth_value *args, moth_value *results);
+moth_status graph_complete(moth_context *context, const moth_graph *graph, moth_status status,
+                           moth_value *outputs);
 
 /* As moth_graph_load and moth_graph_decode, with errors that give only the cause. */
 moth_status graph_load(moth_context *context, const char *path, const moth_device *device,

@@ -178,21 +178,32 @@ static moth_status take_operand(reader *self, operand *taken) {
     }
 }
 
-static moth_status take_input(reader *self) {
-    moth_graph_input input = {0};
-    uint8_t is_tensor = 0;
-    MOTH_TRY(take(self, &is_tensor, 1));
-    if (is_tensor) {
-        MOTH_TRY(take_device(self, &input.device));
-        MOTH_TRY(take_dtype(self, &input.dtype));
-        MOTH_TRY(take_sizes(self, &input.ndim, input.shape));
+/* The name, dtype and shape of an input or an output. */
+static moth_status take_type(reader *self, moth_graph_input *type) {
+    uint8_t tag = 0;
+    *type = (moth_graph_input){0};
+    if (self->graph->version > 2)
+        MOTH_TRY(take_text(self, &type->name));
+    MOTH_TRY(take(self, &tag, 1));
+    if (tag != DESCRIBED_TENSOR) {
+        type->ndim = tag == NO_DESCRIPTION ? UNDESCRIBED : 0;
+        return tag > NO_DESCRIPTION ? DAMAGED(self, "an input or an output is of no known kind") : MOTH_OK;
     }
-    for (int d = 0; self->graph->version > 1 && d < input.ndim; d++) {
+    MOTH_TRY(take_device(self, &type->device));
+    MOTH_TRY(take_dtype(self, &type->dtype));
+    MOTH_TRY(take_sizes(self, &type->ndim, type->shape));
+    for (int d = 0; self->graph->version > 1 && d < type->ndim; d++) {
         uint8_t is_dynamic = 0;
         MOTH_TRY(take(self, &is_dynamic, 1));
         if (is_dynamic)
-            MOTH_TRY(take_text(self, &input.names[d]));
+            MOTH_TRY(take_text(self, &type->names[d]));
     }
+    return MOTH_OK;
+}
+
+static moth_status take_input(reader *self) {
+    moth_graph_input input;
+    MOTH_TRY(take_type(self, &input));
     return graph_add_input(self->context, self->graph, &input);
 }
 
@@ -307,8 +318,11 @@ static moth_status take_step(reader *self) {
 
 static moth_status take_output(reader *self) {
     operand output;
+    moth_graph_output type = {.ndim = UNDESCRIBED};
+    if (self->graph->version > 2)
+        MOTH_TRY(take_type(self, &type));
     MOTH_TRY(take_operand(self, &output));
-    return graph_add_output(self->context, self->graph, output);
+    return graph_add_output(self->context, self->graph, output, &type);
 }
 
 /* ---- The whole ---- */

@@ -40,10 +40,8 @@ static void settle_number(moth_value *value) {
         *value = value_of_lua_number(value->real);
 }
 
-static moth_status call_op(runner *self, const step *each, const moth_value *args) {
-    moth_context *context = self->context;
-    const moth_op *op = each->op;
-    moth_value *results = &self->values[each->first_result];
+static moth_status call_op(moth_context *context, const moth_op *op, const moth_value *args,
+                           moth_value *results, bool is_step) {
     choice chosen;
     verdict outcome = VERDICT_RUN;
     moth_status status;
@@ -54,7 +52,7 @@ static moth_status call_op(runner *self, const step *each, const moth_value *arg
         }
         MOTH_TRY(dispatch_choose(context, op, args, &chosen));
         status = recorder_offer(context, recorder_graphs(context), op, &chosen, args, results, &outcome);
-        if (self->is_step && (status != MOTH_OK || outcome >= VERDICT_FLUSH || chosen.route != ROUTE_NATIVE))
+        if (is_step && (status != MOTH_OK || outcome >= VERDICT_FLUSH || chosen.route != ROUTE_NATIVE))
             return MOTH_ERROR;
     } while (status == MOTH_OK && outcome >= VERDICT_FLUSH);
     if (status == MOTH_OK && outcome == VERDICT_RUN && chosen.route == ROUTE_NATIVE) {
@@ -67,18 +65,24 @@ static moth_status call_op(runner *self, const step *each, const moth_value *arg
     FOR_EACH_TENSOR(x, args, op->schema->arg_count) /* `invoke` knows no recorder, but collects garbage */
         MOTH_TRY(recorder_settle(context, *x));
     moth_value made[MAX_RESULTS];
-    MOTH_TRY(invoke(self->context, op, args, made));
+    MOTH_TRY(invoke(context, op, args, made));
     memcpy(results, made, (size_t)op->schema->result_count * sizeof *made);
-    return context_prepare(self->context);
+    return context_prepare(context);
+}
+
+moth_status graph_call(moth_context *context, const moth_op *op, const moth_value *args,
+                       moth_value *results) {
+    return call_op(context, op, args, results, false);
 }
 
 /* Its large frame must not be part of run_steps, which each scan inside another puts on the stack again. */
 __attribute__((noinline)) static moth_status run_call(runner *self, const step *each) {
     arguments args;
     MOTH_TRY(read_args(self, each, &args));
+    moth_value *results = &self->values[each->first_result];
     if (each->infers)
-        return intrinsic_infer(self->context, each->op, args.values, &self->values[each->first_result]);
-    return call_op(self, each, args.values);
+        return intrinsic_infer(self->context, each->op, args.values, results);
+    return call_op(self->context, each->op, args.values, results, self->is_step);
 }
 
 static moth_status run_intrinsic(runner *self, const step *each) {
@@ -100,7 +104,7 @@ static moth_status run_steps(runner *self) {
         for (int i = each->first_release; i >= 0; i = graph->next_release[i])
             moth_value_release(&self->values[i]);
     }
-    return self->is_step ? MOTH_OK : recorder_flush(self->context, NULL);
+    return MOTH_OK;
 }
 
 static moth_status copy_outputs(const runner *self, moth_value *outputs) {
@@ -144,108 +148,33 @@ static moth_status run(moth_context *context, const moth_graph *graph, const mot
         if (self->values[i].kind != MOTH_KIND_NONE)
             moth_value_release(&self->values[i]);
     }
-    if (!is_step)
+    if (status != MOTH_OK && !is_step)
         recorder_flush(context, NULL); /* the writes before a step that failed */
     pool_give(context->pool, self, bytes, (charge){0});
     return status;
 }
 
+moth_status graph_start(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                        moth_value *outputs) {
+    return run(context, graph, inputs, outputs, false);
+}
+
+moth_status graph_complete(moth_context *context, const moth_graph *graph, moth_status status,
+                           moth_value *outputs) {
+    moth_status flushed = recorder_flush(context, NULL);
+    status = status == MOTH_OK ? flushed : status;
+    for (int i = 0; status != MOTH_OK && i < graph->outputs.count; i++)
+        moth_value_release(&outputs[i]);
+    return status;
+}
+
 moth_status graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                       moth_value *outputs) {
-    return run(context, graph, inputs, outputs, false);
+    MOTH_TRY(graph_start(context, graph, inputs, outputs));
+    return graph_complete(context, graph, MOTH_OK, outputs);
 }
 
 bool graph_record_step(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                        moth_value *outputs) {
     return run(context, graph, inputs, outputs, true) == MOTH_OK;
-}
-
-bool graph_input_accepts(const moth_graph_input *wanted, const moth_value *given) {
-    if (!wanted->device)
-        return given->kind == MOTH_KIND_INT || given->kind == MOTH_KIND_FLOAT;
-    const moth_tensor *x = given->kind == MOTH_KIND_TENSOR ? given->tensor : NULL;
-    bool accepts = x && x->device == wanted->device && x->dtype == wanted->dtype && x->ndim == wanted->ndim;
-    for (int d = 0; accepts && d < x->ndim; d++)
-        accepts = x->shape[d] == wanted->shape[d] || wanted->names[d];
-    return accepts;
-}
-
-/* Such as 2x3, or [agents,3] if a dimension is dynamic. */
-static void explain_shape(moth_context *context, const moth_graph_input *input) {
-    bool is_dynamic = false;
-    for (int d = 0; d < input->ndim; d++)
-        is_dynamic |= input->names[d] != NULL;
-    for (int d = 0; is_dynamic && d < input->ndim; d++) {
-        if (input->names[d])
-            context_explain(context, "%c%.40s", d ? ',' : '[', input->names[d]);
-        else
-            context_explain(context, "%c%lld", d ? ',' : '[', (long long)input->shape[d]);
-    }
-    context_explain(context, "%s", is_dynamic ? "]" : SHAPE_OF(input));
-}
-
-static moth_status reject_input(moth_context *context, int index, const moth_graph_input *wanted,
-                                const moth_value *given) {
-    context_report(context, "graph: input %d must be ", index + 1);
-    if (wanted->device) {
-        context_explain(context, "%s ", moth_dtype_name(wanted->dtype));
-        explain_shape(context, wanted);
-        context_explain(context, " on %s", wanted->device->name);
-    } else {
-        context_explain(context, "a number");
-    }
-    if (!value_is_well_formed(given))
-        context_explain(context, ", got a null pointer or a malformed value");
-    else if (given->kind == MOTH_KIND_TENSOR)
-        context_explain(context, ", got %s %s on %s", moth_dtype_name(given->tensor->dtype),
-                        SHAPE_OF(given->tensor), given->tensor->device->name);
-    else
-        context_explain(context, ", got %s", value_show(given).text);
-    return MOTH_ERROR;
-}
-
-/* Compares a dynamic dimension with the first that has its name. */
-static moth_status check_name(moth_context *context, const moth_graph *graph, const moth_value *inputs,
-                              int input, int dim) {
-    const char *name = graph->inputs.items[input].names[dim];
-    for (int i = 0; i <= input; i++) {
-        const moth_graph_input *other = &graph->inputs.items[i];
-        for (int d = 0; d < other->ndim; d++) {
-            if (!other->names[d] || strcmp(other->names[d], name) != 0)
-                continue;
-            long long first = inputs[i].tensor->shape[d], own = inputs[input].tensor->shape[dim];
-            if (first == own)
-                return MOTH_OK;
-            return context_fail(
-                context,
-                "graph: '%.40s' is %lld in dimension %d of input %d, but %lld in dimension %d of "
-                "input %d",
-                name, first, d + 1, i + 1, own, dim + 1, input + 1);
-        }
-    }
-    return MOTH_OK;
-}
-
-moth_status graph_check_inputs(moth_context *context, const moth_graph *graph, const moth_value *inputs) {
-    for (int i = 0; i < graph->inputs.count; i++) {
-        const moth_graph_input *wanted = &graph->inputs.items[i];
-        if (!graph_input_accepts(wanted, &inputs[i]))
-            return reject_input(context, i, wanted, &inputs[i]);
-        for (int d = 0; d < wanted->ndim; d++) {
-            if (wanted->names[d] && *wanted->names[d])
-                MOTH_TRY(check_name(context, graph, inputs, i, d));
-        }
-    }
-    return MOTH_OK;
-}
-
-moth_status moth_graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
-                           int count, moth_value *outputs) {
-    for (int i = 0; i < graph->outputs.count; i++)
-        outputs[i] = (moth_value){0};
-    if (count != graph->inputs.count)
-        return context_fail(context, "graph: takes %d inputs, got %d", graph->inputs.count, count);
-    MOTH_TRY(graph_check_inputs(context, graph, inputs));
-    MOTH_TRY(context_prepare(context));
-    return graph_run(context, graph, inputs, outputs);
 }

@@ -224,22 +224,25 @@ static void put_constants(writer *self) {
     }
 }
 
+static void put_type(writer *self, const moth_graph_input *type) {
+    put_text(self, type->name);
+    put_byte(self, type->device ? DESCRIBED_TENSOR : type->ndim == UNDESCRIBED ? NO_DESCRIPTION : NO_TENSOR);
+    if (type->device) {
+        put_text(self, type->device->name);
+        put_text(self, moth_dtype_name(type->dtype));
+        put_numbers(self, type->shape, type->ndim);
+    }
+    for (int d = 0; d < type->ndim; d++) {
+        put_byte(self, type->names[d] != NULL);
+        if (type->names[d])
+            put_text(self, type->names[d]);
+    }
+}
+
 static moth_status put_tables(writer *self, const moth_graph *graph) {
     put_count(self, graph->inputs.count);
-    for (int i = 0; i < graph->inputs.count; i++) {
-        const moth_graph_input *input = &graph->inputs.items[i];
-        put_byte(self, input->device != NULL);
-        if (input->device) {
-            put_text(self, input->device->name);
-            put_text(self, moth_dtype_name(input->dtype));
-            put_numbers(self, input->shape, input->ndim);
-        }
-        for (int d = 0; d < input->ndim; d++) {
-            put_byte(self, input->names[d] != NULL);
-            if (input->names[d])
-                put_text(self, input->names[d]);
-        }
-    }
+    for (int i = 0; i < graph->inputs.count; i++)
+        put_type(self, &graph->inputs.items[i]);
     if (graph == self->graph) {
         put_constants(self);
     } else { /* a body has no buffers and no constants */
@@ -250,8 +253,10 @@ static moth_status put_tables(writer *self, const moth_graph *graph) {
     for (int i = 0; i < graph->steps.count; i++)
         MOTH_TRY(put_step(self, graph, &graph->steps.items[i]));
     put_count(self, graph->outputs.count);
-    for (int i = 0; i < graph->outputs.count; i++)
+    for (int i = 0; i < graph->outputs.count; i++) {
+        put_type(self, &graph->output_types.items[i]);
         put_operand(self, &graph->outputs.items[i]);
+    }
     return MOTH_OK;
 }
 

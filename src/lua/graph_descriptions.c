@@ -88,25 +88,38 @@ static operand read_operand(lua_State *L, bridge *self, const parameter *wanted)
     return read;
 }
 
-static moth_status add_input(lua_State *L, bridge *self, moth_graph *graph) {
+/* Reads the description of an input or an output from the top of the stack, which keeps its strings alive. */
+static moth_status read_type(lua_State *L, bridge *self, moth_graph_input *type) {
     int item = lua_gettop(L);
-    moth_graph_input input = {0};
+    push_list(L, item, "name");
+    *type = (moth_graph_input){.name = lua_tostring(L, -1)};
     push_list(L, item, "number");
     if (lua_toboolean(L, -1))
-        return graph_add_input(self->context, graph, &input);
-    MOTH_TRY(device_find(self->context, "graph", read_name(L, self, item, "device"), &input.device));
-    if (!dtype_from_name(read_name(L, self, item, "dtype"), &input.dtype))
+        return MOTH_OK;
+    push_list(L, item, "unknown");
+    if (lua_toboolean(L, -1)) {
+        type->ndim = UNDESCRIBED;
+        return MOTH_OK;
+    }
+    MOTH_TRY(device_find(self->context, "graph", read_name(L, self, item, "device"), &type->device));
+    if (!dtype_from_name(read_name(L, self, item, "dtype"), &type->dtype))
         return context_fail(self->context, "graph: there is no dtype '%.40s'", lua_tostring(L, -1));
-    input.ndim = push_list(L, item, "shape");
-    for (int d = 0; d < input.ndim && d < MOTH_MAX_DIMS; d++, lua_pop(L, 1)) {
+    type->ndim = push_list(L, item, "shape");
+    for (int d = 0; d < type->ndim && d < MOTH_MAX_DIMS; d++, lua_pop(L, 1)) {
         lua_rawgeti(L, -1, d + 1);
-        input.shape[d] = read_integer(L, self, -1);
+        type->shape[d] = read_integer(L, self, -1);
     }
     push_list(L, item, "dynamic");
     for (int d = 0; lua_istable(L, -1) && d < MOTH_MAX_DIMS; d++, lua_pop(L, 1)) {
         lua_rawgeti(L, -1, d + 1);
-        input.names[d] = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : NULL;
+        type->names[d] = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : NULL;
     }
+    return MOTH_OK;
+}
+
+static moth_status add_input(lua_State *L, bridge *self, moth_graph *graph) {
+    moth_graph_input input;
+    MOTH_TRY(read_type(L, self, &input));
     return graph_add_input(self->context, graph, &input);
 }
 
@@ -160,7 +173,13 @@ static moth_status add_step(lua_State *L, bridge *self, moth_graph *graph) {
 }
 
 static moth_status add_output(lua_State *L, bridge *self, moth_graph *graph) {
-    return graph_add_output(self->context, graph, read_operand(L, self, &(parameter){0}));
+    operand output = read_operand(L, self, &(parameter){0});
+    moth_graph_output type = {.ndim = UNDESCRIBED};
+    if (graph->depth == 0 && push_list(L, DESCRIPTION, "output_types") > 0) {
+        lua_rawgeti(L, -1, graph->outputs.count + 1);
+        MOTH_TRY(read_type(L, self, &type));
+    }
+    return graph_add_output(self->context, graph, output, &type);
 }
 
 static void add_tables(lua_State *L, bridge *self, moth_graph *graph, int description) {
@@ -226,35 +245,40 @@ static void set_operands(lua_State *L, bridge *self, const char *field, const op
     lua_setfield(L, -2, field);
 }
 
-static void push_input(lua_State *L, bridge *self, const moth_graph_input *input) {
-    lua_createtable(L, 0, 3);
-    if (!input->device) {
-        set_boolean(L, "number", true);
+static void push_type(lua_State *L, bridge *self, const moth_graph_input *type) {
+    lua_createtable(L, 0, 5);
+    set_string(L, "name", type->name);
+    if (!type->device) {
+        set_boolean(L, type->ndim == UNDESCRIBED ? "unknown" : "number", true);
         return;
     }
-    set_string(L, "dtype", moth_dtype_name(input->dtype));
-    set_string(L, "device", input->device->name);
-    bridge_check(L,
-                 values_push(L, self, &(moth_value){MOTH_KIND_INTS, input->ndim, .integers = input->shape}));
+    set_string(L, "dtype", moth_dtype_name(type->dtype));
+    set_string(L, "device", type->device->name);
+    bridge_check(L, values_push(L, self, &(moth_value){MOTH_KIND_INTS, type->ndim, .integers = type->shape}));
     lua_setfield(L, -2, "shape");
     lua_newtable(L);
-    for (int d = 0; d < input->ndim; d++) {
-        lua_pushstring(L, input->names[d]);
+    for (int d = 0; d < type->ndim; d++) {
+        lua_pushstring(L, type->names[d]);
         lua_rawseti(L, -2, d + 1);
     }
     lua_setfield(L, -2, "dynamic");
+}
+
+static void set_types(lua_State *L, bridge *self, const char *field, const moth_graph_input *all, int count) {
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        push_type(L, self, &all[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_setfield(L, -2, field);
 }
 
 void description_push(lua_State *L, bridge *self, const moth_graph *graph) {
     luaL_checkstack(L, LUA_MINSTACK, "a graph");
     lua_createtable(L, 0, 6);
     set_integer(L, "version", graph->version);
-    lua_createtable(L, graph->inputs.count, 0);
-    for (int i = 0; i < graph->inputs.count; i++) {
-        push_input(L, self, &graph->inputs.items[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -2, "inputs");
+    set_types(L, self, "inputs", graph->inputs.items, graph->inputs.count);
+    set_types(L, self, "output_types", graph->output_types.items, graph->outputs.count);
     lua_createtable(L, graph->constants.count, 0);
     for (int i = 0; i < graph->constants.count; i++) {
         values_push_new(L, self, moth_tensor_retain(graph->constants.items[i].tensor));

@@ -105,7 +105,7 @@ add_data("Op", moth.op("add"), "name overload schema args returns tags is_builti
 add_data("Parameter", moth.op("add").args[3], "name type kind default optional list written keyword_only holds_tensors")
 add_data("Parameter", moth.op("view").returns[1], "view_of")
 add_data("Explanation", moth.explain("add", x, x)[1], "key how source")
-add_data("Graph", graph, "inputs outputs nodes")
+add_data("Graph", graph, "inputs outputs nodes input_names output_names")
 add_data("Node", graph.nodes[1], "op args results source")
 add_data("Value", graph.outputs[1], "shape dtype device node")
 add_data("Value", moth.trace(moth.neg, moth.dynamic(x, { "n" })).inputs[1], "dynamic")

@@ -2,6 +2,7 @@
 
 #include "base/build.h"
 #include "common/scalar.h"
+#include "cpu/simd/narrow_loops.h"
 
 #include <string.h>
 
@@ -126,6 +127,26 @@ converter converter_for(moth_dtype from, moth_dtype to) {
 /* From this many bytes in a row, the C library's wider vectors are worth a call. */
 enum { LONG_ROW = 64 };
 
+/* Converts between float32 and a 16-bit float by the SIMD level's loops, if the rows suit those. */
+static bool convert_narrow(const plane *target, const plane *source, int64_t rows, int64_t columns) {
+    if (columns < BLOCK_LENGTH || target->step != moth_dtype_size(target->dtype) ||
+        source->step != moth_dtype_size(source->dtype))
+        return false;
+    if (is_narrow(source->dtype) && target->dtype == MOTH_FLOAT32) {
+        narrow_matrix lines = {source->data, source->row_step, narrow_format_of(source->dtype)};
+        BEST_LEVEL(narrow)->widen((float *)target->data, target->row_step / target->step, lines, rows,
+                                  columns);
+        return true;
+    }
+    if (!is_narrow(target->dtype) || source->dtype != MOTH_FLOAT32)
+        return false;
+    for (int64_t row = 0; row < rows; row++)
+        BEST_LEVEL(narrow)->round((uint16_t *)(target->data + row * target->row_step),
+                                  narrow_format_of(target->dtype),
+                                  (const float *)(source->data + row * source->row_step), columns);
+    return true;
+}
+
 void convert_rows(const plane *target, const plane *source, int64_t rows, int64_t columns) {
     int64_t size = moth_dtype_size(target->dtype), bytes = columns * size;
     if (bytes >= LONG_ROW && target->step == size) {
@@ -145,5 +166,6 @@ void convert_rows(const plane *target, const plane *source, int64_t rows, int64_
             return;
         }
     }
-    converter_for(source->dtype, target->dtype)(target, source, rows, columns);
+    if (!convert_narrow(target, source, rows, columns))
+        converter_for(source->dtype, target->dtype)(target, source, rows, columns);
 }

@@ -3,12 +3,14 @@
 #include "base/os.h"
 #include "blas.h"
 #include "cpu/simd/loops.h"
+#include "cpu/simd/pair_products.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 simd_level cpu_level;
+bool cpu_multiplies_pairs;
 const loop_set *loops;
 static char description[256];
 
@@ -28,9 +30,19 @@ static simd_level choose_level(void) {
 #endif
 }
 
+/* Intel's processors run AVX-512 BF16 more slowly than FMA, so there MOTH_SIMD must ask for it. */
+static bool choose_pairs(void) {
+#ifdef BUILD_WITH_avx512
+    const char *limit = getenv("MOTH_SIMD");
+    if (HAS_PAIRS && cpu_level == SIMD_AVX512 && __builtin_cpu_supports("avx512bf16"))
+        return limit && limit[0] ? strcmp(limit, "avx512bf16") == 0 : __builtin_cpu_is("amd");
+#endif
+    return false;
+}
+
 static void write_description(void) {
-    snprintf(description, sizeof description, "SIMD %s; BLAS %s", loops->name,
-             HAS_BLAS ? blas_describe() : "left out");
+    snprintf(description, sizeof description, "SIMD %s%s; BLAS %s", loops->name,
+             cpu_multiplies_pairs ? "bf16" : "", HAS_BLAS ? blas_describe() : "left out");
 }
 
 static const char *describe(void) {
@@ -72,6 +84,7 @@ static moth_status add_family(moth_context *context, moth_backend *backend, cons
 
 moth_status cpu_add_backend(moth_context *context, moth_backend **backend) {
     cpu_level = choose_level();
+    cpu_multiplies_pairs = choose_pairs();
     loops = BEST_LEVEL(loops);
     return moth_backend_add(context, &(moth_backend_options){.name = "cpu", .describe = describe}, backend);
 }
@@ -85,6 +98,7 @@ moth_status cpu_add_kernels(moth_context *context, moth_backend *backend) {
         cpu_linalg_kernels,  cpu_fourier_kernels,   NULL};
     MOTH_TRY(add_family(context, backend, cpu_copy_kernels, true));
     MOTH_TRY(add_family(context, backend, cpu_make_kernels, true));
+    MOTH_TRY(add_family(context, backend, cpu_quantized_kernels, true));
     for (int i = 0; computing[i]; i++)
         MOTH_TRY(add_family(context, backend, computing[i], false));
 #ifndef BUILD_WITHOUT_GRAPHS

@@ -8,8 +8,10 @@ local WORK = [[
   local x, y, tall = moth.randn({ 530, 601 }), moth.rand({ 601, 530 }), moth.rand({ 90001, 3 }, { dtype = "float64" })
   local ints, param = moth.randint(-9, 9, { 530, 601 }), x:clone()
   local image, filters = x:view({ 10, 53, 601 }), y:flatten():narrow(1, 1, 630):view({ 7, 10, 3, 3 })
+  local brain, half, in_8_bits, in_4_bits = x:to("bfloat16"), x:to("float16"), x:quantize(), x:quantize(4)
   return {
     exact = {
+      brain = brain, in_8_bits = in_8_bits, in_4_bits = in_4_bits, dequantized = in_4_bits:dequantize(601),
       randn = x, rand = y, randint = ints, add = x + y:t(), div = tall / tall[1], sqrt = y:sqrt(),
       lerp = x:lerp(x[1], y:t()), floor = (9 * x):floor(), half = x:t():to("float16"), compare = x:gt(ints),
       sum = tall:sum(), rows = x:sum(2), columns = tall:sum(1), mean = x:t():mean(2), amax = x:amax(1),
@@ -24,6 +26,9 @@ local WORK = [[
       vector = x:matmul(x[1]), row = y[1]:matmul(x), dot = x:flatten():dot(y:flatten()), gelu_tanh = x:gelu("tanh"),
       three_rows = x:slice(1, 1, 3):matmul(y), ten_rows = x:slice(1, 1, 10):matmul(y),
       five_dots = y:t():slice(1, 1, 5):linear(x), points = tall:matmul(tall:slice(1, 1, 3)),
+      brain_row = brain[1]:linear(brain), brain_layer = brain:slice(1, 1, 40):linear(brain),
+      half_row = half:t()[1]:matmul(half), half_layer = half:slice(1, 1, 40):linear(half),
+      quantized_row = x[1]:quantized_linear(in_8_bits), quantized_layer = x:slice(1, 1, 40):quantized_linear(in_4_bits),
       layer = x:slice(1, 1, 40):linear(x),
       small = x:slice(1, 1, 250):slice(2, 1, 200):matmul(y:slice(1, 1, 200):slice(2, 1, 99)),
       conv = image:conv2d(filters, nil, 2, 1), conv_weight = image:conv2d_backward_weight(image, 3, 1, 1),
@@ -81,14 +86,25 @@ describe("the SIMD level", function()
 
   it("can always be lowered to portable", function() assert.is_true(is_available("portable")) end)
 
-  for _, level in ipairs({ "avx2", "avx512" }) do
+  local function check_narrow_kernels(level)
+    local output, status = helpers.launch({ "spec/support/narrow_checks.lua" }, "MOTH_SIMD=" .. level)
+    assert.equal(0, status, output)
+  end
+
+  it("portable is right for 16-bit and quantised weights", function() check_narrow_kernels("portable") end)
+
+  local portable_sums
+  for _, level in ipairs({ "avx2", "avx512", "avx512bf16" }) do
     if is_available(level) then
       it(level .. " agrees with portable", function()
         local got = sums(level)
-        for name, sum in pairs(sums("portable")) do
+        portable_sums = portable_sums or sums("portable")
+        for name, sum in pairs(portable_sums) do
           assert.near(sum, got[name], name:find("^exact") and 0 or 1e-6 * sum, name)
         end
       end)
+
+      it(level .. " is right for 16-bit and quantised weights", function() check_narrow_kernels(level) end)
     else
       pending(level .. " agrees with portable: this processor lacks it")
     end

@@ -1,4 +1,4 @@
-/* Matrix products, factorisations and the Fourier transform. */
+/* Matrix products, quantised weights, factorisations and the Fourier transform. */
 #include "rules.h"
 
 #include <string.h>
@@ -33,23 +33,89 @@ static moth_status matmul(moth_call *call) {
     return output_in_shape(call, &out);
 }
 
+/* The third argument is an optional bias. */
+static moth_status output_with_bias(moth_call *call, const layout *out) {
+    if (call->args[2].kind == MOTH_KIND_TENSOR) {
+        const moth_tensor *bias = call->args[2].tensor;
+        layout where;
+        MOTH_TRY(check_same_dtype(call, call->args[0].tensor, bias));
+        if (!broadcast_to(bias, out->ndim, out->shape, &where))
+            return moth_fail(call, "a bias of %s does not fit a result of %s", SHAPE_OF(bias), SHAPE_OF(out));
+    }
+    return output_in_shape(call, out);
+}
+
 static moth_status linear(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor, *weight = call->args[1].tensor;
     MOTH_TRY(check_factors(call, x, weight));
     if (weight->ndim > 2 || x->shape[x->ndim - 1] != weight->shape[weight->ndim - 1])
         return moth_fail(call, "an input of %s needs a weight of Nx%" PRId64 ", got %s", SHAPE_OF(x),
                          x->shape[x->ndim - 1], SHAPE_OF(weight));
-    layout out = tensor_layout(x), where;
+    layout out = tensor_layout(x);
     out.shape[x->ndim - 1] = weight->shape[0];
     out.ndim -= weight->ndim == 1;
-    if (call->args[2].kind == MOTH_KIND_TENSOR) {
-        const moth_tensor *bias = call->args[2].tensor;
-        MOTH_TRY(check_same_dtype(call, x, bias));
-        if (!broadcast_to(bias, out.ndim, out.shape, &where))
-            return moth_fail(call, "a bias of %s does not fit a result of %s", SHAPE_OF(bias),
-                             SHAPE_OF(&out));
-    }
-    return output_in_shape(call, &out);
+    return output_with_bias(call, &out);
+}
+
+/* ---- Quantised weights ---- */
+
+enum { BLOCK_LENGTH = 32 };
+
+/* A block has a code for each of its elements, and a scale of two bytes. */
+static int64_t block_bytes(int64_t bits) {
+    return BLOCK_LENGTH * bits / 8 + 2;
+}
+
+static int64_t blocks_for(int64_t width) {
+    return width / BLOCK_LENGTH + (width % BLOCK_LENGTH > 0);
+}
+
+static moth_status check_blocks(const moth_call *call, const moth_tensor *blocks, int64_t width) {
+    int last = blocks->ndim - 1;
+    if (blocks->dtype != MOTH_UINT8 || last < 1 ||
+        (blocks->shape[last] != block_bytes(8) && blocks->shape[last] != block_bytes(4)))
+        return moth_fail(call, "needs uint8 blocks as quantize makes them, got %s of %s", SHAPE_OF(blocks),
+                         moth_dtype_name(blocks->dtype));
+    if (width < 0 || blocks_for(width) != blocks->shape[last - 1])
+        return moth_fail(call, "blocks of %s do not hold rows of %" PRId64 " elements", SHAPE_OF(blocks),
+                         width);
+    return MOTH_OK;
+}
+
+static moth_status quantize(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor;
+    int64_t bits = call->args[1].integer;
+    MOTH_TRY(check_float(call, x->dtype));
+    if (bits != 8 && bits != 4)
+        return moth_fail(call, "bits must be 8 or 4, got %" PRId64, bits);
+    if (x->ndim == 0 || x->ndim == MOTH_MAX_DIMS)
+        return moth_fail(call, "needs 1 to %d dimensions, got %s", MOTH_MAX_DIMS - 1, SHAPE_OF(x));
+    layout out = tensor_layout(x);
+    out.shape[x->ndim - 1] = blocks_for(x->shape[x->ndim - 1]);
+    out.shape[x->ndim] = block_bytes(bits);
+    return moth_call_output(call, 0, MOTH_UINT8, x->ndim + 1, out.shape);
+}
+
+static moth_status dequantize(moth_call *call) {
+    const moth_tensor *blocks = call->args[0].tensor;
+    moth_dtype dtype = dtype_or(&call->args[2], MOTH_FLOAT32);
+    MOTH_TRY(check_blocks(call, blocks, call->args[1].integer));
+    MOTH_TRY(check_float(call, dtype));
+    layout out = tensor_layout(blocks);
+    out.shape[blocks->ndim - 2] = call->args[1].integer;
+    return moth_call_output(call, 0, dtype, blocks->ndim - 1, out.shape);
+}
+
+static moth_status quantized_linear(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor, *blocks = call->args[1].tensor;
+    MOTH_TRY(check_float(call, x->dtype));
+    if (x->ndim == 0 || blocks->ndim != 3)
+        return moth_fail(call, "needs rows, and the blocks of a matrix, got %s and %s", SHAPE_OF(x),
+                         SHAPE_OF(blocks));
+    MOTH_TRY(check_blocks(call, blocks, x->shape[x->ndim - 1]));
+    layout out = tensor_layout(x);
+    out.shape[x->ndim - 1] = blocks->shape[0];
+    return output_with_bias(call, &out);
 }
 
 /* ---- Factorisations ---- */
@@ -189,6 +255,9 @@ static moth_status fourier(moth_call *call) {
 const op_row linalg_ops[] = {
     OP("matmul(Tensor a, Tensor b) -> Tensor", CAST_LOW, matmul),
     OP("linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", CAST_LOW, linear),
+    OP("quantize(Tensor x, int bits=8) -> Tensor", TAG_DISCRETE, quantize),
+    OP("dequantize(Tensor blocks, int width, *, dtype? dtype=None) -> Tensor", 0, dequantize),
+    OP("quantized_linear(Tensor x, Tensor blocks, Tensor? bias=None) -> Tensor", CAST_LOW, quantized_linear),
     OP("linalg_solve(Tensor A, Tensor B, *, bool left=True) -> Tensor", CAST_FLOAT32, solve),
     OP("linalg_solve_triangular(Tensor A, Tensor B, *, bool upper, bool left=True, "
        "bool unitriangular=False) -> Tensor",

@@ -1,6 +1,8 @@
-/* Matrix products, cut into tiles for the threads. A tile goes to BLAS or to the loops of products.h. */
+/* Matrix products, cut into tiles for the threads. A tile goes to BLAS, to the loops of products.h or, if its
+ * right side has 16-bit floats, to those that read it where it lies. */
 #include "cpu/blas.h"
 #include "cpu/simd/loops.h"
+#include "cpu/simd/pair_products.h"
 #include "cpu/simd/products.h"
 #include "cpu/strided.h"
 
@@ -19,9 +21,12 @@ enum {
 /* A stack of matrices. The last two dimensions are rows and columns. */
 typedef struct factor {
     char *data;
+    moth_dtype dtype;
     int ndim;
     int64_t shape[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
 } factor;
+
+typedef enum method { BY_LOOPS, BY_BLAS, BY_PAIRS } method;
 
 typedef struct product {
     factor a, b;
@@ -32,7 +37,8 @@ typedef struct product {
     int64_t tile_m, tile_n, tiles_m, tiles_n;
     int64_t pieces; /* of k. The first goes to `out`, and the others to `partial` */
     char *partial;
-    bool use_blas, accumulate;
+    method by;
+    bool accumulate;
 } product;
 
 static void transpose(factor *self) {
@@ -46,7 +52,7 @@ static void transpose(factor *self) {
 
 /* A vector becomes one row. */
 static factor factor_of(const moth_tensor *x) {
-    factor self = {x->data, x->ndim > 1 ? x->ndim : 2, {1}, {0}};
+    factor self = {x->data, x->dtype, x->ndim > 1 ? x->ndim : 2, {1}, {0}};
     for (int d = 0; d < x->ndim; d++) {
         self.shape[self.ndim - x->ndim + d] = x->shape[d];
         self.strides[self.ndim - x->ndim + d] = x->strides[d];
@@ -65,20 +71,20 @@ static bool runs_along(factor *self, int inner, int outer) {
     return true;
 }
 
-/* Copies a factor unless it is of the computing dtype and has contiguous rows or, if allowed, columns. */
+/* Copies a factor unless it is of this dtype and has contiguous rows or, if allowed, columns. */
 static moth_status make_usable(moth_call *call, factor *self, moth_dtype dtype, bool columns_will_do) {
-    moth_dtype stored = call->results[0].tensor->dtype;
     int column = self->ndim - 1, row = column - 1;
-    if (stored == dtype &&
+    if (self->dtype == dtype &&
         (runs_along(self, column, row) || (columns_will_do && runs_along(self, row, column))))
         return MOTH_OK;
-    strided source = strided_make(self->data, stored, self->ndim, self->shape, self->strides);
+    strided source = strided_make(self->data, self->dtype, self->ndim, self->shape, self->strides);
     int64_t count = 1;
     for (int d = column; d >= 0; count *= self->shape[d--])
         self->strides[d] = count;
     void *dense;
     MOTH_TRY(strided_dense(call, &source, count, dtype, &dense));
     self->data = dense;
+    self->dtype = dtype;
     return MOTH_OK;
 }
 
@@ -87,8 +93,11 @@ static void merge_rows(factor *self) {
     strided rows = strided_make(NULL, MOTH_UINT8, self->ndim - 1, self->shape, self->strides);
     int last = self->ndim - 1;
     if (rows.ndim == 1)
-        *self =
-            (factor){self->data, 2, {rows.shape[0], self->shape[last]}, {rows.steps[0], self->strides[last]}};
+        *self = (factor){self->data,
+                         self->dtype,
+                         2,
+                         {rows.shape[0], self->shape[last]},
+                         {rows.steps[0], self->strides[last]}};
 }
 
 static int64_t batch_size(const factor *self, int back) {
@@ -105,7 +114,22 @@ static matrix matrix_at(const product *job, const factor *self, int64_t item, in
         offset += own > 1 ? item % size * strides[-back] : 0;
         item /= size;
     }
-    return (matrix){self->data + offset * job->size, strides[0], strides[1]};
+    return (matrix){self->data + offset * moth_dtype_size(self->dtype), strides[0], strides[1]};
+}
+
+static void multiply_matrices(const product *job, matrix c, matrix a, matrix b, int64_t m, int64_t n,
+                              int64_t k, bool accumulate) {
+    if (HAS_BLAS && job->by == BY_BLAS) {
+        blas_multiply(job->dtype, c, a, b, (int)m, (int)n, (int)k, accumulate);
+    } else if (is_narrow(job->b.dtype)) {
+        bool has_rows = b.column_stride == 1 && (b.row_stride != 1 || n > 1);
+        narrow_matrix right = {b.data, 2 * (has_rows ? b.row_stride : b.column_stride),
+                               narrow_format_of(job->b.dtype), has_rows};
+        (HAS_PAIRS && job->by == BY_PAIRS ? pairs_multiply : narrow_multiply)(c, a, right, m, n, k,
+                                                                              accumulate);
+    } else {
+        BEST_LEVEL(products)->of[job->dtype](c, a, b, m, n, k, accumulate);
+    }
 }
 
 static void multiply_tile(const product *job, int64_t task) {
@@ -118,10 +142,7 @@ static void multiply_tile(const product *job, int64_t task) {
     matrix a = matrix_at(job, &job->a, item, row, first), b = matrix_at(job, &job->b, item, first, column);
     char *out = piece ? job->partial : job->out;
     matrix c = {out + (((piece ? piece - 1 : item) * job->m + row) * job->n + column) * job->size, job->n, 1};
-    if (HAS_BLAS && job->use_blas)
-        blas_multiply(job->dtype, c, a, b, (int)m, (int)n, (int)k, job->accumulate);
-    else
-        BEST_LEVEL(products)->of[job->dtype](c, a, b, m, n, k, job->accumulate && piece == 0);
+    multiply_matrices(job, c, a, b, m, n, k, job->accumulate && piece == 0);
 }
 
 static void multiply_tiles(const void *job, int64_t start, int64_t end) {
@@ -132,8 +153,8 @@ static void multiply_tiles(const void *job, int64_t start, int64_t end) {
 /* BLAS packs both factors, which pays only if they are large and each element is used many times. */
 static bool suits_blas(const product *job) {
     enum { SMALL_RIGHT = 64 * 64, SMALL_SIDE = 256 };
-    if (job->m <= BEST_LEVEL(products)->most_rows || job->k * job->n <= SMALL_RIGHT ||
-        !moth_dtype_is_float(job->dtype))
+    int64_t most_rows = BEST_LEVEL(products)->most_rows[job->b.dtype];
+    if (most_rows == 0 || job->m <= most_rows || job->k * job->n <= SMALL_RIGHT)
         return false;
     const int64_t *a = job->a.strides + job->a.ndim - 2, *b = job->b.strides + job->b.ndim - 2;
     if (b[1] == 1 && job->m <= SMALL_SIDE && job->n <= SMALL_SIDE && job->k <= SMALL_SIDE)
@@ -191,29 +212,60 @@ static moth_status run_tiles(moth_call *call, product *job) {
     return MOTH_OK;
 }
 
+/* Turns a b into its transpose. */
+static void swap_sides(product *job) {
+    factor left = job->b;
+    job->b = job->a;
+    job->a = left;
+    transpose(&job->a);
+    transpose(&job->b);
+}
+
+/* Chooses the method, and converts the factors that it cannot read. */
+static moth_status prepare(moth_call *call, product *job) {
+    moth_dtype stored = job->b.dtype;
+    MOTH_TRY(make_usable(call, &job->b, is_narrow(stored) ? stored : job->dtype, true));
+    bool has_rows = job->b.strides[job->b.ndim - 1] == 1;
+    if (HAS_PAIRS && cpu_multiplies_pairs && stored == MOTH_BFLOAT16 && job->m > (has_rows ? 4 : 2) &&
+        job->n >= LANES) {
+        job->by = BY_PAIRS;
+        return make_usable(call, &job->a, stored, false);
+    }
+    MOTH_TRY(make_usable(call, &job->a, job->dtype, job->m > FEW_ROWS));
+    job->by = HAS_BLAS && suits_blas(job) && blas_is_usable() ? BY_BLAS : BY_LOOPS;
+    return job->by == BY_BLAS ? make_usable(call, &job->b, job->dtype, true) : MOTH_OK;
+}
+
 static moth_status multiply_into(moth_call *call, product *job, int64_t numel) {
     if (job->b.ndim == 2 && job->a.ndim > 2)
         merge_rows(&job->a);
-    /* A column of results is also a row, of the transposed product. */
-    if (job->b.shape[job->b.ndim - 1] == 1) {
-        factor left = job->b;
-        job->b = job->a;
-        job->a = left;
-        transpose(&job->a);
-        transpose(&job->b);
-    }
+    if (job->b.shape[job->b.ndim - 1] == 1) /* a column of results is also a row */
+        swap_sides(job);
     job->m = job->a.shape[job->a.ndim - 2];
     job->n = job->b.shape[job->b.ndim - 1];
     job->batch = numel / (job->m * job->n);
-    MOTH_TRY(make_usable(call, &job->a, job->dtype, job->m > FEW_ROWS));
-    MOTH_TRY(make_usable(call, &job->b, job->dtype, true));
-    job->use_blas = HAS_BLAS && suits_blas(job) && blas_is_usable();
-    if (job->use_blas || job->batch > 1 || numel > TASK_WEIGHTS / job->k)
+    MOTH_TRY(prepare(call, job));
+    if (job->by == BY_BLAS || job->batch > 1 || numel > TASK_WEIGHTS / job->k)
         return run_tiles(call, job);
     matrix c = {job->out, job->n, 1}, a = matrix_at(job, &job->a, 0, 0, 0),
            b = matrix_at(job, &job->b, 0, 0, 0);
-    BEST_LEVEL(products)->of[job->dtype](c, a, b, job->m, job->n, job->k, job->accumulate);
+    multiply_matrices(job, c, a, b, job->m, job->n, job->k, job->accumulate);
     return MOTH_OK;
+}
+
+/* Whether the weights are on the left, as those of a tall matrix by a few columns are. */
+static bool has_weights_first(const product *job) {
+    int64_t m = job->a.shape[job->a.ndim - 2], n = job->b.shape[job->b.ndim - 1];
+    return n > 1 && n <= FEW_ROWS && m > FEW_ROWS && job->k >= BLOCK_LENGTH;
+}
+
+/* A stack of matrices that are stored transposed, in the order of `out`. */
+static strided transposed_like(const moth_tensor *out, void *data, moth_dtype dtype) {
+    int64_t strides[MOTH_MAX_DIMS];
+    memcpy(strides, out->strides, (size_t)out->ndim * sizeof *strides);
+    strides[out->ndim - 2] = 1;
+    strides[out->ndim - 1] = out->shape[out->ndim - 2];
+    return strided_make(data, dtype, out->ndim, out->shape, strides);
 }
 
 /* `bias` may be NULL. */
@@ -233,6 +285,10 @@ static moth_status multiply(moth_call *call, bool transpose_b, const moth_value 
         MOTH_TRY(moth_call_scratch(call, out->numel, job.size, &totals));
     job.out = totals;
     strided computed = strided_flat(totals, job.dtype, out->numel);
+    if (is_narrow(out->dtype) && has_weights_first(&job)) { /* only the right side is read where it lies */
+        swap_sides(&job);
+        computed = transposed_like(out, totals, job.dtype);
+    }
     if (job.accumulate) {
         static const moth_value zero = {.kind = MOTH_KIND_INT};
         strided start = strided_broadcast(bias ? bias : &zero, out->ndim, out->shape, NULL);

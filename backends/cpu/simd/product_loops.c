@@ -56,7 +56,13 @@ typedef int32_t lanes __attribute__((vector_size(VECTOR_BYTES)));
 #define T double
 #include "typed_products.h"
 
-const product_loops THIS_LEVEL(products) = {.most_rows = VECTOR_BYTES > 16 ? 256 : FEW_ROWS,
+const product_loops THIS_LEVEL(products) = {.most_rows =
+                                                {
+                                                    [MOTH_FLOAT16] = VECTOR_BYTES > 16 ? 0 : FEW_ROWS,
+                                                    [MOTH_BFLOAT16] = VECTOR_BYTES > 16 ? 0 : FEW_ROWS,
+                                                    [MOTH_FLOAT32] = VECTOR_BYTES > 16 ? 256 : FEW_ROWS,
+                                                    [MOTH_FLOAT64] = VECTOR_BYTES > 16 ? 256 : FEW_ROWS,
+                                                },
                                             .of = {
                                                 LOOPS_FOR(INT32, multiply_int32_t),
                                                 LOOPS_FOR(INT64, multiply_int64_t),

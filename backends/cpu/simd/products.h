@@ -13,7 +13,8 @@ typedef void (*product_loop)(matrix c, matrix a, matrix b, int64_t m, int64_t n,
 
 typedef struct product_loops {
     product_loop of[MOTH_FLOAT64 + 1]; /* for the dtypes that loops compute in */
-    int64_t most_rows;                 /* up to which they beat BLAS, whatever the other sizes */
+    /* Up to which they beat BLAS, whatever the other sizes, by the dtype of b. It is 0 if they always do. */
+    int16_t most_rows[MOTH_FLOAT64 + 1];
 } product_loops;
 
 DECLARE_LEVELS(const product_loops, products);

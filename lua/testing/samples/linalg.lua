@@ -30,6 +30,9 @@ local function large_matrices(n)
   return { { regular(2, side) }, { regular(math.min(math.floor(n / 9), 5000), 3) } }
 end
 
+--- Quantised blocks. As the high byte of a scale, these make it from 2^-11 to 2^-3.
+local function blocks(...) return between(58, 61, ...):as("uint8") end
+
 return {
   {
     ops = "matmul",
@@ -70,6 +73,34 @@ return {
     { real(2, 3), real(3), real() },
     { real(0, 3), real(2, 3), bias = real(2) },
     { real(2, 0), real(3, 0), real(3) },
+  },
+  {
+    ops = "quantize",
+    dtypes = FLOATS,
+    pytorch = false,
+    { real(2, 40) },
+    { real(2, 1, 33), 4 },
+    { real(3), 4 },
+    { real(0, 3) },
+    { real(2, 0) },
+  },
+  {
+    ops = "dequantize",
+    dtypes = FLOATS,
+    pytorch = false,
+    { blocks(2, 2, 34), 40, dtype = input.DTYPE },
+    { blocks(1, 2, 1, 18), 32, dtype = input.DTYPE },
+    { blocks(0, 1, 18), 3 },
+  },
+  {
+    ops = "quantized_linear",
+    dtypes = FLOATS,
+    pytorch = false,
+    { real(1, 33), blocks(3, 2, 34), real(3) },
+    { real(2, 2, 5), blocks(2, 1, 18) },
+    { real(3), blocks(2, 1, 18), real() },
+    { real(0, 3), blocks(2, 1, 34) },
+    { real(2, 0), blocks(3, 0, 34), real(3) },
   },
   { ops = "dot", dtypes = NUMERIC, { real(3), real(3) }, { real(0), real(0) } },
   { ops = "outer", { real(2), real(3) }, { real(2), real(3):as("int32") }, { real(0), real(3) } },

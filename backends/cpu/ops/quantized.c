@@ -1,0 +1,253 @@
+/* Making quantised blocks, reading them, and multiplying by them. quantized_format.h has their format. */
+#include "common/scalar.h"
+#include "cpu/dense.h"
+#include "cpu/simd/narrow_loops.h"
+#include "cpu/simd/products.h"
+
+/* ---- Making blocks. One portable loop serves, so that every processor makes the same ---- */
+
+static const int8_t LEVELS[] = {FOUR_BIT_LEVELS};
+
+/* The 4-bit code whose level is nearest, and that level, for each interval of 1/2 from -128 to 128. */
+typedef struct nearest {
+    uint8_t codes[512];
+    float levels[512];
+} nearest;
+
+static void fill_nearest(nearest *table) {
+    for (int i = 0, code = 0; i < 512; i++) {
+        code += code < 15 && i - 256 >= LEVELS[code] + LEVELS[code + 1];
+        table->codes[i] = (uint8_t)code;
+        table->levels[i] = LEVELS[code];
+    }
+}
+
+/* Where in that table each element times `factor` lies. */
+static void locate(int32_t *places, const float *x, float factor) {
+    for (int i = 0; i < BLOCK_LENGTH; i++) {
+        float place = x[i] * (2 * factor) + 256;
+        place = place > 0 ? place : 0;
+        places[i] = (int32_t)(place < 511 ? place : 511);
+    }
+}
+
+/* The scale of least squared error, for elements of which the largest in magnitude is 1. It tries that one at
+ * some places near each end of the levels, and fits a scale to the codes that result. */
+static float best_scale(const nearest *table, const float *x) {
+    static const float TRIED[] = {-141, -134, -127, -120, -113, 99, 106, 113};
+    float best = 0, best_fit = 0;
+    for (size_t attempt = 0; attempt < sizeof TRIED / sizeof *TRIED; attempt++) {
+        int32_t places[BLOCK_LENGTH];
+        float products[4] = {0}, squares[4] = {0};
+        locate(places, x, TRIED[attempt]);
+        for (int i = 0; i < BLOCK_LENGTH; i += 4) {
+            for (int j = 0; j < 4; j++) {
+                float level = table->levels[places[i + j]];
+                products[j] += level * x[i + j];
+                squares[j] += level * level;
+            }
+        }
+        float product = (products[0] + products[1]) + (products[2] + products[3]);
+        float scale = product / ((squares[0] + squares[1]) + (squares[2] + squares[3]));
+        best = scale * product > best_fit ? scale : best;
+        best_fit = scale * product > best_fit ? scale * product : best_fit;
+    }
+    return best;
+}
+
+/* Both write the codes of elements that are at most `largest` in magnitude, and give the scale. */
+static uint16_t code_in_4_bits(uint8_t *codes, float *x, float largest, const nearest *table) {
+    int32_t has_it = 0, places[BLOCK_LENGTH];
+    for (int i = 0; i < BLOCK_LENGTH; i++)
+        has_it |= x[i] == largest;
+    float extreme = has_it ? largest : -largest;
+    for (int i = 0; i < BLOCK_LENGTH; i++)
+        x[i] /= extreme;
+    uint16_t scale = bfloat16_from_float(best_scale(table, x) * extreme);
+    locate(places, x, extreme / bfloat16_to_float(scale));
+    for (int i = 0; i < BLOCK_LENGTH / 2; i++)
+        codes[i] = (uint8_t)(table->codes[places[i]] | table->codes[places[BLOCK_LENGTH / 2 + i]] << 4);
+    return scale;
+}
+
+static uint16_t code_in_8_bits(uint8_t *restrict codes, const float *x, float largest) {
+    const float ROUNDER = 0x1.8p23F; /* beside it, a float's last place is 1 */
+    uint16_t scale = (uint16_t)((float_bits(largest / INT8_MAX) + 0xffff) >> 16); /* rounded up */
+    for (int i = 0; i < BLOCK_LENGTH; i++)
+        codes[i] = (uint8_t)float_bits(x[i] / bfloat16_to_float(scale) + ROUNDER);
+    return scale;
+}
+
+/* A block with a NaN or an infinity gets a scale of NaN. One whose scale would round to 0 is all zeros. */
+static void make_block(uint8_t *block, float *x, int bits, const nearest *table) {
+    int32_t magnitude = 0;
+    for (int i = 0; i < BLOCK_LENGTH; i++) {
+        int32_t own = (int32_t)(float_bits(x[i]) & 0x7fffffff);
+        magnitude = own > magnitude ? own : magnitude;
+    }
+    float largest = float_from_bits((uint32_t)magnitude);
+    int length = quantized_block_bytes(bits) - SCALE_BYTES;
+    uint16_t scale = isfinite(largest) ? 0 : bfloat16_from_float(NAN);
+    if (scale || largest < 0x1p-126F)
+        memset(block, 0, (size_t)length);
+    else
+        scale = bits == 4 ? code_in_4_bits(block, x, largest, table) : code_in_8_bits(block, x, largest);
+    block[length] = (uint8_t)scale;
+    block[length + 1] = (uint8_t)(scale >> 8);
+}
+
+/* ---- Conversions. A range is of blocks, counted through all rows ---- */
+
+typedef struct conversion {
+    strided elements;
+    uint8_t *blocks;
+    int64_t width, blocks_in_row;
+    int bits;
+} conversion;
+
+static int bits_of(const moth_tensor *blocks) {
+    return (int)(blocks->shape[blocks->ndim - 1] - SCALE_BYTES) * 8 / BLOCK_LENGTH;
+}
+
+static narrow_format format_of(int bits) {
+    return bits == 4 ? NARROW_4_BITS : NARROW_8_BITS;
+}
+
+/* The elements of some blocks of one row, from block `start` and before `end`. Gives their count. */
+static int64_t next_stretch(const conversion *job, int64_t start, int64_t end, int64_t *first) {
+    int64_t column = start % job->blocks_in_row * BLOCK_LENGTH;
+    *first = start / job->blocks_in_row * job->width + column;
+    return smaller(smaller(BLOCK, job->width - column), (end - start) * BLOCK_LENGTH);
+}
+
+static void quantize_range(const void *data, int64_t start, int64_t end) {
+    const conversion *job = data;
+    float x[BLOCK + BLOCK_LENGTH];
+    nearest table;
+    fill_nearest(&table);
+    while (start < end) {
+        int64_t first, count = next_stretch(job, start, end, &first);
+        strided_gather(&job->elements, first, count, MOTH_FLOAT32, x);
+        memset(x + count, 0, BLOCK_LENGTH * sizeof *x);
+        for (int64_t i = 0; i < count; i += BLOCK_LENGTH, start++)
+            make_block(job->blocks + start * quantized_block_bytes(job->bits), x + i, job->bits, &table);
+    }
+}
+
+static void dequantize_range(const void *data, int64_t start, int64_t end) {
+    const conversion *job = data;
+    float buffer[BLOCK];
+    while (start < end) {
+        int64_t first, count = next_stretch(job, start, end, &first);
+        float *direct = strided_direct(&job->elements, first, count, MOTH_FLOAT32);
+        narrow_matrix line = {(char *)job->blocks + start * quantized_block_bytes(job->bits), 0,
+                              format_of(job->bits)};
+        BEST_LEVEL(narrow)->widen(direct ? direct : buffer, 0, line, 1, count);
+        if (!direct)
+            strided_scatter(&job->elements, first, count, MOTH_FLOAT32, buffer);
+        start += divide_up(count, BLOCK_LENGTH);
+    }
+}
+
+static moth_status convert(moth_call *call, const moth_tensor *x, const moth_tensor *blocks,
+                           range_work work) {
+    dense bytes;
+    MOTH_TRY(dense_read(call, strided_of(blocks), MOTH_UINT8, &bytes));
+    conversion job = {strided_of(x), (uint8_t *)bytes.data, x->shape[x->ndim - 1], blocks->shape[x->ndim - 1],
+                      bits_of(blocks)};
+    cpu_for_ranges(call, blocks->numel / blocks->shape[x->ndim], GRAIN / BLOCK_LENGTH, work, &job);
+    return MOTH_OK;
+}
+
+static moth_status quantize(moth_call *call) {
+    return convert(call, call->args[0].tensor, call->results[0].tensor, quantize_range);
+}
+
+static moth_status dequantize(moth_call *call) {
+    return convert(call, call->results[0].tensor, call->args[0].tensor, dequantize_range);
+}
+
+/* ---- Products ---- */
+
+enum { TILE = 512 };
+
+typedef struct product {
+    dense x, out;
+    narrow_matrix weight;
+    int64_t m, n, k, tile_m, tile_n;
+    bool accumulate;
+} product;
+
+/* There is no hurry in float64, so the weights are widened a block at a time. */
+static void multiply_doubles(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k,
+                             bool accumulate) {
+    for (int64_t top = 0; top < k; top += BLOCK_LENGTH, b.data += narrow_block_bytes(b.format)) {
+        for (int64_t left = 0; left < n; left += BLOCK_LENGTH) {
+            float floats[BLOCK_LENGTH * BLOCK_LENGTH];
+            double doubles[BLOCK_LENGTH * BLOCK_LENGTH];
+            int64_t columns = smaller(BLOCK_LENGTH, n - left);
+            narrow_matrix piece = {b.data + left * b.step, b.step, b.format};
+            BEST_LEVEL(narrow)->widen(floats, BLOCK_LENGTH, piece, columns, BLOCK_LENGTH);
+            for (int64_t i = 0; i < columns * BLOCK_LENGTH; i++)
+                doubles[i] = floats[i];
+            BEST_LEVEL(products)->of[MOTH_FLOAT64]((matrix){c.data + left * sizeof(double), c.row_stride, 1},
+                                                   (matrix){a.data + top * sizeof(double), a.row_stride, 1},
+                                                   (matrix){(char *)doubles, 1, BLOCK_LENGTH}, m, columns,
+                                                   smaller(BLOCK_LENGTH, k - top), accumulate || top > 0);
+        }
+    }
+}
+
+static void multiply_tiles(const void *data, int64_t start, int64_t end) {
+    const product *job = data;
+    for (int64_t tile = start, across = divide_up(job->n, job->tile_n); tile < end; tile++) {
+        int64_t row = tile / across * job->tile_m, column = tile % across * job->tile_n;
+        matrix c = {dense_at(&job->out, row * job->n + column), job->n, 1},
+               a = {dense_at(&job->x, row * job->k), job->k, 1};
+        narrow_matrix b = {job->weight.data + column * job->weight.step, job->weight.step,
+                           job->weight.format};
+        (job->x.dtype == MOTH_FLOAT64 ? multiply_doubles : narrow_multiply)(
+            c, a, b, smaller(job->tile_m, job->m - row), smaller(job->tile_n, job->n - column), job->k,
+            job->accumulate);
+    }
+}
+
+static moth_status quantized_linear(moth_call *call) {
+    const moth_tensor *x = call->args[0].tensor, *blocks = call->args[1].tensor,
+                      *out = call->results[0].tensor;
+    moth_dtype dtype = computing_dtype(x->dtype);
+    if (!KEEPS_DTYPE(x->dtype))
+        return cpu_refuse_dtype(call, x->dtype);
+    if (out->numel == 0)
+        return MOTH_OK;
+    product job = {.n = blocks->shape[0], .k = x->shape[x->ndim - 1]};
+    dense bytes;
+    MOTH_TRY(dense_read(call, strided_of(blocks), MOTH_UINT8, &bytes));
+    MOTH_TRY(dense_read(call, strided_of(x), dtype, &job.x));
+    MOTH_TRY(dense_start(call, strided_of(out), dtype, &job.out));
+    job.weight = (narrow_matrix){bytes.data, bytes.count / job.n, format_of(bits_of(blocks))};
+    job.m = out->numel / job.n;
+    bool has_bias = call->args[2].kind == MOTH_KIND_TENSOR;
+    job.accumulate = has_bias || job.k == 0;
+    if (job.accumulate) {
+        static const moth_value zero = {.kind = MOTH_KIND_INT};
+        strided totals = strided_flat(job.out.data, dtype, out->numel);
+        strided start = strided_broadcast(has_bias ? &call->args[2] : &zero, out->ndim, out->shape, NULL);
+        strided_copy(call, &totals, &start, out->numel);
+    }
+    if (job.k > 0) {
+        job.tile_m = divide_up(job.m, divide_up(job.m, TILE));
+        job.tile_n = divide_up(divide_up(GRAIN, job.k), BLOCK_LENGTH) * BLOCK_LENGTH;
+        cpu_for_ranges(call, divide_up(job.m, job.tile_m) * divide_up(job.n, job.tile_n), 1, multiply_tiles,
+                       &job);
+    }
+    dense_finish(call, &job.out);
+    return MOTH_OK;
+}
+
+const moth_kernel_options cpu_quantized_kernels[] = {
+    KERNEL("quantize", quantize, NULL),
+    KERNEL("dequantize", dequantize, NULL),
+    KERNEL("quantized_linear", quantized_linear, NULL),
+    {0},
+};

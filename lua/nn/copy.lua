@@ -3,8 +3,13 @@
 local Module = require("moth.nn.module")
 local add_hook = require("moth.nn.hooks").add
 local entries = require("moth.internal.entries")
+local held = require("moth.internal.held")
 local moth = require("moth")
 local tree = require("moth.nn.tree")
+
+---@param t moth.Tensor
+---@return moth.Tensor
+local function clone(t) return t:detach():clone():requires_grad_(t:requires_grad()) end
 
 ---@param value any
 ---@param copies table<any, any> by their originals
@@ -12,7 +17,7 @@ local tree = require("moth.nn.tree")
 local function copy(value, copies)
   if copies[value] then return copies[value] end
   if moth.is_tensor(value) then
-    copies[value] = value:detach():clone():keep():requires_grad_(value:requires_grad())
+    copies[value] = held.map(value, clone):keep()
     tree.marks[copies[value]] = tree.marks[value]
     return copies[value]
   end

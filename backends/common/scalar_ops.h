@@ -8,9 +8,13 @@
  * The operands are a, b and c and the parameters p, q and r, in schema order, all of the type T in which the
  * op computes. The maths functions are generic: by <tgmath.h> in C, and by overloading in CUDA. */
 
-/* The normal distribution, and GELU's approximation of it: (1 + tanh(u)) / 2 is the sigmoid of 2u. */
+/* The normal distribution, unless the including file has its own. These two stay defined. */
+#ifndef NORMAL_CDF
 #define NORMAL_CDF(x) ((1 + erf((x) * (T)M_SQRT1_2)) / 2)
 #define NORMAL_DENSITY(x) ((T)(M_2_SQRTPI * M_SQRT1_2 / 2) * exp((x) * (x) / -2))
+#endif
+
+/* GELU's approximation of the normal distribution: (1 + tanh(u)) / 2 is the sigmoid of 2u. */
 #define ROUGH_SLOPE(x, cubic) ((T)(M_2_SQRTPI * M_SQRT2) * (1 + (T)((cubic)*0.044715) * (x) * (x)))
 #define ROUGH_CDF(x) (1 / (1 + exp(-(x)*ROUGH_SLOPE(x, 1))))
 #define ROUGH_DENSITY(x) (ROUGH_CDF(x) * (1 - ROUGH_CDF(x)) * ROUGH_SLOPE(x, 3))
@@ -120,8 +124,6 @@ ANY_OP(masked_fill, 3, b != 0 ? c : a)
 
 #undef INTEGER_OP
 #undef ROOT_CUBED
-#undef NORMAL_CDF
-#undef NORMAL_DENSITY
 #undef ROUGH_SLOPE
 #undef ROUGH_CDF
 #undef ROUGH_DENSITY

@@ -8,6 +8,7 @@
 
 /* a * b + c, with one rounding where the processor can do that. So the last bit depends on the SIMD level. */
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define HAS_FMA
 #define MULTIPLY_ADD(a, b, c) _Generic((a) * (b), float : fmaf, default : fma)(a, b, c)
 #else
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))

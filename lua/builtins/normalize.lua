@@ -3,7 +3,6 @@ local common = require("moth.builtins.support.common")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local raise = require("moth.internal.errors").raise
-local size_math = require("moth.builtins.support.size_math")
 
 jit.off(true, true)
 
@@ -146,11 +145,31 @@ local function norm_rules(rule) return { x = rule, weight = rule, bias = rule } 
 
 local function on_normalized_dims(call, x) return elements.on_last(call, x, #call[2]) end
 
+--- The vmap rule of a norm whose parameters are the same for all examples.
+---@type moth.BatchingRule
+local function batched_norm(level, call)
+  batch.infer(level, call)
+  if batch.varies_from(level, call, 2) then return nil end
+  call[1] = call[1].inner
+  return call:forward()
+end
+
+--- Sums `t` over its dimensions from `first` up to the normalized ones, into a new tensor.
+---@param t moth.Tensor
+---@param first integer
+---@param normalized_shape integer[]
+---@return moth.Tensor
+local function over_rows(t, first, normalized_shape)
+  local rows = dims_between(first, t:ndim() - #normalized_shape)
+  return rows[1] and t:sum(rows) or t:clone()
+end
+
 builtins.layer_norm = {
   vjp = norm_rules(function(grad, _, x, shape, weight, _, eps)
     local of_x, of_weight, of_bias = moth.layer_norm_backward(grad, x, shape, weight, eps)
     return by_name(of_x, of_weight, of_bias)
   end),
+  vmap = batched_norm,
   named = kits.unified_names,
   nested = on_normalized_dims,
   lacks = "flops",
@@ -162,24 +181,16 @@ function builtins.layer_norm.composite(x, normalized_shape, weight, bias, eps)
   return narrowed(affine(deviations * (variance + eps):rsqrt(), weight, bias), x:dtype())
 end
 
-function builtins.layer_norm.vmap(level, call)
-  batch.infer(level, call)
-  if batch.varies_from(level, call, 2) then return nil end
-  call[1] = call[1].inner
-  return call:forward()
-end
-
 builtins.layer_norm_backward = { lacks = "named nested flops" }
 
-function builtins.layer_norm_backward.composite(grad, x, normalized_shape, weight, eps)
-  infer("layer_norm_backward", grad, x, normalized_shape, weight, eps)
-  local dims, rows = layer_dims(x, normalized_shape), dims_between(1, x:ndim() - #normalized_shape)
+function builtins.layer_norm_backward.composite(grad, x, shape, weight, eps)
+  infer("layer_norm_backward", grad, x, shape, weight, eps)
+  local dims = layer_dims(x, shape)
   local deviations, variance = centred(x, dims)
   local scale, wide = (variance + eps):rsqrt(), widened(grad)
   local standard = deviations * scale
-  local function total(t) return rows[1] and t:sum(rows) or t:clone() end
   local of_x = projected(affine(wide, weight), standard, dims) * scale
-  return narrowed(of_x, x:dtype()), total(wide * standard), total(wide)
+  return narrowed(of_x, x:dtype()), over_rows(wide * standard, 1, shape), over_rows(wide, 1, shape)
 end
 
 --- The kernel would sum the gradients of the weight and the bias over the examples.
@@ -187,34 +198,50 @@ function builtins.layer_norm_backward.vmap(level, call)
   batch.infer(level, call)
   local grad, x, shape, weight, eps = unpack(call, 1, 5)
   if level:is(weight) or x:element_size() == 2 then return nil end
-  local rows = dims_between(2, x:ndim() - #shape + 1)
   grad, x = batch.of(level, grad), batch.of(level, x)
-  local function total(t) return rows[1] and t:sum(rows) or t:clone() end
   local of_x = moth.layer_norm_backward(grad, x, shape, weight, eps)
-  return { of_x, total(grad * x:layer_norm(shape, nil, nil, eps)), total(grad) }
+  return { of_x, over_rows(grad * x:layer_norm(shape, nil, nil, eps), 2, shape), over_rows(grad, 2, shape) }
+end
+
+--- Returns x over its root mean square, and the reciprocal of that root.
+---@param x moth.Tensor
+---@param dims integer[]
+---@param eps number?
+---@return moth.Tensor, moth.Tensor
+local function at_unit_rms(x, dims, eps)
+  local wide = widened(x)
+  eps = eps or wide:dtype() == "float64" and 2 ^ -52 or 2 ^ -23
+  local scale = (wide:square():mean(dims, true) + eps):rsqrt()
+  return wide * scale, scale
+end
+
+local function rms_rule(grad, _, x, shape, weight, eps)
+  local of_x, of_weight = moth.rms_norm_backward(grad, x, shape, weight, eps)
+  return by_name(of_x, of_weight)
 end
 
 builtins.rms_norm = {
-  schema = "(Tensor x, int[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
-  tags = "autocast_float32",
+  vjp = { x = rms_rule, weight = rms_rule },
+  vmap = batched_norm,
   named = kits.unified_names,
   nested = on_normalized_dims,
   lacks = "flops",
 }
 
 function builtins.rms_norm.composite(x, normalized_shape, weight, eps)
-  local sizes, last = size_math.show(normalized_shape, "x"), x:ndim() - #normalized_shape + 1
-  check_float(x)
-  if sizes == "" or last < 1 or not size_math.same_shape({ unpack(x:shape(), last) }, normalized_shape) then
-    raise("normalized_shape must be the last sizes of the input, %s, got {%s}", common.shape_of(x), sizes)
-  end
-  if weight and not size_math.same_shape(weight:shape(), normalized_shape) then
-    raise("'weight' must be of shape %s, got %s", sizes, common.shape_of(weight))
-  end
-  local wide = widened(x)
-  eps = eps or wide:dtype() == "float64" and 2 ^ -52 or 2 ^ -23
-  local mean_square = wide:square():mean(layer_dims(x, normalized_shape), true)
-  return narrowed(affine(wide * (mean_square + eps):rsqrt(), weight), x:dtype())
+  infer("rms_norm", x, normalized_shape, weight, eps)
+  return narrowed(affine(at_unit_rms(x, layer_dims(x, normalized_shape), eps), weight), x:dtype())
+end
+
+builtins.rms_norm_backward = { lacks = "named nested flops" }
+
+function builtins.rms_norm_backward.composite(grad, x, shape, weight, eps)
+  infer("rms_norm_backward", grad, x, shape, weight, eps)
+  local dims, wide = layer_dims(x, shape), widened(grad)
+  local unit, scale = at_unit_rms(x, dims, eps)
+  local of_unit = affine(wide, weight)
+  local of_x = (of_unit - unit * (of_unit * unit):mean(dims, true)) * scale
+  return narrowed(of_x, x:dtype()), over_rows(wide * unit, 1, shape)
 end
 
 -- Batch norm

@@ -387,6 +387,7 @@ describe("the backward ops", function()
       softmax_backward = { x, 1 },
       log_softmax_backward = { x, 1 },
       layer_norm_backward = { x, { 3 } },
+      rms_norm_backward = { x, { 3 } },
       batch_norm_backward = { x, ones(3), ones(3) },
       cross_entropy_backward = { x, x },
       conv2d_backward_input = { weight, x:shape() },

@@ -33,6 +33,7 @@ local WORK = [[
       small = x:slice(1, 1, 250):slice(2, 1, 200):matmul(y:slice(1, 1, 200):slice(2, 1, 99)),
       conv = image:conv2d(filters, nil, 2, 1), conv_weight = image:conv2d_backward_weight(image, 3, 1, 1),
       layer_norm = x:layer_norm({ 601 }), attention = x:slice(1, 1, 70):attention(y:t(), x),
+      rms_norm = x:rms_norm({ 601 }, x[1]), gelu_backward = x:gelu_backward(x + 1),
       stack = image:matmul(y:slice(2, 1, 20):expand({ 10, 601, 20 })),
     },
   }

@@ -133,6 +133,15 @@ describe("the fused kernel of", function()
     }
   end)
 
+  fused("rms_norm", 24, function(random, seed)
+    local x = random(({ { 40, 2100 }, { 3000, 33 } })[seed] or small_shape(1))
+    local sizes, eps = { unpack(x:shape(), seed <= 2 and 2 or between(1, x:ndim())) }, seed > 2 and 0.1 or nil
+    return {
+      inputs = { x, maybe(random(sizes)) },
+      call = function(t, weight) return t:rms_norm(sizes, weight, eps) end,
+    }
+  end)
+
   fused("batch_norm", 30, function(random, seed)
     local x = random(({ { 3, 9, 50, 45 }, { 2100, 33 } })[seed] or small_shape(2))
     local channels, training = { x:size(2) }, x:numel() ~= x:size(2) and (seed <= 2 or seed % 4 > 0)
@@ -218,6 +227,17 @@ describe("the fused kernel of", function()
   fused("adaptive_avg_pool2d", 24, function(random)
     local size = pair(0, 8)
     return { inputs = { random(images(2, { 1, 1 })) }, call = function(t) return t:adaptive_avg_pool2d(size) end }
+  end)
+
+  it("attention of one query for each head, where heads share their keys and values", function()
+    local options = { dtype = "float64" }
+    local query = moth.randn({ 2, 100, 3, 1, 8 }, options):transpose(2, 3)
+    local key = moth.randn({ 2, 3, 1, 7, 8 }, options):expand({ 2, 3, 100, 7, 8 })
+    local value = moth.randn({ 2, 3, 1, 7, 5 }, options):expand({ 2, 3, 100, 7, 5 })
+    for _, case in ipairs({ {}, { is_causal = true }, { attn_mask = moth.randn({ 3, 100, 1, 7 }):gt(0) } }) do
+      local apart = query:attention(key:contiguous(), value:contiguous(), case)
+      assert.near(0, (query:attention(key, value, case) - apart):abs():amax():item(), TOLERANCES.float64)
+    end
   end)
 
   fused("attention", 42, function(random, seed)

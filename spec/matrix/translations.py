@@ -119,6 +119,10 @@ def norm_gradients(forward, grad, x, weight, shape):
     return by_x.to(x.dtype), *others
 
 
+def rms_norm_backward(grad, x, shape, weight=None, eps=None):
+    return norm_gradients(lambda t, w, b: F.rms_norm(t, shape, w, eps) + b, grad, x, weight, shape)[:2]
+
+
 def layer_norm_backward(grad, x, shape, weight=None, eps=1e-5):
     return norm_gradients(lambda t, w, b: F.layer_norm(t, shape, w, b, eps), grad, x, weight, shape)
 
@@ -217,6 +221,7 @@ TRANSLATED = {
     "conv2d_backward_weight": conv2d_backward_weight,
     "cross_entropy_backward": by_input(cross_entropy),
     "layer_norm_backward": layer_norm_backward,
+    "rms_norm_backward": rms_norm_backward,
     "max_pool2d_backward": by_input(F.max_pool2d),
     "softmax_backward": lambda grad, out, dim: torch._softmax_backward_data(grad, out, dim, out.dtype),
     "log_softmax_backward": lambda grad, out, dim: torch._log_softmax_backward_data(grad, out, dim, out.dtype),

@@ -1,4 +1,4 @@
-/* Softmax, layer norm and batch norm. */
+/* Softmax, layer norm, RMS norm and batch norm. */
 #include "networks.h"
 
 /* The kernel gets x in the dtype of the result. */
@@ -24,12 +24,14 @@ static moth_status softmax_backward(moth_call *call) {
     return output_like(call, out);
 }
 
-/* The gradients of x, the weight and the bias. The last two are float32 if x is a 16-bit float. */
-static moth_status output_gradients(moth_call *call, const moth_tensor *x, int ndim, const int64_t *shape) {
+/* The gradients of x and of so many parameters, which are float32 if x is a 16-bit float. */
+static moth_status output_gradients(moth_call *call, const moth_tensor *x, int parameters, int ndim,
+                                    const int64_t *shape) {
     MOTH_TRY(check_gradient(call, x, x->ndim, x->shape));
     MOTH_TRY(output_like(call, x));
-    MOTH_TRY(moth_call_output(call, 1, dtype_widened(x->dtype), ndim, shape));
-    return moth_call_output(call, 2, dtype_widened(x->dtype), ndim, shape);
+    for (int i = 1; i <= parameters; i++)
+        MOTH_TRY(moth_call_output(call, i, dtype_widened(x->dtype), ndim, shape));
+    return MOTH_OK;
 }
 
 /* x is argument `first`, before normalized_shape and weight. */
@@ -45,19 +47,33 @@ static moth_status check_layer(const moth_call *call, int first) {
             return moth_fail(call, "normalized_shape must be the last sizes of the input, %s, got %s",
                              SHAPE_OF(x), shape_show(sizes->count, sizes->integers).text);
     }
-    return check_parameter(call, first + 2, x, sizes->count, sizes->integers);
+    return check_argument_shape(call, first + 2, sizes->count, sizes->integers);
 }
 
 static moth_status layer_norm(moth_call *call) {
     const moth_tensor *x = call->args[0].tensor;
     MOTH_TRY(check_layer(call, 0));
-    MOTH_TRY(check_parameter(call, 3, x, call->args[1].count, call->args[1].integers));
+    for (int i = 2; i <= 3; i++)
+        MOTH_TRY(check_parameter(call, i, x, call->args[1].count, call->args[1].integers));
     return output_like(call, x);
 }
 
 static moth_status layer_norm_backward(moth_call *call) {
+    const moth_value *sizes = &call->args[2];
     MOTH_TRY(check_layer(call, 1));
-    return output_gradients(call, call->args[1].tensor, call->args[2].count, call->args[2].integers);
+    MOTH_TRY(check_parameter(call, 3, call->args[1].tensor, sizes->count, sizes->integers));
+    return output_gradients(call, call->args[1].tensor, 2, sizes->count, sizes->integers);
+}
+
+/* The weight may be of any dtype. */
+static moth_status rms_norm(moth_call *call) {
+    MOTH_TRY(check_layer(call, 0));
+    return output_like(call, call->args[0].tensor);
+}
+
+static moth_status rms_norm_backward(moth_call *call) {
+    MOTH_TRY(check_layer(call, 1));
+    return output_gradients(call, call->args[1].tensor, 1, call->args[2].count, call->args[2].integers);
 }
 
 /* x is argument `first`, and each one after it, up to the fifth, has an element for each channel. */
@@ -90,7 +106,7 @@ static moth_status batch_norm(moth_call *call) {
 
 static moth_status batch_norm_backward(moth_call *call) {
     MOTH_TRY(check_batch(call, 1));
-    return output_gradients(call, call->args[1].tensor, 1, &call->args[1].tensor->shape[1]);
+    return output_gradients(call, call->args[1].tensor, 2, 1, &call->args[1].tensor->shape[1]);
 }
 
 const op_row normalize_ops[] = {
@@ -107,6 +123,11 @@ const op_row normalize_ops[] = {
     OP("layer_norm_backward(Tensor grad, Tensor x, int[] normalized_shape, Tensor? weight=None, "
        "float eps=1e-5) -> (Tensor, Tensor, Tensor)",
        CAST_WIDEST, layer_norm_backward),
+    OP("rms_norm(Tensor x, int[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
+       CAST_FLOAT32, rms_norm),
+    OP("rms_norm_backward(Tensor grad, Tensor x, int[] normalized_shape, Tensor? weight=None, "
+       "float? eps=None) -> (Tensor, Tensor)",
+       CAST_WIDEST, rms_norm_backward),
     OP("batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
        "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-5) -> Tensor",
        WRITES_IF_TRAINING, batch_norm),

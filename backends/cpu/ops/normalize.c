@@ -1,8 +1,9 @@
-/* Layer norm and batch norm. The backward kernels work out the statistics again, from rows that they must
- * read anyway. */
+/* Layer norm, RMS norm and batch norm. The backward kernels work out the statistics again, from rows that
+ * they must read anyway. */
 #include "cpu/dense.h"
 #include "cpu/simd/row_loops.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -20,6 +21,7 @@ typedef struct norm_job {
     double eps;
     double *totals; /* the gradient of the weight, then that of the bias */
     /* Layer norm's */
+    bool centres; /* RMS norm does not, and has no bias */
     int64_t length, grain;
     runs row;
     /* Batch norm's */
@@ -43,15 +45,20 @@ static moth_status zeros(moth_call *call, int64_t count, double **numbers) {
 static void finish_backward(const moth_call *call, const norm_job *job) {
     dense_finish(call, &job->out);
     dense_store(call, call->results[1].tensor, job->totals);
-    dense_store(call, call->results[2].tensor, job->totals + job->weight.count);
+    if (!call->data)
+        dense_store(call, call->results[2].tensor, job->totals + job->weight.count);
 }
 
-/* ---- Layer norm ---- */
+/* ---- Layer norm, and RMS norm, whose kernels have data ---- */
 
 /* `args` are x, normalized_shape and weight. */
 static moth_status start_layer(moth_call *call, const moth_value *args, norm_job *job) {
     moth_dtype dtype = computing_dtype(args[0].tensor->dtype);
-    *job = (norm_job){BEST_LEVEL(row_loops)->of[dtype], .eps = call->args[4].real, .length = 1};
+    const moth_value *eps = &call->args[call->count - 1];
+    *job =
+        (norm_job){BEST_LEVEL(row_loops)->of[dtype], .eps = eps->real, .centres = !call->data, .length = 1};
+    if (eps->kind == MOTH_KIND_NONE)
+        job->eps = dtype == MOTH_FLOAT64 ? DBL_EPSILON : FLT_EPSILON;
     for (int d = 0; d < args[1].count; d++)
         job->length *= args[1].integers[d];
     job->row = (runs){1, job->length};
@@ -61,7 +68,11 @@ static moth_status start_layer(moth_call *call, const moth_value *args, norm_job
 }
 
 static standard standard_of_row(const norm_job *job, int64_t at) {
-    return standard_of(job->loops->moments(dense_at(&job->x, at), job->row), job->eps);
+    const void *x = dense_at(&job->x, at);
+    if (job->centres)
+        return standard_of(job->loops->moments(x, job->row), job->eps);
+    return standard_of((moments){0, job->loops->sum_of_squares(x, job->length) / (double)job->length},
+                       job->eps);
 }
 
 static void layer_rows(const void *data, int64_t start, int64_t end) {
@@ -82,7 +93,9 @@ static moth_status layer_norm(moth_call *call) {
         return MOTH_OK;
     norm_job job;
     MOTH_TRY(start_layer(call, call->args, &job));
-    MOTH_TRY(dense_read_or(call, &call->args[3], job.length, false, job.x.dtype, &job.bias));
+    const moth_value none = {.kind = MOTH_KIND_NONE};
+    MOTH_TRY(
+        dense_read_or(call, job.centres ? &call->args[3] : &none, job.length, false, job.x.dtype, &job.bias));
     cpu_for_ranges(call, job.x.count / job.length, grain_for(job.length), layer_rows, &job);
     dense_finish(call, &job.out);
     return MOTH_OK;
@@ -94,7 +107,7 @@ static void layer_backward_rows(const void *data, int64_t start, int64_t end) {
     for (int64_t at = start * job->length; at < end * job->length; at += job->length)
         job->loops->layer_norm_backward(dense_at(&job->out, at), totals, dense_at(&job->grad, at),
                                         dense_at(&job->x, at), standard_of_row(job, at), job->weight.data,
-                                        job->length);
+                                        job->length, job->centres);
 }
 
 static moth_status layer_norm_backward(moth_call *call) {
@@ -236,6 +249,8 @@ static moth_status batch_norm_backward(moth_call *call) {
 const moth_kernel_options cpu_normalize_kernels[] = {
     KERNEL("layer_norm", layer_norm, NULL),
     KERNEL("layer_norm_backward", layer_norm_backward, NULL),
+    KERNEL("rms_norm", layer_norm, "rms"),
+    KERNEL("rms_norm_backward", layer_norm_backward, "rms"),
     KERNEL("batch_norm", batch_norm, NULL),
     KERNEL("batch_norm_backward", batch_norm_backward, NULL),
     {0},

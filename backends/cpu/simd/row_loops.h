@@ -74,11 +74,13 @@ typedef struct row_loops {
                           double extra, double factor, int64_t count);
 
     moments (*moments)(const void *x, runs where);
+    double (*sum_of_squares)(const void *x, int64_t count);
     void (*layer_norm)(void *out, const void *x, standard by, const void *weight, const void *bias,
                        int64_t count);
-    /* Adds to `totals`, which has the gradient of the weight, and then that of the bias. */
+    /* Adds to `totals`, which has the gradient of the weight, and then that of the bias. Unless it `centres`,
+     * the mean is a constant, as in RMS norm. */
     void (*layer_norm_backward)(void *result, double *totals, const void *grad, const void *x, standard by,
-                                const void *weight, int64_t count);
+                                const void *weight, int64_t count, bool centres);
     /* (x - mean) * scale + bias */
     void (*rescale)(void *out, const void *x, runs where, standard by, double bias);
     /* Gives the gradients of one channel's weight and bias. */

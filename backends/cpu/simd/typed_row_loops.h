@@ -191,6 +191,13 @@ static moments TYPED(moments)(const void *input, runs where) {
     return (moments){mean, squares / count};
 }
 
+static double TYPED(sum_of_squares)(const void *input, int64_t count) {
+    const T *x = input;
+    double total = 0;
+    ADD_UP(total, count, x[i] * x[i])
+    return total;
+}
+
 static void TYPED(layer_norm)(void *out, const void *input, standard by, const void *weights,
                               const void *biases, int64_t count) {
     const T *x = input, *weight = weights, *bias = biases, mean = (T)by.mean, scale = (T)by.scale;
@@ -198,10 +205,11 @@ static void TYPED(layer_norm)(void *out, const void *input, standard by, const v
 }
 
 static void TYPED(layer_norm_backward)(void *result, double *totals, const void *gradient, const void *input,
-                                       standard by, const void *weights, int64_t count) {
+                                       standard by, const void *weights, int64_t count, bool centres) {
     const T *grad = gradient, *x = input, *weight = weights, mean = (T)by.mean, scale = (T)by.scale;
     double along_ones = 0, along_x = 0;
-    ADD_UP(along_ones, count, grad[i] * weight[i])
+    if (centres)
+        ADD_UP(along_ones, count, grad[i] * weight[i])
     ADD_UP(along_x, count, grad[i] * weight[i] * ((x[i] - mean) * scale))
     const T offset = (T)(along_ones / (double)count), slope = (T)(along_x / (double)count);
     FOR_EACH(count) {
@@ -263,6 +271,7 @@ static const row_loops TYPED(all) = {
     .shared_loss = TYPED(shared_loss),
     .loss_backward = TYPED(loss_backward),
     .moments = TYPED(moments),
+    .sum_of_squares = TYPED(sum_of_squares),
     .layer_norm = TYPED(layer_norm),
     .layer_norm_backward = TYPED(layer_norm_backward),
     .rescale = TYPED(rescale),

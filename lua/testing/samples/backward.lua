@@ -24,7 +24,7 @@ local groups = {
     { real(3, 0), real(3, 0), 2 },
   },
   {
-    ops = "layer_norm_backward",
+    ops = "layer_norm_backward rms_norm_backward",
     { real(2, 9), real(2, 9), { 9 }, real(9) },
     { real(2, 2, 3), real(2, 2, 3), { 2, 3 }, eps = 0.5 },
     { real(0, 3), real(0, 3), { 3 }, real(3) },

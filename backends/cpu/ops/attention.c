@@ -19,6 +19,7 @@ typedef struct job {
     const row_loops *loops;
     product_loop product;
     const moth_tensor *like; /* the query, for its shape */
+    int row_dim;             /* of the queries, which the heads' dimensions precede */
     stack query, key, value, mask, grad;
     dense results[3];
     int64_t heads, queries, keys, features, values;
@@ -55,7 +56,7 @@ static moth_status read_stack(moth_call *call, const job *work, const moth_tenso
 static matrix matrix_of(const job *work, const stack *self, int64_t head, int64_t row) {
     int last = work->like->ndim - 1;
     int64_t offset = row * self->strides[last - 1];
-    for (int d = last - 2; d >= 0; head /= work->like->shape[d--])
+    for (int d = work->row_dim - 1; d >= 0; head /= work->like->shape[d--])
         offset += head % work->like->shape[d] * self->strides[d];
     return (matrix){self->data + offset * self->size, self->strides[last - 1], self->strides[last]};
 }
@@ -150,6 +151,7 @@ static moth_status read_operands(moth_call *call, const moth_value *args, moth_d
     *work = (job){BEST_LEVEL(row_loops)->of[dtype],
                   BEST_LEVEL(products)->of[dtype],
                   query,
+                  last - 1,
                   .heads = 1,
                   .queries = query->shape[last - 1],
                   .keys = value->shape[last - 1],
@@ -170,6 +172,20 @@ static moth_status read_operands(moth_call *call, const moth_value *args, moth_d
                       &work->mask);
 }
 
+/* Heads that have one query each and share their keys and values, as in decoding with grouped queries, become
+ * the queries of one head. The keys and values are then read once. */
+static void join_heads(job *work) {
+    int rows = work->row_dim, heads = rows - 1;
+    if (work->queries > 1 || work->causal || heads < 0 || work->key.strides[heads] ||
+        work->value.strides[heads])
+        return;
+    work->row_dim = heads;
+    work->queries = work->like->shape[heads];
+    work->heads /= work->queries;
+    work->query.strides[rows] = work->query.strides[heads];
+    work->mask.strides[rows] = work->mask.strides[heads];
+}
+
 static moth_status attention(moth_call *call) {
     bool backward = call->data != NULL;
     int results = backward ? 3 : 1;
@@ -183,6 +199,8 @@ static moth_status attention(moth_call *call) {
     MOTH_TRY(read_operands(call, call->args + backward, dtype, &work));
     if (backward)
         MOTH_TRY(read_stack(call, &work, call->args[0].tensor, dtype, &work.grad));
+    else
+        join_heads(&work);
     for (int i = 0; i < results; i++)
         MOTH_TRY(dense_start(call, strided_of(call->results[i].tensor), dtype, &work.results[i]));
     double scores = (double)smaller(BLOCK_ROWS, work.queries) * (double)work.keys;

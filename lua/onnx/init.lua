@@ -1,0 +1,161 @@
+--- ONNX models: `moth.load` reads one as a module, which runs ordinary ops. See docs/onnx.md.
+local Model = require("moth.onnx.model")
+local elements = require("moth.io.elements")
+local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
+local file_errors = require("moth.io.file_errors")
+local known = require("moth.onnx.known")
+local messages = require("moth.onnx.messages")
+local moth = require("moth")
+local operators = require("moth.onnx.operators")
+local program = require("moth.onnx.program")
+local protobuf = require("moth.onnx.protobuf")
+local tensors = require("moth.onnx.tensors")
+
+local raise, quote = errors.raise, file_errors.quote
+
+jit.off(true, true)
+
+local NEWEST_OPSET = 29
+
+local onnx = {}
+
+---@class moth.onnx.Description
+---@field opset integer?
+---@field producer string
+---@field inputs moth.onnx.Port[]
+---@field outputs moth.onnx.Port[]
+---@field tensors moth.onnx.Port[]
+---@field operators { name: string, count: integer, is_supported: boolean }[]
+
+---@param input moth.files.Input
+---@return table model a ModelProto
+local function parse(input)
+  local model = protobuf.read(input, messages.Model)
+  if not (model.graph and model.opset_import[1]) then
+    raise("it is cut off, or is no ONNX model: it has no %s", model.graph and "opset" or "graph")
+  end
+  return model
+end
+
+---@param model table
+---@return moth.onnx.Description
+local function describe(model)
+  local weights = {}
+  for i, each in ipairs(model.graph.initializer) do
+    weights[i] = { name = each.name, dtype = tensors.type_name(each.data_type), shape = known.doubles(each.dims) }
+  end
+  return {
+    opset = program.opset_of(model),
+    producer = (model.producer_name .. " " .. model.producer_version):match("^(.-) ?$"),
+    inputs = program.ports_of(program.inputs_of(model.graph)),
+    outputs = program.ports_of(model.graph.output),
+    tensors = weights,
+    operators = program.operators_of(model),
+  }
+end
+
+--- What a file holds, without reading its weights, for `moth inspect`.
+---@param input moth.files.Input
+---@return moth.onnx.Description
+function onnx.describe(input) return (describe(parse(input))) end
+
+--- The reader behind `moth.load` and `moth.decode`.
+---@param input moth.files.Input
+---@param options moth.files.ReadOptions
+---@return moth.onnx.Model
+---@return table<string, string>? metadata
+function onnx.read(input, options)
+  if options.filter then raise("it holds a model, which needs all its tensors, so it takes no filter") end
+  local model = parse(input)
+  local description, metadata = describe(model), {}
+  if (description.opset or 0) > NEWEST_OPSET then
+    raise("its opset is %d, and Moth knows those up to %d; export it for one of them", description.opset, NEWEST_OPSET)
+  end
+  local graph, constants = program.build(input, model)
+  for _, port in ipairs(description.inputs) do
+    local stored = elements.find_type("name", port.dtype)
+    if not stored or stored.dtype then raise("the input %s: Moth has no dtype %s", quote(port.name), port.dtype) end
+  end
+  local module = Model(description, graph, constants, model.graph, options.device or "cpu")
+  for _, entry in ipairs(model.metadata_props) do
+    metadata[entry.key] = entry.value
+  end
+  if options.metadata then return module, metadata end
+  return module
+end
+
+--- Adds an operator, or replaces one, for the models that are loaded afterwards. `fn(attributes, inputs...)` gets a
+--- node's attributes by name and its inputs as tensors, with nil for one that is left out, and returns its outputs.
+---@param name string such as "Celu"; outside ONNX's own domain, such as "com.example.Swirl"
+---@param fn fun(attributes: table, ...: moth.Tensor?): ...
+function onnx.register(name, fn)
+  errors.check(type(name) == "string", "register", "the operator's name", "a string", name)
+  errors.check(errors.is_callable(fn), "register", "the second argument", "a function", fn)
+  if name == "Constant" or name == "Identity" then raise("register: %s is part of the format, and has no function", name) end
+  operators[name] = { "inputs...", fn, takes_any = true }
+end
+
+--- The sizes that a trace tries for the dynamic dimensions of its examples: that of a first dimension, and of the others.
+local EXAMPLE_SIZES = { { 2, 8 }, { 2, 64 }, { 2, 256 }, { 1, 8 }, { 8, 8 } }
+
+--- An example for each input, with its dynamic dimensions named by identifiers.
+---@param model moth.onnx.Model
+---@param fixed table<string, integer>
+---@param usual integer[]
+---@return any[]
+local function examples_for(model, fixed, usual)
+  local examples, sizes, identifiers, unused = {}, {}, {}, {}
+  for name in entries(fixed) do
+    unused[name] = true
+  end
+  for i, port in ipairs(model.inputs) do
+    if not port.shape or port.is_sequence then raise("trace: the input %s has no one shape", quote(port.name)) end
+    local shape, names = {}, {}
+    for dim, size in ipairs(port.shape) do
+      local name = size == "?" and ("%s_%d"):format(port.name, dim) or size
+      if type(name) == "string" and not fixed[name] then
+        local identifier = name:gsub("[^%w_]+", "_"):gsub("^%f[%d]", "_")
+        while (identifiers[identifier] or name) ~= name do
+          identifier = identifier .. "_"
+        end
+        identifiers[identifier], names[dim], sizes[name] = name, identifier, sizes[name] or usual[math.min(dim, 2)]
+      end
+      shape[dim], unused[name] = fixed[name] or sizes[name] or size, nil
+    end
+    local is_converted = port.dtype:find("float") and model._place:dtype() ~= model._program.float
+    local place = { dtype = is_converted and model._place:dtype() or port.dtype, device = model._place:device() }
+    examples[i] = moth.dynamic(moth.ones(shape, place), names)
+  end
+  for name in entries(unused) do -- luacheck: ignore 512
+    raise("trace: no input has a dimension named %s", errors.show(name))
+  end
+  return examples
+end
+
+--- The graph of a model, with the names and the dynamic dimensions of its inputs, and the names of its outputs.
+---@param model moth.onnx.Model
+---@param sizes table<string, integer>? fixes dimensions, by their names
+---@return moth.Graph
+function onnx.trace(model, sizes)
+  errors.check(moth.nn.isinstance(model, Model), "trace", "the first argument", "a loaded ONNX model", model)
+  errors.check(sizes == nil or errors.is_table(sizes), "trace", "the sizes", "a table such as { batch = 1 }", sizes)
+  local fixed, names, first_error = {}, { inputs = {}, outputs = {} }, nil
+  for name, size in entries(sizes or {}) do
+    errors.check(errors.is_whole(size, 0), "trace", "each size", "an integer from 0", size)
+    fixed[name] = size
+  end
+  for side, list in entries(names) do
+    for i, port in ipairs(model[side]) do
+      list[i] = port.name
+    end
+  end
+  for _, usual in ipairs(EXAMPLE_SIZES) do
+    local ok, graph = pcall(moth.trace, model, unpack(examples_for(model, fixed, usual)))
+    if ok then return (graph:optimize():named(names.inputs, names.outputs)) end
+    first_error = first_error or graph
+  end
+  error(first_error, 0)
+end
+
+return onnx

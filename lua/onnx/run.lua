@@ -1,0 +1,147 @@
+--- A **run** is one call of a model. It holds the values by slot, and gives each operator its inputs in the form that
+--- its signature asks for. A value is a tensor, a known value, a **sequence**, which is a list of values, or nil.
+local errors = require("moth.internal.errors")
+local file_errors = require("moth.io.file_errors")
+local known = require("moth.onnx.known")
+local moth = require("moth")
+local signature = require("moth.onnx.signature")
+
+local raise, is_known, is_tensor = errors.raise, known.is, moth.is_tensor
+
+jit.off(true, true)
+
+---@class moth.onnx.Run
+---@field values table<integer, any>
+---@field device string
+---@field float string? the dtype that the model's floats have been converted to
+---@field step moth.onnx.Step? that is running
+local Run = {}
+Run.__index = Run
+
+--- The dtype that stands for one in the file.
+---@param dtype string
+---@return string
+function Run:dtype(dtype) return self.float and dtype:find("float") and self.float or dtype end
+
+--- The options of a factory.
+---@param dtype string
+---@return { dtype: string, device: string }
+function Run:place(dtype) return { dtype = self:dtype(dtype), device = self.device } end
+
+---@param value any
+---@return moth.Tensor
+function Run:tensor(value)
+  if is_tensor(value) then return value end
+  if not is_known(value) then raise("an input must be a tensor, got %s", value and "a sequence" or "none") end
+  local place = self:place(value.type)
+  if not value.sizes[1] then return (moth.full({}, value.items[1], place)) end
+  local t = moth.tensor(value.items, place)
+  return value.sizes[2] and t:view(value.sizes) or t
+end
+
+--- A value as a script gets it.
+---@param value any
+---@return moth.Tensor|moth.Tensor[]?
+function Run:result(value)
+  if value == nil or is_tensor(value) or is_known(value) then return value and self:tensor(value) end
+  local list = {}
+  for i, item in ipairs(value) do
+    list[i] = self:tensor(item)
+  end
+  return list
+end
+
+local MOST_LISTED = 4096
+
+--- The elements of a value that an operator needs as Lua numbers.
+---@param value any
+---@return any[]
+function Run:items(value)
+  value = is_known(value) and value or self:tensor(value)
+  local count = value:numel()
+  if count > MOST_LISTED then raise("an input that lists sizes or settings has %d elements", count) end
+  return (known.items(value))
+end
+
+---@param value any
+---@return any
+function Run:number(value)
+  local items = self:items(value)
+  return #items == 1 and items[1] or raise("an input must have one element, got %d", #items)
+end
+
+--- For each kind of input, what an operator gets of a value.
+local KINDS = { tensor = Run.tensor, state = Run.tensor, number = Run.number }
+
+function KINDS.list(run, value) return (known.doubles(run:items(value))) end
+
+function KINDS.scalar(run, value) return is_known(value) and not value.sizes[1] and value.items[1] or run:tensor(value) end
+
+function KINDS.any(_, value) return value end
+
+KINDS.data = KINDS.any
+
+---@param step moth.onnx.Step
+---@return any ...
+function Run:call(step)
+  local operator, values, args, stays_known = step.operator, self.values, {}, true
+  for i, slot in ipairs(step.inputs) do
+    local parameter, value = signature.input(operator, i), values[slot]
+    local kind = parameter.kind
+    if value ~= nil or slot and not parameter.is_optional then
+      args[i] = KINDS[kind](self, value)
+      stays_known = stays_known and not (kind == "data" and not is_known(value))
+        and not (kind == "list" and known.has_tracer(args[i]))
+    elseif kind ~= "tensor" then
+      args[i] = step.attributes[parameter.name]
+    end
+  end
+  for i = 1, operator.folds and not stays_known and #step.inputs or 0 do
+    if signature.input(operator, i).kind == "data" then args[i] = self:tensor(args[i]) end
+  end
+  if operator.takes_run then return operator[2](self, step.attributes, unpack(args, 1, #step.inputs)) end
+  return operator[2](step.attributes, unpack(args, 1, #step.inputs))
+end
+
+--- Runs a graph, and returns the list of its outputs.
+---@param graph moth.onnx.Graph
+---@param inputs any[]
+---@return any[]
+function Run:graph(graph, inputs)
+  local values, outer, outputs = self.values, self.step, {}
+  for i, slot in ipairs(graph.inputs) do
+    values[slot] = inputs[i]
+  end
+  for _, step in ipairs(graph.steps) do
+    self.step = step
+    local results = { self:call(step) }
+    for i, slot in ipairs(step.outputs) do
+      local result = results[i]
+      if slot and result == nil and not step.operator.may_give_none then raise("it gives no output %d", i) end
+      if slot then values[slot] = is_known(result) and #result.items > known.MOST_ITEMS and self:tensor(result) or result end
+    end
+    for _, slot in ipairs(step.last_uses) do
+      values[slot] = nil
+    end
+  end
+  self.step = outer
+  for i, slot in ipairs(graph.outputs) do
+    outputs[i] = values[slot]
+  end
+  return outputs
+end
+
+--- Runs a model's main graph. An error names the node.
+---@param graph moth.onnx.Graph
+---@param inputs any[]
+---@return any ...
+function Run:main(graph, inputs)
+  local ok, outputs = pcall(self.graph, self, graph, inputs)
+  if not ok then file_errors.about(self.step and self.step.label or "the model", error, outputs, 0) end
+  for i = 1, #graph.outputs do
+    outputs[i] = self:result(outputs[i])
+  end
+  return unpack(outputs, 1, #graph.outputs)
+end
+
+return Run

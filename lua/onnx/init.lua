@@ -92,7 +92,9 @@ end
 function onnx.register(name, fn)
   errors.check(type(name) == "string", "register", "the operator's name", "a string", name)
   errors.check(errors.is_callable(fn), "register", "the second argument", "a function", fn)
-  if name == "Constant" or name == "Identity" then raise("register: %s is part of the format, and has no function", name) end
+  if name == "Constant" or name == "Identity" then
+    raise("register: %s is part of the format, and has no function", name)
+  end
   operators[name] = { "inputs...", fn, takes_any = true }
 end
 

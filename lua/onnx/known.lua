@@ -117,7 +117,9 @@ function Known:reshape(shape)
       total = -1 / 0
     end
   end
-  if total ~= #self.items then raise("cannot give %d elements the shape {%s}", #self.items, table.concat(shape, ", ")) end
+  if total ~= #self.items then
+    raise("cannot give %d elements the shape {%s}", #self.items, table.concat(shape, ", "))
+  end
   return known.new(self.items, self.type, sizes)
 end
 

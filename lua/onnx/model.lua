@@ -73,16 +73,16 @@ function Model:extra_repr() return ("%s -> %s"):format(names_of(self.inputs), na
 local function checked(run, port, value)
   local dtype, subject = run:dtype(port.dtype), "ONNX: the input " .. quote(port.name)
   if value == nil then return not port.is_optional and raise("%s is missing", subject) or nil end
-  if port.is_sequence then
-    return errors.is_table(value) and value or raise("%s must be a list of tensors", subject)
-  end
+  if port.is_sequence then return errors.is_table(value) and value or raise("%s must be a list of tensors", subject) end
   if errors.is_scalar(value) and port.shape and not port.shape[1] then
     errors.check_no_fraction("ONNX", value, dtype)
     value = type(value) == "boolean" and (value and 1 or 0) or value
     return (known.new({ dtype == "float32" and known.float32(value) or value }, port.dtype, {}))
   end
   if not moth.is_tensor(value) then raise("%s must be a tensor, got %s", subject, errors.show(value)) end
-  if value:dtype() ~= dtype then raise('%s must be %s, got %s; convert it by :to("%s")', subject, dtype, value:dtype(), dtype) end
+  if value:dtype() ~= dtype then
+    raise('%s must be %s, got %s; convert it by :to("%s")', subject, dtype, value:dtype(), dtype)
+  end
   local fits = not port.shape or value:ndim() == #port.shape
   for dim, size in ipairs(port.shape or {}) do
     fits = fits and (type(size) == "string" or value:size(dim) == size)

@@ -156,7 +156,8 @@ function Builder:constant_node(node, scope)
   local attribute = slot and attributes_of(node, scope)[name] or raise("it has no value, or no output")
   if name == "value" and attribute.t then return self:add_constant(slot, node.output[1], attribute.t, false) end
   local kind, plural = name:match("^value_(%l-)(s?)$")
-  local dtype = ({ int = "int64", float = "float32" })[kind] or raise("Moth has no constant of the kind %s", quote(name))
+  local dtype = ({ int = "int64", float = "float32" })[kind]
+    or raise("Moth has no constant of the kind %s", quote(name))
   local items = plural == "s" and attribute[kind .. "s"] or { attribute[kind:sub(1, 1)] or 0 }
   local value = known.new(items, dtype, plural == "" and {} or nil)
   self.constants[slot] = { slot = slot, name = node.output[1], stored = dtype, count = #items }
@@ -187,7 +188,8 @@ end
 --- Adds the steps of a call of one of the model's functions.
 function Builder:inline(steps, node, scope, body)
   local inner = { slots = {}, opset = program.opset_of(body) or scope.opset, depth = scope.depth + 1 }
-  inner.passed = setmetatable(attributes_of(node, scope), { __index = attributes_of({ attribute = body.attribute_proto }, {}) })
+  inner.passed =
+    setmetatable(attributes_of(node, scope), { __index = attributes_of({ attribute = body.attribute_proto }, {}) })
   for i, name in ipairs(body.input) do
     inner.slots[name] = slot_of(scope, node.input[i] or "")
   end
@@ -200,8 +202,12 @@ end
 function Builder:node(steps, node, scope, label)
   local name = full_name(node.domain, node.op_type)
   if name == "Constant" then return self:constant_node(node, scope) end
-  if not operators[name] then return self:inline(steps, node, scope, self.functions[function_key(node, node.op_type)]) end
-  if #node.input > MOST_LISTED or #node.output > MOST_LISTED then raise("it has over %d inputs or outputs", MOST_LISTED) end
+  if not operators[name] then
+    return self:inline(steps, node, scope, self.functions[function_key(node, node.op_type)])
+  end
+  if #node.input > MOST_LISTED or #node.output > MOST_LISTED then
+    raise("it has over %d inputs or outputs", MOST_LISTED)
+  end
   local operator, attributes = signature.parse(operators[name]), {}
   local step = { name = name, label = label, operator = operator, attributes = attributes }
   step.inputs, step.outputs, step.graphs = {}, {}, {}
@@ -213,7 +219,9 @@ function Builder:node(steps, node, scope, label)
   end
   for i = 1, math.max(#node.input, #operator.inputs) do
     local parameter, slot = signature.input(operator, i), slot_of(scope, node.input[i] or "")
-    if not (slot or parameter.is_optional or attributes[parameter.name]) then raise("it lacks the input %s", parameter.name) end
+    if not (slot or parameter.is_optional or attributes[parameter.name]) then
+      raise("it lacks the input %s", parameter.name)
+    end
     if slot or node.input[i] or not parameter.is_repeated then step.inputs[i] = slot end
   end
   for key, declared in entries(operator.attributes) do
@@ -231,7 +239,9 @@ end
 
 --- All outputs are defined first, as the nodes of some files are not sorted.
 function Builder:nodes(steps, nodes, scope)
-  if scope.depth > MOST_DEPTH then raise("its graphs and functions nest over %d deep, which is the limit", MOST_DEPTH) end
+  if scope.depth > MOST_DEPTH then
+    raise("its graphs and functions nest over %d deep, which is the limit", MOST_DEPTH)
+  end
   for _, node in ipairs(nodes) do
     self:define(scope, "")
     for _, name in ipairs(node.output) do

@@ -90,7 +90,8 @@ function Run:call(step)
     local kind = parameter.kind
     if value ~= nil or slot and not parameter.is_optional then
       args[i] = KINDS[kind](self, value)
-      stays_known = stays_known and not (kind == "data" and not is_known(value))
+      stays_known = stays_known
+        and not (kind == "data" and not is_known(value))
         and not (kind == "list" and known.has_tracer(args[i]))
     elseif kind ~= "tensor" then
       args[i] = step.attributes[parameter.name]
@@ -118,7 +119,9 @@ function Run:graph(graph, inputs)
     for i, slot in ipairs(step.outputs) do
       local result = results[i]
       if slot and result == nil and not step.operator.may_give_none then raise("it gives no output %d", i) end
-      if slot then values[slot] = is_known(result) and #result.items > known.MOST_ITEMS and self:tensor(result) or result end
+      if slot then
+        values[slot] = is_known(result) and #result.items > known.MOST_ITEMS and self:tensor(result) or result
+      end
     end
     for _, slot in ipairs(step.last_uses) do
       values[slot] = nil

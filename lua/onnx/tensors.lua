@@ -105,7 +105,9 @@ local function locate_array(input, message, array, claimed)
     raise("it has %d bytes, and %s takes %d", size, elements.show(array), bytes)
   end
   array.offset = spans[1] and spans[1].offset or 0
-  local source = is_varints and from_varints(input, spans, array.type.size) or spans[2] and joined(input, spans) or input
+  local source = is_varints and from_varints(input, spans, array.type.size)
+    or spans[2] and joined(input, spans)
+    or input
   return function() return elements.read(source, array) end
 end
 

@@ -37,9 +37,15 @@ local function stepwise(a, q, k, v, mask)
   k, v = widened(k):repeat_interleave(group, 2), widened(v):repeat_interleave(group, 2)
   local stages = { widened(q):matmul(k:transpose(3, 4)) * (a.scale or q:size(4) ^ -0.5) }
   stages[2] = a.softcap > 0 and (stages[1] / a.softcap):tanh() * a.softcap or stages[1]
-  stages[3] = not mask and stages[2] or mask:dtype() == "bool" and moth.where(mask, stages[2], -math.huge) or stages[2] + mask
+  stages[3] = not mask and stages[2]
+    or mask:dtype() == "bool" and moth.where(mask, stages[2], -math.huge)
+    or stages[2] + mask
   local is_blind = stages[3]:amax(4, true):eq(-math.huge)
   stages[4] = stages[3]:masked_fill(is_blind, 0):softmax(4):masked_fill(is_blind, 0)
+  local is_ambiguous = a.qk_matmul_output_mode == 1 or a.qk_matmul_output_mode == 2 and mask and a.softcap > 0
+  if is_ambiguous and a.output_count > 3 and (a.opset or 25) < 25 then
+    errors.raise("ONNX's releases disagree on what this qk_matmul_output_mode gives before opset 25")
+  end
   local shown = stages[a.qk_matmul_output_mode + 1] or errors.raise("qk_matmul_output_mode must be from 0 to 3")
   return narrowed(stages[4]:matmul(v), q:dtype()), narrowed(shown, q:dtype())
 end
@@ -74,9 +80,12 @@ operators.RotaryEmbedding = {
   function(a, input, cos, sin, positions)
     local x = by_head(input, a.num_heads)
     local width = a.rotary_embedding_dim > 0 and a.rotary_embedding_dim or x:size(4)
-    local function fitted(cache) return (positions and cache[positions + 1] or cache):narrow(3, 1, width / 2):unsqueeze(2) end
+    local function fitted(cache)
+      return (positions and cache[positions + 1] or cache):narrow(3, 1, width / 2):unsqueeze(2)
+    end
     local pair = a.interleaved ~= 0 and 5 or 4
-    local first, second = unpack(x:narrow(4, 1, width):unflatten(4, pair == 5 and { width / 2, 2 } or { 2, width / 2 }):unbind(pair))
+    local first, second =
+      unpack(x:narrow(4, 1, width):unflatten(4, pair == 5 and { width / 2, 2 } or { 2, width / 2 }):unbind(pair))
     cos, sin = fitted(cos), fitted(sin)
     local y = moth.stack({ first * cos - second * sin, first * sin + second * cos }, pair):flatten(4)
     return like_input(width == x:size(4) and y or moth.cat({ y, x:narrow(4, width + 1, x:size(4) - width) }, 4), input)

@@ -74,7 +74,8 @@ operators.Loop = {
     local goes_on = condition or known.new({ 1 }, "bool", {})
     local function step(carries, i)
       if not is_true(run, goes_on) then
-        return numbers.is_tracer(count) and raise("a loop of a dynamic length cannot be traced if it stops early") or nil
+        return numbers.is_tracer(count) and raise("a loop of a dynamic length cannot be traced if it stops early")
+          or nil
       end
       local outputs = run:graph(body, { i, goes_on, unpack(carries, 1, carry_count) })
       goes_on = outputs[1]
@@ -97,7 +98,9 @@ operators.Scan = {
     for i, x in ipairs(scanned) do
       x = x:movedim(dim_of(setting("scan_input_axes", i), x:ndim()), 1)
       scanned[i] = setting("scan_input_directions", i) ~= 0 and x:flip(1) or x
-      if x:size(1) ~= scanned[1]:size(1) then raise("its inputs have %d and %d steps", scanned[1]:size(1), x:size(1)) end
+      if x:size(1) ~= scanned[1]:size(1) then
+        raise("its inputs have %d and %d steps", scanned[1]:size(1), x:size(1))
+      end
     end
     local function step(carries, at)
       local inputs = { unpack(carries, 1, carry_count) }
@@ -106,7 +109,8 @@ operators.Scan = {
       end
       return run:graph(a.body, inputs)
     end
-    local outputs = repeated(run, a.body.ports, { unpack({ ... }, 1, carry_count) }, carry_count, scanned[1]:size(1), step)
+    local outputs =
+      repeated(run, a.body.ports, { unpack({ ... }, 1, carry_count) }, carry_count, scanned[1]:size(1), step)
     for i = 1, #outputs - carry_count do
       local y = outputs[carry_count + i]
       y = setting("scan_output_directions", i) ~= 0 and y:flip(1) or y
@@ -125,7 +129,9 @@ operators.OptionalHasElement = { "x:any?", function(_, x) return known.new({ x a
 local function place_in(sequence, position, room)
   if not errors.is_table(sequence) or known.is(sequence) then raise("its input must be a sequence") end
   local at = size_math.fixed(known.doubles(position))
-  if at and (at < -#sequence or at >= #sequence + room) then raise("a sequence of %d has no position %d", #sequence, at) end
+  if at and (at < -#sequence or at >= #sequence + room) then
+    raise("a sequence of %d has no position %d", #sequence, at)
+  end
   return joined(sequence), at and (at < 0 and at + #sequence or at) + 1
 end
 
@@ -163,7 +169,10 @@ operators.ConcatFromSequence = {
   "@ sequence:any | axis new_axis=0",
   function(run, a, sequence)
     local list = run:result((place_in(sequence, 0, 0)))
-    return (a.new_axis ~= 0 and moth.stack or moth.cat)(list, dim_of(a.axis, list[1]:ndim() + (a.new_axis ~= 0 and 1 or 0)))
+    return (a.new_axis ~= 0 and moth.stack or moth.cat)(
+      list,
+      dim_of(a.axis, list[1]:ndim() + (a.new_axis ~= 0 and 1 or 0))
+    )
   end,
 }
 

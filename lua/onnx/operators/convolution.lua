@@ -74,7 +74,8 @@ operators.Col2Im = {
       padded[i] = w.before[i] + size + w.after[i]
     end
     local area, volume = common.product(padded), common.product(block)
-    local targets = windows.unfold(w, (support.iota(area, x) + 1):view(joined({ 1, 1 }, padded))):reshape({ -1, volume }):t()
+    local targets =
+      windows.unfold(w, (support.iota(area, x) + 1):view(joined({ 1, 1 }, padded))):reshape({ -1, volume }):t()
     local leading = { x:size(1), x:size(2) / volume }
     local sums = moth.zeros(joined(leading, { area }), { dtype = x:dtype(), device = x:device() })
     sums = sums:index_add(3, targets:flatten(), x:reshape(joined(leading, { targets:numel() })))

@@ -10,7 +10,9 @@ local operators = {} ---@type table<string, moth.onnx.Operator>
 --- The ends of a box along its two axes, and its area.
 local function extent(box, is_centered)
   local a, b, c, d = unpack(box)
-  if is_centered then a, b, c, d = a - c / 2, b - d / 2, a + c / 2, b + d / 2 end
+  if is_centered then
+    a, b, c, d = a - c / 2, b - d / 2, a + c / 2, b + d / 2
+  end
   return { math.min(a, c), math.max(a, c), math.min(b, d), math.max(b, d), math.abs((c - a) * (d - b)) }
 end
 
@@ -55,12 +57,15 @@ operators.NonMaxSuppression = {
 
 --- The matrix that averages, for each of `count` bins from `first` to `last`, bilinear samples of `size` elements.
 local function averages(a, x, size, count, first, last)
-  local is_centered = support.choose(a, "coordinate_transformation_mode", { half_pixel = true, output_half_pixel = false })
+  local is_centered =
+    support.choose(a, "coordinate_transformation_mode", { half_pixel = true, output_half_pixel = false })
   local length = math.max((last - first) * a.spatial_scale, is_centered and -math.huge or 1)
   local samples = math.max(a.sampling_ratio > 0 and a.sampling_ratio or math.ceil(length / count), 0)
   local start = first * a.spatial_scale - (is_centered and 0.5 or 0)
   local at = ((support.iota(count * samples, x, "float64") + 0.5) * (length / count / samples) + start):unsqueeze(2)
-  local weights = (1 - (at:clamp(0, size - 1) - support.iota(size, x, "float64")):abs()):clamp(0) * at:ge(-1) * at:le(size)
+  local weights = (1 - (at:clamp(0, size - 1) - support.iota(size, x, "float64")):abs()):clamp(0)
+    * at:ge(-1)
+    * at:le(size)
   return ((weights:view({ count, samples, size }):sum(2) / math.max(samples, 1)):to(x:dtype()))
 end
 
@@ -78,7 +83,9 @@ operators.RoiAlign = {
   end,
   check = function(a)
     support.choose(a, "mode", { avg = true })
-    a.coordinate_transformation_mode = a.coordinate_transformation_mode or (a.opset or 16) < 16 and "output_half_pixel" or "half_pixel"
+    a.coordinate_transformation_mode = a.coordinate_transformation_mode
+      or (a.opset or 16) < 16 and "output_half_pixel"
+      or "half_pixel"
   end,
 }
 

@@ -20,7 +20,9 @@ operators.Gather = {
     x = known.is(x) and is_fixed and x or run:tensor(x)
     indices = known.is(indices) and indices or run:tensor(indices)
     local dim = dim_of(a.axis, x:ndim())
-    if known.is(indices) and indices:ndim() == 0 then return x:select(dim, position(known.doubles(indices.items[1]))) end
+    if known.is(indices) and indices:ndim() == 0 then
+      return x:select(dim, position(known.doubles(indices.items[1])))
+    end
     local shape = joined(sizes_of(x, 1, dim - 1), indices:shape(), sizes_of(x, dim + 1))
     if not known.is(x) then return x:index_select(dim, from_one(run:tensor(indices)):flatten()):reshape(shape) end
     local parts = {}

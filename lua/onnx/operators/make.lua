@@ -19,7 +19,9 @@ operators.ConstantOfShape = {
   function(run, a, shape)
     local value = a.value or known.new({ 0 }, "float32")
     local count, item = not known.has_tracer(shape) and common.product(shape), run:number(value)
-    if #shape == 1 and count and count >= 0 and count <= known.MOST_ITEMS then return value:reshape({}):expand(shape) end
+    if #shape == 1 and count and count >= 0 and count <= known.MOST_ITEMS then
+      return value:reshape({}):expand(shape)
+    end
     return moth.full(shape, item, run:place(value.type))
   end,
   folds = true,
@@ -34,10 +36,14 @@ operators.Range = {
     local count = size_math.max(size_math.ceil(dtype == "float32" and known.float32(span) or span), 0)
     if not numbers.is_tracer(count) and count <= known.MOST_ITEMS then
       local steps = known.new(support.span(0, count - 1), dtype)
-      local folded = type(first) == "number" and type(delta) == "number" and known.map(function(i) return first + i * delta end, dtype, steps)
+      local folded = type(first) == "number"
+        and type(delta) == "number"
+        and known.map(function(i) return first + i * delta end, dtype, steps)
       if folded then return folded end
     end
-    local steps = moth.range(0, count, { dtype = dtype:find("int") and "int64" or "float64", device = run.device }):narrow(1, 1, count)
+    local steps = moth
+      .range(0, count, { dtype = dtype:find("int") and "int64" or "float64", device = run.device })
+      :narrow(1, 1, count)
     steps = rawequal(delta, 1) and steps or steps * delta
     return common.narrowed(rawequal(first, 0) and steps or steps + first, run:dtype(dtype))
   end,

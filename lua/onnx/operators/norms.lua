@@ -87,7 +87,8 @@ operators.MeanVarianceNormalization = {
 operators.LRN = {
   "x | size alpha=1e-4 beta=0.75 bias=1",
   function(a, x)
-    local squares = widened(x):square():movedim(2, -1):pad({ math.floor((a.size - 1) / 2), math.ceil((a.size - 1) / 2) })
+    local squares =
+      widened(x):square():movedim(2, -1):pad({ math.floor((a.size - 1) / 2), math.ceil((a.size - 1) / 2) })
     local sums = squares:unfold(-1, a.size, 1):sum(-1):movedim(-1, 2)
     return narrowed(x * (sums * (a.alpha / a.size) + a.bias):pow(-a.beta), x:dtype())
   end,

@@ -58,7 +58,10 @@ operators.IsInf = {
 operators.BitShift = {
   "x count | direction:string",
   function(a, x, count)
-    return moth[support.choose(a, "direction", { LEFT = "bitwise_left_shift", RIGHT = "bitwise_right_shift" })](x, count)
+    return moth[support.choose(a, "direction", { LEFT = "bitwise_left_shift", RIGHT = "bitwise_right_shift" })](
+      x,
+      count
+    )
   end,
 }
 
@@ -98,9 +101,13 @@ local function unary(op, on_items)
   return { "@ x:any", compute, folds = true }
 end
 
-local function by(name) return function(a, b) return (calculate(name, a, b)) end end
+local function by(name)
+  return function(a, b) return (calculate(name, a, b)) end
+end
 
-local function swapped(name) return function(a, b) return (calculate(name, b, a)) end end
+local function swapped(name)
+  return function(a, b) return (calculate(name, b, a)) end
+end
 
 operators.Abs = unary("abs", function(x) return size_math.max(x, -x) end)
 operators.Ceil = unary("ceil", size_math.ceil)
@@ -131,9 +138,12 @@ local function has_fractions(_, a) return (known.is(a) or moth.is_tensor(a)) and
 
 local function divide_whole(a, b) return moth.div(a, b, { rounding_mode = "trunc" }) end
 
-operators.Div = either("", has_fractions, binary(moth.div, by("div")), binary(divide_whole, function(a, b)
-  return truncated(a / b)
-end))
+operators.Div = either(
+  "",
+  has_fractions,
+  binary(moth.div, by("div")),
+  binary(divide_whole, function(a, b) return truncated(a / b) end)
+)
 
 operators.Mod = either(
   "fmod=0",
@@ -180,7 +190,9 @@ end
 operators.Where = {
   "@ condition:any a:any b:any",
   function(run, _, condition, a, b)
-    local may_fold = known.is(a) and known.is(condition) and not (a:is_floating_point() and known.has_tracer(condition.items))
+    local may_fold = known.is(a)
+      and known.is(condition)
+      and not (a:is_floating_point() and known.has_tracer(condition.items))
     return may_fold and known.map(choose, a.type, condition, a, b)
       or moth.where(run:tensor(condition), operand(run, a, b), operand(run, b, a))
   end,

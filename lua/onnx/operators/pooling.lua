@@ -30,7 +30,8 @@ local function reach(a, w, x)
   local after = {}
   for i, stride in ipairs(w.strides) do
     local size = w.before[i] + x:size(2 + i)
-    local last = size_math.min(size_math.ceil((size + w.after[i] - w.spans[i]) / stride), size_math.ceil(size / stride) - 1)
+    local last =
+      size_math.min(size_math.ceil((size + w.after[i] - w.spans[i]) / stride), size_math.ceil(size / stride) - 1)
     after[i] = a.ceil_mode ~= 0 and last * stride + w.spans[i] - size or w.after[i]
   end
   return after

@@ -25,7 +25,9 @@ end
 local function quantize(scaled, zero, stored)
   local dtype = zero and zero:dtype() or stored
   local limits = support.LIMITS[stored or dtype]
-  if not limits or not (zero and stored or dtype:find("int8")) then errors.raise("Moth does not quantise to %s", stored or dtype) end
+  if not limits or not (zero and stored or dtype:find("int8")) then
+    errors.raise("Moth does not quantise to %s", stored or dtype)
+  end
   scaled = scaled:round()
   return ((zero and scaled + zero or scaled):clamp(limits[1], limits[2]):to(dtype))
 end
@@ -33,7 +35,10 @@ end
 operators.QuantizeLinear = {
   "x scale:state zero:state? | axis=1 block_size=0 output_dtype=0 precision? saturate?",
   function(a, x, scale, zero)
-    local stored = a.output_dtype ~= 0 and tensors.type_name(a.output_dtype) or a.stored[3] or not zero and "uint8" or nil
+    local stored = a.output_dtype ~= 0 and tensors.type_name(a.output_dtype)
+      or a.stored[3]
+      or not zero and "uint8"
+      or nil
     return quantize(x / fitted(a, scale, x), zero and fitted(a, zero, x), stored)
   end,
 }

@@ -59,7 +59,12 @@ function CELLS.GRU.step(cell, inputs, h)
   local weights, biases = cell.weight:chunk(3), cell.bias and cell.bias:chunk(3) or {}
   local z, r, n = unpack(inputs:chunk(3, 2))
   z, r = cell[1](z + h:linear(weights[1], biases[1])), cell[1](r + h:linear(weights[2], biases[2]))
-  n = cell[2](n + (cell.a.linear_before_reset ~= 0 and r * h:linear(weights[3], biases[3]) or (r * h):linear(weights[3], biases[3])))
+  n = cell[2](
+    n
+      + (
+        cell.a.linear_before_reset ~= 0 and r * h:linear(weights[3], biases[3]) or (r * h):linear(weights[3], biases[3])
+      )
+  )
   return n + z * (h - n)
 end
 
@@ -109,24 +114,36 @@ for name, kind in entries(CELLS) do
     for d, is_reversed in ipairs(directions) do
       local function in_time(t) return t and is_reversed and t:flip(1) or t end
       local first, last = (d - 1) * #kind.usual + 1, d * #kind.usual
-      local kernel, bias = is_usual and kind.kernels[table.concat(names, " ", first, last)], biases and biases[d]:chunk(2) or {}
+      local kernel, bias =
+        is_usual and kind.kernels[table.concat(names, " ", first, last)], biases and biases[d]:chunk(2) or {}
       local h, c = first_h and first_h[d] or zeros, name == "LSTM" and (first_c and first_c[d] or zeros) or nil
       if kernel then
         local inputs = in_time(x):linear(reordered(w[d], kind.order), reordered(bias[1], kind.order))
         ys[d], cs[d] = inputs:recurrence(h, c, reordered(r[d], kind.order), reordered(bias[2], kind.order), kernel)
         hs[d] = ys[d][-1]
       else
-        local cell = { a = a, weight = r[d], bias = bias[2], peepholes = peepholes and peepholes[d], unpack(functions, first, last) }
+        local cell = {
+          a = a,
+          weight = r[d],
+          bias = bias[2],
+          peepholes = peepholes and peepholes[d],
+          unpack(functions, first, last),
+        }
         ys[d], hs[d], cs[d] = scanned(kind, cell, in_time(x):linear(w[d], bias[1]), h, c, in_time(is_live))
       end
       ys[d] = in_time(ys[d])
     end
     local y = moth.stack(ys, 2)
-    return is_batch_first and y:permute({ 3, 1, 2, 4 }) or y, swapped(moth.stack(hs)), name == "LSTM" and swapped(moth.stack(cs))
+    return is_batch_first and y:permute({ 3, 1, 2, 4 }) or y,
+      swapped(moth.stack(hs)),
+      name == "LSTM" and swapped(moth.stack(cs))
   end
   operators[name] = {
-    "x w r biases? lengths? h? " .. (name == "LSTM" and "c? peepholes?" or "") .. "| direction=forward hidden_size? layout=0 "
-      .. "clip? activations:strings? activation_alpha:list? activation_beta:list? " .. kind.attributes,
+    "x w r biases? lengths? h? "
+      .. (name == "LSTM" and "c? peepholes?" or "")
+      .. "| direction=forward hidden_size? layout=0 "
+      .. "clip? activations:strings? activation_alpha:list? activation_beta:list? "
+      .. kind.attributes,
     compute,
   }
 end

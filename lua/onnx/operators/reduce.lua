@@ -16,7 +16,11 @@ local operators = {} ---@type table<string, moth.onnx.Operator>
 local function extreme(op, side)
   return function(x, dims, keep)
     if not support.is_empty(x) then return moth[op](x, dims, keep) end
-    return moth.full_like(x:sum(dims, keep), (support.LIMITS[x:dtype()] or { -math.huge, math.huge })[side], { dtype = x:dtype() })
+    return moth.full_like(
+      x:sum(dims, keep),
+      (support.LIMITS[x:dtype()] or { -math.huge, math.huge })[side],
+      { dtype = x:dtype() }
+    )
   end
 end
 
@@ -52,7 +56,8 @@ for name, reduction in entries(REDUCTIONS) do
     if is_none or x:ndim() == 0 then return narrowed(reduce(x:unsqueeze(1), { 1 }, false), x:dtype()) end
     return narrowed(reduce(x, support.dims(not is_all and axes or nil, x:ndim()), keep), x:dtype())
   end
-  operators["Reduce" .. name] = { "@ x:any axes:list? | keepdims=1 noop_with_empty_axes=0", compute, folds = combine ~= nil }
+  operators["Reduce" .. name] =
+    { "@ x:any axes:list? | keepdims=1 noop_with_empty_axes=0", compute, folds = combine ~= nil }
 end
 
 for name, op in entries({ ArgMax = "argmax", ArgMin = "argmin" }) do

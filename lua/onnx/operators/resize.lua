@@ -94,7 +94,8 @@ local POLICIES = { stretch = false, not_larger = size_math.min, not_smaller = si
 
 ---@return moth.onnx.Axis[]
 local function axes_of(a, x, dims, roi, scales, sizes)
-  local axes, given, bound, common_scale = {}, sizes or scales or {}, choose(a, "keep_aspect_ratio_policy", POLICIES), nil
+  local axes, given, bound, common_scale =
+    {}, sizes or scales or {}, choose(a, "keep_aspect_ratio_policy", POLICIES), nil
   if #given ~= #dims then raise("it needs scales or sizes for %d axes, got %d", #dims, #given) end
   for i, dim in ipairs(dims) do
     local from = x:size(dim)
@@ -118,8 +119,12 @@ local function resize(a, x, roi, scales, sizes)
   for i = #dims, 1, -1 do
     local dim, axis, at = dims[i], axes[i], nil
     local is_kept = rawequal(axis.scale, 1) or dim <= 2 and axis.scale == 1
-    if not is_kept or is_cropped and (axis.low ~= 0 or axis.high ~= 1) then y, at = resize_axis(a, y, dim, axis) end
-    if at and is_cropped then outside = along(at:lt(0):logical_or(at:gt(axis.from - 1)), dim, x:ndim()):logical_or(outside or false) end
+    if not is_kept or is_cropped and (axis.low ~= 0 or axis.high ~= 1) then
+      y, at = resize_axis(a, y, dim, axis)
+    end
+    if at and is_cropped then
+      outside = along(at:lt(0):logical_or(at:gt(axis.from - 1)), dim, x:ndim()):logical_or(outside or false)
+    end
   end
   if outside then y = y:masked_fill(outside, a.extrapolation_value) end
   if y:dtype() == x:dtype() or x:is_floating_point() then return common.narrowed(y, x:dtype()) end
@@ -145,7 +150,8 @@ operators.Resize = {
   function(a, x, ...) return (a.opset == 10 and upsample or resize)(a, x, ...) end,
 }
 
-local SAMPLINGS = { nearest = "nearest", linear = "bilinear", bilinear = "bilinear", cubic = "bicubic", bicubic = "bicubic" }
+local SAMPLINGS =
+  { nearest = "nearest", linear = "bilinear", bilinear = "bilinear", cubic = "bicubic", bicubic = "bicubic" }
 
 operators.GridSample = {
   "x grid | mode=linear padding_mode=zeros align_corners=0",

@@ -54,7 +54,9 @@ operators.Squeeze = {
     table.sort(dims)
     for i = #dims, 1, -1 do
       local size = shape[dims[i]]
-      if axes and axes[1] and numbers.plain(size) ~= 1 then raise("the axis %d has the size %d, not 1", dims[i] - 1, size) end
+      if axes and axes[1] and numbers.plain(size) ~= 1 then
+        raise("the axis %d has the size %d, not 1", dims[i] - 1, size)
+      end
       if axes and axes[1] or size == 1 then table.remove(shape, dims[i]) end
     end
     return x:reshape(shape)

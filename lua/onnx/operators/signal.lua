@@ -16,7 +16,9 @@ end
 
 local function transformed(a, x, length, dim)
   local y, is_inverse = as_complex(x), (a.inverse or 0) ~= 0
-  if is_inverse and a.onesided ~= 0 then return common.narrowed(moth.fft.irfft(y, length, dim):unsqueeze(-1), x:dtype()) end
+  if is_inverse and a.onesided ~= 0 then
+    return common.narrowed(moth.fft.irfft(y, length, dim):unsqueeze(-1), x:dtype())
+  end
   local is_half = a.onesided ~= 0 and x:size(-1) == 1
   y = moth.fft[is_inverse and "ifft" or is_half and "rfft" or "fft"](y, length, dim)
   y = moth.stack({ y:real(), y:imag() }, -1)
@@ -49,7 +51,9 @@ local WINDOWS = {
   end,
 }
 
-local function counted(run, count) return moth.range(0, count, { dtype = "float64", device = run.device }):narrow(1, 1, count) end
+local function counted(run, count)
+  return moth.range(0, count, { dtype = "float64", device = run.device }):narrow(1, 1, count)
+end
 
 for name, coefficients in entries(WINDOWS) do
   local function compute(run, a, size)

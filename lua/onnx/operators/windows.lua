@@ -34,12 +34,20 @@ function windows.of(a, sizes, kernel)
   local self, count = { kernel = kernel, strides = {}, dilations = {}, spans = {}, before = {}, after = {} }, #sizes
   local is_same = support.choose(a, "auto_pad", { NOTSET = false, VALID = false, SAME_UPPER = true, SAME_LOWER = true })
   local pads = a.auto_pad == "NOTSET" and a.pads or nil
-  if count == 0 or #kernel ~= count or #(a.strides or kernel) ~= count or #(a.dilations or kernel) ~= count or pads and #pads ~= 2 * count then
+  if
+    count == 0
+    or #kernel ~= count
+    or #(a.strides or kernel) ~= count
+    or #(a.dilations or kernel) ~= count
+    or pads and #pads ~= 2 * count
+  then
     errors.raise("its kernel, strides, dilations and pads do not fit an input with %d spatial dimensions", count)
   end
   for i, size in ipairs(sizes) do
     local stride, dilation = a.strides and a.strides[i] or 1, a.dilations and a.dilations[i] or 1
-    if stride < 1 or dilation < 1 or kernel[i] < 1 then errors.raise("its kernel, strides and dilations must be positive") end
+    if stride < 1 or dilation < 1 or kernel[i] < 1 then
+      errors.raise("its kernel, strides and dilations must be positive")
+    end
     self.strides[i], self.dilations[i], self.spans[i] = stride, dilation, (kernel[i] - 1) * dilation + 1
     if is_same then
       local left_over = stride == 1 and 1 or (size - 1) % stride + 1

@@ -390,6 +390,17 @@ describe("the level of vmap", function()
     raises(function() vmap(moth.linear)(x, weights, narrow) end, "float32", "bfloat16")
   end)
 
+  it("ends under a mode whose unsqueeze adds no dimension", function()
+    local calls = 0
+    local function unchanged(_, call)
+      calls = calls + 1
+      return call[1]
+    end
+    local broken = moth.mode({ name = "broken", ops = { unsqueeze = unchanged } })
+    pcall(moth.with, broken, vmap(moth.add), T({ 1, 2 }), counting(2, 3, 4))
+    assert.equal(2, calls)
+  end)
+
   it("belongs to its coroutine, and frees its tensors in a scope", function()
     local job = coroutine.wrap(vmap(function(v) return v + coroutine.yield() end))
     job(T({ 1, 2 }))

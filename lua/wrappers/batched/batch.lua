@@ -18,14 +18,20 @@ end
 ---@return moth.Tensor
 function batch.of(level, t) return level:is(t) and t.inner or t:expand(batch.shape(level, t:shape())) end
 
+--- Recurses, as a loop would end a trace. It counts, as a mode may give `unsqueeze` a result of any rank.
+---@param x moth.Tensor
+---@param count integer
+---@return moth.Tensor
+local function unsqueezed(x, count)
+  if count < 1 then return x end
+  return (unsqueezed(x:unsqueeze(2), count - 1))
+end
+
 --- Gives the examples of a batch `ndim` dimensions, by adding some of size 1 before their own.
 ---@param x moth.Tensor
 ---@param ndim integer
 ---@return moth.Tensor
-function batch.widened(x, ndim)
-  if x:ndim() > ndim then return x end
-  return (batch.widened(x:unsqueeze(2), ndim))
-end
+function batch.widened(x, ndim) return (unsqueezed(x, ndim + 1 - x:ndim())) end
 
 --- An argument that is to broadcast against a batch whose examples have `ndim` dimensions.
 ---@param level moth.BatchingLevel

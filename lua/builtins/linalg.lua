@@ -200,29 +200,12 @@ end
 
 -- Least squares
 
---- Which of A's singular values, or of its eigenvalues, do not count as zero.
-local function significant(A, values, atol, rtol)
-  local sizes, epsilon = values:detach():abs(), A:dtype() == "float32" and 2 ^ -23 or 2 ^ -52
+--- Which of A's singular values do not count as zero, by the rule of `pinv`.
+local function significant(A, values, rtol)
+  local sizes, epsilon = values:detach(), A:dtype() == "float32" and 2 ^ -23 or 2 ^ -52
   if sizes:size(-1) == 0 then return sizes:gt(0) end
-  rtol = rtol or atol and atol > 0 and 0 or epsilon * size_math.max(A:size(-2), A:size(-1))
-  return sizes:gt((sizes:amax(-1, true) * rtol):clamp(atol or 0))
+  return sizes:gt(sizes:amax(-1, true) * (rtol or epsilon * size_math.max(A:size(-2), A:size(-1))))
 end
-
-builtins.linalg_pinv = composite(
-  "(Tensor A, float? rcond=None, bool hermitian=False, *, float? atol=None, float? rtol=None) -> Tensor",
-  function(A, rcond, hermitian, atol, rtol)
-    if rcond and rtol then raise("rcond and rtol mean the same; give one") end
-    local U, S, Vh
-    if hermitian then
-      S, U = moth.linalg_eigh(A)
-    else
-      U, S, Vh = moth.linalg_svd(A, false)
-    end
-    local kept = moth.where(significant(A, S, atol, rtol or rcond), S, math.huge)
-    return ((Vh and transposed(Vh) or U) / kept:unsqueeze(-2)):matmul(transposed(U))
-  end
-)
-builtins.linalg_pinv.vmap = on_batch
 
 --- The gradient of a matrix that has no more columns than rows, with no product larger than itself.
 local function of_pseudoinverse(grad, P, A)
@@ -232,12 +215,10 @@ local function of_pseudoinverse(grad, P, A)
 end
 
 -- Through the factorisation, the gradient would be NaN wherever two singular values are equal.
-builtins.linalg_pinv.vjp = {
-  A = function(grad, P, A)
-    if A:size(-2) >= A:size(-1) then return of_pseudoinverse(grad, P, A) end
-    return transposed(of_pseudoinverse(transposed(grad), transposed(P), transposed(A)))
-  end,
-}
+builtins.linalg_pinv = primitive(function(grad, P, A)
+  if A:size(-2) >= A:size(-1) then return of_pseudoinverse(grad, P, A) end
+  return transposed(of_pseudoinverse(transposed(grad), transposed(P), transposed(A)))
+end)
 
 local DRIVERS = { gels = { residuals = true }, gelsy = { rank = true } }
 DRIVERS.gelsd = { residuals = true, rank = true, values = true }
@@ -260,7 +241,7 @@ builtins.linalg_lstsq = composite(
     local function none(dtype) return moth.zeros({ 0 }, { dtype = dtype, device = A:device() }) end
     return has_vectors and X:squeeze(-1) or X,
       wanted.residuals and A:size(-2) > A:size(-1) and (A:matmul(X) - sides):square():sum(-2) or none(A:dtype()),
-      values and significant(A, values, nil, rcond):sum(-1) or none("int64"),
+      values and significant(A, values, rcond):sum(-1) or none("int64"),
       wanted.values and values or none(A:dtype())
   end
 )

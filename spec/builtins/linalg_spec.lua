@@ -189,6 +189,17 @@ describe("a derivative", function()
     end
   end)
 
+  it("of pinv is finite at equal values in a scan and in a traced graph too", function()
+    local function total(a) return linalg.pinv(a):sum() end
+    local function scanned(a)
+      return moth.scan(function(c) return linalg.pinv(c) end, a, 3):sum()
+    end
+    local eye = moth.eye(3)
+    for _, fn in ipairs({ scanned, moth.trace(total, eye), moth.trace(scanned, eye) }) do
+      near(-moth.ones({ 3, 3 }), moth.grad(fn)(eye))
+    end
+  end)
+
   it("of det is the cofactors of a singular matrix too", function()
     near(moth.tensor({ { 4, -2 }, { -2, 1 } }), moth.grad(linalg.det)(moth.tensor({ { 1, 2 }, { 2, 4 } })))
     for n = 1, 6 do

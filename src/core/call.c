@@ -93,16 +93,17 @@ moth_status call_temporary_view(moth_call *call, const moth_tensor *base, const 
     return MOTH_OK;
 }
 
-moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **result) {
+moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **results) {
     const running_call *outer = running(call);
     if (!call_has_kernel(outer->backend, op) && !call_may_use_host(outer->backend, op))
         return moth_fail(call, "it needs %s, for which the backend '%s' has no kernel", op->name,
                          outer->backend->options.name);
-    temporary *holder = add_temporary(call, 0);
-    if (!holder)
-        return moth_fail_memory(call, sizeof *holder);
-    moth_value made;
-    moth_status status = call_native(call->context, op, outer->backend, outer->device, args, &made);
+    for (int i = 0; i < op->schema->result_count; i++) {
+        if (!add_temporary(call, 0))
+            return moth_fail_memory(call, sizeof(temporary));
+    }
+    moth_value made[MAX_RESULTS];
+    moth_status status = call_native(call->context, op, outer->backend, outer->device, args, made);
     if (status != MOTH_OK) { /* name the outer op, which is the one that the user called */
         const char *cause = call->context->error;
         size_t length = strlen(op->name);
@@ -110,7 +111,9 @@ moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, mot
                   cause + (strncmp(cause, op->name, length) == 0 && cause[length] == ':' ? length + 2 : 0));
         return status;
     }
-    *result = holder->tensor = made.tensor;
+    temporary *holder = outer->temporaries;
+    for (int i = 0; i < op->schema->result_count; i++, holder = holder->next)
+        results[i] = holder->tensor = made[i].tensor;
     return MOTH_OK;
 }
 

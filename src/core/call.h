@@ -83,8 +83,8 @@ moth_status call_temporary_like(moth_call *call, const moth_device *device, moth
 moth_status call_temporary_view(moth_call *call, const moth_tensor *base, const layout *where,
                                 moth_tensor **view);
 
-/* Runs another op on the same backend, given all its arguments. Its result lasts until the call ends. */
-moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **result);
+/* Runs another op on the same backend, given all its arguments. Its results last until the call ends. */
+moth_status call_inner(moth_call *call, const moth_op *op, moth_value *args, moth_tensor **results);
 
 /* Copies an argument that is the caller's non-empty list of tensors, so that its items may be replaced. */
 moth_status call_own_list(moth_call *call, moth_value *arg);

@@ -1,6 +1,8 @@
 /* Matrix products, quantised weights, factorisations and the Fourier transform. */
 #include "rules.h"
 
+#include <float.h>
+#include <math.h>
 #include <string.h>
 
 /* ---- Products ---- */
@@ -227,6 +229,89 @@ static moth_status svd(moth_call *call) {
     return output_factor(call, 2, has_vectors, is_full ? n : k, n);
 }
 
+/* ---- The pseudoinverse ----
+ *
+ * It has a kernel so that a graph holds it whole. The derivative of its parts is NaN at equal singular
+ * values. */
+
+enum { PINV_RCOND = 1, PINV_HERMITIAN, PINV_ATOL, PINV_RTOL };
+
+static moth_status pinv(moth_call *call) {
+    int64_t m = 0, n = 0;
+    if (call->args[PINV_RCOND].kind != MOTH_KIND_NONE && call->args[PINV_RTOL].kind != MOTH_KIND_NONE)
+        return moth_fail(call, "rcond and rtol mean the same; give one");
+    MOTH_TRY(check_matrices(call, &m, call->args[PINV_HERMITIAN].boolean ? NULL : &n));
+    return output_each(call, 0, 2, call->args[PINV_HERMITIAN].boolean ? m : n, m);
+}
+
+static double real_or(const moth_value *option, double otherwise) {
+    return option->kind == MOTH_KIND_NONE ? otherwise : option->real;
+}
+
+/* Sets the singular values or eigenvalues that count as zero to infinity, so that dividing by them gives 0.
+ */
+static moth_status drop_insignificant(moth_call *call, moth_tensor *values) {
+    const moth_tensor *a = call->args[0].tensor;
+    double side = fmax((double)a->shape[a->ndim - 2], (double)a->shape[a->ndim - 1]);
+    double atol = real_or(&call->args[PINV_ATOL], 0);
+    double usual = atol > 0 ? 0 : side * (a->dtype == MOTH_FLOAT32 ? FLT_EPSILON : DBL_EPSILON);
+    double rtol = real_or(&call->args[PINV_RTOL], real_or(&call->args[PINV_RCOND], usual));
+    moth_tensor *copy;
+    MOTH_TRY(copy_to_host(call, values, MOTH_FLOAT64, &copy));
+    int64_t count = copy->shape[copy->ndim - 1];
+    for (double *row = copy->data; row < (double *)copy->data + copy->numel; row += count) {
+        double largest = fmax(fabs(row[0]), fabs(row[count - 1])); /* they are sorted */
+        double bound = fmax(largest * rtol, atol);
+        for (int64_t i = 0; i < count; i++)
+            row[i] = fabs(row[i]) > (a->dtype == MOTH_FLOAT32 ? (float)bound : bound) ? row[i] : INFINITY;
+    }
+    return write_into(call, values, value_of_tensor(copy));
+}
+
+static moth_status run_named(moth_call *call, const char *name, moth_value *args, moth_tensor **results) {
+    const moth_op *op;
+    MOTH_TRY(moth_op_find(call->context, name, &op));
+    return call_inner(call, op, args, results);
+}
+
+static moth_status transposed(moth_call *call, const moth_tensor *x, moth_tensor **view) {
+    layout where = tensor_layout(x);
+    for (int i = 1; i <= 2; i++) {
+        where.shape[x->ndim - i] = x->shape[x->ndim - 3 + i];
+        where.strides[x->ndim - i] = x->strides[x->ndim - 3 + i];
+    }
+    return call_temporary_view(call, x, &where, view);
+}
+
+/* V / S times the transpose of U. For a Hermitian matrix, both are its eigenvectors. */
+static moth_status pinv_by_factors(moth_call *call) {
+    enum { U, S, V };
+    moth_tensor *factors[3], *out = call->results[0].tensor, *made;
+    moth_value args[] = {call->args[0], {MOTH_KIND_BOOL}, {MOTH_KIND_BOOL, .boolean = true}};
+    if (out->numel == 0)
+        return MOTH_OK;
+    if (call->args[PINV_HERMITIAN].boolean) {
+        args[1] = (moth_value){MOTH_KIND_STRING, .string = "L"};
+        MOTH_TRY(run_named(call, "linalg_eigh", args, &factors[S]));
+        factors[U] = factors[V];
+    } else {
+        MOTH_TRY(run_named(call, "linalg_svd", args, factors));
+        MOTH_TRY(transposed(call, factors[V], &factors[V]));
+    }
+    MOTH_TRY(drop_insignificant(call, factors[S]));
+    layout rows = tensor_layout(factors[S]); /* one for each matrix */
+    rows.shape[rows.ndim] = rows.shape[rows.ndim - 1];
+    rows.strides[rows.ndim] = rows.strides[rows.ndim - 1];
+    rows.shape[rows.ndim++ - 1] = 1;
+    MOTH_TRY(call_temporary_view(call, factors[S], &rows, &factors[S]));
+    MOTH_TRY(run_named(call, "div", (moth_value[]){value_of_tensor(factors[V]), value_of_tensor(factors[S])},
+                       &made));
+    MOTH_TRY(transposed(call, factors[U], &factors[U]));
+    MOTH_TRY(
+        run_named(call, "matmul", (moth_value[]){value_of_tensor(made), value_of_tensor(factors[U])}, &made));
+    return write_into(call, out, value_of_tensor(made));
+}
+
 /* ---- The Fourier transform ---- */
 
 /* A complex tensor has a last dimension of 2, which `dim` does not count. `n` is the length of the signal. */
@@ -272,6 +357,9 @@ const op_row linalg_ops[] = {
     OP("linalg_svd(Tensor A, bool full_matrices=True, *, bool compute_uv=True) -> "
        "(Tensor U, Tensor S, Tensor Vh)",
        CAST_FLOAT32, svd),
+    PORTABLE_OP("linalg_pinv(Tensor A, float? rcond=None, bool hermitian=False, *, float? atol=None, "
+                "float? rtol=None) -> Tensor",
+                CAST_FLOAT32, pinv, pinv_by_factors),
     OP("fourier(Tensor x, str kind, dim dim, int n, float scale=1) -> Tensor", CAST_FLOAT32, fourier),
     {0},
 };

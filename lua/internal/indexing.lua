@@ -3,6 +3,7 @@
 local errors = require("moth.internal.errors")
 local is_list = require("moth.internal.is_list")
 local library = require("moth.internal.library")
+local native = require("moth.internal.native")
 local tensor = require("moth.internal.tensor")
 
 local core, is_tensor = library.namespaces.core, tensor.is_tensor
@@ -112,7 +113,7 @@ function indexing.read(t, key)
   for i = 1, #indices do
     if indices[i] and indices[i]:ndim() > 0 then return picked end
   end
-  return (rawset(picked, "_is_picked", true))
+  return (native.mark_picked(picked))
 end
 
 --- One value under one mask is written by `masked_fill_`, which reads no elements, and so can be traced and fused.

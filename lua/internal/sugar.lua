@@ -23,9 +23,6 @@ function Tensor.__tostring(t) return require("moth.internal.format")(t, 0) end
 function Tensor.__index(t, key)
   local handlers = rawget(t, "_handlers")
   local found = handlers and handlers.methods[key] or methods[key]
-  if found and rawget(t, "_is_picked") and key:find("_$") and key ~= "requires_grad_" then
-    errors.raise("x[i] is a copy where i is a tensor, so %s would not change x; assign to x[i], or clone it", key)
-  end
   if found then return found end
   if key == "_handle" then return rawset(t, key, native.handle_of(t))[key] end -- Note [Bare tensors] in bridge.h
   if type(key) == "number" or type(key) == "cdata" and is_index(key) then return (select_op(t, 1, key)) end
@@ -38,9 +35,6 @@ end
 ---@param value moth.Tensor|number|boolean|table
 ---@return any
 local function assigned(t, value)
-  if rawget(t, "_is_picked") then
-    errors.raise("x[i] is a copy where i is a tensor, so x[i][j] = v would not change x; write x[{ i, j }] = v")
-  end
   if type(value) ~= "table" then return value end
   if not tensor.is_tensor(value) then
     local list = value

@@ -126,8 +126,33 @@ describe("an assignment", function()
   it("into what a 0-d tensor picked raises, as it would be lost", function()
     local function write(x, i) x[i][1] = 5 end
     raises(function() write(grid(), ints(2)) end, "x[{ i, j }]")
-    raises(function() grid()[ints(2)]:add_(1) end, "add_ would not change x")
     raises(function() moth.compile(write)(grid(), ints(2)) end, "x[{ i, j }]")
+  end)
+
+  it("by any op, into what a 0-d tensor picked or a view of that, raises under each transform", function()
+    local x, i = moth.ones({ 2, 5000 }), ints(2)
+    for _, write in ipairs({
+      function(row) row:add_(1) end,
+      function(row) moth.add_(row, 1) end,
+      function(row) row:view({ -1, 2 }):t():zero_() end,
+      function(row) row:detach():set(1, 0) end,
+    }) do
+      local function fn(t) return t:sum(), write((t * 2)[i]) end
+      local function scanned(t)
+        return moth.scan(function(c) return c + fn(c) end, t, 2)
+      end
+      for _, run in ipairs({ fn, moth.compile(fn), moth.grad(fn), scanned, function(t) moth.trace(fn, t) end }) do
+        raises(function() run(x) end, "x[i] is a copy where i is a tensor")
+      end
+      raises(function() moth.vmap(fn)(x:unsqueeze(1)) end, "x[i] is a copy where i is a tensor")
+    end
+  end)
+
+  it("into a clone of what a 0-d tensor picked works, as does an op that only might write", function()
+    local ones, i = moth.ones({ 2, 2 }), ints(2)
+    assert.same({ 2, 2 }, ones[i]:clone():add_(1):totable())
+    assert.same({ { 0, 0 }, { 0, 0 } }, moth.batch_norm(ones, ones[i], ones[i]):totable())
+    raises(function() moth.batch_norm(ones, ones[i], ones[i], nil, nil, true) end, "x[i] is a copy")
   end)
 end)
 

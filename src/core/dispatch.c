@@ -79,7 +79,7 @@ static inline void note_device(const moth_device *device, carried *keys) {
     }
 }
 
-/* Gives false if the tensor's memory was revoked. */
+/* Gives false if the tensor's memory was revoked, or is a picked copy that the op may write. */
 static inline bool note_tensor(const moth_context *context, const tensor *each, bool written, carried *keys) {
     if (__builtin_expect(each->wrapper != NULL, false))
         note_wrapper(context, each, keys);
@@ -87,7 +87,25 @@ static inline bool note_tensor(const moth_context *context, const tensor *each, 
     if (each->public.device != keys->device &&
         (each->public.ndim || written || each->public.device != device_default()))
         note_device(each->public.device, keys);
-    return !each->storage->revoked;
+    return !(each->storage->revoked | (written & each->storage->picked));
+}
+
+/* For an argument that note_tensor has objected to. */
+__attribute__((cold, noinline)) static moth_status check_usable(moth_context *context, const moth_op *op,
+                                                                const moth_value *args, int index) {
+    const char *name = op->schema->args[index].name;
+    FOR_EACH_TENSOR(each, &args[index], 1) {
+        if (tensor_of(*each)->storage->revoked)
+            return context_fail(context, "%s: argument '%s' is over host memory that was revoked", op->name,
+                                name);
+    }
+    if (!protocol_writes(op, args))
+        return MOTH_OK;
+    return context_fail(
+        context,
+        "%s: x[i] is a copy where i is a tensor, so writing to it would not change x; assign to "
+        "x[i] or x[{ i, j }], or clone it",
+        op->name);
 }
 
 static inline moth_status gather_keys(moth_context *context, const moth_op *op, const moth_value *args,
@@ -105,8 +123,7 @@ static inline moth_status gather_keys(moth_context *context, const moth_op *op, 
             keys->names |= value->kind == MOTH_KIND_STRING || value->kind == MOTH_KIND_SCRIPT;
         }
         if (!usable)
-            return context_fail(context, "%s: argument '%s' is over host memory that was revoked", op->name,
-                                arg->name);
+            MOTH_TRY(check_usable(context, op, args, (int)(value - args)));
     }
     return MOTH_OK;
 }

@@ -12,9 +12,12 @@ moth_status protocol_reject(moth_context *context, const moth_op *op, const key 
     return MOTH_ERROR;
 }
 
+bool protocol_writes(const moth_op *op, const moth_value *args) {
+    return !(op->tags & WRITES_IF_TRAINING) || args[schema_find_argument(op->schema, "training")].boolean;
+}
+
 __attribute__((noinline)) void protocol_expect_writes(const moth_op *op, const moth_value *args) {
-    bool writes =
-        !(op->tags & WRITES_IF_TRAINING) || args[schema_find_argument(op->schema, "training")].boolean;
+    bool writes = protocol_writes(op, args);
     for (int i = 0; i < op->schema->arg_count; i++) {
         FOR_EACH_TENSOR(each, &args[i], op->schema->args[i].written)
             tensor_of(*each)->storage->awaits_write = writes;

@@ -42,6 +42,9 @@ static inline bool protocol_counts_writes(const key *owner) {
     return owner && owner->kind != KEY_MODE;
 }
 
+/* Whether a call writes the arguments that its schema marks. batch_norm does so only in training. */
+bool protocol_writes(const moth_op *op, const moth_value *args);
+
 /* Before a handler: marks the storage of each written argument as awaiting a write. */
 void protocol_expect_writes(const moth_op *op, const moth_value *args);
 

@@ -13,7 +13,10 @@
 
 typedef struct storage {
     atomic_int references;
-    bool borrowed, revoked;
+    bool borrowed : 1;
+    bool picked : 1; /* a script's x[i] made it, for a 0-d tensor i; it reads like a view, so a write is
+                        refused */
+    bool revoked;
     atomic_bool exposed;  /* a script or the host has had a pointer into it */
     atomic_bool left;     /* its first tensor has moved to another storage, and both still exist */
     int64_t version;      /* the number of writes */

@@ -203,6 +203,13 @@ static int snapshot(lua_State *L) {
     return values_push_new(L, self, made);
 }
 
+/* mark_picked(t) makes every write to its storage raise, and returns t. */
+static int mark_picked(lua_State *L) {
+    values_check_tensor(L, bridge_of(L), 1, "index")->storage->picked = true;
+    lua_settop(L, 1);
+    return 1;
+}
+
 /* expose(t) says that the storage may be written through a pointer from now on. */
 static int expose(lua_State *L) {
     bridge *self = bridge_of(L);
@@ -359,6 +366,7 @@ const luaL_Reg tensor_functions[] = {
     {"alias", alias},
     {"whole_storage", whole_storage},
     {"snapshot", snapshot},
+    {"mark_picked", mark_picked},
     {"expose", expose},
     {"settle", settle},
     {"same_bytes", same_bytes},

@@ -1,0 +1,27 @@
+--- Saves a graph as an ONNX model.
+local Graph = require("moth.graph.graph")
+local errors = require("moth.internal.errors")
+local messages = require("moth.onnx.messages")
+local model_of = require("moth.onnx.export.model")
+local moth = require("moth")
+local protobuf = require("moth.onnx.protobuf")
+local streams = require("moth.io.streams")
+local translate = require("moth.onnx.export.translation")
+
+local export = { options = {} }
+
+---@param path string
+---@param graph any
+function export.save(path, graph)
+  if not Graph.is(graph) then
+    errors.raise("this format holds a graph, as moth.trace gives, got %s", errors.show(graph))
+  end
+  if graph.unrepeatable then errors.raise("the graph cannot be replayed, as the function %s", graph.unrepeatable) end
+  if not graph.outputs[1] then errors.raise("the graph returns nothing, and an ONNX model needs an output") end
+  moth.scope(function()
+    local model = model_of(translate(graph))
+    streams.replacing(path, function(output) protobuf.write(output, messages.Model, model) end)
+  end)
+end
+
+return export

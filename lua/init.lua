@@ -139,21 +139,21 @@ function moth.load_library(path)
   native.load_library(path)
 end
 
---- Reads a safetensors, .npy or .npz file.
+--- Reads a file of tensors, a model or a graph. Its content tells its format.
 ---@param path string
 ---@param options table?
----@return moth.Tensor|table<string, moth.Tensor>
+---@return any
 ---@return table<string, string>? metadata
 function moth.load(path, options) return require("moth.io").load(path, options) end
 
---- Reads a safetensors, .npy or .npz file from a string of its bytes.
+--- Reads a file as `load` does, from a string of its bytes.
 ---@param bytes string
 ---@param options table?
----@return moth.Tensor|table<string, moth.Tensor>
+---@return any
 ---@return table<string, string>? metadata
 function moth.decode(bytes, options) return require("moth.io").decode(bytes, options) end
 
---- Writes a safetensors, .npy or .npz file, in the format that its extension names.
+--- Writes tensors or a graph, in the format that its extension names.
 ---@param path string
 ---@param tensors moth.Tensor|table<string, moth.Tensor>
 ---@param options table?

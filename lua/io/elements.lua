@@ -20,11 +20,12 @@ local MAX_DIMS = 8
 ---@field name string
 ---@field size integer
 ---@field npy string?
----@field safetensors string
----@field onnx integer its TensorProto.DataType
+---@field safetensors string?
+---@field onnx integer? its TensorProto.DataType
 ---@field dtype string? what it is read as, if Moth does not have it
 ---@field torch string? its class of storage, if it has one
 ---@field float moth.files.Float8?
+---@field unit integer? of strings, which make no tensor: the bytes of a character
 
 --- An 8-bit float. Each of its values is also a bfloat16.
 ---@class moth.files.Float8

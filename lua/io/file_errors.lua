@@ -1,6 +1,7 @@
 --- Errors that say where they arose. The code that raises one gives its cause, and each caller adds what it knows,
 --- as in `load: w.safetensors: tensor "bias": the cause`.
 local errors = require("moth.internal.errors")
+local printable = require("moth.internal.printable")
 
 local file_errors = {}
 
@@ -11,7 +12,7 @@ local LONGEST_QUOTE = 200
 ---@return string
 function file_errors.quote(text)
   local shown = text:sub(1, LONGEST_QUOTE):gsub("%c", function(byte) return ("\\x%02x"):format(byte:byte()) end)
-  return '"' .. shown .. (#text > LONGEST_QUOTE and '..."' or '"')
+  return '"' .. printable(shown) .. (#text > LONGEST_QUOTE and '..."' or '"')
 end
 
 local function explain(subject, ok, ...)
@@ -29,9 +30,13 @@ end
 ---@return any ...
 function file_errors.about(subject, fn, ...) return explain(subject, pcall(fn, ...)) end
 
----@param name string
+---@param name string? nil for a file's only tensor, which needs no mention
+---@param fn function
 ---@return any ...
-function file_errors.about_tensor(name, ...) return file_errors.about("tensor " .. file_errors.quote(name), ...) end
+function file_errors.about_tensor(name, fn, ...)
+  if not name then return fn(...) end
+  return file_errors.about("tensor " .. file_errors.quote(name), fn, ...)
+end
 
 local function finish(close, resource, ok, ...)
   close(resource)

@@ -2,6 +2,9 @@ local errors = require("moth.internal.errors")
 local streams = require("moth.io.streams")
 
 local CONVERT = "convert it to safetensors"
+local PICKLE = "a Python pickle that torch.save did not write; save its tensors with that, or " .. CONVERT
+--- The number that a legacy file of torch.save starts with, as a binary pickle has it.
+local TORCH = "\138\nl\252\156F\249 j\168P\25"
 local KNOWN = "a safetensors, NumPy, PyTorch, ONNX or graph file"
 
 --- Patterns for the start of a file, each with its format or a description for the error. The first match decides.
@@ -10,20 +13,27 @@ local SIGNATURES = {
   { "^\147NUMPY", format = "npy" },
   { "^MOTHGRPH", format = "mothgraph" },
   { "^....%z%z%z%z{", format = "safetensors" },
-  { "^PK\3\4", format = "npz" },
-  { "^PK\5\6", format = "npz" },
+  { "^PK\3\4", format = "zip" },
+  { "^PK\5\6", format = "zip" },
   { "^\8[\1-\63][\18\26\34(2:Br]", format = "onnx" }, -- ir_version, and the tag of another field of a ModelProto
   { "^$", "empty" },
   { "^.?.?.?version https?://git%-lfs", "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`" },
-  { "^\128[\2-\5]", "a Python pickle, which Moth does not run; " .. CONVERT },
-  { "^%(dp%d", "a Python pickle, which Moth does not run; " .. CONVERT },
+  { "^\128[\2\3]" .. TORCH, format = "torch" },
+  { "^\128[\4\5]\149........" .. TORCH, format = "torch" },
+  { "^L119547037146038801333356L\n", format = "torch" },
+  { "^\128[\2-\5]", PICKLE },
+  { "^%(dp%d", PICKLE },
   { "^GGUF", "a GGUF file, which Moth does not read; " .. CONVERT },
   { "^....ORTM", "in ONNX Runtime's own format, which Moth does not read; use the .onnx file that it came from" },
   { "^....TFL3", "a TensorFlow Lite model, which Moth does not read; convert it to ONNX" },
   { "^\137HDF", "an HDF5 file, which Moth does not read; " .. CONVERT },
   { "^\31\139\8", "compressed with gzip; unpack it first" },
   { "^[\239\187\191%s]*<[!?%a][%a-]", "an HTML or XML page, as a failed download leaves; fetch the file again" },
-  { '^%s*{%s*"[^%z]*$', "JSON text, such as a model's index or settings, not its tensors" },
+  { '^[\239\187\191%s]*{%s*"%Z*$', format = "index" },
+  {
+    "^" .. ("."):rep(257) .. "ustar",
+    "a tar archive; unpack it, or if PyTorch wrote it before 2017, load and save it there",
+  },
   { "^%z%z%z%z%z%z%z%z", "zeros at the start, as an unfinished download is; fetch the file again" },
   { "^........{", format = "safetensors" },
   { "^....%z%z%z%z", format = "safetensors" },
@@ -60,7 +70,7 @@ end
 ---@param input moth.files.Input
 ---@return string
 return function(input)
-  local head = streams.text(input, 0, 64)
+  local head = streams.text(input, 0, 262)
   for _, row in ipairs(SIGNATURES) do
     if head:find(row[1]) then return row.format or errors.raise("it is %s", row[2]) end
   end

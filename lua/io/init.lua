@@ -1,11 +1,13 @@
---- `load`, `decode` and `save`. Each format is a module with `read` and `write`, the `options` of its save, and
---- `named` if it holds tensors by name. A format for graphs has `save` in place of `write`.
+--- `load`, `decode` and `save`. A format of tensors has `read(input, reader)`, which gives the content and the
+--- metadata. One that is saved has `write`, the `options` of its save, and `named` if it holds tensors by name. A
+--- format of graphs has `read(input, options)`, and `save` in place of `write`.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
 local held = require("moth.internal.held")
 local identify = require("moth.io.identify")
 local moth = require("moth")
+local readers = require("moth.io.readers")
 local streams = require("moth.io.streams")
 local tensor = require("moth.internal.tensor")
 
@@ -13,10 +15,20 @@ local raise = errors.raise
 
 local files = {}
 
-local FORMATS = {
+--- The formats of tensors, by what `identify` calls them.
+files.BY_CONTENT = {
+  safetensors = require("moth.io.safetensors"),
+  npy = require("moth.io.npy"),
+  zip = require("moth.io.archive"),
+  torch = require("moth.io.torch"),
+  index = require("moth.io.shards"),
+}
+files.BY_EXTENSION = {
   safetensors = require("moth.io.safetensors"),
   npy = require("moth.io.npy"),
   npz = require("moth.io.npz"),
+  pt = require("moth.io.torch"),
+  pth = require("moth.io.torch"),
 }
 local READ_OPTIONS = { device = "string", filter = "function", metadata = "boolean" }
 local LOAD_OPTIONS = { device = "string", filter = "function", metadata = "boolean", mmap = "boolean" }
@@ -31,44 +43,29 @@ local LOAD_OPTIONS = { device = "string", filter = "function", metadata = "boole
 ---@field name string
 ---@field tensor moth.Tensor
 
---- A format's `read` calls this for each wanted tensor, which `make(...)` must create.
----@alias moth.files.Deliver fun(name: string?, make: function, ...: any)
-
 local function check_path(caller, path)
   errors.check(type(path) == "string" and path:find("^%Z+$"), caller, "the path", "the name of a file", path)
 end
 
---- The outer scope frees the tensors read before a failure. The inner scope frees the CPU copy of one that has moved.
 ---@param input moth.files.Input
 ---@param options moth.files.ReadOptions
----@return moth.Tensor|table<string, moth.Tensor>
+---@return any
 ---@return table<string, string>? metadata
 local function read(input, options)
-  local device, filter = options.device, options.filter
+  local device = options.device
   input.mmap = options.mmap
   if device then moth.empty({ 0 }, { device = device }):free() end -- a bad device fails before anything is read
   local name_of_format = identify(input)
   if name_of_format == "mothgraph" then return require("moth.io.mothgraph").read(input, options) end
   if name_of_format == "onnx" then return require("moth.onnx").read(input, options) end
-  local format, tensors = FORMATS[name_of_format], {}
-  if filter and not format.named then raise("a .npy file holds one tensor, with no name for the filter") end
-  local function is_wanted(name) return not filter or file_errors.about_tensor(name, filter, name) end
-  local function read_one(make, ...)
-    local t = make(...)
-    return device and device ~= t:device() and t:to(device) or t
-  end
-  local function deliver(name, ...)
-    tensors[name or 1] = name and file_errors.about_tensor(name, moth.scope, read_one, ...) or moth.scope(read_one, ...)
-  end
-  local _, metadata = moth.scope(function() return tensors, format.read(input, deliver, is_wanted) end)
-  local content = format.named and tensors or tensors[1]
+  local content, metadata = moth.scope(files.BY_CONTENT[name_of_format].read, input, readers.loading(options))
   if options.metadata then return content, metadata or {} end
   return content
 end
 
 ---@param path string
 ---@param options moth.files.ReadOptions?
----@return moth.Tensor|table<string, moth.Tensor>
+---@return any
 ---@return table<string, string>? metadata
 function files.load(path, options)
   check_path("load", path)
@@ -78,7 +75,7 @@ end
 
 ---@param bytes string
 ---@param options moth.files.ReadOptions?
----@return moth.Tensor|table<string, moth.Tensor>
+---@return any
 ---@return table<string, string>? metadata
 function files.decode(bytes, options)
   errors.check(type(bytes) == "string", "decode", "the first argument", "a string of a file's bytes", bytes)
@@ -133,8 +130,8 @@ function files.save(path, tensors, options)
     local extension = (path:match("%.(%w+)$") or ""):lower()
     local format = extension == "mothgraph" and require("moth.io.mothgraph")
       or extension == "onnx" and require("moth.onnx.export")
-      or FORMATS[extension]
-      or raise("the name must end in .safetensors, .npy or .npz, or .mothgraph or .onnx for a graph")
+      or files.BY_EXTENSION[extension]
+      or raise("the name must end in .safetensors, .npy, .npz, .pt or .pth, or .mothgraph or .onnx for a graph")
     for name, value in entries(options) do
       if value and not format.options[name] then raise("a .%s file has no option %s", extension, name) end
     end

@@ -1,13 +1,17 @@
 --- NumPy's .npy format: a signature, a version, the length of a header, the header, which is a Python dictionary, and
 --- then the elements.
 local elements = require("moth.io.elements")
-local quote = require("moth.io.file_errors").quote
+local file_errors = require("moth.io.file_errors")
 local raise = require("moth.internal.errors").raise
 local streams = require("moth.io.streams")
+local strings = require("moth.io.strings")
 
-local npy = { options = {} }
+local quote = file_errors.quote
 
 local SIGNATURE = "\147NUMPY"
+
+local npy = { options = {}, SIGNATURE = SIGNATURE }
+
 --- The width of the header's length, by major version. Versions 2 and 3 differ only in how field names are encoded.
 local LENGTH_BYTES = { 2, 4, 4 }
 local LONGEST_HEADER = 2 ^ 20
@@ -17,9 +21,7 @@ local ALIGNMENT = 64
 local KINDS = {
   c = "complex numbers",
   f = "extended floats",
-  O = "pickled Python objects",
-  S = "byte strings",
-  U = "strings",
+  O = "pickled Python objects; if they are strings, save them with astype(str)",
   V = "raw bytes, which is also how NumPy saves bfloat16",
   M = "datetimes",
   m = "timedeltas",
@@ -58,17 +60,22 @@ local function parse_shape(tuple)
 end
 
 ---@param literal string
+---@param advice string
 ---@return moth.files.Type
 ---@return boolean swapped
-local function parse_type(literal)
+local function parse_type(literal, advice)
   if literal:find("^[[(]") then
-    raise("its dtype is structured, which Moth does not have; save each field of %s by itself", quote(literal))
+    raise(
+      "its dtype is structured, which Moth does not have; save each field of %s by itself%s",
+      quote(literal),
+      advice
+    )
   end
   local order, code = literal:match("^['\"]([<>|=]?)(.*).$")
-  local stored = code and elements.find_type("npy", code)
+  local stored = code and (elements.find_type("npy", code) or strings.find_type(code))
   if not stored then
     local shown, kind = quote(code and order .. code or literal), code and KINDS[code:sub(1, 1)] or "unknown"
-    stored = raise("its dtype is %s (%s), which Moth does not have", shown, kind)
+    stored = raise("its dtype is %s (%s), which Moth does not have%s", shown, kind, advice)
   end
   return stored, order == ">"
 end
@@ -99,10 +106,12 @@ local function read_header(input)
   return header, at
 end
 
---- Reads the header, and checks it against the size of the input.
+--- Reads the header, and checks that the elements are there.
 ---@param input moth.files.Input
+---@param advice string for the error, if Moth lacks its dtype
 ---@return moth.files.Array
-function npy.describe(input)
+---@return integer after the offset of its end
+local function describe_first(input, advice)
   local header, start = read_header(input)
   local fields = parse_dictionary(header) or {}
   local order = fields.fortran_order
@@ -112,20 +121,65 @@ function npy.describe(input)
       quote(header:match("^.*%S") or "")
     )
   end
-  local stored, swapped = parse_type(fields.descr)
+  local stored, swapped = parse_type(fields.descr, advice)
   local array =
     { type = stored, shape = parse_shape(fields.shape), offset = start, swapped = swapped, fortran = order == "True" }
   local needed, present = elements.measure(array), input.size - start
-  if needed ~= present then
-    local cause = needed > present and "it is cut off" or "its sizes do not add up"
-    raise("%s: %s needs %.0f bytes, and %d follow the header", cause, elements.show(array), needed, present)
+  if needed > present then
+    raise("it is cut off: %s needs %.0f bytes, and %d follow the header", elements.show(array), needed, present)
   end
+  if stored.unit then strings.count(array) end
+  return array, start + needed
+end
+
+---@param array moth.files.Array
+---@param surplus integer
+local function check_end(array, surplus)
+  if surplus > 0 then raise("its sizes do not add up: %.0f bytes follow its %s", surplus, elements.show(array)) end
+end
+
+--- Reads the header of an input that holds one array, and checks it against the size.
+---@param input moth.files.Input
+---@param advice string for the error, if Moth lacks its dtype
+---@return moth.files.Array
+function npy.describe(input, advice)
+  local array, after = describe_first(input, advice)
+  check_end(array, input.size - after)
   return array
 end
 
 ---@param input moth.files.Input
----@param deliver moth.files.Deliver
-function npy.read(input, deliver) deliver(nil, elements.read, input, npy.describe(input)) end
+---@param array moth.files.Array of strings
+---@return table|string
+function npy.read_strings(input, array)
+  return strings.decode(array, streams.text(input, array.offset, elements.measure(array)))
+end
+
+--- Gives the array, or a list of them if `numpy.save` was called several times on one open file.
+---@param input moth.files.Input
+---@param reader moth.files.Reader
+---@return any
+function npy.read(input, reader)
+  reader.is_wanted(nil)
+  local arrays, at = {}, 0
+  repeat
+    local array, after = file_errors.about_tensor(
+      arrays[1] and tostring(#arrays + 1),
+      describe_first,
+      streams.part(input, at, input.size - at),
+      ""
+    )
+    arrays[#arrays + 1], array.offset, at = array, at + array.offset, at + after
+    local following = streams.text(input, at, #SIGNATURE)
+    if following ~= SIGNATURE then check_end(array, input.size - at) end
+  until following == ""
+  local values = {}
+  for i, array in ipairs(arrays) do
+    values[i] = array.type.unit and npy.read_strings(input, array)
+      or reader.deliver(arrays[2] and tostring(i), array, elements.read, input, array)
+  end
+  return values[2] and values or values[1]
+end
 
 --- Writes version 1.0, which has room for any shape.
 ---@param output moth.files.Output

@@ -104,10 +104,10 @@ local function by_place(a, b)
 end
 
 ---@param input moth.files.Input
----@param deliver moth.files.Deliver
----@param is_wanted fun(name: string): any
+---@param reader moth.files.Reader
+---@return table<string, any> tensors
 ---@return table<string, string>? metadata
-function safetensors.read(input, deliver, is_wanted)
+function safetensors.read(input, reader)
   local header, start = read_header(input)
   local spans, metadata = {}, header[METADATA] or nil
   if metadata then check_metadata(metadata) end
@@ -117,17 +117,20 @@ function safetensors.read(input, deliver, is_wanted)
   table.sort(spans, by_place)
   local expected = start
   for i, span in ipairs(spans) do
-    if is_wanted(span.name) then span.array = file_errors.about_tensor(span.name, describe, span, header[span.name]) end
+    if reader.is_wanted(span.name) then
+      span.array = file_errors.about_tensor(span.name, describe, span, header[span.name])
+    end
     file_errors.about_tensor(span.name, check_place, span, spans[i - 1], expected, input.size)
     expected = span.offset + span.bytes
   end
   if expected < input.size then
     raise("its sizes do not add up: the last %d bytes belong to no tensor", input.size - expected)
   end
+  local tensors = {}
   for _, span in ipairs(spans) do
-    if span.array then deliver(span.name, elements.read, input, span.array) end
+    tensors[span.name] = span.array and reader.deliver(span.name, span.array, elements.read, input, span.array)
   end
-  return metadata
+  return tensors, metadata
 end
 
 ---@param metadata table<string, string>

@@ -24,11 +24,12 @@ local streams = {}
 --- Passes a pointer to a `lua_CFunction`.
 local Box = ffi.typeof("const void *[1]")
 
----@param bytes string
+---@param bytes any a string, or a pointer to `size` bytes
+---@param size integer?
 ---@return moth.files.Input
-function streams.of_string(bytes)
+function streams.of_string(bytes, size)
   local function read(offset, into, count) ffi.copy(into, ffi.cast("const char *", bytes) + offset, count) end
-  return { size = #bytes, read = read, bytes = bytes }
+  return { size = size or #bytes, read = read, bytes = bytes }
 end
 
 --- A part of an input, which must lie within it.

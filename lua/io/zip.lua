@@ -1,9 +1,11 @@
 --- Zip archives, by libzip.
 local bind = require("moth.io.bind")
+local elements = require("moth.io.elements")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
 local ffi = require("ffi")
 local native = require("moth.internal.native")
+local streams = require("moth.io.streams")
 
 local raise = errors.raise
 
@@ -47,7 +49,11 @@ local TO_THE_END = -1
 --- the Unix mode of a plain file.
 local LEVEL, DATE, UNIX, MODE = 6, 0x21, 3, tonumber("100644", 8) * 2 ^ 16
 
+local BYTE = elements.find_type("name", "uint8")
 local BLOCK_BYTES = 2 ^ 20
+--- An entry that claims more than this many times its packed size gets a dry run, which checks that claim before memory
+--- is set aside for it.
+local TRUSTED_RATIO = 4
 
 --- Calls a function of libzip's that takes an error last and returns a pointer, and raises if it fails.
 ---@param fn ffi.cdata*
@@ -75,43 +81,102 @@ end
 
 local function discard(archive) C.zip_discard(ffi.gc(archive, nil)) end
 
+---@class moth.files.Archive
+---@field input moth.files.Input
+---@field handle ffi.cdata*
+---@field entries moth.files.Entry[]
+---@field starts table<moth.files.Entry, integer>? where the entries' bytes are in the input
+
 ---@class moth.files.Entry
 ---@field name string
 ---@field size integer as the archive claims
 ---@field packed integer its bytes in the archive
----@field archive ffi.cdata*
+---@field packed_so_far integer those, and the bytes of the entries before it
+---@field is_stored boolean its bytes are neither compressed nor encrypted
+---@field crc integer
+---@field archive moth.files.Archive
 ---@field index integer
 
----@param archive ffi.cdata*
+---@param input moth.files.Input
+---@param handle ffi.cdata*
 ---@return moth.files.Entry[]
-local function list(archive)
-  local found = {}
+local function list(input, handle)
+  local archive, total = { input = input, handle = handle, entries = {} }, 0
   local stat = Stat() --[[@as any]]
-  for index = 0, tonumber(C.zip_get_num_entries(archive, 0)) - 1 do
-    if C.zip_stat_index(archive, index, RAW_NAME, stat) ~= 0 then raise("%s", ffi.string(C.zip_strerror(archive))) end
-    local name, size, packed = ffi.string(stat.name), tonumber(stat.size), tonumber(stat.packed)
-    found[index + 1] = { name = name, size = size, packed = packed, archive = archive, index = index }
+  for index = 0, tonumber(C.zip_get_num_entries(handle, 0)) - 1 do
+    if C.zip_stat_index(handle, index, RAW_NAME, stat) ~= 0 then raise("%s", ffi.string(C.zip_strerror(handle))) end
+    total = total + tonumber(stat.packed)
+    archive.entries[index + 1] = {
+      name = ffi.string(stat.name),
+      size = tonumber(stat.size),
+      packed = tonumber(stat.packed),
+      packed_so_far = total,
+      is_stored = stat.method == STORE and stat.cipher == 0 and stat.size == stat.packed,
+      crc = stat.crc,
+      archive = archive,
+      index = index,
+    }
   end
-  return found
+  return archive.entries
 end
 
 ---@param input moth.files.Input
 ---@param flags integer
 ---@return ffi.cdata*
 local function open_input(input, flags)
-  local source = input.bytes and make(C.zip_source_buffer_create, input.bytes, input.size, 0)
-    or make(C.zip_source_filep_create, native.stream_file(input.file), 0, TO_THE_END)
+  local start = input.start or 0
+  local source = input.bytes
+      and make(C.zip_source_buffer_create, ffi.cast("const char *", input.bytes) + start, input.size, 0)
+    or make(C.zip_source_filep_create, native.stream_file(input.file), start, input.size)
   return file_errors.about("its zip archive is cut off or damaged", open, source, flags)
 end
 
---- Calls `fn` with the entries of an archive, which last until it returns. No CRC covers a name, so its two copies are
---- compared. That check comes last, because its error cannot say which entry is damaged.
+--- Calls `fn` with the entries of an archive, which last until it returns, and returns its results.
 ---@param input moth.files.Input
----@param fn fun(entries: moth.files.Entry[])
+---@param fn fun(entries: moth.files.Entry[]): ...
+---@return any ...
 function zip.reading(input, fn)
-  local archive = open_input(input, READ_ONLY)
-  file_errors.closing(discard, archive, function() fn(list(archive)) end)
-  discard(open_input(input, READ_ONLY + COMPARE_HEADERS))
+  local handle = open_input(input, READ_ONLY)
+  return file_errors.closing(discard, handle, function() return fn(list(input, handle)) end)
+end
+
+--- No CRC covers a name, so this compares its two copies. Call it last, as its error cannot say which entry is damaged.
+---@param input moth.files.Input
+function zip.compare_names(input) discard(open_input(input, READ_ONLY + COMPARE_HEADERS)) end
+
+--- Raises if the entries overlap, so that a small file could fill any amount of memory.
+---@param entry moth.files.Entry
+function zip.check_claim(entry)
+  if entry.packed_so_far > entry.archive.input.size then
+    raise("its sizes do not add up: the entries claim more bytes than the file has")
+  end
+end
+
+--- libzip does not tell where an entry is. This follows the headers that precede the entries, while they are in order.
+---@param archive moth.files.Archive
+---@return table<moth.files.Entry, integer>
+local function find_starts(archive)
+  local input, starts, at = archive.input, {}, 0
+  for _, entry in ipairs(archive.entries) do
+    local header = streams.text(input, at, 30 + #entry.name)
+    if header:sub(1, 4) ~= "PK\3\4" or header:sub(31) ~= entry.name then break end
+    local start = at + 30 + streams.unpack_number(header:sub(27, 28)) + streams.unpack_number(header:sub(29, 30))
+    if start + entry.packed > input.size then break end
+    starts[entry], at = start, start + entry.packed
+    local has_descriptor = (header:byte(7) or 0) % 16 >= 8 -- which follows the entry, and takes 12 to 24 bytes
+    at = at + (has_descriptor and streams.text(input, at, 28):find("PK\3\4", 13, true) or 1) - 1
+  end
+  return starts
+end
+
+--- An entry as a part of the archive's input, if it is stored as it is. Its CRC is not checked.
+---@param entry moth.files.Entry
+---@return moth.files.Input?
+function zip.part(entry)
+  local archive = entry.archive
+  archive.starts = archive.starts or find_starts(archive)
+  local start = entry.is_stored and archive.starts[entry]
+  return start and streams.part(archive.input, start, entry.size) or nil
 end
 
 --- Unpacks an entry as far as `fn` reads it, which must be in order. Reading to its end checks its size and its CRC.
@@ -119,8 +184,9 @@ end
 ---@param fn fun(input: moth.files.Input, ...): ...
 ---@return any ...
 function zip.unpacking(entry, fn, ...)
-  local file, position = C.zip_fopen_index(entry.archive, entry.index, 0), 0
-  if file == nil then raise("its zip entry cannot be opened: %s", ffi.string(C.zip_strerror(entry.archive))) end
+  local handle = entry.archive.handle
+  local file, position = C.zip_fopen_index(handle, entry.index, 0), 0
+  if file == nil then raise("its zip entry cannot be opened: %s", ffi.string(C.zip_strerror(handle))) end
 
   local function take(into, count)
     local got = tonumber(C.zip_fread(file, into, count))
@@ -150,6 +216,28 @@ function zip.unpacking(entry, fn, ...)
   end
 
   return file_errors.closing(C.zip_fclose, file, fn, { size = entry.size, read = read }, ...)
+end
+
+--- `unpacking`, for an `fn` that sets aside memory for the whole entry.
+---@param entry moth.files.Entry
+---@param fn fun(input: moth.files.Input, ...): ...
+---@return any ...
+function zip.consuming(entry, fn, ...)
+  zip.check_claim(entry)
+  if entry.size > TRUSTED_RATIO * entry.packed then zip.unpacking(entry, streams.text, entry.size, 0) end
+  return zip.unpacking(entry, fn, ...)
+end
+
+--- Calls `fn` with an entry that it may read in any order. A compressed one is first unpacked into memory.
+---@param entry moth.files.Entry
+---@param fn fun(input: moth.files.Input, ...): ...
+---@return any ...
+function zip.seeking(entry, fn, ...)
+  local part = zip.part(entry)
+  if part then return fn(part, ...) end
+  local buffer = zip.consuming(entry, elements.read, { type = BYTE, shape = { entry.size }, offset = 0 })
+  local input = streams.of_string(native.data(native.state, buffer._handle), entry.size)
+  return file_errors.closing(buffer.free, buffer, fn, input, ...)
 end
 
 ---@class moth.files.Part

@@ -30,9 +30,9 @@ describe("a file that is damaged or foreign", function()
   local function holding(bytes, ...) return safetensors("{" .. table.concat({ ... }, ",") .. "}", ("\0"):rep(bytes)) end
 
   it("is blamed once, at the script's line", function()
-    local message = raises(function() moth.load(sample("strings.npz")) end)
-    local wanted =
-      'load: spec/io/files/strings.npz: tensor "labels": its dtype is "<U3" (strings), which Moth does not have'
+    local message = raises(function() moth.load(sample("objects.npz")) end)
+    local wanted = 'load: spec/io/files/objects.npz: tensor "labels": its dtype is "|O" (pickled Python objects; '
+      .. "if they are strings, save them with astype(str)), which Moth does not have; a filter can leave it out"
     assert.equal(wanted, message:match("^spec/io/damaged_files_spec.lua:%d+: (.*)"))
   end)
 
@@ -55,7 +55,9 @@ describe("a file that is damaged or foreign", function()
       "git lfs pull"
     )
     refuses(read(sample("pickle.pkl")), "pickle")
-    refuses(read(sample("torch.pt")), "pickle", "torch.save")
+    refuses(("x"):rep(257) .. "ustar", "a tar archive")
+    refuses("\28\0\0\0TFL3", "TensorFlow Lite")
+    refuses(":-) is no graph, though it starts with the tag of one", "is not a safetensors")
     refuses("\n<!DOCTYPE html>\n<html>", "HTML")
     refuses("GGUF\3\0\0\0" .. ("\0"):rep(16), "GGUF")
     refuses("\31\139\8\0\0\0\0\0\0\3", "gzip")
@@ -110,7 +112,11 @@ describe("a file that is damaged or foreign", function()
   it("may be a bad .npy", function()
     local good = read(sample("version_2.npy"))
     refuses(good:sub(1, -2), "cut off: 2x3x4 float32 needs 96 bytes, and 95 follow")
-    refuses(good .. good, "do not add up")
+    refuses(good .. "more", "do not add up: 4 bytes follow its 2x3x4 float32")
+    refuses(good .. good:sub(1, -2), 'tensor "2": it is cut off')
+    refuses(npy("<U0", "(100000000000,)", ""), "too much text")
+    refuses(npy("<U1", "(100000000000, 0)", ""), "too much text")
+    refuses(npy("<U1", "()", "\0\0\0\1"), "no character 16777216")
     refuses(patch(good, 6, "\4"), "its version is 4.0")
     refuses(patch(good, 8, "\255\255\255\255"), "its header claims 4294967295 bytes")
     refuses(npy("<f4", "(100000000000,)", ""), "cut off")

@@ -87,9 +87,34 @@ for way, open in pairs({
     end)
 
     it("lets a filter pass over types that Moth lacks", function()
-      for _, name in ipairs({ "strings.npz", "float8.safetensors" }) do
-        assert.same({}, open(sample(name), { filter = function() return false end }))
-      end
+      local options = { filter = function(name) return name == "good" end }
+      assert.same({ 2, 3, 4 }, open(sample("objects.npz"), options).good:shape())
+      local header = '{"c":{"dtype":"C64","shape":[1],"data_offsets":[0,8]}}'
+      assert.same({}, open(write(folder .. "a", support.safetensors(header, ("\0"):rep(8))), options))
+    end)
+
+    it("gives the strings and the JSON that are beside the numbers", function()
+      local content = open(sample("strings.npz"))
+      same_elements(counting(2, 3, 4), content.good)
+      content.good = nil
+      assert.same({
+        labels = { "cat", "größe" },
+        turned = { { "cat", "größe" }, { "", "😀" } },
+        bytes = { "a\0b", "c" },
+        settings = '{"a": 1}',
+        ["empty.json"] = {},
+        ["meta.json"] = { classes = { "cat", false }, size = 2 },
+        ["notes.txt"] = "[draft]",
+      }, content)
+      assert.is_nil(getmetatable(content["meta.json"].classes))
+    end)
+
+    it("gives a list of the arrays that were saved to one .npy file", function()
+      local bytes = read(sample("version_1.npy")) .. support.npy("|S2", "(2,)", "abc\0") .. read(sample("fortran.npy"))
+      local arrays = open(write(folder .. "a.npy", bytes))
+      assert.same({ 3, { "ab", "c" } }, { #arrays, arrays[2] })
+      same_elements(counting(2, 3, 4), arrays[1])
+      same_elements(counting(2, 3, 4), arrays[3])
     end)
 
     it("reads only the tensors that a filter wants", function()
@@ -227,7 +252,7 @@ end)
 describe("save", function()
   it("writes what load reads, whatever the case of the extension", function()
     local tensors = moth.load(sample("little_endian.npz"))
-    for _, name in ipairs({ "a.safetensors", "b.SafeTensors", "c.npz", "d.NPZ" }) do
+    for _, name in ipairs({ "a.safetensors", "b.SafeTensors", "c.npz", "d.NPZ", "e.pt", "f.PTH" }) do
       moth.save(folder .. name, tensors)
       check_types(moth.load(folder .. name))
       moth.save(folder .. name, {})
@@ -342,7 +367,8 @@ describe("save", function()
       { "a.safetensors", { ["a\0b"] = x }, "zero bytes" },
       { "a.safetensors", { __metadata__ = x }, "keeps that name" },
       { "a.safetensors", {}, 'metadata "step" must be a string, got 3', { metadata = { step = 3 } } },
-      { "a.pt", { x = x }, "must end in .safetensors, .npy or .npz" },
+      { "a.h5", { x = x }, "must end in .safetensors, .npy, .npz, .pt or .pth" },
+      { "a.pt", { ["\255"] = x }, "not UTF-8" },
       { "absent/a.npy", x, "its folder does not exist" },
     }) do
       raises(function() moth.save(folder .. case[1], case[2], case[4]) end, "save: " .. folder .. case[1], case[3])

@@ -52,13 +52,25 @@ safetensors.torch.save_file(tensors, "types.safetensors", {"format": "pt"})
 safetensors.numpy.save_file(shapes, "shapes.safetensors")
 safetensors.numpy.save_file(odd_names, "names.safetensors")
 
+words = np.array([["cat", "größe"], ["", "😀"]])
+np.savez(
+    "strings.npz",
+    good=counting,
+    labels=words[0],
+    turned=np.asfortranarray(words.astype(">U5")),
+    bytes=np.array([b"a\0b", b"c"]),
+    settings='{"a": 1}',
+)
+with zipfile.ZipFile("strings.npz", "a") as archive:
+    archive.writestr("empty.json", "{}")
+    archive.writestr("meta.json", '{"classes": ["cat", null], "size": 2}')
+    archive.writestr("notes.txt", "[draft]")
+
 # What Moth must refuse.
 np.save("complex.npy", np.array([1j]))
 np.save("object.npy", np.array([None]))
 np.save("structured.npy", np.zeros(1, [("x", "f4"), ("y", "i4")]))
-np.savez("strings.npz", good=counting, labels=np.array(["cat"]))
+np.savez("objects.npz", good=counting, labels=np.array(["cat"], object))
 np.savez("huge_uint64.npz", hashes=np.array([1, 2**63], "uint64"))
-safetensors.torch.save_file({"scale": torch.ones(2).to(torch.float8_e4m3fn)}, "float8.safetensors")
-torch.save({"w": torch.ones(1)}, "torch.pt")
 with open("pickle.pkl", "wb") as file:
     pickle.dump({"w": [1.0]}, file)

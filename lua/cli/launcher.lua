@@ -6,6 +6,8 @@ local moth = require("moth")
 
 local USAGE = [=[
 usage: moth [--mode NAME|FILE]... [-e CODE]... [-i] [script.lua [args]]
+       moth convert IN OUT [--only KEY] [--size NAME=N]...
+       moth inspect FILE
 
   --mode NAME|FILE  run under a built-in mode, or the one that FILE returns; a later
                     mode is inside an earlier one. Options follow a colon:
@@ -169,6 +171,8 @@ end
 
 ---@param words string[]
 local function run(words)
+  if words[1] == "convert" then return require("moth.cli.convert")({ unpack(words, 2) }) end
+  if words[1] == "inspect" then return require("moth.cli.inspect")({ unpack(words, 2) }) end
   local command = parse(words)
   if command.query == "--version" then return print_version() end
   if command.query then return io.write(USAGE:format(builtin_modes())) end

@@ -3,7 +3,7 @@
 #   test-limits      the long jobs of spec/system/limits_spec.lua, at their full size
 #   fuzz-calls       FUZZ_CALLS hostile calls from the seed FUZZ_SEED on, under the sanitizers; see spec/fuzz
 #   fuzz-memory      the failure of each allocation, in a fresh state each time, likewise
-#   fuzz-graphs, fuzz-schemas, fuzz-tensors
+#   fuzz-graphs, fuzz-onnx, fuzz-schemas, fuzz-tensors, fuzz-torch
 #                    a parser for FUZZ_SECONDS, from its own samples. They need clang with libFuzzer
 
 FUZZ_CALLS ?= 1000000
@@ -39,15 +39,20 @@ fuzz-memory:
 SAMPLES.graphs = cp spec/io/files/*.mothgraph $1
 SAMPLES.schemas = grep -o '`[^`]* -> [^`]*`' docs/ops.md | tr -d '`\\' | { i=0; while read -r schema; do \
 	printf 'game::%s' "$$schema" >$1/$$((i += 1)); done; }
-SAMPLES.tensors = cp spec/io/files/*.np[yz] spec/io/files/*.safetensors $1
+SAMPLES.tensors = cp spec/io/files/*.np[yz] spec/io/files/*.safetensors spec/io/files/torch/*.json $1 && \
+	mkdir -p $(FUZZED)/shards && cp spec/io/files/torch/model-* $(FUZZED)/shards
+SAMPLES.torch = cp spec/io/files/torch/*.pt spec/io/files/torch/*.zip $1
+SAMPLES.onnx = cp spec/onnx/files/*.onnx $1
 
-# The leak checker cannot see into Lua's heap, so this one counts its tensors itself.
-OPTIONS.tensors = ASAN_OPTIONS=detect_leaks=0
+# The leak checker cannot see into Lua's heap, so these count their tensors themselves.
+OPTIONS.torch = ASAN_OPTIONS=detect_leaks=0
+OPTIONS.tensors = $(OPTIONS.torch) SHARDS=$(FUZZED)/shards
+OPTIONS.onnx = $(OPTIONS.torch) LD_LIBRARY_PATH=$(FUZZED)
 
 # A graph's checksums are off in this build. An input that fails is written beside the fuzzer.
 $(PARSERS:%=fuzz-%): fuzz-%:
 	@$(SETUP) fuzz $(TOOLS)
-	@$(SUBMAKE) $(FUZZED)/fuzzers/$* BUILD=$(FUZZED) CC=clang LTO= SIMD=portable BLAS=no \
+	@$(SUBMAKE) $(FUZZED)/fuzzers/$* protobuf BUILD=$(FUZZED) CC=clang LTO= SIMD=portable BLAS=no \
 		CPPFLAGS='-DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION -D__SANITIZE_ADDRESS__' \
 		CFLAGS='-O1 -g1 -w -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
 	@mkdir -p $(FUZZED)/samples/$*
@@ -58,4 +63,4 @@ $(PARSERS:%=fuzz-%): fuzz-%:
 $(BUILD)/fuzzers/%: $(BUILD)/objects/tests/fuzzers/%.o $(OBJECTS) $(BUILD)/objects/scripts.o
 	@mkdir -p $(@D)
 	@echo 'LINK $@'
-	@$(LINK) -fsanitize=fuzzer $^ $(LUAJIT_LIBS) $(LIBS) -o $@
+	@$(LINK) -fsanitize=fuzzer -rdynamic $^ $(LUAJIT_LIBS) $(LIBS) -o $@

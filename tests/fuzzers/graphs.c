@@ -15,6 +15,18 @@ static moth_status make_input(moth_context *context, const moth_graph_input *wan
     return wanted->device ? moth_op_call(context, zeros, args, 3, made) : MOTH_OK;
 }
 
+/* Runs it again, with a buffer for each output that the file describes as a tensor. */
+static void run_into(moth_context *context, const moth_graph *graph, const moth_value *inputs, int count) {
+    moth_value outputs[MAX_VALUES] = {0};
+    for (int i = 0; i < moth_graph_output_count(graph); i++) {
+        if (make_input(context, moth_graph_output_at(graph, i), &outputs[i]) != MOTH_OK)
+            outputs[i] = (moth_value){0};
+    }
+    moth_graph_run_into(context, graph, inputs, count, outputs, moth_graph_output_count(graph));
+    for (int i = 0; i < MAX_VALUES; i++)
+        moth_value_release(&outputs[i]);
+}
+
 static void run(moth_context *context, const moth_graph *graph) {
     moth_value inputs[MAX_VALUES] = {0}, outputs[MAX_VALUES] = {0};
     int count = 0;
@@ -22,6 +34,7 @@ static void run(moth_context *context, const moth_graph *graph) {
            make_input(context, moth_graph_input_at(graph, count), &inputs[count]) == MOTH_OK)
         count++;
     moth_graph_run(context, graph, inputs, count, outputs);
+    run_into(context, graph, inputs, count);
     for (int i = 0; i < MAX_VALUES; i++) {
         moth_value_release(&inputs[i]);
         moth_value_release(&outputs[i]);

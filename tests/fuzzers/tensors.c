@@ -1,51 +1,8 @@
-/* For libFuzzer: decodes a safetensors, .npy or .npz file. See tools/fuzz.mk. */
-#include "moth.h"
+/* For libFuzzer: decodes a safetensors, .npy or .npz file, or loads an index beside the shards in $SHARDS. */
+#define READ                                                                                                 \
+    "local path = bytes:find('^{') and os.getenv('SHARDS') .. '/index.json'\n"                               \
+    "local file = path and assert(io.open(path, 'wb'))\n"                                                    \
+    "assert(not file or file:write(bytes) and file:close())\n"                                               \
+    "moth.map({ path and moth.load(path, { mmap = true }) or moth.decode(bytes) }, moth.clone)"
 
-#include <lauxlib.h>
-#include <lualib.h>
-#include <stdlib.h>
-
-/* A refusal must be one of Moth's, and not a fault in its script. */
-static const char DECODE[] =
-    "jit.off()\n"
-    "local moth = require('moth')\n"
-    "moth.configure({ max_bytes = 2 ^ 22, threads = 1 })\n"
-    "local function read(bytes) moth.map(moth.decode(bytes), moth.clone) end\n"
-    "return function(bytes)\n"
-    "  local ok, fault = pcall(moth.scope, read, bytes:gsub('^MOTHGRPH', '-'), nil)\n"
-    "  assert(ok or not fault:find('moth/[%w_/]+%.lua:%d'), fault)\n"
-    "  assert(moth.memory().tensors == 0, 'a tensor has leaked')\n"
-    "end";
-
-/* The parsers are in Lua, where the compiler's counters see nothing. These count steps from line to line. */
-__attribute__((section("__libfuzzer_extra_counters"))) static uint8_t steps[1 << 14];
-
-static void count_step(lua_State *L, lua_Debug *line) {
-    static uintptr_t previous;
-    lua_getinfo(L, "S", line);
-    uintptr_t here = (uintptr_t)line->source / 8 * 31 + (uintptr_t)line->currentline;
-    steps[(here ^ previous * 7) % sizeof steps]++;
-    previous = here;
-}
-
-static void check(lua_State *L, int failed) {
-    if (failed) {
-        fprintf(stderr, "%s\n", lua_tostring(L, -1));
-        abort();
-    }
-}
-
-int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
-
-int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    static lua_State *L;
-    if (!L) {
-        luaL_openlibs(L = luaL_newstate());
-        check(L, moth_open(L) != MOTH_OK || luaL_dostring(L, DECODE));
-        lua_sethook(L, count_step, LUA_MASKLINE, 0);
-    }
-    lua_pushvalue(L, 1);
-    lua_pushlstring(L, (const char *)bytes, size);
-    check(L, lua_pcall(L, 1, 0, 0));
-    return 0;
-}
+#include "scripted.h"

@@ -1,0 +1,4 @@
+/* For libFuzzer: decodes an ONNX model. */
+#define READ "moth.decode(bytes)"
+
+#include "scripted.h"

@@ -182,6 +182,11 @@ describe("the export", function()
     refused(fn, rows(1, 3), "depends on the sizes")
   end)
 
+  it("refuses a model of 2 GB", function()
+    local vast = moth.ones({ 1 }):expand({ 2 ^ 29 })
+    refused(function(x) return x + vast[1] end, rows(2, 3), "under 2 GB")
+  end)
+
   it("refuses what is no graph of tensors", function()
     raises(function() moth.save(path, nn.Linear(1, 1)) end, "holds a graph, as moth.trace gives")
     refused(function() end, rows(2, 3), "returns nothing")

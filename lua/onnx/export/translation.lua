@@ -16,6 +16,7 @@ local ops = require("moth.internal.ops")
 local replay = require("moth.graph.replay")
 local shapes = require("moth.onnx.export.shapes")
 local sizes = require("moth.graph.sizes")
+local translate_scan = require("moth.onnx.export.scan")
 local translations = require("moth.onnx.export.ops")
 
 jit.off(true, true)
@@ -262,55 +263,6 @@ function Translation:in_scope(scope, fn)
   onnx.scope, self.known, self.computed, self.checks = outer, known, computed, checks
 end
 
---- A scan is a Loop, which also takes a number of steps without any rows.
----@param loop moth.Loop
----@param count any
----@param tensors moth.Tensor[]
----@param captured any[] numbers
----@return moth.Tensor[]
-function Translation:scan(loop, count, tensors, captured)
-  local steps, values, own_shapes = onnx.cast(self:argument(count), "int64"), self:argument(tensors), {}
-  for i, t in ipairs(tensors) do
-    own_shapes[i] = self:adopted(t):shape()
-  end
-  local body = { inputs = {} }
-  self:in_scope(body, function()
-    local function input(dtype, shape)
-      table.insert(body.inputs, onnx.value({}, dtype):like({ shape = shape }))
-      return body.inputs[#body.inputs]
-    end
-    local step, goes_on, inputs = input("int64", {}), input("bool", {}), {}
-    for i, value in ipairs(values) do
-      local is_row = i > loop.carries and i <= loop.carries + loop.xs
-      local own = is_row and onnx.cast(onnx.Gather(value, loop.reverse and steps - 1 - step or step), value.dtype)
-        or i <= loop.carries and input(value.dtype, value.shape)
-      inputs[i] = self:stand_in(own or value, { unpack(own_shapes[i], is_row and 2 or 1) }, "an input of a scan")
-    end
-    local outputs = self:run(loop.body, table.move(captured, 1, #captured, #inputs + 1, inputs))
-    for i = loop.carries + 1, #outputs do
-      own_shapes[i] = { count, unpack(outputs[i]:shape()) }
-    end
-    return { goes_on, unpack(self:argument(outputs)) }
-  end)
-  local first = onnx.node("Loop", { steps, onnx.cast(true, "bool"), unpack(values, 1, loop.carries) }, { body = body })
-  local results = {}
-  first.node.outputs = #body.outputs - 1
-  for i = 1, first.node.outputs do
-    local value, shape = first:output(i, body.outputs[i + 1].dtype), own_shapes[i]
-    if i > loop.carries and loop.reverse then
-      value = onnx.cast(onnx.Slice(value, { -1 }, { -2 ^ 53 }, { 0 }, { -1 }), value.dtype)
-    end
-    results[i] = self:stand_in(value, shape)
-    for dim, size in ipairs(i > loop.carries and shape or {}) do -- a size that the body has read is not known outside
-      if dim > 1 and numbers.is_tracer(size) and not self.names[numbers.argument(size, self)] then
-        shape[dim] =
-          sizes.read(self, "size", { self.values[results[i]], dim }, numbers.plain(size), numbers.probe(size))
-      end
-    end
-  end
-  return results
-end
-
 --- Runs a graph on stand-ins. A node that fails gets results that are refused, so that the others are still tried.
 ---@param graph moth.Graph
 ---@param inputs any[]
@@ -318,11 +270,10 @@ end
 function Translation:run(graph, inputs)
   return replay.op_by_op(graph, inputs, function(_, node, args)
     onnx.origin = (node.source and node.source .. ": " or "") .. node.op.name
-    args = moth.map(
-      args,
-      function(t) return rawget(t, "_handlers") and node.op.is_intrinsic and t or self:adopted(t) end
-    )
-    if node.op.is_scan then return self:scan(unpack(args, 1, 4)) end
+    args = moth.map(args, function(t) return sizes.Blank:is(t) and t or self:adopted(t) end)
+    -- All stand-ins are on one device, but a move is no view.
+    if node.op.full_name == "to.device" and node.results[1].device ~= node.args[1].device then args[4] = true end
+    if node.op.is_scan then return translate_scan(self, unpack(args, 1, 4)) end
     if node.op.is_intrinsic then return replay.node(graph, node, args) end
     local ok, result = pcall(replay.node, graph, node, args)
     if ok then return result end
@@ -377,7 +328,7 @@ function Translation:inputs(graph, main)
   return stand_ins
 end
 
---- The nodes of a graph, as a scope whose inputs and outputs have the graph's names.
+--- The nodes of a graph, as a scope.
 ---@param graph moth.Graph
 ---@return moth.onnx.Scope
 return function(graph)
@@ -401,21 +352,5 @@ return function(graph)
   sizes.close(self)
   numbers.close(self)
   if not ok then errors.rethrow(raised) end
-  local taken = {}
-  for _, name in ipairs(graph.output_names) do
-    taken[name] = "output"
-  end
-  for i, input in ipairs(main.inputs) do
-    input.name, taken[graph.input_names[i]] = graph.input_names[i], "input"
-  end
-  for i, output in ipairs(main.outputs) do
-    output.name = graph.output_names[i]
-    if taken[output.name] == "input" then -- ONNX has one set of names for both
-      repeat
-        output.name = output.name .. "_out"
-      until not taken[output.name]
-      taken[output.name] = "output"
-    end
-  end
   return main
 end

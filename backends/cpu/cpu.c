@@ -10,7 +10,7 @@
 #include <string.h>
 
 simd_level cpu_level;
-bool cpu_multiplies_pairs;
+pair_level cpu_pairs;
 const loop_set *loops;
 static char description[256];
 
@@ -30,19 +30,26 @@ static simd_level choose_level(void) {
 #endif
 }
 
-/* Intel's processors run AVX-512 BF16 more slowly than FMA, so there MOTH_SIMD must ask for it. */
-static bool choose_pairs(void) {
+static const char *const PAIR_NAMES[] = {"", "vnni", "bf16"};
+
+/* In MOTH_SIMD, the name of these follows "avx512". Intel's processors run BF16 more slowly than FMA, so they
+ * use it only if it is named. */
+static pair_level choose_pairs(void) {
 #ifdef BUILD_WITH_avx512
-    const char *limit = getenv("MOTH_SIMD");
-    if (HAS_PAIRS && cpu_level == SIMD_AVX512 && __builtin_cpu_supports("avx512bf16"))
-        return limit && limit[0] ? strcmp(limit, "avx512bf16") == 0 : __builtin_cpu_is("amd");
+    const char *limit = getenv("MOTH_SIMD") ? getenv("MOTH_SIMD") : "";
+    if (cpu_level < SIMD_AVX512 || !__builtin_cpu_supports("avx512vnni") || strcmp(limit, "avx512") == 0)
+        return NO_PAIRS;
+    bool is_wanted =
+        strcmp(limit, "avx512bf16") == 0 || (__builtin_cpu_is("amd") && strcmp(limit, "avx512vnni") != 0);
+    return is_wanted && __builtin_cpu_supports("avx512bf16") ? PAIRS_OF_BFLOAT16 : PAIRS_OF_INTEGERS;
+#else
+    return NO_PAIRS;
 #endif
-    return false;
 }
 
 static void write_description(void) {
-    snprintf(description, sizeof description, "SIMD %s%s; BLAS %s", loops->name,
-             cpu_multiplies_pairs ? "bf16" : "", HAS_BLAS ? blas_describe() : "left out");
+    snprintf(description, sizeof description, "SIMD %s%s; BLAS %s", loops->name, PAIR_NAMES[cpu_pairs],
+             HAS_BLAS ? blas_describe() : "left out");
 }
 
 static const char *describe(void) {
@@ -84,7 +91,7 @@ static moth_status add_family(moth_context *context, moth_backend *backend, cons
 
 moth_status cpu_add_backend(moth_context *context, moth_backend **backend) {
     cpu_level = choose_level();
-    cpu_multiplies_pairs = choose_pairs();
+    cpu_pairs = choose_pairs();
     loops = BEST_LEVEL(loops);
     return moth_backend_add(context, &(moth_backend_options){.name = "cpu", .describe = describe}, backend);
 }

@@ -4,11 +4,11 @@
 #include "cpu/simd/narrow_loops.h"
 #include "cpu/simd/products.h"
 
-enum {
-    WIDENED = 8192,   /* elements of b that are widened at once. They stay in the first cache */
-    DOT_DEPTH = 4096, /* terms that are summed before they are added to the result */
-    DOT_ROWS = 2
-};
+/* The rows of a piece of b, which has BLOCK_LENGTH columns. Widened, it stays in the first cache. */
+enum { PIECE_DEPTH = NARROW_SCRATCH_BYTES / sizeof(float) / BLOCK_LENGTH };
+
+/* The terms that a dot product sums before it adds them to the result. */
+enum { DOT_DEPTH = 4096 };
 
 static matrix floats_from(matrix x, int64_t row, int64_t column) {
     x.data += (row * x.row_stride + column * x.column_stride) * (int64_t)sizeof(float);
@@ -22,25 +22,17 @@ static narrow_matrix narrow_from(narrow_matrix x, int64_t row, int64_t column) {
     return x;
 }
 
-/* Cuts k into even parts of whole blocks, which are no longer than `most`. */
-static int64_t even_depth(int64_t k, int64_t most) {
-    return divide_up(divide_up(k, divide_up(k, most)), BLOCK_LENGTH) * BLOCK_LENGTH;
-}
-
 /* Gives b to the loops for float32, a piece at a time. */
-static void by_pieces(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate) {
-    _Alignas(CACHE_LINE) float wide[WIDENED];
-    /* With few rows, the time goes to reading b, so a piece has long lines. */
-    int64_t depth = m > FEW_ROWS ? even_depth(k, WIDENED / BLOCK_LENGTH)
-                    : b.has_rows ? BLOCK_LENGTH
-                                 : even_depth(k, WIDENED / 4);
-    int64_t unit = m > FEW_ROWS || b.has_rows ? BLOCK_LENGTH : 4, width = WIDENED / depth / unit * unit;
-    matrix right = {(char *)wide, b.has_rows ? width : 1, b.has_rows ? 1 : depth};
+static void by_pieces(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate,
+                      float *wide) {
+    int64_t depth = divide_up(divide_up(k, divide_up(k, PIECE_DEPTH)), BLOCK_LENGTH) * BLOCK_LENGTH;
+    int64_t stride = b.has_rows ? BLOCK_LENGTH : depth;
+    matrix right = {(char *)wide, b.has_rows ? stride : 1, b.has_rows ? 1 : stride};
     for (int64_t top = 0; top < k; top += depth) {
-        for (int64_t left = 0; left < n; left += width) {
-            int64_t rows = smaller(depth, k - top), columns = smaller(width, n - left);
-            BEST_LEVEL(narrow)->widen(wide, b.has_rows ? width : depth, narrow_from(b, top, left),
-                                      b.has_rows ? rows : columns, b.has_rows ? columns : rows);
+        for (int64_t left = 0; left < n; left += BLOCK_LENGTH) {
+            int64_t rows = smaller(depth, k - top), columns = smaller(BLOCK_LENGTH, n - left);
+            BEST_LEVEL(narrow)->widen(wide, stride, narrow_from(b, top, left), b.has_rows ? rows : columns,
+                                      b.has_rows ? columns : rows);
             BEST_LEVEL(products)->of[MOTH_FLOAT32](floats_from(c, 0, left), floats_from(a, 0, top), right, m,
                                                    columns, rows, accumulate || top > 0);
         }
@@ -50,18 +42,16 @@ static void by_pieces(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n,
 static void by_dots(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate) {
     for (int64_t top = 0, depth; top < k; top += depth) {
         depth = k - top < DOT_DEPTH + BLOCK_LENGTH ? k - top : DOT_DEPTH;
-        for (int64_t row = 0; row < m; row++)
-            BEST_LEVEL(narrow)->dots((float *)floats_from(c, row, 0).data,
-                                     (float *)floats_from(a, row, top).data, narrow_from(b, top, 0), n, depth,
-                                     accumulate || top > 0);
+        BEST_LEVEL(narrow)->dots(c, floats_from(a, 0, top), narrow_from(b, top, 0), m, n, depth,
+                                 accumulate || top > 0);
     }
 }
 
 /* Each pass takes STREAMS rows of b that lie far apart, and the next pass takes those that follow them. */
-static void by_streams(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k,
-                       bool accumulate) {
+static void by_streams(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate,
+                       float *wide) {
     int64_t passes = k / STREAMS, rows = passes * STREAMS, columns = n - n % BLOCK_LENGTH;
-    float factors[STREAMS * STREAMS];
+    float factors[FEW_ROWS * STREAMS];
     for (int64_t pass = 0; pass < passes; pass++) {
         for (int64_t i = 0; i < m * STREAMS; i++)
             factors[i] = *(float *)floats_from(a, i / STREAMS, pass + i % STREAMS * passes).data;
@@ -70,15 +60,16 @@ static void by_streams(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n
                                     accumulate || pass > 0);
     }
     if (rows < k)
-        by_pieces(c, floats_from(a, 0, rows), narrow_from(b, rows, 0), m, columns, k - rows, true);
-    by_pieces(floats_from(c, 0, columns), a, narrow_from(b, 0, columns), m, n - columns, k, accumulate);
+        by_pieces(c, floats_from(a, 0, rows), narrow_from(b, rows, 0), m, columns, k - rows, true, wide);
+    by_pieces(floats_from(c, 0, columns), a, narrow_from(b, 0, columns), m, n - columns, k, accumulate, wide);
 }
 
-void narrow_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate) {
-    if (b.has_rows && m <= STREAMS && k >= STREAMS)
-        by_streams(c, a, b, m, n, k, accumulate);
-    else if (!b.has_rows && m <= DOT_ROWS && k >= BLOCK_LENGTH)
+void narrow_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate,
+                     void *scratch) {
+    if (b.has_rows && m <= FEW_ROWS && k >= STREAMS)
+        by_streams(c, a, b, m, n, k, accumulate, scratch);
+    else if (!b.has_rows && m <= BEST_LEVEL(narrow)->most_dot_rows && k >= BLOCK_LENGTH)
         by_dots(c, a, b, m, n, k, accumulate);
     else
-        by_pieces(c, a, b, m, n, k, accumulate);
+        by_pieces(c, a, b, m, n, k, accumulate, scratch);
 }

@@ -32,9 +32,12 @@ static inline narrow_format narrow_format_of(moth_dtype dtype) {
     return dtype == MOTH_FLOAT16 ? NARROW_FLOAT16 : NARROW_BFLOAT16;
 }
 
+enum { NARROW_SCRATCH_BYTES = 1 << 15 };
+
 /* c = a b, or c += a b. c is m by n with contiguous rows, and a is m by k, of float32. With FEW_ROWS or
  * fewer, those of a are contiguous too. */
-void narrow_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate);
+void narrow_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate,
+                     void *scratch);
 
 extern const moth_kernel_options cpu_quantized_kernels[];
 

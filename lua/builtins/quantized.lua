@@ -42,7 +42,10 @@ end
 
 builtins.quantized_linear = {
   vjp = {
-    x = function(grad, _, x, blocks) return grad:matmul(moth.dequantize(blocks, x:size(-1), { dtype = grad:dtype() })) end,
+    x = function(grad, _, x, blocks)
+      local weight = moth.dequantize(blocks, x:size(-1), { dtype = grad:dtype() })
+      return grad:matmul(weight)
+    end,
     bias = common.same,
   },
   flops = function(out, x) return 2 * out:numel() * x:size(-1) end,

@@ -212,17 +212,15 @@ function Quantized.convert(_, model, options)
   return model
 end
 
---- What a name of a state_dict leads to, if anything.
----@param model moth.nn.Module
----@param name string
----@return any
-local function find(model, name)
-  local found = model ---@type any
-  for word in name:gmatch("[^.]+") do
-    if not moth.nn.isinstance(found, moth.nn.Module) then return nil end
-    found = found[word] or tonumber(word) and found[tonumber(word) + 1]
+--- The bits that a parameter has in a state, if it is quantized there.
+---@param places moth.QuantizedPlace[]
+---@param state any
+---@return integer?
+local function stored_bits(places, state)
+  for _, place in ipairs(places) do
+    local blocks = type(state) == "table" and state[place.name .. ".blocks"]
+    if moth.is_tensor(blocks) then return blocks:shape()[blocks:ndim()] == 18 and 4 or 8 end
   end
-  return found
 end
 
 --- As `model:load_state_dict`, but each parameter that is quantized in `state` becomes so in the model.
@@ -232,20 +230,14 @@ end
 ---@return string[] missing
 ---@return string[] unexpected
 function Quantized.load_state_dict(_, model, state, options)
-  local groups, stored_bits, replaced = places_by_parameter("load_state_dict", model), {}, {}
-  for name, blocks in pairs(type(state) == "table" and state or {}) do
-    local parameter = find(model, tostring(name):match("^(.*)%.blocks$") or "")
-    if moth.is_tensor(parameter) and moth.is_tensor(blocks) and blocks:ndim() > 0 then
-      stored_bits[parameter] = blocks:size(-1) == 18 and 4 or 8
-    end
-  end
+  local groups, replaced = places_by_parameter("load_state_dict", model), {}
   local function load()
     for _, places in ipairs(groups) do
-      local t = parameter_at(places)
-      if stored_bits[t] then
-        local shape = moth.op("quantize"):infer(t, stored_bits[t]).shape
+      local t, bits = parameter_at(places), stored_bits(places, state)
+      if bits then
+        local blocks = moth.empty(moth.op("quantize"):infer(t, bits).shape, { dtype = "uint8", device = t:device() })
         replaced[#replaced + 1] = { places, t }
-        put(places, make(moth.empty(shape, { dtype = "uint8", device = t:device() }), t:size(-1), t:dtype()))
+        put(places, make(blocks, t:size(-1), t:dtype()))
       end
     end
     return model:load_state_dict(state, options)
@@ -257,7 +249,5 @@ function Quantized.load_state_dict(_, model, state, options)
   end
   error(missing, 0)
 end
-
-jit.off(Quantized.load_state_dict, true) -- a compiled `pairs` can skip entries
 
 return Quantized

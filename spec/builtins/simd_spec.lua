@@ -95,7 +95,7 @@ describe("the SIMD level", function()
   it("portable is right for 16-bit and quantised weights", function() check_narrow_kernels("portable") end)
 
   local portable_sums
-  for _, level in ipairs({ "avx2", "avx512", "avx512bf16" }) do
+  for _, level in ipairs({ "avx2", "avx512", "avx512vnni", "avx512bf16" }) do
     if is_available(level) then
       it(level .. " agrees with portable", function()
         local got = sums(level)

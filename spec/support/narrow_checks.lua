@@ -11,7 +11,10 @@ end
 
 local function integers(dtype, ...) return moth.randint(-3, 3, { ... }):to(dtype) end
 
-local function check_product(a, b, ...) check(a:matmul(b), a:to("float64"):matmul(b:to("float64")):to(a:dtype()), ...) end
+local function check_product(a, b, ...)
+  local wanted = a:to("float64"):matmul(b:to("float64"))
+  check(a:matmul(b), wanted:to(a:dtype()), ...)
+end
 
 -- Rows, terms and columns: on each side of each change of method, with and without whole blocks.
 local SIZES = { { 1, 4100, 37 }, { 1, 4200, 70 }, { 2, 700, 530 }, { 6, 2100, 70 }, { 530, 33, 40 }, { 300, 601, 3 } }
@@ -62,6 +65,19 @@ for _, dtype in ipairs({ "bfloat16", "float16" }) do
   check_product(integers(dtype, 50, 40), integers(dtype, 3, 2, 40, 4), dtype, "weights first")
   check_product(integers(dtype, 3, 50, 40), integers(dtype, 40, 4), dtype, "a batch of weights first")
   check_product(integers(dtype, 9, 1):expand({ 9, 40 }), integers(dtype, 40, 70):slice(2, 1, 70, 2), dtype, "gaps")
+end
+
+-- Where many rows go through fixed point, that costs at most 2^-14 of the largest input in each block. Inputs that
+-- it cannot hold are multiplied as they are.
+for _, bits in ipairs({ 8, 4 }) do
+  local blocks, x = moth.randn({ 40, 70 }):quantize(bits), moth.randn({ 20, 70 })
+  local weight = blocks:dequantize(70, { dtype = "float64" })
+  for _, size in ipairs({ 1, 1e30, 1e-30, 1e-36 }) do
+    local err = (x * size):quantized_linear(blocks) - (x * size):to("float64"):linear(weight)
+    assert(err:abs():amax():item() < 2e-3 * size, size)
+  end
+  x[{ 3, 70 }] = math.huge
+  check(x:quantized_linear(blocks)[3], weight:select(2, 70) * math.huge, bits, "infinite")
 end
 
 -- Subnormal operands and totals are kept.

@@ -1,10 +1,9 @@
 /* Matrix products, cut into tiles for the threads. A tile goes to BLAS, to the loops of products.h or, if its
  * right side has 16-bit floats, to those that read it where it lies. */
 #include "cpu/blas.h"
-#include "cpu/simd/loops.h"
+#include "cpu/dense.h"
 #include "cpu/simd/pair_products.h"
 #include "cpu/simd/products.h"
-#include "cpu/strided.h"
 
 #include <limits.h>
 #include <string.h>
@@ -35,7 +34,8 @@ typedef struct product {
     int size; /* of an element */
     int64_t batch, m, n, k;
     int64_t tile_m, tile_n, tiles_m, tiles_n;
-    int64_t pieces; /* of k. The first goes to `out`, and the others to `partial` */
+    int64_t tiles, grain; /* in all, and in a task */
+    int64_t pieces;       /* of k. The first goes to `out`, and the others to `partial` */
     char *partial;
     method by;
     bool accumulate;
@@ -117,22 +117,18 @@ static matrix matrix_at(const product *job, const factor *self, int64_t item, in
     return (matrix){self->data + offset * moth_dtype_size(self->dtype), strides[0], strides[1]};
 }
 
-static void multiply_matrices(const product *job, matrix c, matrix a, matrix b, int64_t m, int64_t n,
-                              int64_t k, bool accumulate) {
-    if (HAS_BLAS && job->by == BY_BLAS) {
-        blas_multiply(job->dtype, c, a, b, (int)m, (int)n, (int)k, accumulate);
-    } else if (is_narrow(job->b.dtype)) {
-        bool has_rows = b.column_stride == 1 && (b.row_stride != 1 || n > 1);
-        narrow_matrix right = {b.data, 2 * (has_rows ? b.row_stride : b.column_stride),
-                               narrow_format_of(job->b.dtype), has_rows};
-        (HAS_PAIRS && job->by == BY_PAIRS ? pairs_multiply : narrow_multiply)(c, a, right, m, n, k,
-                                                                              accumulate);
-    } else {
-        BEST_LEVEL(products)->of[job->dtype](c, a, b, m, n, k, accumulate);
-    }
+static void multiply_narrow(const product *job, matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k,
+                            bool accumulate, void *scratch) {
+    bool has_rows = b.column_stride == 1 && (b.row_stride != 1 || n > 1);
+    narrow_matrix right = {b.data, 2 * (has_rows ? b.row_stride : b.column_stride),
+                           narrow_format_of(job->b.dtype), has_rows};
+    if (HAS_PAIRS && job->by == BY_PAIRS)
+        bfloat16_pairs_multiply(c, a, right, m, n, k, accumulate);
+    else
+        narrow_multiply(c, a, right, m, n, k, accumulate, scratch);
 }
 
-static void multiply_tile(const product *job, int64_t task) {
+static void multiply_tile(const product *job, int64_t task, void *scratch) {
     int64_t piece = task % job->pieces, tile = task / job->pieces,
             item = tile / (job->tiles_m * job->tiles_n);
     int64_t row = tile / job->tiles_n % job->tiles_m * job->tile_m,
@@ -142,12 +138,24 @@ static void multiply_tile(const product *job, int64_t task) {
     matrix a = matrix_at(job, &job->a, item, row, first), b = matrix_at(job, &job->b, item, first, column);
     char *out = piece ? job->partial : job->out;
     matrix c = {out + (((piece ? piece - 1 : item) * job->m + row) * job->n + column) * job->size, job->n, 1};
-    multiply_matrices(job, c, a, b, m, n, k, job->accumulate && piece == 0);
+    bool accumulate = job->accumulate && piece == 0;
+    if (HAS_BLAS && job->by == BY_BLAS)
+        blas_multiply(job->dtype, c, a, b, (int)m, (int)n, (int)k, accumulate);
+    else if (is_narrow(job->b.dtype))
+        multiply_narrow(job, c, a, b, m, n, k, accumulate, scratch);
+    else
+        BEST_LEVEL(products)->of[job->dtype](c, a, b, m, n, k, accumulate);
 }
 
 static void multiply_tiles(const void *job, int64_t start, int64_t end) {
     for (int64_t tile = start; tile < end; tile++)
-        multiply_tile(job, tile);
+        multiply_tile(job, tile, NULL);
+}
+
+static void multiply_narrow_tiles(const void *data, int64_t task, void *scratch) {
+    const product *job = data;
+    for (int64_t tile = task * job->grain; tile < smaller((task + 1) * job->grain, job->tiles); tile++)
+        multiply_tile(job, tile, scratch);
 }
 
 /* BLAS packs both factors, which pays only if they are large and each element is used many times. */
@@ -171,7 +179,7 @@ static int64_t tile_size(int64_t size, int64_t tiles) {
  * if those are contiguous, and otherwise a piece of k. Gives the number of tiles across. */
 static int64_t cut_right_side(product *job) {
     if (job->b.strides[job->b.ndim - 2] == 1 && job->n > LANES)
-        return divide_up(job->n, divide_up(TASK_WEIGHTS, job->k));
+        return column_tiles(job->n, job->k);
     int64_t across = divide_up(job->n, WIDE_TILE), width = job->n / across;
     for (int64_t depth = job->k / 2; job->batch == 1 && 2 * job->pieces * across <= MAX_PIECES; depth /= 2) {
         if (depth * width < TASK_WEIGHTS || depth < MIN_DEPTH * job->m)
@@ -201,12 +209,17 @@ static int64_t cut_tiles(product *job) {
 }
 
 static moth_status run_tiles(moth_call *call, product *job) {
-    int64_t grain = cut_tiles(job), tiles = job->batch * job->tiles_m * job->tiles_n * job->pieces;
+    job->grain = cut_tiles(job);
+    job->tiles = job->batch * job->tiles_m * job->tiles_n * job->pieces;
     void *partial = NULL;
     if (job->pieces > 1)
         MOTH_TRY(moth_call_scratch(call, (job->pieces - 1) * job->m * job->n, job->size, &partial));
     job->partial = partial;
-    cpu_for_ranges(call, tiles, grain, multiply_tiles, job);
+    if (is_narrow(job->b.dtype))
+        MOTH_TRY(cpu_for_uncleared_tasks(call, divide_up(job->tiles, job->grain), moth_call_threads(call),
+                                         NARROW_SCRATCH_BYTES, multiply_narrow_tiles, job));
+    else
+        cpu_for_ranges(call, job->tiles, job->grain, multiply_tiles, job);
     for (int64_t i = 0, count = job->m * job->n; i < job->pieces - 1; i++)
         cpu_add_into(job->dtype, job->out, job->partial + i * count * job->size, count);
     return MOTH_OK;
@@ -225,9 +238,8 @@ static void swap_sides(product *job) {
 static moth_status prepare(moth_call *call, product *job) {
     moth_dtype stored = job->b.dtype;
     MOTH_TRY(make_usable(call, &job->b, is_narrow(stored) ? stored : job->dtype, true));
-    bool has_rows = job->b.strides[job->b.ndim - 1] == 1;
-    if (HAS_PAIRS && cpu_multiplies_pairs && stored == MOTH_BFLOAT16 && job->m > (has_rows ? 4 : 2) &&
-        job->n >= LANES) {
+    if (HAS_PAIRS && is_narrow(stored) && cpu_pairs == PAIRS_OF_BFLOAT16 && stored == MOTH_BFLOAT16 &&
+        job->m > MOST_UNPACKED_ROWS && job->n >= LANES) {
         job->by = BY_PAIRS;
         return make_usable(call, &job->a, stored, false);
     }
@@ -245,11 +257,11 @@ static moth_status multiply_into(moth_call *call, product *job, int64_t numel) {
     job->n = job->b.shape[job->b.ndim - 1];
     job->batch = numel / (job->m * job->n);
     MOTH_TRY(prepare(call, job));
-    if (job->by == BY_BLAS || job->batch > 1 || numel > TASK_WEIGHTS / job->k)
+    if (job->by == BY_BLAS || is_narrow(job->b.dtype) || job->batch > 1 || numel > TASK_WEIGHTS / job->k)
         return run_tiles(call, job);
     matrix c = {job->out, job->n, 1}, a = matrix_at(job, &job->a, 0, 0, 0),
            b = matrix_at(job, &job->b, 0, 0, 0);
-    multiply_matrices(job, c, a, b, job->m, job->n, job->k, job->accumulate);
+    BEST_LEVEL(products)->of[job->dtype](c, a, b, job->m, job->n, job->k, job->accumulate);
     return MOTH_OK;
 }
 

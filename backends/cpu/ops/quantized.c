@@ -2,7 +2,10 @@
 #include "common/scalar.h"
 #include "cpu/dense.h"
 #include "cpu/simd/narrow_loops.h"
+#include "cpu/simd/pair_products.h"
 #include "cpu/simd/products.h"
+
+#include <stdatomic.h>
 
 /* ---- Making blocks. One portable loop serves, so that every processor makes the same ---- */
 
@@ -173,43 +176,77 @@ enum { TILE = 512 };
 
 typedef struct product {
     dense x, out;
+    fixed_block *fixed; /* x in fixed point, for a product by pairs */
+    _Atomic bool *is_fixed;
     narrow_matrix weight;
     int64_t m, n, k, tile_m, tile_n;
     bool accumulate;
 } product;
 
-/* There is no hurry in float64, so the weights are widened a block at a time. */
+/* There is no hurry in float64, so the weights are widened a small square at a time. */
 static void multiply_doubles(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k,
-                             bool accumulate) {
+                             bool accumulate, double *square) {
+    float *floats = (float *)(square + (ptrdiff_t)BLOCK_LENGTH * BLOCK_LENGTH);
     for (int64_t top = 0; top < k; top += BLOCK_LENGTH, b.data += narrow_block_bytes(b.format)) {
         for (int64_t left = 0; left < n; left += BLOCK_LENGTH) {
-            float floats[BLOCK_LENGTH * BLOCK_LENGTH];
-            double doubles[BLOCK_LENGTH * BLOCK_LENGTH];
-            int64_t columns = smaller(BLOCK_LENGTH, n - left);
-            narrow_matrix piece = {b.data + left * b.step, b.step, b.format};
-            BEST_LEVEL(narrow)->widen(floats, BLOCK_LENGTH, piece, columns, BLOCK_LENGTH);
+            int64_t columns = smaller(BLOCK_LENGTH, n - left), depth = smaller(BLOCK_LENGTH, k - top);
+            BEST_LEVEL(narrow)->widen(floats, BLOCK_LENGTH,
+                                      (narrow_matrix){b.data + left * b.step, b.step, b.format}, columns,
+                                      BLOCK_LENGTH);
             for (int64_t i = 0; i < columns * BLOCK_LENGTH; i++)
-                doubles[i] = floats[i];
-            BEST_LEVEL(products)->of[MOTH_FLOAT64]((matrix){c.data + left * sizeof(double), c.row_stride, 1},
-                                                   (matrix){a.data + top * sizeof(double), a.row_stride, 1},
-                                                   (matrix){(char *)doubles, 1, BLOCK_LENGTH}, m, columns,
-                                                   smaller(BLOCK_LENGTH, k - top), accumulate || top > 0);
+                square[i] = floats[i];
+            matrix out = {c.data + left * sizeof(double), c.row_stride, 1},
+                   part = {a.data + top * sizeof(double), a.row_stride, 1};
+            BEST_LEVEL(products)->of[MOTH_FLOAT64](out, part, (matrix){(char *)square, 1, BLOCK_LENGTH}, m,
+                                                   columns, depth, accumulate || top > 0);
         }
     }
 }
 
-static void multiply_tiles(const void *data, int64_t start, int64_t end) {
+static void multiply_tile(const void *data, int64_t tile, void *scratch) {
     const product *job = data;
-    for (int64_t tile = start, across = divide_up(job->n, job->tile_n); tile < end; tile++) {
-        int64_t row = tile / across * job->tile_m, column = tile % across * job->tile_n;
-        matrix c = {dense_at(&job->out, row * job->n + column), job->n, 1},
-               a = {dense_at(&job->x, row * job->k), job->k, 1};
-        narrow_matrix b = {job->weight.data + column * job->weight.step, job->weight.step,
-                           job->weight.format};
-        (job->x.dtype == MOTH_FLOAT64 ? multiply_doubles : narrow_multiply)(
-            c, a, b, smaller(job->tile_m, job->m - row), smaller(job->tile_n, job->n - column), job->k,
-            job->accumulate);
+    int64_t across = divide_up(job->n, job->tile_n), blocks = divide_up(job->k, BLOCK_LENGTH);
+    int64_t row = tile / across * job->tile_m, column = tile % across * job->tile_n;
+    int64_t m = smaller(job->tile_m, job->m - row), n = smaller(job->tile_n, job->n - column);
+    matrix c = {dense_at(&job->out, row * job->n + column), job->n, 1},
+           a = {dense_at(&job->x, row * job->k), job->k, 1};
+    narrow_matrix b = {job->weight.data + column * job->weight.step, job->weight.step, job->weight.format};
+    if (HAS_PAIRS && *job->is_fixed)
+        integer_pairs_multiply(c, (matrix){(char *)(job->fixed + row * blocks), blocks, 1}, b, m, n, job->k,
+                               job->accumulate);
+    else if (job->x.dtype == MOTH_FLOAT64)
+        multiply_doubles(c, a, b, m, n, job->k, job->accumulate, scratch);
+    else
+        narrow_multiply(c, a, b, m, n, job->k, job->accumulate, scratch);
+}
+
+static void fix_rows(const void *data, int64_t start, int64_t end) {
+    const product *job = data;
+    for (int64_t row = start; HAS_PAIRS && row < end; row++) {
+        if (!fixed_from_floats(job->fixed + row * divide_up(job->k, BLOCK_LENGTH),
+                               dense_at(&job->x, row * job->k), job->k))
+            *job->is_fixed = false;
     }
+}
+
+static moth_status multiply(moth_call *call, product job) {
+    _Atomic bool is_fixed = cpu_pairs >= PAIRS_OF_INTEGERS && job.x.dtype == MOTH_FLOAT32 &&
+                            job.m > MOST_UNPACKED_ROWS && job.n >= BLOCK_LENGTH;
+    job.is_fixed = &is_fixed;
+    if (is_fixed) {
+        void *fixed;
+        MOTH_TRY(
+            moth_call_scratch(call, job.m * divide_up(job.k, BLOCK_LENGTH), sizeof(fixed_block), &fixed));
+        job.fixed = fixed;
+        cpu_for_ranges(call, job.m, grain_for(job.k), fix_rows, &job);
+    }
+    job.tile_m = divide_up(job.m, divide_up(job.m, TILE));
+    int64_t across = column_tiles(job.n, job.k * divide_up(job.tile_m, FEW_ROWS));
+    job.tile_n = divide_up(divide_up(job.n, across), BLOCK_LENGTH) * BLOCK_LENGTH;
+    job.tile_n = job.m > FEW_ROWS ? smaller(job.tile_n, TILE) : job.tile_n;
+    int64_t tiles = divide_up(job.m, job.tile_m) * divide_up(job.n, job.tile_n);
+    return cpu_for_uncleared_tasks(call, tiles, moth_call_threads(call), NARROW_SCRATCH_BYTES, multiply_tile,
+                                   &job);
 }
 
 static moth_status quantized_linear(moth_call *call) {
@@ -235,12 +272,8 @@ static moth_status quantized_linear(moth_call *call) {
         strided start = strided_broadcast(has_bias ? &call->args[2] : &zero, out->ndim, out->shape, NULL);
         strided_copy(call, &totals, &start, out->numel);
     }
-    if (job.k > 0) {
-        job.tile_m = divide_up(job.m, divide_up(job.m, TILE));
-        job.tile_n = divide_up(divide_up(GRAIN, job.k), BLOCK_LENGTH) * BLOCK_LENGTH;
-        cpu_for_ranges(call, divide_up(job.m, job.tile_m) * divide_up(job.n, job.tile_n), 1, multiply_tiles,
-                       &job);
-    }
+    if (job.k > 0)
+        MOTH_TRY(multiply(call, job));
     dense_finish(call, &job.out);
     return MOTH_OK;
 }

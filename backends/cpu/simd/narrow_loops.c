@@ -11,6 +11,7 @@
 #include "narrow_loops.h"
 
 #include "cpu/cpu.h"
+#include "products.h"
 #include "simd.h"
 
 #include "narrow_vectors.h"
@@ -24,12 +25,12 @@
      : (format) == NARROW_8_BITS ? function(NARROW_8_BITS, __VA_ARGS__)                                      \
                                  : FOR_16_BITS(format, function, __VA_ARGS__))
 
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
-#ifndef LINES
-#define LINES (VECTOR_BYTES > 16 ? 4 : 1)
-#endif
+/* Dot products take LINES lines of b at once, and one row of a or DOT_ROWS. Narrow vectors would need many
+ * kilobytes of code for either. */
+enum { LINES = VECTOR_BYTES > 16 ? 2 : 1, DOT_ROWS = VECTOR_BYTES > 16 ? 4 : 1 };
+
+/* The bytes by which a line is fetched ahead. The processor's own fetching stops at each page. */
+enum { AHEAD = 4096 };
 
 /* ---- Conversions ---- */
 
@@ -79,70 +80,101 @@ static void round_to(uint16_t *out, narrow_format format, const float *in, int64
 
 /* ---- Products of few rows ---- */
 
-/* The end of a row of a, where k is no multiple of BLOCK_LENGTH, laid over the last block of a line. Of
- * 16-bit floats that block overlaps the one before it, so that nothing past the line is read. */
-typedef struct tail {
-    float a[BLOCK_LENGTH];
-    uint32_t counts[BLOCK_LENGTH]; /* a mask, as an infinity times 0 would be NaN */
-    int64_t offset;                /* in a line */
-} tail;
+/* The dot products of some rows of a with some lines of b. */
+typedef struct dot_tile {
+    const VECTOR *rows[DOT_ROWS];
+    const char *lines[LINES];
+    int64_t blocks;
+    VECTOR totals[DOT_ROWS][LINES];
+} dot_tile;
 
-/* The lines that are taken together lie far apart, as streams. */
-ALWAYS_INLINE void dots_in(narrow_format format, float *c, const float *a, narrow_matrix b, int64_t n,
-                           int64_t blocks, const tail *last, bool accumulate) {
-    enum { SUMS = 8 / LINES < PARTS ? 8 / LINES : PARTS };
-    int64_t gap = divide_up(n, LINES);
-    for (int64_t first = 0; first < gap; first++) {
-        const char *lines[LINES];
-        VECTOR sums[LINES][SUMS], parts[PARTS];
+/* `rows` is a constant. A single row has several sums for each line, to have enough under way. */
+ALWAYS_INLINE void dot_blocks(narrow_format format, int rows, dot_tile *tile) {
+    enum { SUMS = 4 };
+    VECTOR sums[LINES][SUMS];
+    UNROLLED for (int i = 0; i < LINES * SUMS; i++) {
+        sums[i / SUMS][i % SUMS] = (VECTOR){0};
+    }
+    for (int64_t i = 0; i < tile->blocks; i++) {
         UNROLLED for (int j = 0; j < LINES; j++) {
-            lines[j] = b.data + smaller(first + j * gap, n - 1) * b.step;
-            UNROLLED for (int p = 0; p < SUMS; p++) {
-                sums[j][p] = (VECTOR){0};
+            const char *block = tile->lines[j] + i * narrow_block_bytes(format);
+            VECTOR parts[PARTS];
+            __builtin_prefetch(block + AHEAD);
+            load_block(parts, format, block);
+            UNROLLED for (int term = 0; term < rows * PARTS; term++) {
+                sums[j][term % SUMS] += parts[term / rows] * tile->rows[term % rows][i * PARTS + term / rows];
             }
         }
-        for (int64_t i = 0; i < blocks; i++) {
-            UNROLLED for (int j = 0; j < LINES; j++) {
-                const char *block = lines[j] + i * narrow_block_bytes(format);
-                if (AHEAD)
-                    __builtin_prefetch(block + AHEAD);
-                load_block(parts, format, block);
-                UNROLLED for (int p = 0; p < PARTS; p++) {
-                    sums[j][p % SUMS] += parts[p] * ((const VECTOR *)a)[i * PARTS + p];
-                }
-            }
-        }
-        VECTOR totals[LINES];
-        UNROLLED for (int j = 0; j < LINES; j++) {
-            totals[j] = sums[j][0];
-            UNROLLED for (int p = 1; p < SUMS; p++) {
-                totals[j] += sums[j][p];
-            }
-        }
-#pragma GCC unroll 1
-        for (int64_t j = 0, column = first; j < LINES && column < n; j++, column += gap) {
-            VECTOR total = totals[j];
-            if (last) {
-                load_block(parts, format, b.data + column * b.step + last->offset);
-                UNROLLED for (int p = 0; p < PARTS; p++) {
-                    total += (VECTOR)((words)parts[p] & ((const words *)last->counts)[p]) *
-                             ((const VECTOR *)last->a)[p];
-                }
-            }
-            c[column] = (accumulate ? c[column] : 0) + TYPED(sum_lanes)(total);
-        }
+    }
+    UNROLLED for (int i = 0; i < LINES * rows; i++) {
+        const VECTOR *own = sums[i / rows];
+        tile->totals[i % rows][i / rows] = own[i % rows];
+        if (rows == 1)
+            tile->totals[0][i] = (own[0] + own[1]) + (own[2] + own[3]);
     }
 }
 
-static void dots(float *c, const float *a, narrow_matrix b, int64_t n, int64_t k, bool accumulate) {
-    int64_t blocks = k / BLOCK_LENGTH, rest = k % BLOCK_LENGTH;
-    int64_t overlap = b.format <= NARROW_BFLOAT16 ? BLOCK_LENGTH - rest : 0;
-    tail last = {.offset = blocks * narrow_block_bytes(b.format) - 2 * overlap};
-    if (rest) {
-        memcpy(last.a + overlap, a + k - rest, (size_t)rest * sizeof *a);
-        memset(last.counts + overlap, 0xff, (size_t)rest * sizeof *last.counts);
+__attribute__((noinline)) static void dot_one_row(narrow_format format, dot_tile *tile) {
+    FOR_FORMAT(format, dot_blocks, 1, tile);
+}
+
+__attribute__((noinline)) static void dot_rows(narrow_format format, dot_tile *tile) {
+    FOR_FORMAT(format, dot_blocks, DOT_ROWS, tile);
+}
+
+/* The terms past a line's whole blocks, as one more block. Of 16-bit floats it overlaps the one before it, so
+ * that nothing past the line is read. */
+typedef struct tail {
+    int64_t offset; /* in a line */
+    uint32_t
+        mask[BLOCK_LENGTH]; /* of the terms that count. Zeros in a alone would turn an infinity into NaN */
+    float a[FEW_ROWS][BLOCK_LENGTH];
+} tail;
+
+static void fill_tail(tail *self, matrix a, narrow_format format, int64_t m, int64_t k) {
+    int64_t rest = k % BLOCK_LENGTH, overlap = format <= NARROW_BFLOAT16 ? BLOCK_LENGTH - rest : 0;
+    self->offset = k / BLOCK_LENGTH * narrow_block_bytes(format) - 2 * overlap;
+    memset(self->mask, 0, sizeof self->mask);
+    memset(self->mask + overlap, 0xff, (size_t)rest * sizeof *self->mask);
+    memset(self->a, 0, (size_t)m * sizeof *self->a);
+    for (int64_t r = 0; r < m; r++)
+        memcpy(self->a[r] + overlap, (float *)a.data + r * a.row_stride + k - rest,
+               (size_t)rest * sizeof(float));
+}
+
+/* The lines that are taken together lie far apart, as streams. Past the last row or line, a tile repeats it.
+ */
+static void dots(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate) {
+    bool has_tail = k % BLOCK_LENGTH;
+    tail last;
+    if (has_tail)
+        fill_tail(&last, a, b.format, m, k);
+    dot_tile tile = {.blocks = k / BLOCK_LENGTH};
+    for (int64_t first = 0, gap = divide_up(n, LINES); first < gap; first++) {
+        VECTOR ends[LINES][PARTS];
+        for (int j = 0; j < LINES; j++) {
+            tile.lines[j] = b.data + smaller(first + j * gap, n - 1) * b.step;
+            if (has_tail)
+                widen_line(b.format, (float *)ends[j], tile.lines[j] + last.offset, 1);
+        }
+        for (int64_t top = 0; top < m; top += DOT_ROWS) {
+            int64_t rows = smaller(DOT_ROWS, m - top);
+            for (int r = 0; r < DOT_ROWS; r++)
+                tile.rows[r] = (const VECTOR *)((float *)a.data + smaller(top + r, m - 1) * a.row_stride);
+            (rows > 1 ? dot_rows : dot_one_row)(b.format, &tile);
+#pragma GCC unroll 1
+            for (int64_t r = 0; r < rows; r++) {
+                float *out = (float *)c.data + (top + r) * c.row_stride + first;
+                for (int64_t j = 0; j < LINES && first + j * gap < n; j++) {
+                    VECTOR total = tile.totals[r][j];
+                    for (int p = 0; has_tail && p < PARTS; p++)
+                        total += (VECTOR)((words)ends[j][p] & ((words *)last.mask)[p]) *
+                                 ((VECTOR *)last.a[top + r])[p];
+                    out[j * gap] = (accumulate ? out[j * gap] : 0) + TYPED(sum_lanes)(total);
+                }
+            }
+        }
     }
-    FOR_FORMAT(b.format, dots_in, c, a, b, n, blocks, rest ? &last : NULL, accumulate);
 }
 
 ALWAYS_INLINE void streams_in(narrow_format format, matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n,
@@ -170,4 +202,4 @@ static void streams(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, b
     FOR_16_BITS(b.format, streams_in, c, a, b, m, n, accumulate);
 }
 
-const narrow_loops THIS_LEVEL(narrow) = {widen, round_to, dots, streams};
+const narrow_loops THIS_LEVEL(narrow) = {widen, round_to, dots, streams, DOT_ROWS > 1 ? FEW_ROWS : 2};

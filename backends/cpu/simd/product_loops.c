@@ -30,6 +30,10 @@ enum { DOT_DEPTH = VECTOR_BYTES > 16 ? 4096 : 2048 };
 #define DOTS_UNROLLED
 #endif
 
+/* Whether products of many rows fetch ahead. Only wide vectors of floats are fast enough to wait for memory.
+ */
+#define FETCHES (VECTOR_BYTES > 16 && (T)0.5 != 0)
+
 /* The even or the odd elements of two vectors of T. The indices count lanes of 4 bytes. */
 typedef int32_t lanes __attribute__((vector_size(VECTOR_BYTES)));
 #define LANE(j, odd) (2 * (j) - (j) % (int)(sizeof(T) / 4) + (odd) * (int)(sizeof(T) / 4))

@@ -8,6 +8,16 @@
 /* A product with at most this many rows is as fast as its right side can be read from memory. */
 enum { FEW_ROWS = 16 };
 
+/* How many tasks such a product has, if the `n` columns of its right side are contiguous. A power of two
+ * gives threads even shares, and large tasks give long streams. */
+static inline int64_t column_tiles(int64_t n, int64_t k) {
+    enum { LEAST_WEIGHTS = 1 << 17, MOST_TILES = 64 };
+    int64_t tiles = 1;
+    while (tiles < MOST_TILES && n / (2 * tiles) * k >= LEAST_WEIGHTS)
+        tiles *= 2;
+    return tiles;
+}
+
 /* As blas_multiply, but a and b may have any strides. k is at least 1. */
 typedef void (*product_loop)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool accumulate);
 

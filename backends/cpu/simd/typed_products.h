@@ -33,6 +33,11 @@ ALWAYS_INLINE void TYPED(tile)(int rows, matrix c, matrix a, matrix b, int64_t d
 /* Inlined, its sums would not all get registers. */
 __attribute__((noinline)) static void TYPED(full_tile)(const matrix *c, const matrix *a, const matrix *b,
                                                        int64_t depth, bool add) {
+    UNROLLED for (int r = 0; FETCHES && r < TILE_ROWS; r++) {
+        __builtin_prefetch(AT(*c, r, 0));
+        __builtin_prefetch(AT(*c, r, WIDTH));
+        __builtin_prefetch(AT(*c, r, PANEL - 1));
+    }
     TYPED(tile)(TILE_ROWS, *c, *a, *b, depth, add);
 }
 
@@ -85,7 +90,7 @@ ALWAYS_INLINE matrix TYPED(panel)(matrix b, int64_t n, int64_t k, bool shared, V
             for (int64_t j = 0; j < n; j++)
                 ((T *)packed)[i * PANEL + j] = *AT(b, i, j);
         }
-    } else if (shared) {
+    } else if (shared && b.row_stride != PANEL) {
         for (int64_t i = 0; i < k; i++) {
             packed[i][0] = *(const VECTOR *)AT(b, i, 0);
             packed[i][1] = *(const VECTOR *)AT(b, i, WIDTH);
@@ -98,6 +103,16 @@ ALWAYS_INLINE matrix TYPED(panel)(matrix b, int64_t n, int64_t k, bool shared, V
     return (matrix){(char *)packed, PANEL, 1};
 }
 
+/* Fetches as much of a panel as its rows from `first` to `last` hold. */
+static void TYPED(fetch)(matrix b, int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; i++) {
+        for (int64_t half = 0; half < 2; half++)
+            __builtin_prefetch(b.column_stride == 1 ? AT(b, i, half * WIDTH + WIDTH - 1)
+                                                    : AT(b, i - i % WIDTH, half * WIDTH + i % WIDTH),
+                               0, 2);
+    }
+}
+
 /* k is at most DEPTH. With each panel, one of the `ahead` rows of b that follow is fetched. */
 static void TYPED(by_panels)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool add,
                              int64_t ahead) {
@@ -107,7 +122,11 @@ static void TYPED(by_panels)(matrix c, matrix a, matrix b, int64_t m, int64_t n,
         int64_t columns = smaller(PANEL, n - left);
         const T *next = i < ahead ? AT(b, k + i, 0) : NULL;
         matrix panel = TYPED(panel)(FROM(b, 0, left), columns, k, m > TILE_ROWS, packed, next);
-        for (int64_t top = 0, rows; top < m; top += rows) {
+        /* Each tile fetches its share of the next panel. */
+        int64_t share = FETCHES && m > FEW_ROWS && left + PANEL < n ? divide_up(k * TILE_ROWS, m) : 0;
+        for (int64_t top = 0, rows, fetched = 0; top < m; top += rows, fetched += share) {
+            if (share)
+                TYPED(fetch)(FROM(b, 0, left + PANEL), fetched, smaller(fetched + share, k));
             bool whole = columns == PANEL;
             matrix out = FROM(c, top, left), into = whole ? out : (matrix){(char *)narrow, PANEL, 1};
             rows = TYPED(first_rows)(m - top, into, FROM(a, top, 0), panel, k, add && whole);

@@ -41,13 +41,13 @@ describe("LoRA over a small GPT-2", function()
   end)
 end)
 
-describe("the example of int8 weights", function()
-  it("learns through the rounding, and its int8 values give the same loss", function()
+describe("the example of 4-bit weights", function()
+  it("learns through the rounding, and its quantised model gives the same loss", function()
     local output, status = helpers.launch({ "examples/quantization.lua" })
     assert.equal(0, status, output)
     local untrained, trained, shipped =
-      output:match("untrained: loss (%S+)\ntrained: loss (%S+)\nfrom int8: loss (%S+)")
+      output:match("untrained: loss (%S+)\ntrained: loss (%S+)\nin 4 bits: loss (%S+)")
     assert.is_true(tonumber(trained) < tonumber(untrained) / 50, output)
-    assert.equal(trained, shipped)
+    assert.near(tonumber(trained), tonumber(shipped), 2e-5) -- two units in the last digit printed
   end)
 end)

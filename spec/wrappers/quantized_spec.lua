@@ -221,6 +221,18 @@ describe("quantized:convert", function()
     end
   end)
 
+  -- The file has the state of a module with these two parameters, and their dequantised values.
+  it("reads the first stored format, and still writes it", function()
+    local state, model = moth.load("spec/io/files/quantized_1.safetensors"), nn.Module()
+    local weight = moth.range(1, 80, { dtype = "float32" }):view({ 2, 40 }) % 23 - 9.5
+    model.eight, model.four = nn.Parameter(weight:clone()), nn.Parameter(weight:clone())
+    quantized:load_state_dict(model, state, { strict = false })
+    same(state.eight_values, model.eight:clone())
+    same(state.four_values, model.four:clone())
+    same(state["eight.blocks"], quantized:from(weight).blocks)
+    same(state["four.blocks"], quantized:from(weight, { bits = 4 }).blocks)
+  end)
+
   it("refuses a state of another width, and leaves the model as it was", function()
     local layer = nn.Linear(33, 2)
     raises(

@@ -81,9 +81,9 @@ static moth_status make_usable(moth_call *call, factor *self, moth_dtype dtype, 
     int64_t count = 1;
     for (int d = column; d >= 0; count *= self->shape[d--])
         self->strides[d] = count;
-    void *dense;
-    MOTH_TRY(strided_dense(call, &source, count, dtype, &dense));
-    self->data = dense;
+    void *copy;
+    MOTH_TRY(strided_dense(call, &source, count, dtype, &copy));
+    self->data = copy;
     self->dtype = dtype;
     return MOTH_OK;
 }

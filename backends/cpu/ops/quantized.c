@@ -9,67 +9,67 @@
 
 /* ---- Making blocks. One portable loop serves, so that every processor makes the same ---- */
 
-static const int8_t LEVELS[] = {FOUR_BIT_LEVELS};
+static const int16_t LEVELS[] = {FOUR_BIT_LEVELS},
+                     CODES[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-/* The 4-bit code whose level is nearest, and that level, for each interval of 1/2 from -128 to 128. */
-typedef struct nearest {
-    uint8_t codes[512];
-    float levels[512];
-} nearest;
+/* The search is in fixed point, where the element of the largest magnitude is ONE. That element is put at a
+ * **place** among the levels, in units of 1 / PLACE. */
+enum { ONE = 1 << 14, PLACE = 128 };
 
-static void fill_nearest(nearest *table) {
-    for (int i = 0, code = 0; i < 512; i++) {
-        code += code < 15 && i - 256 >= LEVELS[code] + LEVELS[code + 1];
-        table->codes[i] = (uint8_t)code;
-        table->levels[i] = LEVELS[code];
+/* Gives for each element the entry of LEVELS or CODES for its nearest level. */
+static inline void find_nearest(int16_t *restrict found, const int16_t *table, const int16_t *x,
+                                int16_t place) {
+    typedef int16_t eight __attribute__((vector_size(16), aligned(2), may_alias));
+    eight *all = (eight *)found;
+    for (int i = 0; i < BLOCK_LENGTH; i++)
+        found[i] = (int16_t)(x[i] * place >> 16); /* in units of 4 / PLACE */
+    for (int i = 0; i < BLOCK_LENGTH / 8; i++) {
+        eight entries = (eight){0} + table[0];
+#pragma GCC unroll 15
+        for (int j = 1; j < 16; j++)
+            entries += (all[i] > (int16_t)((LEVELS[j - 1] + LEVELS[j]) * (PLACE / 8) - 1)) &
+                       (int16_t)(table[j] - table[j - 1]);
+        all[i] = entries;
     }
 }
 
-/* Where in that table each element times `factor` lies. */
-static void locate(int32_t *places, const float *x, float factor) {
-    for (int i = 0; i < BLOCK_LENGTH; i++) {
-        float place = x[i] * (2 * factor) + 256;
-        place = place > 0 ? place : 0;
-        places[i] = (int32_t)(place < 511 ? place : 511);
-    }
-}
-
-/* The scale of least squared error, for elements of which the largest in magnitude is 1. It tries that one at
- * some places near each end of the levels, and fits a scale to the codes that result. */
-static float best_scale(const nearest *table, const float *x) {
-    static const float TRIED[] = {-141, -134, -127, -120, -113, 99, 106, 113};
+/* The scale of least squared error, over the largest element. It tries some places near each end of the
+ * levels, and fits a scale to the codes that result. */
+static float best_scale(const int16_t *x) {
+    static const int16_t TRIED[] = {-141, -134, -127, -120, -113, 99, 106, 113};
     float best = 0, best_fit = 0;
     for (size_t attempt = 0; attempt < sizeof TRIED / sizeof *TRIED; attempt++) {
-        int32_t places[BLOCK_LENGTH];
-        float products[4] = {0}, squares[4] = {0};
-        locate(places, x, TRIED[attempt]);
-        for (int i = 0; i < BLOCK_LENGTH; i += 4) {
-            for (int j = 0; j < 4; j++) {
-                float level = table->levels[places[i + j]];
-                products[j] += level * x[i + j];
-                squares[j] += level * level;
-            }
+        int16_t levels[BLOCK_LENGTH];
+        int32_t products = 0, squares = 0;
+        find_nearest(levels, LEVELS, x, (int16_t)(TRIED[attempt] * PLACE));
+        for (int i = 0; i < BLOCK_LENGTH; i++) {
+            products += levels[i] * x[i];
+            squares += levels[i] * levels[i];
         }
-        float product = (products[0] + products[1]) + (products[2] + products[3]);
-        float scale = product / ((squares[0] + squares[1]) + (squares[2] + squares[3]));
-        best = scale * product > best_fit ? scale : best;
-        best_fit = scale * product > best_fit ? scale * product : best_fit;
+        float scale = (float)products / (float)squares, fit = scale * (float)products;
+        best = fit > best_fit ? scale : best;
+        best_fit = fit > best_fit ? fit : best_fit;
     }
-    return best;
+    return best / ONE;
 }
 
 /* Both write the codes of elements that are at most `largest` in magnitude, and give the scale. */
-static uint16_t code_in_4_bits(uint8_t *codes, float *x, float largest, const nearest *table) {
-    int32_t has_it = 0, places[BLOCK_LENGTH];
+static uint16_t code_in_4_bits(uint8_t *restrict codes, const float *x, float largest) {
+    int32_t has_it = 0;
     for (int i = 0; i < BLOCK_LENGTH; i++)
         has_it |= x[i] == largest;
     float extreme = has_it ? largest : -largest;
+    int16_t fixed[BLOCK_LENGTH], found[BLOCK_LENGTH];
     for (int i = 0; i < BLOCK_LENGTH; i++)
-        x[i] /= extreme;
-    uint16_t scale = bfloat16_from_float(best_scale(table, x) * extreme);
-    locate(places, x, extreme / bfloat16_to_float(scale));
+        fixed[i] = (int16_t)(x[i] / extreme * ONE);
+    uint16_t scale = bfloat16_from_float(best_scale(fixed) * extreme);
+    float place = extreme / bfloat16_to_float(scale) * PLACE;
+    find_nearest(found, CODES, fixed,
+                 (int16_t)(place > INT16_MAX   ? INT16_MAX
+                           : place < INT16_MIN ? INT16_MIN
+                                               : place));
     for (int i = 0; i < BLOCK_LENGTH / 2; i++)
-        codes[i] = (uint8_t)(table->codes[places[i]] | table->codes[places[BLOCK_LENGTH / 2 + i]] << 4);
+        codes[i] = (uint8_t)(found[i] | found[BLOCK_LENGTH / 2 + i] << 4);
     return scale;
 }
 
@@ -82,7 +82,7 @@ static uint16_t code_in_8_bits(uint8_t *restrict codes, const float *x, float la
 }
 
 /* A block with a NaN or an infinity gets a scale of NaN. One whose scale would round to 0 is all zeros. */
-static void make_block(uint8_t *block, float *x, int bits, const nearest *table) {
+static void make_block(uint8_t *block, const float *x, int bits) {
     int32_t magnitude = 0;
     for (int i = 0; i < BLOCK_LENGTH; i++) {
         int32_t own = (int32_t)(float_bits(x[i]) & 0x7fffffff);
@@ -94,7 +94,7 @@ static void make_block(uint8_t *block, float *x, int bits, const nearest *table)
     if (scale || largest < 0x1p-126F)
         memset(block, 0, (size_t)length);
     else
-        scale = bits == 4 ? code_in_4_bits(block, x, largest, table) : code_in_8_bits(block, x, largest);
+        scale = bits == 4 ? code_in_4_bits(block, x, largest) : code_in_8_bits(block, x, largest);
     block[length] = (uint8_t)scale;
     block[length + 1] = (uint8_t)(scale >> 8);
 }
@@ -126,14 +126,12 @@ static int64_t next_stretch(const conversion *job, int64_t start, int64_t end, i
 static void quantize_range(const void *data, int64_t start, int64_t end) {
     const conversion *job = data;
     float x[BLOCK + BLOCK_LENGTH];
-    nearest table;
-    fill_nearest(&table);
     while (start < end) {
         int64_t first, count = next_stretch(job, start, end, &first);
         strided_gather(&job->elements, first, count, MOTH_FLOAT32, x);
         memset(x + count, 0, BLOCK_LENGTH * sizeof *x);
         for (int64_t i = 0; i < count; i += BLOCK_LENGTH, start++)
-            make_block(job->blocks + start * quantized_block_bytes(job->bits), x + i, job->bits, &table);
+            make_block(job->blocks + start * quantized_block_bytes(job->bits), x + i, job->bits);
     }
 }
 

@@ -1,7 +1,8 @@
 """Writes the samples beside it, with NumPy, safetensors and PyTorch: python make.py
 
 The samples are committed, so the specs need none of the three to read them. saved.npz and saved.safetensors are
-not made here: Moth wrote them in the release that brought `save`, and they must never change.
+not made here: Moth wrote them in the release that brought `save`, and they must never change. Nor must
+quantized_1.safetensors, which Moth wrote from the weight that spec/wrappers/quantized_spec.lua gives.
 """
 import os
 import pickle

@@ -92,7 +92,7 @@ function run_probe(graph, probe)
   for _, node in ipairs(graph.nodes) do
     local depends = false
     for _, value in ipairs(form.used(node)) do
-      depends = depends or probe[value]
+      depends = depends or probe[value] ~= nil
     end
     local results = depends and results_of(node.op, form.map(node.args, in_probe)) or {}
     for i, value in ipairs(form.made(node)) do

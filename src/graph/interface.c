@@ -71,13 +71,14 @@ static void explain_type(moth_context *context, const moth_graph_input *type) {
 }
 
 static moth_status explain_given(moth_context *context, const moth_value *given) {
-    if (!value_is_well_formed(given))
-        context_explain(context, ", got a null pointer or a malformed value");
-    else if (given->kind == MOTH_KIND_TENSOR)
-        context_explain(context, ", got %s %s on %s", moth_dtype_name(given->tensor->dtype),
-                        SHAPE_OF(given->tensor), given->tensor->device->name);
-    else
+    const moth_tensor *x = given->kind == MOTH_KIND_TENSOR ? given->tensor : NULL;
+    if (x)
+        context_explain(context, ", got %s %s on %s", moth_dtype_name(x->dtype), SHAPE_OF(x),
+                        x->device->name);
+    else if (value_is_well_formed(given))
         context_explain(context, ", got %s", value_show(given).text);
+    else
+        context_explain(context, ", got a null pointer or a malformed value");
     return MOTH_ERROR;
 }
 

@@ -225,8 +225,15 @@ static moth_status take_buffer(reader *self) {
     if (!ARRAY_RESERVE(self->buffers.items, self->buffers.capacity, self->buffers.count + 1))
         return context_no_memory(self->context);
     moth_tensor **buffer = &self->buffers.items[self->buffers.count++];
-    if (!(*buffer = tensor_new(self->context->pool, device_default(), MOTH_UINT8, 1, &bytes)))
+    bool is_meta = device->shapes_only;
+    if (!(*buffer =
+              tensor_new(self->context->pool, is_meta ? device : device_default(), MOTH_UINT8, 1, &bytes)))
         return context_no_memory(self->context);
+    if (is_meta) { /* no element is needed, so only the checksum is taken */
+        uint32_t crc;
+        self->offset += bytes;
+        return read_bytes(self, &crc, sizeof crc);
+    }
     MOTH_TRY(read_section(self, (*buffer)->data, bytes));
     return device == device_default() ? MOTH_OK : move_buffer(self, device, buffer);
 }

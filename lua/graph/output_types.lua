@@ -127,8 +127,9 @@ end
 ---@return { size: integer, probe: moth.Probe }[]
 local function probes_of(graph, name, example)
   local probes, step = {}, 12 * math.max(example, 1)
-  for _, size in ipairs({ 0, 1, example + 1, example + step, example + step * 2 ^ 8, example + step * 2 ^ 20 }) do
-    local probe = size ~= example and probe_with(graph, name, size)
+  for _, change in ipairs({ -example, 1 - example, 1, 2, step, step * 2 ^ 8, step * 2 ^ 20 }) do
+    local size = example + change
+    local probe = change ~= 0 and probe_with(graph, name, size)
     if probe then probes[#probes + 1] = { size = size, probe = probe } end
   end
   return probes

@@ -79,7 +79,7 @@ function KINDS.scalar(run, value) return is_known(value) and not value.sizes[1] 
 
 function KINDS.any(_, value) return value end
 
-KINDS.data = KINDS.any
+KINDS.data, KINDS.setting = KINDS.any, KINDS.any
 
 ---@param step moth.onnx.Step
 ---@return any ...

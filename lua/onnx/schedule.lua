@@ -74,7 +74,7 @@ local function schedule(graph, aliases, constants)
     graph.outputs[i] = resolved(slot, aliases)
   end
   graph.steps = needed_in_order(graph, producers)
-  patterns(graph, producers, constants)
+  patterns(graph, producers)
   graph.steps, graph.outer_uses = needed_in_order(graph, producers), {}
   for i = #graph.steps + 1, 1, -1 do
     local step = graph.steps[i] or { uses = graph.outputs }

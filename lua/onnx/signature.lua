@@ -7,6 +7,7 @@
 --- state         as a tensor that is not trained
 --- data          as a known value (known.lua), if all of this kind are known and the lists have no dynamic size
 --- any           as it is, which may be a sequence
+--- setting       as it is, where the operator will read its elements
 ---
 --- The input `@` is none of the node's, and stands for the run (run.lua). An attribute is a number, or else a `list`,
 --- a `string`, `strings`, a `tensor`, a `graph`, or some `other` that is not read. It is required, or has a default, `=`, or is optional, `?`.

@@ -8,7 +8,8 @@ local signature = require("moth.onnx.signature")
 
 jit.off(true, true)
 
-local SETTINGS = { list = true, number = true, scalar = true }
+local SETTINGS = { list = true, number = true, scalar = true, setting = true }
+local MASKED = { Add = true, Attention = true, Expand = true, Slice = true, Where = true }
 
 --- The key under which PyTorch's `torch.export` says whether an initializer is a "PARAMETER".
 local PYTORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -26,7 +27,8 @@ local function all_steps(graph, steps)
   return steps
 end
 
---- By slot: "setting" if an operator needs its elements in Lua, also by way of shape arithmetic; or else "state".
+--- By slot: "setting" if an operator needs its elements in Lua, also by way of shape arithmetic; or else "state" if
+--- it must not be trained; or else "bias" if it may be an attention mask.
 ---@param steps moth.onnx.Step[]
 ---@param constants table<integer, moth.onnx.Constant>
 ---@return table<integer, string>
@@ -41,7 +43,7 @@ local function uses_of(steps, constants)
       folds = folds and (not slot or may_be_known[slot])
     end
     for _, slot in ipairs(step.outputs) do
-      may_be_known[slot] = folds or step.name == "Shape" or step.name == "Size"
+      may_be_known[slot] = may_be_known[slot] or folds or step.name == "Shape" or step.name == "Size"
     end
   end
   for at = #steps, 1, -1 do
@@ -52,7 +54,9 @@ local function uses_of(steps, constants)
       if slot and may_be_known[slot] and (gives_setting or SETTINGS[kind]) then
         uses[slot] = "setting"
       elseif slot and kind == "state" then
-        uses[slot] = uses[slot] or "state"
+        uses[slot] = uses[slot] == "setting" and "setting" or "state"
+      elseif slot and MASKED[step.name] then
+        uses[slot] = uses[slot] or "bias"
       end
     end
   end
@@ -88,7 +92,7 @@ local function role_of(constant, use, kinds)
   local is_index = constant.stored == "bool" or constant.stored:find("^int[36]")
   if constant.count <= known.MOST_ITEMS and (is_fixed or use == "setting" or is_index) then return "known" end
   if is_fixed then return "transient" end
-  return is_float and not use and (kind or "PARAMETER") == "PARAMETER" and "parameter" or "buffer"
+  return is_float and (use or "bias") == "bias" and (kind or "PARAMETER") == "PARAMETER" and "parameter" or "buffer"
 end
 
 --- Puts a tensor in the module under its dotted name, so that `state_dict` has that name. A part of the name that is
@@ -126,8 +130,9 @@ return function(module, graph, constants, message, device)
     if role == "known" then return known.is(t) and t or known.of(t) end
     t = (known.is(t) and moth.tensor(t.items, { dtype = t.type }) or t):to(device)
     float = float or t:is_floating_point() and t:dtype() or nil
-    if role == "parameter" then return moth.nn.Parameter(t) end
-    return moth.nn.Buffer(t, { persistent = role == "buffer" })
+    local is_mask = role == "parameter" and uses[constant.slot] and t:numel() > 0 and t:amin():item() <= -1e4
+    if role == "parameter" and not is_mask then return moth.nn.Parameter(t) end
+    return moth.nn.Buffer(t, { persistent = role ~= "transient" })
   end
   for slot = 1, table.maxn(constants) do
     local constant = constants[slot]

@@ -30,7 +30,11 @@ end
 
 --- Joins two parts, which are broadcast and promoted.
 local function joined(re, im)
-  if re:dtype() ~= im:dtype() or table.concat(re:shape(), " ") ~= table.concat(im:shape(), " ") then
+  local is_alike = re:dtype() == im:dtype() and re:ndim() == im:ndim()
+  for dim = 1, re:ndim() do
+    is_alike = is_alike and re:size(dim) == im:size(dim)
+  end
+  if not is_alike then
     re, im = re + im:zeros_like(), im + re:zeros_like()
   end
   return make(moth.stack({ re, im }, -1))

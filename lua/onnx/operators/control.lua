@@ -15,7 +15,7 @@ local operators = {} ---@type table<string, moth.onnx.Operator>
 local function is_true(run, condition) return run:number(condition) ~= 0 end
 
 operators.If = {
-  "@ condition:any | then_branch:graph else_branch:graph",
+  "@ condition:setting | then_branch:graph else_branch:graph",
   function(run, a, condition)
     return unpack(run:graph(is_true(run, condition) and a.then_branch or a.else_branch, {}), 1, a.output_count)
   end,
@@ -68,7 +68,7 @@ local function repeated(run, ports, carries, carry_count, count, step)
 end
 
 operators.Loop = {
-  "@ count:number? condition:any? carries:any... | body:graph",
+  "@ count:number? condition:setting? carries:any... | body:graph",
   function(run, a, count, condition, ...)
     local body, carry_count = a.body, select("#", ...)
     local goes_on = condition or known.new({ 1 }, "bool", {})

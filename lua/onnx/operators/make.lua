@@ -28,7 +28,7 @@ operators.ConstantOfShape = {
 }
 
 operators.Range = {
-  "@ start:any limit:number delta:number | stash_type?",
+  "@ start:setting limit:number delta:number | stash_type?",
   function(run, _, start, limit, delta)
     local first, dtype = run:number(start), start:dtype()
     if delta == 0 then errors.raise("delta must not be 0") end

@@ -56,7 +56,7 @@ operators.DynamicQuantizeLinear = {
   "x",
   function(_, x)
     local low, high = x:amin():clamp(nil, 0), x:amax():clamp(0)
-    local scale = moth.where(high:eq(low), 1, (high - low) / moth.full_like(low, 255))
+    local scale = moth.where(high:eq(low), 1, (high - low) / 255)
     local zero = (-low / scale):clamp(0, 255):round():to("uint8")
     return quantize(x / scale, zero), scale, zero
   end,

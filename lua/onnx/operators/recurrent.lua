@@ -37,7 +37,8 @@ local function activations_of(a, usual, directions)
       used[j] = used[j] + 1
       settings[j] = (a[j == 1 and "activation_alpha" or "activation_beta"] or {})[used[j]] or rule[j + 1]
     end
-    functions[i] = function(x) return rule[1](a.clip and x:clamp(-a.clip, a.clip) or x, unpack(settings)) end
+    local clip = (#usual < 3 or i % 3 ~= 0) and a.clip -- an LSTM's third activation is that of its state, not of a gate
+    functions[i] = function(x) return rule[1](clip and x:clamp(-clip, clip) or x, unpack(settings)) end
   end
   return functions, names
 end

@@ -25,34 +25,32 @@ local operators = {} ---@type table<string, moth.onnx.Operator>
 ---@type table<string, fun(i: moth.Tensor, axis: moth.onnx.Axis): moth.Tensor>
 local COORDINATES = {}
 
---- A division by a tensor, which no kernel turns into a product with the reciprocal.
-local function over(i, divisor) return i / moth.full_like(i, divisor) end
+function COORDINATES.asymmetric(i, axis) return i / axis.scale end
 
-function COORDINATES.asymmetric(i, axis) return over(i, axis.scale) end
+function COORDINATES.half_pixel(i, axis) return (i + 0.5) / axis.scale - 0.5 end
 
-function COORDINATES.half_pixel(i, axis) return over(i + 0.5, axis.scale) - 0.5 end
-
-function COORDINATES.tf_half_pixel_for_nn(i, axis) return over(i + 0.5, axis.scale) end
+function COORDINATES.tf_half_pixel_for_nn(i, axis) return (i + 0.5) / axis.scale end
 
 function COORDINATES.pytorch_half_pixel(i, axis) return COORDINATES.half_pixel(i, axis) * size_math.min(axis.to - 1, 1) end
 
 function COORDINATES.half_pixel_symmetric(i, axis)
-  return COORDINATES.half_pixel(i, axis) + (axis.from - axis.to / axis.scale) / 2
+  return COORDINATES.half_pixel(i, axis) + axis.from / 2 * (1 - float32(axis.to / float32(axis.scale * axis.from)))
 end
 
-function COORDINATES.align_corners(i, axis) return over(i * (axis.from - 1), size_math.max(axis.to - 1, 1)) end
+function COORDINATES.align_corners(i, axis) return i * (axis.from - 1) / size_math.max(axis.to - 1, 1) end
 
 function COORDINATES.tf_crop_and_resize(i, axis)
   local last = axis.from - 1
   if axis.to == 1 then return i + (axis.low + axis.high) / 2 * last end
-  return over(i * (axis.high - axis.low) * last, axis.to - 1) + axis.low * last
+  return i * (axis.high - axis.low) * last / (axis.to - 1) + axis.low * last
 end
 
 local ROUNDINGS = {
   round_prefer_floor = function(at) return (at - 0.5):ceil() end,
   round_prefer_ceil = function(at) return (at + 0.5):floor() end,
-  floor = moth.floor,
-  ceil = moth.ceil,
+  floor = function(at) return at:floor() end,
+  ceil = function(at) return at:ceil() end,
+  before_opset_11 = function(at, axis) return axis.scale < 1 and at:ceil() or at:floor() end,
 }
 
 --- For each mode, how far its filter reaches, and its weight at a distance.
@@ -75,7 +73,7 @@ local function resize_axis(a, x, dim, axis)
   local at = choose(a, "coordinate_transformation_mode", COORDINATES)(support.iota(axis.to, x, "float32"), axis)
   local function taken(positions) return x:index_select(dim, positions:clamp(0, axis.from - 1):to("int64") + 1) end
   local filter = choose(a, "mode", FILTERS)
-  if not filter then return taken(choose(a, "nearest_mode", ROUNDINGS)(at)), at end
+  if not filter then return taken(choose(a, "nearest_mode", ROUNDINGS)(at, axis)), at end
   local stretch = a.antialias ~= 0 and size_math.min(axis.scale, 1) or 1
   local radius = size_math.fixed(size_math.ceil(filter[1] / stretch))
   local taps = (support.iota(2 * radius, x, "float32") + (1 - radius)):unsqueeze(2) + at:floor()
@@ -100,7 +98,7 @@ local function axes_of(a, x, dims, roi, scales, sizes)
   for i, dim in ipairs(dims) do
     local from = x:size(dim)
     local scale = not sizes and scales[i] or rawequal(sizes[i], from) and 1 or float32(sizes[i] / from)
-    if not (numbers.plain(scale) > 0) and not sizes then raise("a scale must be positive") end
+    if not sizes and numbers.plain(scale) <= 0 then raise("a scale must be positive") end
     axes[i] = { from = from, scale = scale, low = roi and roi[i] or 0, high = roi and roi[i + #dims] or 1 }
     axes[i].to = sizes and sizes[i] or rawequal(scale, 1) and from or size_math.floor(float32(from * scale))
     common_scale = sizes and bound and bound(common_scale or scale, scale)
@@ -134,10 +132,7 @@ end
 --- Before opset 11 there are only scales, and fixed choices for the rest.
 local function upsample(a, x, scales)
   local old = { coordinate_transformation_mode = "asymmetric", keep_aspect_ratio_policy = "stretch", antialias = 0 }
-  old.mode, old.nearest_mode, old.exclude_outside = a.mode == "bilinear" and "linear" or a.mode, "floor", 0
-  for _, scale in ipairs(a.mode == "nearest" and scales or {}) do
-    if scale < 1 then old.nearest_mode = "ceil" end
-  end
+  old.mode, old.nearest_mode, old.exclude_outside = a.mode == "bilinear" and "linear" or a.mode, "before_opset_11", 0
   return resize(old, x, nil, scales)
 end
 

@@ -145,7 +145,7 @@ operators.Split = {
 }
 
 operators.SplitToSequence = {
-  "@ x split:any? | axis=0 keepdims=1",
+  "@ x split:setting? | axis=0 keepdims=1",
   function(run, a, x, split)
     local dim = dim_of(a.axis, x:ndim())
     if not split then return a.keepdims == 0 and x:unbind(dim) or x:split(1, dim) end
@@ -174,11 +174,16 @@ local function padded(x, dims, widths, mode, value)
   local list, least = {}, x:ndim() + 1
   for i, dim in ipairs(dims) do
     local before, after = widths[i], widths[i + #dims]
-    if before < 0 or after < 0 then
-      x = x:narrow(dim, 1 - min(before, 0), x:size(dim) + min(before, 0) + min(after, 0))
+    if numbers.is_tracer(before + after) or before < 0 or after < 0 then
+      local size = x:size(dim)
+      local first = min(-min(before, 0), size)
+      local length = max(size + min(after, 0) - first, 0)
+      local added = size + before + after - length
+      x, before = x:narrow(dim, first + 1, length), min(max(before, 0), added)
+      after = added - before
     end
     if not (rawequal(before, 0) and rawequal(after, 0)) then
-      list[2 * (x:ndim() - dim) + 1], list[2 * (x:ndim() - dim) + 2] = max(before, 0), max(after, 0)
+      list[2 * (x:ndim() - dim) + 1], list[2 * (x:ndim() - dim) + 2] = before, after
       least = math.min(least, dim)
     end
   end

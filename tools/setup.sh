@@ -54,9 +54,9 @@ conda_forge() {
 
 readers() {
     if find_manager >/dev/null; then
-        conda_forge readers numpy safetensors
+        conda_forge readers numpy safetensors onnx "onnxruntime=*=*cpu"
     else
-        echo "The test that NumPy and safetensors read Moth's files will be skipped: it needs micromamba, mamba or conda."
+        echo "The tests that NumPy, safetensors and ONNX Runtime read Moth's files will be skipped: they need micromamba, mamba or conda."
     fi
 }
 

@@ -98,7 +98,7 @@ function onnx.register(name, fn)
   operators[name] = { "inputs...", fn, takes_any = true }
 end
 
---- The sizes that a trace tries for the dynamic dimensions of its examples: that of a first dimension, and of the others.
+--- The sizes that a trace tries, in turn, for a dynamic first dimension and for the other dynamic ones.
 local EXAMPLE_SIZES = { { 2, 8 }, { 2, 64 }, { 2, 256 }, { 1, 8 }, { 8, 8 } }
 
 --- An example for each input, with its dynamic dimensions named by identifiers.

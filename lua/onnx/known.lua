@@ -19,6 +19,8 @@ Known.__index = Known
 
 local known = { MOST_ITEMS = 64 }
 
+local LISTS = { "items", "sizes" }
+
 ---@param items any[]
 ---@param dtype string
 ---@param sizes integer[]? a vector's by default
@@ -62,6 +64,20 @@ function known.has_tracer(items)
     if is_tracer(item) then return true end
   end
   return false
+end
+
+--- Whether two are the same, with the very same dynamic sizes.
+---@param a moth.onnx.Known
+---@param b moth.onnx.Known
+---@return boolean
+function known.are_equal(a, b)
+  for _, field in ipairs(LISTS) do
+    local first, second = a[field], b[field]
+    for i = 1, math.max(#first, #second) do
+      if not rawequal(first[i], second[i]) then return false end
+    end
+  end
+  return a.type == b.type
 end
 
 --- Where each element of an array with these strides lies, from `start`.

@@ -21,7 +21,7 @@ jit.off(true, true)
 ---@field is_sequence boolean?
 ---@field is_optional boolean?
 
---- What the copies of a model share. The metatable keeps `nn.copy` and the search for stray modules out.
+--- What a model runs. Its metatable spares it the search for stray modules.
 ---@class moth.onnx.Program
 ---@field graph moth.onnx.Graph
 ---@field known table<integer, moth.onnx.Known>

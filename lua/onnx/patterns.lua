@@ -43,7 +43,10 @@ end
 
 local function layer_norm(v)
   local x = v.x
-  local fits = are_floats(x, v.weight, v.bias) and x:ndim() > 0 and is_near(v.two, 2) and type(number(v.eps)) == "number"
+  local fits = are_floats(x, v.weight, v.bias)
+    and x:ndim() > 0
+    and is_near(v.two, 2)
+    and type(number(v.eps)) == "number"
   fits = fits and is_over_last(x, v.mean, v.mean_axes) and is_over_last(x, v.variance, v.variance_axes)
   fits = fits and is_row(v.weight, x:size(-1)) and is_row(v.bias, x:size(-1))
   return fits and x:layer_norm(v.weight:shape(), v.weight, v.bias, number(v.eps))
@@ -71,7 +74,9 @@ local function match(pattern, slot, producers, found)
   local step = producers[slot]
   local value = type(pattern) == "string" and slot or type(pattern) == "table" and step
   if found[pattern] ~= nil then return found[pattern] == value and found or nil end
-  if type(pattern) == "table" and not (step and step.name == pattern[1] and not step.operator.takes_any) then return nil end
+  if type(pattern) == "table" and not (step and step.name == pattern[1] and not step.operator.takes_any) then
+    return nil
+  end
   local own = { [pattern] = value }
   for key, each in entries(found) do
     own[key] = each
@@ -115,7 +120,15 @@ local function merged(last, found, rule, positions, use_counts)
     return rule(values) or run:graph(group, {})[1]
   end
   local operator = signature.parse({ "@", compute })
-  return { name = "group", label = last.label, operator = operator, inputs = {}, outputs = last.outputs, uses = inputs, graphs = { group } }
+  return {
+    name = "group",
+    label = last.label,
+    operator = operator,
+    inputs = {},
+    outputs = last.outputs,
+    uses = inputs,
+    graphs = { group },
+  }
 end
 
 --- Replaces the last step of each group. The others are then unused.

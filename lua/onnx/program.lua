@@ -23,6 +23,7 @@ jit.off(true, true)
 ---@field outputs (integer|false)[]
 ---@field graphs moth.onnx.Graph[] among its attributes
 ---@field uses integer[]? its inputs, and the slots that its graphs take from outside
+---@field memo table? see run.lua
 ---@field last_uses integer[]? the slots that no later step needs
 
 ---@class moth.onnx.Graph

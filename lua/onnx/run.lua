@@ -84,24 +84,68 @@ KINDS.data, KINDS.setting = KINDS.any, KINDS.any
 ---@param step moth.onnx.Step
 ---@return any ...
 function Run:call(step)
-  local operator, values, args, stays_known = step.operator, self.values, {}, true
-  for i, slot in ipairs(step.inputs) do
-    local parameter, value = signature.input(operator, i), values[slot]
+  local operator, values, inputs, args, stays_known = step.operator, self.values, step.inputs, {}, true
+  for i = 1, #inputs do
+    local parameter, value = operator.inputs[i] or signature.input(operator, i), values[inputs[i]]
     local kind = parameter.kind
-    if value ~= nil or slot and not parameter.is_optional then
+    if value ~= nil or inputs[i] and not parameter.is_optional then
       args[i] = KINDS[kind](self, value)
-      stays_known = stays_known
-        and not (kind == "data" and not is_known(value))
-        and not (kind == "list" and known.has_tracer(args[i]))
+      if kind == "data" and not is_known(value) or kind == "list" and known.has_tracer(args[i]) then
+        stays_known = false
+      end
     elseif kind ~= "tensor" then
       args[i] = step.attributes[parameter.name]
     end
   end
-  for i = 1, operator.folds and not stays_known and #step.inputs or 0 do
+  for i = 1, operator.folds and not stays_known and #inputs or 0 do
     if signature.input(operator, i).kind == "data" then args[i] = self:tensor(args[i]) end
   end
-  if operator.takes_run then return operator[2](self, step.attributes, unpack(args, 1, #step.inputs)) end
-  return operator[2](step.attributes, unpack(args, 1, #step.inputs))
+  if operator.takes_run then return operator[2](self, step.attributes, unpack(args, 1, #inputs)) end
+  return operator[2](step.attributes, unpack(args, 1, #inputs))
+end
+
+--- Shape arithmetic mostly repeats that of the call before. So a step's `memo` has its last known result, and the
+--- inputs too if those alone decide it. An equal result stays the same object, by which the next steps recognise it.
+---@param step moth.onnx.Step
+---@param result moth.onnx.Known
+---@return moth.onnx.Known
+local function remembered(step, values, result)
+  local last = step.memo and step.memo.result
+  if last and not step.operator.folds and known.are_equal(last, result) then return last end
+  local memo = { result = result, is_decided = step.operator.folds }
+  for i, slot in ipairs(step.inputs) do
+    memo[i] = is_known(values[slot]) and values[slot] or nil
+    memo.is_decided = memo.is_decided and (memo[i] or not slot)
+  end
+  step.memo = memo
+  return result
+end
+
+---@param step moth.onnx.Step
+---@return moth.onnx.Known?
+local function recalled(step, values)
+  local memo, inputs = step.memo, step.inputs
+  if not (memo and memo.is_decided) then return nil end
+  for i = 1, #inputs do
+    if memo[i] ~= values[inputs[i]] then return nil end
+  end
+  return memo.result
+end
+
+---@param step moth.onnx.Step
+function Run:store(step, ...)
+  local values, outputs = self.values, step.outputs
+  for i = 1, #outputs do
+    local result = (select(i, ...))
+    if is_known(result) then
+      result = #result.items > known.MOST_ITEMS and self:tensor(result)
+        or not outputs[2] and remembered(step, values, result)
+        or result
+    elseif result == nil and outputs[i] and not step.operator.may_give_none then
+      raise("it gives no output %d", i)
+    end
+    if outputs[i] then values[outputs[i]] = result end
+  end
 end
 
 --- Runs a graph, and returns the list of its outputs.
@@ -114,17 +158,15 @@ function Run:graph(graph, inputs)
     values[slot] = inputs[i]
   end
   for _, step in ipairs(graph.steps) do
-    self.step = step
-    local results = { self:call(step) }
-    for i, slot in ipairs(step.outputs) do
-      local result = results[i]
-      if slot and result == nil and not step.operator.may_give_none then raise("it gives no output %d", i) end
-      if slot then
-        values[slot] = is_known(result) and #result.items > known.MOST_ITEMS and self:tensor(result) or result
-      end
+    local result, last_uses = recalled(step, values), step.last_uses
+    if result then
+      values[step.outputs[1]] = result
+    else
+      self.step = step
+      self:store(step, self:call(step))
     end
-    for _, slot in ipairs(step.last_uses) do
-      values[slot] = nil
+    for i = 1, #last_uses do
+      values[last_uses[i]] = nil
     end
   end
   self.step = outer

@@ -10,7 +10,8 @@
 --- setting       as it is, where the operator will read its elements
 ---
 --- The input `@` is none of the node's, and stands for the run (run.lua). An attribute is a number, or else a `list`,
---- a `string`, `strings`, a `tensor`, a `graph`, or some `other` that is not read. It is required, or has a default, `=`, or is optional, `?`.
+--- a `string`, `strings`, a `tensor`, a `graph`, or some `other` that is not read. It is required, or has a default,
+--- `=`, or is optional, `?`.
 local errors = require("moth.internal.errors")
 
 ---@class moth.onnx.Parameter

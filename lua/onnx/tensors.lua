@@ -1,4 +1,4 @@
---- Reads the tensors of an ONNX file. Their elements lie in the file as bytes or as a list of numbers, or in another file.
+--- Reads the tensors of an ONNX file. Their elements lie in it as bytes or as a list of numbers, or in another file.
 local elements = require("moth.io.elements")
 local errors = require("moth.internal.errors")
 local ffi = require("ffi")

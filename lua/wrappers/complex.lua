@@ -209,6 +209,10 @@ function methods:is_contiguous() return self.inner:is_contiguous() end
 
 function methods:shape() return { unpack(self.inner:shape(), 1, self:ndim()) } end
 
+function methods:size(dim) return methods.real(self):size(dim) end
+
+function methods:numel() return self.inner:numel() / 2 end
+
 function methods:strides() return methods.real(self):strides() end
 
 function methods.with_inner(_, pairs) return Complex:wrap(pairs) end

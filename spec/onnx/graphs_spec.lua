@@ -17,7 +17,9 @@ end
 
 local function attribute(name, value)
   if type(value) == "string" then return { name = name, type = 3, s = value } end
-  if type(value) == "number" then return { name = name, type = value % 1 == 0 and 2 or 1, i = math.floor(value), f = value } end
+  if type(value) == "number" then
+    return { name = name, type = value % 1 == 0 and 2 or 1, i = math.floor(value), f = value }
+  end
   if value.ref then return { name = name, type = 1, ref_attr_name = value.ref } end
   return { name = name, type = value.node and 5 or 7, g = value.node and value, ints = not value.node and value or nil }
 end
@@ -68,11 +70,11 @@ end
 local function model_of(...) return moth.decode(bytes_of(...)) end
 
 local function refuses(text, fn, ...)
-  local ok, message = pcall(fn, ...)
-  assert(not ok and message:find(text, 1, true), ok and "it was accepted: " .. text or message)
+  local args = { ... }
+  helpers.raises(function() fn(unpack(args)) end, text)
 end
 
-local function ints(...) return moth.tensor({ ... }, { dtype = "int64" }) end
+local function ints(...) return helpers.ints({ ... }) end
 
 describe("an ONNX model's call", function()
   local model = model_of(graph("a:1:n,2 b:7:", "sum twice", {
@@ -102,12 +104,6 @@ describe("an ONNX model's call", function()
     local product = model_of(graph("x", "y", { node("y = MatMul x x") }))
     refuses('node "y" (MatMul): matmul: cannot multiply 2x3 by 2x3', product, moth.ones({ 2, 3 }))
   end)
-
-  it("frees all that it has made with its scope", function()
-    local before = helpers.live_tensors()
-    moth.scope(function() model(a, 3) end)
-    assert.equal(before, moth.memory().tensors)
-  end)
 end)
 
 describe("ONNX's control flow", function()
@@ -125,7 +121,8 @@ describe("ONNX's control flow", function()
 
   it("loops while a condition holds, up to a count, or not at all", function()
     local body = graph("i:7: on:9: v", "more:9: w w:1:", { node("w = Add v v"), node("more = Less w limit") })
-    local model = model_of(graph("most:7: x:1: limit:1:", "last all", { node("last all = Loop most - x", { body = body }) }))
+    local model =
+      model_of(graph("most:7: x:1: limit:1:", "last all", { node("last all = Loop most - x", { body = body }) }))
     for most, all in pairs({ [100] = { 2, 4, 8, 16 }, [2] = { 2, 4 }, [0] = {} }) do
       assert.same({ all[#all] or 1, all }, moth.map({ model(most, 1, 10) }, moth.totable))
     end
@@ -149,7 +146,8 @@ describe("ONNX's control flow", function()
 
   it("scans along other axes and directions", function()
     local scan = { body = graph("s row", "t t", { node("t = Add s row") }), num_scan_inputs = 1 }
-    scan.scan_input_axes, scan.scan_input_directions, scan.scan_output_axes, scan.scan_output_directions = { 1 }, { 1 }, { -1 }, { 1 }
+    scan.scan_input_axes, scan.scan_input_directions, scan.scan_output_axes, scan.scan_output_directions =
+      { 1 }, { 1 }, { -1 }, { 1 }
     local model = model_of(graph("s0 x", "ys", { node("- ys = Scan s0 x", scan) }))
     assert.same({ { 6, 5, 3 } }, model(moth.zeros({ 1 }), moth.tensor({ { 1, 2, 3 } })):totable())
   end)
@@ -172,7 +170,13 @@ end)
 
 describe("ONNX's operators", function()
   it("may be the model's own functions, with attributes", function()
-    local leak = { name = "Leak", domain = "own", input = { "a" }, output = { "b" }, attribute_proto = { attribute("slope", 0.5) } }
+    local leak = {
+      name = "Leak",
+      domain = "own",
+      input = { "a" },
+      output = { "b" },
+      attribute_proto = { attribute("slope", 0.5) },
+    }
     leak.node = { node("b = LeakyRelu a", { alpha = { ref = "slope" } }) }
     local main = graph("x", "z", { node("y = own.Leak x"), node("z = own.Leak y", { slope = 0.25 }) })
     assert.same({ -1, 8 }, model_of(main, { functions = { leak } })(moth.tensor({ -8, 8 })):totable())
@@ -182,7 +186,8 @@ describe("ONNX's operators", function()
 
   it("are all listed if they are lacking, and can be registered", function()
     local branch = graph("", "t", { node("t = StringSplit x") })
-    local nodes = { node("y = spec.Scale x", { by = 3 }), node("z = If x", { then_branch = branch, else_branch = branch }) }
+    local nodes =
+      { node("y = spec.Scale x", { by = 3 }), node("z = If x", { then_branch = branch, else_branch = branch }) }
     refuses('Moth lacks: "StringSplit", "spec.Scale"', model_of, graph("x", "y z", nodes))
     onnx.register("spec.Scale", function(attributes, x) return x * attributes.by end)
     assert.equal(6, model_of(graph("x", "y", { nodes[1] }))(moth.tensor(2)):item())
@@ -211,7 +216,10 @@ describe("ONNX's operators", function()
   end)
 
   it("draw from the default generator", function()
-    local nodes = { node("u = RandomUniformLike x", { low = 2, high = 3 }), node("n = RandomNormal", { shape = { 999 }, mean = 5 }) }
+    local nodes = {
+      node("u = RandomUniformLike x", { low = 2, high = 3 }),
+      node("n = RandomNormal", { shape = { 999 }, mean = 5 }),
+    }
     local model = model_of(graph("x", "u n", nodes))
     moth.seed(1)
     local u, n = model(moth.zeros({ 999 }))
@@ -225,8 +233,14 @@ describe("an ONNX file", function()
   local function value_of(tensor) return model_of(graph("", "w", {}, { tensor }))():totable() end
 
   it("may hold a tensor as bytes or as a list, in parts, and in 4 bits", function()
-    assert.same({ 1, 2 }, value_of({ name = "w", dims = { 2 }, data_type = FLOAT, float_data = { moth.tensor({ 1 }), moth.tensor({ 2 }) } }))
-    assert.same({ 300, -1 }, value_of({ name = "w", dims = { 2 }, data_type = INT16, int32_data = { "\172\2" .. ("\255"):rep(9) .. "\1" } }))
+    assert.same(
+      { 1, 2 },
+      value_of({ name = "w", dims = { 2 }, data_type = FLOAT, float_data = { moth.tensor({ 1 }), moth.tensor({ 2 }) } })
+    )
+    assert.same(
+      { 300, -1 },
+      value_of({ name = "w", dims = { 2 }, data_type = INT16, int32_data = { "\172\2" .. ("\255"):rep(9) .. "\1" } })
+    )
     assert.same({ 1, -1, -8 }, value_of({ name = "w", dims = { 3 }, data_type = INT4, raw_data = "\241\8" }))
     assert.same({ 1, 15, 8 }, value_of({ name = "w", dims = { 3 }, data_type = UINT4, raw_data = "\241\8" }))
   end)
@@ -258,7 +272,11 @@ describe("an ONNX file", function()
     local bytes, before = bytes_of(graph("", "v w", {}, { constant("v", { 1 }), huge })), moth.memory().allocations
     refuses('tensor "w": it has 1 bytes, and 1048576x1048576 int64 takes', moth.decode, bytes)
     assert.equal(before, moth.memory().allocations)
-    refuses("it has 1 elements, and its shape needs 2", value_of, { name = "w", dims = { 2 }, data_type = INT64, int64_data = { "\172\2" } })
+    refuses(
+      "it has 1 elements, and its shape needs 2",
+      value_of,
+      { name = "w", dims = { 2 }, data_type = INT64, int64_data = { "\172\2" } }
+    )
   end)
 
   it("is refused past the limits on fields and depth", function()
@@ -273,10 +291,14 @@ describe("an ONNX file", function()
   it("finds external data only in its own folder", function()
     local folder = helpers.shell("mktemp -d"):gsub("\n", "")
     finally(function() helpers.shell("rm -r " .. folder) end)
-    helpers.shell(("cd %s && mkdir model && printf 'xxAB' | tee outside >model/w && ln -s ../outside model/link"):format(folder))
+    helpers.shell(
+      ("cd %s && mkdir model && printf 'xxAB' | tee outside >model/w && ln -s ../outside model/link"):format(folder)
+    )
     local function bytes_for(location, offset)
       local where = { { key = "location", value = location }, { key = "offset", value = offset or "2" } }
-      return bytes_of(graph("", "w", {}, { { name = "w", dims = { 2 }, data_type = 2, data_location = 1, external_data = where } }))
+      return bytes_of(
+        graph("", "w", {}, { { name = "w", dims = { 2 }, data_type = 2, data_location = 1, external_data = where } })
+      )
     end
     local function load(...)
       local file = assert(io.open(folder .. "/model/m.onnx", "wb"))

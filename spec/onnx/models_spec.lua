@@ -1,4 +1,5 @@
 --- Networks from both of PyTorch's exporters, beside ONNX Runtime; see files/models.py.
+local helpers = require("spec.support.helpers")
 local moth = require("moth")
 local onnx = require("moth.onnx")
 
@@ -8,14 +9,14 @@ local function load(name) return moth.load("spec/onnx/files/" .. name .. ".onnx"
 
 local function input_of(name, i) return recorded[("%s.onnx/%d/0"):format(name, i or 1)] end
 
-local function check(name, fn, tolerance)
+local function check(name, fn)
   for i = 1, 2 do
     local outputs = { fn(input_of(name, i)) }
     assert.equal(name:find("recurrent") and 2 or 1, #outputs)
     for j, got in ipairs(outputs) do
       local wanted = recorded[("%s.onnx/%d/%d"):format(name, i, j)]
       assert.same(wanted:shape(), got:shape())
-      assert.is_true(got:to("float32"):allclose(wanted, 0, tolerance or 1e-5))
+      assert.is_true(got:to("float32"):allclose(wanted, 0, 1e-5))
     end
   end
 end
@@ -33,11 +34,7 @@ for name in ("recurrent convolutional transformer unet"):gsub("%S+", "%0_script 
     end)
 
     it("becomes a graph with its names and dynamic dimensions", function()
-      local path = os.tmpname()
-      moth.save(path .. ".mothgraph", onnx.trace(model))
-      local graph = moth.load(path .. ".mothgraph")
-      os.remove(path)
-      os.remove(path .. ".mothgraph")
+      local graph = helpers.saved_and_loaded(onnx.trace(model))
       assert.same({ { "x" }, model.outputs[1].name }, { graph.input_names, graph.output_names[1] })
       assert.equal("batch", graph.inputs[1].dynamic[1])
       check(name, graph)
@@ -49,10 +46,10 @@ for name in ("recurrent convolutional transformer unet"):gsub("%S+", "%0_script 
       assert.is_true(flops.total > 0)
     end)
 
-    it("follows a change of dtype, in a copy", function()
-      local wide = moth.nn.copy(model):to("float64")
+    it("follows a change of dtype", function()
+      local wide = load(name):to("float64")
       check(name, function(x) return wide(x:is_floating_point() and x:to("float64") or x) end)
-      assert.equal("float32", model:parameters()[1]:dtype())
+      assert.equal("float64", wide:parameters()[1]:dtype())
     end)
 
     it("is fine-tuned, with a gradient for each parameter", function()
@@ -92,9 +89,10 @@ describe("an ONNX model's weights", function()
     assert.is_true(moth.nn.functional_call(model, { gain = moth.tensor(1.5) }, x):allclose(before))
   end)
 
-  it("can be mapped", function()
-    check("unet_export", moth.load("spec/onnx/files/unet_export.onnx", { mmap = true }))
-  end)
+  it(
+    "can be mapped",
+    function() check("unet_export", moth.load("spec/onnx/files/unet_export.onnx", { mmap = true })) end
+  )
 end)
 
 describe("an ONNX model", function()
@@ -105,7 +103,9 @@ describe("an ONNX model", function()
 
   it("calls one op for a layer that its exporter has spelled out", function()
     local text = tostring(onnx.trace(load("transformer_script"), { batch = 2, length = 5 }))
-    assert.is_truthy(text:find("layer_norm(", 1, true) and text:find("gelu(", 1, true) and text:find("int64[2,5]", 1, true))
+    assert.is_truthy(
+      text:find("layer_norm(", 1, true) and text:find("gelu(", 1, true) and text:find("int64[2,5]", 1, true)
+    )
     assert.is_nil(text:find("erf(", 1, true))
   end)
 end)

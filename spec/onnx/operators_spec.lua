@@ -28,6 +28,20 @@ local function check(case, subject, ...)
   end
 end
 
+--- A graph whose first input is dynamic in its last dimension is right at other sizes, or a guard raises.
+local function check_other_sizes(model, first, ...)
+  if not first or first:ndim() == 0 or first:numel() == 0 then return end
+  local graph = moth.trace(model, moth.dynamic(first, { [-1] = "width" }), ...)
+  for _, width in ipairs({ 1, first:size(-1) + 1, 2 * first:size(-1) + 3 }) do
+    local x = moth.cat({ first, first:flip(-1), first, first, first }, -1):narrow(-1, 1, width)
+    local plain, traced = { pcall(model, x, ...) }, { pcall(graph, x, ...) }
+    if plain[1] and traced[1] then
+      check({ out = { unpack(plain, 2) } }, "at the width " .. width, unpack(traced, 2))
+    end
+    if plain[1] and not traced[1] then assert.matches("trace", traced[2]) end
+  end
+end
+
 local function try(operator, case)
   local model = moth.decode(case.bytes)
   local compiled = moth.compile(model)
@@ -46,6 +60,7 @@ local function try(operator, case)
     examples[i] = moth.dynamic(t, names)
   end
   check(case, "traced", moth.trace(model, unpack(examples))(unpack(case["in"])))
+  check_other_sizes(model, unpack(case["in"]))
 end
 
 describe("ONNX's operator", function()

@@ -43,6 +43,7 @@ BASE_OPS := empty zeros ones full tensor to clone contiguous copy_ fill_ select 
 # The ops that shape rules and native handlers call, or whose loops a kernel runs, which no mode sees.
 INNER.index := nonzero
 INNER.index_put := index
+INNER.linalg_pinv := div linalg_eigh linalg_svd matmul
 INNER.pad := index_select
 INNER.recurrence := mul relu sigmoid sub tanh
 INNER.recurrence_backward := mul relu_backward sigmoid_backward sub tanh tanh_backward

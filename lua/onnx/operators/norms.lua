@@ -39,7 +39,7 @@ operators.GroupNormalization = {
   end,
 }
 
---- Calls `normalize(weight, bias)` with those that have the normalised shape, and applies any that broadcast afterwards.
+--- Calls `normalize(weight, bias)` if those have the normalised shape, and otherwise applies them afterwards.
 local function with_affine(normalize, shape, weight, bias)
   if size_math.same_shape(weight:shape(), shape) and (not bias or size_math.same_shape(bias:shape(), shape)) then
     return normalize(weight, bias)

@@ -1,4 +1,4 @@
---- RNN, GRU and LSTM. The forms that PyTorch has run on Moth's op `recurrence`, and the others as a scan of their steps.
+--- RNN, GRU and LSTM. PyTorch's forms of them run on the op `recurrence`, and the others as a scan of their steps.
 local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local moth = require("moth")
@@ -43,10 +43,8 @@ local function activations_of(a, usual, directions)
   return functions, names
 end
 
---- One direction's weights.
----@alias moth.onnx.Cell { a: table, weight: moth.Tensor, bias: moth.Tensor?, peepholes: moth.Tensor?, [integer]: function }
-
---- `order` has ONNX's gates in Moth's order. `step(cell, inputs, h, c)` gives the next `h` and `c`.
+--- `order` has ONNX's gates in Moth's order. `step(cell, inputs, h, c)` gives the next `h` and `c`, where `cell`
+--- lists one direction's activations, and has its `weight`, `bias` and `peepholes`, and the attributes `a`.
 local CELLS = {
   RNN = { order = { 1 }, usual = { "tanh" }, kernels = { tanh = "tanh", relu = "relu" }, attributes = "" },
   GRU = { order = { 2, 1, 3 }, usual = { "sigmoid", "tanh" }, attributes = "linear_before_reset=0" },

@@ -34,7 +34,8 @@ function COORDINATES.tf_half_pixel_for_nn(i, axis) return (i + 0.5) / axis.scale
 function COORDINATES.pytorch_half_pixel(i, axis) return COORDINATES.half_pixel(i, axis) * size_math.min(axis.to - 1, 1) end
 
 function COORDINATES.half_pixel_symmetric(i, axis)
-  return COORDINATES.half_pixel(i, axis) + axis.from / 2 * (1 - float32(axis.to / float32(axis.scale * axis.from)))
+  local offset = axis.from / 2 * (1 - float32(axis.to / float32(axis.scale * axis.from)))
+  return (COORDINATES.half_pixel(i:to("float64"), axis) + offset):to("float32")
 end
 
 function COORDINATES.align_corners(i, axis) return i * (axis.from - 1) / size_math.max(axis.to - 1, 1) end
@@ -150,7 +151,10 @@ local SAMPLINGS =
 
 operators.GridSample = {
   "x grid | mode=linear padding_mode=zeros align_corners=0",
-  function(a, x, grid) return x:grid_sample(grid, choose(a, "mode", SAMPLINGS), a.padding_mode, a.align_corners ~= 0) end,
+  function(a, x, grid)
+    local mode = choose(a, "mode", SAMPLINGS)
+    return x:grid_sample(grid, mode, a.padding_mode, a.align_corners ~= 0)
+  end,
 }
 
 operators.AffineGrid = {

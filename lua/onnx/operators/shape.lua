@@ -87,7 +87,10 @@ operators.Transpose = {
 
 operators.Concat = {
   "first:data others:data... | axis",
-  function(a, first, ...) return (known.is(first) and known or moth).cat({ first, ... }, dim_of(a.axis, first:ndim())) end,
+  function(a, first, ...)
+    local cat = known.is(first) and known.cat or moth.cat
+    return cat({ first, ... }, dim_of(a.axis, first:ndim()))
+  end,
 }
 
 local function from_end(index, size) return index < 0 and index + size or index end

@@ -1,4 +1,5 @@
---- What the operators share. ONNX counts axes and indices from 0, and Moth from 1; both count negative ones from the end.
+--- What the operators share. ONNX counts axes and indices from 0, and Moth from 1. Negative ones count from
+--- the end in both.
 local errors = require("moth.internal.errors")
 local moth = require("moth")
 local numbers = require("moth.graph.numbers")

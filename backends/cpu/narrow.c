@@ -26,13 +26,15 @@ static narrow_matrix narrow_from(narrow_matrix x, int64_t row, int64_t column) {
 static void by_pieces(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate,
                       float *wide) {
     int64_t depth = divide_up(divide_up(k, divide_up(k, PIECE_DEPTH)), BLOCK_LENGTH) * BLOCK_LENGTH;
-    int64_t stride = b.has_rows ? BLOCK_LENGTH : depth;
-    matrix right = {(char *)wide, b.has_rows ? stride : 1, b.has_rows ? 1 : stride};
     for (int64_t top = 0; top < k; top += depth) {
         for (int64_t left = 0; left < n; left += BLOCK_LENGTH) {
             int64_t rows = smaller(depth, k - top), columns = smaller(BLOCK_LENGTH, n - left);
-            BEST_LEVEL(narrow)->widen(wide, stride, narrow_from(b, top, left), b.has_rows ? rows : columns,
-                                      b.has_rows ? columns : rows);
+            int64_t length = b.has_rows ? columns : rows;
+            if (b.format > NARROW_BFLOAT16) /* it is padded, and whole blocks are quicker */
+                length = divide_up(length, BLOCK_LENGTH) * BLOCK_LENGTH;
+            BEST_LEVEL(narrow)->widen(wide, length, narrow_from(b, top, left), b.has_rows ? rows : columns,
+                                      length);
+            matrix right = {(char *)wide, b.has_rows ? length : 1, b.has_rows ? 1 : length};
             BEST_LEVEL(products)->of[MOTH_FLOAT32](floats_from(c, 0, left), floats_from(a, 0, top), right, m,
                                                    columns, rows, accumulate || top > 0);
         }
@@ -66,7 +68,7 @@ static void by_streams(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n
 
 void narrow_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate,
                      void *scratch) {
-    if (b.has_rows && m <= FEW_ROWS && k >= STREAMS)
+    if (b.has_rows && m <= FEW_ROWS && k >= STREAMS && n >= BLOCK_LENGTH)
         by_streams(c, a, b, m, n, k, accumulate, scratch);
     else if (!b.has_rows && m <= BEST_LEVEL(narrow)->most_dot_rows && k >= BLOCK_LENGTH)
         by_dots(c, a, b, m, n, k, accumulate);

@@ -17,7 +17,15 @@ local function check_product(a, b, ...)
 end
 
 -- Rows, terms and columns: on each side of each change of method, with and without whole blocks.
-local SIZES = { { 1, 4100, 37 }, { 1, 4200, 70 }, { 2, 700, 530 }, { 6, 2100, 70 }, { 530, 33, 40 }, { 300, 601, 3 } }
+local SIZES = {
+  { 1, 4100, 37 },
+  { 1, 4200, 70 },
+  { 2, 700, 530 },
+  { 6, 2100, 70 },
+  { 530, 33, 40 },
+  { 300, 601, 3 },
+  { 20, 9, 130 },
+}
 for _, m in ipairs({ 1, 2, 3, 4, 5, 8, 9, 16, 17, 41 }) do
   for _, rest in ipairs({ { 1, 17 }, { 7, 2 }, { 31, 33 }, { 64, 64 }, { 99, 1 }, { 545, 47 } }) do
     SIZES[#SIZES + 1] = { m, rest[1], rest[2] }

@@ -74,9 +74,12 @@ static bool runs_along(factor *self, int inner, int outer) {
 /* Copies a factor unless it is of this dtype and has contiguous rows or, if allowed, columns. */
 static moth_status make_usable(moth_call *call, factor *self, moth_dtype dtype, bool columns_will_do) {
     int column = self->ndim - 1, row = column - 1;
-    if (self->dtype == dtype &&
-        (runs_along(self, column, row) || (columns_will_do && runs_along(self, row, column))))
+    bool has_rows = runs_along(self, column, row),
+         has_columns = !has_rows && columns_will_do && runs_along(self, row, column);
+    if (self->dtype == dtype && (has_rows || has_columns))
         return MOTH_OK;
+    if (has_columns) /* the copy keeps their order */
+        transpose(self);
     strided source = strided_make(self->data, self->dtype, self->ndim, self->shape, self->strides);
     int64_t count = 1;
     for (int d = column; d >= 0; count *= self->shape[d--])
@@ -85,6 +88,8 @@ static moth_status make_usable(moth_call *call, factor *self, moth_dtype dtype, 
     MOTH_TRY(strided_dense(call, &source, count, dtype, &copy));
     self->data = copy;
     self->dtype = dtype;
+    if (has_columns)
+        transpose(self);
     return MOTH_OK;
 }
 
@@ -170,6 +175,13 @@ static bool suits_blas(const product *job) {
     return (job->m | job->n | job->k | a[0] | a[1] | b[0] | b[1]) <= INT_MAX;
 }
 
+/* The left side must have contiguous rows, and transposing one pays only against many columns. */
+static bool suits_pairs(const product *job) {
+    enum { LEAST_TERMS = 8, MANY_COLUMNS = 128 };
+    return cpu_pairs == PAIRS_OF_BFLOAT16 && job->b.dtype == MOTH_BFLOAT16 && job->m >= LEAST_BFLOAT16_ROWS &&
+           job->k >= LEAST_TERMS && job->n >= (job->a.strides[job->a.ndim - 1] == 1 ? LANES : MANY_COLUMNS);
+}
+
 /* Cuts a side into even tiles that start at whole vectors. */
 static int64_t tile_size(int64_t size, int64_t tiles) {
     return smaller(divide_up(divide_up(size, tiles), LANES) * LANES, size);
@@ -238,8 +250,7 @@ static void swap_sides(product *job) {
 static moth_status prepare(moth_call *call, product *job) {
     moth_dtype stored = job->b.dtype;
     MOTH_TRY(make_usable(call, &job->b, is_narrow(stored) ? stored : job->dtype, true));
-    if (HAS_PAIRS && is_narrow(stored) && cpu_pairs == PAIRS_OF_BFLOAT16 && stored == MOTH_BFLOAT16 &&
-        job->m > MOST_UNPACKED_ROWS && job->n >= LANES) {
+    if (HAS_PAIRS && is_narrow(stored) && suits_pairs(job)) {
         job->by = BY_PAIRS;
         return make_usable(call, &job->a, stored, false);
     }

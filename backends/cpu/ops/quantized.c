@@ -229,7 +229,7 @@ static void fix_rows(const void *data, int64_t start, int64_t end) {
 
 static moth_status multiply(moth_call *call, product job) {
     _Atomic bool is_fixed = cpu_pairs >= PAIRS_OF_INTEGERS && job.x.dtype == MOTH_FLOAT32 &&
-                            job.m > MOST_UNPACKED_ROWS && job.n >= BLOCK_LENGTH;
+                            job.m >= LEAST_INTEGER_ROWS && job.n >= BLOCK_LENGTH;
     job.is_fixed = &is_fixed;
     if (is_fixed) {
         void *fixed;

@@ -49,19 +49,32 @@ __attribute__((noinline)) static void widen_line(narrow_format format, float *ou
     FOR_FORMAT(format, widen_blocks, out, in, blocks);
 }
 
+/* Widens the elements past a line's whole blocks. Nothing past the line is read or written. */
+static void widen_rest(narrow_format format, float *out, const char *in, int64_t count) {
+    int64_t whole = count - count % BLOCK_LENGTH;
+    if (format > NARROW_BFLOAT16) {
+        float block[BLOCK_LENGTH];
+        widen_line(format, block, in + whole / BLOCK_LENGTH * narrow_block_bytes(format), 1);
+        memcpy(out + whole, block, (size_t)(count - whole) * sizeof *block);
+    } else if (whole) {
+        widen_line(format, out + count - BLOCK_LENGTH, in + 2 * (count - BLOCK_LENGTH), 1);
+    } else {
+        const uint16_t *halves = (const uint16_t *)in;
+#pragma GCC unroll 1
+        for (int64_t i = 0; i < count; i++)
+            out[i] = format == NARROW_FLOAT16 ? float16_to_float(halves[i]) : bfloat16_to_float(halves[i]);
+    }
+}
+
 static void widen(float *out, int64_t stride, narrow_matrix in, int64_t lines, int64_t count) {
-    int64_t blocks = count / BLOCK_LENGTH, rest = count % BLOCK_LENGTH;
+    if (in.format <= NARROW_BFLOAT16 && stride == count && in.step == 2 * count) {
+        count *= lines;
+        lines = 1;
+    }
     for (; lines > 0; lines--, out += stride, in.data += in.step) {
-        widen_line(in.format, out, in.data, blocks);
-        if (rest == 0)
-            continue;
-        const char *last = in.data + blocks * narrow_block_bytes(in.format);
-        uint16_t padded[BLOCK_LENGTH] = {0};
-        float wide[BLOCK_LENGTH];
-        if (in.format <= NARROW_BFLOAT16)
-            last = memcpy(padded, last, (size_t)rest * sizeof *padded);
-        widen_line(in.format, wide, last, 1);
-        memcpy(out + count - rest, wide, (size_t)rest * sizeof *wide);
+        widen_line(in.format, out, in.data, count / BLOCK_LENGTH);
+        if (count % BLOCK_LENGTH)
+            widen_rest(in.format, out, in.data, count);
     }
 }
 
@@ -157,8 +170,8 @@ static void dots(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int6
             if (has_tail)
                 widen_line(b.format, (float *)ends[j], tile.lines[j] + last.offset, 1);
         }
-        for (int64_t top = 0; top < m; top += DOT_ROWS) {
-            int64_t rows = smaller(DOT_ROWS, m - top);
+        for (int64_t top = 0, rows; top < m; top += rows) {
+            rows = m - top > 2 ? smaller(DOT_ROWS, m - top) : 1;
             for (int r = 0; r < DOT_ROWS; r++)
                 tile.rows[r] = (const VECTOR *)((float *)a.data + smaller(top + r, m - 1) * a.row_stride);
             (rows > 1 ? dot_rows : dot_one_row)(b.format, &tile);

@@ -168,6 +168,7 @@ __attribute__((noinline, target("avx512bf16"))) static void sum_pairs(const tile
     }
     for (int64_t i = 0; i < count; i += 2, next += job->next_step) {
         __builtin_prefetch(next, 0, 2);
+        __builtin_prefetch(next + job->next_step / 2, 0, 2);
         UNROLLED for (int j = 0; j < 2 * BFLOAT16_ROWS; j++) {
             sums[j] = _mm512_dpbf16_ps(sums[j], (__m512bh)spread_pair(rows[j / 2] + 2 * i),
                                        (__m512bh)job->panel[i + j % 2]);
@@ -185,6 +186,7 @@ void bfloat16_pairs_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int
     __m512i panel[DEPTH];
     int64_t depth = even_depth(k), down = b.has_rows ? b.step : 2, across = b.has_rows ? 2 : b.step;
     int64_t fetch_step = b.has_rows ? b.step : b.step < 4 * k ? CACHE_LINE : 0;
+    fetch_step *= m > BFLOAT16_ROWS ? 1 : 2;
     int least_of_a = least_in_rows((const uint16_t *)a.data, a.row_stride, m, k);
     tile job = {.panel = panel, .c_stride = c.row_stride, .a_step = 2 * a.row_stride};
     for (int64_t left = 0; left < n; left += PANEL) {

@@ -17,8 +17,8 @@ typedef enum pair_level { NO_PAIRS, PAIRS_OF_INTEGERS, PAIRS_OF_BFLOAT16 } pair_
 /* The best for this processor. */
 extern pair_level cpu_pairs;
 
-/* These products pack their right side, which pays only for more rows than this. */
-enum { MOST_UNPACKED_ROWS = 8 };
+/* These products pack their right side, which pays only from so many rows. */
+enum { LEAST_BFLOAT16_ROWS = 5, LEAST_INTEGER_ROWS = 9 };
 
 /* As narrow_multiply, but a is bfloat16 like b, and has contiguous rows. */
 void bfloat16_pairs_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k,

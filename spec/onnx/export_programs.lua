@@ -159,6 +159,15 @@ programs["integers"] = function()
   return computed, function(n, sized) return sized(moth.randint(-50, 50, { n, 4 }), { "n" }), n end
 end
 
+programs["integers past 32 bits"] = function()
+  local function computed(a)
+    local large = a * 2 ^ 29 + a:gt(5):to("int64") * helpers.int64(2 ^ 60) + 1
+    local extremes = { large:maximum(1), large:clamp(-5, 2 ^ 32), large:amax(2), large:amin(), (large:sort(2)) }
+    return large:sum(2), large:cumsum(1), large:abs(), large:bitwise_right_shift(31), extremes
+  end
+  return computed, function(n, sized) return sized(moth.randint(-8, 8, { n, 16 }), { "n" }) end
+end
+
 programs["NaN and infinities"] = function()
   local function computed(x)
     x = moth.cat({ x, moth.tensor({ { 1, 0 / 0, 1 / 0 }, { -1 / 0, 2, 2 } }) })

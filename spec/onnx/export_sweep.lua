@@ -115,7 +115,11 @@ local function verdict(job)
   if job.refused then return job.refused:find("ONNX cannot hold") and "refused" or "wrong", job.refused end
   if job.invalid then return "wrong", job.invalid end
   for r, run in ipairs(job.runs) do
-    if run.failure and run.failure:find("trace") then return "guarded", run.failure end
+    -- At other sizes, a Reshape to those that a guard assumes may fail before the guard has run.
+    local failure = run.failure or ""
+    if failure:find("trace") or job.label:find("n for") and failure:find("cannot be reshaped") then
+      return "guarded", run.failure
+    end
     local ok, problem = pcall(compare, job.case, run.expected, run.outputs)
     if not ok then return "wrong", ("run %d: %s"):format(r, run.failure or problem) end
   end

@@ -14,7 +14,7 @@ local function is_single(x) return x:is_float() and x.dtype ~= "float64" end
 
 --- ONNX Runtime fuses a MatMul with a Transpose into a kernel that it lacks for float64, so that has an Einsum.
 function rules.matmul(out, a, b)
-  if out.dtype ~= "float64" then return onnx.MatMul(a, b) end
+  if out.dtype ~= "float64" or a.shape[a.ndim] == 0 then return onnx.MatMul(a, b) end
   local function batches(ndim) return ("abcdef"):sub(7 - math.max(ndim - 2, 0)) end
   local rows, columns = a.ndim > 1 and "i" or "", b.ndim > 1 and "k" or ""
   local all = batches(math.max(a.ndim, b.ndim))

@@ -169,7 +169,9 @@ end
 ---@return moth.onnx.Value
 function Value:like(other)
   local copy = self:output(self.index, self.dtype)
-  copy.shape, copy.ndim = other.shape, other.shape and #other.shape
+  if other.shape then
+    copy.shape, copy.ndim = other.shape, #other.shape
+  end
   return copy
 end
 

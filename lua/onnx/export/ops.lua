@@ -322,6 +322,13 @@ rules.all = on_vectors(function(_, x, dims, keep) return onnx.Not(any(onnx.Not(c
 
 for name, suffix in entries({ max = "Max", min = "Min" }) do
   local function extreme(_, x, dims, keepdim)
+    if x.dtype == "int64" then -- ONNX Runtime's reductions misorder some past 2^31
+      local axes = axes_of(x, dims)
+      for _, axis in ipairs(axes) do
+        x = onnx.GatherElements(x, onnx["Arg" .. suffix](x, { axis = axis }), { axis = axis })
+      end
+      return keepdim and x or onnx.Squeeze(x, axes)
+    end
     local found = reduced("Reduce" .. suffix, x, x, dims, keepdim)
     return x:is_float() and Where(any(IsNaN(x), x, dims, keepdim), 0 / 0, found) or found
   end

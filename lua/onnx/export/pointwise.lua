@@ -6,11 +6,15 @@ local onnx = require("moth.onnx.export.nodes")
 jit.off(true, true)
 
 local Abs, And, Equal, Exp, Greater, IsInf = onnx.Abs, onnx.And, onnx.Equal, onnx.Exp, onnx.Greater, onnx.IsInf
-local IsNaN, Less, Log, Max, Min, Not = onnx.IsNaN, onnx.Less, onnx.Log, onnx.Max, onnx.Min, onnx.Not
+local IsNaN, Less, Log, Not = onnx.IsNaN, onnx.Less, onnx.Log, onnx.Not
 local Or, Sqrt, Tanh, Where = onnx.Or, onnx.Sqrt, onnx.Tanh, onnx.Where
 local cast = onnx.cast
 
 local INF = math.huge
+
+-- The Max and Min of ONNX Runtime misorder some int64 past 2^31.
+local function Max(a, b) return a.dtype == "int64" and Where(Less(a, b), b, a) or onnx.Max(a, b) end
+local function Min(a, b) return a.dtype == "int64" and Where(Less(a, b), a, b) or onnx.Min(a, b) end
 
 ---@type table<string, function>
 local formulas = {}

@@ -180,7 +180,7 @@ function Translation:emit(call, rule)
     local is_view = op.returns[1].view_of and t:shares_storage(call[1])
     local place = is_view and self:view_of(op.name, call[1], view) or {}
     -- ONNX Runtime mistakes or crashes on some empty results, so one that is always empty is a constant.
-    local is_empty = t:numel() == 0 and shapes.is_fixed(self, node.results[i])
+    local is_empty = t:numel() == 0 and (op.name == "expand" or not is_view) and shapes.is_fixed(self, node.results[i])
     local value = is_empty and onnx.Reshape({}, t:shape(), { allowzero = 1 }) or values[i] or values[1]
     place.value = onnx.cast(value, t:dtype())
     place.first = place.value
@@ -190,7 +190,7 @@ function Translation:emit(call, rule)
 end
 
 --- The ops that need more than a rule.
----@type table<string, fun(self: moth.onnx.Translation, call: moth.Call): any>
+---@type table<string, function>
 local SPECIAL = {}
 
 function SPECIAL.tensor(self, call)

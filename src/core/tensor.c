@@ -3,6 +3,7 @@
 #include "context.h"
 #include "dtype.h"
 #include "options.h"
+#include "packed.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -270,6 +271,8 @@ static inline void free_storage(pool *own, storage *self, int tensors) {
         device->driver->synchronize(device->index);
     if (self->release)
         self->release(self->owner);
+    if (HAS_GRAPHS && self->packed)
+        packed_forget(self);
     charge cost = {tensors, free_elements(own, self)};
     if (atomic_load_explicit(&self->left, memory_order_acquire))
         leave_block(home, cost);

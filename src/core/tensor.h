@@ -36,7 +36,8 @@ typedef struct storage {
     bool saved;               /* and has kept it for a backward pass */
     bool awaits_write;        /* an in-place handler has started, and no write has been counted since */
     uint32_t verified_in;
-    uint64_t fingerprint; /* 0 for none */
+    uint64_t fingerprint;               /* 0 for none */
+    struct packed_note *_Atomic packed; /* see packed.h */
 } storage;
 
 static inline void storage_count_write(storage *self) {

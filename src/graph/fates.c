@@ -52,13 +52,15 @@ static bool must_be_stored(const decision *self, const tape_buffer *made) {
 }
 
 /* A script clones in order to keep. A snapshot is contiguous, which changes the bits of any but a pointwise
- * op. And a recipe must not hold much more memory than it saves. */
+ * op. And a recipe must not hold much more memory than it saves; a layer's weights live on in any case. */
 static bool suits_a_recipe(const decision *self, const tape_buffer *made, bool is_safe) {
     const tape_op *maker = self->tape->ops.items[made->maker];
     if (op_may_fuse(maker->op) || maker->is_expanded)
         return maker->op != op_clone;
+    enum { LAYER_SHRINKING = 16 };
+    int64_t most = target_of(self->tape, made->maker)->tensor->numel * (maker->head ? LAYER_SHRINKING : 1);
     FOR_EACH_ACCESS(each, self->tape, made->maker) {
-        if (each->tensor->numel > target_of(self->tape, made->maker)->tensor->numel)
+        if (each->tensor->numel > most && !(maker->head && each->arg > 0))
             return false;
     }
     return !is_safe;
@@ -114,8 +116,8 @@ int64_t fates_bytes_in_doubt(recorder *owner, const plan *planned, bool has_retu
         if (!each->is_held || each->is_wanted)
             continue;
         result_use use = planned->ops[each->maker].use;
-        if (use == USE_UNKNOWN ||
-            (use == USE_DISCARDED && (is_safe || !recorded->ops.items[each->maker]->kind)))
+        const tape_op *maker = recorded->ops.items[each->maker];
+        if (use == USE_UNKNOWN || (use == USE_DISCARDED && (is_safe || (!maker->kind && maker->layer < 0))))
             bytes += each->storage->borrowed_bytes;
     }
     return bytes;

@@ -2,7 +2,9 @@
  * that is not stored gives it back after its last, so the pool hands the same memory to the next. The
  * recorder has all the state of a flush, which a coroutine or a finalizer may therefore continue. */
 #include "core/dtype.h"
+#include "core/packed.h"
 #include "core/snapshot.h"
+#include "layers.h"
 #include "recipe.h"
 #include "recorder_state.h"
 
@@ -23,8 +25,10 @@ void flush_abandon(recorder *self) {
         const tape_buffer *each = &self->tape.buffers.items[i];
         if (each->maker < 0 || each->storage->data == NO_ELEMENTS)
             continue;
-        if (self->running && (self->running->last_kernels[i] >= self->next_kernel && each->last_write >= 0))
-            storage_drop_elements(each->storage); /* it may lack some writes */
+        const plan *planned = self->running;
+        if (planned && ((planned->last_kernels[i] >= self->next_kernel && each->last_write >= 0) ||
+                        planned->ops[each->maker].is_channels_last))
+            storage_drop_elements(each->storage); /* it may lack some writes, or lie in another order */
         else
             storage_end_deferral(each->storage);
     }
@@ -71,6 +75,8 @@ static moth_status prepare_targets(moth_call *call, const recorder *self, const 
 }
 
 static moth_status call_kernel(recorder *self, const plan_kernel *kernel, moth_call *call, bool is_bound) {
+    if (kernel->is_layer)
+        return layer_run(call, self->running, kernel, &self->tape, self->run);
     if (!is_bound)
         MOTH_TRY(prepare_targets(call, self, kernel));
     if (!kernel->fused)
@@ -157,6 +163,7 @@ static moth_status start(recorder *self, bool has_returned) {
     owner->has_flushed = true;
     self->running = found;
     self->next_kernel = 0;
+    self->run = self->tape.has_layers ? packed_next_run() : 0;
     if (found->kernels.count == 0 && !self->tape.is_repeated)
         finish(self);
     return MOTH_OK;

@@ -232,6 +232,12 @@ static moth_status fill_buffers(moth_context *context, const moth_value *slots, 
 
 /* ---- Runs ---- */
 
+/* A host may write through a tensor's pointer between runs, so a plan must keep no packed copy of it. */
+static void note_exposed(const moth_value *values, int count) {
+    FOR_EACH_TENSOR(each, values, count)
+        tensor_of(*each)->storage->exposed = true;
+}
+
 /* `slots` is NULL, or has a tensor for each output that goes into a buffer. The others stay in `results`. */
 static moth_status run(moth_context *context, const moth_graph *graph, const moth_value *inputs, int count,
                        const moth_value *slots, moth_value *results) {
@@ -245,13 +251,16 @@ static moth_status run(moth_context *context, const moth_graph *graph, const mot
             MOTH_TRY(check_buffer(context, graph, inputs, slots, i));
     }
     MOTH_TRY(context_prepare(context));
+    note_exposed(inputs, count);
     MOTH_TRY(graph_start(context, graph, inputs, results));
     moth_status status = MOTH_OK;
     for (int i = 0; status == MOTH_OK && i < graph->outputs.count; i++)
         status = check_result(context, graph, inputs, slots, results, i);
     if (status == MOTH_OK && slots)
         status = fill_buffers(context, slots, graph->outputs.count, results);
-    return graph_complete(context, graph, status, results);
+    MOTH_TRY(graph_complete(context, graph, status, results));
+    note_exposed(results, graph->outputs.count);
+    return MOTH_OK;
 }
 
 moth_status moth_graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,

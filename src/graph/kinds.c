@@ -1,5 +1,6 @@
 /* Which calls can be part of a loop nest, and how. */
 #include "core/exposure.h"
+#include "layers.h"
 #include "recorder_state.h"
 
 #include <string.h>
@@ -117,7 +118,9 @@ void kind_assign(recorder *self, bool checks_elements) {
     tape *recorded = &self->tape;
     int index = recorded->ops.count - 1;
     tape_op *own = recorded->ops.items[index];
-    own->kind = checks_elements ? KIND_ALONE : kind_of(recorded, index, self->nest_kernel->data);
+    const nest_backend *backend = self->nest_kernel->data;
+    own->kind = checks_elements ? KIND_ALONE : kind_of(recorded, index, backend);
+    layers_assign(recorded, checks_elements ? NULL : backend->layers);
     int64_t footprint = 1;
     FOR_EACH_ACCESS(each, recorded, index) {
         bool is_read = each->arg != AS_RESULT && !(each->writes && own->op->tags & COPIES);

@@ -1,7 +1,8 @@
 /* A loop nest: scalar functions of streams of elements, over one index space, which a backend runs in one
  * pass. Views, broadcasts, pads and gathers have become the streams' index arithmetic, and a short dimension
  * may have been unrolled. A plan builds a nest once, and binds its sizes, addresses and numbers anew for each
- * run. This is all that a backend knows of plans. It is private, as it may change in any version. */
+ * run. This and layers are all that a backend knows of plans. It is private, as it may change in any version.
+ */
 #ifndef MOTH_NEST_H
 #define MOTH_NEST_H
 
@@ -63,6 +64,57 @@ typedef struct nest {
         *memory; /* what the backend keeps from run to run: NULL at first, and then from moth_malloc */
 } nest;
 
+/* ---- Layers ----
+ *
+ * A **layer** is a float32 product, convolution or pooling, its head, together with the steps that follow it:
+ * pointwise ops and batch norms of its shape. Only the last value is stored, and has the bits of the plain
+ * ops.
+ */
+
+enum { LAYER_STEPS = 8 };
+
+typedef struct layer_op {
+    const char *name; /* of the functional form */
+    const moth_value *args;
+    int count;
+    int sources[NEST_ARGS]; /* for each of the first arguments: the op of the layer that computes it, or -1 */
+    unsigned channels_last; /* a bit for each of them whose images lie so, in spite of its strides */
+} layer_op;
+
+typedef struct layer {
+    layer_op ops[1 + LAYER_STEPS];
+    int count;
+    const moth_tensor *out;
+    bool is_channels_last; /* the result is to lie so */
+    const void *packed;    /* the head's weight, which is its second argument; or NULL */
+} layer;
+
+typedef enum head_kind {
+    HEAD_NONE,
+    HEAD_PRODUCT,
+    HEAD_CONVOLUTION,
+    HEAD_POOLING /* has no weight, and gains only after another layer */
+} head_kind;
+
+/* Packed weights of one `form` serve each layer that asks for that. */
+typedef struct packing {
+    int64_t bytes, form;
+} packing;
+
+typedef struct layer_backend {
+    /* The call's shape rule need not have run. */
+    head_kind (*head_of)(const char *name, const moth_value *args);
+    /* Whether an op can be a step of a layer whose result is like `out`. */
+    bool (*accepts)(head_kind head, const layer_op *step, const moth_tensor *out);
+    /* False for a head without steps that its own kernel runs faster. */
+    bool (*gains)(const layer *self);
+    packing (*packing_of)(const layer *self);
+    moth_status (*pack)(moth_call *call, const layer *self, void *packed);
+    moth_status (*run)(moth_call *call, const layer *self);
+} layer_backend;
+
+/* ---- Backends ---- */
+
 /* A backend runs nests by a kernel of this name, whose call has no arguments or results, and the nest as its
  * `data`. The `data` that the kernel is added with is a nest_backend. */
 #define NEST_KERNEL "core::loop_nest"
@@ -75,6 +127,7 @@ typedef struct nest_backend {
     /* Says whether the backend can run a nest, whatever its sizes and numbers. It may change the ops' nodes,
      * and the leaves that have no stream. */
     bool (*accept)(nest *self);
+    const layer_backend *layers; /* or NULL */
 } nest_backend;
 
 /* ---- Generated loops; see generated.c ---- */

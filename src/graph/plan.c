@@ -36,7 +36,7 @@ static int domain_number(planner *self, const moth_tensor *x) {
 static bool sign_ops(planner *self, const tape *recorded) {
     int count = recorded->ops.count;
     self->words.count = self->domains.count = 0;
-    if (!reserve_words(self, 1 + 5 * count + recorded->accesses.count) ||
+    if (!reserve_words(self, 1 + 6 * count + recorded->accesses.count) ||
         !ARRAY_RESERVE(self->domains.items, self->domains.capacity, count))
         return false;
     put(self, (unsigned)count << 1 | recorded->is_repeated);
@@ -52,6 +52,7 @@ static bool sign_ops(planner *self, const tape *recorded) {
         put(self, each->reduced << 16 | each->dims << 8 | each->kind << 2 | each->folds_pairs << 1 |
                       each->is_expanded);
         put(self, (unsigned)each->access_count);
+        put(self, (unsigned)each->layer);
         FOR_EACH_ACCESS(access, recorded, i)
         put(self, (unsigned)access->view << 7 | (unsigned)(access->arg + 1) << 1 | access->writes);
     }

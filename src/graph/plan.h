@@ -7,11 +7,12 @@
 
 #include "planned_nest.h"
 
-/* One op by its own kernel, or a nest. Its ops and accesses are ranges of the plan's `lists`. */
+/* One op by its own kernel, a nest or a layer. Its ops and accesses are ranges of the plan's `lists`. */
 typedef struct plan_kernel {
     int first_op, op_count;
     int first_access, access_count; /* of memory that it loads or stores */
     planned_nest *fused;            /* or NULL */
+    bool is_layer;
 } plan_kernel;
 
 /* What the script has done with an op's result after a run. */
@@ -21,7 +22,8 @@ typedef struct plan_op {
     result_use use;
     bool is_loaded; /* no nest could compute it in passing, and a kernel reads it, so it is stored in any case
                      */
-    bool was_stored; /* when the kernels were chosen */
+    bool was_stored;       /* when the kernels were chosen */
+    bool is_channels_last; /* its result's elements lie so, which only layers know */
 } plan_op;
 
 typedef struct plan {

@@ -3,6 +3,7 @@
 
 #include "core/exposure.h"
 #include "core/snapshot.h"
+#include "layers.h"
 #include "ops/rules.h"
 #include "recipe.h"
 
@@ -370,7 +371,8 @@ static bool has_mode(const blocks *state) {
 
 /* Whether the tape is one op of no great size, which then has nothing to gain. A mode must see it run. */
 static bool is_lone(const recorder *self) {
-    return self->tape.ops.count == 1 && !self->running && !has_mode(&self->context->blocks) &&
+    return self->tape.ops.count == 1 && !self->tape.has_layers && !self->running &&
+           !has_mode(&self->context->blocks) &&
            (self->tape.shares_all || !self->tape.buffers.items[SHARED].view_count) &&
            target_of(&self->tape, 0)->tensor->numel < MANY_ELEMENTS;
 }
@@ -403,13 +405,15 @@ static moth_status offer_kernel(recorder *self, compiled *owner, const moth_op *
         int64_t size = size_of_call(op, args);
         bool may_fuse =
             op_may_fuse(op) || op->tags & (JOINS | GATHERS) || (op->tags & FOLDS && found.follows_tape);
-        gains = (may_fuse && size >= backend->least_elements) || self->tape.is_repeated;
+        gains = (may_fuse && size >= backend->least_elements) || self->tape.is_repeated ||
+                layers_start_with(backend->layers, op, args);
         if (!gains && found.follows_tape && !may_be_view(op) && is_lone(self)) {
             MOTH_TRY(flush_lone(self));
             found.follows_tape = false;
         }
         bool is_composite = self->context->blocks.now.compiled == &self->graphs;
-        gains |= is_graph ? found.follows_tape && (may_be_view(op) || self->tape.has_expanded || is_composite)
+        gains |= is_graph ? found.follows_tape && (may_be_view(op) || self->tape.has_expanded ||
+                                                   self->tape.has_layers || is_composite)
                           : found.follows_tape || size >= MANY_ELEMENTS;
         found.has_exposed &= !is_graph; /* no script runs between the ops of a graph */
         is_probed = found.has_exposed && probe_is_on(&owner->probe);

@@ -35,6 +35,7 @@ struct recorder {
     bool is_excused;    /* the next break has been reported */
     plan *running;      /* NULL unless a flush has begun */
     int next_kernel;
+    int64_t run;                       /* the number of the flush, for packed.h */
     int64_t failures;                  /* how many tapes have been dropped */
     const moth_device *device, *meta;  /* the last that an op ran on; the one without elements */
     const implementation *nest_kernel; /* of that device, or NULL */

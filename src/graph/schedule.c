@@ -2,8 +2,8 @@
  * Its operands are then values of that group, or are loaded, or are **inlined**: computed again where they
  * are needed, which is how a nest goes through views, pads and broadcasts. Going back, a group becomes a
  * kernel that stores what later kernels load, and what the script needs. A group that has nothing to store is
- * gone. */
-#include "plan.h"
+ * gone. The ops of a layer (layers.h) join no group: its last stands for them all. */
+#include "layers.h"
 
 enum {
     CHEAP = 4, /* the greatest cost of what is inlined although storing it would take little memory */
@@ -257,6 +257,18 @@ static int place_in_nest(scheduler *self, int op) {
     return kernel;
 }
 
+static void note_accesses(tape *recorded, int op, int kernel) {
+    FOR_EACH_ACCESS(each, recorded, op) {
+        tape_view *view = &recorded->views.items[each->view];
+        if (each->writes) {
+            view->writer = op;
+            raise_to(&view->last_write, kernel);
+        } else if (recorded->ops.items[op]->kind == KIND_ALONE) {
+            raise_to(&view->last_read, kernel);
+        }
+    }
+}
+
 static void place_op(scheduler *self, int op) {
     tape *recorded = self->tape;
     tape_op *own = recorded->ops.items[op];
@@ -265,15 +277,10 @@ static void place_op(scheduler *self, int op) {
     else
         own->kernel = place_in_nest(self, op);
     self->groups[own->kernel].member_count++;
-    FOR_EACH_ACCESS(each, recorded, op) {
-        tape_view *view = &recorded->views.items[each->view];
-        if (each->writes) {
-            view->writer = op;
-            raise_to(&view->last_write, own->kernel);
-        } else if (own->kind == KIND_ALONE) {
-            raise_to(&view->last_read, own->kernel);
-        }
-    }
+    int members[1 + LAYER_STEPS] = {op},
+                    count = own->last_step == op ? layers_members(recorded, op, members) : 1;
+    for (int i = 0; i < count; i++)
+        note_accesses(recorded, members[i], own->kernel);
 }
 
 static void forget_groups(scheduler *self) {
@@ -328,7 +335,7 @@ static bool is_live(const tape *recorded, int op) {
                 recorded->ops.items[op]->op->tags & (TAG_RANDOM | TAG_SIDE_EFFECTS | CHECKS_ELEMENTS);
     FOR_EACH_ACCESS(each, recorded, op)
     live |= each->writes && buffer_of(recorded, each)->is_needed;
-    return live;
+    return live && recorded->ops.items[op]->last_step <= op;
 }
 
 /* Moves the members that must be stored to the group's end, and counts them. Nothing then needs what an op
@@ -364,6 +371,19 @@ static bool runs_alone(const tape *recorded, const int *stored, int count) {
     return is_alone || kind == KIND_ALONE;
 }
 
+static bool list_layer(scheduler *self, plan_kernel *kernel, int last) {
+    int members[1 + LAYER_STEPS];
+    bool has_room = kernel->is_layer = true;
+    kernel->op_count = layers_members(self->tape, last, members);
+    for (int i = 0; i < kernel->op_count; i++)
+        has_room &= list(self, members[i]);
+    for (int i = 0; i < kernel->op_count; i++) {
+        FOR_EACH_ACCESS(each, self->tape, members[i])
+        has_room &= layer_computes(self->tape, *members, each) || list_access(self, each, true);
+    }
+    return has_room && list_access(self, target_of(self->tape, last), false);
+}
+
 static outcome add_kernel(scheduler *self, const int *stored, int count, bool is_unrolled) {
     tape *recorded = self->tape;
     plan_kernel *kernel = LIST_ADD(self->plan->kernels);
@@ -371,7 +391,9 @@ static outcome add_kernel(scheduler *self, const int *stored, int count, bool is
         return NO_MEMORY;
     *kernel = (plan_kernel){self->plan->lists.count, 1};
     bool has_room = true;
-    if (runs_alone(recorded, stored, count)) {
+    if (recorded->ops.items[*stored]->last_step >= 0) {
+        has_room = list_layer(self, kernel, *stored);
+    } else if (runs_alone(recorded, stored, count)) {
         const tape_op *own = recorded->ops.items[*stored];
         has_room = list(self, *stored);
         FOR_EACH_ACCESS(each, recorded, *stored)
@@ -411,8 +433,9 @@ static void put_in_order(scheduler *self) {
             made->last_kernels[buffer - self->tape->buffers.items] = k;
             if (each->writes || buffer->maker < 0 || buffer->last_write >= 0)
                 continue;
-            op_kind kind = self->tape->ops.items[buffer->maker]->kind;
-            made->ops[buffer->maker].is_loaded = kind == KIND_ALONE || kind == KIND_LONG_FOLD;
+            const tape_op *maker = self->tape->ops.items[buffer->maker];
+            made->ops[buffer->maker].is_loaded =
+                (maker->kind == KIND_ALONE || maker->kind == KIND_LONG_FOLD) && maker->layer < 0;
         }
     }
 }
@@ -473,6 +496,7 @@ static bool still_serves(plan *self, const tape *recorded) {
 bool plan_schedule(plan *self, tape *recorded) {
     if (still_serves(self, recorded))
         return true;
+    layers_choose(self, recorded);
     size_t count = (size_t)recorded->ops.count;
     scheduler work = {recorded, self, .groups = moth_malloc(count * (sizeof(group) + 2 * sizeof(int)))};
     outcome result = NO_MEMORY;

@@ -272,8 +272,8 @@ void tape_clear(tape *self, pool *memory) {
     int count = self->tensors.count;
     self->ops.count = self->accesses.count = self->tensors.count = self->views.count = self->buffers.count =
         0;
-    self->is_full = self->has_expanded = false;
-    self->made_bytes = 0;
+    self->is_full = self->has_expanded = self->has_layers = false;
+    self->made_bytes = self->last_write = 0;
     for (int i = 0; i < count; i++)
         moth_tensor_release(self->tensors.items[i]);
 }

@@ -10,6 +10,7 @@
 #include "base/array.h"
 #include "core/call.h"
 #include "core/context.h"
+#include "nest.h"
 
 /* A tensor with fewer elements costs less to store or to copy than to reason about. */
 enum { FEW_ELEMENTS = 2048 };
@@ -39,8 +40,12 @@ typedef struct tape_op {
     bool is_expanded; /* it has far more elements than the memory that it is computed from */
     bool folds_pairs; /* it reduces a table of all pairs, which is computed from two lists */
     int first_access, access_count;
+    int layer;      /* the head of the layer that it has joined, which may be itself; or -1 */
+    head_kind head; /* with `steps_left`, of a head */
+    int steps_left;
     /* These are for while a plan is built. */
-    int domain; /* ops that loop over the same long sizes have the same number */
+    int domain;    /* ops that loop over the same long sizes have the same number */
+    int last_step; /* of the layer that it runs in, or -1 */
     int kernel, seen_by, inlined_in, inlinings, instance;
     /* The rest is for recipe.c. */
     struct plan *plan;
@@ -92,6 +97,7 @@ typedef struct tape_buffer {
     int64_t
         footprint; /* if an op that fuses has last written it: the most elements in memory that go into it */
     int tensor_count;
+    int last_user;          /* an op */
     bool is_wanted;         /* the script is known to need its elements */
     bool is_differentiated; /* a backward pass that releases its graph has read it */
     bool is_needed;         /* while a plan is built: a later kernel or the script reads its memory */
@@ -129,7 +135,8 @@ typedef struct tape {
     bool shares_all;            /* every storage that it has not made is SHARED */
     bool is_repeated;           /* it is the step of a loop, so all that can be is deferred */
     bool has_expanded;          /* an op, other than a fill, that a flush might have to store */
-    bool is_full;
+    bool is_full, has_layers;
+    int last_write; /* the last op that is in place, or 0 */
 } tape;
 
 /* Whether a call writes this argument. */

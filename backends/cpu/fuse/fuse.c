@@ -2,6 +2,7 @@
 #include "fuse.h"
 
 #include "common/nest_ops.h"
+#include "cpu/layer/layer.h"
 
 /* Gives false if memory ran out, and then changes nothing. */
 static bool translate(nest *source, bool with_segments) {
@@ -52,7 +53,10 @@ static moth_status run_nest(moth_call *call) {
 }
 
 /* Smaller tensors stay in the cache from one op to the next in any case. */
-static const nest_backend backend = {
-    .least_elements = 4096, .shortest_row = SHORTEST_ROW, .most_nodes = MOST_NODES, .accept = fuse_accept};
+static const nest_backend backend = {.least_elements = 4096,
+                                     .shortest_row = SHORTEST_ROW,
+                                     .most_nodes = MOST_NODES,
+                                     .accept = fuse_accept,
+                                     .layers = HAS_LAYERS ? &cpu_layers : NULL};
 
 const moth_kernel_options cpu_nest_kernel = {NEST_KERNEL, run_nest, &backend, MOTH_SOURCE};

@@ -1,5 +1,7 @@
 /* Convolution and its gradients, as products with an unfolded input. */
+#include "cpu/layer/layer.h"
 #include "cpu/simd/fold_loops.h"
+#include "depthwise.h"
 #include "unfold.h"
 
 #include <string.h>
@@ -89,14 +91,23 @@ static moth_status conv2d(moth_call *call) {
                       *out = call->results[0].tensor;
     if (x->numel == 0 || out->numel == 0)
         return fill(call, &call->args[2]);
+    if (layer_suits(call))
+        return layer_run_call(call);
     moth_dtype dtype = widest_dtype(x->dtype);
     forward_job job;
     MOTH_TRY(dense_read(call, strided_of(x), dtype, &job.x));
     MOTH_TRY(dense_read(call, strided_of(weight), dtype, &job.weight));
     MOTH_TRY(dense_read_or(call, &call->args[2], weight->shape[0], false, dtype, &job.bias));
     MOTH_TRY(dense_start(call, strided_of(out), dtype, &job.out));
-    return convolve(call, convolution_geometry_of(call->args, x->ndim, x->shape, weight->shape, out->shape),
-                    &job);
+    convolution_geometry shape =
+        convolution_geometry_of(call->args, x->ndim, x->shape, weight->shape, out->shape);
+    if (HAS_LAYERS && dtype == MOTH_FLOAT32 && depthwise_suits(&shape)) {
+        MOTH_TRY(depthwise_run(call, &shape, (float *)job.x.data, (float *)job.weight.data,
+                               (float *)job.bias.data, (float *)job.out.data));
+        dense_finish(call, &job.out);
+        return MOTH_OK;
+    }
+    return convolve(call, shape, &job);
 }
 
 /* ---- The gradient of the input ----

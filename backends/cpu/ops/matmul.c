@@ -2,6 +2,7 @@
  * right side has 16-bit floats, to those that read it where it lies. */
 #include "cpu/blas.h"
 #include "cpu/dense.h"
+#include "cpu/layer/layer.h"
 #include "cpu/simd/pair_products.h"
 #include "cpu/simd/products.h"
 
@@ -351,14 +352,14 @@ static moth_status matmul(moth_call *call) {
     const moth_tensor *a = call->args[0].tensor, *b = call->args[1].tensor;
     if (b->ndim == 1 ? run_small(call, b, a, true, NULL) : run_small(call, a, b, false, NULL))
         return MOTH_OK;
-    return multiply(call, b->ndim == 1, NULL);
+    return layer_suits(call) ? layer_run_call(call) : multiply(call, b->ndim == 1, NULL);
 }
 
 static moth_status linear(moth_call *call) {
     const moth_tensor *bias = call->args[2].kind == MOTH_KIND_TENSOR ? call->args[2].tensor : NULL;
     if (run_small(call, call->args[0].tensor, call->args[1].tensor, true, bias))
         return MOTH_OK;
-    return multiply(call, true, bias ? &call->args[2] : NULL);
+    return layer_suits(call) ? layer_run_call(call) : multiply(call, true, bias ? &call->args[2] : NULL);
 }
 
 const moth_kernel_options cpu_matmul_kernels[] = {

@@ -1,9 +1,6 @@
 #include "unfold.h"
 
-enum {
-    DEPTH = 192,  /* rows of the matrix at once, for which a strip two vectors wide fits the first cache */
-    WINDOWS = 448 /* in a band, for which the planes and the results fit the second */
-};
+enum { WINDOWS = 448 }; /* in a band, for which the planes and the results fit the second cache */
 
 tap_cycle tap_cycle_of(window_axis axis) {
     int64_t common = axis.stride;
@@ -15,11 +12,6 @@ tap_cycle tap_cycle_of(window_axis axis) {
     return (tap_cycle){axis.stride / common, axis.dilation / common};
 }
 
-/* The size of the parts when `count` is cut evenly into parts of at most `most`, or else of one. */
-static int64_t even_part(int64_t count, int64_t most) {
-    return most > 0 ? divide_up(count, divide_up(count, most)) : 1;
-}
-
 static int64_t table_bytes(const unfolding *plan) {
     return divide_up(plan->channels * plan->taps * (int64_t)sizeof(int64_t), CACHE_LINE) * CACHE_LINE;
 }
@@ -28,7 +20,7 @@ unfolding unfolding_plan(convolution_geometry geometry, moth_dtype dtype) {
     window_axis down = geometry.down, across = geometry.across;
     unfolding plan = {BEST_LEVEL(tile_loops)->of[dtype], geometry, moth_dtype_size(dtype),
                       down.kernel * across.kernel};
-    plan.channels = even_part(geometry.inputs, DEPTH / plan.taps);
+    plan.channels = unfolding_depth(geometry.inputs, plan.taps);
     plan.columns = smaller(across.count, WINDOWS);
     plan.rows = smaller(down.count, WINDOWS / plan.columns);
     plan.bands = divide_up(down.count, plan.rows) * divide_up(across.count, plan.columns);
@@ -54,10 +46,27 @@ band unfolding_band(const unfolding *plan, int64_t index) {
     return where;
 }
 
+/* Under a 1x1 kernel the images are the matrix already. Its rows must have room to be read past their end,
+ * and must not all fall into the same few sets of the cache. */
+static bool is_unfolded(const unfolding *plan, band where) {
+    enum { FEW_SETS = 1024 };
+    window_axis down = plan->geometry.down, across = plan->geometry.across;
+    int64_t pixels = down.size * across.size;
+    return IS_FOR_SPEED && plan->taps == 1 && down.stride == 1 && across.stride == 1 &&
+           down.padding + across.padding == 0 &&
+           where.first + divide_up(where.count, OVERREAD) * OVERREAD <= pixels &&
+           pixels * plan->size % FEW_SETS != 0;
+}
+
 unfolded unfold(const unfolding *plan, band where, const void *images, int64_t channels, void *memory) {
     window_axis down = plan->geometry.down, across = plan->geometry.across;
     int64_t *rows = memory, stride = plan->period * across.kernel * plan->plane;
     char *planes = (char *)memory + table_bytes(plan);
+    if (is_unfolded(plan, where)) {
+        for (int64_t channel = 0; channel < channels; channel++)
+            rows[channel] = channel * down.size * across.size + where.first;
+        return (unfolded){(void *)images, rows};
+    }
     for (int64_t i = 0; i < down.kernel; i++) {
         for (int64_t j = 0; j < across.kernel; j++) {
             int64_t plane = (i % plan->period * across.kernel + j) * plan->plane;

@@ -36,6 +36,13 @@ typedef struct tap_cycle {
 
 tap_cycle tap_cycle_of(window_axis axis);
 
+/* How many channels are summed in one run: an even part, whose strip two vectors wide fits the first cache.
+ */
+static inline int64_t unfolding_depth(int64_t channels, int64_t taps) {
+    enum { DEPTH = 192 };
+    return taps > DEPTH ? 1 : divide_up(channels, divide_up(channels, DEPTH / taps));
+}
+
 /* There are channels and windows. */
 unfolding unfolding_plan(convolution_geometry geometry, moth_dtype dtype);
 

@@ -1,0 +1,52 @@
+/* Vectors of float32, for the loops of layers. A row may end in the middle of one. */
+#ifndef MOTH_FLOAT_VECTORS_H
+#define MOTH_FLOAT_VECTORS_H
+
+#include "simd.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define T float
+#include "typed_vector.h"
+
+typedef int32_t lanes __attribute__((vector_size(VECTOR_BYTES)));
+
+ALWAYS_INLINE lanes lane_numbers(void) {
+    lanes numbers = {0};
+    UNROLLED for (int i = 0; i < WIDTH; i++) numbers[i] = i;
+    return numbers;
+}
+
+/* The first `count` elements at `from`, and then zeros. `count` is positive, and may exceed a vector. */
+ALWAYS_INLINE VECTOR load_first(const float *from, int64_t count) {
+    if (count >= WIDTH)
+        return *(const VECTOR *)from;
+#if VECTOR_BYTES == 64
+    return _mm512_maskz_loadu_ps((__mmask16)((1U << count) - 1), from);
+#elif VECTOR_BYTES == 32
+    return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < (int32_t)count));
+#else
+    return (VECTOR){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0};
+#endif
+}
+
+ALWAYS_INLINE void store_first(float *to, VECTOR x, int64_t count) {
+    if (count >= WIDTH) {
+        *(VECTOR *)to = x;
+        return;
+    }
+#if VECTOR_BYTES == 64
+    _mm512_mask_storeu_ps(to, (__mmask16)((1U << count) - 1), x);
+#elif VECTOR_BYTES == 32
+    _mm256_maskstore_ps(to, (__m256i)(lane_numbers() < (int32_t)count), x);
+#else
+    UNROLLED for (int i = 0; i < WIDTH - 1; i++) {
+        if (i < count)
+            to[i] = x[i];
+    }
+#endif
+}
+
+#endif

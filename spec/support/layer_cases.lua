@@ -81,7 +81,7 @@ local function random_input(is_image)
   return between(1, 4) == 1 and moth.cat({ x, x }, -1):narrow(-1, 2, shape[2]) or x
 end
 
---- A few heads with their steps, as a function of an input in any dtype. It returns its last value, and perhaps another.
+--- A few heads with their steps, as a function of an input in any dtype. It gives its last value, and perhaps another.
 local function random_network(x, is_image)
   local calls, y = {}, x
   local function add(fn, a, b)

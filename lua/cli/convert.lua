@@ -114,7 +114,7 @@ local function convert_tensors(job, from, to)
   local unsaved = contents.items(metadata or {})
   local options = to == "safetensors" and unsaved[1] and { metadata = metadata } or nil
   moth.save(job[2], to == "npy" and items[1].value or tensors, options)
-  report("what is no tensor", others)
+  report("the values that are not tensors", others)
   report("the metadata", options and {} or unsaved)
   if from == "onnx" then io.stderr:write("moth: convert: left out the model's operators\n") end
 end

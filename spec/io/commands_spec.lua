@@ -31,7 +31,8 @@ local function save_graph(path)
     function(x) return x:linear(weight):tanh() end,
     moth.dynamic(moth.zeros({ 5, 2 }), { "batch" })
   )
-  moth.save(path, graph:named({ "x" }, { "y" }))
+  graph = graph:named({ "x" }, { "y" })
+  moth.save(path, graph)
   return graph
 end
 
@@ -40,7 +41,10 @@ describe("moth convert", function()
     local checkpoint = moth.load(sample("torch/checkpoint.pt"))
     for _, name in ipairs({ "a.safetensors", "a.npz", "a.pt" }) do
       local output = succeeds("convert", sample("torch/checkpoint.pt"), folder .. name)
-      assert.equal('moth: convert: left out what is no tensor: "epoch", "optimizer.param_groups"\n', output)
+      assert.equal(
+        'moth: convert: left out the values that are not tensors: "epoch", "optimizer.param_groups"\n',
+        output
+      )
       local flat = tables(folder .. name)
       assert.same(checkpoint.model["4.weight"]:totable(), flat["model.4.weight"])
       assert.same(checkpoint.optimizer.state[0].exp_avg:totable(), flat["optimizer.state.0.exp_avg"])
@@ -66,6 +70,19 @@ describe("moth convert", function()
       'left out the metadata: "format"',
       succeeds("convert", sample("types.safetensors"), folder .. "b.pt")
     )
+  end)
+
+  it("takes a model to ONNX and back, and to its weights", function()
+    local graph, x = save_graph(folder .. "a.mothgraph"), moth.randn({ 7, 2 })
+    assert.equal("", succeeds("convert", folder .. "a.mothgraph", folder .. "a.onnx"))
+    assert.equal("", succeeds("convert", folder .. "a.onnx", folder .. "b.mothgraph"))
+    local back = moth.load(folder .. "b.mothgraph")
+    assert.same({ { "x" }, { "y" } }, { back.input_names, back.output_names })
+    helpers.close(graph(x):totable(), back(x), 1e-6)
+    succeeds("convert", folder .. "a.onnx", folder .. "c.mothgraph", "--size", "batch=4")
+    assert.matches("x  float32[4,2]", succeeds("inspect", folder .. "c.mothgraph"), 1, true)
+    assert.matches("left out the model's operators", succeeds("convert", folder .. "a.onnx", folder .. "a.npy"))
+    assert.equal(21, moth.load(folder .. "a.npy"):sum():item())
   end)
 
   it("refuses what it cannot do, and writes nothing", function()
@@ -125,6 +142,16 @@ operators:
     assert.equal(wanted, succeeds("inspect", folder .. "a.mothgraph"))
   end)
 
+  it("lists an ONNX model, wherever its version is, and marks the operators that Moth lacks", function()
+    moth.save(folder .. "a.onnx", save_graph(folder .. "a.mothgraph"))
+    local version, rest = support.read(folder .. "a.onnx"):gsub("Tanh", "Tanx"):match("^(\8.)(.*)$")
+    for _, bytes in ipairs({ version .. rest, rest .. version, rest }) do
+      local output = succeeds("inspect", support.write(folder .. "blob", bytes))
+      assert.matches("^ONNX, opset %d+, from Moth\ninputs:\n  x  float32%[batch,2%]\noutputs:\n  y  ", output)
+      assert.matches("\n  Tanx +1, not supported\n", output)
+    end
+  end)
+
   it("reads no weights", function()
     local large = moth.ones({ 2 ^ 18 })
     for name, content in pairs({
@@ -132,6 +159,7 @@ operators:
       ["a.npz"] = { w = large },
       ["a.pt"] = { w = large },
       ["a.safetensors"] = { w = large },
+      ["a.onnx"] = moth.trace(function(x) return x + large end, moth.ones({ 1 })),
       ["a.mothgraph"] = moth.trace(function(x) return x + large end, moth.ones({ 1 })),
     }) do
       moth.save(folder .. name, content)

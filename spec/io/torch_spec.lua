@@ -256,6 +256,11 @@ describe("a PyTorch file that Moth cannot read", function()
     assert.same({ 7 }, moth.decode(legacy("(K\7r\255\255\255\255" .. "0j\255\255\255\255l"))) -- a sparse memo
   end)
 
+  it("may have a NaN with any payload", function()
+    local values = moth.decode(legacy("(G" .. ("\255"):rep(8) .. "G\255\240" .. ("\0"):rep(6) .. "l"))
+    assert.same({ "nan", -math.huge }, { tostring(values[1]), values[2] })
+  end)
+
   it("gives values or a named error after any seeded mutation", function()
     math.randomseed(1)
     for _, name in ipairs({ "protocol_0.pt", "protocol_4.pt", "unchecked.pt" }) do

@@ -38,7 +38,7 @@ local NO_CODE = "Moth runs no code from a file, so for a model save its state_di
 ---@return moth.pickle.Node
 local function instance_of(class)
   if kind_of(class) == "foreign" then return class end
-  check(kind_of(class) == "class", "it calls what is no class")
+  check(kind_of(class) == "class", "it calls something other than a class")
   local what, advice = unpack(LACKING[class.name] or { "a Python object of " .. quote(class.name), NO_CODE })
   return { kind = "foreign", what = what, advice = advice }
 end
@@ -59,7 +59,7 @@ local function charge(context, count)
 end
 
 local function expect(kind, value)
-  check((kind_of(value) or type(value)) == kind, "a class is given what is no " .. kind)
+  check((kind_of(value) or type(value)) == kind, "an argument of a class has the wrong type")
   return value
 end
 
@@ -129,7 +129,7 @@ local PLAIN_TENSORS = { ["torch.Tensor"] = true, ["torch.nn.parameter.Parameter"
 --- A tensor that has attributes, or is of a subclass.
 local function typed_tensor(context, rebuild, class, arguments)
   if not PLAIN_TENSORS[expect("class", class).name] then return instance_of(class) end
-  check(expect("class", rebuild).name:find("^torch%._utils%."), "a tensor is made of what is no storage")
+  check(expect("class", rebuild).name:find("^torch%._utils%."), "a tensor is made by an unknown function")
   return context.call(rebuild, arguments)
 end
 
@@ -143,11 +143,11 @@ end
 local function refer(context, id)
   if type(id) == "string" then
     local name, key, size = id:sub(1, 500):match("^%('storage', <class '([%w_.]+)'>, '(%w+)', '[^']*', (%d+)")
-    name = name or check(id:match("^%('module', <class '([^']*)'"), "it refers to what is no storage")
+    name = name or check(id:match("^%('module', <class '([^']*)'"), "it refers to something other than a storage")
     id = { key and "storage" or "module", { kind = "class", name = name }, key or "", "", tonumber(size) }
   end
   if expect("list", id)[1] == "module" then return expect("class", id[2]) end
-  check(id[1] == "storage", "it refers to what is no storage")
+  check(id[1] == "storage", "it refers to something other than a storage")
   local name, key = expect("class", id[2]).name, expect("string", id[3])
   local stored = elements.find_type("torch", name:find("%.UntypedStorage$") and "ByteStorage" or name:match("[^.]*$"))
   local storage = foreign("a tensor in a %s, whose dtype Moth does not have", quote(name))

@@ -8,7 +8,7 @@ local strings = require("moth.io.strings")
 
 local unpack_number = streams.unpack_number
 
---- A value that is no number, string or boolean. A list, tuple or set has no kind. A "dict" lists its keys and values
+--- Any value but a number, string or boolean. A list, tuple or set has no kind. A "dict" lists its keys and values
 --- in turn. A "class" stands for any class or function. A "foreign" node is an object that Moth cannot represent.
 ---@class moth.pickle.Node
 ---@field kind string?
@@ -37,7 +37,7 @@ function machine.check(ok, fault) return ok or raise("its pickle is damaged: %s"
 local check = machine.check
 
 ---@param value any
----@return string? kind "list" for a list, and nil for what is no node
+---@return string? kind "list" for a list, and nil for a number, string or boolean
 function machine.kind(value) return type(value) == "table" and (value.kind or "list") or nil end
 
 --- Reads a little-endian integer in two's complement. One past 2^53 is an int64 cdata, or else a string of its digits.
@@ -70,10 +70,15 @@ function machine.decimal(text)
   return digits == "9007199254740992" and tonumber(value) or value
 end
 
+local scratch = ffi.new("union { double value; uint8_t bytes[8]; }") --[[@as any]]
+
+--- Reads a big-endian float64.
 local function double(bytes)
-  local value = ffi.new("double[1]")
-  ffi.copy(value, bytes:reverse(), 8)
-  return value[0] == value[0] and value[0] or 0 / 0 -- LuaJIT would take some NaNs for other types
+  for i = 0, 7 do
+    scratch.bytes[i] = bytes:byte(8 - i)
+  end
+  local is_nan = bytes:find("^[\127\255][\240-\255]") and not bytes:find("^.\240%z+$")
+  return is_nan and 0 / 0 or scratch.value -- LuaJIT would take some NaNs for values of other types
 end
 
 --- Decodes Python's "raw-unicode-escape", which is Latin-1 with escapes.
@@ -145,7 +150,10 @@ local function adding(kind, count)
   return function(state)
     local items, target = pop_list(state, count), peek(state)
     if machine.kind(target) == "foreign" then return end
-    check(machine.kind(target) == kind and (kind == "list" or #items % 2 == 0), "it adds to what is no " .. kind)
+    check(
+      machine.kind(target) == kind and (kind == "list" or #items % 2 == 0),
+      "it adds items to the wrong kind of object"
+    )
     table.move(items, 1, #items, #target + 1, target)
   end
 end

@@ -265,9 +265,10 @@ static inline bool beats(const reduction *self, total x, total best) {
 
 /* Whether any of `count` elements beats the best so far, which is much quicker to tell than which one. */
 static bool any_beats(const reduction *self, const total *in, int64_t count, total best) {
-    total extreme = in[0];
-    BEST_LEVEL(folds)->of[self->wide]->rows[self->fold](&extreme, in, count, 1, count);
-    return beats(self, extreme, best);
+    bool found = false;
+    for (int64_t i = 0; i < count; i++)
+        found |= beats(self, in[i], best);
+    return found;
 }
 
 static void search_rows(const void *data, int64_t row, int64_t end_row) {

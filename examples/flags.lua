@@ -30,4 +30,14 @@ function flags.integer(least) return converter(least, "an integer", true) end
 ---@param least integer
 function flags.number(least) return converter(least, "a number", false) end
 
+--- Adds the options of `text.generate`, and a seed.
+---@param parser table
+---@param tokens integer the default
+function flags.add_sampling(parser, tokens)
+  parser:option("--tokens", "How many to add, at most.", tostring(tokens), flags.integer(0))
+  parser:option("--temperature", "Above 0, samples instead of taking the likeliest token.", "0", flags.number(0))
+  parser:option("--top-k", "Samples among so many of the likeliest tokens.", "50", flags.integer(1))
+  parser:option("--seed", "For sampling.", "0", flags.integer(0))
+end
+
 return flags

@@ -13,6 +13,13 @@ local WRONG_FILES = {
   ["^\254\255"] = "it is UTF-16 text; save it as UTF-8",
 }
 
+---@param path string
+---@return boolean
+function hub.exists(path)
+  local file = io.open(path, "rb")
+  return file ~= nil and file:close() == true
+end
+
 --- The bytes of a file, without a byte-order mark.
 ---@param path string
 ---@return string
@@ -63,12 +70,13 @@ function hub.is_integer(value, least) return type(value) == "number" and value >
 --- Returns a function that raises unless a setting in a model's config.json is `valid`.
 ---@param folder string
 ---@param settings table the config, or a table within it
+---@param file string? in place of config.json
 ---@return fun(name: string, wanted: any, valid: any)
-function hub.checker(folder, settings)
+function hub.checker(folder, settings, file)
   return function(name, wanted, valid)
     if valid then return end
     local got = settings[name] == nil and "nothing" or json.encode(settings[name])
-    error(("%s/config.json: %s must be %s, got %.80s"):format(folder, name, wanted, got), 0)
+    error(("%s/%s: %s must be %s, got %.80s"):format(folder, file or "config.json", name, wanted, got), 0)
   end
 end
 
@@ -91,10 +99,10 @@ local on_meta = moth.mode({
 ---@param device string?
 ---@return moth.nn.Module
 function hub.build(class, folder, config, weights, device)
-  local model = moth.with(on_meta, function() return class(config) end)
+  local model = moth.with(on_meta, function() return class(config):requires_grad_(false) end)
   local ok, fault = pcall(model.load_state_dict, model, weights, { assign = true })
   if not ok then error(("%s/model.safetensors does not fit config.json: %s"):format(folder, fault), 0) end
-  return model:to(device or "cpu"):requires_grad_(false):eval()
+  return model:to(device or "cpu"):eval()
 end
 
 return hub

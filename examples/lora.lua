@@ -1,9 +1,9 @@
 -- Teaches GPT-2 one sentence, by training a low-rank update of its attention weights. See gpt2/lora.lua.
 local GPT2 = require("gpt2.model")
 local LoRA = require("gpt2.lora")
-local Tokenizer = require("gpt2.tokenizer")
+local Tokenizer = require("text.tokenizer")
 local flags = require("flags")
-local generate = require("gpt2.generate")
+local generate = require("text.generate")
 local moth = require("moth")
 
 local parser = flags.parser("Teaches GPT-2 one sentence, with LoRA.")

@@ -1,4 +1,5 @@
 --- GPT-2 (Radford et al., 2019), with a cache of keys and values.
+local Cache = require("text.cache")
 local download = require("download")
 local hub = require("hub")
 local moth = require("moth")
@@ -52,7 +53,7 @@ end
 local GPT2 = nn.Module:extend("GPT2")
 
 function GPT2:init(config)
-  self.config = config
+  self.config, self.stops = config, { config.eos_token_id and config.eos_token_id + 1 }
   self.wte = nn.Embedding(config.vocab_size, config.n_embd)
   self.wpe = nn.Embedding(config.n_positions, config.n_embd)
   self.h = nn.ModuleList()
@@ -64,27 +65,21 @@ function GPT2:init(config)
   self.lm_head.weight = self.wte.weight
 end
 
---- Room for the keys and values of `capacity` positions, of which `length` are filled.
+--- Room for the keys and values of `capacity` positions.
 function GPT2:new_cache(batch, capacity)
-  local config, weight = self.config, self.wte.weight
-  if capacity > config.n_positions then
-    error(("the text needs %d positions, but the model has %d"):format(capacity, config.n_positions), 0)
-  end
-  local shape = { config.n_layer, 2, batch, config.n_head, capacity, config.n_embd / config.n_head }
-  return { length = 0, memory = moth.empty(shape, { dtype = weight:dtype(), device = weight:device() }) }
+  local config = self.config
+  local shape = { 2, batch, config.n_head, capacity, config.n_embd / config.n_head }
+  return Cache.new(config.n_layer, shape, self.wte.weight, config.n_positions)
 end
 
 --- Reads `ids`, of {batch, length}, after what the cache has seen, and gives the logits of the next token.
 function GPT2:forward(ids, cache)
-  local past, length, device = cache.length, ids:size(2), ids:device()
-  local memory = cache.memory:narrow(5, 1, past + length)
-  local mask = length > 1 and moth.ones({ length, past + length }, { dtype = "bool", device = device }):tril(past)
-    or nil
-  local x = self.wte(ids) + self.wpe(moth.range(past + 1, past + length, { device = device }))
+  local positions, mask = cache:next_positions(ids:size(2))
+  local x = self.wte(ids) + self.wpe(positions)
   for i, block in ipairs(self.h) do
-    x = moth.scope(block, x, memory[i], mask)
+    x = moth.scope(block, x, cache:memory(i, ids:size(2)), mask)
   end
-  cache.length = past + length
+  cache.length = cache.length + ids:size(2)
   return self.lm_head(self.ln_f(x:select(2, -1)))
 end
 

@@ -2,18 +2,10 @@ local helpers = require("spec.support.helpers")
 local moth = require("moth")
 local support = require("spec.system.models.support")
 
-local GPT2, Tokenizer, generate = require("gpt2.model"), require("gpt2.tokenizer"), require("gpt2.generate")
-local hub, raises = require("hub"), helpers.raises
+local GPT2, Tokenizer, generate = require("gpt2.model"), require("text.tokenizer"), require("text.generate")
+local from_python, hub, raises = support.from_python, require("hub"), helpers.raises
 
 local facts, logits = hub.read_json(support.recorded .. "gpt2.json"), moth.load(support.recorded .. "gpt2.safetensors")
-
-local function from_python(ids)
-  local shifted = {}
-  for i, id in ipairs(ids) do
-    shifted[i] = id + 1
-  end
-  return shifted
-end
 
 local function collect(iterator)
   local ids = {}

@@ -4,7 +4,7 @@ local json = require("dkjson")
 local moth = require("moth")
 local support = require("spec.system.models.support")
 
-local GPT2, ResNet18, Tokenizer = require("gpt2.model"), require("resnet.model"), require("gpt2.tokenizer")
+local GPT2, ResNet18, Tokenizer = require("gpt2.model"), require("resnet.model"), require("text.tokenizer")
 local raises = helpers.raises
 
 local MERGES = "#version: 0.2\na b\n# #\nĠ ab\nab ab\n"

@@ -17,6 +17,15 @@ function support.needing(download, it, pending)
   end
 end
 
+--- Python's ids, counted from 1.
+function support.from_python(ids)
+  local shifted = {}
+  for i, id in ipairs(ids) do
+    shifted[i] = id + 1
+  end
+  return shifted
+end
+
 --- A folder that goes when the spec ends.
 function support.scratch(finally)
   local folder = files.make_folder():gsub("/$", "")

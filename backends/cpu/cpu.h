@@ -16,7 +16,7 @@ extern const moth_kernel_options cpu_adam_kernels[], cpu_copy_kernels[], cpu_ind
     cpu_make_kernels[], cpu_matmul_kernels[], cpu_reduce_kernels[], cpu_order_kernels[],
     cpu_softmax_kernels[], cpu_loss_kernels[], cpu_normalize_kernels[], cpu_convolution_kernels[],
     cpu_pooling_kernels[], cpu_attention_kernels[], cpu_recurrence_kernels[], cpu_linalg_kernels[],
-    cpu_fourier_kernels[];
+    cpu_fourier_kernels[], cpu_quantized_kernels[];
 
 /* Runs the loop nests of a plan. */
 extern const moth_kernel_options cpu_nest_kernel;

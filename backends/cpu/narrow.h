@@ -39,6 +39,4 @@ enum { NARROW_SCRATCH_BYTES = 1 << 15 };
 void narrow_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate,
                      void *scratch);
 
-extern const moth_kernel_options cpu_quantized_kernels[];
-
 #endif

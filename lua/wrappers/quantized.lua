@@ -97,10 +97,38 @@ function ops.cat(self, call)
   return (make(moth.cat(blocks, dim), first:size(-1), out.dtype))
 end
 
+--- An op that picks whole rows picks their blocks.
+---@type moth.Handler
+local function on_rows(self, call)
+  local t, at = call[1], call.op.dim_args[1]
+  local dim = self:is(t) and (call[at] < 0 and call[at] + t:ndim() + 1 or call[at])
+  if not dim or dim < 1 or dim >= t:ndim() then return (on_plain(self, call)) end
+  call[1], call[at] = blocks_of(t), dim
+  return (moth.map(call:forward(), function(blocks) return make(blocks, t:size(-1), t:dtype()) end))
+end
+
+for name in ("select slice narrow chunk split unbind index_select"):gmatch("%S+") do
+  ops[name] = on_rows
+end
+
 ---@type moth.Handler
 function ops.contiguous(_, call) return call[1] end
 
-Quantized:update({ ops = ops, fallback = on_plain })
+---@param blocks moth.Tensor
+---@return integer
+local function bits_of(blocks) return blocks:shape()[blocks:ndim()] == 18 and 4 or 8 end
+
+---@param t moth.QuantizedTensor
+---@return string
+local function describe(t)
+  return ("quantized(shape={%s}, bits=%d, dtype=%s)"):format(
+    table.concat(t:shape(), ", "),
+    bits_of(t.blocks),
+    t:dtype()
+  )
+end
+
+Quantized:update({ ops = ops, fallback = on_plain, methods = { __tostring = describe } })
 View:update({ fallback = on_plain })
 
 -- Making quantized tensors
@@ -126,6 +154,8 @@ function Quantized:from(weight, options)
   if self ~= Quantized or not moth.is_tensor(weight) then moth.raise("from: call it with a colon, on a tensor") end
   return (quantize(weight, checked_bits("from", modes.check_options("from", options, { bits = "number" }).bits or 8)))
 end
+
+function Quantized.wrap() moth.raise("wrap: a quantized tensor holds no plain one; make it with quantized:from") end
 
 -- Modules
 
@@ -166,18 +196,27 @@ local function put(places, t)
   end
 end
 
---- The most bits that any place of a parameter asks for, or nil if it is to stay as it is.
+--- Whether `convert` takes the parameter in this place.
+---@param place moth.QuantizedPlace
+---@return boolean
+local function is_weight(place)
+  local nn, module = moth.nn, place.module
+  if nn.isinstance(module, nn.MultiheadAttention) then return place.field:find("_proj_weight$") ~= nil end
+  return place.field == "weight" and (nn.isinstance(module, nn.Linear) or nn.isinstance(module, nn.Embedding))
+end
+
+--- The most bits that any place of a parameter asks for, false if the filter declines it, or nil if it is no weight.
 ---@param places moth.QuantizedPlace[]
 ---@param bits integer
 ---@param filter function?
----@return integer?
+---@return integer|false|nil
 local function bits_for(places, bits, filter)
   local most
   for _, place in ipairs(places) do
-    local is_embedding = moth.nn.isinstance(place.module, moth.nn.Embedding)
-    if place.field == "weight" and (is_embedding or moth.nn.isinstance(place.module, moth.nn.Linear)) then
+    if is_weight(place) then
+      local is_embedding = moth.nn.isinstance(place.module, moth.nn.Embedding)
       local answer = not filter or filter(place.name, place.module)
-      if not answer then return nil end
+      if not answer then return false end
       most =
         math.max(most or 0, type(answer) == "number" and checked_bits("convert", answer) or is_embedding and 8 or bits)
     end
@@ -188,7 +227,7 @@ end
 --- The bytes of replaced weights that may wait for the collector.
 local MOST_GARBAGE = 16e6
 
---- Quantises the weight of each `nn.Linear` and `nn.Embedding`, in place. A tied weight stays tied.
+--- Quantises the weight of each linear, embedding and attention layer, in place. A tied weight stays tied.
 ---@param model moth.nn.Module
 ---@param options { bits: integer?, filter: (fun(name: string, module: moth.nn.Module): any)? }?
 ---@return moth.nn.Module model
@@ -197,7 +236,10 @@ function Quantized.convert(_, model, options)
   options = modes.check_options("convert", options, { bits = "number", filter = "function" })
   local bits, chosen, garbage = checked_bits("convert", options.bits or 8), {}, 0
   for i, places in ipairs(groups) do
-    chosen[i] = bits_for(places, bits, options.filter) or false
+    chosen[i] = bits_for(places, bits, options.filter)
+  end
+  if table.maxn(chosen) == 0 then
+    moth.raise("convert: the model has no float weight of a linear, embedding or attention layer; use quantized:from")
   end
   for i, places in ipairs(groups) do
     if chosen[i] then
@@ -219,7 +261,7 @@ end
 local function stored_bits(places, state)
   for _, place in ipairs(places) do
     local blocks = type(state) == "table" and state[place.name .. ".blocks"]
-    if moth.is_tensor(blocks) then return blocks:shape()[blocks:ndim()] == 18 and 4 or 8 end
+    if moth.is_tensor(blocks) then return bits_of(blocks) end
   end
 end
 

@@ -55,6 +55,14 @@ describe("a quantized tensor", function()
     end
   end)
 
+  it("keeps the largest numbers of a dtype finite", function()
+    for dtype, largest in pairs({ float16 = 65504, bfloat16 = 3.38e38, float32 = 3.4e38 }) do
+      local huge = (weight:clamp(-1, 1) * largest):to(dtype)
+      assert.is_true(relative_error(quantized:from(huge):to("float64"), huge:to("float64")) < 0.01)
+      assert.is_true(quantized:from(huge, { bits = 4 }):isfinite():all():item())
+    end
+  end)
+
   for _, bits in ipairs({ 8, 4 }) do
     it("of " .. bits .. " bits multiplies and looks up as its dequantised copy", function()
       local q, bias, ids =
@@ -85,7 +93,7 @@ describe("a quantized tensor", function()
     end
     raises("read-only", function() q[{ 1, 1 }] = 0 end)
     same(q + 1, q:clone():add_(1))
-    same(q[1] + 1, q[1]:to("float64"):add_(1):to("float32"))
+    same(q:t() + 1, q:t():to("float64"):add_(1):to("float32"))
   end)
 
   it("names what is wrong", function()
@@ -100,7 +108,7 @@ describe("a quantized tensor", function()
     raises("needs uint8 blocks", moth.dequantize, weight, 70)
   end)
 
-  it("stays quantized when its dtype changes, or rows are joined", function()
+  it("stays quantized when its dtype changes, or rows are picked or joined", function()
     local q = quantized:from(weight, { bits = 4 })
     assert.same({ 4, "float16" }, { bits_of(q:to("float16")), q:to("float16"):dtype() })
     local joined = moth.cat({
@@ -108,6 +116,10 @@ describe("a quantized tensor", function()
       quantized:from(weight:slice(1, 10), { bits = 4 }),
     })
     same(q.blocks, joined.blocks)
+    same(q.blocks, moth.cat(q:chunk(3, -2)).blocks)
+    assert.equal("quantized(shape={70}, bits=4, dtype=float32)", tostring(q[7]))
+    same(q:clone()[7], q[7]:clone())
+    same(q:clone():narrow(2, 30, 5), q:narrow(-1, 30, 5):clone())
     same(q:clone():tile({ 1, 2 }), moth.cat({ q, q }, -1))
     same(moth.cat({ q:clone(), weight }), moth.cat({ q, weight }))
   end)
@@ -190,6 +202,13 @@ describe("quantized:convert", function()
     assert.is_nil(bits_of(model.head.weight))
   end)
 
+  it("converts the projections of attention", function()
+    local layer, x, memory = nn.TransformerDecoderLayer(40, 4, 64):eval(), moth.randn({ 3, 40 }), moth.randn({ 5, 40 })
+    local wanted = layer(x, memory)
+    assert.equal(8, bits_of(quantized:convert(layer).multihead_attn.in_proj_weight))
+    assert.is_true(relative_error(layer(x, memory), wanted) < 0.01)
+  end)
+
   it("changes nothing if it raises", function()
     local model = Tied()
     raises(
@@ -200,6 +219,7 @@ describe("quantized:convert", function()
       { filter = function(name) return name ~= "body.2.weight" or 5 end }
     )
     assert.is_nil(bits_of(model.embed.weight))
+    raises("no float weight", quantized.convert, quantized, nn.Conv2d(3, 3, 3))
     raises("on a module", quantized.convert, model)
   end)
 

@@ -53,8 +53,12 @@ static float best_scale(const int16_t *x) {
     return best / ONE;
 }
 
+static uint16_t limited(uint32_t scale, uint16_t limit) {
+    return (uint16_t)((scale & 0x7fff) > limit ? (scale & 0x8000) | limit : scale);
+}
+
 /* Both write the codes of elements that are at most `largest` in magnitude, and give the scale. */
-static uint16_t code_in_4_bits(uint8_t *restrict codes, const float *x, float largest) {
+static uint16_t code_in_4_bits(uint8_t *restrict codes, const float *x, float largest, uint16_t limit) {
     int32_t has_it = 0;
     for (int i = 0; i < BLOCK_LENGTH; i++)
         has_it |= x[i] == largest;
@@ -62,7 +66,7 @@ static uint16_t code_in_4_bits(uint8_t *restrict codes, const float *x, float la
     int16_t fixed[BLOCK_LENGTH], found[BLOCK_LENGTH];
     for (int i = 0; i < BLOCK_LENGTH; i++)
         fixed[i] = (int16_t)(x[i] / extreme * ONE);
-    uint16_t scale = bfloat16_from_float(best_scale(fixed) * extreme);
+    uint16_t scale = limited(bfloat16_from_float(best_scale(fixed) * extreme), limit);
     float place = extreme / bfloat16_to_float(scale) * PLACE;
     find_nearest(found, CODES, fixed,
                  (int16_t)(place > INT16_MAX   ? INT16_MAX
@@ -73,16 +77,21 @@ static uint16_t code_in_4_bits(uint8_t *restrict codes, const float *x, float la
     return scale;
 }
 
-static uint16_t code_in_8_bits(uint8_t *restrict codes, const float *x, float largest) {
+static uint16_t code_in_8_bits(uint8_t *restrict codes, const float *x, float largest, uint16_t limit) {
     const float ROUNDER = 0x1.8p23F; /* beside it, a float's last place is 1 */
-    uint16_t scale = (uint16_t)((float_bits(largest / INT8_MAX) + 0xffff) >> 16); /* rounded up */
-    for (int i = 0; i < BLOCK_LENGTH; i++)
-        codes[i] = (uint8_t)float_bits(x[i] / bfloat16_to_float(scale) + ROUNDER);
+    uint16_t scale = limited((float_bits(largest / INT8_MAX) + 0xffff) >> 16, limit); /* rounded up */
+    for (int i = 0; i < BLOCK_LENGTH; i++) {
+        float level = x[i] / bfloat16_to_float(scale);
+        level = level < INT8_MAX ? level : INT8_MAX;
+        codes[i] = (uint8_t)float_bits((level > -INT8_MAX ? level : -INT8_MAX) + ROUNDER);
+    }
     return scale;
 }
 
-/* A block with a NaN or an infinity gets a scale of NaN. One whose scale would round to 0 is all zeros. */
-static void make_block(uint8_t *block, const float *x, int bits) {
+/* A block with a NaN or an infinity gets a scale of NaN. One of subnormal numbers becomes zeros. */
+static void make_block(uint8_t *block, const float *x, int bits, moth_dtype dtype) {
+    uint16_t limit = bfloat16_from_float(
+        dtype == MOTH_FLOAT16 ? 0x1p9F : 0x1p121F); /* so that no level overflows the dtype */
     int32_t magnitude = 0;
     for (int i = 0; i < BLOCK_LENGTH; i++) {
         int32_t own = (int32_t)(float_bits(x[i]) & 0x7fffffff);
@@ -94,7 +103,8 @@ static void make_block(uint8_t *block, const float *x, int bits) {
     if (scale || largest < 0x1p-126F)
         memset(block, 0, (size_t)length);
     else
-        scale = bits == 4 ? code_in_4_bits(block, x, largest) : code_in_8_bits(block, x, largest);
+        scale =
+            bits == 4 ? code_in_4_bits(block, x, largest, limit) : code_in_8_bits(block, x, largest, limit);
     block[length] = (uint8_t)scale;
     block[length + 1] = (uint8_t)(scale >> 8);
 }
@@ -131,7 +141,8 @@ static void quantize_range(const void *data, int64_t start, int64_t end) {
         strided_gather(&job->elements, first, count, MOTH_FLOAT32, x);
         memset(x + count, 0, BLOCK_LENGTH * sizeof *x);
         for (int64_t i = 0; i < count; i += BLOCK_LENGTH, start++)
-            make_block(job->blocks + start * quantized_block_bytes(job->bits), x + i, job->bits);
+            make_block(job->blocks + start * quantized_block_bytes(job->bits), x + i, job->bits,
+                       job->elements.dtype);
     }
 }
 

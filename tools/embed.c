@@ -16,22 +16,44 @@ static void print_byte(size_t byte, size_t *printed) {
     printf("%zu,%s", byte, ++*printed % 32 ? "" : "\n");
 }
 
-/* The length of the longest earlier match of the bytes from `at`, and how far back that is. `earlier` links
- * each position to the last one that starts with the same two bytes. */
-static size_t longest_match(const unsigned char *bytes, size_t size, size_t at, const size_t *earlier,
-                            size_t *distance) {
-    size_t best = 0;
-    for (size_t from = earlier[at]; from && at - (from - 1) <= UINT16_MAX; from = earlier[from - 1]) {
-        size_t length = 0;
-        while (at + length < size && length < PACK_LONGEST && from - 1 + length < at &&
-               bytes[from - 1 + length] == bytes[at + length])
-            length++;
-        if (length > best) {
-            best = length;
-            *distance = at - (from - 1);
-        }
+enum {
+    LONGEST = PACK_NEAR - 1 - PACK_FAR + PACK_SHORTEST,
+    LONGEST_NEAR = 7 + PACK_SHORTEST,
+    NEAR_REACH = 1 << 12
+};
+
+typedef struct match {
+    size_t length, distance;
+    size_t saved; /* bytes; 0 if there is no match */
+} match;
+
+static bool is_near(match found) {
+    return found.distance < NEAR_REACH && found.length <= LONGEST_NEAR;
+}
+
+/* The earlier match of the bytes from `at` that saves the most. `earlier` links each position to the last one
+ * that starts with the same two bytes. */
+static match best_match(const unsigned char *bytes, size_t size, size_t at, const size_t *earlier) {
+    match best = {0};
+    for (size_t from = at < size ? earlier[at] : 0; from && at - (from - 1) <= UINT16_MAX;
+         from = earlier[from - 1]) {
+        match each = {0, at - (from - 1)};
+        while (at + each.length < size && each.length < LONGEST && each.length < each.distance &&
+               bytes[from - 1 + each.length] == bytes[at + each.length])
+            each.length++;
+        size_t cost = is_near(each) ? 2 : 3;
+        if (each.length > best.saved + cost)
+            best = (match){each.length, each.distance, each.length - cost};
     }
     return best;
+}
+
+static void print_match(match found, size_t *printed) {
+    size_t extra = found.length - PACK_SHORTEST;
+    print_byte(is_near(found) ? PACK_NEAR | extra << 4 | found.distance >> 8 : PACK_FAR + extra, printed);
+    print_byte(found.distance & UINT8_MAX, printed);
+    if (!is_near(found))
+        print_byte(found.distance >> 8, printed);
 }
 
 /* Prints a `packed`. */
@@ -44,16 +66,14 @@ static void print_packed(lua_State *L, const char *text, size_t size) {
         last[bytes[at] << 8 | bytes[at + 1]] = at + 1;
     }
     printf("{(const unsigned char[]){");
-    for (size_t at = 0, literals = 0, distance = 0; at < size || literals;) {
-        size_t length = at < size ? longest_match(bytes, size, at, earlier, &distance) : 0;
-        if (literals && (at == size || length >= PACK_SHORTEST || literals == PACK_MATCH)) {
+    for (size_t at = 0, literals = 0; at < size || literals;) {
+        match found = best_match(bytes, size, at, earlier);
+        if (literals && (at == size || found.saved || literals == PACK_FAR)) {
             for (print_byte(literals - 1, &printed); literals; literals--)
                 print_byte(bytes[at - literals], &printed);
-        } else if (length >= PACK_SHORTEST) {
-            print_byte(PACK_MATCH + length - PACK_SHORTEST, &printed);
-            print_byte(distance & UINT8_MAX, &printed);
-            print_byte(distance >> 8, &printed);
-            at += length;
+        } else if (found.saved) {
+            print_match(found, &printed);
+            at += found.length;
         } else {
             at++;
             literals++;

@@ -219,9 +219,16 @@ static int load_packed(lua_State *L, packed chunk, const char *name) {
         return LUA_ERRMEM;
     }
     for (const unsigned char *in = chunk.tokens; out < start + chunk.size;) {
-        size_t token = *in++, count = token < PACK_MATCH ? token + 1 : token - PACK_MATCH + PACK_SHORTEST;
-        memcpy(out, token < PACK_MATCH ? (const char *)in : out - (in[0] | in[1] << 8), count);
-        in += token < PACK_MATCH ? count : 2;
+        size_t token = *in++, count = token + 1;
+        if (token < PACK_FAR) {
+            memcpy(out, in, count);
+            in += count;
+        } else {
+            bool is_near = token >= PACK_NEAR;
+            count = PACK_SHORTEST + (is_near ? token >> 4 & 7 : token - PACK_FAR);
+            memcpy(out, out - (in[0] | (is_near ? token & 15 : in[1]) << 8), count);
+            in += is_near ? 1 : 2;
+        }
         out += count;
     }
     int outcome = luaL_loadbuffer(L, start, chunk.size, name);

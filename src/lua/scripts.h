@@ -4,16 +4,21 @@
 
 #include "moth.h"
 
-/* Bytes, compressed to about half by LZ77, so that the library needs no other to start. A token under
- * PACK_MATCH is followed by that many literal bytes and one more. Any other repeats `token - PACK_MATCH +
- * PACK_SHORTEST` bytes, from the distance that the next two bytes give, the low one first, and which
- * is no less than that count. */
+/* Bytes, compressed to under half by LZ77, so that the library needs no other to start. A match repeats some
+ * bytes, from a distance that is no less than their count. There are three kinds of token:
+ *
+ *   under PACK_FAR   is followed by that many literal bytes, and one more;
+ *   under PACK_NEAR  is a match of `token - PACK_FAR + PACK_SHORTEST`, whose distance follows in two bytes;
+ *   any other        has a match's count less PACK_SHORTEST in bits 4 to 6, and the high part of its distance
+ * in bits 0 to 3.
+ *
+ * The byte after a match's token is the low one of the distance. */
 typedef struct packed {
     const unsigned char *tokens;
     size_t size; /* once unpacked */
 } packed;
 
-enum { PACK_MATCH = 128, PACK_SHORTEST = 4, PACK_LONGEST = UINT8_MAX - PACK_MATCH + PACK_SHORTEST };
+enum { PACK_FAR = 32, PACK_NEAR = 128, PACK_SHORTEST = 3 };
 
 typedef struct script {
     const char *module, *chunk_name;

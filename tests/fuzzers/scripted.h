@@ -6,6 +6,11 @@
 #include <lualib.h>
 #include <stdlib.h>
 
+/* Whether what is read outlasts its scope, and so is left to the collector. */
+#ifndef KEEPS
+#define KEEPS "false"
+#endif
+
 /* A refusal must be one of Moth's, and not a fault in its script. Graphs have a fuzzer of their own. Each CRC
  * in a zip archive becomes 1, unless it is 0, which to PyTorch means none. */
 static const char DECODE[] =
@@ -19,6 +24,10 @@ static const char DECODE[] =
     "settle)\n"
     "  local ok, fault = pcall(moth.scope, read, (bytes:gsub('^MOTHGRPH', '-')))\n"
     "  assert(ok or not fault:find('moth/[%w_/]+%.lua:%d'), fault)\n"
+    "  if " KEEPS " then\n"
+    "    if moth.memory().tensors < 1000 then return end\n"
+    "    for _ = 1, 3 do collectgarbage() end\n"
+    "  end\n"
     "  assert(moth.memory().tensors == 0, 'a tensor has leaked')\n"
     "end";
 

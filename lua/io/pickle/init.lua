@@ -87,7 +87,7 @@ end
 local function refuse(foreign, name)
   local advice = foreign.advice and "; " .. foreign.advice or ""
   if not name then raise("it holds %s%s", foreign.what, advice) end
-  raise("%s, which a filter can leave out, is %s%s", quote(name), foreign.what, advice)
+  raise("%s, which a filter can leave out, is %s%s", quote(name or ""), foreign.what, advice)
 end
 
 --- Returns nil for what no table can have as a key.

@@ -87,7 +87,7 @@ local function unescape(line)
   return (
     text:gsub("\\([uU])(%x+)", function(letter, digits)
       local count = letter == "u" and 4 or 8
-      return strings.utf8(tonumber("0x" .. digits:sub(1, count))) .. digits:sub(count + 1)
+      return strings.utf8(tonumber(digits:sub(1, count), 16)) .. digits:sub(count + 1)
     end)
   )
 end

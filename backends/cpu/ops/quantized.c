@@ -214,19 +214,21 @@ static void multiply_doubles(matrix c, matrix a, narrow_matrix b, int64_t m, int
 
 static void multiply_tile(const void *data, int64_t tile, void *scratch) {
     const product *job = data;
-    int64_t across = divide_up(job->n, job->tile_n), blocks = divide_up(job->k, BLOCK_LENGTH);
+    int64_t across = divide_up(job->n, job->tile_n);
     int64_t row = tile / across * job->tile_m, column = tile % across * job->tile_n;
     int64_t m = smaller(job->tile_m, job->m - row), n = smaller(job->tile_n, job->n - column);
     matrix c = {dense_at(&job->out, row * job->n + column), job->n, 1},
            a = {dense_at(&job->x, row * job->k), job->k, 1};
     narrow_matrix b = {job->weight.data + column * job->weight.step, job->weight.step, job->weight.format};
-    if (HAS_PAIRS && *job->is_fixed)
+    if (HAS_PAIRS && *job->is_fixed) {
+        int64_t blocks = divide_up(job->k, BLOCK_LENGTH);
         integer_pairs_multiply(c, (matrix){(char *)(job->fixed + row * blocks), blocks, 1}, b, m, n, job->k,
                                job->accumulate);
-    else if (job->x.dtype == MOTH_FLOAT64)
+    } else if (job->x.dtype == MOTH_FLOAT64) {
         multiply_doubles(c, a, b, m, n, job->k, job->accumulate, scratch);
-    else
+    } else {
         narrow_multiply(c, a, b, m, n, job->k, job->accumulate, scratch);
+    }
 }
 
 static void fix_rows(const void *data, int64_t start, int64_t end) {

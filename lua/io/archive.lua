@@ -25,6 +25,7 @@ local MOST_TEXT = 2 ^ 24
 ---@field name string
 ---@field entry moth.files.Entry
 ---@field array moth.files.Array? if it is a .npy file
+---@field stand_in any if it is a .npy file of a dtype that Moth lacks
 ---@field is_file boolean? it is a file of tensors
 
 ---@param entry moth.files.Entry
@@ -44,7 +45,10 @@ local function examine(entry, reader)
   file_errors.about_tensor(member.name, function()
     zip.check_claim(entry)
     local is_array = extension == "npy" or starts_with(entry, "^" .. npy.SIGNATURE)
-    member.array = is_array and zip.unpacking(entry, npy.describe, "; a filter can leave it out") or nil
+    if not is_array then return end
+    local array, lacking = zip.unpacking(entry, npy.describe)
+    if lacking and not reader.stand_in then raise("its dtype is %s; a filter can leave it out", lacking) end
+    member.array, member.stand_in = array, lacking and reader.stand_in("its dtype is " .. lacking)
   end)
   return member
 end
@@ -60,7 +64,7 @@ local function choose(entries, reader)
     local member = not is_folder and examine(entry, reader)
     if member then
       if seen[member.name] then raise("it has two tensors named %s", quote(member.name)) end
-      local is_text = not (member.array or member.is_file)
+      local is_text = not (member.array or member.stand_in or member.is_file)
       members[#members + 1], seen[member.name] = member, true
       text, has_tensors = text + (is_text and entry.size or 0), has_tensors or not is_text
       if text > MOST_TEXT then
@@ -98,6 +102,7 @@ end
 ---@return any
 local function read_member(member, reader)
   local name, entry, array = member.name, member.entry, member.array
+  if member.stand_in then return member.stand_in end
   if array and array.type.unit then
     return file_errors.about_tensor(name, zip.consuming, entry, npy.read_strings, array)
   end

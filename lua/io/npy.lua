@@ -60,24 +60,17 @@ local function parse_shape(tuple)
 end
 
 ---@param literal string
----@param advice string
----@return moth.files.Type
----@return boolean swapped
-local function parse_type(literal, advice)
+---@return moth.files.Type? type nil if Moth lacks it
+---@return any swapped or else what the type is
+local function parse_type(literal)
   if literal:find("^[[(]") then
-    raise(
-      "its dtype is structured, which Moth does not have; save each field of %s by itself%s",
-      quote(literal),
-      advice
-    )
+    return nil, ("structured, which Moth does not have; save each field of %s by itself"):format(quote(literal))
   end
   local order, code = literal:match("^['\"]([<>|=]?)(.*).$")
   local stored = code and (elements.find_type("npy", code) or strings.find_type(code))
-  if not stored then
-    local shown, kind = quote(code and order .. code or literal), code and KINDS[code:sub(1, 1)] or "unknown"
-    stored = raise("its dtype is %s (%s), which Moth does not have%s", shown, kind, advice)
-  end
-  return stored, order == ">"
+  if stored then return stored, order == ">" end
+  local shown, kind = quote(code and order .. code or literal), code and KINDS[code:sub(1, 1)] or "unknown"
+  return nil, ("%s (%s), which Moth does not have"):format(shown, kind)
 end
 
 --- Reads the input in order, as a zip entry requires.
@@ -108,10 +101,9 @@ end
 
 --- Reads the header, and checks that the elements are there.
 ---@param input moth.files.Input
----@param advice string for the error, if Moth lacks its dtype
----@return moth.files.Array
----@return integer after the offset of its end
-local function describe_first(input, advice)
+---@return moth.files.Array? array nil if Moth lacks its dtype
+---@return any after the offset of its end, or else what the dtype is
+local function describe_first(input)
   local header, start = read_header(input)
   local fields = parse_dictionary(header) or {}
   local order = fields.fortran_order
@@ -121,7 +113,8 @@ local function describe_first(input, advice)
       quote(header:match("^.*%S") or "")
     )
   end
-  local stored, swapped = parse_type(fields.descr, advice)
+  local stored, swapped = parse_type(fields.descr)
+  if not stored then return nil, swapped end
   local array =
     { type = stored, shape = parse_shape(fields.shape), offset = start, swapped = swapped, fortran = order == "True" }
   local needed, present = elements.measure(array), input.size - start
@@ -140,10 +133,11 @@ end
 
 --- Reads the header of an input that holds one array, and checks it against the size.
 ---@param input moth.files.Input
----@param advice string for the error, if Moth lacks its dtype
----@return moth.files.Array
-function npy.describe(input, advice)
-  local array, after = describe_first(input, advice)
+---@return moth.files.Array? array nil if Moth lacks its dtype
+---@return string? lacking what that dtype is
+function npy.describe(input)
+  local array, after = describe_first(input)
+  if not array then return nil, after end
   check_end(array, input.size - after)
   return array
 end
@@ -163,12 +157,9 @@ function npy.read(input, reader)
   reader.is_wanted(nil)
   local arrays, at = {}, 0
   repeat
-    local array, after = file_errors.about_tensor(
-      arrays[1] and tostring(#arrays + 1),
-      describe_first,
-      streams.part(input, at, input.size - at),
-      ""
-    )
+    local name, rest = arrays[1] and tostring(#arrays + 1), streams.part(input, at, input.size - at)
+    local array, after = file_errors.about_tensor(name, describe_first, rest)
+    array = array or file_errors.about_tensor(name, raise, "its dtype is %s", after)
     arrays[#arrays + 1], array.offset, at = array, at + array.offset, at + after
     local following = streams.text(input, at, #SIGNATURE)
     if following ~= SIGNATURE then check_end(array, input.size - at) end

@@ -115,9 +115,12 @@ function safetensors.read(input, reader)
     if name ~= METADATA then spans[#spans + 1] = file_errors.about_tensor(name, locate, name, entry, start) end
   end
   table.sort(spans, by_place)
-  local expected = start
+  local expected, tensors = start, {}
   for i, span in ipairs(spans) do
-    if reader.is_wanted(span.name) then
+    local dtype = header[span.name].dtype
+    if reader.stand_in and not elements.find_type("safetensors", dtype) then
+      tensors[span.name] = reader.stand_in(("a tensor of %s"):format(file_errors.quote(dtype)))
+    elseif reader.is_wanted(span.name) then
       span.array = file_errors.about_tensor(span.name, describe, span, header[span.name])
     end
     file_errors.about_tensor(span.name, check_place, span, spans[i - 1], expected, input.size)
@@ -126,9 +129,8 @@ function safetensors.read(input, reader)
   if expected < input.size then
     raise("its sizes do not add up: the last %d bytes belong to no tensor", input.size - expected)
   end
-  local tensors = {}
   for _, span in ipairs(spans) do
-    tensors[span.name] = span.array and reader.deliver(span.name, span.array, elements.read, input, span.array)
+    if span.array then tensors[span.name] = reader.deliver(span.name, span.array, elements.read, input, span.array) end
   end
   return tensors, metadata
 end

@@ -122,6 +122,9 @@ metadata:
       'args +cannot be loaded: [^\n]*"argparse.Namespace"',
       succeeds("inspect", sample("torch/lacking.pt"))
     )
+    assert.matches('labels +cannot be loaded: its dtype is "|O"', succeeds("inspect", sample("objects.npz")))
+    local complex = support.safetensors('{"c":{"dtype":"C64","shape":[1],"data_offsets":[0,8]}}', ("\0"):rep(8))
+    assert.matches('c  cannot be loaded: a tensor of "C64"', succeeds("inspect", support.write(folder .. "c", complex)))
     fails("inspect: " .. sample("pickle.pkl") .. ": it is a Python pickle", "inspect", sample("pickle.pkl"))
     fails("it takes one file", "inspect")
   end)

@@ -1,10 +1,13 @@
-"""Whole models in plain PyTorch. models.lua is its twin, and runs first, so it has downloaded the weights."""
+"""Whole models in plain PyTorch or ONNX Runtime. models.lua is its twin, and runs first, so it has fetched or
+written the files.
+"""
 
 import os
 from functools import cache
 from pathlib import Path
 from time import perf_counter
 
+import onnxruntime
 import torch
 import torch.nn.functional as F
 from safetensors.numpy import load_file
@@ -107,3 +110,29 @@ def resnet18() -> float:
         return F.linear(F.adaptive_avg_pool2d(x, 1).flatten(1), w["fc.weight"], w["fc.bias"])
 
     return best(classify, 2)
+
+
+def images(batch: int, size: int) -> torch.Tensor:
+    steps = torch.arange(1, batch * 3 * size * size + 1)
+    return ((steps * steps % 1009).float() / 1009 - 0.5).view(batch, 3, size, size)
+
+
+def infer(path: str, *inputs: torch.Tensor) -> tuple[float, float]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(MODELS / path, options)
+    feeds = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs)}
+    return best(lambda: session.run(None, feeds), 1.5), abs(session.run(None, feeds)[0]).mean()
+
+
+def compiled_resnet18(batch: int, size: int) -> tuple[float, float]:
+    return infer("resnet18.onnx", images(batch, size))
+
+
+def onnx_mobilenet(batch: int, size: int) -> tuple[float, float]:
+    return infer("mobilenet.onnx", images(batch, size))
+
+
+def onnx_minilm(tokens: int) -> tuple[float, float]:
+    ids = torch.arange(1, tokens + 1)[None] * 37 + 1000
+    return infer("Xenova/all-MiniLM-L6-v2/onnx/model.onnx", ids, torch.ones_like(ids), torch.zeros_like(ids))

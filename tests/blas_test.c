@@ -106,7 +106,8 @@ static void lift_the_limit(void) {
     assert_int_equal(setrlimit(RLIMIT_AS, &limit), 0);
 }
 
-#define OPERANDS "a, b = moth.randn({ 1100, 600 }), moth.randn({ 600, 600 }) "
+/* Such a product of float32 would be a layer, which needs no BLAS. */
+#define OPERANDS "a, b = moth.randn({ 1100, 600 }):to('float64'), moth.randn({ 600, 600 }):to('float64') "
 
 static int run_short_before_loading(void) {
     lua_State *L = moth_state();

@@ -127,11 +127,12 @@ static bool is_channels_last(const plan *planned, const tape_buffer *buffer) {
     return buffer->maker >= 0 && planned->ops[buffer->maker].is_channels_last;
 }
 
-/* Whether a weight's version tells when it has changed. The tape counts a write as it records it. */
+/* Whether a weight's version tells when it has changed. A mapped file, which has no `bytes`, can change
+ * unseen, and the tape counts a write as it records it. */
 static bool is_steady(const tape *recorded, const tape_access *weight) {
     const storage *over = tensor_of(weight->tensor)->storage;
     const tape_view *views = recorded->views.items;
-    bool steady = !over->deferred && !storage_is_exposed(over);
+    bool steady = !over->deferred && !storage_is_exposed(over) && over->bytes > 0;
     for (int i = buffer_of(recorded, weight)->newest_view; i >= 0; i = views[i].earlier)
         steady &= !views[i].is_written || tensor_of(views[i].tensor)->storage != over;
     return steady;

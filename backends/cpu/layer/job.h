@@ -47,6 +47,7 @@ typedef struct layer_job {
     matrix weight;              /* a row for each output */
     const float *packed, *bias;
     images x, out;
+    const float *bounds; /* NULL, or those of a relu or hardtanh that the loops apply in place of a step */
     int step_count;
     layer_step steps[LAYER_STEPS];
     /* The rest is for tasks.c. */

@@ -16,9 +16,8 @@ static bool is_float32(const moth_value *given) {
            given->tensor->numel > 0;
 }
 
-/* Few rows are as fast as their weights can be read where they lie. BLAS is better where both sides are
- * large.
- */
+/* Few rows are as fast as their weights can be read where they lie. Where both sides are large, the plain
+ * kernel makes better use of the caches. */
 static bool suits_product(const moth_value *args, bool is_linear) {
     enum {
         FEWEST_ROWS = 17,
@@ -215,6 +214,7 @@ static moth_status run(moth_call *call, const layer *source) {
     job.packed = source->packed;
     job.out = images_of(source->out, head == HEAD_PRODUCT, source->is_channels_last);
     job.step_count = 0;
+    job.bounds = NULL;
     float *bias;
     MOTH_TRY(read_channels(call, op->count > 2 && head != HEAD_POOLING ? &op->args[2] : &(moth_value){0},
                            job.shape.groups * job.shape.outputs, &bias));

@@ -103,6 +103,18 @@ static void prepare_pointwise(const layer_op *op, bool is_product, layer_step *s
     }
 }
 
+/* A clamp that is the only step costs nothing while the sums are in registers. */
+static void try_bounds(const char *name, layer_job *job) {
+    static const float positive[] = {0, INFINITY};
+    const float *bounds = strcmp(name, "relu") == 0       ? positive
+                          : strcmp(name, "hardtanh") == 0 ? job->steps->numbers + 1
+                                                          : NULL;
+    if (bounds && bounds[0] <= bounds[1] && job->method != METHOD_WINOGRAD && job->method != METHOD_MAXIMUM) {
+        job->bounds = bounds;
+        job->step_count = 0;
+    }
+}
+
 moth_status steps_prepare(moth_call *call, const layer *source, bool is_product, layer_job *job) {
     unsigned needed = 0; /* a bit for each value that a later step reads */
     job->step_count = source->count - 1;
@@ -120,6 +132,8 @@ moth_status steps_prepare(moth_call *call, const layer *source, bool is_product,
             needed |= *each >= 0 ? 1U << *each : 0;
         }
     }
+    if (job->step_count == 1)
+        try_bounds(source->ops[1].name, job);
     return MOTH_OK;
 }
 

@@ -5,11 +5,10 @@
 #include <math.h>
 #include <string.h>
 
-enum {
-    BLOCK_ROWS = 96,    /* for which a tile fits the first cache */
-    WINOGRAD_ROWS = 64, /* for which the points fit the second */
-    PACKING_ROWS = 256  /* of a task that packs each panel for itself */
-};
+/* Within these bounds, a block has as many windows as fit the second cache. A task that packs each
+ * panel for itself takes more. */
+enum { FEWEST_ROWS = 64, MOST_ROWS = 192, BLOCK_ELEMENTS = 1 << 16 };
+enum { PACKING_ROWS = 256, PACKING_ELEMENTS = 1 << 20 };
 
 /* A weight is packed whole for a single call only up to this size. */
 enum { MOST_PACKED_BYTES = 8 << 20 };
@@ -56,22 +55,21 @@ static int64_t lay_out(task *self, float *scratch) {
 static void find_taps(const task *self) {
     const layer_job *job = self->job;
     const window_axis down = job->down, across = job->across;
-    const float **tap = self->taps, *first = job->x.data + self->group * job->shape.inputs;
+    const int64_t taps = tap_count(job), channels = job->channels;
+    const float *padding = job->padding, *first = job->x.data + self->group * job->shape.inputs;
     for (int64_t done = 0, count; done < self->count; done += count) {
         int64_t line = (self->first + done) / across.count, column = (self->first + done) % across.count;
-        const float *image = first + line / down.count * job->x.image;
+        const float *image = first + line / down.count * job->x.image, **tap = self->taps + done * taps;
         count = smaller(self->count - done, across.count - column);
         for (int64_t i = 0; i < down.kernel; i++) {
             int64_t y = window_position(down, line % down.count, i);
+            uint64_t width = (uint64_t)y < (uint64_t)down.size ? (uint64_t)across.size : 0;
             for (int64_t j = 0; j < across.kernel; j++, tap++) {
-                uint64_t width = (uint64_t)y < (uint64_t)down.size ? (uint64_t)across.size : 0;
-                int64_t x = window_position(across, column, j), stride = tap_count(job);
-                for (int64_t n = 0; n < count; n++, x += across.stride)
-                    tap[n * stride] =
-                        (uint64_t)x < width ? image + (y * across.size + x) * job->channels : job->padding;
+                int64_t x = window_position(across, column, j), at = (y * across.size + x) * channels;
+                for (int64_t n = 0; n < count; n++, x += across.stride, at += across.stride * channels)
+                    tap[n * taps] = (uint64_t)x < width ? image + at : padding;
             }
         }
-        tap += (count - 1) * tap_count(job);
     }
 }
 
@@ -143,15 +141,16 @@ static void run_panel(const task *self, panel_product product, patch where) {
         finish_winograd(self, where, stride);
         return;
     }
-    window_tile tile = {self->tile,    self->taps,     self->count, job->taps,
-                        where.channel, where.channels, where.width};
-    product.start = job->bias + where.channel;
-    bool is_direct = job->method == METHOD_ROWS && job->step_count == 0 && job->out.channel == 1 &&
-                     where.channels == where.width;
+    bool is_direct = job->step_count == 0 && job->out.channel == 1 && where.channels == where.width &&
+                     (!product.terms || self->count % job->loops->rows == 0);
     if (is_direct) {
-        product.c = job->out.data + self->first * job->shape.groups * job->shape.outputs + where.channel;
         product.c_stride = job->shape.groups * job->shape.outputs;
+        product.c = job->out.data + self->first * product.c_stride + where.channel;
     }
+    product.start = job->bias + where.channel;
+    product.bounds = job->bounds;
+    window_tile tile = {product.c,     self->taps,     self->count,      job->taps,
+                        where.channel, where.channels, product.c_stride, job->bounds};
     if (HAS_WINDOWS && job->method == METHOD_MAXIMUM)
         BEST_LEVEL(window_loops)->maximum(&tile);
     else if (HAS_WINDOWS && job->method == METHOD_DEPTHWISE)
@@ -247,14 +246,14 @@ static window_axis windows_of(const layer_job *job, window_axis axis) {
 static int64_t cut(layer_job *job, int threads) {
     if (HAS_WINDOWS && job->method == METHOD_PLANES) {
         job->planes = unfolding_plan(job->shape, MOTH_FLOAT32);
-        job->block = BLOCK_ROWS;
+        job->block = MOST_ROWS;
         job->parts = 1;
         return job->shape.batch * job->planes.bands;
     }
-    int64_t most = !job->packed && job->method != METHOD_MAXIMUM ? PACKING_ROWS
-                   : job->method == METHOD_WINOGRAD              ? WINOGRAD_ROWS
-                                                                 : BLOCK_ROWS;
-    int64_t rows = job->loops->rows, blocks = divide_up(job->windows, most);
+    int64_t most = job->packed ? smaller(MOST_ROWS, BLOCK_ELEMENTS / job->depth)
+                               : smaller(PACKING_ROWS, PACKING_ELEMENTS / job->depth);
+    int64_t rows = job->loops->rows,
+            blocks = divide_up(job->windows, most > FEWEST_ROWS ? most : FEWEST_ROWS);
     if (job->panels * job->shape.groups < threads * 2L && job->windows >= rows * threads)
         blocks = divide_up(blocks, threads) * threads;
     job->block = divide_up(divide_up(job->windows, blocks), rows) * rows;

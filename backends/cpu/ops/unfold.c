@@ -53,8 +53,7 @@ static bool is_unfolded(const unfolding *plan, band where) {
     window_axis down = plan->geometry.down, across = plan->geometry.across;
     int64_t pixels = down.size * across.size;
     return IS_FOR_SPEED && plan->taps == 1 && down.stride == 1 && across.stride == 1 &&
-           down.padding + across.padding == 0 &&
-           where.first + divide_up(where.count, OVERREAD) * OVERREAD <= pixels &&
+           down.padding + across.padding == 0 && where.first + where.count + OVERREAD <= pixels &&
            pixels * plan->size % FEW_SETS != 0;
 }
 

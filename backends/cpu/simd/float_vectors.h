@@ -49,4 +49,17 @@ ALWAYS_INLINE void store_first(float *to, VECTOR x, int64_t count) {
 #endif
 }
 
+/* As hardtanh, from bounds[0] to bounds[1], which are in order. NaN stays. */
+ALWAYS_INLINE VECTOR clamped(VECTOR x, const float *bounds) {
+    const VECTOR low = bounds[0] - (VECTOR){0}, high = bounds[1] - (VECTOR){0};
+#if VECTOR_BYTES == 64
+    return _mm512_min_ps(high, _mm512_max_ps(low, x));
+#elif VECTOR_BYTES == 32
+    return _mm256_min_ps(high, _mm256_max_ps(low, x));
+#else
+    const lanes under = x<low, over = x> high;
+    return (VECTOR)((under & (lanes)low) | (over & (lanes)high) | (~(under | over) & (lanes)x));
+#endif
+}
+
 #endif

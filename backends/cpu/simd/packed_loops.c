@@ -28,15 +28,19 @@ ALWAYS_INLINE void multiply_rows(const panel_product *job, int64_t row, int64_t 
         UNROLLED for (int n = 0; n < rows * vectors; n++) sums[n / vectors][n % vectors] = (VECTOR){0};
         for (int64_t end = smaller(i + job->depth, job->k); i < end; i++, ahead += rows * ahead_step) {
             __builtin_prefetch(ahead, 0, 2);
-            UNROLLED for (int v = 0; v < vectors; v++) {
-                VECTOR right = b[2 * (v / 2 * job->k + i) + v % 2];
-                UNROLLED for (int r = 0; r < rows; r++) sums[r][v] +=
-                    a[r * a_stride + (has_terms ? job->terms[i] : i)] * right;
+            UNROLLED for (int r = 0; r < rows; r++) {
+                const float left = a[r * a_stride + (has_terms ? job->terms[i] : i)];
+                UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] +=
+                    left * b[2 * (v / 2 * job->k + i) + v % 2];
             }
         }
         if (start) {
             UNROLLED for (int n = 0; n < rows * vectors; n++) sums[n / vectors][n % vectors] +=
                 ((const VECTOR *)(start + n / vectors * stride))[n % vectors];
+        }
+        if (job->bounds && i == job->k) {
+            UNROLLED for (int n = 0; n < rows * vectors; n++) sums[n / vectors][n % vectors] =
+                clamped(sums[n / vectors][n % vectors], job->bounds);
         }
         const int64_t c_stride = job->c_stride;
         UNROLLED for (int n = 0; n < rows * vectors; n++)(

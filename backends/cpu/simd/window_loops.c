@@ -37,9 +37,11 @@ ALWAYS_INLINE void fold_windows(const window_tile *given, const float *weights, 
             }
         }
         UNROLLED for (int n = 0; n < TOGETHER * vectors; n++) {
-            float *out = job.out + smaller(first + n / vectors, job.count - 1) * job.width + column;
+            float *out = job.out + smaller(first + n / vectors, job.count - 1) * job.stride + column;
             if (is_sum)
                 totals[n / vectors][n % vectors] += ((const VECTOR *)(bias + column))[n % vectors];
+            if (is_sum && job.bounds)
+                totals[n / vectors][n % vectors] = clamped(totals[n / vectors][n % vectors], job.bounds);
             ((VECTOR *)out)[n % vectors] = totals[n / vectors][n % vectors];
         }
     }

@@ -13,11 +13,12 @@ enum { WINOGRAD_POINTS = 16 };
 
 enum { FILTER_RUN = 128 };
 
-/* Each of `count` windows gives a row of the tile `out`, from `channels` channels at `first`. */
+/* Each of `count` windows gives a row of `out`, in whole vectors, from `channels` channels at `first`. */
 typedef struct window_tile {
     float *out;
     const float *const *taps;
-    int64_t count, tap_count, first, channels, width;
+    int64_t count, tap_count, first, channels, stride;
+    const float *bounds; /* NULL, or the least and the greatest result of `depthwise` */
 } window_tile;
 
 typedef struct window_loops {

@@ -167,7 +167,8 @@ function Quantized.wrap() moth.raise("wrap: a quantized tensor holds no plain on
 ---@param model moth.nn.Module
 ---@return moth.QuantizedPlace[][]
 local function places_by_parameter(caller, model)
-  if not moth.nn.isinstance(model, moth.nn.Module) then moth.raise("%s: call it with a colon, on a module", caller) end
+  local Module = moth.nn.Module ---@type any
+  if not moth.nn.isinstance(model, Module) then moth.raise("%s: call it with a colon, on a module", caller) end
   local groups, by_tensor = {}, {}
   for path, module in model:named_modules() do
     for field, t in module:named_parameters({ recurse = false }) do
@@ -259,8 +260,8 @@ end
 ---@param state any
 ---@return integer?
 local function stored_bits(places, state)
-  for _, place in ipairs(places) do
-    local blocks = type(state) == "table" and state[place.name .. ".blocks"]
+  for _, place in ipairs(type(state) == "table" and places or {}) do
+    local blocks = state[place.name .. ".blocks"]
     if moth.is_tensor(blocks) then return bits_of(blocks) end
   end
 end

@@ -213,6 +213,8 @@ static int64_t cut_tiles(product *job) {
         *(job->m > job->n ? &down : &across) = 2;
     job->tile_m = tile_size(job->m, down);
     job->tile_n = tile_size(job->n, across);
+    if (is_narrow(job->b.dtype) && job->m > FEW_ROWS)
+        job->tile_n = smaller(narrow_tile_columns(job->tile_m, job->n, job->k), job->n);
     job->tiles_m = divide_up(job->m, job->tile_m);
     job->tiles_n = divide_up(job->n, job->tile_n);
     /* A thin tile takes as long as a full one. */

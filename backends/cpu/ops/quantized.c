@@ -68,10 +68,8 @@ static uint16_t code_in_4_bits(uint8_t *restrict codes, const float *x, float la
         fixed[i] = (int16_t)(x[i] / extreme * ONE);
     uint16_t scale = limited(bfloat16_from_float(best_scale(fixed) * extreme), limit);
     float place = extreme / bfloat16_to_float(scale) * PLACE;
-    find_nearest(found, CODES, fixed,
-                 (int16_t)(place > INT16_MAX   ? INT16_MAX
-                           : place < INT16_MIN ? INT16_MIN
-                                               : place));
+    place = place < INT16_MAX ? place : INT16_MAX;
+    find_nearest(found, CODES, fixed, (int16_t)(place > INT16_MIN ? place : INT16_MIN));
     for (int i = 0; i < BLOCK_LENGTH / 2; i++)
         codes[i] = (uint8_t)(found[i] | found[BLOCK_LENGTH / 2 + i] << 4);
     return scale;
@@ -90,8 +88,8 @@ static uint16_t code_in_8_bits(uint8_t *restrict codes, const float *x, float la
 
 /* A block with a NaN or an infinity gets a scale of NaN. One of subnormal numbers becomes zeros. */
 static void make_block(uint8_t *block, const float *x, int bits, moth_dtype dtype) {
-    uint16_t limit = bfloat16_from_float(
-        dtype == MOTH_FLOAT16 ? 0x1p9F : 0x1p121F); /* so that no level overflows the dtype */
+    /* Up to this scale, no level overflows the dtype. */
+    uint16_t limit = bfloat16_from_float(dtype == MOTH_FLOAT16 ? 0x1p9F : 0x1p121F);
     int32_t magnitude = 0;
     for (int i = 0; i < BLOCK_LENGTH; i++) {
         int32_t own = (int32_t)(float_bits(x[i]) & 0x7fffffff);
@@ -252,9 +250,7 @@ static moth_status multiply(moth_call *call, product job) {
         cpu_for_ranges(call, job.m, grain_for(job.k), fix_rows, &job);
     }
     job.tile_m = divide_up(job.m, divide_up(job.m, TILE));
-    int64_t across = column_tiles(job.n, job.k * divide_up(job.tile_m, FEW_ROWS));
-    job.tile_n = divide_up(divide_up(job.n, across), BLOCK_LENGTH) * BLOCK_LENGTH;
-    job.tile_n = job.m > FEW_ROWS ? smaller(job.tile_n, TILE) : job.tile_n;
+    job.tile_n = narrow_tile_columns(job.tile_m, job.n, job.k);
     int64_t tiles = divide_up(job.m, job.tile_m) * divide_up(job.n, job.tile_n);
     return cpu_for_uncleared_tasks(call, tiles, moth_call_threads(call), NARROW_SCRATCH_BYTES, multiply_tile,
                                    &job);

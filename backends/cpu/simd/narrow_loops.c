@@ -3,7 +3,7 @@
 #pragma clang fp contract(on)
 #else
 #pragma GCC optimize("fp-contract=fast")
-#ifdef __AVX2__
+#ifdef __AVX2__ /* every processor that has AVX2 has F16C too */
 #pragma GCC target("f16c")
 #endif
 #endif

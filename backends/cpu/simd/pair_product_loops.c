@@ -179,8 +179,8 @@ __attribute__((noinline, target("avx512bf16"))) static void sum_pairs(const tile
     }
 }
 
-/* The first two tiles of a part of a panel fetch as much of the next panel, where that is one run of memory
- * or of rows. */
+/* The first one or two tiles of a part of a panel fetch as much of the next panel, where that is one run of
+ * memory or of rows. */
 void bfloat16_pairs_multiply(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k,
                              bool accumulate) {
     __m512i panel[DEPTH];

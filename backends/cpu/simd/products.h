@@ -3,6 +3,7 @@
 #define MOTH_PRODUCTS_H
 
 #include "cpu/blas.h"
+#include "cpu/cpu.h"
 #include "levels.h"
 
 /* A product with at most this many rows is as fast as its right side can be read from memory. */
@@ -16,6 +17,15 @@ static inline int64_t column_tiles(int64_t n, int64_t k) {
     while (tiles < MOST_TILES && n / (2 * tiles) * k >= LEAST_WEIGHTS)
         tiles *= 2;
     return tiles;
+}
+
+/* The columns in a tile of `m` rows, for a narrow right side. They are whole panels, and enough to outweigh
+ * reading the left side. */
+static inline int64_t narrow_tile_columns(int64_t m, int64_t n, int64_t k) {
+    enum { PANEL = 32, MOST_COLUMNS = 512, MOST_COST = 1024 };
+    int64_t tiles = column_tiles(n, m > FEW_ROWS ? smaller(k * m / FEW_ROWS, MOST_COST) : k);
+    int64_t columns = divide_up(divide_up(n, tiles), PANEL) * PANEL;
+    return m > FEW_ROWS ? smaller(columns, MOST_COLUMNS) : columns;
 }
 
 /* As blas_multiply, but a and b may have any strides. k is at least 1. */

@@ -1,7 +1,6 @@
 --- ONNX models: `moth.load` reads one as a module, which runs ordinary ops. See docs/onnx.md.
 local Model = require("moth.onnx.model")
 local elements = require("moth.io.elements")
-local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
 local known = require("moth.onnx.known")
@@ -98,43 +97,6 @@ function onnx.register(name, fn)
   operators[name] = { "inputs...", fn, takes_any = true }
 end
 
---- The sizes that a trace tries, in turn, for a dynamic first dimension and for the other dynamic ones.
-local EXAMPLE_SIZES = { { 2, 8 }, { 2, 64 }, { 2, 256 }, { 1, 8 }, { 8, 8 } }
-
---- An example for each input, with its dynamic dimensions named by identifiers.
----@param model moth.onnx.Model
----@param fixed table<string, integer>
----@param usual integer[]
----@return any[]
-local function examples_for(model, fixed, usual)
-  local examples, sizes, identifiers, unused = {}, {}, {}, {}
-  for name in entries(fixed) do
-    unused[name] = true
-  end
-  for i, port in ipairs(model.inputs) do
-    if not port.shape or port.is_sequence then raise("trace: the input %s has no one shape", quote(port.name)) end
-    local shape, names = {}, {}
-    for dim, size in ipairs(port.shape) do
-      local name = size == "?" and ("%s_%d"):format(port.name, dim) or size
-      if type(name) == "string" and not fixed[name] then
-        local identifier = name:gsub("[^%w_]+", "_"):gsub("^%f[%d]", "_")
-        while (identifiers[identifier] or name) ~= name do
-          identifier = identifier .. "_"
-        end
-        identifiers[identifier], names[dim], sizes[name] = name, identifier, sizes[name] or usual[math.min(dim, 2)]
-      end
-      shape[dim], unused[name] = fixed[name] or sizes[name] or size, nil
-    end
-    local is_converted = port.dtype:find("float") and model._place:dtype() ~= model._program.float
-    local place = { dtype = is_converted and model._place:dtype() or port.dtype, device = model._place:device() }
-    examples[i] = moth.dynamic(moth.ones(shape, place), names)
-  end
-  for name in entries(unused) do -- luacheck: ignore 512
-    raise("trace: no input has a dimension named %s", errors.show(name))
-  end
-  return examples
-end
-
 --- The graph of a model, with the names and the dynamic dimensions of its inputs, and the names of its outputs.
 ---@param model moth.onnx.Model
 ---@param sizes table<string, integer>? fixes dimensions, by their names
@@ -142,22 +104,7 @@ end
 function onnx.trace(model, sizes)
   errors.check(moth.nn.isinstance(model, Model), "trace", "the first argument", "a loaded ONNX model", model)
   errors.check(sizes == nil or errors.is_table(sizes), "trace", "the sizes", "a table such as { batch = 1 }", sizes)
-  local fixed, names, first_error = {}, { inputs = {}, outputs = {} }, nil
-  for name, size in entries(sizes or {}) do
-    errors.check(errors.is_whole(size, 0), "trace", "each size", "an integer from 0", size)
-    fixed[name] = size
-  end
-  for side, list in entries(names) do
-    for i, port in ipairs(model[side]) do
-      list[i] = port.name
-    end
-  end
-  for _, usual in ipairs(EXAMPLE_SIZES) do
-    local ok, graph = pcall(moth.trace, model, unpack(examples_for(model, fixed, usual)))
-    if ok then return (graph:optimize():named(names.inputs, names.outputs)) end
-    first_error = first_error or graph
-  end
-  error(first_error, 0)
+  return (require("moth.onnx.trace")(model, sizes or {}))
 end
 
 return onnx

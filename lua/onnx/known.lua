@@ -34,7 +34,7 @@ end
 function known.is(value) return getmetatable(value) == Known end
 
 --- The elements of a known value or of a tensor, which has to be read for them.
----@param value moth.onnx.Known|moth.Tensor
+---@param value any
 ---@return any[]
 function known.items(value)
   if known.is(value) then return { unpack(value.items) } end

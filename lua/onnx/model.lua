@@ -43,7 +43,8 @@ local Model = Module:extend("ONNX")
 ---@param device string
 function Model:init(description, graph, constants, message, device)
   local program = setmetatable({ graph = graph }, Program)
-  self.inputs, self.outputs, self._program, self._place = description.inputs, description.outputs, program, false
+  self.inputs, self.outputs, self._program = description.inputs, description.outputs, program
+  self._place = moth.empty({ 0 }) -- so that no weight takes its name
   program.known, program.paths, program.float = read_weights(self, graph, constants, message, device)
   for _, port in ipairs(self.inputs) do
     program.float = program.float or port.dtype:match(".*float.*")
@@ -112,20 +113,24 @@ local function in_order(ports, ...)
   return given
 end
 
+---@return moth.onnx.Run
+function Model:_new_run()
+  local program, float = self._program, self._place:dtype()
+  local values = setmetatable({}, { __index = program.known })
+  local run = { values = values, device = self._place:device(), float = float ~= program.float and float or nil }
+  return (setmetatable(run, Run))
+end
+
 --- Takes the inputs in order, or in one table by name, and returns the outputs in order.
 function Model:forward(...)
   errors.check_self(self, "forward")
-  local program, values, inputs = self._program, {}, in_order(self.inputs, ...)
-  local float = self._place:dtype()
-  local run = { values = values, device = self._place:device(), float = float ~= program.float and float or nil }
-  setmetatable(run, Run)
-  setmetatable(values, { __index = program.known })
+  local program, run, inputs = self._program, self:_new_run(), in_order(self.inputs, ...)
   for slot, path in entries(program.paths) do
     local member = self
     for _, key in ipairs(path) do
       member = member[key]
     end
-    values[slot] = member
+    run.values[slot] = member
   end
   for i, port in ipairs(self.inputs) do
     inputs[i] = checked(run, port, inputs[i])

@@ -4,6 +4,7 @@ local entries = require("moth.internal.entries")
 local known = require("moth.onnx.known")
 local moth = require("moth")
 local signature = require("moth.onnx.signature")
+local support = require("moth.onnx.operators.support")
 
 jit.off(true, true)
 
@@ -11,9 +12,12 @@ jit.off(true, true)
 --- name of its attributes in `as`. A rule gets what the names stand for, and gives the result or nil.
 ---@alias moth.onnx.Pattern string|table
 
-local function number(value) return known.is(value) and value:ndim() == 0 and value.items[1] end
+local function number(value)
+  local item = known.is(value) and value:ndim() == 0 and value.items[1]
+  return type(item) == "number" and item
+end
 
-local function is_near(value, wanted) return type(number(value)) == "number" and math.abs(number(value) - wanted) < 1e-6 end
+local function is_near(value, wanted) return number(value) and math.abs(number(value) - wanted) < 1e-6 end
 
 --- Whether these are tensors of one float dtype.
 local function are_floats(first, ...)
@@ -43,13 +47,17 @@ end
 
 local function layer_norm(v)
   local x = v.x
-  local fits = are_floats(x, v.weight, v.bias)
-    and x:ndim() > 0
-    and is_near(v.two, 2)
-    and type(number(v.eps)) == "number"
+  local fits = are_floats(x, v.weight, v.bias) and x:ndim() > 0 and is_near(v.two, 2) and number(v.eps)
   fits = fits and is_over_last(x, v.mean, v.mean_axes) and is_over_last(x, v.variance, v.variance_axes)
   fits = fits and is_row(v.weight, x:size(-1)) and is_row(v.bias, x:size(-1))
   return fits and x:layer_norm(v.weight:shape(), v.weight, v.bias, number(v.eps))
+end
+
+--- Opset 9 has no Range.
+local function counting(v, run)
+  local sizes = known.is(v.shape) and v.shape.items
+  local fits = sizes and #sizes == 1 and v.fill.value and v.fill.value.items[1] ~= 0
+  return fits and support.iota(sizes[1], run.device):unsqueeze(1)
 end
 
 local CENTERED = { "Sub", "x", { "ReduceMean", "x", "mean_axes", as = "mean" } }
@@ -57,13 +65,14 @@ local VARIANCE = { "ReduceMean", { "Pow", CENTERED, "two" }, "variance_axes", as
 local NORMALIZED = { "Div", CENTERED, { "Sqrt", { "Add", VARIANCE, "eps" } } }
 local RAISED_ERF = { "Add", { "Erf", { "Div", "x", "root" } }, "one" }
 
----@type { [1]: moth.onnx.Pattern, [2]: fun(values: table<string, any>): moth.Tensor|false }[]
+---@type { [1]: moth.onnx.Pattern, [2]: fun(values: table<string, any>, run: moth.onnx.Run): moth.Tensor|false }[]
 local RULES = {
   { { "Add", { "Mul", NORMALIZED, "weight" }, "bias" }, layer_norm },
   { { "Mul", { "Mul", "x", RAISED_ERF }, "half" }, gelu },
   { { "Mul", { "Mul", "x", "half" }, RAISED_ERF }, gelu },
   { { "Mul", "x", { "Mul", RAISED_ERF, "half" } }, gelu },
   { { "Add", { "MatMul", "x", "weight" }, "bias" }, linear },
+  { { "NonZero", { "ConstantOfShape", "shape", as = "fill" } }, counting },
 }
 
 local COMMUTES = { Add = true, Mul = true }
@@ -117,7 +126,7 @@ local function merged(last, found, rule, positions, use_counts)
       if type(pattern) == "string" then values[pattern] = run.values[each] end
       if type(pattern) == "table" and pattern.as then values[pattern.as] = each.attributes end
     end
-    return rule(values) or run:graph(group, {})[1]
+    return rule(values, run) or run:graph(group, {})[1]
   end
   local operator = signature.parse({ "@", compute })
   return {

@@ -19,19 +19,19 @@ jit.off(true, true)
 ---@field label string which node it is, for an error
 ---@field operator moth.onnx.Operator
 ---@field attributes table with `opset`, `output_count`, and `stored`: the type in the file of each constant input
----@field inputs (integer|false)[]
----@field outputs (integer|false)[]
+---@field inputs any[] slots, with false for one that is left out
+---@field outputs any[]
 ---@field graphs moth.onnx.Graph[] among its attributes
----@field uses integer[]? its inputs, and the slots that its graphs take from outside
+---@field uses integer[] its inputs, and the slots that its graphs take from outside
 ---@field memo table? see run.lua
----@field last_uses integer[]? the slots that no later step needs
+---@field last_uses integer[] the slots that no later step needs
 
 ---@class moth.onnx.Graph
 ---@field inputs integer[]
 ---@field outputs integer[]
 ---@field ports moth.onnx.Port[] what the file says of its outputs
 ---@field steps moth.onnx.Step[]
----@field outer_uses integer[]?
+---@field outer_uses integer[] the slots that it takes from outside
 
 ---@class moth.onnx.Constant
 ---@field slot integer
@@ -43,7 +43,7 @@ jit.off(true, true)
 ---@field read fun(): moth.Tensor|moth.onnx.Known
 
 --- Where nodes stand: the slots of the names in sight, and for the body of a function, the attributes of its call.
----@alias moth.onnx.Scope { slots: table<string, integer|false>, opset: integer?, passed: table?, depth: integer }
+---@alias moth.onnx.Site { slots: table<string, integer|false>, opset: integer?, passed: table?, depth: integer }
 
 local MOST_SLOTS, MOST_DEPTH, MOST_LISTED = 2 ^ 19, 32, 4096
 
@@ -73,7 +73,10 @@ local program = {}
 
 --- Such as "Conv" or "com.microsoft.Attention", for a node or a function.
 ---@return string
-local function full_name(domain, name) return (domain == "" or domain == "ai.onnx") and name or domain .. "." .. name end
+local function full_name(domain, name)
+  if domain == "" or domain == "ai.onnx" then return name end
+  return domain .. "." .. name
+end
 
 local function function_key(message, name) return full_name(message.domain, name) .. ":" .. message.overload end
 
@@ -153,8 +156,9 @@ local function attributes_of(node, scope)
 end
 
 function Builder:constant_node(node, scope)
-  local slot, name = slot_of(scope, node.output[1] or ""), node.attribute[1] and node.attribute[1].name or ""
-  local attribute = slot and attributes_of(node, scope)[name] or raise("it has no value, or no output")
+  local slot = slot_of(scope, node.output[1] or "") or raise("it has no output") --[[@as integer]]
+  local name = node.attribute[1] and node.attribute[1].name or ""
+  local attribute = attributes_of(node, scope)[name] or raise("it has no value")
   if name == "value" and attribute.t then return self:add_constant(slot, node.output[1], attribute.t, false) end
   local kind, plural = name:match("^value_(%l-)(s?)$")
   local dtype = ({ int = "int64", float = "float32" })[kind]
@@ -169,7 +173,8 @@ end
 ---@param step moth.onnx.Step
 function Builder:attribute(step, name, message, scope)
   local field, kind, default = unpack(ATTRIBUTES[message.type] or { "", "other" })
-  local value, declared = message[field] or default, step.operator.attributes[name]
+  local value = message[field] or default ---@type any
+  local declared = step.operator.attributes[name]
   if not declared and not step.operator.takes_any then raise("Moth does not know its attribute %s", quote(name)) end
   if declared and declared.kind == "other" then return nil end
   if value == nil or declared and declared.kind ~= kind then raise("its attribute %s has another type", quote(name)) end
@@ -255,7 +260,7 @@ function Builder:nodes(steps, nodes, scope)
   end
 end
 
----@param outer moth.onnx.Scope
+---@param outer moth.onnx.Site
 ---@return moth.onnx.Graph
 function Builder:graph(message, outer)
   local scope = { slots = setmetatable({}, { __index = outer.slots }), depth = outer.depth + 1 }

@@ -165,9 +165,8 @@ end
 ---@param value number|ffi.cdata*
 ---@return string
 local function key_of(field, value)
-  local head, bytes =
-    Field(), --[[@as any]]
-    ffi.new("char[?]", HEAD_BYTES)
+  local head = Field() ---@type any
+  local bytes = ffi.new("char[?]", HEAD_BYTES)
   head.number, head.wire_type = field.number, WIRE_TYPES[field.kind] or LENGTH
   head[field.kind == "float" and "real" or "integer"] = value
   return ffi.string(bytes, wire.moth_protobuf_write_field(bytes, HEAD_BYTES, head))

@@ -75,7 +75,10 @@ local KINDS = { tensor = Run.tensor, state = Run.tensor, number = Run.number }
 
 function KINDS.list(run, value) return (known.doubles(run:items(value))) end
 
-function KINDS.scalar(run, value) return is_known(value) and not value.sizes[1] and value.items[1] or run:tensor(value) end
+function KINDS.scalar(run, value)
+  if is_known(value) and not value.sizes[1] then return value.items[1] end
+  return run:tensor(value)
+end
 
 function KINDS.any(_, value) return value end
 

@@ -35,7 +35,7 @@ local function needed_in_order(graph, producers)
   for _, first in ipairs(graph.steps) do
     local open = { is_needed[first] and not progress[first] and first or nil }
     while open[1] do
-      local step = open[#open]
+      local step = open[#open] --[[@as moth.onnx.Step]]
       progress[step] = (progress[step] or 0) + 1
       local producer = producers[step.uses[progress[step]]]
       if progress[step] > #step.uses then

@@ -144,6 +144,21 @@ describe("ONNX's control flow", function()
     end
   end)
 
+  it("names the dimensions to fix where a trace cannot follow them", function()
+    local nodes = { node("rows = SplitToSequence x"), node("y = ConcatFromSequence rows", { axis = 1 }) }
+    local model = model_of(graph("x:1:n+1,1", "y", nodes))
+    refuses('with any size for "n+1", which may have to be fixed', onnx.trace, model)
+    refuses('no input has a dynamic dimension named "m"', onnx.trace, model, { m = 2 })
+    assert.same({ { 1, 2 } }, onnx.trace(model, { ["n+1"] = 2 })(moth.tensor({ { 1 }, { 2 } })):totable())
+  end)
+
+  it("counts as opset 9 does, without reading elements", function()
+    local ones = node("ones = ConstantOfShape n")
+    ones.attribute = { { name = "value", type = 4, t = constant("", { 1 }, INT64) } }
+    local model = model_of(graph("x:1:n", "y:7", { node("n = Shape x"), ones, node("y = NonZero ones") }))
+    assert.same({ { 0, 1, 2 } }, onnx.trace(model)(moth.zeros({ 3 })):totable())
+  end)
+
   it("scans along other axes and directions", function()
     local scan = { body = graph("s row", "t t", { node("t = Add s row") }), num_scan_inputs = 1 }
     scan.scan_input_axes, scan.scan_input_directions, scan.scan_output_axes, scan.scan_output_directions =

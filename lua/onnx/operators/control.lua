@@ -47,7 +47,7 @@ local function repeated(run, ports, carries, carry_count, count, step)
       local outputs = run:result(step(before, i))
       return { unpack(outputs, 1, carry_count) }, { unpack(outputs, carry_count + 1) }
     end
-    local steps = moth.range(0, count, run:place("int64")):narrow(1, 1, count)
+    local steps = support.iota(count, run.device)
     local last, rows = moth.scan(on_tensors, run:result(carries), steps)
     return (joined(last or {}, rows or {}))
   end
@@ -118,7 +118,9 @@ operators.Scan = {
     end
     return unpack(outputs)
   end,
-  check = function(a) return a.opset == 8 and raise("Moth has this operator from opset 9 on") end,
+  check = function(a)
+    if a.opset == 8 then raise("Moth has this operator from opset 9 on") end
+  end,
 }
 
 operators.Optional = { "x:any? | type:other?", function(_, x) return x end, may_give_none = true }

@@ -45,7 +45,7 @@ operators.ConvTranspose = {
   function(a, x, weight, bias)
     local sizes = sizes_of(x, 3)
     local w, count = windows.of(a, sizes, sizes_of(weight, 3)), #sizes
-    local is_plain = count < 3 and not a.output_shape and not a.auto_pad:find("SAME") and windows.is_even(w)
+    local is_plain = not a.output_shape and not a.auto_pad:find("SAME") and windows.is_even(w)
     for i, size in ipairs(sizes) do
       local extra = a.output_padding and a.output_padding[i] or 0
       local wanted = a.output_shape and a.output_shape[#a.output_shape - count + i]
@@ -59,7 +59,7 @@ operators.ConvTranspose = {
       w.after[i], is_plain = w.after[i] - extra, is_plain and extra < w.strides[i]
     end
     local op = count ~= 3 and op_for("conv_transpose", count)
-    if is_plain then return op(x, weight, bias, w.strides, w.before, a.output_padding, a.group, w.dilations) end
+    if op and is_plain then return op(x, weight, bias, w.strides, w.before, a.output_padding, a.group, w.dilations) end
     local y = op and op(x, weight, nil, w.strides, 0, 0, a.group, w.dilations) or transposed_3d(x, weight, w, a.group)
     y = windows.pad(y, w.before, w.after, nil, -1)
     return bias and y + support.along(bias, 2, y:ndim()) or y

@@ -34,7 +34,10 @@ operators.InstanceNormalization = {
 operators.GroupNormalization = {
   "x weight bias | num_groups epsilon=1e-5 stash_type?",
   function(a, x, weight, bias)
-    local function for_channels(t) return t:numel() == x:size(2) and t or t:repeat_interleave(x:size(2) / a.num_groups) end
+    local function for_channels(t)
+      if t:numel() == x:size(2) then return t end
+      return t:repeat_interleave(x:size(2) / a.num_groups)
+    end
     return x:group_norm(a.num_groups, for_channels(weight), for_channels(bias), a.epsilon)
   end,
 }

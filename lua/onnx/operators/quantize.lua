@@ -63,9 +63,15 @@ operators.DynamicQuantizeLinear = {
 }
 
 --- A scale or a zero point for each position along a dimension. One of several dimensions already broadcasts.
-local function lined(t, dim, ndim) return t:ndim() > 1 and t or t:numel() == 1 and t:reshape({}) or along(t, dim, ndim) end
+local function lined(t, dim, ndim)
+  if t:ndim() > 1 then return t end
+  return t:numel() == 1 and t:reshape({}) or along(t, dim, ndim)
+end
 
-local function centered(x, zero, dim) return zero and x:to("float64") - lined(zero, dim, x:ndim()) or x:to("float64") end
+local function centered(x, zero, dim)
+  x = x:to("float64")
+  return zero and x - lined(zero, dim, x:ndim()) or x
+end
 
 local function product(a, b, a_zero, b_zero)
   return (centered(a, a_zero, a:ndim() - 1):matmul(centered(b, b_zero, b:ndim())))

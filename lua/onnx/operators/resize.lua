@@ -31,7 +31,10 @@ function COORDINATES.half_pixel(i, axis) return (i + 0.5) / axis.scale - 0.5 end
 
 function COORDINATES.tf_half_pixel_for_nn(i, axis) return (i + 0.5) / axis.scale end
 
-function COORDINATES.pytorch_half_pixel(i, axis) return COORDINATES.half_pixel(i, axis) * size_math.min(axis.to - 1, 1) end
+function COORDINATES.pytorch_half_pixel(i, axis)
+  local unless_single = size_math.min(axis.to - 1, 1)
+  return COORDINATES.half_pixel(i, axis) * unless_single
+end
 
 function COORDINATES.half_pixel_symmetric(i, axis)
   local offset = axis.from / 2 * (1 - float32(axis.to / float32(axis.scale * axis.from)))

@@ -51,13 +51,10 @@ local WINDOWS = {
   end,
 }
 
-local function counted(run, count)
-  return moth.range(0, count, { dtype = "float64", device = run.device }):narrow(1, 1, count)
-end
-
 for name, coefficients in entries(WINDOWS) do
   local function compute(run, a, size)
-    local angles, first, second, third = counted(run, size) * (2 * math.pi / (size - 1 + a.periodic)), coefficients(a)
+    local angles, first, second, third =
+      support.iota(size, run.device, "float64") * (2 * math.pi / (size - 1 + a.periodic)), coefficients(a)
     return (first - angles:cos() * second + (angles * 2):cos() * third):to(run:dtype(tensors.dtype(a.output_datatype)))
   end
   operators[name] = { "@ size:number | periodic=1 output_datatype=1 alpha=0.54 beta=0.46", compute }
@@ -67,10 +64,10 @@ operators.MelWeightMatrix = {
   "@ count:number length:number rate:number low:number high:number | output_datatype=1",
   function(run, a, count, length, rate, low, high)
     local function mel(hertz) return 2595 * math.log10(1 + hertz / 700) end
-    local mels = counted(run, count + 2) * ((mel(high) - mel(low)) / (count + 2)) + mel(low)
+    local mels = support.iota(count + 2, run.device, "float64") * ((mel(high) - mel(low)) / (count + 2)) + mel(low)
     local edges = ((moth.pow(10, mels / 2595) - 1) * 700 * (length + 1) / rate):floor()
     local left, middle, right = edges:narrow(1, 1, count), edges:narrow(1, 2, count), edges:narrow(1, 3, count)
-    local bins = counted(run, math.floor(length / 2) + 1):unsqueeze(2)
+    local bins = support.iota(math.floor(length / 2) + 1, run.device, "float64"):unsqueeze(2)
     local slopes = moth.where(bins:lt(middle), (bins - left) / (middle - left), (right - bins) / (right - middle))
     return moth.where(bins:eq(middle), 1, slopes:clamp(0)):to(run:dtype(tensors.dtype(a.output_datatype)))
   end,

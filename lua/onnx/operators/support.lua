@@ -83,13 +83,14 @@ function support.sizes(x, first, last) return { unpack(x:shape(), first, last or
 ---@return moth.Tensor
 function support.from_one(indices) return indices:to("int64") + indices:ge(0) end
 
---- 0 to `count` - 1, on the device of `like`.
+--- The numbers from 0 to `count` - 1, which may be none.
 ---@param count integer
----@param like moth.Tensor
+---@param place any a device, or a tensor on it
 ---@param dtype string?
 ---@return moth.Tensor
-function support.iota(count, like, dtype)
-  return (moth.range(0, count, { dtype = dtype or "int64", device = like:device() }):narrow(1, 1, count))
+function support.iota(count, place, dtype)
+  local device = type(place) == "string" and place or place:device()
+  return (moth.range(0, count, { dtype = dtype or "int64", device = device }):narrow(1, 1, count))
 end
 
 --- Shapes a vector so that it broadcasts along one of `ndim` dimensions. One with a single element serves for all.

@@ -118,6 +118,47 @@ compare.table({
   },
 })
 
+--- A row for a linear layer with a weight of 1,100x1,000.
+local function layer(title, kind, rows, row)
+  row.title, row.work = title, ("products linear %s %d 1000 1100"):format(kind, rows)
+  return row
+end
+
+compare.table({
+  title = "16-bit and quantised products: a weight of 1,100x1,000",
+  threads = { 1, 2 },
+  rounds = 3,
+  checks_notes = true,
+  rows = {
+    layer("bfloat16, 1 row", "bfloat16", 1, { target = 1.2 }),
+    layer("bfloat16, 8 rows", "bfloat16", 8, {}),
+    layer("bfloat16, 48 rows", "bfloat16", 48, {}),
+    layer("bfloat16, 900 rows", "bfloat16", 900, { target = 0.8 }),
+    layer("float16, 1 row", "float16", 1, {}),
+    layer("float16, 48 rows", "float16", 48, {}),
+    layer(
+      "float32, 900 rows, against ONNX Runtime",
+      "float32",
+      900,
+      { peer = "products onnx_linear 900 1000 1100", target = 0.95 }
+    ),
+    layer("8 bits, 1 row, against bfloat16", "q8", 1, { peer = "products linear bfloat16 1 1000 1100" }),
+    layer("8 bits, 900 rows, against bfloat16", "q8", 900, { peer = "products linear bfloat16 900 1000 1100" }),
+    { title = "float32 to bfloat16, 1024²", work = "products convert float32 bfloat16 1024" },
+    { title = "float16 to float32, 1024²", work = "products convert float16 float32 1024" },
+    {
+      title = "Gradients of 3 layers of 1,024, batch 512, under autocast",
+      work = "products training bfloat16 512 1024",
+    },
+    {
+      title = "The same, against Moth without autocast",
+      work = "products training bfloat16 512 1024",
+      lua_peer = "products training float32 512 1024",
+      target = 1.2,
+    },
+  },
+})
+
 compare.table({
   title = "Models",
   threads = { 1, 2 },

@@ -12,7 +12,7 @@ local builtins = {} ---@type table<string, moth.Builtin>
 
 local FOUR_BIT_LEVELS = { -127, -104, -77, -57, -42, -30, -19, -9, 0, 9, 19, 30, 41, 55, 73, 99 }
 
-builtins.quantize = { vmap = kits.stacked, lacks = "named nested flops autocast" }
+builtins.quantize = { vmap = kits.stacked, lacks = "named nested flops" }
 
 builtins.dequantize = { vmap = kits.stacked, lacks = "named nested flops autocast" }
 

@@ -120,7 +120,8 @@ function rules.view(out, x, shape)
 end
 rules.reshape = rules.view
 
-function rules.squeeze(_, x, dims)
+function rules.squeeze(out, x, dims)
+  if dims and dims[1] and #dims == x.ndim - out.ndim then return onnx.Squeeze(x, axes_of(x, dims)) end
   local ones = {}
   for _, axis in ipairs((x.ndim == 0 or dims and not dims[1]) and {} or axes_of(x, dims)) do
     if not is_fixed(x:size(axis)) then return nil end
@@ -348,7 +349,14 @@ rules.cumsum = on_vectors(function(out, x, dim) return onnx.CumSum(cast(x, out.d
 local function ranked(_, x, k, dim, largest)
   local keys, axis = onnx.widened(x), x:axis(dim)
   if x:is_float() then keys = Where(IsNaN(keys), math.huge, onnx.Min(keys, pointwise.LARGEST[keys.dtype])) end
-  local at = onnx.TopK(keys, { k or x:size(axis) }, { axis = axis, largest = largest }):output(2, "int64")
+  local shape, may_be_empty = {}, false
+  for i, size in ipairs(x.shape) do
+    shape[i], may_be_empty = i == axis + 1 and k or x:size(i - 1), may_be_empty or type(size) ~= "number"
+  end
+  -- Without any lines, the TopK of ONNX Runtime crashes, so it then gets one.
+  if may_be_empty then keys = onnx.Pad(keys, onnx.Concat(Shape(x) * 0, int(Equal(Shape(x), 0)), { axis = 0 })) end
+  local at = onnx.TopK(keys, { shape[axis + 1] }, { axis = axis, largest = largest }):output(2, "int64")
+  if may_be_empty then at = onnx.Slice(at, Shape(x) * 0, shape) end
   return onnx.GatherElements(x, at, { axis = axis }), at + 1
 end
 

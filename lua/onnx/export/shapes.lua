@@ -78,14 +78,6 @@ function shapes.follow(tape, node)
   end
 end
 
---- Whether a value is certain to have the same shape at every run.
----@param tape moth.SizedTape
----@param value moth.GraphValue
----@return boolean
-function shapes.is_fixed(tape, value)
-  return not tape.probes[value] or tape.shapes[value] ~= nil and count_dynamic(tape, value) == 0
-end
-
 --- A value's sizes, with false for each that may vary, or its name if `names` has one for that number.
 ---@param tape moth.SizedTape
 ---@param value moth.GraphValue

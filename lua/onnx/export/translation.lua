@@ -179,8 +179,8 @@ function Translation:emit(call, rule)
   for i, t in ipairs(tensors) do
     local is_view = op.returns[1].view_of and t:shares_storage(call[1])
     local place = is_view and self:view_of(op.name, call[1], view) or {}
-    -- ONNX Runtime mistakes or crashes on some empty results, so one that is always empty is a constant.
-    local is_empty = t:numel() == 0 and (op.name == "expand" or not is_view) and shapes.is_fixed(self, node.results[i])
+    -- ONNX Runtime mistakes or crashes on some empty results, so one that no dynamic size affects is a constant.
+    local is_empty = t:numel() == 0 and (op.name == "expand" or not is_view) and not self.probes[node.results[i]]
     local value = is_empty and onnx.Reshape({}, t:shape(), { allowzero = 1 }) or values[i] or values[1]
     place.value = onnx.cast(value, t:dtype())
     place.first = place.value
@@ -193,16 +193,18 @@ end
 ---@type table<string, function>
 local SPECIAL = {}
 
-function SPECIAL.tensor(self, call)
-  local function literal(plain) return moth.clone(self:adopted(made(moth.tensor, plain[1], { dtype = plain[2] }))) end
-  return self:inside(numbers.literal, call, literal)
+function SPECIAL.tensor(translation, call)
+  local function literal(plain)
+    return moth.clone(translation:adopted(made(moth.tensor, plain[1], { dtype = plain[2] })))
+  end
+  return translation:inside(numbers.literal, call, literal)
 end
 
-function SPECIAL.copy_(self, call)
+function SPECIAL.copy_(translation, call)
   local x, source = call[1], call[2]
-  return self:write(
+  return translation:write(
     x,
-    self:inside(function()
+    translation:inside(function()
       if not moth.is_tensor(source) then return moth.full(x:shape(), source, { dtype = x:dtype() }) end
       return source:expand(x:shape())
     end)
@@ -210,10 +212,10 @@ function SPECIAL.copy_(self, call)
 end
 SPECIAL.fill_ = SPECIAL.copy_
 
-function SPECIAL.assert_all(self, call)
-  local holds = self:read(self:inside(function() return call[1]:all() end))
-  table.insert(self.checks, onnx.check(onnx.cast(holds, "bool"), call[2]))
-  return self:stand_in(holds, {})
+function SPECIAL.assert_all(translation, call)
+  local holds = translation:read(translation:inside(function() return call[1]:all() end))
+  table.insert(translation.checks, onnx.check(onnx.cast(holds, "bool"), call[2]))
+  return translation:stand_in(holds, {})
 end
 
 ---@param call moth.Call

@@ -49,7 +49,7 @@ describe("a layer", function()
   end)
 
   it("gives a script an image that it asks for later, in the usual order", function()
-    local weight, x, hidden = moth.randn({ 16, 16, 3, 3 }), moth.randn({ 1, 16, 20, 20 }), nil
+    local weight, x, hidden = moth.randn({ 32, 32, 3, 3 }), moth.randn({ 1, 32, 20, 20 }), nil
     local compiled = moth.compile(function()
       hidden = x:conv2d(weight)
       return hidden:conv2d(weight)
@@ -62,7 +62,7 @@ describe("a layer", function()
   end)
 
   it("has infinities and NaN just where direct convolution has them", function()
-    local weight = moth.rand({ 20, 16, 3, 3 }) + 0.1
+    local weight = moth.rand({ 50, 16, 3, 3 }) + 0.1
     for _, special in ipairs({ math.huge, -math.huge, 0 / 0, 3e38 }) do
       local x = moth.randn({ 2, 16, 9, 9 })
       x[2][3][4]:narrow(1, 5, 1):fill_(special)

@@ -49,7 +49,7 @@ local function convolution(x)
   local channels, kind = x:size(-3), between(1, 6)
   local is_odd = kind == 6 or (kind <= 3 and between(1, 3) == 1)
   local groups = kind == 1 and channels or (kind == 2 and channels % 2 == 0) and 2 or 1
-  local outputs = kind == 1 and channels * pick({ 1, 1, 1, 2 }) or groups * pick({ 12, 16, 19, 32, 37, 70 })
+  local outputs = kind == 1 and channels * pick({ 1, 1, 1, 2 }) or groups * pick({ 12, 19, 32, 37, 48, 70 })
   local kernel = kind == 3 and { 1, 1 } or kind < 6 and maybe({ 3, 3 }) or { between(1, 4), between(1, 5) }
   local stride, dilation = is_odd and { between(1, 3), between(1, 2) } or 1, is_odd and between(1, 2) or 1
   local padding = {}
@@ -75,7 +75,7 @@ end
 
 local function random_input(is_image)
   local batch = maybe(between(1, 3))
-  local shape = is_image and { pick({ 1, 3, 13, 16, 24, 34, 200 }), between(1, 14), between(1, 19) }
+  local shape = is_image and { pick({ 1, 3, 13, 24, 34, 64, 200 }), between(1, 14), between(1, 19) }
     or { pick({ 17, 25, 49, 107, 290 }), pick({ 67, 128, 200 }) }
   local x = moth.randn(batch and { batch, unpack(shape) } or shape)
   if is_image then return between(1, 4) == 1 and x:movedim(-3, -1):contiguous():movedim(-1, -3) or x end

@@ -5,8 +5,9 @@
 #include <string.h>
 
 enum {
-    FEWEST_OUTPUTS = 12,  /* in a group; fewer would leave most of a vector empty */
-    FEWEST_WEIGHTS = 128, /* of a group; with fewer, moving the channels takes longer than the arithmetic */
+    FEWEST_OUTPUTS = 12, /* in a group; fewer would leave most of a vector empty */
+    FEWEST_PAIRS =
+        768, /* of an input and an output; with fewer, moving the channels costs more than it gains */
     MOST_TAPS = 1024,
     MOST_DEPTH = 1 << 15
 };
@@ -50,15 +51,22 @@ static bool has_few_channels(const moth_value *args) {
            unfolding_depth(shape[1], shape[2] * shape[3]) == shape[1];
 }
 
+/* Whether the plain kernel of conv2d sums in the same order, so that either may run a call. */
+static bool has_plain_order(const moth_value *args) {
+    const int64_t *shape = args[1].tensor->shape;
+    return is_depthwise(args) || has_few_channels(args) || shape[2] * shape[3] == 1;
+}
+
 static bool suits_convolution(const moth_value *args) {
     const moth_tensor *weight = args[1].tensor;
     int64_t groups = args[6].integer;
     if (weight->ndim != 4 || groups < 1 || weight->shape[2] * weight->shape[3] > MOST_TAPS ||
         weight->numel / weight->shape[0] > MOST_DEPTH)
         return false;
-    return is_depthwise(args)
-               ? groups >= FEWEST_OUTPUTS
-               : weight->shape[0] / groups >= FEWEST_OUTPUTS && weight->numel / groups >= FEWEST_WEIGHTS;
+    int64_t outputs = weight->shape[0] / groups;
+    return is_depthwise(args) ? groups >= FEWEST_OUTPUTS
+                              : outputs >= FEWEST_OUTPUTS &&
+                                    (has_plain_order(args) || outputs * weight->shape[1] >= FEWEST_PAIRS);
 }
 
 static head_kind head_of(const char *name, const moth_value *args) {
@@ -231,8 +239,7 @@ static moth_status run(moth_call *call, const layer *source) {
     }
 }
 
-/* The plain kernel of conv2d sums some kinds in the same order, and need not move their channels. It wastes
- * much of its vectors on a small image. */
+/* The plain kernel need not move the channels, but wastes much of its vectors on a small image. */
 static bool gains(const layer *source) {
     enum { FEW_PIXELS = 8, FEW_DEPTHWISE_PIXELS = 128 };
     const moth_value *args = source->ops->args;
@@ -242,10 +249,7 @@ static bool gains(const layer *source) {
         source->ops->channels_last)
         return head != HEAD_NONE;
     int64_t pixels = out->shape[out->ndim - 2] * out->shape[out->ndim - 1];
-    if (is_depthwise(args))
-        return pixels <= FEW_DEPTHWISE_PIXELS;
-    return pixels <= FEW_PIXELS ||
-           !(has_few_channels(args) || args[1].tensor->shape[2] * args[1].tensor->shape[3] == 1);
+    return !has_plain_order(args) || pixels <= (is_depthwise(args) ? FEW_DEPTHWISE_PIXELS : FEW_PIXELS);
 }
 
 static layer layer_of(const moth_call *call) {

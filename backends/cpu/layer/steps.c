@@ -21,14 +21,18 @@ images images_of(const moth_tensor *x, bool is_product, bool is_channels_last) {
                                   : pixels};
 }
 
+static void gather(const moth_value *given, int64_t count, float *elements) {
+    if (given->kind != MOTH_KIND_TENSOR)
+        return;
+    strided source = strided_of(given->tensor);
+    strided_gather(&source, 0, count, MOTH_FLOAT32, elements);
+}
+
 moth_status read_channels(moth_call *call, const moth_value *given, int64_t count, float **elements) {
     void *memory;
     MOTH_TRY(moth_call_scratch(call, count + MOST_COLUMNS, sizeof(float), &memory));
     *elements = memset(memory, 0, (size_t)(count + MOST_COLUMNS) * sizeof(float));
-    if (given->kind == MOTH_KIND_TENSOR) {
-        strided source = strided_of(given->tensor);
-        strided_gather(&source, 0, count, MOTH_FLOAT32, memory);
-    }
+    gather(given, count, memory);
     return MOTH_OK;
 }
 
@@ -68,15 +72,14 @@ bool steps_accept(head_kind head, const layer_op *step, const moth_tensor *out) 
 static moth_status prepare_norm(moth_call *call, const moth_value *args, layer_step *step) {
     int64_t channels = args[1].tensor->numel, stride = channels + MOST_COLUMNS;
     float *rows;
-    MOTH_TRY(read_channels(call, &(moth_value){0}, 3 * stride, &rows));
-    dense given[4];
-    for (int i = 0; i < 4; i++)
-        MOTH_TRY(dense_read_or(call, &args[1 + i], channels, i == 2, MOTH_FLOAT32, &given[i]));
+    MOTH_TRY(read_channels(call, &(moth_value){0}, 4 * stride, &rows));
+    static const int ARGUMENTS[] = {1, 2, 4, 3}; /* the mean, the variance, the bias and the weight */
+    for (int row = 0; row < 4; row++)
+        gather(&args[ARGUMENTS[row]], channels, rows + row * stride);
+    float *scales = rows + stride;
     for (int64_t i = 0; i < channels; i++) {
-        rows[i] = (float)dense_get(&given[0], i);
-        rows[stride + i] =
-            (float)(1 / sqrt(dense_get(&given[1], i) + args[7].real) * dense_get(&given[2], i));
-        rows[2 * stride + i] = (float)dense_get(&given[3], i);
+        double weight = args[3].kind == MOTH_KIND_TENSOR ? scales[2 * stride + i] : 1;
+        scales[i] = (float)(1 / sqrt(scales[i] + args[7].real) * weight);
     }
     step->operands[1] = (images){rows, .image = stride};
     return MOTH_OK;

@@ -47,7 +47,7 @@ static int64_t lay_out(task *self, float *scratch) {
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; total += spread(sizes[i++]))
         *parts[i] = scratch ? scratch + total : NULL;
     self->taps = scratch ? (const float **)(scratch + total) : NULL;
-    return total + job->block * tap_count(job) * (int64_t)(sizeof *self->taps / sizeof *scratch);
+    return total + job->block * tap_count(job) * (int64_t)sizeof(float *) / (int64_t)sizeof(float);
 }
 
 /* ---- Reading windows ---- */
@@ -189,7 +189,8 @@ static void run_panels(const task *self, panel_product product, int64_t part) {
     for (int64_t i = part * job->panels / job->parts; i < (part + 1) * job->panels / job->parts; i++) {
         patch where = {.channel = self->group * outputs + i * columns,
                        .channels = smaller(columns, outputs - i * columns)};
-        product.width = product.c_stride = where.width = where.channels > columns / 2 ? columns : columns / 2;
+        product.width = product.c_stride = where.width =
+            where.channels > columns / 2 || product.terms ? columns : columns / 2;
         if (job->method != METHOD_MAXIMUM)
             take_panel(self, self->group * job->panels + i, &product);
         run_panel(self, product, where);

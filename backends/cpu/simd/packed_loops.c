@@ -7,7 +7,6 @@
 
 #include "packed_loops.h"
 
-#include "cpu/cpu.h"
 #include "float_vectors.h"
 
 /* A single row takes GROUP panels at once, to have enough sums under way. */
@@ -61,7 +60,6 @@ ROWS(one_wide_row, 1, 2 * GROUP, false)
 ROWS(narrow_rows, 8, 1, false)
 ROWS(one_narrow_row, 1, 1, false)
 ROWS(rows_by_terms, TILE_ROWS, 2, true)
-ROWS(narrow_rows_by_terms, TILE_ROWS, 1, true)
 
 /* The bytes to fetch for each term of each row. */
 static int64_t ahead_step_of(const panel_product *job) {
@@ -109,11 +107,10 @@ const packed_loops THIS_LEVEL(packed) = {2 * WIDTH, multiply};
 
 /* The last rows of a narrow tile overlap those before. */
 static void multiply_tile(const panel_product *job) {
-    bool is_narrow = job->width == WIDTH;
     if (job->terms) {
         for (int64_t row = 0; row < job->m; row += TILE_ROWS)
-            (is_narrow ? narrow_rows_by_terms : rows_by_terms)(job, row, 0);
-    } else if (!is_narrow) {
+            rows_by_terms(job, row, 0);
+    } else if (job->width > WIDTH) {
         multiply_panel(job);
     } else {
         int64_t rows = job->m < 8 ? 1 : 8;
@@ -175,7 +172,7 @@ static void transpose(float *to, int64_t to_stride, const float *from, int64_t f
         for (int64_t i = 0; i < rows; i += WIDTH) {
             float *out = to + j * to_stride + i;
             const float *in = from + i * from_stride + j;
-            if (i + WIDTH <= rows && j + WIDTH <= columns)
+            if (!HAS_MASKS && i + WIDTH <= rows && j + WIDTH <= columns)
                 transpose_square(out, to_stride, in, from_stride, WIDTH, WIDTH);
             else
                 transpose_square(out, to_stride, in, from_stride, rows - i, columns - j);
@@ -189,8 +186,13 @@ static void rescale(float *out, const float *x, int64_t rows, int64_t width, con
     for (int64_t j = 0; j < width; j += WIDTH) {
         const VECTOR mean = *(const VECTOR *)(by + j), scale = *(const VECTOR *)(by + stride + j),
                      shift = *(const VECTOR *)(by + 2 * stride + j);
-        for (int64_t at = j; at < rows * width; at += width)
-            *(VECTOR *)(out + at) = (*(const VECTOR *)(x + at) - mean) * scale + shift;
+        for (int64_t at = j; at < rows * width; at += width) {
+            const VECTOR centered = *(const VECTOR *)(x + at) - mean;
+            VECTOR result = {0};
+            UNROLLED for (int i = 0; i < WIDTH; i++) result[i] =
+                MULTIPLY_ADD(centered[i], scale[i], shift[i]);
+            *(VECTOR *)(out + at) = result;
+        }
     }
 }
 

@@ -15,7 +15,7 @@ typedef struct panel_product {
     int64_t m, k, depth;
     const char *ahead; /* memory that is fetched meanwhile */
     int64_t ahead_bytes;
-    int64_t width;        /* of c: one vector or two */
+    int64_t width;        /* of c: two vectors or, without `terms`, one */
     const float *bounds;  /* NULL, or the least and the greatest result */
     const int64_t *terms; /* NULL, or a has contiguous columns at these offsets, and m counts whole tiles */
 } panel_product;

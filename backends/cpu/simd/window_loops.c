@@ -7,7 +7,6 @@
 
 #include "window_loops.h"
 
-#include "cpu/cpu.h"
 #include "float_vectors.h"
 
 enum { TOGETHER = 4 }; /* windows, whose sums are under way at once */
@@ -48,7 +47,7 @@ ALWAYS_INLINE void fold_windows(const window_tile *given, const float *weights, 
 }
 
 ALWAYS_INLINE void fold_tile(const window_tile *tile, const float *weights, const float *bias, bool is_sum) {
-    if (tile->channels == 2 * WIDTH) {
+    if (is_sum && tile->channels == 2 * WIDTH) {
         fold_windows(tile, weights, bias, is_sum, 0, 2, WIDTH);
         return;
     }
@@ -124,9 +123,9 @@ ALWAYS_INLINE void spread_window(float *points, int64_t stride, const float *con
 
 static void winograd_window(float *points, int64_t stride, const float *const *taps, int64_t channels) {
     int64_t first = 0;
-    for (; first + WIDTH <= channels; first += WIDTH)
+    for (; !HAS_MASKS && first + WIDTH <= channels; first += WIDTH)
         spread_window(points, stride, taps, first, WIDTH);
-    if (first < channels)
+    for (; first < channels; first += WIDTH)
         spread_window(points, stride, taps, first, channels - first);
 }
 

@@ -15,10 +15,13 @@ parser:option("--budget", "Spreads each reply over frames, with so many millisec
 flags.add_sampling(parser, 256)
 local options = parser:parse()
 
-collectgarbage("setpause", 120) -- the heap never shrinks, so garbage would add a tenth to a model of 4 bits
+-- LuaJIT's heap never shrinks, and its garbage would add a tenth to the memory of a model of 4 bits.
+collectgarbage("setpause", 110)
+collectgarbage("setstepmul", 800)
+
 local folder = options.model or checkpoint.download()
-local tokenizer = Tokenizer.from_pretrained(folder, checkpoint.config(folder).vocab_size)
-local chat = Conversation.new(folder, checkpoint.load(folder, options), tokenizer, options)
+local model = checkpoint.load(folder, options)
+local chat = Conversation.new(folder, model, Tokenizer.from_pretrained(folder, model.config.vocab_size), options)
 
 --- Runs a job as a game would, a little in each frame, and describes the frames.
 ---@param job function

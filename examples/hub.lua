@@ -51,9 +51,10 @@ function hub.lines(path)
 end
 
 ---@param path string
+---@param text string? that of the file, if it has been read
 ---@return table
-function hub.read_json(path)
-  local text = hub.read(path)
+function hub.read_json(path, text)
+  text = text or hub.read(path)
   local value, after, fault = json.decode(text)
   if not fault and (type(value) ~= "table" or value[1] ~= nil) then
     fault = "expected a name and a colon for each value"

@@ -24,7 +24,7 @@ local SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_hea
 --- Returns config.json with its defaults, and `eos_token_id` as a list.
 ---@param folder string
 ---@return table
-function checkpoint.config(folder)
+local function read_config(folder)
   local config = hub.read_json(folder .. "/config.json")
   local check = hub.checker(folder, config)
   check("model_type", "llama", config.model_type == "llama")
@@ -137,7 +137,7 @@ end
 ---@param options { bits: 4|8|16|32|nil, device: string? }? 16 bits by default
 ---@return moth.nn.Module
 function checkpoint.load(folder, options)
-  local config, path, bits = checkpoint.config(folder), folder .. "/model.safetensors", options and options.bits or 16
+  local config, path, bits = read_config(folder), folder .. "/model.safetensors", options and options.bits or 16
   local names, blocks, weights = {}, {}, {}
   moth.load(path, { filter = function(name) names[#names + 1] = name end })
   -- The matrices with a row for each token go first, while there is room to join their pieces. The one that gives the

@@ -63,11 +63,11 @@ function Block:init(config)
   self.mlp = MLP(config)
 end
 
---- Adds to `x` in place. Each half has its own scope, to bound the memory.
-function Block:forward(x, memory, place)
+--- Adds to `x` in place. All blocks share one plan, which fuses their pointwise ops and reuses their memory.
+Block.forward = moth.compile(function(self, x, memory, place)
   moth.scope(function() x:add_(self.self_attn(self.input_layernorm(x), memory, place)) end)
   moth.scope(function() x:add_(self.mlp(self.post_attention_layernorm(x))) end)
-end
+end)
 
 local Llama = nn.Module:extend("Llama")
 

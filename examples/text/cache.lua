@@ -31,9 +31,9 @@ end
 ---@return moth.Tensor positions from 1
 ---@return moth.Tensor? mask the positions that each may see, unless that is all
 function Cache:next_positions(count)
-  local past, device = self.length, self.device
-  local mask = count > 1 and moth.ones({ count, past + count }, { dtype = "bool", device = device }):tril(past) or nil
-  return moth.range(1, count, { device = device }) + past, mask
+  local options = { device = self.device }
+  local positions = moth.range(1, count, options) + self.length
+  return positions, count > 1 and moth.range(1, self.length + count, options):le(positions:unsqueeze(2)) or nil
 end
 
 --- A layer's memory, whose last `count` positions are for new tokens.

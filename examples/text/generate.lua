@@ -9,8 +9,6 @@ local CHUNK = 64 -- a long prompt is read in even pieces of up to so many tokens
 ---@field temperature number? above 0 samples; else the likeliest token is taken
 ---@field top_k integer? samples among so many of the likeliest
 
-local step = moth.compile(function(model, ids, cache) return model(ids, cache) end)
-
 ---@param logits moth.Tensor
 ---@param options text.Options
 ---@return integer
@@ -56,7 +54,7 @@ return function(model, prompt, options, cache)
     local all, logits = moth.tensor({ unread }, { dtype = "int64", device = cache.device }), nil
     for _, ids in ipairs(all:split(math.ceil(#unread / math.ceil(#unread / CHUNK)), 2)) do
       if logits then logits:free() end
-      logits = moth.scope(step, model, ids, cache)
+      logits = moth.scope(model, ids, cache)
     end
     return choose(logits[1], options)
   end

@@ -1,5 +1,6 @@
 --- Reads the files of a byte-level BPE tokenizer: tokenizer.json, or else GPT-2's vocab.json and merges.txt.
 local hub = require("hub")
+local json = require("dkjson")
 
 jit.off(true, true) -- compiled code would keep the decoded file alive
 
@@ -135,7 +136,6 @@ local function check_settings(folder, file)
     check_model(name, "unset", not model[name] or model[name] == "")
   end
   check_model("vocab", "an object", type(model.vocab) == "table" and not model.vocab[1])
-  check_model("merges", "a list", type(model.merges) == "table")
   check("normalizer", "null", not file.normalizer)
 
   local steps = splitter.type == "Sequence" and table_or_empty(splitter.pretokenizers) or { splitter }
@@ -148,20 +148,40 @@ local function check_settings(folder, file)
   return has_digits and (first.individual_digits and "each" or "runs") or nil
 end
 
+--- Visits the items of a JSON list one at a time. Returns where its closing bracket is, or nil if it is malformed.
+---@param text string
+---@param at integer just after the opening bracket
+---@param visit fun(item: any)
+---@return integer?
+local function walk_list(text, at, visit)
+  while not text:find("^%s*%]", at) do
+    local item, after, fault = json.decode(text, at)
+    if fault then return nil end
+    visit(item)
+    at = text:match("^%s*,?()", after)
+  end
+  return at
+end
+
+--- The merges are decoded apart from the rest, since LuaJIT would keep the memory that they take all at once.
 ---@param folder string
 ---@return text.Vocabulary
 local function from_json(folder)
   local path = folder .. "/tokenizer.json"
-  local file = hub.read_json(path)
+  local text = hub.read(path)
+  local merges = text:match('"merges"%s*:%s*%[()')
+  local after = merges and walk_list(text, merges, function() end)
+  local file = hub.read_json(path, after and text:sub(1, merges - 1) .. text:sub(after) or text)
   local digits, ids = check_settings(folder, file), file.model.vocab
   local self = start(path, ids)
   self.digits = digits
-  for rank, merge in ipairs(file.model.merges) do
+  if not after then error(path .. " has no list of merges", 0) end
+  walk_list(text, merges, function(merge)
     local left, right = unpack(type(merge) == "string" and { merge:match("^(%S+) (%S+)$") } or table_or_empty(merge))
     if type(left) ~= "string" or type(right) ~= "string" or not add_merge(self, ids, left, right) then
-      error(("%s: merge %d does not join two tokens of the vocabulary into a third"):format(path, rank), 0)
+      error(("%s: merge %d does not join two tokens of the vocabulary into a third"):format(path, #self.merged + 1), 0)
     end
-  end
+  end)
   for byte = 0, 255 do
     self.byte_ids[byte] = self.byte_ids[byte] or false -- as in Hugging Face's tokenizers
   end

@@ -79,9 +79,9 @@ describe("a small Llama", function()
   --- Every 32nd logit after each of some pieces of the text, and what `transformers` has there.
   local function read(name, bits, sizes)
     local model = checkpoint.load(support.recorded .. name, { bits = bits })
-    local cache, got, wanted, step = model:new_cache(1, 150), {}, {}, moth.compile(model.forward)
+    local cache, got, wanted = model:new_cache(1, 150), {}, {}
     for i, size in ipairs(sizes) do
-      got[i] = moth.scope(step, model, ids:narrow(2, cache.length + 1, size), cache)[1]:slice(1, 1, -1, 32)
+      got[i] = moth.scope(model, ids:narrow(2, cache.length + 1, size), cache)[1]:slice(1, 1, -1, 32)
       wanted[i] = logits[name][cache.length]
     end
     return moth.stack(wanted), moth.stack(got)

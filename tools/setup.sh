@@ -60,6 +60,14 @@ readers() {
     fi
 }
 
+# conda-forge's llama.cpp has no AVX, so the benchmark's is compiled for this processor.
+llama() {
+    [ ! -d "$tools/llama/packages/llama_cpp" ] || return 0
+    echo "Building from PyPI into $tools/llama: llama-cpp-python"
+    CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' "$tools/torch/bin/python" -m pip install -q --no-binary llama-cpp-python \
+        --target "$tools/llama/packages" llama-cpp-python gguf ml_dtypes
+}
+
 # Debian's luajit2 has fewer faults than its luajit. The two conflict, so a system that has the latter keeps it.
 luajit=luajit2 headers=libluajit2-5.1-dev
 ! is_installed libluajit-5.1-2 || luajit=luajit headers=libluajit-5.1-dev
@@ -83,6 +91,6 @@ test-cuda) debian $build $data $tests ;;
 test-luajit) conda_forge luajit luajit && readers && debian $build $data $tests ;;
 test-arm) debian $build $tests gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;
 lint) conda_forge lint stylua lua-language-server && debian $build $tests clang-format clang-tidy lua-check ;;
-bench) conda_forge torch pytorch-cpu numpy safetensors onnx onnxruntime jax 'jaxlib=*=cpu*' numba && debian $build $data $models $mpi libzip-dev ;;
+bench) conda_forge torch pytorch-cpu numpy safetensors onnx onnxruntime jax 'jaxlib=*=cpu*' numba && debian $build $data $models $mpi libzip-dev && llama ;;
 *) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;
 esac

@@ -171,6 +171,58 @@ compare.table({
 })
 
 compare.table({
+  title = "Compiled inference, against ONNX Runtime",
+  threads = { 1, 2 },
+  rounds = 3,
+  checks_notes = true,
+  rows = {
+    { title = "ResNet-18, one image", work = "models compiled_resnet18 1 224", target = 1.2 },
+    { title = "ResNet-18, 8 images of 96²", work = "models compiled_resnet18 8 96" },
+    { title = "MobileNetV2 from an ONNX file", work = "models onnx_mobilenet 1 224", target = 0.9 },
+    { title = "MiniLM from its ONNX file, 48 tokens", work = "models onnx_minilm 48", target = 0.9 },
+    { title = "MiniLM, 8 tokens", work = "models onnx_minilm 8" },
+    { title = "MiniLM, 256 tokens", work = "models onnx_minilm 256" },
+  },
+})
+
+compare.table({
+  title = "SmolLM2-135M, against llama.cpp",
+  threads = { 1, 2 },
+  rounds = 2,
+  rows = {
+    { title = "A token in bfloat16", work = "chat decode 16 16", target = 1.5 },
+    { title = "A token in 8 bits", work = "chat decode 8 16", target = 1 },
+    { title = "A token in 4 bits", work = "chat decode 4 16", target = 0.8 },
+    { title = "A token in 8 bits, after 1,000", work = "chat decode 8 1000", rounds = 1 },
+    { title = "A prompt of 223 tokens in bfloat16", work = "chat prompt 16 223", target = 0.9 },
+    { title = "The same in 8 bits", work = "chat prompt 8 223" },
+    { title = "The same in 4 bits", work = "chat prompt 4 223" },
+  },
+})
+
+compare.table({
+  title = "SmolLM2-135M: predicting a text, against llama.cpp",
+  threads = { 1 },
+  rounds = 1,
+  rows = {
+    { title = "float32, against bfloat16", work = "chat perplexity 32", peer = "chat perplexity 16" },
+    { title = "8 bits, against Q8_0", work = "chat perplexity 8" },
+    { title = "4 bits, against Q4_0", work = "chat perplexity 4" },
+  },
+})
+
+compare.alone({
+  title = "SmolLM2-135M: peak memory of the process, less the cache (target: 1.3 times the weights)",
+  rounds = 1,
+  in_bytes = true,
+  rows = {
+    { title = "bfloat16", work = "chat peak 16 512" },
+    { title = "8 bits", work = "chat peak 8 512" },
+    { title = "4 bits", work = "chat peak 4 512" },
+  },
+})
+
+compare.table({
   title = "Transforms",
   threads = { 1 },
   rounds = 8,

@@ -27,6 +27,8 @@ MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
 include tools/selection/build.mk
 
 CFLAGS ?= $(if $(IS_SMALL),-Os,-O3 -g)
+# Beside AVX2, the portable loops serve only processors from before 2013, and at -O2 they are half the size.
+SIMD_FLAGS_portable = $(if $(and $(filter avx2,$(SIMD_LEVELS)),$(filter -O3,$(CFLAGS))),-O2 -ftree-vectorize)
 SIMD_FLAGS_avx2 := -mavx2 -mfma
 SIMD_FLAGS_avx512 := -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprefer-vector-width=512
 

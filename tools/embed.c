@@ -56,8 +56,8 @@ static void print_match(match found, size_t *printed) {
         print_byte(found.distance >> 8, printed);
 }
 
-/* Prints a `packed`. */
-static void print_packed(lua_State *L, const char *text, size_t size) {
+/* Prints the tokens for the bytes from `first` on. They may refer to those before. */
+static void print_packed(lua_State *L, const char *text, size_t first, size_t size) {
     const unsigned char *bytes = (const unsigned char *)text;
     size_t *last = memset(lua_newuserdata(L, sizeof *last << 16), 0, sizeof *last << 16);
     size_t *earlier = lua_newuserdata(L, (size + 1) * sizeof *earlier), printed = 0;
@@ -65,8 +65,7 @@ static void print_packed(lua_State *L, const char *text, size_t size) {
         earlier[at] = last[bytes[at] << 8 | bytes[at + 1]];
         last[bytes[at] << 8 | bytes[at + 1]] = at + 1;
     }
-    printf("{(const unsigned char[]){");
-    for (size_t at = 0, literals = 0; at < size || literals;) {
+    for (size_t at = first, literals = 0; at < size || literals;) {
         match found = best_match(bytes, size, at, earlier);
         if (literals && (at == size || found.saved || literals == PACK_FAR)) {
             for (print_byte(literals - 1, &printed); literals; literals--)
@@ -79,7 +78,6 @@ static void print_packed(lua_State *L, const char *text, size_t size) {
             literals++;
         }
     }
-    printf("}, %zu},\n", size);
 }
 
 /* Pushes the file's text, or gives NULL. */
@@ -107,16 +105,17 @@ static const char *push_name(lua_State *L, const char *argument) {
     return lua_tostring(L, -1);
 }
 
-/* Empties the lines that are only a comment, unless that would change the bytecode. */
+/* Removes indentation, and empties the lines that are only a comment, unless that would change the bytecode.
+ */
 static const char UNCOMMENT[] =
     "local text = ...\n"
-    "local bare = ('\\n' .. text):gsub('\\n *%-%-[^\\n]*', '\\n'):sub(2)\n"
+    "local bare = ('\\n' .. text):gsub('\\n +', '\\n'):gsub('\\n%-%-[^\\n]*', '\\n'):sub(2)\n"
     "local function code(of) return string.dump(loadstring(of, '') or loadstring('')) end\n"
     "return code(bare) == code(text) and bare or text";
 
 /* Returns NULL, or what went wrong. */
 static const char *print_row(lua_State *L, const char *path, bool strip) {
-    size_t size, bytecode_size;
+    size_t size;
     const char *text = push_file(L, strchr(path, '=') ? strchr(path, '=') + 1 : path, &size);
     path = push_name(L, path);
     if (!text || strncmp(path, "lua/", 4) != 0)
@@ -130,19 +129,18 @@ static const char *print_row(lua_State *L, const char *path, bool strip) {
     lua_pushvalue(L, -3);
     lua_pushboolean(L, strip);
     lua_call(L, 2, 1);
-    const char *bytecode = lua_tolstring(L, -1, &bytecode_size);
+    size_t bytecode_size = lua_objlen(L, -1);
     if (luaL_loadstring(L, UNCOMMENT) != 0)
         return lua_tostring(L, -1);
     lua_pushlstring(L, text, size);
     lua_call(L, 1, 1);
+    lua_concat(L, 2);
     text = lua_tolstring(L, -1, &size);
-    printf("{\"%s\", \"%s\",\n", module, chunk_name);
-    if (strip)
-        printf("{0},\n");
-    else
-        print_packed(L, text, size);
-    print_packed(L, bytecode, bytecode_size);
-    printf("},\n");
+    printf("{\"%s\", \"%s\", (const unsigned char[]){\n", module, chunk_name);
+    print_packed(L, text, 0, bytecode_size);
+    if (!strip)
+        print_packed(L, text, bytecode_size, size);
+    printf("}, %zu, %zu},\n", bytecode_size, strip ? 0 : size - bytecode_size);
     return NULL;
 }
 

@@ -209,16 +209,17 @@ static int open_native(lua_State *L) {
     return 1;
 }
 
-/* luaL_loadbuffer, for a packed chunk. The state's allocator is called directly, so that nothing raises. */
-static int load_packed(lua_State *L, packed chunk, const char *name) {
+/* luaL_loadbuffer, for `size` of a script's unpacked bytes. The state's allocator is called directly, so that
+ * nothing raises. */
+static int load_packed(lua_State *L, const script *which, size_t first, size_t size) {
     void *heap;
     lua_Alloc allocate = lua_getallocf(L, &heap);
-    char *start = allocate(heap, NULL, 0, chunk.size), *out = start;
+    char *start = allocate(heap, NULL, 0, first + size), *out = start;
     if (!start) {
         lua_pushliteral(L, "not enough memory");
         return LUA_ERRMEM;
     }
-    for (const unsigned char *in = chunk.tokens; out < start + chunk.size;) {
+    for (const unsigned char *in = which->tokens; out < start + first + size;) {
         size_t token = *in++, count = token + 1;
         if (token < PACK_FAR) {
             memcpy(out, in, count);
@@ -231,17 +232,17 @@ static int load_packed(lua_State *L, packed chunk, const char *name) {
         }
         out += count;
     }
-    int outcome = luaL_loadbuffer(L, start, chunk.size, name);
-    allocate(heap, start, chunk.size, 0);
+    int outcome = luaL_loadbuffer(L, start + first, size, which->chunk_name);
+    allocate(heap, start, first + size, 0);
     return outcome;
 }
 
 /* Bytecode spares start-up the parser. A LuaJIT that is unlike the one that built it refuses it, and gets the
  * text. */
 static int run_script(lua_State *L, const script *which) {
-    int outcome = load_packed(L, which->bytecode, which->chunk_name);
-    if (outcome && which->text.size)
-        outcome = load_packed(L, which->text, which->chunk_name);
+    int outcome = load_packed(L, which, 0, which->bytecode_size);
+    if (outcome && which->text_size)
+        outcome = load_packed(L, which, which->bytecode_size, which->text_size);
     if (!outcome && !(outcome = lua_pcall(L, 0, 1, 0)))
         return 1;
     /* `require` would never again try a module that has failed, if only for want of memory or stack. */

@@ -13,16 +13,12 @@
  * in bits 0 to 3.
  *
  * The byte after a match's token is the low one of the distance. */
-typedef struct packed {
-    const unsigned char *tokens;
-    size_t size; /* once unpacked */
-} packed;
-
 enum { PACK_FAR = 32, PACK_NEAR = 128, PACK_SHORTEST = 3 };
 
 typedef struct script {
     const char *module, *chunk_name;
-    packed text, bytecode; /* a size build has no text */
+    const unsigned char *tokens;     /* of the bytecode, and then of the text, which repeats its names */
+    size_t bytecode_size, text_size; /* once unpacked; a size build has no text */
 } script;
 
 /* Ends with an empty row. */

@@ -26,11 +26,28 @@ extern "C" {
  * that the library lacks is an error. A new field goes last and is 8 bytes wide, so that it adds no padding,
  * whose bytes may be anything. */
 
-#if defined(__GNUC__)
-#define MOTH_API __attribute__((visibility("default")))
+/* MOTH_EXPORT marks what a shared library gives to others, and MOTH_API what Moth gives. On Windows, Moth's
+ * own files are compiled with MOTH_BUILDING, as are those that are linked with them statically. All others
+ * import from its DLL. */
+#if defined(_WIN32)
+#define MOTH_EXPORT __declspec(dllexport)
+#elif defined(__GNUC__)
+#define MOTH_EXPORT __attribute__((visibility("default")))
+#else
+#define MOTH_EXPORT
+#endif
+
+#if defined(_WIN32) && !defined(MOTH_BUILDING)
+#define MOTH_API __declspec(dllimport)
+#else
+#define MOTH_API MOTH_EXPORT
+#endif
+
+#if defined(__MINGW32__) && !defined(__clang__)
+#define MOTH_PRINTF(text, first) __attribute__((format(gnu_printf, text, first)))
+#elif defined(__GNUC__)
 #define MOTH_PRINTF(text, first) __attribute__((format(printf, text, first)))
 #else
-#define MOTH_API
 #define MOTH_PRINTF(text, first)
 #endif
 
@@ -68,6 +85,13 @@ typedef struct moth_config {
      */
     void (*log)(void *data, moth_log_level level, const char *message);
     void *log_data;
+    /* The host's job system, with which Moth starts no thread. It runs job(work, 0) to job(work, count - 1),
+     * and returns once all have. `count` is from 2 to `threads`. No job waits for another to start, so they
+     * may run in any order, on any threads, or one after another. Any thread that calls Moth may call it,
+     * but no job does. */
+    void (*parallel_for)(void *data, int count, void (*job)(void *work, int index), void *work);
+    void *parallel_data;
+    int64_t deterministic; /* unless it is 0, every context is; see moth_set_deterministic */
 } moth_config;
 
 /* Starts Moth, before any other use. `config` may be NULL, which is how the first context starts it
@@ -115,6 +139,10 @@ MOTH_API const char *moth_error(const moth_context *context);
 MOTH_API void moth_set_threads(moth_context *context, int threads);
 /* Past this many bytes of host memory, an op fails with MOTH_NO_MEMORY; 0 means no limit. */
 MOTH_API void moth_set_max_bytes(moth_context *context, int64_t bytes);
+/* In a deterministic context an op gives the same bits on every machine, or else fails. Turning that off
+ * fails if moth_config has turned it on. */
+MOTH_API moth_status moth_set_deterministic(moth_context *context, bool deterministic);
+MOTH_API bool moth_is_deterministic(const moth_context *context);
 MOTH_API void moth_seed(moth_context *context, uint64_t seed);
 MOTH_API moth_memory moth_memory_used(const moth_context *context);
 /* Gives back the freed memory that the context has cached, and that of every device in use. */
@@ -359,6 +387,20 @@ MOTH_API moth_status moth_graph_run_into(moth_context *context, const moth_graph
                                          const moth_value *inputs, int input_count, moth_value *outputs,
                                          int output_count);
 
+/* moth_graph_run_into in slices of time. moth_graph_begin checks the arguments, and runs nothing. Each
+ * moth_graph_advance runs kernels until `seconds` have passed, and at least one. The run ends when that sets
+ * `*done` or fails, at moth_graph_cancel, and with its context. Until then:
+ *
+ * - The context runs no other graph. It cannot be that of a Lua state.
+ * - The graph and the array `outputs` must stay. Only the last slice fills the buffers and the other items.
+ * - The run holds its inputs and buffers. Any slice may use the elements of the inputs. */
+MOTH_API moth_status moth_graph_begin(moth_context *context, const moth_graph *graph,
+                                      const moth_value *inputs, int input_count, moth_value *outputs,
+                                      int output_count);
+MOTH_API moth_status moth_graph_advance(moth_context *context, double seconds, bool *done);
+/* Drops what is left of the context's run, if it has one. */
+MOTH_API void moth_graph_cancel(moth_context *context);
+
 /* ---- Generated loops ---- */
 
 /* From now on, this command compiles the process's busiest fused loops in the background, for more speed and
@@ -461,7 +503,7 @@ MOTH_API const moth_device *moth_call_device(const moth_call *call);
 /* Claims `count` positions of the call's generator, or else of the context's, and returns the first. */
 MOTH_API uint64_t moth_call_random(moth_call *call, int64_t count, uint64_t *seed);
 
-/* Runs task(data, 0) to task(data, count - 1), in any order, on Moth's threads, and waits for them. */
+/* Runs task(data, 0) to task(data, count - 1), in any order, on several threads, and waits for them. */
 MOTH_API void moth_call_parallel(const moth_call *call, int64_t count,
                                  void (*task)(void *data, int64_t index), void *data);
 /* The most tasks that moth_call_parallel runs at once. */
@@ -803,7 +845,7 @@ typedef struct moth_library_entry {
 } moth_library_entry;
 
 #define MOTH_LIBRARY_ENTRY(name, start)                                                                      \
-    MOTH_API const moth_library_entry moth_library_main = {                                                  \
+    MOTH_EXPORT const moth_library_entry moth_library_main = {                                               \
         MOTH_ABI, moth_version, sizeof(moth_library_options), {name, start, MOTH_SOURCE, NULL}}
 
 /* C would only warn of a function that takes other types, and then convert the arguments. */

@@ -83,4 +83,4 @@ static const char *run(const transfer *job) {
     return on_own_gpu(finish, job);
 }
 
-MOTH_API const nccl_route moth_nccl = {make_id, join, run};
+MOTH_EXPORT const nccl_route moth_nccl = {make_id, join, run};

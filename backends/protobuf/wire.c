@@ -10,9 +10,9 @@ typedef struct {
     uint32_t number, wire_type;
 } field;
 
-MOTH_API int moth_protobuf_read_field(const uint8_t *bytes, int size, field *read);
-MOTH_API int moth_protobuf_read_varints(const uint8_t *bytes, int size, uint64_t *values, int *count);
-MOTH_API int moth_protobuf_write_field(uint8_t *bytes, int size, const field *written);
+MOTH_EXPORT int moth_protobuf_read_field(const uint8_t *bytes, int size, field *read);
+MOTH_EXPORT int moth_protobuf_read_varints(const uint8_t *bytes, int size, uint64_t *values, int *count);
+MOTH_EXPORT int moth_protobuf_write_field(uint8_t *bytes, int size, const field *written);
 
 /* Returns how many bytes the field's key and value take, or 0 if they are incomplete or malformed. */
 int moth_protobuf_read_field(const uint8_t *bytes, int size, field *read) {

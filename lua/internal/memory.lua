@@ -31,7 +31,8 @@ function memory.report()
   return { tensors = tensors, bytes = bytes, peak_bytes = peak_bytes, allocations = allocations }
 end
 
-local SETTINGS = { threads = "number", max_bytes = "number", gc = "string", entry = "string", cc = "any" }
+local SETTINGS =
+  { threads = "number", max_bytes = "number", gc = "string", entry = "string", cc = "any", deterministic = "boolean" }
 local ENTRIES = { auto = true, ffi = true, c = true }
 
 ---@class moth.Settings
@@ -40,6 +41,7 @@ local ENTRIES = { auto = true, ffi = true, c = true }
 ---@field gc "auto"|"manual"?
 ---@field entry "auto"|"ffi"|"c"?
 ---@field cc string|false? the C compiler for fused loops
+---@field deterministic boolean? each op gives the same bits on every machine, or raises
 
 --- Changes the settings that are given. For `threads` and `max_bytes`, 0 is the default: all processors, no limit.
 ---@param settings moth.Settings
@@ -53,8 +55,8 @@ function memory.configure(settings)
   errors.check(not way or ENTRIES[way], "configure", "entry", '"auto", "ffi" or "c"', way)
   local cc = settings.cc
   errors.check(not cc or type(cc) == "string" and not cc:find("%z"), "configure", "cc", "a command, or false", cc)
+  native.configure(threads and math.min(threads, 2 ^ 30), max_bytes, gc and gc == "manual", settings.deterministic)
   if cc ~= nil and native.set_compiler then native.set_compiler(cc) end
-  native.configure(threads and math.min(threads, 2 ^ 30), max_bytes, gc and gc == "manual")
   entry = way or entry
   choose_entry()
 end

@@ -1,5 +1,6 @@
 /* The one pool of threads, shared by all contexts and kernels. Workers start on first need. The caller takes
- * tasks too, so a job finishes even if no worker could start, or if a fork left them behind. */
+ * tasks too, so a job finishes even if no worker could start, or if a fork left them behind. A host's
+ * parallel-for takes the place of the pool. */
 #include "threads.h"
 
 #include "moth.h"
@@ -28,10 +29,30 @@ static atomic_uint jobs_posted;
 static os_thread worker_threads[MAX_WORKERS];
 static int workers;
 static bool stopping, has_warned;
+static parallel_for host_run;
+static void *host_data;
+static _Thread_local bool is_in_host_job; /* where a wait for further jobs might never end */
 
 static void take_tasks(job *work) {
     for (int64_t i; (i = atomic_fetch_add(&work->next, 1)) < work->count;)
         work->task(work->data, i);
+}
+
+/* The thread is the host's, and so gets its floating-point environment back. */
+static void take_tasks_for_host(void *work, int index) {
+    (void)index;
+    fenv_t own;
+    fegetenv(&own);
+    fesetenv(&((job *)work)->environment);
+    is_in_host_job = true;
+    take_tasks(work);
+    is_in_host_job = false;
+    fesetenv(&own);
+}
+
+void threads_configure(parallel_for run, void *data) {
+    host_run = run;
+    host_data = data;
 }
 
 static void *worker(void *unused) {
@@ -108,7 +129,12 @@ static bool post(job *work) {
 void threads_run(int most, int64_t count, void (*task)(void *data, int64_t index), void *data) {
     int threads = count < most ? (int)count : most;
     job work = {.task = task, .data = data, .count = count, .vacancies = threads - 1};
-    if (threads < 2 || !post(&work)) {
+    if (threads > 1 && host_run && !is_in_host_job) {
+        fegetenv(&work.environment);
+        host_run(host_data, threads, take_tasks_for_host, &work);
+        return;
+    }
+    if (threads < 2 || host_run || !post(&work)) {
         for (int64_t i = 0; i < count; i++)
             task(data, i);
         return;

@@ -14,6 +14,7 @@ moth_context *moth_context_new(void) {
         return NULL;
     blocks_init(&self->blocks);
     moth_set_threads(self, 0);
+    self->deterministic = host_config()->deterministic;
     self->pool = pool_new();
     self->autograd = key_new(KEY_AUTOGRAD, "autograd", 0, NULL);
     if (host_enter(self) && self->pool && self->autograd) {
@@ -27,6 +28,8 @@ moth_context *moth_context_new(void) {
 void moth_context_free(moth_context *self) {
     if (!self)
         return;
+    if (HAS_GRAPHS && self->sliced)
+        self->cancel_sliced(self);
     if (HAS_GRAPHS && self->recorder)
         self->release_recorder(self->recorder);
     blocks_destroy(&self->blocks);
@@ -64,6 +67,23 @@ void moth_set_threads(moth_context *self, int threads) {
 
 void moth_set_max_bytes(moth_context *self, int64_t bytes) {
     pool_set_limit(self->pool, capped(bytes, host_config()->max_bytes));
+}
+
+moth_status moth_set_deterministic(moth_context *self, bool deterministic) {
+    if (deterministic == self->deterministic)
+        return MOTH_OK;
+    if (host_config()->deterministic)
+        return context_fail(self,
+                            "deterministic cannot be turned off, as the host has set it in moth_config");
+    if (HAS_GRAPHS && (self->sliced || self->blocks.now.compiled))
+        return context_fail(self, "deterministic cannot change while a graph or a compiled function runs");
+    self->deterministic = deterministic;
+    shortcuts_clear(&self->shortcuts);
+    return MOTH_OK;
+}
+
+bool moth_is_deterministic(const moth_context *self) {
+    return self->deterministic;
 }
 
 void moth_seed(moth_context *self, uint64_t seed) {

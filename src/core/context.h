@@ -34,7 +34,10 @@ struct moth_context {
     struct recorder *recorder; /* NULL until a graph or a compiled function runs */
     int64_t unsettled;         /* the ops that it has deferred and not run, and its recipes */
     void (*release_recorder)(struct recorder *recorder);
+    struct sliced_run *sliced; /* NULL but between moth_graph_begin and the end of that run */
+    void (*cancel_sliced)(moth_context *context);
     int threads;
+    bool deterministic;
     moth_generator generator;
     script_host *host;  /* NULL without a Lua state, and while it is not safe to enter it */
     int native_depth;   /* how many handlers, kernels and shape rules of libraries are running */

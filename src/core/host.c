@@ -92,6 +92,7 @@ void host_leave(void) {
 static void configure(moth_config given) {
     config = given;
     heap_configure(given.allocator, given.max_bytes);
+    threads_configure(given.parallel_for, given.parallel_data);
 }
 
 moth_status moth_init_sized(const moth_config *given, size_t size) {

@@ -190,9 +190,11 @@ static int empty_cache(lua_State *L) {
     return 0;
 }
 
-/* configure(threads, max_bytes, manual_gc); nil leaves a setting as it is. */
+/* configure(threads, max_bytes, manual_gc, deterministic); nil leaves a setting as it is. */
 static int configure(lua_State *L) {
     bridge *self = bridge_of(L);
+    if (!lua_isnoneornil(L, 4))
+        bridge_check(L, moth_set_deterministic(self->context, lua_toboolean(L, 4)));
     if (!lua_isnil(L, 1))
         moth_set_threads(self->context, (int)lua_tointeger(L, 1));
     if (!lua_isnil(L, 2))

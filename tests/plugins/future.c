@@ -1,4 +1,4 @@
 /* A library for a later version of the ABI. */
 #include "moth.h"
 
-MOTH_API const moth_library_entry moth_library_main = {MOTH_ABI + 1};
+MOTH_EXPORT const moth_library_entry moth_library_main = {MOTH_ABI + 1};

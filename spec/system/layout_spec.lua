@@ -26,7 +26,7 @@ local MAY_USE = {
   ["lua/fft"] = "lua/init.lua lua/internal lua/wrappers/complex.lua",
   ["lua/graph"] = "lua/init.lua lua/internal lua/io lua/wrappers/autograd",
   ["lua/io"] = "lua/init.lua lua/internal lua/graph/native_graph.lua lua/graph/saved.lua lua/onnx",
-  ["lua/onnx"] = "lua/init.lua lua/internal lua/io lua/nn lua/graph lua/builtins/support",
+  ["lua/onnx"] = "lua/init.lua lua/internal lua/io lua/nn lua/graph lua/builtins/support lua/wrappers/complex.lua",
   ["lua/nn"] = "lua/init.lua lua/internal lua/wrappers/autograd/master_copy.lua",
   ["lua/optim"] = "lua/init.lua lua/internal lua/nn/layer.lua lua/nn/mismatches.lua "
     .. "lua/wrappers/autograd/master_copy.lua",

@@ -64,6 +64,9 @@ for name in matches("cat lua/init.lua", '\n  ([%w_]+) = "moth%.') do
 end
 add_fields("moth.", moth)
 add_fields("moth.modes.", require("moth.modes"))
+lines["require moth.onnx"] = true
+add_data("moth.onnx", require("moth.onnx"), "register trace")
+add_data("ONNX", moth.load("spec/onnx/files/recurrent_script.onnx"), "inputs outputs")
 for folder, name in matches("ls -d lua/modes/* lua/wrappers/*", "lua/(%w+)/([%w_]+)") do
   lines[("require moth.%s.%s"):format(folder, name)] = true
 end

@@ -88,16 +88,22 @@ local function load_only(path, key)
   return pick(content, nil, picked) or picked, metadata
 end
 
+--- Loads a whole file. If a filter would avoid the error, that names the option which stands for one.
+---@param path string
+---@return any content
+---@return table<string, string>? metadata
+local function load_all(path)
+  local ok, content, metadata = pcall(moth.load, path, { metadata = true })
+  if ok then return content, metadata end
+  if not pcall(moth.load, path, { filter = function() return false end }) then error(content, 0) end
+  return raise("%s; convert's filter is --only KEY, and moth inspect lists the keys", content)
+end
+
 ---@param job moth.cli.Conversion
 ---@param from string the format of IN
 ---@param to string the extension of OUT
 local function convert_tensors(job, from, to)
-  local content, metadata
-  if job.only then
-    content, metadata = load_only(job[1], job.only)
-  else
-    content, metadata = moth.load(job[1], { metadata = true })
-  end
+  local content, metadata = (job.only and load_only or load_all)(job[1], job.only)
   local items, others = contents.flatten(from == "onnx" and content:state_dict() or content, moth.is_tensor)
   if not items[1] then
     raise("convert: %s has no tensors%s", printable(job[1]), job.only and " under " .. quote(job.only) or "")
@@ -136,6 +142,9 @@ return function(words)
     raise("convert: OUT must end in .safetensors, .npz, .npy, .pt, .pth, .mothgraph or .onnx, got %s", quote(job[2]))
   end
   local from = file_errors.about("convert: " .. job[1], streams.reading, job[1], identify)
+  if streams.is_same_file(job[1], job[2]) then
+    raise("convert: IN and OUT are the same file, which would lose what OUT cannot hold; choose another name")
+  end
   if job.sizes and not (from == "onnx" and GRAPHS[to]) then
     raise("convert: --size is for a graph from an ONNX model")
   end

@@ -70,6 +70,15 @@ function streams.reading(path, fn, ...)
   return file_errors.closing(native.close_file, file, fn, { size = size, read = read, file = file, path = path }, ...)
 end
 
+--- Whether a save to `other` would replace the file at `path`, which exists.
+---@param path string
+---@param other string
+---@return boolean
+function streams.is_same_file(path, other)
+  local exists, real = pcall(native.real_path, other)
+  return exists and real == native.real_path(path)
+end
+
 ---@param path string
 ---@return string folder with its last slash
 local function folder_of(path) return path:match("^.*/") or "./" end

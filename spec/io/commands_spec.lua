@@ -93,11 +93,22 @@ describe("moth convert", function()
     fails("holds one tensor, and there are 34", "convert", checkpoint, folder .. "a.npy")
     fails("holds weights, but not the model", "convert", checkpoint, folder .. "a.onnx")
     fails('no tensors under "modle"', "convert", checkpoint, folder .. "a.npz", "--only", "modle")
+    fails("convert's filter is --only KEY", "convert", sample("torch/lacking.pt"), folder .. "a.npz")
     fails("constants have no names", "convert", graph, folder .. "a.npz")
     fails("--size is for", "convert", checkpoint, folder .. "a.npz", "--size", "n=1")
     fails("--size needs NAME=N", "convert", graph, folder .. "a.onnx", "--size", "4")
     fails("no option --fast", "convert", "--fast", graph, folder .. "a.onnx")
     assert.equal("", support.list(folder))
+  end)
+
+  it("does not replace IN, by any of its names", function()
+    local bytes = support.read(sample("torch/checkpoint.pt"))
+    local path = support.write(folder .. "a.pt", bytes)
+    helpers.shell(("ln -s a.pt %slink.pt"):format(folder))
+    for _, pair in ipairs({ { "a.pt", "./a.pt" }, { "a.pt", "link.pt" }, { "link.pt", "a.pt" } }) do
+      fails("IN and OUT are the same file", "convert", folder .. pair[1], folder .. pair[2])
+    end
+    assert.equal(bytes, support.read(path))
   end)
 end)
 

@@ -165,10 +165,15 @@ function Known:narrow(dim, first, length) return (self:slice(dim, first, first +
 
 function Known:flip(dim) return (self:slice(dim, self.sizes[dim], 1, -1)) end
 
-function Known:select(dim, index)
-  local size, sizes = self.sizes[dim], self:shape()
+--- Checks an index, which may count from the end, and gives it from 1.
+function Known:position(dim, index)
+  local size = self.sizes[dim]
   local at = index < 0 and index + size + 1 or index
-  if at < 1 or at > size then raise("an index is out of range for a size of %d", size) end
+  return at >= 1 and at <= size and at or raise("an index is out of range for a size of %d", size)
+end
+
+function Known:select(dim, index)
+  local at, sizes = self:position(dim, index), self:shape()
   table.remove(sizes, dim)
   return (self:narrow(dim, at, 1):reshape(sizes))
 end
@@ -246,7 +251,8 @@ function known.map(fn, dtype, ...)
   for i = 1, product(shape) do
     local arguments = {}
     for j, operand in ipairs(operands) do
-      if type(numbers.plain(operand[i])) ~= "number" then return nil end
+      local number = numbers.plain(operand[i])
+      if type(number) ~= "number" or number ~= number then return nil end
       arguments[j] = operand[i]
     end
     local item = fn(unpack(arguments))

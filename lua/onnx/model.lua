@@ -26,14 +26,14 @@ jit.off(true, true)
 ---@field graph moth.onnx.Graph
 ---@field known table<integer, moth.onnx.Known>
 ---@field paths table<integer, string[]>
----@field float string the dtype of its floats in the file
 local Program = {}
 
 ---@class moth.onnx.Model: moth.nn.Module
 ---@field inputs moth.onnx.Port[]
 ---@field outputs moth.onnx.Port[]
 ---@field _program moth.onnx.Program
----@field _place moth.Tensor an empty buffer, which shows where `to` has moved the model, and to which dtype
+---@field _single moth.Tensor an empty float32 buffer, which shows where `to` has moved the model
+---@field _half moth.Tensor an empty float16 buffer, which has the dtype of `_single` once `to` has converted both
 local Model = Module:extend("ONNX")
 
 ---@param description moth.onnx.Description
@@ -44,13 +44,11 @@ local Model = Module:extend("ONNX")
 function Model:init(description, graph, constants, message, device)
   local program = setmetatable({ graph = graph }, Program)
   self.inputs, self.outputs, self._program = description.inputs, description.outputs, program
-  self._place = moth.empty({ 0 }) -- so that no weight takes its name
-  program.known, program.paths, program.float = read_weights(self, graph, constants, message, device)
-  for _, port in ipairs(self.inputs) do
-    program.float = program.float or port.dtype:match(".*float.*")
+  local function marker(dtype)
+    return layer.Buffer(moth.empty({ 0 }, { dtype = dtype, device = device }), { persistent = false })
   end
-  program.float = program.float or "float32"
-  self._place = layer.Buffer(moth.empty({ 0 }, { dtype = program.float, device = device }), { persistent = false })
+  self._single, self._half = marker("float32"), marker("float16")
+  program.known, program.paths = read_weights(self, graph, constants, message, device)
   self:eval()
 end
 
@@ -115,9 +113,8 @@ end
 
 ---@return moth.onnx.Run
 function Model:_new_run()
-  local program, float = self._program, self._place:dtype()
-  local values = setmetatable({}, { __index = program.known })
-  local run = { values = values, device = self._place:device(), float = float ~= program.float and float or nil }
+  local values, float = setmetatable({}, { __index = self._program.known }), self._single:dtype()
+  local run = { values = values, device = self._single:device(), float = self._half:dtype() == float and float or nil }
   return (setmetatable(run, Run))
 end
 

@@ -55,8 +55,8 @@ end
 
 --- Opset 9 has no Range.
 local function counting(v, run)
-  local sizes = known.is(v.shape) and v.shape.items
-  local fits = sizes and #sizes == 1 and v.fill.value and v.fill.value.items[1] ~= 0
+  local sizes = known.is(v.shape) and v.shape.items or {}
+  local fits = #sizes == 1 and v.fill.value and v.fill.value.items[1] ~= 0
   return fits and support.iota(sizes[1], run.device):unsqueeze(1)
 end
 

@@ -37,8 +37,7 @@ jit.off(true, true)
 ---@field slot integer
 ---@field name string
 ---@field stored string its type in the file
----@field is_initializer boolean
----@field is_scalar boolean
+---@field is_initializer boolean?
 ---@field count integer of its elements
 ---@field read fun(): moth.Tensor|moth.onnx.Known
 
@@ -140,9 +139,9 @@ end
 --- `message` is a TensorProto.
 function Builder:add_constant(slot, name, message, is_initializer)
   local read, count = file_errors.about_tensor(name, tensors.locate, self.input, message, self.claimed)
-  local constant = { slot = slot, name = name, read = read, count = count, is_initializer = is_initializer }
-  constant.stored, constant.is_scalar = tensors.type_name(message.data_type), not message.dims[1]
-  self.constants[slot or raise("a tensor has no name")] = constant
+  local stored = tensors.type_name(message.data_type)
+  self.constants[slot or raise("a tensor has no name")] =
+    { slot = slot, name = name, stored = stored, count = count, read = read, is_initializer = is_initializer }
 end
 
 --- A node's attributes by name. In a function, one may refer to an attribute of the call.
@@ -164,9 +163,8 @@ function Builder:constant_node(node, scope)
   local dtype = ({ int = "int64", float = "float32" })[kind]
     or raise("Moth has no constant of the kind %s", quote(name))
   local items = plural == "s" and attribute[kind .. "s"] or { attribute[kind:sub(1, 1)] or 0 }
-  local value = known.new(items, dtype, plural == "" and {} or nil)
-  self.constants[slot] = { slot = slot, name = node.output[1], stored = dtype, count = #items }
-  self.constants[slot].read = function() return value end
+  local function read() return known.new(items, dtype, plural == "" and {} or nil) end
+  self.constants[slot] = { slot = slot, name = node.output[1], stored = dtype, count = #items, read = read }
 end
 
 --- The Lua value of an AttributeProto.

@@ -71,7 +71,7 @@ end
 local function traced(model, fixed, usual, identifiers)
   local graph = moth.trace(model, examples(model, fixed, usual, identifiers)):optimize()
   moth.scope(moth.no_grad, function(...)
-    local ok, refusal = pcall(graph, ...)
+    local ok, refusal = pcall(graph.run, graph, { ... })
     if not ok and pcall(model, ...) then error(refusal, 0) end
   end, examples(model, fixed, { usual[1] + 1, usual[2] * 2 }))
   return graph
@@ -105,6 +105,10 @@ return function(model, fixed)
     if ok then return (graph:named(names_of(model.inputs), names_of(model.outputs))) end
     first_error = first_error or graph
   end
-  local subject = "trace: with any size for %s, which may have to be fixed"
+  local inputs = { examples(model, fixed, EXAMPLE_SIZES[1]) }
+  if pcall(moth.no_grad, model, unpack(inputs)) then
+    file_errors.about("trace: the model runs, but cannot become a graph", moth.trace, model, unpack(inputs))
+  end
+  local subject = "trace: with any size for %s, which may have to be fixed, as by convert's --size"
   return file_errors.about(dynamic[1] and subject:format(table.concat(dynamic, ", ")) or "trace", error, first_error, 0)
 end

@@ -121,15 +121,12 @@ end
 ---@param device string
 ---@return table<integer, moth.onnx.Known> known by slot
 ---@return table<integer, string[]> paths by slot, of the module's tensors
----@return string? float the dtype of its first float tensor
 return function(module, graph, constants, message, device)
   local uses, kinds, values, paths = uses_of(all_steps(graph, {}), constants), pytorch_kinds(message), {}, {}
-  local float
   local function read(constant, role)
     local t = constant.read()
     if role == "known" then return known.is(t) and t or known.of(t) end
     t = (known.is(t) and moth.tensor(t.items, { dtype = t.type }) or t):to(device)
-    float = float or t:is_floating_point() and t:dtype() or nil
     local is_mask = role == "parameter" and uses[constant.slot] and t:numel() > 0 and t:amin():item() <= -1e4
     if role == "parameter" and not is_mask then return moth.nn.Parameter(t) end
     return moth.nn.Buffer(t, { persistent = role ~= "transient" })
@@ -144,5 +141,5 @@ return function(module, graph, constants, message, device)
       paths[slot] = place(module, constant.name, value)
     end
   end
-  return values, paths, float
+  return values, paths
 end

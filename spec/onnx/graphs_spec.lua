@@ -5,7 +5,7 @@ local moth = require("moth")
 local onnx = require("moth.onnx")
 local protobuf = require("moth.onnx.protobuf")
 
-local FLOAT, UINT4, INT4, INT16, INT64, BOOL, STRING = 1, 21, 22, 5, 7, 9, 8
+local FLOAT, FLOAT16, UINT4, INT4, INT16, INT64, BOOL, STRING = 1, 10, 21, 22, 5, 7, 9, 8
 
 local function words(text)
   local list = {}
@@ -55,7 +55,7 @@ local function graph(inputs, outputs, nodes, initializers)
 end
 
 local function constant(name, value, number)
-  local t = moth.tensor(value, { dtype = ({ [INT64] = "int64", [BOOL] = "bool" })[number] })
+  local t = moth.tensor(value, { dtype = ({ [FLOAT16] = "float16", [INT64] = "int64", [BOOL] = "bool" })[number] })
   return { name = name, dims = t:shape(), data_type = number or FLOAT, raw_data = t }
 end
 
@@ -100,9 +100,71 @@ describe("an ONNX model's call", function()
     refuses('the input "a" must be a tensor', model, { 1, 2 }, 1)
   end)
 
+  it("has one float dtype after `to`, even if its file mixes them", function()
+    local nodes = { node("wide = Mul x v"), node("narrow = Cast wide", { to = FLOAT16 }), node("y = MatMul narrow w") }
+    local main = graph("x", "y", nodes, { constant("v", { 2 }), constant("w", { { 3 } }, FLOAT16) })
+    assert.equal("float16", model_of(main)(moth.ones({ 1 })):dtype())
+    for _, dtype in ipairs({ "float32", "float16", "float64" }) do
+      local y = model_of(main):to(dtype)(moth.ones({ 1 }, { dtype = dtype }))
+      assert.same({ dtype, 6 }, { y:dtype(), y:item() })
+    end
+  end)
+
   it("names the node that fails", function()
     local product = model_of(graph("x", "y", { node("y = MatMul x x") }))
     refuses('node "y" (MatMul): matmul: cannot multiply 2x3 by 2x3', product, moth.ones({ 2, 3 }))
+  end)
+end)
+
+describe("ONNX's arithmetic on shapes", function()
+  local numbers = { constant("half", 0.5), constant("last", { -1 }, INT64), constant("one", { 1 }, INT64) }
+  for value, name in pairs({ [2] = "two", [4] = "four" }) do
+    table.insert(numbers, constant(name, value, INT64))
+  end
+
+  --- For each operator, nodes from the shape `n` to `sizes`, and what that is for the shapes {3}, {5} and {7}.
+  local CASES = {
+    Clip = { { node("sizes = Clip n - four") }, { { 3 }, { 4 }, { 4 } } },
+    OneHot = {
+      {
+        node("both = Concat one n", { axis = 0 }),
+        node("hot = OneHot one two both"),
+        node("sizes = Reshape hot last"),
+      },
+      { { 1, 3 }, { 1, 5 }, { 1, 7 } },
+    },
+    Round = {
+      {
+        node("real = Cast n", { to = FLOAT }),
+        node("part = Mul real half"),
+        node("whole = Round part"),
+        node("sizes = Cast whole", { to = INT64 }),
+      },
+      { { 2 }, { 2 }, { 4 } },
+    },
+    ScatterElements = {
+      { node("both = Concat n n", { axis = 0 }), node("sizes = ScatterElements both last one") },
+      { { 3, 1 }, { 5, 1 }, { 7, 1 } },
+    },
+    Tile = { { node("twice = Add one one"), node("sizes = Tile n twice") }, { { 3, 3 }, { 5, 5 }, { 7, 7 } } },
+  }
+
+  for name, case in pairs(CASES) do
+    it("reads no tensor for " .. name, function()
+      local nodes = { node("n = Shape x"), node("y = ConstantOfShape sizes"), unpack(case[1]) }
+      local model = model_of(graph("x:1:n", "y", nodes, numbers))
+      local compiled, traced = moth.compile(model), onnx.trace(model)
+      for i, shape in ipairs(case[2]) do
+        local x = moth.zeros({ 2 * i + 1 })
+        assert.same({ shape, shape }, { compiled(x):shape(), traced(x):shape() })
+      end
+      assert.same({}, moth.compile_stats(compiled).breaks)
+    end)
+  end
+
+  it("keeps the NaN of a number", function()
+    local model = model_of(graph("x:1:", "y z", { node("y = Max x half"), node("z = Clip x half") }, numbers))
+    assert.is_true(moth.stack({ model(0 / 0) }):isnan():all():item())
   end)
 end)
 
@@ -150,6 +212,11 @@ describe("ONNX's control flow", function()
     refuses('with any size for "n+1", which may have to be fixed', onnx.trace, model)
     refuses('no input has a dynamic dimension named "m"', onnx.trace, model, { m = 2 })
     assert.same({ { 1, 2 } }, onnx.trace(model, { ["n+1"] = 2 })(moth.tensor({ { 1 }, { 2 } })):totable())
+  end)
+
+  it("says where no size would let it be traced", function()
+    local model = model_of(graph("x:1:n", "y:7", { node("y = NonZero x") }))
+    refuses('the model runs, but cannot become a graph: node "y" (NonZero)', onnx.trace, model)
   end)
 
   it("counts as opset 9 does, without reading elements", function()
@@ -222,6 +289,13 @@ describe("ONNX's operators", function()
     refuses("cycle", load, "y = Identity y")
     refuses('two values have the name "x"', load, "x = Relu x")
     refuses("its opset is 99", model_of, graph("x", "x", {}), { opset_import = { { version = 99 } } })
+  end)
+
+  it("include ONNX Runtime's own quantisation to 16 bits", function()
+    local nodes = { node("q = com.microsoft.QuantizeLinear x s z"), node("y = com.microsoft.DequantizeLinear q s z") }
+    local zero = { name = "z", data_type = INT16, raw_data = "\1\0" }
+    local model = model_of(graph("x", "y", nodes, { constant("s", 0.5), zero }))
+    assert.same({ 100, 16383 }, model(moth.tensor({ 100.1, 1e6 })):totable())
   end)
 
   it("run one by one where a group only looks like a layer", function()

@@ -73,10 +73,10 @@ operators.Loop = {
     local body, carry_count = a.body, select("#", ...)
     local goes_on = condition or known.new({ 1 }, "bool", {})
     local function step(carries, i)
-      if not is_true(run, goes_on) then
-        return numbers.is_tracer(count) and raise("a loop of a dynamic length cannot be traced if it stops early")
-          or nil
+      if numbers.is_tracer(count) and not (known.is(goes_on) and is_true(run, goes_on)) then
+        raise("a loop of a dynamic length cannot be traced if it may stop early")
       end
+      if not is_true(run, goes_on) then return nil end
       local outputs = run:graph(body, { i, goes_on, unpack(carries, 1, carry_count) })
       goes_on = outputs[1]
       return { unpack(outputs, 2, #body.outputs) }

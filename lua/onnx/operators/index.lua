@@ -1,5 +1,6 @@
 --- Operators that take or put elements by tensors of indices.
 local common = require("moth.builtins.support.common")
+local errors = require("moth.internal.errors")
 local known = require("moth.onnx.known")
 local moth = require("moth")
 local support = require("moth.onnx.operators.support")
@@ -62,9 +63,21 @@ local function scatter(a, x, dim, indices, updates)
   return reduction and x:scatter_reduce(dim, indices, updates, reduction) or x:scatter(dim, indices, updates)
 end
 
+--- PyTorch's exporter replaces a size of a shape by this operator.
 operators.ScatterElements = {
-  "x indices updates | axis=0 reduction=none",
-  function(a, x, indices, updates) return scatter(a, x, dim_of(a.axis, x:ndim()), from_one(indices), updates) end,
+  "@ x:data indices:data updates:data | axis=0 reduction=none",
+  function(run, a, x, indices, updates)
+    local dim = dim_of(a.axis, x:ndim())
+    local is_shape = known.is(x) and x:ndim() == 1 and a.reduction == "none" and indices:numel() == updates:numel()
+    if not is_shape or known.has_tracer(indices.items) then
+      return scatter(a, run:tensor(x), dim, from_one(run:tensor(indices)), run:tensor(updates))
+    end
+    local items = known.items(x)
+    for i, index in ipairs(indices.items) do
+      items[x:position(1, position(tonumber(index)))] = updates.items[i]
+    end
+    return known.new(items, x.type)
+  end,
 }
 
 operators.Scatter = operators.ScatterElements
@@ -103,14 +116,25 @@ operators.Compress = {
 operators.NonZero = { "x", function(_, x) return x:nonzero():t() - 1 end }
 
 operators.OneHot = {
-  "indices depth:number values:state | axis=-1",
-  function(a, indices, depth, values)
+  "@ indices:any depth:number values:setting | axis=-1",
+  function(run, a, indices, depth, values)
+    local count = type(depth) == "number" and math.floor(depth) or depth
+    local hot = known.is(indices) and indices:numel() == 1 and known.is(values) and indices.items[1]
+    if errors.is_whole(hot, 0) and errors.is_whole(count, 0) and count <= known.MOST_ITEMS and a.axis == -1 then
+      local items = {}
+      for i = 1, count do
+        items[i] = values:select(1, i == hot + 1 and 2 or 1).items[1]
+      end
+      return known.new(items, values.type, joined(indices:shape(), { count }))
+    end
+    indices, values = run:tensor(indices), run:tensor(values)
     local ndim = indices:ndim() + 1
-    local dim, count = dim_of(a.axis, ndim), type(depth) == "number" and math.floor(depth) or depth
+    local dim = dim_of(a.axis, ndim)
     indices = indices:to("int64"):unsqueeze(dim)
     local is_hot = moth.where(indices:lt(0), indices + count, indices):eq(along(iota(count, indices), dim, ndim))
     return moth.where(is_hot, values[2], values[1])
   end,
+  folds = true,
 }
 
 operators.ReverseSequence = {

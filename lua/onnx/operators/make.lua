@@ -41,9 +41,7 @@ operators.Range = {
         and known.map(function(i) return first + i * delta end, dtype, steps)
       if folded then return folded end
     end
-    local steps = moth
-      .range(0, count, { dtype = dtype:find("int") and "int64" or "float64", device = run.device })
-      :narrow(1, 1, count)
+    local steps = support.iota(count, run.device, dtype:find("int") and "int64" or "float64")
     steps = rawequal(delta, 1) and steps or steps * delta
     return common.narrowed(rawequal(first, 0) and steps or steps + first, run:dtype(dtype))
   end,

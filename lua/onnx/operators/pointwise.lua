@@ -15,7 +15,7 @@ jit.off(true, true)
 local operators = {} ---@type table<string, moth.onnx.Operator>
 
 local UNARY = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 IsNaN Log Log1p Mish HardSwish Reciprocal Relu "
-  .. "Round Sigmoid Sign Sin Sinh Softplus Softsign Tan Tanh"
+  .. "Sigmoid Sign Sin Sinh Softplus Softsign Tan Tanh"
 
 for name in UNARY:gmatch("%S+") do
   local op = name:lower()
@@ -65,16 +65,6 @@ operators.BitShift = {
   end,
 }
 
-operators.Clip = {
-  "x min:scalar? max:scalar?",
-  function(_, x, min, max)
-    if type(min) == "number" and type(max) == "number" and min < max and x:is_floating_point() then
-      return x:hardtanh(min, max)
-    end
-    return (min or max) and x:clamp(min, max) or x
-  end,
-}
-
 --- What an op gets for a value. A known float beside a float tensor is a Lua number, which needs no tensor.
 local function operand(run, value, other)
   local is_number = known.is(value) and value:ndim() == 0 and value:is_floating_point()
@@ -109,11 +99,15 @@ local function swapped(name)
   return function(a, b) return (calculate(name, b, a)) end
 end
 
+--- Rounds a half to the even number, without a branch on a dynamic size.
+local function rounded(x) return size_math.floor(x) + calculate("lt", 0.5, x % 1) + calculate("eq", x % 2, 1.5) end
+
 operators.Abs = unary("abs", function(x) return size_math.max(x, -x) end)
 operators.Ceil = unary("ceil", size_math.ceil)
 operators.Floor = unary("floor", size_math.floor)
 operators.Neg = unary("neg", by("neg"))
 operators.Not = unary("logical_not", function(x) return 1 - x end)
+operators.Round = unary("round", rounded)
 operators.Sqrt = unary("sqrt", function(x) return x ^ 0.5 end)
 
 operators.Add = binary(moth.add, by("add"))
@@ -180,6 +174,24 @@ operators.Max = variadic(binary(moth.maximum, by("max")))
 operators.Min = variadic(binary(moth.minimum, by("min")))
 operators.Sum = variadic(operators.Add)
 operators.Mean = variadic(operators.Add, moth.div)
+
+operators.Clip = {
+  "@ x:any min:scalar? max:scalar?",
+  function(run, _, x, min, max)
+    local function clipped(item)
+      item = min and size_math.max(item, known.doubles(min)) or item
+      return max and size_math.min(item, known.doubles(max)) or item
+    end
+    local folded = known.is(x) and not (moth.is_tensor(min) or moth.is_tensor(max)) and known.map(clipped, x.type, x)
+    if folded then return folded end
+    x = run:tensor(x)
+    if type(min) == "number" and type(max) == "number" and min < max and x:is_floating_point() then
+      return x:hardtanh(min, max)
+    end
+    return (min or max) and x:clamp(min, max) or x
+  end,
+  folds = true,
+}
 
 --- A condition that depends on a dynamic size chooses by arithmetic, which needs no guard.
 local function choose(condition, a, b)

@@ -52,6 +52,10 @@ operators.DequantizeLinear = {
   end,
 }
 
+-- ONNX Runtime's quantiser writes these for 4 and 16 bits, in a model from before opset 21.
+operators["com.microsoft.QuantizeLinear"] = operators.QuantizeLinear
+operators["com.microsoft.DequantizeLinear"] = operators.DequantizeLinear
+
 operators.DynamicQuantizeLinear = {
   "x",
   function(_, x)

@@ -170,7 +170,16 @@ operators.Expand = {
   end,
 }
 
-operators.Tile = { "x repeats:list", function(_, x, repeats) return x:tile(repeats) end }
+operators.Tile = {
+  "@ x:data repeats:list",
+  function(run, _, x, repeats)
+    local count = known.is(x) and x:ndim() == 1 and #repeats == 1 and repeats[1]
+    if not (count and count >= 0 and count * math.max(x:numel(), 1) <= known.MOST_ITEMS) then
+      return run:tensor(x):tile(repeats)
+    end
+    return x:expand({ count, x:numel() }):reshape({ count * x:numel() })
+  end,
+}
 
 --- Pads `x` by a pair of widths for each of `dims`. A negative width crops.
 local function padded(x, dims, widths, mode, value)

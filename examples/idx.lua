@@ -7,7 +7,7 @@ void *gzopen(const char *path, const char *mode);
 int gzread(void *file, void *into, unsigned bytes);
 int gzclose(void *file);
 ]])
-local zlib = ffi.load("libz.so.1")
+local zlib = ffi.load(({ Windows = "zlib1", OSX = "z" })[ffi.os] or "libz.so.1")
 
 local idx = { folder = "/usr/share/datasets/fashion-mnist" }
 

@@ -5,7 +5,7 @@ local is_list = require("moth.internal.is_list")
 local moth = require("moth")
 local tree = require("moth.internal.tree")
 
-ffi.cdef('int moth_isatty(int descriptor) __asm__("isatty");')
+ffi.cdef(('int moth_isatty(int descriptor) __asm__("%sisatty");'):format(ffi.os == "Windows" and "_" or ""))
 
 local STDERR, BAR_WIDTH, SECONDS_BETWEEN_DRAWINGS = 2, 30, 0.1
 

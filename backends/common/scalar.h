@@ -88,9 +88,9 @@ SCALAR int64_t integer_power(int64_t base, int64_t exponent) {
     return (int64_t)result;
 }
 
-/* The C library's lgamma writes a global variable, so threads cannot share it. */
+/* The C library's lgamma writes a global variable, so threads cannot share it. Windows has no other. */
 SCALAR double float_lgamma(double x) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(_WIN32)
     return lgamma(x);
 #else
     int sign;

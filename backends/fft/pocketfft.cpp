@@ -2,6 +2,9 @@
  * Fourier transform needs neither its code nor the C++ library. */
 #include "common/fourier.h"
 
+#ifdef __MINGW32__ /* which may have no std::mutex to guard the cache of plans */
+#define POCKETFFT_CACHE_SIZE 0
+#endif
 #define POCKETFFT_NO_MULTITHREADING
 #include <pocketfft_hdronly.h>
 
@@ -25,7 +28,7 @@ template <typename T> void transform(const fourier_block &block) {
 
 } // namespace
 
-extern "C" __attribute__((visibility("default"))) bool moth_fourier_1(const fourier_block *block) {
+extern "C" MOTH_EXPORT bool moth_fourier_1(const fourier_block *block) {
     try {
         (block->dtype == MOTH_FLOAT32 ? transform<float> : transform<double>)(*block);
         return true;

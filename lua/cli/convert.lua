@@ -113,7 +113,7 @@ local function convert_tensors(job, from, to)
   end
   local tensors = {}
   for _, item in ipairs(items) do
-    local name = item.name or job[1]:match("[^/]*$"):gsub("%.%w+$", "")
+    local name = item.name or job[1]:match("[^/\\]*$"):gsub("%.%w+$", "")
     if tensors[name] then raise("convert: two tensors would have the name %s; choose with --only", quote(name)) end
     tensors[name] = item.value
   end

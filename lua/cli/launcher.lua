@@ -164,7 +164,7 @@ local function compile(command, words)
   local path = command.script and words[command.script]
   if path then
     add(loadfile(path ~= "-" and path or nil))
-    package.path = (path:match("^(.*/)") or "./") .. "?.lua;" .. package.path
+    package.path = (path:match(jit.os == "Windows" and "^.*[/\\]" or "^.*/") or "./") .. "?.lua;" .. package.path
   end
   return chunks
 end

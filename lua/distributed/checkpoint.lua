@@ -5,9 +5,8 @@ local entries = require("moth.internal.entries")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
 local moth = require("moth")
+local native = require("moth.internal.native")
 local tree = require("moth.internal.tree")
-
-local NO_SUCH_FILE = 2
 
 local checkpoint = {}
 
@@ -102,18 +101,11 @@ function checkpoint.save(path, parts, step)
   moth.scope(write, path, parts, step)
 end
 
---- False only if there is no such file. `moth.load` reports any other reason why the file cannot be opened.
-local function exists(path)
-  local file, _, code = io.open(path, "rb")
-  if file then file:close() end
-  return code ~= NO_SUCH_FILE
-end
-
 --- The tensors of rank 0's file, on every rank.
 ---@param path string
 ---@return table<string, moth.Tensor>?
 local function fetch(path)
-  local own, listed = on_first_rank(function() return exists(path) and moth.load(path) or nil end), {}
+  local own, listed = on_first_rank(function() return native.path_exists(path) and moth.load(path) or nil end), {}
   for name, t in entries(own or {}) do
     listed[#listed + 1] = ("%s %s;%s\0"):format(t:dtype(), table.concat(t:shape(), " "), name)
   end

@@ -6,6 +6,8 @@ local raise = require("moth.internal.errors").raise
 
 local streams = {}
 
+local IS_WINDOWS = ffi.os == "Windows"
+
 --- `read` has no bounds check, so callers must stay within `size`.
 ---@class moth.files.Input
 ---@field size integer
@@ -20,6 +22,7 @@ local streams = {}
 ---@field size integer so far
 ---@field path string of the temporary file
 ---@field write fun(bytes: string|ffi.cdata*, count: integer?)
+---@field finish fun() ends the writing, after which a library may replace the temporary file
 
 --- Passes a pointer to a `lua_CFunction`.
 local Box = ffi.typeof("const void *[1]")
@@ -81,7 +84,7 @@ end
 
 ---@param path string
 ---@return string folder with its last slash
-local function folder_of(path) return path:match("^.*/") or "./" end
+local function folder_of(path) return path:match(IS_WINDOWS and "^.*[/\\:]" or "^.*/") or "./" end
 
 --- The path of a file that the file at `path` names, such as a shard. It must be in the same folder, or below it, also
 --- once links are followed. If `path` is a link itself, as in a Hugging Face cache, it may be beside that one's
@@ -90,7 +93,9 @@ local function folder_of(path) return path:match("^.*/") or "./" end
 ---@param name string
 ---@return string
 function streams.beside(path, name)
-  if not name:find("^[^/%z]%Z*$") or ("/" .. name .. "/"):find("/../", 1, true) then
+  name = IS_WINDOWS and name:gsub("\\", "/") or name
+  local names_drive = IS_WINDOWS and name:find(":")
+  if not name:find("^[^/%z]%Z*$") or ("/" .. name .. "/"):find("/../", 1, true) or names_drive then
     raise("it must be in the folder of the file that names it")
   end
   local real = native.real_path(folder_of(path) .. name)
@@ -111,6 +116,7 @@ function streams.replacing(path, fn)
     native.write_file(file, Box({ bytes }), count or #bytes)
     output.size = output.size + (count or #bytes)
   end
+  function output.finish() native.finish_file(file) end
   file_errors.closing(native.close_file, file, function()
     fn(output)
     native.commit_file(file)

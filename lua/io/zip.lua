@@ -37,7 +37,7 @@ local C = bind("libzip", { "libzip.so.5", "libzip.so.4" }, {
 })
 local Error = ffi.typeof("struct { int code, system_code; char *text; }")
 local Stat = ffi.typeof([[struct {
-  uint64_t valid; const char *name; uint64_t index, size, packed; long time; uint32_t crc; uint16_t method, cipher;
+  uint64_t valid; const char *name; uint64_t index, size, packed; int64_t time; uint32_t crc; uint16_t method, cipher;
   uint32_t flags;
 }]])
 local COMPARE_HEADERS, TRUNCATE, READ_ONLY = 4, 8, 16
@@ -280,6 +280,7 @@ end
 ---@param compress boolean?
 function zip.pack(output, parts, compress)
   if #parts == 0 then return output.write("PK\5\6" .. ("\0"):rep(18)) end -- libzip writes no empty archive
+  output.finish()
   local archive = open(make(C.zip_source_file_create, output.path, 0, TO_THE_END), TRUNCATE)
   local ok, message = pcall(function()
     for _, part in ipairs(parts) do

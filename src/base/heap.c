@@ -3,7 +3,6 @@
 #include "os.h"
 #include "pool.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* Precedes each block that moth_malloc returns. */
@@ -45,7 +44,7 @@ void heap_give(void *memory, size_t size) {
     if (host.release)
         host.release(host.data, memory, size);
     else
-        free(memory);
+        os_free(memory);
     taken -= (int64_t)size;
 }
 

@@ -1,20 +1,35 @@
-/* All that Moth asks of the operating system. A port replaces os.c, and the types and headers at the top
- * here. */
+/* All that Moth asks of the operating system: see os_posix.c and os_windows.c. On Windows, paths are UTF-8.
+ */
 #ifndef MOTH_OS_H
 #define MOTH_OS_H
 
 #include <limits.h>
-#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+
+#ifdef _WIN32
+#undef PATH_MAX /* which is only 260 */
+#define PATH_MAX 2048
+
+typedef uintptr_t os_thread;
+typedef struct {
+    void *state;
+} os_mutex, os_condition;
+// clang-format off
+#define OS_MUTEX {0}
+#define OS_CONDITION {0}
+// clang-format on
+#else
+#include <pthread.h>
 
 typedef pthread_t os_thread;
 typedef pthread_mutex_t os_mutex;
 typedef pthread_cond_t os_condition;
 #define OS_MUTEX PTHREAD_MUTEX_INITIALIZER
 #define OS_CONDITION PTHREAD_COND_INITIALIZER
+#endif
 
 /* ---- The machine ---- */
 
@@ -24,12 +39,13 @@ double os_clock(void);
  * there are. */
 int os_processors(void);
 int os_all_processors(void);
-/* The processors' worth of time that the process's control groups allow, rounded up, or INT_MAX. The system's
- * files are sought under the folder `root`. */
+/* On Linux, the processors' worth of time that the process's control groups allow, rounded up, or INT_MAX.
+ * The system's files are sought under the folder `root`. */
 int os_quota(const char *root);
 
-/* Gives NULL, or memory for free(). */
+/* Gives NULL, or memory for os_free. */
 void *os_allocate(size_t bytes, size_t alignment);
+void os_free(void *memory);
 /* Has the C library give the pages that it holds free back to the system. */
 void os_return_pages(void);
 /* Whether the address space has room for so much. */
@@ -64,13 +80,16 @@ const char *os_process_name(void);
 void os_make_folders(char *path);
 /* Whether it is a folder of this user's that no other can write. */
 bool os_is_private_folder(const char *path);
+/* False only if there is no such file. */
 bool os_exists(const char *path);
-/* Gives the absolute path with no symbolic links, or NULL and sets errno. */
+/* Sets the absolute path, with no symbolic links and with `/` between its parts. Gives NULL, or why it
+ * cannot. */
 const char *os_real_path(const char *path, char real[PATH_MAX]);
 
 /* ---- Shared libraries ---- */
 
-/* The os_library functions give NULL on failure, and os_library_error tells why. */
+/* The os_library functions give NULL on failure, and os_library_error tells why. Callers name a library
+ * as Linux does: libNAME.so.1 stands for NAME.dll on Windows, and for libNAME.1.dylib on macOS. */
 void *os_library_open(const char *path);
 /* For a library that would start a thread for each processor as it loads: it sees only one. */
 void *os_library_open_alone(const char *path);
@@ -92,6 +111,11 @@ void os_library_close(void *library);
  * returns NULL, or the reason why it did. */
 typedef struct mapping mapping;
 
+#define IS_FOLDER "it is a folder"
+#define NOT_REGULAR "it is a pipe or a device, not a regular file"
+#define CUT_OFF "it was cut off while it was being read"
+#define NO_FOLDER "its folder does not exist"
+
 typedef struct file {
     int descriptor;
     int64_t size;     /* when it was opened */
@@ -103,8 +127,8 @@ typedef struct file {
 const char *file_open(file *self, const char *path);
 const char *file_read(const file *self, int64_t offset, void *into, int64_t count);
 
-/* Another reader of the same file, for a library, or NULL. */
-FILE *file_stream(const file *self);
+/* Another reader of the same file, for a library to use and close. */
+const char *file_stream(const file *self, FILE **stream);
 
 /* Gives the file's first byte in a private mapping, whose pages are copied when they are written, or NULL if
  * the system refuses one. `owner` keeps it, beyond file_close, until it is given to mapping_release. */
@@ -115,8 +139,10 @@ void mapping_release(void *owner);
 const char *file_create(file *self, const char *path);
 const char *file_write(const file *self, const void *bytes, int64_t count);
 
-/* Puts the draft on disk, and then in the place of its target. It goes by the draft's name, so a library may
- * have replaced the draft. */
+/* Ends the writing, so that a library may replace the draft. */
+const char *file_finish(file *self);
+
+/* Puts the draft on disk, and then in the place of its target. It goes by the draft's name. */
 const char *file_commit(file *self);
 
 /* Removes a draft that was not committed. It may be called again. */

@@ -3,6 +3,7 @@
 #include "implementation.h"
 #include "registry.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum { BUCKETS = 512 };
@@ -32,11 +33,12 @@ symbol *symbol_find(const char *name) {
 
 symbol *symbol_intern(const char *name, const char *overload) {
     name = without_core(name);
-    symbol *made = moth_malloc(sizeof *made + strlen(name) + strlen(overload) + 2);
+    size_t size = strlen(name) + strlen(overload) + 2;
+    symbol *made = moth_malloc(sizeof *made + size);
     if (!made)
         return NULL;
     char *text = (char *)(made + 1);
-    stpcpy(stpcpy(stpcpy(text, name), overload[0] ? "." : ""), overload);
+    snprintf(text, size, "%s%s%s", name, overload[0] ? "." : "", overload);
     registry_lock();
     symbol *found = symbol_find(text);
     if (!found) {

@@ -14,7 +14,7 @@ static const double ECHO_SECONDS = 0.2;
 
 static lua_State *state;
 static moth_context *context;
-static struct sigaction former;
+static bool is_handling;
 static volatile sig_atomic_t pending;
 static double pending_since;
 static bool has_raised;
@@ -46,8 +46,25 @@ static void leave_compiled_code(lua_State *L, lua_Debug *info) {
     lua_sethook(L, raise_in_script, LUA_MASKCOUNT, 1);
 }
 
+static void on_signal(int number);
+
+/* Gives false, and changes nothing, if the signal is ignored. */
+static bool handle_signal(void) {
+#ifdef _WIN32
+    return signal(SIGINT, on_signal) != SIG_ERR;
+#else /* without SA_RESTART, a read that is waiting returns to the script */
+    struct sigaction former;
+    sigaction(SIGINT, NULL, &former);
+    return former.sa_handler != SIG_IGN &&
+           sigaction(SIGINT, &(struct sigaction){.sa_handler = on_signal}, NULL) == 0;
+#endif
+}
+
 /* A second Ctrl-C ends a process that has not answered the first, unless that would leave a file's draft. */
 static void on_signal(int number) {
+#ifdef _WIN32 /* where a handler serves only once */
+    signal(number, on_signal);
+#endif
     if (!pending) {
         own_hook = lua_gethook(state);
         own_mask = lua_gethookmask(state);
@@ -63,18 +80,15 @@ static void on_signal(int number) {
     }
 }
 
-/* Without SA_RESTART, a read that is waiting returns to the script. */
 void interrupt_start(lua_State *L) {
     state = L;
     context = moth_lua_context(L);
-    sigaction(SIGINT, NULL, &former);
-    if (context && former.sa_handler != SIG_IGN)
-        sigaction(SIGINT, &(struct sigaction){.sa_handler = on_signal}, NULL);
+    is_handling = context && handle_signal();
 }
 
 void interrupt_stop(void) {
-    if (state)
-        sigaction(SIGINT, &former, NULL);
+    if (is_handling)
+        signal(SIGINT, SIG_DFL);
 }
 
 void interrupt_pass_on(void) {

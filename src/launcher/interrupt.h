@@ -10,7 +10,7 @@ void interrupt_start(lua_State *L);
 /* A Lua function. It drops an interrupt that has not been raised yet. */
 int interrupt_cancel(lua_State *L);
 
-/* Gives SIGINT its former action back, before the state closes. */
+/* Gives SIGINT its default action back, before the state closes. */
 void interrupt_stop(void);
 
 /* Ends the process by SIGINT if an interrupt was raised, as only then does a shell stop the loop around it.

@@ -4,7 +4,6 @@
 #include "bridge.h"
 #include "core/dtype.h"
 
-#include <errno.h>
 #include <math.h>
 #include <string.h>
 
@@ -64,23 +63,34 @@ static int write_file(lua_State *L) {
     return check(L, file_write(lua_touserdata(L, 1), pointer_at(L, 2), count_at(L, 3)), 0);
 }
 
+static int finish_file(lua_State *L) {
+    return check(L, file_finish(lua_touserdata(L, 1)), 0);
+}
+
 static int commit_file(lua_State *L) {
     return check(L, file_commit(lua_touserdata(L, 1)), 0);
 }
 
 /* stream_file(file) returns a FILE *, for the caller to close. */
 static int stream_file(lua_State *L) {
-    FILE *stream = file_stream(lua_touserdata(L, 1));
+    FILE *stream = NULL;
+    check(L, file_stream(lua_touserdata(L, 1), &stream), 0);
     lua_pushlightuserdata(L, stream);
-    return check(L, stream ? NULL : strerror(errno), 1);
+    return 1;
 }
 
 /* real_path(path) returns the absolute path with no symbolic links. */
 static int real_path(lua_State *L) {
-    char buffer[PATH_MAX];
-    const char *real = os_real_path(luaL_checkstring(L, 1), buffer), *error = real ? NULL : strerror(errno);
+    char real[PATH_MAX];
+    check(L, os_real_path(luaL_checkstring(L, 1), real), 0);
     lua_pushstring(L, real);
-    return check(L, error, 1);
+    return 1;
+}
+
+/* path_exists(path) is false only if there is no such file. */
+static int path_exists(lua_State *L) {
+    lua_pushboolean(L, os_exists(luaL_checkstring(L, 1)));
+    return 1;
 }
 
 /* ---- Tensors ---- */
@@ -220,6 +230,7 @@ const luaL_Reg file_functions[] = {
     {"create_file", create_file},
     {"read_file", read_file},
     {"write_file", write_file},
+    {"finish_file", finish_file},
     {"commit_file", commit_file},
     {"stream_file", stream_file},
     {"close_file", close_file},
@@ -228,6 +239,7 @@ const luaL_Reg file_functions[] = {
     {"convert_elements", convert_elements},
     {"look_up_elements", look_up_elements},
     {"real_path", real_path},
+    {"path_exists", path_exists},
     {"find_symbol", find_symbol},
     {0},
 };

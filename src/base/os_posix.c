@@ -1,12 +1,13 @@
+/* os.h on Linux, with glibc or musl, and on macOS. */
 #include "os.h"
+
+#ifndef _WIN32
 
 #include "moth.h"
 
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <link.h>
-#include <malloc.h>
 #include <sched.h>
 #include <signal.h>
 #include <spawn.h>
@@ -19,6 +20,14 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifdef __linux__
+#include <link.h>
+#include <malloc.h>
+#else
+#include <crt_externs.h>
+#define environ (*_NSGetEnviron())
+#endif
+
 /* ---- The machine ---- */
 
 double os_clock(void) {
@@ -27,10 +36,11 @@ double os_clock(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
+#ifdef __linux__
 /* Reads a short file into `text`, which is empty if there is none. */
 static char *read_text(const char *folder, const char *name, char text[PATH_MAX]) {
-    snprintf(text, PATH_MAX, "%s/%s", folder, name);
-    int descriptor = open(text, O_RDONLY | O_CLOEXEC);
+    bool fits = snprintf(text, PATH_MAX, "%s/%s", folder, name) < PATH_MAX;
+    int descriptor = fits ? open(text, O_RDONLY | O_CLOEXEC) : -1;
     ssize_t length = descriptor < 0 ? 0 : read(descriptor, text, PATH_MAX - 1);
     if (descriptor >= 0)
         close(descriptor);
@@ -81,6 +91,11 @@ int os_processors(void) {
         sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : os_all_processors();
     return count < quota ? count : quota;
 }
+#else
+int os_processors(void) {
+    return os_all_processors();
+}
+#endif
 
 int os_all_processors(void) {
     long online = sysconf(_SC_NPROCESSORS_ONLN);
@@ -94,13 +109,21 @@ void *os_allocate(size_t bytes, size_t alignment) {
     void *memory;
     if (posix_memalign(&memory, huge ? HUGE_PAGE : alignment, bytes) != 0)
         return NULL;
+#ifdef MADV_HUGEPAGE
     if (huge)
         madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
     return memory;
 }
 
+void os_free(void *memory) {
+    free(memory);
+}
+
 void os_return_pages(void) {
+#ifdef __GLIBC__ /* the others do so by themselves */
     malloc_trim(0);
+#endif
 }
 
 bool os_can_map(size_t bytes) {
@@ -193,17 +216,18 @@ bool os_is_private_folder(const char *path) {
 }
 
 bool os_exists(const char *path) {
-    return access(path, F_OK) == 0;
+    return access(path, F_OK) == 0 || errno != ENOENT;
 }
 
 const char *os_real_path(const char *path, char real[PATH_MAX]) {
-    return realpath(path, real);
+    return realpath(path, real) ? NULL : strerror(errno);
 }
 
 /* ---- Shared libraries ---- */
 
-void *os_library_open(const char *path) {
-    return dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+#ifdef __linux__
+static void *open_library(const char *path, int mode) {
+    return dlopen(path, mode);
 }
 
 /* Moves this thread to other processors. Gives false if it cannot, and otherwise sets where it was. */
@@ -235,12 +259,49 @@ void *os_openmp_open(void) {
     return runtime;
 }
 
+/* The first object is the program, and its headers lie in its image. */
+static int find_program(struct dl_phdr_info *first, size_t size, void *program) {
+    (void)size;
+    dladdr(first->dlpi_phdr, program);
+    return 1;
+}
+
 /* The shared library that holds Moth, or "" if the program itself does. */
 static const char *own_file(void) {
     static const char landmark;
-    Dl_info info;
-    struct link_map *map = NULL;
-    return dladdr1(&landmark, &info, (void **)&map, RTLD_DL_LINKMAP) && map ? map->l_name : "";
+    Dl_info own, program = {0};
+    dl_iterate_phdr(find_program, &program);
+    return dladdr(&landmark, &own) && own.dli_fbase != program.dli_fbase ? own.dli_fname : "";
+}
+#else
+/* A name with a version, libNAME.so.VERSION, becomes libNAME.VERSION.dylib. Plugins are named .so here too.
+ */
+static void *open_library(const char *path, int mode) {
+    char dylib[PATH_MAX];
+    const char *end = strstr(path, ".so.");
+    bool is_renamed =
+        end && snprintf(dylib, sizeof dylib, "%.*s%s.dylib", (int)(end - path), path, end + 3) < PATH_MAX;
+    return dlopen(is_renamed ? dylib : path, mode);
+}
+
+void *os_library_open_alone(const char *path) {
+    return os_library_open(path);
+}
+
+void *os_openmp_open(void) {
+    return NULL;
+}
+
+/* The file that holds Moth, be it the program. */
+static const char *own_file(void) {
+    static const char landmark = 1;
+    Dl_info own;
+    return dladdr(&landmark, &own) ? own.dli_fname : "";
+}
+#endif
+
+void *os_library_open(const char *path) {
+    return open_library(path, RTLD_LAZY | RTLD_LOCAL);
 }
 
 /* Gives false if there is no such file beside Moth's. */
@@ -258,7 +319,7 @@ void *os_library_open_plugin(const char *path) {
         path = beside;
     if (own_file()[0]) /* Lua opens a module privately, where the library would not find Moth's functions */
         dlopen(own_file(), RTLD_NOLOAD | RTLD_LAZY | RTLD_GLOBAL);
-    return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    return open_library(path, RTLD_NOW | RTLD_LOCAL);
 }
 
 void *os_library_symbol(void *library, const char *name) {
@@ -288,7 +349,7 @@ struct mapping {
 static const char *check_regular(const struct stat *status) {
     if (S_ISREG(status->st_mode))
         return NULL;
-    return S_ISDIR(status->st_mode) ? "it is a folder" : "it is a pipe or a device, not a regular file";
+    return S_ISDIR(status->st_mode) ? IS_FOLDER : NOT_REGULAR;
 }
 
 const char *file_open(file *self, const char *path) {
@@ -305,7 +366,7 @@ const char *file_read(const file *self, int64_t offset, void *into, int64_t coun
     for (int64_t done = 0; done < count;) {
         ssize_t got = pread(self->descriptor, (char *)into + done, (size_t)(count - done), offset + done);
         if (got == 0)
-            return "it was cut off while it was being read";
+            return CUT_OFF;
         if (got < 0 && errno != EINTR)
             return strerror(errno);
         done += got > 0 ? got : 0;
@@ -313,12 +374,14 @@ const char *file_read(const file *self, int64_t offset, void *into, int64_t coun
     return NULL;
 }
 
-FILE *file_stream(const file *self) {
+const char *file_stream(const file *self, FILE **stream) {
     int copy = fcntl(self->descriptor, F_DUPFD_CLOEXEC, 0);
-    FILE *stream = copy < 0 ? NULL : fdopen(copy, "rb");
-    if (!stream && copy >= 0)
+    if (copy >= 0 && (*stream = fdopen(copy, "rb")))
+        return NULL;
+    const char *error = strerror(errno);
+    if (copy >= 0)
         close(copy);
-    return stream;
+    return error;
 }
 
 static mapping *map_whole(const file *self) {
@@ -392,7 +455,7 @@ static const char *open_draft(file *self, mode_t mode) {
         self->descriptor = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     } while (self->descriptor < 0 && errno == EEXIST);
     if (self->descriptor < 0)
-        return errno == ENOENT ? "its folder does not exist" : strerror(errno);
+        return errno == ENOENT ? NO_FOLDER : strerror(errno);
     memcpy(self->draft, name, strlen(name) + 1);
     open_drafts++;
     return NULL;
@@ -443,11 +506,16 @@ static void flush_folder(const char *path) {
     }
 }
 
-const char *file_commit(file *self) {
+const char *file_finish(file *self) {
     int written = self->descriptor;
     self->descriptor = -1;
-    if (close(written) != 0)
-        return strerror(errno);
+    return written < 0 || close(written) == 0 ? NULL : strerror(errno);
+}
+
+const char *file_commit(file *self) {
+    const char *error = file_finish(self);
+    if (error)
+        return error;
     self->descriptor = open(self->draft, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
     if (self->descriptor < 0)
         return strerror(errno);
@@ -470,3 +538,5 @@ void file_close(file *self) {
     mapping_release(self->mapping);
     *self = (file){.descriptor = -1};
 }
+
+#endif

@@ -18,10 +18,10 @@ enum { LEDGER_MARGIN = 64 };
 static inline void *ledger_allocate(void *data, size_t size, size_t alignment) {
     ledger *self = data;
     self->faults += !size || alignment < 16 || alignment > LEDGER_MARGIN;
-    void *start;
     int64_t number = ++self->requests;
-    if (number == self->refused || (self->exhausted && number > self->refused) ||
-        posix_memalign(&start, LEDGER_MARGIN, LEDGER_MARGIN + size) != 0)
+    bool is_refused = number == self->refused || (self->exhausted && number > self->refused);
+    void *start = is_refused ? NULL : allocate_aligned(LEDGER_MARGIN + size, LEDGER_MARGIN);
+    if (!start)
         return NULL;
     *(size_t *)start = size;
     self->bytes += (int64_t)size;
@@ -33,7 +33,7 @@ static inline void ledger_release(void *data, void *memory, size_t size) {
     size_t *start = (size_t *)((char *)memory - LEDGER_MARGIN);
     self->faults += *start != size;
     self->bytes -= (int64_t)size;
-    free(start);
+    free_aligned(start);
 }
 
 static inline moth_config config_of(ledger *books) {

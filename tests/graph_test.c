@@ -249,7 +249,9 @@ static void refuses_an_output_that_is_not_as_described(void **state) {
     FILE *file = fopen(NAMED_FIXTURE, "rb");
     size_t size = fread(bytes, 1, sizeof bytes, file);
     fclose(file);
-    unsigned char *found = memmem(bytes, size, type, sizeof type);
+    unsigned char *found = bytes;
+    while (memcmp(found, type, sizeof type) != 0)
+        assert_true(++found + sizeof type <= bytes + size);
     found[sizeof type + sizeof(uint32_t) + sizeof(int64_t)] = 9; /* its second size */
     seal(bytes);
     moth_graph *graph;
@@ -284,12 +286,12 @@ static void *allocate(void *data, size_t size, size_t alignment) {
     if (allowed == 0)
         return NULL;
     allowed -= allowed > 0;
-    return aligned_alloc(alignment, (size + alignment - 1) / alignment * alignment);
+    return allocate_aligned(size, alignment);
 }
 
 static void release(void *data, void *memory, size_t size) {
     (void)data, (void)size;
-    free(memory);
+    free_aligned(memory);
 }
 
 static void allocates_nothing_for_a_changing_batch(void **state) {

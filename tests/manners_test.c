@@ -1,4 +1,11 @@
 /* What Moth leaves alone in its host's process. The first test is the first use of BLAS in this program. */
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+#include <tlhelp32.h>
+#endif
+
 #include "state.h"
 
 #include <dirent.h>
@@ -11,6 +18,17 @@
 #include <xmmintrin.h>
 #endif
 
+#ifdef _WIN32
+static int count_threads(void) {
+    HANDLE snapshot = CreateToolhelp32Snapshot(TH32CS_SNAPTHREAD, 0);
+    THREADENTRY32 each = {sizeof each};
+    int count = 0;
+    for (bool more = Thread32First(snapshot, &each); more; more = Thread32Next(snapshot, &each))
+        count += each.th32OwnerProcessID == GetCurrentProcessId();
+    assert_true(CloseHandle(snapshot) && count > 0);
+    return count;
+}
+#else
 static int count_threads(void) {
     DIR *folder = opendir("/proc/self/task");
     int count = 0;
@@ -19,6 +37,7 @@ static int count_threads(void) {
     assert_true(folder && closedir(folder) == 0);
     return count;
 }
+#endif
 
 static void work_out(void) {
     lua_State *L = moth_state();
@@ -119,14 +138,20 @@ typedef struct signals {
 } signals;
 
 static void read_signals(signals *into) {
-    sigset_t mask;
     memset(into, 0, sizeof *into);
+#ifdef _WIN32
+    static const int NUMBERS[] = {SIGINT, SIGILL, SIGFPE, SIGSEGV, SIGTERM, SIGABRT};
+    for (int i = 0; i < COUNT(NUMBERS); i++)
+        (void)signal(NUMBERS[i], into->handlers[i] = signal(NUMBERS[i], SIG_DFL));
+#else
+    sigset_t mask;
     pthread_sigmask(SIG_SETMASK, NULL, &mask);
     for (int number = 1; number < NSIG; number++) {
         struct sigaction action;
         into->handlers[number] = sigaction(number, NULL, &action) == 0 ? action.sa_handler : NULL;
         into->blocked[number] = sigismember(&mask, number);
     }
+#endif
 }
 
 static void leaves_signals_alone(void **state) {

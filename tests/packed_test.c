@@ -2,24 +2,20 @@
 #include "state.h"
 
 #include <pthread.h>
-#include <stdlib.h>
-#include <unistd.h>
 
 enum { ROWS = 20, SIZE = 96, RUNS = 5, THREADS = 4 };
 
 /* It gives ones times its input, times a constant of halves. */
 static moth_graph *load_graph(moth_context *context) {
-    char path[] = "/tmp/moth-packed-XXXXXX.mothgraph";
-    assert_int_equal(close(mkstemps(path, (int)strlen(".mothgraph"))), 0);
     lua_State *L = moth_state();
-    lua_pushstring(L, path);
-    lua_setglobal(L, "path");
     run(L, "local x, halves = moth.ones({ 20, 96 }), moth.full({ 96, 96 }, 0.5)\n"
-           "moth.save(path, moth.trace(function(w) return x:matmul(w):matmul(halves) end, halves:clone()))");
-    lua_close(L);
+           "stem = os.tmpname() path = stem .. '.mothgraph'\n"
+           "moth.save(path, moth.trace(function(w) return x:matmul(w):matmul(halves) end, halves:clone()))\n"
+           "return path");
     moth_graph *graph;
-    assert_int_equal(moth_graph_load(context, path, NULL, &graph), MOTH_OK);
-    unlink(path);
+    assert_int_equal(moth_graph_load(context, lua_tostring(L, -1), NULL, &graph), MOTH_OK);
+    run(L, "os.remove(stem) os.remove(path)");
+    lua_close(L);
     return graph;
 }
 

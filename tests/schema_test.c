@@ -105,7 +105,8 @@ static void limits_the_number_of_arguments(void **state) {
 /* Each text has an allocation of its own size, so that a sanitizer sees a read past its end. */
 static void refuses_every_truncation(void **state) {
     for (size_t length = 0; length < strlen(EVERYTHING); length++) {
-        char *text = strndup(EVERYTHING, length);
+        char *text = calloc(length + 1, 1);
+        memcpy(text, EVERYTHING, length);
         schema *parsed;
         moth_status status = schema_parse(*state, text, &parsed);
         free(text);

@@ -16,6 +16,9 @@ static inline void run(lua_State *L, const char *code) {
 static inline lua_State *bare_state(void) {
     lua_State *L = luaL_newstate();
     luaL_openlibs(L);
+#ifdef _WIN32 /* where the name is in the root of the drive */
+    run(L, "local tmpname = os.tmpname function os.tmpname() return os.getenv('TEMP') .. tmpname() end");
+#endif
     return L;
 }
 

@@ -6,6 +6,7 @@
 
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <cmocka.h>
@@ -22,6 +23,18 @@
 
 /* A list of values and its length, as two arguments. */
 #define ARGS(...) (moth_value[]){__VA_ARGS__}, COUNT(((moth_value[]){__VA_ARGS__}))
+
+#ifdef _WIN32
+#include <malloc.h>
+#define allocate_aligned _aligned_malloc
+#define free_aligned _aligned_free
+#else
+static inline void *allocate_aligned(size_t size, size_t alignment) {
+    void *memory;
+    return posix_memalign(&memory, alignment, size) == 0 ? memory : NULL;
+}
+#define free_aligned free
+#endif
 
 static inline void assert_contains(const char *text, const char *part) {
     if (!text || !strstr(text, part))

@@ -14,21 +14,25 @@
 
 BUILD ?= build
 TOOLS ?= build/tools
-# A small op crosses many files, so the library is optimised as a whole. Other compilers than GCC need LTO= here.
+# A small op crosses many files, so the library is optimised as a whole.
 # On x86, GCC would clear a small struct by `rep stos`, which takes a tenth of a small op to start.
-LTO ?= -flto=auto $(if $(IS_SMALL),,$(if $(filter x86_64%,$(MACHINE)),-mstringop-strategy=libcall))
+LTO ?= $(if $(IS_CLANG),-flto=thin,-flto=auto $(if $(IS_SMALL),,$(if $(filter x86_64%,$(MACHINE)),-mstringop-strategy=libcall)))
 PKG_CONFIG ?= pkg-config
 HOST_CC ?= $(CC)
 OBJCOPY ?= objcopy
 JOBS ?= $(shell nproc)
 
 MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
+IS_CLANG := $(findstring clang,$(shell $(CC) --version 2>/dev/null))
+IS_WINDOWS := $(findstring mingw,$(MACHINE))
 
 include tools/selection/build.mk
 
 CFLAGS ?= $(if $(IS_SMALL),-Os,-O3 -g)
 # Beside AVX2, the portable loops serve only processors from before 2013, and at -O2 they are half the size.
 SIMD_FLAGS_portable = $(if $(and $(filter avx2,$(SIMD_LEVELS)),$(filter -O3,$(CFLAGS))),-O2 -ftree-vectorize)
+# On Windows, GCC does not align the stack for the wide vectors that it keeps there.
+UNALIGNED_STACK := $(if $(IS_WINDOWS),-Wa$(comma)-muse-unaligned-vector-move)
 SIMD_FLAGS_avx2 := -mavx2 -mfma
 SIMD_FLAGS_avx512 := -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprefer-vector-width=512
 
@@ -40,7 +44,7 @@ LUAJIT_CFLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags luajit 
 LUAJIT_LIBS = $(shell $(PKG_CONFIG) --libs luajit)
 
 # Integers wrap, as in PyTorch. Without contraction, a result is the same with and without FMA.
-LANGUAGE = -std=c11 -D_GNU_SOURCE -Isrc -Ibackends $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -ffp-contract=off \
+LANGUAGE = -std=c11 -D_GNU_SOURCE -DMOTH_BUILDING -Isrc -Ibackends $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -ffp-contract=off \
 	-fno-math-errno -fno-trapping-math
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-interposition -fno-plt -pthread -MMD -MP \
@@ -53,6 +57,7 @@ SOURCES := $(filter-out %loops.c $(LEFT_OUT_SOURCES),$(wildcard $(patsubst %,src
 LOOPS := $(wildcard backends/cpu/*/*loops.c)
 LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(LOOPS:%.c=$(BUILD)/objects/%/$(level).o))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)
+LAUNCHER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard src/launcher/*.c))
 FAMILIES := $(filter-out %/init.lua,$(filter $(wildcard lua/builtins/*.lua),$(EMBEDDED)))
 LIBRARY := $(BUILD)/objects/moth.o $(if $(EMBEDDED),$(BUILD)/objects/scripts.o)
 
@@ -78,9 +83,9 @@ $(BUILD)/objects/%.o: %.c Makefile $(SELECTED) | requirements
 $(LOOP_OBJECTS): $(BUILD)/objects/%.o: $$(*D).c Makefile $(SELECTED) | requirements
 	@mkdir -p $(@D)
 	@echo 'CC $< ($(*F))'
-	@$(COMPILE) -DLEVEL=$(*F) $(SIMD_FLAGS_$(*F)) $(if $(IS_SMALL),-O2) -c $< -o $@
+	@$(COMPILE) -DLEVEL=$(*F) $(SIMD_FLAGS_$(*F)) $(UNALIGNED_STACK) $(if $(IS_SMALL),-O2) -c $< -o $@
 
-$(BUILD)/objects/backends/cpu/blas.o: CPPFLAGS += -DBLAS_PATH='"$(BLAS_FOLDER:/=)/libopenblas.so.0"'
+$(BUILD)/objects/backends/cpu/blas.o: CPPFLAGS += $(if $(BLAS_FOLDER),-DBLAS_PATH='"$(BLAS_FOLDER:/=)/libopenblas.so.0"')
 
 $(BUILD)/objects/embed: tools/embed.c | requirements
 	@mkdir -p $(@D)
@@ -96,10 +101,10 @@ $(BUILD)/objects/scripts.o: $(BUILD)/objects/embed tools/index.lua $(EMBEDDED) $
 # One library serves C hosts and Lua. Its references to Lua are weak, so it needs LuaJIT only where the host has it.
 $(BUILD)/objects/moth.o: $(OBJECTS)
 	@echo 'LINK $@'
-	@$(CC) $(SECTIONS) $(CFLAGS) -fPIC $(if $(LTO),$(LTO) -flinker-output=nolto-rel) -r -Wl,--unique -nostdlib $^ -o $@
-	@$(OBJCOPY) --wildcard --weaken-symbol='lua_*' --weaken-symbol='luaL_*' $@
+	@$(CC) $(SECTIONS) $(CFLAGS) -fPIC $(LTO) $(if $(IS_CLANG),,$(if $(LTO),-flinker-output=nolto-rel)) -r -nostdlib $^ -o $@ \
+		$(if $(IS_WINDOWS),,-Wl,--unique && $(OBJCOPY) --wildcard --weaken-symbol='lua_*' --weaken-symbol='luaL_*' $@)
 
-$(BUILD)/moth: $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard src/launcher/*.c)) $(LIBRARY)
+$(BUILD)/moth: $(LAUNCHER) $(LIBRARY)
 	@echo 'LINK $@'
 	@$(LINK) $(LTO) -rdynamic $^ $(LUAJIT_LIBS) $(LIBS) -o $@
 
@@ -111,5 +116,5 @@ $(BUILD)/libmoth.so: $(LIBRARY)
 $(BUILD)/moth.so: $(BUILD)/libmoth.so
 	@ln -sf libmoth.so $@
 
-include $(sort $(wildcard backends/*/build.mk)) $(sort $(wildcard tools/*.mk examples/*/build.mk))
+include $(sort $(wildcard backends/*/build.mk)) $(sort $(wildcard tools/*.mk examples/*/build.mk)) $(wildcard tools/platforms/*.mk)
 -include $(shell find $(BUILD)/objects -name '*.d' 2>/dev/null)

@@ -21,7 +21,7 @@ $(BUILD)/tests/plugins/lib%.so: tests/plugins/%.cpp src/moth.h
 
 # A copy of the example is built by its own Makefile, which finds only the installed header.
 $(INSTALLED)/plugin/libparticles.so: $(wildcard examples/plugin/*) $(BUILD)/moth $(BUILD)/moth.so $(BUILD)/libmoth.a $(FFT_LIBRARY) \
-		tools/package.mk $(wildcard tools/package/*)
+		$(PROTOBUF_LIBRARY) tools/package.mk $(wildcard tools/package/*)
 	@rm -rf $(INSTALLED)
 	@$(MAKE) --no-print-directory -o all install NVCC= PREFIX='$(abspath $(INSTALLED))' DESTDIR=
 	@cp -r examples/plugin $(@D)

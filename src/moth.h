@@ -388,17 +388,19 @@ MOTH_API moth_status moth_graph_run_into(moth_context *context, const moth_graph
                                          int output_count);
 
 /* moth_graph_run_into in slices of time. moth_graph_begin checks the arguments, and runs nothing. Each
- * moth_graph_advance runs kernels until `seconds` have passed, and at least one. The run ends when that sets
- * `*done` or fails, at moth_graph_cancel, and with its context. Until then:
+ * moth_graph_advance does one piece of the work, and then more until `seconds` have passed. A piece is an op,
+ * a fused kernel or a step of a scan. The run ends when that sets `*done` or fails, at moth_graph_cancel, and
+ * with its context. Until then:
  *
  * - The context runs no other graph. It cannot be that of a Lua state.
  * - The graph and the array `outputs` must stay. Only the last slice fills the buffers and the other items.
- * - The run holds its inputs and buffers. Any slice may use the elements of the inputs. */
+ * - The run holds its inputs and buffers. Any slice may use the elements of the inputs. If one of those
+ *   tensors is revoked or resized, the next slice fails. */
 MOTH_API moth_status moth_graph_begin(moth_context *context, const moth_graph *graph,
                                       const moth_value *inputs, int input_count, moth_value *outputs,
                                       int output_count);
 MOTH_API moth_status moth_graph_advance(moth_context *context, double seconds, bool *done);
-/* Drops what is left of the context's run, if it has one. */
+/* Drops what is left of the context's run, if it has one. From an op of that run, it does nothing. */
 MOTH_API void moth_graph_cancel(moth_context *context);
 
 /* ---- Generated loops ---- */

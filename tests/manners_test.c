@@ -63,6 +63,33 @@ static void starts_no_thread_when_given_one(void **state) {
     assert_int_equal(moth_shutdown(), MOTH_OK);
 }
 
+static int job_count, most_threads;
+
+static void run_jobs_here(void *data, int count, void (*job)(void *work, int index), void *work) {
+    (void)data;
+    for (int i = 0; i < count; i++, job_count++) {
+        job(work, i);
+        int now = count_threads();
+        most_threads = now > most_threads ? now : most_threads;
+    }
+}
+
+/* OpenBLAS could start threads of its own, for a product or a factorisation. */
+static void starts_no_thread_when_given_a_parallel_for(void **state) {
+    (void)state;
+    int before = count_threads();
+    assert_int_equal(moth_init(&(moth_config){.threads = 4, .parallel_for = run_jobs_here}), MOTH_OK);
+    lua_State *L = moth_state();
+    run(L, WORKOUT);
+    run(L, "local x = moth.rand({ 2, 300, 300 }) + moth.eye(300) * 300\n"
+           "moth.linalg.inv(x:matmul(x))");
+    lua_close(L);
+    assert_true(job_count > 0);
+    assert_int_equal(most_threads, before);
+    assert_int_equal(count_threads(), before);
+    assert_int_equal(moth_shutdown(), MOTH_OK);
+}
+
 /* The system lists a thread for a moment after it has been joined. */
 static void ends_its_threads_on_shutdown(void **state) {
     (void)state;
@@ -249,6 +276,7 @@ static void runs_many_states_at_once(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(starts_no_thread_when_given_one),
+        cmocka_unit_test(starts_no_thread_when_given_a_parallel_for),
         cmocka_unit_test(ends_its_threads_on_shutdown),
         cmocka_unit_test(adds_no_global_name),
         cmocka_unit_test(leaves_the_settings_of_lua_alone),

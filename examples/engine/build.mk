@@ -13,5 +13,5 @@ programs: $(BUILD)/engine
 
 # The SIMD levels differ only in their loops, which share nothing between threads.
 tsan:
-	@$(MAKE) --no-print-directory $(addprefix $(BUILD)/tsan/,engine $(patsubst %,tests/%_test,threads registry manners)) \
+	@$(MAKE) --no-print-directory $(addprefix $(BUILD)/tsan/,engine paths $(patsubst %,tests/%_test,threads jobs registry manners)) \
 		BUILD=$(BUILD)/tsan SIMD=portable LTO= CFLAGS='-O0 -g1 -fsanitize=thread'

@@ -38,6 +38,7 @@ struct moth_context {
     void (*cancel_sliced)(moth_context *context);
     int threads;
     bool deterministic;
+    bool is_in_slice; /* moth_graph_advance is running */
     moth_generator generator;
     script_host *host;  /* NULL without a Lua state, and while it is not safe to enter it */
     int native_depth;   /* how many handlers, kernels and shape rules of libraries are running */

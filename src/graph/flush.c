@@ -209,6 +209,20 @@ moth_status flush_lone(recorder *self) {
     return MOTH_OK;
 }
 
+bool recorder_has_ops(const moth_context *context) {
+    return context->recorder->tape.ops.count > 0;
+}
+
+moth_status recorder_run_kernel(moth_context *context) {
+    MOTH_TRY(flush_begin(context->recorder, false, false));
+    return flush_step(context->recorder, false);
+}
+
+void recorder_drop(moth_context *context) {
+    flush_abandon(context->recorder);
+    context->recorder->tape.is_repeated = false;
+}
+
 /* ---- Loops ---- */
 
 void recorder_start_step(moth_context *context) {
@@ -225,9 +239,4 @@ moth_status recorder_repeat(moth_context *context) {
     for (int k = 0; k < self->running->kernels.count; k++)
         MOTH_TRY(run_kernel(self, &self->running->kernels.items[k], is_bound));
     return MOTH_OK;
-}
-
-void recorder_end_step(moth_context *context) {
-    flush_abandon(context->recorder);
-    context->recorder->tape.is_repeated = false;
 }

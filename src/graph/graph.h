@@ -105,6 +105,32 @@ moth_status graph_call(moth_context *context, const moth_op *op, const moth_valu
 moth_status graph_complete(moth_context *context, const moth_graph *graph, moth_status status,
                            moth_value *outputs);
 
+/* graph_start in pieces, between which the context's tape must stay as it is. A piece is a step, a kernel of
+ * the tape or a turn of a scan. Once it is done the tape has run too. runner_end frees it, when it is done or
+ * a piece has failed with `status`, and gives what graph_start would. runner_cancel frees it at any time. */
+typedef struct runner runner;
+moth_status runner_new(moth_context *context, const moth_graph *graph, const moth_value *inputs,
+                       runner **made);
+moth_status runner_advance(runner *self);
+bool runner_is_done(const runner *self);
+moth_status runner_end(runner *self, moth_status status, moth_value *outputs);
+void runner_cancel(runner *self);
+
+/* A host's call of a graph. `slots` is NULL, or has a tensor for each output that goes into a buffer. */
+typedef struct host_call {
+    moth_context *context;
+    const moth_graph *graph;
+    const moth_value *inputs, *slots;
+    moth_value *results; /* the other outputs */
+} host_call;
+
+#define HAS_SLICED_RUN                                                                                       \
+    "the context is running a graph in slices; finish or cancel that, or use another context"
+
+/* These come before and after graph_start. The second does graph_complete. */
+moth_status host_call_check(const host_call *self, int input_count, int output_count);
+moth_status host_call_complete(const host_call *self);
+
 /* As moth_graph_load and moth_graph_decode, with errors that give only the cause. */
 moth_status graph_load(moth_context *context, const char *path, const moth_device *device,
                        moth_graph **graph);

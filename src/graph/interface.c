@@ -238,47 +238,59 @@ static void note_exposed(const moth_value *values, int count) {
         tensor_of(*each)->storage->exposed = true;
 }
 
-/* `slots` is NULL, or has a tensor for each output that goes into a buffer. The others stay in `results`. */
-static moth_status run(moth_context *context, const moth_graph *graph, const moth_value *inputs, int count,
-                       const moth_value *slots, moth_value *results) {
-    for (int i = 0; i < graph->outputs.count; i++)
-        results[i] = (moth_value){0};
-    if (count != graph->inputs.count)
-        return context_fail(context, "graph: takes %d inputs, got %d", graph->inputs.count, count);
-    MOTH_TRY(graph_check_inputs(context, graph, inputs));
-    for (int i = 0; i < graph->outputs.count; i++) {
-        if (is_buffer(slots, i))
-            MOTH_TRY(check_buffer(context, graph, inputs, slots, i));
+moth_status host_call_check(const host_call *self, int input_count, int output_count) {
+    moth_context *context = self->context;
+    const moth_graph *graph = self->graph;
+    if (context->sliced && !context->is_in_slice)
+        return context_fail(context, "graph: " HAS_SLICED_RUN);
+    if (output_count != graph->outputs.count)
+        return context_fail(context, "graph: gives %d outputs, got room for %d", graph->outputs.count,
+                            output_count);
+    if (input_count != graph->inputs.count)
+        return context_fail(context, "graph: takes %d inputs, got %d", graph->inputs.count, input_count);
+    MOTH_TRY(graph_check_inputs(context, graph, self->inputs));
+    for (int i = 0; i < output_count; i++) {
+        if (is_buffer(self->slots, i))
+            MOTH_TRY(check_buffer(context, graph, self->inputs, self->slots, i));
     }
-    MOTH_TRY(context_prepare(context));
-    note_exposed(inputs, count);
-    MOTH_TRY(graph_start(context, graph, inputs, results));
+    note_exposed(self->inputs, input_count);
+    return context_prepare(context);
+}
+
+moth_status host_call_complete(const host_call *self) {
+    int count = self->graph->outputs.count;
     moth_status status = MOTH_OK;
-    for (int i = 0; status == MOTH_OK && i < graph->outputs.count; i++)
-        status = check_result(context, graph, inputs, slots, results, i);
-    if (status == MOTH_OK && slots)
-        status = fill_buffers(context, slots, graph->outputs.count, results);
-    MOTH_TRY(graph_complete(context, graph, status, results));
-    note_exposed(results, graph->outputs.count);
+    for (int i = 0; status == MOTH_OK && i < count; i++)
+        status = check_result(self->context, self->graph, self->inputs, self->slots, self->results, i);
+    if (status == MOTH_OK && self->slots)
+        status = fill_buffers(self->context, self->slots, count, self->results);
+    MOTH_TRY(graph_complete(self->context, self->graph, status, self->results));
+    note_exposed(self->results, count);
     return MOTH_OK;
+}
+
+static moth_status run(const host_call *self, int input_count, int output_count) {
+    for (int i = 0; i < self->graph->outputs.count; i++)
+        self->results[i] = (moth_value){0};
+    MOTH_TRY(host_call_check(self, input_count, output_count));
+    MOTH_TRY(graph_start(self->context, self->graph, self->inputs, self->results));
+    return host_call_complete(self);
 }
 
 moth_status moth_graph_run(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                            int count, moth_value *outputs) {
-    return run(context, graph, inputs, count, NULL, outputs);
+    return run(&(host_call){context, graph, inputs, NULL, outputs}, count, graph->outputs.count);
 }
 
 moth_status moth_graph_run_into(moth_context *context, const moth_graph *graph, const moth_value *inputs,
                                 int input_count, moth_value *outputs, int output_count) {
-    if (output_count != graph->outputs.count)
-        return context_fail(context, "graph: gives %d outputs, got room for %d", graph->outputs.count,
-                            output_count);
-    size_t bytes = (size_t)output_count * sizeof *outputs;
+    size_t bytes = (size_t)graph->outputs.count * sizeof *outputs;
     moth_value *results = pool_take(context->pool, bytes, (charge){0});
     if (!results)
         return context_no_memory(context);
-    moth_status status = run(context, graph, inputs, input_count, outputs, results);
-    for (int i = 0; i < output_count; i++) {
+    moth_status status =
+        run(&(host_call){context, graph, inputs, outputs, results}, input_count, output_count);
+    for (int i = 0; output_count == graph->outputs.count && i < output_count; i++) {
         if (!is_buffer(outputs, i))
             outputs[i] = results[i];
     }

@@ -10,6 +10,8 @@ typedef struct intrinsic_call {
     const struct step *step;
     const operand *args;
     moth_value *values; /* of the running graph, which has the step's results among them */
+    /* NULL, or where a scan that is to take one turn in each call keeps itself until the next. */
+    struct loop **paused;
 } intrinsic_call;
 
 struct intrinsic {
@@ -44,5 +46,6 @@ static inline moth_value *intrinsic_results(const intrinsic_call *call) {
 enum { SCAN_COUNT, SCAN_REVERSE, SCAN_CARRIES, SCAN_XS, SCAN_OPTIONS };
 
 moth_status scan_run(const intrinsic_call *call);
+void scan_free(struct loop *self);
 
 #endif

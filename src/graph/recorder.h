@@ -48,12 +48,18 @@ moth_status recorder_settle(moth_context *context, const moth_tensor *x);
 /* Runs the tape. A want of memory runs the collector. `returned` is a function that has returned, or NULL. */
 moth_status recorder_flush(moth_context *context, const compiled *returned);
 
+/* recorder_flush in pieces: while the tape has ops, each call runs one more kernel. */
+bool recorder_has_ops(const moth_context *context);
+moth_status recorder_run_kernel(moth_context *context);
+
+/* Drops what is left of the tape. */
+void recorder_drop(moth_context *context);
+
 /* The step of a loop is recorded once, after recorder_start_step, and only if no offer of its calls asks for
  * a flush. recorder_repeat then runs it, as often as it is called. All its tensors stay where they are, so
- * the caller changes their elements in between. recorder_end_step follows in any case. */
+ * the caller changes their elements in between. recorder_drop follows in any case. */
 void recorder_start_step(moth_context *context);
 moth_status recorder_repeat(moth_context *context);
-void recorder_end_step(moth_context *context);
 
 /* Notes that host memory has been borrowed. A function that does that may also release it before it returns,
  * so its ops on host memory are never deferred. */

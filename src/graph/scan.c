@@ -10,11 +10,14 @@
 /* A row of up to so many bytes is copied without a call of copy_, which would take longer than the copy. */
 enum { MOST_COPIED_HERE = 1 << 16 };
 
+/* One block of the pool, with the inputs and then the outputs. */
 typedef struct loop {
-    const intrinsic_call *call;
+    const intrinsic_call *call; /* the present one */
+    moth_context *context;
     const moth_graph *body;
-    int64_t count;
+    int64_t count, done;
     int carries, xs;
+    bool is_reversed, is_recorded;
     moth_value *inputs, *outputs; /* of the body; each owns what it points to */
 } loop;
 
@@ -31,13 +34,13 @@ __attribute__((noinline)) static moth_tensor *row_of(const loop *self, const mot
     layout where = {.ndim = x->ndim - 1, .offset = index * x->strides[0]};
     memcpy(where.shape, x->shape + 1, (size_t)where.ndim * sizeof *where.shape);
     memcpy(where.strides, x->strides + 1, (size_t)where.ndim * sizeof *where.strides);
-    return tensor_view(self->call->context->pool, x, &where);
+    return tensor_view(self->context->pool, x, &where);
 }
 
 __attribute__((noinline)) static moth_status check_rows(const loop *self, const moth_tensor *x) {
     if (x->ndim > 0 && x->shape[0] == self->count)
         return MOTH_OK;
-    return context_fail(self->call->context, "scan: each of the xs must have %lld rows, got %s",
+    return context_fail(self->context, "scan: each of the xs must have %lld rows, got %s",
                         (long long)self->count, SHAPE_OF(x));
 }
 
@@ -47,14 +50,14 @@ static moth_status check_output(const loop *self, int index, const moth_tensor *
     if (x->dtype == like->dtype && x->device == like->device &&
         tensor_has_shape(x, like->ndim - first_dim, like->shape + first_dim))
         return MOTH_OK;
-    return context_fail(self->call->context, "scan: %s changes from %s %s to %s %s between steps",
+    return context_fail(self->context, "scan: %s changes from %s %s to %s %s between steps",
                         first_dim ? "an output" : "the carry", moth_dtype_name(like->dtype),
                         shape_show(like->ndim - first_dim, like->shape + first_dim).text,
                         moth_dtype_name(x->dtype), SHAPE_OF(x));
 }
 
 static moth_status make_result(const loop *self, int index, const moth_tensor *like, bool is_stacked) {
-    moth_context *context = self->call->context;
+    moth_context *context = self->context;
     int64_t shape[MOTH_MAX_DIMS + 1] = {self->count};
     int ndim = like->ndim + is_stacked;
     memcpy(shape + is_stacked, like->shape, (size_t)like->ndim * sizeof *shape);
@@ -82,14 +85,14 @@ static moth_status store_row(const loop *self, int index, int64_t position) {
     }
     moth_tensor *row = row_of(self, stacked->tensor, position);
     if (!row)
-        return context_no_memory(self->call->context);
-    moth_status status = copy_elements(self->call->context, row, self->outputs[index].tensor);
+        return context_no_memory(self->context);
+    moth_status status = copy_elements(self->context, row, self->outputs[index].tensor);
     moth_tensor_release(row);
     return status;
 }
 
 static moth_status run_step(const loop *self, int64_t position) {
-    moth_context *context = self->call->context;
+    moth_context *context = self->context;
     for (int i = self->carries; i < self->carries + self->xs; i++) {
         MOTH_TRY(check_rows(self, given(self, i)->tensor)); /* a step from a file may have resized it */
         moth_tensor *row = row_of(self, given(self, i)->tensor, position);
@@ -134,7 +137,7 @@ static bool is_copied_simply(const moth_value *value) {
 
 /* Replaces the carries by copies, and makes room for a row of each of the xs. */
 static bool make_places(const loop *self) {
-    moth_context *context = self->call->context;
+    moth_context *context = self->context;
     size_t bytes = 0;
     for (int i = 0; i < self->carries + self->xs; i++) {
         const moth_tensor *x = given(self, i)->tensor;
@@ -179,7 +182,7 @@ static moth_status repeat_step(const loop *self, int64_t position) {
         memcpy(self->inputs[i].tensor->data,
                (const char *)given(self, i)->tensor->data + (size_t)position * bytes, bytes);
     }
-    MOTH_TRY(recorder_repeat(self->call->context));
+    MOTH_TRY(recorder_repeat(self->context));
     for (int i = self->carries; i < self->body->outputs.count; i++) {
         size_t bytes = bytes_of(self->outputs[i].tensor);
         memcpy((char *)results[i].tensor->data + (size_t)position * bytes, self->outputs[i].tensor->data,
@@ -191,69 +194,112 @@ static moth_status repeat_step(const loop *self, int64_t position) {
     return MOTH_OK;
 }
 
-/* Gives how many steps it has run. It stops before one that fails, which then fails, or finds memory, by
- * itself. */
-__attribute__((noinline)) static int64_t run_recorded(const loop *self, bool reverse) {
-    moth_context *context = self->call->context;
-    int64_t done = 0;
-    if (self->count < FEWEST_REPEATS || !make_places(self))
-        return 0;
-    recorder_start_step(context);
-    bool goes_on = graph_record_step(context, self->body, self->inputs, self->outputs) && outputs_suit(self);
-    while (goes_on && done < self->count) {
-        moth_generator before = context->generator;
-        goes_on = repeat_step(self, reverse ? self->count - 1 - done : done) == MOTH_OK;
-        done += goes_on;
-        context->generator = goes_on ? context->generator : before;
-    }
-    recorder_end_step(context);
+static void end_recording(loop *self) {
+    if (self->is_recorded)
+        recorder_drop(self->context);
+    self->is_recorded = false;
     for (int i = 0; i < self->body->outputs.count; i++)
         moth_value_release(&self->outputs[i]);
-    return done;
+}
+
+__attribute__((noinline)) static void try_recording(loop *self) {
+    if (self->count < FEWEST_REPEATS || !make_places(self))
+        return;
+    recorder_start_step(self->context);
+    self->is_recorded = true;
+    if (!graph_record_step(self->context, self->body, self->inputs, self->outputs) || !outputs_suit(self))
+        end_recording(self);
+}
+
+/* Gives false if the step has failed. It then fails, or finds memory, by itself. */
+__attribute__((noinline)) static bool try_repeating(loop *self, int64_t position) {
+    moth_generator before = self->context->generator;
+    if (repeat_step(self, position) == MOTH_OK)
+        return true;
+    self->context->generator = before;
+    end_recording(self);
+    return false;
 }
 
 /* ---- The loop ---- */
 
-static moth_status run_loop(const loop *self) {
-    moth_context *context = self->call->context;
-    for (int i = 0; i < self->body->inputs.count; i++) {
+static size_t block_bytes(const moth_graph *body) {
+    return sizeof(loop) + (size_t)(body->inputs.count + body->outputs.count) * sizeof(moth_value);
+}
+
+void scan_free(loop *self) {
+    end_recording(self);
+    for (int i = 0; i < self->body->inputs.count; i++)
+        moth_value_release(&self->inputs[i]);
+    pool_give(self->context->pool, self, block_bytes(self->body), (charge){0});
+}
+
+/* The caller frees `*made` if that is set, also after a failure. */
+static moth_status start(const intrinsic_call *call, loop **made) {
+    moth_context *context = call->context;
+    const moth_graph *body = call->step->body;
+    int64_t count = intrinsic_arg(call, SCAN_COUNT)->integer;
+    int carries = (int)intrinsic_arg(call, SCAN_CARRIES)->integer;
+    if (count < 0)
+        return context_fail(context, "scan: the count cannot be negative, got %lld", (long long)count);
+    if (count == 0 && body->outputs.count > carries)
+        return context_fail(context,
+                            "scan: a graph needs at least one step to stack outputs or for a gradient");
+    loop *self = *made = pool_take(context->pool, block_bytes(body), (charge){0});
+    if (!self)
+        return context_no_memory(context);
+    moth_value *values = memset(self + 1, 0, block_bytes(body) - sizeof *self);
+    *self = (loop){call,
+                   context,
+                   body,
+                   count,
+                   .carries = carries,
+                   (int)intrinsic_arg(call, SCAN_XS)->integer,
+                   intrinsic_arg(call, SCAN_REVERSE)->boolean,
+                   .inputs = values,
+                   values + body->inputs.count};
+    for (int i = 0; i < body->inputs.count; i++) {
         const moth_value *input = given(self, i);
-        if (i < self->carries + self->xs && !is_dense(input))
+        if (i < carries + self->xs && !is_dense(input))
             return context_fail(context, "scan: input %d is no dense tensor", i + 1);
-        if (i >= self->carries && i < self->carries + self->xs)
+        if (i >= carries && i < carries + self->xs)
             MOTH_TRY(check_rows(self, input->tensor));
         MOTH_TRY(moth_value_copy(context, input, &self->inputs[i]));
     }
-    bool reverse = intrinsic_arg(self->call, SCAN_REVERSE)->boolean;
-    for (int64_t done = run_recorded(self, reverse); done < self->count; done++)
-        MOTH_TRY(run_step(self, reverse ? self->count - 1 - done : done));
-    for (int i = 0; i < self->carries; i++) { /* a copy, as a carry may be a view of an input or of another */
+    try_recording(self);
+    return MOTH_OK;
+}
+
+/* Each result is a copy, as a carry may be a view of an input or of another. */
+static moth_status give_carries(loop *self) {
+    end_recording(self);
+    for (int i = 0; i < self->carries; i++) {
         MOTH_TRY(make_result(self, i, self->inputs[i].tensor, false));
-        MOTH_TRY(copy_elements(context, intrinsic_results(self->call)[i].tensor, self->inputs[i].tensor));
+        MOTH_TRY(
+            copy_elements(self->context, intrinsic_results(self->call)[i].tensor, self->inputs[i].tensor));
     }
     return MOTH_OK;
 }
 
+static moth_status take_turns(loop *self, const intrinsic_call *call) {
+    self->call = call;
+    int64_t last = call->paused && self->done < self->count ? self->done + 1 : self->count;
+    for (; self->done < last; self->done++) {
+        int64_t position = self->is_reversed ? self->count - 1 - self->done : self->done;
+        if (!self->is_recorded || !try_repeating(self, position))
+            MOTH_TRY(run_step(self, position));
+    }
+    return self->done < self->count ? MOTH_OK : give_carries(self);
+}
+
 moth_status scan_run(const intrinsic_call *call) {
-    moth_context *context = call->context;
-    const moth_graph *body = call->step->body;
-    int64_t count = intrinsic_arg(call, SCAN_COUNT)->integer;
-    loop self = {call, body, count, (int)intrinsic_arg(call, SCAN_CARRIES)->integer,
-                 (int)intrinsic_arg(call, SCAN_XS)->integer};
-    if (count < 0)
-        return context_fail(context, "scan: the count cannot be negative, got %lld", (long long)count);
-    if (count == 0 && body->outputs.count > self.carries)
-        return context_fail(context,
-                            "scan: a graph needs at least one step to stack outputs or for a gradient");
-    int held = body->inputs.count + body->outputs.count;
-    size_t bytes = (size_t)(held + 1) * sizeof(moth_value);
-    if (!(self.inputs = pool_take(context->pool, bytes, (charge){0})))
-        return context_no_memory(context);
-    memset(self.inputs, 0, bytes);
-    self.outputs = self.inputs + body->inputs.count;
-    moth_status status = run_loop(&self);
-    for (int i = 0; i < held; i++)
-        moth_value_release(&self.inputs[i]);
-    pool_give(context->pool, self.inputs, bytes, (charge){0});
+    loop *own = NULL, **self = call->paused ? call->paused : &own;
+    moth_status status = *self ? MOTH_OK : start(call, self);
+    if (status == MOTH_OK)
+        status = take_turns(*self, call);
+    if (*self && (status != MOTH_OK || (*self)->done == (*self)->count)) {
+        scan_free(*self);
+        *self = NULL;
+    }
     return status;
 }

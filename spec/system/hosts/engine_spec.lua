@@ -44,7 +44,7 @@ end)
 describe("ThreadSanitizer", function()
   it("finds no race in the engine", function() expect_runs(2, engine("/tsan", "examples/engine/step.lua 20 4 6")) end)
 
-  for _, name in ipairs({ "threads", "registry", "manners" }) do
+  for _, name in ipairs({ "threads", "jobs", "registry", "manners" }) do
     it(("finds none in tests/%s_test.c"):format(name), function()
       local output, status = helpers.shell(("%s/tsan/tests/%s_test"):format(helpers.build, name))
       assert.equal(0, status, output)

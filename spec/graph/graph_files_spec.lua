@@ -112,12 +112,12 @@ describe("a graph file", function()
   it("of the third version has names", function()
     local graph, given = moth.load(NAMED_FIXTURE), { obs = moth.randn({ 5, 3 }), state = moth.randn({ 5, 2 }) }
     assert.same({ "obs", "state", "gain" }, graph.input_names)
-    assert.same({ "action", "both\0", "count\0", "previous" }, graph.output_names)
+    assert.same({ "action", "both", "count", "previous" }, graph.output_names)
     local wanted, found = acted(given, 0.5), graph(given, 0.5)
     for _, name in ipairs(graph.output_names) do
       helpers.close(wanted[name], found[name])
     end
-    refuses_in(NAMED_FIXTURE, "both", "count", "the file is damaged: outputs 2 and 3 are both named 'count'")
+    refuses_in(NAMED_FIXTURE, "both\0", "count\0", "the file is damaged: outputs 2 and 3 are both named 'count'")
     refuses_in(NAMED_FIXTURE, "obs\0\1", "obs\0\3", "an input or an output is of no known kind")
     refuses_in(NAMED_FIXTURE, "gain\0\0", "gain\0\2", "input 3 has no type")
   end)

@@ -52,8 +52,10 @@ COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-
 LINK = $(CC) -pthread $(DROP_UNUSED) $(CFLAGS) $(LDFLAGS)
 LIBS := -lm -ldl
 
-SOURCES := $(filter-out %loops.c $(LEFT_OUT_SOURCES),$(wildcard $(patsubst %,src/%/*.c,base core ops graph interop lua) \
-	backends/*.c backends/cpu/*.c backends/cpu/*/*.c backends/sparse/*.c))
+# CMakeLists.txt reads these lists, LANGUAGE and the flags of the SIMD levels; see tools/cmake/lists.cmake.
+ALL_SOURCES := $(wildcard src/base/*.c src/core/*.c src/ops/*.c src/graph/*.c src/interop/*.c src/lua/*.c \
+	backends/*.c backends/cpu/*.c backends/cpu/*/*.c backends/sparse/*.c)
+SOURCES := $(filter-out %loops.c $(LEFT_OUT_SOURCES),$(ALL_SOURCES))
 LOOPS := $(wildcard backends/cpu/*/*loops.c)
 LOOP_OBJECTS := $(foreach level,$(SIMD_LEVELS),$(LOOPS:%.c=$(BUILD)/objects/%/$(level).o))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/objects/%.o) $(LOOP_OBJECTS)

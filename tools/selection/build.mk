@@ -1,4 +1,5 @@
 # What a build keeps. docs/builds.md explains these variables, and src/base/build.h how the source follows them.
+# tools/cmake/selection.cmake makes the same choices, from the lists here.
 
 SMALL =
 IS_SMALL := $(filter-out 0 no,$(SMALL))
@@ -80,8 +81,12 @@ endif
 
 # ---- What the compiler is told ----
 
-LEFT_OUT_SOURCES := $(if $(EMBEDDED),,src/lua/%) $(if $(HAS_GRAPHS),,src/graph/% src/lua/graph% backends/cpu/fuse/%) \
-	$(if $(filter sparse,$(BACKENDS)),,backends/sparse/%) $(if $(HAS_BLAS),,backends/cpu/blas.c backends/cpu/linalg/lapack.c)
+SCRIPT_SOURCES := src/lua/%
+GRAPH_SOURCES := src/graph/% src/lua/graph% backends/cpu/fuse/%
+SPARSE_SOURCES := backends/sparse/%
+BLAS_SOURCES := backends/cpu/blas.c backends/cpu/linalg/lapack.c
+LEFT_OUT_SOURCES := $(if $(EMBEDDED),,$(SCRIPT_SOURCES)) $(if $(HAS_GRAPHS),,$(GRAPH_SOURCES)) \
+	$(if $(filter sparse,$(BACKENDS)),,$(SPARSE_SOURCES)) $(if $(HAS_BLAS),,$(BLAS_SOURCES))
 
 upper = $(shell echo $1 | tr a-z A-Z)
 comma := ,

@@ -25,6 +25,8 @@ local WIRE_TYPES = { int = VARINT, float = FIXED32 }
 --- The longest key with its value or length, and how much is read at a time.
 local HEAD_BYTES, WINDOW_BYTES = 15, 2 ^ 13
 local MOST_FIELDS, MOST_DEPTH, MOST_TEXT_BYTES = 2 ^ 21, 100, 2 ^ 26
+--- An input with more fields gets a dry run, which checks all of it before the rest take memory.
+local TRUSTED_FIELDS = 2 ^ 16
 
 ---@alias moth.onnx.Span { offset: integer, size: integer }
 ---@alias moth.onnx.Field { number: integer, kind: string, is_list: boolean, name: string, schema: moth.onnx.Schema? }
@@ -73,8 +75,9 @@ end
 --- Reads the whole input as one message.
 ---@param input moth.files.Input
 ---@param root moth.onnx.Schema
+---@param is_dry boolean? keeps no field
 ---@return table
-function protobuf.read(input, root)
+function protobuf.read(input, root, is_dry)
   local window, from, to, head = ffi.new("uint8_t[?]", WINDOW_BYTES), 0, 0, Field() --[[@as any]]
   local fields, text_bytes = 0, 0
 
@@ -88,6 +91,7 @@ function protobuf.read(input, root)
 
   local function count()
     fields = fields + 1
+    if fields == TRUSTED_FIELDS and not is_dry then protobuf.read(input, root, true) end
     if fields > MOST_FIELDS then raise("it has over %d fields besides its weights, which is the limit", MOST_FIELDS) end
   end
 
@@ -98,6 +102,7 @@ function protobuf.read(input, root)
   end
 
   local function put(message, field, value)
+    if is_dry then return end
     if not field.is_list then
       message[field.name] = value
     elseif rawget(message, field.name) then
@@ -145,7 +150,7 @@ function protobuf.read(input, root)
       elseif field and wire_type ~= (WIRE_TYPES[field.kind] or LENGTH) then
         raise("it is damaged: the field '%s' at byte %d has another type", field.name, offset)
       elseif field and field.schema then
-        local inner = not field.is_list and message[field.name] or setmetatable({}, field.schema)
+        local inner = is_dry and message or not field.is_list and message[field.name] or setmetatable({}, field.schema)
         put(message, field, read(inner, field.schema, start, start + size, depth + 1))
       elseif field and field.kind == "string" then
         put(message, field, text(start, size))

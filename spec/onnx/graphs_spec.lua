@@ -369,7 +369,17 @@ describe("an ONNX file", function()
   end)
 
   it("is refused past the limits on fields and depth", function()
-    refuses("over 2097152 fields", moth.decode, bytes_of(graph("x", "x", {})) .. ("\40\1"):rep(2 ^ 21))
+    local many = bytes_of(graph("x", "x", {})) .. ("\114\0"):rep(2 ^ 21) -- empty entries of metadata
+    local kilobytes = {}
+    local function sample()
+      collectgarbage()
+      table.insert(kilobytes, collectgarbage("count"))
+    end
+    sample()
+    debug.sethook(sample, "", 2 ^ 25)
+    finally(debug.sethook)
+    refuses("over 2097152 fields", moth.decode, many)
+    assert.is_true(#kilobytes > 2 and math.max(unpack(kilobytes)) < kilobytes[1] + 2 ^ 15)
     local main = graph("x", "x", {})
     for _ = 1, 40 do
       main = graph("x", "x", { node("y = If x", { then_branch = main }) })

@@ -53,6 +53,19 @@ programs["the example gpt2, at any length"] = function()
   return logits, function(n, sized) return sized(moth.randint(1, 30, { n, n + 3 }), { "batch", "length" }) end
 end
 
+programs["the example chat"] = function()
+  local config = { vocab_size = 30, hidden_size = 8, intermediate_size = 6, num_hidden_layers = 2, head_dim = 4 }
+  config.num_attention_heads, config.num_key_value_heads, config.max_position_embeddings = 4, 2, 16
+  config.rope_theta, config.rms_norm_eps, config.eos_token_id = 500, 1e-5, {}
+  local llama, Cache = example("chat.model")(config), example("text.cache")
+  local function logits(ids)
+    return llama:next_logits(ids, Cache.new(2, { 2, ids:size(1), 2, 6, 4 }, llama.norm.weight, 16))
+  end
+  return function(ids) return moth.no_grad(logits, ids) end, function(n, sized)
+    return sized(moth.randint(1, 30, { n, 6 }), { "batch" })
+  end
+end
+
 programs["the example ppo"] = function()
   local agent = example("ppo.agent")(4, 2, 8)
   local function act(observations, state)

@@ -36,7 +36,8 @@ end
 ---@param graph any
 function export.save(path, graph)
   if not Graph.is(graph) then
-    errors.raise("this format holds a graph, as moth.trace gives, got %s", errors.show(graph))
+    local wanted = 'a graph, as moth.trace gives, or require("moth.onnx").trace for a loaded model'
+    errors.raise("this format holds %s, got %s", wanted, errors.show(graph))
   end
   if graph.unrepeatable then errors.raise("the graph cannot be replayed, as the function %s", graph.unrepeatable) end
   if not graph.outputs[1] then errors.raise("the graph returns nothing, and an ONNX model needs an output") end

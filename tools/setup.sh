@@ -76,7 +76,7 @@ luajit=luajit2 headers=libluajit2-5.1-dev
 build="gcc g++ gemmi-dev libnanopb-dev libc6-dev binutils make pkg-config $headers libopenblas-openmp-dev"
 data='dataset-fashion-mnist zlib1g lua-argparse'
 models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua-dkjson'
-mpi='libopenmpi-dev openmpi-bin'
+mpi='libopenmpi-dev openmpi-bin iproute2'
 game='love xvfb xauth libgl1 libgl1-mesa-dri libglx-mesa0'
 packages='ccache cmake git luarocks zip'
 tests="libcmocka-dev libdlpack-dev libzip-dev lua-busted $luajit util-linux $models $mpi"

@@ -1,5 +1,6 @@
 /* The ops of the namespace `distributed`, as the library libmoth_mpi.so. */
 #include "transfer.h"
+#include "watch.h"
 #include "world.h"
 
 #include <inttypes.h>
@@ -153,8 +154,11 @@ static moth_status communicate(moth_call *call) {
     pthread_mutex_lock(&one_at_a_time);
     own.on_gpu = transfer_suits_gpu(&job, x->device);
     moth_status status = world_meet(call, &own);
-    if (status == MOTH_OK && x->numel)
+    if (status == MOTH_OK && x->numel) {
+        watch_transfer(OPS[job.motion]);
         status = world_settle(move(call, &job, own.on_gpu, asked == AVERAGE, &held));
+        watch_transfer(NULL);
+    }
     pthread_mutex_unlock(&one_at_a_time);
     unstage(&held);
     return status;

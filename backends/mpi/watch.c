@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -76,7 +77,7 @@ static bool stops_within_a_second(void) {
     return sem_timedwait(&stopped, &until) == 0;
 }
 
-static void *watch(void *unused) {
+static void *watch_init(void *unused) {
     for (int seconds = 1; !stops_within_a_second(); seconds++) {
         int ended = find_ended();
         if (ended < 0 && (limit == 0 || seconds < limit))
@@ -94,8 +95,37 @@ static void *watch(void *unused) {
     return unused;
 }
 
+static _Atomic(const char *) moving_op;
+static atomic_uint changes; /* of that */
+static int own_rank;
+
+void watch_transfer(const char *op) {
+    changes++;
+    moving_op = op;
+}
+
+/* It counts its own waits, so the time for which a job was suspended is no part of them. */
+static void *watch_moves(void *unused) {
+    for (unsigned seen = 0, seconds = 0; !stops_within_a_second();) {
+        const char *op = moving_op;
+        unsigned now = changes;
+        seconds = op && now == seen ? seconds + 1 : 0;
+        seen = now;
+        if (limit == 0 || seconds < limit)
+            continue;
+        fflush(stdout);
+        fprintf(
+            stderr,
+            "moth: distributed::%s: rank %d has not finished moving the elements within %g s, and a link may "
+            "be down; " TIMEOUT " sets the limit\n",
+            op, own_rank, limit);
+        _exit(1);
+    }
+    return unused;
+}
+
 /* The thread blocks all signals, which are the host's to handle. */
-bool watch_start(double seconds) {
+static bool start(void *(*watch)(void *), double seconds) {
     sigset_t all, saved;
     limit = seconds;
     sem_init(&stopped, 0, 0);
@@ -104,6 +134,15 @@ bool watch_start(double seconds) {
     bool started = pthread_create(&watcher, NULL, watch, NULL) == 0;
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
     return started;
+}
+
+bool watch_start(double seconds) {
+    return start(watch_init, seconds);
+}
+
+bool watch_transfers(double seconds, int rank) {
+    own_rank = rank;
+    return start(watch_moves, seconds);
 }
 
 void watch_stop(void) {

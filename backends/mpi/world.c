@@ -13,12 +13,12 @@ enum { INTENT_TAG = 1, DEFAULT_TIMEOUT = 1800, DEFAULT_START_TIMEOUT = 300 };
 /* A wait that has gone on for this many seconds leaves the processor to others. */
 static const double SPIN_SECONDS = 0.001;
 
-static const char TIMEOUT[] = "MOTH_DISTRIBUTED_TIMEOUT", ENDED[] = "ended";
+static const char ENDED[] = "ended";
 
 place world;
 
 static struct {
-    bool joined, broken;
+    bool joined, broken, is_watched;
     pid_t starter;
     double timeout, start_timeout;
     /* MPI may still have these after a wait has timed out, so they last until it ends. */
@@ -142,6 +142,8 @@ static int leave(MPI_Comm self, int key, void *value, void *data) {
     static intent farewell = {.peer = EVERYONE};
     memcpy(farewell.op, ENDED, sizeof ENDED);
     state.joined = false;
+    if (state.is_watched)
+        watch_stop();
     for (int rank = 0; state.broken && rank < world.size; rank++) {
         if (rank != world.rank)
             MPI_Send(&farewell, sizeof farewell, MPI_BYTE, rank, INTENT_TAG, world.comm);
@@ -211,10 +213,15 @@ static int open_world(void) {
     return code ? code : MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
 }
 
+static moth_status watch(moth_context *context) {
+    state.is_watched = state.is_watched || watch_transfers(state.timeout, world.rank);
+    return state.is_watched ? MOTH_OK : moth_context_fail(context, "cannot join the MPI job: out of threads");
+}
+
 moth_status world_join(moth_context *context) {
     int started, ended;
     if (state.joined) /* Moth has been shut down, and started again */
-        return MOTH_OK;
+        return watch(context);
     MPI_Initialized(&started);
     MPI_Finalized(&ended);
     if (ended)
@@ -229,5 +236,7 @@ moth_status world_join(moth_context *context) {
         return moth_context_fail(context, LATE_START, state.start_timeout);
     code = code ? code : open_world();
     state.joined = code == MPI_SUCCESS;
-    return state.joined ? MOTH_OK : moth_context_fail(context, "cannot join the MPI job: error %d", code);
+    if (!state.joined)
+        return moth_context_fail(context, "cannot join the MPI job: error %d", code);
+    return watch(context);
 }

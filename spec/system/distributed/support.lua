@@ -29,6 +29,15 @@ function support.job(ranks, code, prefix)
   return support.run(ranks, { support.launcher, "-e", support.PRELUDE .. code }, prefix)
 end
 
+--- Between the weights of two checkpoints.
+function support.largest_difference(a, b)
+  local largest = 0
+  for name, t in pairs(a) do
+    if name:find("^model%.") then largest = math.max(largest, (t - b[name]):abs():amax():item()) end
+  end
+  return largest
+end
+
 --- A new folder, and the function that removes it.
 function support.folder()
   local path = helpers.shell("mktemp -d"):gsub("\n", "")

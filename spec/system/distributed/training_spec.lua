@@ -2,13 +2,7 @@ local helpers = require("spec.support.helpers")
 local moth = require("moth")
 local support = require("spec.system.distributed.support")
 
-local function largest_difference(a, b)
-  local largest = 0
-  for name, t in pairs(a) do
-    if name:find("^model%.") then largest = math.max(largest, (t - b[name]):abs():amax():item()) end
-  end
-  return largest
-end
+local largest_difference = support.largest_difference
 
 describe("the Fashion-MNIST example", function()
   local folder, remove

@@ -11,5 +11,8 @@ add_compile_options(-std=c++11 -Wall -Wextra -Wpedantic -Werror)
 add_executable(shared host.cpp)
 target_link_libraries(shared Moth::moth ${LUAJIT_LIBRARIES})
 
+add_library(plugin MODULE ../plugins/cpp.cpp)
+target_link_libraries(plugin Moth::plugin)
+
 add_executable(static host.cpp)
 target_link_libraries(static Moth::moth_static -Wl,-Bstatic ${LUAJIT_LIBRARIES} -Wl,-Bdynamic)

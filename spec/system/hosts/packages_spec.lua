@@ -75,7 +75,7 @@ describe("a package", function()
       sh('cmake -S "$CHECKOUT"/tests/host -B cmake -DCMAKE_PREFIX_PATH=$PWD/usr && cmake --build cmake')
       assert.equal("3 6 9\n", sh("cmake/shared"))
       assert.equal("3 6 9\n", sh("cmake/static"))
-      assert.not_matches("moth", sh("objdump -p cmake/static | grep NEEDED"))
+      assert.not_matches("moth", sh("objdump -p cmake/static cmake/libplugin.so | grep NEEDED"))
     end)
 
     describe("with a native library", function()

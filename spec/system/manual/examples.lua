@@ -3,6 +3,7 @@
 ---   lua      Together they are one script, in which `moth` is the module. `print(x) --> text` must print that text.
 ---   sh       Together they are one session, which comes after that script. See stand_ins.sh.
 ---   c        It stands word for word in a source file.
+---   cmake    Likewise.
 ---   text     The page's examples print it. A place, such as "train.lua:12", stands for any place.
 ---   prompt   The launcher gives these answers to the lines that start with "> ".
 ---   python   PyTorch has run it; see record.py.
@@ -87,10 +88,14 @@ end
 --- For each kind, what is wrong with a block once the page has run and printed `output`.
 local FAULTS = { lua = function() end, sh = function() end, mermaid = function() end }
 
-function FAULTS.c(block)
-  local sources = helpers.shell("find src backends tests examples -name '*.[ch]' -exec cat {} +")
-  return not sources:find(block.text, 1, true) and "it is in no source file, and names no file of its own"
+local function quoting(pattern)
+  return function(block)
+    local sources = helpers.shell(("find src backends tests examples -name '%s' -exec cat {} +"):format(pattern))
+    return not sources:find(block.text, 1, true) and "it is in no source file, and names no file of its own"
+  end
 end
+
+FAULTS.c, FAULTS.cmake = quoting("*.[ch]"), quoting("CMakeLists.txt")
 
 function FAULTS.diff(block)
   local path = block.text:match("^%-%-%- (%S+)\n")

@@ -22,14 +22,13 @@ typedef struct scalar_function {
     pointwise_id id;
     int operands; /* the arguments after these are parameters, and always numbers */
     bool is_test;
-    bool uses_libm; /* its vector and scalar forms may differ in the last bit */
 } scalar_function;
 
 static const scalar_function scalar_functions[POINTWISE_COUNT] = {
-#define ANY_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false, false},
-#define FLOAT_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false, true},
-#define SPLIT_OP FLOAT_OP
-#define TEST_OP(name, operands, ...) {#name, POINTWISE_##name, operands, true, false},
+#define ANY_OP(name, operands, ...) {#name, POINTWISE_##name, operands, false},
+#define SPLIT_OP ANY_OP
+#define FLOAT_OP ANY_OP
+#define TEST_OP(name, operands, ...) {#name, POINTWISE_##name, operands, true},
 #include "scalar_ops.h"
 };
 

@@ -88,43 +88,6 @@ SCALAR int64_t integer_power(int64_t base, int64_t exponent) {
     return (int64_t)result;
 }
 
-/* The C library's lgamma writes a global variable, so threads cannot share it. Windows has no other. */
-SCALAR double float_lgamma(double x) {
-#if defined(__CUDA_ARCH__) || defined(_WIN32)
-    return lgamma(x);
-#else
-    int sign;
-    return lgamma_r(x, &sign);
-#endif
-}
-
-/* Reflects a negative x, raises it to 10 by the recurrence, and there sums the asymptotic series. */
-SCALAR double float_digamma(double x) {
-    if (x <= 0 && x == floor(x))
-        return x == 0 ? -1 / x : (double)NAN;
-    double total = x < 0 ? -M_PI / tan(M_PI * (x - rint(x))) : 0;
-    x = x < 0 ? 1 - x : x;
-    while (x < 10)
-        total -= 1 / x++;
-    double z = 1 / (x * x), tail = 1.0 / 240 - z * (1.0 / 132 - z * (691.0 / 32760 - z / 12));
-    return total + log(x) - 0.5 / x - z * (1.0 / 12 - z * (1.0 / 120 - z * (1.0 / 252 - z * tail)));
-}
-
-/* Refines Winitzki's estimate by steps of Halley's method, each of which triples the digits. */
-SCALAR double float_erfinv(double y, int steps) {
-    double size = fabs(y);
-    if (!(size < 1))
-        return size == 1 ? y * (double)INFINITY : (double)NAN;
-    const double a = 0.147;
-    double logarithm = log((1 - size) * (1 + size)), middle = 2 / (M_PI * a) + logarithm / 2;
-    double x = size < 0.001 ? size / M_2_SQRTPI : sqrt(sqrt(middle * middle - logarithm / a) - middle);
-    for (int i = 0; i < steps; i++) {
-        double excess = size < 0.5 ? erf(x) - size : (1 - size) - erfc(x);
-        x -= excess / (M_2_SQRTPI * exp(-x * x) + x * excess);
-    }
-    return copysign(x, y);
-}
-
 /* A NaN on either side is the result. */
 #define LARGER(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
 #define SMALLER(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))

@@ -6,7 +6,16 @@
  *     TEST_OP(name, operands, result)          for floats and integers, giving a bool
  *
  * The operands are a, b and c and the parameters p, q and r, in schema order, all of the type T in which the
- * op computes. The maths functions are generic: by <tgmath.h> in C, and by overloading in CUDA. */
+ * op computes. The maths functions are generic: by macros in C, and by overloading in CUDA. */
+
+/* These call a function that IEEE 754 does not define to the last bit. The including file may tell them
+ * apart: a circular op is sin, cos or tan, and a special op has branches, so it is not vectorised. */
+#ifndef MATH_OP
+#define MATH_OP FLOAT_OP
+#define CIRCULAR_OP FLOAT_OP
+#define SPECIAL_OP FLOAT_OP
+#define SPLIT_MATH_OP SPLIT_OP
+#endif
 
 /* The normal distribution, unless the including file has its own. These two stay defined. */
 #ifndef NORMAL_CDF
@@ -44,36 +53,36 @@ SPLIT_OP(pow_minus_2, 1, 1 / (a * a), integer_power(a, -2))
 FLOAT_OP(pow_1_5, 1, ROOT_CUBED(a))
 FLOAT_OP(pow_minus_1_5, 1, 1 / ROOT_CUBED(a))
 FLOAT_OP(pow_minus_2_5, 1, 1 / (ROOT_CUBED(a) * fabs(a)))
-FLOAT_OP(exp, 1, exp(a))
-FLOAT_OP(expm1, 1, expm1(a))
-FLOAT_OP(log, 1, log(a))
-FLOAT_OP(log1p, 1, log1p(a))
-FLOAT_OP(log2, 1, log2(a))
-FLOAT_OP(log10, 1, log10(a))
-FLOAT_OP(sin, 1, sin(a))
-FLOAT_OP(cos, 1, cos(a))
-FLOAT_OP(tan, 1, tan(a))
-FLOAT_OP(asin, 1, asin(a))
-FLOAT_OP(acos, 1, acos(a))
-FLOAT_OP(atan, 1, atan(a))
-FLOAT_OP(sinh, 1, sinh(a))
-FLOAT_OP(cosh, 1, cosh(a))
-FLOAT_OP(tanh, 1, tanh(a))
-FLOAT_OP(asinh, 1, asinh(a))
-FLOAT_OP(acosh, 1, acosh(a))
-FLOAT_OP(atanh, 1, atanh(a))
-FLOAT_OP(erf, 1, erf(a))
-FLOAT_OP(erfc, 1, erfc(a))
-FLOAT_OP(erfinv, 1, float_erfinv(a, sizeof(T) == sizeof(float) ? 2 : 3))
+MATH_OP(exp, 1, exp(a))
+MATH_OP(expm1, 1, expm1(a))
+MATH_OP(log, 1, log(a))
+MATH_OP(log1p, 1, log1p(a))
+MATH_OP(log2, 1, log2(a))
+MATH_OP(log10, 1, log10(a))
+CIRCULAR_OP(sin, 1, sin(a))
+CIRCULAR_OP(cos, 1, cos(a))
+CIRCULAR_OP(tan, 1, tan(a))
+MATH_OP(asin, 1, asin(a))
+MATH_OP(acos, 1, acos(a))
+MATH_OP(atan, 1, atan(a))
+MATH_OP(sinh, 1, sinh(a))
+MATH_OP(cosh, 1, cosh(a))
+MATH_OP(tanh, 1, tanh(a))
+MATH_OP(asinh, 1, asinh(a))
+MATH_OP(acosh, 1, acosh(a))
+MATH_OP(atanh, 1, atanh(a))
+MATH_OP(erf, 1, erf(a))
+MATH_OP(erfc, 1, erfc(a))
+MATH_OP(erfinv, 1, float_erfinv(a, sizeof(T) == sizeof(float) ? 2 : 3))
 FLOAT_OP(lgamma, 1, float_lgamma(a))
-FLOAT_OP(digamma, 1, float_digamma(a))
-FLOAT_OP(sigmoid, 1, 1 / (1 + exp(-a)))
-FLOAT_OP(silu, 1, a / (1 + exp(-a)))
+SPECIAL_OP(digamma, 1, float_digamma(a))
+MATH_OP(sigmoid, 1, 1 / (1 + exp(-a)))
+MATH_OP(silu, 1, a / (1 + exp(-a)))
 FLOAT_OP(leaky_relu, 1, a > 0 ? a : p * a)
-FLOAT_OP(elu, 1, a > 0 ? a : p * expm1(a))
-FLOAT_OP(gelu, 1, a * NORMAL_CDF(a))
-FLOAT_OP(gelu_tanh, 1, a * ROUGH_CDF(a))
-FLOAT_OP(softplus, 1, a * p > q ? a : log1p(exp(a * p)) / p)
+MATH_OP(elu, 1, a > 0 ? a : p * expm1(a))
+MATH_OP(gelu, 1, a * NORMAL_CDF(a))
+MATH_OP(gelu_tanh, 1, a * ROUGH_CDF(a))
+MATH_OP(softplus, 1, a * p > q ? a : log1p(exp(a * p)) / p)
 ANY_OP(hardtanh, 1, a < p ? p : a > q ? q : a)
 SPLIT_OP(nan_to_num, 1, a != a ? p : a == (T)INFINITY ? q : a == -(T)INFINITY ? r : a, a)
 TEST_OP(isnan, 1, a != a)
@@ -85,15 +94,15 @@ ANY_OP(add, 2, a + p * b)
 ANY_OP(sub, 2, a - p * b)
 ANY_OP(mul, 2, a * b)
 FLOAT_OP(div, 2, a / b)
-SPLIT_OP(pow, 2, pow(a, b), integer_power(a, b))
+SPLIT_MATH_OP(pow, 2, pow(a, b), integer_power(a, b))
 SPLIT_OP(remainder, 2, float_remainder(a, b), integer_remainder(a, b))
 SPLIT_OP(floor_divide, 2, float_floor_divide(a, b), integer_floor_divide(a, b))
 SPLIT_OP(fmod, 2, fmod(a, b), b == -1 ? 0 : a % b)
-FLOAT_OP(atan2, 2, atan2(a, b))
-FLOAT_OP(hypot, 2, hypot(a, b))
+MATH_OP(atan2, 2, atan2(a, b))
+MATH_OP(hypot, 2, hypot(a, b))
 FLOAT_OP(copysign, 2, copysign(a, b == b ? b : 1)) /* the sign of 0 / 0 differs by processor */
-FLOAT_OP(logaddexp, 2, LARGER(a, b) + log1p(exp(a == b ? 0 : -fabs(a - b))))
-FLOAT_OP(xlogy, 2, a * log(((a == 0) & (b == b)) ? 1 : b))
+MATH_OP(logaddexp, 2, LARGER(a, b) + log1p(exp(a == b ? 0 : -fabs(a - b))))
+MATH_OP(xlogy, 2, a * log(((a == 0) & (b == b)) ? 1 : b))
 INTEGER_OP(bitwise_and, 2, a & b)
 INTEGER_OP(bitwise_or, 2, a | b)
 INTEGER_OP(bitwise_xor, 2, a ^ b)
@@ -104,8 +113,8 @@ ANY_OP(minimum, 2, SMALLER(a, b))
 FLOAT_OP(relu_backward, 2, b <= 0 ? 0 : a)
 FLOAT_OP(tanh_backward, 2, a * (1 - b * b))
 FLOAT_OP(sigmoid_backward, 2, a * b * (1 - b))
-FLOAT_OP(gelu_backward, 2, a * (NORMAL_CDF(b) + b * NORMAL_DENSITY(b)))
-FLOAT_OP(gelu_tanh_backward, 2, a * (ROUGH_CDF(b) + b * ROUGH_DENSITY(b)))
+MATH_OP(gelu_backward, 2, a * (NORMAL_CDF(b) + b * NORMAL_DENSITY(b)))
+MATH_OP(gelu_tanh_backward, 2, a * (ROUGH_CDF(b) + b * ROUGH_DENSITY(b)))
 TEST_OP(eq, 2, a == b)
 TEST_OP(ne, 2, a != b)
 TEST_OP(lt, 2, a < b)
@@ -131,3 +140,7 @@ ANY_OP(masked_fill, 3, b != 0 ? c : a)
 #undef SPLIT_OP
 #undef FLOAT_OP
 #undef TEST_OP
+#undef MATH_OP
+#undef CIRCULAR_OP
+#undef SPECIAL_OP
+#undef SPLIT_MATH_OP

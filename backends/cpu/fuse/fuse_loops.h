@@ -7,7 +7,7 @@
 #include "cpu/simd/loops.h"
 
 typedef struct typed_fuse_loops {
-    pointwise_loop map[POINTWISE_COUNT];    /* NULL for an op that calls libm; a test gives 0 or 1 */
+    pointwise_loop map[POINTWISE_COUNT];    /* NULL for a costlier op; a test gives 0 or 1 */
     pointwise_loop select[POINTWISE_COUNT]; /* where(test(in[0], in[1]), in[2], in[3]) */
     /* For floats, where(test(in[0], q), -in[2], in[2]), and the same with p * in[2]: a reflection, and a leak
      * or a bounce. They read half as much, and reading is what bounds a loop. */

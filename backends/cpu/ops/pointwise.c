@@ -35,29 +35,6 @@ static inline void repeat_number(void *into, moth_dtype dtype, const moth_value 
     }
 }
 
-/* Runs the last few elements as a whole vector, so that a result does not depend on its position. */
-__attribute__((noinline)) static void run_padded(const plan *how, char *out, const void *const *in,
-                                                 int64_t count) {
-    int64_t size = moth_dtype_size(how->dtype), body = count - count % LANES;
-    _Alignas(64) char padded[MAX_OPERANDS][LANES * sizeof(double)];
-    const void *tails[MAX_OPERANDS] = {padded[0], padded[1], padded[2]};
-    for (int i = 0; i < MAX_OPERANDS && in[i]; i++) {
-        repeat_number(padded[i], how->dtype, &(moth_value){.kind = MOTH_KIND_FLOAT, .real = 0.5}, LANES);
-        memcpy(padded[i], (const char *)in[i] + body * size, (size_t)((count - body) * size));
-    }
-    if (body)
-        how->loop(out, in, &how->parameters, body);
-    how->loop(padded[0], tails, &how->parameters, LANES);
-    memcpy(out + body * size, padded[0], (size_t)((count - body) * size));
-}
-
-static inline void run_loop(const plan *how, void *out, const void *const *in, int64_t count) {
-    if (how->op->uses_libm && count % LANES && how->dtype >= MOTH_FLOAT32)
-        run_padded(how, out, in, count);
-    else
-        how->loop(out, in, &how->parameters, count);
-}
-
 typedef struct job {
     const plan *how;
     strided out, in[MAX_OPERANDS];
@@ -81,7 +58,7 @@ static void run_range(const void *data, int64_t start, int64_t end) {
                 in[i] = strided_read(&work->in[i], start, count, how->dtype, buffers + i * share);
         }
         void *direct = strided_direct(&work->out, start, count, how->out_dtype);
-        run_loop(how, direct ? direct : result, in, count);
+        how->loop(direct ? direct : result, in, &how->parameters, count);
         if (!direct)
             strided_scatter(&work->out, start, count, how->out_dtype, result);
     }
@@ -148,7 +125,7 @@ static inline bool run_direct(const moth_tensor *out, const plan *how, const mot
             repeat_number(buffers + i * part, how->dtype, &operands[i], out->numel);
         in[i] = x ? x->data : buffers + i * part;
     }
-    run_loop(how, out->data, in, out->numel);
+    how->loop(out->data, in, &how->parameters, out->numel);
     return true;
 }
 

@@ -1,26 +1,7 @@
 /* The pointwise loops of one SIMD level. */
 #include "loops.h"
 
-#include "cpu/cpu.h"
-#include "simd.h"
-
-#include "gaussian.h"
-
-#undef erf
-#undef NORMAL_CDF
-#undef NORMAL_DENSITY
-#define erf(x) _Generic(x, float : erf_float, default : erf)(x)
-#define NORMAL_CDF(x)                                                                                        \
-    _Generic(x, float : normal_cdf_float((float)(x)), default : (1 + erf((x)*M_SQRT1_2)) / 2)
-#define NORMAL_DENSITY(x)                                                                                    \
-    _Generic(x, float                                                                                        \
-             : normal_density_float((float)(x)), default                                                     \
-             : M_2_SQRTPI *M_SQRT1_2 / 2 * exp((x) * (x) / -2))
-
-/* A loop stays for its own op, and for the kernels that borrow it. */
-#define IS_LOOP(name, other) (POINTWISE_##name == POINTWISE_##other)
-#define OR_KEPT_FORM(name, op, index, condition, function) || (KEEPS_OP(#op) && IS_LOOP(name, function))
-#define KEEPS_LOOP(name) (KEEPS_OP(#name) || IS_LOOP(name, add) EACH_FORM(OR_KEPT_FORM, name))
+#include "map_loops.h"
 
 #define T int32_t
 #include "typed_loops.h"

@@ -2,6 +2,7 @@
 #include "row_loops.h"
 
 #include "cpu/cpu.h"
+#include "cpu/math/elementary.h"
 #include "simd.h"
 
 #include <string.h>
@@ -64,18 +65,6 @@ ALWAYS_INLINE void fetch(const void *ahead, int64_t offset, int bytes) {
             statement;                                                                                       \
         }                                                                                                    \
     }
-
-/* The exponential of a number up to 0. What would be subnormal may be 0, which saves a third of the work. */
-ALWAYS_INLINE float decay_float(float x) {
-    const float least = -88; /* its power of two has the bits of 0 */
-    int32_t power;
-    float fraction = split_exponential(least > x ? least : x, &power), scale = power_of_two(power);
-    return MULTIPLY_ADD(fraction, scale, scale);
-}
-
-ALWAYS_INLINE double decay_double(double x) {
-    return exp(x);
-}
 
 #define T float
 #include "typed_row_loops.h"

@@ -1,23 +1,14 @@
 /* The pointwise loops for one type T. IS_FLOAT is defined if T is a float. */
 
-#define POINTWISE_LOOP(function, operands, Out, result)                                                      \
-    static void TYPED(function)(void *output, const void *const *in, const void *parameters,                 \
-                                int64_t count) {                                                             \
-        __typeof__(Out) *out = output;                                                                       \
-        const T *first = in[0], *second = in[(operands) > 1], *third = in[(operands)-1];                     \
-        const T *given = parameters, p = given[0], q = given[1], r = given[2];                               \
-        _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                            \
-            const T a = first[i], b = second[i], c = third[i];                                               \
-            (void)b, (void)c, (void)p, (void)q, (void)r;                                                     \
-            out[i] = (Out)(result);                                                                          \
-        }                                                                                                    \
-    }
-
 #define ANY_OP(name, operands, result) POINTWISE_LOOP(map_##name, operands, T, result)
 #define TEST_OP(name, operands, result) POINTWISE_LOOP(map_##name, operands, uint8_t, result)
 #ifdef IS_FLOAT
 #define SPLIT_OP(name, operands, real, integer) POINTWISE_LOOP(map_##name, operands, T, real)
 #define FLOAT_OP(name, operands, result) POINTWISE_LOOP(map_##name, operands, T, result)
+#define MATH_OP(name, operands, result) VECTOR_LOOP(map_##name, operands, result)
+#define CIRCULAR_OP CIRCULAR_LOOP
+#define SPECIAL_OP(name, operands, result) SCALAR_LOOP(map_##name, operands, result)
+#define SPLIT_MATH_OP(name, operands, real, integer) VECTOR_LOOP(map_##name, operands, real)
 #else
 #define SPLIT_OP(name, operands, real, integer) POINTWISE_LOOP(map_##name, operands, T, integer)
 #define FLOAT_OP(name, operands, result)
@@ -35,7 +26,7 @@ static void TYPED(adam)(void *const *tensors, const adam_factors *factors, int64
 #endif
 
 static const typed_loops TYPED(all) = {
-#define ANY_OP(name, ...) .pointwise[POINTWISE_##name] = KEEPS_LOOP(name) ? TYPED(map_##name) : NULL,
+#define ANY_OP LIST_LOOP
 #define SPLIT_OP ANY_OP
 #define TEST_OP ANY_OP
 #ifdef IS_FLOAT

@@ -6,8 +6,8 @@ typedef struct TYPED(block) {
     _Alignas(CACHE_LINE) T at[BLOCK_OF_ROWS + WIDTH];
 } TYPED(block);
 
-/* Follows `count` elements with ones. Gives the count in whole vectors, since the scalar tail of a loop may
- * round a function differently, and equal rows are to have equal results. */
+/* Follows `count` elements with ones. Gives the count in whole vectors, which spares a loop its scalar tail.
+ */
 static inline int64_t TYPED(pad_block)(T *block, int64_t count) {
     *(VECTOR *)(block + count) = (VECTOR){0} + 1;
     return divide_up(count, WIDTH) * WIDTH;

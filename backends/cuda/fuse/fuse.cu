@@ -14,7 +14,7 @@ namespace {
 enum { MAX_NODES = 256, MAX_STREAMS = 64, MAX_SOURCE = 128 << 10 };
 
 /* As in pointwise.cuh and elements.cuh, but with no template of the standard library, which NVRTC lacks. */
-const char PRELUDE[] = R"(#include "scalar.h"
+const char PRELUDE[] = R"(#include "special.h"
 #define DEFINE(name, Type, result) \
     __device__ inline Type op_##name(Type a, Type b, Type c, Type p, Type q, Type r) { \
         typedef Type T; \

@@ -13,7 +13,7 @@ struct nest_arguments {
 /* Whether NVRTC is there. It is opened on first need. */
 bool nvrtc_is_available();
 
-/* Queues the kernel `nest` of this source, which may include scalar.h and scalar_ops.h, for `count` items.
+/* Queues the kernel `nest` of this source, which may include special.h and scalar_ops.h, for `count` items.
  * It is compiled unless it is in the GPU's cache. */
 moth_status launch_source(const job &on, const char *source, int64_t count, const nest_arguments &arguments);
 

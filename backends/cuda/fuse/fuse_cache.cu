@@ -24,9 +24,10 @@ moth_status launch_source(const job &on, const char *, int64_t, const nest_argum
     asm(".pushsection .rodata\n.hidden " #name "\n" #name ": .incbin \"" path "\"\n.byte 0\n.popsection");
 #ifndef __CUDA_ARCH__
 EMBED(moth_scalar_text, "backends/common/scalar.h")
+EMBED(moth_special_text, "backends/common/special.h")
 EMBED(moth_scalar_ops_text, "backends/common/scalar_ops.h")
 #endif
-extern "C" const char moth_scalar_text[], moth_scalar_ops_text[];
+extern "C" const char moth_scalar_text[], moth_special_text[], moth_scalar_ops_text[];
 
 namespace {
 
@@ -97,10 +98,11 @@ moth_status compile_program(const job &on, nvrtcProgram program, char **code) {
 }
 
 moth_status compile(const job &on, const char *source, char **code) {
-    const char *names[] = {"scalar.h", "scalar_ops.h", "math.h", "stdint.h", "string.h"};
-    const char *texts[] = {moth_scalar_text, moth_scalar_ops_text, MATH_TEXT, INTEGER_TEXT, ""};
+    const char *names[] = {"scalar.h", "special.h", "scalar_ops.h", "math.h", "stdint.h", "string.h"};
+    const char *texts[] = {moth_scalar_text, moth_special_text, moth_scalar_ops_text,
+                           MATH_TEXT,        INTEGER_TEXT,      ""};
     nvrtcProgram program;
-    if (nvrtc().create(&program, source, "nest.cu", 5, texts, names) != NVRTC_SUCCESS)
+    if (nvrtc().create(&program, source, "nest.cu", 6, texts, names) != NVRTC_SUCCESS)
         return moth_fail_memory(on.call, (int64_t)strlen(source));
     moth_status status = compile_program(on, program, code);
     nvrtc().destroy(&program);

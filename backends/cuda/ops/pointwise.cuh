@@ -3,6 +3,7 @@
 #define MOTH_POINTWISE_CUH
 
 #include "common/pointwise.h"
+#include "common/special.h"
 #include "map.cuh"
 
 template <pointwise_id Id> struct scalar_op;

@@ -1,13 +1,10 @@
-/* erf and the normal distribution of a float, without branches, tables or calls, as in exponential.h. The
- * polynomials were fitted to the relative error in float arithmetic, so the tails keep their digits. */
+/* erf, and the normal distribution. See elementary.h, which includes this. The polynomials for a float were
+ * fitted to the relative error in float arithmetic, so the tails keep their digits. */
 #ifndef MOTH_GAUSSIAN_H
 #define MOTH_GAUSSIAN_H
 
-#include "exponential.h"
-
-#define BELL_TOP                                                                                             \
-    0.398948133F /* makes both polynomials of tail_ratio monic, which saves a product in each                \
-                  */
+/* It makes both polynomials of tail_ratio monic, which saves a product in each. */
+#define BELL_TOP 0.398948133F
 
 /* |x|, up to where bell is 0. Comparing the bits is faster, but loses a NaN. GELU gets that from its factor
  * x. */
@@ -64,6 +61,31 @@ ALWAYS_INLINE float erf_float(float x) {
     series = MULTIPLY_ADD(square, series, (float)(M_2_SQRTPI - 1));
     float tail = bell(t * (float)M_SQRT2) * tail_ratio(t * (float)M_SQRT2);
     return copysignf(t < 1 ? MULTIPLY_ADD(t, series, t) : MULTIPLY_ADD(tail, -2.0F, 1.0F), x);
+}
+
+/* erfc(t) is (1 + growth / 8)^-8, for a polynomial growth. Each squaring works on the excess over 1, which
+ * keeps the digits of a small t. */
+ALWAYS_INLINE double erf_double(double x) {
+    static const double terms[] = {
+        0.12837916709551256,     0.716197243913539,       0.19630756274141684,     0.02716215958720895,
+        0.010167694294051812,    0.0027504342223411754,   -0.0002305205749364963,  0.00013093121850390666,
+        5.28340074711913e-05,    -2.6943038700746895e-05, 5.321931694436474e-06,   2.4569604738733884e-06,
+        -2.2026476505496225e-06, 8.751064698529959e-07,   -1.9886541821305892e-07, 1.3907688635253187e-08,
+        8.288121766063706e-09,   -3.818733827777781e-09,  8.914249748501596e-10,   -1.3368517616712917e-10,
+        1.3019077714303219e-11,  -7.559170549260251e-13,  1.9980606828124464e-14};
+    double t = size_up_to_double(x, 6), growth = MULTIPLY_ADD(t, polynomial_double(t, terms, 23), t);
+    growth = MULTIPLY_ADD(growth / 16, growth, growth);
+    growth = MULTIPLY_ADD(growth / 8, growth, growth);
+    growth = MULTIPLY_ADD(growth / 4, growth, growth);
+    return copysign(growth / (growth + 1), x);
+}
+
+ALWAYS_INLINE double normal_density_double(double x) {
+    return M_2_SQRTPI * M_SQRT1_2 / 2 * exp_double(x * x / -2);
+}
+
+ALWAYS_INLINE double normal_cdf_double(double x) {
+    return (1 + erf_double(x * M_SQRT1_2)) / 2;
 }
 
 #endif

@@ -4,7 +4,7 @@ local errors = require("moth.internal.errors")
 local is_list = require("moth.internal.is_list")
 local moth = require("moth")
 
-local INF, HALF_LOG_TAU = math.huge, math.log(2 * math.pi) / 2
+local INF, HALF_LOG_TAU = math.huge, 0.9189385332046728
 
 ---@class moth.Distribution
 ---@field batch_shape integer[]

@@ -318,7 +318,8 @@ typedef enum moth_tag {
     MOTH_TAG_UNINITIALIZED = 1 << 10,    /* its result may have elements that were never set */
     MOTH_TAG_AUTOCAST_LOW = 1 << 11,     /* under autocast it runs in 16 bits, */
     MOTH_TAG_AUTOCAST_FLOAT32 = 1 << 12, /* in float32, */
-    MOTH_TAG_AUTOCAST_WIDEST = 1 << 13   /* or in the widest dtype among its floats */
+    MOTH_TAG_AUTOCAST_WIDEST = 1 << 13,  /* or in the widest dtype among its floats */
+    MOTH_TAG_DETERMINISTIC = 1 << 14     /* its kernels give the same bits on every machine */
 } moth_tag;
 
 /* Finds "add", "game::damp", or an overload such as "to.device". The op lasts as long as the context. */

@@ -13,16 +13,25 @@ typedef struct adam_factors {
     double shrink; /* what AdamW multiplies the parameter by instead */
 } adam_factors;
 
+/* By squaring, as the bits of pow depend on the C library. */
+static inline double whole_power(double base, int64_t exponent) {
+    double result = 1;
+    for (; exponent > 0; exponent /= 2, base *= base)
+        result *= exponent % 2 ? base : 1;
+    return result;
+}
+
 /* From the arguments of adam_step_, on the host. */
 static inline adam_factors adam_factors_of(const moth_value *args) {
-    double step = (double)args[4].integer, lr = args[5].real, weight_decay = args[9].real;
+    int64_t step = args[4].integer;
+    double lr = args[5].real, weight_decay = args[9].real;
     bool decoupled = args[10].boolean;
     adam_factors factors;
     factors.beta1 = args[6].real;
     factors.beta2 = args[7].real;
     factors.eps = args[8].real;
-    factors.step_size = lr / (1 - pow(factors.beta1, step));
-    factors.correction = 1 / sqrt(1 - pow(factors.beta2, step));
+    factors.step_size = lr / (1 - whole_power(factors.beta1, step));
+    factors.correction = 1 / sqrt(1 - whole_power(factors.beta2, step));
     factors.decay = decoupled ? 0 : weight_decay;
     factors.shrink = decoupled ? 1 - lr * weight_decay : 1;
     return factors;

@@ -1,5 +1,6 @@
 --- Attention.
 local common = require("moth.builtins.support.common")
+local exact = require("moth.internal.exact")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 local raise = require("moth.internal.errors").raise
@@ -13,7 +14,7 @@ local INF = math.huge
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
-local function scale_of(query, scale) return scale or size_math.max(query:size(-1), 1) ^ -0.5 end
+local function scale_of(query, scale) return scale or exact.inverse_root(size_math.max(query:size(-1), 1)) end
 
 --- Separates the finite elements from the rest. A masked key or value must take no part, but a weight of 0 times an
 --- infinity or a NaN is NaN. So the products use the finite part, and the rest is added for the queries that see it.

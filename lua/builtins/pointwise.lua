@@ -1,6 +1,7 @@
 --- The pointwise ops. vmap and the wrappers need no rules for them, only their tag.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
+local exact = require("moth.internal.exact")
 local kits = require("moth.builtins.support.kits")
 local moth = require("moth")
 
@@ -10,6 +11,7 @@ local infer, narrowed, widened = common.infer, common.narrowed, common.widened
 local same, zero = common.same, common.zero
 local is_tensor, where = moth.is_tensor, moth.where
 local INF, ERF_SLOPE = math.huge, 2 / math.sqrt(math.pi)
+local LOG_2, LOG_10 = 0.6931471805599453, 2.302585092994046
 
 local builtins = {} ---@type table<string, moth.Builtin>
 
@@ -27,8 +29,8 @@ builtins.exp = unary(function(grad, out) return grad * out end)
 builtins.expm1 = unary(function(grad, out) return grad * (out + 1) end)
 builtins.log = unary(function(grad, _, x) return grad / x end)
 builtins.log1p = unary(function(grad, _, x) return grad / (x + 1) end)
-builtins.log2 = unary(function(grad, _, x) return grad / (x * math.log(2)) end)
-builtins.log10 = unary(function(grad, _, x) return grad / (x * math.log(10)) end)
+builtins.log2 = unary(function(grad, _, x) return grad / (x * LOG_2) end)
+builtins.log10 = unary(function(grad, _, x) return grad / (x * LOG_10) end)
 builtins.sin = unary(function(grad, _, x) return grad * x:cos() end)
 builtins.cos = unary(function(grad, _, x) return -grad * x:sin() end)
 builtins.tan = unary(function(grad, out) return grad * (1 + out * out) end)
@@ -149,7 +151,7 @@ end
 
 local function round(x, decimals)
   common.check_float(x)
-  local wide, scale = widened(x), 10 ^ math.abs(decimals)
+  local wide, scale = widened(x), exact.power(10, math.abs(decimals))
   local rounded = decimals < 0 and (wide / scale):round() * scale or (wide * scale):round() / scale
   return narrowed(rounded, x:dtype())
 end
@@ -330,8 +332,8 @@ local function adam_step(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta
   exp_avg:lerp_(grad, 1 - beta1)
   exp_avg_sq:lerp_(grad:square(), 1 - beta2)
   if decoupled then param:mul_(1 - lr * weight_decay) end
-  local scale = exp_avg_sq:sqrt() / math.sqrt(1 - beta2 ^ step) + eps
-  return param:sub_(exp_avg / scale, { alpha = lr / (1 - beta1 ^ step) })
+  local scale = exp_avg_sq:sqrt() / math.sqrt(1 - exact.power(beta2, step)) + eps
+  return param:sub_(exp_avg / scale, { alpha = lr / (1 - exact.power(beta1, step)) })
 end
 
 builtins.adam_step_ =

@@ -1,6 +1,8 @@
 --- **Intrinsics** are the nodes of a graph that call no op: they compute with numbers and sizes, and check what a trace
 --- has assumed. Each has the fields of an op that a graph reads. replay.lua and src/graph/intrinsics.c run them.
 local entries = require("moth.internal.entries")
+local errors = require("moth.internal.errors")
+local native = require("moth.internal.native")
 
 jit.off(true, true)
 
@@ -30,13 +32,19 @@ local UNARY = {
   whole = function(a) return a % 1 == 0 and math.abs(a) <= 2 ^ 53 and 1 or 0 end,
 }
 
+local NOT_DETERMINISTIC =
+  "cannot run in a deterministic context, as it is the C library's pow; multiply, or use a tensor"
+
 local BINARY = {
   add = function(a, b) return a + b end,
   sub = function(a, b) return a - b end,
   mul = function(a, b) return a * b end,
   div = function(a, b) return a / b end,
   mod = function(a, b) return a % b end,
-  pow = function(a, b) return a ^ b end,
+  pow = function(a, b)
+    if native.is_deterministic() then errors.raise("graph: ^ on a number %s", NOT_DETERMINISTIC) end
+    return a ^ b
+  end,
   eq = function(a, b) return a == b and 1 or 0 end,
   lt = function(a, b) return a < b and 1 or 0 end,
   le = function(a, b) return a <= b and 1 or 0 end,

@@ -154,7 +154,7 @@ local function forward(self, ...)
   key, value = extended(self, key, self.bias_k), extended(self, value, self.bias_v)
   local out, weights
   if given.need_weights then
-    local scores = (query * self.head_dim ^ -0.5):matmul(key:transpose(3, 4))
+    local scores = (query * (1 / math.sqrt(self.head_dim))):matmul(key:transpose(3, 4))
     weights = (mask and scores + mask or scores):softmax(-1):dropout(dropout)
     out = weights:matmul(value)
     if given.average_attn_weights then weights = weights:mean(2) end

@@ -1,5 +1,6 @@
 --- `nn.init`: the functions that fill a parameter. Each writes its tensor without recording that, and returns it.
 local errors = require("moth.internal.errors")
+local exact = require("moth.internal.exact")
 local layer = require("moth.nn.layer")
 local moth = require("moth")
 
@@ -19,7 +20,7 @@ local GAINS = { linear = 1, sigmoid = 1, tanh = 5 / 3, relu = math.sqrt(2), selu
 ---@return number
 function init.calculate_gain(nonlinearity, param)
   errors.check(param == nil or NUMBER.accepts(param), "calculate_gain", "the slope", NUMBER.wanted, param)
-  if nonlinearity == "leaky_relu" then return math.sqrt(2 / (1 + (param or 0.01) ^ 2)) end
+  if nonlinearity == "leaky_relu" then return math.sqrt(2 / (1 + exact.power(param or 0.01, 2))) end
   local gain = GAINS[nonlinearity] or tostring(nonlinearity):gsub("_transpose", ""):find("^conv[123]d$") and 1
   local wanted = '"linear", "sigmoid", "tanh", "relu", "leaky_relu", "selu" or a convolution, such as "conv2d"'
   errors.check(gain, "calculate_gain", "nonlinearity", wanted, nonlinearity)

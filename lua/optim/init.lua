@@ -1,6 +1,7 @@
 --- Optimizers, schedules and gradient clipping, under PyTorch's names.
 local clip = require("moth.optim.clip")
 local errors = require("moth.internal.errors")
+local exact = require("moth.internal.exact")
 local moth = require("moth")
 local new = require("moth.optim.optimizer")
 local tensor = require("moth.internal.tensor")
@@ -128,7 +129,8 @@ end
 ---@param state table
 local function mend_adam(options, state)
   local squares, step = state.exp_avg_sq, math.max(state.step, 1)
-  local steady = state.exp_avg:square() * ((1 - options.betas[2] ^ step) / (1 - options.betas[1] ^ step) ^ 2)
+  local first, second = 1 - exact.power(options.betas[1], step), 1 - exact.power(options.betas[2], step)
+  local steady = state.exp_avg:square() * (second / (first * first))
   local underflowed = squares:lt(2 ^ -14):logical_and(squares:lt(steady / 2))
   squares:copy_(moth.where(squares:isinf(), steady:clamp(65504), moth.where(underflowed, steady, squares)))
 end

@@ -2,6 +2,7 @@
 --- several can act on one optimizer. A **holder** of a rate is a group, or the optimizer, whose rate groups inherit.
 local Mismatches = require("moth.nn.mismatches")
 local errors = require("moth.internal.errors")
+local exact = require("moth.internal.exact")
 local is_list = require("moth.internal.is_list")
 local layer = require("moth.nn.layer")
 local moth = require("moth")
@@ -130,7 +131,7 @@ end
 
 local function cosine(given)
   local steps, least = given.T_max, given.eta_min
-  local function height(epoch) return math.sin(math.pi / 2 * (1 - epoch % (2 * steps) / steps)) ^ 2 end
+  local function height(epoch) return exact.power(exact.sin(math.pi / 2 * (1 - epoch % (2 * steps) / steps)), 2) end
   return function(epoch, lr, initial)
     if epoch == 0 then return lr end
     if height(epoch - 1) == 0 then return lr + (initial - least) * height(epoch) end

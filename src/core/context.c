@@ -78,7 +78,6 @@ moth_status moth_set_deterministic(moth_context *self, bool deterministic) {
     if (HAS_GRAPHS && (self->sliced || self->blocks.now.compiled))
         return context_fail(self, "deterministic cannot change while a graph or a compiled function runs");
     self->deterministic = deterministic;
-    shortcuts_clear(&self->shortcuts);
     return MOTH_OK;
 }
 

@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "exposure.h"
+#include "lockstep.h"
 #include "protocol.h"
 
 /* The height of a level that has ended. It outranks every block, so an escaped tensor is always noticed. */
@@ -302,6 +303,8 @@ static inline moth_status choose_backend(moth_context *context, const moth_op *o
     if (keys->names && choice_owner(chosen))
         return context_fail(context, "%s: a dimension is given by name, but the tensor has no names",
                             op->name);
+    if (__builtin_expect(context->deterministic, false) && choice_owner(chosen))
+        return lockstep_check(context, op, backend, native);
     return MOTH_OK;
 }
 

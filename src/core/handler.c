@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "invoke.h"
+#include "lockstep.h"
 #include "protocol.h"
 
 #include <string.h>
@@ -64,6 +65,8 @@ static moth_status apply(const implementation *code, moth_call *call) {
  * the FFI, so Lua must not be entered. */
 static moth_status apply_without_scripts(const implementation *kernel, moth_call *call) {
     moth_context *context = call->context;
+    if (context->deterministic)
+        MOTH_TRY(lockstep_check(context, call->op, running(call)->backend, kernel->builtin));
     script_host *host = context->host;
     key *own = context_backend_key(context, running(call)->backend);
     choice chosen = {.key = own, .at = {own}};

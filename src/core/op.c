@@ -10,9 +10,9 @@
 #include <stdio.h>
 
 const char *const op_tag_names[TAG_COUNT] = {
-    "pointwise",        "reduction",      "view",     "inplace",      "factory",       "random",
-    "data_dependent",   "along_dim",      "discrete", "side_effects", "uninitialized", "autocast_low",
-    "autocast_float32", "autocast_widest"};
+    "pointwise",        "reduction",       "view",         "inplace",      "factory",       "random",
+    "data_dependent",   "along_dim",       "discrete",     "side_effects", "uninitialized", "autocast_low",
+    "autocast_float32", "autocast_widest", "deterministic"};
 
 const moth_op *op_amax, *op_amin, *op_clone, *op_copy, *op_detach, *op_fill, *op_gather, *op_index,
     *op_nonzero, *op_ones;

@@ -21,7 +21,8 @@ typedef enum op_tag {
     CAST_LOW = MOTH_TAG_AUTOCAST_LOW,
     CAST_FLOAT32 = MOTH_TAG_AUTOCAST_FLOAT32,
     CAST_WIDEST = MOTH_TAG_AUTOCAST_WIDEST,
-    TAG_COUNT = 14,
+    SAME_BITS = MOTH_TAG_DETERMINISTIC,
+    TAG_COUNT = 15,
     ALL_TAGS = (1 << TAG_COUNT) - 1,
     /* In a row only: derive the op's in-place form, as for every row that is tagged pointwise. */
     WITH_INPLACE = 1 << 16,

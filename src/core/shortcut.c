@@ -83,8 +83,9 @@ moth_tensor *shortcut_call(moth_context *context, const moth_op *op, const moth_
     const moth_tensor *model = NULL;
     uint64_t types = (uint64_t)op->id + 1;
     if (!IS_FOR_SPEED || (op->tags & (TAG_POINTWISE | TAG_INPLACE)) != TAG_POINTWISE || !op->builtin ||
-        now->count || now->compiled || context->unsettled || !note(now, given[0], &types, &model) ||
-        !note(now, given[1], &types, &model) || !note(now, given[2], &types, &model) || !model)
+        now->count || now->compiled || context->unsettled || context->deterministic ||
+        !note(now, given[0], &types, &model) || !note(now, given[1], &types, &model) ||
+        !note(now, given[2], &types, &model) || !model)
         return NULL;
 
     shortcuts *all = &context->shortcuts;

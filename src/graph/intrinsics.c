@@ -36,6 +36,9 @@ static moth_status give_number(const intrinsic_call *call, double number) {
 }
 
 static moth_status calculate(const intrinsic_call *call) {
+    if (call->context->deterministic && call->step->intrinsic->calculate == calculate_pow)
+        return context_fail(call->context, "graph: ^ on a number cannot run in a deterministic context, as "
+                                           "it is the C library's pow; multiply, or use a tensor");
     double a = value_as_number(intrinsic_arg(call, 0));
     double b = value_as_number(intrinsic_arg(call, call->step->arg_count - 1));
     return give_number(call, call->step->intrinsic->calculate(a, b));

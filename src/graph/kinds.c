@@ -69,6 +69,13 @@ static op_kind fold_kind(const tape *recorded, tape_op *own, const nest_backend 
     return pays && result->numel >= backend->least_totals ? KIND_LONG_FOLD : KIND_ALONE;
 }
 
+/* Whether a nest gives the very bits of a reduction's own kernel: it does for a count, and for a sum of a few
+ * terms. It may add more terms in another order, and take the other zero as an extreme. */
+static bool folds_as_kernel(const tape_op *own) {
+    bool is_sum = strcmp(own->op->name, "sum") == 0 || strcmp(own->op->name, "mean") == 0;
+    return own->args->tensor->dtype == MOTH_BOOL || (own->kind == KIND_SHORT_FOLD && is_sum);
+}
+
 /* The elements from the last of some dimensions on, or all if there are none. */
 static int64_t row_from(const moth_tensor *x, unsigned dims) {
     int64_t row = 1;
@@ -120,7 +127,10 @@ void kind_assign(recorder *self, bool checks_elements) {
     tape_op *own = recorded->ops.items[index];
     const nest_backend *backend = self->nest_kernel->data;
     own->kind = checks_elements ? KIND_ALONE : kind_of(recorded, index, backend);
-    layers_assign(recorded, checks_elements ? NULL : backend->layers);
+    bool in_lockstep = self->context->deterministic;
+    if (in_lockstep && own->op->tags & FOLDS && !folds_as_kernel(own))
+        own->kind = KIND_ALONE;
+    layers_assign(recorded, checks_elements || in_lockstep ? NULL : backend->layers);
     int64_t footprint = 1;
     FOR_EACH_ACCESS(each, recorded, index) {
         bool is_read = each->arg != AS_RESULT && !(each->writes && own->op->tags & COPIES);

@@ -204,11 +204,23 @@ static int configure(lua_State *L) {
     return 0;
 }
 
+static int is_deterministic(lua_State *L) {
+    lua_pushboolean(L, moth_is_deterministic(bridge_of(L)->context));
+    return 1;
+}
+
 double ffi_clock(void) {
     return os_clock();
 }
 
 const luaL_Reg memory_functions[] = {
-    {"sweep", sweep},         {"free", free_tensor},        {"keep", keep},         {"memory", report},
-    {"configure", configure}, {"empty_cache", empty_cache}, {"outlives", outlives}, {0},
+    {"sweep", sweep},
+    {"free", free_tensor},
+    {"keep", keep},
+    {"memory", report},
+    {"configure", configure},
+    {"empty_cache", empty_cache},
+    {"outlives", outlives},
+    {"is_deterministic", is_deterministic},
+    {0},
 };

@@ -53,8 +53,8 @@ static moth_status attention_backward(moth_call *call) {
     "scale=None)"
 
 const op_row attention_ops[] = {
-    OP("attention(" ARGUMENTS " -> Tensor", CAST_LOW, attention),
-    OP("attention_backward(Tensor grad, " ARGUMENTS " -> (Tensor, Tensor, Tensor)", CAST_WIDEST,
+    OP("attention(" ARGUMENTS " -> Tensor", CAST_LOW | SAME_BITS, attention),
+    OP("attention_backward(Tensor grad, " ARGUMENTS " -> (Tensor, Tensor, Tensor)", CAST_WIDEST | SAME_BITS,
        attention_backward),
     {0},
 };

@@ -205,21 +205,22 @@ static moth_status one_hot(moth_call *call) {
 }
 
 const op_row index_ops[] = {
-    OP("index(Tensor x, Tensor?[] indices) -> Tensor", CHECKS_ELEMENTS, index_read),
+    OP("index(Tensor x, Tensor?[] indices) -> Tensor", CHECKS_ELEMENTS | SAME_BITS, index_read),
     OP("index_put(Tensor x, Tensor?[] indices, Tensor|Scalar values, bool accumulate=False) -> Tensor",
-       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, index_put),
-    OP("index_select(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS | GATHERS, index_select),
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS | SAME_BITS, index_put),
+    OP("index_select(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS | GATHERS | SAME_BITS,
+       index_select),
     OP("index_add(Tensor x, dim dim, Tensor index, Tensor source) -> Tensor",
-       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, index_add),
-    OP("gather(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS, gather),
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS | SAME_BITS, index_add),
+    OP("gather(Tensor x, dim dim, Tensor index) -> Tensor", CHECKS_ELEMENTS | SAME_BITS, gather),
     OP("scatter(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor",
-       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, scatter),
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS | SAME_BITS, scatter),
     OP("scatter_add(Tensor x, dim dim, Tensor index, Tensor|Scalar src) -> Tensor",
-       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, scatter_add),
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS | SAME_BITS, scatter_add),
     OP("scatter_reduce(Tensor x, dim dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) "
        "-> Tensor",
-       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS, scatter_reduce),
-    OP("nonzero(Tensor x) -> Tensor", TAG_DATA_DEPENDENT | TAG_DISCRETE, nothing_to_compute),
-    OP("one_hot(Tensor x, int num_classes) -> Tensor", TAG_DISCRETE | CHECKS_ELEMENTS, one_hot),
+       WITH_INPLACE | CAST_WIDEST | CHECKS_ELEMENTS | SAME_BITS, scatter_reduce),
+    OP("nonzero(Tensor x) -> Tensor", TAG_DATA_DEPENDENT | TAG_DISCRETE | SAME_BITS, nothing_to_compute),
+    OP("one_hot(Tensor x, int num_classes) -> Tensor", TAG_DISCRETE | CHECKS_ELEMENTS | SAME_BITS, one_hot),
     {0},
 };

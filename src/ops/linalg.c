@@ -338,8 +338,8 @@ static moth_status fourier(moth_call *call) {
 }
 
 const op_row linalg_ops[] = {
-    OP("matmul(Tensor a, Tensor b) -> Tensor", CAST_LOW, matmul),
-    OP("linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", CAST_LOW, linear),
+    OP("matmul(Tensor a, Tensor b) -> Tensor", CAST_LOW | SAME_BITS, matmul),
+    OP("linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", CAST_LOW | SAME_BITS, linear),
     OP("quantize(Tensor x, int bits=8) -> Tensor", TAG_DISCRETE, quantize),
     OP("dequantize(Tensor blocks, int width, *, dtype? dtype=None) -> Tensor", 0, dequantize),
     OP("quantized_linear(Tensor x, Tensor blocks, Tensor? bias=None) -> Tensor", CAST_LOW, quantized_linear),

@@ -64,9 +64,11 @@ static moth_status mse_loss(moth_call *call) {
     "str reduction=\"mean\", Tensor? weight=None, int ignore_index=-100, float label_smoothing=0) -> Tensor"
 
 const op_row loss_ops[] = {
-    OP("cross_entropy(Tensor x, Tensor target, *, " OPTIONS, CAST_FLOAT32 | CHECKS_ELEMENTS, cross_entropy),
-    OP("cross_entropy_backward(Tensor grad, Tensor x, Tensor target, " OPTIONS, CAST_WIDEST | CHECKS_ELEMENTS,
-       cross_entropy_backward),
-    OP("mse_loss(Tensor x, Tensor target, *, str reduction=\"mean\") -> Tensor", CAST_FLOAT32, mse_loss),
+    OP("cross_entropy(Tensor x, Tensor target, *, " OPTIONS, CAST_FLOAT32 | CHECKS_ELEMENTS | SAME_BITS,
+       cross_entropy),
+    OP("cross_entropy_backward(Tensor grad, Tensor x, Tensor target, " OPTIONS,
+       CAST_WIDEST | CHECKS_ELEMENTS | SAME_BITS, cross_entropy_backward),
+    OP("mse_loss(Tensor x, Tensor target, *, str reduction=\"mean\") -> Tensor", CAST_FLOAT32 | SAME_BITS,
+       mse_loss),
     {0},
 };

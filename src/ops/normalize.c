@@ -110,29 +110,30 @@ static moth_status batch_norm_backward(moth_call *call) {
 }
 
 const op_row normalize_ops[] = {
-    OP("softmax(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, softmax),
-    OP("log_softmax(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32,
+    OP("softmax(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32 | SAME_BITS,
        softmax),
-    OP("softmax_backward(Tensor grad, Tensor out, dim dim) -> Tensor", TAG_ALONG_DIM | CAST_WIDEST,
-       softmax_backward),
-    OP("log_softmax_backward(Tensor grad, Tensor out, dim dim) -> Tensor", TAG_ALONG_DIM | CAST_WIDEST,
-       softmax_backward),
+    OP("log_softmax(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor",
+       TAG_ALONG_DIM | CAST_FLOAT32 | SAME_BITS, softmax),
+    OP("softmax_backward(Tensor grad, Tensor out, dim dim) -> Tensor",
+       TAG_ALONG_DIM | CAST_WIDEST | SAME_BITS, softmax_backward),
+    OP("log_softmax_backward(Tensor grad, Tensor out, dim dim) -> Tensor",
+       TAG_ALONG_DIM | CAST_WIDEST | SAME_BITS, softmax_backward),
     OP("layer_norm(Tensor x, int[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) "
        "-> Tensor",
-       CAST_FLOAT32, layer_norm),
+       CAST_FLOAT32 | SAME_BITS, layer_norm),
     OP("layer_norm_backward(Tensor grad, Tensor x, int[] normalized_shape, Tensor? weight=None, "
        "float eps=1e-5) -> (Tensor, Tensor, Tensor)",
-       CAST_WIDEST, layer_norm_backward),
+       CAST_WIDEST | SAME_BITS, layer_norm_backward),
     OP("rms_norm(Tensor x, int[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
-       CAST_FLOAT32, rms_norm),
+       CAST_FLOAT32 | SAME_BITS, rms_norm),
     OP("rms_norm_backward(Tensor grad, Tensor x, int[] normalized_shape, Tensor? weight=None, "
        "float? eps=None) -> (Tensor, Tensor)",
-       CAST_WIDEST, rms_norm_backward),
+       CAST_WIDEST | SAME_BITS, rms_norm_backward),
     OP("batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
        "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-5) -> Tensor",
-       WRITES_IF_TRAINING, batch_norm),
+       WRITES_IF_TRAINING | SAME_BITS, batch_norm),
     OP("batch_norm_backward(Tensor grad, Tensor x, Tensor? running_mean, Tensor? running_var, "
        "Tensor? weight=None, bool training=False, float eps=1e-5) -> (Tensor, Tensor, Tensor)",
-       CAST_WIDEST, batch_norm_backward),
+       CAST_WIDEST | SAME_BITS, batch_norm_backward),
     {0},
 };

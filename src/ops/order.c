@@ -48,13 +48,16 @@ static moth_status topk(moth_call *call) {
  * equals 0.
  */
 const op_row order_ops[] = {
-    OP("cumsum(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, totals),
-    OP("cumprod(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, totals),
+    OP("cumsum(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32 | SAME_BITS,
+       totals),
+    OP("cumprod(Tensor x, dim dim, *, dtype? dtype=None) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32 | SAME_BITS,
+       totals),
     OP("logcumsumexp(Tensor x, dim dim) -> Tensor", TAG_ALONG_DIM | CAST_FLOAT32, logcumsumexp),
-    OP("cummax(Tensor x, dim dim)" RANKED, TAG_ALONG_DIM, ranked),
-    OP("cummin(Tensor x, dim dim)" RANKED, TAG_ALONG_DIM, ranked),
-    OP("sort(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False)" RANKED, TAG_ALONG_DIM,
-       ranked),
-    OP("topk(Tensor x, int k, dim dim=-1, bool largest=True, bool sorted=True)" RANKED, TAG_ALONG_DIM, topk),
+    OP("cummax(Tensor x, dim dim)" RANKED, TAG_ALONG_DIM | SAME_BITS, ranked),
+    OP("cummin(Tensor x, dim dim)" RANKED, TAG_ALONG_DIM | SAME_BITS, ranked),
+    OP("sort(Tensor x, dim dim=-1, bool descending=False, *, bool stable=False)" RANKED,
+       TAG_ALONG_DIM | SAME_BITS, ranked),
+    OP("topk(Tensor x, int k, dim dim=-1, bool largest=True, bool sorted=True)" RANKED,
+       TAG_ALONG_DIM | SAME_BITS, topk),
     {0},
 };

@@ -65,9 +65,9 @@ static moth_status recurrence_backward(moth_call *call) {
 const op_row recurrence_ops[] = {
     OP("recurrence(Tensor inputs, Tensor h, Tensor? c, Tensor weight, Tensor? bias, str cell) -> "
        "(Tensor output, Tensor c, Tensor saved)",
-       CAST_LOW, recurrence),
+       CAST_LOW | SAME_BITS, recurrence),
     OP("recurrence_backward(Tensor grad, Tensor? grad_c, Tensor output, Tensor saved, Tensor h, Tensor? c, "
        "Tensor weight, str cell) -> (Tensor, Tensor, Tensor)",
-       CAST_WIDEST, recurrence_backward),
+       CAST_WIDEST | SAME_BITS, recurrence_backward),
     {0},
 };

@@ -269,11 +269,12 @@ static moth_status detach(moth_call *call) {
     return MOTH_OK;
 }
 
-#define VIEW(schema, rule) PORTABLE_OP(schema " -> Tensor(a)", TAG_VIEW, rule, nothing_to_compute)
+#define VIEW(schema, rule) PORTABLE_OP(schema " -> Tensor(a)", TAG_VIEW | SAME_BITS, rule, nothing_to_compute)
 
 const op_row view_ops[] = {
     VIEW("view(Tensor(a) x, int[] shape)", view),
-    PORTABLE_OP("reshape(Tensor(a) x, int[] shape) -> Tensor(a)", TAG_VIEW, reshape, copy_reshaped),
+    PORTABLE_OP("reshape(Tensor(a) x, int[] shape) -> Tensor(a)", TAG_VIEW | SAME_BITS, reshape,
+                copy_reshaped),
     VIEW("squeeze(Tensor(a) x, dim[]? dim=None)", squeeze),
     VIEW("unsqueeze(Tensor(a) x, dim dim)", unsqueeze),
     VIEW("transpose(Tensor(a) x, dim dim0, dim dim1)", transpose),

@@ -3,10 +3,11 @@
 
 #include "common/nest_ops.h"
 #include "cpu/layer/layer.h"
+#include "cpu/lockstep/lockstep.h"
 
 /* Gives false if memory ran out, and then changes nothing. */
-static bool translate(nest *source, bool with_segments) {
-    fused *made = fuse_translate(source, with_segments);
+static bool translate(const moth_call *call, nest *source, bool with_segments) {
+    fused *made = fuse_translate(source, with_segments, in_lockstep(call));
     const fused *old = source->program;
     if (!made)
         return false;
@@ -18,10 +19,10 @@ static bool translate(nest *source, bool with_segments) {
 }
 
 /* The generated source depends on the translation, and on which streams have one value along a block. */
-static bool bind(nest *source) {
+static bool bind(const moth_call *call, nest *source) {
     fused *code = source->program;
     nest_round_numbers(source);
-    if (code && code->folds_rows == layout_folds_rows(source)) {
+    if (code && code->folds_rows == layout_folds_rows(source) && code->in_lockstep == in_lockstep(call)) {
         uint64_t scalars = code->scalars;
         fuse_bind(code, source);
         if (code->scalars == scalars)
@@ -29,7 +30,7 @@ static bool bind(nest *source) {
     }
     moth_free(code);
     source->program = NULL;
-    if (!translate(source, true))
+    if (!translate(call, source, true))
         return false;
     code = source->program;
     code->generated = fuse_generate(code);
@@ -39,13 +40,13 @@ static bool bind(nest *source) {
 static moth_status run_nest(moth_call *call) {
     enum { WORK_OF_A_CALL = 100 }; /* in elements, for each instruction */
     nest *source = (nest *)call->data;
-    bool has_room = source->is_repeated || bind(source);
+    bool has_room = source->is_repeated || bind(call, source);
     fused *code = source->program;
     moth_loop function =
         has_room && code->generated
             ? native_loop_function(code->generated, code->count * (code->layout.numel + WORK_OF_A_CALL))
             : NULL;
-    if (!has_room || (code->has_segments != (function != NULL) && !translate(source, function != NULL)))
+    if (!has_room || (code->has_segments != (function != NULL) && !translate(call, source, function != NULL)))
         return moth_fail_memory(call, source->node_count * (int64_t)sizeof(instruction));
     code = source->program;
     code->function = function;

@@ -103,7 +103,7 @@ typedef struct fused {
     int count, buffer_count, active_count;
     int element_bytes; /* the most in any register */
     bool folds_rows;   /* as it was translated */
-    bool has_segments;
+    bool has_segments, in_lockstep;
     bool is_exact;   /* all of it is generated, so it needs no whole vectors */
     bool is_batched; /* one call of its only segment can run many blocks, as nothing is copied */
     bool is_single;  /* it is one block in the step of a loop, so it keeps its worker from run to run */
@@ -123,7 +123,7 @@ typedef struct fused {
 bool fuse_accept(nest *self);
 
 /* NULL if memory ran out. */
-fused *fuse_translate(nest *source, bool with_segments);
+fused *fuse_translate(nest *source, bool with_segments, bool is_lockstep);
 
 void fuse_bind(fused *self, const nest *source);
 

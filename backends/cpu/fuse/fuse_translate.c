@@ -1,6 +1,7 @@
 /* From a nest to instructions. See fuse.h. */
 #include "common/nest_ops.h"
 #include "cpu/convert.h"
+#include "cpu/lockstep/lockstep.h"
 #include "fuse.h"
 
 /* Where a node's elements are. */
@@ -184,9 +185,9 @@ static void absorb_test(const translator *self, const nest_node *node, instructi
     }
 }
 
-static pointwise_loop loop_of(moth_dtype dtype, int function) {
+static pointwise_loop loop_of(const translator *self, moth_dtype dtype, int function) {
     pointwise_loop own = BEST_LEVEL(fuse_loops)->of[dtype]->map[function];
-    return own ? own : loops->of[dtype]->pointwise[function];
+    return own ? own : pointwise_loop_for(self->made->in_lockstep, dtype, function);
 }
 
 /* A segment has its ops one by one, and the compiler joins them. */
@@ -197,7 +198,7 @@ static short apply(translator *self, const nest_node *node) {
     instruction made = blank(FUSE_APPLY, dtype);
     made.function = node->function;
     made.count = function->operands;
-    made.loop = loop_of(dtype, node->function);
+    made.loop = loop_of(self, dtype, node->function);
     made.has_unit_alpha = is_sum(node) && has_unit_alpha(self, node);
     int args[NEST_ARGS];
     memcpy(args, node->args, sizeof args);
@@ -235,7 +236,7 @@ static short register_for(translator *self, const nest_store *store) {
     short at = emit(self, FUSE_APPLY, dtype);
     instruction *sum = &self->made->instructions[at];
     sum->function = functions[store->fold];
-    sum->loop = loop_of(dtype, sum->function);
+    sum->loop = loop_of(self, dtype, sum->function);
     sum->count = 2;
     sum->in[0] = sum->in[2] = sum->in[3] = at;
     sum->in[1] = term;
@@ -333,10 +334,11 @@ static fused *fused_new(const nest *source, bool with_segments) {
     return made;
 }
 
-fused *fuse_translate(nest *source, bool with_segments) {
+fused *fuse_translate(nest *source, bool with_segments, bool is_lockstep) {
     fused *made = fused_new(source, with_segments);
     if (!made)
         return NULL;
+    made->in_lockstep = is_lockstep;
     translator self = {source->nodes, made, (whereabouts *)(made->stored + source->store_count)};
     memset(self.of, -1, (size_t)source->node_count * sizeof *self.of);
     for (int i = 0; i < source->node_count; i++) {

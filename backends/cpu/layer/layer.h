@@ -15,7 +15,7 @@ bool layer_is_for(const moth_call *call);
 
 /* Whether a call of conv2d, matmul or linear is for layer_run_call. */
 static inline bool layer_suits(const moth_call *call) {
-    return HAS_LAYERS && layer_is_for(call);
+    return HAS_LAYERS && !moth_is_deterministic(call->context) && layer_is_for(call);
 }
 
 moth_status layer_run_call(moth_call *call);

@@ -3,7 +3,8 @@
  *
  * They have no branches, tables or calls, so a loop inlines and vectorises them with any compiler and C
  * library. They use only operations that IEEE 754 defines to the last bit, so without FMA they give the same
- * bits everywhere. Each is within 4 units in the last place, and treats zeros, infinities and NaN as C does.
+ * bits everywhere. Each is within 5 units in the last place, most within 2, and treats zeros, infinities and
+ * NaN as C does.
  *
  * A polynomial has the least greatest relative error on its range, given coefficients that its type holds. */
 #ifndef MOTH_ELEMENTARY_H

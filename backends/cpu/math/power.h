@@ -27,13 +27,12 @@ DEFINE_WITH_SIGN(double, 0x1p52)
 ALWAYS_INLINE float pow_float(float x, float y) {
     static const double log_terms[] = {2, 0.666666656395194, 0.4000033658129655, 0.2853721487317183,
                                        0.23584030584353663};
-    static const double exp_terms[] = {1,
-                                       1,
-                                       0.49999993431913686,
-                                       0.1666652012110944,
-                                       0.04166838146497002,
-                                       0.008368776113851444,
-                                       0.0013815884870241775};
+    static const double exp_terms[] = {
+        /* clang-format off */
+        1, 1, 0.49999993431913686, 0.1666652012110944, 0.04166838146497002, 0.008368776113851444,
+        0.0013815884870241775
+        /* clang-format on */
+    };
     float power, f = split_logarithm_float(fabs(x), &power);
     float bounded = if_in_domain_float(fabs(x), power);
     double s = f / (2.0 + f), rough = s * horner_double(s * s, log_terms, 5, 0, 1);

@@ -23,25 +23,17 @@ static inline bool TYPED(are_near)(const T *angles, int64_t count) {
  * are all positive, so that a zero keeps its sign. */
 ALWAYS_INLINE TYPED(angle) TYPED(near_angle)(T x) {
     static const T parts[] = {
+    /* clang-format off */
 #if defined(HAS_FMA) && defined(IS_DOUBLE)
-        0x1.921fb54442d18p+0,
-        0x1.1a62633145c06p-54,
-        0x1.c1cd129024e09p-107
+        0x1.921fb54442d18p+0, 0x1.1a62633145c06p-54, 0x1.c1cd129024e09p-107
 #elif defined(HAS_FMA)
-        0x1.921fb4p+0F,
-        0x1.4442dp-24F,
-        0x1.84698ap-48F
+        0x1.921fb4p+0F, 0x1.4442dp-24F, 0x1.84698ap-48F
 #elif defined(IS_DOUBLE)
-        0x1.921fb54p+0,
-        0x1.10b461p-30,
-        0x1.a62633p-58,
-        0x1.45c06e0e68948p-86
+        0x1.921fb54p+0, 0x1.10b461p-30, 0x1.a62633p-58, 0x1.45c06e0e68948p-86
 #else
-        0x1.92p+0F,
-        0x1.fb4p-12F,
-        0x1.444p-24F,
-        0x1.68c234p-39F
+        0x1.92p+0F, 0x1.fb4p-12F, 0x1.444p-24F, 0x1.68c234p-39F
 #endif
+        /* clang-format on */
     };
     T shifted = MULTIPLY_ADD(x, (T)M_2_PI, ROUNDER), whole = shifted - ROUNDER;
     UNROLLED for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
@@ -61,17 +53,14 @@ ALWAYS_INLINE TYPED(angle) TYPED(any_angle)(T x) {
 ALWAYS_INLINE T TYPED(sine_of_rest)(T r) {
     /* sin(r) / r, in r^2 */
     static const T terms[] = {
+    /* clang-format off */
 #ifdef IS_DOUBLE
-        1,
-        -0.1666666666666663,
-        0.008333333333321848,
-        -0.00019841269829358438,
-        2.755731353534198e-06,
-        -2.505073335162737e-08,
-        1.5895341877678445e-10
+        1, -0.1666666666666663, 0.008333333333321848, -0.00019841269829358438, 2.755731353534198e-06,
+        -2.505073335162737e-08, 1.5895341877678445e-10
 #else
         1, -0.166666552F, 0.00833218638F, -0.000195175759F
 #endif
+        /* clang-format on */
     };
     return r * POLYNOMIAL(r * r, terms);
 }
@@ -79,18 +68,14 @@ ALWAYS_INLINE T TYPED(sine_of_rest)(T r) {
 ALWAYS_INLINE T TYPED(cosine_of_rest)(T r) {
     /* in r^2 */
     static const T terms[] = {
+    /* clang-format off */
 #ifdef IS_DOUBLE
-        1,
-        -0.5,
-        0.04166666666666659,
-        -0.0013888888888872238,
-        2.4801587288350254e-05,
-        -2.7557314035699075e-07,
-        2.0875681372735817e-09,
-        -1.1357527021897706e-11
+        1, -0.5, 0.04166666666666659, -0.0013888888888872238, 2.4801587288350254e-05, -2.7557314035699075e-07,
+        2.0875681372735817e-09, -1.1357527021897706e-11
 #else
         1, -0.5F, 0.0416666456F, -0.0013887306F, 2.44316507e-05F
 #endif
+        /* clang-format on */
     };
     return POLYNOMIAL(r * r, terms);
 }
@@ -149,22 +134,15 @@ ALWAYS_INLINE T TYPED(if_negative)(T test, T x) {
 ALWAYS_INLINE T TYPED(direction)(T y, T x, T side) {
     /* (atan(t) / t - 1) / t^2, in t^2, for |t| up to 1/2 */
     static const T terms[] = {
+    /* clang-format off */
 #ifdef IS_DOUBLE
-        -0.33333333333332993,
-        0.19999999999905768,
-        -0.14285714276600064,
-        0.11111110668191095,
-        -0.09090896443143952,
-        0.07692076807543323,
-        -0.06663838308313046,
-        0.058584751724082014,
-        -0.051227456112899535,
-        0.04188471474460657,
-        -0.027464974760219026,
-        0.010136886583379695
+        -0.33333333333332993, 0.19999999999905768, -0.14285714276600064, 0.11111110668191095,
+        -0.09090896443143952, 0.07692076807543323, -0.06663838308313046, 0.058584751724082014,
+        -0.051227456112899535, 0.04188471474460657, -0.027464974760219026, 0.010136886583379695
 #else
         -0.33333236F, 0.199942946F, -0.141758442F, 0.101640046F, -0.0513915084F
 #endif
+        /* clang-format on */
     };
     T flat = x - (y + y), steep = y - (x + x); /* negative above 27 degrees; below 63 */
     T t = side * (TYPED(if_negative)(steep, y) - TYPED(if_negative)(flat, x)) /
@@ -188,22 +166,15 @@ ALWAYS_INLINE T TYPED(atan2)(T y, T x) {
 ALWAYS_INLINE T TYPED(arc)(T t, T *tail) {
     /* (asin(s) / s - 1) / s^2, in s^2 */
     static const T terms[] = {
+    /* clang-format off */
 #ifdef IS_DOUBLE
-        0.16666666666665378,
-        0.0750000000034368,
-        0.04464285682318058,
-        0.030381959339514864,
-        0.022371753372935663,
-        0.017359773028884987,
-        0.013884580993217809,
-        0.01217339108093454,
-        0.0065103658257744,
-        0.01957527848611568,
-        -0.016296311562929346,
-        0.0319605673002558
+        0.16666666666665378, 0.0750000000034368, 0.04464285682318058, 0.030381959339514864,
+        0.022371753372935663, 0.017359773028884987, 0.013884580993217809, 0.01217339108093454,
+        0.0065103658257744, 0.01957527848611568, -0.016296311562929346, 0.0319605673002558
 #else
         0.166667536F, 0.0749524981F, 0.0454764478F, 0.0241497159F, 0.042216301F
 #endif
+        /* clang-format on */
     };
     T half_gap = (1 - t) / 2, square = half_gap < t * t ? half_gap : t * t, root = sqrt(half_gap);
     T s = root < t ? root : t;

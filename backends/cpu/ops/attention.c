@@ -1,8 +1,7 @@
 /* Attention, a block of queries at a time, so that only that block's scores are in memory. The operands are
  * read where they lie, with any strides, such as those of a slice of a cache. */
 #include "cpu/dense.h"
-#include "cpu/simd/products.h"
-#include "cpu/simd/row_loops.h"
+#include "cpu/lockstep/lockstep.h"
 
 #include <math.h>
 #include <string.h>
@@ -149,8 +148,8 @@ static void attend_head_backward(const void *data, int64_t head, void *scratch) 
 static moth_status read_operands(moth_call *call, const moth_value *args, moth_dtype dtype, job *work) {
     const moth_tensor *query = args[0].tensor, *value = args[2].tensor;
     int last = query->ndim - 1;
-    *work = (job){BEST_LEVEL(row_loops)->of[dtype],
-                  BEST_LEVEL(products)->of[dtype],
+    *work = (job){row_loops_for(call, dtype),
+                  product_loop_for(call, dtype),
                   query,
                   last - 1,
                   .heads = 1,

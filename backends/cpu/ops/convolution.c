@@ -1,5 +1,6 @@
 /* Convolution and its gradients, as products with an unfolded input. */
 #include "cpu/layer/layer.h"
+#include "cpu/lockstep/lockstep.h"
 #include "cpu/simd/fold_loops.h"
 #include "depthwise.h"
 #include "unfold.h"
@@ -21,6 +22,12 @@ static double multiplications(const convolution_geometry *shape) {
 /* The first of the channels of a group, in a tensor of images. */
 static void *images_at(const dense *images, int64_t channel, int64_t height, int64_t width) {
     return dense_at(images, channel * height * width);
+}
+
+static unfolding plan_for(const moth_call *call, convolution_geometry shape, moth_dtype dtype) {
+    unfolding plan = unfolding_plan(shape, dtype);
+    plan.loops = tile_loops_for(call, dtype);
+    return plan;
 }
 
 /* ---- Forward ---- */
@@ -62,7 +69,7 @@ static void convolve_band(const void *data, int64_t index, void *scratch) {
 /* The tasks may depend on the threads, since each result is summed in the same order whichever has it. */
 static moth_status convolve(moth_call *call, convolution_geometry shape, forward_job *job) {
     int threads = threads_for(call, multiplications(&shape));
-    job->plan = unfolding_plan(shape, job->out.dtype);
+    job->plan = plan_for(call, shape, job->out.dtype);
     int64_t bands = shape.batch * shape.groups * job->plan.bands;
     job->blocks = divide_up(shape.outputs, MAX_OUTPUTS);
     while (bands * job->blocks % threads && bands * job->blocks < 4 * (int64_t)threads &&
@@ -101,7 +108,7 @@ static moth_status conv2d(moth_call *call) {
     MOTH_TRY(dense_start(call, strided_of(out), dtype, &job.out));
     convolution_geometry shape =
         convolution_geometry_of(call->args, x->ndim, x->shape, weight->shape, out->shape);
-    if (HAS_LAYERS && dtype == MOTH_FLOAT32 && depthwise_suits(&shape)) {
+    if (HAS_LAYERS && dtype == MOTH_FLOAT32 && !in_lockstep(call) && depthwise_suits(&shape)) {
         MOTH_TRY(depthwise_run(call, &shape, (float *)job.x.data, (float *)job.weight.data,
                                (float *)job.bias.data, (float *)job.out.data));
         dense_finish(call, &job.out);
@@ -262,7 +269,7 @@ static moth_status conv2d_backward_weight(moth_call *call) {
     convolution_geometry shape =
         convolution_geometry_of(call->args, x->ndim, x->shape, out->shape, grad->shape);
     moth_dtype dtype = computing_dtype(out->dtype);
-    weight_job job = {.plan = unfolding_plan(shape, dtype)};
+    weight_job job = {.plan = plan_for(call, shape, dtype)};
     job.blocks = divide_up(shape.inputs, job.plan.channels);
     job.bands = shape.batch * job.plan.bands;
     job.parts = smaller(divide_up(WEIGHT_TASKS, shape.groups * job.blocks), divide_up(job.bands, PART_BANDS));

@@ -1,4 +1,7 @@
 /* Ranges and random tensors. */
+#define IN_LOCKSTEP /* normal numbers are the same everywhere, in any context */
+#include "cpu/math/elementary.h"
+
 #include "common/sequence.h"
 #include "cpu/strided.h"
 

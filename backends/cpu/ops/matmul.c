@@ -3,6 +3,7 @@
 #include "cpu/blas.h"
 #include "cpu/dense.h"
 #include "cpu/layer/layer.h"
+#include "cpu/lockstep/lockstep.h"
 #include "cpu/simd/pair_products.h"
 #include "cpu/simd/products.h"
 
@@ -26,7 +27,7 @@ typedef struct factor {
     int64_t shape[MOTH_MAX_DIMS], strides[MOTH_MAX_DIMS];
 } factor;
 
-typedef enum method { BY_LOOPS, BY_BLAS, BY_PAIRS } method;
+typedef enum method { BY_LOOPS, BY_BLAS, BY_PAIRS, BY_LOCKSTEP } method;
 
 typedef struct product {
     factor a, b;
@@ -39,6 +40,7 @@ typedef struct product {
     int64_t pieces;       /* of k. The first goes to `out`, and the others to `partial` */
     char *partial;
     method by;
+    product_loop loop;
     bool accumulate;
 } product;
 
@@ -150,7 +152,7 @@ static void multiply_tile(const product *job, int64_t task, void *scratch) {
     else if (is_narrow(job->b.dtype))
         multiply_narrow(job, c, a, b, m, n, k, accumulate, scratch);
     else
-        BEST_LEVEL(products)->of[job->dtype](c, a, b, m, n, k, accumulate);
+        job->loop(c, a, b, m, n, k, accumulate);
 }
 
 static void multiply_tiles(const void *job, int64_t start, int64_t end) {
@@ -191,7 +193,7 @@ static int64_t tile_size(int64_t size, int64_t tiles) {
 /* With few rows, a task gets a stretch of the right side that is contiguous, or nearly: some of its columns
  * if those are contiguous, and otherwise a piece of k. Gives the number of tiles across. */
 static int64_t cut_right_side(product *job) {
-    if (job->b.strides[job->b.ndim - 2] == 1 && job->n > LANES)
+    if ((job->b.strides[job->b.ndim - 2] == 1 && job->n > LANES) || job->by == BY_LOCKSTEP)
         return column_tiles(job->n, job->k);
     int64_t across = divide_up(job->n, WIDE_TILE), width = job->n / across;
     for (int64_t depth = job->k / 2; job->batch == 1 && 2 * job->pieces * across <= MAX_PIECES; depth /= 2) {
@@ -251,14 +253,17 @@ static void swap_sides(product *job) {
 
 /* Chooses the method, and converts the factors that it cannot read. */
 static moth_status prepare(moth_call *call, product *job) {
-    moth_dtype stored = job->b.dtype;
+    moth_dtype stored = in_lockstep(call) ? job->dtype : job->b.dtype;
+    job->loop = product_loop_for(call, job->dtype);
     MOTH_TRY(make_usable(call, &job->b, is_narrow(stored) ? stored : job->dtype, true));
     if (HAS_PAIRS && is_narrow(stored) && suits_pairs(job)) {
         job->by = BY_PAIRS;
         return make_usable(call, &job->a, stored, false);
     }
     MOTH_TRY(make_usable(call, &job->a, job->dtype, job->m > FEW_ROWS));
-    job->by = HAS_BLAS && suits_blas(job) && blas_is_usable() ? BY_BLAS : BY_LOOPS;
+    job->by = in_lockstep(call)                                 ? BY_LOCKSTEP
+              : HAS_BLAS && suits_blas(job) && blas_is_usable() ? BY_BLAS
+                                                                : BY_LOOPS;
     return job->by == BY_BLAS ? make_usable(call, &job->b, job->dtype, true) : MOTH_OK;
 }
 
@@ -275,7 +280,7 @@ static moth_status multiply_into(moth_call *call, product *job, int64_t numel) {
         return run_tiles(call, job);
     matrix c = {job->out, job->n, 1}, a = matrix_at(job, &job->a, 0, 0, 0),
            b = matrix_at(job, &job->b, 0, 0, 0);
-    BEST_LEVEL(products)->of[job->dtype](c, a, b, job->m, job->n, job->k, job->accumulate);
+    job->loop(c, a, b, job->m, job->n, job->k, job->accumulate);
     return MOTH_OK;
 }
 
@@ -345,8 +350,8 @@ static bool run_small(const moth_call *call, const moth_tensor *a, const moth_te
     if (bias)
         memcpy(out->data, bias->data, (size_t)(out->numel * moth_dtype_size(out->dtype)));
     matrix right = {b->data, transpose_b ? 1 : n, transpose_b ? k : 1};
-    BEST_LEVEL(products)->of[out->dtype]((matrix){out->data, n, 1}, (matrix){a->data, k, 1}, right, m, n, k,
-                                         bias != NULL);
+    product_loop_for(call, out->dtype)((matrix){out->data, n, 1}, (matrix){a->data, k, 1}, right, m, n, k,
+                                       bias != NULL);
     return true;
 }
 

@@ -1,7 +1,7 @@
 /* Layer norm, RMS norm and batch norm. The backward kernels work out the statistics again, from rows that
  * they must read anyway. */
 #include "cpu/dense.h"
-#include "cpu/simd/row_loops.h"
+#include "cpu/lockstep/lockstep.h"
 
 #include <float.h>
 #include <math.h>
@@ -55,8 +55,7 @@ static void finish_backward(const moth_call *call, const norm_job *job) {
 static moth_status start_layer(moth_call *call, const moth_value *args, norm_job *job) {
     moth_dtype dtype = computing_dtype(args[0].tensor->dtype);
     const moth_value *eps = &call->args[call->count - 1];
-    *job =
-        (norm_job){BEST_LEVEL(row_loops)->of[dtype], .eps = eps->real, .centres = !call->data, .length = 1};
+    *job = (norm_job){row_loops_for(call, dtype), .eps = eps->real, .centres = !call->data, .length = 1};
     if (eps->kind == MOTH_KIND_NONE)
         job->eps = dtype == MOTH_FLOAT64 ? DBL_EPSILON : FLT_EPSILON;
     for (int d = 0; d < args[1].count; d++)
@@ -141,7 +140,7 @@ static moth_status start_batch(moth_call *call, const moth_value *args, norm_job
     const moth_tensor *x = args[0].tensor;
     moth_dtype dtype = computing_dtype(x->dtype);
     int64_t batch = x->shape[0], channels = x->shape[1], length = x->numel / batch / channels;
-    *job = (norm_job){BEST_LEVEL(row_loops)->of[dtype], .eps = call->args[call->count - 1].real,
+    *job = (norm_job){row_loops_for(call, dtype), .eps = call->args[call->count - 1].real,
                       .training = call->args[5].boolean, .channels = channels};
     job->channel = length < SHORT_RUN ? (runs){1, batch * length} : (runs){batch, length, channels * length};
 

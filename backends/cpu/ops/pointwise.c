@@ -1,7 +1,7 @@
 /* Runs the scalar functions of scalar_ops.h over tensors. */
 #include "common/dims.h"
 #include "cpu/convert.h"
-#include "cpu/simd/loops.h"
+#include "cpu/lockstep/lockstep.h"
 #include "cpu/strided.h"
 
 #include <string.h>
@@ -161,7 +161,7 @@ static inline moth_status run(moth_call *call, const scalar_function *op, const 
     if (how.dtype == MOTH_INT32)
         how.dtype = integer_dtype(args, op->operands);
     how.out_dtype = op->is_test ? MOTH_BOOL : how.dtype;
-    how.loop = loops->of[how.dtype]->pointwise[op->id];
+    how.loop = pointwise_loop_for(in_lockstep(call), how.dtype, op->id);
     if (count > op->operands) {
         repeat_number(&how.parameters, how.dtype, &args[op->operands], 1);
         if (count > op->operands + 1)

@@ -2,8 +2,8 @@
  * batch are independent, so a task takes some of them through all the steps. A **plane** is one gate or state
  * of those sequences at one step. It is contiguous, so that the pointwise ops' loops do the arithmetic. */
 #include "cpu/dense.h"
+#include "cpu/lockstep/lockstep.h"
 #include "cpu/simd/packed_loops.h"
-#include "cpu/simd/products.h"
 
 #include <string.h>
 
@@ -17,7 +17,8 @@ enum { INPUT, FORGET, CANDIDATE, OUTPUT, MEMORY };
 enum { RESET, UPDATE, NEW, PRODUCT };
 
 typedef struct job {
-    const pointwise_loop *loops;
+    bool in_lockstep;
+    product_loop product;
     matrix right; /* the weight, as the k x n right side of each step's product */
     int64_t k, n;
     dense packed; /* its first `panels` */
@@ -67,7 +68,8 @@ static char *previous_c(const block *part) {
 /* Runs a pointwise op on planes, and gives `out`. */
 static char *run(const block *part, int op, char *out, const char *a, const char *b) {
     const job *work = part->work;
-    work->loops[op](out, (const void *[]){a, b}, &work->alpha, part->rows * work->size);
+    pointwise_loop_for(work->in_lockstep, work->h.dtype, op)(out, (const void *[]){a, b}, &work->alpha,
+                                                             part->rows * work->size);
     return out;
 }
 #define RUN(op, out, a, b) run(part, POINTWISE_##op, out, a, b)
@@ -82,8 +84,7 @@ static void multiply(const block *part, char *c, char *a, int64_t width, bool ac
     out.data += done * size;
     rest.data += done * rest.column_stride * size;
     if (done < work->n)
-        BEST_LEVEL(products)->of[work->h.dtype](out, left, rest, part->rows, work->n - done, work->k,
-                                                accumulate);
+        work->product(out, left, rest, part->rows, work->n - done, work->k, accumulate);
 }
 
 /* Copies H elements of each row. The widths are the lengths of the rows, in units of H. */
@@ -98,8 +99,8 @@ static void sum_gates(const block *part, char *sums) {
     const char *inputs = rows_of(part, &work->inputs, part->step, work->gates), *bias = work->bias.data;
     int64_t bytes = part->row_bytes, whole = work->gates == 3 ? NEW : work->gates;
     for (int64_t row = 0, at = 0; row < part->rows; row++, at += work->gates * bytes) {
-        work->loops[POINTWISE_add](sums + at, (const void *[]){inputs + at, bias}, &work->alpha,
-                                   whole * work->size);
+        loops->of[work->h.dtype]->pointwise[POINTWISE_add](sums + at, (const void *[]){inputs + at, bias},
+                                                           &work->alpha, whole * work->size);
         memcpy(sums + at + whole * bytes, bias + whole * bytes, (size_t)((work->gates - whole) * bytes));
     }
     multiply(part, sums, previous_h(part), 1, true);
@@ -204,7 +205,8 @@ static void run_backward(const void *data, int64_t index, void *spare) {
 static moth_status start(moth_call *call, const moth_value *state, job *work, dense *const *results) {
     const moth_tensor *h = state[0].tensor, *weight = state[2].tensor;
     moth_dtype dtype = computing_dtype(h->dtype);
-    *work = (job){loops->of[dtype]->pointwise,
+    *work = (job){in_lockstep(call),
+                  product_loop_for(call, dtype),
                   .steps = call->args[0].tensor->shape[0],
                   .batch = h->shape[0],
                   .size = h->shape[1],
@@ -229,7 +231,7 @@ static moth_status pack_weight(moth_call *call, job *work, bool transposed) {
     matrix right = work->right = (matrix){work->weight.data, transposed ? 1 : size, transposed ? size : 1};
     work->k = transposed ? size : work->gates * size;
     work->n = transposed ? work->gates * size : size;
-    if (work->h.dtype != MOTH_FLOAT32 || work->steps < FEWEST_STEPS || work->n < columns)
+    if (work->h.dtype != MOTH_FLOAT32 || work->steps < FEWEST_STEPS || work->n < columns || work->in_lockstep)
         return MOTH_OK;
     work->panels = work->n / columns;
     const int64_t shape[] = {work->panels, work->k, columns};

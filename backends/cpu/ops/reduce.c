@@ -1,5 +1,8 @@
 /* Reductions. The input is read as a matrix: a row for each result if its reduced dimensions lie innermost in
- * memory, and otherwise a column for each. Totals are kept in int64 or float64. */
+ * memory, and otherwise a column for each. Totals are kept in int64 or float64.
+ *
+ * In lockstep each result has a row, which is cut by its length alone. So its bits depend neither on the
+ * strides nor on the other rows. */
 #include "common/dims.h"
 #include "cpu/convert.h"
 #include "cpu/simd/fold_loops.h"
@@ -25,7 +28,7 @@ typedef union total {
 typedef struct reduction {
     fold_id fold;
     strided in;
-    bool by_rows;
+    bool by_rows, in_lockstep;
     int64_t results, length; /* how many results, and how many elements go into each */
     moth_dtype dtype, wide;
     int64_t group, groups; /* results in one task */
@@ -39,6 +42,8 @@ static reduction arrange(const moth_call *call, moth_dtype dtype, bool in_order)
     const moth_tensor *x = call->args[0].tensor;
     unsigned reduced = reduced_dims(&call->args[1], x->ndim);
     reduction self = {.fold = *(const fold_id *)call->data, .by_rows = true, .results = 1, .length = 1};
+    self.in_lockstep = moth_is_deterministic(call->context) && moth_dtype_is_float(dtype);
+    in_order |= self.in_lockstep;
     int by_stride[MOTH_MAX_DIMS], order[MOTH_MAX_DIMS], count = 0;
     memory_order(x, by_stride);
     for (int i = 0; i < x->ndim; i++) {
@@ -92,7 +97,7 @@ static void fold_tile(const reduction *self, total *totals, int64_t row, int64_t
     int64_t width = self->by_rows ? self->length : self->results;
     int64_t first = row * width + column;
     const void *direct = strided_direct(&self->in, first, (rows - 1) * width + columns, self->dtype);
-    if (direct) {
+    if (direct && (!self->in_lockstep || columns <= BLOCK)) {
         loop(totals, direct, width, rows, columns);
         return;
     }
@@ -156,7 +161,8 @@ static moth_status fold(moth_call *call, reduction *self) {
     self->groups = divide_up(self->results, self->group);
     int64_t wanted =
         smaller(smaller(self->group, self->results) * self->length / GRAIN, self->length / MIN_PIECE);
-    self->pieces = smaller(wanted, MAX_PIECES / self->groups);
+    self->pieces = self->in_lockstep ? smaller(self->length / GRAIN, MAX_PIECES)
+                                     : smaller(wanted, MAX_PIECES / self->groups);
     self->pieces = self->pieces > 1 ? self->pieces : 1;
     self->piece = divide_up(self->length, self->pieces);
     void *memory;
@@ -168,16 +174,21 @@ static moth_status fold(moth_call *call, reduction *self) {
     return MOTH_OK;
 }
 
-/* A float32 sum starts in float32, where it may overflow although its total fits. It is then made again. */
+/* A float32 sum starts in float32, where it may overflow although its total fits. It is then made again,
+ * though in lockstep not one of a few terms, which a loop nest would not. */
 static moth_status fold_safely(moth_call *call, reduction *self) {
     MOTH_TRY(fold(call, self));
     bool finite = true;
     for (int64_t i = 0; self->dtype == MOTH_FLOAT32 && self->fold == FOLD_SUM && i < self->results; i++)
         finite &= isfinite(self->totals[i].real);
-    if (finite)
+    if (finite || (self->in_lockstep && self->length <= FEW_TERMS))
         return MOTH_OK;
+    const total *first = self->totals;
     self->dtype = MOTH_FLOAT64;
-    return fold(call, self);
+    MOTH_TRY(fold(call, self));
+    for (int64_t i = 0; i < self->results; i++)
+        self->totals[i] = isfinite(first[i].real) ? first[i] : self->totals[i];
+    return MOTH_OK;
 }
 
 static moth_status store_totals(const moth_call *call, const reduction *self) {

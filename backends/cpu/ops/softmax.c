@@ -2,7 +2,7 @@
  * enough elements follow it for softmax to work down many columns at once. */
 #include "common/selection.h"
 #include "cpu/dense.h"
-#include "cpu/simd/row_loops.h"
+#include "cpu/lockstep/lockstep.h"
 
 #include <string.h>
 
@@ -67,14 +67,14 @@ static moth_status softmax(moth_call *call) {
     if (out->numel == 0)
         return MOTH_OK;
     moth_dtype dtype = computing_dtype(out->dtype);
-    softmax_job job = {BEST_LEVEL(row_loops)->of[dtype], .log = call->data != NULL,
+    softmax_job job = {row_loops_for(call, dtype), .log = call->data != NULL,
                        .backward = call->args[1].kind == MOTH_KIND_TENSOR};
     int dim = moth_dim_offset(call->args[1 + job.backward].integer, out->ndim);
     job.length = out->ndim ? out->shape[dim] : 1;
     job.columns = 1;
     for (int d = dim + 1; d < out->ndim; d++)
         job.columns *= out->shape[d];
-    bool down = job.columns >= FEWEST_COLUMNS;
+    bool down = job.columns >= FEWEST_COLUMNS && !in_lockstep(call);
     int place = down ? dim : out->ndim - 1;
     for (int i = 0; i <= job.backward; i++)
         MOTH_TRY(dense_read(call, strided_moved(call->args[i].tensor, dim, place), dtype, &job.in[i]));
@@ -138,7 +138,7 @@ static moth_status read_loss(moth_call *call, const moth_value *args, loss_job *
     const moth_tensor *x = args[0].tensor, *target = args[1].tensor;
     moth_dtype dtype = computing_dtype(x->dtype);
     int dim = x->ndim > 1, last = x->ndim - 1;
-    *job = (loss_job){BEST_LEVEL(row_loops)->of[dtype], .rows = 1, .classes = x->shape[dim],
+    *job = (loss_job){row_loops_for(call, dtype), .rows = 1, .classes = x->shape[dim],
                       .ignored = args[4].integer, .smoothing = args[5].real};
     for (int d = 0; d <= last; d++)
         job->rows *= d == dim ? 1 : x->shape[d];

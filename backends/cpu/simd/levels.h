@@ -11,6 +11,12 @@ typedef enum simd_level { SIMD_PORTABLE, SIMD_AVX2, SIMD_AVX512 } simd_level;
 /* The best for this processor. */
 extern simd_level cpu_level;
 
+/* Whether this file is compiled with neither FMA nor wide vectors. For a file that is no *loops.c, so is the
+ * portable level, whose loops then serve lockstep too. */
+#if defined(__x86_64__) && !defined(__FMA__) && !defined(__AVX2__)
+#define IS_PLAIN_LEVEL
+#endif
+
 #define DECLARE_LEVELS(type, name) extern type name##_portable, name##_avx2, name##_avx512
 
 /* The Makefile says which levels beyond the portable one it compiles. */

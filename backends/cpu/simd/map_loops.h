@@ -28,36 +28,43 @@
         const T *given = parameters, p = given[0], q = given[1], r = given[2];
 
 #define LOOP_STEP(index, Out, result)                                                                        \
-    {                                                                                                        \
-        const T a = first[index], b = second[index], c = third[index];                                       \
-        (void)b, (void)c, (void)p, (void)q, (void)r;                                                         \
-        out[index] = (Out)(result);                                                                          \
-    }
+    const T a = first[index], b = second[index], c = third[index];                                           \
+    (void)b, (void)c, (void)p, (void)q, (void)r;                                                             \
+    out[index] = (Out)(result)
 
 #define POINTWISE_LOOP(function, operands, Out, result)                                                      \
     LOOP_START(function, operands, Out)                                                                      \
-    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) LOOP_STEP(i, Out, result)                        \
+    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                                \
+        LOOP_STEP(i, Out, result);                                                                           \
+    }                                                                                                        \
     }
 
 #define SCALAR_LOOP(function, operands, result)                                                              \
     LOOP_START(function, operands, T)                                                                        \
-    for (int64_t i = 0; i < count; i++)                                                                      \
-        LOOP_STEP(i, T, result)                                                                              \
+    for (int64_t i = 0; i < count; i++) {                                                                    \
+        LOOP_STEP(i, T, result);                                                                             \
+    }                                                                                                        \
     }
 
 /* For a long formula, whose scalar tail would cost both code and time. */
 #define VECTOR_LOOP(function, operands, result)                                                              \
     LOOP_START(function, operands, T)                                                                        \
     const int64_t whole = count & -(int64_t)(VECTOR_BYTES / sizeof(T));                                      \
-    _Pragma("omp simd") for (int64_t i = 0; i < whole; i++) LOOP_STEP(i, T, result) if (whole < count)       \
-        run_tail(TYPED(function), output, in, operands, parameters, whole * sizeof(T), count * sizeof(T),    \
-                 sizeof(T));                                                                                 \
+    _Pragma("omp simd") for (int64_t i = 0; i < whole; i++) {                                                \
+        LOOP_STEP(i, T, result);                                                                             \
+    }                                                                                                        \
+    if (whole < count)                                                                                       \
+        run_tail(TYPED(function), output, in, operands, parameters, count, sizeof(T));                       \
     }
 
-/* Runs the elements from byte `start` to byte `end` as a whole vector. */
+#define MATH_LOOP(name, operands, result) VECTOR_LOOP(map_##name, operands, result)
+#define SPECIAL_LOOP(name, operands, result) SCALAR_LOOP(map_##name, operands, result)
+
+/* Runs the elements after the last whole vector as one more. */
 __attribute__((noinline, unused)) static void run_tail(pointwise_loop loop, char *out, const void *const *in,
-                                                       int operands, const void *parameters, size_t start,
-                                                       size_t end, size_t size) {
+                                                       int operands, const void *parameters, int64_t count,
+                                                       size_t size) {
+    size_t end = (size_t)count * size, start = end - end % VECTOR_BYTES;
     _Alignas(VECTOR_BYTES) char padded[MAX_OPERANDS][VECTOR_BYTES] = {0};
     for (int i = 0; i < operands; i++)
         memcpy(padded[i], (const char *)in[i] + start, end - start);

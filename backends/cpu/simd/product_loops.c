@@ -1,7 +1,7 @@
-/* The matrix products of one SIMD level. Like BLAS, they use FMA where there is one. */
-#ifdef __clang__
+/* The matrix products of one SIMD level. Like BLAS, they use FMA where there is one, except in lockstep. */
+#if defined(__clang__) && !defined(IN_LOCKSTEP)
 #pragma clang fp contract(on)
-#else
+#elif !defined(IN_LOCKSTEP)
 #pragma GCC optimize("fp-contract=fast")
 #endif
 
@@ -60,6 +60,12 @@ typedef int32_t lanes __attribute__((vector_size(VECTOR_BYTES)));
 #define T double
 #include "typed_products.h"
 
+#if defined(IN_LOCKSTEP) || defined(IS_PLAIN_LEVEL)
+const product_loops THIS_LEVEL(lockstep_products) = {
+    .of = {LOOPS_FOR(FLOAT32, in_order_float), LOOPS_FOR(FLOAT64, in_order_double)}};
+#endif
+
+#ifndef IN_LOCKSTEP
 const product_loops THIS_LEVEL(products) = {.most_rows =
                                                 {
                                                     [MOTH_FLOAT16] = VECTOR_BYTES > 16 ? 0 : FEW_ROWS,
@@ -73,3 +79,4 @@ const product_loops THIS_LEVEL(products) = {.most_rows =
                                                 LOOPS_FOR(FLOAT32, multiply_float),
                                                 LOOPS_FOR(FLOAT64, multiply_double),
                                             }};
+#endif

@@ -12,12 +12,14 @@
 #define LEVEL portable
 #endif
 
+#ifndef VECTOR_BYTES
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
 #elif defined(__AVX2__)
 #define VECTOR_BYTES 32
 #else
 #define VECTOR_BYTES 16
+#endif
 #endif
 
 #define THIS_LEVEL(name) JOIN(name, LEVEL)

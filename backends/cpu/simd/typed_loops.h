@@ -5,10 +5,10 @@
 #ifdef IS_FLOAT
 #define SPLIT_OP(name, operands, real, integer) POINTWISE_LOOP(map_##name, operands, T, real)
 #define FLOAT_OP(name, operands, result) POINTWISE_LOOP(map_##name, operands, T, result)
-#define MATH_OP(name, operands, result) VECTOR_LOOP(map_##name, operands, result)
+#define MATH_OP MATH_LOOP
 #define CIRCULAR_OP CIRCULAR_LOOP
-#define SPECIAL_OP(name, operands, result) SCALAR_LOOP(map_##name, operands, result)
-#define SPLIT_MATH_OP(name, operands, real, integer) VECTOR_LOOP(map_##name, operands, real)
+#define SPECIAL_OP SPECIAL_LOOP
+#define SPLIT_MATH_OP(name, operands, real, integer) MATH_LOOP(name, operands, real)
 #else
 #define SPLIT_OP(name, operands, real, integer) POINTWISE_LOOP(map_##name, operands, T, integer)
 #define FLOAT_OP(name, operands, result)

@@ -253,7 +253,13 @@ static void TYPED(outer)(matrix c, matrix a, const T *row, int64_t m, int64_t n,
     }
 }
 
-static void TYPED(multiply)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool add) {
+/* For lockstep: each result is summed in one order, whatever the level, the strides and the other sizes. */
+static inline void TYPED(in_order)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool add) {
+    for (int64_t i = 0; i < k; i += DEPTH)
+        TYPED(by_panels)(c, FROM(a, 0, i), FROM(b, i, 0), m, n, smaller(DEPTH, k - i), add || i > 0, 0);
+}
+
+static inline void TYPED(multiply)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool add) {
     bool from_memory = m <= FEW_ROWS && b.column_stride == 1 && k * n > CACHED_BYTES / (int64_t)sizeof(T);
     /* A dot product ends with a sum across its vector, which costs more than packing b if it is short. */
     bool suits_dots = n <= DOT_COLUMNS || (m <= FEW_ROWS && (m <= TILE_ROWS || n < PANEL || k > 4 * WIDTH));

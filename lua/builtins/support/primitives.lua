@@ -25,8 +25,11 @@ local function to_table(x)
   return nested
 end
 
-library.define_builtin("tensor(Any data, *, dtype? dtype=None, device? device=None) -> Tensor", TAGS.factory)
-library.define_builtin("totable(Tensor x) -> Any", TAGS.data_dependent)
+library.define_builtin(
+  "tensor(Any data, *, dtype? dtype=None, device? device=None) -> Tensor",
+  TAGS.factory + TAGS.deterministic
+)
+library.define_builtin("totable(Tensor x) -> Any", TAGS.data_dependent + TAGS.deterministic)
 
 local core = library.open("core", { fragment = true })
 handler_tables.each_backend(function(backend)

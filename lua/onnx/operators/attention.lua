@@ -1,6 +1,7 @@
 --- Attention, and rotary position embeddings.
 local common = require("moth.builtins.support.common")
 local errors = require("moth.internal.errors")
+local exact = require("moth.internal.exact")
 local moth = require("moth")
 local size_math = require("moth.builtins.support.size_math")
 local support = require("moth.onnx.operators.support")
@@ -35,7 +36,7 @@ end
 local function stepwise(a, q, k, v, mask)
   local group = q:size(2) / k:size(2)
   k, v = widened(k):repeat_interleave(group, 2), widened(v):repeat_interleave(group, 2)
-  local stages = { widened(q):matmul(k:transpose(3, 4)) * (a.scale or q:size(4) ^ -0.5) }
+  local stages = { widened(q):matmul(k:transpose(3, 4)) * (a.scale or exact.inverse_root(q:size(4))) }
   stages[2] = a.softcap > 0 and (stages[1] / a.softcap):tanh() * a.softcap or stages[1]
   stages[3] = not mask and stages[2]
     or mask:dtype() == "bool" and moth.where(mask, stages[2], -math.huge)

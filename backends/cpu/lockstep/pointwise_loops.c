@@ -1,0 +1,16 @@
+/* The pointwise loops of lockstep, for one SIMD level. */
+#define IN_LOCKSTEP
+#include "lockstep.h"
+
+#ifndef IS_PLAIN_LEVEL
+#include "cpu/simd/map_loops.h"
+
+#define T float
+#include "typed_pointwise.h"
+
+#define T double
+#include "typed_pointwise.h"
+
+const loop_set THIS_LEVEL(lockstep_loops) = {
+    .of = {LOOPS_FOR(FLOAT32, &all_float), LOOPS_FOR(FLOAT64, &all_double)}};
+#endif

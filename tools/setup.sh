@@ -6,6 +6,7 @@ set -eu
 
 task=$1
 tools=$2
+platforms=${0%/*}/platforms
 
 is_installed() {
     dpkg-query -W -f '${Status}\n' "$1" 2>/dev/null | grep -q 'ok installed'
@@ -79,6 +80,8 @@ models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua
 mpi='libopenmpi-dev openmpi-bin iproute2'
 game='love xvfb xauth libgl1 libgl1-mesa-dri libglx-mesa0'
 packages='ccache cmake git luarocks zip'
+sources='cmake dpkg-dev'
+mingw="gcc-mingw-w64-x86-64-win32 g++-mingw-w64-x86-64-win32 libz-mingw-w64-dev zip $sources"
 tests="libcmocka-dev libdlpack-dev libzip-dev lua-busted $luajit util-linux $models $mpi"
 
 # shellcheck disable=SC2086
@@ -89,7 +92,12 @@ fuzz) debian $build $tests clang libclang-rt-dev ;;
 game) debian $build love ;;
 test-cuda) debian $build $data $tests ;;
 test-luajit) conda_forge luajit luajit && readers && debian $build $data $tests ;;
-test-arm) debian $build $tests gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$(dirname "$0")/arm.sh" fetch "$tools/arm" ;;
+test-arm) debian $build $tests gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$platforms/arm.sh" fetch "$tools/arm" ;;
+windows) debian $build $mingw && "$platforms/windows_libraries.sh" "$tools/windows" ;;
+test-windows) debian $build $data $tests $mingw unzip wine wine64 && "$platforms/windows_libraries.sh" "$tools/windows" ;;
+test-clang) debian $build $data $tests clang && readers ;;
+test-musl) debian $build $tests $sources musl-tools && "$platforms/musl_libraries.sh" "$tools/musl" ;;
+macos) conda_forge zig zig && debian $build llvm ;;
 lint) conda_forge lint stylua lua-language-server && debian $build $tests clang-format clang-tidy lua-check ;;
 bench) conda_forge torch pytorch-cpu numpy safetensors onnx onnxruntime jax 'jaxlib=*=cpu*' numba && debian $build $data $models $mpi libzip-dev && llama ;;
 *) echo "setup.sh: there is no task '$task'" >&2 && exit 2 ;;

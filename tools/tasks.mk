@@ -1,6 +1,6 @@
 # The tasks that the Makefile lists. Each installs what it lacks, and only then builds, in a make of its own.
 
-.PHONY: demo check test test-cuda test-sanitized test-luajit test-arm arm programs emulated small reference lint run-lint format clean
+.PHONY: demo check test test-cuda test-sanitized test-luajit programs emulated small reference lint run-lint format clean
 
 # These hand absolute paths to make and to pkg-config, which split them at a space.
 ifneq ($(and $(word 2,$(CURDIR)),$(filter check test% bench% programs,$(MAKECMDGOALS))),)
@@ -59,18 +59,6 @@ test-luajit:
 	@mkdir -p $(TOOLS)/luajit/only
 	@ln -sf ../lib/libluajit-5.1.so.2 $(TOOLS)/luajit/only/
 	@export LD_LIBRARY_PATH=$(abspath $(TOOLS))/luajit/only; $(BUILD)/moth --version && $(TEST) $(addsuffix =$(BUILD),lua native commands)
-
-# The C tests on 64-bit Arm, under qemu-user.
-test-arm:
-	@$(SETUP) test-arm $(TOOLS)
-	@$(SUBMAKE) arm
-	@MOTH_RUNNER='tools/arm.sh run $(TOOLS)/arm' tools/test.sh c=$(BUILD)/arm
-
-ARM_LIBRARIES = $(abspath $(TOOLS))/arm/usr/lib/aarch64-linux-gnu
-arm:
-	@$(MAKE) --no-print-directory $(addprefix $(BUILD)/arm/,libmoth.so tests/libmoth_fft.so $(C_TESTS)) BUILD=$(BUILD)/arm HOST_CC='$(CC)' \
-		CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ OBJCOPY=aarch64-linux-gnu-objcopy LTO= CFLAGS='-O2 -Werror' \
-		LDFLAGS=-L$(ARM_LIBRARIES) BLAS_FOLDER=$(ARM_LIBRARIES)/openblas-pthread
 
 programs: $(addprefix $(BUILD)/,$(C_TESTS) $(if $(EMULATE_CUDA),tests/cuda/emulator_test tests/cuda/host_test))
 

@@ -1,10 +1,13 @@
 #!/bin/sh
 # usage: test.sh SUITE=BUILD...
 # Runs suites of tests, each on a build's folder, and ends with the totals. SPEC names other Lua tests to run.
-#   c            the C tests, under the command MOTH_RUNNER if that is set
+# For a build of another platform, MOTH_RUNNER is the command that runs its programs, and MOTH_CPATH finds its lfs.
+#   c            the C tests; those that MOTH_SKIP names are reported as skipped
 #   lua          the Lua tests, with the JIT compiler on and off; a bare BUILD means this
 #   once         the Lua tests, with the JIT compiler on
-#   native       the Lua tests of native libraries, likewise
+#   main         those but the matrix and the other long sweeps, for Wine
+#   core         a few of those, for an emulated processor
+#   native       the Lua tests of native libraries, with the JIT compiler on and off
 #   commands     the launcher, the fuzzer of calls, and the Lua examples of the manual
 #   manual       every block and link of the README and docs/
 #   builds       the selective build, and the public names
@@ -12,6 +15,7 @@
 #   game         examples/love, headless and under Xvfb
 #   distributed  ranks under mpirun
 #   models       the examples that train, or run on real weights
+#   windows      the zip, under Wine
 #   emulator     the tests of the emulated GPU itself
 #   cuda         the tests that need a GPU, real or emulated
 set -u
@@ -43,7 +47,7 @@ run() {
 
 # Where Debian keeps busted, which a LuaJIT from elsewhere does not search.
 export LUA_PATH="/usr/share/lua/5.1/?.lua;/usr/share/lua/5.1/?/init.lua;;"
-LUA_CPATH="/usr/lib/$(cc -dumpmachine)/lua/5.1/?.so;;"
+LUA_CPATH="${MOTH_CPATH:-/usr/lib/$(cc -dumpmachine)/lua/5.1/?.so};;"
 export LUA_CPATH CMOCKA_MESSAGE_OUTPUT=TAP
 
 # A test that wants generated loops names its own compiler and cache.
@@ -58,25 +62,37 @@ specs() {
     title=$1 jit=$2
     shift 2
     # shellcheck disable=SC2086
-    run "$title" "$MOTH_BUILD/moth" -e 'package.loaded["busted.luajit"] = function() end' \
+    run "$title" ${MOTH_RUNNER:-} "$MOTH_BUILD/moth" ${MOTH_CPATH:+-e "dofile('spec/support/foreign.lua')"} \
+        -e 'package.loaded["busted.luajit"] = function() end' \
         -e "jit.$jit() require('moth').configure({})" "$(command -v busted)" --output=TAP ${SPEC:-$*}
 }
 
 lua_specs="$(find spec -mindepth 1 -maxdepth 1 -type d ! -name system | sort) $(echo spec/system/*_spec.lua)"
+main_specs=$(printf '%s\n' spec/*/*_spec.lua | grep -vE '/(matrix|system)/|(properties|samples|nests|writes|graph_files)_spec')
+core_specs=$(echo spec/internal/*_spec.lua)
 
 # shellcheck disable=SC2086
 for suite; do
     export MOTH_BUILD="${suite#*=}"
     case $suite in
-    c=*) for source in tests/*_test.c; do run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}"; done ;;
+    c=*)
+        for source in tests/*_test.c; do
+            case " ${MOTH_SKIP:-} " in
+            *" ${source%.c} "*) echo "$source # SKIP it does not run on this platform" && skipped=$((skipped + 1)) ;;
+            *) run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}" ;;
+            esac
+        done
+        ;;
     native=*) for jit in on off; do specs "spec/system/native, JIT $jit" "$jit" spec/system/native; done ;;
-    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=*) specs "spec/system/${suite%%=*}" on "spec/system/${suite%%=*}" ;;
+    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=* | windows=*) specs "spec/system/${suite%%=*}" on "spec/system/${suite%%=*}" ;;
     models=*) specs spec/system/models on spec/system/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
     cuda=*)
         [ -n "${SPEC:-}" ] || run tests/cuda/host_test.cu "$MOTH_BUILD/tests/cuda/host_test"
         specs "spec/system/cuda, on $MOTH_BUILD" on spec/system/cuda
         ;;
+    main=*) specs 'spec, the main part' on $main_specs ;;
+    core=*) specs 'spec, the core' on $core_specs ;;
     once=*) specs spec on $lua_specs ;;
     *) for jit in on off; do specs "spec, JIT $jit" "$jit" $lua_specs; done ;;
     esac

@@ -237,7 +237,7 @@ describe("a graph file", function()
     support.write(path, "old")
     local code = "local moth = require('moth') local w = moth.ones({ 4000 }) "
       .. ("moth.save(%q, moth.trace(function(x) return x + w end, w:clone()))"):format(path)
-    assert.matches("File too large", (helpers.launch({ "-e", code }, "trap '' XFSZ; prlimit --fsize=4096")))
+    assert.matches(support.TOO_LARGE, (helpers.launch({ "-e", code }, "trap '' XFSZ; prlimit --fsize=4096")))
     assert.same({ "g.mothgraph\n", "old" }, { support.list(folder), support.read(path) })
   end)
 end)

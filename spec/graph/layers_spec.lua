@@ -167,6 +167,7 @@ describe("a packed weight", function()
   end)
 
   it("is not made of a mapped file, which another program may change", function()
+    if helpers.is_windows then return pending("on Windows a file is read") end
     local path = os.tmpname()
     moth.save(path .. ".npy", moth.randn({ SIZE, SIZE }))
     local weight, file = moth.load(path .. ".npy", { mmap = true }), assert(io.open(path .. ".npy", "r+b"))

@@ -223,7 +223,15 @@ describe("memory", function()
     local function run(code)
       local start = [[
         local moth = require("moth")
-        local function resident() return io.open("/proc/self/status"):read("*a"):match("VmRSS:%s*(%d+)") / 1024 end
+        local ffi = require("ffi")
+        ffi.cdef("int K32GetProcessMemoryInfo(intptr_t, size_t *, int); void Sleep(int); int usleep(int);")
+        local function resident()
+          if ffi.os ~= "Windows" then return io.open("/proc/self/status"):read("*a"):match("VmRSS:%s*(%d+)") / 1024 end
+          local counters = ffi.new("size_t[9]", 72)
+          assert(ffi.C.K32GetProcessMemoryInfo(-1, counters, 72) ~= 0)
+          return tonumber(counters[2]) / 2 ^ 20
+        end
+        local function sleep(ms) if ffi.os == "Windows" then ffi.C.Sleep(ms) else ffi.C.usleep(ms * 1000) end end
         local function fill() local all = {} for i = 1, 50 do all[i] = moth.ones({ 1e6 }) end end
         local function frame() moth.scope(fill) end
         local function requests_of(fn) local n = moth.memory().allocations fn() return moth.memory().allocations - n end
@@ -268,7 +276,7 @@ describe("memory", function()
         print(requests_of(function()
           local finish = moth.clock() + 2.5
           repeat frame() until moth.clock() > finish
-          os.execute("sleep 2.5")
+          sleep(2500)
           frame()
         end))]])
         )

@@ -182,6 +182,10 @@ end)
 describe("a library that is absent", function()
   it("is named, with what to do", function()
     local absent = require("moth.io.bind")("libabsent", { "libabsent.so.1" }, { start = "void (*)(void)" })
-    raises(function() absent.start() end, "needs the library libabsent; install it", "libabsent.so.1")
+    raises(
+      function() absent.start() end,
+      "needs the library libabsent; install it",
+      helpers.is_windows and "absent.dll" or "libabsent.so.1"
+    )
   end)
 end)

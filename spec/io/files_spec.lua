@@ -211,6 +211,7 @@ describe("a large file", function()
   end)
 
   it("is mapped on request, untouched, until its last tensor goes", function()
+    if helpers.is_windows then return pending("on Windows a file is read") end
     local before = moth.memory().bytes
     local tensors = moth.load(path, MMAP)
     assert.is_true(moth.memory().bytes <= before)
@@ -224,6 +225,7 @@ describe("a large file", function()
   end)
 
   it("is mapped in Fortran order too", function()
+    if helpers.is_windows then return pending("on Windows a file is read") end
     local header = "{'descr': '<f4', 'fortran_order': True, 'shape': (2, 131072), }  \n"
     local t = moth.load(write(folder .. "f.npy", support.npy_of(header, pack("float", 1, 2):rep(131072))), MMAP)
     assert.equal(0, support.resident(folder .. "f.npy"))
@@ -242,6 +244,7 @@ describe("a large file", function()
   end)
 
   it("paces the collector, as written pages are memory", function()
+    if helpers.is_windows then return pending("on Windows a file is read") end
     for _ = 1, 200 do
       moth.load(path, MMAP)
     end
@@ -315,16 +318,16 @@ describe("save", function()
     local code = [[
       local moth = require("moth")
       local row = moth.range(1, 2 ^ 19 + 2 ^ 10):to("float64")
+      local tensors = { row:expand({ 3, -1 }), row:slice(1, 1, 7):expand({ 2 ^ 18 + 1, -1 }) }
       local before = moth.memory().peak_bytes
-      for _, t in ipairs({ row:expand({ 3, -1 }), row:slice(1, 1, 7):expand({ 2 ^ 18 + 1, -1 }) }) do
-        moth.save(arg[1], t)
-        local grown = moth.memory().peak_bytes - before
-        print(grown <= 2 ^ 22, moth.scope(function() return moth.load(arg[1], { mmap = true }):ne(t):sum():item() end))
-      end]]
-    assert.equal("true\t0\ntrue\t0\n", (helpers.launch({ write(folder .. "a.lua", code), folder .. "a.npy" })))
+      for i, t in ipairs(tensors) do moth.save(arg[1] .. i .. ".npy", t) end
+      print(moth.memory().peak_bytes - before <= 2 ^ 22)
+      for i, t in ipairs(tensors) do print(moth.load(arg[1] .. i .. ".npy"):ne(t):sum():item()) end]]
+    assert.equal("true\n0\n0\n", (helpers.launch({ write(folder .. "a.lua", code), folder })))
   end)
 
   it("keeps a file's mode, gives a new one the usual mode, and follows links", function()
+    if helpers.is_windows then return pending("Windows has other modes and links") end
     for _, name in ipairs({ "a.safetensors", "a.npz" }) do
       helpers.shell(
         ("cd %s && touch usual old && chmod 640 old && ln -s old link && ln -s link %s"):format(folder, name)
@@ -379,7 +382,7 @@ describe("save", function()
     end
     helpers.shell(("cd %s && mkdir folder.npy && ln -s loop.npy loop.npy"):format(folder))
     raises(function() moth.save(folder .. "folder.npy", x) end, "it is a folder")
-    raises(function() moth.save(folder .. "loop.npy", x) end, "symbolic links")
+    raises(function() moth.save(folder .. "loop.npy", x) end, helpers.is_windows and "resolved" or "symbolic links")
   end)
 
   it("leaves the old file whole when the disk takes no more", function()
@@ -388,7 +391,7 @@ describe("save", function()
       local path = write(folder .. name, "old")
       local code = ("local moth = require('moth') moth.save(%q, { x = moth.ones({ %d }) })"):format(path, count)
       local output = helpers.launch({ "-e", code }, "trap '' XFSZ; prlimit --fsize=4096")
-      assert.matches(name .. ": .*File too large", output)
+      assert.matches(name .. ": .*" .. support.TOO_LARGE, output)
       assert.same({ name .. "\n", "old" }, { support.list(folder), read(path) })
       os.remove(path)
     end

@@ -146,6 +146,7 @@ describe("the options for a PyTorch file", function()
   end)
 
   it("map the storages, until the last tensor goes", function()
+    if helpers.is_windows then return pending("on Windows a file is read") end
     for _, name in ipairs({ "zipped.pt", "unchecked.pt" }) do
       local path = write(folder .. name, read(sample(name)))
       moth.scope(function()

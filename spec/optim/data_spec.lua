@@ -48,7 +48,8 @@ describe("batches", function()
   it("show a bar on a terminal, and nothing elsewhere", function()
     local code = 'local m = require("moth") for _ in m.data.batches(m.ones({ 4 }), 1, { progress = "epoch" }) do end'
     assert.same({ "", 0 }, { helpers.launch({ "-e", code }) })
-    local command = helpers.quote(helpers.build .. "/moth -e " .. helpers.quote(code))
+    if helpers.is_windows then return pending("Wine redraws what goes to a terminal") end
+    local command = helpers.quote(helpers.runner .. " " .. helpers.build .. "/moth -e " .. helpers.quote(code))
     local output = helpers.shell("script -qc " .. command .. " /dev/null </dev/null")
     assert.matches("epoch %[%-+%] 0/4.*\repoch %[#+%] 4/4[^\n]*\n$", output)
   end)

@@ -4,6 +4,11 @@ local moth = require("moth")
 
 local helpers = {}
 
+helpers.is_windows = jit.os == "Windows"
+
+local wine = helpers.is_windows and require("spec.support.wine")
+if wine then rawset(os, "tmpname", wine.tmpname) end
+
 local function show(value)
   if type(value) ~= "table" then return tostring(value) end
   local parts = {}
@@ -85,24 +90,31 @@ end
 
 --- The folder of the build under test.
 helpers.build = os.getenv("MOTH_BUILD") or "build"
+--- The command that runs its programs, if they are for another platform.
+helpers.runner = os.getenv("MOTH_RUNNER") or ""
 
 function helpers.quote(word) return "'" .. word:gsub("'", "'\\''") .. "'" end
 
 --- Runs a shell command, and returns all that it printed and its exit status.
 function helpers.shell(command)
+  if wine then return wine.shell(command) end
   local pipe = assert(io.popen(command .. ' 2>&1; echo ":$?"'))
   local output, status = pipe:read("*a"):match("^(.*):(%d+)\n$")
   pipe:close()
   return output, tonumber(status)
 end
 
---- Runs the launcher with a list of arguments. `prefix` may set variables, as in "MOTH_SIMD=portable".
-function helpers.launch(words, prefix)
-  local command = { prefix or "", helpers.quote(helpers.build .. "/moth") }
+--- Runs a program for the platform under test, with a list of arguments.
+function helpers.execute(program, words, prefix)
+  local command = { prefix or "", helpers.runner, helpers.quote(program) }
   for _, word in ipairs(words) do
     command[#command + 1] = helpers.quote(word)
   end
-  return helpers.shell(table.concat(command, " "))
+  local output, status = helpers.shell(table.concat(command, " "))
+  return wine and output:gsub("\r\n", "\n") or output, status
 end
+
+--- Runs the launcher with a list of arguments. `prefix` may set variables, as in "MOTH_SIMD=portable".
+function helpers.launch(words, prefix) return helpers.execute(helpers.build .. "/moth", words, prefix) end
 
 return helpers

@@ -160,6 +160,8 @@ static const char *last_error(void) {
         return "its path is not UTF-8";
     case ERROR_MOD_NOT_FOUND:
         return "it, or a DLL that it needs, was not found";
+    case ERROR_PROC_NOT_FOUND:
+        return "it lacks a function, or calls one that this version of Moth lacks; rebuild it";
     default:
         break;
     }

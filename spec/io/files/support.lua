@@ -4,6 +4,9 @@ local helpers = require("spec.support.helpers")
 
 local support = {}
 
+--- The pattern of the error for a write past `prlimit --fsize`. Wine reports a general failure.
+support.TOO_LARGE = helpers.is_windows and "[Ff]ail" or "File too large"
+
 function support.sample(name) return "spec/io/files/" .. name end
 
 function support.read(path)
@@ -43,15 +46,17 @@ function support.npy_of(header, data) return "\147NUMPY\1\0" .. support.pack("ui
 --- `bytes`, with others in their place from `at`, counted from 0.
 function support.patch(bytes, at, others) return bytes:sub(1, at) .. others .. bytes:sub(at + #others + 1) end
 
+--- Under Wine, /proc/self is its server, which opens all files.
+local function own_folder() return "/proc/" .. helpers.shell("echo $PPID"):match("%d+") end
+
 --- How many files of the folder this process has open.
 function support.count_open(folder)
-  local pid = support.read("/proc/self/stat"):match("^%d+")
-  return select(2, helpers.shell("ls -l /proc/" .. pid .. "/fd"):gsub(folder:gsub("%p", "%%%0"), ""))
+  return select(2, helpers.shell("ls -l " .. own_folder() .. "/fd"):gsub(folder:gsub("%p", "%%%0"), ""))
 end
 
 --- The bytes of a file that this process has in memory, or nil if it has not mapped it.
 function support.resident(path)
-  local maps = support.read("/proc/self/smaps")
+  local maps = support.read(own_folder() .. "/smaps")
   local at = maps:find(path, 1, true)
   return at and 1024 * tonumber(maps:match("Rss:%s*(%d+)", at))
 end

@@ -3,6 +3,8 @@ local helpers = require("spec.support.helpers")
 local short_data = require("spec.support.short_data")
 
 local IMAGES = 2048
+local THROUGH_ONNX = [[local moth = require("moth") local x = moth.ones({ 1 })
+  moth.save("neg.onnx", moth.trace(moth.neg, x)) print(moth.load("neg.onnx")(x))]]
 local folder
 
 --- Runs a command in the temporary folder, where nothing of the checkout is on Lua's paths.
@@ -23,6 +25,7 @@ local function runs_the_main_job(prefix)
   assert.matches("\nadam_step_ +" .. 4 * IMAGES / 64, output)
   local transform = 'local moth = require("moth") print(moth.fft.rfft(moth.ones({ 4 })):real():get(1))'
   assert.equal("4\n", sh("%s/bin/moth -e '%s'", prefix, transform))
+  assert.equal("tensor({-1.})\n", sh("%s/bin/moth -e '%s'", prefix, THROUGH_ONNX))
 end
 
 local function serves_luajit(prefix)
@@ -30,6 +33,7 @@ local function serves_luajit(prefix)
   assert.equal("6\n", sh([[%s 'print(require("moth").ones({ 2, 3 }):sum():item())']], luajit))
   assert.equal("true\n", sh([[%s 'print(require("moth.nn") == require("moth").nn)']], luajit))
   assert.equal("autograd\n", sh([[%s 'print(require("moth.wrappers.autograd").name)']], luajit))
+  assert.equal("tensor({-1.})\n", sh("%s '%s'", luajit, THROUGH_ONNX))
 end
 
 describe("a package", function()

@@ -59,7 +59,7 @@ describe("the manual", function()
 
   it("names only what the module and the header have", function()
     all_there("`moth%.([%a_]+)", function(name)
-      local is_other = { h = true, so = true, x = true, internal = true } -- files, a pattern and a prefix
+      local is_other = { h = true, so = true, dll = true, exe = true, x = true, internal = true } -- files, and patterns
       return is_other[name] or moth[name] ~= nil
     end)
     local header = files.read("src/moth.h")

@@ -14,11 +14,20 @@ end
 
 describe("load_library", function()
   it("names what is wrong with a file", function()
-    raises(function() moth.load_library(plugin("missing")) end, "library_spec.lua:", "load_library", "libmissing.so")
+    raises(
+      function() moth.load_library(plugin("missing")) end,
+      "library_spec.lua:",
+      "load_library",
+      "plugins/" .. (helpers.is_windows and "missing.dll" or "libmissing.so")
+    )
     raises(function() moth.load_library("spec/support/helpers.lua") end, "cannot load spec/support/helpers.lua")
     raises(function() moth.load_library(plugin("stranger")) end, "is not a library for Moth")
     raises(function() moth.load_library(plugin("future")) end, "version 3 of Moth's ABI", "rebuild it")
-    raises(function() moth.load_library(plugin("mismatched")) end, "moth_kernel_add_2", "rebuild it")
+    raises(
+      function() moth.load_library(plugin("mismatched")) end,
+      helpers.is_windows and "function" or "moth_kernel_add_2",
+      "rebuild it"
+    )
     raises(function() moth.load_library() end, "the path must be a string")
   end)
 
@@ -344,6 +353,7 @@ end)
 
 describe("examples/plugin", function()
   it("runs as it was built against the installed header", function()
+    if helpers.is_windows then return pending("spec/system/windows builds it against the zip") end
     local folder = helpers.build .. "/tests/installed"
     local output, status = helpers.shell(("cd %s/plugin && ../bin/moth main.lua"):format(folder))
     assert(status == 0, output)

@@ -9,7 +9,7 @@ shift 2
 
 # The cross compiler brings the C library. These are unpacked, not installed, so the system gets no second architecture.
 # OpenBLAS is its pthread build, so that the tests also meet the one that would start threads.
-packages='libcmocka0 libcmocka-dev libluajit-5.1-2 libluajit-5.1-dev libopenblas0-pthread libgfortran5 libjansson4'
+packages='libcmocka0 libcmocka-dev libluajit-5.1-2 libluajit-5.1-dev libopenblas0-pthread libgfortran5 libjansson4 lua-filesystem'
 libraries=$root/usr/lib/aarch64-linux-gnu
 
 apt_for_arm() {

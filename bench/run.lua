@@ -454,6 +454,36 @@ compare.table({
   rows = { { title = "A frame's tensor work (target: 2 ms)", work = "game frame", lua_peer = "game plain_frame" } },
 })
 
+compare.table({
+  title = "In lockstep, against Moth outside it",
+  threads = { 1 },
+  rounds = 3,
+  rows = {
+    { title = "The game's frame", work = "lockstep game frame", lua_peer = "game frame", target = 0.5 },
+    {
+      title = "A training step of an 8-64-64-2 network",
+      work = "lockstep gradients training 32 64",
+      lua_peer = "gradients training 32 64",
+    },
+    { title = "exp, 1024²", work = "lockstep arrays square exp 1024", lua_peer = "arrays square exp 1024" },
+    {
+      title = "softmax, 1024²",
+      work = "lockstep arrays square softmax 1024",
+      lua_peer = "arrays square softmax 1024",
+    },
+    {
+      title = "matmul, 1024²",
+      work = "lockstep arrays matmul 1024 1024 1024",
+      lua_peer = "arrays matmul 1024 1024 1024",
+    },
+    {
+      title = "ResNet-18, compiled",
+      work = "lockstep models compiled_resnet18 1 224",
+      lua_peer = "models compiled_resnet18 1 224",
+    },
+  },
+})
+
 compare.apart("Scaling", "scaling.lua")
 
 -- The time includes starting a shell, and the process ends when it has printed its peak memory.

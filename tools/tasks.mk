@@ -29,7 +29,7 @@ check:
 test:
 	@$(SETUP) test $(TOOLS)
 	@$(SUBMAKE) all programs mpi-programs emulated small tsan
-	@$(TEST) $(addsuffix =$(BUILD),c lua native commands builds hosts game distributed models manual) \
+	@$(TEST) $(addsuffix =$(BUILD),c lua native commands lockstep builds hosts game distributed models manual) \
 		emulator=$(EMULATED) cuda=$(EMULATED)
 
 test-cuda:

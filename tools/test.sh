@@ -15,6 +15,7 @@
 #   game         examples/love, headless and under Xvfb
 #   distributed  ranks under mpirun
 #   models       the examples that train, or run on real weights
+#   lockstep     the recorded hash, on each SIMD level
 #   windows      the zip, under Wine
 #   emulator     the tests of the emulated GPU itself
 #   cuda         the tests that need a GPU, real or emulated
@@ -84,7 +85,9 @@ for suite; do
         done
         ;;
     native=*) for jit in on off; do specs "spec/system/native, JIT $jit" "$jit" spec/system/native; done ;;
-    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=* | windows=*) specs "spec/system/${suite%%=*}" on "spec/system/${suite%%=*}" ;;
+    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=* | lockstep=* | windows=*)
+        specs "spec/system/${suite%%=*}" on "spec/system/${suite%%=*}"
+        ;;
     models=*) specs spec/system/models on spec/system/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
     cuda=*)

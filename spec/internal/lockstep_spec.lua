@@ -1,4 +1,4 @@
---- A deterministic context, within one process. spec/system/commands has the SIMD levels.
+--- A deterministic context, within one process. spec/system/lockstep compares processes.
 local helpers = require("spec.support.helpers")
 local moth = require("moth")
 
@@ -31,8 +31,11 @@ describe("a deterministic context", function()
   end)
 
   it("runs a library's composites, and its kernels only if their op has the tag", function()
-    local lib, x = moth.library("lockstep"), moth.ones({ 2 })
-    finally(function() lib:close() end)
+    local lib, core, x = moth.library("lockstep"), moth.library("core", { fragment = true }), moth.ones({ 2 })
+    finally(function()
+      lib:close()
+      core:close()
+    end)
     local function twice(t) return t * 2 end
     lib:def("composed(Tensor x) -> Tensor")
     lib:def("unknown(Tensor x) -> Tensor")
@@ -43,7 +46,7 @@ describe("a deterministic context", function()
     same(x * 2, moth.ops.lockstep.composed(x))
     same(x * 2, moth.ops.lockstep.promised(x))
     raises(function() moth.ops.lockstep.unknown(x) end, "lockstep::unknown" .. REFUSED, "tag")
-    lib:impl("core::exp", "cpu", twice)
+    core:impl("exp", "cpu", twice)
     raises(function() x:exp() end, "exp" .. REFUSED, "Moth's own")
   end)
 

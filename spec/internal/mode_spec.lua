@@ -291,7 +291,7 @@ describe("modes", function()
     it("describes its op", function()
       local op = call_of(moth.add_, x, 1).op
       assert.same({ "add_", "b", 1 }, { op.name, op.args[2].name, #op.returns })
-      assert.same({ pointwise = true, inplace = true }, op.tags)
+      assert.same({ pointwise = true, inplace = true, deterministic = true }, op.tags)
       assert.matches("add_(Tensor(a!) a", op.schema, 1, true)
       for name, tag in pairs({
         sum = "reduction",

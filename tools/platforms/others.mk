@@ -3,7 +3,7 @@
 .PHONY: test-arm arm test-clang test-musl macos
 
 ARM_LIBRARIES = $(abspath $(TOOLS))/arm/usr/lib/aarch64-linux-gnu
-ARM_SUITES ?= c core
+ARM_SUITES ?= c core lockstep
 ON_ARM = MOTH_RUNNER='tools/platforms/arm.sh run $(TOOLS)/arm' MOTH_CPATH='$(ARM_LIBRARIES)/lua/5.1/?.so'
 
 test-arm:
@@ -19,7 +19,7 @@ arm:
 test-clang:
 	@$(SETUP) test-clang $(TOOLS)
 	@$(SUBMAKE) core programs BUILD=$(BUILD)/clang CC=clang CXX=clang++
-	@$(TEST) $(addsuffix =$(BUILD)/clang,c once native)
+	@$(TEST) $(addsuffix =$(BUILD)/clang,c once native lockstep)
 
 # Debian has neither OpenBLAS nor a C++ library for musl.
 FOR_MUSL = $(abspath $(TOOLS))/musl
@@ -29,7 +29,7 @@ test-musl:
 	@$(SUBMAKE) core $(addprefix $(BUILD)/musl/,$(filter-out $(NOT_ON_MUSL),$(C_TESTS))) BUILD=$(BUILD)/musl HOST_CC='$(CC)' CC=musl-gcc \
 		CPPFLAGS='-idirafter /usr/include' LDFLAGS='-L$(FOR_MUSL) -Wl,-rpath,$(FOR_MUSL)' BLAS_FOLDER= POCKETFFT= \
 		NANOPB=$(FOR_MUSL)/libprotobuf-nanopb.a
-	@MOTH_CPATH='$(FOR_MUSL)/?.so' MOTH_SKIP='$(NOT_ON_MUSL)' tools/test.sh $(addsuffix =$(BUILD)/musl,c once)
+	@MOTH_CPATH='$(FOR_MUSL)/?.so' MOTH_SKIP='$(NOT_ON_MUSL)' tools/test.sh $(addsuffix =$(BUILD)/musl,c once lockstep)
 
 MACOS_TARGET ?= aarch64-macos
 macos:

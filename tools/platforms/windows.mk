@@ -9,7 +9,7 @@ MAKE_FOR_WINDOWS = BUILD=$(BUILD)/windows HOST_CC='$(CC)' CC=$(MINGW)-gcc CXX=$(
 	CFLAGS=$(if $(IS_SMALL),-Os,-O3) $(WINDOWS_OPTIONS)
 # These use fork, ucontext and the files of control groups.
 NOT_ON_WINDOWS := $(patsubst %,tests/%_test,blas stack quota)
-WINDOWS_SUITES ?= c main native windows
+WINDOWS_SUITES ?= c main native lockstep windows
 
 windows:
 	@$(SETUP) windows $(TOOLS)

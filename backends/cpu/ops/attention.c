@@ -203,8 +203,9 @@ static moth_status attention(moth_call *call) {
         join_heads(&work);
     for (int i = 0; i < results; i++)
         MOTH_TRY(dense_start(call, strided_of(call->results[i].tensor), dtype, &work.results[i]));
-    /* A power of two, or else a growing cache would leave scratch memory of every size in the pool. */
-    double scores = exp2(ceil(log2((double)smaller(BLOCK_ROWS, work.queries) * (double)work.keys)));
+    /* The keys count as a power of two, or else a growing cache would leave scratch memory of every size in
+     * the pool. */
+    double scores = (double)smaller(BLOCK_ROWS, work.queries) * exp2(ceil(log2((double)work.keys)));
     int threads = threads_for(call, (double)(work.heads * (work.queries + FEW_ROWS)) * (double)work.keys *
                                         (double)(work.features + work.values));
     MOTH_TRY(cpu_for_tasks(call, work.heads * (backward ? 1 : divide_up(work.queries, BLOCK_ROWS)), threads,

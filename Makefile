@@ -47,7 +47,9 @@ LUAJIT_LIBS = $(shell $(PKG_CONFIG) --libs luajit)
 LANGUAGE = -std=c11 -D_GNU_SOURCE -DMOTH_BUILDING -Isrc -Ibackends $(LUAJIT_CFLAGS) -fwrapv -fopenmp-simd -ffp-contract=off \
 	-fno-math-errno -fno-trapping-math
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
-COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -fno-semantic-interposition -fno-plt -pthread -MMD -MP \
+# A loop that is marked for vectors may have a call in it, and some flags are for ELF alone.
+CLANG_QUIET := $(if $(IS_CLANG),-Wno-pass-failed -Wno-unused-command-line-argument)
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(CLANG_QUIET) -fPIC -fvisibility=hidden -fno-semantic-interposition -fno-plt -pthread -MMD -MP \
 	$(SELECTION) $(SECTIONS) $(UNWINDING) $(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) -pthread $(DROP_UNUSED) $(CFLAGS) $(LDFLAGS)
 LIBS := -lm -ldl

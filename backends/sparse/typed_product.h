@@ -10,7 +10,9 @@ __attribute__((always_inline)) static inline void NAME(add_rows)(T *restrict out
 #pragma omp simd
     for (int64_t j = 0; j < width; j++) {
         T sum = out[j];
+#ifndef __clang__ /* which would then not vectorise the loop around it */
 #pragma GCC unroll 8
+#endif
         for (int i = 0; i < count; i++)
             sum += values[i] * rows[i][j];
         out[j] = sum;

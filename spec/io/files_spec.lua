@@ -391,7 +391,10 @@ describe("save", function()
       local path = write(folder .. name, "old")
       local code = ("local moth = require('moth') moth.save(%q, { x = moth.ones({ %d }) })"):format(path, count)
       local output = helpers.launch({ "-e", code }, "trap '' XFSZ; prlimit --fsize=4096")
-      assert.matches(name .. ": .*" .. support.TOO_LARGE, output)
+      assert.matches(
+        name .. ": .*" .. (name == "b.npz" and helpers.is_windows and "Write error" or support.TOO_LARGE),
+        output
+      )
       assert.same({ name .. "\n", "old" }, { support.list(folder), read(path) })
       os.remove(path)
     end

@@ -6,17 +6,28 @@
 #include "moth.h"
 #include "os.h"
 
-#include <fenv.h>
 #include <stdatomic.h>
 
 /* A worker looks out for the next job this long before it sleeps: waking it costs as much as a small job. */
 static const double SPIN_SECONDS = 200e-6;
 
+/* A thread's rounding and flushing to zero. On Windows, fesetenv may leave out those of SSE. */
+#ifdef __x86_64__
+typedef unsigned float_modes;
+#define get_float_modes(modes) (*(modes) = __builtin_ia32_stmxcsr())
+#define set_float_modes(modes) __builtin_ia32_ldmxcsr(*(modes))
+#else
+#include <fenv.h>
+typedef fenv_t float_modes;
+#define get_float_modes fegetenv
+#define set_float_modes fesetenv
+#endif
+
 typedef struct job {
     void (*task)(void *data, int64_t index);
     void *data;
     int64_t count;
-    fenv_t environment; /* the caller's rounding and flushing to zero, on which the bits depend */
+    float_modes modes; /* the caller's, on which the bits depend */
     _Atomic int64_t next;
     int vacancies;      /* how many more workers may join; guarded by the mutex */
     atomic_int helpers; /* how many are in it */
@@ -41,13 +52,13 @@ static void take_tasks(job *work) {
 /* The thread is the host's, and so gets its floating-point environment back. */
 static void take_tasks_for_host(void *work, int index) {
     (void)index;
-    fenv_t own;
-    fegetenv(&own);
-    fesetenv(&((job *)work)->environment);
+    float_modes own;
+    get_float_modes(&own);
+    set_float_modes(&((job *)work)->modes);
     is_in_host_job = true;
     take_tasks(work);
     is_in_host_job = false;
-    fesetenv(&own);
+    set_float_modes(&own);
 }
 
 void threads_configure(parallel_for run, void *data) {
@@ -73,7 +84,7 @@ static void *worker(void *unused) {
         }
         os_unlock(&mutex);
         if (work) {
-            fesetenv(&work->environment);
+            set_float_modes(&work->modes);
             take_tasks(work);
             work->helpers--;
         }
@@ -112,7 +123,7 @@ void threads_stop(void) {
 
 /* Gives false if the pool has another job, which leaves this one to its caller. */
 static bool post(job *work) {
-    fegetenv(&work->environment);
+    get_float_modes(&work->modes);
     os_lock(&mutex);
     bool idle = !current;
     if (idle) {
@@ -130,7 +141,7 @@ void threads_run(int most, int64_t count, void (*task)(void *data, int64_t index
     int threads = count < most ? (int)count : most;
     job work = {.task = task, .data = data, .count = count, .vacancies = threads - 1};
     if (threads > 1 && host_run && !is_in_host_job) {
-        fegetenv(&work.environment);
+        get_float_modes(&work.modes);
         host_run(host_data, threads, take_tasks_for_host, &work);
         return;
     }

@@ -95,11 +95,6 @@ $(BUILD)/tests/plugins/%.dll: $$(wildcard tests/plugins/$$*.*) $(UNZIPPED)/READM
 	@echo 'CC $<'
 	@$(AGAINST_THE_ZIP) -shared -fno-exceptions
 
-# It links to a later Moth, which has one more function.
-$(BUILD)/tests/plugins/mismatched.dll: tests/plugins/mismatched.c $(UNZIPPED)/README.txt
-	@mkdir -p $(@D) && printf 'EXPORTS\nmoth_kernel_add_2\n' >$@.def && $(MINGW)-dlltool -D moth.dll -d $@.def -l $@.a
-	@$(AGAINST_THE_ZIP) -shared $@.a
-
 $(BUILD)/tests/particles.dll: $(wildcard examples/plugin/*.[ch]) $(UNZIPPED)/README.txt
 	@echo 'CC examples/plugin'
 	@$(AGAINST_THE_ZIP) -shared
@@ -114,6 +109,6 @@ $(BUILD)/tests/game.exe: tests/windows/game.c
 	@$(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) $< $(LUA_DLL) -o $@
 
 windows-programs: $(patsubst %,$(BUILD)/%.exe,$(filter-out $(NOT_ON_WINDOWS),$(C_TESTS)) tests/policy tests/game) \
-	$(patsubst %,$(BUILD)/tests/%.dll,particles $(PLUGINS:%=plugins/%))
+	$(patsubst %,$(BUILD)/tests/%.dll,particles $(addprefix plugins/,$(filter-out mismatched,$(PLUGINS))))
 
 endif

@@ -4,10 +4,19 @@
 #include "cpu/cpu.h"
 #include "cpu/simd/simd.h"
 
-#ifdef __SANITIZE_ADDRESS__
-#define ROUNDS_UNROLLED
+/* Runs a block for each `i` of whole rounds of LANES. Clang would unroll a round before it looks for
+ * vectors, and then no longer know that the lanes are independent. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__clang__)
+#define FOR_ROUNDS(count, ...)                                                                               \
+    _Pragma("omp simd") for (int64_t i = 0; i < (((count) + LANES - 1) & -(int64_t)LANES); i++) __VA_ARGS__
 #else
-#define ROUNDS_UNROLLED _Pragma("GCC unroll 2")
+#define FOR_ROUNDS(count, ...)                                                                               \
+    _Pragma("GCC unroll 2") for (int64_t start = 0; start < (count); start += LANES) {                       \
+        _Pragma("omp simd") for (int lane = 0; lane < LANES; lane++) {                                       \
+            const int64_t i = start + lane;                                                                  \
+            __VA_ARGS__                                                                                      \
+        }                                                                                                    \
+    }
 #endif
 
 #define FOR_FLOATS(loop) ((T)0.5 != 0 ? (loop) : NULL)

@@ -6,14 +6,11 @@
         __typeof__(T) *out = output;                                                                         \
         const T *first = in[0], *second = in[1], *third = in[2], *fourth = in[3];                            \
         const T *given = parameters, p = given[0], q = given[1], r = given[2];                               \
-        ROUNDS_UNROLLED for (int64_t start = 0; start < count; start += LANES) {                             \
-            _Pragma("omp simd") for (int lane = 0; lane < LANES; lane++) {                                   \
-                const int64_t i = start + lane;                                                              \
-                const T a = first[i], b = (second_operand), c = third[i], d = fourth[i];                     \
-                (void)second, (void)b, (void)c, (void)d, (void)p, (void)q, (void)r;                          \
-                out[i] = (T)(result);                                                                        \
-            }                                                                                                \
-        }                                                                                                    \
+        FOR_ROUNDS(count, {                                                                                  \
+            const T a = first[i], b = (second_operand), c = third[i], d = fourth[i];                         \
+            (void)second, (void)b, (void)c, (void)d, (void)p, (void)q, (void)r;                              \
+            out[i] = (T)(result);                                                                            \
+        })                                                                                                   \
     }
 
 #define ANY_OP(name, operands, result) FUSE_LOOP(map_##name, second[i], result)

@@ -2,8 +2,7 @@
  * computes in float64. */
 #include "problem.h"
 
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 4")
+#include "cpu/math/arithmetic.h"
 
 /* A line is a row or a column, as the problem's matrices are stored. */
 typedef double lines[SMALL_SIDE][SMALL_SIDE];

@@ -23,6 +23,8 @@
  * sanitizer's checks in each round, that would take minutes to compile. */
 #ifdef __SANITIZE_ADDRESS__
 #define UNROLLED
+#elif defined(__clang__) /* which would use up a count before inlining has told it the rounds */
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif

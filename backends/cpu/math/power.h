@@ -11,10 +11,10 @@
                                                                                                              \
     ALWAYS_INLINE T with_sign_##T(T size, T x, T y) {                                                        \
         T sign = is_whole_##T(fabs(y) / 2) ? 1 : copysign((T)1, x);                                          \
-        T of_fraction = (x < 0) & (x != -(T)INFINITY) ? (T)NAN : 1;                                          \
-        T result = (fabs(x) == 1) & (y == y) ? 1 : size;                                                     \
+        T of_fraction = ((x < 0) & (x != -(T)INFINITY)) ? (T)NAN : 1;                                        \
+        T result = ((fabs(x) == 1) & (y == y)) ? 1 : size;                                                   \
         result *= is_whole_##T(fabs(y)) ? sign : of_fraction;                                                \
-        return (y == 0) | (x == 1) ? 1 : result;                                                             \
+        return ((y == 0) | (x == 1)) ? 1 : result;                                                           \
     }
 /* NOLINTEND(bugprone-macro-parentheses) */
 

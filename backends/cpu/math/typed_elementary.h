@@ -59,7 +59,8 @@ ALWAYS_INLINE T TYPED(hypot)(T x, T y) {
     T scale = size > large ? shrink : size < 1 / large ? 1 / shrink : 1;
     T a = x * scale, b = y * scale, inverse = FROM_BITS(2 * BITS_OF(1) - BITS_OF(scale));
     T length = sqrt(MULTIPLY_ADD(a, a, b * b)) * inverse;
-    return (fabs(x) == (T)INFINITY) | (fabs(y) == (T)INFINITY) ? (T)INFINITY : length;
+    const T across = fabs(x), down = fabs(y);
+    return ((across == (T)INFINITY) | (down == (T)INFINITY)) ? (T)INFINITY : length;
 }
 
 #include "typed_exponential.h"

@@ -159,7 +159,7 @@ ALWAYS_INLINE T TYPED(atan2)(T y, T x) {
     T scale = fabs(x) + fabs(y) == (T)INFINITY ? (T)0.25 : 1, up = fabs(y) * scale, across = fabs(x) * scale;
     bool is_tie = up == across; /* as two zeros and two infinities are, which have no ratio */
     T size = TYPED(direction)(is_tie ? (up == 0 ? 0 : 1) : up, is_tie ? 1 : across, copysign((T)1, x));
-    return (x != x) | (y != y) ? x + y : copysign(size, y);
+    return ((x != x) | (y != y)) ? x + y : copysign(size, y);
 }
 
 /* asin(t) for t up to 1/2, and above that half of acos(t), as the sum of the result and `tail`. */

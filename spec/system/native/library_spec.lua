@@ -23,12 +23,12 @@ describe("load_library", function()
     raises(function() moth.load_library("spec/support/helpers.lua") end, "cannot load spec/support/helpers.lua")
     raises(function() moth.load_library(plugin("stranger")) end, "is not a library for Moth")
     raises(function() moth.load_library(plugin("future")) end, "version 3 of Moth's ABI", "rebuild it")
-    raises(
-      function() moth.load_library(plugin("mismatched")) end,
-      helpers.is_windows and "function" or "moth_kernel_add_2",
-      "rebuild it"
-    )
     raises(function() moth.load_library() end, "the path must be a string")
+  end)
+
+  it("names a function that this version lacks", function()
+    if helpers.is_windows then return pending("Wine loads a DLL whose imports are missing") end
+    raises(function() moth.load_library(plugin("mismatched")) end, "moth_kernel_add_2", "rebuild it")
   end)
 
   it("leaves nothing of a library that fails to start", function()

@@ -5,7 +5,7 @@
 #   c            the C tests; those that MOTH_SKIP names are reported as skipped
 #   lua          the Lua tests, with the JIT compiler on and off; a bare BUILD means this
 #   once         the Lua tests, with the JIT compiler on
-#   main         those but the matrix and the other long sweeps, for Wine
+#   main         those but the matrix and the other long sweeps, and less those that MOTH_SKIP names
 #   core         a few of those, for an emulated processor
 #   native       the Lua tests of native libraries, with the JIT compiler on and off
 #   commands     the launcher, the fuzzer of calls, and the Lua examples of the manual
@@ -68,6 +68,17 @@ specs() {
         -e "jit.$jit() require('moth').configure({})" "$(command -v busted)" --output=TAP ${SPEC:-$*}
 }
 
+# Sets `chosen` to the files, less those that MOTH_SKIP names without an extension, which it reports as skipped.
+choose() {
+    chosen=''
+    for file; do
+        case " ${MOTH_SKIP:-} " in
+        *" ${file%.*} "*) echo "$file # SKIP it does not run on this platform" && skipped=$((skipped + 1)) ;;
+        *) chosen="$chosen $file" ;;
+        esac
+    done
+}
+
 lua_specs="$(find spec -mindepth 1 -maxdepth 1 -type d ! -name system | sort) $(echo spec/system/*_spec.lua)"
 main_specs=$(printf '%s\n' spec/*/*_spec.lua | grep -vE '/(matrix|system)/|(properties|samples|nests|writes|graph_files)_spec')
 core_specs=$(echo spec/internal/*_spec.lua)
@@ -77,12 +88,8 @@ for suite; do
     export MOTH_BUILD="${suite#*=}"
     case $suite in
     c=*)
-        for source in tests/*_test.c; do
-            case " ${MOTH_SKIP:-} " in
-            *" ${source%.c} "*) echo "$source # SKIP it does not run on this platform" && skipped=$((skipped + 1)) ;;
-            *) run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}" ;;
-            esac
-        done
+        choose tests/*_test.c
+        for source in $chosen; do run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}"; done
         ;;
     native=*) for jit in on off; do specs "spec/system/native, JIT $jit" "$jit" spec/system/native; done ;;
     commands=* | builds=* | hosts=* | distributed=* | game=* | manual=* | lockstep=* | windows=*)
@@ -94,7 +101,7 @@ for suite; do
         [ -n "${SPEC:-}" ] || run tests/cuda/host_test.cu "$MOTH_BUILD/tests/cuda/host_test"
         specs "spec/system/cuda, on $MOTH_BUILD" on spec/system/cuda
         ;;
-    main=*) specs 'spec, the main part' on $main_specs ;;
+    main=*) choose $main_specs && specs 'spec, the main part' on $chosen ;;
     core=*) specs 'spec, the core' on $core_specs ;;
     once=*) specs spec on $lua_specs ;;
     *) for jit in on off; do specs "spec, JIT $jit" "$jit" $lua_specs; done ;;

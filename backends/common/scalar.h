@@ -88,8 +88,9 @@ SCALAR int64_t integer_power(int64_t base, int64_t exponent) {
     return (int64_t)result;
 }
 
-/* A NaN on either side is the result. */
-#define LARGER(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
-#define SMALLER(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
+/* A NaN on either side is the result. The tests are added: where one of these takes another's result, GCC
+ * would turn `|` into branches, which it cannot vectorise. */
+#define LARGER(a, b) ((((a) > (b)) + ((a) != (a))) ? (a) : (b))
+#define SMALLER(a, b) ((((a) < (b)) + ((a) != (a))) ? (a) : (b))
 
 #endif

@@ -29,7 +29,7 @@ test-musl:
 	@$(SUBMAKE) core $(addprefix $(BUILD)/musl/,$(filter-out $(NOT_ON_MUSL),$(C_TESTS))) BUILD=$(BUILD)/musl HOST_CC='$(CC)' CC=musl-gcc \
 		CPPFLAGS='-idirafter /usr/include' LDFLAGS='-L$(FOR_MUSL) -Wl,-rpath,$(FOR_MUSL)' BLAS_FOLDER= POCKETFFT= \
 		NANOPB=$(FOR_MUSL)/libprotobuf-nanopb.a
-	@MOTH_CPATH='$(FOR_MUSL)/?.so' MOTH_SKIP='$(NOT_ON_MUSL)' tools/test.sh $(addsuffix =$(BUILD)/musl,c once lockstep)
+	@MOTH_CPATH='$(FOR_MUSL)/?.so' MOTH_SKIP='$(NOT_ON_MUSL)' tools/test.sh $(addsuffix =$(BUILD)/musl,c main lockstep)
 
 MACOS_TARGET ?= aarch64-macos
 macos:

@@ -1,7 +1,8 @@
 # make         the library, the launcher and, where nvcc is found, the CUDA backend, in $(BUILD); installs nothing
 # make demo    trains on Fashion-MNIST under the profiler; DEVICE=cuda does so on a GPU
 # make check   the C and Lua tests, once
-# make test    all the tests; also test-cuda, test-sanitized, test-luajit and test-arm
+# make test    all the tests; also test-cuda, test-sanitized, test-luajit, and the platforms of tools/platforms
+# make windows    cross-compiles a zip for Windows
 # make fuzz    the long runs of tools/fuzz.mk
 # make bench   Moth beside PyTorch; also bench-cuda
 # make install    the header, the libraries and the launcher, under $(DESTDIR)$(PREFIX); also uninstall and rock

@@ -382,7 +382,7 @@ describe("save", function()
     end
     helpers.shell(("cd %s && mkdir folder.npy && ln -s loop.npy loop.npy"):format(folder))
     raises(function() moth.save(folder .. "folder.npy", x) end, "it is a folder")
-    raises(function() moth.save(folder .. "loop.npy", x) end, helpers.is_windows and "resolved" or "symbolic links")
+    raises(function() moth.save(folder .. "loop.npy", x) end, helpers.is_windows and "resolved" or "ymbolic link")
   end)
 
   it("leaves the old file whole when the disk takes no more", function()

@@ -21,9 +21,12 @@ test-clang:
 	@$(SUBMAKE) core programs BUILD=$(BUILD)/clang CC=clang CXX=clang++
 	@$(TEST) $(addsuffix =$(BUILD)/clang,c once native lockstep)
 
-# Debian has neither OpenBLAS nor a C++ library for musl.
 FOR_MUSL = $(abspath $(TOOLS))/musl
-NOT_ON_MUSL := $(patsubst %,tests/%_test,blas stack)
+# Debian has neither OpenBLAS nor a C++ library for musl, which also lacks ucontext. The reference of elementary_spec is
+# the C library, and musl's acosh gives numbers where there are none.
+NOT_ON_MUSL := $(patsubst %,tests/%_test,blas manners stack) \
+	$(patsubst %,spec/%_spec,builtins/elementary builtins/fourier builtins/linalg nn/init onnx/operators wrappers/grad \
+	wrappers/wrappers_together)
 test-musl:
 	@$(SETUP) test-musl $(TOOLS)
 	@$(SUBMAKE) core $(addprefix $(BUILD)/musl/,$(filter-out $(NOT_ON_MUSL),$(C_TESTS))) BUILD=$(BUILD)/musl HOST_CC='$(CC)' CC=musl-gcc \

@@ -5,6 +5,7 @@
 # make windows    cross-compiles a zip for Windows
 # make fuzz    the long runs of tools/fuzz.mk
 # make bench   Moth beside PyTorch; also bench-cuda
+# make gpu-kit    an archive that runs the GPU's tests and benchmark on another machine
 # make install    the header, the libraries and the launcher, under $(DESTDIR)$(PREFIX); also uninstall and rock
 # make game    plays examples/love; make engine runs examples/engine
 # make reference  rewrites docs/ops.md, annotations/ and tools/selection/needs.mk from the op table

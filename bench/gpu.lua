@@ -1,8 +1,10 @@
 --- Work on a GPU. Each batch of calls ends with a wait, so the time is that of the GPU. gpu.py is its twin.
+--- With MOTH_DEVICE=cpu both run without one, which shows that they agree.
 local moth = require("moth")
 local timing = require("timing")
 
-local SECONDS = 0.3
+local SECONDS, DEVICE = 0.3, os.getenv("MOTH_DEVICE") or "cuda"
+local synchronize = DEVICE == "cpu" and function() end or moth.cuda.synchronize
 
 local work = {}
 
@@ -14,7 +16,7 @@ local function best(calls, fn, a, b)
     for _ = 1, calls do
       fn(a, b)
     end
-    moth.cuda.synchronize()
+    synchronize()
   end
   batch() -- which loads the kernels
   return timing.best(batch, SECONDS) / calls
@@ -22,18 +24,23 @@ end
 
 ---@param how "scope"?
 function work.launch(how)
-  local x = moth.ones({ 4 }, { device = "cuda" })
+  local x = moth.ones({ 4 }, { device = DEVICE })
   local function adds()
     for _ = 1, 20 do
       x:add(x)
     end
   end
-  return (how == "scope" and best(20, moth.scope, adds) or best(20, adds)) / 20
+  return (how == "scope" and best(20, moth.scope, adds) or best(20, adds)) / 20, x:add(x):sum():item()
 end
 
+--- Numbers from -0.4 to 0.6, which are the same on both sides.
 ---@param dtype string
 ---@param shape integer[]
-local function random(dtype, shape) return moth.randn(shape, { dtype = dtype, device = "cuda" }) end
+local function noise(dtype, shape)
+  local count = moth.empty(shape, { device = "meta" }):numel()
+  local places = moth.range(1, count, { dtype = "float64", device = DEVICE })
+  return moth.scope(function() return ((places:sin() * 43758.5453) % 1 - 0.4):to(dtype):view(shape) end)
+end
 
 local SQUARE = {
   add = function(x, y) return x + y end,
@@ -63,35 +70,40 @@ function work.square(op, dtype, size, how)
     conv2d = { { 32, 64, size, size }, { 64, 64, 3, 3 } },
     attention = { { 8, 12, size, 64 }, { 8, 12, size, 64 } },
   })[op] or { { size, size }, { size, size } }
-  local x, y = random(dtype, shapes[1]), random(dtype, shapes[2])
-  if how == "collected" then return best(20, SQUARE[op], x, y) end
-  return best(20, moth.scope, function() SQUARE[op](x, y) end)
+  local x, y = noise(dtype, shapes[1]), noise(dtype, shapes[2])
+  local result = moth.scope(function() return SQUARE[op](x, y):to("float32"):abs():mean():item() end)
+  collectgarbage()
+  if how == "collected" then return best(20, SQUARE[op], x, y), result end
+  return best(20, moth.scope, function() SQUARE[op](x, y) end), result
 end
 
---- The second of two epochs, and the accuracy after it.
+--- The second of two epochs of the Fashion-MNIST example's step, on noise of that shape, and an early loss.
 function work.epoch()
-  local idx, nn = require("idx"), moth.nn
-  local images, labels = idx.fashion_mnist("train")
-  images, labels = images:to("cuda"), labels:to("cuda")
-  local model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)):to("cuda")
-  local optimizer, seconds = moth.optim.Adam(model:parameters(), { lr = 1e-3 }), nil
-  local function step(order, first)
+  local nn, images = moth.nn, noise("float32", { 60000, 784 })
+  local labels = images:slice(2, 1, 10):argmax(2)
+  local order = moth.range(0, 59999, { device = DEVICE }) * 7919 % 60000 + 1
+  local model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)):to(DEVICE)
+  for _, each in ipairs(model:parameters()) do
+    moth.no_grad(each.copy_, each, (noise("float32", each:shape()) - 0.1) / 16)
+  end
+  local optimizer, seconds, early = moth.optim.Adam(model:parameters(), { lr = 1e-3 }), nil, nil
+  local function step(first)
     local rows = order:slice(1, first, first + 63)
-    moth.cross_entropy(model(images:index_select(1, rows)), labels:index_select(1, rows)):backward()
+    local loss = moth.cross_entropy(model(images:index_select(1, rows)), labels:index_select(1, rows))
+    loss:backward()
     optimizer:step()
     optimizer:zero_grad()
+    early = early or first > 1000 and loss:item()
   end
   for _ = 1, 2 do
-    local start, order = moth.clock(), moth.randperm(labels:numel(), { device = "cuda" })
+    local start = moth.clock()
     for first = 1, labels:numel(), 64 do
-      moth.scope(step, order, first)
+      moth.scope(step, first)
     end
-    moth.cuda.synchronize()
+    synchronize()
     seconds = moth.clock() - start
   end
-  images, labels = idx.fashion_mnist("t10k")
-  local right = model(images:to("cuda")):argmax(2):to("cpu"):eq(labels):sum():item()
-  return seconds, ("%.1f%%"):format(100 * right / labels:numel())
+  return seconds, early
 end
 
 return work

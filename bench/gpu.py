@@ -1,35 +1,44 @@
-"""Work on a GPU, with PyTorch's default settings. gpu.lua is its twin."""
+"""Work on a GPU, with float32 computed in full, as Moth does. gpu.lua is its twin."""
 
+import math
+import os
 from collections.abc import Callable
 from time import perf_counter
 
 import torch
 import torch.nn.functional as F
-from small import read_bytes
 from timing import best as best_of
 from torch import nn
 
-SECONDS = 0.3
+SECONDS, DEVICE = 0.3, os.environ.get("MOTH_DEVICE", "cuda")
+synchronize = getattr(torch, DEVICE).synchronize
+
+torch.backends.cudnn.allow_tf32 = False  # for products that is the default
 
 
 def best(calls: int, fn: Callable, *tensors: torch.Tensor) -> float:
     def batch() -> None:
         for _ in range(calls):
             fn(*tensors)
-        torch.cuda.synchronize()
+        synchronize()
 
     batch()
     return best_of(batch, SECONDS) / calls
 
 
-def launch() -> float:
-    x = torch.ones(4, device="cuda")
+def launch() -> tuple[float, float]:
+    x = torch.ones(4, device=DEVICE)
 
     def adds() -> None:
         for _ in range(20):
             x + x
 
-    return best(20, adds) / 20
+    return best(20, adds) / 20, (x + x).sum().item()
+
+
+def noise(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    places = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=DEVICE)
+    return (places.sin() * 43758.5453 % 1 - 0.4).to(getattr(torch, dtype)).view(shape)
 
 
 SQUARE = {
@@ -44,39 +53,39 @@ SQUARE = {
     "softmax": lambda x, _: x.softmax(-1),
     "layer_norm": lambda x, y: F.layer_norm(x, x.shape[1:], y[0], y[1]),
     "transpose": lambda x, _: x.t().contiguous(),
-    "sort": lambda x, _: x.sort(),
+    "sort": lambda x, _: x.sort()[0],
     "matmul": lambda x, y: x @ y,
     "conv2d": lambda x, y: F.conv2d(x, y, padding=1),
     "attention": lambda x, y: F.scaled_dot_product_attention(x, y, y, is_causal=True),
 }
 
 
-def square(op: str, dtype: str, size: int) -> float:
+def square(op: str, dtype: str, size: int) -> tuple[float, float]:
     shapes = {
         "conv2d": [(32, 64, size, size), (64, 64, 3, 3)],
         "attention": [(8, 12, size, 64)] * 2,
     }.get(op, [(size, size)] * 2)
-    return best(20, SQUARE[op], *[torch.randn(shape, dtype=getattr(torch, dtype), device="cuda") for shape in shapes])
+    x, y = (noise(dtype, shape) for shape in shapes)
+    result = SQUARE[op](x, y).float() + (op == "argmax")  # Moth counts from 1
+    return best(20, SQUARE[op], x, y), result.abs().mean().item()
 
 
-def fashion_mnist(part: str) -> tuple[torch.Tensor, torch.Tensor]:
-    images = read_bytes(f"{part}-images-idx3-ubyte.gz", 16).view(-1, 784) / 255
-    return images.cuda(), read_bytes(f"{part}-labels-idx1-ubyte.gz", 8).long().cuda()
-
-
-def epoch(adam: str = "default") -> tuple[float, str]:
-    torch.manual_seed(0)
-    images, labels = fashion_mnist("train")
-    model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)).cuda()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=adam == "fused" or None)
+def epoch(adam: str = "default") -> tuple[float, float]:
+    images = noise("float32", (60000, 784))
+    labels, order = images[:, :10].argmax(1), torch.arange(60000, device=DEVICE) * 7919 % 60000
+    model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)).to(DEVICE)
+    for each in model.parameters():
+        each.data.copy_((noise("float32", each.shape) - 0.1) / 16)
+    optimizer, early = torch.optim.Adam(model.parameters(), lr=1e-3, fused=adam == "fused" or None), None
     for _ in range(2):
-        start, order = perf_counter(), torch.randperm(len(labels), device="cuda")
+        start = perf_counter()
         for first in range(0, len(labels), 64):
             rows = order[first : first + 64]
-            F.cross_entropy(model(images.index_select(0, rows)), labels.index_select(0, rows)).backward()
+            loss = F.cross_entropy(model(images.index_select(0, rows)), labels.index_select(0, rows))
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        torch.cuda.synchronize()
+            early = early or first >= 1000 and loss.item()
+        synchronize()
         seconds = perf_counter() - start
-    images, labels = fashion_mnist("t10k")
-    return seconds, f"{100 * (model(images).argmax(1) == labels).float().mean():.1f}%"
+    return seconds, early

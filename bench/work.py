@@ -4,13 +4,13 @@ bench/FILE.py, and answers with the seconds and any note that it returns. work.l
 
 import sys
 from contextlib import redirect_stdout
-from importlib import import_module, metadata
+from importlib import import_module, metadata, util
 
 import numpy
 import torch
 
-others = ", ".join(f"{name} {metadata.version(name)}" for name in ("JAX", "Numba"))
-print(f"PyTorch {torch.__version__}, NumPy {numpy.__version__}, {others}", flush=True)
+others = "".join(f", {name} {metadata.version(name)}" for name in ("JAX", "Numba") if util.find_spec(name.lower()))
+print(f"PyTorch {torch.__version__}, NumPy {numpy.__version__}{others}", flush=True)
 for request in sys.stdin:
     file, function, *words = request.split()
     with redirect_stdout(sys.stderr):

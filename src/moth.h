@@ -248,11 +248,11 @@ MOTH_API int moth_device_index(const moth_device *device);
 /* All zero if the device has no memory of its own. */
 MOTH_API moth_device_memory moth_device_memory_used(const moth_device *device);
 
-/* Waits until the device has run all ops so far. */
+/* Waits until the device has run all ops so far, and fails if it has found one of them to be wrong. */
 MOTH_API moth_status moth_device_synchronize(moth_context *context, const moth_device *device);
 
 /* Queues later ops on the host's own stream, such as a cudaStream_t, after all ops so far. NULL goes back to
- * Moth's stream, which the host must do before it destroys its own. */
+ * the device's default stream, which the host must do before it destroys its own. */
 MOTH_API moth_status moth_device_set_stream(moth_context *context, const moth_device *device, void *stream);
 
 /* ---- Calling ops ---- */
@@ -484,6 +484,8 @@ typedef moth_status (*moth_kernel)(moth_call *call);
 
 /* Records an error that starts with the op's name, and returns MOTH_ERROR. */
 MOTH_API moth_status moth_fail(const moth_call *call, const char *format, ...) MOTH_PRINTF(2, 3);
+/* Writes what such an error would start with, as in "game.lua:12: gather", for one that is found later. */
+MOTH_API void moth_call_origin(const moth_call *call, char *text, size_t size);
 /* Fails with MOTH_NO_MEMORY. A kernel that returns that may be run again, once garbage has been freed. */
 MOTH_API moth_status moth_fail_memory(const moth_call *call, int64_t bytes);
 

@@ -91,6 +91,7 @@ test) debian $build $data $tests $packages $game && readers ;;
 fuzz) debian $build $tests clang libclang-rt-dev ;;
 game) debian $build love ;;
 test-cuda) debian $build $data $tests ;;
+gpu-kit) debian $build $tests xz-utils ;;
 test-luajit) conda_forge luajit luajit && readers && debian $build $data $tests ;;
 test-arm) debian $build $tests gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && "$platforms/arm.sh" fetch "$tools/arm" ;;
 windows) debian $build $mingw && "$platforms/windows_libraries.sh" "$tools/windows" ;;

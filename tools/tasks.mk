@@ -30,13 +30,13 @@ test:
 	@$(SETUP) test $(TOOLS)
 	@$(SUBMAKE) all programs mpi-programs emulated small tsan
 	@$(TEST) $(addsuffix =$(BUILD),c lua native commands lockstep builds hosts game distributed models manual) \
-		emulator=$(EMULATED) cuda=$(EMULATED)
+		$(addsuffix =$(EMULATED),emulator cuda-host cuda chunks kit)
 
 test-cuda:
 	@$(SETUP) test-cuda $(TOOLS)
 	@$(SUBMAKE) all $(if $(NVCC),$(BUILD)/tests/cuda/host_test)
 	@$(BUILD)/moth -e 'print("Testing on " .. require("moth").cuda.get_device_name())'
-	@MOTH_LARGE=1 $(TEST) cuda=$(BUILD)
+	@MOTH_LARGE=1 $(TEST) $(addsuffix =$(BUILD),cuda-host cuda chunks)
 
 test-sanitized:
 	@$(SETUP) test $(TOOLS)
@@ -46,7 +46,7 @@ test-sanitized:
 # All of Moth under the sanitizers, with an emulated GPU. It is for the tests alone, so it has AVX-512 only
 # where that can run.
 emulated:
-	@$(MAKE) --no-print-directory all programs BUILD=$(EMULATED) EMULATE_CUDA=1 LTO= \
+	@$(MAKE) --no-print-directory all programs $(EMULATED)/moth-gpu-kit/run BUILD=$(EMULATED) EMULATE_CUDA=1 LTO= \
 		SIMD='$(filter-out $(if $(shell grep -s -m1 avx512f /proc/cpuinfo),,avx512),$(SIMD))' CFLAGS='-O1 -g1 $(SANITIZERS)'
 
 small:
@@ -58,7 +58,7 @@ test-luajit:
 	@$(SUBMAKE) core plugins
 	@mkdir -p $(TOOLS)/luajit/only
 	@ln -sf ../lib/libluajit-5.1.so.2 $(TOOLS)/luajit/only/
-	@export LD_LIBRARY_PATH=$(abspath $(TOOLS))/luajit/only; $(BUILD)/moth --version && $(TEST) $(addsuffix =$(BUILD),lua native commands)
+	@export LD_LIBRARY_PATH=$(abspath $(TOOLS))/luajit/only; $(BUILD)/moth --version && $(TEST) $(addsuffix =$(BUILD),once native commands)
 
 programs: $(addprefix $(BUILD)/,$(C_TESTS) $(if $(EMULATE_CUDA),tests/cuda/emulator_test tests/cuda/host_test))
 
@@ -96,7 +96,7 @@ lint:
 	@$(SUBMAKE) run-lint
 
 # lua-language-server finds `moth.x` only under a folder named moth, and passes in silence where it cannot.
-run-lint: $(patsubst %,tidy/%,$(filter-out $(if $(NCCL),,%/nccl.c),$(filter %.c %.cu %.cpp,$(C_FILES))))
+run-lint: $(patsubst %,tidy/%,$(filter %.c %.cu %.cpp,$(C_FILES)))
 	@echo 'clang-format'
 	@clang-format --dry-run --Werror $(C_FILES)
 	$(TOOLS)/lint/bin/stylua --check $(LUA_FOLDERS)

@@ -2,6 +2,7 @@
 # usage: test.sh SUITE=BUILD...
 # Runs suites of tests, each on a build's folder, and ends with the totals. SPEC names other Lua tests to run.
 # For a build of another platform, MOTH_RUNNER is the command that runs its programs, and MOTH_CPATH finds its lfs.
+# MOTH_MODULES is the folder of busted's modules.
 #   c            the C tests; those that MOTH_SKIP names are reported as skipped
 #   lua          the Lua tests, with the JIT compiler on and off; a bare BUILD means this
 #   once         the Lua tests, with the JIT compiler on
@@ -18,7 +19,10 @@
 #   lockstep     the recorded hash, on each SIMD level
 #   windows      the zip, under Wine
 #   emulator     the tests of the emulated GPU itself
-#   cuda         the tests that need a GPU, real or emulated
+#   cuda         the Lua tests that need a GPU, real or emulated
+#   cuda-host    those in C
+#   chunks       those that have the GPU divide its work finely
+#   kit          the folder of `make gpu-kit`, for the emulated GPU
 set -u
 
 log=$(mktemp)
@@ -47,7 +51,8 @@ run() {
 }
 
 # Where Debian keeps busted, which a LuaJIT from elsewhere does not search.
-export LUA_PATH="/usr/share/lua/5.1/?.lua;/usr/share/lua/5.1/?/init.lua;;"
+modules=${MOTH_MODULES:-/usr/share/lua/5.1}
+export LUA_PATH="$modules/?.lua;$modules/?/init.lua;;"
 LUA_CPATH="${MOTH_CPATH:-/usr/lib/$(cc -dumpmachine)/lua/5.1/?.so};;"
 export LUA_CPATH CMOCKA_MESSAGE_OUTPUT=TAP
 
@@ -92,14 +97,17 @@ for suite; do
         for source in $chosen; do run "$source" ${MOTH_RUNNER:-} "$MOTH_BUILD/${source%.c}"; done
         ;;
     native=*) for jit in on off; do specs "spec/system/native, JIT $jit" "$jit" spec/system/native; done ;;
-    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=* | lockstep=* | windows=*)
+    commands=* | builds=* | hosts=* | distributed=* | game=* | manual=* | lockstep=* | windows=* | kit=*)
         specs "spec/system/${suite%%=*}" on "spec/system/${suite%%=*}"
         ;;
     models=*) specs spec/system/models on spec/system/models/*_case.lua ;;
     emulator=*) run tests/cuda/emulator_test.cu "$MOTH_BUILD/tests/cuda/emulator_test" ;;
-    cuda=*)
-        [ -n "${SPEC:-}" ] || run tests/cuda/host_test.cu "$MOTH_BUILD/tests/cuda/host_test"
-        specs "spec/system/cuda, on $MOTH_BUILD" on spec/system/cuda
+    cuda-host=*) run tests/cuda/host_test.cu "$MOTH_BUILD/tests/cuda/host_test" ;;
+    cuda=*) specs "${SPEC:-spec/system/cuda}" on spec/system/cuda ;;
+    chunks=*)
+        export MOTH_CUDA_PROCESSORS=2 MOTH_EMULATED_PROCESSORS=132
+        specs 'spec/system/cuda, in chunks' on spec/system/cuda/chunks_case.lua
+        unset MOTH_CUDA_PROCESSORS MOTH_EMULATED_PROCESSORS
         ;;
     main=*) choose $main_specs && specs 'spec, the main part' on $chosen ;;
     core=*) specs 'spec, the core' on $core_specs ;;

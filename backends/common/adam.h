@@ -16,8 +16,10 @@ typedef struct adam_factors {
 /* By squaring, as the bits of pow depend on the C library. */
 static inline double whole_power(double base, int64_t exponent) {
     double result = 1;
-    for (; exponent > 0; exponent /= 2, base *= base)
+    for (; exponent > 0; exponent /= 2) {
         result *= exponent % 2 ? base : 1;
+        base *= base;
+    }
     return result;
 }
 

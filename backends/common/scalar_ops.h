@@ -17,6 +17,12 @@
 #define SPLIT_MATH_OP SPLIT_OP
 #endif
 
+/* On integers these wrap around, and unsigned ones give the same bits. CUDA has no -fwrapv, and so needs
+ * those. */
+#ifndef WRAPPING_OP
+#define WRAPPING_OP ANY_OP
+#endif
+
 /* The normal distribution, unless the including file has its own. These two stay defined. */
 #ifndef NORMAL_CDF
 #define NORMAL_CDF(x) ((1 + erf((x) * (T)M_SQRT1_2)) / 2)
@@ -35,10 +41,10 @@
 #define INTEGER_OP(name, operands, result) SPLIT_OP(name, operands, a, result)
 
 /* clang-format off */
-SPLIT_OP(abs, 1, fabs(a), a < 0 ? -a : a)
-ANY_OP(neg, 1, -a)
+SPLIT_OP(abs, 1, fabs(a), a < 0 ? (T)(0 - (uint64_t)a) : a)
+WRAPPING_OP(neg, 1, -a)
 ANY_OP(sign, 1, (T)((a > 0) - (a < 0)))
-ANY_OP(square, 1, a * a)
+WRAPPING_OP(square, 1, a * a)
 ANY_OP(relu, 1, a < 0 ? 0 : a)
 SPLIT_OP(floor, 1, floor(a), a)
 SPLIT_OP(ceil, 1, ceil(a), a)
@@ -47,7 +53,7 @@ SPLIT_OP(trunc, 1, trunc(a), a)
 FLOAT_OP(sqrt, 1, sqrt(a))
 FLOAT_OP(rsqrt, 1, 1 / sqrt(a))
 FLOAT_OP(reciprocal, 1, 1 / a)
-ANY_OP(pow_3, 1, a * a * a)
+WRAPPING_OP(pow_3, 1, a * a * a)
 SPLIT_OP(pow_minus_1, 1, 1 / a, integer_power(a, -1))
 SPLIT_OP(pow_minus_2, 1, 1 / (a * a), integer_power(a, -2))
 FLOAT_OP(pow_1_5, 1, ROOT_CUBED(a))
@@ -90,9 +96,9 @@ TEST_OP(isinf, 1, (a == a) & (a - a != 0))
 TEST_OP(isfinite, 1, a - a == 0)
 TEST_OP(logical_not, 1, a == 0)
 
-ANY_OP(add, 2, a + p * b)
-ANY_OP(sub, 2, a - p * b)
-ANY_OP(mul, 2, a * b)
+WRAPPING_OP(add, 2, a + p * b)
+WRAPPING_OP(sub, 2, a - p * b)
+WRAPPING_OP(mul, 2, a * b)
 FLOAT_OP(div, 2, a / b)
 SPLIT_MATH_OP(pow, 2, pow(a, b), integer_power(a, b))
 SPLIT_OP(remainder, 2, float_remainder(a, b), integer_remainder(a, b))
@@ -137,6 +143,7 @@ ANY_OP(masked_fill, 3, b != 0 ? c : a)
 #undef ROUGH_CDF
 #undef ROUGH_DENSITY
 #undef ANY_OP
+#undef WRAPPING_OP
 #undef SPLIT_OP
 #undef FLOAT_OP
 #undef TEST_OP

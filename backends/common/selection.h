@@ -6,6 +6,7 @@
 #include "moth.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 typedef struct index_tensor {
     const moth_tensor *tensor;
@@ -95,17 +96,25 @@ static inline selection select_by_list(const moth_value *args, const moth_tensor
     return in_runs(self);
 }
 
-static inline moth_status fail_index(const moth_call *call, const selection *self, int dim,
-                                     int64_t position) {
-    if (position == 0)
-        return moth_fail(call, "indices start at 1, got 0");
-    return moth_fail(call, "index %" PRId64 " is out of range for dimension %d, of size %" PRId64, position,
-                     dim + 1, size_at(self->x, dim));
+/* An error's message, which a GPU gives only at a later op. */
+typedef struct complaint {
+    char text[112];
+} complaint;
+
+static inline complaint bad_index(int dim, int64_t size, int64_t position) {
+    complaint made = {"indices start at 1, got 0"};
+    if (position != 0)
+        snprintf(made.text, sizeof made.text,
+                 "index %" PRId64 " is out of range for dimension %d, of size %" PRId64, position, dim + 1,
+                 size);
+    return made;
 }
 
-static inline moth_status fail_class(const moth_call *call, int64_t classes, int64_t label) {
-    return moth_fail(call, "classes run from 1 to %" PRId64 ", got %" PRId64 "%s", classes, label,
-                     label == 0 ? "; labels that count from 0 need + 1" : "");
+static inline complaint bad_class(int64_t classes, int64_t label) {
+    complaint made;
+    snprintf(made.text, sizeof made.text, "classes run from 1 to %" PRId64 ", got %" PRId64 "%s", classes,
+             label, label == 0 ? "; labels that count from 0 need + 1" : "");
+    return made;
 }
 
 #endif

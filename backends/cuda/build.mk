@@ -2,8 +2,9 @@
 # the same sources are compiled for the host, against tests/cuda.
 
 NVCC ?= $(if $(filter cuda,$(BACKENDS)),$(shell command -v nvcc || command -v /usr/local/cuda/bin/nvcc))
-# Machine code for these, and PTX, which the driver compiles for a later GPU.
-CUDA_TARGETS ?= sm_80,sm_90,compute_80
+# Machine code for GeForce RTX 20 to 50 and for Hopper, as far as nvcc knows them, and PTX, which the driver compiles for
+# any other GPU. The code for sm_80 also runs on sm_86 and sm_89.
+CUDA_TARGETS ?= $(filter $(shell $(NVCC) --list-gpu-code),sm_75 sm_80 sm_90 sm_120) compute_80
 # This is the level of the launch code alone, where more buys nothing but a longer build.
 NVCCFLAGS ?= -O1
 
@@ -11,8 +12,8 @@ CUDA_ELEMENTS := float double float16 bfloat16 int32_t int64_t
 CUDA_NAMES := $(filter-out ops/packed,$(patsubst backends/cuda/%.cu,%,$(wildcard backends/cuda/*/*.cu)))
 CUDA_OBJECTS := $(patsubst %,$(BUILD)/objects/cuda/%.o,$(CUDA_ELEMENTS:%=ops/packed-%) $(CUDA_NAMES))
 CXX_WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers
-EMULATED_LANGUAGE := -x c++ -std=c++17 -Isrc -Ibackends -Itests/cuda/include -fwrapv -fno-strict-aliasing -ffp-contract=off \
-	-Wno-unknown-pragmas
+# Signed overflow is undefined in device code, so there is no -fwrapv, and the sanitizer reports it.
+EMULATED_LANGUAGE := -x c++ -std=c++17 -Isrc -Ibackends -Itests/cuda/include -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas
 
 ifdef EMULATE_CUDA
 EMULATOR := $(patsubst tests/cuda/%.cpp,$(BUILD)/objects/emulator/%.o,$(wildcard tests/cuda/*.cpp))
@@ -21,12 +22,19 @@ CUDA_COMPILE = $(CXX) $(EMULATED_LANGUAGE) $(CXX_WARNINGS) -fPIC -fvisibility=hi
 	--param=asan-instrumentation-with-call-threshold=0 --param=asan-use-after-return=0
 CUDA_LINK = $(CXX) -pthread $(CFLAGS) $(LDFLAGS)
 else
-CUDA_LIBRARIES = $(abspath $(dir $(realpath $(NVCC)))../lib64)
+# NVIDIA's installer, conda, pip and Debian each have a layout of their own.
+CUDA_ROOT := $(abspath $(dir $(realpath $(shell command -v '$(NVCC)')))..)
+folder_with = $(patsubst %/,%,$(dir $(firstword $(wildcard $(foreach each,$2,$(CUDA_ROOT)/$(each)/$1)))))
+CUDA_LIBRARIES := $(call folder_with,libcublas.so*,lib64 lib targets/*/lib lib/$(MACHINE))
+CUDA_HEADERS := $(call folder_with,cuda_runtime.h,include targets/*/include)
+CUDA_PATHS = $(foreach folder,$(CUDA_LIBRARIES),-L$(folder) -Xlinker -rpath -Xlinker $(folder))
+# Turing lacks an instruction, so its code is compiled apart.
+CUDA_CODES = $(foreach target,$(subst $(comma), ,$(CUDA_TARGETS)),-gencode=arch=compute_$(if $(filter %_75,$(target)),75,80),code=$(target))
 # As on the CPU, a product and a sum are rounded separately.
-CUDA_COMPILE = $(NVCC) -std=c++17 -Isrc -Ibackends -fmad=false '-gencode=arch=compute_80,code=[$(CUDA_TARGETS)]' -MMD -MP \
+CUDA_COMPILE = $(NVCC) -std=c++17 -Isrc -Ibackends -fmad=false $(CUDA_CODES) -MMD -MP \
 	$(addprefix -Xcompiler=,-fPIC -fvisibility=hidden -fwrapv $(CXX_WARNINGS)) $(NVCCFLAGS)
 CUDA_LINK = $(NVCC) -Wno-deprecated-gpu-targets -Xlinker=--exclude-libs,ALL
-CUDA_LIBS = -L$(CUDA_LIBRARIES) -Xlinker=-rpath,$(CUDA_LIBRARIES) -lcublas
+CUDA_LIBS = $(CUDA_PATHS) -lcublas
 endif
 
 .PHONY: cuda
@@ -47,6 +55,9 @@ $(BUILD)/objects/cuda/%.o: backends/cuda/%.cu backends/cuda/build.mk
 	@mkdir -p $(@D)
 	@echo 'CU $<'
 	@$(CUDA_COMPILE) -c $< -o $@
+
+# It embeds these as text, which the compiler does not list.
+$(BUILD)/objects/cuda/fuse/fuse_cache.o: $(addprefix backends/common/,scalar.h special.h scalar_ops.h)
 
 # The emulator's functions are exported, so that a test can play a host with CUDA code of its own.
 $(BUILD)/objects/emulator/%.o: tests/cuda/%.cpp backends/cuda/build.mk

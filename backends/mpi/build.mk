@@ -6,8 +6,7 @@ MPI ?= $(if $(filter mpi,$(BACKENDS)),$(shell $(PKG_CONFIG) --exists ompi-c 2>/d
 PMIX ?= $(shell $(PKG_CONFIG) --atleast-version=4 pmix 2>/dev/null && echo pmix)
 MPI_CFLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(MPI) $(PMIX))) $(if $(PMIX),-DWITH_PMIX)
 MPI_LIBS = $(shell $(PKG_CONFIG) --libs $(MPI) $(PMIX))
-CUDA_HEADERS = $(abspath $(CUDA_LIBRARIES)/../include)
-NCCL ?= $(if $(EMULATE_CUDA),,$(if $(NVCC),$(firstword $(wildcard $(CUDA_HEADERS)/nccl.h /usr/include/nccl.h))))
+NCCL ?= $(or $(EMULATE_CUDA),$(if $(NVCC),$(firstword $(wildcard $(CUDA_HEADERS)/nccl.h /usr/include/nccl.h))))
 
 MPI_OBJECTS := $(patsubst %,$(BUILD)/objects/backends/mpi/%.o,library transfer watch world)
 MPI_LIBRARIES := $(if $(MPI),$(BUILD)/libmoth_mpi.so $(if $(NCCL),$(BUILD)/libmoth_nccl.so))
@@ -17,20 +16,26 @@ all: mpi
 mpi: $(MPI_LIBRARIES)
 	@$(if $(MPI),,$(if $(filter mpi,$(BACKENDS)),echo 'The collectives are left out: there is no Open MPI.'))
 
-$(MPI_OBJECTS) $(BUILD)/objects/backends/mpi/nccl.o: LTO =
+$(MPI_OBJECTS): LTO =
 $(MPI_OBJECTS): private LANGUAGE += $(MPI_CFLAGS)
-tidy/backends/mpi/%: LANGUAGE += $(MPI_CFLAGS) -isystem $(CUDA_HEADERS)
-tidy/tests/mpi/%: LANGUAGE += $(MPI_CFLAGS)
-$(BUILD)/objects/backends/mpi/nccl.o: private LANGUAGE += -isystem $(CUDA_HEADERS)
+tidy/backends/mpi/% tidy/tests/mpi/%: LANGUAGE += $(MPI_CFLAGS)
+tidy/tests/cuda/nccl/%: EMULATED_LANGUAGE += $(MPI_CFLAGS) -DOMPI_SKIP_MPICXX
 
 # It is never unloaded, since it ends MPI as the process exits. It seeks libmoth_nccl.so beside itself.
 $(BUILD)/libmoth_mpi.so: $(MPI_OBJECTS)
 	@echo 'LINK $@'
 	@$(LINK) -shared '-Wl,-z,nodelete,-rpath,$$ORIGIN' $^ $(MPI_LIBS) $(LIBS) -o $@
 
-$(BUILD)/libmoth_nccl.so: $(BUILD)/objects/backends/mpi/nccl.o
-	@echo 'LINK $@'
-	@$(LINK) -shared -Wl,-z,defs $< -L$(CUDA_LIBRARIES) -Wl,-rpath,$(CUDA_LIBRARIES) -lnccl -lcudart -o $@
+ifdef EMULATE_CUDA
+NCCL_OPTIONS = -Itests/cuda/include $(MPI_CFLAGS) -DOMPI_SKIP_MPICXX -L$(BUILD) '-Wl,-rpath,$$ORIGIN' -lmoth_cuda $(MPI_LIBS)
+$(BUILD)/libmoth_nccl.so: tests/cuda/nccl/collectives.cpp $(BUILD)/libmoth_cuda.so
+else
+NCCL_OPTIONS = $(addprefix -isystem ,$(CUDA_HEADERS)) $(CUDA_PATHS) -Wl,-z,defs -lnccl -lcudart
+endif
+
+$(BUILD)/libmoth_nccl.so: backends/mpi/nccl.cpp $(wildcard backends/mpi/*.h)
+	@echo 'CXX $<'
+	@$(CXX) -std=c++17 -Isrc $(CXX_WARNINGS) -fPIC -shared $(CFLAGS) $(LDFLAGS) $(filter %.cpp,$^) $(NCCL_OPTIONS) -o $@
 
 # What spec/system/distributed runs.
 mpi-programs: $(BUILD)/moth $(BUILD)/tests/mpi/host mpi

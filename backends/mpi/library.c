@@ -176,6 +176,14 @@ static moth_status give_number(moth_call *call) {
     return MOTH_OK;
 }
 
+static moth_status give_lack(moth_call *call) {
+    pthread_mutex_lock(&one_at_a_time);
+    moth_value lack = {MOTH_KIND_STRING, .string = transfer_lacks_nccl()};
+    moth_status status = moth_value_copy(call->context, &lack, call->results);
+    pthread_mutex_unlock(&one_at_a_time);
+    return status;
+}
+
 /* Other ranks count on each call, so nothing may defer it, repeat it or leave it out, as a graph could. */
 enum { AT_ONCE = MOTH_TAG_DATA_DEPENDENT };
 
@@ -195,6 +203,7 @@ static const struct row {
     {"barrier", "() -> ()", AT_ONCE, NULL, barrier},
     {"rank", "() -> int", 0, NULL, give_number, &world.rank},
     {"size", "() -> int", 0, NULL, give_number, &world.size},
+    {"lacks_nccl", "() -> str", AT_ONCE, NULL, give_lack},
 };
 
 static moth_status add_op(moth_context *context, const struct row *row) {

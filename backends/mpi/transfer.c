@@ -1,9 +1,11 @@
 #include "transfer.h"
 
+#include "watch.h"
 #include "world.h"
 
 #include <dlfcn.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 /* MPI counts in an int, so a large tensor goes in pieces. */
@@ -83,7 +85,12 @@ static struct {
     bool tried;
     const nccl_route *route; /* NULL unless it has connected all ranks */
     int device;
-} nccl;
+    char lack[256];
+} nccl = {.lack = "no op of all ranks has yet had its tensors on GPUs"};
+
+const char *transfer_lacks_nccl(void) {
+    return nccl.lack;
+}
 
 bool transfer_suits_gpu(const transfer *job, const moth_device *device) {
     if (strncmp(moth_device_name(device), "cuda", 4) != 0 || job->reduction >= MIN)
@@ -91,8 +98,16 @@ bool transfer_suits_gpu(const transfer *job, const moth_device *device) {
     return nccl.tried ? nccl.route && nccl.device == moth_device_index(device) : job->motion < SEND;
 }
 
-static moth_status on_all_ranks(const moth_call *call, int *holds) {
-    return world_check(call, MPI_Allreduce(MPI_IN_PLACE, holds, 1, MPI_INT, MPI_LAND, world.comm));
+/* Gives all ranks the first failure that any has, or else an empty one. */
+static moth_status share_failure(const moth_call *call, const char *failure) {
+    int first = failure ? world.rank : world.size;
+    snprintf(nccl.lack, sizeof nccl.lack, "NCCL could not start on rank %d: %s", world.rank,
+             failure ? failure : "");
+    MOTH_TRY(world_check(call, MPI_Allreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, world.comm)));
+    if (first < world.size)
+        return world_check(call, MPI_Bcast(nccl.lack, sizeof nccl.lack, MPI_BYTE, first, world.comm));
+    nccl.lack[0] = '\0';
+    return MOTH_OK;
 }
 
 /* NCCL may fail to connect, as when two ranks share a GPU. */
@@ -100,15 +115,16 @@ static moth_status try_nccl(const moth_call *call, int device) {
     char id[NCCL_ID_BYTES] = {0};
     void *library = dlopen("libmoth_nccl.so", RTLD_NOW | RTLD_LOCAL);
     const nccl_route *route = library ? dlsym(library, "moth_nccl") : NULL;
-    int works = route && (world.rank != 0 || !route->make_id(id));
     nccl.tried = true;
-    MOTH_TRY(on_all_ranks(call, &works));
-    if (!works || !route)
-        return MOTH_OK;
-    MOTH_TRY(world_check(call, MPI_Bcast(id, sizeof id, MPI_BYTE, 0, world.comm)));
-    works = !route->connect(id, world.rank, world.size, device);
-    MOTH_TRY(on_all_ranks(call, &works));
-    nccl.route = works ? route : NULL;
+    MOTH_TRY(share_failure(call, !route ? dlerror() : world.rank == 0 ? route->make_id(id) : NULL));
+    if (route && !nccl.lack[0]) {
+        MOTH_TRY(world_check(call, MPI_Bcast(id, sizeof id, MPI_BYTE, 0, world.comm)));
+        watch_extend();
+        MOTH_TRY(share_failure(call, route->connect(id, world.rank, world.size, device, world_timeout())));
+    }
+    if (nccl.lack[0])
+        moth_log(MOTH_LOG_WARNING, "%s; tensors on GPUs go through the host", nccl.lack);
+    nccl.route = nccl.lack[0] ? NULL : route;
     nccl.device = device;
     return MOTH_OK;
 }
@@ -120,6 +136,7 @@ moth_status transfer_on_gpu(const moth_call *call, const transfer *job, const mo
     if (!(*done = nccl.route))
         return MOTH_OK;
     MOTH_TRY(moth_device_synchronize(call->context, device));
+    watch_extend();
     const char *failure = nccl.route->run(job);
     return failure ? moth_fail(call, "NCCL failed on rank %d: %s", world.rank, failure) : MOTH_OK;
 }

@@ -8,9 +8,9 @@ typedef enum motion { ALL_REDUCE, BROADCAST, ALL_GATHER, SEND, RECV } motion;
 typedef enum reduction { SUM, PRODUCT, MIN, MAX } reduction;
 
 typedef struct transfer {
-    motion motion;
-    reduction reduction; /* of ALL_REDUCE, whose dtype has 32 or 64 bits */
-    int rank;            /* the source of BROADCAST, or the other end of SEND or RECV */
+    enum motion motion;
+    enum reduction reduction; /* of ALL_REDUCE, whose dtype has 32 or 64 bits */
+    int rank;                 /* the source of BROADCAST, or the other end of SEND or RECV */
     moth_dtype dtype;
     int64_t count, bytes;
     void *data;
@@ -24,12 +24,15 @@ bool transfer_suits_gpu(const transfer *job, const moth_device *device);
 /* For when all that take part could. Leaves `*done` false if NCCL turns out not to serve them. */
 moth_status transfer_on_gpu(const moth_call *call, const transfer *job, const moth_device *device,
                             bool *done);
+/* Why tensors on GPUs go through the host; empty if NCCL has connected the ranks. */
+const char *transfer_lacks_nccl(void);
 
 /* libmoth_nccl.so exports one of these as moth_nccl. Each function gives NULL, or why it failed. */
 typedef struct nccl_route {
     const char *(*make_id)(void *id);
-    const char *(*connect)(const void *id, int rank, int size, int device);
-    /* Returns when it has finished. */
+    const char *(*connect)(const void *id, int rank, int size, int device, double seconds);
+    /* Returns when it has finished. Both fail after those seconds, unless they are 0, and none may follow a
+     * failure. */
     const char *(*run)(const transfer *job);
 } nccl_route;
 

@@ -97,11 +97,18 @@ static void *watch_init(void *unused) {
 
 static _Atomic(const char *) moving_op;
 static atomic_uint changes; /* of that */
+static atomic_int grace;    /* in seconds */
 static int own_rank;
 
 void watch_transfer(const char *op) {
     changes++;
+    grace = 0;
     moving_op = op;
+}
+
+void watch_extend(void) {
+    changes++;
+    grace = 30;
 }
 
 /* It counts its own waits, so the time for which a job was suspended is no part of them. */
@@ -111,7 +118,7 @@ static void *watch_moves(void *unused) {
         unsigned now = changes;
         seconds = op && now == seen ? seconds + 1 : 0;
         seen = now;
-        if (limit == 0 || seconds < limit)
+        if (limit == 0 || seconds < limit + grace)
             continue;
         fflush(stdout);
         fprintf(

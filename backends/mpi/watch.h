@@ -28,5 +28,7 @@ void watch_stop(void);
 
 /* Notes that an op begins to move elements, or with NULL that it has finished. */
 void watch_transfer(const char *op);
+/* Starts its time again, and adds some, for a call of NCCL that aborts itself at the deadline. */
+void watch_extend(void);
 
 #endif

@@ -35,6 +35,10 @@ moth_status world_check(const moth_call *call, int code) {
     return moth_fail(call, "MPI failed on rank %d: %s", world.rank, text);
 }
 
+double world_timeout(void) {
+    return state.timeout;
+}
+
 moth_status world_settle(moth_status status) {
     state.broken |= status != MOTH_OK;
     return status == MOTH_OK ? MOTH_OK : MOTH_ERROR; /* MOTH_NO_MEMORY would have this rank alone try again */

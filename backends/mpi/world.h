@@ -38,6 +38,9 @@ moth_status world_meet(const moth_call *call, intent *own);
  * the op, so all later ops fail. */
 moth_status world_settle(moth_status status);
 
+/* The seconds for which a rank waits, or 0 for no limit. */
+double world_timeout(void);
+
 /* Turns MPI's code into a status. */
 moth_status world_check(const moth_call *call, int code);
 

@@ -78,4 +78,4 @@ void jobs_parallel_for(void *unused, int count, void (*job)(void *work, int inde
     while (own.finished < count)
         pthread_cond_wait(&changed, &mutex);
     pthread_mutex_unlock(&mutex);
-}
+} /* NOLINT(clang-analyzer-core.StackAddressEscape): its last job took the batch off the list */

@@ -57,6 +57,15 @@ function distributed.rank() return RANK end
 ---@return integer
 function distributed.size() return SIZE end
 
+--- How tensors on GPUs travel between the ranks.
+---@return "nccl"|"host" route
+---@return string? why it is not NCCL
+function distributed.gpu_route()
+  local lack = ops.lacks_nccl()
+  if lack == "" then return "nccl" end
+  return "host", lack
+end
+
 -- The scripts below are written against the module.
 package.loaded["moth.distributed"] = distributed
 local checkpoint = require("moth.distributed.checkpoint")

@@ -36,6 +36,7 @@ for _, row in ipairs({
   { "barrier() -> ()", function() end, AT_ONCE },
   { "rank() -> int", function() return 0 end },
   { "size() -> int", function() return 1 end },
+  { "lacks_nccl() -> str", function() return "this is a world of one" end, AT_ONCE },
 }) do
   library:def(row[1], { tags = row[3] })
   for _, backend in ipairs(handler_tables.backends) do

@@ -334,7 +334,7 @@ local function compare(name, a, b, is_by_script)
 end
 
 for _, name in ipairs({ "eq", "lt", "le" }) do
-  metatable["__" .. name] = function(a, b) return (compare(name, a, b, native.next_frame(2, NO_ROLES) == 2)) end
+  metatable["__" .. name] = function(a, b) return (compare(name, a, b, select(2, native.blame(2, NO_ROLES)) == 2)) end
 end
 
 function metatable.__tostring(a)

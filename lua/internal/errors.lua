@@ -3,7 +3,7 @@ local entries = require("moth.internal.entries")
 local modules = require("moth.internal.modules")
 local native = require("moth.internal.native")
 
-local getlocal, xpcall, next_frame, keep_frames = debug.getlocal, xpcall, native.next_frame, native.keep_frames
+local getlocal, xpcall, blame, keep_frames = debug.getlocal, xpcall, native.blame, native.keep_frames
 local is_int64 = native.is_int64
 
 local errors = {}
@@ -12,31 +12,17 @@ local errors = {}
 --- so the frames from it to the next "handler" are skipped. A "composite" has its boxed call as its first local.
 ---@type table<function, "proxy"|"handler"|"composite">
 errors.roles = {}
-
---- How many script frames to skip in search of a proxy's handler. A call that outlived its handler has none, and the
---- search takes quadratic time, as LuaJIT finds each level from the top of the stack.
-local MOST_PASSED = 200
+native.roles = errors.roles
 
 --- The innermost line that is not Moth's, and the outermost composite on the way to it.
 ---@param from integer? the level of the stack to start at; 2 is the caller
 ---@return string? position
 ---@return string? composite
 function errors.position(from)
-  local level, to_pass, first_passed, composite = from or 2, nil, nil, nil
-  while true do
-    local found, role, position = next_frame(level, errors.roles)
-    if not found or to_pass == 0 then return first_passed, composite end
-    if role == "composite" then
-      local _, call = getlocal(found, 1)
-      composite = call.op.name
-    elseif role then
-      to_pass = role == "proxy" and MOST_PASSED or nil
-    else
-      if not to_pass then return position, composite end
-      first_passed, to_pass = first_passed or position, to_pass - 1
-    end
-    level = found + 1
-  end
+  local position, _, level = blame(from or 2, errors.roles)
+  if level == 0 then return position, nil end
+  local _, call = getlocal(level, 1)
+  return position, call.op.name
 end
 
 ---@param message string

@@ -21,6 +21,7 @@ local function has(value, test)
       t = t.inner --[[@as moth.Tensor]]
     end
     if found or not t:is_floating_point() then return end
+    if t:device():find("^cuda") then moth.cuda.synchronize(t:device()) end -- pcall must not hide an earlier op's error
     local is_readable, holds = pcall(moth.scope, holds_anywhere, test, t)
     found = is_readable and holds
   end)

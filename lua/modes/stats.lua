@@ -67,6 +67,7 @@ local function read(t) t:detach():sum():item() end
 ---@param t moth.Tensor
 local function add(self, name, kind, t)
   if not moth.is_tensor(t) or t:device() == "meta" then return end
+  if t:device():find("^cuda") then moth.cuda.synchronize(t:device()) end -- pcall must not hide an earlier op's error
   if moth.is_tensor(t.inner) and not pcall(moth.scope, read, t) then return add(self, name, kind, t.inner) end
   local key = kind .. " " .. name
   if not self._tally_of[key] then

@@ -6,6 +6,7 @@
 #include "handler.h"
 #include "snapshot.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* Scratch memory, or a tensor, that lasts until the call ends. Scratch memory follows this header. */
@@ -32,6 +33,13 @@ static temporary *add_temporary(moth_call *call, int64_t bytes) {
     return added;
 }
 
+void moth_call_origin(const moth_call *call, char *text, size_t size) {
+    script_host *host = call->context->locator;
+    size_t used = host ? (size_t)host->locate(host, text, size) : 0;
+    if (used < size)
+        snprintf(text + used, size - used, "%s", call->op->name);
+}
+
 /* moth_fail_memory, in a form where a static analyser sees that the result is never MOTH_OK. */
 static moth_status fail_memory(const moth_call *call, int64_t bytes) {
     moth_fail_memory(call, bytes);
@@ -53,6 +61,10 @@ __attribute__((cold, noinline)) static moth_status fail_memory_on(const moth_cal
                                                                   const moth_device *device, int64_t bytes) {
     if (!device->driver)
         return fail_memory(call, bytes);
+    /* A device that has failed refuses memory too. */
+    const char *failure = device->driver->synchronize(device->index);
+    if (failure)
+        return moth_fail(call, "%s failed: %s", device->name, failure);
     moth_device_memory used = moth_device_memory_used(device);
     moth_fail(call, "out of memory on %s: %lld bytes were asked for, with %lld in use of its %lld",
               device->name, (long long)bytes, (long long)used.bytes, (long long)used.total_bytes);

@@ -19,6 +19,9 @@ typedef struct script_host {
                        const moth_value *args, moth_value *results);
     /* Runs a full garbage collection. Gives false if that is not allowed. */
     bool (*collect)(struct script_host *self);
+    /* Writes the script's line as "file:line: ", and gives snprintf's count; 0 if it is not known. It runs no
+     * Lua. */
+    int (*locate)(struct script_host *self, char *text, size_t size);
 } script_host;
 
 struct moth_context {
@@ -40,10 +43,11 @@ struct moth_context {
     bool deterministic;
     bool is_in_slice; /* moth_graph_advance is running */
     moth_generator generator;
-    script_host *host;  /* NULL without a Lua state, and while it is not safe to enter it */
-    int native_depth;   /* how many handlers, kernels and shape rules of libraries are running */
-    unsigned failures;  /* a count, which tells whether `error` was replaced */
-    bool out_of_memory; /* was the cause of the last failure */
+    script_host *locator; /* the host, also while it cannot be entered */
+    script_host *host;    /* NULL without a Lua state, and while it is not safe to enter it */
+    int native_depth;     /* how many handlers, kernels and shape rules of libraries are running */
+    unsigned failures;    /* a count, which tells whether `error` was replaced */
+    bool out_of_memory;   /* was the cause of the last failure */
     char error[1024];
     shortcuts shortcuts;
 };

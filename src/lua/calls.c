@@ -95,6 +95,10 @@ FLATTEN __attribute__((noinline)) static double quick_dispatch(bridge *self, con
         self->pending_has_list = kinds & QUICK_LIST;
         return QUICK_SCRIPTED;
     }
+    /* A device's kernel may ask for the script's line, or report an earlier op's error, which a second try
+     * would lose. */
+    if (chosen->key->backend->device.driver || chosen->device->driver)
+        return QUICK_DECLINED;
     const storage *source = source_of(op, args);
     moth_value result;
     verdict outcome;
@@ -117,7 +121,8 @@ FLATTEN __attribute__((noinline)) static double quick_dispatch(bridge *self, con
  * - The result's handle, plus what follow_up gives over QUICK_MARKS; negated if the tensor is unowned.
  * - QUICK_IN_PLACE, if the result is the first argument.
  * - QUICK_SCRIPTED, if a Lua handler was selected. The call is then pending.
- * - QUICK_DECLINED, for a native library's code, or after a failure, which has no effect. Use `call`. */
+ * - QUICK_DECLINED, for a device or a native library's code, or after a failure, which has no effect. Use
+ * `call`. */
 FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b, double c, double d) {
     bridge *self = state;
     moth_context *context = self->context;
@@ -255,8 +260,14 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
     if (observed) /* a shape rule may replace arguments, and autograd needs the caller's */
         args = memcpy(given, args, (size_t)op->schema->arg_count * sizeof *args);
     const storage *source = source_of(op, args);
-    if (outcome == VERDICT_RUN)
-        MOTH_TRY(call_native(self->context, op, chosen.key->backend, chosen.device, args, results));
+    if (outcome == VERDICT_RUN) {
+        lua_State *outer = self->calling_thread;
+        self->calling_thread = L;
+        moth_status status =
+            call_native(self->context, op, chosen.key->backend, chosen.device, args, results);
+        self->calling_thread = outer;
+        MOTH_TRY(status);
+    }
     if (op->in_place) {
         moth_tensor_release(results->tensor);
         lua_pushvalue(L, read->origins[0]);

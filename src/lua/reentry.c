@@ -5,6 +5,9 @@
 #include "bridge.h"
 #include "core/exposure.h"
 #include "core/invoke.h"
+#include "stack.h"
+
+#include <stdio.h>
 
 /* Room on the Lua stack for the values of one call. */
 enum { ROOM = 2 * MAX_ARGS + LUA_MINSTACK };
@@ -100,6 +103,18 @@ static bool collect(script_host *host) {
     return ask(host, (request){collect_garbage}) == MOTH_OK;
 }
 
+static int locate(script_host *host, char *text, size_t size) {
+    lua_State *L = ((bridge *)host)->calling_thread;
+    if (!L || !lua_checkstack(L, 3))
+        return 0;
+    lua_getfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
+    lua_getfield(L, -1, "roles");
+    lua_Debug line;
+    int composite, level = stack_find_blame(L, 1, lua_gettop(L), &line, &composite);
+    lua_pop(L, 2);
+    return level ? snprintf(text, size, "%s:%d: ", line.short_src, line.currentline) : 0;
+}
+
 /* Reads the stack from `first` on as the values of these parameters, and exports them. */
 static moth_status take(lua_State *L, bridge *self, const char *caller, schema types, int first,
                         moth_value *exported) {
@@ -168,8 +183,8 @@ static moth_status run(script_host *host, const moth_op *op, const choice *chose
 }
 
 void reentry_open(bridge *self) {
-    self->host = (script_host){prepare, run, collect};
-    self->context->host = &self->host;
+    self->host = (script_host){prepare, run, collect, locate};
+    self->context->host = self->context->locator = &self->host;
 }
 
 /* Pushes the result, or a list if there are several. */

@@ -4,24 +4,44 @@
 
 #include "bridge.h"
 
-/* next_frame(level, roles) finds the first frame from that level whose function is a key of `roles`, or that
- * is at a script's line. It returns the frame's level, and the role, or else nil and "file:line". */
-static int next_frame(lua_State *L) {
-    luaL_checktype(L, 2, LUA_TTABLE);
-    lua_Debug info;
-    for (int level = (int)lua_tointeger(L, 1); lua_getstack(L, level, &info); level++) {
-        lua_settop(L, 2);
-        lua_pushinteger(L, level);
-        lua_getinfo(L, "f", &info);
-        lua_rawget(L, 2);
-        if (!lua_isnil(L, -1))
-            return 2;
-        if (stack_is_script(L, &info) && info.currentline > 0) {
-            lua_pushfstring(L, "%s:%d", info.short_src, info.currentline);
-            return 3;
+/* How many script frames to skip in search of a proxy's handler. A call that outlived its handler has none,
+ * and the search takes quadratic time, as LuaJIT finds each level from the top of the stack. */
+enum { MOST_PASSED = 200 };
+
+int stack_find_blame(lua_State *L, int level, int roles, lua_Debug *line, int *composite) {
+    int first_passed = 0, to_pass = -1;
+    for (; to_pass != 0 && lua_getstack(L, level, line); level++) {
+        lua_getinfo(L, "f", line);
+        lua_rawget(L, roles);
+        const char *role = lua_tostring(L, -1); /* which the table keeps */
+        lua_pop(L, 1);
+        if (role && strcmp(role, "composite") == 0) {
+            *composite = level;
+        } else if (role) {
+            to_pass = strcmp(role, "proxy") == 0 ? MOST_PASSED : -1;
+        } else if (stack_is_script(L, line) && line->currentline > 0) {
+            if (to_pass < 0)
+                return level;
+            first_passed = first_passed ? first_passed : level;
+            to_pass--;
         }
     }
-    return 0;
+    return first_passed && lua_getstack(L, first_passed, line) && stack_is_script(L, line) ? first_passed : 0;
+}
+
+/* blame(level, roles) returns "file:line" or nil, the level of that frame, and that of the composite, or 0.
+ */
+static int blame(lua_State *L) {
+    luaL_checktype(L, 2, LUA_TTABLE);
+    lua_Debug line;
+    int composite = 0, level = stack_find_blame(L, (int)lua_tointeger(L, 1), 2, &line, &composite);
+    if (level)
+        lua_pushfstring(L, "%s:%d", line.short_src, line.currentline);
+    else
+        lua_pushnil(L);
+    lua_pushinteger(L, level);
+    lua_pushinteger(L, composite);
+    return 3;
 }
 
 /* LuaJIT finds each level from the top of the stack, so a search of them all would take quadratic time. */
@@ -101,7 +121,7 @@ static int keep_frames(lua_State *L) {
     return 1;
 }
 
-const luaL_Reg stack_functions[] = {{"next_frame", next_frame},
+const luaL_Reg stack_functions[] = {{"blame", blame},
                                     {"keep_frames", keep_frames},
                                     {"rethrow", rethrow},
                                     {"first_arguments", first_arguments},

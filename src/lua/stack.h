@@ -13,4 +13,8 @@ static inline bool stack_is_script(lua_State *L, lua_Debug *info) {
            info->linedefined >= 0 && lua_getinfo(L, "l", info) && info->currentline >= 0;
 }
 
+/* Finds the innermost script's line from `level` on, and gives its level, or 0. `roles` is the absolute index
+ * of errors.roles. It also sets the level of the outermost composite on the way. It allocates nothing. */
+int stack_find_blame(lua_State *L, int level, int roles, lua_Debug *line, int *composite);
+
 #endif

@@ -144,6 +144,8 @@ const char *cublasGetStatusString(cublasStatus_t status) {
         return "the resource allocation failed";
     case CUBLAS_STATUS_INVALID_VALUE:
         return "an unsupported value or parameter was passed to the function";
+    case CUBLAS_STATUS_ARCH_MISMATCH:
+        return "the function requires an architectural feature absent from the device";
     case CUBLAS_STATUS_EXECUTION_FAILED:
         return "the function failed to launch on the GPU";
     case CUBLAS_STATUS_NOT_SUPPORTED:
@@ -185,8 +187,11 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
         return CUBLAS_STATUS_INVALID_VALUE;
     if (!supported(a_type, b_type, c_type, compute))
         return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (a_type == CUDA_R_16BF && capability() < 80)
+        return CUBLAS_STATUS_ARCH_MISMATCH;
     if (!m || !n || !batches)
         return CUBLAS_STATUS_SUCCESS;
+    emulated_products++;
     if (batches > 1 && std::abs(c_stride) < m)
         fault("the results of a batch of matrix products overlap");
     bool wide = compute == CUBLAS_COMPUTE_64F;

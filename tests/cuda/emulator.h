@@ -1,8 +1,11 @@
 /* What the emulator's files share.
  *
  * The environment chooses the machine:
- *     MOTH_EMULATED_GPUS    0, 1 or 2 (the default), or -1 for no driver
- *     MOTH_EMULATED_BYTES   the memory of each GPU, 2 GiB by default */
+ *     MOTH_EMULATED_GPUS        0, 1 or 2 (the default), or -1 for no driver
+ *     MOTH_EMULATED_BYTES       the memory of each GPU, 2 GiB by default
+ *     MOTH_EMULATED_SM          their compute capability, 80 by default
+ *     MOTH_EMULATED_PROCESSORS  their multiprocessors, 2 by default
+ *     MOTH_EMULATED_NCCL        "refuses" to start, "fails" in a transfer, or "hangs" there */
 #ifndef MOTH_TESTS_EMULATOR_H
 #define MOTH_TESTS_EMULATOR_H
 
@@ -26,6 +29,7 @@ struct CUstream_st {
     bool blocking; /* it takes turns with the device's null stream */
     std::deque<std::function<void()>> waiting;
     uint64_t started;
+    bool stuck = false;     /* a kernel on it does not end */
     bool destroyed = false; /* it is kept, since its work may still be waited for */
 };
 
@@ -45,6 +49,7 @@ template <class T> T &immortal() {
 /* ---- runtime.cpp ---- */
 
 size_t device_bytes();
+int capability();
 int current_device();
 bool is_device(int device);
 
@@ -82,5 +87,13 @@ struct Reach {
 extern Reach reach;
 
 } // namespace emulator
+
+/* For specs, through the FFI. */
+extern "C" {
+/* Of the calls so far: waits for a stream, and cuBLAS's products. */
+extern int emulated_waits, emulated_products;
+/* Queues a kernel that touches a bad address. Once it has run, every call fails, as in CUDA. */
+void emulated_illegal_access();
+}
 
 #endif

@@ -66,8 +66,17 @@ void devices_are_found_by_name(void **) {
     moth_context_free(context);
 }
 
-/* The host's copy waits for nothing but its own stream, so it is right only if all three ops came before it
- * there. */
+/* The copy waits for nothing but its stream, so it is right only if the ops came before it there. */
+void expect_multiples(cudaStream_t stream, moth_value x, int64_t factor) {
+    std::vector<int64_t> seen(COUNT);
+    assert_int_equal(
+        cudaMemcpyAsync(seen.data(), x.tensor->data, COUNT * sizeof(int64_t), cudaMemcpyDeviceToHost, stream),
+        cudaSuccess);
+    assert_int_equal(cudaStreamSynchronize(stream), cudaSuccess);
+    for (int64_t i = 0; i < COUNT; i++)
+        assert_int_equal(seen[i], factor * (i + 1));
+}
+
 void ops_run_on_the_hosts_stream(void **) {
     moth_context *context = moth_context_new();
     const moth_device *gpu;
@@ -76,14 +85,8 @@ void ops_run_on_the_hosts_stream(void **) {
     assert_int_equal(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
     moth_value x = count_on(context, "cuda");
     assert_int_equal(moth_device_set_stream(context, gpu, stream), MOTH_OK);
-    moth_value y = run(context, "mul", {x, value_of(INT64_C(3))}), z = run(context, "add", {x, y});
-    std::vector<int64_t> seen(COUNT);
-    assert_int_equal(
-        cudaMemcpyAsync(seen.data(), z.tensor->data, COUNT * sizeof(int64_t), cudaMemcpyDeviceToHost, stream),
-        cudaSuccess);
-    assert_int_equal(cudaStreamSynchronize(stream), cudaSuccess);
-    for (int64_t i = 0; i < COUNT; i++)
-        assert_int_equal(seen[i], 4 * (i + 1));
+    moth_value y = run(context, "add", {x, x}), z = run(context, "add", {y, y});
+    expect_multiples(stream, z, 4);
     assert_int_equal(moth_device_set_stream(context, gpu, nullptr), MOTH_OK);
     assert_int_equal(cudaStreamDestroy(stream), cudaSuccess);
     assert_int_equal(sum_of(context, z), 2 * COUNT * (COUNT + 1));
@@ -91,6 +94,46 @@ void ops_run_on_the_hosts_stream(void **) {
         moth_tensor_release(each.tensor);
     assert_int_equal(moth_device_memory_used(gpu).bytes, 0);
     moth_context_free(context);
+}
+
+/* The ops come from another thread, which has another stream by the name cudaStreamPerThread. */
+void ops_run_in_order_with_a_default_stream(void **) {
+    moth_context *context = moth_context_new();
+    const moth_device *gpu;
+    assert_int_equal(moth_device_find(context, "cuda", &gpu), MOTH_OK);
+    moth_value x = count_on(context, "cuda");
+    expect_multiples(nullptr, x, 1);
+    int64_t factor = 1;
+    for (cudaStream_t stream : {cudaStreamPerThread, cudaStreamLegacy, (cudaStream_t) nullptr}) {
+        assert_int_equal(moth_device_set_stream(context, gpu, stream), MOTH_OK);
+        std::thread([&] { moth_tensor_release(run(context, "add_", {x, x}).tensor); }).join();
+        expect_multiples(stream, x, factor *= 2);
+    }
+    moth_tensor_release(x.tensor);
+    moth_context_free(context);
+}
+
+/* It must come first: once two contexts have used a GPU, its checks wait. */
+void a_bad_index_reaches_its_own_context_and_one_that_reads_the_result(void **) {
+    moth_context *first = moth_context_new(), *second = moth_context_new();
+    const char *cause = "index 100001 is out of range";
+    moth_value x = count_on(first, "cuda"), ones = run(first, "ge", {x, x}),
+               past = run(first, "add", {x, ones});
+    moth_value taken = run(first, "index_select", {x, value_of(INT64_C(1)), past});
+    assert_non_null(taken.tensor);
+    for (moth_context *each : {second, first}) {
+        assert_int_equal(sum_of(each, taken), 0);
+        assert_non_null(strstr(moth_error(each), "an earlier op was wrong: index_select: "));
+        assert_non_null(strstr(moth_error(each), cause));
+        assert_int_equal(sum_of(each, ones), COUNT);
+    }
+    assert_null(run(second, "index_select", {x, value_of(INT64_C(1)), past}).tensor);
+    assert_ptr_equal(strstr(moth_error(second), cause), moth_error(second) + strlen("index_select: "));
+    assert_int_equal(sum_of(first, ones), COUNT);
+    for (moth_value each : {x, ones, past, taken})
+        moth_tensor_release(each.tensor);
+    moth_context_free(first);
+    moth_context_free(second);
 }
 
 void the_hosts_current_gpu_stays(void **) {
@@ -107,7 +150,6 @@ void the_hosts_current_gpu_stays(void **) {
     moth_context_free(context);
 }
 
-/* Its threads are also the first to ask for the GPU. */
 void tensors_pass_between_threads_and_outlive_contexts(void **) {
     moth_value made[4];
     std::vector<std::thread> threads;
@@ -137,9 +179,11 @@ void tensors_pass_between_threads_and_outlive_contexts(void **) {
 
 int main() {
     const CMUnitTest tests[] = {
+        cmocka_unit_test(a_bad_index_reaches_its_own_context_and_one_that_reads_the_result),
         cmocka_unit_test(tensors_pass_between_threads_and_outlive_contexts),
         cmocka_unit_test(devices_are_found_by_name),
         cmocka_unit_test(ops_run_on_the_hosts_stream),
+        cmocka_unit_test(ops_run_in_order_with_a_default_stream),
         cmocka_unit_test(the_hosts_current_gpu_stays),
     };
     return cmocka_run_group_tests(tests, nullptr, nullptr);

@@ -344,6 +344,21 @@ cudaError_t cudaMallocFromPoolAsync(void **memory, size_t bytes, cudaMemPool_t p
     });
 }
 
+/* The memory is never freed, and is too little to count. */
+cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    return enter([&] {
+        int device = current_device();
+        char *taken = arena(device).take(bytes, round_up(16 * device_bytes(), PINNED_BYTES), true);
+        if (!taken)
+            return cudaErrorMemoryAllocation;
+        arena(device).live[taken] = {bytes, nullptr};
+        open_memory(device);
+        hand_over(taken, bytes);
+        *memory = taken;
+        return cudaSuccess;
+    });
+}
+
 cudaError_t cudaFreeAsync(void *memory, cudaStream_t stream) {
     return enter([&] {
         stream = find_stream(stream);

@@ -1,5 +1,6 @@
 /* A kernel's source goes to the host's compiler, and its code is the path of a shared library. Where the real
  * NVRTC is installed, that must compile it too. */
+#include "cuda/fuse/nvrtc_library.cuh"
 #include "emulator.h"
 
 #include <emulated_library.h>
@@ -58,7 +59,7 @@ UNCHECKED void run_thread(const void *copy) {
 
 /* Gives false, and sets the log, if the real NVRTC refuses the program. */
 bool suits_real_nvrtc(emulated_program &self, int option_count, const char *const *options) {
-    void *real = dlopen("libnvrtc.so.13", RTLD_NOW);
+    static void *const real = open_nvrtc(CUDART_VERSION / 1000);
     if (!real)
         return true;
 #define REAL(function) ((decltype(&(function)))dlsym(real, #function))
@@ -77,7 +78,7 @@ bool suits_real_nvrtc(emulated_program &self, int option_count, const char *cons
 /* Only Moth's own headers are put in; the host has the others. */
 std::string whole_source(const emulated_program &self) {
     std::string text = self.source;
-    for (size_t i = 0; i < self.names.size(); i++) {
+    for (size_t i = self.names.size(); i-- > 0;) { /* a header includes only those before it */
         std::string line = std::string("#include \"") + self.names[i] + "\"";
         size_t at = text.find(line);
         if (at != std::string::npos)
@@ -121,7 +122,9 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int option_count, const ch
     program->code = P_tmpdir "/moth-kernel-XXXXXX";
     close(mkstemp(program->code.data()));
     std::string command =
-        "c++ -x c++ -std=c++17 -w -shared -fPIC -fwrapv -ffp-contract=off - -o " + program->code;
+        "c++ -x c++ -std=c++17 -w -shared -fPIC -ffp-contract=off -fsanitize=signed-integer-overflow "
+        "-fsanitize-undefined-trap-on-error - -o " +
+        program->code;
     FILE *compiler = popen(command.c_str(), "w"); /* NOLINT(cert-env33-c) */
     if (!compiler || fputs(whole_source(*program).c_str(), compiler) < 0 || pclose(compiler) != 0)
         emulator::fault("the host's compiler failed on this kernel:\n%s", program->source);

@@ -32,6 +32,9 @@ long long setting(const char *name, long long otherwise) {
 struct Machine {
     int devices = (int)std::min<long long>(setting("MOTH_EMULATED_GPUS", MAX_DEVICES), MAX_DEVICES);
     size_t bytes = setting("MOTH_EMULATED_BYTES", 2LL << 30);
+    int capability = (int)setting("MOTH_EMULATED_SM", 80),
+        processors = (int)setting("MOTH_EMULATED_PROCESSORS", 2);
+    cudaError_t sticky = cudaSuccess;
     std::mutex mutex;
     std::deque<CUstream_st> streams; /* first, the null stream of each device */
     std::set<cudaEvent_t> events;
@@ -95,6 +98,10 @@ size_t device_bytes() {
     return machine().bytes;
 }
 
+int capability() {
+    return machine().capability;
+}
+
 int current_device() {
     return chosen_device;
 }
@@ -109,16 +116,23 @@ cudaError_t enter(const std::function<cudaError_t()> &body) {
     std::lock_guard<std::mutex> lock(machine().mutex);
     for (int device = (int)machine().streams.size(); device < machine().devices; device++)
         machine().streams.push_back({device, false, {}, 0});
-    cudaError_t error = body();
+    cudaError_t error = machine().sticky ? machine().sticky : body();
     close_memory();
+    error = machine().sticky ? machine().sticky : error;
     if (error != cudaSuccess && error != cudaErrorNotReady)
         last_error = error;
     return error;
 }
 
 cudaStream_t find_stream(cudaStream_t stream) {
-    if (!stream)
+    if (!stream || stream == cudaStreamLegacy)
         return &machine().streams[chosen_device];
+    if (stream == cudaStreamPerThread) {
+        thread_local cudaStream_t own[MAX_DEVICES];
+        cudaStream_t &known = own[chosen_device];
+        return known ? known
+                     : known = &machine().streams.emplace_back(CUstream_st{chosen_device, true, {}, 0});
+    }
     for (CUstream_st &known : machine().streams)
         if (&known == stream && !known.destroyed)
             return stream;
@@ -140,6 +154,16 @@ void finish_all_work() {
 } // namespace emulator
 
 using namespace emulator;
+
+int emulated_waits, emulated_products;
+
+void emulated_illegal_access() {
+    enter([] {
+        for (CUstream_st &stream : machine().streams)
+            enqueue(&stream, [] { machine().sticky = cudaErrorIllegalAddress; });
+        return cudaSuccess;
+    });
+}
 
 cudaError_t cudaGetDeviceCount(int *count) {
     return enter([&] {
@@ -168,7 +192,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     return enter([&] {
         if (!is_device(device))
             return cudaErrorInvalidDevice;
-        *properties = {"emulated GPU, for tests only", machine().bytes, 8, 0, 2};
+        *properties = {"emulated GPU, for tests only", machine().bytes, capability() / 10, capability() % 10,
+                       machine().processors};
         return cudaSuccess;
     });
 }
@@ -197,6 +222,8 @@ const char *cudaGetErrorString(cudaError_t error) {
         return "invalid resource handle";
     case cudaErrorNotReady:
         return "device not ready";
+    case cudaErrorIllegalAddress:
+        return "an illegal memory access was encountered";
     }
     return "unrecognized error code";
 }
@@ -225,12 +252,19 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
         stream = find_stream(stream);
         if (!stream)
             return cudaErrorInvalidResourceHandle;
+        if (stream->stuck)
+            fault("cudaStreamSynchronize would wait for ever");
+        emulated_waits++;
         if (!stream->blocking)
             take_turn(stream);
         run_until(stream, end_of(stream));
         trim_pools();
         return cudaSuccess;
     });
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    return stream && stream->stuck ? cudaErrorNotReady : cudaStreamSynchronize(stream);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {

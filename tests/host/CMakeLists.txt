@@ -13,6 +13,7 @@ target_link_libraries(shared Moth::moth ${LUAJIT_LIBRARIES})
 
 add_library(plugin MODULE ../plugins/cpp.cpp)
 target_link_libraries(plugin Moth::plugin)
+target_compile_options(plugin PRIVATE -Wno-missing-field-initializers)
 
 add_executable(static host.cpp)
 target_link_libraries(static Moth::moth_static -Wl,-Bstatic ${LUAJIT_LIBRARIES} -Wl,-Bdynamic)

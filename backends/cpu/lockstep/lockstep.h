@@ -15,6 +15,11 @@ DECLARE_LEVELS(const product_loops, lockstep_products);
 /* Short rows are folded across a vector, so these have one width. */
 extern const row_loop_set row_loops_lockstep;
 
+/* Where a build has both, those of AVX2 serve AVX-512 too, which saves 90 KB. */
+#ifdef BUILD_WITH_avx2
+#define lockstep_loops_avx512 lockstep_loops_avx2
+#endif
+
 #ifdef IS_PLAIN_LEVEL
 #define lockstep_loops_portable loops_portable
 #define row_loops_lockstep row_loops_portable

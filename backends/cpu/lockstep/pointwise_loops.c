@@ -1,8 +1,11 @@
 /* The pointwise loops of lockstep, for one SIMD level. */
 #define IN_LOCKSTEP
+#include "cpu/math/arithmetic.h"
 #include "lockstep.h"
 
-#ifndef IS_PLAIN_LEVEL
+#define IS_SHARED_avx512 1
+
+#if !defined(IS_PLAIN_LEVEL) && !(JOIN(IS_SHARED, LEVEL) && defined(BUILD_WITH_avx2))
 #include "cpu/simd/map_loops.h"
 
 #define T float

@@ -158,7 +158,7 @@ ALWAYS_INLINE T TYPED(atan)(T x) {
 ALWAYS_INLINE T TYPED(atan2)(T y, T x) {
     T scale = fabs(x) + fabs(y) == (T)INFINITY ? (T)0.25 : 1, up = fabs(y) * scale, across = fabs(x) * scale;
     bool is_tie = up == across; /* as two zeros and two infinities are, which have no ratio */
-    T size = TYPED(direction)(is_tie ? (up == 0 ? 0 : 1) : up, is_tie ? 1 : across, copysign((T)1, x));
+    T size = TYPED(direction)(is_tie ? (up == 0 ? (T)0 : 1) : up, is_tie ? 1 : across, copysign((T)1, x));
     return ((x != x) | (y != y)) ? x + y : copysign(size, y);
 }
 
@@ -189,6 +189,6 @@ ALWAYS_INLINE T TYPED(asin)(T x) {
 
 ALWAYS_INLINE T TYPED(acos)(T x) {
     T tail, t = fabs(x) > 1 ? (T)NAN : fabs(x), s = TYPED(arc)(t, &tail), sign = copysign((T)1, x);
-    T factor = (t > (T)0.5 ? 2 : -1) * sign;
+    T factor = (t > (T)0.5 ? (T)2 : -1) * sign;
     return TYPED(add_eighths)(t > (T)0.5 ? 2 - 2 * sign : 2, factor * s, factor * tail);
 }

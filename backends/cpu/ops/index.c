@@ -18,7 +18,7 @@ static moth_status add_index(const moth_call *call, const selection *self, const
             int64_t position = positions[i];
             int64_t offset = position + (position < 0 ? size : -1);
             if ((uint64_t)offset >= (uint64_t)size)
-                return fail_index(call, self, index->dim, position);
+                return moth_fail(call, "%s", bad_index(index->dim, size, position).text);
             offsets[start + i] += offset * stride;
         }
     }
@@ -324,7 +324,7 @@ static moth_status one_hot(moth_call *call) {
     for (int64_t i = 0; i < x->numel; i++, row += classes) {
         int64_t label = ((const int64_t *)memory)[i];
         if (label < 1 || label > classes)
-            return fail_class(call, classes, label);
+            return moth_fail(call, "%s", bad_class(classes, label).text);
         row[label - 1] = 1;
     }
     return MOTH_OK;

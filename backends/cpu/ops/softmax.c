@@ -127,7 +127,7 @@ static moth_status weigh_labels(const moth_call *call, const loss_job *job, doub
         if (label == job->ignored)
             continue;
         if (label < 1 || label > job->classes)
-            return fail_class(call, job->classes, label);
+            return moth_fail(call, "%s", bad_class(job->classes, label).text);
         *total += dense_get(&job->weight, label - 1);
     }
     return MOTH_OK;

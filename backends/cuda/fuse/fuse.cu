@@ -15,11 +15,14 @@ enum { MAX_NODES = 256, MAX_STREAMS = 64, MAX_SOURCE = 128 << 10 };
 
 /* As in pointwise.cuh and elements.cuh, but with no template of the standard library, which NVRTC lacks. */
 const char PRELUDE[] = R"(#include "special.h"
-#define DEFINE(name, Type, result) \
-    __device__ inline Type op_##name(Type a, Type b, Type c, Type p, Type q, Type r) { \
-        typedef Type T; \
-        return (T)(result); \
+#define DEFINE_IN(name, Type, Inner, result) \
+    __device__ inline Type op_##name(Type a0, Type b0, Type c0, Type p0, Type q0, Type r0) { \
+        typedef Inner T; \
+        const T a = a0, b = b0, c = c0, p = p0, q = q0, r = r0; \
+        return (Type)(result); \
     }
+#define DEFINE(name, Type, result) DEFINE_IN(name, Type, Type, result)
+#define WRAPPING_OP(name, count, result) FLOAT_OP(name, count, result) DEFINE_IN(name, int64_t, uint64_t, result)
 #define FLOAT_OP(name, count, result) DEFINE(name, float, result) DEFINE(name, double, result)
 #define SPLIT_OP(name, count, real, integer) FLOAT_OP(name, count, real) DEFINE(name, int64_t, integer)
 #define ANY_OP(name, count, result) SPLIT_OP(name, count, result, result)

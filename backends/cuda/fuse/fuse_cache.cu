@@ -1,9 +1,9 @@
 /* Compiling a kernel with NVRTC, keeping it and launching it. */
 #include "fuse.cuh"
+#include "nvrtc_library.cuh"
 
 #include <cstdio>
 #include <cstdlib>
-#include <dlfcn.h>
 #include <nvrtc.h>
 
 /* The runtime loads compiled code from version 12.8 on. */
@@ -35,11 +35,7 @@ namespace {
 
 #ifndef FIND_NVRTC
 void *find_nvrtc(const char *function) {
-    static void *const library = [] {
-        char name[32];
-        snprintf(name, sizeof name, "libnvrtc.so.%d", CUDART_VERSION / 1000);
-        return dlopen(name, RTLD_NOW);
-    }();
+    static void *const library = open_nvrtc(CUDART_VERSION / 1000);
     return library ? dlsym(library, function) : nullptr;
 }
 #define FIND_NVRTC(function) (decltype(&(function)))find_nvrtc(#function)

@@ -115,7 +115,7 @@ class convolution {
             MOTH_TRY(multiply(on, {results_of(n), weights_of(weight), columns_of(n), shape.groups,
                                    shape.outputs, n, depth, dtype, results.dtype}));
             return with_computing(dtype, [&](auto element) {
-                return on.launch_over(outputs.channels * n, place_results<decltype(element)>,
+                return on.launch_over(outputs.channels * n, place_results<wrapping<decltype(element)>>,
                                       elements_of(on.result()), elements_of(&results), elements_of(&bias),
                                       outputs.channels, divisor(windows), part);
             });
@@ -198,8 +198,8 @@ class convolution {
                         divisor(inputs.channels),
                         divisor(shape.down.stride),
                         divisor(shape.across.stride)};
-        return on.launch_over(work.count, fold_windows<T>, elements_of(on.result()), (const T *)columns.data,
-                              work);
+        return on.launch_over(work.count, fold_windows<wrapping<T>>, elements_of(on.result()),
+                              (const wrapping<T> *)columns.data, work);
     }
 
     const job &on;

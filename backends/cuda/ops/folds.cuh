@@ -25,7 +25,7 @@ template <class T> struct sum_fold {
         return x;
     }
     __device__ static T join(T a, T b) {
-        return a + b;
+        return (T)((wrapping<T>)a + (wrapping<T>)b);
     }
     __device__ static void store(const outputs &out, int64_t at, T sum) {
         out.values.store(at, is_float<T> ? sum / (T)out.divisor : sum);
@@ -38,7 +38,7 @@ template <class T> struct product_fold : sum_fold<T> {
         return 1;
     }
     __device__ static T join(T a, T b) {
-        return a * b;
+        return (T)((wrapping<T>)a * (wrapping<T>)b);
     }
 };
 

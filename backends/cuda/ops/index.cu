@@ -1,5 +1,4 @@
-/* Reading and writing by index tensors. Each op waits for the check of its indices, so that a bad one is an
- * error at the script's line, and nothing is written. */
+/* Reading and writing by index tensors. If an index is bad, a read gives zeros and a write does nothing. */
 #include "common/selection.h"
 #include "copy.cuh"
 #include "cuda/runtime/strided.cuh"
@@ -14,21 +13,25 @@ struct index_walk {
 };
 
 /* The first index starts the table, and each further one adds to it. Without any, `positions` has no data. */
-__global__ void add_index(uint64_t *offsets, IN_PLACE index_walk index, bool is_first, fault_flag *bad) {
+__global__ void add_index(uint64_t *offsets, IN_PLACE index_walk index, bool is_first,
+                          IN_PLACE element_check check) {
     FOR_EACH(run, index.layout.count) {
         int64_t at[2];
         index.layout.locate(run, at);
         int64_t position = index.positions.data ? index.positions.load<int64_t>(at[0]) : 1;
-        if (position == 0 || position > index.size || position < -index.size)
-            bad->raise(position);
-        else
-            offsets[run] = (is_first ? at[1] : offsets[run]) +
-                           (position > 0 ? position - 1 : position + index.size) * index.stride;
+        bool is_bad = position == 0 || position > index.size || position < -index.size;
+        if (is_bad)
+            check.raise(position);
+        offsets[run] = (is_first ? at[1] : offsets[run]) + (is_bad         ? 0
+                                                            : position > 0 ? position - 1
+                                                                           : position + index.size) *
+                                                               index.stride;
     }
 }
 
-moth_status tabulate(const job &on, const selection &self, uint64_t *offsets) {
-    fault_flag *faults = on.faults();
+moth_status tabulate(const job &on, const selection &self, uint64_t *offsets, verdict *outcome) {
+    element_check check = on.start_check(BAD_INDEX);
+    *outcome = check;
     for (int i = 0; i == 0 || i < self.index_count; i++) {
         const index_tensor &index = self.indices[i];
         index_walk walk = {elements_of(index.tensor),
@@ -37,33 +40,33 @@ moth_status tabulate(const job &on, const selection &self, uint64_t *offsets) {
                            stride_at(self.x, index.dim)};
         for (int d = self.run_dims - 1; d >= 0; d--)
             walk.layout.add_outer(self.shape[d], {index.strides[d], self.strides[d]});
-        MOTH_TRY(on.launch_over(self.runs, add_index, offsets, walk, i == 0, &faults[i]));
+        check.report.dim = index.dim;
+        check.report.size = walk.size;
+        MOTH_TRY(on.launch_over(self.runs, add_index, offsets, walk, i == 0, check));
     }
-    MOTH_TRY(on.wait());
-    for (int i = 0; i < self.index_count; i++) {
-        if (faults[i].raised)
-            return fail_index(on.call, &self, self.indices[i].dim, faults[i].value);
-    }
-    return MOTH_OK;
+    return on.end_check(check);
 }
 
 template <class Bits>
-__global__ void take_runs(Bits *out, const Bits *x, const uint64_t *offsets, divisor width, int64_t count) {
+__global__ void take_runs(Bits *out, const Bits *x, const uint64_t *offsets, divisor width, int64_t count,
+                          verdict indices) {
+    bool has_failed = indices.has_failed();
     FOR_EACH(i, count) {
         int64_t run = i, within = width.split(run);
-        out[i] = x[offsets[run] + within];
+        out[i] = has_failed ? 0 : x[offsets[run] + within];
     }
 }
 
 moth_status take(const job &on, const selection &self) {
     uint64_t *offsets;
+    verdict indices;
     MOTH_TRY(on.scratch(self.runs, &offsets));
-    MOTH_TRY(tabulate(on, self, offsets));
+    MOTH_TRY(tabulate(on, self, offsets, &indices));
     const moth_tensor *out = on.result();
     return with_bits(out->dtype, [&](auto bits) {
         using Bits = decltype(bits);
         return on.launch_over(out->numel, take_runs<Bits>, (Bits *)out->data, (const Bits *)self.x->data,
-                              offsets, divisor(self.width), out->numel);
+                              offsets, divisor(self.width), out->numel, indices);
     });
 }
 
@@ -74,8 +77,10 @@ __global__ void number_runs(pairs runs) {
 }
 
 /* The runs are sorted by their offsets. Of those with the same one, the last is written. */
-template <class Bits> __global__ void put_runs(Bits *out, const Bits *values, pairs runs, divisor width) {
-    FOR_EACH(i, runs.count * width.size) {
+template <class Bits>
+__global__ void put_runs(Bits *out, const Bits *values, pairs runs, divisor width, verdict indices) {
+    int64_t count = indices.has_failed() ? 0 : runs.count * width.size;
+    FOR_EACH(i, count) {
         int64_t run = i, within = width.split(run);
         if (run + 1 == runs.count || runs.keys[run + 1] != runs.keys[run])
             out[runs.keys[run] + within] = values[runs.values[run] * width.size + within];
@@ -84,8 +89,10 @@ template <class Bits> __global__ void put_runs(Bits *out, const Bits *values, pa
 
 /* Here the thread of the first adds them all up in order, so the result is the same in every run of a
  * program. */
-template <class T> __global__ void add_runs(elements out, elements values, pairs runs, divisor width) {
-    FOR_EACH(i, runs.count * width.size) {
+template <class T>
+__global__ void add_runs(elements out, elements values, pairs runs, divisor width, verdict indices) {
+    int64_t count = indices.has_failed() ? 0 : runs.count * width.size;
+    FOR_EACH(i, count) {
         int64_t run = i, within = width.split(run);
         uint64_t offset = runs.keys[run];
         if (run > 0 && runs.keys[run - 1] == offset)
@@ -118,9 +125,10 @@ moth_status put(const job &on, const selection &self, const moth_value &values, 
     for (int d = 0; d < out->ndim; d++)
         reach += (out->shape[d] - 1) * out->strides[d];
     pairs runs;
+    verdict indices;
     moth_tensor dense;
     MOTH_TRY(make_pairs(on, self.runs, &runs));
-    MOTH_TRY(tabulate(on, self, runs.keys));
+    MOTH_TRY(tabulate(on, self, runs.keys, &indices));
     MOTH_TRY(dense_values(on, self, values, &dense));
     if (out != on.tensor(0))
         MOTH_TRY(assign(on, out, on.args[0]));
@@ -130,14 +138,14 @@ moth_status put(const job &on, const selection &self, const moth_value &values, 
     MOTH_TRY(sort_pairs(on, &runs, bits_below(reach)));
     if (accumulate) {
         return with_computing(out->dtype, [&](auto x) {
-            return on.launch_over(count, add_runs<decltype(x)>, elements_of(out), elements_of(&dense), runs,
-                                  divisor(self.width));
+            return on.launch_over(count, add_runs<wrapping<decltype(x)>>, elements_of(out),
+                                  elements_of(&dense), runs, divisor(self.width), indices);
         });
     }
     return with_bits(out->dtype, [&](auto bits) {
         using Bits = decltype(bits);
         return on.launch_over(count, put_runs<Bits>, (Bits *)out->data, (const Bits *)dense.data, runs,
-                              divisor(self.width));
+                              divisor(self.width), indices);
     });
 }
 
@@ -198,11 +206,11 @@ moth_status nonzero(const job &on) {
 }
 
 __global__ void mark_classes(int64_t *out, elements labels, IN_PLACE strided<1> layout, int64_t classes,
-                             fault_flag *bad) {
+                             IN_PLACE element_check check) {
     FOR_EACH(i, layout.count) {
         auto label = labels.load<int64_t>(layout.offset(i));
         if (label < 1 || label > classes)
-            bad->raise(label);
+            check.raise(label);
         else
             out[i * classes + label - 1] = 1;
     }
@@ -211,12 +219,11 @@ __global__ void mark_classes(int64_t *out, elements labels, IN_PLACE strided<1> 
 moth_status one_hot(const job &on) {
     const moth_tensor *x = on.tensor(0), *out = on.result();
     int64_t classes = on.args[1].integer;
-    fault_flag *bad = on.faults();
+    element_check check = on.start_check(BAD_CLASS, classes);
     MOTH_TRY(assign(on, out, value_of(0.0)));
     MOTH_TRY(on.launch_over(x->numel, mark_classes, (int64_t *)out->data, elements_of(x), strided_of(x),
-                            classes, bad));
-    MOTH_TRY(on.wait());
-    return bad->raised ? fail_class(on.call, classes, bad->value) : MOTH_OK;
+                            classes, check));
+    return on.end_check(check);
 }
 
 } // namespace

@@ -12,7 +12,7 @@ template <class T> struct any_op {
         switch (id) {
 #define ANY_OP(name, ...)                                                                                    \
     case POINTWISE_##name:                                                                                   \
-        return scalar_op<POINTWISE_##name>::of(values[0], values[1], values[2], p, q, r);
+        return apply_op<POINTWISE_##name>(values[0], values[1], values[2], p, q, r);
 #define SPLIT_OP ANY_OP
 #define FLOAT_OP ANY_OP
 #define TEST_OP ANY_OP
@@ -61,25 +61,23 @@ moth_status comparison(const job &on, scalar_call op) {
     return run(on, op);
 }
 
-__global__ void find_zero(elements in, IN_PLACE strided<1> layout, fault_flag *found) {
+__global__ void find_zero(elements in, IN_PLACE strided<1> layout, IN_PLACE element_check check) {
     FOR_EACH(i, layout.count) {
         if (in.load<int64_t>(layout.offset(i)) == 0)
-            found->raise(0);
+            check.raise(0);
     }
 }
 
 moth_status check_divisor(const job &on) {
     if (moth_dtype_is_float(on.call->dtype) || on.result()->numel == 0)
         return MOTH_OK;
-    fault_flag *found = on.faults();
-    if (on.resident(on.args[1])) {
-        MOTH_TRY(on.launch_over(on.tensor(1)->numel, find_zero, elements_of(on.tensor(1)),
-                                strided_of(on.tensor(1)), found));
-        MOTH_TRY(on.wait());
-    } else {
-        found->raised = host_number<int64_t>(on.args[1]) == 0;
-    }
-    return found->raised ? moth_fail(on.call, "integer division by zero") : MOTH_OK;
+    if (!on.resident(on.args[1]))
+        return host_number<int64_t>(on.args[1]) == 0 ? moth_fail(on.call, "integer division by zero")
+                                                     : MOTH_OK;
+    element_check check = on.start_check(ZERO_DIVISOR);
+    MOTH_TRY(on.launch_over(on.tensor(1)->numel, find_zero, elements_of(on.tensor(1)),
+                            strided_of(on.tensor(1)), check));
+    return on.end_check(check);
 }
 
 /* A 0-d tensor on the host is read there, with no copy to the GPU. */

@@ -8,10 +8,10 @@
 
 template <pointwise_id Id> struct scalar_op;
 
-#define DEFINE_OP(name, count, is_test, has_integers, real, integer)                                         \
+#define DEFINE_OP(name, count, is_test, has_integers, real, integer, does_wrap)                              \
     template <> struct scalar_op<POINTWISE_##name> {                                                         \
         static constexpr int operands = (count);                                                             \
-        static constexpr bool gives_bool = (is_test), takes_integers = (has_integers);                       \
+        static constexpr bool gives_bool = (is_test), takes_integers = (has_integers), wraps = (does_wrap);  \
         template <class T>                                                                                   \
         __device__ static T of([[maybe_unused]] T a, [[maybe_unused]] T b, [[maybe_unused]] T c,             \
                                [[maybe_unused]] T p, [[maybe_unused]] T q, [[maybe_unused]] T r) {           \
@@ -21,19 +21,25 @@ template <pointwise_id Id> struct scalar_op;
                 return (T)(integer);                                                                         \
         }                                                                                                    \
     };
-#define ANY_OP(name, count, result) DEFINE_OP(name, count, false, true, result, result)
-#define SPLIT_OP(name, count, real, integer) DEFINE_OP(name, count, false, true, real, integer)
-#define FLOAT_OP(name, count, result) DEFINE_OP(name, count, false, false, result, 0)
-#define TEST_OP(name, count, result) DEFINE_OP(name, count, true, true, result, result)
+#define ANY_OP(name, count, result) DEFINE_OP(name, count, false, true, result, result, false)
+#define WRAPPING_OP(name, count, result) DEFINE_OP(name, count, false, true, result, result, true)
+#define SPLIT_OP(name, count, real, integer) DEFINE_OP(name, count, false, true, real, integer, false)
+#define FLOAT_OP(name, count, result) DEFINE_OP(name, count, false, false, result, 0, false)
+#define TEST_OP(name, count, result) DEFINE_OP(name, count, true, true, result, result, false)
 #include "common/scalar_ops.h"
 #undef DEFINE_OP
+
+template <pointwise_id Id, class T> __device__ T apply_op(T a, T b, T c, T p, T q, T r) {
+    using U = std::conditional_t<scalar_op<Id>::wraps, wrapping<T>, T>;
+    return (T)scalar_op<Id>::template of<U>(a, b, c, p, q, r);
+}
 
 /* One op's function, with its parameters. */
 template <pointwise_id Id, class T> struct one_op {
     T p, q, r;
 
     template <int N> __device__ T operator()(const T (&values)[N]) const {
-        return scalar_op<Id>::of(values[0], values[N > 1], values[N - 1], p, q, r);
+        return apply_op<Id>(values[0], values[N > 1], values[N - 1], p, q, r);
     }
 };
 

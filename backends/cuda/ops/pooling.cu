@@ -87,15 +87,15 @@ __global__ void find_averages(elements averages, elements x, IN_PLACE pooling wo
         place window = work.out.locate(smaller(i, work.out.count - 1));
         window_span rows = window_cover(work.shape.down, window.row, false),
                     columns = window_cover(work.shape.across, window.column, false);
-        T total = 0;
+        wrapping<T> total = 0;
         for (int64_t row = rows.first; row < rows.end; row++) {
             for (int64_t column = columns.first + lane; column < columns.end; column += width)
                 total += x.load<T>(work.in.offset(window.plane, row, column));
         }
-        total = join_group(total, width, [](T a, T b) { return a + b; });
+        total = join_group(total, width, [](auto a, auto b) { return a + b; });
         auto count = (T)pooling_divisor(&work.shape, window.row, window.column);
         if (lane == 0 && i < work.out.count) /* the least integer over -1 is undefined */
-            averages.store(i, count == -1 ? -total : total / count);
+            averages.store(i, count == -1 ? (T)-total : (T)total / count);
     }
 }
 

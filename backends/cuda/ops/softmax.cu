@@ -1,5 +1,4 @@
 /* Softmax and cross entropy. */
-#include "common/selection.h"
 #include "copy.cuh"
 #include "rows.cuh"
 
@@ -78,7 +77,7 @@ template <class S> struct targets {
     const T *weights; /* may be NULL */
     int64_t samples, class_count, ignored;
     T kept, spread; /* of label smoothing: what the target keeps, and what every class gets */
-    fault_flag *bad_class;
+    element_check check;
 
     /* Counted from 0. It is -1 if the sample is ignored or has chances. */
     __device__ int64_t class_of(int64_t sample) const {
@@ -86,7 +85,7 @@ template <class S> struct targets {
             return -1;
         if (classes[sample] >= 1 && classes[sample] <= class_count)
             return classes[sample] - 1;
-        bad_class->raise(classes[sample]);
+        check.raise(classes[sample]);
         return -1;
     }
 
@@ -198,7 +197,7 @@ template <class S> struct classification {
                   on.args[first + 4].integer,
                   (computing<S>)(1 - smoothing),
                   (computing<S>)(smoothing / (double)larger(samples.length, 1)),
-                  has_classes ? on.faults() : nullptr};
+                  has_classes ? on.start_check(BAD_CLASS, samples.length) : element_check{}};
         reduced = strcmp(on.args[first + 2].string, "none") != 0;
         mean = strcmp(on.args[first + 2].string, "mean") == 0;
         return MOTH_OK;
@@ -210,11 +209,7 @@ template <class S> struct classification {
     }
 
     moth_status check_classes(const job &on) const {
-        if (!target.bad_class)
-            return MOTH_OK;
-        MOTH_TRY(on.wait());
-        return target.bad_class->raised ? fail_class(on.call, samples.length, target.bad_class->value)
-                                        : MOTH_OK;
+        return target.check.flags ? on.end_check(target.check) : MOTH_OK;
     }
 };
 

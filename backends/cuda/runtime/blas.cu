@@ -86,20 +86,18 @@ moth_status prepare(const job &on) {
 
 /* The transpose of the result is the product of the transposes, in the other order. */
 template <class T>
-moth_status run_blas(const job &on, const product &work, blas_view a, blas_view b, int ldc) {
-    MOTH_TRY(prepare(on));
+cublasStatus_t run_blas(const job &on, const product &work, blas_view a, blas_view b, int ldc) {
     T alpha = (T)work.scale, beta = work.accumulate;
     cudaDataType in = type_of(work.dtype), out = type_of(work.out_dtype);
     cublasComputeType_t totals = sizeof(T) == sizeof(double) ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
     int m = (int)work.m, n = (int)work.n, k = (int)work.k, lda = (int)a.leading, ldb = (int)b.leading;
     if (work.batch == 1)
-        return check(on, cublasGemmEx(on.device.blas, b.operation, a.operation, n, m, k, &alpha, work.b.data,
-                                      in, ldb, work.a.data, in, lda, &beta, work.c.data, out, ldc, totals,
-                                      CUBLAS_GEMM_DEFAULT));
-    return check(on, cublasGemmStridedBatchedEx(
-                         on.device.blas, b.operation, a.operation, n, m, k, &alpha, work.b.data, in, ldb,
-                         work.b.batch_stride, work.a.data, in, lda, work.a.batch_stride, &beta, work.c.data,
-                         out, ldc, work.c.batch_stride, (int)work.batch, totals, CUBLAS_GEMM_DEFAULT));
+        return cublasGemmEx(on.device.blas, b.operation, a.operation, n, m, k, &alpha, work.b.data, in, ldb,
+                            work.a.data, in, lda, &beta, work.c.data, out, ldc, totals, CUBLAS_GEMM_DEFAULT);
+    return cublasGemmStridedBatchedEx(on.device.blas, b.operation, a.operation, n, m, k, &alpha, work.b.data,
+                                      in, ldb, work.b.batch_stride, work.a.data, in, lda, work.a.batch_stride,
+                                      &beta, work.c.data, out, ldc, work.c.batch_stride, (int)work.batch,
+                                      totals, CUBLAS_GEMM_DEFAULT);
 }
 
 /* Whether cuBLAS can read such matrices: by rows or by columns, which do not overlap. */
@@ -128,11 +126,18 @@ moth_status multiply(const job &on, const product &work) {
     blas_view a = transposed_view(work.a, work.m, work.k), b = transposed_view(work.b, work.k, work.n);
     int64_t ldc = work.m == 1 ? work.n : work.c.row_stride;
     if (moth_dtype_is_float(work.dtype) && work.k > 0 && a.leading > 0 && b.leading > 0 &&
-        (work.batch | work.m | work.n | work.k | a.leading | b.leading | ldc) <= INT_MAX)
-        return work.dtype == MOTH_FLOAT64 ? run_blas<double>(on, work, a, b, (int)ldc)
-                                          : run_blas<float>(on, work, a, b, (int)ldc);
+        (work.batch | work.m | work.n | work.k | a.leading | b.leading | ldc) <= INT_MAX) {
+        MOTH_TRY(prepare(on));
+        cublasStatus_t status = work.dtype == MOTH_FLOAT64 ? run_blas<double>(on, work, a, b, (int)ldc)
+                                                           : run_blas<float>(on, work, a, b, (int)ldc);
+        bool is_lacking = status == CUBLAS_STATUS_ARCH_MISMATCH || status == CUBLAS_STATUS_NOT_SUPPORTED;
+        if (!is_lacking || work.dtype != MOTH_BFLOAT16) /* which a GPU before sm_80 may lack */
+            return check(on, status);
+    }
     unsigned blocks = on.blocks_for(work.batch * divide_up(work.m, TILE) * divide_up(work.n, TILE));
+    if (work.dtype == MOTH_BFLOAT16)
+        return on.launch(multiply_tiles<float>, blocks, TILE * TILE, work);
     if (moth_dtype_is_float(work.dtype))
         return on.launch(multiply_tiles<double>, blocks, TILE * TILE, work);
-    return on.launch(multiply_tiles<int64_t>, blocks, TILE * TILE, work);
+    return on.launch(multiply_tiles<uint64_t>, blocks, TILE * TILE, work);
 }

@@ -41,11 +41,15 @@ template <class S>
 using computing = std::conditional_t<is_half<S>, float, std::conditional_t<is_float<S>, S, int64_t>>;
 template <class S> using wide = std::conditional_t<is_float<S>, double, int64_t>;
 
+/* Signed overflow is undefined in device code, so integers are added and multiplied in this. */
+template <class T> using wrapping = std::conditional_t<is_float<T>, T, uint64_t>;
+
 template <class T> ANYWHERE bool is_nan(T x) {
     return x != x; /* NOLINT(misc-redundant-expression) */
 }
 
-/* Converts as the CPU does. The GPU's own instructions for the 16-bit floats round in the same way. */
+/* Converts as the CPU does. The GPU's own instructions for the 16-bit floats round in the same way. Before
+ * sm_80 it has none for bfloat16. */
 template <class To, class From> ANYWHERE To convert(From x) {
     if constexpr (std::is_same_v<To, From>) {
         return x;
@@ -56,7 +60,7 @@ template <class To, class From> ANYWHERE To convert(From x) {
         float widened;
         asm("cvt.f32.f16 %0, %1;" : "=f"(widened) : "h"(x.bits));
         return convert<To>(widened);
-    } else if constexpr (is_half<To>) {
+    } else if constexpr (std::is_same_v<To, float16> || (is_half<To> && __CUDA_ARCH__ >= 800)) {
         uint16_t bits;
         if constexpr (std::is_same_v<To, float16>)
             asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(convert<float>(x)));

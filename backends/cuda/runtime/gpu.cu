@@ -1,5 +1,6 @@
 #include "gpu.cuh"
 
+#include <cstdlib>
 #include <cstring>
 #include <new>
 
@@ -22,27 +23,39 @@ struct held {
             return failure;                                                                                  \
     } while (0)
 
+const char TOO_OLD[] = "the kernels need a GPU of compute capability 7.5 or higher";
+
+bool is_too_old(const cudaDeviceProp &properties) {
+    return 10 * properties.major + properties.minor < 75;
+}
+
+/* A test can have the work divided as for fewer, so that small tensors cross the ends of chunks. */
+int multiprocessors_of(const cudaDeviceProp &properties) {
+    const char *setting = getenv("MOTH_CUDA_PROCESSORS");
+    long asked = setting ? strtol(setting, nullptr, 10) : 0;
+    return asked > 0 && asked < properties.multiProcessorCount ? (int)asked : properties.multiProcessorCount;
+}
+
 /* After a failure, the next try goes on from where this one stopped. */
 const char *open(int index) {
     held on(index);
     gpu &self = on.self;
-    if (self.stream)
+    if (self.is_open)
         return nullptr;
     TRY(cudaSetDevice(index)); /* which fails if another process has the GPU to itself */
     cudaDeviceProp properties;
     TRY(cudaGetDeviceProperties(&properties, index));
-    if (properties.major < 8)
-        return "the kernels need compute capability 8.0 or higher";
+    if (is_too_old(properties))
+        return TOO_OLD;
     self.index = index;
-    self.multiprocessors = properties.multiProcessorCount;
+    self.multiprocessors = multiprocessors_of(properties);
     strncpy(self.name, properties.name, sizeof self.name);
-    if (!self.own_stream)
-        TRY(cudaStreamCreateWithFlags(&self.own_stream, cudaStreamNonBlocking));
     if (!self.mail)
         TRY(cudaHostAlloc((void **)&self.mail, sizeof(mailbox), cudaHostAllocMapped | cudaHostAllocPortable));
     *self.mail = mailbox{};
     TRY(self.memory.open(index, (int64_t)properties.totalGlobalMem));
-    self.stream = self.own_stream;
+    TRY(self.faults.open(&self.mail->found));
+    self.is_open = true;
     return nullptr;
 }
 
@@ -72,7 +85,9 @@ void empty_cache(int index) {
 }
 
 const char *synchronize(int index) {
-    return failure_of(cudaStreamSynchronize(held(index).self.stream));
+    held on(index);
+    TRY(cudaStreamSynchronize(on.self.stream));
+    return on.self.faults.take(nullptr);
 }
 
 const char *event_record(int index, void **event) {
@@ -102,9 +117,11 @@ void event_free(int index, void *event) {
     failure_of(cudaEventDestroy((cudaEvent_t)event));
 }
 
+/* cudaStreamPerThread would be another stream for each thread that calls an op. The default stream keeps its
+ * order with all of those. */
 const char *set_stream(int index, void *stream) {
     held on(index);
-    cudaStream_t next = stream ? (cudaStream_t)stream : on.self.own_stream;
+    cudaStream_t next = stream == cudaStreamPerThread ? nullptr : (cudaStream_t)stream;
     void *so_far = nullptr;
     const char *failure = event_record(index, &so_far);
     if (failure)
@@ -133,6 +150,13 @@ moth_status gpu_add_driver(moth_context *context, moth_backend *backend) {
         return moth_context_fail(context, "the NVIDIA driver finds no GPU");
     if (failure)
         return moth_context_fail(context, "the NVIDIA driver failed to start: %s", failure);
+    int too_old = 0;
+    for (cudaDeviceProp properties; too_old < count; too_old++) {
+        if (failure_of(cudaGetDeviceProperties(&properties, too_old)) || !is_too_old(properties))
+            break;
+    }
+    if (too_old == count)
+        return moth_context_fail(context, "%s", TOO_OLD);
     if (!gpus && !(gpus = new (std::nothrow) gpu[count]))
         return moth_context_fail(context, "out of memory");
     moth_driver driver = {count,       open,       describe,     allocate,      release,    memory_used,

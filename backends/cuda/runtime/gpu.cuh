@@ -4,35 +4,29 @@
 #define MOTH_GPU_CUH
 
 #include "allocator.cuh"
+#include "faults.cuh"
 #include "moth.h"
 
 #include <cuda_runtime.h>
 #include <pthread.h>
 
-/* How a kernel tells the host of a bad element. If several threads raise it, one of their values stays. */
-struct fault_flag {
-    int64_t raised, value;
-
-    __device__ void raise(int64_t bad) {
-        value = bad;
-        raised = 1;
-    }
-};
-
 /* Host memory that kernels can write, and that is quick to copy to. */
 struct mailbox {
-    fault_flag faults[MOTH_MAX_DIMS];
+    fault_report found;
     int64_t element;
 };
 
 struct gpu {
     pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP; /* over all that is below */
+    bool is_open = false;
     int index = 0, multiprocessors = 0;
     char name[256] = "";
-    cudaStream_t stream = nullptr, own_stream = nullptr, blas_stream = nullptr;
+    cudaStream_t stream = nullptr,
+                 blas_stream = nullptr;   /* CUDA's default one, unless the host has set its own */
     struct cublasContext *blas = nullptr; /* made by the first product */
     mailbox *mail = nullptr;
     allocator memory;
+    fault_log faults;
 };
 
 gpu &gpu_at(int index);
@@ -82,7 +76,7 @@ class current_gpu {
     int before = -1;
 };
 
-/* Fails if there is no driver or no GPU. */
+/* Fails if there is no driver, or no GPU that can run the kernels. */
 moth_status gpu_add_driver(moth_context *context, moth_backend *backend);
 
 #endif

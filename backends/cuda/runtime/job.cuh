@@ -13,6 +13,7 @@ class job {
     job(moth_call *of, const moth_device *where)
         : call(of), args(of->args), place(where), device(gpu_at(moth_device_index(where))), lock(device),
           current(device.index) {
+        device.faults.note_user(call->context);
     }
 
     moth_call *const call;
@@ -53,16 +54,20 @@ class job {
     /* A contiguous tensor in such memory. */
     moth_status scratch(moth_dtype dtype, int ndim, const int64_t *shape, moth_tensor *made) const;
 
-    /* Waits for all that is queued. After that, `device.mail` is up to date. */
+    /* Waits for all that is queued, and fails if a check has. After that, `device.mail` is up to date. */
     moth_status wait() const {
-        return check(cudaStreamSynchronize(device.stream));
+        MOTH_TRY(check(cudaStreamSynchronize(device.stream)));
+        const char *found = device.faults.take(call->context);
+        return found ? moth_fail(call, "%s", found) : MOTH_OK;
     }
 
-    /* The mailbox's faults, lowered, for a kernel to raise. A `wait` must follow before this kernel returns.
-     */
-    fault_flag *faults() const {
-        *device.mail = mailbox{};
-        return device.mail->faults;
+    /* For a kernel that checks elements; see faults.cuh. `end_check` must follow its launch. */
+    element_check start_check(fault_kind kind, int64_t size = 0) const {
+        return device.faults.start_check(call, kind, size, waits_for(kind));
+    }
+
+    moth_status end_check(const element_check &done) const {
+        return waits_for(done.report.kind) ? wait() : MOTH_OK;
     }
 
     /* Queues a kernel, unless the grid is empty. */
@@ -100,6 +105,11 @@ class job {
 
   private:
     moth_status fail(cudaError_t error, const char *failure) const;
+
+    /* The pointwise kernels must not meet a divisor of 0. */
+    bool waits_for(fault_kind kind) const {
+        return kind == ZERO_DIVISOR || device.faults.is_shared();
+    }
 
     gpu_lock lock;
     current_gpu current;

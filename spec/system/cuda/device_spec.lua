@@ -1,20 +1,11 @@
---- What a GPU does apart from giving the CPU's numbers: transfers, errors, memory, events.
+--- What a GPU does apart from giving the CPU's numbers: transfers, memory, events.
 local helpers = require("spec.support.helpers")
 local moth = require("moth")
+local support = require("spec.system.cuda.support")
 
 local close, raises, cuda = helpers.close, helpers.raises, moth.cuda
+local ints, is_emulated, it_if = support.ints, support.is_emulated, support.it_if
 local GPU = { device = "cuda" }
-local is_emulated = cuda.get_device_name():lower():find("emulated") ~= nil
-
-local function ints(list) return helpers.ints(list):to("cuda") end
-
-local function still_works() assert.equal(55, moth.range(1, 10, GPU):sum():item()) end
-
---- Runs a test where `condition` holds, and otherwise reports it as skipped.
-local function it_if(condition, needs, title, test)
-  if condition then return it(title, test) end
-  pending(("%s: needs %s"):format(title, needs))
-end
 
 describe("a GPU", function()
   it("is named cuda, or cuda:N", function()
@@ -79,6 +70,53 @@ describe("a GPU", function()
     end
   end)
 
+  it("wraps integers as the CPU does, in plain ops and in fused ones", function()
+    local large = moth.tensor(
+      { 3037000500, -3037000501, 2 ^ 62, -2 ^ 62, 3, -2 ^ 63, 2 ^ 62, 2 ^ 62 },
+      { dtype = "int64" }
+    )
+    local function pointwise(x)
+      local y = x:roll(4, 1)
+      return moth.stack({
+        x:square():sign(),
+        x ^ helpers.int64(3),
+        -x,
+        x:abs(),
+        x + y,
+        x - y,
+        x * y,
+        x:add(y, { alpha = helpers.int64(3) }),
+      })
+    end
+    local function others(x)
+      local square, image = x:view({ 2, 4 }), x:view({ 1, 1, 2, 4 })
+      local first = moth.ones({ 8 }, { dtype = "int64", device = x:device() })
+      return {
+        x:sum(),
+        x:abs():sum(),
+        x:prod(),
+        x:abs():cumsum(1),
+        square:matmul(square:t()),
+        x:index_add(1, first, x:abs()),
+        image:conv2d(image, x:slice(1, 6, 6)),
+        image:conv_transpose2d(image),
+        image:abs():avg_pool2d(2),
+        x:slice(1, 6, 6):view({ 1, 1, 1 }):avg_pool2d(1, { divisor_override = -1 }),
+      }
+    end
+    for _, fn in ipairs({ pointwise, moth.compile(pointwise), others }) do
+      moth.testing.assert_close(fn(large:to("cuda")), fn(large), { check_device = false })
+    end
+  end)
+
+  it_if(is_emulated, "the emulator", "of compute capability 7.5 works, and an older one is not available", function()
+    local code = [[local x = moth.full({ 2, 3 }, 1.5, { dtype = "bfloat16", device = "cuda" })
+      print(moth.cuda.is_available(), x:matmul(x:t()):sum():item())]]
+    assert.equal("true\t27\n", support.apart(code, "MOTH_EMULATED_SM=75"))
+    local output = support.apart("print(moth.cuda.is_available(), pcall(moth.ones, { 1 }, GPU))", "MOTH_EMULATED_SM=70")
+    assert.matches("^false\tfalse\t.*compute capability 7.5", output)
+  end)
+
   it("counts past 2^32", function()
     local x = moth.range(1, 6, GPU):view({ 1, 2, 3 }):expand({ 2 ^ 33, 2, 3 })
     close({ { 1, 2, 3 }, { 4, 5, 6 } }, x:index_select(1, ints({ 2 ^ 33 }))[1])
@@ -98,77 +136,6 @@ describe("a GPU", function()
       assert.equal(7, x:index_select(1, ints({ rows })):get(1, -1))
     end)
   end)
-end)
-
-describe("an error on a GPU names its cause, and leaves the GPU usable:", function()
-  after_each(still_works)
-
-  it("tensors on different devices", function()
-    raises(function() return moth.ones({ 2 }, GPU) + moth.ones({ 2 }) end, "add", "different devices", "cuda and cpu")
-    raises(function() moth.ones({ 2 }, GPU):index_select(1, helpers.ints({ 1 })) end, "different devices")
-  end)
-
-  it("an index out of range, with nothing written", function()
-    local x = moth.zeros({ 3, 4 }, GPU)
-    raises(
-      function() x:index_select(2, ints({ 1, 5 })) end,
-      "device_spec.lua:",
-      "index 5 is out of range for dimension 2"
-    )
-    raises(function() x:gather(1, ints({ { 0 } })) end, "indices start at 1, got 0")
-    raises(function() x:index_put_({ ints({ 1, 2 }), ints({ 1, -5 }) }, 1) end, "index -5", "dimension 2, of size 4")
-    raises(function() x:scatter_add_(1, ints({ { 1, 4 } }), 1) end, "index 4")
-    raises(function() x:index_add_(1, ints({ 1, 2 ^ 40 }), moth.ones({ 2, 4 }, GPU)) end, "index 1099511627776")
-    assert.equal(0, x:abs():sum():item())
-  end)
-
-  it("a class out of range", function()
-    raises(function() ints({ 1, 0 }):one_hot(3) end, "classes run from 1 to 3, got 0")
-    raises(function() moth.zeros({ 2, 3 }, GPU):cross_entropy(ints({ 1, 4 })) end, "cross_entropy", "got 4")
-  end)
-
-  it("an integer division by zero, with nothing written", function()
-    local x = ints({ 7, 8 })
-    raises(function() x:remainder_(ints({ 2, 0 })) end, "integer division by zero")
-    raises(function() x:floor_divide(0) end, "integer division by zero")
-    close({ 7, 8 }, x)
-  end)
-
-  it("an integer that overflows beside a Lua number", function()
-    local pixels = moth.tensor({ 200, 10 }, { dtype = "uint8", device = "cuda" })
-    raises(function() return pixels * 2 end, "mul", "uint8")
-    raises(function() pixels:sub_(11) end, "sub_", "uint8")
-    close({ { 205, 15 }, { 144, 20 } }, { pixels + 5, pixels * helpers.int64(2) })
-  end)
-
-  it("too little memory", function()
-    local total = cuda.memory().total_bytes
-    raises(function() moth.empty({ total }, GPU) end, "empty: out of memory on cuda", ("of its %.0f"):format(total))
-    raises(function() moth.ones({ 1 }, GPU):expand({ total }):sort() end, "sort: out of memory on cuda")
-    local held = {}
-    raises(function()
-      for i = 1, 9 do
-        held[i] = moth.empty({ math.floor(total / 32) }, GPU)
-      end
-    end, "out of memory on cuda")
-    for _, t in ipairs(held) do
-      t:free()
-    end
-    moth.empty({ math.floor(total / 8) }, GPU):free() -- the cache gives way to another size
-  end)
-
-  for count, cause in pairs({ [-1] = "there is no NVIDIA driver", [0] = "the NVIDIA driver finds no GPU" }) do
-    it_if(is_emulated or count == 0, "the emulator", cause, function()
-      local output = helpers.launch({
-        "-e",
-        'local moth = require("moth") print(moth.cuda.is_available(), moth.cuda.device_count())',
-        "-e",
-        'require("moth").ones(1):to("cuda")',
-      }, "CUDA_VISIBLE_DEVICES= MOTH_EMULATED_GPUS=" .. count)
-      assert.matches("false\t0", output)
-      assert.matches("to: cannot use the device cuda: " .. cause, output)
-    end)
-  end
 end)
 
 describe("a GPU's memory", function()
@@ -204,11 +171,7 @@ describe("a GPU's memory", function()
     "the emulator",
     "can all go to one tensor, and running short of it changes no random number",
     function()
-      local function run(bytes, code)
-        local output, status =
-          helpers.launch({ "-e", 'moth = require("moth")', "-e", code }, "MOTH_EMULATED_BYTES=" .. bytes)
-        assert.same({ "", 0 }, { output, status })
-      end
+      local function run(bytes, code) assert.equal("", support.apart(code, "MOTH_EMULATED_BYTES=" .. bytes)) end
       run(2000000000, 'moth.empty({ 1890000000 }, { dtype = "uint8", device = "cuda" })')
       run(
         2100000,
@@ -277,7 +240,7 @@ describe("the profiler", function()
 
   it("is built on events, which take only each other", function()
     local first = cuda.record_event()
-    still_works()
+    assert.equal(55, moth.range(1, 10, GPU):sum():item())
     assert.is_true(first:seconds_until(cuda.record_event()) > 0)
     raises(function() first:seconds_until({}) end, "seconds_until", "an event")
   end)

@@ -3,6 +3,7 @@ local helpers = require("spec.support.helpers")
 local moth = require("moth")
 local nests = require("spec.support.nests")
 local programs = require("spec.support.programs")
+local support = require("spec.system.cuda.support")
 
 describe("a loop nest on a GPU", function()
   it("gives the bits of its ops one by one", function()
@@ -49,12 +50,22 @@ describe("a loop nest on a GPU", function()
 
   it("makes only its result", function() assert.equal("24576\t1\n", (helpers.launch({ "-e", COUNTING }))) end)
 
-  local title = "runs op by op without NVRTC"
-  if moth.cuda.get_device_name():lower():find("emulated") then
-    it(title, function() assert.equal("24576\t2\n", (helpers.launch({ "-e", COUNTING }, "MOTH_EMULATE_NVRTC=0"))) end)
-  else
-    pending(title .. ": needs the emulated GPU")
-  end
+  support.it_if(
+    support.is_emulated,
+    "the emulator",
+    "runs op by op without NVRTC",
+    function() assert.equal("24576\t2\n", support.apart(COUNTING, "MOTH_EMULATE_NVRTC=0")) end
+  )
+
+  -- Without the loader's cache, nothing but NVRTC's own folder leads to the file that it opens as it compiles.
+  local nvrtc = support.is_emulated and helpers.shell("/sbin/ldconfig -p"):match("=> (%S+/libnvrtc%.so%.13)\n")
+  support.it_if(nvrtc, "the emulator and NVRTC", "is compiled where only an rpath leads to NVRTC", function()
+    local launcher = helpers.build .. "/moth"
+    local loader = helpers.shell("ldd " .. launcher):match("/%S*ld%-linux%S*")
+    local code = ('nvrtc = require("ffi").load(%q) %s'):format(nvrtc, COUNTING)
+    local words = { "--inhibit-cache", "--library-path", helpers.build, launcher, "-e", code }
+    assert.equal("24576\t1\n", (helpers.execute(loader, words, "ASAN_OPTIONS=detect_leaks=0")))
+  end)
 
   it("follows a change of strides under one plan", function()
     local function blend(a, b) return (a * 2 + b):neg() end

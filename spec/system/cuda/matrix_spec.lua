@@ -1,11 +1,13 @@
 --- Every op on a device, on the samples of spec/matrix, against the CPU.
 --- MOTH_DEVICE names another device than "cuda", and MOTH_LARGE=1 adds samples of millions of elements.
+--- MOTH_SHARE=2/8 takes the second of every eight ops.
 local cases = require("spec.matrix.cases")
 local compare = require("spec.matrix.compare")
 local helpers = require("spec.support.helpers")
 local moth = require("moth")
 
 local DEVICE = os.getenv("MOTH_DEVICE") or "cuda"
+local SHARE, SHARES = (os.getenv("MOTH_SHARE") or "1/1"):match("^(%d+)/(%d+)$")
 local EVERY, MILLIONS = math.huge, 2 ^ 21 + 17
 
 local function moved(tensors)
@@ -101,7 +103,9 @@ end
 describe(DEVICE .. " agrees with the CPU", function()
   for _, pass in ipairs(PASSES) do
     local title, checks, first, rest, n = unpack(pass)
-    for _, name in ipairs(cases.ops()) do
+    local ops = cases.ops()
+    for i = tonumber(SHARE), #ops, tonumber(SHARES) do
+      local name = ops[i]
       local list = n == MILLIONS and not cases.has_kernel(name) and {} or cases.of(name, first, rest, n)
       if list[1] or not n then
         it(("for %s, %s"):format(name, title), function()

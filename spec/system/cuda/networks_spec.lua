@@ -1,26 +1,8 @@
---- What the op matrix does not reach in the kernels of networks: the ends of chunks, and rows too long for registers.
---- The sizes are for the emulated GPU, whose chunks are of 2 MiB.
+--- What the op matrix does not reach in the kernels of networks, such as rows too long for registers.
 local moth = require("moth")
+local support = require("spec.system.cuda.support")
 
-local TOLERANCES = { float64 = 1e-11, float32 = 1e-4, float16 = 4e-3 }
-
-local function normal(...) return moth.randn({ ... }, { dtype = "float64" }) end
-
---- Runs an op on the GPU in each of `dtypes`, and on the CPU in float64. Errors count beside the largest element.
-local function agrees(dtypes, name, ...)
-  local args, count = { ... }, select("#", ...)
-  local function run(dtype, computed, device)
-    local function moved(t) return (t:is_floating_point() and t:to(dtype):to(computed) or t):to(device) end
-    return { moth[name](unpack(moth.map(args, moved), 1, count)) }
-  end
-  for dtype in dtypes:gmatch("%S+") do
-    local got = run(dtype, dtype, "cuda")
-    for i, expected in ipairs(run(dtype, "float64", "cpu")) do
-      local error = ((got[i]:to("cpu"):to("float64") - expected):abs():amax() / expected:abs():amax()):item()
-      assert(error <= TOLERANCES[dtype], ("result %d of %s is off by %g in %s"):format(i, name, error, dtype))
-    end
-  end
-end
+local agrees, normal = support.agrees, support.normal
 
 describe("on cuda,", function()
   before_each(function() moth.seed(1) end)
@@ -43,25 +25,6 @@ describe("on cuda,", function()
         agrees("float64 float32 float16", "attention", query, key, value, options)
         agrees("float64 float32 float16", "attention_backward", grad, query, key, value, options)
       end
-    end
-  end)
-
-  it("a convolution crosses chunks of whole images, and chunks within an image", function()
-    for _, shape in ipairs({ { 5, 4, 59, 120 }, { 2, 4, 131, 240 } }) do
-      local x, weight, options = normal(unpack(shape)), normal(6, 2, 3, 3), { { 1, 2 }, 1, { 2, 1 }, 2 }
-      local grad = moth.randn_like(x:conv2d(weight, nil, unpack(options)))
-      agrees("float64 float16", "conv2d", x, weight, normal(6), unpack(options))
-      agrees("float64 float16", "conv2d_backward_input", grad, weight, shape, unpack(options))
-      agrees("float64 float16", "conv2d_backward_weight", grad, x, 3, unpack(options))
-    end
-  end)
-
-  it("attention crosses chunks of whole heads, and chunks within a head", function()
-    for _, sizes in ipairs({ { 5, 200, 301 }, { 2, 520, 511 } }) do
-      local heads, queries, keys = unpack(sizes)
-      local query, key, value = normal(heads, queries, 3), normal(heads, keys, 3), normal(heads, keys, 2)
-      agrees("float64", "attention", query, key, value, normal(heads, queries, keys):gt(-1), true)
-      agrees("float16", "attention_backward", normal(heads, queries, 2), query, key, value, normal(queries, keys), true)
     end
   end)
 
@@ -103,16 +66,5 @@ describe("on cuda,", function()
       T({ { 1 }, { 2 } }),
       mask
     )
-  end)
-
-  it("a class out of range is an error, after which the GPU works", function()
-    local scores = moth.zeros({ 2, 3 }, { device = "cuda" })
-    local function classes(last) return moth.tensor({ 1, last }, { dtype = "int64", device = "cuda" }) end
-    for _, bad in ipairs({ 0, 4, -1 }) do
-      local message = "classes run from 1 to 3, got " .. bad
-      assert.error_matches(function() scores:cross_entropy(classes(bad)) end, message, 1, true)
-      assert.error_matches(function() scores:sum():cross_entropy_backward(scores, classes(bad)) end, message, 1, true)
-    end
-    assert.near(math.log(3), scores:cross_entropy(classes(3)):item(), 1e-6)
   end)
 end)

@@ -32,6 +32,8 @@ cut) ip -n "$name-2" link set cable down ;;
 slow) tc -n "$name-1" qdisc add dev cable root tbf rate 8mbit burst 64k latency 100ms ;;
 received) ip netns exec "$name-2" cat /sys/class/net/cable/statistics/rx_bytes ;;
 left) for id in $(ip netns pids "$name-1" && ip netns pids "$name-2"); do cat "/proc/$id/comm" 2>/dev/null || true; done ;;
-192.0.2.[12]) exec ip netns exec "$name-${action##*.}" unshare --uts sh -c "hostname host${action##*.} && $*" ;;
+# No status comes back, as none could over a cable that is cut.
+192.0.2.[12]) exec ip netns exec "$name-${action##*.}" unshare --uts sh -c "hostname host${action##*.} && $*
+    exit 0" ;;
 *) echo "two_hosts.sh: there is no action or host '$action'" >&2 && exit 2 ;;
 esac

@@ -49,7 +49,7 @@ describe("the set-up of a task", function()
   )
 
   it("without conda says which test is skipped, or stops before it installs anything", function()
-    expect(0, "NumPy .* will be skipped", set_up("test", {}))
+    expect(0, "NumPy.* will be skipped", set_up("test", {}))
     expect(1, "^'lint' needs micromamba, mamba or conda", set_up("lint", {}))
   end)
 

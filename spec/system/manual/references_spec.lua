@@ -62,7 +62,7 @@ describe("the manual", function()
       local is_other = { h = true, so = true, dll = true, exe = true, x = true, internal = true } -- files, and patterns
       return is_other[name] or moth[name] ~= nil
     end)
-    local header = files.read("src/moth.h")
+    local header = files.read("src/moth.h") .. files.read("tools/cmake/scripts.cmake")
     all_there("`(moth_[%w_]+)", function(name) return header:find(name .. "%f[^%w_]") end)
   end)
 end)

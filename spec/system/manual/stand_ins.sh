@@ -4,8 +4,9 @@
 
 mkdir -p build examples
 cp -n "$MOTH"/examples/*.lua examples
+ln -s "$MOTH/examples/chat" "$MOTH/examples/text" examples
 sed -i "s|/usr/share/datasets/fashion-mnist|$DATA|" examples/idx.lua
-ln -s "$MOTH/spec" "$MOTH/src" .
+ln -s "$MOTH/spec" "$MOTH/src" "$MOTH/tests" .
 ln -s "$MOTH_BUILD/moth" "$MOTH_BUILD/libmoth.a" build
 ln -s "$MOTH_BUILD" build/asan
 echo 'local moth = require("moth") moth.nn.Linear(4, 2)(moth.ones({ 4 })):sum():backward()' >train.lua
@@ -34,6 +35,12 @@ sudo() {
     [ "$1 $2" = 'apt-get install' ] || refuse "no test runs: sudo $*"
     shift 2
     for package; do grep -qw -- "$package" "$MOTH/tools/setup.sh" || refuse "no task installs $package"; done
+}
+
+# spec/system/kit runs the kit.
+tar() {
+    [ "$*" = '-xf moth-gpu-kit.tar.xz' ] || refuse "no test runs: tar $*"
+    mkdir moth-gpu-kit && ln -s /bin/true moth-gpu-kit/run
 }
 
 cc() { command cc -Wall -Werror "$@"; }

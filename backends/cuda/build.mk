@@ -56,6 +56,9 @@ $(BUILD)/objects/cuda/%.o: backends/cuda/%.cu backends/cuda/build.mk
 	@echo 'CU $<'
 	@$(CUDA_COMPILE) -c $< -o $@
 
+# GCC takes an empty struct of CUB's for one that is not initialised.
+$(BUILD)/objects/cuda/ops/prefix.o: CXX_WARNINGS += -Wno-maybe-uninitialized
+
 # It embeds these as text, which the compiler does not list.
 $(BUILD)/objects/cuda/fuse/fuse_cache.o: $(addprefix backends/common/,scalar.h special.h scalar_ops.h)
 

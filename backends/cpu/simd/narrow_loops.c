@@ -135,6 +135,29 @@ __attribute__((noinline)) static void dot_rows(narrow_format format, dot_tile *t
     FOR_FORMAT(format, dot_blocks, DOT_ROWS, tile);
 }
 
+/* `dots` for one row of whole blocks, as in decoding. Its lines are short, so their totals stay in registers.
+ */
+ALWAYS_INLINE void dot_lines_in(narrow_format format, float *c, const float *a, narrow_matrix b, int64_t n,
+                                int64_t blocks) {
+    for (int64_t first = 0, gap = n / LINES; first < gap; first++) {
+        dot_tile tile;
+        tile.rows[0] = (const VECTOR *)a;
+        tile.blocks = blocks;
+        UNROLLED for (int j = 0; j < LINES; j++) {
+            tile.lines[j] = b.data + (first + j * gap) * b.step;
+        }
+        dot_blocks(format, 1, &tile);
+        UNROLLED for (int j = 0; j < LINES; j++) {
+            c[first + j * gap] = TYPED(sum_lanes)(tile.totals[0][j]);
+        }
+    }
+}
+
+__attribute__((noinline)) static void dot_lines(float *c, const float *a, narrow_matrix b, int64_t n,
+                                                int64_t blocks) {
+    FOR_FORMAT(b.format, dot_lines_in, c, a, b, n, blocks);
+}
+
 /* The terms past a line's whole blocks, as one more block. Of 16-bit floats it overlaps the one before it, so
  * that nothing past the line is read. */
 typedef struct tail {
@@ -159,6 +182,10 @@ static void fill_tail(tail *self, matrix a, narrow_format format, int64_t m, int
  */
 static void dots(matrix c, matrix a, narrow_matrix b, int64_t m, int64_t n, int64_t k, bool accumulate) {
     bool has_tail = k % BLOCK_LENGTH;
+    if (LINES > 1 && m == 1 && n % LINES == 0 && !has_tail && !accumulate) {
+        dot_lines((float *)c.data, (const float *)a.data, b, n, k / BLOCK_LENGTH);
+        return;
+    }
     tail last;
     if (has_tail)
         fill_tail(&last, a, b.format, m, k);

@@ -10,7 +10,7 @@ system=/usr/lib/$(cc -dumpmachine)
 rm -rf "$kit"
 mkdir -p "$kit/bin" "$kit/lib" "$kit/modules" "$kit/licenses"
 for program; do install -Ds "$build/$program" "$kit/build/$program"; done
-cp -r --parents .busted bench spec tools/test.sh "$kit"
+cp -r --parents .busted bench docs/ops.md spec tools/test.sh "$kit"
 cp LICENSE "$kit/licenses/moth"
 cp "$(command -v busted)" "$kit/bin"
 for module in busted cliargs dkjson luassert mediator pl say; do cp -rL "/usr/share/lua/5.1/$module"* "$kit/modules"; done

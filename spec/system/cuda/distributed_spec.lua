@@ -52,13 +52,13 @@ describe("the collectives", function()
 
   local emulates_nccl = has_nccl and support.is_emulated
 
-  it_if(emulates_nccl, "the emulator", "say why NCCL could not start", function()
+  it_if(emulates_nccl, "the emulator and Open MPI", "say why NCCL could not start", function()
     local route = route_of('"cuda:" .. rank', "MOTH_EMULATED_NCCL=refuses")
     assert.equal("host NCCL could not start on rank 0: unhandled system error", route)
   end)
 
   for fault, message in pairs({ fails = "there was a network error", hangs = "not finished within 1 s" }) do
-    it_if(emulates_nccl, "the emulator", "raise if NCCL " .. fault, function()
+    it_if(emulates_nccl, "the emulator and Open MPI", "raise if NCCL " .. fault, function()
       local code = [[local x = moth.ones({ 4 }, { device = "cuda:" .. rank })
         io.write(select(2, pcall(dist.all_reduce, x)) .. " " .. x:sum():item() .. "\n")]]
       local output = job(2, code, "MOTH_DISTRIBUTED_TIMEOUT=1 MOTH_EMULATED_NCCL=" .. fault)

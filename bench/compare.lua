@@ -110,12 +110,13 @@ end
 ---@param in_bytes boolean?
 ---@return string
 local function show_figure(figure, in_bytes)
-  if in_bytes then return ("%.1f MB"):format(figure.seconds / 2 ^ 20) end
+  local note = figure.note == "" and "" or " (" .. figure.note .. ")"
+  if in_bytes then return ("%.1f MB%s"):format(figure.seconds / 2 ^ 20, note) end
   local amount, units, unit = figure.seconds, { "s", "ms", "µs", "ns" }, 1
   while amount < 0.9995 and unit < #units do
     amount, unit = amount * 1000, unit + 1
   end
-  return ("%.3g %s%s"):format(amount, units[unit], figure.note == "" and "" or " (" .. figure.note .. ")")
+  return ("%.3g %s%s"):format(amount, units[unit], note)
 end
 
 ---@param ratio number

@@ -77,9 +77,10 @@ local function exported(name, model, x)
   return path
 end
 
+---@param way? "traced" for a model from an ONNX file
 ---@return number, number
-local function infer(model, ...)
-  local compiled, inputs = moth.compile(model), { ... }
+local function infer(way, model, ...)
+  local compiled, inputs = way and moth.onnx.trace(model) or moth.compile(model), { ... }
   local function call() compiled(unpack(inputs)) end
   for _ = 1, 5 do
     moth.scope(moth.no_grad, call)
@@ -91,7 +92,7 @@ function work.compiled_resnet18(batch, size)
   local ResNet18 = require("resnet.model")
   local model, x = ResNet18.from_pretrained(ResNet18.download()), images(batch, size)
   exported("resnet18", model, x)
-  return infer(model, x)
+  return infer(nil, model, x)
 end
 
 --- MobileNetV2 (Sandler et al., 2018) with random weights, and without the batch norms, which exporters fold away.
@@ -136,20 +137,20 @@ local function mobilenet_v2()
   end
 end
 
-function work.onnx_mobilenet(batch, size)
+function work.onnx_mobilenet(batch, size, way)
   moth.seed(1)
   local x = images(batch, size)
-  return infer(moth.load(exported("mobilenet", mobilenet_v2(), x)), x)
+  return infer(way, moth.load(exported("mobilenet", mobilenet_v2(), x)), x)
 end
 
-function work.onnx_minilm(tokens)
+function work.onnx_minilm(tokens, way)
   local folder = require("download")({
     repository = "Xenova/all-MiniLM-L6-v2",
     commit = "751bff37182d3f1213fa05d7196b954e230abad9",
     files = { ["onnx/model.onnx"] = "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e" },
   })
   local ids = moth.range(1, tokens, { dtype = "int64" }):unsqueeze(1) * 37 + 1000
-  return infer(moth.load(folder .. "/onnx/model.onnx"), ids, moth.ones_like(ids), moth.zeros_like(ids))
+  return infer(way, moth.load(folder .. "/onnx/model.onnx"), ids, moth.ones_like(ids), moth.zeros_like(ids))
 end
 
 return work

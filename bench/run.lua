@@ -182,6 +182,13 @@ compare.table({
     { title = "MiniLM from its ONNX file, 48 tokens", work = "models onnx_minilm 48", target = 0.9 },
     { title = "MiniLM, 8 tokens", work = "models onnx_minilm 8" },
     { title = "MiniLM, 256 tokens", work = "models onnx_minilm 256" },
+    {
+      title = "MobileNetV2, traced",
+      work = "models onnx_mobilenet 1 224 traced",
+      peer = "models onnx_mobilenet 1 224",
+    },
+    { title = "MiniLM, 8 tokens, traced", work = "models onnx_minilm 8 traced", peer = "models onnx_minilm 8" },
+    { title = "MiniLM, 256 tokens, traced", work = "models onnx_minilm 256 traced", peer = "models onnx_minilm 256" },
   },
 })
 

@@ -80,7 +80,7 @@ end
 ---@param way? "traced" for a model from an ONNX file
 ---@return number, number
 local function infer(way, model, ...)
-  local compiled, inputs = way and moth.onnx.trace(model) or moth.compile(model), { ... }
+  local compiled, inputs = way and require("moth.onnx").trace(model) or moth.compile(model), { ... }
   local function call() compiled(unpack(inputs)) end
   for _ = 1, 5 do
     moth.scope(moth.no_grad, call)

@@ -63,8 +63,10 @@ __attribute__((cold, noinline)) static moth_status fail_memory_on(const moth_cal
         return fail_memory(call, bytes);
     /* A device that has failed refuses memory too. */
     const char *failure = device->driver->synchronize(device->index);
-    if (failure)
-        return moth_fail(call, "%s failed: %s", device->name, failure);
+    if (failure) {
+        moth_fail(call, "%s failed: %s", device->name, failure);
+        return MOTH_ERROR;
+    }
     moth_device_memory used = moth_device_memory_used(device);
     moth_fail(call, "out of memory on %s: %lld bytes were asked for, with %lld in use of its %lld",
               device->name, (long long)bytes, (long long)used.bytes, (long long)used.total_bytes);

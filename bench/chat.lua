@@ -66,9 +66,9 @@ end
 --- The peak resident bytes of the example itself, on a message that nearly fills the context, less the bytes of the
 --- keys and values.
 function work.peak(bits, context)
-  local script, load, weights, cache = HERE .. "../examples/chat.lua", checkpoint.load, 0, 0
+  local script, load, weights, cache = HERE .. "../examples/chat.lua", checkpoint.load, 0, {}
   local function bytes(t) return t:numel() * t:element_size() end
-  function checkpoint.load(...)
+  function checkpoint.load(...) ---@diagnostic disable-line: duplicate-set-field
     local model = load(...)
     for _, parameter in ipairs(model:parameters()) do
       weights = weights + bytes(parameter)

@@ -109,7 +109,7 @@ function Llama:features(ids, cache)
   local rates = 1 / self.config.rope_theta ^ (moth.range(0, half - 1, { device = ids:device() }) / half)
   local angles = (positions - 1):unsqueeze(2) * rates
   local cos, sin = angles:cos(), angles:sin()
-  local place = { cos = moth.cat({ cos, cos }, 2), sin = moth.cat({ -sin, sin }, 2), mask = mask }
+  local place = { cos = moth.cat({ cos, cos }, 2), sin = moth.cat({ sin:neg(), sin }, 2), mask = mask }
   local x = self.embed_tokens(ids):to("float32")
   for i, block in ipairs(self.layers) do
     block(x, cache:memory(i, ids:size(2)), place)

@@ -54,7 +54,7 @@ return function(model, prompt, options, cache)
     local all, logits = moth.tensor({ unread }, { dtype = "int64", device = cache.device }), nil
     for _, ids in ipairs(all:split(math.ceil(#unread / math.ceil(#unread / CHUNK)), 2)) do
       if logits then logits:free() end
-      logits = moth.scope(model, ids, cache)
+      logits = moth.scope(model --[[@as function]], ids, cache)
     end
     return choose(logits[1], options)
   end

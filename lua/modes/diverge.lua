@@ -172,9 +172,9 @@ function Diverge:save(path)
     ok = ok and file:write(r.call, "\t", r.hash, "\t", numbers, "\t", modes.format_text(r.source), "\n")
   end
   ok = ok and file:write(#self.records, " ops\n")
-  ok = file:close() and ok
-  if ok and jit.os == "Windows" then os.remove(path) end -- where os.rename replaces no file
-  if ok and os.rename(path .. ".part", path) then return end
+  local is_whole = file:close() and ok
+  if is_whole and jit.os == "Windows" then os.remove(path) end -- where os.rename replaces no file
+  if is_whole and os.rename(path .. ".part", path) then return end
   os.remove(path .. ".part")
   moth.raise("save: could not write all of %s", path)
 end

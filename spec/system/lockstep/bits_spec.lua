@@ -14,11 +14,10 @@ end
 
 describe("in lockstep,", function()
   for _, level in ipairs(jit.arch == "x64" and { "portable", "avx2", "avx512" } or { "portable" }) do
-    given_level(
-      level,
-      "gives the recorded hash of training and of a simulation, plain and compiled",
-      function() assert.matches("^plain, threads 1: (%S+)\ncompiled, threads 3: %1\n$", on(level, "tests/lockstep.lua")) end
-    )
+    given_level(level, "gives the recorded hash of training and of a simulation, plain and compiled", function()
+      local output = on(level, "tests/lockstep.lua")
+      assert.matches("^plain, threads 1: (%S+)\ncompiled, threads 3: %1\n$", output)
+    end)
   end
 
   local plain

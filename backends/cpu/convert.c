@@ -1,3 +1,8 @@
+#if !defined(__clang__) &&                                                                                   \
+    !defined(__OPTIMIZE_SIZE__) /* A tiny loop across two cache lines takes half as long again. */
+#pragma GCC optimize("align-loops=32")
+#endif
+
 #include "convert.h"
 
 #include "base/build.h"

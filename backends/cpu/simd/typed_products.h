@@ -33,11 +33,6 @@ ALWAYS_INLINE void TYPED(tile)(int rows, matrix c, matrix a, matrix b, int64_t d
 /* Inlined, its sums would not all get registers. */
 __attribute__((noinline)) static void TYPED(full_tile)(const matrix *c, const matrix *a, const matrix *b,
                                                        int64_t depth, bool add) {
-    UNROLLED for (int r = 0; FETCHES && r < TILE_ROWS; r++) {
-        __builtin_prefetch(AT(*c, r, 0));
-        __builtin_prefetch(AT(*c, r, WIDTH));
-        __builtin_prefetch(AT(*c, r, PANEL - 1));
-    }
     TYPED(tile)(TILE_ROWS, *c, *a, *b, depth, add);
 }
 
@@ -129,6 +124,11 @@ static void TYPED(by_panels)(matrix c, matrix a, matrix b, int64_t m, int64_t n,
                 TYPED(fetch)(FROM(b, 0, left + PANEL), fetched, smaller(fetched + share, k));
             bool whole = columns == PANEL;
             matrix out = FROM(c, top, left), into = whole ? out : (matrix){(char *)narrow, PANEL, 1};
+            for (int r = 0; FETCHES && whole && top + TILE_ROWS <= m && r < TILE_ROWS; r++) {
+                __builtin_prefetch(AT(out, r, 0));
+                __builtin_prefetch(AT(out, r, WIDTH));
+                __builtin_prefetch(AT(out, r, PANEL - 1));
+            }
             rows = TYPED(first_rows)(m - top, into, FROM(a, top, 0), panel, k, add && whole);
             for (int64_t j = 0; !whole && j < columns; j++) {
                 for (int64_t r = 0; r < rows; r++)

@@ -147,7 +147,7 @@ if(is_elf)
     target_link_libraries(${library} PRIVATE -pthread m ${CMAKE_DL_LIBS})
   endforeach()
   target_include_directories(moth_static SYSTEM INTERFACE "${header}")
-  # It is never unloaded, since its threads would outlive it.
+  # The library is never unloaded, since its threads would outlive it.
   target_link_options(moth PRIVATE LINKER:--gc-sections,-z,nodelete)
   if(MOTH_SMALL)
     target_link_options(moth PRIVATE -s LINKER:-z,noseparate-code)

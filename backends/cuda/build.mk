@@ -59,7 +59,7 @@ $(BUILD)/objects/cuda/%.o: backends/cuda/%.cu backends/cuda/build.mk
 # GCC takes an empty struct of CUB's for one that is not initialised.
 $(BUILD)/objects/cuda/ops/prefix.o: CXX_WARNINGS += -Wno-maybe-uninitialized
 
-# It embeds these as text, which the compiler does not list.
+# fuse_cache.cu embeds these headers as text, which the compiler does not list.
 $(BUILD)/objects/cuda/fuse/fuse_cache.o: $(addprefix backends/common/,scalar.h special.h scalar_ops.h)
 
 # The emulator's functions are exported, so that a test can play a host with CUDA code of its own.

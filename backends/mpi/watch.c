@@ -111,7 +111,8 @@ void watch_extend(void) {
     grace = 30;
 }
 
-/* It counts its own waits, so the time for which a job was suspended is no part of them. */
+/* Ends the process if a transfer passes the limit. The thread counts its waits of one second rather than read
+ * a clock, so the time for which a job was suspended does not count. */
 static void *watch_moves(void *unused) {
     for (unsigned seen = 0, seconds = 0; !stops_within_a_second();) {
         const char *op = moving_op;

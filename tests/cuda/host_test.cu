@@ -113,7 +113,7 @@ void ops_run_in_order_with_a_default_stream(void **) {
     moth_context_free(context);
 }
 
-/* It must come first: once two contexts have used a GPU, its checks wait. */
+/* This test must run first: once two contexts have used a GPU, its checks wait. */
 void a_bad_index_reaches_its_own_context_and_one_that_reads_the_result(void **) {
     moth_context *first = moth_context_new(), *second = moth_context_new();
     const char *cause = "index 100001 is out of range";

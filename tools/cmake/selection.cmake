@@ -1,5 +1,5 @@
 # What a build keeps, as tools/selection/build.mk decides it for make; spec/system/hosts/cmake_spec.lua compares the two.
-# It sets SOURCES, LOOPS, SIMD, KEPT_OPS and EMBEDDED, and SELECTION to the text of a header.
+# This file sets SOURCES, LOOPS, SIMD, KEPT_OPS and EMBEDDED, and SELECTION to the text of a header.
 
 foreach(name ALL_SOURCES LOOPS ALL_OPS SCRIPTED_OPS BASE_OPS ALL_DTYPES ALL_BACKENDS CORE_MODULES)
   moth_read(${name})

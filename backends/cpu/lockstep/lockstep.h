@@ -9,7 +9,7 @@
 #include "cpu/simd/row_loops.h"
 #include "cpu/simd/tile_loops.h"
 
-/* It has only the loops that call the functions of elementary.h. */
+/* lockstep_loops has only the pointwise loops that call the functions of elementary.h. */
 DECLARE_LEVELS(const loop_set, lockstep_loops);
 DECLARE_LEVELS(const product_loops, lockstep_products);
 /* Short rows are folded across a vector, so these have one width. */

@@ -3,7 +3,7 @@
 #ifndef MOTH_GAUSSIAN_H
 #define MOTH_GAUSSIAN_H
 
-/* It makes both polynomials of tail_ratio monic, which saves a product in each. */
+/* With this factor taken out, both polynomials of tail_ratio are monic, which saves a product in each. */
 #define BELL_TOP 0.398948133F
 
 /* |x|, up to where bell is 0. Comparing the bits is faster, but loses a NaN. GELU gets that from its factor

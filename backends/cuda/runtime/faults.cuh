@@ -76,7 +76,7 @@ class fault_log {
     uint64_t calls = 0;
     const moth_context *user = nullptr;
     bool has_several_users = false;
-    fault_report untold = {}; /* another context has had it, and its own is still to get it */
+    fault_report untold = {}; /* a fault that another context took, kept for the one that caused it */
 };
 
 #endif

@@ -21,8 +21,8 @@ struct gpu {
     bool is_open = false;
     int index = 0, multiprocessors = 0;
     char name[256] = "";
-    cudaStream_t stream = nullptr,
-                 blas_stream = nullptr;   /* CUDA's default one, unless the host has set its own */
+    cudaStream_t stream = nullptr;        /* CUDA's default one, unless the host has set its own */
+    cudaStream_t blas_stream = nullptr;   /* the one that cuBLAS was last given */
     struct cublasContext *blas = nullptr; /* made by the first product */
     mailbox *mail = nullptr;
     allocator memory;

@@ -1,4 +1,4 @@
---- The same bits in a deterministic context, on each SIMD level of the build under test.
+--- Checks that a deterministic context gives equal bits on each SIMD level of the build under test.
 local helpers = require("spec.support.helpers")
 
 local function on(level, ...)

@@ -173,9 +173,9 @@ function Diverge:save(path)
   end
   ok = ok and file:write(#self.records, " ops\n")
   local is_whole = file:close() and ok
-  if is_whole and jit.os == "Windows" then os.remove(path) end -- where os.rename replaces no file
+  local lost_old = is_whole and jit.os == "Windows" and os.remove(path) -- there os.rename replaces no file
   if is_whole and os.rename(path .. ".part", path) then return end
-  os.remove(path .. ".part")
+  if not lost_old then os.remove(path .. ".part") end
   moth.raise("save: could not write all of %s", path)
 end
 

@@ -56,6 +56,9 @@ local SQUARE = {
   transpose = function(x) return x:t():contiguous() end,
   sort = function(x) return x:sort() end,
   matmul = function(x, y) return x:matmul(y) end,
+  linear = function(x, y) return x:linear(y, y[1]) end,
+  chain = moth.compile(function(x, y) return (x * y + 1):relu() * x - y end),
+  dots = moth.compile(function(x, y) return (x * y):sum(2) end),
   conv2d = function(x, y) return x:conv2d(y, { padding = 1 }) end,
   attention = function(x, y) return x:scaled_dot_product_attention(y, y, { is_causal = true }) end,
 }
@@ -78,7 +81,8 @@ function work.square(op, dtype, size, how)
 end
 
 --- The second of two epochs of the Fashion-MNIST example's step, on noise of that shape, and an early loss.
-function work.epoch()
+---@param how "compiled"?
+function work.epoch(how)
   local nn, images = moth.nn, noise("float32", { 60000, 784 })
   local labels = images:slice(2, 1, 10):argmax(2)
   local order = moth.range(0, 59999, { device = DEVICE }) * 7919 % 60000 + 1
@@ -87,12 +91,16 @@ function work.epoch()
     moth.no_grad(each.copy_, each, (noise("float32", each:shape()) - 0.1) / 16)
   end
   local optimizer, seconds, early = moth.optim.Adam(model:parameters(), { lr = 1e-3 }), nil, nil
-  local function step(first)
-    local rows = order:slice(1, first, first + 63)
+  local function learn(rows)
     local loss = moth.cross_entropy(model(images:index_select(1, rows)), labels:index_select(1, rows))
     loss:backward()
     optimizer:step()
     optimizer:zero_grad()
+    return loss
+  end
+  local run = how and moth.compile(learn) or learn
+  local function step(first)
+    local loss = run(order:slice(1, first, first + 63))
     early = early or first > 1000 and loss:item()
   end
   for _ = 1, 2 do

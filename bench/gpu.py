@@ -55,6 +55,9 @@ SQUARE = {
     "transpose": lambda x, _: x.t().contiguous(),
     "sort": lambda x, _: x.sort()[0],
     "matmul": lambda x, y: x @ y,
+    "linear": lambda x, y: F.linear(x, y, y[0]),
+    "chain": torch.compile(lambda x, y: (x * y + 1).relu() * x - y),
+    "dots": torch.compile(lambda x, y: (x * y).sum(1)),
     "conv2d": lambda x, y: F.conv2d(x, y, padding=1),
     "attention": lambda x, y: F.scaled_dot_product_attention(x, y, y, is_causal=True),
 }
@@ -70,22 +73,34 @@ def square(op: str, dtype: str, size: int) -> tuple[float, float]:
     return best(20, SQUARE[op], x, y), result.abs().mean().item()
 
 
-def epoch(adam: str = "default") -> tuple[float, float]:
+def epoch(how: str = "plain") -> tuple[float, float]:
+    """With "graph", the second epoch replays a CUDA graph of the step."""
     images = noise("float32", (60000, 784))
     labels, order = images[:, :10].argmax(1), torch.arange(60000, device=DEVICE) * 7919 % 60000
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)).to(DEVICE)
     for each in model.parameters():
         each.data.copy_((noise("float32", each.shape) - 0.1) / 16)
-    optimizer, early = torch.optim.Adam(model.parameters(), lr=1e-3, fused=adam == "fused" or None), None
-    for _ in range(2):
-        start = perf_counter()
-        for first in range(0, len(labels), 64):
-            rows = order[first : first + 64]
-            loss = F.cross_entropy(model(images.index_select(0, rows)), labels.index_select(0, rows))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            early = early or first >= 1000 and loss.item()
-        synchronize()
-        seconds = perf_counter() - start
-    return seconds, early
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True, capturable=how == "graph")
+
+    def learn(rows: torch.Tensor) -> torch.Tensor:
+        loss = F.cross_entropy(model(images.index_select(0, rows)), labels.index_select(0, rows))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    early = [learn(rows) for rows in order.split(64)][16].item()
+    graph, fixed = None, order[:64].clone()
+    if how == "graph":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            learn(fixed)
+    synchronize()
+    start = perf_counter()
+    for rows in order.split(64):
+        if graph and len(rows) == 64:
+            fixed.copy_(rows)
+            graph.replay()
+        else:
+            learn(rows)
+    synchronize()
+    return perf_counter() - start, early

@@ -105,9 +105,9 @@ for suite; do
     cuda-host=*) run tests/cuda/host_test.cu "$MOTH_BUILD/tests/cuda/host_test" ;;
     cuda=*) specs "${SPEC:-spec/system/cuda}" on spec/system/cuda ;;
     chunks=*)
-        export MOTH_CUDA_PROCESSORS=2 MOTH_EMULATED_PROCESSORS=132
+        export MOTH_CUDNN=0 MOTH_CUDA_PROCESSORS=2 MOTH_EMULATED_PROCESSORS=132
         specs 'spec/system/cuda, in chunks' on spec/system/cuda/chunks_case.lua
-        unset MOTH_CUDA_PROCESSORS MOTH_EMULATED_PROCESSORS
+        unset MOTH_CUDNN MOTH_CUDA_PROCESSORS MOTH_EMULATED_PROCESSORS
         ;;
     main=*) choose $main_specs && specs 'spec, the main part' on $chosen ;;
     core=*) specs 'spec, the core' on $core_specs ;;

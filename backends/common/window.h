@@ -27,8 +27,11 @@ SCALAR window_span window_within(int64_t start, int64_t step, int64_t count, int
     window_span all = {0, count};
     if (start >= 0 && start + (count - 1) * step < size) /* the usual case, which needs no division */
         return all;
-    int64_t first = start < 0 ? (step - 1 - start) / step : 0;
-    int64_t end = start < size ? (size - start + step - 1) / step : 0;
+    int64_t first = start < 0 ? -start : 0, end = start < size ? size - start : 0;
+    if (step > 1) {
+        first = (first + step - 1) / step;
+        end = (end + step - 1) / step;
+    }
     window_span span = {first < count ? first : count, end < count ? end : count};
     span.end = span.end > span.first ? span.end : span.first;
     return span;

@@ -25,7 +25,7 @@ else
 # NVIDIA's installer, conda, pip and Debian each have a layout of their own.
 CUDA_ROOT := $(abspath $(dir $(realpath $(shell command -v '$(NVCC)')))..)
 folder_with = $(patsubst %/,%,$(dir $(firstword $(wildcard $(foreach each,$2,$(CUDA_ROOT)/$(each)/$1)))))
-CUDA_LIBRARIES := $(call folder_with,libcublas.so*,lib64 lib targets/*/lib lib/$(MACHINE))
+CUDA_LIBRARIES := $(call folder_with,libcublasLt.so*,lib64 lib targets/*/lib lib/$(MACHINE))
 CUDA_HEADERS := $(call folder_with,cuda_runtime.h,include targets/*/include)
 CUDA_PATHS = $(foreach folder,$(CUDA_LIBRARIES),-L$(folder) -Xlinker -rpath -Xlinker $(folder))
 # Turing lacks an instruction, so its code is compiled apart.
@@ -34,7 +34,7 @@ CUDA_CODES = $(foreach target,$(subst $(comma), ,$(CUDA_TARGETS)),-gencode=arch=
 CUDA_COMPILE = $(NVCC) -std=c++17 -Isrc -Ibackends -fmad=false $(CUDA_CODES) -MMD -MP \
 	$(addprefix -Xcompiler=,-fPIC -fvisibility=hidden -fwrapv $(CXX_WARNINGS)) $(NVCCFLAGS)
 CUDA_LINK = $(NVCC) -Wno-deprecated-gpu-targets -Xlinker=--exclude-libs,ALL
-CUDA_LIBS = $(CUDA_PATHS) -lcublas
+CUDA_LIBS = $(CUDA_PATHS) -lcublasLt
 endif
 
 .PHONY: cuda
@@ -58,6 +58,9 @@ $(BUILD)/objects/cuda/%.o: backends/cuda/%.cu backends/cuda/build.mk
 
 # GCC takes an empty struct of CUB's for one that is not initialised.
 $(BUILD)/objects/cuda/ops/prefix.o: CXX_WARNINGS += -Wno-maybe-uninitialized
+
+# Before compute capability 8.0 its kernels are empty, and what they would call is unused.
+$(BUILD)/objects/cuda/ops/flash.o: NVCCFLAGS += -diag-suppress=177
 
 # fuse_cache.cu embeds these headers as text, which the compiler does not list.
 $(BUILD)/objects/cuda/fuse/fuse_cache.o: $(addprefix backends/common/,scalar.h special.h scalar_ops.h)

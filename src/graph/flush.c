@@ -101,9 +101,40 @@ static moth_status run_kernel(recorder *self, const plan_kernel *kernel, bool is
     return status;
 }
 
-static moth_status run_next(recorder *self) {
+/* NULL if the device has no such function. */
+static const char *(*launch_holder_of(const moth_device *device))(int, bool) {
+    const implementation *nests = device ? nest_kernel_of(device) : NULL;
+    return nests ? ((const nest_backend *)nests->data)->hold_launches : NULL;
+}
+
+/* Ends the stretch of one GPU, and starts that of another. Either may be NULL. */
+static moth_status hold_launches_on(recorder *self, const moth_device *next) {
+    const moth_device *last = self->holding;
+    if (!HAS_CUDA || next == last)
+        return MOTH_OK;
+    self->holding = NULL;
+    const char *failure = last ? launch_holder_of(last)(last->index, false) : NULL;
+    if (failure)
+        return context_fail(self->context, "%s failed: %s", last->name, failure);
+    if (launch_holder_of(next))
+        launch_holder_of(self->holding = next)(next->index, true);
+    return MOTH_OK;
+}
+
+/* A library's kernel may use the GPU's stream itself, so nothing is held back from it. */
+static const moth_device *device_that_may_hold(const recorder *self, const plan_kernel *kernel) {
+    const tape_op *first = self->tape.ops.items[self->running->lists.items[kernel->first_op]];
+    if (!first->device->driver || kernel->fused)
+        return first->device->driver ? first->device : NULL;
+    const implementation *own = kernel_find(first->device->backend, first->op);
+    return first->op->builtin && (!own || own->builtin) ? first->device : NULL;
+}
+
+static moth_status run_next(recorder *self, bool may_hold) {
     const plan *planned = self->running;
     const plan_kernel *kernel = &planned->kernels.items[self->next_kernel];
+    if (HAS_CUDA && may_hold)
+        MOTH_TRY(hold_launches_on(self, device_that_may_hold(self, kernel)));
     MOTH_TRY(run_kernel(self, kernel, false));
     FOR_EACH_KERNEL_ACCESS(each, planned, kernel, &self->tape) {
         const tape_buffer *buffer = buffer_of(&self->tape, each);
@@ -169,14 +200,20 @@ static moth_status start(recorder *self, bool has_returned) {
     return MOTH_OK;
 }
 
+typedef enum stage { PLANNING, ONE_KERNEL, KERNEL_OF_MANY } stage;
+
 /* A finalizer that the collector runs may flush meanwhile, and fail in its turn. */
-static moth_status attempt(recorder *self, bool is_start, bool has_returned, bool may_collect) {
+static moth_status attempt(recorder *self, stage what, bool has_returned, bool may_collect) {
     for (bool retried = false;;) {
         int64_t failures = self->failures;
-        bool is_due = is_start ? !self->running && self->tape.ops.count : self->running != NULL;
-        moth_status status = !is_due ? MOTH_OK : is_start ? start(self, has_returned) : run_next(self);
+        bool is_due = what == PLANNING ? !self->running && self->tape.ops.count : self->running != NULL;
+        moth_status status = !is_due            ? MOTH_OK
+                             : what == PLANNING ? start(self, has_returned)
+                                                : run_next(self, what == KERNEL_OF_MANY);
         if (status == MOTH_OK)
             return MOTH_OK;
+        if (hold_launches_on(self, NULL) != MOTH_OK)
+            status = MOTH_ERROR;
         if (!may_collect || !context_should_retry(self->context, status, &retried) ||
             failures != self->failures) {
             self->failures++;
@@ -187,19 +224,19 @@ static moth_status attempt(recorder *self, bool is_start, bool has_returned, boo
 }
 
 moth_status flush_begin(recorder *self, bool has_returned, bool may_collect) {
-    return attempt(self, true, has_returned, may_collect);
+    return attempt(self, PLANNING, has_returned, may_collect);
 }
 
 moth_status flush_step(recorder *self, bool may_collect) {
-    return attempt(self, false, false, may_collect);
+    return attempt(self, ONE_KERNEL, false, may_collect);
 }
 
 moth_status flush_all(recorder *self, bool has_returned, bool may_collect) {
     while (self->tape.ops.count) {
         MOTH_TRY(flush_begin(self, has_returned, may_collect));
-        MOTH_TRY(flush_step(self, may_collect));
+        MOTH_TRY(attempt(self, KERNEL_OF_MANY, false, may_collect));
     }
-    return MOTH_OK;
+    return hold_launches_on(self, NULL);
 }
 
 moth_status flush_lone(recorder *self) {

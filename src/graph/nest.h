@@ -128,6 +128,10 @@ typedef struct nest_backend {
      * and the leaves that have no stream. */
     bool (*accept)(nest *self);
     const layer_backend *layers; /* or NULL */
+    /* NULL, or else starts or ends a stretch in which this thread runs only the backend's built-in kernels,
+     * on one device. Their launches may then be held back until the end, which gives NULL or why one failed.
+     */
+    const char *(*hold_launches)(int device, bool starts);
 } nest_backend;
 
 /* ---- Generated loops; see generated.c ---- */

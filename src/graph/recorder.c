@@ -406,7 +406,8 @@ static moth_status offer_kernel(recorder *self, compiled *owner, const moth_op *
         bool may_fuse =
             op_may_fuse(op) || op->tags & (JOINS | GATHERS) || (op->tags & FOLDS && found.follows_tape);
         gains = (may_fuse && size >= backend->least_elements) || self->tape.is_repeated ||
-                layers_start_with(backend->layers, op, args);
+                layers_start_with(backend->layers, op, args) ||
+                (HAS_CUDA && backend->hold_launches && !may_be_view(op));
         if (!gains && found.follows_tape && !may_be_view(op) && is_lone(self)) {
             MOTH_TRY(flush_lone(self));
             found.follows_tape = false;

@@ -39,6 +39,7 @@ struct recorder {
     int64_t failures;                  /* how many tapes have been dropped */
     const moth_device *device, *meta;  /* the last that an op ran on; the one without elements */
     const implementation *nest_kernel; /* of that device, or NULL */
+    const moth_device *holding;        /* the GPU that holds back the flush's launches, or NULL */
 };
 
 /* Lets go of a compiled function's plans. */

@@ -2,16 +2,15 @@
 #include "common/scalar.h"
 #include "emulator.h"
 
-#include <cublas_v2.h>
+#include <cublasLt.h>
 
 #include <algorithm>
 #include <vector>
 
 using namespace emulator;
 
-struct cublasContext {
+struct cublasLtContext {
     int device;
-    cudaStream_t stream;
 };
 
 namespace {
@@ -27,12 +26,17 @@ struct Matrices {
     int64_t rows, columns, leading, stride;
     bool transposed;
 
-    /* `height` and `width` are those of the matrix once `op` has been applied. */
-    static Matrices of(const void *data, cudaDataType type, cublasOperation_t op, int height, int width,
-                       int leading, int64_t stride) {
-        bool transposed = op != CUBLAS_OP_N;
-        return {data,   type,      transposed ? width : height, transposed ? height : width, leading,
-                stride, transposed};
+    static Matrices of(const void *data, LtLayout as, cublasOperation_t op) {
+        return {data, as->type, as->rows, as->columns, as->leading, as->stride, op != CUBLAS_OP_N};
+    }
+
+    /* Once the operation has been applied. */
+    int64_t height() const {
+        return transposed ? columns : rows;
+    }
+
+    int64_t width() const {
+        return transposed ? rows : columns;
     }
 
     bool valid() const {
@@ -75,7 +79,7 @@ struct Matrices {
 };
 
 struct Product {
-    Matrices a, b, c;
+    Matrices a, b, c, bias;
     int64_t m, n, k, batches;
     double alpha, beta;
 };
@@ -94,7 +98,7 @@ template <class T> UNCHECKED void multiply(const Product &p, int64_t batch, T *p
         }
         for (int64_t i = 0; i < p.m; i++) {
             T old = p.beta == 0 ? 0 : (T)p.beta * (T)p.c.get(batch, i, j);
-            p.c.set(batch, i, j, (T)p.alpha * sums[i] + old);
+            p.c.set(batch, i, j, (T)p.alpha * sums[i] + old + (p.bias.data ? (T)p.bias.get(0, i, 0) : 0));
         }
     }
 }
@@ -111,30 +115,57 @@ bool supported(cudaDataType a, cudaDataType b, cudaDataType c, cublasComputeType
     return c == a || (size_of(a) == 2 && c == CUDA_R_32F);
 }
 
+cublasStatus_t set(void *object, int attribute, const void *value, size_t bytes) {
+    if (bytes != (attribute & 255U))
+        fault("an attribute of cuBLAS was given %zu bytes", bytes);
+    memcpy(static_cast<char *>(object) + (attribute >> 8), value, bytes);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 } // namespace
 
-cublasStatus_t cublasCreate(cublasHandle_t *handle) {
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
     cudaError_t error = enter([&] {
-        *handle =
-            &immortal<std::deque<cublasContext>>().emplace_back(cublasContext{current_device(), nullptr});
+        *handle = &immortal<std::deque<cublasLtContext>>().emplace_back(cublasLtContext{current_device()});
         return cudaSuccess;
     });
     return error == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_INITIALIZED;
 }
 
-cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
-    if (!handle)
-        return CUBLAS_STATUS_NOT_INITIALIZED;
-    handle->stream = stream;
+cublasStatus_t cublasLtMatrixLayoutInit(LtLayout layout, cudaDataType type, uint64_t rows, uint64_t columns,
+                                        int64_t leading) {
+    *layout = {type, (int64_t)rows, (int64_t)columns, leading, 0, 1};
     return CUBLAS_STATUS_SUCCESS;
 }
 
-/* The loops here always sum in the compute type, which every mode allows. */
-cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t /* mode */) {
-    return handle ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_INITIALIZED;
+cublasStatus_t cublasLtMatmulDescInit(LtProduct product, cublasComputeType_t compute,
+                                      cudaDataType /* scale */) {
+    *product = {compute, CUBLAS_OP_N, CUBLAS_OP_N, CUBLASLT_EPILOGUE_DEFAULT, nullptr};
+    return CUBLAS_STATUS_SUCCESS;
 }
 
-const char *cublasGetStatusString(cublasStatus_t status) {
+cublasStatus_t cublasLtMatmulPreferenceInit(LtPreference preference) {
+    *preference = {0, ~0U, {256, 256, 256, 256}};
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(LtLayout of, cublasLtMatrixLayoutAttribute_t name,
+                                                const void *value, size_t bytes) {
+    return set(of, name, value, bytes);
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(LtProduct of, cublasLtMatmulDescAttributes_t name,
+                                              const void *value, size_t bytes) {
+    return set(of, name, value, bytes);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(LtPreference of,
+                                                    cublasLtMatmulPreferenceAttributes_t name,
+                                                    const void *value, size_t bytes) {
+    return set(of, name, value, bytes);
+}
+
+const char *cublasLtGetStatusString(cublasStatus_t status) {
     switch (status) {
     case CUBLAS_STATUS_SUCCESS:
         return "success";
@@ -154,51 +185,54 @@ const char *cublasGetStatusString(cublasStatus_t status) {
     return "unknown status";
 }
 
-cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_op, cublasOperation_t b_op, int m,
-                            int n, int k, const void *alpha, const void *a, cudaDataType a_type, int lda,
-                            const void *b, cudaDataType b_type, int ldb, const void *beta, void *c,
-                            cudaDataType c_type, int ldc, cublasComputeType_t compute,
-                            cublasGemmAlgo_t algo) {
-    return cublasGemmStridedBatchedEx(handle, a_op, b_op, m, n, k, alpha, a, a_type, lda, 0, b, b_type, ldb,
-                                      0, beta, c, c_type, ldc, 0, 1, compute, algo);
+/* As in cuBLAS, some products have no kernel with a bias, and some need a workspace. */
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, LtProduct product, LtLayout a, LtLayout b,
+                                              LtLayout c, LtLayout, LtPreference preference, int,
+                                              cublasLtMatmulHeuristicResult_t *results, int *found) {
+    *results = {*preference, a->rows > 100 ? std::min<uint64_t>(preference->workspace, 1024) : 0};
+    *found = (a->type != CUDA_R_16BF || capability() >= 80) && !(product->bias && c->rows == 1);
+    return supported(a->type, b->type, c->type, product->compute) ? CUBLAS_STATUS_SUCCESS
+                                                                  : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
-cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t a_op,
-                                          cublasOperation_t b_op, int m, int n, int k, const void *alpha,
-                                          const void *a, cudaDataType a_type, int lda, long long a_stride,
-                                          const void *b, cudaDataType b_type, int ldb, long long b_stride,
-                                          const void *beta, void *c, cudaDataType c_type, int ldc,
-                                          long long c_stride, int batches, cublasComputeType_t compute,
-                                          cublasGemmAlgo_t /* algo */) {
-    if (!handle)
-        return CUBLAS_STATUS_NOT_INITIALIZED;
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, LtProduct product, const void *alpha, const void *a,
+                              LtLayout of_a, const void *b, LtLayout of_b, const void *beta, const void *c,
+                              LtLayout of_c, void *d, LtLayout /* of_d */, const cublasLtMatmulAlgo_t *algo,
+                              void *workspace, size_t workspace_bytes, cudaStream_t stream) {
     if (handle->device != current_device())
         fault("a cuBLAS handle of device %d was used on device %d", handle->device, current_device());
-    Product p = {Matrices::of(a, a_type, a_op, m, k, lda, a_stride),
-                 Matrices::of(b, b_type, b_op, k, n, ldb, b_stride),
-                 Matrices::of(c, c_type, CUBLAS_OP_N, m, n, ldc, c_stride),
-                 m,
-                 n,
-                 k,
-                 batches,
+    int batches = of_c->batches;
+    cublasLtMatrixLayoutOpaque_t of_bias = {
+        of_c->type, product->epilogue == CUBLASLT_EPILOGUE_BIAS ? of_c->rows : 0, 1, of_c->rows};
+    Product p = {Matrices::of(a, of_a, product->a_op),
+                 Matrices::of(b, of_b, product->b_op),
+                 Matrices::of(c, of_c, CUBLAS_OP_N),
+                 Matrices::of(of_bias.rows ? product->bias : nullptr, &of_bias, CUBLAS_OP_N),
+                 of_c->rows,
+                 of_c->columns,
                  0,
-                 0};
-    if (!p.a.valid() || !p.b.valid() || !p.c.valid() || batches < 0 || !alpha || !beta)
+                 batches};
+    p.k = p.a.width();
+    if (!p.a.valid() || !p.b.valid() || !p.c.valid() || p.a.height() != p.m || p.b.height() != p.k ||
+        p.b.width() != p.n || of_a->batches != batches || of_b->batches != batches || c != d)
         return CUBLAS_STATUS_INVALID_VALUE;
-    if (!supported(a_type, b_type, c_type, compute))
-        return CUBLAS_STATUS_NOT_SUPPORTED;
-    if (a_type == CUDA_R_16BF && capability() < 80)
-        return CUBLAS_STATUS_ARCH_MISMATCH;
-    if (!m || !n || !batches)
-        return CUBLAS_STATUS_SUCCESS;
+    const uint32_t *alignment = algo ? algo->alignments : nullptr;
+    for (const Matrices &each : {p.a, p.b, p.c}) {
+        if (alignment && ((uintptr_t)each.data | each.stride * size_of(each.type)) % *alignment++)
+            fault("a matrix is less aligned than cuBLAS was told");
+    }
     emulated_products++;
-    if (batches > 1 && std::abs(c_stride) < m)
+    if (batches > 1 && std::abs(of_c->stride) < p.m)
         fault("the results of a batch of matrix products overlap");
-    bool wide = compute == CUBLAS_COMPUTE_64F;
+    bool wide = product->compute == CUBLAS_COMPUTE_64F;
     p.alpha = wide ? *static_cast<const double *>(alpha) : *static_cast<const float *>(alpha);
     p.beta = wide ? *static_cast<const double *>(beta) : *static_cast<const float *>(beta);
-    cudaError_t error = call_library("cuBLAS", handle->stream,
-                                     {p.a.extent(batches), p.b.extent(batches), p.c.extent(batches)},
+    cudaError_t error = call_library("cuBLAS", stream,
+                                     {p.a.extent(batches),
+                                      p.b.extent(batches),
+                                      p.c.extent(batches),
+                                      p.bias.extent(1),
+                                      {workspace, workspace_bytes, 1}},
                                      [=] { wide ? multiply_all<double>(p) : multiply_all<float>(p); });
     return error == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }

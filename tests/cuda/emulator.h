@@ -5,6 +5,7 @@
  *     MOTH_EMULATED_BYTES       the memory of each GPU, 2 GiB by default
  *     MOTH_EMULATED_SM          their compute capability, 80 by default
  *     MOTH_EMULATED_PROCESSORS  their multiprocessors, 2 by default
+ *     MOTH_EMULATED_CUDNN       if it is set, cuDNN is installed
  *     MOTH_EMULATED_NCCL        "refuses" to start, "fails" in a transfer, or "hangs" there */
 #ifndef MOTH_TESTS_EMULATOR_H
 #define MOTH_TESTS_EMULATOR_H
@@ -90,8 +91,9 @@ extern Reach reach;
 
 /* For specs, through the FFI. */
 extern "C" {
-/* Of the calls so far: waits for a stream, and cuBLAS's products. */
-extern int emulated_waits, emulated_products;
+/* Of the calls so far: waits for a stream, cuBLAS's products, cuDNN's convolutions, and launches of graphs.
+ */
+extern int emulated_waits, emulated_products, emulated_convolutions, emulated_graph_launches;
 /* Queues a kernel that touches a bad address. Once it has run, every call fails, as in CUDA. */
 void emulated_illegal_access();
 }

@@ -1,7 +1,7 @@
 /* Shows that the emulator runs correct CUDA and catches wrong CUDA. Each case has a process of its own. */
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
-#include <cublas_v2.h>
+#include <cublasLt.h>
 #include <cuda_runtime.h>
 
 #include <cstdio>
@@ -67,8 +67,8 @@ template <class T> std::vector<T> download(const T *memory, size_t count, cudaSt
 
 cudaError_t launch(void (*kernel)(int *), dim3 blocks, dim3 threads, int *out,
                    cudaStream_t stream = nullptr) {
-    cudaLaunchConfig_t config = {blocks, threads, 0, stream, nullptr, 0};
-    return cudaLaunchKernelEx(&config, kernel, out);
+    void *arguments[] = {&out};
+    return cudaLaunchKernel(KERNEL_ADDRESS(kernel), blocks, threads, arguments, 0, stream);
 }
 
 void run(void (*kernel)(int *), unsigned threads, int *out) {
@@ -234,12 +234,16 @@ void lacks(const char *gpus, cudaError_t error) {
 
 /* A 2 by 3 matrix, or the transpose of a 3 by 2 one, times a column. */
 cublasStatus_t multiply(cublasOperation_t op, const float *a, int lda, float beta, float *c) {
-    cublasHandle_t handle;
-    OK(cublasCreate(&handle));
+    cublasLtHandle_t handle;
+    cublasLtMatmulDescOpaque_t product = {CUBLAS_COMPUTE_32F, op, CUBLAS_OP_N};
+    cublasLtMatrixLayoutOpaque_t of_a, of_b, of_c;
+    OK(cublasLtCreate(&handle));
+    cublasLtMatrixLayoutInit(&of_a, CUDA_R_32F, op == CUBLAS_OP_N ? 2 : 3, op == CUBLAS_OP_N ? 3 : 2, lda);
+    cublasLtMatrixLayoutInit(&of_b, CUDA_R_32F, 3, 1, 3);
+    cublasLtMatrixLayoutInit(&of_c, CUDA_R_32F, 2, 1, 2);
     float alpha = 2;
-    return cublasGemmEx(handle, op, CUBLAS_OP_N, 2, 1, 3, &alpha, a, CUDA_R_32F, lda,
-                        upload(Floats{1, 10, 100}), CUDA_R_32F, 3, &beta, c, CUDA_R_32F, 2,
-                        CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+    return cublasLtMatmul(handle, &product, &alpha, a, &of_a, upload(Floats{1, 10, 100}), &of_b, &beta, c,
+                          &of_c, c, &of_c, nullptr, nullptr, 0, nullptr);
 }
 
 void multiplies() {

@@ -28,21 +28,25 @@ const char BEFORE[] = R"(#include <math.h>
 #include <string.h>
 #define __global__
 #define __device__
+#define __shared__ static
+static void (*barrier)();
+#define __syncthreads barrier
 static struct uint3 { unsigned x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
 )";
 
 const char AFTER[] = R"(
-static void run(const void *given, const uint3 *place) {
+static void run(const void *given, const uint3 *place, void (*wait)()) {
+    barrier = wait;
     threadIdx = place[0], blockIdx = place[1], blockDim = place[2], gridDim = place[3];
     nest(*(const arguments *)given);
 }
-struct { size_t bytes; void (*run)(const void *, const uint3 *); } typedef entry;
+struct { size_t bytes; void (*run)(const void *, const uint3 *, void (*)()); } typedef entry;
 extern "C" { entry emulated_nest = {sizeof(arguments), run}; }
 )";
 
 struct entry {
     size_t bytes;
-    void (*run)(const void *given, const uint3 *place);
+    void (*run)(const void *given, const uint3 *place, void (*barrier)());
 };
 
 struct closure {
@@ -54,7 +58,16 @@ struct closure {
 UNCHECKED void run_thread(const void *copy) {
     const auto *self = (const closure *)copy;
     const uint3 place[] = {threadIdx, blockIdx, blockDim, gridDim};
-    self->kernel->run(self->parameter, place);
+    self->kernel->run(self->parameter, place, [] { __syncthreads(); });
+}
+
+size_t bind(const void *function, void **arguments, void *room) {
+    const auto *kernel = (const entry *)function;
+    if (kernel->bytes > sizeof(closure::parameter))
+        emulator::fault("a kernel's parameters are too large");
+    memcpy(room, &function, sizeof function);
+    memcpy((char *)room + offsetof(closure, parameter), arguments[0], kernel->bytes);
+    return offsetof(closure, parameter) + kernel->bytes;
 }
 
 /* Gives false, and sets the log, if the real NVRTC refuses the program. */
@@ -160,19 +173,11 @@ cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *code, void *
 }
 
 cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t library, const char *name) {
-    *kernel = (cudaKernel_t)dlsym(library, (std::string("emulated_") + name).c_str());
-    return *kernel ? cudaSuccess : cudaErrorInvalidValue;
+    const void *found = dlsym(library, (std::string("emulated_") + name).c_str());
+    *kernel = (cudaKernel_t)emulator::intern({found, bind, run_thread});
+    return found ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaLibraryUnload(cudaLibrary_t library) {
     return dlclose(library) == 0 ? cudaSuccess : cudaErrorInvalidValue;
-}
-
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **parameters,
-                             size_t shared_bytes, cudaStream_t stream) {
-    closure queued = {(const entry *)kernel};
-    if (queued.kernel->bytes > sizeof queued.parameter)
-        emulator::fault("a kernel's parameters are too large");
-    memcpy(queued.parameter, parameters[0], queued.kernel->bytes);
-    return emulator::launch({grid, block, shared_bytes, stream}, run_thread, &queued, sizeof queued);
 }

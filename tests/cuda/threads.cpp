@@ -198,8 +198,8 @@ cudaError_t launch(const cudaLaunchConfig_t &config, void (*run)(const void *), 
         if (!within(config.gridDim, {INT32_MAX, 65535, 65535}) || !within(threads, {1024, 1024, 64}) ||
             threads.x * threads.y * threads.z > MAX_THREADS)
             return cudaErrorInvalidConfiguration;
-        if (config.dynamicSmemBytes || config.numAttrs)
-            fault("dynamic shared memory and launch attributes are not emulated");
+        if (config.dynamicSmemBytes)
+            fault("dynamic shared memory is not emulated");
         cudaStream_t stream = find_stream(config.stream);
         if (!stream || stream->device != current_device())
             return cudaErrorInvalidResourceHandle;

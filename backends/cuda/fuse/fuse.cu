@@ -4,6 +4,7 @@
 #include "common/nest_ops.h"
 #include "cuda/ops/copy.cuh"
 #include "cuda/runtime/strided.cuh"
+#include "cuda/runtime/warp.cuh"
 #include "fuse.cuh"
 
 #include <cstdarg>
@@ -15,6 +16,19 @@ enum { MAX_NODES = 256, MAX_STREAMS = 64, MAX_SOURCE = 128 << 10 };
 
 /* As in pointwise.cuh and elements.cuh, but with no template of the standard library, which NVRTC lacks. */
 const char PRELUDE[] = R"(#include "special.h"
+#ifdef __CUDA_ARCH__
+#define CONVERT(name, To, From, instruction, to, from) \
+    __device__ inline To native_##name(From x) { To y; asm(instruction " %0, %1;" : to(y) : from(x)); return y; }
+CONVERT(float16_to_float, float, uint16_t, "cvt.f32.f16", "=f", "h")
+CONVERT(float16_from_float, uint16_t, float, "cvt.rn.f16.f32", "=h", "f")
+#define float16_to_float native_float16_to_float
+#define float16_from_float native_float16_from_float
+#if __CUDA_ARCH__ >= 800
+CONVERT(bfloat16_from_float, uint16_t, float, "cvt.rn.bf16.f32", "=h", "f")
+#define bfloat16_from_float native_bfloat16_from_float
+#endif
+#endif
+template <class S, int N> struct alignas(sizeof(S) * N < 16 ? sizeof(S) * N : 16) pack { S at[N]; };
 #define DEFINE_IN(name, Type, Inner, result) \
     __device__ inline Type op_##name(Type a0, Type b0, Type c0, Type p0, Type q0, Type r0) { \
         typedef Inner T; \
@@ -31,12 +45,17 @@ const char PRELUDE[] = R"(#include "special.h"
 __device__ inline int64_t whole(int64_t x) { return x; }
 __device__ inline int64_t whole(float x) { return integer_from_float(x); }
 __device__ inline int64_t whole(double x) { return integer_from_float(x); }
+__device__ inline double summed(double a, double b) { return a + b; }
+__device__ inline double largest(double a, double b) { return op_maximum(a, b, 0.0, 0.0, 0.0, 0.0); }
+__device__ inline double smallest(double a, double b) { return op_minimum(a, b, 0.0, 0.0, 0.0, 0.0); }
 template <class T> __device__ T number(int64_t word) {
     T x;
     memcpy(&x, &word, sizeof x);
     return x;
 }
 )";
+
+const char *const FOLDS[] = {"", "summed", "largest", "smallest"};
 
 /* A dtype's type in memory, the type that holds it exactly, and the functions to and from memory. */
 struct form {
@@ -54,7 +73,8 @@ const form FORMS[] = {{"uint8_t", "int64_t", "0 != ", "0 != "},
                       {"double", "double", "", "(double)"}};
 
 /* The nest's axes from the innermost, merged where they can be. A thread takes one position of those that are
- * kept, and loops over those that are reduced. */
+ * kept, or a pack of them. Where some are reduced, a group of threads shares that position, and takes those
+ * in turn. */
 struct axes {
     int ndim = 0;
     int64_t sizes[MOTH_MAX_DIMS], counts[2] = {1, 1}; /* of positions: kept, and reduced */
@@ -99,22 +119,26 @@ struct axes {
 
 /* All that a nest's source depends on, of what may change from run to run. */
 struct variant {
-    uint8_t ndim, is_short, reduced, leaves[MAX_NODES], strides[MAX_STREAMS][MOTH_MAX_DIMS];
+    uint8_t ndim, is_short, width, reduced, leaves[MAX_NODES], strides[MAX_STREAMS][MOTH_MAX_DIMS];
 };
 
 class writer {
   public:
     explicit writer(const job &of) : on(of), source(*(const nest *)of.call->data), layout(source) {
+        if (source.reduced)
+            choose_group();
+        else
+            choose_width();
     }
 
-    nest_arguments arguments = {};
+    nest_arguments arguments;
 
     int64_t threads() const {
-        return layout.counts[0];
+        return layout.counts[0] / width * lanes;
     }
 
     variant needed() const {
-        variant own = {(uint8_t)layout.ndim, is_short()};
+        variant own = {(uint8_t)layout.ndim, is_short(), (uint8_t)width};
         for (int n = 0; n < source.node_count; n++)
             own.leaves[n] = (uint8_t)(2 * source.nodes[n].leaf.kind + is_in_gpu(source.nodes[n]));
         for (int d = 0; d < layout.ndim; d++) {
@@ -126,39 +150,20 @@ class writer {
         return own;
     }
 
-    /* Fills in the arguments, and the source unless `room` is NULL. Gives the source's length. */
+    /* Fills in the arguments. A second call, with `room`, writes the source for so many, and gives its
+     * length. */
     int write(char *room) {
-        static const char *const identities[] = {"", "0", "-(double)INFINITY", "(double)INFINITY"};
-        const nest_store *stores = source.stores, *end = stores + source.store_count;
+        int words = arguments.count;
         text = room;
-        put("%sstruct arguments { int64_t words[%zu]; };\n", PRELUDE, sizeof arguments / sizeof(int64_t));
+        arguments.count = 0;
+        put("%sstruct arguments { int64_t words[%d]; };\n", PRELUDE, words);
         put("extern \"C\" __global__ void nest(const arguments given) {\n"
-            "const int64_t *w = given.words;\n"
-            "for (int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x; i < w[%d]; "
-            "i += (int64_t)gridDim.x * blockDim.x) {\n",
-            pass(layout.counts[0]));
-        put_indices(false);
-        for (const nest_store *each = stores; each < end; each++) {
-            if (each->fold)
-                put("double t%d = %s;\n", each->stream, identities[each->fold]);
-        }
-        if (source.reduced) {
-            put("for (int64_t j = 0; j < w[%d]; j++) {\n", pass(layout.counts[1]));
-            put_indices(true);
-        }
-        for (int n = 0; n < source.node_count; n++)
-            put_node(n, source.nodes[n]);
-        for (const nest_store *each = stores; each < end; each++)
-            put_store(*each);
-        put("%s", source.reduced ? "}\n" : "");
-        for (const nest_store *each = stores; each < end; each++) {
-            if (each->fold) {
-                put_element(source.streams[each->stream]);
-                put(" = %s(t%d / w[%d]);\n", FORMS[source.streams[each->stream].dtype].store, each->stream,
-                    pass(each->divisor));
-            }
-        }
-        put("}\n}\n");
+            "const int64_t *w = given.words;\n");
+        if (source.reduced)
+            put_totals();
+        else
+            put_elements();
+        put("}\n");
         return length;
     }
 
@@ -166,8 +171,127 @@ class writer {
     const job &on;
     const nest &source;
     axes layout;
+    int width = 1;          /* of a thread's pack */
+    int lanes = 1, gap = 1; /* the threads of a group, and how far apart they are in the block */
     char *text = nullptr;
-    int length = 0, used = 0;
+    int length = 0;
+
+    bool lies_in_packs(const nest_stream &each, int count) const {
+        bool fits = stride_of(each, 0) == 1 &&
+                    is_aligned(each.data, smaller(16, (int64_t)count * size_of(each.dtype)));
+        for (int d = 1; d < layout.ndim; d++)
+            fits &= stride_of(each, d) % count == 0;
+        return !axes::is_cut(source, each, layout.inner[0]) && (fits || stride_of(each, 0) == 0);
+    }
+
+    /* Packs need a kernel of their own, which only work that fills the GPU repays. */
+    void choose_width() {
+        int count = 8;
+        for (int s = 0; s < source.stream_count; s++)
+            count = size_of(source.streams[s].dtype) > 2 ? 4 : count;
+        bool fits =
+            layout.sizes[0] % count == 0 && layout.counts[0] >= (int64_t)on.device.multiprocessors * 2048;
+        for (int s = 0; fits && s < source.stream_count; s++)
+            fits = lies_in_packs(source.streams[s], count);
+        width = fits ? count : 1;
+    }
+
+    /* A group's threads are adjacent if the terms of a total are, and otherwise those of different totals
+     * are. */
+    void choose_group() {
+        enum { LEAST_TERMS = 16 /* for one thread */ };
+        int first = 0;
+        while (first < layout.ndim - 1 && !layout.is_reduced[first])
+            first++;
+        bool has_rows = false;
+        for (int s = 0; s < source.stream_count; s++)
+            has_rows |= stride_of(source.streams[s], first) == 1;
+        int64_t filling = (int64_t)on.device.multiprocessors * 2048 / layout.counts[0];
+        lanes =
+            group_width(smaller(layout.counts[1] / LEAST_TERMS, has_rows ? larger(filling, WARP) : filling),
+                        has_rows ? THREADS : WARP);
+        gap = has_rows ? 1 : THREADS / lanes;
+    }
+
+    bool is_packed(const nest_stream &each) const {
+        return width > 1 && each.data && stride_of(each, 0) == 1;
+    }
+
+    void put_body() {
+        for (int n = 0; n < source.node_count; n++)
+            put_node(n, source.nodes[n]);
+        for (int i = 0; i < source.store_count; i++)
+            put_store(source.stores[i]);
+    }
+
+    /* Leaf n has the pack pn, and the store to stream s has qs. */
+    void put_elements() {
+        const nest_store *end = source.stores + source.store_count;
+        put("for (int64_t i = ((int64_t)blockIdx.x * blockDim.x + threadIdx.x) * %d; i < w[%d]; "
+            "i += (int64_t)gridDim.x * blockDim.x * %d) {\n",
+            width, pass(layout.counts[0]), width);
+        put_indices(false);
+        for (int n = 0; n < source.node_count; n++) {
+            const nest_node &node = source.nodes[n];
+            if (!node.name && is_in_gpu(node) && is_packed(source.streams[node.stream])) {
+                put("typedef pack<%s, %d> P%d;\nconst P%d p%d = ",
+                    FORMS[source.streams[node.stream].dtype].stored, width, n, n, n);
+                put_ranges(source.streams[node.stream], n);
+                put("*(P%d *)&", n);
+                put_element(source.streams[node.stream]);
+                put(";\n");
+            }
+        }
+        for (const nest_store *each = source.stores; width > 1 && each < end; each++)
+            put("pack<%s, %d> q%d;\n", FORMS[source.streams[each->stream].dtype].stored, width, each->stream);
+        put("#pragma unroll\nfor (int e = 0; e < %d; e++) {\n", width);
+        put_body();
+        put("}\n");
+        for (const nest_store *each = source.stores; width > 1 && each < end; each++) {
+            put("*(decltype(q%d) *)&", each->stream);
+            put_element(source.streams[each->stream]);
+            put(" = q%d;\n", each->stream);
+        }
+        put("}\n");
+    }
+
+    /* The store to stream s has the total ts. */
+    void put_totals() {
+        static const char *const identities[] = {"", "0", "-(double)INFINITY", "(double)INFINITY"};
+        const nest_store *end = source.stores + source.store_count;
+        int totals = pass(layout.counts[0]), terms = pass(layout.counts[1]), group = pass((int64_t)lanes);
+        put("__shared__ double shared[%d];\n"
+            "const int own = threadIdx.x, lanes = w[%d], gap = w[%d], lane = own / gap %% lanes, groups = %d "
+            "/ lanes;\n"
+            "for (int64_t first = (int64_t)blockIdx.x * groups; first < w[%d]; first += (int64_t)gridDim.x * "
+            "groups) {\n"
+            "const int64_t i = first + own / (gap * lanes) * gap + own %% gap, terms = i < w[%d] ? w[%d] : "
+            "0;\n",
+            THREADS, group, pass((int64_t)gap), THREADS, totals, totals, terms);
+        put_indices(false);
+        for (const nest_store *each = source.stores; each < end; each++) {
+            if (each->fold)
+                put("double t%d = %s;\n", each->stream, identities[each->fold]);
+        }
+        put("#pragma unroll %d\nfor (%s j = lane; j < terms; j += lanes) {\n", source.node_count < 16 ? 4 : 1,
+            is_short() ? "uint32_t" : "int64_t");
+        put_indices(true);
+        put_body();
+        put("}\n");
+        for (const nest_store *each = source.stores; each < end; each++) {
+            if (!each->fold)
+                continue;
+            put("for (int half = lanes / 2; half > 0; half /= 2) {\n"
+                "shared[own] = t%d;\n__syncthreads();\n"
+                "if (lane < half) t%d = %s(t%d, shared[own + half * gap]);\n"
+                "__syncthreads();\n}\nif (lane == 0 && terms) ",
+                each->stream, each->stream, FOLDS[each->fold], each->stream);
+            put_element(source.streams[each->stream]);
+            put(" = %s(t%d / w[%d]);\n", FORMS[source.streams[each->stream].dtype].store, each->stream,
+                pass(each->divisor));
+        }
+        put("}\n");
+    }
 
     MOTH_PRINTF(2, 3) void put(const char *format, ...) { /* NOLINT(cert-dcl50-cpp) */
         va_list values;
@@ -179,8 +303,9 @@ class writer {
 
     /* Gives the number of the word that has it. */
     template <class T> int pass(T value) {
-        memcpy(&arguments.words[used], &value, sizeof value);
-        return used++;
+        arguments.words[arguments.count] = 0;
+        memcpy(&arguments.words[arguments.count], &value, sizeof value);
+        return arguments.count++;
     }
 
     /* Division is much faster in 32 bits. */
@@ -226,13 +351,22 @@ class writer {
         put("]");
     }
 
-    void put_load(const nest_stream &each) {
+    /* Opens a conditional that gives 0 outside the stream's range, or the zero pack of a node other than -1.
+     */
+    void put_ranges(const nest_stream &each, int pack_of_node) {
         for (int d = 0; d < layout.ndim; d++) {
             if (axes::is_cut(source, each, layout.inner[d])) {
                 int low = pass(each.low[layout.inner[d]]), high = pass(each.high[layout.inner[d]]);
-                put("i%d < w[%d] || i%d >= w[%d] ? 0 : ", d, low, d, high);
+                put("i%d < w[%d] || i%d >= w[%d] ? ", d, low, d, high);
+                pack_of_node < 0 ? put("0 : ") : put("P%d() : ", pack_of_node);
             }
         }
+    }
+
+    void put_load(int n, const nest_stream &each) {
+        if (is_packed(each))
+            return put("p%d.at[e]", n);
+        put_ranges(each, -1);
         if (each.data)
             put_element(each);
         else
@@ -240,17 +374,14 @@ class writer {
     }
 
     void put_store(const nest_store &each) {
-        static const char *const folds[] = {"", "", "op_maximum", "op_minimum"};
         const nest_stream &target = source.streams[each.stream];
-        if (each.fold == NEST_SUM) {
-            put("t%d += v%d;\n", each.stream, each.node);
-        } else if (each.fold) {
-            put("t%d = %s(t%d, (double)v%d, 0.0, 0.0, 0.0, 0.0);\n", each.stream, folds[each.fold],
-                each.stream, each.node);
-        } else {
+        if (each.fold)
+            return put("t%d = %s(t%d, v%d);\n", each.stream, FOLDS[each.fold], each.stream, each.node);
+        if (width > 1)
+            put("q%d.at[e]", each.stream);
+        else
             put_element(target);
-            put(" = %s(v%d);\n", FORMS[target.dtype].store, each.node);
-        }
+        put(" = %s(v%d);\n", FORMS[target.dtype].store, each.node);
     }
 
     void put_operand(int n, moth_dtype dtype) {
@@ -284,7 +415,7 @@ class writer {
         const form &own = FORMS[node.dtype];
         put("const %s v%d = %s(%s(", own.held, n, own.load, node.name ? own.store : "");
         if (!node.name)
-            put_load(source.streams[node.stream]);
+            put_load(n, source.streams[node.stream]);
         else if (node.function != NEST_CONVERT)
             put_call(node);
         else
@@ -306,9 +437,8 @@ moth_status run_nest(moth_call *call) {
     nest_round_numbers(fused);
     writer kernel(on);
     variant needed = kernel.needed();
-    if (fused->program && memcmp(fused->program, &needed, sizeof needed) == 0) {
-        kernel.write(nullptr);
-    } else {
+    kernel.write(nullptr);
+    if (!fused->program || memcmp(fused->program, &needed, sizeof needed) != 0) {
         void *room;
         MOTH_TRY(moth_call_scratch(call, MAX_SOURCE, 1, &room));
         size_t bytes = (size_t)kernel.write((char *)room) + 1;
@@ -325,10 +455,10 @@ moth_status run_nest(moth_call *call) {
                          kernel.arguments);
 }
 
-/* The arguments are two counts and the sizes; for each stream an address, strides and ranges, or a divisor;
- * and a number for each operand that is no variable. */
+/* The arguments are two counts, two for a group, and the sizes; for each stream an address, strides and
+ * ranges, or a divisor; and a number for each operand that is no variable. */
 bool accept(nest *self) {
-    size_t words = 2 + MOTH_MAX_DIMS + (size_t)self->stream_count * (2 + 3 * (size_t)self->ndim);
+    size_t words = 4 + MOTH_MAX_DIMS + (size_t)self->stream_count * (2 + 3 * (size_t)self->ndim);
     bool accepts = nvrtc_is_available() && self->stream_count <= MAX_STREAMS;
     for (nest_node *each = self->nodes; accepts && each < self->nodes + self->node_count; each++) {
         accepts =
@@ -336,12 +466,22 @@ bool accept(nest *self) {
         for (int k = 0; k < each->count; k++)
             words += self->nodes[each->args[k]].name == nullptr;
     }
-    return accepts && words <= sizeof(nest_arguments) / sizeof(int64_t);
+    return accepts && words <= nest_arguments::MOST;
 }
 
-/* Each launch that is saved counts, however small. A thread has a whole total, so few would leave the GPU
+const char *hold_launches(int index, bool starts) {
+    gpu &device = gpu_at(index);
+    queue::holding = starts ? &device.work : nullptr;
+    if (starts)
+        return nullptr;
+    gpu_lock lock(device);
+    current_gpu current(index);
+    return failure_of(device.work.settle());
+}
+
+/* Each launch that is saved counts, however small. A total has a block at most, so few would leave the GPU
  * idle. */
-const nest_backend BACKEND = {1, 512, 0, MAX_NODES, accept};
+const nest_backend BACKEND = {1, 512, 0, MAX_NODES, accept, nullptr, hold_launches};
 
 } // namespace
 

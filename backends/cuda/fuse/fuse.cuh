@@ -7,7 +7,9 @@
 /* A kernel's one parameter. Addresses, sizes, strides and numbers are here, so that they need no new kernel.
  */
 struct nest_arguments {
-    int64_t words[480];
+    enum { MOST = 480 };
+    int64_t words[MOST];
+    int count = 0; /* that the kernel has */
 };
 
 /* Whether NVRTC is there. It is opened on first need. */

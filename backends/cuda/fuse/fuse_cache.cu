@@ -120,6 +120,7 @@ cached caches[MAX_GPUS][CACHED_KERNELS];
 
 moth_status evict(const job &on, cached *old) {
     MOTH_TRY(on.wait()); /* it may be queued */
+    on.device.work.forget_graphs();
     MOTH_TRY(on.check(cudaLibraryUnload(old->library)));
     free(old->source);
     old->source = nullptr;
@@ -165,9 +166,10 @@ bool nvrtc_is_available() {
 moth_status launch_source(const job &on, const char *source, int64_t count, const nest_arguments &arguments) {
     cudaKernel_t kernel = nullptr;
     MOTH_TRY(find_kernel(on, source, &kernel));
-    void *parameters[] = {const_cast<nest_arguments *>(&arguments)};
-    return on.check(cudaLaunchKernel((const void *)kernel, on.blocks_for(divide_up(count, THREADS)), THREADS,
-                                     parameters, 0, on.device.stream));
+    void *words = const_cast<int64_t *>(arguments.words);
+    size_t bytes = (size_t)arguments.count * sizeof(int64_t);
+    return on.check(on.device.work.launch(
+        {kernel, on.blocks_for(divide_up(count, THREADS)), THREADS, 1, &words, &bytes}));
 }
 
 #endif

@@ -1,6 +1,8 @@
-/* Attention as matrix products around a masked softmax, a chunk of the scores at a time. For a 16-bit float,
+/* Attention as matrix products around a masked softmax, a chunk of the scores at a time, where
+ * flash.cu does not serve. For a 16-bit float,
  * the scores are float32, and the weights are rounded so that every product runs on the tensor cores. */
 #include "chunks.cuh"
+#include "flash.cuh"
 #include "rows.cuh"
 
 namespace {
@@ -230,7 +232,10 @@ class attention {
 /* Without a score, or without an element in the result, every result is zero. */
 template <bool BACKWARD> moth_status attend(const job &on) {
     const moth_tensor *out = BACKWARD ? on.tensor(0) : on.result();
-    if (out->numel > 0 && on.tensor(BACKWARD + 2)->numel > 0)
+    bool has_scores = out->numel > 0 && on.tensor(BACKWARD + 2)->numel > 0;
+    if (has_scores && flash_suits(on, BACKWARD))
+        return flash_attend(on, BACKWARD);
+    if (has_scores)
         return BACKWARD ? attention(on, 1).backward() : attention(on, 0).forward();
     for (int i = 0; i < (BACKWARD ? 3 : 1); i++)
         MOTH_TRY(assign(on, on.result(i), value_of(0.0)));

@@ -1,7 +1,9 @@
-/* Convolution as matrix products. The windows of all images are numbered in one sequence. A chunk of them is
- * unfolded into columns, {groups, inputs * taps, windows}, which the weights of each group multiply. */
+/* Convolution by cuDNN, or else as matrix products. The windows of all images are numbered in one sequence. A
+ * chunk of them is unfolded into columns, {groups, inputs * taps, windows}, which the weights of each group
+ * multiply. */
 #include "chunks.cuh"
 #include "common/window.h"
+#include "cuda/runtime/cudnn.cuh"
 #include "cuda/runtime/strided.cuh"
 
 namespace {
@@ -91,6 +93,13 @@ __global__ void place_results(elements out, elements products, elements bias, in
     }
 }
 
+/* Fills each channel of the result with its element of `bias`. */
+moth_status assign_channels(const job &on, const moth_tensor *bias) {
+    const int64_t shape[] = {bias->shape[0], 1, 1}, strides[] = {bias->strides[0], 0, 0};
+    moth_tensor planes = view_of(bias, 3, shape, strides);
+    return assign(on, on.result(), value_of(&planes));
+}
+
 class convolution {
   public:
     /* None of the three shapes is empty. */
@@ -108,6 +117,13 @@ class convolution {
     }
 
     moth_status forward(const moth_tensor &x, const moth_tensor &weight, const moth_tensor &bias) {
+        bool is_done = false;
+        if (prefers_cudnn() && bias.data)
+            MOTH_TRY(assign_channels(on, &bias));
+        if (prefers_cudnn())
+            MOTH_TRY(try_cudnn(on, shape, {on.result(), &x, &weight}, OUTPUTS, bias.data, &is_done));
+        if (is_done)
+            return MOTH_OK;
         MOTH_TRY(make_room(dtype, widened(dtype)));
         return each_chunk([&](const chunk &part) {
             int64_t n = part.count.size;
@@ -123,6 +139,11 @@ class convolution {
     }
 
     moth_status backward_input(const moth_tensor &grad, const moth_tensor &weight) {
+        bool is_done = false;
+        if (prefers_cudnn())
+            MOTH_TRY(try_cudnn(on, shape, {&grad, on.result(), &weight}, INPUTS, false, &is_done));
+        if (is_done)
+            return MOTH_OK;
         MOTH_TRY(make_room(widened(dtype), dtype));
         return each_chunk([&](const chunk &part) {
             int64_t n = part.count.size;
@@ -134,6 +155,11 @@ class convolution {
     }
 
     moth_status backward_weight(const moth_tensor &grad, const moth_tensor &x) {
+        bool is_done = false;
+        if (prefers_cudnn())
+            MOTH_TRY(try_cudnn(on, shape, {&grad, &x, on.result()}, WEIGHTS, false, &is_done));
+        if (is_done)
+            return MOTH_OK;
         moth_tensor totals;
         MOTH_TRY(make_room(dtype, dtype));
         MOTH_TRY(open_totals(on, on.result(), &totals));
@@ -149,6 +175,10 @@ class convolution {
     }
 
   private:
+    bool prefers_cudnn() const {
+        return moth_dtype_is_float(dtype) && cudnn_is_available();
+    }
+
     /* With these, unfolding a result only puts its channels first. */
     static window_axis single_taps(const window_axis &axis) {
         return {axis.count, axis.count, 1, 1, 0, 1};
@@ -215,14 +245,8 @@ class convolution {
 template <class Run> moth_status with_factors(const job &on, Run run) {
     if (on.result()->numel == 0)
         return MOTH_OK;
-    if (on.tensor(0)->numel == 0 || on.tensor(1)->numel == 0) {
-        const moth_tensor *bias = on.tensor(2);
-        if (!bias)
-            return assign(on, on.result(), value_of(0.0));
-        const int64_t shape[] = {bias->shape[0], 1, 1}, strides[] = {bias->strides[0], 0, 0};
-        moth_tensor planes = view_of(bias, 3, shape, strides);
-        return assign(on, on.result(), value_of(&planes));
-    }
+    if (on.tensor(0)->numel == 0 || on.tensor(1)->numel == 0)
+        return on.tensor(2) ? assign_channels(on, on.tensor(2)) : assign(on, on.result(), value_of(0.0));
     moth_tensor first, second;
     MOTH_TRY(make_dense(on, on.tensor(0), on.result()->dtype, &first));
     MOTH_TRY(make_dense(on, on.tensor(1), first.dtype, &second));

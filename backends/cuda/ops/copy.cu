@@ -115,7 +115,7 @@ template <class T> moth_status cast(const job &on, const moth_tensor *target, co
             try_packs<bfloat16, float>(on, work, same(), &status))
             return status;
     }
-    return on.launch_over(target->numel, map_any<same, T, 1>, work, same());
+    return launch_any(on, work, same());
 }
 
 } // namespace

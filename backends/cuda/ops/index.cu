@@ -47,13 +47,14 @@ moth_status tabulate(const job &on, const selection &self, uint64_t *offsets, ve
     return on.end_check(check);
 }
 
+/* Bits stands for 2^pack_bits elements. */
 template <class Bits>
-__global__ void take_runs(Bits *out, const Bits *x, const uint64_t *offsets, divisor width, int64_t count,
-                          verdict indices) {
+__global__ void take_runs(Bits *out, const Bits *x, const uint64_t *offsets, int pack_bits, divisor width,
+                          int64_t count, verdict indices) {
     bool has_failed = indices.has_failed();
     FOR_EACH(i, count) {
         int64_t run = i, within = width.split(run);
-        out[i] = has_failed ? 0 : x[offsets[run] + within];
+        out[i] = has_failed ? Bits{} : x[(offsets[run] >> pack_bits) + within];
     }
 }
 
@@ -63,11 +64,16 @@ moth_status take(const job &on, const selection &self) {
     MOTH_TRY(on.scratch(self.runs, &offsets));
     MOTH_TRY(tabulate(on, self, offsets, &indices));
     const moth_tensor *out = on.result();
-    return with_bits(out->dtype, [&](auto bits) {
+    auto take_by = [&](auto bits) {
         using Bits = decltype(bits);
-        return on.launch_over(out->numel, take_runs<Bits>, (Bits *)out->data, (const Bits *)self.x->data,
-                              offsets, divisor(self.width), out->numel, indices);
-    });
+        int each = (int)sizeof bits / size_of(out->dtype);
+        return on.launch_over(out->numel / each, take_runs<Bits>, (Bits *)out->data,
+                              (const Bits *)self.x->data, offsets, __builtin_ctz(each),
+                              divisor(self.width / each), out->numel / each, indices);
+    };
+    bool has_packs =
+        self.x->contiguous && is_aligned(self.x->data, 16) && self.width * size_of(out->dtype) % 16 == 0;
+    return has_packs ? take_by(pack<uint32_t>{}) : with_bits(out->dtype, take_by);
 }
 
 __global__ void number_runs(pairs runs) {
@@ -194,7 +200,7 @@ moth_status nonzero(const job &on) {
         MOTH_TRY(on.launch_over(x->numel, flag_nonzero, so_far, elements_of(x), strided_of(x)));
         MOTH_TRY(sum_so_far(on, so_far, x->numel));
         MOTH_TRY(on.check(cudaMemcpyAsync(&found, so_far + x->numel - 1, sizeof found, cudaMemcpyDeviceToHost,
-                                          on.device.stream)));
+                                          on.stream())));
         MOTH_TRY(on.wait());
     }
     const int64_t rows[] = {found, x->ndim};

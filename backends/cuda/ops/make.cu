@@ -4,18 +4,35 @@
 
 namespace {
 
-__global__ void store_terms(elements out, IN_PLACE sequence terms) {
+/* random_normal in float32, as most GPUs are far slower in float64. */
+__device__ float narrow_normal(random_bits bits) {
+    float small = (float)bits.low * 0x1p-64F, rest = (float)((~bits.low >> 11) + 1) * 0x1p-53F;
+    return sqrtf(-2 * (small < 0.25F ? log1pf(-small) : logf(rest))) *
+           cosf((float)(int32_t)(bits.high >> 32) * (float)(M_PI * 0x1p-31));
+}
+
+template <sequence_kind Kind, bool IsNarrow> __global__ void store_terms(elements out, sequence terms) {
+    terms.kind = Kind;
     FOR_EACH(i, terms.count) {
-        term made = sequence_at(&terms, i);
-        if (terms.whole)
-            out.store(i, made.integer);
+        uint64_t drawn = terms.start + (uint64_t)i;
+        if (IsNarrow && Kind == SEQUENCE_RANDN)
+            out.store(i, narrow_normal(philox(terms.seed, drawn)));
+        else if (IsNarrow)
+            out.store(i,
+                      (float)((uint32_t)(philox(terms.seed, drawn).low >> 32) & ~0U << (32 - terms.digits)) *
+                          0x1p-32F);
+        else if (terms.whole)
+            out.store(i, sequence_at(&terms, i).integer);
         else
-            out.store(i, made.real);
+            out.store(i, sequence_at(&terms, i).real);
     }
 }
 
 template <sequence_kind Kind> moth_status generate(const job &on) {
-    return on.launch_over(on.result()->numel, store_terms, elements_of(on.result()),
+    constexpr bool MAY_BE_NARROW = Kind == SEQUENCE_RAND || Kind == SEQUENCE_RANDN;
+    const moth_tensor *out = on.result();
+    auto kernel = out->dtype == MOTH_FLOAT64 ? store_terms<Kind, false> : store_terms<Kind, MAY_BE_NARROW>;
+    return on.launch_over(divide_up(out->numel, out->numel > 1 << 20 ? 4 : 1), kernel, elements_of(out),
                           sequence_of(on.call, Kind));
 }
 

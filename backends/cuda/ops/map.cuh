@@ -35,18 +35,55 @@ mapping<T, N> mapping_of(const job &on, const moth_tensor *out, const moth_value
     return self;
 }
 
-/* For any dtypes and strides. */
+enum { EACH_OF_ANY = 4 };
+
+/* For any dtypes and strides. A thread takes several elements, so that their loads are under way at once, and
+ * share the choice of a dtype. */
 template <class Function, class T, int N>
-__global__ void map_any(IN_PLACE mapping<T, N> work, IN_PLACE Function function) {
-    FOR_EACH(i, work.layout.count) {
-        int64_t offsets[N + 1];
-        work.layout.locate(i, offsets);
-        T values[N];
-        for (int k = 0; k < N; k++)
-            values[k] = work.in[k].memory.data ? work.in[k].memory.template load<T>(offsets[k + 1])
-                                               : work.in[k].number;
-        work.out.store(offsets[0], function(values));
+__global__ void __launch_bounds__(THREADS) map_any(IN_PLACE mapping<T, N> work, IN_PLACE Function function) {
+    constexpr int EACH = EACH_OF_ANY;
+    int64_t count = work.layout.count, offsets[EACH];
+    for (int64_t first = (int64_t)blockIdx.x * THREADS * EACH + threadIdx.x; first < count;
+         first += (int64_t)gridDim.x * THREADS * EACH) {
+        T values[EACH][N];
+#pragma unroll
+        for (int k = 0; k < N; k++) {
+            elements from = work.in[k].memory;
+            for (int j = 0; j < EACH; j++)
+                values[j][k] = work.in[k].number;
+            if (!from.data)
+                continue;
+            work.layout.locate_each(k + 1, first, THREADS, offsets);
+            with_dtype(from.dtype, [&](auto x) {
+                for (int j = 0; j < EACH; j++)
+                    values[j][k] = convert<T>(((const decltype(x) *)from.data)[offsets[j]]);
+            });
+        }
+#pragma unroll 1
+        for (int turn = 0; turn < EACH;
+             turn++) { /* the elements rotate, as an index would put them in memory */
+            T made = function(values[0]);
+            for (int j = 1; j < EACH; j++) {
+                for (int k = 0; k < N; k++)
+                    values[j - 1][k] = values[j][k];
+            }
+            values[EACH - 1][0] = made;
+        }
+        work.layout.locate_each(0, first, THREADS, offsets);
+        with_dtype(work.out.dtype, [&](auto x) {
+            for (int j = 0; j < EACH; j++) {
+                if (first + (int64_t)j * THREADS < count)
+                    ((decltype(x) *)work.out.data)[offsets[j]] = convert<decltype(x)>(values[j][0]);
+            }
+        });
     }
+}
+
+template <class Function, class T, int N>
+moth_status launch_any(const job &on, const mapping<T, N> &work, const Function &function) {
+    return on.launch(map_any<Function, T, N>,
+                     on.blocks_for(divide_up(work.layout.count, (int64_t)THREADS * EACH_OF_ANY)), THREADS,
+                     work, function);
 }
 
 template <class To, class From> __device__ To same_bits(const From &x) {
@@ -99,7 +136,8 @@ template <class T, class Out, class... In> struct packed {
         pack<Out, WIDTH> made;
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) {
-            T values[N] = {(work.in[K].memory.data ? convert<T>(taken.at[j]) : work.in[K].number)...};
+            T values[N] = {((N == 1 && is_float<T>) || work.in[K].memory.data ? convert<T>(taken.at[j])
+                                                                              : work.in[K].number)...};
             made.at[j] = convert<Out>(function(values));
         }
         return made;

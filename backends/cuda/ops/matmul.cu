@@ -49,15 +49,27 @@ moth_status multiply_into_result(const job &on, bool transpose_b, const moth_ten
     moth_tensor a = as_stack(on.tensor(0)), b = as_stack(on.tensor(1));
     b = transpose_b ? transposed(b) : b;
     int64_t k = a.shape[a.ndim - 1], n = b.shape[b.ndim - 1];
-    if (bias || k == 0)
+    bool is_row =
+        bias && bias->numel == n && bias->ndim == 1 && bias->contiguous && bias->dtype == out->dtype;
+    if ((bias && !is_row) || k == 0)
         MOTH_TRY(assign(on, out, bias ? value_of(bias) : value_of(0.0)));
     if (out->numel == 0 || k == 0)
         return MOTH_OK;
     if (b.ndim == 2 && a.ndim > 2)
         MOTH_TRY(merge_rows(on, &a));
     int64_t m = a.shape[a.ndim - 2];
-    product work = {{out->data, n, 1, m * n}, {}, {}, out->numel / (m * n), m, n, k, out->dtype, out->dtype,
-                    bias != nullptr};
+    product work = {{out->data, n, 1, m * n},
+                    {},
+                    {},
+                    out->numel / (m * n),
+                    m,
+                    n,
+                    k,
+                    out->dtype,
+                    out->dtype,
+                    bias && !is_row,
+                    1,
+                    is_row ? bias->data : nullptr};
     MOTH_TRY(make_usable(on, broadcast_stack(a, b), &work.a));
     MOTH_TRY(make_usable(on, broadcast_stack(b, a), &work.b));
     return multiply(on, work);

@@ -1,4 +1,5 @@
-/* Layer norm and batch norm. A backward op finds the statistics again, which costs less than to keep them. */
+/* Layer norm, RMS norm and batch norm. A backward op finds the statistics again, which costs less than to
+ * keep them. */
 #include "copy.cuh"
 #include "rows.cuh"
 
@@ -122,37 +123,41 @@ moth_status sum_parts(const job &on, channel_sums *work, const void *x, const vo
                      (const S *)x, (const S *)grad, from, by_row);
 }
 
-/* ---- Layer norm ---- */
+/* ---- Layer norm, and RMS norm, which does not centre and has no bias ---- */
 
 template <class S, class Row>
 __device__ standard<computing<S>> standard_of(const row_group<S> &group, const Row &row, int64_t length,
-                                              double eps) {
+                                              double eps, bool centres) {
     using T = computing<S>;
-    T mean = group.sum([](int64_t, T x) { return x; }, row) / (T)length;
+    T mean = centres ? group.sum([](int64_t, T x) { return x; }, row) / (T)length : 0;
     T variance = group.sum([&](int64_t, T x) { return (x - mean) * (x - mean); }, row) / (T)length;
     return {mean, 1 / sqrt(variance + (T)eps)};
 }
 
-template <class S, class T = computing<S>>
+template <class S, class Parameter, class T = computing<S>>
 __global__ void __launch_bounds__(MAX_ROW_THREADS)
-    normalize_rows(rows all, S *out, const S *in, const T *weight, const T *bias, double eps) {
+    normalize_rows(rows all, S *out, const S *in, const Parameter *weight, const Parameter *bias, double eps,
+                   bool centres) {
     row_group<S> group(all);
     auto row = group.hold(in);
-    standard<T> unit = standard_of(group, row, all.length, eps);
+    standard<T> unit = standard_of(group, row, all.length, eps, centres);
     group.write(
-        out, [&](int64_t i, T x) { return unit.of(x) * (weight ? weight[i] : 1) + (bias ? bias[i] : 0); },
+        out,
+        [&](int64_t i, T x) {
+            return unit.of(x) * (weight ? convert<T>(weight[i]) : 1) + (bias ? convert<T>(bias[i]) : 0);
+        },
         row);
 }
 
 template <class S, class T = computing<S>>
 __global__ void __launch_bounds__(MAX_ROW_THREADS)
     row_slopes(rows all, S *slopes, standard<T> *by_row, const S *grad, const S *in, const T *weight,
-               double eps) {
+               double eps, bool centres) {
     row_group<S> group(all);
     auto row = group.hold(in);
     auto grads = group.hold(grad, [=](int64_t i, T g) { return weight ? g * weight[i] : g; });
-    standard<T> unit = standard_of(group, row, all.length, eps);
-    T along_mean = group.sum([](int64_t, T g) { return g; }, grads) / (T)all.length;
+    standard<T> unit = standard_of(group, row, all.length, eps, centres);
+    T along_mean = centres ? group.sum([](int64_t, T g) { return g; }, grads) / (T)all.length : 0;
     T along_x = group.sum([&](int64_t, T g, T x) { return g * unit.of(x); }, grads, row) / (T)all.length;
     group.write(
         slopes, [&](int64_t, T g, T x) { return (g - along_mean - unit.of(x) * along_x) * unit.scale; },
@@ -165,7 +170,8 @@ __global__ void finish_layer(IN_PLACE channel_sums sums, elements of_weight, ele
     FOR_EACH(i, sums.channels) {
         moments sum = sums.total(i);
         of_weight.store(i, sum.gd);
-        of_bias.store(i, sum.g);
+        if (of_bias.data)
+            of_bias.store(i, sum.g);
     }
 }
 
@@ -177,21 +183,34 @@ rows layer_rows(const moth_tensor &x, const moth_value &sizes) {
     return {length ? x.numel / length : 0, length, divisor(), 0};
 }
 
-moth_status layer_norm(const job &on) {
+/* The last argument, or for none the precision that is computed in. */
+double eps_of(const job &on) {
+    const moth_value &eps = on.args[on.call->count - 1];
+    return eps.kind != MOTH_KIND_NONE           ? eps.real
+           : on.result()->dtype == MOTH_FLOAT64 ? DBL_EPSILON
+                                                : FLT_EPSILON;
+}
+
+template <bool CENTRES> moth_status layer_norm(const job &on) {
     moth_tensor x, weight, bias;
     MOTH_TRY(make_dense(on, on.tensor(0), on.result()->dtype, &x));
-    MOTH_TRY(make_dense(on, on.tensor(2), widened(x.dtype), &weight));
-    MOTH_TRY(make_dense(on, on.tensor(3), widened(x.dtype), &bias));
+    const moth_tensor *given[] = {on.tensor(2), CENTRES ? on.tensor(3) : nullptr};
+    bool are_like_x = (!given[0] || given[0]->dtype == x.dtype) && (!given[1] || given[1]->dtype == x.dtype);
+    MOTH_TRY(make_dense(on, given[0], are_like_x ? x.dtype : widened(x.dtype), &weight));
+    MOTH_TRY(make_dense(on, given[1], are_like_x ? x.dtype : widened(x.dtype), &bias));
     return with_float(x.dtype, [&](auto element) {
         using S = decltype(element);
-        using T = computing<S>;
-        return launch_rows<S>(on, layer_rows(x, on.args[1]), normalize_rows<S>, (S *)on.result()->data,
-                              (const S *)x.data, (const T *)weight.data, (const T *)bias.data,
-                              on.args[4].real);
+        auto launch = [&](auto parameter) {
+            using P = decltype(parameter);
+            return launch_rows<S>(on, layer_rows(x, on.args[1]), normalize_rows<S, P>, (S *)on.result()->data,
+                                  (const S *)x.data, (const P *)weight.data, (const P *)bias.data, eps_of(on),
+                                  CENTRES);
+        };
+        return are_like_x ? launch(S{}) : launch(computing<S>{});
     });
 }
 
-moth_status layer_norm_backward(const job &on) {
+template <bool CENTRES> moth_status layer_norm_backward(const job &on) {
     moth_tensor grad, x, weight;
     MOTH_TRY(make_dense(on, on.tensor(0), on.result()->dtype, &grad));
     MOTH_TRY(make_dense(on, on.tensor(1), grad.dtype, &x));
@@ -206,10 +225,10 @@ moth_status layer_norm_backward(const job &on) {
         channel_sums sums = {all.length, all.count, divisor(), 0, nullptr};
         MOTH_TRY(on.scratch(all.count, &by_row));
         MOTH_TRY(launch_rows<S>(on, all, row_slopes<S>, (S *)on.result()->data, by_row, (const S *)grad.data,
-                                (const S *)x.data, (const T *)weight.data, on.args[4].real));
+                                (const S *)x.data, (const T *)weight.data, eps_of(on), CENTRES));
         MOTH_TRY(sum_parts<S>(on, &sums, x.data, grad.data, {}, by_row));
         return on.launch_over(all.length, finish_layer, sums, elements_of(on.result(1)),
-                              elements_of(on.result(2)));
+                              elements_of(CENTRES ? on.result(2) : nullptr));
     });
 }
 
@@ -338,8 +357,10 @@ moth_status batch_norm_backward(const job &on) {
 } // namespace
 
 const moth_kernel_options cuda_normalize_kernels[] = {
-    KERNEL("layer_norm", layer_norm),
-    KERNEL("layer_norm_backward", layer_norm_backward),
+    KERNEL("layer_norm", layer_norm<true>),
+    KERNEL("layer_norm_backward", layer_norm_backward<true>),
+    KERNEL("rms_norm", layer_norm<false>),
+    KERNEL("rms_norm_backward", layer_norm_backward<false>),
     KERNEL("batch_norm", batch_norm),
     KERNEL("batch_norm_backward", batch_norm_backward),
     {},

@@ -27,8 +27,7 @@ template <class T> moth_status run_any(const job &on, const scalar_call &op) {
     int count = op.function->operands;
     any_op<T> function = {op.function->id, parameter<T>(op, count), parameter<T>(op, count + 1),
                           parameter<T>(op, count + 2)};
-    return on.launch_over(on.result()->numel, map_any<any_op<T>, T, MAX_OPERANDS>,
-                          mapping_of<T, MAX_OPERANDS>(on, on.result(), op.args, count), function);
+    return launch_any(on, mapping_of<T, MAX_OPERANDS>(on, on.result(), op.args, count), function);
 }
 
 moth_status run(const job &on, const scalar_call &op) {

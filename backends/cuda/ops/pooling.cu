@@ -33,49 +33,53 @@ planes planes_of(const moth_tensor *x) {
 struct pooling {
     pooling_geometry shape;
     planes in, out;
+    divisor stride_down, stride_across;
 };
 
 /* The options start at argument `first`. */
 pooling pooling_of(const job &on, pooling_kind kind, int first, const moth_tensor *in,
                    const moth_tensor *out) {
-    return {pooling_geometry_of(kind, on.args + first, in->ndim, in->shape, out->shape), planes_of(in),
-            planes_of(out)};
+    pooling_geometry shape = pooling_geometry_of(kind, on.args + first, in->ndim, in->shape, out->shape);
+    return {shape, planes_of(in), planes_of(out), divisor(shape.down.stride), divisor(shape.across.stride)};
 }
 
 /* The windows between whose first and last taps a position lies. */
-__device__ window_span windows_over(const window_axis &axis, int64_t position) {
+__device__ window_span windows_over(const window_axis &axis, const divisor &stride, int64_t position) {
     if (!axis.kernel)
         return {position * axis.count / axis.size, divide_up((position + 1) * axis.count, axis.size)};
-    int64_t last_tap = window_position(axis, 0, axis.kernel - 1);
-    return window_within(last_tap - position, axis.stride, axis.count, last_tap + axis.padding + 1);
+    int64_t first = larger(position - window_position(axis, 0, axis.kernel - 1), 0) + axis.stride - 1,
+            last = position + axis.padding;
+    stride.split(first), stride.split(last);
+    return {first, smaller(last + 1, axis.count)};
 }
 
 /* Gives either each window's maximum, or its offset in `x`. A window that is all padding has `lowest`, at -1.
  */
-template <class T>
-__global__ void find_maxima(elements maxima, int64_t *winners, elements x, IN_PLACE pooling work, T lowest) {
+template <class S, class T = computing<S>>
+__global__ void find_maxima(S *maxima, int64_t *winners, const S *x, IN_PLACE pooling work, T lowest) {
     const window_axis &down = work.shape.down, &across = work.shape.across;
     FOR_EACH(i, work.out.count) {
         place window = work.out.locate(i);
         window_span rows = window_taps_inside(down, window.row),
                     columns = window_taps_inside(across, window.column);
-        int64_t winner = -1;
+        const S *row = x + work.in.offset(window.plane, window_position(down, window.row, rows.first),
+                                          window_position(across, window.column, columns.first));
+        const S *winner = rows.first < rows.end && columns.first < columns.end ? row : nullptr;
         T best = lowest;
-        for (int64_t a = rows.first; a < rows.end; a++) {
-            for (int64_t b = columns.first; b < columns.end; b++) {
-                int64_t at = work.in.offset(window.plane, window_position(down, window.row, a),
-                                            window_position(across, window.column, b));
-                T value = x.load<T>(at);
-                if (winner < 0 || value > best || (is_nan(value) && !is_nan(best))) {
-                    best = value;
-                    winner = at;
-                }
+#pragma unroll 1
+        for (int64_t a = rows.end - rows.first; a > 0; a--, row += down.dilation * across.size) {
+            const S *tap = row;
+#pragma unroll 1
+            for (int64_t b = columns.end - columns.first; b > 0; b--, tap += across.dilation) {
+                T value = convert<T>(*tap);
+                if (!(value <= best) && !is_nan(best))
+                    best = value, winner = tap;
             }
         }
         if (winners)
-            winners[i] = winner;
+            winners[i] = winner ? winner - x : -1;
         else
-            maxima.store(i, best);
+            maxima[i] = convert<S>(best);
     }
 }
 
@@ -99,24 +103,26 @@ __global__ void find_averages(elements averages, elements x, IN_PLACE pooling wo
     }
 }
 
-/* With `winners` it is the gradient of a maximum, and without them that of an average. */
-template <class T>
-__global__ void gather_slopes(elements slopes, elements grad, const int64_t *winners, IN_PLACE pooling work) {
+/* The gradient of a maximum, from `winners`, or that of an average. */
+template <class S, bool OF_MAXIMA, class T = computing<S>>
+__global__ void gather_slopes(S *slopes, const S *grad, const int64_t *winners, IN_PLACE pooling work) {
     FOR_EACH(i, work.in.count) {
         place own = work.in.locate(i);
-        window_span rows = windows_over(work.shape.down, own.row),
-                    columns = windows_over(work.shape.across, own.column);
+        window_span rows = windows_over(work.shape.down, work.stride_down, own.row),
+                    columns = windows_over(work.shape.across, work.stride_across, own.column);
         T total = 0;
+#pragma unroll 1
         for (int64_t row = rows.first; row < rows.end; row++) {
+#pragma unroll 1
             for (int64_t column = columns.first; column < columns.end; column++) {
                 int64_t window = work.out.offset(own.plane, row, column);
-                if (!winners)
-                    total += grad.load<T>(window) / (T)pooling_divisor(&work.shape, row, column);
+                if (!OF_MAXIMA)
+                    total += convert<T>(grad[window]) / (T)pooling_divisor(&work.shape, row, column);
                 else if (winners[window] == i)
-                    total += grad.load<T>(window);
+                    total += convert<T>(grad[window]);
             }
         }
-        slopes.store(i, total);
+        slopes[i] = convert<S>(total);
     }
 }
 
@@ -127,19 +133,21 @@ moth_status maximize(const job &on, const pooling &work, const moth_tensor *inpu
     double lowest = moth_dtype_is_float(x.dtype) ? -HUGE_VAL
                     : x.dtype == MOTH_UINT8      ? 0
                                                  : -ldexp(1, 8 * size_of(x.dtype) - 1);
-    return with_computing(x.dtype, [&](auto element) {
-        using T = decltype(element);
-        return on.launch_over(work.out.count, find_maxima<T>, elements_of(maxima), winners, elements_of(&x),
-                              work, (T)lowest);
+    return with_dtype(x.dtype, [&](auto element) {
+        using S = decltype(element);
+        return on.launch_over(work.out.count, find_maxima<S>, (S *)elements_of(maxima).data, winners,
+                              (const S *)x.data, work, (computing<S>)lowest);
     });
 }
 
 moth_status spread_gradient(const job &on, const pooling &work, const int64_t *winners) {
     moth_tensor grad;
     MOTH_TRY(make_dense(on, on.tensor(0), on.result()->dtype, &grad));
-    return on.launch_over(work.in.count,
-                          grad.dtype == MOTH_FLOAT64 ? gather_slopes<double> : gather_slopes<float>,
-                          elements_of(on.result()), elements_of(&grad), winners, work);
+    return with_float(grad.dtype, [&](auto element) {
+        using S = decltype(element);
+        return on.launch_over(work.in.count, winners ? gather_slopes<S, true> : gather_slopes<S, false>,
+                              (S *)on.result()->data, (const S *)grad.data, winners, work);
+    });
 }
 
 moth_status max_pool2d(const job &on) {

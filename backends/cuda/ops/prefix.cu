@@ -16,13 +16,13 @@ moth_status sort_pairs(const job &on, pairs *list, int bits) {
     MOTH_TRY(make_pairs(on, from.count, list));
     return on.run_cub([&](void *storage, size_t &bytes) {
         return cub::DeviceRadixSort::SortPairs(storage, bytes, from.keys, list->keys, from.values,
-                                               list->values, from.count, 0, bits, on.device.stream);
+                                               list->values, from.count, 0, bits, on.stream());
     });
 }
 
 moth_status sum_so_far(const job &on, uint64_t *numbers, int64_t count) {
     return on.run_cub([&](void *storage, size_t &bytes) {
-        return cub::DeviceScan::InclusiveSum(storage, bytes, numbers, numbers, count, on.device.stream);
+        return cub::DeviceScan::InclusiveSum(storage, bytes, numbers, numbers, count, on.stream());
     });
 }
 
@@ -37,7 +37,7 @@ struct same_line {
 template <class T> moth_status sum_lines(const job &on, T *numbers, int64_t count, const uint32_t *lines) {
     return on.run_cub([&](void *storage, size_t &bytes) {
         return cub::DeviceScan::InclusiveSumByKey(storage, bytes, lines, numbers, numbers, count, same_line(),
-                                                  on.device.stream);
+                                                  on.stream());
     });
 }
 

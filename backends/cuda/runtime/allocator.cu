@@ -43,49 +43,50 @@ cudaError_t allocator::open(int device, int64_t total_bytes) {
 }
 
 /* Gives blocks back to the pool, the largest first, until the lists hold at most `target` bytes. */
-void allocator::trim(int64_t target, cudaStream_t stream) {
+void allocator::trim(int64_t target, queue &work) {
     for (int which = CLASSES - 1; which >= 0 && listed > target; which--) {
         for (free_list &list = lists[which]; list.count > 0 && listed > target; listed -= size_of(which))
-            failure_of(cudaFreeAsync(list.blocks[--list.count], stream));
+            failure_of(cudaFreeAsync(list.blocks[--list.count], work.stream()));
     }
 }
 
-void allocator::empty(cudaStream_t stream) {
+void allocator::empty(queue &work) {
     current_gpu current(index);
-    trim(0, stream);
-    failure_of(cudaStreamSynchronize(stream));
+    trim(0, work);
+    failure_of(cudaStreamSynchronize(work.stream()));
     failure_of(cudaMemPoolTrimTo(pool, 0));
 }
 
-void allocator::make_room(cudaStream_t stream) {
-    empty(stream);
+void allocator::make_room(queue &work) {
+    empty(work);
     room_wanted = true;
 }
 
 /* The lists may hold as much as was ever in use, so that a program whose sizes keep changing does not keep
  * them all. */
-void *allocator::take_from_pool(int64_t size, cudaStream_t stream) {
+void *allocator::take_from_pool(int64_t size, queue &work) {
     current_gpu current(index);
     void *block = nullptr;
-    trim(counts.peak_bytes + LIST_ALLOWANCE, stream);
-    if (!failure_of(cudaMallocFromPoolAsync(&block, (size_t)size, pool, stream)))
+    trim(counts.peak_bytes + LIST_ALLOWANCE, work);
+    if (!failure_of(cudaMallocFromPoolAsync(&block, (size_t)size, pool, work.stream_ahead())))
         return block;
-    empty(stream);
-    return failure_of(cudaMallocFromPoolAsync(&block, (size_t)size, pool, stream)) ? nullptr : block;
+    empty(work);
+    return failure_of(cudaMallocFromPoolAsync(&block, (size_t)size, pool, work.stream_ahead())) ? nullptr
+                                                                                                : block;
 }
 
-void *allocator::take(int64_t bytes, cudaStream_t stream) {
+void *allocator::take(int64_t bytes, queue &work) {
     if (bytes > counts.total_bytes - counts.bytes)
         return nullptr;
     if (room_wanted)
-        empty(stream);
+        empty(work);
     room_wanted = false;
     int which = class_of(bytes);
     void *block;
     if (is_listed(bytes) && lists[which].count > 0) {
         block = lists[which].blocks[--lists[which].count];
         listed -= size_of(which);
-    } else if (!(block = take_from_pool(is_listed(bytes) ? size_of(which) : bytes, stream))) {
+    } else if (!(block = take_from_pool(is_listed(bytes) ? size_of(which) : bytes, work))) {
         return nullptr;
     }
     counts.bytes += bytes;
@@ -108,12 +109,12 @@ bool allocator::list_block(void *block, int which) {
     return true;
 }
 
-void allocator::give(void *block, int64_t bytes, cudaStream_t stream) {
+void allocator::give(void *block, int64_t bytes, queue &work) {
     counts.bytes -= bytes;
     if (is_listed(bytes) && list_block(block, class_of(bytes)))
         return;
     current_gpu current(index);
-    failure_of(cudaFreeAsync(block, stream));
+    failure_of(cudaFreeAsync(block, work.stream()));
 }
 
 moth_device_memory allocator::used() {

@@ -4,20 +4,23 @@
 #define MOTH_ALLOCATOR_CUH
 
 #include "moth.h"
-
-#include <cuda_runtime.h>
+#include "queue.cuh"
 
 class allocator {
   public:
     cudaError_t open(int device, int64_t total_bytes);
     /* NULL if memory ran out. */
-    void *take(int64_t bytes, cudaStream_t stream);
-    void give(void *block, int64_t bytes, cudaStream_t stream);
+    void *take(int64_t bytes, queue &work);
+    void give(void *block, int64_t bytes, queue &work);
     /* Gives the cache back to the driver. */
-    void empty(cudaStream_t stream);
+    void empty(queue &work);
     /* Empties the cache now, and again at the next `take`, after the collector has run. */
-    void make_room(cudaStream_t stream);
+    void make_room(queue &work);
     moth_device_memory used();
+
+    int64_t capacity() const {
+        return counts.total_bytes;
+    }
 
   private:
     enum { CLASSES = 160 };
@@ -28,8 +31,8 @@ class allocator {
         int count, capacity;
     };
 
-    void *take_from_pool(int64_t size, cudaStream_t stream);
-    void trim(int64_t target, cudaStream_t stream);
+    void *take_from_pool(int64_t size, queue &work);
+    void trim(int64_t target, queue &work);
 
     bool list_block(void *block, int which);
 

@@ -48,6 +48,13 @@ template <class T> ANYWHERE bool is_nan(T x) {
     return x != x; /* NOLINT(misc-redundant-expression) */
 }
 
+template <class T> ANYWHERE T multiply_add(T a, T b, T c) {
+    if constexpr (is_float<T>)
+        return fma(a, b, c);
+    else
+        return a * b + c;
+}
+
 /* Converts as the CPU does. The GPU's own instructions for the 16-bit floats round in the same way. Before
  * sm_80 it has none for bfloat16. */
 template <class To, class From> ANYWHERE To convert(From x) {

@@ -49,6 +49,7 @@ const char *open(int index) {
         return TOO_OLD;
     self.index = index;
     self.multiprocessors = multiprocessors_of(properties);
+    self.has_tensor_cores = properties.major >= 8;
     strncpy(self.name, properties.name, sizeof self.name);
     if (!self.mail)
         TRY(cudaHostAlloc((void **)&self.mail, sizeof(mailbox), cudaHostAllocMapped | cudaHostAllocPortable));
@@ -66,13 +67,13 @@ const char *describe(int index) {
 void *allocate(int index, int64_t bytes) {
     gpu &self = gpu_at(index);
     gpu_lock lock(self);
-    return self.memory.take(bytes, self.stream);
+    return self.memory.take(bytes, self.work);
 }
 
 void release(int index, void *data, int64_t bytes) {
     gpu &self = gpu_at(index);
     gpu_lock lock(self);
-    self.memory.give(data, bytes, self.stream);
+    self.memory.give(data, bytes, self.work);
 }
 
 moth_device_memory memory_used(int index) {
@@ -81,12 +82,12 @@ moth_device_memory memory_used(int index) {
 
 void empty_cache(int index) {
     held on(index);
-    on.self.memory.empty(on.self.stream);
+    on.self.memory.empty(on.self.work);
 }
 
 const char *synchronize(int index) {
     held on(index);
-    TRY(cudaStreamSynchronize(on.self.stream));
+    TRY(cudaStreamSynchronize(on.self.work.stream()));
     return on.self.faults.take(nullptr);
 }
 
@@ -94,7 +95,7 @@ const char *event_record(int index, void **event) {
     held on(index);
     cudaEvent_t made;
     TRY(cudaEventCreate(&made));
-    const char *failure = failure_of(cudaEventRecord(made, on.self.stream));
+    const char *failure = failure_of(cudaEventRecord(made, on.self.work.stream()));
     if (failure)
         cudaEventDestroy(made);
     else
@@ -129,7 +130,7 @@ const char *set_stream(int index, void *stream) {
     failure = failure_of(cudaStreamWaitEvent(next, (cudaEvent_t)so_far, 0));
     event_free(index, so_far);
     if (!failure)
-        on.self.stream = next;
+        on.self.work.move_to(next);
     return failure;
 }
 

@@ -21,9 +21,10 @@ struct gpu {
     bool is_open = false;
     int index = 0, multiprocessors = 0;
     char name[256] = "";
-    cudaStream_t stream = nullptr;        /* CUDA's default one, unless the host has set its own */
-    cudaStream_t blas_stream = nullptr;   /* the one that cuBLAS was last given */
-    struct cublasContext *blas = nullptr; /* made by the first product */
+    bool has_tensor_cores = false; /* of compute capability 8.0 or later, as tensor_cores.cuh needs them */
+    queue work;
+    struct cublasLtContext *blas = nullptr; /* made by the first product */
+    struct cudnn_state *cudnn = nullptr;    /* made by the first convolution */
     mailbox *mail = nullptr;
     allocator memory;
     fault_log faults;

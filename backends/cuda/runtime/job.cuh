@@ -7,6 +7,10 @@
 
 enum { WARP = 32, THREADS = 256 /* in a block, unless a kernel has a reason */ };
 
+#ifndef KERNEL_ADDRESS
+#define KERNEL_ADDRESS(kernel) ((const void *)(kernel))
+#endif
+
 /* A call, while it has a GPU to itself. */
 class job {
   public:
@@ -35,6 +39,10 @@ class job {
         return call->results[index].tensor;
     }
 
+    cudaStream_t stream() const {
+        return device.work.stream();
+    }
+
     moth_status check(cudaError_t error) const {
         const char *failure = failure_of(error);
         return failure ? fail(error, failure) : MOTH_OK;
@@ -42,7 +50,7 @@ class job {
 
     /* For when the driver or a library has run out of memory, which Moth's cache may be holding. */
     moth_status make_room() const {
-        device.memory.make_room(device.stream);
+        device.memory.make_room(device.work);
         return MOTH_NO_MEMORY;
     }
 
@@ -56,7 +64,7 @@ class job {
 
     /* Waits for all that is queued, and fails if a check has. After that, `device.mail` is up to date. */
     moth_status wait() const {
-        MOTH_TRY(check(cudaStreamSynchronize(device.stream)));
+        MOTH_TRY(check(cudaStreamSynchronize(stream())));
         const char *found = device.faults.take(call->context);
         return found ? moth_fail(call, "%s", found) : MOTH_OK;
     }
@@ -73,18 +81,20 @@ class job {
     /* Queues a kernel, unless the grid is empty. */
     template <class... Parameters, class... Args>
     moth_status launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, const Args &...values) const {
+        static_assert(sizeof...(Parameters) <= queue::MOST_ARGUMENTS, "the kernel has too many parameters");
         if (grid.x == 0 || grid.y == 0 || grid.z == 0)
             return MOTH_OK;
-        cudaLaunchConfig_t config = {};
-        config.gridDim = grid;
-        config.blockDim = block;
-        config.stream = device.stream;
-        return check(cudaLaunchKernelEx(&config, kernel, values...));
+        return [&](const Parameters &...typed) {
+            void *addresses[] = {const_cast<Parameters *>(&typed)...};
+            const size_t sizes[] = {sizeof(Parameters)...}; /* NOLINT(bugprone-sizeof-expression) */
+            return check(device.work.launch(
+                {KERNEL_ADDRESS(kernel), grid, block, sizeof...(typed), addresses, sizes}));
+        }(values...);
     }
 
     /* Blocks for `count` pieces of work. Past a limit, each block takes several, so a kernel always loops. */
     unsigned blocks_for(int64_t count) const {
-        return (unsigned)smaller(count, (int64_t)device.multiprocessors * 1024);
+        return (unsigned)smaller(count, (int64_t)device.multiprocessors * 64);
     }
 
     /* Queues a kernel that is written with FOR_EACH over `count` items. */
@@ -140,8 +150,8 @@ template <job_kernel Kernel> moth_status as_kernel(moth_call *call) {
 /* Each list ends with an empty row. */
 extern const moth_kernel_options cuda_adam_kernels[], cuda_attention_kernels[], cuda_convolution_kernels[],
     cuda_index_kernels[], cuda_make_kernels[], cuda_matmul_kernels[], cuda_normalize_kernels[],
-    cuda_order_kernels[], cuda_pooling_kernels[], cuda_reduce_kernels[], cuda_softmax_kernels[],
-    cuda_transfer_kernels[];
+    cuda_cumsum_kernels[], cuda_sort_kernels[], cuda_pooling_kernels[], cuda_reduce_kernels[],
+    cuda_softmax_kernels[], cuda_transfer_kernels[];
 
 moth_status cuda_add_pointwise_kernels(moth_context *context, moth_backend *backend);
 

@@ -44,6 +44,7 @@ struct divisor {
  * continue each other in all N are merged. */
 template <int N> struct strided {
     int ndim = 1;
+    unsigned is_dense = ~0U; /* a bit for each tensor whose offsets are the positions */
     int64_t count = 1;
     divisor sizes[MOTH_MAX_DIMS];
     int64_t strides[MOTH_MAX_DIMS][N] = {};
@@ -52,8 +53,10 @@ template <int N> struct strided {
         if (size == 1)
             return;
         bool continues = true;
-        for (int k = 0; k < N; k++)
+        for (int k = 0; k < N; k++) {
             continues &= steps[k] == strides[ndim - 1][k] * sizes[ndim - 1].size;
+            is_dense &= ~((unsigned)(steps[k] != count) << k);
+        }
         if (count == 1 || !continues) {
             ndim += count != 1;
             sizes[ndim - 1] = divisor();
@@ -76,6 +79,25 @@ template <int N> struct strided {
         }
         for (int k = 0; k < N; k++)
             offsets[k] += position * strides[d][k];
+    }
+
+    /* In tensor `k`, of positions that are `step` apart. One past the end counts as the first. */
+    template <int M>
+    __device__ void locate_each(int k, int64_t first, int step, int64_t (&offsets)[M]) const {
+        int64_t rest[M];
+        for (int j = 0; j < M; j++) {
+            rest[j] = first + (int64_t)j * step < count ? first + (int64_t)j * step : first;
+            offsets[j] = is_dense >> k & 1 ? rest[j] : 0;
+        }
+        if (is_dense >> k & 1)
+            return;
+#pragma unroll 1
+        for (int d = 0; d < ndim - 1; d++) {
+            for (int j = 0; j < M; j++)
+                offsets[j] += sizes[d].split(rest[j]) * strides[d][k];
+        }
+        for (int j = 0; j < M; j++)
+            offsets[j] += rest[j] * strides[ndim - 1][k];
     }
 
     /* In the first tensor. */

@@ -47,7 +47,7 @@ moth_status receive(moth_call *call, const moth_tensor *target, const moth_tenso
     moth_tensor landing = *target;
     if (!direct)
         MOTH_TRY(on.scratch(source->dtype, source->ndim, source->shape, &landing));
-    MOTH_TRY(on.check(bring(landing.data, on.device.stream)));
+    MOTH_TRY(on.check(bring(landing.data, on.stream())));
     MOTH_TRY(on.wait());
     return direct ? MOTH_OK : assign(on, target, value_of(&landing));
 }
@@ -71,8 +71,8 @@ moth_status download(moth_call *call, const moth_tensor *target, const moth_tens
     }
     void *flat;
     MOTH_TRY(flat_memory(call, target, &flat));
-    MOTH_TRY(on.check(
-        cudaMemcpyAsync(flat, ready.data, bytes_of(target), cudaMemcpyDeviceToHost, on.device.stream)));
+    MOTH_TRY(
+        on.check(cudaMemcpyAsync(flat, ready.data, bytes_of(target), cudaMemcpyDeviceToHost, on.stream())));
     MOTH_TRY(on.wait());
     if (flat != target->data)
         shuttle(target, flat, false);
@@ -108,8 +108,8 @@ moth_status copy(moth_call *call) {
 moth_status item(const job &on) {
     const moth_tensor *x = on.tensor(0);
     elements arrived = {&on.device.mail->element, x->dtype};
-    MOTH_TRY(on.check(
-        cudaMemcpyAsync(arrived.data, x->data, bytes_of(x), cudaMemcpyDeviceToHost, on.device.stream)));
+    MOTH_TRY(
+        on.check(cudaMemcpyAsync(arrived.data, x->data, bytes_of(x), cudaMemcpyDeviceToHost, on.stream())));
     MOTH_TRY(on.wait());
     moth_value &result = on.call->results[0];
     if (x->dtype == MOTH_BOOL) {

@@ -1,4 +1,5 @@
---- Ops that work in chunks. tools/test.sh runs this file with MOTH_CUDA_PROCESSORS=2, for chunks of 2 MiB on any GPU.
+--- Ops that work in chunks. tools/test.sh runs this file with MOTH_CUDA_PROCESSORS=2, for chunks of 2 MiB on any GPU,
+--- and without cuDNN.
 local moth = require("moth")
 local support = require("spec.system.cuda.support")
 

@@ -35,6 +35,41 @@ describe("a loop nest on a GPU", function()
     end
   end)
 
+  it("loads and stores in packs, where rows allow", function()
+    local rows = support.is_emulated and 70 or 9001
+    local function blend(x, row, column) return (x:pad({ 0, 0, 1, 0 }) * row + column):relu(), x:gt(0.5) end
+    local compiled = moth.compile(blend)
+    for _, dtype in ipairs({ "float32", "bfloat16" }) do
+      local function random(...) return moth.randn({ ... }, { device = "cuda" }):to(dtype) end
+      for _, x in ipairs({ random(rows, 64), random(rows, 65):slice(2, 2) }) do
+        local row, column = random(64), random(rows + 1, 1)
+        moth.testing.assert_close({ compiled(x, row, column) }, { blend(x, row, column) }, { atol = 0, rtol = 0 })
+      end
+    end
+  end)
+
+  it("shares a long total among threads", function()
+    local x = moth.randn({ 513, 700 }, { device = "cuda" })
+    for dim = 1, 2 do
+      local function fold(a) return a:square():sum(dim), (a + 1):amax(dim) end
+      local compiled = moth.compile(fold)
+      moth.testing.assert_close({ compiled(x) }, { fold(x) })
+      assert.is_true(moth.compile_stats(compiled).kernels <= 2)
+    end
+  end)
+
+  it("replays a plan as a graph, with the numbers, sizes and tensors of each call", function()
+    local weight, emulator = moth.randn({ 5, 5 }, { device = "cuda" }), support.emulator
+    local function step(x, gain) return (x:matmul(weight) * gain):softmax(2):matmul(weight):sum(1) end
+    local compiled, before, got, expected = moth.compile(step), emulator and emulator.emulated_graph_launches, {}, {}
+    for i = 1, 12 do
+      local x = moth.randn({ 6 + i % 3, 5 }, { device = "cuda" })
+      got[i], expected[i] = compiled(x, i / 4), step(x, i / 4)
+    end
+    moth.testing.assert_close(got, expected)
+    assert.is_true(not emulator or emulator.emulated_graph_launches >= before + 4)
+  end)
+
   --- Prints the sum, and how many tensors of x's size were made on the GPU for a replay.
   local COUNTING = [[
     local moth = require("moth")

@@ -9,7 +9,7 @@ support.is_emulated = moth.cuda.get_device_name():lower():find("emulated") ~= ni
 
 --- The emulator's counters and controls, or nil on a real GPU.
 if support.is_emulated then
-  ffi.cdef("extern int emulated_waits, emulated_products; void emulated_illegal_access(void);")
+  ffi.cdef("extern int emulated_waits, emulated_products, emulated_graph_launches; void emulated_illegal_access(void);")
   support.emulator = ffi.load(helpers.build .. "/libmoth_cuda.so")
 end
 
@@ -29,7 +29,7 @@ function support.apart(code, prefix)
   return output
 end
 
-local TOLERANCES = { float64 = 1e-11, float32 = 1e-4, float16 = 4e-3 }
+local TOLERANCES = { float64 = 1e-11, float32 = 1e-4, float16 = 4e-3, bfloat16 = 3e-2 }
 
 function support.normal(...) return moth.randn({ ... }, { dtype = "float64" }) end
 

@@ -15,6 +15,8 @@
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the names are CUDA's */
 
+#define CUDART_VERSION 13000
+
 /* ---- Devices and errors ---- */
 
 enum cudaError_t {
@@ -129,8 +131,6 @@ struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     size_t dynamicSmemBytes; /* must be 0 here */
     cudaStream_t stream;
-    struct cudaLaunchAttribute_st *attrs;
-    unsigned numAttrs; /* must be 0 here */
 };
 
 namespace emulator {
@@ -141,19 +141,66 @@ constexpr size_t MAX_PARAMETER_BYTES = 4096;
 cudaError_t launch(const cudaLaunchConfig_t &config, void (*run)(const void *), const void *closure,
                    size_t bytes);
 
+/* What the address of a kernel points to here. `bind` writes a closure of the arguments for `run`, and gives
+ * its size. */
+struct Kernel {
+    const void *function;
+    size_t (*bind)(const void *function, void **arguments, void *closure);
+    void (*run)(const void *closure);
+};
+
+const Kernel *intern(const Kernel &kernel);
+
+template <class... Params, size_t... I>
+const Kernel *kernel_of(void (*function)(Params...), std::index_sequence<I...>) {
+    static_assert((std::is_trivially_copy_constructible_v<Params> && ...), "parameters are copied as bytes");
+    static auto close = [](void (*kernel)(Params...), Params... params) {
+        return [kernel, params...] { kernel(params...); };
+    };
+    using Closure = decltype(close(function, std::declval<Params>()...));
+    static_assert(sizeof(Closure) - sizeof function <= MAX_PARAMETER_BYTES, "parameters too large");
+    auto bind = [](const void *kernel, void **arguments, void *room) {
+        Closure made = close((void (*)(Params...))kernel, *static_cast<Params *>(arguments[I])...);
+        memcpy(room, (const void *)&made, sizeof made);
+        return sizeof made;
+    };
+    return intern(
+        {(const void *)function, bind, [](const void *copy) { (*static_cast<const Closure *>(copy))(); }});
+}
+
+template <class... Params> const void *address_of(void (*function)(Params...)) {
+    return kernel_of(function, std::index_sequence_for<Params...>());
+}
+
 } // namespace emulator
 
-template <class... Params, class... Args>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Params...), Args &&...args) {
-    static_assert((std::is_trivially_copy_constructible_v<Params> && ...), "parameters are copied as bytes");
-    return [&](Params... params) {
-        auto closure = [kernel, params...] { kernel(params...); };
-        static_assert(sizeof closure - sizeof kernel <= emulator::MAX_PARAMETER_BYTES,
-                      "parameters too large");
-        auto run = [](const void *copy) { (*static_cast<const decltype(closure) *>(copy))(); };
-        return emulator::launch(*config, run, &closure, sizeof closure);
-    }(std::forward<Args>(args)...);
-}
+#define KERNEL_ADDRESS emulator::address_of
+
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
+                             cudaStream_t stream);
+
+/* A graph must be a chain of kernels here. */
+using cudaGraph_t = struct CUgraph_st *;
+using cudaGraphExec_t = cudaGraph_t;
+using cudaGraphNode_t = struct CUgraphNode_st *;
+
+struct cudaKernelNodeParams {
+    void *func;
+    dim3 gridDim, blockDim;
+    unsigned sharedMemBytes;
+    void **kernelParams, **extra;
+};
+
+cudaError_t cudaGraphCreate(cudaGraph_t *graph, unsigned flags);
+cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t *node, cudaGraph_t graph, const cudaGraphNode_t *before,
+                                   size_t count, const cudaKernelNodeParams *launch);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *runnable, cudaGraph_t graph,
+                                          unsigned long long flags);
+cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t runnable, cudaGraphNode_t node,
+                                             const cudaKernelNodeParams *launch);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+#define cudaGraphExecDestroy cudaGraphDestroy
 
 /* ---- Device code ---- */
 
@@ -218,6 +265,12 @@ template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned distance, i
     return emulator::shuffle(mask, value, source < (lane & -width) ? lane : source);
 }
 
+inline int __any_sync(unsigned mask, int holds) {
+    for (int flip = 1; flip < 32; flip *= 2)
+        holds |= __shfl_xor_sync(mask, holds, flip);
+    return holds != 0;
+}
+
 template <class T> T atomicAdd(T *address, emulator::Atomic<T> value) {
     return std::exchange(*address, (T)((std::make_unsigned_t<T>)*address + value));
 }
@@ -232,6 +285,10 @@ template <class T> T atomicExch(T *address, emulator::Atomic<T> value) {
 
 template <class T> T atomicCAS(T *address, emulator::Atomic<T> expected, emulator::Atomic<T> value) {
     return std::exchange(*address, *address == expected ? value : *address);
+}
+
+inline int min(int a, int b) {
+    return a < b ? a : b;
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) {

@@ -5,8 +5,6 @@
 
 #include <cuda_runtime.h>
 
-#define CUDART_VERSION 13000
-
 /* It is linked in. With MOTH_EMULATE_NVRTC=0, it is as if it were not installed. */
 #define FIND_NVRTC(function) (emulator::has_nvrtc() ? &(function) : nullptr)
 
@@ -36,7 +34,5 @@ cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *code, void *
                                 void **, unsigned);
 cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t library, const char *name);
 cudaError_t cudaLibraryUnload(cudaLibrary_t library);
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **parameters,
-                             size_t shared_bytes, cudaStream_t stream);
 
 #endif

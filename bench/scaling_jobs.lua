@@ -125,7 +125,7 @@ local function through_file(format, content)
   return loaded
 end
 
-for _, format in ipairs({ "safetensors", "npz" }) do
+for _, format in ipairs({ "safetensors", "npz", "pt" }) do
   prepared(("Tensors in a .%s file, saved and loaded"):format(format), 1e3, function(n)
     local tensors = {}
     for i = 1, n do
@@ -242,5 +242,56 @@ job(
 job("compile: ops", 2e3, function(n) moth.compile(chain_of(n))(small()) end)
 
 job("lazy: ops", 2e3, function(n) chain_of(n)(require("moth.wrappers.lazy"):wrap(small())):eval() end)
+
+job("compile: tensors of 5,000 in one step", 200, function(n)
+  local all = list_of(n, function() return moth.ones({ 5000 }) end)
+  moth.compile(function()
+    moth.map(all, function(x) return x:mul_(2):add_(1) end)
+  end)()
+end)
+
+job("compile: breaks", 1e3, function(n)
+  moth.compile(repeated)(n, function(x) return x * (x + 1):amax():item() % 3 end, moth.ones({ 5000 }))
+end)
+
+job("compile: points, each paired with 1,000", 1e4, function(n)
+  moth.compile(function(x) return (x:unsqueeze(2) - x:slice(1, 1, 1000)):square():sum(3):sum(2) end)(
+    moth.rand({ math.max(n, 1000), 3 })
+  )
+end)
+
+job("scan: steps, with the gradient", 2e4, function(n)
+  moth.grad(function(x)
+    return moth.scan(function(y) return y:sin() end, x, n):sum()
+  end)(small())
+end)
+
+job("scan: ops in its step", 500, function(n) moth.scan(chain_of(n), small(), 8) end)
+
+-- ---- Models ----
+
+job(
+  "Nodes in an ONNX file, saved, loaded and run",
+  1e3,
+  function(n) through_file("onnx", moth.trace(chain_of(n), small()))(small()) end
+)
+
+job("Steps of an LSTM, with the gradient", 2e3, function(n) nn.LSTM(4, 8)(moth.ones({ n, 1, 4 })):sum():backward() end)
+
+job("Rows that are written through views, with the gradient", 2e3, function(n)
+  local path, w = moth.zeros({ n + 1, 4 }), leaf()
+  for i = 1, n do
+    path[i + 1] = path[i] + w
+  end
+  path:sum():backward()
+end)
+
+job("Checkpoints in a chain", 500, function(n)
+  repeated(n, function(x) return moth.checkpoint(chain_of(3), x) end, leaf()):sum():backward()
+end)
+
+job("Matrices of 3x3 in `svd`", 1e4, function(n) moth.linalg.svd(moth.rand({ n, 3, 3 })) end)
+
+job("The length of an FFT", 1e5, function(n) moth.fft.rfft(moth.ones({ n })) end)
 
 return jobs

@@ -6,6 +6,16 @@ jit.off()
 
 local jobs = {}
 
+--- What comes back from a file.
+local function copy(extension, content)
+  local path = os.tmpname()
+  os.remove(path)
+  moth.save(path .. extension, content)
+  local ok, loaded = pcall(moth.load, path .. extension)
+  os.remove(path .. extension)
+  return ok and loaded or error(loaded, 0)
+end
+
 --- With no learning, each step has the same loss, but the optimizer still builds its state.
 function jobs.training()
   local model = moth.nn.Linear(2, 9)
@@ -38,16 +48,8 @@ function jobs.compiling()
 end
 
 function jobs.files()
-  local path = os.tmpname()
-  os.remove(path)
   local x = moth.ones({ 5, 5 })
   local graph = moth.trace(function(input) return input + x end, x)
-  local function copy(extension, content)
-    moth.save(path .. extension, content)
-    local ok, loaded = pcall(moth.load, path .. extension)
-    os.remove(path .. extension)
-    return ok and loaded or error(loaded, 0)
-  end
   return function()
     local a = copy(".safetensors", { a = x, b = x }).a
     return copy(".mothgraph", graph)(a + copy(".npy", x:t())):sum():item()
@@ -57,17 +59,14 @@ end
 
 --- The gradient of the sum of w^3 is a second scan, and the graph has a dynamic size and a file.
 function jobs.scanning()
-  local path, w = os.tmpname(), moth.full({ 3 }, 2)
-  os.remove(path)
+  local w = moth.full({ 3 }, 2)
   local function cubes(v)
     local last, all = moth.scan(function(c, x) return c * v * x, c end, v, moth.ones({ 2 }))
     return last:sum() + all[1]:mean() * v:size(1)
   end
   return function()
-    moth.save(path .. ".mothgraph", moth.trace(cubes, moth.dynamic(w:slice(1, 2), { "n" })))
-    local ok, loaded = pcall(moth.load, path .. ".mothgraph")
-    os.remove(path .. ".mothgraph")
-    return (ok and loaded or error(loaded, 0))(w):item() + moth.grad(cubes)(w):sum():item()
+    return copy(".mothgraph", moth.trace(cubes, moth.dynamic(w:slice(1, 2), { "n" })))(w):item()
+      + moth.grad(cubes)(w):sum():item()
   end,
     30 + 39
 end
@@ -102,6 +101,61 @@ function jobs.wrappers()
     144
 end
 
+--- A stencil and a sum in one loop nest, and a convolution that is a layer with packed weights.
+function jobs.fusing()
+  local x, weight = moth.ones({ 1, 8, 24, 24 }), moth.ones({ 8, 8, 3, 3 })
+  local function advance(images)
+    local y = images:conv2d(weight, nil, 1, 1):relu()
+    return (y:slice(4, 2) - y:slice(4, 1, -2)):pad({ 1, 0 }):square():sum(4):mean()
+  end
+  return function()
+    local step = moth.compile(advance)
+    return step(x):item() - step(x):item() + math.floor(step(x):item())
+  end,
+    math.floor((22 * 2 * 24 ^ 2 + 2 * 2 * 16 ^ 2) / 24)
+end
+
+--- Writes through a view, a hook and a checkpoint, around a recurrent layer whose weights are all 0.
+function jobs.differentiating()
+  local w, gru = moth.full({ 2 }, 3):requires_grad_(), moth.nn.GRU(2, 2)
+  moth.map(gru:parameters(), moth.nn.init.zeros_)
+  return function()
+    w.grad = nil
+    gru:zero_grad()
+    local path = moth.zeros({ 2, 2 })
+    path[2] = moth.checkpoint(moth.square, w)
+    path:register_hook(function(gradient) return gradient * 2 end)
+    local loss = path:sum() + gru(path):sum()
+    loss:backward()
+    return w.grad:sum():item() + moth.hessian(function(v) return v:dot(v) end)(w:detach()):sum():item()
+  end,
+    24 + 4
+end
+
+function jobs.models()
+  local layer, x = moth.nn.Linear(32, 2), moth.ones({ 3, 32 })
+  local quantized = require("moth.wrappers.quantized")
+  moth.map(layer:parameters(), moth.nn.init.ones_)
+  return function()
+    local model = copy(".onnx", moth.trace(layer, moth.dynamic(x, { "rows" })))
+    local weight = quantized:from(copy(".pt", layer:state_dict()).weight)
+    return moth.no_grad(model, x):sum():item() + x:linear(weight):round():sum():item()
+  end,
+    6 * 33 + 6 * 32
+end
+
+function jobs.factoring()
+  local a, linalg = moth.eye(6, { dtype = "float64" }) * 2, moth.linalg
+  return function()
+    local values = linalg.svdvals(a)
+      + linalg.eigvalsh(a)
+      + linalg.solve(a, a[1])
+      + linalg.cholesky(a):diagonal():square()
+    return moth.fft.irfft(moth.fft.rfft(values)):sum():item() + linalg.det(a:slice(1, 1, 3):slice(2, 1, 3)):item()
+  end,
+    37 + 8
+end
+
 local function is_back_at(before)
   for _ = 1, 4 do
     if moth.memory().tensors == before then return true end
@@ -121,7 +175,15 @@ local function check(job, nth, and_later)
   return reached
 end
 
+--- What a build may lack for a job.
+local NEEDS = {
+  models = function() copy(".onnx", moth.trace(moth.neg, moth.ones({}))) end,
+  factoring = function() return moth.fft.rfft(moth.linalg.svdvals(moth.eye(5))) end,
+}
+
+--- Without `nth`, it says whether the build can run the job.
 return function(name, nth, and_later)
+  if not nth then return not NEEDS[name] or pcall(moth.scope, NEEDS[name]) end
   local before = moth.memory().tensors
   local reached = check(jobs[name], nth, and_later)
   assert(is_back_at(before), "tensors have leaked")

@@ -63,6 +63,14 @@ static void survives(void **job) {
     bool thorough = getenv("MOTH_THOROUGH"), reached = true;
     lua_State *L = uncached_state();
     int nth = 0;
+    lua_pushvalue(L, 1);
+    lua_pushstring(L, *job);
+    lua_call(L, 1, 1);
+    bool can_run = lua_toboolean(L, -1);
+    close_state(L);
+    if (!can_run)
+        skip();
+    L = uncached_state();
     while (reached) {
         reached = fails_well(L, *job, ++nth, true);
         for (int alone = 1; thorough && alone >= 0; alone--) {
@@ -87,6 +95,10 @@ int main(void) {
                                        JOB("scanning"),
                                        JOB("registering"),
                                        JOB("wrappers"),
+                                       JOB("fusing"),
+                                       JOB("differentiating"),
+                                       JOB("models"),
+                                       JOB("factoring"),
                                        cmocka_unit_test(loads_again)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -27,12 +27,12 @@ MAKE_CHECKED = $(SUBMAKE) BUILD=$(CHECKED) SIMD=portable LTO= CFLAGS='-O1 -g1 $(
 
 fuzz-calls:
 	@$(SETUP) fuzz $(TOOLS)
-	@$(MAKE_CHECKED) $(CHECKED)/moth
+	@$(MAKE_CHECKED) $(CHECKED)/moth fft protobuf
 	ASAN_OPTIONS=hard_rss_limit_mb=2000 $(CHECKED)/moth spec/fuzz/main.lua $(FUZZ_SEED) $(FUZZ_CALLS)
 
 fuzz-memory:
 	@$(SETUP) fuzz $(TOOLS)
-	@$(MAKE_CHECKED) $(CHECKED)/tests/exhaustion_test
+	@$(MAKE_CHECKED) $(CHECKED)/tests/exhaustion_test test-libraries
 	MOTH_THOROUGH=1 $(CHECKED)/tests/exhaustion_test
 
 # Each puts its samples in the folder $1.

@@ -68,6 +68,13 @@ $(BUILD)/tests/%: $(BUILD)/objects/tests/%.o $(LIBRARY)
 	@echo 'LINK $@'
 	@$(LINK) $(LTO) -rdynamic $^ $(shell $(PKG_CONFIG) --libs cmocka) $(LUAJIT_LIBS) $(LIBS) -o $@
 
+# A C test holds Moth itself, and so seeks these libraries in its own folder.
+.PHONY: test-libraries
+programs: test-libraries
+test-libraries: fft protobuf
+	@mkdir -p $(BUILD)/tests
+	@$(foreach each,$(notdir $(FFT_LIBRARY) $(PROTOBUF_LIBRARY)),ln -sf ../$(each) $(BUILD)/tests/$(each);)
+
 $(BUILD)/objects/tests/cuda/%.o: tests/cuda/%.cu
 	@mkdir -p $(@D)
 	@echo 'CU $<'

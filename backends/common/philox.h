@@ -26,7 +26,9 @@ SCALAR random_bits philox(uint64_t seed, uint64_t position) {
 
 /* In [0, 1), with only the digits that the result's dtype has, so that it never rounds up to 1. */
 SCALAR double random_uniform(uint64_t bits, int digits) {
-    return (double)(bits >> (64 - digits)) / (double)((uint64_t)1 << digits);
+    uint64_t kept = bits & ~(uint64_t)0
+                               << (64 - digits); /* in two parts, as most vectors convert only 32 bits */
+    return (int32_t)(kept >> 33) * 0x1p-31 + (int32_t)(kept >> 11 & 0x3FFFFF) * 0x1p-53;
 }
 
 /* By the Box-Muller transform. */

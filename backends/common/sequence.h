@@ -59,15 +59,12 @@ static inline sequence sequence_of(moth_call *call, sequence_kind kind) {
     return self;
 }
 
+/* For any kind but the random floats, whose terms are random_uniform and random_normal. */
 SCALAR term sequence_at(const sequence *self, int64_t position) {
     uint64_t first = (uint64_t)self->first.integer, drawn = self->start + (uint64_t)position;
     int64_t to_go = self->count - 1 - position;
     term made;
-    if (self->kind == SEQUENCE_RAND)
-        made.real = random_uniform(philox(self->seed, drawn).low, self->digits);
-    else if (self->kind == SEQUENCE_RANDN)
-        made.real = random_normal(philox(self->seed, drawn));
-    else if (self->kind == SEQUENCE_RANDINT)
+    if (self->kind == SEQUENCE_RANDINT)
         made.integer =
             (int64_t)(first + random_up_to(philox(self->seed, drawn), (uint64_t)self->last.integer - first));
     else if (self->whole)

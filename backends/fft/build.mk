@@ -18,9 +18,3 @@ $(BUILD)/libmoth_fft.so: backends/fft/pocketfft.cpp backends/common/fourier.h ba
 	@mkdir -p $(@D)
 	@echo 'CXX $<'
 	@$(CXX) $(FFT_LANGUAGE) -Wall -Wextra -Wno-maybe-uninitialized -O3 $(CXXFLAGS) -fPIC -fvisibility=hidden -pthread -shared -s $(LDFLAGS) $< -o $@
-
-# A C test holds Moth itself, and so seeks the library in its own folder.
-programs: $(FFT_LIBRARY:$(BUILD)/%=$(BUILD)/tests/%)
-$(BUILD)/tests/libmoth_fft.so: $(BUILD)/libmoth_fft.so
-	@mkdir -p $(@D)
-	@ln -sf ../$(@F) $@

@@ -98,7 +98,7 @@ end
 local function inspect(input)
   local format = identify(input)
   if format == "onnx" then
-    local model = require("moth.onnx").describe(input)
+    local model = require("moth.onnx.reader").describe(input)
     local producer = (model.producer or "") ~= "" and ", from " .. model.producer or ""
     io.write(printable(("ONNX, opset %s%s"):format(model.opset or "none", producer)), "\n")
     return print_model(model)

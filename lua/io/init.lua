@@ -57,7 +57,7 @@ local function read(input, options)
   if device then moth.empty({ 0 }, { device = device }):free() end -- a bad device fails before anything is read
   local name_of_format = identify(input)
   if name_of_format == "mothgraph" then return require("moth.io.mothgraph").read(input, options) end
-  if name_of_format == "onnx" then return require("moth.onnx").read(input, options) end
+  if name_of_format == "onnx" then return require("moth.onnx.reader").read(input, options) end
   local content, metadata = moth.scope(files.BY_CONTENT[name_of_format].read, input, readers.loading(options))
   if options.metadata then return content, metadata or {} end
   return content

@@ -145,7 +145,7 @@ function layer.define(name, signature, forward, build)
   end
 
   function class.forward(self, x, target)
-    errors.check_self(self, "forward")
+    tree.check_self(self, "forward")
     return (forward(self, x, target))
   end
 

@@ -42,6 +42,9 @@ local Model = Module:extend("ONNX")
 ---@param message table the GraphProto
 ---@param device string
 function Model:init(description, graph, constants, message, device)
+  if not (errors.is_table(description) and description.inputs) then
+    raise("init: an ONNX model comes from moth.load")
+  end
   local program = setmetatable({ graph = graph }, Program)
   self.inputs, self.outputs, self._program = description.inputs, description.outputs, program
   local function marker(dtype)
@@ -62,7 +65,10 @@ local function names_of(ports)
   return table.concat(names, ", ")
 end
 
-function Model:extra_repr() return ("%s -> %s"):format(names_of(self.inputs), names_of(self.outputs)) end
+function Model:extra_repr()
+  errors.check_self(errors.is_table(self) and self._program and self, "extra_repr")
+  return ("%s -> %s"):format(names_of(self.inputs), names_of(self.outputs))
+end
 
 --- Checks one input. A Lua number or a boolean serves for one without dimensions.
 ---@param run moth.onnx.Run

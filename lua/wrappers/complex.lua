@@ -149,12 +149,10 @@ local OPERANDS = set_of("x A a b tensors value values src source")
 
 --- Runs a linear op on both parts at once, as a batch of two, so that a view of them is a view of the pairs.
 ---@param call moth.Call
+---@param like moth.Tensor one of its complex tensors
 ---@return any
-local function on_both_parts(call)
-  local operands, like = {}, nil
-  for _, t in ipairs(call:tensors()) do
-    like = first_complex(like, t)
-  end
+local function on_both_parts(call, like)
+  local operands = {}
   for i, arg in ipairs(call.op.args) do
     local value = call[i]
     if OPERANDS[arg.name] and arg.holds_tensors then
@@ -176,7 +174,11 @@ end
 ---@param call moth.Call
 ---@return any result nil to have a library's op decomposed
 local function handle(call)
-  local op, z = call.op, call[1]
+  local op, z, like = call.op, call[1], nil
+  for _, t in ipairs(call:tensors()) do
+    like = first_complex(like, t)
+  end
+  if not Complex:is(like) then return call:forward() end -- as inside `moth.with`
   if not op.is_builtin and op.tags.composite then return nil end
   if op.tags.inplace and not Complex:is(z) then call:error("cannot write complex numbers into a real tensor") end
   local name = op.tags.inplace and not ON_PAIRS[op.name] and not LINEAR[op.name] and op.name:sub(1, -2) or op.name
@@ -190,7 +192,7 @@ local function handle(call)
     if not pairs:is_floating_point() then call:error("the parts must stay floats; take :real() or :abs() first") end
     return rawequal(pairs, z.inner) and z or make(pairs)
   elseif LINEAR[name] or op.tags.view and name ~= "as_strided" then
-    return (on_both_parts(call))
+    return (on_both_parts(call, like))
   end
   return call:error("it is not defined for complex tensors; apply it to :real(), :imag() or :abs()")
 end

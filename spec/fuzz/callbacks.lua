@@ -116,6 +116,37 @@ local BODIES = {
 
 function kinds.fn() return chance(0.2) and round.recall("function") or unruly(pick(BODIES), 4) end
 
+local LARGE_BODIES = {
+  function(x, y) return (x:slice(1, 2) - x:slice(1, 1, -2)):pad({ 0, 0, 1, 0 }):mul_(y):sum(pick({ 1, 2 })) end,
+  function(x, y) return moth.cat({ x, x * y }, pick({ 1, 2 })):roll(1, 1):tanh():amax(1) end,
+  function(x, y) return (x:select(2, 1):unsqueeze(2) - x[1] * y):square():lt(1):sum(2) end,
+  function(x, y) return x:linear(x, x:select(2, 1)):add_(1):relu():matmul(x * y) end,
+  function(x, y)
+    return x:view({ 1, 4, 18, 16, 4 })[1]:conv2d(x:view({ 32, 18, 2, 4 }), nil, 1, 1):relu6():max_pool2d(2), y
+  end,
+  function(x, y) return (x:index_select(1, moth.randint(1, between(70, 73), { 99 })) * y):sum():backward() end,
+  function(x, y) return BODIES[5](x, y) end,
+  function(x, y)
+    local product = x * y
+    go_on(3)
+    pcall(pick(MISCHIEF), { product, x, y }, collectgarbage)
+    return product:add_(x):sum(1)
+  end,
+}
+
+function kinds.large_fn() return unruly(pick(LARGE_BODIES), 2) end
+
+local SCAN_STEPS = {
+  function(carry, x) return (carry * (x or 2)):sin(), carry end,
+  function(carry) return carry + moth.rand_like(carry) end,
+  function(carry, x)
+    return moth.scan(function(inner) return inner * (x or 2) end, carry, 5)
+  end,
+  function(carry) return carry:clone():mul_(round.recall("tensor")), { carry:sum() } end,
+}
+
+function kinds.scan_step() return unruly(pick(SCAN_STEPS), 1) end
+
 local function forward(_, call) return call:forward() end
 
 local function unwrap_and_forward(self, call) return self:wrap(self:unwrap(call):forward()) end
@@ -151,7 +182,13 @@ function kinds.fallthrough() return moth.fallthrough end
 
 function kinds.handler() return handler(forward) end
 
-function kinds.mode_definition() return definition(forward, { state = "Any" }) end
+function kinds.on_kernel()
+  return unruly(function(_, kernel) return chance(0.5) and kernel:forward() end, 1)
+end
+
+function kinds.mode_definition()
+  return definition(forward, { state = "Any", on_kernel = "on_kernel", on_module = "fn" })
+end
 
 local METHODS =
   round.words("ndim numel shape size dtype device layout data version is_contiguous with_inner __tostring")

@@ -4,6 +4,7 @@ local cases = require("moth.testing.cases")
 local guarded = require("spec.fuzz.guarded")
 local input = require("moth.testing.input")
 local moth = require("moth")
+local quantized = require("moth.wrappers.quantized")
 local round = require("spec.fuzz.round")
 local signatures = require("spec.fuzz.signatures")
 local values = require("spec.fuzz.values")
@@ -182,14 +183,20 @@ local function arguments(name)
 end
 
 local FUNCTIONS = {}
-local LOADED_ON_USE = "compile compile_stats dynamic grad jvp meter reload sandbox scan trace value_and_grad vmap"
+local LOADED_ON_USE =
+  [[checkpoint compile compile_stats dynamic grad hessian jacfwd jacrev jvp meter reload sandbox scan
+  stft trace value_and_grad vjp vmap]]
 for name in LOADED_ON_USE:gmatch("%S+") do
   assert(moth[name]) -- it loads on use
 end
-local MODULES = { moth.nn, moth.optim, moth.graph, moth.testing, moth.cuda, moth.distributed, (require("moth.modes")) }
-for _, owner in ipairs({ moth, moth.tree, unpack(MODULES) }) do
+local OWNERS = { moth, moth.tree, moth.nn.init, moth.optim.lr_scheduler, require("moth.modes"), (require("moth.onnx")) }
+for name in ("nn optim graph testing cuda distributed data distributions fft linalg"):gmatch("%S+") do
+  OWNERS[#OWNERS + 1] = moth[name]
+end
+local HAS_CLASSES = { [moth.nn] = true, [moth.distributions] = true, [moth.optim.lr_scheduler] = true }
+for _, owner in ipairs(OWNERS) do
   for _, name in ipairs(round.sorted_keys(owner)) do
-    local is_callable = type(owner[name]) == "function" or owner == moth.nn
+    local is_callable = type(owner[name]) == "function" or HAS_CLASSES[owner]
     if is_callable and not (owner == moth and is_op[name]) then FUNCTIONS[#FUNCTIONS + 1] = { owner, name } end
   end
 end
@@ -199,7 +206,8 @@ for _, name in ipairs(round.sorted_keys(signatures)) do
   FUNCTIONS[#FUNCTIONS + 1] = modes[name] and { modes, name } or nil
 end
 
-local FAVOURITES = round.words("with with with with scope mode wrapper library compile trace vmap grad jvp save")
+local FAVOURITES =
+  round.words("with with with with scope mode wrapper library compile trace vmap grad jvp save load scan")
 
 local function call_function()
   local owner, name = unpack(chance(0.5) and { moth, pick(FAVOURITES) } or pick(FUNCTIONS))
@@ -225,7 +233,7 @@ local function methods_of(object)
 end
 
 local OBJECTS = round.words([[tensor tensor tensor tensor mode wrapper shared_key call op library library library
-  registration graph graph module module optimizer generator meter sandbox]])
+  registration graph graph module module optimizer generator meter sandbox distribution scheduler handle]])
 
 local function call_method()
   local kind = pick(OBJECTS)
@@ -265,6 +273,46 @@ local function trace_and_replay()
   end
 end
 
+--- Only ops on thousands of elements are deferred and fused, and only then do layers get packed weights.
+local function compile_large()
+  local compiled = round.call("compile", moth.compile, { values.make("large_fn"), n = 1 })
+  local args = values.arguments({ "large", "large" })
+  for _ = 1, between(1, 6) do
+    args[2] = chance(0.3) and values.make(pick({ "large", "float" })) or args[2]
+    pcall(round.call, "what was compiled", compiled, args)
+  end
+end
+
+local function scan_and_differentiate()
+  local args = values.arguments({ "scan_step", "leaf", "rows" })
+  local function total(carry) return moth.sum((round.call("scan", moth.scan, { args[1], carry, args[3], n = 3 }))) end
+  local transformed = pick({ moth.grad, moth.hessian, moth.vmap, moth.compile, moth.jacfwd })(total)
+  if chance(0.3) then transformed = round.call("trace", moth.trace, { transformed, args[2], n = 2 }, "graph") end
+  round.call("what was made", transformed, { args[2], n = 1 })
+end
+
+--- A layer with sizes that fit each other, its gradient, and sometimes its way through an ONNX file.
+local function use_layer()
+  local name, args, shape = values.kinds.layer()
+  local layer, x = round.call(name, moth.nn[name], args, "module"), input.real(unpack(shape)):make("float32")
+  x = chance(0.3) and values.disguise(x) or x
+  if chance(0.2) then pcall(round.call, "convert", quantized.convert, { quantized, layer, n = 2 }) end
+  local function forward(t)
+    return (layer(t, name == "MultiheadAttention" and t or nil, name == "MultiheadAttention" and t or nil))
+  end
+  if chance(0.3) then
+    local example = chance(0.5) and moth.dynamic(x, { "batch" }) or x
+    round.call(
+      "save",
+      moth.save,
+      { "a.onnx", round.call("trace", moth.trace, { forward, example, n = 2 }, "graph"), n = 2 }
+    )
+    forward = round.call("load", moth.load, { "a.onnx", n = 1 }, "module")
+  end
+  local y = round.call("forward", chance(0.2) and moth.checkpoint or moth.scope, { forward, x, n = 2 })
+  call(y, "backward", { moth.sum(y), n = 1 })
+end
+
 local function define_op()
   local library = round.recall("library") or round.call("library", moth.library, { "fuzz", n = 1 }, "library")
   for _, name in ipairs({ "def", "impl", "derivative" }) do
@@ -291,6 +339,9 @@ for _, weight in ipairs({
   { call_sparse_op, 3 },
   { call_library_op, 2 },
   { trace_and_replay, 2 },
+  { compile_large, 1 },
+  { scan_and_differentiate, 1 },
+  { use_layer, 1 },
   { define_op, 1 },
   { resurrect, 1 },
 }) do

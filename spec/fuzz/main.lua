@@ -24,7 +24,7 @@ local function take_step()
 end
 
 local SHARED_KEYS = {}
-for i, name in ipairs({ "autograd", "lazy", "named", "nested" }) do
+for i, name in ipairs({ "autograd", "complex", "lazy", "named", "nested", "quantized" }) do
   SHARED_KEYS[i] = require("moth.wrappers." .. name)
 end
 
@@ -33,6 +33,7 @@ local function run(seed)
   moth.seed(seed)
   collectgarbage() -- so that finalizers run at the same steps, whatever came before
   moth.configure({ max_bytes = round.MAX_BYTES, threads = 2, gc = "auto", entry = round.pick({ "ffi", "c" }) })
+  moth.configure({ deterministic = round.chance(0.1) })
   for i = 1, STEPS do
     take_step()
     for _, keys in ipairs(i % 30 == 0 and { SHARED_KEYS, round.met.mode or {}, round.met.wrapper } or {}) do
@@ -46,7 +47,7 @@ local function run(seed)
 end
 
 local function check_health()
-  moth.configure({ max_bytes = round.MAX_BYTES })
+  moth.configure({ max_bytes = round.MAX_BYTES, deterministic = false })
   local x = moth.tensor({ 1, 2 }):requires_grad_()
   moth.sum(x * x):backward()
   assert(x.grad:get(2) == 4 and #moth.explain("neg", moth.zeros({})) == 1, "a key is still on")
@@ -75,7 +76,7 @@ local first, held = seed, tensors_left(0)
 while round.calls < wanted do
   say("seed " .. seed)
   ffi.C.alarm(SECONDS_FOR_A_ROUND) -- ends the process if a call hangs
-  for name in ("npy npz safetensors mothgraph json"):gmatch("%S+") do
+  for name in ("npy npz safetensors mothgraph json onnx pt"):gmatch("%S+") do
     os.remove("a." .. name)
   end
   run(seed)

@@ -9,7 +9,7 @@ jit.off(true, true)
 
 local between, chance, pick, kinds, one_of = round.between, round.chance, round.pick, values.kinds, values.one_of
 
-local SHARED_KEYS = { "autograd", "lazy", "named", "nested" }
+local SHARED_KEYS = { "autograd", "complex", "lazy", "named", "nested", "quantized" }
 
 function kinds.shared_key() return require("moth.wrappers." .. pick(SHARED_KEYS)) end
 
@@ -21,7 +21,7 @@ kinds.transform = one_of("vmap named nested flops one autograd")
 kinds.key_name = one_of("one two autograd vmap cpu meta sparse_cpu")
 kinds.namespace = one_of("fuzz fuzz fuzz core")
 kinds.own_op = one_of("a a a b b add to copy_ clone sum")
-kinds.path = one_of("a.npy a.npz a.safetensors a.mothgraph a.json")
+kinds.path = one_of("a.npy a.npz a.safetensors a.mothgraph a.json a.onnx a.pt")
 
 local TYPES = round.words("Tensor Tensor(a) Tensor(a!) Tensor? Tensor[] Tensor?[] Tensor|Scalar int[2] dim[] str Any")
 local RESULTS = { "Tensor", "Tensor", "Tensor", "Tensor(a)", "Tensor(a!)", "(Tensor, int)", "Tensor[]", "()", "Any" }
@@ -70,6 +70,7 @@ local READ = { device = "device", filter = "fn", metadata = "bool" }
 local CLOSE = { rtol = "float", atol = "float" }
 local CHECK = { dtype = "dtype", gradients = "bool", wrap = "fn", unwrap = "fn" }
 local ADAM = { "parameters", { lr = "float", betas = { "float", "float" }, eps = "float" }, gives = "optimizer" }
+local CHANCES = { "Tensor", gives = "distribution", or_else = { { logits = "Tensor" }, gives = "distribution" } }
 local PARTS = { model = "module", optimizer = "optimizer", stream = "generator" }
 local DESCRIPTION = { shape = "shape", dtype = "dtype", device = "device" }
 
@@ -86,7 +87,7 @@ local signatures = {
   scope = { "fn", "Tensor" },
   unscoped = { "fn", "Tensor" },
   no_grad = { "fn", "Tensor" },
-  configure = { { threads = "int", max_bytes = "int", gc = "str", entry = "str" } },
+  configure = { { threads = "int", max_bytes = "int", gc = "str", entry = "str", deterministic = "bool" } },
   seed = { "int" },
   raise = { "format", "Any?" },
   generator = { "int", gives = "generator" },
@@ -114,7 +115,9 @@ local signatures = {
   exclude = { "bool" },
   wrap = { "tree", { names = "str[]", other = "tree" } },
   new = { DESCRIPTION, { other = "tree" } },
-  from = { "Tensor[]" },
+  from = { "Tensor[]", or_else = { "Tensor", "Tensor?" } },
+  polar = { "Tensor", "Tensor" },
+  convert = { "module", { bits = "int", filter = "fn" } },
   from_packed = { "Tensor", "int[]" },
   from_padded = { "Tensor", "int[]" },
   rules_of = { "op" },
@@ -138,7 +141,14 @@ local signatures = {
   value_and_grad = { "fn", gives = "function" },
   vmap = { "fn", "dims?", "dims?", gives = "function" },
   jvp = { "fn", "tree", "tree" },
-  scan = { "fn", "tree", "tree" },
+  vjp = { "fn", "tree" },
+  jacrev = { "fn", gives = "function" },
+  jacfwd = { "fn", gives = "function" },
+  hessian = { "fn", gives = "function" },
+  checkpoint = { "fn", "tree", "tree?" },
+  scan = { "fn", "tree", "tree", or_else = { "scan_step", "leaf", "rows" } },
+  named = { "str[]?", "str[]?", gives = "graph" },
+  save_loops = { "path" },
   dynamic = { "Tensor", "str[]" },
   trace = { "fn", "tree", "tree?", gives = "graph" },
   rewrite = { "rewrite_rule", gives = "graph" },
@@ -152,6 +162,10 @@ local signatures = {
   has_parts = { "call" },
 
   backward = { "Tensor?", { retain_graph = "bool" } },
+  register_hook = { "fn", gives = "handle" },
+  register_forward_hook = { "fn", gives = "handle" },
+  register_forward_pre_hook = { "fn", gives = "handle" },
+  apply = { "fn" },
   requires_grad_ = { "bool?" },
   size = { "dim" },
   shares_storage = { "Tensor" },
@@ -168,6 +182,9 @@ local signatures = {
 
   Sequential = { "module", "module?", gives = "module" },
   ModuleList = { "module[]", gives = "module" },
+  ModuleDict = { { a = "module", b = "module" }, gives = "module" },
+  TransformerEncoder = { "module", "int", "module?", gives = "module" },
+  TransformerDecoder = { "module", "int", "module?", gives = "module" },
   append = { "module" },
   extend = { "str", gives = "function" },
   to = { "dtype", or_else = { "device" } },
@@ -178,9 +195,28 @@ local signatures = {
   SGD = { "parameters", { lr = "float", momentum = "float", nesterov = "bool" }, gives = "optimizer" },
   Adam = ADAM,
   AdamW = ADAM,
+  RMSprop = { "parameters", { lr = "float", momentum = "float", centered = "bool" }, gives = "optimizer" },
+  StepLR = { "optimizer", "int", "float?", gives = "scheduler" },
+  LinearLR = { "optimizer", "float?", "float?", "int?", gives = "scheduler" },
+  CosineAnnealingLR = { "optimizer", "int", "float?", gives = "scheduler" },
+  LambdaLR = { "optimizer", "rate", gives = "scheduler" },
+  SequentialLR = { "optimizer", { "scheduler", "scheduler" }, { "int" }, gives = "scheduler" },
   add_param_group = { { params = "parameters", lr = "float" } },
   clip_grad_norm_ = { "parameters", "float", { norm_type = "float" } },
   clip_grad_value_ = { "parameters", "float" },
+
+  Normal = { "Tensor|Scalar", "Tensor|Scalar", { validate_args = "bool" }, gives = "distribution" },
+  Uniform = { "Tensor|Scalar", "Tensor|Scalar", { validate_args = "bool" }, gives = "distribution" },
+  Bernoulli = CHANCES,
+  Categorical = CHANCES,
+  sample = { "shape?", { generator = "Generator" } },
+  rsample = { "shape?", { generator = "Generator" } },
+  log_prob = { "Tensor|Scalar" },
+  kl_divergence = { "distribution", "distribution" },
+  batches = { "tree", "int", { shuffle = "bool", drop_last = "bool", dim = "dim" }, gives = "function" },
+  stft = { "Tensor", "int", "int?", { window = "Tensor", center = "bool", onesided = "bool" } },
+  calculate_gain = { "str", "float?" },
+  register = { "str", "fn" },
 
   get_device_name = { "any_device?" },
   synchronize = { "any_device?" },
@@ -213,6 +249,20 @@ kinds.checkpoint = one_of("a.safetensors")
 kinds.format = one_of("text %s %d %q%q 100%")
 kinds.argument = one_of("x a b dim shape")
 kinds.field = one_of("grad grad inner names lr weight bias head ms training")
+
+function kinds.rate()
+  return function() return values.make("float") end
+end
+
+for owner, signature in pairs({
+  [moth.nn.init] = { "Tensor", "float?", "float?" },
+  [moth.linalg] = { "Tensor", or_else = { "Tensor", "Tensor" } },
+  [moth.fft] = { "Tensor", "int?", "dim?", or_else = { "Tensor", "int[]?", "dim[]?", or_else = { "int", "float?" } } },
+}) do
+  for _, name in ipairs(round.sorted_keys(owner)) do
+    signatures[name] = signatures[name] or signature
+  end
+end
 
 for _, name in ipairs(round.sorted_keys(moth.nn)) do
   local is_class = type(moth.nn[name]) == "table"

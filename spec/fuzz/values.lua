@@ -1,11 +1,13 @@
 --- Makes values of each kind, and now and then a wrong one. The kinds are the types of schemas, and those that
 --- callbacks.lua and signatures.lua add.
+local complex = require("moth.wrappers.complex")
 local ffi = require("ffi")
 local input = require("moth.testing.input")
 local lazy = require("moth.wrappers.lazy")
 local moth = require("moth")
 local named = require("moth.wrappers.named")
 local nested = require("moth.wrappers.nested")
+local quantized = require("moth.wrappers.quantized")
 local round = require("spec.fuzz.round")
 
 jit.off(true, true)
@@ -162,6 +164,8 @@ local DISGUISES = {
   function(t) return t:to(kinds.dtype()) end,
   function(t) return t:to("meta") end,
   function(t) return t:to_sparse() end,
+  function(t) return complex:from(t, t) end,
+  function(t) return quantized:from(t, { bits = pick({ 4, 8 }) }) end,
   function(t) return lazy:wrap(t) end,
   function(t) return lazy:wrap(t) * 1 end,
   function(t) return named:wrap(t, { names = { unpack({ "N", "C", false, "W", "X" }, 1, t:ndim()) } }) end,
@@ -202,6 +206,45 @@ end
 function kinds.Tensor() return chance(0.75) and round.recall("tensor") or kinds.fresh() end
 
 function kinds.leaf() return input.real(unpack(kinds.shape(), 1, between(0, 1))):make("float32"):requires_grad_() end
+
+local LARGE_DISGUISES = {
+  moth.clone,
+  moth.clone,
+  DISGUISES[1],
+  DISGUISES[3],
+  DISGUISES[5],
+  DISGUISES[6],
+  function(t) return moth.from_pointer(ffi.new("float[?]", t:numel()), t:shape()):copy_(t) end,
+}
+
+function kinds.large() return pick(LARGE_DISGUISES)(moth.rand({ 72, 64 })) end
+
+function kinds.rows() return chance(0.3) and between(0, 6) or values.disguise(moth.rand({ between(0, 6), 1 })) end
+
+--- Each has a class, its arguments, and the shape of an input.
+local LAYERS = {
+  { "Linear", { 4, 2 }, { 2, 4 } },
+  { "Conv1d", { 2, 2, 2 }, { 2, 2, 4 } },
+  { "Conv3d", { 2, 1, 2 }, { 1, 2, 2, 3, 3 } },
+  { "ConvTranspose2d", { 2, 2, 2, 2 }, { 1, 2, 2, 2 } },
+  { "GroupNorm", { 2, 4 }, { 2, 4, 2 } },
+  { "InstanceNorm2d", { 2 }, { 2, 2, 2, 2 } },
+  { "RMSNorm", { 4 }, { 2, 4 } },
+  { "Upsample", { 3 }, { 1, 2, 2, 2 } },
+  { "RNN", { 4, 2, 2 }, { 3, 2, 4 } },
+  { "GRU", { 4, 2, 1 }, { 3, 2, 4 } },
+  { "LSTM", { 4, 2, 2 }, { 3, 2, 4 } },
+  { "LSTMCell", { 4, 2 }, { 2, 4 } },
+  { "MultiheadAttention", { 4, 2 }, { 3, 2, 4 } },
+  { "TransformerEncoderLayer", { 4, 2, 3 }, { 3, 2, 4 } },
+}
+
+function kinds.layer()
+  local name, sizes, shape = unpack(pick(LAYERS))
+  local args = { n = #sizes, unpack(sizes) }
+  if chance(round.rudeness * 2) then args[between(1, args.n)] = values.wrong() end
+  return name, args, shape
+end
 
 --- What a transform takes and gives.
 function kinds.tree()

@@ -12,7 +12,7 @@ test-arm:
 	@$(ON_ARM) tools/test.sh $(addsuffix =$(BUILD)/arm,$(ARM_SUITES))
 
 arm:
-	@$(MAKE) --no-print-directory $(addprefix $(BUILD)/arm/,libmoth.so moth tests/libmoth_fft.so $(C_TESTS)) BUILD=$(BUILD)/arm \
+	@$(MAKE) --no-print-directory $(addprefix $(BUILD)/arm/,libmoth.so moth $(C_TESTS)) test-libraries BUILD=$(BUILD)/arm \
 		HOST_CC='$(CC)' CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ OBJCOPY=aarch64-linux-gnu-objcopy LTO= \
 		CFLAGS='-O2 -Werror' LDFLAGS=-L$(ARM_LIBRARIES) BLAS_FOLDER=$(ARM_LIBRARIES)/openblas-pthread
 

@@ -47,35 +47,60 @@ static moth_status tabulate(moth_call *call, const selection *self, int64_t **ta
     return MOTH_OK;
 }
 
+/* Takes out of a selection its first dimensions, along which no index changes, so that one table of offsets
+ * serves for all their positions. Gives those positions in x, and how many there are. */
+static int64_t take_outer_dims(selection *self, strided *outer) {
+    int ndim = 0;
+    for (bool same = self->runs > 0; same && ndim < self->run_dims; ndim += same) {
+        for (int i = 0; i < self->index_count; i++)
+            same &= self->indices[i].strides[ndim] == 0 || self->shape[ndim] == 1;
+    }
+    *outer = strided_make(self->x->data, self->x->dtype, ndim, self->shape, self->strides);
+    int64_t count = 1;
+    for (int d = 0; d < ndim; d++) {
+        count *= self->shape[d];
+        self->shape[d] = 1;
+    }
+    self->runs /= count;
+    return count;
+}
+
 typedef struct taking {
     char *out;
-    const char *x;
+    strided outer;
     const int64_t *offsets;
-    int64_t size, bytes; /* of an element, and of a run */
+    int64_t runs, size, bytes; /* for each outer position; of an element; of a run */
 } taking;
 
-static inline void copy_runs(taking work, int64_t start, int64_t end, int64_t bytes) {
-    for (int64_t i = start; i < end; i++)
-        memcpy(work.out + i * bytes, work.x + work.offsets[i] * work.size, (size_t)bytes);
+static inline void copy_runs(char *out, const char *x, const int64_t *offsets, int64_t count, int64_t size,
+                             int64_t bytes) {
+    for (int64_t i = 0; i < count; i++)
+        memcpy(out + i * bytes, x + offsets[i] * size, (size_t)bytes);
 }
 
 /* With a constant length, memcpy is one move. */
 static void take_runs(const void *data, int64_t start, int64_t end) {
-    taking work = *(const taking *)data;
-    if (work.bytes == 4)
-        copy_runs(work, start, end, 4);
-    else if (work.bytes == 8)
-        copy_runs(work, start, end, 8);
-    else
-        copy_runs(work, start, end, work.bytes);
+    const taking *work = data;
+    int64_t index[MOTH_MAX_DIMS], position = start / work->runs, first = start % work->runs;
+    for (int64_t count; (count = smaller(work->runs - first, end - start)) > 0; start += count, first = 0) {
+        char *out = work->out + start * work->bytes, *x = strided_locate(&work->outer, position++, index);
+        if (work->bytes == 4)
+            copy_runs(out, x, work->offsets + first, count, work->size, 4);
+        else if (work->bytes == 8)
+            copy_runs(out, x, work->offsets + first, count, work->size, 8);
+        else
+            copy_runs(out, x, work->offsets + first, count, work->size, work->bytes);
+    }
 }
 
 static moth_status take(moth_call *call, selection self) {
-    int64_t *offsets, size = moth_dtype_size(self.x->dtype);
+    int64_t *offsets, size = moth_dtype_size(self.x->dtype), all = self.runs;
+    taking work = {call->results[0].tensor->data, .size = size, self.width * size};
+    take_outer_dims(&self, &work.outer);
     MOTH_TRY(tabulate(call, &self, &offsets));
-    taking work = {call->results[0].tensor->data, self.x->data, offsets, size, self.width * size};
-    if (self.width > 0)
-        cpu_for_ranges(call, self.runs, divide_up(GRAIN, self.width), take_runs, &work);
+    work.offsets = offsets, work.runs = self.runs;
+    if (self.width > 0 && all > 0)
+        cpu_for_ranges(call, all, divide_up(GRAIN, self.width), take_runs, &work);
     return MOTH_OK;
 }
 
@@ -120,24 +145,6 @@ static moth_status add_in_float32(moth_call *call, const selection *self, const 
                      source, self->width, *first, next);
     }
     return MOTH_OK;
-}
-
-/* Takes out of a selection its first dimensions, along which no index changes, so that one table of offsets
- * serves for all their positions. Gives those positions in x, and how many there are. */
-static int64_t take_outer_dims(selection *self, strided *outer) {
-    int ndim = 0;
-    for (bool same = self->runs > 0; same && ndim < self->run_dims; ndim += same) {
-        for (int i = 0; i < self->index_count; i++)
-            same &= self->indices[i].strides[ndim] == 0 || self->shape[ndim] == 1;
-    }
-    *outer = strided_make(self->x->data, self->x->dtype, ndim, self->shape, self->strides);
-    int64_t count = 1;
-    for (int d = 0; d < ndim; d++) {
-        count *= self->shape[d];
-        self->shape[d] = 1;
-    }
-    self->runs /= count;
-    return count;
 }
 
 #define ADD_RUNS(T)                                                                                          \

@@ -1,8 +1,6 @@
 /* Ranges and random tensors. */
-#define IN_LOCKSTEP /* normal numbers are the same everywhere, in any context */
-#include "cpu/math/elementary.h"
-
 #include "common/sequence.h"
+#include "cpu/simd/random_loops.h"
 #include "cpu/strided.h"
 
 typedef struct job {
@@ -10,13 +8,27 @@ typedef struct job {
     strided out;
 } job;
 
+static void draw(const random_loops *by, const sequence *terms, double *out, int64_t start, int64_t count) {
+    if (terms->kind == SEQUENCE_RAND)
+        by->uniform(out, terms->seed, terms->start + (uint64_t)start, count, terms->digits);
+    else
+        by->normal(out, terms->seed, terms->start + (uint64_t)start, count);
+}
+
 static void generate_range(const void *data, int64_t start, int64_t end) {
     const job *work = data;
     const sequence terms = work->terms;
     term buffer[BLOCK];
     for (int64_t count; (count = smaller(BLOCK, end - start)) > 0; start += count) {
-        for (int64_t i = 0; i < count; i++)
-            buffer[i] = sequence_at(&terms, start + i);
+        if (terms.kind == SEQUENCE_RAND || terms.kind == SEQUENCE_RANDN) {
+            const random_loops *best = BEST_LEVEL(random_loops);
+            int64_t whole = count & -best->step;
+            draw(best, &terms, (double *)buffer, start, whole);
+            draw(&random_loops_portable, &terms, (double *)buffer + whole, start + whole, count - whole);
+        } else {
+            for (int64_t i = 0; i < count; i++)
+                buffer[i] = sequence_at(&terms, start + i);
+        }
         strided_scatter(&work->out, start, count, terms.whole ? MOTH_INT64 : MOTH_FLOAT64, buffer);
     }
 }

@@ -38,7 +38,7 @@ static inline void repeat_number(void *into, moth_dtype dtype, const moth_value 
 typedef struct job {
     const plan *how;
     strided out, in[MAX_OPERANDS];
-    int64_t block;
+    int64_t block, row;         /* no block runs over the end of a row, unless that is 0 */
     bool repeats[MAX_OPERANDS]; /* every block of it is the same, so it is read once */
 } job;
 
@@ -53,6 +53,7 @@ static void run_range(const void *data, int64_t start, int64_t end) {
     char *result = buffers + ROOM - share;
     const void *in[MAX_OPERANDS] = {0};
     for (int64_t count; (count = smaller(work->block, end - start)) > 0; start += count) {
+        count = work->row ? smaller(count, work->row - start % work->row) : count;
         for (int i = 0; i < how->op->operands; i++) {
             if (!in[i] || !work->repeats[i])
                 in[i] = strided_read(&work->in[i], start, count, how->dtype, buffers + i * share);
@@ -104,6 +105,11 @@ __attribute__((noinline)) static void run_strided(const moth_call *call, const p
     }
     if (out->numel > BLOCK)
         gather_transposed(call, &work);
+    for (int i = 0; unit == 1 && i < how->op->operands; i++) {
+        int64_t row = work.in[i].shape[work.in[i].ndim - 1];
+        if (work.in[i].ndim > 1 && row >= most / 2 && (!work.row || row < work.row))
+            work.row = row; /* so that the operand is read where it lies */
+    }
     while (unit % LANES && 2 * unit <= most)
         unit *= 2;
     work.block = out->numel > BLOCK && needs_no_buffer(&work, out->numel) ? GRAIN : most / unit * unit;

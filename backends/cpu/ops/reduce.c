@@ -271,38 +271,46 @@ static moth_status compare(moth_call *call) {
 static inline bool beats(const reduction *self, total x, total best) {
     if (self->wide == MOTH_INT64)
         return self->fold == FOLD_MAX ? x.integer > best.integer : x.integer < best.integer;
-    return !isnan(best.real) && !(self->fold == FOLD_MAX ? x.real <= best.real : x.real >= best.real);
+    return !(isnan(best.real) | (self->fold == FOLD_MAX ? x.real <= best.real : x.real >= best.real));
 }
 
-/* Whether any of `count` elements beats the best so far, which is much quicker to tell than which one. */
-static bool any_beats(const reduction *self, const total *in, int64_t count, total best) {
-    bool found = false;
-    for (int64_t i = 0; i < count; i++)
-        found |= beats(self, in[i], best);
-    return found;
-}
-
-static void search_rows(const void *data, int64_t row, int64_t end_row) {
-    const reduction *self = data;
+/* Goes through `count` elements from `column` on, which may run over several rows. */
+static void search_each(const reduction *self, int64_t row, int64_t column, int64_t count) {
     block_buffer buffer;
-    int64_t column = 0, end = end_row * self->length;
-    for (int64_t start = row * self->length, count; (count = smaller(BLOCK, end - start)) > 0;
-         start += count) {
-        const total *in = strided_read(&self->in, start, count, self->wide, &buffer);
-        if (column > 0 && column + count < self->length && !any_beats(self, in, count, self->totals[row])) {
-            column += count;
-            continue;
+    const total *in = strided_read(&self->in, row * self->length + column, count, self->wide, &buffer);
+    total best = self->totals[row];
+    int64_t index = 0;
+    for (int64_t i = 0; i < count; i++) {
+        bool wins = (index == 0) | beats(self, in[i], best);
+        column++;
+        best.integer = wins ? in[i].integer : best.integer;
+        index = wins ? column : index;
+        if (column == self->length || i == count - 1) {
+            self->totals[row] = best;
+            self->indices[row++] = index;
+            column = index = 0;
         }
-        for (int64_t i = 0; i < count; i++) {
-            if (column++ == 0 || beats(self, in[i], self->totals[row])) {
-                self->totals[row] = in[i];
-                self->indices[row] = column;
-            }
-            if (column == self->length) {
-                column = 0;
-                row++;
-            }
+    }
+}
+
+/* The vector loops find the extreme of each part of a long row, and only the best part is gone through. */
+static void search_rows(const void *data, int64_t row, int64_t end) {
+    enum { PART = 128 };
+    const reduction *self = data;
+    for (int64_t rows; self->length <= PART && (rows = smaller(BLOCK / self->length, end - row)) > 0;
+         row += rows)
+        search_each(self, row, 0, rows * self->length);
+    int64_t part = self->length > 16 * BLOCK ? BLOCK : PART;
+    for (total none = identity(self); row < end; row++) {
+        total best = none;
+        int64_t first = 0;
+        for (int64_t column = 0; column < self->length; column += part) {
+            total extreme = none;
+            fold_tile(self, &extreme, row, 1, column, smaller(part, self->length - column));
+            if (beats(self, extreme, best))
+                best = extreme, first = column;
         }
+        search_each(self, row, first, smaller(part, self->length - first));
     }
 }
 

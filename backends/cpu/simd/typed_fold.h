@@ -1,6 +1,6 @@
 /* The loops of the reduction NAME, by the function FOLD, for the type T. Elements from STREAMS places are
- * first folded in the type PART, and then into a WIDE total. The order is the same at every SIMD level, and
- * so are the bits. */
+ * first folded in the type PART, then into LANES totals of the type LANE, and those into a WIDE one. The
+ * order is the same at every SIMD level, and so are the bits. */
 
 #define OWN(part) TYPED(JOIN(NAME, part))
 
@@ -9,6 +9,10 @@ static inline WIDE OWN(step)(WIDE total, WIDE x) {
 }
 
 static inline PART OWN(pair)(PART a, PART b) {
+    return FOLD(a, b);
+}
+
+static inline LANE OWN(lane)(LANE a, LANE b) {
     return FOLD(a, b);
 }
 
@@ -21,23 +25,23 @@ static inline PART OWN(streams)(const T *x, int64_t gap) {
 
 /* `count` is a multiple of LANES, and not 0. */
 static WIDE OWN(vectors)(const T *x, int64_t count) {
-    WIDE parts[LANES];
+    LANE parts[LANES];
     int64_t gap = (count - LANES) / STREAMS / LANES * LANES;
     for (int k = 0; k < LANES; k++)
         parts[k] = x[STREAMS * gap + k];
     for (int64_t i = 0; i < gap; i += LANES) {
 #pragma omp simd
         for (int k = 0; k < LANES; k++)
-            parts[k] = OWN(step)(parts[k], OWN(streams)(x + i + k, gap));
+            parts[k] = OWN(lane)(parts[k], OWN(streams)(x + i + k, gap));
     }
     for (int64_t i = STREAMS * gap + LANES; i < count; i += LANES) {
 #pragma omp simd
         for (int k = 0; k < LANES; k++)
-            parts[k] = OWN(step)(parts[k], x[i + k]);
+            parts[k] = OWN(lane)(parts[k], x[i + k]);
     }
     UNROLLED for (int half = LANES / 2; half > 0; half /= 2) {
         for (int k = 0; k < half; k++)
-            parts[k] = OWN(step)(parts[k], parts[k + half]);
+            parts[k] = OWN(lane)(parts[k], parts[k + half]);
     }
     return parts[0];
 }
@@ -73,4 +77,5 @@ static void OWN(columns)(void *into, const void *in, int64_t stride, int64_t row
 #undef OWN
 #undef NAME
 #undef PART
+#undef LANE
 #undef FOLD

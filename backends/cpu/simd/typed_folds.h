@@ -6,31 +6,37 @@
 #else
 #define PART WIDE
 #endif
+#define LANE WIDE
 #define NAME sum
 #define FOLD(total, x) ((total) + (x))
 #include "typed_fold.h"
 
 #define PART WIDE
+#define LANE WIDE
 #define NAME prod
 #define FOLD(total, x) ((total) * (x))
 #include "typed_fold.h"
 
 #define PART T
+#define LANE T
 #define NAME max
 #define FOLD(total, x) LARGER(x, total)
 #include "typed_fold.h"
 
 #define PART T
+#define LANE T
 #define NAME min
 #define FOLD(total, x) SMALLER(x, total)
 #include "typed_fold.h"
 
 #define PART T
+#define LANE T
 #define NAME any
 #define FOLD(total, x) ((x) != 0 ? 1 : (total))
 #include "typed_fold.h"
 
 #define PART T
+#define LANE T
 #define NAME all
 #define FOLD(total, x) ((x) == 0 ? 0 : (total))
 #include "typed_fold.h"

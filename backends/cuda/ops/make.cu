@@ -21,6 +21,10 @@ template <sequence_kind Kind, bool IsNarrow> __global__ void store_terms(element
             out.store(i,
                       (float)((uint32_t)(philox(terms.seed, drawn).low >> 32) & ~0U << (32 - terms.digits)) *
                           0x1p-32F);
+        else if (Kind == SEQUENCE_RANDN)
+            out.store(i, random_normal(philox(terms.seed, drawn)));
+        else if (Kind == SEQUENCE_RAND)
+            out.store(i, random_uniform(philox(terms.seed, drawn).low, terms.digits));
         else if (terms.whole)
             out.store(i, sequence_at(&terms, i).integer);
         else

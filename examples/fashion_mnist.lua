@@ -40,9 +40,9 @@ if options.checkpoint then
   end
 end
 
----@type fun(order: moth.Tensor, first: integer): moth.Tensor the loss on this rank's rows
-local train_step = moth.compile(function(order, first)
-  local rows = distributed.shard(order:slice(1, first, first + BATCH - 1))
+---@type fun(batch: moth.Tensor): moth.Tensor the loss on this rank's rows
+local train_step = moth.compile(function(batch)
+  local rows = distributed.shard(batch)
   local loss = moth.cross_entropy(model(images:index_select(1, rows)), labels:index_select(1, rows))
   loss:backward()
   distributed.average_gradients(parameters, { weight = rows:numel() })
@@ -54,24 +54,16 @@ end)
 ---@return number
 local function test_accuracy() return model(test_images):argmax(2):eq(test_labels):to("float32"):mean():item() end
 
----@param epoch integer
----@param done number from 0 to 1
----@param loss number
-local function show_progress(epoch, done, loss)
-  local filled = math.floor(30 * done)
-  io.write(("\repoch %d/%d [%s%s] loss %.4f"):format(epoch, EPOCHS, ("#"):rep(filled), (" "):rep(30 - filled), loss))
-  io.flush()
-end
-
 for epoch = epochs_done + 1, EPOCHS do
-  local start, count, total = moth.clock(), labels:numel(), 0
-  local order, steps = moth.randperm(count, { device = device }), math.ceil(count / BATCH)
-  for step = 1, steps do
-    total = total + moth.scope(train_step, order, (step - 1) * BATCH + 1):item()
-    if is_first and (step % 32 == 0 or step == steps) then show_progress(epoch, step / steps, total / step) end
+  local start, steps, total, label = moth.clock(), 0, 0, ("epoch %d/%d"):format(epoch, EPOCHS)
+  local order = moth.randperm(labels:numel(), { device = device })
+  for batch in moth.data.batches(order, BATCH, { shuffle = false, progress = is_first and label }) do
+    steps, total = steps + 1, total + moth.scope(train_step, batch):item()
   end
   local seconds = moth.clock() - start
   if options.checkpoint then distributed.save_checkpoint(options.checkpoint, saved, epoch) end
   local accuracy = is_first and 100 * moth.scope(moth.no_grad, test_accuracy)
-  if accuracy then print((", %.2f s, test accuracy %.2f%%"):format(seconds, accuracy)) end
+  if accuracy then
+    print(("%s: loss %.4f, %.2f s, test accuracy %.2f%%"):format(label, total / steps, seconds, accuracy))
+  end
 end

@@ -110,6 +110,7 @@ local LOADED_ON_USE = {
   vmap = "moth.wrappers.batched.vmap",
 }
 setmetatable(moth, {
+  loaded_on_use = LOADED_ON_USE, -- for the prompt to complete
   __index = function(_, name)
     if not LOADED_ON_USE[name] then return library.namespaces.core[name] end
     local module = require(LOADED_ON_USE[name])

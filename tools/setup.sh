@@ -75,14 +75,14 @@ luajit=luajit2 headers=libluajit2-5.1-dev
 
 # Debian 12 has the header of pocketfft in gemmi-dev.
 build="gcc g++ gemmi-dev libnanopb-dev libc6-dev binutils make pkg-config $headers libopenblas-openmp-dev"
-data='dataset-fashion-mnist zlib1g lua-argparse'
+data='dataset-fashion-mnist zlib1g lua-argparse libedit2'
 models='ca-certificates curl libjansson4 libpcre2-8-0 libspng0 libturbojpeg0 lua-dkjson'
 mpi='libopenmpi-dev openmpi-bin iproute2'
 game='love xvfb xauth libgl1 libgl1-mesa-dri libglx-mesa0'
 packages='ccache cmake git luarocks zip'
 sources='cmake dpkg-dev'
 mingw="gcc-mingw-w64-x86-64-win32 g++-mingw-w64-x86-64-win32 libz-mingw-w64-dev zip $sources"
-tests="libcmocka-dev libdlpack-dev libzip-dev lua-busted $luajit util-linux $models $mpi"
+tests="libcmocka-dev libdlpack-dev libzip-dev lua-busted $luajit bsdutils util-linux $models $mpi"
 
 # shellcheck disable=SC2086
 case $task in

@@ -19,7 +19,7 @@ EMULATED = $(BUILD)/emulated
 demo:
 	@$(SETUP) demo $(TOOLS)
 	@$(SUBMAKE) -s core $(if $(filter cuda%,$(DEVICE)),cuda)
-	$(BUILD)/moth --mode profile examples/fashion_mnist.lua --device $(DEVICE)
+	$(BUILD)/moth --mode profile:top=10 examples/fashion_mnist.lua --device $(DEVICE)
 
 check:
 	@$(SETUP) test $(TOOLS)

@@ -100,6 +100,11 @@ static moth_status of_one_sparse(moth_call *call, int which, bool divides) {
     operands given = operands_of(call);
     moth_value *own = &given.args[which], *other = &given.args[!which];
     coo out = coo_coalesce(&work, unstretched(&work, own->tensor, steps_infer(&work)));
+    /* A dense operand may be expanded to a vast shape, as the gradient of a sum is. */
+    for (int d = 0; !work.status && other->kind == MOTH_KIND_TENSOR && d < other->tensor->ndim; d++) {
+        if (other->tensor->strides[d] == 0 && other->tensor->shape[d] > 1)
+            other->tensor = RUN(&work, "slice", *other, INT(d + 1), INT(1), INT(1));
+    }
     if (call->count > 1 && !work.status && !keeps_zeros(&work, *other, divides))
         check_zeros(&work, out, given, which);
     own->tensor = out.values;

@@ -1,5 +1,6 @@
 --- The launcher's prompt. Prompts and errors go to standard error, so a pipe gets the values alone.
 local entries = require("moth.internal.entries")
+local line_editor = require("moth.cli.line_editor")
 local moth = require("moth")
 
 jit.off(true, true)
@@ -46,17 +47,25 @@ local function tell(...)
   io.stderr:write(...)
 end
 
+---@param mark string
+---@return string?
+local function read_plain_line(mark)
+  tell(mark)
+  return io.stdin:read()
+end
+
 --- Whether a syntax error means only that the input is unfinished, as in the standard interpreter.
 local function is_cut_short(err) return err:find("'?<eof>'?$") ~= nil end
 
 --- Reads lines until they make an expression or a statement, or never can. Gives nothing at the end of the input.
+---@param read_line fun(mark: string): string?
 ---@return function? chunk
 ---@return string? err
-local function read_chunk()
+local function read_chunk(read_line)
   local text, err
   repeat
-    tell(text and ">> " or "> ")
-    local line = io.stdin:read()
+    io.stdout:flush()
+    local line = read_line(text and ">> " or "> ")
     if not line then return nil, err end
     text = text and text .. "\n" .. line or line
     local expression, not_expression = loadstring("return " .. text, "=stdin")
@@ -75,8 +84,9 @@ end
 return function()
   if rawget(_G, "moth") == nil then rawset(_G, "moth", moth) end
   tell(("moth %s, on %s. The module is `moth`; Ctrl-D leaves.\n"):format(moth.version, jit.version))
+  local read_line = line_editor() or read_plain_line
   while true do
-    local chunk, err = read_chunk()
+    local chunk, err = read_chunk(read_line)
     if not chunk and not err then return tell("\n") end
     local ok, raised = false, err
     if chunk then

@@ -50,6 +50,10 @@ end
 ---@return table<string, moth.Handler|table>
 local function checked_handlers(handlers, definition)
   if definition.fallback then check_handler(handlers, "fallback", definition.fallback) end
+  for _, name in ipairs(handlers.kind == "mode" and { "on_kernel", "on_module" } or {}) do
+    local method = definition[name]
+    errors.check(not method or errors.is_callable(method), handlers.name, name, "a function", method)
+  end
   local own, methods = definition.ops, handlers.kind ~= "mode" and definition.methods
   errors.check(not own or errors.is_table(own), handlers.name, "ops", "a table", own)
   errors.check(not methods or errors.is_table(methods), handlers.name, "methods", "a table", methods)

@@ -199,10 +199,13 @@ local function duration(seconds) return modes.format_amount(seconds * 1e9, { "ns
 --- Prints the table, and saves the trace if the option `trace` names a file.
 function Profile:report()
   local rows, total = self:rows(), { op = "total", calls = 0, seconds = 0, bytes = 0 }
-  for _, row in ipairs(rows) do
-    total.calls, total.seconds, total.bytes =
-      total.calls + row.calls, total.seconds + row.seconds, total.bytes + row.bytes
+  local others = { op = ("%d others"):format(#rows - self.top), calls = 0, seconds = 0, bytes = 0 }
+  for i, row in ipairs(rows) do
+    for _, sum in ipairs({ total, i > self.top and others or nil }) do
+      sum.calls, sum.seconds, sum.bytes = sum.calls + row.calls, sum.seconds + row.seconds, sum.bytes + row.bytes
+    end
   end
+  if #rows > self.top + 1 then rows = table.move(rows, 1, self.top, 1, { [self.top + 1] = others }) end
   rows[#rows + 1] = total
   local lines = { { "op", "calls", "time", "share", "per call", "bytes" } }
   lines[1][#lines[1] + 1] = self.by_module and "module" or nil
@@ -211,7 +214,7 @@ function Profile:report()
     local share = ("%.1f%%"):format(total.seconds > 0 and 100 * row.seconds / total.seconds or 0)
     local each = duration(row.seconds / math.max(row.calls, 1))
     local line = { row.op, row.calls, duration(row.seconds), share, each, modes.format_bytes(row.bytes) }
-    line[#line + 1] = self.by_module and row ~= total and modes.format_module(row.module) or nil
+    line[#line + 1] = self.by_module and row ~= total and row ~= others and modes.format_module(row.module) or nil
     line[#line + 1], lines[i + 1] = row.source, line
   end
   print(modes.format_table("lrrrrrll", lines))
@@ -254,11 +257,12 @@ end
 ---@param options { by_line: boolean?, by_module: boolean?, trace: string?, max_events: integer? }?
 ---@return moth.Profile
 return function(options)
-  local types = { by_line = "boolean", by_module = "boolean", trace = "string", max_events = "number" }
+  local types = { by_line = "boolean", by_module = "boolean", trace = "string", max_events = "number", top = "number" }
   options = modes.check_options("profile", options, types)
-  local max_events = options.max_events or 250000
-  if max_events < 0 or max_events % 1 ~= 0 then
-    moth.raise("profile: max_events must be an integer from 0, got %s", max_events)
+  local max_events, top = options.max_events or 250000, options.top or 2 ^ 31
+  for _, name in ipairs({ "max_events", "top" }) do
+    local count = options[name] or 0
+    if count < 0 or count % 1 ~= 0 then moth.raise("profile: %s must be an integer from 0, got %s", name, count) end
   end
   local profile = moth.mode({
     name = "profile",
@@ -267,6 +271,7 @@ return function(options)
     by_module = options.by_module,
     trace = options.trace,
     max_events = max_events,
+    top = top,
   }) --[[@as moth.Profile]]
   modes.add_methods(profile, Profile):reset()
   return profile

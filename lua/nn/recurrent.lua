@@ -50,7 +50,6 @@ end
 ---@param ndim integer
 ---@return boolean is_batched
 local function check_input(self, x, ndim)
-  errors.check_self(self, "forward")
   errors.check(moth.is_tensor(x), self._name, "the input", "a tensor", x)
   local shape = shape_of(x)
   if #shape ~= ndim and #shape ~= ndim - 1 or shape[#shape] ~= self.input_size then
@@ -144,7 +143,10 @@ local function define(name, cell, options, build, forward)
     forward,
     function(self, place) build(self, cell or self.nonlinearity, place) end
   )
-  function class.forward(self, x, state) return forward(self, cell or self.nonlinearity, x, state) end
+  function class.forward(self, x, state)
+    tree.check_self(self, "forward")
+    return forward(self, cell or self.nonlinearity, x, state)
+  end
   return class
 end
 

@@ -112,7 +112,10 @@ local FUNCTIONS = layer.kind(
 local function define(name, signature, make)
   local bind = layer.binder(name, signature)
   return function(optimizer, ...)
-    errors.check(errors.is_table(optimizer) and optimizer._rule, name, "the first argument", "an optimizer", optimizer)
+    local is_optimizer = errors.is_table(optimizer)
+      and type(rawget(optimizer, "param_groups")) == "table"
+      and optimizer._rule
+    errors.check(is_optimizer, name, "the first argument", "an optimizer", optimizer)
     local self = { optimizer = optimizer, last_epoch = -1, _schedule = make(bind(...), optimizer) }
     setmetatable(self, Scheduler):step()
     return self
@@ -159,7 +162,8 @@ local function in_turn(given, optimizer)
     errors.raise("SequentialLR: needs one more scheduler than milestones, got %d and %d", #schedulers, #milestones)
   end
   local schedules, starts = {}, { 0, unpack(milestones) }
-  for i, each in ipairs(schedulers) do
+  for i = 1, #schedulers do
+    local each = schedulers[i]
     local fits = getmetatable(each) == Scheduler and each.optimizer == optimizer
     errors.check(fits, "SequentialLR", "scheduler " .. i, "a scheduler of the same optimizer", each)
     fits = errors.is_whole(starts[i], starts[i - 1] or 0)

@@ -46,6 +46,13 @@ describe("a sparse tensor", function()
     close({ 0, 0 / 0, 2, 0 / 0, 0 }, product:to_dense())
   end)
 
+  it("takes a factor that is expanded to a vast shape, in no time", function()
+    local shape = { 2 ^ 24, 2 ^ 24 }
+    local s = moth.sparse_coo(moth.ones({ 2, 1 }, { dtype = "int64" }), moth.tensor({ 3 }), shape)
+    assert.equal(6, (s * moth.tensor(2):expand(shape)):sum():item())
+    raises(function() return s / moth.tensor(0):expand(shape) end, "would become NaN")
+  end)
+
   it("raises where a zero that it does not store would become NaN", function()
     local s = T({ { 0, 1 }, { 0, 2 } }):to_sparse()
     for _, factor in ipairs({

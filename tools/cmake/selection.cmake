@@ -13,7 +13,7 @@ endif()
 
 # Sets the variable of this name to the words of the option MOTH_<name>, or to the default if that is empty.
 function(moth_choose name help usual small)
-  set(MOTH_${name} "" CACHE STRING "${help}; see docs/builds.md")
+  set(MOTH_${name} "" CACHE STRING "${help}; see docs/installing.md")
   string(REGEX MATCHALL "[^ ;]+" words "${MOTH_${name}}")
   if(words STREQUAL "" AND MOTH_SMALL)
     set(words ${small})
@@ -30,7 +30,7 @@ function(moth_choose name help usual small)
   set(${name} "${words}" PARENT_SCOPE)
 endfunction()
 
-option(MOTH_SMALL "Optimise Moth for size, and keep less by default; see docs/builds.md")
+option(MOTH_SMALL "Optimise Moth for size, and keep less by default; see docs/installing.md")
 moth_choose(OPS "The ops to keep" all all all ${ALL_OPS})
 moth_choose(DTYPES "The dtypes to keep" all all all ${ALL_DTYPES})
 moth_choose(BACKENDS "The backends to keep" "${ALL_BACKENDS}" cpu meta ${ALL_BACKENDS})

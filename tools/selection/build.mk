@@ -1,4 +1,4 @@
-# What a build keeps. docs/builds.md explains these variables, and src/base/build.h how the source follows them.
+# What a build keeps. docs/installing.md explains these variables, and src/base/build.h how the source follows them.
 # tools/cmake/selection.cmake makes the same choices, from the lists here.
 
 SMALL =

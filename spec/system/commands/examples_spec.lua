@@ -55,10 +55,10 @@ describe("an example or a tool:", function()
     assert.matches("load_checkpoint: " .. path .. ": model: ", output, 1, true)
   end)
 
-  it("tools/reference.lua writes the op reference and the annotations that are committed", function()
+  it("tools/reference.lua writes the references, the annotations and the chart that are committed", function()
     helpers.shell(("mkdir %s/docs %s/annotations"):format(folder, folder))
     assert.same({ "", 0 }, { helpers.launch({ "tools/reference.lua", folder }) })
-    for _, path in ipairs({ "docs/ops.md", "annotations/ops.lua" }) do
+    for _, path in ipairs({ "docs/ops.md", "annotations/ops.lua", "docs/header.md", "docs/speed.svg" }) do
       assert(files.read(path) == files.read(folder .. path), path .. " is stale; run make reference")
     end
   end)

@@ -237,6 +237,19 @@ describe("the prompt", function()
     assert.equal("7\t1\nnil", answers(lines))
   end)
 
+  it("completes names in a terminal, and remembers lines in the next run", function()
+    local home = helpers.shell("mktemp -d"):match("[^\n]+")
+    finally(function() helpers.shell("rm -r " .. quote(home)) end)
+    local function typed(keys)
+      local script = "(until grep -qs '> ' %s; do sleep 0.1; done; printf %s) | HOME=%s timeout 60 script -qfec %s %s"
+      local screen = home .. "/screen"
+      os.remove(screen)
+      return helpers.shell(script:format(screen, quote(keys), home, quote(helpers.build .. "/moth"), screen))
+    end
+    assert.matches("\n0%.75%s", typed("print(moth.nn.Softs\t()(moth.linspa\t(3, 3, 1)):item()) os.exit()\n"))
+    assert.matches("\n0%.75%s", typed("\16\n")) -- Ctrl-P
+  end)
+
   it("opens after -e with -i, under the modes", function()
     local output = answers({ "x:matmul(x)" }, { "--mode", "flops", "-i", "-e", "x = require('moth').ones({ 3 })" })
     assert.matches("^tensor%(3%.%)\n.*total +6 FLOP", output)

@@ -89,8 +89,9 @@ end
 local FAULTS = { lua = function() end, sh = function() end, mermaid = function() end }
 
 local function quoting(pattern)
+  local sources
   return function(block)
-    local sources = helpers.shell(("find src backends tests examples -name '%s' -exec cat {} +"):format(pattern))
+    sources = sources or helpers.shell(("find src backends tests examples -name '%s' -exec cat {} +"):format(pattern))
     return not sources:find(block.text, 1, true) and "it is in no source file, and names no file of its own"
   end
 end
@@ -123,13 +124,17 @@ function FAULTS.python(block)
   return block.text ~= metadata.python and "PyTorch has not run it; see spec/system/manual/record.py"
 end
 
+--- By its name, or as a part of a game.
+local function is_used(page, path)
+  return session_of(page):find(path, 1, true)
+    or session_of(page):find("love " .. (path:match("^(.*)/") or path), 1, true)
+end
+
 --- Runs all of a page, and raises at the first block that is wrong. `data` is a folder with a few images.
 function examples.check(page, folder, data)
   for _, block in ipairs(page.blocks) do
     if not FAULTS[block.kind] then fail(page, block.line, "nothing runs a block of the kind '%s'", block.kind) end
-    if block.file and not session_of(page):find(block.file, 1, true) then
-      fail(page, block.line, "nothing uses %s", block.file)
-    end
+    if block.file and not is_used(page, block.file) then fail(page, block.line, "nothing uses %s", block.file) end
   end
   local output = examples.run_lua(page, folder) .. run_session(page, folder, data)
   for _, block in ipairs(page.blocks) do

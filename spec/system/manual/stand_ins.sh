@@ -7,7 +7,7 @@ cp -n "$MOTH"/examples/*.lua examples
 ln -s "$MOTH/examples/chat" "$MOTH/examples/text" examples
 sed -i "s|/usr/share/datasets/fashion-mnist|$DATA|" examples/idx.lua
 ln -s "$MOTH/spec" "$MOTH/src" "$MOTH/tests" .
-ln -s "$MOTH_BUILD/moth" "$MOTH_BUILD/libmoth.a" build
+ln -s "$MOTH_BUILD/moth" "$MOTH_BUILD/moth.so" "$MOTH_BUILD/libmoth.a" build
 ln -s "$MOTH_BUILD" build/asan
 echo 'local moth = require("moth") moth.nn.Linear(4, 2)(moth.ones({ 4 })):sum():backward()' >train.lua
 export HOME="$PWD/home" PATH="$PWD/build:$PATH"
@@ -41,6 +41,14 @@ sudo() {
 tar() {
     [ "$*" = '-xf moth-gpu-kit.tar.xz' ] || refuse "no test runs: tar $*"
     mkdir moth-gpu-kit && ln -s /bin/true moth-gpu-kit/run
+}
+
+# The game plays ten seconds at once, gets a click, draws, and ends.
+love() {
+    printf '%s\n' 'function love.run() for _ = 1, 600 do love.update(1 / 60) end love.mousepressed(9, 9) love.draw() end' \
+        'function love.errorhandler(message) print(message) os.exit(1) end' >>"$1/main.lua"
+    echo 'function love.conf(settings) settings.modules.audio = false end' >"$1/conf.lua"
+    LUA_CPATH=$LUA_CPATH timeout 60 xvfb-run -a love "$1"
 }
 
 cc() { command cc -Wall -Werror "$@"; }

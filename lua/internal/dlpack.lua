@@ -25,9 +25,9 @@ function dlpack.from(pointer, options)
   local is_pointer = (type(pointer) == "cdata" or type(pointer) == "userdata" and not getmetatable(pointer))
     and pcall(function() box[0] = pointer end)
   errors.check(is_pointer, "from_dlpack", "the first argument", "a pointer", pointer)
-  local t = native.from_dlpack(box, versioned)
-  tensor.notify("on_unrepeatable", t, "calls from_dlpack; call it outside")
-  return t
+  -- This may raise, which must leave the pointer with the caller.
+  tensor.notify("on_unrepeatable", nil, "calls from_dlpack; call it outside")
+  return (native.from_dlpack(box, versioned))
 end
 
 return dlpack

@@ -19,6 +19,17 @@ describe("DLPack", function()
     raises(function() moth.to_dlpack(borrowed) end, "to_dlpack", "revoked")
   end)
 
+  it("leaves the pointer with the caller if a scan refuses the call", function()
+    local x = moth.ones({ 2 })
+    local pointer = moth.to_dlpack(x)
+    raises(function()
+      moth.scan(function() return moth.from_dlpack(pointer) end, x, 1)
+    end, "calls from_dlpack")
+    collectgarbage()
+    collectgarbage()
+    assert.equal(2, moth.from_dlpack(pointer):sum():item())
+  end)
+
   it("takes only a pointer", function()
     for _, value in ipairs({ 1, "text", {}, io.stdout, ffi.new("int64_t", 8) }) do
       raises(function() moth.from_dlpack(value) end, "from_dlpack", "a pointer")

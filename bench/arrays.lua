@@ -28,6 +28,8 @@ local SQUARE = {
   sum_first = function(x) return x:sum(1) end,
   softmax = function(x) return x:softmax(-1) end,
   layer_norm = function(x, _, row) return x:layer_norm(row:shape(), row, row) end,
+  argmax = function(x) return x:argmax(2) end,
+  randn = function(x) return x:randn_like() end,
   transpose = function(x) return x:t():contiguous() end,
 }
 

@@ -12,6 +12,7 @@ from timing import best
 
 SECONDS = 0.25
 WEIGHT_BYTES = 128e6
+NUMBERS = np.random.default_rng()
 
 
 def faster(in_torch: Callable, in_numpy: Callable, *tensors: torch.Tensor) -> tuple[float, str]:
@@ -41,6 +42,8 @@ SQUARE = {
     "sum_first": (lambda x, *_: x.sum(0),) * 2,
     "softmax": (lambda x, *_: x.softmax(-1), lambda x, *_: softmax(x)),
     "layer_norm": (lambda x, _, row: F.layer_norm(x, row.shape, row, row), lambda x, _, row: layer_norm(x, row)),
+    "argmax": (lambda x, *_: x.argmax(1),) * 2,
+    "randn": (lambda x, *_: torch.randn_like(x), lambda x, *_: NUMBERS.standard_normal(x.shape, np.float32)),
     "transpose": (lambda x, *_: x.t().contiguous(), lambda x, *_: np.ascontiguousarray(x.T)),
 }
 

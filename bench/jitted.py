@@ -84,10 +84,6 @@ def accelerations(x: jax.Array, masses: jax.Array) -> jax.Array:
     return jnp.stack([(offset * pull).sum(1) for offset in offsets])
 
 
-def gravity(count: int) -> tuple[float, str]:
-    return timed_call(accelerations, *loops.bodies(count))
-
-
 def gravity_gradient(count: int) -> tuple[float, str]:
     return timed_call(jax.grad(lambda x, masses: jnp.square(accelerations(x, masses)).sum()), *loops.bodies(count))
 

@@ -25,7 +25,6 @@ compare.table({
     { title = "A program of 400 call sites, for each op", work = "small call_sites", target = 9 },
     { title = "64-128-128-8 ReLU network, one input", work = "small network", target = 6 },
     { title = "An epoch of the Fashion-MNIST example", work = "small epoch", target = 1.5, rounds = 3 },
-    { title = "The same epoch, against a fused Adam", work = "small epoch", peer = "small epoch fused", rounds = 3 },
   },
 })
 
@@ -69,7 +68,6 @@ compare.table({
       work = "gradients transformer_peak 8 128 128 4",
       target = 1,
     },
-    { title = "16x64 tokens, width 64, 2 layers", work = "gradients transformer_peak 16 64 64 2", target = 1 },
     { title = "4x256 tokens, width 256, 4 layers", work = "gradients transformer_peak 4 256 256 4", target = 1 },
   },
 })
@@ -107,13 +105,14 @@ compare.table({
   rounds = 3,
   rows = {
     { title = "add of 100,000x3 and 3", work = "arrays translate 100000", target = 3 },
+    { title = "argmax of each row, 1024²", work = "arrays square argmax 1024" },
+    { title = "randn, 1024²", work = "arrays square randn 1024" },
     { title = "matmul, 100,000x3 by 3x3", work = "arrays matmul 100000 3 3" },
     { title = "matmul, 64²", work = "arrays matmul 64 64 64", target = 0.9 },
     { title = "matmul, 256²", work = "arrays matmul 256 256 256", target = 0.9 },
     { title = "matmul, 1024²", work = "arrays matmul 1024 1024 1024", target = 0.9 },
     { title = "Weights: 1x768 by 768x3072", work = "arrays weights 1 768 3072" },
     { title = "Weights: 1x768 by 50257x768 transposed", work = "arrays weights 1 768 50257 transposed" },
-    { title = "Weights: 8x768 by 768x3072", work = "arrays weights 8 768 3072" },
     { title = "Weights: 8x768 by 3072x768 transposed", work = "arrays weights 8 768 3072 transposed" },
   },
 })
@@ -132,10 +131,8 @@ compare.table({
   rows = {
     layer("bfloat16, 1 row", "bfloat16", 1, { target = 1.2 }),
     layer("bfloat16, 8 rows", "bfloat16", 8, {}),
-    layer("bfloat16, 48 rows", "bfloat16", 48, {}),
     layer("bfloat16, 900 rows", "bfloat16", 900, { target = 0.8 }),
     layer("float16, 1 row", "float16", 1, {}),
-    layer("float16, 48 rows", "float16", 48, {}),
     layer(
       "float32, 900 rows, against ONNX Runtime",
       "float32",
@@ -177,7 +174,6 @@ compare.table({
   checks_notes = true,
   rows = {
     { title = "ResNet-18, one image", work = "models compiled_resnet18 1 224", target = 1.2 },
-    { title = "ResNet-18, 8 images of 96²", work = "models compiled_resnet18 8 96" },
     { title = "MobileNetV2 from an ONNX file", work = "models onnx_mobilenet 1 224", target = 0.9 },
     { title = "MiniLM from its ONNX file, 48 tokens", work = "models onnx_minilm 48", target = 0.9 },
     { title = "MiniLM, 8 tokens", work = "models onnx_minilm 8" },
@@ -188,7 +184,6 @@ compare.table({
       peer = "models onnx_mobilenet 1 224",
     },
     { title = "MiniLM, 8 tokens, traced", work = "models onnx_minilm 8 traced", peer = "models onnx_minilm 8" },
-    { title = "MiniLM, 256 tokens, traced", work = "models onnx_minilm 256 traced", peer = "models onnx_minilm 256" },
   },
 })
 
@@ -203,7 +198,6 @@ compare.table({
     { title = "A token in 8 bits, after 1,000", work = "chat decode 8 1000", rounds = 1 },
     { title = "A prompt of 223 tokens in bfloat16", work = "chat prompt 16 223", target = 0.9 },
     { title = "The same in 8 bits", work = "chat prompt 8 223" },
-    { title = "The same in 4 bits", work = "chat prompt 4 223" },
   },
 })
 
@@ -236,7 +230,6 @@ compare.table({
   rows = {
     { title = "4-element add under vmap", work = "transforms op add", target = 3 },
     { title = "A broadcast under vmap", work = "transforms op broadcast", target = 3 },
-    { title = "sum under vmap", work = "transforms op sum", target = 3 },
     { title = "matmul under vmap", work = "transforms op matmul", target = 3 },
     { title = "view under vmap", work = "transforms op view", target = 3 },
     { title = "A whole vmap call of two ops", work = "transforms call", target = 5 },
@@ -258,7 +251,6 @@ compare.table({
     { title = "100² with 500 values, by 8 columns", work = "sparse matmul 100 500 8", target = 1 },
     { title = "10,000² with 100,000 values, by a column", work = "sparse matmul 10000 100000 1", target = 1 },
     { title = "The same by 64 columns", work = "sparse matmul 10000 100000 64", target = 1 },
-    { title = "The same, not coalesced", work = "sparse matmul 10000 100000 64 unsorted", target = 1 },
     { title = "Coalesced, with its gradient", work = "sparse gradient 10000 100000 64", target = 1 },
     {
       title = "Coalesced, against the peer's CSR",
@@ -279,7 +271,6 @@ compare.table({
     { title = "`solve`, 100,000 of 3x3", work = "linalg solve 100000 3 1", target = 5 },
     { title = "`cholesky`, 256²", work = "linalg unary cholesky 1 256", target = 0.9 },
     { title = "`eigh`, 256²", work = "linalg unary eigh 1 256", target = 0.9 },
-    { title = "`svd`, 256²", work = "linalg unary svd 1 256" },
     { title = "`svd`, 10,000 of 3x3", work = "linalg unary svd 10000 3" },
     { title = "`rfft`, 256 rows of 1,024", work = "linalg fourier rfft 256 1024", target = 0.5 },
     { title = "`fft2`, 256²", work = "linalg fourier fft2 256 256" },
@@ -293,7 +284,6 @@ compare.table({
   rows = {
     { title = "One rank, batches of 64", work = "distributed epoch 1 64" },
     { title = "Two ranks, batches of 64", work = "distributed epoch 2 64", target = 1 },
-    { title = "One rank, batches of 1,024", work = "distributed epoch 1 1024" },
     { title = "Two ranks, batches of 1,024", work = "distributed epoch 2 1024", target = 1 },
   },
 })
@@ -313,7 +303,11 @@ compare.table({
       rounds = 2,
     },
     { title = "64-128-128-8 network, one input", work = "compiled network", target = 8 },
-    { title = "The same, against ONNX Runtime", work = "compiled network", peer = "compiled network_onnx" },
+    {
+      title = "64-128-128-8 network, one input, against ONNX Runtime",
+      work = "compiled network",
+      peer = "compiled network_onnx",
+    },
     {
       title = "A policy for 50 to 100 agents, a new count on each frame, against Moth uncompiled",
       work = "compiled crowd 100",
@@ -368,13 +362,13 @@ compare.alone({
   },
 })
 
---- Each row twice: with generated C, and with no compiler and a third of the target.
+--- Each row with generated C. One that has a target also runs with no compiler, and a third of that.
 ---@param rows bench.Row[]
 ---@return bench.Row[]
 local function with_both_executors(rows)
   local both = {}
   for _, row in ipairs(rows) do
-    for _, executor in ipairs({ "generated", "blocks" }) do
+    for _, executor in ipairs({ "generated", row.target and "blocks" }) do
       local is_blocks = executor == "blocks"
       both[#both + 1] = {
         title = row.title .. (is_blocks and ", with no compiler" or ""),
@@ -404,9 +398,8 @@ compare.table({
     },
     { title = "A five-point stencil, 600², against Numba", work = "loops stencil 600", target = 0.9 },
     { title = "A five-point stencil, 600², against C", work = "loops stencil 600", lua_peer = in_c .. "stencil 600" },
-    { title = "Gravity of 900 bodies, against Numba", work = "loops gravity 900", target = 0.5 },
     { title = "Gravity of 900 bodies, against C", work = "loops gravity 900", lua_peer = in_c .. "gravity 900" },
-    { title = "Gravity of 900 bodies, against JAX", work = "loops gravity 900", peer = "jitted gravity 900" },
+    { title = "Gravity of 900 bodies, against Numba", work = "loops gravity 900", target = 0.5 },
     {
       title = "The gradient of a loss on that gravity, against JAX",
       work = "loops gravity_gradient 900",

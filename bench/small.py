@@ -82,11 +82,11 @@ def read_bytes(name: str, header: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(gzip.decompress((DATA / name).read_bytes())), dtype=torch.uint8)[header:]
 
 
-def epoch(adam: str = "default") -> float:
+def epoch() -> float:
     images = read_bytes("train-images-idx3-ubyte.gz", 16).view(-1, 784) / 255
     labels = read_bytes("train-labels-idx1-ubyte.gz", 8).long()
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=adam == "fused" or None)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
     order = torch.randperm(len(labels))
     start = time.perf_counter()
     for first in range(0, len(labels), 64):

@@ -20,7 +20,7 @@ describe("the manual", function()
 
   it(
     "shows examples/count.lua as it is",
-    function() assert.equal(files.read("examples/count.lua"), pages.blocks(pages.read("README.md"), "lua")[1].text) end
+    function() assert.equal(files.read("examples/count.lua"), pages.blocks(pages.read("README.md"), "lua")[2].text) end
   )
 
   it("ports a model that takes the weights of its Python twin, and gives the same scores", function()

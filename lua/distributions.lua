@@ -358,7 +358,9 @@ function Categorical:log_prob(value)
   return rows:index({ moth.range(1, rows:size(1), { device = rows:device() }):view(self.batch_shape), index })
 end
 
+local is_kind = {}
 for _, methods in ipairs({ Normal, Uniform, Bernoulli, Categorical }) do
+  is_kind[methods] = true
   for _, name in ipairs({ "sample", "rsample", "log_prob", "entropy" }) do
     local method = methods[name]
     methods[name] = method
@@ -374,7 +376,7 @@ end
 ---@param q moth.Distribution
 ---@return moth.Tensor
 function distributions.kl_divergence(p, q)
-  errors.check(errors.is_table(p) and p._divergence, "kl_divergence", "the first argument", "a distribution", p)
+  errors.check(is_kind[getmetatable(p)], "kl_divergence", "the first argument", "a distribution", p)
   errors.check(getmetatable(q) == getmetatable(p), "kl_divergence", "the second argument", "a " .. p._name .. " too", q)
   return p:_divergence(q)
 end

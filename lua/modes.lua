@@ -110,6 +110,18 @@ function modes.format_text(text)
   return printable(text)
 end
 
+--- A tensor's shape, as in "[2,3]". A size that is dynamic in a trace shows as "?".
+---@param t moth.Tensor
+---@return string
+function modes.format_shape(t)
+  errors.check(moth.is_tensor(t), "format_shape", "the argument", "a tensor", t)
+  local sizes = {}
+  for dim, size in ipairs(t:shape()) do
+    sizes[dim] = type(size) == "cdata" and "?" or tostring(size)
+  end
+  return "[" .. table.concat(sizes, ",") .. "]"
+end
+
 --- An amount in the largest unit that it reaches, where each unit is 1,000 of the one before: "1.5 kB".
 ---@param amount number
 ---@param units string[]

@@ -189,6 +189,7 @@ builtins.div = {
 builtins.pow = {
   vjp = {
     a = function(grad, _, a, b)
+      if type(b) == "boolean" then return b and grad or zero(grad) end
       if errors.is_scalar(b) then return b == 0 and zero(grad) or grad * b * (b == 2 and a or a ^ (b - 1)) end
       a, b = promoted(a, grad), promoted(b, grad)
       local flat = b:eq(0):logical_and(a:reciprocal():isfinite():logical_not())

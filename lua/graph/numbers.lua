@@ -9,6 +9,7 @@ local errors = require("moth.internal.errors")
 local ffi = require("ffi")
 local form = require("moth.graph.form")
 local intrinsics = require("moth.graph.intrinsics")
+local last_index = require("moth.internal.last_index")
 local moth = require("moth")
 local native = require("moth.internal.native")
 local tree = require("moth.internal.tree")
@@ -117,7 +118,7 @@ end
 function numbers.map(item, fn, context)
   if is_tracer(item) then return (fn(item, context)) end
   local copy
-  for i = 1, tree.is_plain(item) and table.maxn(item) or 0 do
+  for i = 1, tree.is_plain(item) and last_index(item) or 0 do
     if is_tracer(item[i]) then
       copy = copy or table.move(item, 1, table.maxn(item), 1, {})
       copy[i] = fn(item[i], context)

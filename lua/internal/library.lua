@@ -217,6 +217,7 @@ local function push(self, handlers, op, stacks, name, added)
   handler_tables.refresh(handlers, op)
   return register(self, function()
     remove_from(stack, added)
+    op.plans = {} -- one may hold the rule, and all that it refers to
     handler_tables.refresh(handlers, op)
   end)
 end

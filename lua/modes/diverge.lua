@@ -86,7 +86,7 @@ local function record_of(call, result)
     outputs[#outputs + 1] = arg.written and not rawequal(call[i], result) and call[i] or nil
   end
   for _, t in ipairs((moth.tree.flatten(outputs))) do
-    shapes[#shapes + 1] = "[" .. table.concat(t:shape(), ",") .. "]"
+    shapes[#shapes + 1] = modes.format_shape(t)
     if not may_be_unset(op) then add_tensor(totals, t) end
   end
   local count = math.max(totals.count, 1)

@@ -10,7 +10,7 @@ local function show(value, depth)
   if moth.is_tensor(value) then
     local device = value:device() == "cpu" and "" or " on " .. value:device()
     local layout = value:layout() == "strided" and "" or value:layout() .. " "
-    return ("%s%s[%s]%s"):format(layout, value:dtype(), table.concat(value:shape(), ","), device)
+    return layout .. value:dtype() .. modes.format_shape(value) .. device
   end
   if type(value) == "string" then return (("%q"):format(value):gsub("\\\n", "\\n")) end
   if type(value) ~= "table" then return tostring(value) end

@@ -117,6 +117,7 @@ end
 ---@param wanted any
 ---@return integer[]
 local function padding_for(self, x, wanted)
+  errors.check(moth.is_tensor(self.weight), self._name, "the weight", "a tensor", self.weight)
   local dims, extra = self.weight:ndim() - 2, {}
   errors.check(moth.is_tensor(x), self._name, "the input", "a tensor", x)
   local is_shape = errors.is_table(wanted) and (#wanted == dims or #wanted == x:ndim())

@@ -126,7 +126,7 @@ end
 
 --- Takes the inputs in order, or in one table by name, and returns the outputs in order.
 function Model:forward(...)
-  errors.check_self(self, "forward")
+  errors.check_self(errors.is_table(self) and self._program and self._new_run and self, "forward")
   local program, run, inputs = self._program, self:_new_run(), in_order(self.inputs, ...)
   for slot, path in entries(program.paths) do
     local member = self

@@ -168,15 +168,15 @@ local function by_backward(run, variables)
   local jacobian = by_element(variables, function() return {} end)
   local leaves = moth.map(present(variables), function(t) return t:requires_grad_() end)
   for _, result in ipairs(run(unpack(leaves))) do
-    result = unit(result):copy_(result) -- the plain tensor that a wrapper's stands for
+    result = level.unwrapped(unit(result):copy_(result)) -- the plain tensor that a wrapper's stands for
     for one = 1, result:numel() do
       local pass = walk.new("backward", true)
       if result:requires_grad() then
-        pass.totals:add(result._node, unit(result, one))
+        pass.totals:add(result._node, level.unwrapped(unit(result, one)))
         moth.no_grad(walk.run, pass)
       end
       for i, leaf in ipairs(leaves) do
-        local slopes = flattened({ (pass.totals:take(leaf._node)) }, {})
+        local slopes = flattened({ (pass.totals:take(level.unwrapped(leaf)._node)) }, {})
         for at, row in ipairs(jacobian[i]) do
           row[#row + 1] = slopes[at] or 0
         end

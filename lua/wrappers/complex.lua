@@ -224,9 +224,15 @@ function methods:__tostring()
   return ("complex(real=%s,\n        imag=%s)"):format(shown(methods.real(self)), shown(methods.imag(self)))
 end
 
-install(Complex, handle, methods, "real imag angle conj view_as_real is_contiguous shape strides", function(t, method)
-  if not (Complex:is(t) and t.inner) then moth.raise("%s: call it on a complex tensor, with a colon", method) end
-end)
+install(
+  Complex,
+  handle,
+  methods,
+  "real imag angle conj view_as_real is_contiguous numel shape strides",
+  function(t, method)
+    if not (Complex:is(t) and t.inner) then moth.raise("%s: call it on a complex tensor, with a colon", method) end
+  end
+)
 
 -- Constructors
 

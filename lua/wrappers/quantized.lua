@@ -31,6 +31,9 @@ end
 ---@param t moth.QuantizedTensor
 ---@return moth.Tensor
 local function blocks_of(t)
+  if not (moth.is_tensor(t.like) and moth.is_tensor(t.blocks)) then
+    moth.raise("this quantized tensor has no blocks; make one by quantized:from")
+  end
   if t.like:requires_grad() and moth.is_grad_enabled() then
     moth.raise("a quantized tensor has no gradient; freeze it with :requires_grad_(false), or train its :clone()")
   end
@@ -101,7 +104,7 @@ end
 ---@type moth.Handler
 local function on_rows(self, call)
   local t, at = call[1], call.op.dim_args[1]
-  local dim = self:is(t) and (call[at] < 0 and call[at] + t:ndim() + 1 or call[at])
+  local dim = self:is(t) and type(call[at]) == "number" and (call[at] < 0 and call[at] + t:ndim() + 1 or call[at])
   if not dim or dim < 1 or dim >= t:ndim() then return (on_plain(self, call)) end
   call[1], call[at] = blocks_of(t), dim
   return (moth.map(call:forward(), function(blocks) return make(blocks, t:size(-1), t:dtype()) end))
@@ -123,7 +126,7 @@ local function bits_of(blocks) return blocks:shape()[blocks:ndim()] == 18 and 4 
 local function describe(t)
   return ("quantized(shape={%s}, bits=%d, dtype=%s)"):format(
     table.concat(t:shape(), ", "),
-    bits_of(t.blocks),
+    bits_of(moth.no_grad(blocks_of, t)),
     t:dtype()
   )
 end

@@ -285,7 +285,10 @@ end
 
 local function scan_and_differentiate()
   local args = values.arguments({ "scan_step", "leaf", "rows" })
-  local function total(carry) return moth.sum((round.call("scan", moth.scan, { args[1], carry, args[3], n = 3 }))) end
+  local function total(carry)
+    local last = round.call("scan", guarded.scan, { args[1], carry, args[3], n = 3 })
+    return moth.sum(last)
+  end
   local transformed = pick({ moth.grad, moth.hessian, moth.vmap, moth.compile, moth.jacfwd })(total)
   if chance(0.3) then transformed = round.call("trace", moth.trace, { transformed, args[2], n = 2 }, "graph") end
   round.call("what was made", transformed, { args[2], n = 1 })

@@ -126,6 +126,7 @@ local signatures = {
   check_options = { "str", { ms = "float" }, { ms = "str" } },
   format_table = { "str", "str[][]" },
   format_amount = { "float", "str[]" },
+  format_shape = { "Tensor" },
   format_bytes = { "float" },
   format_text = { "str" },
   add_methods = { "mode", { report = "fn" } },

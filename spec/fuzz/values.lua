@@ -219,11 +219,7 @@ local LARGE_DISGUISES = {
 
 function kinds.large() return pick(LARGE_DISGUISES)(moth.rand({ 72, 64 })) end
 
-function kinds.rows()
-  local rows = values.disguise(moth.rand({ between(0, 6), 1 }))
-  local has_rows, count = pcall(rows.size, rows, 1)
-  return has_rows and count < 100 and chance(0.7) and rows or between(0, 6)
-end
+function kinds.rows() return chance(0.3) and between(0, 6) or values.disguise(moth.rand({ between(0, 6), 1 })) end
 
 --- Each has a class, its arguments, and the shape of an input.
 local LAYERS = {

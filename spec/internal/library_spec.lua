@@ -233,6 +233,22 @@ describe("a library", function()
       close({ 7, 7 }, gradient())
     end)
 
+    it("is not kept alive once it is removed", function()
+      local held = setmetatable({}, { __mode = "v" })
+      local function use()
+        local factor = { 3 }
+        local given = core:derivative("clone", { x = function(grad) return grad * factor[1] end })
+        moth.scope(function() x:clone():requires_grad_():clone():sum():backward() end)
+        held[1] = factor
+        given:remove()
+      end
+      use()
+      jit.flush() -- a trace keeps the functions that it has met
+      collectgarbage()
+      collectgarbage()
+      assert.is_nil(held[1])
+    end)
+
     it("runs only the rules that are needed, and has broadcasting and promotion undone", function()
       local scale = define(
         "scale(Tensor a, Tensor b, float k) -> Tensor",

@@ -40,6 +40,15 @@ describe("the log mode", function()
     assert.same({ "tensor({1, 2, 3, 4, 5, 6, 7, 8, ...}) -> float32[20]", "tensor({{{...}}}) -> error" }, lines)
   end)
 
+  it("marks the sizes that are dynamic in a trace", function()
+    local lines
+    moth.trace(function(x)
+      lines = lines_of(function() x = x:neg() end)
+      return x
+    end, moth.dynamic(moth.zeros({ 4, 2 }), { "agents" }))
+    assert.same({ "neg(float32[?,2]) -> float32[?,2]" }, lines)
+  end)
+
   it("names the line", function()
     local logged
     local source = moth.with(make("log", { write = function(line) logged = line end }), function()

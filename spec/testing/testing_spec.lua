@@ -68,6 +68,17 @@ describe("gradcheck", function()
     assert.same({}, { weight.grad, b.grad })
   end)
 
+  it("works under a wrapper that takes every new tensor", function()
+    local x = T({ 1, 2 })
+    assert.is_true(moth.with(require("moth.wrappers.named"), gradcheck, function(t) return t:sin() end, x))
+  end)
+
+  it("takes true and false as exponents", function()
+    assert.is_true(
+      gradcheck(function(t) return t:pow(true) + t:pow(false) end, T({ 1, 2 }), { check_forward_ad = true })
+    )
+  end)
+
   it("finds a wrong rule, and a lost gradient", function()
     local lib = moth.library("sloppy")
     finally(function() lib:close() end)

@@ -45,7 +45,7 @@ local function steps_of(given)
   end
   if errors.is_whole(numbers.plain(count), 0) then return count, NOTHING, NOTHING end
   local xs, structure = tree.arguments("scan", given, is_present)
-  local suits = is_tensor(given) or tree.is_plain(given) and xs[1] ~= nil
+  local suits = (is_tensor(given) or tree.is_plain(given)) and xs[1] ~= nil
   errors.check(suits, "scan", "the third argument", "a count from 0, a tensor or a table of tensors", given)
   check_tensors(xs, structure, "xs")
   for i, x in ipairs(xs) do

@@ -18,7 +18,8 @@ return function(key, handle, methods, guarded, check_self)
     end
   end
   function methods.decompose(_, call)
-    if type(call) ~= "table" or not call.forward then moth.raise("decompose: needs a call, got a %s", type(call)) end
+    local is_call = type(call) == "table" and type(call.forward) == "function"
+    if not is_call then moth.raise("decompose: needs a call, got a %s", type(call)) end
     return (handle(call))
   end
   local function fallback(_, call)

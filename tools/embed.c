@@ -67,6 +67,8 @@ static void print_packed(lua_State *L, const char *text, size_t first, size_t si
     }
     for (size_t at = first, literals = 0; at < size || literals;) {
         match found = best_match(bytes, size, at, earlier);
+        if (found.saved && best_match(bytes, size, at + 1, earlier).saved > found.saved + !literals)
+            found.saved = 0; /* a better match starts at the next byte */
         if (literals && (at == size || found.saved || literals == PACK_FAR)) {
             for (print_byte(literals - 1, &printed); literals; literals--)
                 print_byte(bytes[at - literals], &printed);

@@ -202,7 +202,7 @@ function work.long_peak(count)
   end
   y:sum():backward()
   local status = assert(io.open("/proc/self/status")):read("*a")
-  return 1024 * status:match("VmHWM:%s*(%d+)"), ("%.3g"):format(w.grad[1]:item())
+  return 1024 * status:match("VmHWM:%s*(%d+)")
 end
 
 return work

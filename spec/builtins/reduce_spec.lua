@@ -137,6 +137,15 @@ describe("reductions", function()
     end
   end)
 
+  it("take the first of equal extremes in long rows, whatever their sign", function()
+    for _, values in ipairs({ { -1, 0, -0.0 }, { -1, -0.0, 0 }, { -math.huge, -2, -2 }, { math.huge, NAN, -NAN } }) do
+      local x = moth.full({ 2, 1000 }, values[1])
+      x:select(2, 300):fill_(values[2])
+      x:slice(2, 301):fill_(values[3])
+      assert.same({ { 300, 300 }, { 300, 300 } }, { x:argmax(2):totable(), x:neg():argmin(2):totable() })
+    end
+  end)
+
   it("give the index with the value, and reduce expanded tensors", function()
     local x = moth.tensor({ 3, 7, 7, 1 }):expand({ 2, 4 })
     close({ { 7, 7 }, { 2, 2 } }, { x:max(2) }, 0)

@@ -295,8 +295,15 @@ static void search_each(const reduction *self, int64_t row, int64_t column, int6
 
 /* The vector loops find the extreme of each part of a long row, and only the best part is gone through. */
 static void search_rows(const void *data, int64_t row, int64_t end) {
-    enum { PART = 128 };
+    enum { PART = 128, FEWEST_FLOATS = 32 };
     const reduction *self = data;
+    for (const float *x; self->dtype == MOTH_FLOAT32 && self->length >= FEWEST_FLOATS && row < end &&
+                         (x = strided_direct(&self->in, row * self->length, self->length, MOTH_FLOAT32));
+         row++) {
+        int64_t at = BEST_LEVEL(folds)->search(x, self->length, self->fold == FOLD_MIN);
+        self->totals[row].real = x[at];
+        self->indices[row] = at + 1;
+    }
     for (int64_t rows; self->length <= PART && (rows = smaller(BLOCK / self->length, end - row)) > 0;
          row += rows)
         search_each(self, row, 0, rows * self->length);

@@ -18,6 +18,8 @@ typedef struct typed_folds {
 /* Every build has them for all four dtypes that loops compute in, as totals are wider than elements. */
 typedef struct fold_set {
     const typed_folds *of[MOTH_FLOAT64 + 1];
+    /* The index, from 0, of the first NaN or else of the first largest or smallest element. */
+    int64_t (*search)(const float *x, int64_t count, bool smallest);
 } fold_set;
 
 DECLARE_LEVELS(const fold_set, folds);

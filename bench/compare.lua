@@ -15,6 +15,7 @@ local failures = {}
 ---@field lua_peer? string in place of `peer`: work in Lua to compare with
 ---@field target? number the ratio to reach
 ---@field rounds? integer in place of the table's
+---@field checks_notes? boolean as a table's, for this row
 
 ---@class bench.Table
 ---@field title string
@@ -98,7 +99,7 @@ local function measure(row, threads, spec)
     theirs = better(theirs, run_peer(request, spec.peer_threads or threads), "The peer's " .. request)
   end
   assert(ours and theirs)
-  if not spec.checks_notes then return ours, theirs end
+  if not (spec.checks_notes or row.checks_notes) then return ours, theirs end
   local own, other = assert(tonumber(ours.note)), assert(tonumber(theirs.note))
   if math.abs(own - other) > 0.01 * math.abs(other) then
     error(("%s gave %s, not %s"):format(row.work, own, other), 0)

@@ -143,8 +143,8 @@ function work.gravity_gradient(count, executor) return timed(executor, on_bodies
 function work.gravity_peak(count, executor)
   local gradient = on_bodies(count, true)
   warm_up(executor, gradient)
-  local note = ("%.4g"):format(mean_square(gradient()))
-  return moth.memory().peak_bytes, note
+  assert(mean_square(gradient()) > 0)
+  return moth.memory().peak_bytes
 end
 
 --- How each boid steers, in two dimensions: towards its neighbours, along with them, and away from the closest.

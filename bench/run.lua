@@ -464,6 +464,7 @@ compare.table({
       title = "A training step of an 8-64-64-2 network",
       work = "lockstep gradients training 32 64",
       lua_peer = "gradients training 32 64",
+      checks_notes = true,
     },
     { title = "exp, 1024²", work = "lockstep arrays square exp 1024", lua_peer = "arrays square exp 1024" },
     {
@@ -480,6 +481,7 @@ compare.table({
       title = "ResNet-18, compiled",
       work = "lockstep models compiled_resnet18 1 224",
       lua_peer = "models compiled_resnet18 1 224",
+      checks_notes = true,
     },
   },
 })

@@ -107,13 +107,18 @@ static const char *push_name(lua_State *L, const char *argument) {
     return lua_tostring(L, -1);
 }
 
-/* Removes indentation, and empties the lines that are only a comment, unless that would change the bytecode.
- */
-static const char UNCOMMENT[] =
+/* Removes indentation and comments, and then the spaces around the punctuation before a line's first string.
+ * A step that would change the bytecode is left out. */
+static const char SHORTEN[] =
     "local text = ...\n"
-    "local bare = ('\\n' .. text):gsub('\\n +', '\\n'):gsub('\\n%-%-[^\\n]*', '\\n'):sub(2)\n"
     "local function code(of) return string.dump(loadstring(of, '') or loadstring('')) end\n"
-    "return code(bare) == code(text) and bare or text";
+    "local function try(short) text = code(short) == code(text) and short or text end\n"
+    "try(('\\n' .. text):gsub('\\n +', '\\n'):gsub('\\n%-%-[^\\n]*', '\\n'):sub(2))\n"
+    "try(text:gsub(' %-%- [^\\n\"]*', ''))\n"
+    "try(text:gsub('\\n[^\\n\"\\']*', function(line)\n"
+    "  return (line:gsub(' ?([=~<>,+*/%%{}()]) ?', '%1'))\n"
+    "end))\n"
+    "return text";
 
 /* Returns NULL, or what went wrong. */
 static const char *print_row(lua_State *L, const char *path, bool strip) {
@@ -132,7 +137,7 @@ static const char *print_row(lua_State *L, const char *path, bool strip) {
     lua_pushboolean(L, strip);
     lua_call(L, 2, 1);
     size_t bytecode_size = lua_objlen(L, -1);
-    if (luaL_loadstring(L, UNCOMMENT) != 0)
+    if (luaL_loadstring(L, SHORTEN) != 0)
         return lua_tostring(L, -1);
     lua_pushlstring(L, text, size);
     lua_call(L, 1, 1);

@@ -37,7 +37,7 @@ local WIDTH, ROW, TOP, LEVEL, DOUBLING = 820, 22, 34, 520, 56 -- in pixels; LEVE
 ---@param page string
 ---@return number
 local function ratio_in(page, heading, title)
-  for lines in page:gmatch("\n(| .-\n)\n") do
+  for lines in page:gsub("\n\n", "\n\n\n"):gmatch("\n(| .-\n)\n") do
     local row = lines:sub(3, #heading + 2) == heading and lines:find("\n| " .. title .. " |", 1, true)
     if row then return assert(tonumber(lines:match("^\n|[^|]*|[^|]*|[^|]*| ([%d.]+)", row))) end
   end

@@ -45,7 +45,8 @@ tar() {
 
 # The game plays ten seconds at once, gets a click, draws, and ends.
 love() {
-    printf '%s\n' 'function love.run() for _ = 1, 600 do love.update(1 / 60) end love.mousepressed(9, 9) love.draw() end' \
+    printf '%s\n' 'function love.run() for _ = 1, 600 do love.update(1 / 60) end love.mousepressed(9, 9) love.draw()' \
+        'return function() return 0 end end' \
         'function love.errorhandler(message) print(message) os.exit(1) end' >>"$1/main.lua"
     echo 'function love.conf(settings) settings.modules.audio = false end' >"$1/conf.lua"
     LUA_CPATH=$LUA_CPATH timeout 60 xvfb-run -a love "$1"

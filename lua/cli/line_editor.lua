@@ -62,6 +62,7 @@ return function()
   if not has_library or ffi.C.moth_is_terminal(0) == 0 or ffi.C.moth_is_terminal(1) == 0 then return nil end
   local history, choices = os.getenv("HOME") and os.getenv("HOME") .. "/.moth_history", {}
   os.setlocale("", "ctype") -- for text beyond ASCII
+  ---@cast edit any
   edit.moth_word_breaks = WORD_BREAKS
   edit.moth_completer = function(word, turn)
     if turn == 0 then

@@ -259,7 +259,7 @@ end
 return function(options)
   local types = { by_line = "boolean", by_module = "boolean", trace = "string", max_events = "number", top = "number" }
   options = modes.check_options("profile", options, types)
-  local max_events, top = options.max_events or 250000, options.top or 2 ^ 31
+  local max_events, top = options.max_events or 250000, options.top or (2 ^ 31)
   for _, name in ipairs({ "max_events", "top" }) do
     local count = options[name] or 0
     if count < 0 or count % 1 ~= 0 then moth.raise("profile: %s must be an integer from 0, got %s", name, count) end

@@ -35,7 +35,7 @@ end
 local function summary_of(name)
   local functional = name:find("_$") and SUMMARIES[name:sub(1, -2)]
   local text = SUMMARIES[name] or functional and ("`%s`, in place"):format(name:sub(1, -2))
-  return text or error("tools/reference/summaries.txt lacks " .. name)
+  return (assert(text, "tools/reference/summaries.txt lacks " .. name))
 end
 
 -- The reference

@@ -307,7 +307,7 @@ static void search_rows(const void *data, int64_t row, int64_t end) {
     for (int64_t rows; self->length <= PART && (rows = smaller(BLOCK / self->length, end - row)) > 0;
          row += rows)
         search_each(self, row, 0, rows * self->length);
-    int64_t part = self->length > 16 * BLOCK ? BLOCK : PART;
+    int64_t part = self->length / BLOCK >= 16 ? BLOCK : PART;
     for (total none = identity(self); row < end; row++) {
         total best = none;
         int64_t first = 0;

@@ -52,6 +52,17 @@ local REPORT = ([[
 describe("threads", function()
   after_each(function() moth.configure({ threads = 0 }) end)
 
+  it("repeat a number over whole rows when their share starts in the middle of one", function()
+    moth.configure({ threads = 2 })
+    for number, width in ipairs({ 520, 700, 1000, 1031 }) do
+      local wide = moth.ones({ 300, width + 1 })
+      for _, x in ipairs({ wide:slice(2, 2), wide:slice(2, 1, 1):expand({ 300, width }) }) do
+        local product = x * (number + 1)
+        assert.same({ number + 1, number + 1 }, { product:amin():item(), product:amax():item() })
+      end
+    end
+  end)
+
   it("give the same bits, however many there are", function()
     moth.scope(function()
       local work = assert(loadstring(WORK))

@@ -52,11 +52,12 @@ static void run_range(const void *data, int64_t start, int64_t end) {
     int64_t share = ROOM / (how->op->operands + 1);
     char *result = buffers + ROOM - share;
     const void *in[MAX_OPERANDS] = {0};
-    for (int64_t count; (count = smaller(work->block, end - start)) > 0; start += count) {
-        count = work->row ? smaller(count, work->row - start % work->row) : count;
+    for (int64_t count, whole; (whole = smaller(work->block, end - start)) > 0; start += count) {
+        count = work->row ? smaller(whole, work->row - start % work->row) : whole;
         for (int i = 0; i < how->op->operands; i++) {
+            int64_t wanted = work->repeats[i] ? whole : count; /* a later block may be longer than this one */
             if (!in[i] || !work->repeats[i])
-                in[i] = strided_read(&work->in[i], start, count, how->dtype, buffers + i * share);
+                in[i] = strided_read(&work->in[i], start, wanted, how->dtype, buffers + i * share);
         }
         void *direct = strided_direct(&work->out, start, count, how->out_dtype);
         how->loop(direct ? direct : result, in, &how->parameters, count);

@@ -41,7 +41,7 @@ struct cublasLtMatmulPreferenceOpaque_t {
     uint32_t reductions, alignments[4];
 };
 
-/* It relies on all that the preferences have allowed. */
+/* An emulated algorithm is a copy of the preferences, so a product can be checked against their limits. */
 using cublasLtMatmulAlgo_t = cublasLtMatmulPreferenceOpaque_t;
 
 struct cublasLtMatmulHeuristicResult_t {

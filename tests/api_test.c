@@ -38,11 +38,13 @@ static void fills_in_defaults(void **state) {
 
 static void gives_several_results_and_numbers(void **state) {
     moth_tensor *x = run_op(*state, "range", ARGS(INT(5), INT(7)));
-    moth_value found[2] = {0}, number = {0};
+    moth_value found[2] = {0};
     assert_int_equal(try_op(*state, "max", ARGS(TENSOR(x)), found), MOTH_OK);
     for (int i = 0; i < 2; i++) {
+        moth_value number = {.count = -2}; /* what the memory held must not mark the number */
         assert_int_equal(try_op(*state, "item", &found[i], 1, &number), MOTH_OK);
         assert_int_equal(number.kind, MOTH_KIND_INT);
+        assert_int_equal(number.count, 0);
         assert_int_equal(number.integer, i == 0 ? 7 : 3);
         moth_tensor_release(found[i].tensor);
     }

@@ -330,7 +330,7 @@ moth_status call_native(moth_context *context, const moth_op *op, const moth_bac
     call_start(&call, context, op, backend, device, args, results);
     int result_count = op->schema->result_count;
     for (int i = 0; i < result_count; i++)
-        results[i].kind = MOTH_KIND_NONE;
+        results[i].kind = MOTH_KIND_NONE, results[i].count = 0;
     moth_status status = op->rule(&call.public);
     if (status == MOTH_OK)
         status = unclaim_on_failure(&call.public, run_after_rule(&call.public));

@@ -90,6 +90,7 @@ static void *watch_init(void *unused) {
                     "moth: distributed: rank %d has ended without using moth.distributed, while others wait "
                     "for it\n",
                     ended);
+        sleep(2); /* lets the other ranks stop asking: mpirun deadlocks if a query reaches it as it ends */
         _exit(1);
     }
     return unused;

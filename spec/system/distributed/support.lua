@@ -4,11 +4,9 @@ local helpers = require("spec.support.helpers")
 local support = {}
 
 -- Open MPI keeps memory until the process ends, and waits a second between its signals to a job that has failed.
--- Once it has ended such a job, mpirun can deadlock in PMIx_server_finalize, and only then does it need SIGKILL.
-local MPIRUN = "ASAN_OPTIONS=detect_leaks=0 timeout -k 5 60 mpirun --allow-run-as-root --oversubscribe"
+local MPIRUN = "ASAN_OPTIONS=detect_leaks=0 timeout -v -k 5 60 mpirun --allow-run-as-root --oversubscribe"
   .. " --bind-to none --host localhost --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
   .. " --mca odls_base_sigkill_timeout 0 -n "
-local TIMED_OUT = 124
 
 --- Gives all that the job printed, and its exit status. `prefix` may set variables.
 function support.run(ranks, words, prefix)
@@ -17,7 +15,7 @@ function support.run(ranks, words, prefix)
     command[#command + 1] = helpers.quote(word)
   end
   local output, status = helpers.shell(table.concat(command, " ") .. " </dev/null")
-  assert(status ~= TIMED_OUT, "the job hung:\n" .. output)
+  assert(not output:find("timeout: sending signal", 1, true), "the job hung:\n" .. output)
   return output, status
 end
 

@@ -224,6 +224,21 @@ static void adds_and_removes_in_constant_memory(void **state) {
     moth_context_free(context);
 }
 
+/* LuaJIT skips the finalizers of that collection. */
+static void frees_modes_that_are_collected_on_a_full_stack(void **state) {
+    (void)state;
+    lua_State *L = moth_state();
+    run(L, "collectgarbage('stop') for _ = 1, 100 do moth.mode({ name = 'dead' }) end\n"
+           "local tries = 50\n"
+           "local function dive()\n"
+           "  pcall(dive)\n"
+           "  tries = tries - 1\n"
+           "  if tries > 0 then pcall(collectgarbage) end\n"
+           "end\n"
+           "dive()");
+    lua_close(L);
+}
+
 static void *remove_registration(void *registration) {
     moth_remove(*(moth_registration *)registration);
     return NULL;
@@ -263,6 +278,7 @@ int main(void) {
         HOSTED_TEST(opens_again_after_running_out),
         HOSTED_TEST(names_a_library_that_the_state_lacks),
         HOSTED_TEST(adds_and_removes_in_constant_memory),
+        HOSTED_TEST(frees_modes_that_are_collected_on_a_full_stack),
         HOSTED_TEST(lets_a_destructor_wait_for_another_thread),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -69,6 +69,7 @@ function Call:decompose()
   check_self(self, "decompose")
   if not self.op.tags.composite then self:error("it is a primitive, and has no decomposition") end
   local id, body = getmetatable(self).id, decompose
+  native.check(id, self)
   if self.op:has_derivative() then
     body = dispatch.keeping_derivative(native.handler_tables[native.handling(id) or 0], decompose)
   end

@@ -55,7 +55,7 @@ end
 ---@return string
 local function layout(items, ndim, indent, show)
   if rawequal(items, GAP) then return GAP end
-  if ndim == 0 or type(items) ~= "table" then return show(items) end -- a wrapper may be wrong about its rank
+  if type(items) ~= "table" then return show(items) end
   local text, column, margin = {}, indent + 1, (" "):rep(indent + 1)
   for i, item in ipairs(items) do
     local piece = layout(item, ndim - 1, indent + 1, show)

@@ -1,5 +1,5 @@
 --- What a script can do with ONNX models, besides `moth.load` and `moth.save`. See docs/onnx.md.
-local Model = require("moth.onnx.model")
+local Model = require("moth.onnx.model").Model
 local errors = require("moth.internal.errors")
 local moth = require("moth")
 local operators = require("moth.onnx.operators")

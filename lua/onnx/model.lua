@@ -36,15 +36,17 @@ local Program = {}
 ---@field _half moth.Tensor an empty float16 buffer, which has the dtype of `_single` once `to` has converted both
 local Model = Module:extend("ONNX")
 
+--- Only `load` passes this, so no script can build a model from parts that were never checked.
+local LOADED = {}
+
+---@param token table
 ---@param description moth.onnx.Description
 ---@param graph moth.onnx.Graph
 ---@param constants table<integer, moth.onnx.Constant>
 ---@param message table the GraphProto
 ---@param device string
-function Model:init(description, graph, constants, message, device)
-  if not (errors.is_table(description) and description.inputs) then
-    raise("init: an ONNX model comes from moth.load")
-  end
+function Model:init(token, description, graph, constants, message, device)
+  if not rawequal(token, LOADED) then raise("init: an ONNX model comes from moth.load") end
   local program = setmetatable({ graph = graph }, Program)
   self.inputs, self.outputs, self._program = description.inputs, description.outputs, program
   local function marker(dtype)
@@ -65,8 +67,14 @@ local function names_of(ports)
   return table.concat(names, ", ")
 end
 
+---@param self any
+---@param method string
+local function check_self(self, method)
+  errors.check_self(errors.is_table(self) and self._program and self._new_run and self, method)
+end
+
 function Model:extra_repr()
-  errors.check_self(errors.is_table(self) and self._program and self, "extra_repr")
+  check_self(self, "extra_repr")
   return ("%s -> %s"):format(names_of(self.inputs), names_of(self.outputs))
 end
 
@@ -126,7 +134,7 @@ end
 
 --- Takes the inputs in order, or in one table by name, and returns the outputs in order.
 function Model:forward(...)
-  errors.check_self(errors.is_table(self) and self._program and self._new_run and self, "forward")
+  check_self(self, "forward")
   local program, run, inputs = self._program, self:_new_run(), in_order(self.inputs, ...)
   for slot, path in entries(program.paths) do
     local member = self
@@ -141,4 +149,9 @@ function Model:forward(...)
   return run:main(program.graph, inputs)
 end
 
-return Model
+return {
+  Model = Model,
+  --- Takes the arguments of `Model:init` after its token.
+  ---@return moth.onnx.Model
+  load = function(...) return (Model(LOADED, ...)) end,
+}

@@ -1,9 +1,9 @@
 --- Reads an ONNX file: as a module, which runs ordinary ops, or as a description.
-local Model = require("moth.onnx.model")
 local elements = require("moth.io.elements")
 local errors = require("moth.internal.errors")
 local file_errors = require("moth.io.file_errors")
 local known = require("moth.onnx.known")
+local load_model = require("moth.onnx.model").load
 local messages = require("moth.onnx.messages")
 local program = require("moth.onnx.program")
 local protobuf = require("moth.onnx.protobuf")
@@ -74,7 +74,7 @@ function reader.read(input, options)
     local stored = elements.find_type("name", port.dtype)
     if not stored or stored.dtype then raise("the input %s: Moth has no dtype %s", quote(port.name), port.dtype) end
   end
-  local module = Model(description, graph, constants, model.graph, options.device or "cpu")
+  local module = load_model(description, graph, constants, model.graph, options.device or "cpu")
   for _, entry in ipairs(model.metadata_props) do
     metadata[entry.key] = entry.value
   end

@@ -137,6 +137,20 @@ describe("a value that only looks right", function()
     raises(function() wrapper:new({ shape = { 1 } }, null) end, "new: the fields must be a table")
   end)
 
+  it("is refused as an argument of a call that a handler decomposes", function()
+    local function spoil(_, call)
+      call[1] = {}
+      return call:decompose()
+    end
+    local mode, x = moth.mode({ name = "spoils", ops = { reshape = spoil } }), moth.ones({ 2 })
+    raises(function() moth.with(mode, moth.reshape, x, { 2, 1 }) end, "reshape: argument 'x' must be Tensor")
+  end)
+
+  it("is refused as the parts of an ONNX model", function()
+    local Model = require("moth.onnx.model").Model
+    raises(function() Model({ inputs = {} }, 0) end, "an ONNX model comes from moth.load")
+  end)
+
   it("is refused as an optimizer, and as a child that was put in behind a module's back", function()
     local optimizer, model = moth.optim.SGD({ moth.ones({ 1 }):requires_grad_() }, { lr = 1 }), moth.nn.Sequential()
     raises(function() optimizer.state_dict({ _rule = {} }) end, "state_dict: call it with a colon")

@@ -57,6 +57,8 @@ typedef struct bridge {
     handles handles;
     int owners_room;    /* in the array part of the table of owners */
     uint32_t unclaimed; /* the slot whose Lua object may not have reached the table of owners yet */
+    key **keys;         /* of the script's modes, wrappers and levels, with a reference to each */
+    int key_count, key_room, sweep_keys_at;
     const void *tensor_metatable;
     const moth_op *empty, *to;
     const moth_op *pending; /* the op for which the FFI entry has just chosen a script, if it has */
@@ -439,7 +441,7 @@ static inline void push_key_number(lua_State *L, const key *which) {
 }
 
 static inline key *key_at(lua_State *L, int index) {
-    return *(key **)lua_touserdata(L, index);
+    return lua_touserdata(L, index);
 }
 
 #endif

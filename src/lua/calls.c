@@ -145,7 +145,7 @@ FLATTEN double ffi_quick_call(void *state, int id, int kinds, double a, double b
     return made ? bridge_add_quickly(self, made) : quick_dispatch(self, op, kinds, (double[]){a, b, c, d, 0});
 }
 
-typedef enum purpose { CALLING, TRYING, FORWARDING, EXPLAINING, DECOMPOSING } purpose;
+typedef enum purpose { CALLING, TRYING, FORWARDING, EXPLAINING, DECOMPOSING, CHECKING } purpose;
 
 static moth_status check_progress(bridge *self, const moth_op *op, const choice *chosen, bool forwarding) {
     const blocks *state = &self->context->blocks;
@@ -225,7 +225,7 @@ static moth_status dispatch(lua_State *L, bridge *self, const moth_op *op, purpo
                             int *pushed) {
     choice chosen;
     moth_status suits = values_read(L, self, op, 2, why >= FORWARDING, read);
-    if (suits != MOTH_OK)
+    if (suits != MOTH_OK || why == CHECKING)
         return why == TRYING && suits == MOTH_ERROR ? MOTH_OK : suits;
     *pushed = 1;
     if (why == DECOMPOSING)
@@ -374,6 +374,11 @@ static int decompose(lua_State *L) {
     return run(L, DECOMPOSING);
 }
 
+/* check(id, call) raises if a handler has left the boxed call with arguments that do not suit the op. */
+static int check(lua_State *L) {
+    return run(L, CHECKING);
+}
+
 /* box(id, ...) returns the boxed call, or nil and why the arguments do not suit the op. */
 static int box(lua_State *L) {
     bridge *self = bridge_of(L);
@@ -418,6 +423,7 @@ const luaL_Reg call_functions[] = {{"set_interprets", set_interprets},
                                    {"forward", forward},
                                    {"explain", explain},
                                    {"decompose", decompose},
+                                   {"check", check},
                                    {"box", box},
                                    {"take_pending", take_pending},
                                    {0}};

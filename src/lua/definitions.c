@@ -1,4 +1,5 @@
 /* Defines and inspects keys and ops. A key's handler table is in Lua; C has only each handler_kind. */
+#include "base/array.h"
 #include "bridge.h"
 #include "core/dtype.h"
 
@@ -20,48 +21,44 @@ moth_backend *check_backend(lua_State *L, int index) {
 
 const char *const key_kind_names[] = {"backend", "autograd", "wrapper", "level", "mode", NULL};
 
-static const char KEY_BOX[] = "moth.KeyBox";
-
-/* If another finalizer can still reach the handler table, the key is in use, and gets a new box. A box is
- * empty if its key could not be made. */
-static int collect_key(lua_State *L) {
-    const bridge *self = lua_touserdata(L, UP_BRIDGE);
-    key *held = key_at(L, 1);
-    lua_getfield(L, LUA_REGISTRYINDEX, NATIVE_MODULE);
-    if (held && self->context && lua_istable(L, -1)) {
-        lua_getfield(L, -1, "handler_tables");
-        push_key_number(L, held);
-        lua_rawget(L, -2);
-        if (lua_istable(L, -1)) {
-            *(key **)bridge_push_userdata(L, sizeof(key *), KEY_BOX, collect_key) = held;
-            lua_setfield(L, -2, "native");
-            return 0;
-        }
+/* Releases the keys whose handler tables have been collected. A finalizer would not do, as LuaJIT skips one
+ * that falls due on a full stack, and runaway recursion is where many keys die. */
+static void sweep_keys(lua_State *L, bridge *self) {
+    int kept = 0;
+    for (int i = 0; i < self->key_count; i++) {
+        push_key_number(L, self->keys[i]);
+        lua_rawget(L, UP_HANDLER_TABLES);
+        if (lua_isnil(L, -1))
+            key_release(self->keys[i]);
+        else
+            self->keys[kept++] = self->keys[i];
+        lua_pop(L, 1);
     }
-    key_release(held);
-    return 0;
+    self->key_count = kept;
+    self->sweep_keys_at = 2 * kept + 16;
 }
 
-/* key(handler_table, kind, name, below, shared) returns the table's key, boxed as a userdata. Autograd's key
- * exists already, and so does a native one, whose address is `shared`. */
+/* key(handler_table, kind, name, below, shared) returns the table's key as a light userdata, which is valid
+ * while the table lives. Autograd's key exists already, and so does a native one, whose address is `shared`.
+ */
 static int make_key(lua_State *L) {
     bridge *self = bridge_of(L);
-    moth_context *context = self->context;
     key_kind kind = (key_kind)luaL_checkoption(L, 2, NULL, key_kind_names);
     const char *name = luaL_checkstring(L, 3);
-    key *below = lua_isuserdata(L, 4) ? key_at(L, 4) : NULL, *shared = lua_touserdata(L, 5),
-        **box = bridge_push_userdata(L, sizeof(key *), KEY_BOX, collect_key);
-    if (shared)
-        *box = shared->backend ? key_retain(context_backend_key(context, shared->backend)) : shared;
-    else if (kind == KEY_AUTOGRAD)
-        *box = key_retain(context->autograd);
-    else
-        *box = key_new(kind, name, key_next_serial(), below);
-    if (!*box)
+    key *made = key_at(L, 5) || kind != KEY_AUTOGRAD ? key_at(L, 5) : self->context->autograd;
+    if (made && made->backend)
+        made = context_backend_key(self->context, made->backend);
+    else if (!made && ARRAY_RESERVE(self->keys, self->key_room, self->key_count + 1) &&
+             (made = key_new(kind, name, key_next_serial(), key_at(L, 4))))
+        self->keys[self->key_count++] = made;
+    if (!made)
         return BRIDGE_NO_MEMORY(L, self);
-    push_key_number(L, *box);
+    push_key_number(L, made);
     lua_pushvalue(L, 1);
     lua_rawset(L, UP_HANDLER_TABLES);
+    if (self->key_count >= self->sweep_keys_at)
+        sweep_keys(L, self);
+    lua_pushlightuserdata(L, made);
     return 1;
 }
 

@@ -51,6 +51,9 @@ static int close_bridge(lua_State *L) {
     bridge *self = lua_touserdata(L, 1);
     handles_destroy(&self->handles);
     values_free_all(self);
+    while (self->key_count > 0)
+        key_release(self->keys[--self->key_count]);
+    moth_free(self->keys);
     moth_context_free(self->context);
     self->context = NULL;
     return 0;

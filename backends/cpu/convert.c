@@ -7,6 +7,7 @@
 
 #include "base/build.h"
 #include "common/scalar.h"
+#include "cpu.h"
 #include "cpu/simd/narrow_loops.h"
 
 #include <string.h>
@@ -119,10 +120,33 @@ static void convert_any(const plane *target, const plane *source, int64_t rows, 
         }                                                                                                    \
     }
 
+/* A 16-bit float meets any other dtype by way of float32, so those pairs need no loops of their own. */
+#define IS_NARROW(name) (MOTH_##name == MOTH_FLOAT16 || MOTH_##name == MOTH_BFLOAT16)
+#define IS_STAGED(from, to)                                                                                  \
+    ((IS_NARROW(from) || IS_NARROW(to)) && MOTH_##from != MOTH_##to && MOTH_##from != MOTH_FLOAT32 &&        \
+     MOTH_##to != MOTH_FLOAT32)
 #define LIST_CONVERTER(from, to)                                                                             \
-    [MOTH_##from][MOTH_##to] = KEEPS_DTYPE(MOTH_##from) && KEEPS_DTYPE(MOTH_##to) ? from##_to_##to : NULL,
+    [MOTH_##from][MOTH_##to] = !KEEPS_DTYPE(MOTH_##from) || !KEEPS_DTYPE(MOTH_##to) ? NULL                   \
+                               : IS_STAGED(from, to)                                ? convert_staged         \
+                                                                                    : from##_to_##to,
 
 EACH_PAIR(DEFINE_CONVERTER)
+
+static void convert_staged(const plane *target, const plane *source, int64_t rows, int64_t columns) {
+    enum { ROOM = 256 };
+    float floats[ROOM];
+    int64_t width = smaller(columns, ROOM), height = width ? ROOM / width : rows;
+    for (int64_t row = 0; row < rows; row += height) {
+        for (int64_t column = 0; column < columns; column += width) {
+            plane to = *target, from = *source;
+            plane middle = {(char *)floats, MOTH_FLOAT32, width * (int64_t)sizeof(float), sizeof(float)};
+            to.data += row * to.row_step + column * to.step;
+            from.data += row * from.row_step + column * from.step;
+            convert_rows(&middle, &from, smaller(height, rows - row), smaller(width, columns - column));
+            convert_rows(&to, &middle, smaller(height, rows - row), smaller(width, columns - column));
+        }
+    }
+}
 
 converter converter_for(moth_dtype from, moth_dtype to) {
     static const converter converters[MOTH_FLOAT64 + 1][MOTH_FLOAT64 + 1] = {EACH_PAIR(LIST_CONVERTER)};
@@ -130,7 +154,7 @@ converter converter_for(moth_dtype from, moth_dtype to) {
 }
 
 /* From this many bytes in a row, the C library's wider vectors are worth a call. */
-enum { LONG_ROW = 64 };
+enum { LONG_ROW = 64, SEED_BYTES = 512 };
 
 /* Converts between float32 and a 16-bit float by the SIMD level's loops, if the rows suit those. */
 static bool convert_narrow(const plane *target, const plane *source, int64_t rows, int64_t columns) {
@@ -152,6 +176,19 @@ static bool convert_narrow(const plane *target, const plane *source, int64_t row
     return true;
 }
 
+/* Fills long rows, each with one element. Past the first bytes, it copies those with the C library's vectors.
+ */
+static void repeat_along_rows(const plane *target, const plane *source, int64_t rows, int64_t bytes) {
+    enum { MOST_AT_ONCE = 8 << 10 };
+    converter_for(source->dtype, target->dtype)(target, source, rows, SEED_BYTES / target->step);
+    for (int64_t row = 0; row < rows; row++) {
+        char *out = target->data + row * target->row_step;
+        for (int64_t done = SEED_BYTES, more; (more = smaller(smaller(done, MOST_AT_ONCE), bytes - done)) > 0;
+             done += more)
+            memcpy(out + done, out, (size_t)more);
+    }
+}
+
 void convert_rows(const plane *target, const plane *source, int64_t rows, int64_t columns) {
     int64_t size = moth_dtype_size(target->dtype), bytes = columns * size;
     if (bytes >= LONG_ROW && target->step == size) {
@@ -168,6 +205,10 @@ void convert_rows(const plane *target, const plane *source, int64_t rows, int64_
                 else
                     memset(out, 0, (size_t)bytes);
             }
+            return;
+        }
+        if (IS_FOR_SPEED && source->step == 0 && bytes >= 4 * SEED_BYTES) {
+            repeat_along_rows(target, source, rows, bytes);
             return;
         }
     }

@@ -180,6 +180,20 @@ describe("indexing", function()
     close({ 0, 0, 0 }, x, 0)
   end)
 
+  it("reads by many indices on threads, and names the first that is out of range", function()
+    finally(function() moth.configure({ threads = 0 }) end)
+    moth.configure({ threads = 2 })
+    for _, dtype in ipairs({ "bfloat16", "float32", "int64" }) do
+      local x = (moth.range(1, 300):unsqueeze(2) % 2 * 100 + moth.range(1, 70)):to(dtype)
+      local index = moth.randint(1, 70, { 300, 501 })
+      local expected = (index + (x:slice(2, 1, 1):to("int64") - 1)):to(dtype)
+      assert.is_true(x:gather(2, index):equal(expected) and x:gather(2, index - 71):equal(expected))
+      assert.is_true(x:t():gather(1, index:t()):equal(expected:t()))
+      index[300][501], index[200][7] = 0, -71
+      raises(function() x:gather(2, index) end, "index -71 is out of range for dimension 2, of size 70")
+    end
+  end)
+
   it("refuses bad shapes and dtypes", function()
     local x, two = moth.ones({ 2, 3 }), ints({ 1, 2 })
     for _, row in ipairs({

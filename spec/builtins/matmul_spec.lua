@@ -137,6 +137,21 @@ describe("matmul", function()
     assert.near(1, x:dot(x):item() / (2 ^ 22 * x:get(1) ^ 2), 1e-5)
   end)
 
+  it("multiplies many tiny matrices, whichever side is broadcast", function()
+    for _, case in ipairs({
+      { { 9001, 3, 3 }, { 9001, 3, 3 } },
+      { { 7, 1, 4, 4 }, { 1301, 4, 4 } },
+      { { 7, 1301, 2, 3 }, { 7, 1, 3, 4 } },
+      { { 1301, 1, 3, 4 }, { 1301, 1, 4, 1 } },
+      { { 4, 3 }, { 9001, 3, 2 } },
+    }) do
+      local a, b = moth.randint(-9, 9, case[1]):to("float32"), moth.randint(-9, 9, case[2]):to("float32")
+      local expected = (a:unsqueeze(-1) * b:unsqueeze(-3)):sum(-2)
+      assert.is_true(a:matmul(b):equal(expected))
+      assert.is_true(b:transpose(-1, -2):matmul(a:transpose(-1, -2)):equal(expected:transpose(-1, -2)))
+    end
+  end)
+
   it("takes expanded factors", function()
     for _, size in ipairs({ 3, 20 }) do
       local row, column = random({ 1, size }, "float32"), random({ size, 1 }, "float32")

@@ -118,9 +118,8 @@ static inline void run_instructions(const worker *self, int64_t rows) {
             each->loop(out, in, &code->parameters[*i], self->padded);
         } else if (each->action == FUSE_CONVERT) {
             const instruction *from = &code->instructions[each->in[0]];
-            converter_for(from->dtype, each->dtype)(&(plane){out, each->dtype, 0, each->size},
-                                                    &(plane){at[each->in[0]], from->dtype, 0, from->size}, 1,
-                                                    self->padded);
+            convert_rows(&(plane){out, each->dtype, 0, each->size},
+                         &(plane){at[each->in[0]], from->dtype, 0, from->size}, 1, self->padded);
         }
     }
 }

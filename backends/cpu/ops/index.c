@@ -4,46 +4,50 @@
 #include "cpu/simd/loops.h"
 #include "cpu/strided.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
-static moth_status add_index(const moth_call *call, const selection *self, const index_tensor *index,
-                             int64_t *offsets) {
-    strided in =
-        strided_make(index->tensor->data, index->tensor->dtype, self->run_dims, self->shape, index->strides);
-    int64_t size = size_at(self->x, index->dim), stride = stride_at(self->x, index->dim);
-    block_buffer buffer;
-    for (int64_t start = 0, count; (count = smaller(BLOCK, self->runs - start)) > 0; start += count) {
-        const int64_t *positions = strided_read(&in, start, count, MOTH_INT64, &buffer);
-        for (int64_t i = 0; i < count; i++) {
-            int64_t position = positions[i];
-            int64_t offset = position + (position < 0 ? size : -1);
-            if ((uint64_t)offset >= (uint64_t)size)
-                return moth_fail(call, "%s", bad_index(index->dim, size, position).text);
-            offsets[start + i] += offset * stride;
+/* Finds the offsets of up to BLOCK runs. Gives false if an index is out of range, and then sets `fault`. */
+static bool locate_runs(const selection *self, int64_t start, int64_t count, int64_t *offsets,
+                        complaint *fault) {
+    strided base = strided_make(NULL, MOTH_UINT8, self->run_dims, self->shape, self->strides);
+    int last = base.ndim - 1;
+    for (int64_t done = 0, length; done < count; done += length) {
+        int64_t first = 0, step = base.steps[last], rest = start + done;
+        length = smaller(base.shape[last] - rest % base.shape[last], count - done);
+        for (int d = last; d >= 0; rest /= base.shape[d--])
+            first += rest % base.shape[d] * base.steps[d];
+#pragma omp simd linear(first : step)
+        for (int64_t i = done; i < done + length; i++) {
+            offsets[i] = first;
+            first += step;
         }
     }
-    return MOTH_OK;
+    block_buffer buffer;
+    for (const index_tensor *index = self->indices; index < self->indices + self->index_count; index++) {
+        strided in = strided_make(index->tensor->data, index->tensor->dtype, self->run_dims, self->shape,
+                                  index->strides);
+        const int64_t *positions = strided_read(&in, start, count, MOTH_INT64, &buffer);
+        int64_t size = size_at(self->x, index->dim);
+        if (loops->add_offsets(offsets, positions, count, size, stride_at(self->x, index->dim)))
+            continue;
+        while (*positions != 0 && *positions >= -size && *positions <= size)
+            positions++;
+        *fault = bad_index(index->dim, size, *positions);
+        return false;
+    }
+    return true;
 }
 
 static moth_status tabulate(moth_call *call, const selection *self, int64_t **table) {
     void *memory;
     MOTH_TRY(moth_call_scratch(call, self->runs, sizeof(int64_t), &memory));
-    int64_t *offsets = *table = memory;
-    if (self->runs == 0)
-        return MOTH_OK;
-    int64_t filled = 1;
-    int d = self->run_dims - 1;
-    for (; d >= 0 && (self->strides[d] == 0 || self->shape[d] == 1); d--)
-        filled *= self->shape[d];
-    memset(offsets, 0, (size_t)filled * sizeof *offsets);
-    for (; d >= 0; filled *= self->shape[d--]) { /* each dimension repeats the table of those after it */
-        for (int64_t copy = 1, copies = self->shape[d], stride = self->strides[d]; copy < copies; copy++) {
-            for (int64_t i = 0; i < filled; i++)
-                offsets[copy * filled + i] = offsets[i] + copy * stride;
-        }
+    *table = memory;
+    complaint fault;
+    for (int64_t start = 0; start < self->runs; start += BLOCK) {
+        if (!locate_runs(self, start, smaller(BLOCK, self->runs - start), *table + start, &fault))
+            return moth_fail(call, "%s", fault.text);
     }
-    for (int i = 0; i < self->index_count; i++)
-        MOTH_TRY(add_index(call, self, &self->indices[i], offsets));
     return MOTH_OK;
 }
 
@@ -70,6 +74,8 @@ typedef struct taking {
     strided outer;
     const int64_t *offsets;
     int64_t runs, size, bytes; /* for each outer position; of an element; of a run */
+    const selection *from;
+    atomic_bool *has_failed;
 } taking;
 
 static inline void copy_runs(char *out, const char *x, const int64_t *offsets, int64_t count, int64_t size,
@@ -84,19 +90,42 @@ static void take_runs(const void *data, int64_t start, int64_t end) {
     int64_t index[MOTH_MAX_DIMS], position = start / work->runs, first = start % work->runs;
     for (int64_t count; (count = smaller(work->runs - first, end - start)) > 0; start += count, first = 0) {
         char *out = work->out + start * work->bytes, *x = strided_locate(&work->outer, position++, index);
-        if (work->bytes == 4)
-            copy_runs(out, x, work->offsets + first, count, work->size, 4);
+        if (work->bytes == 4 && work->size == 4)
+            copy_runs(out, x, work->offsets + first, count, 4, 4);
         else if (work->bytes == 8)
             copy_runs(out, x, work->offsets + first, count, work->size, 8);
+        else if (work->bytes == 2)
+            copy_runs(out, x, work->offsets + first, count, work->size, 2);
         else
             copy_runs(out, x, work->offsets + first, count, work->size, work->bytes);
     }
 }
 
+/* Offsets that serve only once need no table, and so stay in the cache. */
+static void take_blocks(const void *data, int64_t start, int64_t end) {
+    const taking *work = data;
+    int64_t offsets[BLOCK];
+    taking block = *work;
+    block.offsets = offsets;
+    complaint fault;
+    for (; (block.runs = smaller(BLOCK, end - start)) > 0; start += block.runs) {
+        if (!locate_runs(work->from, start, block.runs, offsets, &fault)) {
+            *work->has_failed = true;
+            return;
+        }
+        block.out = work->out + start * work->bytes;
+        take_runs(&block, 0, block.runs);
+    }
+}
+
 static moth_status take(moth_call *call, selection self) {
     int64_t *offsets, size = moth_dtype_size(self.x->dtype), all = self.runs;
-    taking work = {call->results[0].tensor->data, .size = size, self.width * size};
-    take_outer_dims(&self, &work.outer);
+    atomic_bool has_failed = false;
+    taking work = {call->results[0].tensor->data, .size = size, self.width * size, &self, &has_failed};
+    if (take_outer_dims(&self, &work.outer) == 1 && self.width > 0 && all > BLOCK) {
+        cpu_for_ranges(call, all, divide_up(GRAIN, self.width), take_blocks, &work);
+        return has_failed ? tabulate(call, &self, &offsets) : MOTH_OK; /* which names the first bad index */
+    }
     MOTH_TRY(tabulate(call, &self, &offsets));
     work.offsets = offsets, work.runs = self.runs;
     if (self.width > 0 && all > 0)

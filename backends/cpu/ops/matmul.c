@@ -155,9 +155,29 @@ static void multiply_tile(const product *job, int64_t task, void *scratch) {
         job->loop(c, a, b, m, n, k, accumulate);
 }
 
-static void multiply_tiles(const void *job, int64_t start, int64_t end) {
-    for (int64_t tile = start; tile < end; tile++)
-        multiply_tile(job, tile, NULL);
+/* The bytes from a factor's matrix to its next one along the last dimension of the batch. */
+static int64_t batch_step(const factor *self) {
+    return batch_size(self, 1) > 1 ? self->strides[self->ndim - 3] * moth_dtype_size(self->dtype) : 0;
+}
+
+/* Where each tile is a whole small product, it steps from one to the next, as finding one takes divisions. */
+static void multiply_tiles(const void *data, int64_t start, int64_t end) {
+    const product *job = data;
+    if (!IS_FOR_SPEED || job->by == BY_BLAS || job->tiles > job->batch) {
+        for (int64_t tile = start; tile < end; tile++)
+            multiply_tile(job, tile, NULL);
+        return;
+    }
+    int64_t run = batch_size(batch_size(&job->a, 1) > 1 ? &job->a : &job->b, 1);
+    int64_t a_step = batch_step(&job->a), b_step = batch_step(&job->b), c_step = job->m * job->n * job->size;
+    for (int64_t count; (count = smaller(run - start % run, end - start)) > 0; start += count) {
+        matrix a = matrix_at(job, &job->a, start, 0, 0), b = matrix_at(job, &job->b, start, 0, 0);
+        for (int64_t i = 0; i < count; i++)
+            job->loop((matrix){job->out + (start + i) * c_step, job->n, 1},
+                      (matrix){a.data + i * a_step, a.row_stride, a.column_stride},
+                      (matrix){b.data + i * b_step, b.row_stride, b.column_stride}, job->m, job->n, job->k,
+                      job->accumulate);
+    }
 }
 
 static void multiply_narrow_tiles(const void *data, int64_t task, void *scratch) {

@@ -7,6 +7,10 @@
 
 #include <string.h>
 
+/* With this, a maximum gives what LARGER does in half the time. Adding -0 changes no number, and GCC would
+ * not vectorise a second choice. */
+#define WITH_NAN_OF(x, extreme) ((extreme) + ((x) != (x) ? (x) : (__typeof__(x))-0.0))
+
 #define T int32_t
 #define WIDE int64_t
 #include "typed_folds.h"

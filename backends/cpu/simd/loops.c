@@ -17,6 +17,18 @@
 #define IS_FLOAT
 #include "typed_loops.h"
 
+static bool add_offsets(int64_t *offsets, const int64_t *positions, int64_t count, int64_t size,
+                        int64_t stride) {
+    int64_t signs = 0;
+#pragma omp simd reduction(| : signs)
+    for (int64_t i = 0; i < count; i++) {
+        int64_t offset = positions[i] + (positions[i] < 0 ? size : -1);
+        signs |= offset | (size - 1 - offset);
+        offsets[i] += offset * stride;
+    }
+    return signs >= 0;
+}
+
 const loop_set THIS_LEVEL(loops) = {
     MOTH_QUOTE(LEVEL),
     {
@@ -25,4 +37,5 @@ const loop_set THIS_LEVEL(loops) = {
         LOOPS_FOR(FLOAT32, &all_float),
         LOOPS_FOR(FLOAT64, &all_double),
     },
+    add_offsets,
 };

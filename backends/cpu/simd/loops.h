@@ -22,6 +22,9 @@ typedef struct typed_loops {
 typedef struct loop_set {
     const char *name;
     const typed_loops *of[MOTH_FLOAT64 + 1];
+    /* Adds the offset of each position in a dimension. Gives false if one is out of range. */
+    bool (*add_offsets)(int64_t *offsets, const int64_t *positions, int64_t count, int64_t size,
+                        int64_t stride);
 } loop_set;
 
 DECLARE_LEVELS(const loop_set, loops);

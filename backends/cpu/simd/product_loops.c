@@ -14,6 +14,9 @@
 /* A tile keeps 12 vectors of sums, which with their operands fill 16 registers. AVX-512 has more. */
 enum { TILE_ROWS = VECTOR_BYTES == 64 ? 8 : 6, DOT_ROWS = 3, DOT_COLUMNS = 4 };
 
+/* A product with no side longer than this is made an element at a time. */
+enum { TINY_SIDE = 4 };
+
 enum {
     DEPTH = 256,           /* terms that a tile sums before it adds them to the result */
     BLOCK_DEPTH = 48,      /* the same for a right side that comes from memory */

@@ -20,13 +20,13 @@
 #define PART T
 #define LANE T
 #define NAME max
-#define FOLD(total, x) LARGER(x, total)
+#define FOLD(total, x) WITH_NAN_OF(x, (x) > (total) ? (x) : (total))
 #include "typed_fold.h"
 
 #define PART T
 #define LANE T
 #define NAME min
-#define FOLD(total, x) SMALLER(x, total)
+#define FOLD(total, x) WITH_NAN_OF(x, (x) < (total) ? (x) : (total))
 #include "typed_fold.h"
 
 #define PART T

@@ -259,7 +259,28 @@ static inline void TYPED(in_order)(matrix c, matrix a, matrix b, int64_t m, int6
         TYPED(by_panels)(c, FROM(a, 0, i), FROM(b, i, 0), m, n, smaller(DEPTH, k - i), add || i > 0, 0);
 }
 
+/* For the matrices of geometry, which would fill little of a tile. It sums in a tile's order. */
+ALWAYS_INLINE void TYPED(by_elements)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k,
+                                      bool add) {
+#pragma GCC unroll 1
+    for (int64_t r = 0; r < m; r++) {
+#pragma GCC unroll 1
+        for (int64_t j = 0; j < n; j++) {
+            T sum = 0;
+            UNROLLED for (int i = 0; i < TINY_SIDE; i++) {
+                if (i < k)
+                    sum += *AT(a, r, i) * *AT(b, i, j);
+            }
+            *AT(c, r, j) = add ? *AT(c, r, j) + sum : sum;
+        }
+    }
+}
+
 static inline void TYPED(multiply)(matrix c, matrix a, matrix b, int64_t m, int64_t n, int64_t k, bool add) {
+    if (IS_FOR_SPEED && m <= TINY_SIDE && n <= TINY_SIDE && k <= TINY_SIDE) {
+        TYPED(by_elements)(c, a, b, m, n, k, add);
+        return;
+    }
     bool from_memory = m <= FEW_ROWS && b.column_stride == 1 && k * n > CACHED_BYTES / (int64_t)sizeof(T);
     /* A dot product ends with a sum across its vector, which costs more than packing b if it is short. */
     bool suits_dots = n <= DOT_COLUMNS || (m <= FEW_ROWS && (m <= TILE_ROWS || n < PANEL || k > 4 * WIDTH));

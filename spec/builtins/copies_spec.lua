@@ -57,9 +57,9 @@ describe("a long row of one value", function()
   it("is filled to its end and no further, in every dtype", function()
     for _, dtype in ipairs({ "bool", "int8", "float16", "float32", "int64" }) do
       local column = moth.tensor({ { 3 }, { 0 }, { 5 } }, { dtype = "int32" })
-      local x = moth.zeros({ 3, 20012 }, { dtype = dtype })
-      x:slice(2, 1, -2):copy_(column)
-      assert.same((column:to(dtype):to("int64") * 20011):totable(), x:to("int64"):sum(2, true):totable())
+      local wide = moth.zeros({ 3, 20012 }, { dtype = dtype })
+      wide:slice(2, 1, -2):copy_(column)
+      assert.same((column:to(dtype):to("int64") * 20011):totable(), wide:to("int64"):sum(2, true):totable())
     end
   end)
 

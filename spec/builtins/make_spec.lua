@@ -106,8 +106,6 @@ describe("factories", function()
   end)
 
   it("stop at max_bytes, which shapes alone do not count against", function()
-    collectgarbage()
-    collectgarbage()
     moth.configure({ max_bytes = moth.memory().bytes + 2 ^ 20 })
     raises(function() moth.zeros({ 2 ^ 40 }) end, "zeros", "out of memory", "max_bytes")
     assert.equal(2 ^ 40, moth.zeros({ 2 ^ 40 }, { device = "meta" }):numel())

@@ -231,7 +231,7 @@ const known_plan &plan_for(const job &on, const problem &given) {
 
 /* cuDNN counts in 32 bits, and its kernels may assume that tensors are aligned. */
 bool suits(const convolution_geometry &shape, const moth_tensor *const (&tensors)[3]) {
-    bool all = moth_dtype_is_float(tensors[0]->dtype);
+    bool all = true;
     for (const moth_tensor *each : tensors)
         all &= each->numel <= INT_MAX && is_aligned(each->data, 16);
     for (const window_axis &axis : {shape.down, shape.across})

@@ -8,8 +8,9 @@
 
 enum convolution_part { OUTPUTS, INPUTS, WEIGHTS };
 
-/* Writes one of three contiguous tensors that are not empty, from the other two; with `accumulate` it adds to
- * it. For the inputs or the weights, that is their gradient. Leaves `*is_done` false if cuDNN cannot do it.
+/* Writes one of three contiguous float tensors that are not empty, from the other two; with `accumulate` it
+ * adds to it. For the inputs or the weights, that is their gradient. Leaves `*is_done` false if cuDNN cannot
+ * do it.
  */
 moth_status try_cudnn(const job &on, const convolution_geometry &shape,
                       const moth_tensor *const (&tensors)[3], convolution_part written, bool accumulate,

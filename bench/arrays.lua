@@ -28,6 +28,7 @@ local SQUARE = {
   sum_first = function(x) return x:sum(1) end,
   softmax = function(x) return x:softmax(-1) end,
   layer_norm = function(x, _, row) return x:layer_norm(row:shape(), row, row) end,
+  amax = function(x) return x:amax(2) end,
   argmax = function(x) return x:argmax(2) end,
   randn = function(x) return x:randn_like() end,
   transpose = function(x) return x:t():contiguous() end,
@@ -41,6 +42,13 @@ function work.square(op, size) return best(SQUARE[op], matrix(size, size), matri
 function work.translate(points) return best(moth.add, matrix(points, 3), moth.rand({ 3 })) end
 
 function work.matmul(m, k, n) return best(moth.matmul, matrix(m, k), matrix(k, n)) end
+
+--- Products of pairs of small square matrices, as in skinning.
+---@param count integer
+---@param size integer
+function work.stacks(count, size)
+  return best(moth.matmul, moth.rand({ count, size, size }), moth.rand({ count, size, size }))
+end
 
 --- A product with weights that come from memory, as a large model's do.
 function work.weights(m, k, n, transposed)

@@ -42,6 +42,7 @@ SQUARE = {
     "sum_first": (lambda x, *_: x.sum(0),) * 2,
     "softmax": (lambda x, *_: x.softmax(-1), lambda x, *_: softmax(x)),
     "layer_norm": (lambda x, _, row: F.layer_norm(x, row.shape, row, row), lambda x, _, row: layer_norm(x, row)),
+    "amax": (lambda x, *_: x.amax(1), lambda x, *_: x.max(1)),
     "argmax": (lambda x, *_: x.argmax(1),) * 2,
     "randn": (lambda x, *_: torch.randn_like(x), lambda x, *_: NUMBERS.standard_normal(x.shape, np.float32)),
     "transpose": (lambda x, *_: x.t().contiguous(), lambda x, *_: np.ascontiguousarray(x.T)),
@@ -58,6 +59,10 @@ def translate(points: int) -> tuple[float, str]:
 
 def matmul(m: int, k: int, n: int) -> tuple[float, str]:
     return faster(operator.matmul, operator.matmul, matrix(m, k), matrix(k, n))
+
+
+def stacks(count: int, size: int) -> tuple[float, str]:
+    return faster(operator.matmul, operator.matmul, torch.rand(count, size, size), torch.rand(count, size, size))
 
 
 def weights(m: int, k: int, n: int, transposed: str = "") -> tuple[float, str]:

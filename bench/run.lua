@@ -105,9 +105,11 @@ compare.table({
   rounds = 3,
   rows = {
     { title = "add of 100,000x3 and 3", work = "arrays translate 100000", target = 3 },
+    { title = "amax of each row, 1024²", work = "arrays square amax 1024" },
     { title = "argmax of each row, 1024²", work = "arrays square argmax 1024" },
     { title = "randn, 1024²", work = "arrays square randn 1024" },
     { title = "matmul, 100,000x3 by 3x3", work = "arrays matmul 100000 3 3" },
+    { title = "matmul, 100,000 pairs of 3x3", work = "arrays stacks 100000 3" },
     { title = "matmul, 64²", work = "arrays matmul 64 64 64", target = 0.9 },
     { title = "matmul, 256²", work = "arrays matmul 256 256 256", target = 0.9 },
     { title = "matmul, 1024²", work = "arrays matmul 1024 1024 1024", target = 0.9 },

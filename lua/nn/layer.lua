@@ -45,6 +45,7 @@ function layer.sizes(least, count)
 end
 
 layer.COUNT = layer.kind("a positive integer", function(value) return errors.is_whole(value, 1) end)
+layer.DEPTH = layer.kind("an integer from 1 to 65536", function(n) return errors.is_whole(n, 1) and n <= 2 ^ 16 end)
 layer.INDEX = layer.kind("an integer", function(value) return errors.is_whole(value, -2 ^ 53) end)
 layer.FLAG = layer.kind("a boolean", function(value) return type(value) == "boolean" end)
 layer.NUMBER = layer.kind("a number", function(value) return type(value) == "number" and value == value end)

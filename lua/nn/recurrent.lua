@@ -152,7 +152,7 @@ end
 
 local OF_CELLS = { { "bias", FLAG, true } }
 local OF_LAYERS = {
-  { "num_layers", COUNT, 1 },
+  { "num_layers", layer.DEPTH, 1 },
   { "bias", FLAG, true },
   { "batch_first", FLAG, false },
   { "dropout", layer.FRACTION, 0 },

@@ -149,7 +149,7 @@ local function define_stack(name, signature, inputs)
   end)
 end
 
-local NUM_LAYERS, NORM = { "num_layers", COUNT }, { "norm", MODULE, optional = true }
+local NUM_LAYERS, NORM = { "num_layers", layer.DEPTH }, { "norm", MODULE, optional = true }
 
 -- The last two arguments choose among PyTorch's fast paths, and have no effect.
 define_stack("TransformerEncoder", {

@@ -70,7 +70,7 @@ end
 ---@param self any
 ---@param method string
 local function check_self(self, method)
-  errors.check_self(errors.is_table(self) and self._program and self._new_run and self, method)
+  errors.check_self(errors.is_table(self) and getmetatable(self._program) == Program and self, method)
 end
 
 function Model:extra_repr()

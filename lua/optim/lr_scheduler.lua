@@ -31,6 +31,7 @@ local function rates_of(self, method)
   local optimizer, rates, initial = self.optimizer, {}, {}
   for i = 1, #optimizer.param_groups + 1 do
     local holder = optimizer.param_groups[i - 1] or optimizer
+    errors.check(type(holder.lr) == "number", method, "the optimizer's lr", "a number", holder.lr)
     initial_rates[holder] = initial_rates[holder] or rawget(holder, "lr") or initial[1]
     rates[i], initial[i] = holder.lr, initial_rates[holder]
   end

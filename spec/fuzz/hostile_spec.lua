@@ -85,10 +85,12 @@ describe("a kernel that returns a tensor for an op of no result", function()
 end)
 
 describe("a tensor that has with_inner but no inner one", function()
-  it("is refused by grad and jvp", function()
+  it("is refused by grad, jvp and vmap", function()
     local hollow = require("moth.wrappers.named"):new({ shape = { 1 } })
     raises(function() moth.grad(moth.sum)(hollow) end, "needs an inner one")
     raises(function() moth.jvp(moth.sum, moth.ones({ 1 }), hollow) end, "needs an inner one")
+    local add = moth.vmap(function(x) return x + hollow end)
+    raises(function() add(moth.ones({ 2, 1 })) end, "needs an inner one")
   end)
 end)
 
@@ -115,6 +117,10 @@ describe("a misused function says what is wrong", function()
         helpers.raises(function() method({ params = {} }) end, "with a colon")
       end
     end
+  end)
+
+  it("if it is to make more layers than memory could hold", function()
+    raises(function() moth.nn.GRU(1, 1, 2 ^ 40) end, "num_layers must be an integer from 1 to 65536")
   end)
 
   it("if the values do not suit a format", function()
@@ -146,9 +152,16 @@ describe("a value that only looks right", function()
     raises(function() moth.with(mode, moth.reshape, x, { 2, 1 }) end, "reshape: argument 'x' must be Tensor")
   end)
 
+  it("is refused as the rate of an optimizer that a scheduler steps", function()
+    local optimizer = moth.optim.SGD({ moth.ones({ 1 }):requires_grad_() }, { lr = 1 })
+    optimizer.lr = {}
+    raises(function() moth.optim.lr_scheduler.LinearLR(optimizer) end, "the optimizer's lr must be a number")
+  end)
+
   it("is refused as the parts of an ONNX model", function()
     local Model = require("moth.onnx.model").Model
     raises(function() Model({ inputs = {} }, 0) end, "an ONNX model comes from moth.load")
+    raises(function() Model.extra_repr({ _program = {} }) end, "extra_repr: call it with a colon")
   end)
 
   it("is refused as an optimizer, and as a child that was put in behind a module's back", function()

@@ -12,6 +12,13 @@ function batch.shape(level, shape)
   return { level.size, shape[1], shape[2], shape[3], shape[4], shape[5], shape[6], shape[7], shape[8] }
 end
 
+---@param t moth.Tensor which has the method `with_inner`
+---@return moth.Tensor
+function batch.inner_of(t)
+  if not t.inner then moth.raise("vmap: a tensor that has with_inner needs an inner one; use wrap") end
+  return t.inner
+end
+
 --- The batch of any tensor. One that is not of the level is repeated, without a copy.
 ---@param level moth.BatchingLevel
 ---@param t moth.Tensor

@@ -21,7 +21,7 @@ local is_tensor = moth.is_tensor
 ---@param level moth.BatchingLevel
 ---@return moth.Tensor
 local function inside(t, level)
-  if t.with_inner then return t:with_inner(inside(t.inner, level)) end
+  if t.with_inner then return t:with_inner(inside(batch.inner_of(t), level)) end
   return level:wrap(batch.of(level, t))
 end
 

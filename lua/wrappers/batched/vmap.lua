@@ -12,13 +12,6 @@ local entries = pairs -- luacheck: ignore (no function that uses it is compiled;
 ---@param format string
 local function refuse(format, ...) moth.raise("vmap: " .. format, ...) end
 
----@param t moth.Tensor which has the method `with_inner`
----@return moth.Tensor
-local function inner_of(t)
-  if not t.inner then refuse("a tensor that has with_inner needs an inner one; use wrap") end
-  return t.inner
-end
-
 --- Whether a tensor is a nested one, or a wrapper around such.
 ---@param t moth.Tensor
 ---@return boolean
@@ -76,7 +69,7 @@ local function opened(x, dim, level)
   if is_ragged(x) then refuse("cannot map over a ragged tensor; its ops act on each row") end
   if held_by(x, "vmap") then return (converted_parts(x, batch.resolved(x, dim), opened, level, false)) end
   if x.with_inner then
-    local inner = opened(inner_of(x), batch.resolved(x, dim), level)
+    local inner = opened(batch.inner_of(x), batch.resolved(x, dim), level)
     return around(x:size(dim) > 0 and x:select(dim, 1) or x:sum(dim), inner)
   end
   if x:layout() ~= "strided" then refuse("cannot map over a sparse tensor; convert it with to_dense") end
@@ -112,7 +105,7 @@ local function closed(y, dim, level)
   if dim and is_ragged(y) then refuse("cannot stack ragged tensors; pad them") end
   if held_by(y) then return (converted_parts(y, dim and (dim > 0 and dim or dim + ndim + 1), closed, level, true)) end
   if y.with_inner then
-    local inner = closed(inner_of(y), dim and (dim > 0 and dim or dim + ndim + 1), level)
+    local inner = closed(batch.inner_of(y), dim and (dim > 0 and dim or dim + ndim + 1), level)
     return around(dim and moth.with(level, moth.unsqueeze, y, dim) or y, inner)
   end
   if not level:is(y) and has_escaped(y) then

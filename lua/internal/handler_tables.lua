@@ -17,7 +17,7 @@ local ops = require("moth.internal.ops")
 ---@field name string
 ---@field kind "backend"|"autograd"|"wrapper"|"level"|"mode"|"composite"
 ---@field key table? what handlers get as `self`
----@field native lightuserdata?
+---@field native userdata?
 ---@field is_shared boolean? a native library added it
 ---@field removed boolean? the native library has removed it again
 ---@field below_autograd boolean?

@@ -441,7 +441,7 @@ static inline void push_key_number(lua_State *L, const key *which) {
 }
 
 static inline key *key_at(lua_State *L, int index) {
-    return lua_touserdata(L, index);
+    return *(key **)lua_touserdata(L, index);
 }
 
 #endif

@@ -38,27 +38,29 @@ static void sweep_keys(lua_State *L, bridge *self) {
     self->sweep_keys_at = 2 * kept + 16;
 }
 
-/* key(handler_table, kind, name, below, shared) returns the table's key as a light userdata, which is valid
- * while the table lives. Autograd's key exists already, and so does a native one, whose address is `shared`.
- */
+/* key(handler_table, kind, name, below, shared) returns the table's key, which is valid while the table
+ * lives. It is boxed, as a light userdata would end a trace. Autograd's key exists already, and so does a
+ * native one, whose address is `shared`. */
 static int make_key(lua_State *L) {
     bridge *self = bridge_of(L);
     key_kind kind = (key_kind)luaL_checkoption(L, 2, NULL, key_kind_names);
     const char *name = luaL_checkstring(L, 3);
-    key *made = key_at(L, 5) || kind != KEY_AUTOGRAD ? key_at(L, 5) : self->context->autograd;
-    if (made && made->backend)
-        made = context_backend_key(self->context, made->backend);
-    else if (!made && ARRAY_RESERVE(self->keys, self->key_room, self->key_count + 1) &&
-             (made = key_new(kind, name, key_next_serial(), key_at(L, 4))))
+    key *below = lua_isuserdata(L, 4) ? key_at(L, 4) : NULL, *shared = lua_touserdata(L, 5), *made = NULL;
+    key **box = lua_newuserdata(L, sizeof(key *));
+    if (shared)
+        made = shared->backend ? context_backend_key(self->context, shared->backend) : shared;
+    else if (kind == KEY_AUTOGRAD)
+        made = self->context->autograd;
+    else if (ARRAY_RESERVE(self->keys, self->key_room, self->key_count + 1) &&
+             (made = key_new(kind, name, key_next_serial(), below)))
         self->keys[self->key_count++] = made;
-    if (!made)
+    if (!(*box = made))
         return BRIDGE_NO_MEMORY(L, self);
     push_key_number(L, made);
     lua_pushvalue(L, 1);
     lua_rawset(L, UP_HANDLER_TABLES);
     if (self->key_count >= self->sweep_keys_at)
         sweep_keys(L, self);
-    lua_pushlightuserdata(L, made);
     return 1;
 }
 

@@ -107,8 +107,9 @@ void *ffi_data(void *state, double handle) {
 /* Gives the handle of a wrapper tensor like `handle` without its first `hidden` dimensions, which it has.
  * `key_box` is the userdata of the wrapper's key. The result is as bridge_add_quickly gives it, or 0 if the
  * tensor was freed or memory ran out. */
-FLATTEN double ffi_wrap(void *state, void *wrapper, double handle, int hidden) {
+FLATTEN double ffi_wrap(void *state, void *key_box, double handle, int hidden) {
     bridge *self = state;
+    key *wrapper = *(key **)key_box;
     const moth_tensor *inner = handles_get(&self->handles, handle);
     if (!inner || !handles_reserve(&self->handles))
         return 0;

@@ -1,4 +1,5 @@
 --- Moth: tensors, ops, and scripts that intercept them. Each op is also a function here, such as `moth.add`.
+require("moth.internal.finalizers") -- before any native object is made
 local blocks = require("moth.internal.blocks")
 local call = require("moth.internal.call")
 local errors = require("moth.internal.errors")

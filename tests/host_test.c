@@ -224,18 +224,25 @@ static void adds_and_removes_in_constant_memory(void **state) {
     moth_context_free(context);
 }
 
-/* LuaJIT skips the finalizers of that collection. */
-static void frees_modes_that_are_collected_on_a_full_stack(void **state) {
+/* LuaJIT would skip the finalizers of such a collection. */
+static void finalizes_what_is_collected_on_a_full_stack(void **state) {
     (void)state;
     lua_State *L = moth_state();
-    run(L, "collectgarbage('stop') for _ = 1, 100 do moth.mode({ name = 'dead' }) end\n"
+    run(L, "collectgarbage('stop')\n"
+           "for _ = 1, 20 do\n"
+           "  moth.mode({ name = 'dead' })\n"
+           "  moth.trace(moth.neg, moth.ones({ 2 }))(moth.ones({ 2 }))\n"
+           "  moth.compile(function(x) return x * 2 + 1 end)(moth.ones({ 9999 }))\n"
+           "  coroutine.wrap(moth.scope)(coroutine.yield)\n"
+           "end\n"
            "local tries = 50\n"
            "local function dive()\n"
            "  pcall(dive)\n"
            "  tries = tries - 1\n"
            "  if tries > 0 then pcall(collectgarbage) end\n"
            "end\n"
-           "dive()");
+           "dive()\n"
+           "assert(coroutine.wrap(moth.scope)(moth.ones, {}):item() == 1)");
     lua_close(L);
 }
 
@@ -278,7 +285,7 @@ int main(void) {
         HOSTED_TEST(opens_again_after_running_out),
         HOSTED_TEST(names_a_library_that_the_state_lacks),
         HOSTED_TEST(adds_and_removes_in_constant_memory),
-        HOSTED_TEST(frees_modes_that_are_collected_on_a_full_stack),
+        HOSTED_TEST(finalizes_what_is_collected_on_a_full_stack),
         HOSTED_TEST(lets_a_destructor_wait_for_another_thread),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -43,7 +43,7 @@ Program.save = native.save_program
 Program.free = native.free_program
 
 local metatable = native.program_metatable()
-metatable.__index, metatable.__gc = Program, Program.free
+metatable.__index, metatable.__gc, metatable.__release = Program, native.finalize, Program.free
 
 ---@param steps table[]
 ---@param asked table<string, true>

@@ -44,7 +44,7 @@ local function notation(items, is_float)
   local pattern = whole and "%.0f." or "%.4f"
   if most > 1e8 or most / least > 1000 or least < 1e-4 then pattern = "%.4e" end
   return function(x)
-    if type(x) == "boolean" or is_float and (x ~= x or math.abs(x) == math.huge) then return tostring(x) end
+    if type(x) == "boolean" or is_float and (type(x) ~= "number" or x * 0 ~= 0) then return tostring(x) end
     return is_float and pattern:format(x) or errors.digits(x)
   end
 end

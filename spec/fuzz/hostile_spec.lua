@@ -28,6 +28,17 @@ describe("a wrapper whose methods lie", function()
   end)
 end)
 
+describe("a snapshot that is resized", function()
+  it("no longer depends on the storage that it shared", function()
+    local source = moth.tensor({ 1, 2 })
+    local snapshot = moth.graph.snapshot(source).tensor:resize_({ 1000 })
+    local view = snapshot:narrow(1, 1, 2)
+    source:add_(1):free()
+    snapshot:fill_(5)
+    assert.same({ 5, 5 }, view:totable())
+  end)
+end)
+
 describe("a key that only a finalizer can reach", function()
   it("works, in the finalizer and afterwards", function()
     local log, rescued = {}, nil

@@ -27,7 +27,6 @@ moth_status snapshot_take(moth_context *context, moth_tensor *source, moth_tenso
 }
 
 static void move_onto(tensor *snapshot, const moth_tensor *copy) {
-    tensor_unlink(snapshot);
     tensor_rearrange(&snapshot->public, copy, copy->ndim, copy->shape);
 }
 

@@ -341,6 +341,8 @@ void tensor_rearrange(moth_tensor *public, const moth_tensor *over, int ndim, co
     set_shape(public, ndim, shape, NULL);
     if (new == old)
         return;
+    if (self->link)
+        tensor_unlink(self);
     atomic_fetch_add_explicit(&new->references, 1, memory_order_relaxed);
     new->version = old->version; /* so that whoever saved the tensor sees the next write */
     self->storage = new;

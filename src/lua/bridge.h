@@ -175,7 +175,7 @@ static inline int push_counts(lua_State *L, const int64_t counts[4]) {
     return 4;
 }
 
-/* Pushes a new metatable whose __gc has the bridge as its upvalue. */
+/* Pushes a new metatable whose finalizer has the bridge as its upvalue; see lua/internal/finalizers.lua. */
 void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer);
 
 /* The functions that Lua calls through the FFI. Their C types go to ffi.cast, as text. */

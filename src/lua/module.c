@@ -27,9 +27,11 @@ int bridge_raise(lua_State *L) {
 }
 
 void bridge_push_finalizer(lua_State *L, lua_CFunction finalizer) {
-    lua_createtable(L, 1, 1);
+    lua_createtable(L, 1, 2);
     lua_pushvalue(L, UP_BRIDGE);
     lua_pushcclosure(L, finalizer, 1);
+    lua_setfield(L, -2, "__release");
+    lua_getfield(L, UP_SHARED, "finalize");
     lua_setfield(L, -2, "__gc");
 }
 
@@ -191,7 +193,7 @@ static int open_native(lua_State *L) {
     }
     luaL_newmetatable(L, OBJECT_METATABLE);
     lua_pushcfunction(L, pinning_collect_object);
-    lua_setfield(L, -2, "__gc");
+    lua_setfield(L, -2, "__release");
     lua_setfield(L, MODULE, "Object");
     push_ffi_functions(L);
     lua_setfield(L, MODULE, "ffi");

@@ -108,8 +108,9 @@ local function is_plain_table(value) return type(value) == "table" and not (debu
 local function is_number(value) return type(value) == "number" or errors.is_integer(value) end
 
 local function to_lua(value)
-  if is_tensor(value) then return value:totable() end
-  return value
+  if not is_tensor(value) then return value end
+  local elements = value:totable()
+  return is_tensor(elements) and errors.raise("totable: a handler has returned a tensor") or elements
 end
 
 --- Notes the numbers that differ. Any other difference ends the comparison, and is returned.

@@ -16,6 +16,11 @@ describe("a wrapper whose methods lie", function()
     raises(function() batched:wrap(t) end, "hides 5 dimensions, but the tensor has 1")
   end)
 
+  it("cannot keep a comparison going for ever", function()
+    local t = lying({ totable = function(self) return self end })
+    raises(function() moth.testing.assert_close(t, t) end, "totable: a handler has returned a tensor")
+  end)
+
   it("cannot have bytes saved that are not its own", function()
     local path = os.tmpname()
     os.remove(path)

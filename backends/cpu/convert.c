@@ -207,7 +207,7 @@ void convert_rows(const plane *target, const plane *source, int64_t rows, int64_
             }
             return;
         }
-        if (IS_FOR_SPEED && source->step == 0 && bytes >= 4 * SEED_BYTES) {
+        if (IS_FOR_SPEED && source->step == 0 && bytes / SEED_BYTES >= 4) {
             repeat_along_rows(target, source, rows, bytes);
             return;
         }

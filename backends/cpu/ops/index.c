@@ -17,11 +17,8 @@ static bool locate_runs(const selection *self, int64_t start, int64_t count, int
         length = smaller(base.shape[last] - rest % base.shape[last], count - done);
         for (int d = last; d >= 0; rest /= base.shape[d--])
             first += rest % base.shape[d] * base.steps[d];
-#pragma omp simd linear(first : step)
-        for (int64_t i = done; i < done + length; i++) {
-            offsets[i] = first;
-            first += step;
-        }
+        for (int64_t i = 0; i < length; i++, first += step)
+            offsets[done + i] = first;
     }
     block_buffer buffer;
     for (const index_tensor *index = self->indices; index < self->indices + self->index_count; index++) {

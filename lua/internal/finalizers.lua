@@ -7,12 +7,12 @@ jit.off(true, true)
 local getmetatable, pcall, yield = getmetatable, pcall, coroutine.yield
 
 ---@param object userdata
-local function release(object) pcall(getmetatable(object).__release, object) end
+local function release(object) getmetatable(object).__release(object) end
 
 --- The `__gc` of each userdata of Moth's. Its metatable has the finalizer proper as `__release`.
 native.finalize = coroutine.wrap(function()
   while true do
-    release(yield())
+    pcall(release, yield())
   end
 end)
 native.finalize()

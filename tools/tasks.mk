@@ -1,6 +1,6 @@
 # The tasks that the Makefile lists. Each installs what it lacks, and only then builds, in a make of its own.
 
-.PHONY: demo check test test-cuda test-sanitized test-luajit programs emulated small reference lint run-lint format clean
+.PHONY: demo check test test-cuda test-sanitized test-luajit programs emulated small reference lint run-lint lint-lua format clean
 
 # These hand absolute paths to make and to pkg-config, which split them at a space.
 ifneq ($(and $(word 2,$(CURDIR)),$(filter check test% bench% programs,$(MAKECMDGOALS))),)
@@ -102,10 +102,12 @@ lint:
 	@$(SETUP) lint $(TOOLS)
 	@$(SUBMAKE) run-lint
 
-# lua-language-server finds `moth.x` only under a folder named moth, and passes in silence where it cannot.
-run-lint: $(patsubst %,tidy/%,$(filter %.c %.cu %.cpp,$(C_FILES)))
+run-lint: lint-lua $(patsubst %,tidy/%,$(filter %.cu %.cpp,$(C_FILES)) $(filter %.c,$(C_FILES)))
 	@echo 'clang-format'
 	@clang-format --dry-run --Werror $(C_FILES)
+
+# lua-language-server finds `moth.x` only under a folder named moth, and passes in silence where it cannot.
+lint-lua:
 	$(TOOLS)/lint/bin/stylua --check $(LUA_FOLDERS)
 	luacheck --quiet $(LUA_FOLDERS)
 	@rm -rf $(BUILD)/typed && mkdir -p $(BUILD)/typed

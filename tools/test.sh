@@ -4,8 +4,8 @@
 # For a build of another platform, MOTH_RUNNER is the command that runs its programs, and MOTH_CPATH finds its lfs.
 # MOTH_MODULES is the folder of busted's modules.
 #   c            the C tests; those that MOTH_SKIP names are reported as skipped
-#   lua          the Lua tests, with the JIT compiler on and off; a bare BUILD means this
-#   once         the Lua tests, with the JIT compiler on
+#   lua          the Lua tests, folder by folder, with the JIT compiler on and off; a bare BUILD means this
+#   once         the Lua tests, all in one state, with the JIT compiler on
 #   main         those but the matrix and the other long sweeps, and less those that MOTH_SKIP names
 #   core         a few of those, for an emulated processor
 #   native       the Lua tests of native libraries, with the JIT compiler on and off
@@ -46,7 +46,7 @@ run() {
     fi
     [ "$bad" = 0 ] || grep -av '^ok ' "$log"
     grep -aiE '^(not )?ok .*# skip' "$log"
-    printf '%-32s %4d of %-4d %4d.%d s\n' "$title" "$good" $((good + bad)) $((tenths / 10)) $((tenths % 10))
+    printf '%-38s %4d of %-4d %4d.%d s\n' "$title" "$good" $((good + bad)) $((tenths / 10)) $((tenths % 10))
     passed=$((passed + good)) failed=$((failed + bad)) skipped=$((skipped + skips))
 }
 
@@ -84,7 +84,9 @@ choose() {
     done
 }
 
-lua_specs="$(find spec -mindepth 1 -maxdepth 1 -type d ! -name system | sort) $(echo spec/system/*_spec.lua)"
+lua_specs="$(find spec -mindepth 1 -maxdepth 1 -type d ! -name system ! -name support | sort) $(echo spec/system/*_spec.lua)"
+lua_parts=$lua_specs
+[ -z "${SPEC:-}" ] || lua_parts=spec
 main_specs=$(printf '%s\n' spec/*/*_spec.lua | grep -vE '/(matrix|system)/|(properties|samples|nests|writes|graph_files)_spec')
 core_specs=$(echo spec/internal/*_spec.lua)
 
@@ -112,7 +114,8 @@ for suite; do
     main=*) choose $main_specs && specs 'spec, the main part' on $chosen ;;
     core=*) specs 'spec, the core' on $core_specs ;;
     once=*) specs spec on $lua_specs ;;
-    *) for jit in on off; do specs "spec, JIT $jit" "$jit" $lua_specs; done ;;
+    # Many tests run a whole collection, which takes longer for each test that the state has loaded.
+    *) for jit in on off; do for part in $lua_parts; do specs "$part, JIT $jit" "$jit" $part; done; done ;;
     esac
 done
 

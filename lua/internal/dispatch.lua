@@ -130,21 +130,37 @@ local function decomposer_of(value)
   return handlers and handlers.methods.decompose
 end
 
+---@param value any an argument
+local function is_special(value) return decomposer_of(value) or tensor.authority(value, "shape") end
+
+--- A composite's arithmetic fails on the size "ragged", with a message of Lua's that names no cause.
+---@param call moth.Call
+---@return any
+local function run_composite_on_ragged(call)
+  local ok, result = errors.try(run_composite, call)
+  if ok then return result end
+  if not (type(result) == "string" and result:find("^moth/.*string")) then errors.rethrow(result) end
+  call:error("its decomposition needs the size of a ragged dimension; forward the call instead")
+end
+
 --- Runs a composite above the backends, where the first tensor with a `decompose` method may give the result instead.
 ---@param call moth.Call
 ---@return any
 function dispatch.decompose(call)
   local op, a, b, c = getmetatable(call), rawget(call, 1), rawget(call, 2), rawget(call, 3)
-  if not (op.many_tensors or decomposer_of(a) or decomposer_of(b) or decomposer_of(c)) then
-    return (run_composite(call))
-  end
-  for _, t in ipairs(call:tensors()) do
+  local is_usual = not (op.many_tensors or is_special(a) or is_special(b) or is_special(c))
+  if is_usual then return (run_composite(call)) end
+  local tensors = call:tensors()
+  for _, t in ipairs(tensors) do
     if decomposer_of(t) then
       local own = setmetatable({ unpack(call, 1, call.n) }, op) -- a copy, as the method may unwrap a written argument
       local result = decomposer_of(t)(t, own)
       if result ~= nil then return result end
       break
     end
+  end
+  for _, t in ipairs(tensors) do
+    if tensor.authority(t, "shape") then return (run_composite_on_ragged(call)) end
   end
   return (run_composite(call))
 end

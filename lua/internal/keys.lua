@@ -79,6 +79,24 @@ local function checked_handlers(handlers, definition)
   return named
 end
 
+--- Whoever asks for a shape or for strides may change the list, so a wrapper's own methods give copies.
+---@param methods table<string, any>
+---@return table<string, any>
+local function copying_lists(methods)
+  local copying = methods
+  for _, name in ipairs({ "shape", "strides" }) do
+    if errors.is_callable(methods[name]) then
+      copying = copying == methods and setmetatable({}, { __index = methods }) or copying
+      copying[name] = function(t)
+        local list = methods[name](t)
+        errors.check(errors.is_table(list), name, "what the wrapper's method returns", "a list", list)
+        return { unpack(list) }
+      end
+    end
+  end
+  return copying
+end
+
 local HANDLER_FIELDS = { ops = true, fallback = true }
 local WRAPPER_FIELDS = { methods = true, below = true, level = true, batch_dims = true, tensors = true }
 
@@ -92,7 +110,9 @@ local function install(handlers, definition, named)
   end
   if definition.ops ~= nil then handler_tables.set_handlers(handlers, named) end
   if definition.fallback ~= nil then handler_tables.set_fallback(handlers, definition.fallback or nil) end
-  if definition.methods ~= nil and handlers.kind ~= "mode" then handlers.methods = definition.methods or {} end
+  if definition.methods ~= nil and handlers.kind ~= "mode" then
+    handlers.methods = copying_lists(definition.methods or {})
+  end
   for field, value in entries(definition) do
     local is_state = not HANDLER_FIELDS[field] and (handlers.kind == "mode" or not WRAPPER_FIELDS[field])
     if is_state and (rawget(handlers.key, field) == nil or type(value) == "function") then

@@ -196,9 +196,13 @@ function ops.list()
   return names
 end
 
+---@param value any
+---@return boolean
+function ops.is_op(value) return getmetatable(value) == Op end
+
 ---@return moth.Op
 local function checked(op, caller)
-  return getmetatable(op) == Op and op or errors.raise("%s: call it on an op, with a colon", caller)
+  return ops.is_op(op) and op or errors.raise("%s: call it on an op, with a colon", caller)
 end
 
 --- The op's schemas, and all that is registered for them, as text.

@@ -162,6 +162,7 @@ local function authority(t, name)
   if not handlers then return nil end
   return handlers.methods[name] and inner or authority(inner, name)
 end
+tensor.authority = authority
 
 --- What knows the shape of `t` better than C, which has only a bound for a ragged size and an example of a dynamic one.
 ---@return moth.Tensor?

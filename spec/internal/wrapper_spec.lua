@@ -57,6 +57,18 @@ describe("wrappers", function()
     close(3, x:sum())
   end)
 
+  it("keep the lists that their methods return, whatever is done to those", function()
+    local methods = {}
+    function methods.shape(t) return t.sizes or t.inner:shape() end
+    function methods.strides(t) return t.steps or t.inner:strides() end
+    local t = logged("w", { methods = methods }):wrap(moth.ones({ 3, 2 }), { sizes = { 3, 2 }, steps = { 2, 1 } })
+    close({ 3, 3 }, (moth.scan(function(carry, row) return carry + row end, moth.zeros({ 2 }), t)))
+    t:strides()[1] = 0
+    assert.same({ { 3, 2 }, { 2, 1 } }, { t:shape(), t:strides() })
+    t.sizes = x
+    raises(function() t:shape() end, "shape", "a list", "tensor")
+  end)
+
   it("get the call from any slot", function()
     local W, m = logged("w"), T({ { 1, 2 }, { 3, 4 } })
     for _, result in ipairs({

@@ -300,6 +300,7 @@ describe("autograd", function()
     close(6 * math.cos(9), (Dual:wrap(T(3), { slope = T(1) }) ^ 2):sin().slope)
     assert.same({ false }, { autograd:rules_of(moth.op("detach")), autograd:rules_of(moth.op("div.mode")) })
     raises(function() autograd:rules_of("sin") end, "rules_of", "an op")
+    raises(function() autograd:rules_of({ library_rules = {} }) end, "rules_of", "an op")
   end)
 
   describe("with scopes", function()

@@ -93,6 +93,14 @@ describe("a wrapper around a nested tensor", function()
     end
   end)
 
+  it("is told when a decomposition needs the ragged size", function()
+    local x = Split:wrap(batch())
+    raises(function() x:flatten(2) end, "wrappers_together_spec.lua", "flatten", "ragged", "forward")
+    raises(function() x:pad({ 0, 0, 1, 1 }) end, "pad", "ragged")
+    raises(function() moth.kron(WEIGHT, x) end, "kron", "ragged")
+    raises(function() x:flatten(7) end, "flatten", "out of range")
+  end)
+
   it("is refused by the transforms", function()
     local x = Forward:wrap(batch())
     raises(function() moth.vmap(moth.mean)(x) end, "vmap", "ragged")

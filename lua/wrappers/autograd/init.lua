@@ -7,6 +7,7 @@ local native = require("moth.internal.native")
 local keys = require("moth.internal.keys")
 local handler_tables = require("moth.internal.handler_tables")
 local moth = require("moth")
+local ops = require("moth.internal.ops")
 local scope = require("moth.internal.scope")
 local tensor = require("moth.internal.tensor")
 
@@ -29,7 +30,7 @@ autograd:update({ fallback = load_and_record })
 ---@param op moth.Op
 ---@return table<string, function>|false|nil
 function autograd.rules_of(_, op)
-  errors.check(errors.is_table(op) and op.library_rules, "rules_of", "the argument", "an op, such as call.op", op)
+  errors.check(ops.is_op(op), "rules_of", "the argument", "an op, such as call.op", op)
   local rules, copy = require("moth.wrappers.autograd.nodes").rules_of(op), {}
   for name, rule in entries(rules or copy) do
     copy[name] = rule

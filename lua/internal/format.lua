@@ -75,6 +75,10 @@ end
 ---@return string
 local function elements(t, indent)
   local items = visible(t, t:numel() > SUMMARY_FROM)
+  each_element(
+    items,
+    function(x) errors.check(errors.is_scalar(x), "print", "each element from totable", "a number", x) end
+  )
   local show, width = notation(items, t:is_floating_point()), 0
   each_element(items, function(x) width = math.max(width, #show(x)) end)
   return layout(items, t:ndim(), indent, function(x) return (" "):rep(width - #show(x)) .. show(x) end)

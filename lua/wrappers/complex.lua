@@ -10,6 +10,7 @@ jit.off(true, true)
 
 ---@class moth.Complex: moth.Wrapper
 local Complex = moth.wrapper({ name = "complex" })
+local blank = Complex.new
 
 ---@param pairs moth.Tensor
 ---@return moth.ComplexTensor
@@ -17,7 +18,7 @@ local function make(pairs)
   local shape = pairs:shape()
   shape[#shape] = nil
   local description = { shape = shape, dtype = pairs:dtype(), device = pairs:device() }
-  return Complex:new(description, { inner = pairs }) --[[@as moth.ComplexTensor]]
+  return blank(Complex, description, { inner = pairs }) --[[@as moth.ComplexTensor]]
 end
 
 --- The parts of a tensor or a number. A real one has no second.
@@ -249,6 +250,8 @@ function Complex.wrap(_, pairs)
   if pairs:ndim() == 0 or pairs:size(-1) ~= 2 then moth.raise("wrap: a complex tensor needs a last dimension of 2") end
   return make(pairs)
 end
+
+function Complex.new() moth.raise("new: a complex tensor needs its parts; make it by from, polar or wrap") end
 
 --- Like `torch.complex`.
 ---@param real moth.Tensor

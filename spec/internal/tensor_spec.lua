@@ -303,4 +303,9 @@ describe("printing", function()
     end
     assert.equal(6, select(2, tostring(moth.ones({ 100, 100 })):gsub("\n", "")))
   end)
+
+  it("raises if a mode gives text for an element", function()
+    local wordy = moth.mode({ name = "wordy", ops = { totable = function() return { "one" } end } })
+    helpers.raises(function() moth.with(wordy, tostring, moth.ones({ 1 })) end, "print", "totable", '"one"')
+  end)
 end)

@@ -29,6 +29,10 @@ describe("a complex tensor", function()
     end)
   end
 
+  it("cannot be made without its parts", function()
+    helpers.raises(function() complex:new({ shape = { 2 } }) end, "new", "parts")
+  end)
+
   it("has the shape of its numbers, and prints its parts", function()
     local z = complex:from(moth.tensor({ 1, 2 }), moth.tensor(-1))
     assert.same({ { 2 }, 1, 2, { 2 } }, { z:shape(), z:ndim(), z:numel(), z:strides() })

@@ -10,7 +10,7 @@ jit.off(true, true)
 
 ---@class moth.Complex: moth.Wrapper
 local Complex = moth.wrapper({ name = "complex" })
-local blank = Complex.new
+local blank = Complex.new --[[@as function]]
 
 ---@param pairs moth.Tensor
 ---@return moth.ComplexTensor

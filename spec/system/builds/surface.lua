@@ -122,7 +122,9 @@ local function add_own(name, key)
   for field, value in pairs(key) do
     if type(value) == "function" and not field:find("^_") then lines[name .. ":" .. field] = true end
   end
-  add_fields(name .. " Tensor:", getmetatable(key).methods)
+  local methods = getmetatable(key).methods
+  add_fields(name .. " Tensor:", methods)
+  add_fields(name .. " Tensor:", getmetatable(methods) and getmetatable(methods).__index or {}) -- behind its `shape`
 end
 for name in matches("ls lua/modes", "([%w_]+)%.lua") do
   local new = require("moth.modes." .. name)

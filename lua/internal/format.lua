@@ -44,7 +44,7 @@ local function notation(items, is_float)
   local pattern = whole and "%.0f." or "%.4f"
   if most > 1e8 or most / least > 1000 or least < 1e-4 then pattern = "%.4e" end
   return function(x)
-    if type(x) == "boolean" or is_float and (type(x) ~= "number" or x * 0 ~= 0) then return tostring(x) end
+    if type(x) == "boolean" or is_float and x * 0 ~= 0 then return tostring(x) end
     return is_float and pattern:format(x) or errors.digits(x)
   end
 end
@@ -74,12 +74,12 @@ end
 ---@param indent integer
 ---@return string
 local function elements(t, indent)
-  local items = visible(t, t:numel() > SUMMARY_FROM)
-  each_element(
-    items,
-    function(x) errors.check(errors.is_scalar(x), "print", "each element from totable", "a number", x) end
-  )
-  local show, width = notation(items, t:is_floating_point()), 0
+  local items, is_float = visible(t, t:numel() > SUMMARY_FROM), t:is_floating_point()
+  each_element(items, function(x)
+    local suits = type(x) == "number" or not is_float and errors.is_scalar(x)
+    errors.check(suits, "print", "each element from totable", "a number", x)
+  end)
+  local show, width = notation(items, is_float), 0
   each_element(items, function(x) width = math.max(width, #show(x)) end)
   return layout(items, t:ndim(), indent, function(x) return (" "):rep(width - #show(x)) .. show(x) end)
 end

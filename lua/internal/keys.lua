@@ -87,8 +87,8 @@ local function copying_lists(methods)
   for _, name in ipairs({ "shape", "strides" }) do
     if errors.is_callable(methods[name]) then
       copying = copying == methods and setmetatable({}, { __index = methods }) or copying
-      copying[name] = function(t)
-        local list = methods[name](t)
+      copying[name] = function(...)
+        local list = methods[name](...)
         errors.check(errors.is_table(list), name, "what the wrapper's method returns", "a list", list)
         return { unpack(list) }
       end

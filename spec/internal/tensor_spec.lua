@@ -304,8 +304,10 @@ describe("printing", function()
     assert.equal(6, select(2, tostring(moth.ones({ 100, 100 })):gsub("\n", "")))
   end)
 
-  it("raises if a mode gives text for an element", function()
-    local wordy = moth.mode({ name = "wordy", ops = { totable = function() return { "one" } end } })
-    helpers.raises(function() moth.with(wordy, tostring, moth.ones({ 1 })) end, "print", "totable", '"one"')
+  it("raises if a mode gives something else than a float for an element", function()
+    for shown, element in pairs({ ['"one"'] = "one", ["true"] = true, ["1LL"] = require("ffi").new("int64_t", 1) }) do
+      local odd = moth.mode({ name = "odd", ops = { totable = function() return { element } end } })
+      helpers.raises(function() moth.with(odd, tostring, moth.ones({ 1 })) end, "print", "totable", shown)
+    end
   end)
 end)

@@ -444,4 +444,8 @@ static inline key *key_at(lua_State *L, int index) {
     return *(key **)lua_touserdata(L, index);
 }
 
+static inline key *optional_key_at(lua_State *L, int index) {
+    return lua_isuserdata(L, index) ? key_at(L, index) : NULL;
+}
+
 #endif

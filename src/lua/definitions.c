@@ -45,7 +45,7 @@ static int make_key(lua_State *L) {
     bridge *self = bridge_of(L);
     key_kind kind = (key_kind)luaL_checkoption(L, 2, NULL, key_kind_names);
     const char *name = luaL_checkstring(L, 3);
-    key *below = lua_isuserdata(L, 4) ? key_at(L, 4) : NULL, *shared = lua_touserdata(L, 5), *made = NULL;
+    key *below = optional_key_at(L, 4), *shared = lua_touserdata(L, 5), *made = NULL;
     key **box = lua_newuserdata(L, sizeof(key *));
     if (shared)
         made = shared->backend ? context_backend_key(self->context, shared->backend) : shared;

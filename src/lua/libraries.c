@@ -102,7 +102,7 @@ static void append_implementations(lua_State *L, const symbol *name, const void 
  * key the op's native composites. The first one wins. */
 static int implementations(lua_State *L) {
     const moth_op *op = check_op(L, bridge_of(L), 1);
-    const key *of = lua_isuserdata(L, 2) ? key_at(L, 2) : NULL;
+    const key *of = optional_key_at(L, 2);
     const moth_backend *backend = of ? of->backend : NULL;
     bool with_fallbacks = lua_toboolean(L, 3);
     lua_newtable(L);

@@ -56,7 +56,7 @@ static void finish_writes(lua_State *L, const bridge *self) {
 static int finish_handler(lua_State *L) {
     bridge *self = bridge_of(L);
     const moth_op *op = check_op(L, self, OP);
-    const key *owner = lua_isuserdata(L, KEY) ? key_at(L, KEY) : NULL;
+    const key *owner = optional_key_at(L, KEY);
     int count = op->schema->result_count, index = -1;
     const char *got = NULL;
     lua_settop(L, WRITTEN);
